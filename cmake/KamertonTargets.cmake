@@ -1,0 +1,46 @@
+# Helpers that declare the project's libraries, tests and optional parts.
+
+# kamerton_library(<name> SOURCES ... [PUBLIC <libraries>] [PRIVATE <libraries>])
+# Declares the static library kamerton::<name>.
+function(kamerton_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
+  add_library(kamerton_${name} STATIC ${arg_SOURCES})
+  add_library(kamerton::${name} ALIAS kamerton_${name})
+  target_include_directories(kamerton_${name} PUBLIC "${PROJECT_SOURCE_DIR}/src")
+  target_link_libraries(kamerton_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+endfunction()
+
+# kamerton_test(<name> SOURCES ... LIBRARIES ...)
+# Declares the GoogleTest program bin/<name>_test.
+function(kamerton_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name}_test ${arg_SOURCES})
+  # Optimising assertion macros takes far longer than running them.
+  target_compile_options(${name}_test PRIVATE -O0)
+  target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} kamerton_test_support
+                                             GTest::gmock_main)
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT "KAMERTON_SOURCE_DIR=${PROJECT_SOURCE_DIR}")
+endfunction()
+
+# kamerton_optional_part(<option> <description> <CMake package> <system package>)
+# Declares an AUTO, ON or OFF option and sets <option>_ENABLED. A macro, so that the package's
+# targets and variables reach the caller.
+macro(kamerton_optional_part option description package system_package)
+  set(${option} AUTO CACHE STRING "Build ${description}: AUTO, ON or OFF")
+  set_property(CACHE ${option} PROPERTY STRINGS AUTO ON OFF)
+  set(${option}_ENABLED OFF)
+  if(NOT ${option})
+    message(STATUS "Not building ${description}: ${option} is OFF")
+  else()
+    find_package(${package} QUIET)
+    if(${package}_FOUND)
+      set(${option}_ENABLED ON)
+    elseif(${option} STREQUAL "AUTO")
+      message(STATUS "Not building ${description}: install ${system_package} to turn it on")
+    else()
+      message(FATAL_ERROR "${option} is ON, but ${package} is missing: install ${system_package}")
+    endif()
+  endif()
+endmacro()

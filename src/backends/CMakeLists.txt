@@ -1,0 +1,1 @@
+kamerton_library(backend SOURCES backend.cpp PUBLIC kamerton::program kamerton::tuning)

@@ -1,0 +1,43 @@
+#include "backends/backend.h"
+
+#include "base/error.h"
+
+namespace kamerton {
+
+std::size_t portable_page_bytes(std::span<const Op> ops, CacheFormats cache) {
+  std::size_t bytes = 0;
+  for (const Op& op : ops) {
+    if (const auto* attention = std::get_if<AttentionOp>(&op)) {
+      const std::size_t position = packed_bytes(cache.keys, attention->head_width) +
+                                   packed_bytes(cache.values, attention->head_width);
+      bytes += position * attention->kv_heads * page_tokens;
+    }
+  }
+  return bytes;
+}
+
+void check_cache_formats(std::span<const Op> ops, CacheFormats cache) {
+  for (const WeightFormat format : {cache.keys, cache.values}) {
+    const FormatInfo& info = format_info(format);
+    if (format != WeightFormat::f16 && format != WeightFormat::q8_0 &&
+        format != WeightFormat::q4_0) {
+      throw UnsupportedError("the KV cache cannot be {}; set -ctk and -ctv to f16, q8_0 or q4_0",
+                             info.name);
+    }
+    for (const Op& op : ops) {
+      const auto* attention = std::get_if<AttentionOp>(&op);
+      if (attention != nullptr && attention->head_width % info.block_weights != 0) {
+        throw UnsupportedError(
+            "a {} KV cache needs heads whose width is a multiple of {}, and this model's is {}; "
+            "set -ctk and -ctv to f16",
+            info.name, info.block_weights, attention->head_width);
+      }
+    }
+  }
+}
+
+int activation_rows(const Activation& activation, const StageLimits& limits) {
+  return activation.outputs_only ? limits.outputs : limits.rows;
+}
+
+}  // namespace kamerton

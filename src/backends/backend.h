@@ -1,0 +1,141 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "program/batch.h"
+#include "program/program.h"
+#include "tuning/choices.h"
+
+namespace kamerton {
+
+struct CacheFormats {
+  WeightFormat keys = WeightFormat::f16;  ///< f16, q8_0 or q4_0.
+  WeightFormat values = WeightFormat::f16;
+};
+
+/// The most that any batch will ask of a stage, which allocates for it once.
+struct StageLimits {
+  int rows = 0;
+  int segments = 0;
+  int outputs = 0;
+  int context = 0;      ///< Positions in one sequence.
+  int pages = 0;        ///< Page ids are below this.
+  int adjustments = 0;  ///< Summed over a batch's outputs.
+};
+
+struct ThreadOptions {
+  int decode = 0;         ///< Threads for generation; 0 lets the back end choose.
+  int prefill = 0;        ///< Threads for larger batches; 0 means `decode`, or its own choice.
+  std::vector<int> cpus;  ///< The CPUs to run on; empty means any.
+  bool strict = false;    ///< Pin each thread to one of them.
+};
+
+struct StageOptions {
+  StageLimits limits;
+  CacheFormats cache;
+  ThreadOptions threads;
+  /// Weights must not depend on the mapped file once the stage is built (--no-mmap).
+  bool copy_weights = false;
+  /// Keep host memory out of swap (--mlock).
+  bool lock_memory = false;
+  Picks picks;
+};
+
+struct MemoryUse {
+  std::uint64_t weights = 0;
+  std::uint64_t cache = 0;
+  std::uint64_t scratch = 0;
+
+  [[nodiscard]] std::uint64_t total() const { return weights + cache + scratch; }
+};
+
+/// A run of ops made ready on one device, with its weights, activations and cache pages. One thread
+/// at a time may use it. Its calls return when their work is done, and `run` allocates no memory
+/// for tensors, caches or results.
+class Stage {
+ public:
+  Stage() = default;
+  Stage(const Stage&) = delete;
+  Stage& operator=(const Stage&) = delete;
+  virtual ~Stage() = default;
+
+  /// Sets the first rows of an activation that the stage's ops use.
+  virtual void write(ActivationId activation, std::span<const float> rows) = 0;
+  /// Fetches the first rows of an activation that the stage's ops use.
+  virtual void read(ActivationId activation, std::span<float> rows) = 0;
+
+  /// Runs the ops on a batch within the limits. A stage that ends in Select returns one prediction
+  /// per output, valid until its next call; any other returns none.
+  virtual std::span<const Prediction> run(const Batch& batch) = 0;
+  /// Does what `run` does, but one op at a time, and adds each op's seconds to its element.
+  virtual std::span<const Prediction> profile(const Batch& batch, std::span<double> seconds) = 0;
+
+  virtual void copy_page(PageId from, PageId to) = 0;
+  /// A page in the device-neutral layout that `portable_page_bytes` describes.
+  virtual void export_page(PageId page, std::span<std::byte> bytes) = 0;
+  virtual void import_page(PageId page, std::span<const std::byte> bytes) = 0;
+};
+
+enum class DeviceKind { reference, cpu, gpu };
+
+struct DeviceInfo {
+  std::string name;         ///< "CPU", "CUDA0", "reference".
+  std::string backend;      ///< "CPU", "CUDA", "reference".
+  std::string description;  ///< The maker's name for the hardware.
+  DeviceKind kind = DeviceKind::cpu;
+  int default_threads = 0;  ///< What a ThreadOptions count of 0 means; 0 where threads are unused.
+};
+
+struct DeviceMemory {
+  std::uint64_t free = 0;
+  std::uint64_t total = 0;
+};
+
+/// Rates that simple loops reach on a device: the ceilings that `bench` compares with.
+struct DeviceRates {
+  double read_bytes_per_second = 0;
+  /// In the unit that prefill uses, counting a multiply-add as two; 0 where not measured.
+  double operations_per_second = 0;
+};
+
+/// One device of one back end. It outlives its stages.
+class Device {
+ public:
+  Device() = default;
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  [[nodiscard]] virtual const DeviceInfo& info() const = 0;
+  [[nodiscard]] virtual DeviceMemory memory() const = 0;
+  /// The decisions that this device leaves to tuning.
+  [[nodiscard]] virtual std::vector<Choice> choices() const = 0;
+  /// Takes well under a second.
+  [[nodiscard]] virtual DeviceRates measure_rates(const StageOptions& options) const = 0;
+
+  /// What `compile` would allocate on this device, without allocating it.
+  [[nodiscard]] virtual MemoryUse estimate(const Program& program, OpRange ops,
+                                           const StageOptions& options) const = 0;
+
+  /// Prepares ops of a valid program, which must outlive the stage. Throws UnsupportedError for a
+  /// shape or cache format that the device cannot run, and ResourceError if memory runs out.
+  [[nodiscard]] virtual std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
+                                                       const StageOptions& options) const = 0;
+};
+
+/// The size of a page in the device-neutral layout. For each Attention op in order it holds the
+/// keys, then the values, each as [kv head][page_tokens][head_width] in its format's GGUF blocks.
+std::size_t portable_page_bytes(std::span<const Op> ops, CacheFormats cache);
+
+/// Throws UnsupportedError unless the formats are cache formats whose blocks tile every head.
+void check_cache_formats(std::span<const Op> ops, CacheFormats cache);
+
+/// How many rows a stage must hold of an activation.
+int activation_rows(const Activation& activation, const StageLimits& limits);
+
+}  // namespace kamerton

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <type_traits>
+
+#include "formats/quant/floats.h"
+#include "formats/quant/q4_0.h"
+#include "formats/quant/q4_1.h"
+#include "formats/quant/q4_k.h"
+#include "formats/quant/q5_0.h"
+#include "formats/quant/q5_1.h"
+#include "formats/quant/q5_k.h"
+#include "formats/quant/q6_k.h"
+#include "formats/quant/q8_0.h"
+
+namespace kamerton::quant {
+
+template <typename... Blocks>
+struct FormatList {
+  /// Calls `function(std::type_identity<Block>{})` for the listed block type that `format` names.
+  /// Returns false if there is none.
+  template <typename Function>
+  static constexpr bool visit(WeightFormat format, Function&& function) {
+    return ((format == Blocks::format && (function(std::type_identity<Blocks>{}), true)) || ...);
+  }
+
+  template <typename... More>
+  constexpr FormatList<Blocks..., More...> operator+(FormatList<More...> /*more*/) const {
+    return {};
+  }
+};
+
+/// The registry: a new format is one header and one entry here.
+using FloatFormats = FormatList<F32, F16, BF16>;
+using QuantizedFormats = FormatList<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K>;
+using AllFormats = decltype(FloatFormats{} + QuantizedFormats{});
+
+}  // namespace kamerton::quant

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+
+namespace kamerton {
+
+/// The formats that Kamerton runs. The values are GGUF's type ids.
+enum class WeightFormat : std::uint32_t {
+  f32 = 0,
+  f16 = 1,
+  q4_0 = 2,
+  q4_1 = 3,
+  q5_0 = 6,
+  q5_1 = 7,
+  q8_0 = 8,
+  q4_k = 12,
+  q5_k = 13,
+  q6_k = 14,
+  bf16 = 30,
+};
+
+struct FormatInfo {
+  WeightFormat format;
+  std::string_view name;  ///< As llama.cpp's file types spell it: "Q4_K".
+  int block_weights;
+  int block_bytes;
+  bool quantized;
+};
+
+std::span<const FormatInfo> weight_formats();
+const FormatInfo& format_info(WeightFormat format);
+
+/// Looks a format up by name, in any letter case.
+std::optional<WeightFormat> find_weight_format(std::string_view name);
+
+/// The size of `weights` values, which must be whole blocks.
+std::size_t packed_bytes(WeightFormat format, std::size_t weights);
+
+/// Decodes whole blocks, exactly. `packed` needs no alignment.
+void decode_weights(WeightFormat format, std::span<const std::byte> packed,
+                    std::span<float> weights);
+
+}  // namespace kamerton

@@ -1,0 +1,23 @@
+#include "formats/tensor.h"
+
+#include <functional>
+#include <numeric>
+
+namespace kamerton {
+
+std::int64_t Tensor::rows() const {
+  return std::accumulate(shape.begin() + 1, shape.end(), std::int64_t{1}, std::multiplies<>());
+}
+
+std::span<const std::byte> Tensor::row(std::int64_t index) const {
+  const std::size_t row_bytes = packed_bytes(format, columns());
+  return bytes.subspan(index * row_bytes, row_bytes);
+}
+
+std::vector<float> Tensor::to_floats() const {
+  std::vector<float> values(elements());
+  decode_weights(format, bytes, values);
+  return values;
+}
+
+}  // namespace kamerton

@@ -1,0 +1,1 @@
+kamerton_library(program SOURCES program.cpp PUBLIC kamerton::quant)

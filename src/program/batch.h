@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "base/token.h"
+
+/// What one step takes and yields. Everything here is a view: the caller owns the memory.
+namespace kamerton {
+
+/// A cache page holds this many consecutive positions of one sequence, for every layer.
+inline constexpr int page_tokens = 64;
+using PageId = std::int32_t;
+
+/// Consecutive batch rows that continue one sequence. A batch has at most one per sequence.
+struct Segment {
+  int first_row = 0;
+  int rows = 0;
+  /// The first row's position. The cache already holds every earlier one.
+  int position = 0;
+  /// Position p lives in pages[p / page_tokens], up to the last row. No other segment uses a page
+  /// that this one writes. Slots past the last row may hold any leftovers, NaN included.
+  std::span<const PageId> pages;
+};
+
+/// A change to one token's logit, in this order: add `bias`; divide by `repeat_penalty` if the
+/// logit is positive, else multiply by it; subtract `penalty`.
+struct LogitAdjustment {
+  Token token = 0;
+  float bias = 0;
+  float repeat_penalty = 1;
+  float penalty = 0;
+};
+
+inline constexpr int max_candidates = 128;
+
+/// What Select does with one row of logits.
+struct Selection {
+  /// How many of the best tokens to return: 1 to max_candidates.
+  int candidates = 1;
+  /// Also return every logit, which costs a copy from the device.
+  bool all_logits = false;
+  /// At most one per token.
+  std::span<const LogitAdjustment> adjustments;
+  /// Empty, or one bit per token (bit t % 32 of word t / 32). A clear bit makes the logit -inf.
+  std::span<const std::uint32_t> allowed;
+};
+
+struct OutputRequest {
+  int row = 0;
+  Selection selection;
+};
+
+/// The rows of any number of sequences, prompt and generation mixed.
+struct Batch {
+  /// One per row. A stage without an Embed op takes float rows instead: see Stage::write.
+  std::span<const Token> tokens;
+  /// In row order, with no gaps.
+  std::span<const Segment> segments;
+  /// In ascending row order, at most one per row.
+  std::span<const OutputRequest> outputs;
+
+  [[nodiscard]] int rows() const {
+    return segments.empty() ? 0 : segments.back().first_row + segments.back().rows;
+  }
+};
+
+struct Candidate {
+  Token token = 0;
+  float logit = 0;
+};
+
+/// Select's answer for one output row, after the adjustments and the mask.
+struct Prediction {
+  /// Best first, the lower token first on a tie. Tokens at -inf or NaN are left out, so there may
+  /// be fewer than were asked for.
+  std::span<const Candidate> candidates;
+  /// log(sum(exp(logit))) over the vocabulary. It is not finite if a logit is NaN or +inf, or if
+  /// no token is allowed.
+  float log_denominator = 0;
+  /// Empty unless Selection::all_logits.
+  std::span<const float> logits;
+};
+
+}  // namespace kamerton

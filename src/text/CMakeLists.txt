@@ -1,0 +1,1 @@
+kamerton_library(marked_text SOURCES marked_text.cpp PUBLIC kamerton::base)

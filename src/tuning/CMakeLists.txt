@@ -1,0 +1,1 @@
+kamerton_library(tuning SOURCES choices.cpp PUBLIC kamerton::base)
