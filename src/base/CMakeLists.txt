@@ -6,3 +6,15 @@ kamerton_library(base
   SOURCES error.cpp log.cpp storage.cpp units.cpp
   PUBLIC fmt::fmt Threads::Threads
   PRIVATE spdlog::spdlog)
+
+# Only this one generated file is recompiled when a header that modules share with the core changes.
+file(GLOB shared_headers CONFIGURE_DEPENDS
+  *.h ../formats/tensor.h ../formats/quant/*.h ../program/*.h ../tuning/*.h ../backends/*.h)
+set(build_id_script "${PROJECT_SOURCE_DIR}/cmake/WriteBuildId.cmake")
+add_custom_command(OUTPUT build_id.cpp
+  COMMAND "${CMAKE_COMMAND}" -DOUTPUT=build_id.cpp "-DVERSION=${PROJECT_VERSION}"
+          "-DCOMPILER=${CMAKE_CXX_COMPILER_ID}${CMAKE_CXX_COMPILER_VERSION}"
+          "-DHEADERS=${shared_headers}" -P "${build_id_script}"
+  DEPENDS ${shared_headers} "${build_id_script}"
+  VERBATIM)
+target_sources(kamerton_base PRIVATE build_id.cpp)
