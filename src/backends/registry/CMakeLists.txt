@@ -1,0 +1,4 @@
+kamerton_library(registry
+  SOURCES registry.cpp
+  PUBLIC kamerton::backend
+  PRIVATE ${CMAKE_DL_LIBS})
