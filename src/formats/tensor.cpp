@@ -2,6 +2,9 @@
 
 #include <functional>
 #include <numeric>
+#include <utility>
+
+#include "formats/diagnosis.h"
 
 namespace kamerton {
 
@@ -18,6 +21,18 @@ std::vector<float> Tensor::to_floats() const {
   std::vector<float> values(elements());
   decode_weights(format, bytes, values);
   return values;
+}
+
+void TensorSet::add(Tensor tensor, std::string_view source) {
+  if (!positions_.emplace(tensor.name, tensors_.size()).second) {
+    throw_corrupt(source, "tensor {} appears twice", quote(tensor.name));
+  }
+  tensors_.push_back(std::move(tensor));
+}
+
+const Tensor* TensorSet::find(std::string_view name) const {
+  const auto found = positions_.find(name);
+  return found == positions_.end() ? nullptr : &tensors_[found->second];
 }
 
 }  // namespace kamerton

@@ -2,9 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "formats/quant/weight_format.h"
@@ -29,6 +32,21 @@ struct Tensor {
 
   [[nodiscard]] std::span<const std::byte> row(std::int64_t index) const;
   [[nodiscard]] std::vector<float> to_floats() const;
+};
+
+/// Tensors with distinct names, in the order they were added.
+class TensorSet {
+ public:
+  /// Throws FileError, naming the file `source`, if the name is taken.
+  void add(Tensor tensor, std::string_view source);
+
+  [[nodiscard]] std::span<const Tensor> all() const { return tensors_; }
+  /// Null if there is no such tensor.
+  [[nodiscard]] const Tensor* find(std::string_view name) const;
+
+ private:
+  std::vector<Tensor> tensors_;
+  std::map<std::string, std::size_t, std::less<>> positions_;
 };
 
 }  // namespace kamerton

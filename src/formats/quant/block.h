@@ -8,8 +8,8 @@
 #include "formats/quant/weight_format.h"
 
 /// A format is a struct with the layout of one block in the file. A quantised one derives from
-/// `Quantized` and says how its block unpacks; every generic kernel, repacker and encoder is built
-/// on that. All of it is constexpr, so that device code can call it.
+/// `Quantized` and says how its block unpacks and packs; every generic kernel, repacker and encoder
+/// is built on that. All of it is constexpr, so that device code can call it.
 namespace kamerton::quant {
 
 /// What a quantised block holds, as small integers with scales.
@@ -64,6 +64,25 @@ constexpr std::array<std::int8_t, 32> unpack_nibbles(const std::array<std::uint8
   return values;
 }
 
+constexpr std::array<std::uint8_t, 16> pack_nibbles(const std::array<std::int8_t, 32>& values,
+                                                    int zero) {
+  std::array<std::uint8_t, 16> nibbles{};
+  for (int i = 0; i < 16; ++i) {
+    nibbles[i] =
+        static_cast<std::uint8_t>(((values[i] + zero) & 15) | (values[i + 16] + zero) << 4);
+  }
+  return nibbles;
+}
+
+constexpr std::array<std::uint8_t, 4> pack_fifth_bits(const std::array<std::int8_t, 32>& values,
+                                                      int zero) {
+  std::array<std::uint8_t, 4> fifth_bits{};
+  for (int i = 0; i < 32; ++i) {
+    fifth_bits[i / 8] |= ((values[i] + zero) >> 4) << (i % 8);
+  }
+  return fifth_bits;
+}
+
 /// Q4_K and Q5_K keep eight 6-bit scales and eight 6-bit minima in twelve bytes: the first four of
 /// each whole, the last four as a nibble with two more bits on top of the first four.
 constexpr void unpack_six_bit_scales(const std::array<std::uint8_t, 12>& packed,
@@ -76,6 +95,29 @@ constexpr void unpack_six_bit_scales(const std::array<std::uint8_t, 12>& packed,
     block.group_offsets[i] = static_cast<std::int8_t>(-(packed[i + 4] & 63));
     block.group_offsets[i + 4] = static_cast<std::int8_t>(-late_minimum);
   }
+}
+
+constexpr std::array<std::uint8_t, 12> pack_six_bit_scales(const UnpackedBlock<256, 32>& block) {
+  std::array<std::uint8_t, 12> packed{};
+  for (int i = 0; i < 4; ++i) {
+    const int late_scale = +block.group_scales[i + 4];
+    const int late_minimum = -block.group_offsets[i + 4];
+    packed[i] = static_cast<std::uint8_t>(block.group_scales[i] | (late_scale >> 4) << 6);
+    packed[i + 4] = static_cast<std::uint8_t>(-block.group_offsets[i] | (late_minimum >> 4) << 6);
+    packed[i + 8] = static_cast<std::uint8_t>((late_scale & 15) | late_minimum << 4);
+  }
+  return packed;
+}
+
+/// The low four bits of a Q4_K or Q5_K block's values, two groups to a run of 32 bytes.
+constexpr std::array<std::uint8_t, 128> pack_group_nibbles(const UnpackedBlock<256, 32>& block) {
+  std::array<std::uint8_t, 128> nibbles{};
+  for (int group = 0; group < 8; ++group) {
+    for (int i = 0; i < 32; ++i) {
+      nibbles[group / 2 * 32 + i] |= (block.values[group * 32 + i] & 15) << (group % 2 * 4);
+    }
+  }
+  return nibbles;
 }
 
 }  // namespace kamerton::quant

@@ -15,6 +15,10 @@ struct Q4_0 : Quantized<32, 32, 4, Range::centered> {
   [[nodiscard]] constexpr Unpacked unpack() const {
     return {unpack_nibbles(nibbles, {}, zero), {1}, {0}, scale, {}};
   }
+
+  static constexpr Q4_0 pack(const Unpacked& block) {
+    return {{}, block.scale, pack_nibbles(block.values, zero)};
+  }
 };
 static_assert(sizeof(Q4_0) == 18);
 

@@ -16,6 +16,10 @@ struct Q4_1 : Quantized<32, 32, 4, Range::offset> {
   [[nodiscard]] constexpr Unpacked unpack() const {
     return {unpack_nibbles(nibbles, {}, zero), {1}, {1}, scale, minimum};
   }
+
+  static constexpr Q4_1 pack(const Unpacked& block) {
+    return {{}, block.scale, block.offset_scale, pack_nibbles(block.values, zero)};
+  }
 };
 static_assert(sizeof(Q4_1) == 20);
 

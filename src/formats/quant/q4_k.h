@@ -26,6 +26,11 @@ struct Q4_K : Quantized<256, 32, 4, Range::offset> {
     }
     return block;
   }
+
+  static constexpr Q4_K pack(const Unpacked& block) {
+    return {
+        {}, block.scale, block.offset_scale, pack_six_bit_scales(block), pack_group_nibbles(block)};
+  }
 };
 static_assert(sizeof(Q4_K) == 144);
 

@@ -16,6 +16,10 @@ struct Q5_0 : Quantized<32, 32, 5, Range::centered> {
   [[nodiscard]] constexpr Unpacked unpack() const {
     return {unpack_nibbles(nibbles, fifth_bits, zero), {1}, {0}, scale, {}};
   }
+
+  static constexpr Q5_0 pack(const Unpacked& block) {
+    return {{}, block.scale, pack_fifth_bits(block.values, zero), pack_nibbles(block.values, zero)};
+  }
 };
 static_assert(sizeof(Q5_0) == 22);
 

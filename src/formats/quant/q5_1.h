@@ -17,6 +17,14 @@ struct Q5_1 : Quantized<32, 32, 5, Range::offset> {
   [[nodiscard]] constexpr Unpacked unpack() const {
     return {unpack_nibbles(nibbles, fifth_bits, zero), {1}, {1}, scale, minimum};
   }
+
+  static constexpr Q5_1 pack(const Unpacked& block) {
+    return {{},
+            block.scale,
+            block.offset_scale,
+            pack_fifth_bits(block.values, zero),
+            pack_nibbles(block.values, zero)};
+  }
 };
 static_assert(sizeof(Q5_1) == 24);
 

@@ -28,6 +28,21 @@ struct Q5_K : Quantized<256, 32, 5, Range::offset> {
     }
     return block;
   }
+
+  static constexpr Q5_K pack(const Unpacked& block) {
+    Q5_K packed{{},
+                block.scale,
+                block.offset_scale,
+                pack_six_bit_scales(block),
+                {},
+                pack_group_nibbles(block)};
+    for (int group = 0; group < groups; ++group) {
+      for (int i = 0; i < 32; ++i) {
+        packed.fifth_bits[i] |= (block.values[group * 32 + i] >> 4) << group;
+      }
+    }
+    return packed;
+  }
 };
 static_assert(sizeof(Q5_K) == 176);
 

@@ -30,6 +30,20 @@ struct Q6_K : Quantized<256, 16, 6, Range::centered> {
     }
     return block;
   }
+
+  static constexpr Q6_K pack(const Unpacked& block) {
+    Q6_K packed{{}, {}, {}, block.group_scales, block.scale};
+    for (int half = 0; half < 2; ++half) {
+      for (int run = 0; run < 4; ++run) {
+        for (int i = 0; i < 32; ++i) {
+          const int value = block.values[half * 128 + run * 32 + i] + zero;
+          packed.nibbles[half * 64 + run % 2 * 32 + i] |= (value & 15) << (run / 2 * 4);
+          packed.high_bits[half * 32 + i] |= (value >> 4) << (run * 2);
+        }
+      }
+    }
+    return packed;
+  }
 };
 static_assert(sizeof(Q6_K) == 210);
 

@@ -13,6 +13,8 @@ struct Q8_0 : Quantized<32, 32, 8, Range::centered> {
   std::array<std::int8_t, 32> values;
 
   [[nodiscard]] constexpr Unpacked unpack() const { return {values, {1}, {0}, scale, {}}; }
+
+  static constexpr Q8_0 pack(const Unpacked& block) { return {{}, block.scale, block.values}; }
 };
 static_assert(sizeof(Q8_0) == 34);
 

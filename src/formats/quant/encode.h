@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "formats/quant/weight_format.h"
+
+namespace kamerton {
+
+/// Encodes whole blocks without allocating. `packed` has `packed_bytes(format, weights.size())`
+/// bytes and needs no alignment.
+///
+/// The float formats round to nearest and keep infinities and NaNs. A quantised format throws
+/// ArgumentError for those, and for a weight too large for its 16-bit scale. The 32-weight formats
+/// give the same bytes as the `gguf` Python package.
+void encode_weights(WeightFormat format, std::span<const float> weights,
+                    std::span<std::byte> packed);
+
+}  // namespace kamerton
