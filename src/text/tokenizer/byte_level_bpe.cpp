@@ -1,0 +1,164 @@
+#include "text/tokenizer/byte_level_bpe.h"
+
+#include <algorithm>
+#include <iterator>
+#include <optional>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "formats/diagnosis.h"
+#include "formats/gguf/metadata.h"
+#include "text/tokenizer/added_tokens.h"
+
+namespace kamerton {
+namespace {
+
+constexpr std::string_view merges_key = "tokenizer.ggml.merges";
+
+/// The byte that each code point stands for, or -1. Printable bytes stand for themselves, and the
+/// other 68 take the code points from U+0100 on.
+constexpr auto alphabet = [] {
+  std::array<std::int16_t, 256 + 68> bytes{};
+  bytes.fill(-1);
+  std::size_t next = 256;
+  for (std::int16_t byte = 0; byte < 256; ++byte) {
+    const bool visible = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
+    bytes[visible ? static_cast<std::size_t>(byte) : next++] = byte;
+  }
+  return bytes;
+}();
+
+const PreTokenizerRules& read_rules(const Metadata& metadata) {
+  const auto name = metadata.get<std::string_view>("tokenizer.ggml.pre", "default");
+  const PreTokenizerRules* rules = find_pre_tokenizer_rules(name);
+  if (rules == nullptr) {
+    throw UnsupportedError(
+        "{}: tokenizer.ggml.pre is {}, a pre-tokenizer that Kamerton does not have; "
+        "docs/tokenizers.md lists those it has",
+        metadata.source(), quote(name));
+  }
+  if (name == "default") {
+    log::warning(
+        "{} does not name its pre-tokenizer, so text may be cut differently than in training; "
+        "convert the model again",
+        metadata.source());
+  }
+  return *rules;
+}
+
+}  // namespace
+
+void ByteLevelBpe::unescape(std::string_view spelling, std::string& bytes) {
+  const std::size_t start = bytes.size();
+  for (std::size_t index = 0; index < spelling.size(); ++index) {
+    std::size_t code_point = static_cast<unsigned char>(spelling[index]);
+    if (code_point >= 0x80) {
+      const bool two_bytes = code_point >> 5U == 0b110 && index + 1 < spelling.size();
+      code_point = two_bytes ? (code_point & 0x1FU) << 6U |
+                                   (static_cast<unsigned char>(spelling[++index]) & 0x3FU)
+                             : alphabet.size();
+    }
+    if (code_point >= alphabet.size() || alphabet[code_point] < 0) {
+      // A token that was added later and is spelled as plain text.
+      bytes.resize(start);
+      bytes += spelling;
+      return;
+    }
+    bytes += static_cast<char>(alphabet[code_point]);
+  }
+}
+
+ByteLevelBpe::ByteLevelBpe(const Metadata& metadata, const Vocabulary& vocabulary)
+    : vocabulary_(vocabulary), rules_(read_rules(metadata)), pre_tokenizer_(rules_) {
+  for (std::size_t byte = 0; byte < byte_tokens_.size(); ++byte) {
+    const auto letter = static_cast<char>(byte);
+    byte_tokens_[byte] = vocabulary.find({&letter, 1}).value_or(-1);
+  }
+  read_merges(metadata);
+}
+
+void ByteLevelBpe::read_merges(const Metadata& metadata) {
+  const auto merges = metadata.get_array<std::string_view>(merges_key);
+  splits_.resize(merges.size());
+  first_ranks_.assign(static_cast<std::size_t>(vocabulary_.size()), Merge::never);
+  std::optional<AddedTokens> added_tokens;
+  std::string bytes;
+  for (std::uint32_t rank = 0; rank < merges.size(); ++rank) {
+    const std::string_view merge = merges[rank];
+    const auto fail = [&](std::string_view fault) {
+      fail_vocabulary(metadata, merges_key,
+                      fmt::format("has {} at {}, which {}", quote(merge), rank, fault));
+    };
+    const std::size_t space = merge.find(' ', 1);
+    if (space == std::string_view::npos || space + 1 == merge.size()) {
+      fail("is not two tokens with a space between");
+    }
+    bytes.clear();
+    unescape(merge.substr(0, space), bytes);
+    const auto left_length = static_cast<std::uint32_t>(bytes.size());
+    unescape(merge.substr(space + 1), bytes);
+    if (const std::optional<Token> token = vocabulary_.find(bytes)) {
+      if (rank_of(*token, left_length) == Merge::never) {
+        std::uint32_t& first = first_ranks_[static_cast<std::size_t>(*token)];
+        splits_[rank] = {left_length, first};
+        first = rank;
+      }
+      continue;
+    }
+    // A merge that makes a control token is legal, but must never apply.
+    if (!added_tokens) {
+      added_tokens.emplace(vocabulary_);
+    }
+    if (!added_tokens->find(bytes)) {
+      fail("does not make a token");
+    }
+  }
+}
+
+std::uint32_t ByteLevelBpe::rank_of(Token token, std::size_t left_length) const {
+  std::uint32_t rank = first_ranks_[static_cast<std::size_t>(token)];
+  while (rank != Merge::never && splits_[rank].left_length != left_length) {
+    rank = splits_[rank].next;
+  }
+  return rank;
+}
+
+bool ByteLevelBpe::has_token(char byte) const {
+  return byte_tokens_[static_cast<unsigned char>(byte)] >= 0;
+}
+
+void ByteLevelBpe::segment(std::string_view text, std::vector<Token>& tokens) const {
+  PairMerger merger;
+  const auto is_known = [this](char byte) { return has_token(byte); };
+  pre_tokenizer_.split(text, [&](std::string_view word) {
+    if (const auto token = rules_.ignore_merges ? vocabulary_.find(word) : std::nullopt) {
+      tokens.push_back(*token);
+    } else if (std::ranges::all_of(word, is_known)) {
+      merge_word(word, merger, tokens);
+    } else {
+      // SmolLM2, for one, lacks a few bytes, and was trained with them left out.
+      if (!warned_.exchange(true)) {
+        log::warning("leaving out bytes that the model has no token for, such as 0x{:02X}",
+                     static_cast<unsigned char>(*std::ranges::find_if_not(word, is_known)));
+      }
+      std::string known;
+      std::ranges::copy_if(word, std::back_inserter(known), is_known);
+      merge_word(known, merger, tokens);
+    }
+  });
+}
+
+void ByteLevelBpe::merge_word(std::string_view word, PairMerger& merger,
+                              std::vector<Token>& tokens) const {
+  for (const char byte : word) {
+    merger.add(1, byte_tokens_[static_cast<unsigned char>(byte)]);
+  }
+  const auto find_merge = [this](std::string_view bytes, std::size_t left_length) {
+    const std::optional<Token> token = vocabulary_.find(bytes);
+    return token ? Merge{rank_of(*token, left_length), *token} : Merge{};
+  };
+  merger.merge(word, find_merge,
+               [&](std::string_view /*bytes*/, Token token) { tokens.push_back(token); });
+}
+
+}  // namespace kamerton

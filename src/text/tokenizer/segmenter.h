@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "base/token.h"
+
+namespace kamerton {
+
+/// A tokenization algorithm: cuts the text between added tokens into tokens.
+class Segmenter {
+ public:
+  Segmenter() = default;
+  Segmenter(const Segmenter&) = delete;
+  Segmenter& operator=(const Segmenter&) = delete;
+  virtual ~Segmenter() = default;
+
+  /// Appends the tokens of `text`, which is not empty and need not be valid UTF-8. Thread-safe.
+  virtual void segment(std::string_view text, std::vector<Token>& tokens) const = 0;
+
+  /// Whether `segment` puts a space in front of its text.
+  [[nodiscard]] virtual bool prefixes_space() const = 0;
+  /// Whether models of this kind expect BOS, for a file that does not say.
+  [[nodiscard]] virtual bool usually_adds_bos() const = 0;
+};
+
+}  // namespace kamerton

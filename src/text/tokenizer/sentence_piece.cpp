@@ -1,0 +1,118 @@
+#include "text/tokenizer/sentence_piece.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <optional>
+
+#include "base/error.h"
+#include "base/utf8.h"
+#include "formats/gguf/metadata.h"
+
+namespace kamerton {
+namespace {
+
+constexpr std::string_view scores_key = "tokenizer.ggml.scores";
+
+/// An integer that rises as the score falls.
+std::uint32_t rank_of(float score) {
+  const auto bits = std::bit_cast<std::uint32_t>(score);
+  return score < 0 ? bits : ~bits & 0x7FFFFFFFU;
+}
+
+}  // namespace
+
+void SentencePiece::unescape(std::string_view spelling, std::string& bytes) {
+  constexpr std::string_view space = "▁";
+  for (auto at = spelling.find(space); at != std::string_view::npos; at = spelling.find(space)) {
+    bytes += spelling.substr(0, at);
+    bytes += ' ';
+    spelling.remove_prefix(at + space.size());
+  }
+  bytes += spelling;
+}
+
+SentencePiece::SentencePiece(const Metadata& metadata, const Vocabulary& vocabulary)
+    : vocabulary_(vocabulary),
+      prefixes_space_(metadata.get<bool>("tokenizer.ggml.add_space_prefix", true)),
+      unknown_(find_token(metadata, "tokenizer.ggml.unknown_token_id", vocabulary).value_or(0)) {
+  const auto scores = metadata.get_array<float>(scores_key);
+  check_one_per_token(metadata, scores_key, scores.size(),
+                      static_cast<std::size_t>(vocabulary.size()));
+  ranks_.reserve(scores.size());
+  byte_tokens_.fill(-1);
+  for (Token token = 0; token < vocabulary.size(); ++token) {
+    const float score = scores[static_cast<std::size_t>(token)];
+    if (std::isnan(score)) {
+      fail_vocabulary(metadata, scores_key, fmt::format("is NaN for token {}", token));
+    }
+    ranks_.push_back(rank_of(score));
+    const std::string_view piece = vocabulary.piece(token);
+    if (vocabulary.kind(token) == TokenKind::byte) {
+      byte_tokens_[static_cast<unsigned char>(piece.front())] = token;
+    }
+    for (std::size_t index = 1; index < piece.size(); ++index) {
+      if (piece[index] == ' ') {
+        precedes_space_.set(static_cast<unsigned char>(piece[index - 1]));
+      }
+    }
+  }
+}
+
+void SentencePiece::segment(std::string_view text, std::vector<Token>& tokens) const {
+  std::string spaced = prefixes_space_ ? " " : "";
+  unescape(text, spaced);
+  // Merging word by word gives the same tokens as merging all at once, from a heap that stays tiny.
+  PairMerger merger;
+  for (std::string_view rest = spaced; !rest.empty();) {
+    const std::size_t length = word_length(rest);
+    merge_word(rest.substr(0, length), merger, tokens);
+    rest.remove_prefix(length);
+  }
+}
+
+std::size_t SentencePiece::word_length(std::string_view text) const {
+  for (std::size_t index = 1; index < text.size(); ++index) {
+    if (text[index] == ' ' && !precedes_space_[static_cast<unsigned char>(text[index - 1])]) {
+      return index;
+    }
+  }
+  return text.size();
+}
+
+void SentencePiece::merge_word(std::string_view word, PairMerger& merger,
+                               std::vector<Token>& tokens) const {
+  // Most letters merge, so a letter's own token is looked up only if it is left over.
+  constexpr Token unmerged = -1;
+  for (std::string_view rest = word; !rest.empty();) {
+    const std::size_t length = std::max<std::size_t>(utf8_letter_length(rest), 1);
+    merger.add(length, unmerged);
+    rest.remove_prefix(length);
+  }
+  const auto find_merge = [this](std::string_view bytes, std::size_t /*left_length*/) {
+    const std::optional<Token> token = vocabulary_.find(bytes);
+    return token ? Merge{ranks_[static_cast<std::size_t>(*token)], *token} : Merge{};
+  };
+  merger.merge(word, find_merge, [&](std::string_view bytes, Token merged) {
+    if (const auto token = merged == unmerged ? vocabulary_.find(bytes) : merged) {
+      tokens.push_back(*token);
+    } else {
+      fall_back(bytes, tokens);
+    }
+  });
+}
+
+void SentencePiece::fall_back(std::string_view letter, std::vector<Token>& tokens) const {
+  const auto byte_token = [this](char byte) {
+    return byte_tokens_[static_cast<unsigned char>(byte)];
+  };
+  if (std::ranges::all_of(letter, [&](char byte) { return byte_token(byte) >= 0; })) {
+    for (const char byte : letter) {
+      tokens.push_back(byte_token(byte));
+    }
+  } else if (tokens.empty() || tokens.back() != unknown_) {
+    tokens.push_back(unknown_);
+  }
+}
+
+}  // namespace kamerton

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <array>
+#include <bitset>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/tokenizer/pair_merger.h"
+#include "text/tokenizer/segmenter.h"
+#include "text/tokenizer/vocabulary.h"
+
+namespace kamerton {
+
+/// SentencePiece's BPE: merge the letters of the whole text into ever larger tokens, the highest
+/// score first, and spell a letter that has no token in byte tokens.
+class SentencePiece final : public Segmenter {
+ public:
+  /// Turns each "▁" into the space that it stands for.
+  static void unescape(std::string_view spelling, std::string& bytes);
+
+  /// Keeps a reference to `vocabulary`. Throws FileError.
+  SentencePiece(const Metadata& metadata, const Vocabulary& vocabulary);
+
+  void segment(std::string_view text, std::vector<Token>& tokens) const override;
+  [[nodiscard]] bool prefixes_space() const override { return prefixes_space_; }
+  [[nodiscard]] bool usually_adds_bos() const override { return true; }
+
+ private:
+  /// The length of the shortest start of `text` that no token can reach out of.
+  [[nodiscard]] std::size_t word_length(std::string_view text) const;
+  void merge_word(std::string_view word, PairMerger& merger, std::vector<Token>& tokens) const;
+  void fall_back(std::string_view letter, std::vector<Token>& tokens) const;
+
+  const Vocabulary& vocabulary_;
+  bool prefixes_space_;
+  Token unknown_;
+  std::vector<std::uint32_t> ranks_;      ///< By token.
+  std::array<Token, 256> byte_tokens_{};  ///< -1 where the vocabulary has none.
+  std::bitset<256> precedes_space_;       ///< The bytes that come before a space in some token.
+};
+
+}  // namespace kamerton

@@ -1,0 +1,175 @@
+#include "text/tokenizer/vocabulary.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <charconv>
+#include <limits>
+
+#include "base/error.h"
+#include "formats/diagnosis.h"
+#include "formats/gguf/metadata.h"
+
+namespace kamerton {
+namespace {
+
+constexpr std::string_view tokens_key = "tokenizer.ggml.tokens";
+constexpr std::string_view kinds_key = "tokenizer.ggml.token_type";
+constexpr std::size_t most_tokens = std::size_t{1} << 24U;
+
+/// Many files name only one of their model's end markers as EOS.
+constexpr std::array<std::string_view, 13> end_marker_spellings{"<|im_end|>",
+                                                                "<|endoftext|>",
+                                                                "<|end_of_text|>",
+                                                                "<|eot_id|>",
+                                                                "<|eom_id|>",
+                                                                "<|end|>",
+                                                                "<|return|>",
+                                                                "<|call|>",
+                                                                "</s>",
+                                                                "<eos>",
+                                                                "<end_of_utterance>",
+                                                                "<end_of_turn>",
+                                                                "<｜end▁of▁sentence｜>"};
+
+/// Some files give their end marker the wrong kind. But "</s>" as a normal token is a piece of
+/// HTML, as it is in Qwen's vocabulary.
+bool is_end_marker(std::string_view spelling, TokenKind kind) {
+  const bool added = kind == TokenKind::control || kind == TokenKind::user_defined;
+  return spelling.starts_with(added ? "<" : "<|") &&
+         std::ranges::find(end_marker_spellings, spelling) != end_marker_spellings.end();
+}
+
+/// Reads "<0x0A>".
+std::optional<char> parse_byte(std::string_view spelling) {
+  if (spelling.size() != 6 || !spelling.starts_with("<0x") || !spelling.ends_with('>')) {
+    return std::nullopt;
+  }
+  unsigned value = 0;
+  if (std::from_chars(&spelling[3], &spelling[5], value, 16).ptr != &spelling[5]) {
+    return std::nullopt;
+  }
+  return static_cast<char>(value);
+}
+
+std::uint32_t hash_of(std::string_view bytes) {
+  return static_cast<std::uint32_t>(XXH3_64bits(bytes.data(), bytes.size()));
+}
+
+}  // namespace
+
+Vocabulary::Vocabulary(const Metadata& metadata, Unescape unescape) {
+  const auto spellings = metadata.get_array<std::string_view>(tokens_key);
+  const std::size_t most_bytes = metadata.entry(tokens_key)->bytes.size();
+  if (spellings.empty() || spellings.size() > most_tokens ||
+      most_bytes > std::numeric_limits<std::uint32_t>::max()) {
+    fail_vocabulary(metadata, tokens_key,
+                    fmt::format("has {} tokens in {} bytes", spellings.size(), most_bytes));
+  }
+  const auto kinds = metadata.contains(kinds_key)
+                         ? metadata.get_array<std::int32_t>(kinds_key)
+                         : std::vector(spellings.size(), static_cast<int>(TokenKind::normal));
+  check_one_per_token(metadata, kinds_key, kinds.size(), spellings.size());
+
+  bytes_.reserve(most_bytes);
+  kinds_.reserve(spellings.size());
+  offsets_.reserve(spellings.size() + 1);
+  offsets_.push_back(0);
+  for (std::size_t index = 0; index < spellings.size(); ++index) {
+    if (kinds[index] < static_cast<int>(TokenKind::normal) ||
+        kinds[index] > static_cast<int>(TokenKind::byte)) {
+      fail_vocabulary(metadata, kinds_key,
+                      fmt::format("gives token {} the unknown type {}", index, kinds[index]));
+    }
+    append(spellings[index], static_cast<TokenKind>(kinds[index]), unescape, metadata);
+  }
+  build_index();
+}
+
+void Vocabulary::append(std::string_view spelling, TokenKind kind, Unescape unescape,
+                        const Metadata& metadata) {
+  if (is_end_marker(spelling, kind)) {
+    end_markers_.push_back(size());
+    kind = TokenKind::control;
+  } else if (kind == TokenKind::unknown) {
+    kind = TokenKind::control;
+  }
+  if (kind == TokenKind::normal) {
+    unescape(spelling, bytes_);
+  } else if (kind == TokenKind::byte) {
+    const std::optional<char> byte = parse_byte(spelling);
+    if (!byte) {
+      fail_vocabulary(
+          metadata, tokens_key,
+          fmt::format("spells byte token {} as {}, not like <0x0A>", size(), quote(spelling)));
+    }
+    bytes_ += *byte;
+  } else if (kind != TokenKind::unused) {
+    bytes_ += spelling;
+  }
+  kinds_.push_back(kind);
+  offsets_.push_back(static_cast<std::uint32_t>(bytes_.size()));
+}
+
+void Vocabulary::build_index() {
+  slots_.resize(std::bit_ceil(2 * kinds_.size()));
+  for (Token token = 0; token < size(); ++token) {
+    if (kind(token) == TokenKind::normal || kind(token) == TokenKind::user_defined) {
+      const std::uint32_t hash = hash_of(piece(token));
+      Slot& slot = slots_[locate(piece(token), hash)];
+      if (slot.token < 0) {
+        slot = {hash, token};
+      }
+    }
+  }
+}
+
+std::size_t Vocabulary::locate(std::string_view bytes, std::uint32_t hash) const {
+  const std::size_t mask = slots_.size() - 1;
+  for (std::size_t index = hash & mask;; index = (index + 1) & mask) {
+    const Slot& slot = slots_[index];
+    if (slot.token < 0 || (slot.hash == hash && piece(slot.token) == bytes)) {
+      return index;
+    }
+  }
+}
+
+std::optional<Token> Vocabulary::find(std::string_view bytes) const {
+  const Token token = slots_[locate(bytes, hash_of(bytes))].token;
+  return token < 0 ? std::nullopt : std::optional(token);
+}
+
+void fail_vocabulary(const Metadata& metadata, std::string_view key, std::string_view fault) {
+  throw_corrupt(metadata.source(), "{} {}", key, fault);
+}
+
+void check_one_per_token(const Metadata& metadata, std::string_view key, std::size_t count,
+                         std::size_t tokens) {
+  if (count != tokens) {
+    fail_vocabulary(metadata, key, fmt::format("has {} values for {} tokens", count, tokens));
+  }
+}
+
+Token checked_token(const Metadata& metadata, std::string_view key, std::int64_t id,
+                    const Vocabulary& vocabulary) {
+  if (id < 0 || id >= vocabulary.size()) {
+    fail_vocabulary(metadata, key,
+                    fmt::format("is {}, but there are {} tokens", id, vocabulary.size()));
+  }
+  return static_cast<Token>(id);
+}
+
+std::optional<Token> find_token(const Metadata& metadata, std::string_view key,
+                                const Vocabulary& vocabulary) {
+  const auto id = metadata.find<std::int64_t>(key);
+  // Converters have written "none" as -1, signed or not.
+  if (!id || *id == -1 || *id == std::numeric_limits<std::uint32_t>::max()) {
+    return std::nullopt;
+  }
+  return checked_token(metadata, key, *id, vocabulary);
+}
+
+}  // namespace kamerton
