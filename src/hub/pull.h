@@ -1,0 +1,23 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "hub/progress.h"
+
+namespace kamerton::hub {
+
+struct PullOptions {
+  std::string model;     ///< `-hf`: "owner/name", or "owner/name:Q4_K_M".
+  std::string file;      ///< `-hff`: a GGUF file in the repository, in place of a file type.
+  std::string token;     ///< `-hft`. Empty: HF_TOKEN, or the one that `hf auth login` stored.
+  bool offline = false;  ///< `--offline`: uses only the cache, as HF_HUB_OFFLINE=1 does.
+  ProgressCallback progress;
+};
+
+/// Returns the path of a Hugging Face model's GGUF file (its first shard, if it has several),
+/// having downloaded what the cache lacks. A repository with only safetensors weights is converted
+/// once. Several processes may pull one model at the same time.
+std::filesystem::path pull_model(const PullOptions& options);
+
+}  // namespace kamerton::hub
