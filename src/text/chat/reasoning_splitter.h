@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/token.h"
+
+namespace kamerton {
+
+class Tokenizer;
+
+/// What one token adds to a reply. The bytes may end inside a UTF-8 letter, and are valid until
+/// the next call.
+struct ReplyPiece {
+  std::string_view bytes;
+  bool reasoning = false;
+};
+
+/// Parts a reply's reasoning from its content as tokens arrive. It switches on token ids, so a
+/// model that spells out "</think>" in ordinary tokens goes on reasoning. Only a reply's start can
+/// open reasoning. The markers, the white space around them and control tokens yield no bytes.
+class ReasoningSplitter {
+ public:
+  /// `prompt` tells whether the template has already opened the reasoning. Keeps a reference to
+  /// `tokenizer`.
+  ReasoningSplitter(const Tokenizer& tokenizer, std::span<const Token> prompt);
+
+  ReplyPiece push(Token token);
+
+  [[nodiscard]] bool reasoning() const { return phase_ == Phase::reasoning; }
+
+  /// The token that ends reasoning, to force when a budget is spent. Nothing if the model has none.
+  [[nodiscard]] std::optional<Token> closing_token() const { return close_; }
+
+ private:
+  enum class Phase { start, reasoning, content };
+
+  void enter(Phase phase);
+
+  const Tokenizer* tokenizer_;
+  std::optional<Token> open_;
+  std::optional<Token> close_;
+  Phase phase_ = Phase::content;
+  bool after_marker_ = false;
+  std::string held_;  ///< White space that is dropped if a marker follows.
+  std::string released_;
+};
+
+}  // namespace kamerton
