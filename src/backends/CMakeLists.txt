@@ -1,2 +1,3 @@
 kamerton_library(backend SOURCES backend.cpp PUBLIC kamerton::program kamerton::tuning)
+add_subdirectory(reference)
 add_subdirectory(registry)

@@ -1,4 +1,4 @@
 kamerton_library(registry
   SOURCES registry.cpp
   PUBLIC kamerton::backend
-  PRIVATE ${CMAKE_DL_LIBS})
+  PRIVATE kamerton::reference ${CMAKE_DL_LIBS})

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "backends/module.h"
+#include "backends/reference/device.h"
 #include "base/build_id.h"
 #include "base/error.h"
 
@@ -94,7 +95,9 @@ bool equal_ignoring_case(std::string_view left, std::string_view right) {
 DeviceRegistry::DeviceRegistry() : DeviceRegistry(default_module_folders()) {}
 
 DeviceRegistry::DeviceRegistry(std::vector<fs::path> module_folders)
-    : module_folders_(std::move(module_folders)) {}
+    : module_folders_(std::move(module_folders)) {
+  devices_.push_back(reference::make_device());
+}
 
 std::vector<const Device*> DeviceRegistry::all() {
   load_modules();

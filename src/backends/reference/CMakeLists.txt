@@ -1,0 +1,4 @@
+kamerton_library(reference
+  SOURCES attention.cpp device.cpp linear.cpp numerics.cpp select.cpp stage.cpp
+  PUBLIC kamerton::backend)
+target_compile_options(kamerton_reference PRIVATE $<$<CONFIG:Release>:-O3>)

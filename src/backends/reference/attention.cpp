@@ -1,0 +1,127 @@
+#include "backends/reference/attention.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "formats/quant/encode.h"
+
+namespace kamerton::reference {
+namespace {
+
+using Head = std::vector<double>;
+
+Head rotated(Head head, const Rope& rope, int position) {
+  const bool adjacent = rope.pairing == RopePairing::adjacent;
+  const std::size_t pairs = rope.frequencies.size();
+  for (std::size_t pair = 0; pair < pairs; ++pair) {
+    const double angle = position * static_cast<double>(rope.frequencies[pair]);
+    const double cosine = std::cos(angle) * rope.magnitude;
+    const double sine = std::sin(angle) * rope.magnitude;
+    double& first = head[adjacent ? 2 * pair : pair];
+    double& second = head[adjacent ? 2 * pair + 1 : pair + pairs];
+    const double turned = first * cosine - second * sine;
+    second = first * sine + second * cosine;
+    first = turned;
+  }
+  return head;
+}
+
+/// softmax(scale * keys * query) * values.
+Head attend(const Head& query, std::span<const Head> keys, std::span<const Head> values,
+            double scale) {
+  std::vector<double> scores(keys.size());
+  std::ranges::transform(keys, scores.begin(),
+                         [&](const Head& key) { return scale * dot(query, key); });
+  const double largest = std::ranges::max(scores);
+  Head result(query.size());
+  double total = 0;
+  for (std::size_t position = 0; position < scores.size(); ++position) {
+    const double weight = std::exp(scores[position] - largest);
+    total += weight;
+    for (std::size_t i = 0; i < result.size(); ++i) {
+      result[i] += weight * values[position][i];
+    }
+  }
+  for (double& value : result) {
+    value /= total;
+  }
+  return result;
+}
+
+/// One KV head of one sequence, in the key or the value cache.
+class CachedHeads {
+ public:
+  CachedHeads(const CacheView& cache, const Segment& segment, int kv_head, int head_width)
+      : cache_(cache), segment_(segment), kv_head_(kv_head), head_width_(head_width) {}
+
+  void store(int position, const Head& head) const {
+    const std::vector<float> floats(head.begin(), head.end());
+    const std::span<std::byte> bytes = slot(position);
+    try {
+      encode_weights(cache_.format, floats, bytes);
+    } catch (const ArgumentError&) {
+      // What a format cannot hold becomes NaN, which these bytes mean in every cache format.
+      std::ranges::fill(bytes, std::byte{0xFF});
+    }
+  }
+
+  /// Every position up to the segment's last.
+  [[nodiscard]] std::vector<Head> load() const {
+    std::vector<Head> heads(segment_.position + segment_.rows);
+    for (int position = 0; position < std::ssize(heads); ++position) {
+      heads[position] = decoded(cache_.format, slot(position), head_width_);
+    }
+    return heads;
+  }
+
+ private:
+  [[nodiscard]] std::span<std::byte> slot(int position) const {
+    const std::size_t bytes = packed_bytes(cache_.format, head_width_);
+    const std::size_t page = segment_.pages[position / page_tokens];
+    const std::size_t index = kv_head_ * page_tokens + position % page_tokens;
+    return cache_.pages.subspan(page * cache_.page_bytes + cache_.offset + index * bytes, bytes);
+  }
+
+  const CacheView& cache_;
+  const Segment& segment_;
+  int kv_head_;
+  int head_width_;
+};
+
+}  // namespace
+
+void attention(const AttentionOp& op, std::span<const Segment> segments, Rows input, Rows output,
+               const CacheView& keys, const CacheView& values, int threads) {
+  const int group = op.heads / op.kv_heads;
+  const std::size_t width = op.head_width;
+  for (const Segment& segment : segments) {
+    const auto input_head = [&](int row, int head, const std::optional<RmsNorm>& norm) {
+      return normalized(input[segment.first_row + row].subspan(head * width, width), norm);
+    };
+    for (int kv_head = 0; kv_head < op.kv_heads; ++kv_head) {
+      const CachedHeads key_cache(keys, segment, kv_head, op.head_width);
+      const CachedHeads value_cache(values, segment, kv_head, op.head_width);
+      for (int row = 0; row < segment.rows; ++row) {
+        const int position = segment.position + row;
+        const Head key = input_head(row, op.heads + kv_head, op.key_norm);
+        key_cache.store(position, rotated(key, op.rope, position));
+        value_cache.store(position, input_head(row, op.heads + op.kv_heads + kv_head, {}));
+      }
+
+      const std::vector<Head> all_keys = key_cache.load();
+      const std::vector<Head> all_values = value_cache.load();
+      parallel_for(segment.rows, threads, [&](int row) {
+        const int position = segment.position + row;
+        for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+          const Head query = rotated(input_head(row, head, op.query_norm), op.rope, position);
+          const Head result = attend(query, std::span(all_keys).first(position + 1),
+                                     std::span(all_values).first(position + 1), op.scale);
+          std::ranges::copy(result, output[segment.first_row + row].subspan(head * width).begin());
+        }
+      });
+    }
+  }
+}
+
+}  // namespace kamerton::reference

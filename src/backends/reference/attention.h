@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "backends/backend.h"
+#include "backends/reference/numerics.h"
+
+namespace kamerton::reference {
+
+/// The keys or the values of one Attention op: a view into pages in the device-neutral layout.
+struct CacheView {
+  std::span<std::byte> pages;
+  std::size_t page_bytes = 0;
+  std::size_t offset = 0;  ///< Of this part within each page.
+  WeightFormat format = WeightFormat::f16;
+};
+
+void attention(const AttentionOp& op, std::span<const Segment> segments, Rows input, Rows output,
+               const CacheView& keys, const CacheView& values, int threads);
+
+}  // namespace kamerton::reference

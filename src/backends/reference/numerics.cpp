@@ -1,0 +1,64 @@
+#include "backends/reference/numerics.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
+#include <future>
+#include <numeric>
+
+namespace kamerton::reference {
+
+double dot(std::span<const double> left, std::span<const double> right) {
+  // Separate sums let the processor overlap the additions.
+  constexpr std::size_t lanes = 8;
+  std::array<double, lanes> sums{};
+  const std::size_t whole = left.size() / lanes;
+  for (std::size_t step = 0; step < whole; ++step) {
+    for (std::size_t lane = 0; lane < lanes; ++lane) {
+      sums[lane] += left[step * lanes + lane] * right[step * lanes + lane];
+    }
+  }
+  double sum = std::accumulate(sums.begin(), sums.end(), 0.0);
+  for (std::size_t i = whole * lanes; i < left.size(); ++i) {
+    sum += left[i] * right[i];
+  }
+  return sum;
+}
+
+std::vector<double> normalized(std::span<const float> values, const std::optional<RmsNorm>& norm) {
+  std::vector<double> result(values.begin(), values.end());
+  if (norm) {
+    const double mean_square = dot(result, result) / static_cast<double>(result.size());
+    const double root = std::sqrt(mean_square + norm->epsilon);
+    for (std::size_t i = 0; i < result.size(); ++i) {
+      result[i] = result[i] / root * norm->weight[i];
+    }
+  }
+  return result;
+}
+
+std::vector<double> decoded(WeightFormat format, std::span<const std::byte> packed, int count) {
+  std::vector<float> values(count);
+  decode_weights(format, packed, values);
+  return {values.begin(), values.end()};
+}
+
+void parallel_for(int count, int threads, const std::function<void(int)>& body) {
+  std::atomic<int> next = 0;
+  const auto work = [&] {
+    for (int index = next++; index < count; index = next++) {
+      body(index);
+    }
+  };
+  std::vector<std::future<void>> workers;
+  for (int worker = 1; worker < std::min(threads, count); ++worker) {
+    workers.push_back(std::async(std::launch::async, work));
+  }
+  work();
+  for (std::future<void>& worker : workers) {
+    worker.get();
+  }
+}
+
+}  // namespace kamerton::reference

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "program/ops.h"
+
+namespace kamerton::reference {
+
+/// The rows of an activation that take part in a step.
+struct Rows {
+  std::span<float> values;
+  int width = 0;
+
+  [[nodiscard]] int count() const { return static_cast<int>(std::ssize(values) / width); }
+  [[nodiscard]] std::span<float> operator[](std::ptrdiff_t row) const {
+    return values.subspan(row * width, width);
+  }
+};
+
+double dot(std::span<const double> left, std::span<const double> right);
+
+/// `values` in double, normalised if there is a norm.
+std::vector<double> normalized(std::span<const float> values, const std::optional<RmsNorm>& norm);
+
+std::vector<double> decoded(WeightFormat format, std::span<const std::byte> packed, int count);
+
+/// Calls `body` once for each index below `count`, on up to `threads` threads.
+void parallel_for(int count, int threads, const std::function<void(int)>& body);
+
+}  // namespace kamerton::reference

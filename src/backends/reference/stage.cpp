@@ -1,0 +1,184 @@
+#include "backends/reference/stage.h"
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+
+#include "backends/reference/attention.h"
+#include "backends/reference/linear.h"
+#include "backends/reference/select.h"
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/overloaded.h"
+
+namespace kamerton::reference {
+namespace {
+
+/// Holds a batch to the rules of program/batch.h, which faster back ends take on trust.
+void check_batch(const Batch& batch, const StageLimits& limits) {
+  KAMERTON_ASSERT(batch.rows() <= limits.rows);
+  KAMERTON_ASSERT(std::ssize(batch.segments) <= limits.segments);
+  KAMERTON_ASSERT(std::ssize(batch.outputs) <= limits.outputs);
+  int next_row = 0;
+  for (const Segment& segment : batch.segments) {
+    KAMERTON_ASSERT(segment.first_row == next_row && segment.rows > 0);
+    KAMERTON_ASSERT(segment.position >= 0 && segment.position + segment.rows <= limits.context);
+    next_row += segment.rows;
+  }
+  int previous_row = -1;
+  std::ptrdiff_t adjustments = 0;
+  for (const OutputRequest& output : batch.outputs) {
+    KAMERTON_ASSERT(previous_row < output.row && output.row < batch.rows());
+    previous_row = output.row;
+    adjustments += std::ssize(output.selection.adjustments);
+  }
+  KAMERTON_ASSERT(adjustments <= limits.adjustments);
+}
+
+void check_pages(const Segment& segment, const StageLimits& limits) {
+  const int needed = divide_up(segment.position + segment.rows, page_tokens);
+  KAMERTON_ASSERT(std::ssize(segment.pages) >= needed);
+  for (const PageId page : segment.pages.first(needed)) {
+    KAMERTON_ASSERT(page >= 0 && page < limits.pages);
+  }
+}
+
+class ReferenceStage final : public Stage {
+ public:
+  ReferenceStage(const Program& program, OpRange ops, const StageOptions& options, int threads)
+      : program_(program),
+        ops_(ops),
+        limits_(options.limits),
+        formats_(options.cache),
+        threads_(threads),
+        page_bytes_(portable_page_bytes(program.slice(ops), formats_)),
+        pages_(page_bytes_ * limits_.pages),
+        candidates_(limits_.outputs) {
+    for (const Activation& activation : program.activations) {
+      activations_.emplace_back(static_cast<std::size_t>(activation.width) *
+                                activation_rows(activation, limits_));
+    }
+  }
+
+  void write(ActivationId activation, std::span<const float> rows) override {
+    KAMERTON_ASSERT(rows.size() <= activations_.at(activation).size());
+    std::ranges::copy(rows, activations_[activation].begin());
+  }
+
+  void read(ActivationId activation, std::span<float> rows) override {
+    KAMERTON_ASSERT(rows.size() <= activations_.at(activation).size());
+    std::ranges::copy(std::span(activations_[activation]).first(rows.size()), rows.begin());
+  }
+
+  std::span<const Prediction> run(const Batch& batch) override {
+    std::vector<double> unwanted(ops_.end - ops_.begin);
+    return profile(batch, unwanted);
+  }
+
+  std::span<const Prediction> profile(const Batch& batch, std::span<double> seconds) override {
+    using Clock = std::chrono::steady_clock;
+    KAMERTON_ASSERT(std::ssize(seconds) >= ops_.end - ops_.begin);
+    check_batch(batch, limits_);
+    predictions_.clear();
+    for (int index = ops_.begin; index < ops_.end; ++index) {
+      const Clock::time_point start = Clock::now();
+      run_op(index, batch);
+      seconds[index - ops_.begin] += std::chrono::duration<double>(Clock::now() - start).count();
+    }
+    return predictions_;
+  }
+
+  void copy_page(PageId from, PageId to) override {
+    if (from != to) {
+      import_page(to, page_at(from));
+    }
+  }
+
+  void export_page(PageId page, std::span<std::byte> bytes) override {
+    KAMERTON_ASSERT(bytes.size() == page_bytes_);
+    std::ranges::copy(page_at(page), bytes.begin());
+  }
+
+  void import_page(PageId page, std::span<const std::byte> bytes) override {
+    KAMERTON_ASSERT(bytes.size() == page_bytes_);
+    std::ranges::copy(bytes, page_at(page).begin());
+  }
+
+ private:
+  void run_op(int index, const Batch& batch) {
+    const std::size_t count = program_.runs_on_outputs(index) ? batch.outputs.size() : batch.rows();
+    const auto rows = [&](ActivationId id) {
+      const int width = program_.activations[id].width;
+      return Rows{std::span(activations_[id]).first(count * width), width};
+    };
+    std::visit(
+        Overloaded{
+            [&](const EmbedOp& op) { embed(op, batch.tokens, rows(op.output)); },
+            [&](const LinearOp& op) { linear(op, rows(op.input), rows(op.output), threads_); },
+            [&](const AttentionOp& op) {
+              run_attention(index, op, batch, rows(op.input), rows(op.output));
+            },
+            [&](const KeepOutputsOp& op) {
+              for (const ActivationId id : op.activations) {
+                keep_outputs(batch, rows(id));
+              }
+            },
+            [&](const SelectOp& op) { run_select(batch, rows(op.logits)); },
+        },
+        program_.ops[index]);
+  }
+
+  void run_attention(int index, const AttentionOp& op, const Batch& batch, Rows input,
+                     Rows output) {
+    for (const Segment& segment : batch.segments) {
+      check_pages(segment, limits_);
+    }
+    const std::size_t offset = portable_page_bytes(program_.slice({ops_.begin, index}), formats_);
+    const std::size_t key_bytes =
+        packed_bytes(formats_.keys, op.head_width) * op.kv_heads * page_tokens;
+    const CacheView keys{pages_, page_bytes_, offset, formats_.keys};
+    const CacheView values{pages_, page_bytes_, offset + key_bytes, formats_.values};
+    attention(op, batch.segments, input, output, keys, values, threads_);
+  }
+
+  /// Rows only move towards the front, so none is overwritten before its turn.
+  static void keep_outputs(const Batch& batch, Rows rows) {
+    for (int kept = 0; kept < std::ssize(batch.outputs); ++kept) {
+      if (const int row = batch.outputs[kept].row; row != kept) {
+        std::ranges::copy(rows[row], rows[kept].begin());
+      }
+    }
+  }
+
+  void run_select(const Batch& batch, Rows logits) {
+    predictions_.resize(logits.count());
+    parallel_for(logits.count(), threads_, [&](int row) {
+      predictions_[row] = select(batch.outputs[row].selection, logits[row], candidates_[row]);
+    });
+  }
+
+  std::span<std::byte> page_at(PageId page) {
+    KAMERTON_ASSERT(page >= 0 && page < limits_.pages);
+    return std::span(pages_).subspan(page * page_bytes_, page_bytes_);
+  }
+
+  const Program& program_;
+  OpRange ops_;
+  StageLimits limits_;
+  CacheFormats formats_;
+  int threads_;
+  std::size_t page_bytes_;
+  std::vector<std::byte> pages_;  ///< In the device-neutral layout.
+  std::vector<std::vector<float>> activations_;
+  std::vector<std::array<Candidate, max_candidates>> candidates_;
+  std::vector<Prediction> predictions_;
+};
+
+}  // namespace
+
+std::unique_ptr<Stage> make_stage(const Program& program, OpRange ops, const StageOptions& options,
+                                  int threads) {
+  return std::make_unique<ReferenceStage>(program, ops, options, threads);
+}
+
+}  // namespace kamerton::reference
