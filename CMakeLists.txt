@@ -12,6 +12,7 @@ add_subdirectory(src/text)
 add_subdirectory(src/program)
 add_subdirectory(src/tuning)
 add_subdirectory(src/backends)
+add_subdirectory(src/hub)
 
 kamerton_optional_part(KAMERTON_TESTS "the tests" GTest libgtest-dev)
 if(KAMERTON_TESTS_ENABLED)

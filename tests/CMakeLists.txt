@@ -1,4 +1,5 @@
 add_subdirectory(support)
 
 add_subdirectory(base)
+add_subdirectory(hub)
 add_subdirectory(text)

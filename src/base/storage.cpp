@@ -8,30 +8,11 @@
 #include <cerrno>
 #include <utility>
 
+#include "base/descriptor.h"
 #include "base/error.h"
 #include "base/units.h"
 
 namespace kamerton {
-namespace {
-
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (number_ >= 0) {
-      close(number_);
-    }
-  }
-
-  [[nodiscard]] int get() const { return number_; }
-
- private:
-  int number_;
-};
-
-}  // namespace
 
 std::shared_ptr<const Storage> Storage::map(const std::filesystem::path& path) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.

@@ -1,9 +1,16 @@
+find_package(nlohmann_json REQUIRED)
+
 kamerton_library(quant
-  SOURCES diagnosis.cpp quant/encode.cpp quant/weight_format.cpp tensor.cpp
+  SOURCES diagnosis.cpp quant/encode.cpp quant/search.cpp quant/weight_format.cpp tensor.cpp
   PUBLIC kamerton::base)
 # The block loops are written to vectorise, and must round as the formats define.
-target_compile_options(kamerton_quant PRIVATE -O3 -ffp-contract=off)
+target_compile_options(kamerton_quant PRIVATE -O3 -ffp-contract=off -fno-trapping-math)
 
 kamerton_library(gguf
-  SOURCES gguf/metadata.cpp gguf/reader.cpp gguf/shard.cpp
+  SOURCES gguf/metadata.cpp gguf/reader.cpp gguf/shard.cpp gguf/writer.cpp
   PUBLIC kamerton::quant)
+
+kamerton_library(safetensors
+  SOURCES json_view.cpp safetensors.cpp
+  PUBLIC kamerton::quant
+  PRIVATE nlohmann_json::nlohmann_json)

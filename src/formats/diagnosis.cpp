@@ -37,6 +37,11 @@ std::string quote(std::string_view text) {
   return result + (text.size() > longest ? "\"..." : "\"");
 }
 
+bool is_absent(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return symlink_status(path, ignored).type() == std::filesystem::file_type::not_found;
+}
+
 void reject_failed_download(std::string_view source, std::span<const std::byte> bytes) {
   const std::string_view text = as_text(bytes);
   if (text.empty()) {

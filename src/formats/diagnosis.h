@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <span>
 #include <string>
 #include <string_view>
@@ -16,6 +17,10 @@ std::string_view as_text(std::span<const std::byte> bytes);
 
 /// Text from a file, fit for a one-line message: quoted, escaped, and cut if it is long.
 std::string quote(std::string_view text);
+
+/// True if nothing has that name. A broken link or an unreadable file is not absent: opening it
+/// gives the error.
+bool is_absent(const std::filesystem::path& path);
 
 /// Throws FileError if `bytes` are what a failed download leaves: nothing, a Git LFS pointer or a
 /// web page.

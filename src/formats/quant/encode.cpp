@@ -7,21 +7,13 @@
 
 #include "base/error.h"
 #include "formats/quant/all.h"
+#include "formats/quant/search.h"
 
 namespace kamerton {
 namespace {
 
 template <typename Block>
 using BlockWeights = std::span<const float, Block::block_weights>;
-
-/// Compared as integers, NaNs rank above infinity, and the loop vectorises.
-float largest_magnitude(std::span<const float> weights) {
-  std::int32_t largest = 0;
-  for (const float weight : weights) {
-    largest = std::max(largest, std::bit_cast<std::int32_t>(weight) & 0x7FFFFFFF);
-  }
-  return std::bit_cast<float>(largest);
-}
 
 /// Zero for a step so small that its inverse overflows: as a 16-bit scale it is zero anyway.
 float inverse_of(float step) {
@@ -66,6 +58,15 @@ typename Block::Unpacked round_block(BlockWeights<Block> weights, float magnitud
 }
 
 template <typename Block>
+typename Block::Unpacked choose_block(BlockWeights<Block> weights, float magnitude) {
+  if constexpr (Block::groups == 1) {
+    return round_block<Block>(weights, magnitude);
+  } else {
+    return quant::search_block<Block>(weights);
+  }
+}
+
+template <typename Block>
 Block encode_block(BlockWeights<Block> weights) {
   if constexpr (std::is_same_v<Block, quant::F32>) {
     return {{}, weights[0]};
@@ -76,7 +77,7 @@ Block encode_block(BlockWeights<Block> weights) {
     constexpr float limit = 0x1p32F;
     const float magnitude = largest_magnitude(weights);
     if (magnitude < limit) {
-      const auto block = round_block<Block>(weights, magnitude);
+      const auto block = choose_block<Block>(weights, magnitude);
       if (std::isfinite(block.scale.to_float() + block.offset_scale.to_float())) {
         return Block::pack(block);
       }
@@ -87,22 +88,25 @@ Block encode_block(BlockWeights<Block> weights) {
 
 }  // namespace
 
+float largest_magnitude(std::span<const float> weights) {
+  // Compared as integers, NaNs rank above infinity, and the loop vectorises.
+  std::int32_t largest = 0;
+  for (const float weight : weights) {
+    largest = std::max(largest, std::bit_cast<std::int32_t>(weight) & 0x7FFFFFFF);
+  }
+  return std::bit_cast<float>(largest);
+}
+
 void encode_weights(WeightFormat format, std::span<const float> weights,
                     std::span<std::byte> packed) {
   KAMERTON_ASSERT(packed.size() == packed_bytes(format, weights.size()));
-  using Encodable = decltype(
-      quant::FloatFormats{} +
-      quant::FormatList<quant::Q4_0, quant::Q4_1, quant::Q5_0, quant::Q5_1, quant::Q8_0>{});
-  const bool encoded = Encodable::visit(format, [&]<typename Block>(std::type_identity<Block>) {
+  quant::AllFormats::visit(format, [&]<typename Block>(std::type_identity<Block>) {
     for (std::size_t index = 0; index < packed.size() / sizeof(Block); ++index) {
       const auto part = weights.subspan(index * Block::block_weights);
       const Block block = encode_block<Block>(part.template first<Block::block_weights>());
       std::memcpy(&packed[index * sizeof(Block)], &block, sizeof(Block));
     }
   });
-  if (!encoded) {
-    throw UnsupportedError("there is no encoder for {}", format_info(format).name);
-  }
 }
 
 }  // namespace kamerton

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/tensor.h"
+
+namespace kamerton {
+
+constexpr std::string_view safetensors_name = "model.safetensors";
+constexpr std::string_view safetensors_index_name = "model.safetensors.index.json";
+
+/// Maps a folder's model.safetensors, or else the shards that its index lists. Shapes come back
+/// fastest dimension first, as everywhere in Kamerton. Throws FileError for a damaged file, and
+/// UnsupportedError for a tensor that is not F32, F16 or BF16.
+TensorSet read_safetensors(const std::filesystem::path& folder);
+
+/// The files that an index lists, sorted. Each is a plain name in the index's own folder.
+std::vector<std::string> safetensors_shard_names(const std::filesystem::path& index);
+
+}  // namespace kamerton

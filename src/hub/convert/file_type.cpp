@@ -1,0 +1,126 @@
+#include "hub/convert/file_type.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/log.h"
+#include "formats/diagnosis.h"
+#include "hub/convert/convert.h"
+#include "hub/names.h"
+
+namespace kamerton::hub {
+namespace {
+
+using enum WeightFormat;
+using Boost = FileType::Boost;
+
+constexpr auto file_types = std::to_array<FileType>({
+    {"F32", 0, f32},
+    {"F16", 1, f16},
+    {"BF16", 32, bf16},
+    {"Q8_0", 7, q8_0},
+    {"Q6_K", 18, q6_k},
+    {"Q5_K_M", 17, q5_k, Boost::spread, q6_k},
+    {"Q5_K_S", 16, q5_k},
+    {"Q5_1", 9, q5_1},
+    {"Q5_0", 8, q5_0},
+    {"Q4_K_M", 15, q4_k, Boost::spread, q6_k},
+    {"Q4_K_S", 14, q4_k, Boost::first_layers, q5_k},
+    {"Q4_1", 3, q4_1},
+    {"Q4_0", 2, q4_0},
+});
+
+/// Norms, biases, routers, convolutions and position tables are small and sensitive.
+bool is_weight_matrix(const Tensor& tensor) {
+  constexpr auto exceptions = std::to_array<std::string_view>(
+      {"_norm.", "ffn_gate_inp", "conv1d.", ".conv.", "position_embd.", "token_types."});
+  const auto in_name = [&](std::string_view part) {
+    return tensor.name.find(part) != std::string::npos;
+  };
+  return tensor.rows() > 1 && tensor.name.ends_with(".weight") &&
+         std::ranges::none_of(exceptions, in_name);
+}
+
+/// `format`, or one at least as precise whose blocks divide a row.
+WeightFormat fit_to_row(WeightFormat format, std::int64_t columns) {
+  if (columns % format_info(format).block_weights == 0) {
+    return format;
+  }
+  switch (format) {
+    case q4_k:
+      return fit_to_row(q5_0, columns);
+    case q5_k:
+      return fit_to_row(q5_1, columns);
+    case q6_k:
+      return fit_to_row(q8_0, columns);
+    default:
+      return f16;
+  }
+}
+
+WeightFormat mixed_format(const FileType& type, std::string_view name, bool is_output,
+                          std::int64_t layers) {
+  if (is_output) {
+    return format_info(type.usual).quantized && type.usual != q8_0 ? q6_k : type.usual;
+  }
+  const bool is_value = name.ends_with(".attn_v.weight") || name.ends_with(".attn_qkv.weight");
+  const bool is_down = name.find(".ffn_down") != std::string_view::npos;
+  const std::optional<std::int64_t> layer = layer_of(name);
+  if (!layer || !(is_value || is_down)) {
+    return type.usual;
+  }
+  const std::int64_t eighth = layers / 8;
+  const bool boost =
+      type.boost == Boost::first_layers
+          ? *layer < (is_value ? 4 : eighth)
+          : *layer < eighth || *layer >= 7 * layers / 8 || (*layer - eighth) % 3 == 2;
+  return boost ? type.boosted : type.usual;
+}
+
+}  // namespace
+
+std::string file_type_names() {
+  std::array<std::string, file_types.size()> names;
+  std::ranges::transform(file_types, names.begin(), &FileType::name);
+  return join(names);
+}
+
+const FileType& find_file_type(std::string_view name) {
+  const std::string wanted = upper_case(name);
+  for (const FileType& type : file_types) {
+    if (type.name == wanted || type.name == wanted + "_M") {
+      return type;
+    }
+  }
+  throw ArgumentError("cannot convert to the file type {}; choose one of {}", quote(name),
+                      file_type_names());
+}
+
+std::vector<WeightFormat> choose_formats(const FileType& type, const SourceModel& model) {
+  std::int64_t layers = 0;
+  std::string_view output_name = "token_embd.weight";
+  for (const SourceTensor& source : model.tensors) {
+    layers = std::max(layers, layer_of(source.tensor.name).value_or(-1) + 1);
+    if (source.tensor.name == "output.weight") {
+      output_name = source.tensor.name;
+    }
+  }
+  std::vector<WeightFormat> formats;
+  int misfits = 0;
+  for (const SourceTensor& source : model.tensors) {
+    const Tensor& tensor = source.tensor;
+    const WeightFormat wanted =
+        is_weight_matrix(tensor)
+            ? mixed_format(type, tensor.name, tensor.name == output_name, layers)
+            : f32;
+    formats.push_back(fit_to_row(wanted, tensor.columns()));
+    misfits += formats.back() == wanted ? 0 : 1;
+  }
+  if (misfits > 0) {
+    log::info("{} of {} tensors get more bits than usual in {}: their rows are not whole blocks",
+              misfits, formats.size(), type.name);
+  }
+  return formats;
+}
+
+}  // namespace kamerton::hub

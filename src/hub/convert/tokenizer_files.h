@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+
+#include "formats/gguf/metadata.h"
+#include "formats/json_view.h"
+
+namespace kamerton::hub {
+
+/// Sets every `tokenizer.` key from a checkpoint's files: the vocabulary, padded to `token_count`,
+/// the special tokens and the chat templates. `config` and `generation` are its config.json and
+/// generation_config.json.
+void convert_tokenizer(const std::filesystem::path& folder, const JsonView& config,
+                       const JsonView& generation, std::size_t token_count, Metadata& metadata);
+
+}  // namespace kamerton::hub

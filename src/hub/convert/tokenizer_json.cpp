@@ -1,0 +1,168 @@
+// Reads the two kinds of BPE that a tokenizer.json can describe and a GGUF file can hold.
+
+#include <algorithm>
+#include <array>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "hub/convert/token_list.h"
+#include "text/tokenizer/pre_tokenizer_rules.h"
+
+namespace kamerton::hub {
+namespace {
+
+[[noreturn]] void throw_unsupported(const JsonView& value) {
+  throw UnsupportedError("{}, a tokenizer that Kamerton cannot convert; use a GGUF of the model",
+                         value.describe());
+}
+
+/// The steps of a stage, which is null, one step, or a Sequence that lists them under `key`.
+std::vector<JsonView> steps_of(const JsonView& stage, std::string_view key) {
+  if (stage["type"].text_or("") == "Sequence") {
+    return stage[key].items();
+  }
+  return stage ? std::vector{stage} : std::vector<JsonView>{};
+}
+
+void read_vocabulary(const JsonView& model, TokenList& tokens) {
+  if (model["type"].text_or("BPE") != "BPE") {
+    throw_unsupported(model["type"]);
+  }
+  const auto members = model["vocab"].members();
+  if (members.empty()) {
+    model["vocab"].reject("the tokens");
+  }
+  for (const auto& [spelling, id] : members) {
+    token_at(tokens, id) = {std::string(spelling), TokenKind::normal};
+  }
+}
+
+/// A merge is "left right", or in newer files a list of the two.
+std::pair<std::string_view, std::string_view> read_merge(const JsonView& merge) {
+  if (merge.is_text()) {
+    const std::string_view text = merge.text();
+    if (const std::size_t space = text.find(' '); space != std::string_view::npos) {
+      return {text.substr(0, space), text.substr(space + 1)};
+    }
+  } else if (const std::vector<JsonView> parts = merge.items(); parts.size() == 2) {
+    return {parts[0].text(), parts[1].text()};
+  }
+  merge.reject("a pair of tokens");
+}
+
+/// The pattern that a pre-tokenizer step cuts the text with. Empty if it does not cut.
+std::string_view pattern_of(const JsonView& step) {
+  const std::string_view type = step["type"].text();
+  if (type == "ByteLevel" && !step["add_prefix_space"].flag_or(false)) {
+    return step["use_regex"].flag_or(true) ? find_pre_tokenizer_rules("gpt-2")->patterns[0] : "";
+  }
+  if (type == "Digits") {
+    return step["individual_digits"].flag_or(false) ? R"(\p{N})" : R"(\p{N}+)";
+  }
+  // Removing all but the matches is the same as isolating them, as the patterns match everything.
+  const std::string_view isolating = step["invert"].flag_or(false) ? "Removed" : "Isolated";
+  if (type == "Split" && step["behavior"].text() == isolating && step["pattern"]["Regex"]) {
+    return step["pattern"]["Regex"].text();
+  }
+  throw_unsupported(step["type"]);
+}
+
+/// GGUF holds only a name for the rules, so find the name whose rules are the file's.
+std::string_view name_pre_tokenizer(const JsonView& tokenizer) {
+  bool nfc = false;
+  for (const JsonView& step : steps_of(tokenizer["normalizer"], "normalizers")) {
+    if (step["type"].text() != "NFC") {
+      throw_unsupported(step["type"]);
+    }
+    nfc = true;
+  }
+  std::vector<std::string_view> patterns;
+  for (const JsonView& step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
+    if (const std::string_view pattern = pattern_of(step); !pattern.empty()) {
+      patterns.push_back(pattern);
+    }
+  }
+  patterns.resize(std::max(patterns.size(), PreTokenizerRules{}.patterns.size()));
+  const bool ignore_merges = tokenizer["model"]["ignore_merges"].flag_or(false);
+  for (const std::string_view name : {"gpt-2", "olmo", "smollm", "llama-bpe", "dbrx", "qwen2",
+                                      "stablelm2", "qwen35", "tekken", "gpt-4o"}) {
+    const PreTokenizerRules& rules = *find_pre_tokenizer_rules(name);
+    if (std::ranges::equal(rules.patterns, patterns) && rules.nfc == nfc &&
+        rules.ignore_merges == ignore_merges) {
+      return name;
+    }
+  }
+  throw UnsupportedError(
+      "{} splits text by rules that have no name in GGUF that Kamerton knows; use a GGUF of the "
+      "model",
+      tokenizer.source());
+}
+
+/// Whether a space goes before the text, said by the normalizer or, in newer files, by Metaspace.
+bool adds_space_prefix(const JsonView& tokenizer) {
+  bool adds = false;
+  for (const JsonView& step : steps_of(tokenizer["normalizer"], "normalizers")) {
+    if (step["type"].text() == "Prepend") {
+      adds = true;
+    } else if (step["type"].text() != "Replace" || step["pattern"]["String"].text_or("") != " ") {
+      throw_unsupported(step["type"]);
+    }
+  }
+  for (const JsonView& step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
+    if (step["type"].text() != "Metaspace") {
+      throw_unsupported(step["type"]);
+    }
+    adds |= step["prepend_scheme"].text_or("always") != "never" &&
+            step["add_prefix_space"].flag_or(true);
+  }
+  return adds;
+}
+
+}  // namespace
+
+bool is_byte_level(const JsonView& tokenizer) {
+  return std::ranges::any_of(
+      steps_of(tokenizer["pre_tokenizer"], "pretokenizers"),
+      [](const JsonView& step) { return step["type"].text() == "ByteLevel"; });
+}
+
+void read_byte_level_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata) {
+  read_vocabulary(tokenizer["model"], tokens);
+  std::vector<std::string> merges;
+  for (const JsonView& merge : tokenizer["model"]["merges"].items()) {
+    const auto [left, right] = read_merge(merge);
+    merges.push_back(fmt::format("{} {}", left, right));
+  }
+  metadata.set("tokenizer.ggml.model", "gpt2");
+  metadata.set("tokenizer.ggml.pre", name_pre_tokenizer(tokenizer));
+  metadata.set_array("tokenizer.ggml.merges", merges);
+}
+
+void read_sentence_piece_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata) {
+  const JsonView model = tokenizer["model"];
+  read_vocabulary(model, tokens);
+  if (!model["byte_fallback"].flag_or(false)) {
+    throw_unsupported(model["byte_fallback"]);
+  }
+  // SentencePiece merges the pair whose result scores highest, so the earliest merge must.
+  std::unordered_map<std::string, float> scores;
+  for (const JsonView& merge : model["merges"].items()) {
+    const auto [left, right] = read_merge(merge);
+    scores.emplace(fmt::format("{}{}", left, right), -static_cast<float>(scores.size()));
+  }
+  const std::string_view unknown = model["unk_token"].text_or("<unk>");
+  for (ListedToken& token : tokens) {
+    const auto found = scores.find(token.spelling);
+    token.score = found == scores.end() ? -static_cast<float>(scores.size()) : found->second;
+    if (token.spelling == unknown) {
+      token.kind = TokenKind::unknown;
+    } else if (token.spelling.size() == 6 && token.spelling.starts_with("<0x") &&
+               token.spelling.ends_with('>')) {
+      token.kind = TokenKind::byte;
+    }
+  }
+  metadata.set("tokenizer.ggml.model", "llama");
+  metadata.set("tokenizer.ggml.add_space_prefix", adds_space_prefix(tokenizer));
+}
+
+}  // namespace kamerton::hub

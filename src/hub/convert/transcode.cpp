@@ -1,0 +1,101 @@
+#include "hub/convert/transcode.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <future>
+#include <vector>
+
+#include "base/arithmetic.h"
+#include "base/half.h"
+#include "base/storage.h"
+#include "formats/diagnosis.h"
+#include "formats/quant/encode.h"
+
+namespace kamerton::hub {
+namespace {
+
+/// Enough work to hide the start of a thread.
+constexpr std::int64_t least_task_weights = 1 << 16;
+constexpr std::int64_t most_task_weights = 1 << 20;
+
+class RowTranscoder {
+ public:
+  RowTranscoder(const SourceTensor& source, WeightFormat format, std::string_view input)
+      : source_(source), format_(format), input_(input) {}
+
+  /// Fills `packed` with whole rows, starting at row `first` of the output.
+  void operator()(std::int64_t first, std::span<std::byte> packed) const {
+    const Tensor& tensor = source_.tensor;
+    std::vector<float> weights(tensor.columns());
+    const std::size_t row_bytes = packed_bytes(format_, weights.size());
+    for (std::int64_t row = first; !packed.empty(); ++row) {
+      const auto stored = tensor.row(source_.source_row(row));
+      decode_weights(tensor.format, stored, weights);
+      const float magnitude = largest_magnitude(weights);
+      if (!std::isfinite(magnitude)) {
+        throw_corrupt(input_, "tensor {} holds {}", quote(tensor.name), magnitude);
+      }
+      if (tensor.format == format_) {
+        std::ranges::copy(stored, packed.begin());
+      } else {
+        encode(weights, magnitude, packed.first(row_bytes));
+      }
+      packed = packed.subspan(row_bytes);
+    }
+  }
+
+ private:
+  void encode(std::span<const float> weights, float magnitude, std::span<std::byte> packed) const {
+    if (format_ == WeightFormat::f16 && std::isinf(Half::from_float(magnitude).to_float())) {
+      throw_too_large(magnitude);
+    }
+    try {
+      encode_weights(format_, weights, packed);
+    } catch (const ArgumentError&) {
+      throw_too_large(magnitude);
+    }
+  }
+
+  [[noreturn]] void throw_too_large(float magnitude) const {
+    throw ArgumentError("{}: tensor {} reaches {}, which {} cannot hold; convert to BF16 or F32",
+                        input_, quote(source_.tensor.name), magnitude, format_info(format_).name);
+  }
+
+  const SourceTensor& source_;
+  WeightFormat format_;
+  std::string_view input_;
+};
+
+}  // namespace
+
+void transcode(const SourceTensor& source, WeightFormat format, int threads, std::string_view input,
+               const std::function<void(std::span<const std::byte>)>& sink) {
+  const Tensor& tensor = source.tensor;
+  const RowTranscoder transcoder(source, format, input);
+  const std::size_t row_bytes = packed_bytes(format, tensor.columns());
+  const std::int64_t task_weights =
+      std::clamp(divide_up(tensor.elements(), threads), least_task_weights, most_task_weights);
+  const std::int64_t task_rows = divide_up(task_weights, tensor.columns());
+
+  // A window of tasks slides along the rows: the oldest is written while the others still run.
+  std::deque<std::future<std::vector<std::byte>>> tasks;
+  for (std::int64_t next = 0; next < tensor.rows() || !tasks.empty();) {
+    if (next < tensor.rows() && std::ssize(tasks) < threads) {
+      const std::int64_t rows = std::min(task_rows, tensor.rows() - next);
+      // With both policies, a task that can get no thread runs when its result is asked for.
+      tasks.push_back(std::async(std::launch::async | std::launch::deferred, [&, next, rows] {
+        std::vector<std::byte> packed(rows * row_bytes);
+        transcoder(next, packed);
+        return packed;
+      }));
+      next += rows;
+    } else {
+      sink(tasks.front().get());
+      tasks.pop_front();
+    }
+  }
+  tensor.storage->release(tensor.bytes);
+}
+
+}  // namespace kamerton::hub

@@ -1,0 +1,38 @@
+#include "hub/names.h"
+
+#include <charconv>
+
+namespace kamerton::hub {
+
+std::string upper_case(std::string_view text) {
+  std::string result(text);
+  for (char& letter : result) {
+    if (letter >= 'a' && letter <= 'z') {
+      letter = static_cast<char>(letter - 'a' + 'A');
+    }
+  }
+  return result;
+}
+
+std::string join(std::span<const std::string> names) {
+  std::string result;
+  for (const std::string& name : names) {
+    result += result.empty() ? "" : ", ";
+    result += name;
+  }
+  return result;
+}
+
+std::optional<std::int64_t> layer_of(std::string_view tensor_name) {
+  constexpr std::string_view prefix = "blk.";
+  if (!tensor_name.starts_with(prefix)) {
+    return std::nullopt;
+  }
+  tensor_name.remove_prefix(prefix.size());
+  std::uint32_t layer = 0;
+  const auto result =
+      std::from_chars(tensor_name.data(), tensor_name.data() + tensor_name.size(), layer);
+  return result.ec == std::errc() ? std::optional<std::int64_t>(layer) : std::nullopt;
+}
+
+}  // namespace kamerton::hub

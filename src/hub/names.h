@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace kamerton::hub {
+
+/// Changes only ASCII letters.
+std::string upper_case(std::string_view text);
+
+/// "a, b, c".
+std::string join(std::span<const std::string> names);
+
+/// 7 for "blk.7.attn_q.weight".
+std::optional<std::int64_t> layer_of(std::string_view tensor_name);
+
+}  // namespace kamerton::hub
