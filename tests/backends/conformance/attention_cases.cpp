@@ -1,0 +1,359 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <map>
+
+#include "backends/conformance/compare.h"
+#include "backends/conformance/sequences.h"
+#include "backends/conformance/suite.h"
+#include "formats/quant/encode.h"
+
+namespace kamerton::conformance {
+namespace {
+
+using enum WeightFormat;
+using enum RopePairing;
+using Head = std::vector<float>;
+
+constexpr ActivationId input_id = 0;
+constexpr ActivationId output_id = 1;
+constexpr PageId spare_page = 0;
+/// The root mean square of the scores: sharp enough that a few positions decide each output.
+constexpr float score_spread = 2;
+
+struct Traffic {
+  std::vector<int> histories;
+  std::vector<Step> steps;
+};
+
+struct AttentionShape {
+  int head_width = 0;
+  int kv_heads = 0;
+  int group = 0;
+  CacheFormats cache;
+  RopePairing pairing = adjacent;
+  bool norms = false;
+  int unrotated = 0;  ///< Elements at the end of each head that RoPE leaves alone.
+  float magnitude = 1;
+  Traffic traffic;
+};
+
+/// A head whose values lie off `format`'s grid but well clear of its rounding ties, so that every
+/// sound way to compute it leaves the same levels in the cache.
+Head head_clear_of_ties(Random& random, WeightFormat format, int width) {
+  const int top = format == q4_0 ? 8 : 127;
+  Head head(width);
+  for (int first = 0; first < width; first += 32) {
+    const int count = std::min(32, width - first);
+    const float sign = random.below(2) == 0 ? 1 : -1;
+    const float step = sign * random.between(1.2F, 2.2F) / static_cast<float>(top);
+    for (int i = first; i < first + count; ++i) {
+      const auto level = static_cast<float>(random.below(2 * top - 1) - top + 1);
+      head[i] = (level + random.between(-0.3F, 0.3F)) * step;
+    }
+    head[first + random.below(count)] = static_cast<float>(top) * step;
+  }
+  return head;
+}
+
+/// An input that the norm and RoPE turn into a multiple of `head`.
+Head undo_position(Head head, const Rope& rope, const std::optional<RmsNorm>& norm, int position) {
+  const std::size_t pairs = rope.frequencies.size();
+  for (std::size_t pair = 0; pair < pairs; ++pair) {
+    float& first = head[rope.pairing == adjacent ? 2 * pair : pair];
+    float& second = head[rope.pairing == adjacent ? 2 * pair + 1 : pair + pairs];
+    const double angle = position * static_cast<double>(rope.frequencies[pair]);
+    const auto cosine = static_cast<float>(std::cos(angle)) / rope.magnitude;
+    const auto sine = static_cast<float>(std::sin(angle)) / rope.magnitude;
+    second = second * cosine - std::exchange(first, first * cosine + second * sine) * sine;
+  }
+  if (norm) {
+    for (std::size_t i = 0; i < head.size(); ++i) {
+      head[i] *= 3 / norm->weight[i];
+    }
+  }
+  return head;
+}
+
+/// One Attention op over several steps. Checks each step's output, then what the cache holds.
+class AttentionTrial {
+ public:
+  explicit AttentionTrial(const AttentionShape& shape)
+      : op_(make_op(shape)),
+        schedule_(random_, shape.traffic.histories, shape.traffic.steps),
+        options_{schedule_.limits(), shape.cache},
+        program_{{{"input", (op_.heads + 2 * op_.kv_heads) * op_.head_width},
+                  {"output", op_.heads * op_.head_width}},
+                 {op_}},
+        page_bytes_(portable_page_bytes(program_.ops, shape.cache)) {
+    for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
+      make_sequence(sequence);
+    }
+    for (int step = 0; step < schedule_.steps(); ++step) {
+      make_input(step);
+    }
+
+    // Queries and probabilities may be rounded to 8 bits beside a quantised cache, and otherwise
+    // to 16. An error in a score is the same relative error in its probability.
+    const bool quantized = shape.cache.keys != f16 || shape.cache.values != f16;
+    const float rounding = quantized ? 2 * eight_bit_noise : 0x1p-10F;
+    // A float holds a RoPE angle to about 2^-24 of its size, which is up to the position.
+    const float angle_noise = 0x1p-23F * static_cast<float>(schedule_.limits().context);
+    const float output_noise = (rounding + angle_noise) * (score_spread + 1);
+
+    const std::unique_ptr<Stage> stage = start(reference_variant());
+    for (int step = 0; step < schedule_.steps(); ++step) {
+      const std::vector<float> output = run_step(*stage, step);
+      outputs_.push_back({program_.activations[output_id].width, output,
+                          relative_noise(output, op_.head_width, output_noise)});
+    }
+    for (const Part part : {key, value}) {
+      const std::vector<float> heads = cached_heads(*stage, part);
+      cache_[part] = {op_.head_width, heads,
+                      relative_noise(heads, op_.head_width, 0x1p-10F + angle_noise)};
+    }
+  }
+
+  void check(const Variant& variant) const {
+    const std::unique_ptr<Stage> stage = start(variant);
+    std::vector<std::vector<float>> outputs(schedule_.steps());
+    for (int step = 0; step < schedule_.steps(); ++step) {
+      outputs[step] = run_step(*stage, step);
+    }
+    // A fault in the cache also spoils the outputs, so it is the one to report.
+    expect_close("cached keys", cached_heads(*stage, key), cache_[key]);
+    expect_close("cached values", cached_heads(*stage, value), cache_[value]);
+    for (int step = 0; step < schedule_.steps(); ++step) {
+      const Batch batch = schedule_.batch(step);
+      expect_close(fmt::format("step {} ({} rows, {} segments, first at {})", step, batch.rows(),
+                               batch.segments.size(), batch.segments.front().position),
+                   outputs[step], outputs_[step]);
+    }
+  }
+
+ private:
+  enum Part { key, value };
+
+  AttentionOp make_op(const AttentionShape& shape) {
+    const int width = shape.head_width;
+    AttentionOp op{.input = input_id,
+                   .heads = shape.kv_heads * shape.group,
+                   .kv_heads = shape.kv_heads,
+                   .head_width = width,
+                   .rope = make_rope(shape.pairing, (width - shape.unrotated) / 2, shape.magnitude),
+                   .scale = score_spread / std::sqrt(static_cast<float>(width)),
+                   .output = output_id};
+    if (shape.norms) {
+      op.query_norm = random_.norm(width);
+      op.key_norm = random_.norm(width);
+    }
+    return op;
+  }
+
+  [[nodiscard]] WeightFormat format(Part part) const {
+    return part == key ? options_.cache.keys : options_.cache.values;
+  }
+
+  [[nodiscard]] std::span<std::byte> slot(std::span<std::byte> page, Part part, int kv_head,
+                                          int position) const {
+    const std::size_t bytes = packed_bytes(format(part), op_.head_width);
+    const std::size_t start = part == key ? 0 : page_bytes_ - bytes * op_.kv_heads * page_tokens;
+    return page.subspan(start + (kv_head * page_tokens + position % page_tokens) * bytes, bytes);
+  }
+
+  /// Draws a sequence's keys and values as the cache should hold them, and pages its history.
+  void make_sequence(int sequence) {
+    for (const Part part : {key, value}) {
+      std::vector<Head>& heads = heads_[part].emplace_back();
+      for (int index = 0; index < schedule_.length(sequence) * op_.kv_heads; ++index) {
+        heads.push_back(head_clear_of_ties(random_, format(part), op_.head_width));
+        if (const int position = index / op_.kv_heads; position < schedule_.history(sequence)) {
+          std::vector<std::byte>& page =
+              history_[schedule_.pages(sequence)[position / page_tokens]];
+          if (page.empty()) {
+            page = stale_page(page_bytes_);
+          }
+          encode_weights(format(part), heads.back(),
+                         slot(page, part, index % op_.kv_heads, position));
+        }
+      }
+    }
+  }
+
+  /// A query that gives about half its weight to one position where kernels tend to slip, however
+  /// deep the cache is. The position after its own must get none.
+  Head aimed_query(int sequence, int position, int kv_head) {
+    const int page_start = random_.below(position / page_tokens + 1) * page_tokens;
+    const std::array targets{0,
+                             position,
+                             position - 1,
+                             position + 1,
+                             page_start,
+                             page_start - 1,
+                             random_.below(position + 1)};
+    const int target =
+        std::clamp(targets[random_.below(targets.size())], 0, schedule_.length(sequence) - 1);
+    const Head& aim = heads_[key][sequence][target * op_.kv_heads + kv_head];
+    const float score = std::log(static_cast<float>(position + 1)) + score_spread;
+    const float pull = score / (op_.scale * static_cast<float>(op_.head_width));
+    Head query = random_.values(op_.head_width, 0.85F);
+    for (std::size_t i = 0; i < query.size(); ++i) {
+      query[i] += pull * aim[i];
+    }
+    return query;
+  }
+
+  void make_input(int step) {
+    std::vector<float>& input = inputs_.emplace_back();
+    const auto append = [&](const Head& head) {
+      input.insert(input.end(), head.begin(), head.end());
+    };
+    for (std::size_t turn = 0; turn < schedule_.turns(step).size(); ++turn) {
+      const int sequence = schedule_.turns(step)[turn].sequence;
+      const Segment& segment = schedule_.batch(step).segments[turn];
+      for (int position = segment.position; position < segment.position + segment.rows;
+           ++position) {
+        for (int head = 0; head < op_.heads; ++head) {
+          const Head query = aimed_query(sequence, position, head / (op_.heads / op_.kv_heads));
+          append(undo_position(query, op_.rope, op_.query_norm, position));
+        }
+        const int first = position * op_.kv_heads;
+        for (int index = first; index < first + op_.kv_heads; ++index) {
+          append(undo_position(heads_[key][sequence][index], op_.rope, op_.key_norm, position));
+        }
+        for (int index = first; index < first + op_.kv_heads; ++index) {
+          append(heads_[value][sequence][index]);
+        }
+      }
+    }
+  }
+
+  /// A stage that holds the histories, half of them by way of a copy, and NaN everywhere else.
+  [[nodiscard]] std::unique_ptr<Stage> start(const Variant& variant) const {
+    std::unique_ptr<Stage> stage = variant.compile(program_, options_);
+    const std::vector<std::byte> stale = stale_page(page_bytes_);
+    for (PageId page = options_.limits.pages - 1; page >= 0; --page) {
+      const auto found = history_.find(page);
+      const bool copied = page % 2 == 1;
+      stage->import_page(copied ? spare_page : page,
+                         found == history_.end() ? stale : found->second);
+      if (copied) {
+        stage->copy_page(spare_page, page);
+      }
+    }
+    return stage;
+  }
+
+  std::vector<float> run_step(Stage& stage, int step) const {
+    const Batch batch = schedule_.batch(step);
+    const int width = program_.activations[output_id].width;
+    stage.write(input_id, inputs_[step]);
+    stage.write(output_id,
+                std::vector(static_cast<std::size_t>(batch.rows()) * width, not_a_number));
+    stage.run(batch);
+    return read_rows(stage, output_id, batch.rows(), width);
+  }
+
+  /// One row per head, by sequence, position and KV head, from the pages that the steps wrote.
+  std::vector<float> cached_heads(Stage& stage, Part part) const {
+    std::vector<float> heads;
+    std::vector<std::byte> page(page_bytes_);
+    for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
+      const int first = schedule_.history(sequence) / page_tokens * page_tokens;
+      for (int position = first; position < schedule_.length(sequence); ++position) {
+        if (position % page_tokens == 0) {
+          stage.export_page(schedule_.pages(sequence)[position / page_tokens], page);
+        }
+        for (int kv_head = 0; kv_head < op_.kv_heads; ++kv_head) {
+          heads.resize(heads.size() + op_.head_width);
+          decode_weights(format(part), slot(page, part, kv_head, position),
+                         std::span(heads).last(op_.head_width));
+        }
+      }
+    }
+    return heads;
+  }
+
+  Random random_;
+  AttentionOp op_;
+  Schedule schedule_;
+  StageOptions options_;
+  Program program_;
+  std::size_t page_bytes_;
+  /// By part, sequence, and then position and KV head.
+  std::array<std::vector<std::vector<Head>>, 2> heads_;
+  std::map<PageId, std::vector<std::byte>> history_;
+  std::vector<std::vector<float>> inputs_;
+  std::vector<Expected> outputs_;
+  std::array<Expected, 2> cache_;
+};
+
+/// Prompts and generation, alone and mixed, starting and ending on both sides of page edges.
+Traffic mixed_traffic(Size size) {
+  const int prompt = size == Size::full ? 130 : 35;
+  return {{0, 62, 0, 127, 200},
+          {{{0, 1}},
+           {{1, 1}},
+           {{1, 1}},
+           {{1, 1}},
+           {{2, prompt}},
+           decode_step(5),
+           {{3, 1}, {0, 17}, {4, 1}, {2, 3}, {1, 33}},
+           {{4, 2}},
+           {{3, 9}}}};
+}
+
+Traffic deep_traffic(Size size) {
+  const int depth = size == Size::full ? 4500 : 600;
+  return {{depth, 3, depth / 4}, {{{0, 1}}, decode_step(3), {{1, 1}, {0, 40}}, {{0, 4}}, {{0, 1}}}};
+}
+
+Traffic crowded_traffic(int sequences) {
+  Traffic traffic{{}, {decode_step(sequences), decode_step(9), decode_step(sequences / 2)}};
+  for (int sequence = 0; sequence < sequences; ++sequence) {
+    traffic.histories.push_back(sequence * 37 % 150);
+  }
+  return traffic;
+}
+
+}  // namespace
+
+void add_attention_cases(std::vector<Case>& cases, Size size) {
+  const auto add = [&](std::string_view kind, const Traffic& traffic, AttentionShape shape) {
+    shape.traffic = traffic;
+    const std::string name =
+        fmt::format("{}_w{}_g{}_{}_{}", kind, shape.head_width, shape.group,
+                    format_info(shape.cache.keys).name, format_info(shape.cache.values).name);
+    cases.push_back(make_case<AttentionTrial>("Attention", name, shape));
+  };
+  const Traffic mixed = mixed_traffic(size);
+  add("mixed", mixed, {64, 3, 3});
+  add("mixed", mixed, {64, 2, 1, {}, halves, true});
+  add("mixed", mixed, {64, 1, 16, {}, adjacent, false, 32});
+  add("mixed", mixed, {80, 2, 4, {}, halves, true, 48});
+  add("mixed", mixed, {80, 1, 1});
+  add("mixed", mixed, {128, 2, 4});
+  add("mixed", mixed, {128, 1, 5, {}, halves, true, 0, 1.2F});
+  add("mixed", mixed, {128, 2, 6, {}, halves});
+  add("mixed", mixed, {256, 1, 8, {}, halves, true, 192, 1.1F});
+  add("mixed", mixed, {64, 2, 3, {q8_0, q8_0}});
+  add("mixed", mixed, {128, 1, 8, {q8_0, q8_0}, halves, true});
+  add("mixed", mixed, {256, 2, 1, {q8_0, q4_0}, adjacent, true});
+  add("mixed", mixed, {64, 1, 5, {q4_0, q4_0}, halves, false, 16});
+  add("mixed", mixed, {128, 2, 4, {q4_0, q4_0}, adjacent, true});
+  add("mixed", mixed, {128, 1, 6, {q8_0, f16}, halves});
+  add("mixed", mixed, {64, 2, 4, {f16, q8_0}});
+  add("mixed", mixed, {64, 1, 3, {q4_0, f16}});
+
+  const Traffic deep = deep_traffic(size);
+  add("deep", deep, {128, 2, 4});
+  add("deep", deep, {64, 1, 6, {q8_0, q8_0}, halves, true});
+  add("deep", deep, {256, 1, 3, {q4_0, q4_0}, halves});
+  add("crowded", crowded_traffic(size == Size::full ? 65 : 18), {64, 2, 4});
+  if (size == Size::full) {
+    add("long", {{0}, {{{0, 600}}, {{0, 300}}, {{0, 64}}, {{0, 65}}}}, {128, 1, 3, {}, halves});
+    add("wide", {{500, 0}, {{{0, 1}}, {{1, 70}}, decode_step(2)}}, {128, 8, 4});
+  }
+}
+
+}  // namespace kamerton::conformance

@@ -1,0 +1,126 @@
+#include "backends/conformance/data.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numbers>
+#include <numeric>
+#include <utility>
+
+#include "base/storage.h"
+#include "formats/quant/all.h"
+
+namespace kamerton::conformance {
+namespace {
+
+constexpr float uniform_peak = std::numbers::sqrt3_v<float>;
+
+template <typename Block>
+Block random_quantized_block(Random& random, float magnitude) {
+  constexpr int levels = 1 << Block::bits;
+  // Blocks of several groups have 6-bit scales beside offsets, and signed 8-bit scales without.
+  constexpr int top_scale = Block::groups == 1 ? 1 : (Block::has_offset ? 63 : 127);
+  typename Block::Unpacked block{};
+  for (std::int8_t& value : block.values) {
+    value = static_cast<std::int8_t>(random.below(levels) - Block::zero);
+  }
+  for (int group = 0; group < Block::groups; ++group) {
+    const int scale = Block::has_offset ? random.below(top_scale + 1)
+                                        : random.below(2 * top_scale + 2) - top_scale - 1;
+    // As in real files, an offset roughly centres its group.
+    const int offset = std::clamp(scale + random.below(17) - 8, 0, top_scale);
+    block.group_scales[group] = static_cast<std::int8_t>(scale);
+    block.group_offsets[group] = static_cast<std::int8_t>(-offset);
+  }
+  const float groups_spread = Block::groups == 1 ? 1 : uniform_peak / top_scale;
+  const float step =
+      magnitude * uniform_peak * 2 / levels * groups_spread * random.between(0.5F, 1.4F);
+  const float middle = step * (levels - 1) / 2 * random.between(0.8F, 1.2F);
+  block.scale = Half::from_float(Block::has_offset || random.below(2) == 0 ? step : -step);
+  block.offset_scale = Half::from_float(Block::groups == 1 ? -middle : middle);
+  return Block::pack(block);
+}
+
+template <typename Block>
+Block random_block(Random& random, float magnitude) {
+  if constexpr (Block::quantized) {
+    return random_quantized_block<Block>(random, magnitude);
+  } else {
+    const float value = random.between(-uniform_peak, uniform_peak) * magnitude;
+    if constexpr (std::is_same_v<Block, quant::F32>) {
+      return {{}, value};
+    } else {
+      return {{}, decltype(Block::value)::from_float(value)};
+    }
+  }
+}
+
+}  // namespace
+
+/// SplitMix64.
+std::uint32_t Random::next() {
+  std::uint64_t word = state_ += 0x9E3779B97F4A7C15U;
+  word = (word ^ (word >> 30U)) * 0xBF58476D1CE4E5B9U;
+  word = (word ^ (word >> 27U)) * 0x94D049BB133111EBU;
+  return static_cast<std::uint32_t>(word >> 32U);
+}
+
+int Random::below(int count) {
+  return static_cast<int>((std::uint64_t{next()} * count) >> 32U);
+}
+
+float Random::between(float low, float high) {
+  return low + (high - low) * static_cast<float>(next() >> 8U) * 0x1p-24F;
+}
+
+std::vector<float> Random::values(std::size_t count, float magnitude) {
+  std::vector<float> result(count);
+  std::ranges::generate(result, [&] { return between(-uniform_peak, uniform_peak) * magnitude; });
+  return result;
+}
+
+std::vector<int> Random::permutation(int count) {
+  std::vector<int> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  for (int index = 1; index < count; ++index) {
+    std::swap(order[index], order[below(index + 1)]);
+  }
+  return order;
+}
+
+Tensor Random::matrix(WeightFormat format, int rows, int columns) {
+  std::vector<std::byte> bytes(packed_bytes(format, static_cast<std::size_t>(rows) * columns));
+  const float magnitude = 1 / std::sqrt(static_cast<float>(columns));
+  quant::AllFormats::visit(format, [&]<typename Block>(std::type_identity<Block>) {
+    // Drawing from a stock of blocks is far quicker than packing each one.
+    const std::size_t count = bytes.size() / sizeof(Block);
+    std::vector<Block> stock(std::min<std::size_t>(count, 2048));
+    std::ranges::generate(stock, [&] { return random_block<Block>(*this, magnitude); });
+    for (std::size_t index = 0; index < count; ++index) {
+      const std::size_t pick = index < stock.size() ? index : below(static_cast<int>(stock.size()));
+      std::memcpy(&bytes[index * sizeof(Block)], &stock[pick], sizeof(Block));
+    }
+  });
+  return make_tensor(format, rows, columns, std::move(bytes));
+}
+
+RmsNorm Random::norm(int width) {
+  RmsNorm result{std::vector<float>(width), 1e-4F};
+  std::ranges::generate(result.weight, [&] { return between(0.6F, 1.4F); });
+  return result;
+}
+
+Tensor make_tensor(WeightFormat format, int rows, int columns, std::vector<std::byte> bytes) {
+  const std::shared_ptr<const Storage> storage = Storage::adopt(std::move(bytes));
+  return {"weights", format, {columns, rows}, storage->bytes(), storage};
+}
+
+Rope make_rope(RopePairing pairing, int pairs, float magnitude) {
+  Rope rope{pairing, std::vector<float>(pairs), magnitude};
+  for (int pair = 0; pair < pairs; ++pair) {
+    rope.frequencies[pair] = static_cast<float>(std::pow(10000.0, -1.0 * pair / pairs));
+  }
+  return rope;
+}
+
+}  // namespace kamerton::conformance

@@ -1,0 +1,278 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "backends/conformance/compare.h"
+#include "backends/conformance/data.h"
+#include "backends/conformance/suite.h"
+
+namespace kamerton::conformance {
+namespace {
+
+using enum WeightFormat;
+using enum Epilogue;
+
+constexpr ActivationId input_id = 0;
+constexpr ActivationId output_id = 1;
+constexpr int group_width = 32;
+constexpr float outlier_value = 100'000;
+
+struct MatrixShape {
+  WeightFormat format;
+  int rows;
+  bool bias = false;
+};
+
+struct LinearShape {
+  int width = 0;
+  std::vector<MatrixShape> matrices;
+  Epilogue epilogue = store;
+  bool norm = false;
+  Nonlinearity nonlinearity = Nonlinearity::silu;
+  bool outlier = false;
+  /// The device may throw UnsupportedError instead, since no common model has this shape.
+  bool optional = false;
+  /// As large as a real model's, so run on fewer rows.
+  bool large = false;
+  Size size = Size::full;
+};
+
+Program program_of(const LinearOp& op) {
+  int width = 0;
+  for (const Projection& projection : op.projections) {
+    width = (op.epilogue == store ? width : 0) + static_cast<int>(projection.weights.rows());
+  }
+  const auto input_width = static_cast<int>(op.projections.front().weights.columns());
+  return {{{"input", input_width}, {"output", width}}, {op}};
+}
+
+/// The length of the error that rounding each group to 8 bits leaves in a normalised input.
+float input_noise(std::span<const float> input, const std::optional<RmsNorm>& norm) {
+  double squares = 0;
+  for (std::size_t first = 0; first < input.size(); first += group_width) {
+    double largest = 0;
+    for (std::size_t i = first; i < std::min(input.size(), first + group_width); ++i) {
+      largest = std::max<double>(largest, std::abs(input[i] * (norm ? norm->weight[i] : 1)));
+    }
+    squares += group_width * largest * largest;
+  }
+  const float divisor = norm ? std::hypot(root_mean_square(input), std::sqrt(norm->epsilon)) : 1;
+  return static_cast<float>(std::sqrt(squares)) * eight_bit_noise / divisor;
+}
+
+/// For each output of the projections, how much its weights magnify the input's noise. A kernel
+/// may count quantised weights from their lowest level instead of from zero, which doubles it.
+std::vector<float> weight_gains(const LinearOp& op) {
+  std::vector<float> gains;
+  for (const auto& [weights, bias] : op.projections) {
+    const float factor = format_info(weights.format).quantized ? 2 : 1;
+    std::vector<float> sample(std::min<std::int64_t>(weights.columns(), 1024));
+    for (std::int64_t row = 0; row < weights.rows(); ++row) {
+      const std::size_t bytes = packed_bytes(weights.format, sample.size());
+      decode_weights(weights.format, weights.row(row).first(bytes), sample);
+      gains.push_back(factor * root_mean_square(sample));
+    }
+  }
+  return gains;
+}
+
+/// One Linear op at many row counts. The reference answers for a stock of distinct rows, and
+/// batches cycle through the stock, whose length is a prime so that no tile size divides it.
+class LinearTrial {
+ public:
+  explicit LinearTrial(const LinearShape& shape)
+      : shape_(shape), stock_(shape.large || shape.size == Size::small ? 11 : 67) {
+    Random random;
+    LinearOp op{.input = input_id,
+                .epilogue = shape.epilogue,
+                .nonlinearity = shape.nonlinearity,
+                .output = output_id};
+    if (shape.norm) {
+      op.norm = random.norm(shape.width);
+    }
+    for (const auto& [format, rows, bias] : shape.matrices) {
+      op.projections.push_back(
+          {random.matrix(format, rows, shape.width), random.values(bias ? rows : 0, 0.5F)});
+    }
+    program_ = program_of(op);
+    expected_.width = program_.activations[output_id].width;
+    make_inputs(random);
+    expected_.values = ask_reference(op);
+    derive_noise(op);
+  }
+
+  void check(const Variant& variant) const {
+    const std::vector<int> counts = row_counts(variant.device->info().kind);
+    const int limit = std::ranges::max(counts);
+    std::unique_ptr<Stage> stage;
+    try {
+      stage = variant.compile(program_, options_for_rows(limit));
+    } catch (const UnsupportedError&) {
+      if (shape_.optional) {
+        return;
+      }
+      throw;
+    }
+    std::string failures;
+    for (const int rows : counts) {
+      try {
+        check_rows(*stage, rows, limit);
+      } catch (const Mismatch& mismatch) {
+        failures += failures.empty() ? mismatch.what() : fmt::format(" +{}", rows);
+      }
+    }
+    if (!failures.empty()) {
+      throw Mismatch("{}", failures);
+    }
+  }
+
+ private:
+  [[nodiscard]] std::vector<int> row_counts(DeviceKind kind) const {
+    if (shape_.large) {
+      return kind == DeviceKind::gpu ? std::vector{1, 2, 8, 17, 64, 257} : std::vector{1, 3, 17};
+    }
+    if (shape_.size == Size::small) {
+      return {1, 2, 3, 9, 33, 70};
+    }
+    return {1, 2, 3, 8, 9, 17, 33, 64, 65, 130, 300, 600, 4};
+  }
+
+  void make_inputs(Random& random) {
+    constexpr std::array magnitudes{1.0F, 0.5F, 2.0F, 0.01F, 1.0F, 30.0F};
+    constexpr int zero_row = 7;
+    for (int row = 0; row < stock_; ++row) {
+      const float magnitude = row == zero_row ? 0 : magnitudes[row % magnitudes.size()];
+      std::vector<float> input = random.values(shape_.width, magnitude);
+      std::vector<float> before = random.values(expected_.width);
+      if (shape_.outlier && row % 2 == 1) {
+        input[random.below(shape_.width)] = row % 4 == 1 ? outlier_value : -outlier_value;
+      } else if (shape_.outlier) {
+        before[random.below(expected_.width)] = outlier_value;
+      }
+      if (shape_.epilogue != add) {
+        std::ranges::fill(before, not_a_number);
+      }
+      inputs_.insert(inputs_.end(), input.begin(), input.end());
+      before_.insert(before_.end(), before.begin(), before.end());
+    }
+  }
+
+  [[nodiscard]] std::vector<float> ask_reference(const LinearOp& op) const {
+    const Program program = program_of(op);
+    const auto stage = reference_variant().compile(program, options_for_rows(stock_));
+    stage->write(input_id, inputs_);
+    stage->write(output_id, before_);
+    run_rows(*stage, stock_);
+    return read_rows(*stage, output_id, stock_, program.activations[output_id].width);
+  }
+
+  void derive_noise(LinearOp op) {
+    const std::vector<float> gains = weight_gains(op);
+    const std::size_t width = expected_.width;
+    const bool gated = std::exchange(op.epilogue, store) == gate;
+    const std::vector<float> halves = gated ? ask_reference(op) : std::vector<float>();
+    for (std::size_t row = 0; std::cmp_less(row, stock_); ++row) {
+      const float noise =
+          input_noise(std::span(inputs_).subspan(row * shape_.width, shape_.width), op.norm);
+      for (std::size_t column = 0; column < width; ++column) {
+        float deviation = noise * gains[column];
+        if (gated) {
+          // Each factor's error is scaled by the other factor, as far as that may itself be off.
+          // Neither nonlinearity exceeds its argument, or has a slope much above 1.
+          const float first = std::abs(halves[2 * row * width + column]);
+          const float second = std::abs(halves[(2 * row + 1) * width + column]);
+          const float second_deviation = noise * gains[width + column];
+          deviation = deviation * (second + 3 * second_deviation) + first * second_deviation +
+                      0x1p-11F * first * second;
+        }
+        const float value = expected_.values[row * width + column];
+        expected_.noise.push_back(deviation + 0x1p-20F * std::abs(value));
+      }
+    }
+  }
+
+  /// A batch of `rows` rows from a stock, starting at a different one for each batch size.
+  [[nodiscard]] std::vector<float> cycle(std::span<const float> stock, int rows) const {
+    const std::size_t width = stock.size() / stock_;
+    std::vector<float> batch;
+    batch.reserve((rows + 1) * width);
+    for (int row = 0; row < rows; ++row) {
+      const auto source = stock.subspan((row + rows) % stock_ * width, width);
+      batch.insert(batch.end(), source.begin(), source.end());
+    }
+    return batch;
+  }
+
+  void check_rows(Stage& stage, int rows, int limit) const {
+    std::vector<float> inputs = cycle(inputs_, rows);
+    // What lies beyond the batch must not leak into it.
+    inputs.insert(inputs.end(), rows < limit ? shape_.width : 0, not_a_number);
+    stage.write(input_id, inputs);
+    stage.write(output_id, cycle(before_, rows));
+    run_rows(stage, rows);
+    expect_close(fmt::format("{} rows", rows), read_rows(stage, output_id, rows, expected_.width),
+                 {expected_.width, cycle(expected_.values, rows), cycle(expected_.noise, rows)});
+  }
+
+  LinearShape shape_;
+  int stock_;
+  Program program_;
+  std::vector<float> inputs_;
+  std::vector<float> before_;  ///< The output activation before the op.
+  Expected expected_;
+};
+
+}  // namespace
+
+void add_linear_cases(std::vector<Case>& cases, Size size) {
+  const auto add_case = [&](std::string name, LinearShape shape) {
+    shape.size = size;
+    if (size == Size::full || !shape.large) {
+      cases.push_back(make_case<LinearTrial>("Linear", std::move(name), shape));
+    }
+  };
+  for (const FormatInfo& info : weight_formats()) {
+    const WeightFormat format = info.format;
+    const std::string name(info.name);
+    const bool wide_blocks = info.block_weights > group_width;
+    const int narrow = wide_blocks ? 256 : 96;
+    add_case(name + "_store", {wide_blocks ? 768 : 416,
+                               {{format, 67, true}, {format, 33}, {format, 16, true}},
+                               store,
+                               true});
+    add_case(name + "_gate", {wide_blocks ? 512 : 576, {{format, 99}, {format, 99}}, gate, true});
+    add_case(name + "_add", {wide_blocks ? 1280 : 1120, {{format, 128}}, add});
+    add_case(name + "_outlier",
+             {.width = narrow, .matrices = {{format, 51, true}}, .epilogue = add, .outlier = true});
+  }
+
+  constexpr Nonlinearity silu = Nonlinearity::silu;
+  constexpr Nonlinearity gelu = Nonlinearity::gelu;
+  add_case("mixed_k", {512, {{q4_k, 128}, {q5_k, 32}, {q6_k, 32}}, store, true});
+  add_case("mixed_simple", {160, {{q5_0, 47, true}, {q8_0, 5, true}, {q4_1, 21, true}}});
+  add_case("mixed_float", {256, {{f16, 35}, {q4_0, 64, true}, {bf16, 9}}, store, true});
+  add_case("mixed_gate", {256, {{q4_k, 77}, {q6_k, 77}}, gate, true});
+  add_case("mixed_float_gate", {96, {{q8_0, 40, true}, {f32, 40}}, gate});
+  add_case("gelu_bias", {224, {{q4_0, 96, true}, {q4_0, 96, true}}, gate, false, gelu});
+  add_case("gelu_float", {64, {{f16, 33}, {f16, 33, true}}, gate, true, gelu});
+  add_case("norm_add", {256, {{q6_k, 65, true}}, add, true});
+  add_case("one_block", {32, {{q4_0, 1}}});
+  add_case("tall", {64, {{q8_0, size == Size::full ? 2051 : 259}}, store, true});
+  add_case("outlier_norm", {512, {{q4_k, 48}, {f16, 17}}, store, true, silu, true});
+  add_case("outlier_gate", {128, {{q4_0, 64}, {q4_0, 64}}, gate, false, silu, true});
+  add_case("ragged_width",
+           {.width = 172, .matrices = {{f16, 37}, {f32, 8}}, .norm = true, .optional = true});
+
+  const auto add_large = [&](std::string name, LinearShape shape) {
+    shape.large = true;
+    add_case(std::move(name), std::move(shape));
+  };
+  add_large("large_qkv", {4096, {{q4_k, 4096}, {q4_k, 1024}, {q6_k, 1024}}, store, true});
+  add_large("large_gate", {4096, {{q4_k, 14336}, {q4_k, 14336}}, gate, true});
+  add_large("large_down", {14336, {{q6_k, 4096}}, add});
+  add_large("large_down_Q4_0", {8960, {{q4_0, 1536}}, add});
+  add_large("large_down_F16", {29568, {{f16, 136}}, add});
+  add_large("large_vocabulary", {576, {{q8_0, 32003}}, store, true});
+}
+
+}  // namespace kamerton::conformance

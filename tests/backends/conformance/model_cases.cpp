@@ -1,0 +1,254 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "backends/conformance/compare.h"
+#include "backends/conformance/predictions.h"
+#include "backends/conformance/sequences.h"
+#include "backends/conformance/suite.h"
+
+namespace kamerton::conformance {
+namespace {
+
+using enum WeightFormat;
+using Transcript = std::vector<std::vector<SavedPrediction>>;
+
+constexpr int vocabulary = 515;
+constexpr int head_width = 64;
+constexpr int layer_count = 2;
+enum : ActivationId { residual, projected, attended, hidden, logits };
+
+struct ModelShape {
+  int width = 0;
+  WeightFormat common = f16;
+  WeightFormat precise = f16;  ///< For values, the down projection and the output.
+  CacheFormats cache;
+  bool tied = false;
+  int threads = 0;
+  Size size = Size::full;
+};
+
+/// A Llama-like model. As in real ones, the last layer drops unwanted rows after its attention.
+Program make_model(const ModelShape& shape, Random& random) {
+  const int width = shape.width;
+  const int hidden_width = 2 * width;
+  Program program{{{"residual", width},
+                   {"projected", width + 2 * head_width},
+                   {"attended", width},
+                   {"hidden", hidden_width},
+                   {"logits", vocabulary, true}}};
+  const auto linear = [&](ActivationId input, std::vector<Projection> projections,
+                          Epilogue epilogue, ActivationId output) {
+    LinearOp op{input, {}, std::move(projections), epilogue, Nonlinearity::silu, output};
+    if (input == residual) {
+      op.norm = random.norm(width);
+    }
+    program.ops.emplace_back(std::move(op));
+  };
+  const auto common = [&](int rows) { return random.matrix(shape.common, rows, width); };
+  const auto precise = [&](int rows, int columns) {
+    return random.matrix(shape.precise, rows, columns);
+  };
+
+  const Tensor table = shape.tied ? precise(vocabulary, width) : common(vocabulary);
+  program.ops.emplace_back(EmbedOp{table, std::sqrt(static_cast<float>(width)), residual});
+  for (int layer = 0; layer < layer_count; ++layer) {
+    const int begin = program.all().end;
+    linear(residual,
+           {{common(width), random.values(width, 0.2F)},
+            {common(head_width)},
+            {precise(head_width, width)}},
+           Epilogue::store, projected);
+    program.ops.emplace_back(AttentionOp{.input = projected,
+                                         .heads = width / head_width,
+                                         .kv_heads = 1,
+                                         .head_width = head_width,
+                                         .rope = make_rope(RopePairing::halves, head_width / 2),
+                                         .scale = 0.2F,
+                                         .output = attended});
+    if (layer == layer_count - 1) {
+      program.ops.emplace_back(KeepOutputsOp{{residual, attended}});
+    }
+    linear(attended, {{common(width)}}, Epilogue::add, residual);
+    linear(residual, {{common(hidden_width)}, {common(hidden_width)}}, Epilogue::gate, hidden);
+    linear(hidden, {{precise(width, hidden_width)}}, Epilogue::add, residual);
+    program.layers.push_back({begin, program.all().end});
+  }
+  linear(residual, {{shape.tied ? table : precise(vocabulary, width)}}, Epilogue::store, logits);
+  program.ops.emplace_back(SelectOp{logits});
+  return program;
+}
+
+/// Each batch size comes back, with other sequences and positions, so that whatever a device
+/// captured for it is replayed.
+std::vector<Step> make_steps(Size size) {
+  const Step mixed{{1, 1}, {3, 20}, {0, 1}, {4, 2}};
+  std::vector<Step> steps{{{0, 61}}, {{0, 1}},       {{0, 1}},         {{1, 5}, {2, 3}},
+                          {{0, 1}},  decode_step(3), {{0, 1}},         {{2, 1}},
+                          mixed,     decode_step(4), {{4, 1}, {2, 1}}, decode_step(3),
+                          {{5, 3}},  decode_step(9), {{3, 1}, {0, 1}}, mixed};
+  if (size == Size::full) {
+    steps.insert(steps.end(), {{{1, 130}}, {{1, 130}}, {{1, 1}}, decode_step(9), {{6, 1}}});
+  }
+  return steps;
+}
+
+/// A whole model over many steps.
+class ModelTrial {
+ public:
+  explicit ModelTrial(const ModelShape& shape)
+      : program_(make_model(shape, random_)),
+        schedule_(random_, std::vector<int>(9), make_steps(shape.size)),
+        options_{schedule_.limits(), shape.cache, {shape.threads}} {
+    for (int step = 0; step < schedule_.steps(); ++step) {
+      const Batch batch = schedule_.batch(step);
+      std::ranges::generate(tokens_.emplace_back(batch.rows()),
+                            [&] { return random_.below(vocabulary); });
+      std::vector<OutputRequest>& outputs = outputs_.emplace_back();
+      for (const Segment& segment : batch.segments) {
+        add_outputs(outputs, segment);
+      }
+      options_.limits.outputs = std::max(options_.limits.outputs, static_cast<int>(outputs.size()));
+    }
+    expected_ = play(*reference_variant().compile(program_, options_));
+  }
+
+  void check(const Variant& variant) const {
+    const auto stage = variant.compile(program_, options_);
+    const Transcript first = play(*stage);
+    expect_near_reference("", first);
+
+    // The sequences start again, on pages that hold leftovers.
+    const std::vector<std::byte> stale =
+        stale_page(portable_page_bytes(program_.ops, options_.cache));
+    for (PageId page = 0; page < options_.limits.pages; ++page) {
+      stage->import_page(page, stale);
+    }
+    expect_identical("repeat", play(*stage), first);
+
+    std::vector<double> seconds(program_.ops.size(), 1);
+    const auto profile = [&](const Batch& batch) { return stage->profile(batch, seconds); };
+    expect_identical("profile", play(profile), first);
+    const double added =
+        std::accumulate(seconds.begin(), seconds.end(), 0.0) - static_cast<double>(seconds.size());
+    if (std::ranges::min(seconds) < 1 || std::isnan(added) || added <= 0) {
+      throw Mismatch("profile must add each op's time to its element");
+    }
+
+    expect_near_reference("two stages, ", play_in_two_stages(variant));
+    check_estimate(variant);
+  }
+
+ private:
+  /// Short prompts want every row, as when scoring; long ones, as chunks, want none.
+  static void add_outputs(std::vector<OutputRequest>& outputs, const Segment& segment) {
+    const int wanted = segment.rows <= 5 ? segment.rows : (segment.rows < 100 ? 1 : 0);
+    const int end = segment.first_row + segment.rows;
+    for (int row = end - wanted; row < end; ++row) {
+      outputs.push_back({row, {.candidates = 1 + row % 5, .all_logits = true}});
+    }
+  }
+
+  Transcript play(const std::function<std::span<const Prediction>(const Batch&)>& run) const {
+    Transcript transcript;
+    for (int step = 0; step < schedule_.steps(); ++step) {
+      transcript.push_back(
+          save(run({tokens_[step], schedule_.batch(step).segments, outputs_[step]})));
+    }
+    return transcript;
+  }
+
+  Transcript play(Stage& stage) const {
+    return play([&](const Batch& batch) { return stage.run(batch); });
+  }
+
+  [[nodiscard]] Transcript play_in_two_stages(const Variant& variant) const {
+    const int cut = program_.layers.back().begin;
+    StageOptions options = options_;
+    options.copy_weights = true;
+    const auto front = variant.compile(program_, {0, cut}, options);
+    const auto back = variant.compile(program_, {cut, program_.all().end}, options);
+    return play([&](const Batch& batch) {
+      if (!front->run(batch).empty()) {
+        throw Mismatch("a stage without Select returned predictions");
+      }
+      for (const ActivationId id : program_.live_at(cut)) {
+        back->write(id, read_rows(*front, id, batch.rows(), program_.activations[id].width));
+      }
+      return back->run({{}, batch.segments, batch.outputs});
+    });
+  }
+
+  [[nodiscard]] std::string describe(std::string_view what, int step) const {
+    return fmt::format("{}step {} ({} rows)", what, step, tokens_[step].size());
+  }
+
+  void expect_near_reference(std::string_view what, const Transcript& actual) const {
+    // Each of the nine products in a row adds up to the noise of a Linear case, about 0.9% of its
+    // output. Independent errors add as squares.
+    constexpr float noise = 3 * 4 * eight_bit_noise;
+    for (int step = 0; step < schedule_.steps(); ++step) {
+      const std::vector<float> expected = all_logits(expected_[step]);
+      expect_close(describe(what, step), all_logits(actual[step]),
+                   {vocabulary, expected, relative_noise(expected, vocabulary, noise)});
+      for (const auto& [candidates, log_denominator, values] : actual[step]) {
+        if (candidates.empty() || candidates.front().logit != std::ranges::max(values)) {
+          throw Mismatch("{}: the first candidate is not the best logit", describe(what, step));
+        }
+      }
+    }
+  }
+
+  void expect_identical(std::string_view what, const Transcript& actual,
+                        const Transcript& expected) const {
+    for (int step = 0; step < schedule_.steps(); ++step) {
+      expect_predictions(describe(fmt::format("{}, ", what), step), actual[step], expected[step],
+                         0);
+    }
+  }
+
+  static std::vector<float> all_logits(std::span<const SavedPrediction> predictions) {
+    std::vector<float> values;
+    for (const SavedPrediction& prediction : predictions) {
+      values.insert(values.end(), prediction.logits.begin(), prediction.logits.end());
+    }
+    return values;
+  }
+
+  /// Weights stay packed, and a cache is about as large as its format says.
+  void check_estimate(const Variant& variant) const {
+    StageOptions options = options_;
+    options.picks = variant.picks;
+    options.limits.pages = 1000;
+    const MemoryUse use = variant.device->estimate(program_, program_.all(), options);
+    const MemoryUse least = reference_variant().device->estimate(program_, program_.all(), options);
+    if (use.weights < least.weights * 3 / 4 || use.weights > least.weights * 2 ||
+        use.cache < least.cache || use.cache > least.cache * 3 / 2 || use.scratch == 0 ||
+        use.scratch > 1U << 30U) {
+      throw Mismatch("estimate: weights {} for {}, cache {} for {}, scratch {}", use.weights,
+                     least.weights, use.cache, least.cache, use.scratch);
+    }
+  }
+
+  Random random_;
+  Program program_;
+  Schedule schedule_;
+  StageOptions options_;
+  std::vector<std::vector<Token>> tokens_;
+  std::vector<std::vector<OutputRequest>> outputs_;
+  Transcript expected_;
+};
+
+}  // namespace
+
+void add_model_cases(std::vector<Case>& cases, Size size) {
+  const auto add = [&](std::string name, ModelShape shape) {
+    shape.size = size;
+    cases.push_back(make_case<ModelTrial>("Model", std::move(name), shape));
+  };
+  add("Q4_K_M", {256, q4_k, q6_k});
+  add("Q4_0_tied_Q8_0_cache", {192, q4_0, q8_0, {q8_0, q8_0}, true, 3});
+  add("F16_tied", {128, f16, f16, {}, true, 1});
+}
+
+}  // namespace kamerton::conformance

@@ -1,0 +1,60 @@
+#include "backends/conformance/sequences.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/arithmetic.h"
+
+namespace kamerton::conformance {
+
+Schedule::Schedule(Random& random, std::vector<int> histories, std::vector<Step> steps)
+    : histories_(std::move(histories)), lengths_(histories_), steps_(std::move(steps)) {
+  for (const Step& step : steps_) {
+    std::vector<Segment>& segments = segments_.emplace_back();
+    int row = 0;
+    for (const auto& [sequence, rows] : step) {
+      segments.push_back({row, rows, lengths_.at(sequence)});
+      row += rows;
+      lengths_[sequence] += rows;
+    }
+    limits_.rows = std::max(limits_.rows, row);
+    limits_.segments = std::max(limits_.segments, static_cast<int>(step.size()));
+  }
+  limits_.context = std::ranges::max(lengths_);
+  limits_.outputs = limits_.segments;
+
+  limits_.pages = 1;
+  for (const int length : lengths_) {
+    pages_.emplace_back(divide_up(length, page_tokens));
+    limits_.pages += divide_up(length, page_tokens);
+  }
+  std::vector<int> unused = random.permutation(limits_.pages - 1);
+  for (std::vector<PageId>& table : pages_) {
+    for (PageId& page : table) {
+      page = unused.back() + 1;
+      unused.pop_back();
+    }
+  }
+  for (std::size_t step = 0; step < steps_.size(); ++step) {
+    for (std::size_t turn = 0; turn < steps_[step].size(); ++turn) {
+      Segment& segment = segments_[step][turn];
+      const int needed = divide_up(segment.position + segment.rows, page_tokens);
+      segment.pages = pages(steps_[step][turn].sequence).first(needed);
+    }
+  }
+}
+
+Step decode_step(int count) {
+  Step step(count);
+  for (int sequence = 0; sequence < count; ++sequence) {
+    step[sequence].sequence = sequence;
+  }
+  return step;
+}
+
+std::vector<std::byte> stale_page(std::size_t bytes) {
+  std::vector<std::byte> page(bytes, std::byte{0xFF});
+  return page;
+}
+
+}  // namespace kamerton::conformance

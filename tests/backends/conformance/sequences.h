@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "backends/backend.h"
+#include "backends/conformance/data.h"
+
+namespace kamerton::conformance {
+
+/// Some rows that continue a sequence.
+struct Turn {
+  int sequence = 0;
+  int rows = 1;
+};
+
+using Step = std::vector<Turn>;
+
+/// Steps over several sequences, laid out on shuffled pages. Page 0 belongs to no sequence.
+class Schedule {
+ public:
+  /// `histories` gives the positions that each sequence holds before the first step.
+  Schedule(Random& random, std::vector<int> histories, std::vector<Step> steps);
+  Schedule(const Schedule&) = delete;
+  Schedule& operator=(const Schedule&) = delete;
+  ~Schedule() = default;
+
+  [[nodiscard]] int sequences() const { return static_cast<int>(lengths_.size()); }
+  [[nodiscard]] int history(int sequence) const { return histories_[sequence]; }
+  /// After the last step.
+  [[nodiscard]] int length(int sequence) const { return lengths_[sequence]; }
+  [[nodiscard]] std::span<const PageId> pages(int sequence) const { return pages_[sequence]; }
+
+  [[nodiscard]] int steps() const { return static_cast<int>(steps_.size()); }
+  [[nodiscard]] const Step& turns(int step) const { return steps_[step]; }
+  /// With segments alone.
+  [[nodiscard]] Batch batch(int step) const { return {.segments = segments_[step]}; }
+  /// The least that the steps need.
+  [[nodiscard]] const StageLimits& limits() const { return limits_; }
+
+ private:
+  std::vector<int> histories_;
+  std::vector<int> lengths_;
+  std::vector<Step> steps_;
+  std::vector<std::vector<PageId>> pages_;
+  std::vector<std::vector<Segment>> segments_;
+  StageLimits limits_;
+};
+
+/// One row each for the first `count` sequences.
+Step decode_step(int count);
+
+/// A page that is NaN throughout, in every cache format.
+std::vector<std::byte> stale_page(std::size_t bytes);
+
+}  // namespace kamerton::conformance

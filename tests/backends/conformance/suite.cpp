@@ -1,0 +1,59 @@
+#include "backends/conformance/suite.h"
+
+#include <numeric>
+
+#include "backends/reference/device.h"
+#include "base/arithmetic.h"
+
+namespace kamerton::conformance {
+
+std::unique_ptr<Stage> Variant::compile(const Program& program, StageOptions options) const {
+  return compile(program, program.all(), std::move(options));
+}
+
+std::unique_ptr<Stage> Variant::compile(const Program& program, OpRange ops,
+                                        StageOptions options) const {
+  program.validate();
+  options.picks = picks;
+  return device->compile(program, ops, options);
+}
+
+const Variant& reference_variant() {
+  static const std::unique_ptr<Device> device = reference::make_device();
+  static const Variant variant{device.get(), {}, device->info().name};
+  return variant;
+}
+
+std::vector<Case> all_cases(Size size) {
+  std::vector<Case> cases;
+  add_row_cases(cases);
+  add_select_cases(cases, size);
+  add_linear_cases(cases, size);
+  add_attention_cases(cases, size);
+  add_model_cases(cases, size);
+  return cases;
+}
+
+StageOptions options_for_rows(int rows) {
+  return {.limits = {.rows = rows,
+                     .segments = 1,
+                     .outputs = rows,
+                     .context = rows,
+                     .pages = divide_up(rows, page_tokens)}};
+}
+
+std::span<const Prediction> run_rows(Stage& stage, int rows, std::span<const OutputRequest> outputs,
+                                     std::span<const Token> tokens) {
+  std::vector<PageId> pages(divide_up(rows, page_tokens));
+  std::iota(pages.begin(), pages.end(), 0);
+  const Segment segment{.rows = rows, .pages = pages};
+  return stage.run({tokens, {&segment, 1}, outputs});
+}
+
+std::vector<float> read_rows(Stage& stage, ActivationId activation, int rows, int width) {
+  std::vector<float> values(static_cast<std::size_t>(rows) * width);
+  stage.read(activation, values);
+  return values;
+}
+
+}  // namespace kamerton::conformance
