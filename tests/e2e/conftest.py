@@ -1,0 +1,146 @@
+"""Fixtures for the tests that run built programs against outside oracles.
+
+KAMERTON_BUILD_DIR names the build (default: build). KAMERTON_LLAMA_CPP names a folder of
+llama.cpp's programs (default: the PATH). A test whose data or oracle is absent is skipped with the
+reason, and fails under CI=true.
+"""
+
+import functools
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def unavailable(reason):
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Call it with arguments to get the finished process, with `stdout` and `stderr` as text."""
+
+    path: Path
+
+    def __call__(self, *arguments, input="", env=None, check=True, timeout=600):
+        """`env` adds to the environment. `input` as bytes makes the outputs bytes too."""
+        command = [self.path, *(a if isinstance(a, bytes) else str(a) for a in arguments)]
+        decoding = {} if isinstance(input, bytes) else {"encoding": "utf-8", "errors": "replace"}
+        result = subprocess.run(
+            command,
+            input=input,
+            env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+            capture_output=True,
+            timeout=timeout,
+            check=False,
+            **decoding,
+        )
+        assert result.returncode >= 0, f"{command} died of a signal:\n{result.stderr[-4000:]}"
+        assert not check or result.returncode == 0, f"{command} failed:\n{result.stderr[-4000:]}"
+        return result
+
+    def error(self, *arguments, **options):
+        """Expects a refusal, and returns what the program wrote to stderr."""
+        result = self(*arguments, check=False, **options)
+        assert result.returncode != 0, f"{arguments} was accepted:\n{result.stdout[-4000:]}"
+        return result.stderr
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps what Kamerton caches out of the user's folders, while downloads are still shared."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    private = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(cache / "huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(private))
+        yield private
+
+
+@pytest.fixture(scope="session")
+def build_dir():
+    return ROOT / os.environ.get("KAMERTON_BUILD_DIR", "build")
+
+
+@pytest.fixture(scope="session")
+def built(build_dir):
+    """`built("hub_driver")` is that Program from the build's bin folder."""
+
+    def find(name):
+        path = build_dir / "bin" / name
+        assert path.is_file(), f"{path} is not built; run scripts/test"
+        return Program(path)
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def kamerton(built):
+    return built("kamerton")
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """`llama_cpp("llama-perplexity")` is that Program."""
+
+    def find(name):
+        path = shutil.which(name, path=os.environ.get("KAMERTON_LLAMA_CPP"))
+        if path is None:
+            unavailable(f"{name} is not installed; set KAMERTON_LLAMA_CPP to its folder")
+        return Program(Path(path))
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of public test data, which lies beside the checkout."""
+    path = ROOT.parent / "shared" / "data"
+    if not path.is_dir():
+        unavailable(f"the public test data is not at {path}")
+    return path
+
+
+@pytest.fixture(scope="session")
+def download():
+    """`download(repository, patterns)` is a folder that holds those files of a hub repository."""
+
+    def fetch(repository, patterns):
+        from huggingface_hub import snapshot_download
+
+        try:
+            return Path(snapshot_download(repository, allow_patterns=list(patterns)))
+        except OSError as error:
+            unavailable(f"cannot download {repository}: {error}")
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def smollm2_dir(download):
+    """A small real chat model as its publisher ships it: safetensors, config and tokenizer."""
+    patterns = ["*config.json", "model.safetensors", "tokenizer.json", "special_tokens_map.json"]
+    return download(SMOLLM2, patterns)
+
+
+@pytest.fixture(scope="session")
+def smollm2(smollm2_dir, built, tmp_path_factory):
+    """`smollm2("Q4_K_M")` is the path of that model as a GGUF, converted once per run."""
+    folder = tmp_path_factory.mktemp("smollm2")
+
+    @functools.cache
+    def convert(file_type):
+        path = folder / f"smollm2-135m-{file_type}.gguf"
+        built("hub_driver")("convert", smollm2_dir, path, file_type)
+        return path
+
+    yield convert
+    shutil.rmtree(folder)
