@@ -1,0 +1,1 @@
+text_driver(chat kamerton::chat kamerton::jinja)
