@@ -1,3 +1,6 @@
+find_package(CURL REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+
 kamerton_library(hub
   SOURCES
     convert/checkpoint.cpp
@@ -8,6 +11,17 @@ kamerton_library(hub
     convert/tokenizer_files.cpp
     convert/tokenizer_json.cpp
     convert/transcode.cpp
+    download/cached_repository.cpp
+    download/digest.cpp
+    download/file_lock.cpp
+    download/http.cpp
+    download/partial_file.cpp
+    download/remote_repository.cpp
+    download/selection.cpp
+    download/settings.cpp
     names.cpp
+    pull.cpp
   PUBLIC kamerton::base
-  PRIVATE kamerton::gguf kamerton::safetensors kamerton::tokenizer)
+  PRIVATE kamerton::gguf kamerton::safetensors kamerton::tokenizer CURL::libcurl OpenSSL::Crypto)
+set_source_files_properties(download/http.cpp PROPERTIES
+  COMPILE_DEFINITIONS "KAMERTON_VERSION=\"${PROJECT_VERSION}\"")

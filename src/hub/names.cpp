@@ -4,6 +4,12 @@
 
 namespace kamerton::hub {
 
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view blanks = " \t\r\n";
+  text = text.substr(0, text.find_last_not_of(blanks) + 1);
+  return text.empty() ? text : text.substr(text.find_first_not_of(blanks));
+}
+
 std::string upper_case(std::string_view text) {
   std::string result(text);
   for (char& letter : result) {

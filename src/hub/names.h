@@ -8,6 +8,14 @@
 
 namespace kamerton::hub {
 
+constexpr bool is_alphanumeric(char letter) {
+  return (letter >= '0' && letter <= '9') || (letter >= 'a' && letter <= 'z') ||
+         (letter >= 'A' && letter <= 'Z');
+}
+
+/// `text` without blanks at either end.
+std::string_view trim(std::string_view text);
+
 /// Changes only ASCII letters.
 std::string upper_case(std::string_view text);
 

@@ -3,6 +3,7 @@
 //   hub_driver decode|encode FORMAT INPUT OUTPUT
 //   hub_driver copy INPUT OUTPUT
 //   hub_driver convert INPUT OUTPUT FILE_TYPE [layers=N] [threads=N]
+//   hub_driver pull MODEL [file=NAME] [token=TOKEN] [offline=1]
 //
 // An error prints its type and message, and exits with 1.
 
@@ -20,6 +21,7 @@
 #include "formats/gguf/writer.h"
 #include "formats/quant/encode.h"
 #include "hub/convert/convert.h"
+#include "hub/pull.h"
 
 namespace kamerton {
 namespace {
@@ -72,6 +74,11 @@ void run(const Arguments& arguments) {
     write_gguf(arguments.words.at(2), file.metadata(), file.tensors());
   } else if (command == "convert") {
     convert(arguments);
+  } else if (command == "pull") {
+    const auto path = hub::pull_model({arguments.words.at(1), arguments.setting("file"),
+                                       arguments.setting("token"),
+                                       arguments.settings.contains("offline"), print_progress});
+    fmt::print("{}\n", path.string());
   } else {
     recode(arguments);
   }

@@ -109,7 +109,7 @@ void write_model(const SourceModel& model, const FileType& type, const fs::path&
 }  // namespace
 
 void convert_model(const fs::path& input, const fs::path& output, const ConvertOptions& options) {
-  const FileType& type = find_file_type(options.file_type);
+  const FileType& type = require_file_type(options.file_type);
   std::error_code ignored;
   SourceModel model =
       fs::is_directory(input, ignored) ? read_checkpoint(input) : read_gguf(input, output);

@@ -85,12 +85,19 @@ std::string file_type_names() {
   return join(names);
 }
 
-const FileType& find_file_type(std::string_view name) {
+const FileType* find_file_type(std::string_view name) {
   const std::string wanted = upper_case(name);
   for (const FileType& type : file_types) {
     if (type.name == wanted || type.name == wanted + "_M") {
-      return type;
+      return &type;
     }
+  }
+  return nullptr;
+}
+
+const FileType& require_file_type(std::string_view name) {
+  if (const FileType* type = find_file_type(name)) {
+    return *type;
   }
   throw ArgumentError("cannot convert to the file type {}; choose one of {}", quote(name),
                       file_type_names());

@@ -21,8 +21,10 @@ struct FileType {
   WeightFormat boosted = usual;
 };
 
-/// Takes any letter case, and Q4_K and Q5_K for their _M mixes. Throws ArgumentError.
-const FileType& find_file_type(std::string_view name);
+/// Takes any letter case, and Q4_K and Q5_K for their _M mixes. Null for an unknown name.
+const FileType* find_file_type(std::string_view name);
+/// Throws ArgumentError for an unknown name.
+const FileType& require_file_type(std::string_view name);
 
 /// The format of each of the model's tensors in a file of that type.
 std::vector<WeightFormat> choose_formats(const FileType& type, const SourceModel& model);

@@ -1,0 +1,186 @@
+#include "hub/download/selection.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <optional>
+#include <tuple>
+
+#include "formats/diagnosis.h"
+#include "formats/safetensors.h"
+#include "hub/convert/convert.h"
+#include "hub/names.h"
+
+namespace kamerton::hub {
+namespace {
+
+constexpr std::size_t absent = std::string_view::npos;
+
+/// For a name without a file type. The first is llama.cpp's default too; all are ones that we run.
+constexpr auto preferred_types = std::to_array<std::string_view>(
+    {"Q4_K_M", "Q8_0", "Q4_0", "Q5_K_M", "Q6_K", "Q4_K_S", "Q5_K_S", "Q5_0", "F16", "BF16", "F32"});
+
+/// The hub's own rule. "--" would be ambiguous in the cache, and ".." would leave it.
+bool is_name_part(std::string_view part) {
+  const auto is_allowed = [](char letter) {
+    return is_alphanumeric(letter) || letter == '-' || letter == '_' || letter == '.';
+  };
+  return !part.empty() && part.size() <= 96 && std::ranges::all_of(part, is_allowed) &&
+         part.front() != '.' && part.find("--") == absent && part.find("..") == absent;
+}
+
+/// The parts of "STEM-00002-of-00005.gguf".
+struct ShardName {
+  std::string_view stem;
+  unsigned count = 0;
+
+  static std::optional<ShardName> of(std::string_view path) {
+    constexpr std::string_view pattern = "-00000-of-00000.gguf";
+    const auto fits = [](char letter, char wanted) {
+      return wanted == '0' ? letter >= '0' && letter <= '9' : letter == wanted;
+    };
+    const std::size_t start = path.size() - std::min(path.size(), pattern.size());
+    if (!std::ranges::equal(path.substr(start), pattern, fits)) {
+      return std::nullopt;
+    }
+    ShardName name{path.substr(0, start)};
+    std::from_chars(path.data() + start + pattern.rfind('-') + 1, path.data() + path.size(),
+                    name.count);
+    return name;
+  }
+
+  [[nodiscard]] std::string path(unsigned index) const {
+    return fmt::format("{}-{:05}-of-{:05}.gguf", stem, index + 1, count);
+  }
+};
+
+/// The file, or all the shards that it is one of. Empty if any is missing.
+std::vector<RepositoryFile> with_shards(const Revision& revision, const RepositoryFile& file) {
+  const std::optional<ShardName> shard = ShardName::of(file.path);
+  if (!shard) {
+    return {file};
+  }
+  std::vector<RepositoryFile> shards;
+  for (unsigned index = 0; index < shard->count; ++index) {
+    const RepositoryFile* found = revision.find(shard->path(index));
+    if (found == nullptr) {
+      return {};
+    }
+    shards.push_back(*found);
+  }
+  return shards;
+}
+
+/// Each language model's only or first file: short names first, as the plainest.
+std::vector<RepositoryFile> gguf_models(const Revision& revision) {
+  std::vector<RepositoryFile> models;
+  for (const RepositoryFile& file : revision.files) {
+    const std::string name = upper_case(file.path.substr(file.path.rfind('/') + 1));
+    // Vision projectors, draft heads and importance matrices are GGUF files too.
+    const bool is_companion = name.find("MMPROJ") != absent || name.starts_with("MTP-") ||
+                              name.starts_with("IMATRIX") || name.ends_with("IMATRIX.GGUF");
+    const std::optional<ShardName> shard = ShardName::of(file.path);
+    if (name.ends_with(".GGUF") && !is_companion && (!shard || shard->path(0) == file.path)) {
+      models.push_back(file);
+    }
+  }
+  std::ranges::sort(models, {}, [](const RepositoryFile& file) {
+    return std::tuple(file.path.size(), std::string_view(file.path));
+  });
+  return models;
+}
+
+/// Whether `type` stands whole in the path: F16 is not in BF16, nor Q4_0 in Q4_0_4_4.
+bool names_type(std::string_view path, std::string_view type) {
+  const std::string name = upper_case(path);
+  for (std::size_t at = name.find(type); at != absent; at = name.find(type, at + 1)) {
+    const char next = name[at + type.size()];
+    if ((at == 0 || !is_alphanumeric(name[at - 1])) &&
+        (next == '.' || next == '-' || next == '/')) {
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+ModelName ModelName::parse(std::string_view text, std::string_view file) {
+  const std::size_t colon = text.find(':');
+  const std::string_view repository = text.substr(0, colon);
+  const std::size_t slash = repository.find('/');
+  if (slash == absent || !is_name_part(repository.substr(0, slash)) ||
+      !is_name_part(repository.substr(slash + 1)) ||
+      (colon != absent && !is_name_part(text.substr(colon + 1)))) {
+    throw ArgumentError("{} is not a model's name; write it as owner/name or owner/name:Q4_K_M",
+                        quote(text));
+  }
+  const std::string type = colon == absent ? "" : upper_case(text.substr(colon + 1));
+  ModelName name{std::string(repository), type == "LATEST" ? "" : type, std::string(file)};
+  if (!name.file.empty() && !upper_case(name.file).ends_with(".GGUF")) {
+    throw ArgumentError("-hff is {}; name a .gguf file, or leave -hff out to convert safetensors",
+                        quote(file));
+  }
+  return name;
+}
+
+std::vector<RepositoryFile> select_gguf(const Revision& revision, const ModelName& name) {
+  if (!name.file.empty()) {
+    const RepositoryFile* file = revision.find(name.file);
+    return file == nullptr ? std::vector<RepositoryFile>{} : with_shards(revision, *file);
+  }
+  std::vector<RepositoryFile> models = gguf_models(revision);
+  std::erase_if(models, [&](const RepositoryFile& file) {
+    return (!name.file_type.empty() && !names_type(file.path, name.file_type)) ||
+           with_shards(revision, file).empty();
+  });
+  const auto rank = [](const RepositoryFile& file) {
+    return std::ranges::find_if(preferred_types,
+                                [&](std::string_view type) { return names_type(file.path, type); });
+  };
+  return models.empty() ? models : with_shards(revision, std::ranges::min(models, {}, rank));
+}
+
+std::vector<RepositoryFile> select_checkpoint(const Revision& revision) {
+  const bool is_whole = revision.find(safetensors_name) != nullptr;
+  if (revision.find("config.json") == nullptr ||
+      (!is_whole && revision.find(safetensors_index_name) == nullptr)) {
+    return {};
+  }
+  const auto names = std::to_array<std::string_view>(
+      {"config.json", "generation_config.json", "tokenizer.json", "tokenizer.model",
+       "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+       "chat_template.jinja", "chat_template.json",
+       is_whole ? safetensors_name : safetensors_index_name});
+  std::vector<RepositoryFile> files;
+  for (const std::string_view name : names) {
+    if (const RepositoryFile* file = revision.find(name)) {
+      files.push_back(*file);
+    }
+  }
+  return files;
+}
+
+void throw_no_match(const Revision& revision, const ModelName& name) {
+  constexpr std::size_t most_listed = 30;
+  std::vector<std::string> paths;
+  for (const RepositoryFile& file : gguf_models(revision)) {
+    if (paths.size() < most_listed && !with_shards(revision, file).empty()) {
+      paths.push_back(file.path);
+    }
+  }
+  if (paths.empty() && name.file.empty() && !select_checkpoint(revision).empty()) {
+    throw ArgumentError(
+        "{} has only safetensors weights, and they cannot be converted to {}; choose one of {}",
+        name.repository, name.file_type, file_type_names());
+  }
+  if (paths.empty()) {
+    throw ArgumentError("{} has no whole GGUF model{}; choose another repository", name.repository,
+                        name.file.empty() ? " and no safetensors one" : " for -hff to name");
+  }
+  throw ArgumentError("{} has no {}; choose from {}", name.repository,
+                      name.file.empty() ? name.file_type + " file" : "file " + quote(name.file),
+                      join(paths));
+}
+
+}  // namespace kamerton::hub
