@@ -1,0 +1,3 @@
+kamerton_library(models
+  SOURCES decoder.cpp llama.cpp model.cpp model_reader.cpp qwen.cpp rope.cpp
+  PUBLIC kamerton::program kamerton::gguf)
