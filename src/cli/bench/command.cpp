@@ -1,0 +1,220 @@
+#include <algorithm>
+#include <chrono>
+#include <memory>
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/bench/meters.h"
+#include "cli/bench/report.h"
+#include "cli/bench/sweep.h"
+#include "cli/bench/workload.h"
+#include "cli/commands.h"
+#include "cli/model_source.h"
+#include "cli/values.h"
+#include "formats/gguf/reader.h"
+
+namespace kamerton::cli {
+namespace {
+
+/// The flags that say which tests to run.
+class TestFlags {
+ public:
+  void add_flags(Flags& flags) {
+    flags.section("Tests (lists such as 1,2,8 or 0-512+128 or 1-64*2)");
+    add_list(flags, {"-p,--n-prompt", "N", "Prompt tokens (default: 512)"}, prompts_, 0);
+    add_list(flags, {"-n,--n-gen", "N", "Generated tokens (default: 128)"}, generated_, 0);
+    add_list(flags, {"-d,--n-depth", "N", "Tokens already in the cache (default: 0)"}, depths_, 0);
+    add_list(flags, {"-npl,--n-parallel", "N", "Sequences that each take -p, then are timed on -n"},
+             parallel_, 1);
+    flags.add({"-pg,--prompt-and-gen", "P,N", "Time a prompt and the generation after it together"},
+              [this](const std::string& value) {
+                const std::vector<std::string> parts = split(value, ",");
+                if (parts.size() != 2) {
+                  throw ArgumentError("it must be two numbers, such as 512,128");
+                }
+                pairs_.push_back({parse_int(parts[0], 0), parse_int(parts[1], 0)});
+              });
+  }
+
+  [[nodiscard]] std::vector<BenchTest> tests() const {
+    std::vector<BenchTest> tests;
+    for (const int depth : or_default(depths_, 0)) {
+      for (BenchTest test : tests_at_depth_zero()) {
+        test.depth += depth;
+        tests.push_back(test);
+      }
+    }
+    std::erase_if(tests, [](const BenchTest& test) { return test.timed_tokens() == 0; });
+    if (tests.empty()) {
+      throw ArgumentError("there is nothing to measure; raise {}",
+                          parallel_.empty() ? "-p or -n" : "-n");
+    }
+    return tests;
+  }
+
+ private:
+  static void add_list(Flags& flags, FlagSyntax syntax, std::vector<int>& list, int minimum) {
+    flags.add(std::move(syntax), [&list, minimum](const std::string& value) {
+      for (const std::string& item : expand_number_list(value)) {
+        list.push_back(parse_int(item, minimum));
+      }
+    });
+  }
+
+  static std::vector<int> or_default(const std::vector<int>& list, int value) {
+    return list.empty() ? std::vector{value} : list;
+  }
+
+  [[nodiscard]] std::vector<BenchTest> tests_at_depth_zero() const {
+    std::vector<BenchTest> tests;
+    const std::vector<int> prompts = or_default(prompts_, 512);
+    const std::vector<int> generated = or_default(generated_, 128);
+    if (parallel_.empty()) {
+      std::ranges::for_each(prompts, [&](int count) { tests.push_back({.prompt = count}); });
+      std::ranges::for_each(generated, [&](int count) { tests.push_back({.generated = count}); });
+    }
+    for (const int prompt : prompts) {
+      for (const int count : generated) {
+        for (const int sequences : parallel_) {
+          tests.push_back({.generated = count, .depth = prompt, .sequences = sequences});
+        }
+      }
+    }
+    tests.insert(tests.end(), pairs_.begin(), pairs_.end());
+    return tests;
+  }
+
+  std::vector<int> prompts_;
+  std::vector<int> generated_;
+  std::vector<int> depths_;
+  std::vector<int> parallel_;
+  std::vector<BenchTest> pairs_;
+};
+
+class Bench {
+ public:
+  void add_flags(Flags& flags) {
+    source_.add_flags(flags, true);
+    test_flags_.add_flags(flags);
+    flags.section("Measuring");
+    flags.add_number({"-r,--repetitions", "N", "Timed runs of each test (default: 5)"},
+                     repetitions_, 1);
+    flags.add_number({"--delay", "SECONDS", "Wait before each test"}, delay_, 0);
+    flags.add_switch("--no-warmup", "Skip the untimed run before each test", warm_up_, false);
+    flags.add_switch("--profile", "Run each test once more, timing every op", profile_);
+    flags.add_switch("--progress", "Log each test as it starts", progress_);
+    flags.add({"-o,--output", "FORMAT", "md (default), csv, json or jsonl"},
+              [this](const std::string& format) { report_ = Report::create(format); });
+    sweep_.add_flags(flags);
+  }
+
+  void run() {
+    if (sweep_.base().list_devices) {
+      devices_command({});
+      return;
+    }
+    tests_ = test_flags_.tests();
+    for (const std::filesystem::path& path : source_.resolve_all()) {
+      const GgufFile file = GgufFile::open(path);
+      const Model model = build_model(file.metadata(), file.tensors(), sweep_.base().rope);
+      const BenchResult blank{.model_path = path,
+                              .model_type = describe_model(model, file.metadata()),
+                              .cpu = &registry_.cpu()};
+      for (const std::vector<SweepPoint>& group : sweep_.groups()) {
+        run_group(model, group, blank);
+      }
+    }
+    report_->finish();
+  }
+
+ private:
+  /// Loads the weights once, with room for the largest step of any point.
+  void run_group(const Model& model, std::span<const SweepPoint> points, BenchResult result) {
+    EngineOptions widest = points.front().settings.engine;
+    for (const SweepPoint& point : points) {
+      widest.step_rows = std::max(widest.step_rows, point.settings.engine.step_rows);
+      widest.batch_rows = std::max(widest.batch_rows, point.settings.engine.batch_rows);
+    }
+    const Placement placement = place(model.program, registry_, widest, capacity_for(tests_));
+    std::vector<DeviceRates> rates;
+    for (const StagePlan& stage : placement.stages) {
+      rates.push_back(stage.device->measure_rates(placement.options));
+    }
+    const MemoryMeter memory(placement);
+    Engine engine(model, placement);
+    Workload workload(engine);
+    result.engine = &engine;
+    for (const SweepPoint& point : points) {
+      engine.set_step_rows(step_rows(point.settings.engine, placement.uses_gpu()));
+      result.options = point.settings.engine;
+      result.varied = point.labels;
+      for (const BenchTest& test : tests_) {
+        result.test = test;
+        if (progress_) {
+          log::info("running {}", result.title());
+        }
+        result.seconds = time(workload, test);
+        const Tally tally = engine.take_tally();
+        result.work = engine.work(tally, model.program.all());
+        result.limit_seconds = limit_seconds(engine, rates, tally);
+        result.host_memory = MemoryMeter::host_peak();
+        result.device_memory = memory.device_use();
+        result.profile = profile_ ? profile(engine, workload, test) : "";
+        report_->add(result);
+      }
+    }
+  }
+
+  std::vector<double> time(Workload& workload, const BenchTest& test) const {
+    std::this_thread::sleep_for(std::chrono::seconds(delay_));
+    if (warm_up_) {
+      BenchTest shortened = test;
+      shortened.generated = std::min(test.generated, 2);
+      workload.prepare(shortened);
+      workload.run(shortened);
+    }
+    std::vector<double> seconds;
+    for (int repetition = 0; repetition < repetitions_; ++repetition) {
+      workload.prepare(test);
+      seconds.push_back(workload.run(test));
+    }
+    return seconds;
+  }
+
+  static std::string profile(Engine& engine, Workload& workload, const BenchTest& test) {
+    std::vector<double> op_seconds(engine.model().program.ops.size());
+    workload.prepare(test);
+    engine.set_profile(op_seconds);
+    workload.run(test);
+    engine.set_profile({});
+    return format_profile(engine, op_seconds, engine.take_tally());
+  }
+
+  ModelSource source_;
+  TestFlags test_flags_;
+  Sweep sweep_;
+  int repetitions_ = 5;
+  int delay_ = 0;
+  bool warm_up_ = true;
+  bool profile_ = false;
+  bool progress_ = false;
+  std::unique_ptr<Report> report_ = Report::create("md");
+
+  DeviceRegistry registry_;
+  std::vector<BenchTest> tests_;
+};
+
+}  // namespace
+
+void bench_command(Arguments arguments) {
+  Flags flags("bench", "Measures prompt and generation speed, with llama-bench's flags.");
+  Bench bench;
+  bench.add_flags(flags);
+  if (flags.parse(arguments)) {
+    bench.run();
+  }
+}
+
+}  // namespace kamerton::cli

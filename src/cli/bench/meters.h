@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+
+/// What `bench` measures besides time.
+namespace kamerton::cli {
+
+/// Watches memory from its construction, which should come just before the weights load.
+class MemoryMeter {
+ public:
+  explicit MemoryMeter(const Placement& placement);
+
+  /// The process's peak resident memory.
+  [[nodiscard]] static std::uint64_t host_peak();
+  /// How far the GPUs' free memory has fallen.
+  [[nodiscard]] std::uint64_t device_use() const;
+
+ private:
+  [[nodiscard]] std::uint64_t device_free() const;
+
+  std::vector<const Device*> gpus_;
+  std::uint64_t free_at_start_ = 0;
+};
+
+/// The time that the tally's work would take if each stage ran at its device's `rates`.
+double limit_seconds(const Engine& engine, std::span<const DeviceRates> rates, const Tally& tally);
+
+/// A Markdown table of `op_seconds`, with the ops that play one role in every layer summed.
+std::string format_profile(const Engine& engine, std::span<const double> op_seconds,
+                           const Tally& tally);
+
+}  // namespace kamerton::cli

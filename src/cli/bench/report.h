@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cli/bench/workload.h"
+#include "engine/placement.h"
+
+namespace kamerton::cli {
+
+/// One test's measurements, and what they were taken on.
+struct BenchResult {
+  std::string model_path;
+  std::string model_type;
+  const Engine* engine = nullptr;
+  const Device* cpu = nullptr;
+  EngineOptions options;
+  /// The flags that were given several values, and every --set, each with its value here.
+  std::vector<std::pair<std::string, std::string>> varied;
+
+  BenchTest test;
+  std::vector<double> seconds;  ///< By repetition.
+  Work work;                    ///< Of one repetition.
+  double limit_seconds = 0;     ///< The same work at the devices' measured rates.
+  std::uint64_t host_memory = 0;
+  std::uint64_t device_memory = 0;
+  std::string profile;  ///< Empty, or a Markdown table.
+
+  [[nodiscard]] std::string title() const;
+};
+
+/// Prints results as they arrive.
+class Report {
+ public:
+  /// For "md", "csv", "json" or "jsonl". Throws ArgumentError for anything else.
+  static std::unique_ptr<Report> create(std::string_view format);
+
+  Report() = default;
+  Report(const Report&) = delete;
+  Report& operator=(const Report&) = delete;
+  virtual ~Report() = default;
+
+  virtual void add(const BenchResult& result) = 0;
+  virtual void finish() {}
+};
+
+}  // namespace kamerton::cli

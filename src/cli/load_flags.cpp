@@ -1,0 +1,156 @@
+#include "cli/load_flags.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/values.h"
+
+namespace kamerton::cli {
+namespace {
+
+constexpr int max_threads = 1024;
+
+WeightFormat parse_cache_format(const std::string& value) {
+  const auto format = find_weight_format(value);
+  if (format != WeightFormat::f16 && format != WeightFormat::q8_0 && format != WeightFormat::q4_0) {
+    throw ArgumentError("it must be one of: f16, q8_0, q4_0");
+  }
+  return *format;
+}
+
+/// As in llama.cpp, -1 and 0 leave the choice to the program.
+int parse_threads(const std::string& value) {
+  return static_cast<int>(std::max<std::int64_t>(parse_integer(value, -1, max_threads), 0));
+}
+
+void set_devices(LoadSettings& settings, const std::string& value) {
+  settings.engine.devices.clear();
+  if (value != "auto") {
+    settings.engine.devices = split(value == "none" ? "CPU" : value, ",/");
+  }
+}
+
+void set_gpu_layers(LoadSettings& settings, const std::string& value) {
+  if (value == "auto" || value == "-1") {
+    settings.engine.gpu_layers.reset();
+  } else {
+    settings.engine.gpu_layers = value == "all" ? all_layers : parse_int(value, 0);
+  }
+}
+
+void set_tensor_split(LoadSettings& settings, const std::string& value) {
+  std::vector<double> shares;
+  for (const std::string& share : split(value, ",/;")) {
+    shares.push_back(parse_float(share, 0, 1e15F));
+  }
+  // As in llama.cpp, shares that are all 0 leave the split to the program.
+  settings.engine.tensor_split = std::ranges::max(shares) > 0 ? shares : std::vector<double>();
+}
+
+void check_flash_attention(LoadSettings& /*settings*/, const std::string& value) {
+  static bool told = false;
+  if (value != "auto" && !parse_bool(value) && !std::exchange(told, true)) {
+    log::info("-fa {} has no effect: attention is always flash attention", value);
+  }
+}
+
+void set_rope_scaling(LoadSettings& settings, const std::string& value) {
+  settings.rope.scaling = find_rope_scaling(value);
+  if (!settings.rope.scaling) {
+    throw ArgumentError("it must be one of: none, linear, yarn");
+  }
+}
+
+void add_rope_flags(Flags& flags, LoadSettings& settings) {
+  RopeOverrides& rope = settings.rope;
+  flags.add({"--rope-scaling", "KIND", "none, linear or yarn (default: the model's)"},
+            [&](const auto& value) { set_rope_scaling(settings, value); });
+  flags.add({"--rope-scale", "X", "Stretch the context by this factor"},
+            [&](const auto& value) { rope.factor = parse_positive(value); });
+  flags.add({"--rope-freq-scale", "X", "The inverse of --rope-scale"},
+            [&](const auto& value) { rope.factor = 1 / parse_positive(value); });
+  flags.add({"--rope-freq-base", "X", "RoPE's base (default: the model's)"},
+            [&](const auto& value) { rope.base = parse_float(value, 2, 1e15F); });
+  flags.add({"--yarn-orig-ctx", "N", "The context before YaRN (default: the model's)"},
+            [&](const auto& value) {
+              const int context = parse_int(value, 0);
+              rope.original_context = context > 0 ? std::optional(context) : std::nullopt;
+            });
+}
+
+}  // namespace
+
+std::span<const LoadFlag> load_flags() {
+  using Settings = LoadSettings;
+  using Value = const std::string&;
+  static const std::vector<LoadFlag> flags{
+      {{"-dev,--device", "NAMES", "Devices to run on (default: a GPU, if there is one)"},
+       set_devices},
+      {{"-ngl,--n-gpu-layers,--gpu-layers", "N", "Layers to offload, all, or auto: all that fit"},
+       set_gpu_layers},
+      {{"-sm,--split-mode", "MODE", "layer, or none to use one GPU (default: layer)"},
+       [](Settings& to, Value value) {
+         to.engine.split = parse_word(value, {"none", "layer"}) == 1;
+       }},
+      {{"-ts,--tensor-split", "SHARES", "Each GPU's share of the layers: 3/1"}, set_tensor_split},
+      {{"-mg,--main-gpu", "N", "The GPU to prefer (default: 0)"},
+       [](Settings& to, Value value) { to.engine.main_device = parse_int(value, 0); }},
+      {{"-t,--threads", "N", "CPU threads (default: one per core)"},
+       [](Settings& to, Value value) { to.engine.stage.threads.decode = parse_threads(value); }},
+      {{"-tb,--threads-batch", "N", "CPU threads for prompts (default: -t)"},
+       [](Settings& to, Value value) { to.engine.stage.threads.prefill = parse_threads(value); }},
+      {{"-C,--cpu-mask", "MASK", "The CPUs to run on, in hexadecimal"},
+       [](Settings& to, Value value) { to.engine.stage.threads.cpus = parse_cpu_mask(value); }},
+      {{"-Cr,--cpu-range", "FIRST-LAST", "The CPUs to run on, as a range"},
+       [](Settings& to, Value value) { to.engine.stage.threads.cpus = parse_cpu_range(value); }},
+      {{"--cpu-strict", "0|1", "Pin each thread to one CPU", "1"},
+       [](Settings& to, Value value) { to.engine.stage.threads.strict = parse_bool(value); }},
+      {{"-mmp,--mmap", "0|1", "", "1"},
+       [](Settings& to, Value value) { to.engine.stage.copy_weights = !parse_bool(value); }},
+      {{"-ctk,--cache-type-k", "TYPE", "Cached keys: f16 (default), q8_0 or q4_0"},
+       [](Settings& to, Value value) { to.engine.stage.cache.keys = parse_cache_format(value); }},
+      {{"-ctv,--cache-type-v", "TYPE", "Cached values: f16 (default), q8_0 or q4_0"},
+       [](Settings& to, Value value) { to.engine.stage.cache.values = parse_cache_format(value); }},
+      {{"-ub,--ubatch-size", "N", "Tokens in one step (default: 512 on a CPU, 2048 on a GPU)"},
+       [](Settings& to, Value value) { to.engine.step_rows = parse_int(value, 1); },
+       false},
+      {{"-b,--batch-size", "N", "An upper bound on -ub"},
+       [](Settings& to, Value value) { to.engine.batch_rows = parse_int(value, 1); },
+       false},
+      {{"-fa,--flash-attn", "on|off|auto", "", "on"}, check_flash_attention, false},
+  };
+  return flags;
+}
+
+void add_load_switches(Flags& flags, LoadSettings& settings) {
+  StageOptions& stage = settings.engine.stage;
+  flags.add_switch("--no-mmap", "Copy the weights out of the file", stage.copy_weights);
+  flags.add_switch("--mlock", "Keep the model out of swap", stage.lock_memory);
+  flags.add_switch("--list-devices", "Do what `kamerton devices` does", settings.list_devices);
+  add_rope_flags(flags, settings);
+
+  flags.add_inert("-cmoe,--cpu-moe", "", "the models that Kamerton runs have no experts");
+  flags.add_inert("-ncmoe,--n-cpu-moe", "N", "the models that Kamerton runs have no experts");
+  flags.add_inert("--poll", "N", "threads spin briefly, then sleep");
+  flags.add_inert("--prio", "N", "start the program under `nice` instead");
+  flags.add_refused("--xdna-offload-layers", "this build has no NPU back end; leave it out");
+  flags.add_refused("-nkvo,--no-kv-offload", "a layer's cache stays on its device; lower -ngl");
+  flags.add_refused("-ot,--override-tensor", "whole layers are placed; use -ngl and -ts");
+  flags.add_refused("--numa", "start the program under `numactl` instead");
+  flags.add_refused("--lora", "merge the adapter into the model first");
+}
+
+void add_load_flags(Flags& flags, LoadSettings& settings) {
+  flags.section("Devices and memory");
+  for (const LoadFlag& flag : load_flags()) {
+    flags.add(flag.syntax, [&](const auto& value) { flag.apply(settings, value); });
+  }
+  flags.add({"--set", "NAME=VALUE", "Force one of the choices that `kamerton devices` lists"},
+            [&](const auto& value) { settings.engine.stage.picks.parse(value); });
+  add_load_switches(flags, settings);
+}
+
+}  // namespace kamerton::cli

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "cli/flags.h"
+#include "engine/placement.h"
+#include "models/rope.h"
+
+/// The flags that say how to load a model, for every command that runs one.
+namespace kamerton::cli {
+
+struct LoadSettings {
+  EngineOptions engine;
+  RopeOverrides rope;
+  bool list_devices = false;
+};
+
+/// A flag with one value. `bench` takes a list of them.
+struct LoadFlag {
+  FlagSyntax syntax;
+  void (*apply)(LoadSettings& settings, const std::string& value);
+  bool needs_reload = true;  ///< A loaded engine cannot change to another value.
+};
+
+std::span<const LoadFlag> load_flags();
+
+/// Adds the flags that are not in `load_flags`, and take no list even in `bench`.
+void add_load_switches(Flags& flags, LoadSettings& settings);
+
+/// Adds every flag, each with a single value.
+void add_load_flags(Flags& flags, LoadSettings& settings);
+
+}  // namespace kamerton::cli

@@ -1,0 +1,73 @@
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <exception>
+#include <filesystem>
+#include <new>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/build_id.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "formats/diagnosis.h"
+
+namespace kamerton::cli {
+namespace {
+
+struct Command {
+  std::string_view name;
+  std::string_view alias;  ///< Started under this name, the program is this command.
+  std::string_view summary;
+  void (*run)(Arguments);
+};
+
+constexpr std::array commands{
+    Command{"bench", "llama-bench", "Measure prompt and generation speed", bench_command},
+    Command{"devices", "", "List the devices and their tunable choices", devices_command},
+};
+
+void print_usage() {
+  output("Kamerton runs GGUF language models.\n\nUsage: kamerton COMMAND [OPTIONS]\n\n");
+  for (const Command& command : commands) {
+    output("  {:<12}{}\n", command.name, command.summary);
+  }
+  output("\n`kamerton COMMAND --help` lists a command's options.\n");
+}
+
+void dispatch(Arguments words) {
+  const std::string program = words.empty() ? "" : std::filesystem::path(words[0]).filename();
+  const auto* command = std::ranges::find(commands, program, &Command::alias);
+  const std::string name = words.size() > 1 ? words[1] : "--help";
+  if (words.size() > 1 && name == "--version") {
+    output("kamerton {}\n", version());
+  } else if (!program.empty() && command != commands.end()) {
+    command->run(words.subspan(1));
+  } else if (name == "--help" || name == "-h" || name == "help") {
+    print_usage();
+  } else if (command = std::ranges::find(commands, name, &Command::name);
+             command != commands.end()) {
+    command->run(words.subspan(2));
+  } else {
+    throw ArgumentError("there is no command {}; `kamerton --help` lists them", quote(name));
+  }
+}
+
+}  // namespace
+}  // namespace kamerton::cli
+
+int main(int count, char** words) {
+  using namespace kamerton;
+  try {
+    cli::dispatch(std::vector<std::string>(words, words + count));
+    return EXIT_SUCCESS;
+  } catch (const std::bad_alloc&) {
+    log::write(log::Level::error, "out of memory; lower -c or -ub, or use a smaller model");
+  } catch (const std::exception& error) {
+    log::write(log::Level::error, error.what());
+  }
+  return EXIT_FAILURE;
+}

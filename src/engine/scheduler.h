@@ -1,0 +1,64 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backends/backend.h"
+#include "engine/sequences.h"
+
+namespace kamerton {
+
+/// The prediction of the token that follows `position` in a sequence.
+struct Output {
+  SequenceId sequence = 0;
+  int position = 0;
+  Prediction prediction;
+};
+
+/// Cuts the sequences' uncached tokens into batches. Sequences that are generating go first, so
+/// that a long prompt never stalls them; prompts fill the remaining rows, oldest first, in chunks.
+/// It allocates only when built.
+class Scheduler {
+ public:
+  Scheduler(Sequences& sequences, const StageLimits& limits);
+
+  /// Queues a sequence's uncached tokens, of which the last `outputs` yield predictions. It
+  /// replaces any earlier request for that sequence.
+  void enqueue(SequenceId id, int outputs, const Selection& selection);
+  void cancel(SequenceId id);
+  [[nodiscard]] bool idle() const { return queue_.empty(); }
+
+  /// Builds the next batch, of at most `max_rows`, and reserves its pages. It is empty if the queue
+  /// is, or if no queued sequence can get a page.
+  Batch plan(int max_rows);
+  /// The pages to copy before the planned batch runs.
+  [[nodiscard]] std::span<const PageCopy> copies() const { return copies_; }
+  /// Records that the planned batch has run, and says whose each prediction is.
+  std::span<const Output> commit(std::span<const Prediction> predictions);
+
+ private:
+  struct Request {
+    SequenceId sequence = 0;
+    int first_output = 0;  ///< A position.
+    Selection selection;
+    bool generating = false;
+  };
+
+  void add_segment(const Request& request, int max_rows);
+  [[nodiscard]] int output_room(const Selection& selection) const;
+
+  Sequences& sequences_;
+  StageLimits limits_;
+  std::vector<Request> queue_;
+
+  // The planned batch.
+  std::vector<Token> tokens_;
+  std::vector<Segment> segments_;
+  std::vector<SequenceId> owners_;  ///< By segment.
+  std::vector<OutputRequest> requests_;
+  std::vector<Output> outputs_;  ///< By request.
+  std::vector<PageCopy> copies_;
+  int adjustments_ = 0;
+};
+
+}  // namespace kamerton
