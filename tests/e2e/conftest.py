@@ -24,6 +24,13 @@ def unavailable(reason):
     pytest.skip(reason)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "smollm2_dir" in item.fixturenames:
+            item.add_marker("real_model")
+
+
 @dataclass(frozen=True)
 class Program:
     """Call it with arguments to get the finished process, with `stdout` and `stderr` as text."""

@@ -1,0 +1,137 @@
+# shellcheck shell=bash
+# What scripts/run, scripts/test and scripts/lint share. Each step does nothing once it is done, and
+# reports on stderr, so that stdout stays the program's.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# Outside the checkout, so that every clone shares it.
+tools=${KAMERTON_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/kamerton-tools}
+
+say() {
+  printf '==> %s\n' "$*" >&2
+}
+
+fail() {
+  printf 'error: %s\n' "$*" >&2
+  exit 1
+}
+
+has() {
+  command -v "$1" >/dev/null
+}
+
+# Installs those of the given Debian packages that are missing. Asks first, unless it runs as root
+# or unattended.
+install_packages() {
+  if ! has apt-get; then
+    say "This system has no apt-get. If the next step fails, install its equivalents of: $*"
+    return
+  fi
+  local package missing=()
+  for package; do
+    if [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) != installed* ]]; then
+      missing+=("$package")
+    fi
+  done
+  ((${#missing[@]} > 0)) || return 0
+
+  say "These system packages are missing: ${missing[*]}"
+  local remedy="as root, run: apt-get install ${missing[*]}"
+  local as_root=(env DEBIAN_FRONTEND=noninteractive)
+  if ((EUID != 0)); then
+    has sudo || fail "there is no sudo; $remedy"
+    if [[ -t 0 && ${CI:-} != true ]]; then
+      local answer
+      read -r -p "Install them with sudo apt-get? [Y/n] " answer || answer=n
+      [[ ${answer:-y} == [Yy]* ]] || fail "nothing was installed; $remedy"
+      as_root=(sudo "${as_root[@]}")
+    else
+      as_root=(sudo --non-interactive "${as_root[@]}")
+    fi
+  fi
+  # Standard input may be a prompt for the model, which apt-get must not consume.
+  "${as_root[@]}" apt-get update -qq </dev/null >&2 || say "Using the package lists as they are"
+  "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" </dev/null >&2 ||
+    fail "the packages could not be installed; $remedy"
+}
+
+install_build_packages() {
+  local packages=(
+    ca-certificates ccache g++ libcli11-dev libedit-dev libfmt-dev libpcre2-dev libspdlog-dev
+    libssl-dev libutf8proc-dev libxxhash-dev ninja-build nlohmann-json3-dev pkg-config
+  )
+  # A CMake from elsewhere, or libcurl with another TLS library, serves as well.
+  has cmake || packages+=(cmake)
+  has curl-config || packages+=(libcurl4-openssl-dev)
+  install_packages "${packages[@]}"
+}
+
+install_test_packages() {
+  install_build_packages
+  install_packages libgmock-dev libgtest-dev librapidcheck-dev
+}
+
+# configure PRESET [CMAKE ARGUMENTS]: sets $build to the preset's folder and configures it.
+configure() {
+  local preset=$1 generator=()
+  shift
+  build=$root/build
+  [[ $preset == default ]] || build+=-$preset
+  # A folder keeps the generator that it was first configured with.
+  if [[ ! -f $build/CMakeCache.txt ]] && has ninja; then
+    generator=(-G Ninja)
+  fi
+  cmake -S "$root" --preset "$preset" "${generator[@]}" "$@" >&2
+}
+
+# compile TARGET
+compile() {
+  cmake --build "$build" --target "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" \
+    </dev/null >&2
+}
+
+# provide NAME KEY COMMAND...: sets $prefix to a folder that `COMMAND... FOLDER` has filled. It is
+# made again only when KEY changes, or if the last attempt was cut short.
+provide() {
+  local name=$1 key=$2
+  shift 2
+  prefix=$tools/$name-$(sha256sum <<<"$key" | cut -c 1-12)
+  mkdir -p "$tools"
+  (
+    flock 9
+    if [[ ! -e $prefix/.complete ]]; then
+      say "Installing $name in $prefix"
+      rm -rf "$prefix"
+      "$@" "$prefix" >&2
+      touch "$prefix/.complete"
+    fi
+  ) 9>"$tools/$name.lock"
+}
+
+# conda_create PACKAGE... FOLDER
+conda_create() {
+  micromamba create --quiet --yes --override-channels --channel conda-forge \
+    --prefix "${*: -1}" "${@:1:$#-1}"
+}
+
+create_python() {
+  local folder=$1
+  if has micromamba; then
+    # PyPI's torch brings gigabytes of GPU libraries, which an oracle on the CPU never loads.
+    conda_create python=3.12 pip pytorch-cpu "$folder"
+  else
+    install_packages python3-venv
+    python3 -m venv "$folder"
+  fi
+  export PIP_ROOT_USER_ACTION=ignore
+  "$folder/bin/python" -m pip install --quiet --disable-pip-version-check \
+    --requirement "$root/tests/requirements.txt"
+}
+
+# Sets $python to an interpreter that has tests/requirements.txt.
+find_python() {
+  python=${KAMERTON_PYTHON:-}
+  if [[ -z $python ]]; then
+    provide python "$(<"$root/tests/requirements.txt")" create_python
+    python=$prefix/bin/python
+  fi
+}
