@@ -6,3 +6,4 @@ target_include_directories(kamerton_conformance PUBLIC "${PROJECT_SOURCE_DIR}/te
 target_link_libraries(kamerton_conformance PUBLIC kamerton::backend kamerton::reference)
 
 kamerton_test(conformance SOURCES main.cpp LIBRARIES kamerton_conformance kamerton::registry)
+kamerton_test(sensitivity SOURCES sensitivity_test.cpp LIBRARIES kamerton_conformance)

@@ -138,12 +138,18 @@ class LinearTrial {
   }
 
   void make_inputs(Random& random) {
-    constexpr std::array magnitudes{1.0F, 0.5F, 2.0F, 0.01F, 1.0F, 30.0F};
+    constexpr std::array magnitudes{1.0F, 0.5F, 0.01F, 2.0F, 1.0F, 30.0F};
     constexpr int zero_row = 7;
+    constexpr int last_column_row = 10;
     for (int row = 0; row < stock_; ++row) {
       const float magnitude = row == zero_row ? 0 : magnitudes[row % magnitudes.size()];
       std::vector<float> input = random.values(shape_.width, magnitude);
       std::vector<float> before = random.values(expected_.width);
+      if (row == last_column_row) {
+        // However wide the matrix, its last column cannot hide among the others here.
+        std::ranges::fill(input, 0);
+        input.back() = 3;
+      }
       if (shape_.outlier && row % 2 == 1) {
         input[random.below(shape_.width)] = row % 4 == 1 ? outlier_value : -outlier_value;
       } else if (shape_.outlier) {
@@ -182,8 +188,9 @@ class LinearTrial {
           const float first = std::abs(halves[2 * row * width + column]);
           const float second = std::abs(halves[(2 * row + 1) * width + column]);
           const float second_deviation = noise * gains[width + column];
-          deviation = deviation * (second + 3 * second_deviation) + first * second_deviation +
-                      0x1p-11F * first * second;
+          deviation =
+              std::hypot(deviation * (second + 3 * second_deviation), first * second_deviation) +
+              0x1p-11F * first * second;
         }
         const float value = expected_.values[row * width + column];
         expected_.noise.push_back(deviation + 0x1p-20F * std::abs(value));

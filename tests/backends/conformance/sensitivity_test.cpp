@@ -1,0 +1,173 @@
+// The conformance suite's tolerances must be tight enough to matter: a reference with one small
+// fault planted in it has to fail every case that the fault touches.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <list>
+
+#include "backends/conformance/data.h"
+#include "backends/conformance/suite.h"
+
+namespace kamerton::conformance {
+namespace {
+
+/// Spoils an op, and returns whether it applied to it.
+using Fault = std::function<bool(Op&)>;
+
+class FaultyDevice final : public Device {
+ public:
+  explicit FaultyDevice(Fault fault) : fault_(std::move(fault)) {}
+
+  [[nodiscard]] bool applied() const { return applied_; }
+
+  [[nodiscard]] const DeviceInfo& info() const override { return sound_.info(); }
+  [[nodiscard]] DeviceMemory memory() const override { return sound_.memory(); }
+  [[nodiscard]] std::vector<Choice> choices() const override { return {}; }
+  [[nodiscard]] DeviceRates measure_rates(const StageOptions& options) const override {
+    return sound_.measure_rates(options);
+  }
+  [[nodiscard]] MemoryUse estimate(const Program& program, OpRange ops,
+                                   const StageOptions& options) const override {
+    return sound_.estimate(program, ops, options);
+  }
+  [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
+                                               const StageOptions& options) const override {
+    Program& spoiled = programs_.emplace_back(program);
+    applied_ = std::ranges::any_of(spoiled.ops, fault_);
+    return sound_.compile(spoiled, ops, options);
+  }
+
+ private:
+  const Device& sound_ = *reference_variant().device;
+  Fault fault_;
+  mutable std::list<Program> programs_;
+  mutable bool applied_ = false;
+};
+
+struct NamedFault {
+  std::string name;
+  Fault fault;
+};
+
+template <typename Kind>
+NamedFault fault(std::string name, std::function<bool(Kind&)> spoil) {
+  return {std::move(name), [spoil](Op& op) {
+            auto* kind = std::get_if<Kind>(&op);
+            return kind != nullptr && spoil(*kind);
+          }};
+}
+
+void expect_caught(std::string_view group, const std::vector<NamedFault>& faults) {
+  std::vector<int> applications(faults.size());
+  for (const Case& test_case : all_cases(Size::small)) {
+    if (test_case.group != group) {
+      continue;
+    }
+    const Check check = test_case.prepare();
+    EXPECT_NO_THROW(check(reference_variant())) << test_case.name;
+    for (std::size_t index = 0; index < faults.size(); ++index) {
+      const FaultyDevice device(faults[index].fault);
+      try {
+        check({&device});
+        EXPECT_FALSE(device.applied()) << test_case.name << " misses " << faults[index].name;
+      } catch (const Mismatch&) {
+        ++applications[index];
+      }
+    }
+  }
+  EXPECT_EQ(std::ranges::count(applications, 0), 0);
+}
+
+/// Replaces a matrix with its exact values, after `edit` has changed them.
+bool edit_weights(Tensor& tensor, const std::function<void(std::span<float>, int)>& edit) {
+  std::vector<float> values = tensor.to_floats();
+  const auto columns = static_cast<int>(tensor.columns());
+  edit(values, columns);
+  const auto bytes = std::as_bytes(std::span(values));
+  tensor = make_tensor(WeightFormat::f32, static_cast<int>(tensor.rows()), columns,
+                       {bytes.begin(), bytes.end()});
+  return true;
+}
+
+NamedFault weight_fault(std::string name, std::function<void(std::span<float>, int)> edit) {
+  return fault<LinearOp>(std::move(name), [edit = std::move(edit)](LinearOp& op) {
+    return edit_weights(op.projections.back().weights, edit);
+  });
+}
+
+void drop_last_row(std::span<float> weights, int columns) {
+  std::ranges::fill(weights.last(columns), 0);
+}
+
+void drop_last_column(std::span<float> weights, int columns) {
+  for (std::size_t index = columns - 1; index < weights.size(); index += columns) {
+    weights[index] = 0;
+  }
+}
+
+void negate_last_group(std::span<float> weights, int /*columns*/) {
+  std::ranges::transform(weights.last(32), weights.last(32).begin(), std::negate());
+}
+
+bool drop_bias(LinearOp& op) {
+  return !std::exchange(op.projections.back().bias, {}).empty();
+}
+
+bool shrink_epsilon(LinearOp& op) {
+  return op.norm && std::exchange(op.norm->epsilon, 1e-9F) > 0;
+}
+
+bool swap_nonlinearity(LinearOp& op) {
+  const bool silu = op.nonlinearity == Nonlinearity::silu;
+  op.nonlinearity = silu ? Nonlinearity::gelu : Nonlinearity::silu;
+  return op.epilogue == Epilogue::gate;
+}
+
+TEST(Sensitivity, Linear) {
+  expect_caught("Linear", {
+                              weight_fault("a row", drop_last_row),
+                              weight_fault("a column", drop_last_column),
+                              weight_fault("a group of one row", negate_last_group),
+                              fault<LinearOp>("the bias", drop_bias),
+                              fault<LinearOp>("epsilon", shrink_epsilon),
+                              fault<LinearOp>("the nonlinearity", swap_nonlinearity),
+                          });
+}
+
+bool change_scale(AttentionOp& op) {
+  op.scale *= 1.05F;
+  return true;
+}
+
+bool change_one_frequency(AttentionOp& op) {
+  op.rope.frequencies[op.rope.frequencies.size() / 4] *= 1.02F;
+  return true;
+}
+
+bool drop_magnitude(AttentionOp& op) {
+  return std::exchange(op.rope.magnitude, 1) != 1;
+}
+
+bool swap_norms(AttentionOp& op) {
+  std::swap(op.query_norm, op.key_norm);
+  return op.query_norm.has_value();
+}
+
+TEST(Sensitivity, Attention) {
+  expect_caught("Attention", {fault<AttentionOp>("the scale", change_scale),
+                              fault<AttentionOp>("a frequency", change_one_frequency),
+                              fault<AttentionOp>("the magnitude", drop_magnitude),
+                              fault<AttentionOp>("swapped norms", swap_norms)});
+}
+
+TEST(Sensitivity, Model) {
+  expect_caught("Model", {weight_fault("a row", drop_last_row),
+                          fault<AttentionOp>("RoPE's pairing", [](AttentionOp& op) {
+                            op.rope.pairing = RopePairing::adjacent;
+                            return true;
+                          })});
+}
+
+}  // namespace
+}  // namespace kamerton::conformance
