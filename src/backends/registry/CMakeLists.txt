@@ -1,4 +1,4 @@
 kamerton_library(registry
   SOURCES registry.cpp
   PUBLIC kamerton::backend
-  PRIVATE kamerton::reference ${CMAKE_DL_LIBS})
+  PRIVATE kamerton::cpu kamerton::reference ${CMAKE_DL_LIBS})

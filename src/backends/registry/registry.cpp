@@ -10,6 +10,7 @@
 #include <map>
 #include <utility>
 
+#include "backends/cpu/device.h"
 #include "backends/module.h"
 #include "backends/reference/device.h"
 #include "base/build_id.h"
@@ -96,6 +97,7 @@ DeviceRegistry::DeviceRegistry() : DeviceRegistry(default_module_folders()) {}
 
 DeviceRegistry::DeviceRegistry(std::vector<fs::path> module_folders)
     : module_folders_(std::move(module_folders)) {
+  devices_.push_back(cpu::make_device());
   devices_.push_back(reference::make_device());
 }
 

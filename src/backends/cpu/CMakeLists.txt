@@ -1,0 +1,34 @@
+kamerton_library(cpu
+  SOURCES attention.cpp device.cpp instruction_sets.cpp kv_cache.cpp linear.cpp outputs.cpp
+          packed_weights.cpp rates.cpp rotations.cpp stage.cpp
+          system/host_buffer.cpp system/thread_plan.cpp system/thread_pool.cpp system/topology.cpp
+  PUBLIC kamerton::backend)
+set_source_files_properties(attention.cpp packed_weights.cpp rotations.cpp
+  PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+
+# kamerton_cpu_kernels(<namespace> <source> <compiler flags>...)
+# Compiles kernels for one instruction set. They are optimised in every build type: a library
+# function left out of line would be built with these flags, and the linker could give that copy to
+# code that runs on any CPU. The cpu_kernel_symbols test checks that none is.
+function(kamerton_cpu_kernels isa source)
+  set(target kamerton_cpu_${isa})
+  add_library(${target} OBJECT ${source})
+  target_link_libraries(${target} PRIVATE kamerton::backend)
+  target_compile_definitions(${target} PRIVATE KAMERTON_ISA=${isa})
+  target_compile_options(${target} PRIVATE -O3 -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_sources(kamerton_cpu PRIVATE $<TARGET_OBJECTS:${target}>)
+  set_property(TARGET kamerton_cpu APPEND PROPERTY KAMERTON_INSTRUCTION_SETS ${isa})
+endfunction()
+
+kamerton_cpu_kernels(portable kernels/kernels.cpp -DKAMERTON_ISA_PORTABLE)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  kamerton_cpu_kernels(avx2 kernels/kernels.cpp ${avx2_flags})
+  kamerton_cpu_kernels(avx_vnni kernels/kernels.cpp ${avx2_flags} -mavxvnni)
+  kamerton_cpu_kernels(avx512 kernels/kernels.cpp ${avx512_flags})
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  kamerton_cpu_kernels(neon kernels/kernels.cpp)
+  kamerton_cpu_kernels(neon_dotprod kernels/kernels.cpp -march=armv8.2-a+dotprod)
+  kamerton_cpu_kernels(neon_i8mm kernels/kernels.cpp -march=armv8.2-a+dotprod+i8mm)
+endif()

@@ -1,0 +1,93 @@
+#include "backends/cpu/device.h"
+
+#include <algorithm>
+
+#include "backends/cpu/instruction_sets.h"
+#include "backends/cpu/rates.h"
+#include "backends/cpu/stage.h"
+#include "backends/cpu/system/topology.h"
+#include "base/error.h"
+#include "base/units.h"
+
+namespace kamerton::cpu {
+namespace {
+
+class CpuDevice final : public Device {
+ public:
+  CpuDevice() {
+    for (const InstructionSet& set : sets_) {
+      instruction_set_.candidates.emplace_back(set.name);
+    }
+  }
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  [[nodiscard]] DeviceMemory memory() const override { return read_memory(); }
+
+  [[nodiscard]] std::vector<Choice> choices() const override {
+    std::vector<Choice> all{instruction_set_, task_tokens_, prefetch_bytes_};
+    if (sets_.front().name == "amx") {
+      all.push_back(amx_tokens_);
+    }
+    return all;
+  }
+
+  [[nodiscard]] DeviceRates measure_rates(const StageOptions& options) const override {
+    return cpu::measure_rates(resolve(options));
+  }
+
+  [[nodiscard]] MemoryUse estimate(const Program& program, OpRange ops,
+                                   const StageOptions& options) const override {
+    return CpuStage(program, ops, options.cache, resolve(options)).memory_use();
+  }
+
+  [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
+                                               const StageOptions& options) const override {
+    auto stage = std::make_unique<CpuStage>(program, ops, options.cache, resolve(options));
+    // The system would grant more than it has, and end the process once that was touched.
+    const MemoryUse use = stage->memory_use();
+    if (const std::uint64_t total = memory().total; use.total() > total) {
+      throw ResourceError(
+          "the CPU needs {} for weights, {} for the KV cache and {} for activations, but has {} of "
+          "memory; lower -c or -ub, or use a smaller file type",
+          format_bytes(use.weights), format_bytes(use.cache), format_bytes(use.scratch),
+          format_bytes(total));
+    }
+    stage->load(options.lock_memory);
+    return stage;
+  }
+
+ private:
+  [[nodiscard]] Settings resolve(const StageOptions& options) const {
+    const std::string name = options.picks.get(instruction_set_);
+    return {.kernels = std::ranges::find(sets_, name, &InstructionSet::name)->kernels(),
+            .threads = plan_threads(options.threads, topology_),
+            .limits = options.limits,
+            .task_tokens = options.picks.get_number(task_tokens_),
+            .prefetch_bytes = options.picks.get_number(prefetch_bytes_),
+            .large_tokens = options.picks.get_number(amx_tokens_)};
+  }
+
+  std::vector<InstructionSet> sets_ = usable_instruction_sets();
+  Topology topology_ = read_topology(allowed_cpus());
+  DeviceInfo info_{.name = "CPU",
+                   .backend = "CPU",
+                   .description = read_cpu_name(),
+                   .kind = DeviceKind::cpu,
+                   .default_threads = topology_.default_threads()};
+  Choice instruction_set_{"cpu.isa", "the instruction set of the kernels", {}};
+  Choice task_tokens_{"cpu.task_tokens",
+                      "the most tokens that pass over unpacked weights at a time",
+                      {"512", "256", "128"}};
+  Choice prefetch_bytes_{"cpu.prefetch_bytes",
+                         "how far ahead generation asks for weights; 0 leaves it to the hardware",
+                         {"2048", "1024", "4096", "0"}};
+  Choice amx_tokens_{"cpu.amx_tokens", "the smallest batch that runs on AMX", {"32", "16", "64"}};
+};
+
+}  // namespace
+
+std::unique_ptr<Device> make_device() {
+  return std::make_unique<CpuDevice>();
+}
+
+}  // namespace kamerton::cpu

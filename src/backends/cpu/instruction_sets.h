@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "backends/cpu/kernels/kernels.h"
+
+namespace kamerton::cpu {
+
+struct InstructionSet {
+  std::string_view name;
+  Kernels (*kernels)();
+};
+
+/// Those that this CPU and its operating system can run, fastest first. The last is "portable".
+std::vector<InstructionSet> usable_instruction_sets();
+
+}  // namespace kamerton::cpu

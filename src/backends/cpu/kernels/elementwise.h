@@ -1,0 +1,97 @@
+#pragma once
+
+#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/kernels/vector.h"
+
+/// Norms, activations and passes over logits.
+namespace kamerton::cpu::KAMERTON_ISA {
+
+inline constexpr float minus_infinity = -__builtin_inff();
+
+inline void normalize(const float* input, const float* weight, float epsilon, int width,
+                      float* output) {
+  Floats squares{};
+  for (int i = 0; i < width; i += lanes) {
+    const Floats value = load_some(input + i, width - i);
+    squares += value * value;
+  }
+  const float factor = 1 / __builtin_sqrtf(sum_of(squares) / static_cast<float>(width) + epsilon);
+  for (int i = 0; i < width; i += lanes) {
+    const int left = width - i;
+    store_some(output + i, left, load_some(input + i, left) * factor * load_some(weight + i, left));
+  }
+}
+
+inline Floats sigmoid(Floats x) {
+  const Floats small = exp_nonpositive(as<Floats>(as<Words>(x) | 0x80000000U));
+  return (x < 0.0F ? small : broadcast<Floats>(1.0F)) / (small + 1.0F);
+}
+
+inline Floats activate(Nonlinearity nonlinearity, Floats x) {
+  // (1 + tanh(y)) / 2 is sigmoid(2y).
+  const Floats argument =
+      nonlinearity == Nonlinearity::gelu ? 1.59576912F * (x + 0.044715F * x * x * x) : x;
+  return x * sigmoid(argument);
+}
+
+inline void finish(const EpilogueTask& task) {
+  for (int token = 0; token < task.tokens; ++token) {
+    float* output = task.output + token * task.output_stride;
+    for (int row = 0; row < task.rows; row += lanes) {
+      const int left = task.rows - row;
+      // Output rows are too far apart for the hardware to foresee.
+      __builtin_prefetch(output + 8 * task.output_stride + row, 1);
+      const auto projection = [&](int index) {
+        const Floats sum = load_floats(task.sums[index] + token * band_rows + row);
+        return task.bias[index] == nullptr ? sum : sum + load_some(task.bias[index] + row, left);
+      };
+      Floats result = projection(0);
+      if (task.epilogue == Epilogue::gate) {
+        result = activate(task.nonlinearity, result) * projection(1);
+      } else if (task.epilogue == Epilogue::add) {
+        result += load_some(output + row, left);
+      }
+      store_some(output + row, left, result);
+    }
+  }
+}
+
+inline int find_above(const float* values, int count, float threshold) {
+  constexpr int stretch = 8 * lanes;
+  int index = 0;
+  for (; index + stretch <= count; index += stretch) {
+    auto peaks = broadcast<Floats>(threshold);
+    KAMERTON_UNROLL
+    for (int i = 0; i < stretch; i += lanes) {
+      peaks = maximum(peaks, load_floats(values + index + i));
+    }
+    if (maximum_of(peaks) > threshold) {
+      break;
+    }
+  }
+  while (index < count && !(values[index] > threshold)) {
+    ++index;
+  }
+  return index;
+}
+
+inline float log_sum_exp(const float* values, int count) {
+  auto peaks = broadcast<Floats>(minus_infinity);
+  for (int i = 0; i < count; i += lanes) {
+    peaks = maximum(peaks, load_some(values + i, count - i, minus_infinity));
+  }
+  const float peak = maximum_of(peaks);
+  // Short sums in single precision feed one in double, so small terms are not lost.
+  constexpr int stretch = 64 * lanes;
+  double total = 0;
+  for (int first = 0; first < count; first += stretch) {
+    Floats terms{};
+    for (int i = first; i < count && i < first + stretch; i += lanes) {
+      terms += exp_nonpositive(load_some(values + i, count - i, minus_infinity) - peak);
+    }
+    total += sum_of(terms);
+  }
+  return peak + static_cast<float>(__builtin_log(total));
+}
+
+}  // namespace kamerton::cpu::KAMERTON_ISA

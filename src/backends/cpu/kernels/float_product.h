@@ -1,0 +1,145 @@
+#pragma once
+
+#include <algorithm>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/kernels/vector.h"
+
+/// Products in single precision, for float weights and for both halves of attention. Sixteen-bit
+/// elements are widened in registers, once for a whole tile of tokens.
+namespace kamerton::cpu::KAMERTON_ISA {
+
+/// A matrix whose rows are adjacent in memory, 16 at a time. Strides count elements.
+template <typename Element>
+struct FloatPanels {
+  const Element* elements;
+  std::size_t panel_stride;
+  std::size_t column_stride;
+  int rows;  ///< Whole panels.
+  int columns;
+
+  [[nodiscard]] const Element* strip(unsigned index) const {
+    return elements + index / panel_strips * panel_stride + index % panel_strips * lanes;
+  }
+};
+
+/// One row of floats for each token.
+template <typename Float>
+struct TokenRows {
+  Float* first;
+  std::size_t stride;
+
+  Float* operator[](int token) const { return first + token * stride; }
+};
+
+template <int Strips, int Tokens, typename Element>
+[[gnu::noinline]] void add_float_tile(const FloatPanels<Element>& matrix, int first_strip,
+                                      TokenRows<const float> inputs, TokenRows<float> outputs,
+                                      std::ptrdiff_t prefetch_bytes) {
+  std::array<const Element*, Strips> strips;
+  KAMERTON_UNROLL
+  for (int strip = 0; strip < Strips; ++strip) {
+    strips[strip] = matrix.strip(first_strip + strip);
+  }
+  Tile<Floats, Strips, Tokens> sums{};
+  for (int column = 0; column < matrix.columns; ++column) {
+    std::array<Floats, Strips> weights;
+    KAMERTON_UNROLL
+    for (int strip = 0; strip < Strips; ++strip) {
+      const Element* address = strips[strip] + column * matrix.column_stride;
+      weights[strip] = load_floats(address);
+      if (strip % panel_strips == 0) {
+        __builtin_prefetch(reinterpret_cast<const std::byte*>(address) + prefetch_bytes, 0, 2);
+      }
+    }
+    KAMERTON_UNROLL
+    for (int token = 0; token < Tokens; ++token) {
+      KAMERTON_UNROLL
+      for (int strip = 0; strip < Strips; ++strip) {
+        sums[token][strip] += weights[strip] * inputs[token][column];
+      }
+    }
+  }
+  KAMERTON_UNROLL
+  for (int token = 0; token < Tokens; ++token) {
+    KAMERTON_UNROLL
+    for (int strip = 0; strip < Strips; ++strip) {
+      float* address = outputs[token] + (first_strip + strip) * lanes;
+      store(address, load_floats(address) + sums[token][strip]);
+    }
+  }
+}
+
+/// outputs += matrix * inputs. Memory `prefetch_bytes` past each element is asked for meanwhile.
+template <typename Element>
+void add_float_products(const FloatPanels<Element>& matrix, int tokens,
+                        TokenRows<const float> inputs, TokenRows<float> outputs,
+                        std::ptrdiff_t prefetch_bytes) {
+  const auto add_strips = [&](auto strips, int first_strip) {
+    for (int token = 0; token < tokens; token += float_tile_tokens) {
+      with_constant<float_tile_tokens>(tokens - token, [&](auto count) {
+        add_float_tile<strips(), count()>(matrix, first_strip, {inputs[token], inputs.stride},
+                                          {outputs[token], outputs.stride},
+                                          token == 0 ? prefetch_bytes : 0);
+      });
+    }
+  };
+  const int strips = matrix.rows / lanes;
+  int strip = 0;
+  if (tokens == 1) {
+    // One token needs more strips than a tile has to hide the latency of its sums.
+    constexpr int wide = std::min(8, +band_strips);
+    for (; strip + wide <= strips; strip += wide) {
+      add_float_tile<wide, 1>(matrix, strip, inputs, outputs, prefetch_bytes);
+    }
+  }
+  for (; strip + tile_strips <= strips; strip += tile_strips) {
+    add_strips(std::integral_constant<int, tile_strips>{}, strip);
+  }
+  if constexpr (panel_strips % tile_strips != 0) {
+    for (; strip < strips; ++strip) {
+      add_strips(std::integral_constant<int, 1>{}, strip);
+    }
+  }
+}
+
+inline void copy_input(const float* row, int columns, PreparedInput input) {
+  for (int first = 0; first < columns; first += span_columns) {
+    std::memcpy(input.bytes + first / span_columns * input.span_stride, row + first,
+                sizeof(float) * std::min(columns - first, +span_columns));
+  }
+}
+
+template <typename Element>
+FloatPanels<Element> panels_of(const Band& band, int first_column, int columns) {
+  return {reinterpret_cast<const Element*>(band.first_panel) + first_column * panel_rows,
+          band.panel_stride / sizeof(Element), panel_rows, band_rows, columns};
+}
+
+template <typename Element>
+void multiply_floats(const ProductTask& task) {
+  std::memset(task.sums, 0, sizeof(float) * band_rows * task.tokens);
+  for (int first = 0; first < task.band.columns; first += span_columns) {
+    const int columns = std::min(task.band.columns - first, +span_columns);
+    const auto* inputs = reinterpret_cast<const float*>(
+        task.input.bytes + first / span_columns * task.input.span_stride);
+    add_float_products(panels_of<Element>(task.band, first, columns), task.tokens,
+                       {inputs, span_columns}, {task.sums, band_rows}, task.prefetch_bytes);
+  }
+}
+
+template <typename Element>
+void read_float_row(const Band& band, int row, float* weights) {
+  const Element* strip = panels_of<Element>(band, 0, band.columns).strip(row / lanes);
+  for (int column = 0; column < band.columns; ++column) {
+    weights[column] = load_floats(strip + column * panel_rows)[row % lanes];
+  }
+}
+
+template <typename Element>
+FormatKernels float_kernels() {
+  return {{sizeof(float) * span_columns, copy_input, multiply_floats<Element>},
+          read_float_row<Element>};
+}
+
+}  // namespace kamerton::cpu::KAMERTON_ISA

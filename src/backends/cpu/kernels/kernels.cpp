@@ -1,0 +1,66 @@
+// Compiled once for each instruction set.
+
+#include "backends/cpu/kernels/kernels.h"
+
+#include "backends/cpu/kernels/elementwise.h"
+#include "backends/cpu/kernels/flash_attention.h"
+#include "backends/cpu/kernels/float_product.h"
+#include "backends/cpu/kernels/quantized_product.h"
+
+namespace kamerton::cpu::KAMERTON_ISA {
+namespace {
+
+FormatKernels for_format(WeightFormat format) {
+  FormatKernels result;
+  quant::AllFormats::visit(format, [&]<typename Block>(std::type_identity<Block>) {
+    if constexpr (Block::quantized) {
+      result = quantized_kernels<Block>();
+    } else {
+      result = float_kernels<Block>();
+    }
+  });
+  return result;
+}
+
+std::uint32_t read_probe(const Band& band, std::size_t bytes) {
+  Words checksum{};
+  for (std::size_t offset = 0; offset < bytes; offset += vector_bytes) {
+    KAMERTON_UNROLL
+    for (int panel = 0; panel < band_panels; ++panel) {
+      checksum ^= load<Words>(band.first_panel + panel * band.panel_stride + offset);
+    }
+  }
+  return sum_of(checksum);
+}
+
+std::int64_t multiply_probe(int rounds) {
+  constexpr int tokens = byte_tile_tokens;
+  Tile<Ints, tile_strips, tokens> sums{};
+  std::array<std::int8_t, run_columns * tokens> inputs{};
+  Tile<Words, tile_strips, run_quads> weights{};
+  for (int round = 0; round < rounds; ++round) {
+    // The compiler must assume that the operands change and that the sums are needed.
+    asm volatile("" : : "r"(&inputs), "r"(&weights), "r"(&sums) : "memory");
+    Tile<Ints, tile_strips, tokens> products{};
+    add_byte_products<4, run_quads, tile_strips, tokens>(
+        products, [&](int strip, int quad) { return weights[quad][strip]; },
+        [&](int token, int quad) { return &inputs[token * run_columns + quad * 4]; });
+    sums = products;
+  }
+  return std::int64_t{2} * rounds * run_columns * tile_strips * lanes * tokens;
+}
+
+}  // namespace
+
+Kernels kernels() {
+  return {.for_format = for_format,
+          .finish = finish,
+          .normalize = normalize,
+          .attend = attend,
+          .log_sum_exp = log_sum_exp,
+          .find_above = find_above,
+          .read_probe = read_probe,
+          .multiply_probe = multiply_probe};
+}
+
+}  // namespace kamerton::cpu::KAMERTON_ISA

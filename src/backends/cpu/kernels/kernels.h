@@ -1,0 +1,122 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/backend.h"
+#include "backends/cpu/layout.h"
+
+/// The table of kernels that each instruction set fills in. Only plain data crosses it, and each
+/// set's code lives in its own namespace, so no function built for one CPU can run on another.
+namespace kamerton::cpu {
+
+/// Rows of input in the form that one ProductKernel reads, as [span][token][span_bytes].
+struct PreparedInput {
+  std::byte* bytes = nullptr;
+  std::size_t span_stride = 0;
+};
+
+/// Prepared inputs and sums have room for a whole number of these, which AMX works in.
+inline constexpr int token_padding = 32;
+inline constexpr std::size_t product_scratch_bytes = std::size_t{64} << 10;
+
+struct ProductTask {
+  Band band;
+  PreparedInput input;  ///< Starting at the task's first token, a multiple of token_padding.
+  int tokens = 0;
+  int prefetch_bytes = 0;        ///< How far ahead of each stream to ask for weights.
+  float* sums = nullptr;         ///< [tokens][band_rows], overwritten.
+  std::byte* scratch = nullptr;  ///< product_scratch_bytes.
+};
+
+struct ProductKernel {
+  std::size_t span_bytes = 0;
+  /// Converts one row into `input`, which starts at that row's token.
+  void (*prepare)(const float* row, int columns, PreparedInput input) = nullptr;
+  void (*multiply)(const ProductTask& task) = nullptr;
+};
+
+struct FormatKernels {
+  ProductKernel product;
+  /// Decodes one row of a band, exactly.
+  void (*read_row)(const Band& band, int row, float* weights) = nullptr;
+};
+
+/// A band's sums on their way to the output of a Linear op.
+struct EpilogueTask {
+  Epilogue epilogue = Epilogue::store;
+  Nonlinearity nonlinearity = Nonlinearity::silu;
+  int tokens = 0;
+  int rows = 0;                        ///< At most band_rows.
+  std::array<const float*, 2> sums{};  ///< [tokens][band_rows]; a gate has two.
+  std::array<const float*, 2> bias{};  ///< [rows], or null.
+  float* output = nullptr;
+  std::size_t output_stride = 0;
+};
+
+/// One KV head of one Attention op, across all pages. See KvCache for the layout.
+struct CacheView {
+  const std::byte* keys = nullptr;  ///< In page 0.
+  const std::byte* values = nullptr;
+  std::size_t page_stride = 0;
+  CacheFormats formats;
+  int head_width = 0;
+  int padded_width = 0;  ///< The head width, rounded up to whole panels.
+};
+
+/// Attention before the softmax's division, so that results over different pages can be merged.
+struct PartialAttention {
+  float* values = nullptr;  ///< [queries][padded_width]: sum(exp(score - peak) * value).
+  float* peaks = nullptr;   ///< [queries]
+  float* totals = nullptr;  ///< [queries]: sum(exp(score - peak)).
+};
+
+/// Queries that share a KV head, against a range of their sequence's pages.
+struct AttentionTask {
+  CacheView cache;
+  const PageId* pages = nullptr;
+  int first_page = 0;
+  int end_page = 0;
+  const float* queries = nullptr;  ///< [query_count][head_width], already scaled.
+  int query_count = 0;
+  /// Query q is at position `first_position + q / queries_per_position`.
+  int first_position = 0;
+  int queries_per_position = 0;
+  PartialAttention result;
+  float* scores = nullptr;       ///< Scratch: [query_count][page_tokens].
+  float* lane_totals = nullptr;  ///< Scratch: [query_count][panel_rows].
+  float* expanded = nullptr;     ///< Scratch: [page_tokens * padded_width].
+};
+
+struct Kernels {
+  FormatKernels (*for_format)(WeightFormat format) = nullptr;
+  /// Null, or a faster product for large batches. Its `multiply` is null for a format it lacks.
+  ProductKernel (*large_product)(WeightFormat format) = nullptr;
+  void (*finish)(const EpilogueTask& task) = nullptr;
+  /// RMS norm. `output` may be `input`.
+  void (*normalize)(const float* input, const float* weight, float epsilon, int width,
+                    float* output) = nullptr;
+  void (*attend)(const AttentionTask& task) = nullptr;
+  float (*log_sum_exp)(const float* values, int count) = nullptr;
+  /// The index of the first value above `threshold`, or `count`.
+  int (*find_above)(const float* values, int count, float threshold) = nullptr;
+  /// Reads the start of each panel of a band, as decoding would, and returns a checksum.
+  std::uint32_t (*read_probe)(const Band& band, std::size_t bytes) = nullptr;
+  /// Runs the multiplier flat out on registers, and returns how many operations that was.
+  std::int64_t (*multiply_probe)(int rounds) = nullptr;
+};
+
+/// Each is defined only where the build targets its architecture. Call one only on a CPU that has
+/// its instructions.
+// clang-format off
+namespace portable { Kernels kernels(); }
+namespace avx2 { Kernels kernels(); }
+namespace avx_vnni { Kernels kernels(); }
+namespace avx512 { Kernels kernels(); }
+namespace amx { Kernels kernels(); }
+namespace neon { Kernels kernels(); }
+namespace neon_dotprod { Kernels kernels(); }
+namespace neon_i8mm { Kernels kernels(); }
+// clang-format on
+
+}  // namespace kamerton::cpu

@@ -1,0 +1,218 @@
+#pragma once
+
+#include <new>
+
+#include "backends/cpu/kernels/byte_tile.h"
+#include "backends/cpu/kernels/unpack.h"
+
+/// Quantised weights times inputs that are rounded to bytes, with one scale per run of 32.
+///
+/// A few tokens are bound by memory, so they multiply the packed weights as those stream past. For
+/// more, a span of the band is widened to bytes once, stays in the first-level cache, and all the
+/// tokens run over it. Either way the float sums stay in memory, which leaves every register to the
+/// integer tile.
+namespace kamerton::cpu::KAMERTON_ISA {
+
+inline constexpr int max_streaming_tokens = std::min(4, +byte_tile_tokens);
+
+/// All that a tile needs to know of a format. Formats that agree on it share their code.
+template <int Bits, int GroupWeights, bool HasOffset>
+struct Grouping {
+  static constexpr int bits = Bits;
+  static constexpr int quads = GroupWeights / 4;
+  static constexpr int per_run = run_columns / GroupWeights;
+  static constexpr bool has_offset = HasOffset;
+
+  struct InputRun {
+    std::array<std::int8_t, run_columns> values;
+    float scale;
+    /// With offsets, each group's sum, which they multiply. Without, what its integer sum starts
+    /// from, to cancel the constant that makes the weights unsigned.
+    std::array<std::conditional_t<HasOffset, float, std::int32_t>, per_run> corrections;
+  };
+  using InputSpan = std::array<InputRun, span_runs>;
+};
+
+template <typename Block>
+using GroupingOf = Grouping<byte_product == ByteProduct::pairs ? Block::bits : 8,
+                            Block::group_weights, Block::has_offset>;
+
+template <typename Block>
+inline constexpr bool flips_sign = Block::bits == 8 && byte_product == ByteProduct::unsigned_quads;
+
+template <typename Block>
+[[gnu::always_inline]] inline Words multiplicands(const PackedSpan<Block>& span, int strip, int run,
+                                                  int quad) {
+  return span.values(strip, run, quad) ^ (flips_sign<Block> ? 0x80808080U : 0U);
+}
+
+template <typename Groups>
+[[gnu::always_inline]] inline void quantize_run(const float* input, int zero,
+                                                typename Groups::InputRun& run) {
+  // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
+  Ints magnitudes{};
+  KAMERTON_UNROLL
+  for (int column = 0; column < run_columns; column += lanes) {
+    magnitudes = maximum(magnitudes, load<Ints>(input + column) & 0x7FFFFFFF);
+  }
+  const float largest = __builtin_bit_cast(float, maximum_of(magnitudes));
+  const float inverse = largest > 1e-30F ? 127 / largest : 0;
+  run.scale = largest * (1.0F / 127);
+  KAMERTON_UNROLL
+  for (int group = 0; group < Groups::per_run; ++group) {
+    Ints total{};
+    KAMERTON_UNROLL
+    for (int offset = 0; offset < Groups::quads * 4; offset += lanes) {
+      const int column = group * Groups::quads * 4 + offset;
+      const Ints rounded = round_to_ints(load_floats(input + column) * inverse);
+      store_bytes(&run.values[column], rounded);
+      total += rounded;
+    }
+    if constexpr (Groups::has_offset) {
+      run.corrections[group] = run.scale * static_cast<float>(sum_of(total));
+    } else {
+      run.corrections[group] = -zero * sum_of(total);
+    }
+  }
+}
+
+template <typename Block>
+void quantize_input(const float* row, int columns, PreparedInput input) {
+  using Groups = GroupingOf<Block>;
+  constexpr int zero = flips_sign<Block> ? 128 : PanelBlock<Block>::zero;
+  for (int run = 0; run < columns / run_columns; ++run) {
+    auto& span = *reinterpret_cast<typename Groups::InputSpan*>(
+        input.bytes + run / span_runs * input.span_stride);
+    quantize_run<Groups>(row + run * run_columns, zero, span[run % span_runs]);
+  }
+}
+
+/// Adds one run of a tile to its sums. `weights(strip, quad)` counts strips from `first_strip`.
+template <typename Groups, int Tokens>
+[[gnu::always_inline]] inline void add_run(const auto& weights, const SpanSteps& steps,
+                                           const typename Groups::InputSpan* inputs, int run,
+                                           int first_strip, float* sums) {
+  KAMERTON_UNROLL
+  for (int part = 0; part < Groups::per_run; ++part) {
+    Tile<Ints, tile_strips, Tokens> products{};
+    if constexpr (!Groups::has_offset) {
+      KAMERTON_UNROLL
+      for (int token = 0; token < Tokens; ++token) {
+        KAMERTON_UNROLL
+        for (int strip = 0; strip < tile_strips; ++strip) {
+          products[token][strip] = broadcast<Ints>(inputs[token][run].corrections[part]);
+        }
+      }
+    }
+    const int first_quad = part * Groups::quads;
+    add_byte_products<Groups::bits, Groups::quads, tile_strips, Tokens>(
+        products, [&](int strip, int quad) { return weights(strip, first_quad + quad); },
+        [&](int token, int quad) { return &inputs[token][run].values[(first_quad + quad) * 4]; });
+
+    const int group = run * Groups::per_run + part;
+    KAMERTON_UNROLL
+    for (int token = 0; token < Tokens; ++token) {
+      const float scale = inputs[token][run].scale;
+      const auto correction = inputs[token][run].corrections[part];
+      KAMERTON_UNROLL
+      for (int strip = 0; strip < tile_strips; ++strip) {
+        const int row = (first_strip + strip) * lanes;
+        float* address = sums + token * band_rows + row;
+        Floats sum = load_floats(address);
+        if constexpr (Groups::has_offset) {
+          sum += load_floats(&steps.offsets[group][row]) * correction;
+        }
+        const Floats step = load_floats(&steps.steps[group][row]) * scale;
+        store(address, sum + to_floats(products[token][strip]) * step);
+      }
+    }
+  }
+}
+
+struct ProductScratch {
+  SpanSteps steps;
+  std::array<Tile<Words, band_strips, run_quads>, span_runs> widened;
+};
+static_assert(sizeof(ProductScratch) <= product_scratch_bytes);
+
+template <typename Block, int Tokens>
+[[gnu::noinline, gnu::flatten]] void add_packed_span(
+    PackedSpan<Block> span, const SpanSteps& steps,
+    const typename GroupingOf<Block>::InputSpan* inputs, float* sums, Prefetcher prefetcher) {
+  for (int run = 0; run < span.runs(); ++run) {
+    for (int first = 0; first < band_strips; first += tile_strips) {
+      prefetcher.step();
+      const auto weights = [&](int strip, int quad) {
+        return multiplicands(span, first + strip, run, quad);
+      };
+      add_run<GroupingOf<Block>, Tokens>(weights, steps, inputs, run, first, sums);
+    }
+  }
+}
+
+template <typename Groups, int Tokens>
+[[gnu::noinline, gnu::flatten]] void add_widened_span(const ProductScratch& scratch, int runs,
+                                                      const typename Groups::InputSpan* inputs,
+                                                      float* sums, Prefetcher& prefetcher) {
+  for (int run = 0; run < runs; ++run) {
+    prefetcher.step();
+    for (int first = 0; first < band_strips; first += tile_strips) {
+      const auto weights = [&](int strip, int quad) {
+        return scratch.widened[run][quad][first + strip];
+      };
+      add_run<Groups, Tokens>(weights, scratch.steps, inputs, run, first, sums);
+    }
+  }
+}
+
+template <typename Block>
+void widen(const PackedSpan<Block> span, ProductScratch& scratch) {
+  for (int run = 0; run < span.runs(); ++run) {
+    for (int strip = 0; strip < band_strips; ++strip) {
+      KAMERTON_UNROLL
+      for (int quad = 0; quad < run_quads; ++quad) {
+        scratch.widened[run][quad][strip] = multiplicands(span, strip, run, quad);
+      }
+    }
+  }
+}
+
+template <typename Block>
+void multiply_quantized(const ProductTask& task) {
+  using Groups = GroupingOf<Block>;
+  auto& scratch = *new (task.scratch) ProductScratch;
+  std::memset(task.sums, 0, sizeof(float) * band_rows * task.tokens);
+  for (int first = 0; first < task.band.columns; first += span_columns) {
+    const PackedSpan<Block> span(task.band, first);
+    const int bytes = span.runs() * span.run_bytes;
+    const auto* inputs = reinterpret_cast<const typename Groups::InputSpan*>(
+        task.input.bytes + first / span_columns * task.input.span_stride);
+    span.unpack_steps(scratch.steps);
+    if (task.tokens <= max_streaming_tokens) {
+      const Prefetcher prefetcher(span.band(), task.prefetch_bytes, bytes,
+                                  span.runs() * band_strips / tile_strips);
+      with_constant<max_streaming_tokens>(task.tokens, [&](auto tokens) {
+        add_packed_span<Block, tokens()>(span, scratch.steps, inputs, task.sums, prefetcher);
+      });
+      continue;
+    }
+    widen(span, scratch);
+    Prefetcher prefetcher(span.band(), bytes, span_runs * span.run_bytes,
+                          span.runs() * std::max(1, task.tokens / byte_tile_tokens));
+    for (int token = 0; token < task.tokens; token += byte_tile_tokens) {
+      with_constant<byte_tile_tokens>(task.tokens - token, [&](auto tokens) {
+        add_widened_span<Groups, tokens()>(scratch, span.runs(), inputs + token,
+                                           task.sums + token * band_rows, prefetcher);
+      });
+    }
+  }
+}
+
+template <typename Block>
+FormatKernels quantized_kernels() {
+  return {{sizeof(typename GroupingOf<Block>::InputSpan), quantize_input<Block>,
+           multiply_quantized<Block>},
+          read_quantized_row<Block>};
+}
+
+}  // namespace kamerton::cpu::KAMERTON_ISA

@@ -1,0 +1,155 @@
+#pragma once
+
+#include <algorithm>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/kernels/vector.h"
+
+/// Reading a band of quantised weights, a span at a time.
+namespace kamerton::cpu::KAMERTON_ISA {
+
+/// A weight is `step * value + offset`, with one step and offset for each group of each row.
+struct SpanSteps {
+  static constexpr int max_groups = span_columns / 16;
+
+  alignas(cache_line_bytes) std::array<std::array<float, band_rows>, max_groups> steps;
+  std::array<std::array<float, band_rows>, max_groups> offsets;
+};
+
+/// Byte `index` of every lane.
+template <bool Signed>
+[[gnu::always_inline]] inline Ints byte_of(Words quads, int index) {
+  if constexpr (Signed) {
+    return as<Ints>(quads << (24 - 8 * index)) >> 24;
+  } else {
+    return as<Ints>(quads >> (8 * index) & 0xFFU);
+  }
+}
+
+template <typename Block>
+class PackedSpan {
+ public:
+  using Panel = PanelBlock<Block>;
+  static_assert(sizeof(Panel) == sizeof(Block) * panel_rows);
+  static constexpr int run_bytes = sizeof(Panel) / Panel::runs;
+
+  PackedSpan(const Band& band, int first_column)
+      : start_(band.first_panel + first_column / Block::block_weights * sizeof(Panel)),
+        panel_stride_(band.panel_stride),
+        runs_(std::min(band.columns - first_column, +span_columns) / run_columns) {}
+
+  [[nodiscard]] int runs() const { return runs_; }
+
+  /// The span as a band of its own.
+  [[nodiscard]] Band band() const { return {start_, panel_stride_, runs_ * run_columns}; }
+
+  /// A quad of stored values for each row of a strip.
+  [[nodiscard, gnu::always_inline]] Words values(int strip, int run, int quad) const {
+    const Panel& panel = block(strip, run / unsigned{Panel::runs});
+    const auto* words = &panel.words[Panel::first_word_of(run % unsigned{Panel::runs})];
+    const auto word = [&](int index) { return load<Words>(&words[index][first_row(strip)]); };
+    return Panel::ValuePlanes::extract(word, quad);
+  }
+
+  void unpack_steps(SpanSteps& result) const {
+    for (int index = 0; index < runs_ / Panel::runs; ++index) {
+      for (int strip = 0; strip < band_strips; ++strip) {
+        unpack_kind<0>(strip, index, result.steps.data());
+        if constexpr (Block::has_offset) {
+          unpack_kind<1>(strip, index, result.offsets.data());
+        }
+      }
+    }
+  }
+
+  /// The weights of one column, as `decode_weights` gives them.
+  [[nodiscard, gnu::always_inline]] Floats weights(const SpanSteps& steps, int strip, int run,
+                                                   int column) const {
+    const Words quads = values(strip, run, column / 4);
+    const Floats value = to_floats(byte_of<Block::bits == 8>(quads, column % 4) - Panel::zero);
+    const int group = run * (run_columns / Block::group_weights) + column / Block::group_weights;
+    const Floats scaled = value * load_floats(&steps.steps[group][strip * lanes]);
+    if constexpr (Block::has_offset) {
+      return scaled + load_floats(&steps.offsets[group][strip * lanes]);
+    } else {
+      return scaled;
+    }
+  }
+
+ private:
+  static unsigned first_row(unsigned strip) { return strip % panel_strips * lanes; }
+
+  [[nodiscard]] const Panel& block(unsigned strip, unsigned index) const {
+    return reinterpret_cast<const Panel*>(start_ + strip / panel_strips * panel_stride_)[index];
+  }
+
+  /// Unpacks the steps (kind 0) or the offsets (kind 1) of one block.
+  template <int Kind>
+  [[gnu::always_inline]] void unpack_kind(int strip, int index,
+                                          std::array<float, band_rows>* groups) const {
+    const Panel& panel = block(strip, index);
+    const Floats scale = widen_halves(&panel.scales[Kind][first_row(strip)]);
+    if constexpr (Block::groups == 1) {
+      store(&groups[index][strip * lanes], scale);
+    } else {
+      const auto word = [&](int at) { return load<Words>(&panel.words[at][first_row(strip)]); };
+      const Floats factor = Kind == 0 ? scale : -scale;
+      KAMERTON_UNROLL
+      for (int quad = 0; quad < Panel::group_quads; ++quad) {
+        const Words quads = Panel::GroupPlanes::extract(word, Kind * Panel::group_quads + quad);
+        KAMERTON_UNROLL
+        for (int byte = 0; byte < 4; ++byte) {
+          store(&groups[index * Block::groups + quad * 4 + byte][strip * lanes],
+                factor * to_floats(byte_of<group_scale_bits<Block> == 8>(quads, byte)));
+        }
+      }
+    }
+  }
+
+  const std::byte* start_;
+  std::size_t panel_stride_;
+  int runs_;
+};
+
+/// Asks for a stretch of each panel a little at a time, so that memory works while the core does.
+class Prefetcher {
+ public:
+  /// Covers `bytes` of each panel, from `distance` past the band's start, in `steps` steps.
+  Prefetcher(const Band& band, int distance, int bytes, int steps)
+      : next_(band.first_panel + distance),
+        panel_stride_(band.panel_stride),
+        lines_left_(distance == 0 ? 0 : (bytes + cache_line_bytes - 1) / cache_line_bytes),
+        lines_per_step_((lines_left_ + steps - 1) / steps) {}
+
+  [[gnu::always_inline]] void step() {
+    for (int line = 0; line < lines_per_step_ && lines_left_ > 0; ++line) {
+      KAMERTON_UNROLL
+      for (int panel = 0; panel < band_panels; ++panel) {
+        __builtin_prefetch(next_ + panel * panel_stride_, 0, 2);
+      }
+      next_ += cache_line_bytes;
+      --lines_left_;
+    }
+  }
+
+ private:
+  const std::byte* next_;
+  std::size_t panel_stride_;
+  int lines_left_;
+  int lines_per_step_;
+};
+
+template <typename Block>
+void read_quantized_row(const Band& band, int row, float* weights) {
+  SpanSteps steps;
+  for (int first = 0; first < band.columns; first += span_columns) {
+    const PackedSpan<Block> span(band, first);
+    span.unpack_steps(steps);
+    for (int column = 0; column < span.runs() * run_columns; ++column) {
+      weights[first + column] =
+          span.weights(steps, row / lanes, column / run_columns, column % run_columns)[row % lanes];
+    }
+  }
+}
+
+}  // namespace kamerton::cpu::KAMERTON_ISA

@@ -1,0 +1,137 @@
+#pragma once
+
+#include <array>
+#include <type_traits>
+#include <utility>
+
+#include "backends/cpu/layout.h"
+
+#if defined(KAMERTON_ISA_PORTABLE)
+#include "backends/cpu/kernels/vector_portable.h"
+#elif defined(__aarch64__)
+#include "backends/cpu/kernels/vector_neon.h"
+#elif defined(__AVX512F__)
+#include "backends/cpu/kernels/vector_avx512.h"
+#else
+#include "backends/cpu/kernels/vector_avx2.h"
+#endif
+
+/// Unrolls a loop of constant length, so that the arrays it indexes live in registers.
+#define KAMERTON_UNROLL _Pragma("GCC unroll 32")
+
+/// The vector layer: one instruction set's primitives, and what is built on them for all.
+namespace kamerton::cpu::KAMERTON_ISA {
+
+/// A *strip* is the rows that one vector holds.
+inline constexpr int panel_strips = panel_rows / lanes;
+inline constexpr int band_strips = band_rows / lanes;
+
+template <typename Vector, int Strips, int Tokens>
+using Tile = std::array<std::array<Vector, Strips>, Tokens>;
+
+/// Calls `function` with `count`, which is 1 to `Most`, as a compile-time constant.
+template <int Most>
+[[gnu::always_inline]] inline void with_constant(int count, const auto& function) {
+  if constexpr (Most > 1) {
+    if (count < Most) {
+      with_constant<Most - 1>(count, function);
+      return;
+    }
+  }
+  function(std::integral_constant<int, Most>{});
+}
+
+inline Floats load_floats(const float* address) {
+  return load<Floats>(address);
+}
+inline Floats load_floats(const quant::F32* address) {
+  return load<Floats>(address);
+}
+inline Floats load_floats(const quant::F16* address) {
+  return widen_halves(address);
+}
+inline Floats load_floats(const quant::BF16* address) {
+  return as<Floats>(widen_shorts(address) << 16);
+}
+
+/// Loads `count` floats, or a whole vector if there are more. The other lanes hold `padding`.
+inline Floats load_some(const float* address, int count, float padding = 0) {
+  if (count >= lanes) [[likely]] {
+    return load_floats(address);
+  }
+  auto vector = broadcast<Floats>(padding);
+  std::memcpy(&vector, address, count * sizeof(float));
+  return vector;
+}
+
+inline void store_some(float* address, int count, Floats vector) {
+  if (count >= lanes) [[likely]] {
+    store(address, vector);
+  } else {
+    const Floats copy = vector;
+    std::memcpy(address, &copy, count * sizeof(float));
+  }
+}
+
+/// 0, 1, 2 and so on.
+inline Ints lane_numbers() {
+  return []<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return Ints{Lane...};
+  }
+  (std::make_integer_sequence<int, lanes>{});
+}
+
+/// `left`, unless `right` is greater.
+template <typename Vector>
+inline Vector maximum(Vector left, Vector right) {
+  return right > left ? right : left;
+}
+
+/// Combines all the lanes, in a fixed order.
+template <int Distance = lanes / 2, typename Vector>
+[[gnu::always_inline]] inline auto reduce(Vector vector, const auto& combine) {
+  if constexpr (Distance == 0) {
+    return vector[0];
+  } else {
+    const Vector swapped = [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+      return __builtin_shufflevector(vector, vector, (Lane ^ Distance)...);
+    }
+    (std::make_integer_sequence<int, lanes>{});
+    return reduce<Distance / 2>(combine(vector, swapped), combine);
+  }
+}
+
+template <typename Vector>
+inline auto sum_of(Vector vector) {
+  return reduce(vector, [](Vector left, Vector right) { return left + right; });
+}
+
+template <typename Vector>
+inline auto maximum_of(Vector vector) {
+  return reduce(vector, [](Vector left, Vector right) { return maximum(left, right); });
+}
+
+/// Adding this to a float below 2^22 leaves the nearest integer in the low bits.
+inline constexpr float rounder = 0x1.8p23F;
+
+inline Ints round_to_ints(Floats vector) {
+  return as<Ints>(vector + rounder) - as<Ints>(broadcast<Floats>(rounder));
+}
+
+/// e^x for x <= 0, to a few units in the last place. It is 0 below e^-64, which keeps the products
+/// that follow clear of slow subnormal arithmetic. NaN stays NaN.
+inline Floats exp_nonpositive(Floats x) {
+  const Floats shifted = x * 1.44269504F + rounder;
+  const Floats exponent = shifted - rounder;
+  const Floats rest = x - exponent * 0.693359375F + exponent * 2.12194440e-4F;
+  Floats series = rest * (1.0F / 720) + 1.0F / 120;
+  series = series * rest + 1.0F / 24;
+  series = series * rest + 1.0F / 6;
+  series = series * rest + 0.5F;
+  series = series * rest + 1.0F;
+  series = series * rest + 1.0F;
+  const auto power = as<Floats>((as<Words>(shifted) + 127) << 23);
+  return x < -64.0F ? Floats{} : series * power;
+}
+
+}  // namespace kamerton::cpu::KAMERTON_ISA

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <immintrin.h>
+
+#include "backends/cpu/kernels/vector_types.h"
+
+/// The vector layer for AVX-512 with VNNI. The conversions name a full mask because GCC 12 warns
+/// about the undefined vector inside their unmasked forms.
+namespace kamerton::cpu::KAMERTON_ISA {
+
+inline constexpr ByteProduct byte_product = ByteProduct::unsigned_quads;
+inline constexpr int tile_strips = 4;
+inline constexpr int byte_tile_tokens = 6;
+inline constexpr int float_tile_tokens = 6;
+
+inline constexpr __mmask16 all_lanes = 0xFFFF;
+
+inline Ints widen_bytes(const void* address) {
+  return as<Ints>(_mm512_maskz_cvtepi8_epi32(all_lanes, load<__m128i>(address)));
+}
+
+inline Words widen_shorts(const void* address) {
+  return as<Words>(_mm512_maskz_cvtepu16_epi32(all_lanes, load<__m256i>(address)));
+}
+
+inline Floats widen_halves(const void* address) {
+  return _mm512_maskz_cvtph_ps(all_lanes, load<__m256i>(address));
+}
+
+inline void store_bytes(void* address, Ints vector) {
+  const __m128i bytes = _mm512_maskz_cvtepi32_epi8(all_lanes, as<__m512i>(vector));
+  std::memcpy(address, &bytes, sizeof(bytes));
+}
+
+inline Ints add_quads(Ints sums, Words weights, Words inputs) {
+  // Given the intrinsic, GCC copies the sums to another register and back.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+  return sums;
+}
+
+}  // namespace kamerton::cpu::KAMERTON_ISA

@@ -1,0 +1,111 @@
+#include "backends/cpu/kv_cache.h"
+
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "formats/quant/encode.h"
+
+namespace kamerton::cpu {
+
+int KvCache::add_layer(const AttentionOp& op) {
+  const Layer& layer = layers_.emplace_back(
+      Layer{.offset = page_bytes_,
+            .heads = op.kv_heads,
+            .head_width = op.head_width,
+            .key_bytes = packed_bytes(formats_.keys, op.head_width),
+            .value_bytes = packed_bytes(formats_.values, op.head_width),
+            .value_stride = packed_bytes(formats_.values, round_up(op.head_width, panel_rows))});
+  page_bytes_ += (layer.key_bytes + layer.value_stride) * page_tokens * layer.heads;
+  portable_bytes_ += (layer.key_bytes + layer.value_bytes) * page_tokens * layer.heads;
+  return static_cast<int>(layers_.size()) - 1;
+}
+
+void KvCache::allocate(bool lock_memory) {
+  // The spare line lets kernels load a whole vector at the last block's scale.
+  memory_ = HostBuffer(bytes() + cache_line_bytes, "KV cache", lock_memory);
+}
+
+std::byte* KvCache::page_at(PageId page) const {
+  KAMERTON_ASSERT(page >= 0 && page < pages_);
+  return memory_.data() + page * page_bytes_;
+}
+
+std::byte* KvCache::keys_at(Slot slot) const {
+  const Layer& layer = layers_[slot.layer];
+  return page_at(slot.page) + layer.offset +
+         (layer.key_bytes + layer.value_stride) * page_tokens * slot.head;
+}
+
+std::byte* KvCache::value_at(Slot slot) const {
+  const Layer& layer = layers_[slot.layer];
+  return keys_at(slot) + layer.key_bytes * page_tokens + layer.value_stride * slot.token;
+}
+
+CacheView KvCache::view(int layer, int head) const {
+  const int head_width = layers_[layer].head_width;
+  return {.keys = keys_at({layer, head}),
+          .values = value_at({layer, head}),
+          .page_stride = page_bytes_,
+          .formats = formats_,
+          .head_width = head_width,
+          .padded_width = round_up(head_width, panel_rows)};
+}
+
+void KvCache::for_key_parts(Slot slot, const auto& copy) const {
+  std::byte* keys = keys_at(slot);
+  const std::size_t key_bytes = layers_[slot.layer].key_bytes;
+  const std::size_t block_bytes = format_info(formats_.keys).block_bytes;
+  for (std::size_t block = 0; block < key_bytes; block += block_bytes) {
+    copy(block, keys + block * page_tokens + slot.token * sizeof(Half), sizeof(Half));
+    for (std::size_t offset = block + sizeof(Half); offset < block + block_bytes; ++offset) {
+      copy(offset, keys + offset * page_tokens + slot.token, 1);
+    }
+  }
+}
+
+void KvCache::for_page_parts(PageId page, std::size_t bytes, const auto& copy) const {
+  KAMERTON_ASSERT(bytes == portable_bytes_);
+  std::size_t start = 0;
+  for (int index = 0; index < std::ssize(layers_); ++index) {
+    const Layer& layer = layers_[index];
+    const int rows = layer.heads * page_tokens;
+    for (int row = 0; row < rows; ++row) {
+      const Slot slot{index, row / page_tokens, page, row % page_tokens};
+      for_key_parts(slot, [&](std::size_t offset, std::byte* cached, std::size_t size) {
+        copy(start + row * layer.key_bytes + offset, cached, size);
+      });
+      copy(start + rows * layer.key_bytes + row * layer.value_bytes, value_at(slot),
+           layer.value_bytes);
+    }
+    start += rows * (layer.key_bytes + layer.value_bytes);
+  }
+}
+
+void KvCache::write(Slot slot, std::span<const float> key, std::span<const float> value,
+                    std::byte* scratch) {
+  const Layer& layer = layers_[slot.layer];
+  encode_weights(formats_.keys, key, {scratch, layer.key_bytes});
+  for_key_parts(slot, [&](std::size_t offset, std::byte* cached, std::size_t size) {
+    std::memcpy(cached, scratch + offset, size);
+  });
+  encode_weights(formats_.values, value, {value_at(slot), layer.value_bytes});
+}
+
+void KvCache::copy_page(PageId from, PageId to) {
+  std::memmove(page_at(to), page_at(from), page_bytes_);
+}
+
+void KvCache::export_page(PageId page, std::span<std::byte> bytes) const {
+  for_page_parts(page, bytes.size(), [&](std::size_t offset, std::byte* cached, std::size_t size) {
+    std::memcpy(&bytes[offset], cached, size);
+  });
+}
+
+void KvCache::import_page(PageId page, std::span<const std::byte> bytes) {
+  for_page_parts(page, bytes.size(), [&](std::size_t offset, std::byte* cached, std::size_t size) {
+    std::memcpy(cached, &bytes[offset], size);
+  });
+}
+
+}  // namespace kamerton::cpu

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "backends/cpu/step.h"
+
+namespace kamerton::cpu {
+
+std::unique_ptr<Step> make_keep_outputs(const KeepOutputsOp& op);
+
+/// Each run leaves one prediction for each output in `predictions`.
+std::unique_ptr<Step> make_select(const SelectOp& op, const Settings& settings,
+                                  std::vector<Prediction>& predictions);
+
+}  // namespace kamerton::cpu

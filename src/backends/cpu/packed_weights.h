@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+#include <deque>
+
+#include "backends/cpu/layout.h"
+#include "backends/cpu/system/host_buffer.h"
+#include "backends/cpu/system/thread_pool.h"
+#include "formats/tensor.h"
+
+namespace kamerton::cpu {
+
+/// A matrix in the layout of layout.h, padded with rows of zeros to whole bands.
+class PackedMatrix {
+ public:
+  explicit PackedMatrix(const Tensor& source);
+
+  [[nodiscard]] const Tensor& source() const { return *source_; }
+  [[nodiscard]] int rows() const { return rows_; }
+  [[nodiscard]] int bands() const { return bands_; }
+  [[nodiscard]] std::size_t bytes() const { return panel_stride_ * band_panels; }
+  [[nodiscard]] Band band(int index) const {
+    return {data_ + index * panel_bytes_, panel_stride_, columns_};
+  }
+
+  /// Repacks the source into `bytes()` of zeros, releasing the source's memory as it goes.
+  void fill(std::byte* memory, ThreadPool& pool);
+
+ private:
+  const Tensor* source_;
+  int rows_;
+  int columns_;
+  int bands_;
+  std::size_t panel_bytes_;
+  std::size_t panel_stride_;
+  std::byte* data_ = nullptr;
+};
+
+/// A stage's matrices: the only copy that stays in memory.
+class PackedWeights {
+ public:
+  /// The matrix is usable after `load`. Tensors that view the same bytes share one.
+  const PackedMatrix& add(const Tensor& tensor);
+  [[nodiscard]] std::size_t bytes() const;
+  void load(ThreadPool& pool, bool lock_memory);
+
+ private:
+  std::deque<PackedMatrix> matrices_;
+  HostBuffer memory_;
+};
+
+}  // namespace kamerton::cpu

@@ -1,0 +1,67 @@
+#include "backends/cpu/rotations.h"
+
+#include <cmath>
+
+namespace kamerton::cpu {
+namespace {
+
+template <std::size_t Stride>
+void rotate_pairs(float* __restrict firsts, float* __restrict seconds, const float* factors,
+                  std::size_t pairs) {
+  for (std::size_t pair = 0; pair < pairs; ++pair) {
+    const float first = firsts[pair * Stride];
+    const float second = seconds[pair * Stride];
+    firsts[pair * Stride] = first * factors[pair] - second * factors[pairs + pair];
+    seconds[pair * Stride] = first * factors[pairs + pair] + second * factors[pair];
+  }
+}
+
+}  // namespace
+
+Rotations::Rotations(const Rope& rope, int max_rows)
+    : rope_(rope), positions_(max_rows, -1), factors_(2 * rope.frequencies.size() * max_rows) {
+  stale_rows_.reserve(max_rows);
+}
+
+bool Rotations::serves(const Rope& rope) const {
+  return rope.pairing == rope_.pairing && rope.magnitude == rope_.magnitude &&
+         rope.frequencies == rope_.frequencies;
+}
+
+void Rotations::update(const Context& context) {
+  stale_rows_.clear();
+  for (const Segment& segment : context.batch.segments) {
+    for (int index = 0; index < segment.rows; ++index) {
+      const int row = segment.first_row + index;
+      if (positions_[row] != segment.position + index) {
+        positions_[row] = segment.position + index;
+        stale_rows_.push_back(row);
+      }
+    }
+  }
+  context.for_each(static_cast<int>(stale_rows_.size()),
+                   [&](int task, std::byte* /*scratch*/) { compute(stale_rows_[task]); });
+}
+
+void Rotations::compute(int row) {
+  const std::size_t pairs = rope_.frequencies.size();
+  float* factors = factors_.data() + 2 * pairs * row;
+  for (std::size_t pair = 0; pair < pairs; ++pair) {
+    // In single precision the angle would be off by a hundredth at long contexts.
+    const double angle = positions_[row] * static_cast<double>(rope_.frequencies[pair]);
+    factors[pair] = static_cast<float>(std::cos(angle) * rope_.magnitude);
+    factors[pairs + pair] = static_cast<float>(std::sin(angle) * rope_.magnitude);
+  }
+}
+
+void Rotations::rotate(int row, float* head) const {
+  const std::size_t pairs = rope_.frequencies.size();
+  const float* factors = factors_.data() + 2 * pairs * row;
+  if (rope_.pairing == RopePairing::adjacent) {
+    rotate_pairs<2>(head, head + 1, factors, pairs);
+  } else {
+    rotate_pairs<1>(head, head + pairs, factors, pairs);
+  }
+}
+
+}  // namespace kamerton::cpu

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backends/cpu/step.h"
+
+namespace kamerton::cpu {
+
+/// The cosines and sines of one Rope for each row of a batch. Layers with equal Ropes share them,
+/// so they are worked out once a step.
+class Rotations {
+ public:
+  Rotations(const Rope& rope, int max_rows);
+
+  [[nodiscard]] bool serves(const Rope& rope) const;
+
+  /// Makes them right for the context's batch.
+  void update(const Context& context);
+  void rotate(int row, float* head) const;
+
+ private:
+  void compute(int row);
+
+  const Rope& rope_;
+  std::vector<int> positions_;
+  std::vector<int> stale_rows_;
+  std::vector<float> factors_;  ///< [row][cosines, sines][pair]
+};
+
+}  // namespace kamerton::cpu

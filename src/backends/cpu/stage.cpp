@@ -1,0 +1,139 @@
+#include "backends/cpu/stage.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "backends/cpu/attention.h"
+#include "backends/cpu/linear.h"
+#include "backends/cpu/outputs.h"
+#include "base/error.h"
+#include "base/overloaded.h"
+
+namespace kamerton::cpu {
+
+CpuStage::CpuStage(const Program& program, OpRange ops, CacheFormats cache, Settings settings)
+    : program_(program), settings_(std::move(settings)), cache_(cache, settings_.limits.pages) {
+  check_cache_formats(program.slice(ops), cache);
+  std::size_t shared_bytes = 0;
+  for (int index = ops.begin; index < ops.end; ++index) {
+    const bool on_outputs = program.runs_on_outputs(index);
+    const int max_rows = on_outputs ? settings_.limits.outputs : settings_.limits.rows;
+    const Step& step = *steps_.emplace_back(make_step(program.ops[index], max_rows));
+    steps_on_all_rows_ += on_outputs ? 0 : 1;
+    shared_bytes = std::max(shared_bytes, step.shared_scratch_bytes());
+    thread_scratch_bytes_ = std::max(thread_scratch_bytes_, step.thread_scratch_bytes());
+  }
+  for (ActivationId id = 0; id < std::ssize(program.activations); ++id) {
+    activation_arrays_.push_back(layout_.add<float>(capacity(id)));
+  }
+  shared_scratch_ = layout_.add<std::byte>(shared_bytes);
+  thread_scratch_ = layout_.add<std::byte>(thread_scratch_bytes_ * settings_.threads.threads());
+}
+
+std::unique_ptr<Step> CpuStage::make_step(const Op& op, int max_rows) {
+  return std::visit(
+      Overloaded{
+          [&](const EmbedOp& embed) { return make_embed(embed, settings_, weights_); },
+          [&](const LinearOp& linear) {
+            return make_linear(linear, max_rows, settings_, weights_);
+          },
+          [&](const AttentionOp& attention) {
+            return make_attention(attention, settings_, cache_, rotations_for(attention.rope));
+          },
+          [&](const KeepOutputsOp& keep) { return make_keep_outputs(keep); },
+          [&](const SelectOp& select) { return make_select(select, settings_, predictions_); },
+      },
+      op);
+}
+
+Rotations& CpuStage::rotations_for(const Rope& rope) {
+  const auto found = std::ranges::find_if(
+      rotations_, [&](const Rotations& rotations) { return rotations.serves(rope); });
+  return found != rotations_.end() ? *found : rotations_.emplace_back(rope, settings_.limits.rows);
+}
+
+std::size_t CpuStage::capacity(ActivationId activation) const {
+  const Activation& description = program_.activations.at(activation);
+  return static_cast<std::size_t>(description.width) *
+         activation_rows(description, settings_.limits);
+}
+
+MemoryUse CpuStage::memory_use() const {
+  return {.weights = weights_.bytes(), .cache = cache_.bytes(), .scratch = layout_.bytes()};
+}
+
+void CpuStage::load(bool lock_memory) {
+  cache_.allocate(lock_memory);
+  scratch_ = HostBuffer(layout_.bytes(), "activations", lock_memory);
+  for (ActivationId id = 0; id < std::ssize(activation_arrays_); ++id) {
+    activations_.push_back(
+        {activation_arrays_[id].in(scratch_.data()), program_.activations[id].width});
+  }
+  pool_ = std::make_unique<ThreadPool>(settings_.threads);
+  const ScopedAffinity affinity(settings_.threads.cpus.front());
+  weights_.load(*pool_, lock_memory);
+}
+
+void CpuStage::write(ActivationId activation, std::span<const float> rows) {
+  KAMERTON_ASSERT(rows.size() <= capacity(activation));
+  std::ranges::copy(rows, activations_[activation].first);
+}
+
+void CpuStage::read(ActivationId activation, std::span<float> rows) {
+  KAMERTON_ASSERT(rows.size() <= capacity(activation));
+  std::copy_n(activations_[activation].first, rows.size(), rows.begin());
+}
+
+std::span<const Prediction> CpuStage::run(const Batch& batch) {
+  return run_steps(batch, {});
+}
+
+std::span<const Prediction> CpuStage::profile(const Batch& batch, std::span<double> seconds) {
+  KAMERTON_ASSERT(seconds.size() >= steps_.size());
+  return run_steps(batch, seconds);
+}
+
+std::span<const Prediction> CpuStage::run_steps(const Batch& batch, std::span<double> seconds) {
+  using Clock = std::chrono::steady_clock;
+  const auto outputs = static_cast<int>(batch.outputs.size());
+  KAMERTON_ASSERT(batch.rows() <= settings_.limits.rows && outputs <= settings_.limits.outputs);
+  const ThreadPlan& threads = settings_.threads;
+  const ScopedAffinity affinity(threads.cpus.front());
+  const bool generating = batch.rows() == std::ssize(batch.segments);
+  Context context{.batch = batch,
+                  .rows = 0,
+                  .activations = activations_,
+                  .pool = *pool_,
+                  .threads = generating ? threads.decode : threads.prefill,
+                  .shared_scratch = shared_scratch_.in(scratch_.data()),
+                  .thread_scratch = thread_scratch_.in(scratch_.data()),
+                  .thread_scratch_bytes = thread_scratch_bytes_};
+  predictions_.clear();
+  for (std::size_t index = 0; index < steps_.size(); ++index) {
+    context.rows = index < steps_on_all_rows_ ? batch.rows() : outputs;
+    if (context.rows == 0) {
+      break;
+    }
+    const Clock::time_point start = seconds.empty() ? Clock::time_point() : Clock::now();
+    steps_[index]->run(context);
+    if (!seconds.empty()) {
+      seconds[index] += std::chrono::duration<double>(Clock::now() - start).count();
+    }
+  }
+  return predictions_;
+}
+
+void CpuStage::copy_page(PageId from, PageId to) {
+  cache_.copy_page(from, to);
+}
+
+void CpuStage::export_page(PageId page, std::span<std::byte> bytes) {
+  cache_.export_page(page, bytes);
+}
+
+void CpuStage::import_page(PageId page, std::span<const std::byte> bytes) {
+  cache_.import_page(page, bytes);
+}
+
+}  // namespace kamerton::cpu

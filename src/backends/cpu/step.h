@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/system/thread_pool.h"
+#include "base/arithmetic.h"
+
+namespace kamerton::cpu {
+
+/// A stage's options, resolved for this machine.
+struct Settings {
+  Kernels kernels;
+  ThreadPlan threads;
+  StageLimits limits;
+  int task_tokens = 0;     ///< The most tokens that one band is multiplied by at a time.
+  int prefetch_bytes = 0;  ///< See ProductTask.
+  int large_tokens = 0;    ///< The fewest tokens for Kernels::large_product.
+};
+
+/// An array's place in scratch memory.
+template <typename Element>
+struct ScratchArray {
+  std::size_t offset = 0;
+
+  [[nodiscard]] Element* in(std::byte* scratch) const {
+    return reinterpret_cast<Element*>(scratch + offset);
+  }
+};
+
+/// Lays arrays out in scratch memory, each on its own cache lines.
+class ScratchLayout {
+ public:
+  template <typename Element>
+  ScratchArray<Element> add(std::size_t count) {
+    const ScratchArray<Element> array{bytes_};
+    bytes_ += round_up(count * sizeof(Element), cache_line_bytes);
+    return array;
+  }
+
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+
+ private:
+  std::size_t bytes_ = 0;
+};
+
+/// An activation's rows.
+struct Rows {
+  float* first = nullptr;
+  int width = 0;
+
+  [[nodiscard]] float* operator[](int row) const {
+    return first + static_cast<std::size_t>(row) * width;
+  }
+};
+
+/// What a step runs on.
+struct Context {
+  const Batch& batch;
+  int rows;  ///< Of the batch, or of its outputs after KeepOutputs.
+  std::span<const Rows> activations;
+  ThreadPool& pool;
+  int threads;
+  std::byte* shared_scratch;
+  std::byte* thread_scratch;
+  std::size_t thread_scratch_bytes;
+
+  /// Calls `function(task, scratch)` for each task in parallel, with its thread's own scratch.
+  template <typename Function>
+  void for_each(int tasks, const Function& function) const {
+    pool.run(threads, tasks, [&](int task, int thread) {
+      function(task, thread_scratch + thread * thread_scratch_bytes);
+    });
+  }
+};
+
+/// One op, ready to run. Making one is cheap: it only says what memory it will need.
+class Step {
+ public:
+  Step() = default;
+  Step(const Step&) = delete;
+  Step& operator=(const Step&) = delete;
+  virtual ~Step() = default;
+
+  virtual void run(const Context& context) = 0;
+
+  /// Scratch is shared by all the steps of a stage, so nothing in it outlives a run.
+  [[nodiscard]] std::size_t shared_scratch_bytes() const { return shared_.bytes(); }
+  [[nodiscard]] std::size_t thread_scratch_bytes() const { return per_thread_.bytes(); }
+
+ protected:
+  ScratchLayout& shared() { return shared_; }
+  ScratchLayout& per_thread() { return per_thread_; }
+
+ private:
+  ScratchLayout shared_;
+  ScratchLayout per_thread_;
+};
+
+}  // namespace kamerton::cpu
