@@ -51,7 +51,7 @@ struct NamedFault {
 };
 
 template <typename Kind>
-NamedFault fault(std::string name, std::function<bool(Kind&)> spoil) {
+NamedFault fault(std::string name, const std::function<bool(Kind&)>& spoil) {
   return {std::move(name), [spoil](Op& op) {
             auto* kind = std::get_if<Kind>(&op);
             return kind != nullptr && spoil(*kind);

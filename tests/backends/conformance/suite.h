@@ -42,7 +42,7 @@ struct Case {
 
 /// A case that constructs a `Trial` from `specification`, and calls its `check`.
 template <typename Trial, typename Specification>
-Case make_case(std::string group, std::string name, Specification specification) {
+Case make_case(std::string group, std::string name, const Specification& specification) {
   return {std::move(group), std::move(name), [specification]() -> Check {
             return std::bind_front(&Trial::check, std::make_shared<const Trial>(specification));
           }};
