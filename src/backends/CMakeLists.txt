@@ -2,3 +2,8 @@ kamerton_library(backend SOURCES backend.cpp PUBLIC kamerton::program kamerton::
 add_subdirectory(reference)
 add_subdirectory(cpu)
 add_subdirectory(registry)
+
+kamerton_optional_part(KAMERTON_CUDA "the CUDA back end" CUDAToolkit "the CUDA toolkit (nvcc)")
+if(KAMERTON_CUDA_ENABLED)
+  add_subdirectory(cuda)
+endif()

@@ -1,0 +1,44 @@
+#include "backends/cuda/arena.h"
+
+namespace kamerton::cuda {
+
+Matrix Arena::matrix(const Tensor& tensor) {
+  for (const auto& [other, placed] : placements_) {
+    if (other->bytes.data() == tensor.bytes.data() && other->format == tensor.format &&
+        other->shape == tensor.shape) {
+      return placed;
+    }
+  }
+  Matrix matrix{.format = tensor.format,
+                .rows = static_cast<int>(tensor.rows()),
+                .columns = static_cast<int>(tensor.columns())};
+  std::size_t bytes = 0;
+  if (format_info(tensor.format).quantized) {
+    matrix.tile_bytes = tile_rows * static_cast<int>(packed_bytes(tensor.format, tile_columns));
+    bytes =
+        static_cast<std::size_t>(matrix.tile_bytes) * matrix.row_tiles() * matrix.column_tiles();
+  } else {
+    bytes = packed_bytes(tensor.format, padded_width(matrix.columns)) * matrix.rows;
+  }
+  matrix.data = take(bytes, use_.weights);
+  placements_.push_back({&tensor, matrix});
+  return matrix;
+}
+
+std::byte* Arena::take(std::size_t bytes, std::uint64_t& account) {
+  constexpr std::size_t alignment = 256;
+  std::byte* address = memory_ != nullptr ? memory_ + use_.total() : nullptr;
+  account += round_up(bytes, alignment);
+  return address;
+}
+
+std::byte* Arena::constant(std::span<const std::byte> bytes) {
+  if (bytes.empty()) {
+    return nullptr;
+  }
+  std::byte* address = take(bytes.size(), use_.weights);
+  constants_.push_back({address, {bytes.begin(), bytes.end()}});
+  return address;
+}
+
+}  // namespace kamerton::cuda

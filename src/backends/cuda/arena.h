@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backends/backend.h"
+#include "backends/cuda/kernels/matrix.h"
+
+namespace kamerton::cuda {
+
+/// A tensor and the place where it is to be repacked.
+struct Placement {
+  const Tensor* tensor;
+  Matrix matrix;
+};
+
+struct Constant {
+  std::byte* address;
+  std::vector<std::byte> bytes;
+};
+
+/// Lays a stage out in one allocation, and lists what must be uploaded into it. A stage is laid out
+/// twice: first with no memory, which gives its size.
+class Arena {
+ public:
+  explicit Arena(std::byte* memory = nullptr) : memory_(memory) {}
+
+  template <typename Value = std::byte>
+  Value* scratch(std::size_t count) {
+    return reinterpret_cast<Value*>(take(count * sizeof(Value), use_.scratch));
+  }
+  std::byte* cache(std::size_t bytes) { return take(bytes, use_.cache); }
+
+  /// Null for no values.
+  template <typename Value>
+  Value* constant(const std::vector<Value>& values) {
+    return reinterpret_cast<Value*>(constant(std::as_bytes(std::span(values))));
+  }
+
+  /// Tensors with the same bytes, such as tied embeddings, share one copy.
+  Matrix matrix(const Tensor& tensor);
+
+  [[nodiscard]] const MemoryUse& use() const { return use_; }
+  [[nodiscard]] std::span<const Placement> placements() const { return placements_; }
+  [[nodiscard]] std::span<const Constant> constants() const { return constants_; }
+
+ private:
+  std::byte* take(std::size_t bytes, std::uint64_t& account);
+  std::byte* constant(std::span<const std::byte> bytes);
+
+  std::byte* memory_;
+  MemoryUse use_;
+  std::vector<Placement> placements_;
+  std::vector<Constant> constants_;
+};
+
+}  // namespace kamerton::cuda

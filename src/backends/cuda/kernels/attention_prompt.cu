@@ -1,0 +1,148 @@
+// Flash attention over prompts, on the tensor cores of every card.
+//
+// A block's rows are (token, head) pairs that share a KV head, so grouped heads read their keys
+// once. Each warp owns whole rows and keeps their scores and sums in registers. Keys and values
+// have one buffer each: values arrive while keys are multiplied, and the next keys while values
+// are. That takes 64 KiB, which Turing has.
+
+#include "backends/cuda/kernels/softmax.cuh"
+
+namespace kamerton::cuda {
+namespace {
+
+constexpr int warps = 4;
+constexpr int threads = warps * warp_size;
+
+template <int Width>
+struct Config {
+  static constexpr int fragments = Width <= 128 ? 2 : 1;  ///< Of 16 rows, for each warp.
+  static constexpr int rows = warps * fragments * 16;
+  static constexpr int keys = Width <= 128 ? page_tokens : page_tokens / 2;
+  static constexpr int query_bytes = rows * Width * 2;
+  static constexpr int key_bytes = keys * Width * 2;
+};
+
+/// Four 8 x 8 matrices from 16 swizzled rows and two pieces: down the rows first, or along them.
+template <int Rows, bool DownFirst>
+__device__ const std::byte* matrix_row(const std::byte* shared, int first_row, int first_piece) {
+  const int matrix = lane_index() / 8;
+  const int row = first_row + lane_index() % 8 + (DownFirst ? matrix % 2 : matrix / 2) * 8;
+  return shared +
+         swizzled_index(row, first_piece + (DownFirst ? matrix / 2 : matrix % 2), Rows) * 16;
+}
+
+template <int Width, int Fragments, int Groups>
+__device__ void multiply_keys(float (&scores)[Fragments][Groups][4], const std::byte* queries,
+                              const std::byte* keys) {
+#pragma unroll
+  for (int piece = 0; piece < Width / 8; piece += 2) {
+    uint4 rows[Fragments];
+#pragma unroll
+    for (int i = 0; i < Fragments; ++i) {
+      const int first_row = (warp_index() * Fragments + i) * 16;
+      rows[i] = load_matrices(matrix_row<Config<Width>::rows, true>(queries, first_row, piece));
+    }
+#pragma unroll
+    for (int group = 0; group < Groups; group += 2) {
+      const uint4 columns = load_matrices(matrix_row<Groups * 8, false>(keys, group * 8, piece));
+#pragma unroll
+      for (int i = 0; i < Fragments; ++i) {
+        multiply_halves(scores[i][group], rows[i], columns.x, columns.y);
+        multiply_halves(scores[i][group + 1], rows[i], columns.z, columns.w);
+      }
+    }
+  }
+}
+
+template <int Pieces, int Fragments, int Groups>
+__device__ void multiply_values(float (&sums)[Fragments][Pieces][4],
+                                const float (&weights)[Fragments][Groups][4],
+                                const std::byte* values) {
+#pragma unroll
+  for (int index = 0; index < Groups / 2; ++index) {
+#pragma unroll
+    for (int piece = 0; piece < Pieces; piece += 2) {
+      const uint4 columns =
+          load_matrices_transposed(matrix_row<Groups * 8, true>(values, index * 16, piece));
+#pragma unroll
+      for (int i = 0; i < Fragments; ++i) {
+        const uint4 rows = RunningSoftmax::fragment(weights[i], index);
+        multiply_halves(sums[i][piece], rows, columns.x, columns.y);
+        multiply_halves(sums[i][piece + 1], rows, columns.z, columns.w);
+      }
+    }
+  }
+}
+
+template <int Width, bool Quantized>
+__global__ void __launch_bounds__(threads, 2)
+    attend_kernel(const __grid_constant__ PromptArguments arguments) {
+  using Shape = Config<Width>;
+  constexpr int fragments = Shape::fragments;
+  extern __shared__ __align__(16) std::byte shared[];
+  std::byte* keys = shared + Shape::query_bytes;
+  std::byte* values = keys + Shape::key_bytes;
+  start_next_kernel();
+  const QueryTile<Width, Shape::rows> tile(arguments);
+  if (tile.rows <= 0) {
+    return;
+  }
+  const auto request = [&](const Cache& cache, std::byte* buffer, int first_key) {
+    const Sheet<Width, Quantized> sheet(cache, tile.pages[first_key / page_tokens], tile.kv_head());
+    sheet.template request<Shape::keys, threads>(buffer, first_key % page_tokens);
+  };
+  const int first_row = warp_index() * fragments * 16;
+  const int first_position = tile.position(0);
+  const int last_position = tile.position(tile.rows - 1);
+  RunningSoftmax softmax[2] = {{tile, first_row}, {tile, first_row + 16}};
+  float sums[fragments][Width / 8][4] = {};
+
+  await_inputs();
+  for (int index = threadIdx.x; index < Shape::rows * Width / 8; index += threads) {
+    const int row = index / (Width / 8);
+    const int piece = index % (Width / 8);
+    copy_16_bytes(shared + swizzled_index(row, piece, Shape::rows) * 16,
+                  tile.query(row) + piece * 16);
+  }
+  request(tile.layer.keys, keys, 0);
+  for (int first_key = 0; first_key <= last_position; first_key += Shape::keys) {
+    await_copies<0>();
+    __syncthreads();
+    request(tile.layer.values, values, first_key);
+    float scores[fragments][Shape::keys / 8][4] = {};
+    multiply_keys<Width>(scores, shared, keys);
+
+    await_copies<0>();
+    __syncthreads();
+    if (first_key + Shape::keys <= last_position) {
+      request(tile.layer.keys, keys, first_key + Shape::keys);
+    }
+#pragma unroll
+    for (int i = 0; i < fragments; ++i) {
+      if (first_key + Shape::keys - 1 > first_position) {
+        softmax[i].mask(scores[i], first_key);
+      }
+      softmax[i].weigh(scores[i]);
+      softmax[i].rescale(sums[i]);
+    }
+    multiply_values(sums, scores, values);
+  }
+#pragma unroll
+  for (int i = 0; i < fragments; ++i) {
+    softmax[i].store(tile, sums[i]);
+  }
+}
+
+}  // namespace
+
+void attend_prompts(Stream& stream, const AttentionLayer& layer, const Step& step,
+                    const std::byte* queries) {
+  with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
+    using Shape = Config<Width>;
+    const LaunchShape shape{QueryTile<Width, Shape::rows>::grid(layer, step), threads,
+                            Shape::query_bytes + 2 * Shape::key_bytes};
+    stream.launch(attend_kernel<Width, Quantized>, shape, {layer, step, queries});
+  });
+}
+
+}  // namespace kamerton::cuda

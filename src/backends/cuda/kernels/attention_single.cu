@@ -1,0 +1,398 @@
+// Attention for sequences with one new token, bound by reading the cache.
+//
+// A block takes one KV head of one sequence, a range of its keys and up to eight of the query heads
+// that share them, so the cache is read once. Each warp takes chunks of 16 keys straight from
+// global memory into tensor-core fragments; the order of elements within a dot product is free, so
+// every load is a whole piece. The first chunk is requested before the previous kernel has ended.
+//
+// Scores are queries times keys. The output is computed transposed, values times probabilities,
+// which lets the scores be the second operand as they lie. The new token never makes the trip
+// through the cache: it joins the merge as one more partial result. If several blocks share a
+// sequence, the last to finish merges theirs, in a fixed order.
+
+#include <algorithm>
+#include <cfloat>
+
+#include "backends/cuda/kernels/cache.cuh"
+#include "backends/cuda/kernels/head.cuh"
+
+namespace kamerton::cuda {
+namespace {
+
+constexpr int warps = 8;
+constexpr int threads = warps * warp_size;
+constexpr int block_heads = SplitScratch::block_heads;
+constexpr int chunk_keys = 16;
+constexpr int max_splits = 32;
+
+struct Arguments {
+  AttentionLayer layer;
+  const Sequence* sequences;
+  const std::int32_t* words;
+  SplitScratch scratch;
+  int least_keys;
+};
+
+template <int Width>
+struct Shared {
+  /// Odd in units of 64 bytes, which spreads a fragment's rows over the banks.
+  static constexpr int pitch = Width / 8 + 4;
+
+  /// The queries, then the new key and value as the cache rounds them.
+  uint4 heads[block_heads + 2][pitch];
+  /// Each warp's normalised output, and the base-2 logarithm of its weight.
+  uint4 partials[warps][block_heads][Width / 8 + 1];
+  float logs[warps][block_heads];
+  bool finished_last;
+};
+
+/// A softmax-weighted mean of pieces.
+struct Mean {
+  Piece sum{};
+  float weight = 0;
+  float top = -FLT_MAX;
+
+  template <int Count>
+  __device__ void add(const Piece (&pieces)[Count], const float (&logs)[Count]) {
+    const float previous = top;
+#pragma unroll
+    for (const float log : logs) {
+      top = fmaxf(top, log);
+    }
+    const float decay = fast_exp2(previous - top);
+    weight *= decay;
+    sum.scale(decay);
+#pragma unroll
+    for (int index = 0; index < Count; ++index) {
+      const float share = fast_exp2(logs[index] - top);
+      weight += share;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        sum.values[i] += share * pieces[index].values[i];
+      }
+    }
+  }
+
+  __device__ Piece value() const {
+    Piece piece = sum;
+    piece.scale(__fdividef(1, weight));
+    return piece;
+  }
+};
+
+/// One warp's pass over its chunks. Lane 4g + t scores head g against keys 2t, 2t + 1, 2t + 8 and
+/// 2t + 9, and sums pieces g, g + 8, ... of the output for heads 2t and 2t + 1.
+template <int Width, bool Quantized>
+class WarpAttention {
+ public:
+  __device__ WarpAttention(const AttentionLayer& layer, const PageId* pages, int kv_head, int begin,
+                           int end)
+      : layer_(layer), pages_(pages), kv_head_(kv_head), first_key_(begin), end_(end) {
+    if (begin < end) {
+      const PageId page = pages[begin / page_tokens];
+      request_keys(page, begin);
+      request_values(page, begin);
+    }
+  }
+
+  __device__ void run(Shared<Width>& shared) {
+    float sums[Width / 16][4] = {};
+    float top = -FLT_MAX;
+    float weight = 0;
+    for (; first_key_ < end_; first_key_ += warps * chunk_keys) {
+      const int next = first_key_ + warps * chunk_keys;
+      const PageId next_page = pages_[min(next, end_ - 1) / page_tokens];
+      float scores[4];
+      score(shared, scores);
+      if (next < end_) {
+        request_keys(next_page, next);
+      }
+
+      const float previous = top;
+      top =
+          lanes_max<4>(fmaxf(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])), top));
+      const float decay = fast_exp2(previous - top);
+      weight *= decay;
+#pragma unroll
+      for (float& value : scores) {
+        value = fast_exp2(value - top);
+        weight += value;
+      }
+      scale_heads(sums, decay);
+      accumulate(sums, pack_halves(scores[0], scores[1]), pack_halves(scores[2], scores[3]));
+      if (next < end_) {
+        request_values(next_page, next);
+      }
+    }
+
+    weight = lanes_sum<4>(weight);
+    scale_heads(sums, weight > 0 ? __fdividef(1, weight) : 0);
+    shared.logs[warp_index()][group()] = top + __log2f(weight);
+#pragma unroll
+    for (int i = 0; i < 2 * value_pieces; ++i) {
+      const auto pair = [&](int word) {
+        return pack_halves(sums[i / 2 * 4 + word][i % 2], sums[i / 2 * 4 + word][2 + i % 2]);
+      };
+      shared.partials[warp_index()][2 * member() + i % 2][i / 2 * 8 + group()] = {pair(0), pair(1),
+                                                                                  pair(2), pair(3)};
+    }
+  }
+
+ private:
+  static constexpr int key_pieces = Width / 32;
+  static constexpr int value_pieces = Width / 64;
+
+  __device__ static int group() {
+    return lane_index() / 4;
+  }
+  __device__ static int member() {
+    return lane_index() % 4;
+  }
+  __device__ static int own_key(int index) {
+    return index / 2 * 8 + 2 * member() + index % 2;
+  }
+
+  /// Slots past the end may hold NaN, so their lanes read the last real token instead.
+  __device__ int token(int key) const {
+    return min(key, end_ - 1) % page_tokens;
+  }
+
+  __device__ void request_keys(PageId page, int first) {
+    const Sheet<Width, Quantized> sheet(layer_.keys, page, kv_head_);
+#pragma unroll
+    for (int i = 0; i < 2 * key_pieces; ++i) {
+      keys_[i % 2][i / 2] = sheet.load(token(first + i % 2 * 8 + group()), i / 2 * 4 + member());
+    }
+  }
+
+  __device__ void request_values(PageId page, int first) {
+    const Sheet<Width, Quantized> sheet(layer_.values, page, kv_head_);
+#pragma unroll
+    for (int i = 0; i < 4 * value_pieces; ++i) {
+      values_[i % 4][i / 4] = sheet.load(token(first + own_key(i % 4)), i / 4 * 8 + group());
+    }
+  }
+
+  __device__ void score(const Shared<Width>& shared, float (&scores)[4]) const {
+    float sums[2][4] = {};
+#pragma unroll
+    for (int piece = 0; piece < key_pieces; ++piece) {
+      const uint4 query = shared.heads[group()][piece * 4 + member()];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint4 key = decode<Quantized>(keys_[half][piece], layer_.keys.format);
+        multiply_halves(sums[half], {query.x, 0, query.y, 0}, key.x, key.y);
+        multiply_halves(sums[half], {query.z, 0, query.w, 0}, key.z, key.w);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      scores[i] = first_key_ + own_key(i) < end_ ? sums[i / 2][i % 2] : -INFINITY;
+    }
+  }
+
+  __device__ void accumulate(float (&sums)[Width / 16][4], uint32_t early, uint32_t late) const {
+#pragma unroll
+    for (int piece = 0; piece < value_pieces; ++piece) {
+      uint4 values[4];
+#pragma unroll
+      for (int key = 0; key < 4; ++key) {
+        values[key] = decode<Quantized>(values_[key][piece], layer_.values.format);
+      }
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const auto transpose = [&](int key, uint32_t selector) {
+          return __byte_perm(word_of(values[key], word), word_of(values[key + 1], word), selector);
+        };
+        const uint4 fragment = {transpose(0, 0x5410), transpose(0, 0x7632), transpose(2, 0x5410),
+                                transpose(2, 0x7632)};
+        multiply_halves(sums[piece * 4 + word], fragment, early, late);
+      }
+    }
+  }
+
+  /// Multiplies each head's sums by the factor that the lanes which score that head hold.
+  __device__ static void scale_heads(float (&sums)[Width / 16][4], float factor) {
+    const float factors[2] = {__shfl_sync(all_lanes, factor, 8 * member()),
+                              __shfl_sync(all_lanes, factor, 8 * member() + 4)};
+#pragma unroll
+    for (int i = 0; i < Width / 4; ++i) {
+      sums[i / 4][i % 4] *= factors[i % 2];
+    }
+  }
+
+  const AttentionLayer& layer_;
+  const PageId* pages_;
+  int kv_head_;
+  int first_key_;
+  int end_;
+  StoredPiece keys_[2][key_pieces];
+  StoredPiece values_[4][value_pieces];
+};
+
+/// A block's share of the work.
+struct Assignment {
+  __device__ explicit Assignment(const Arguments& arguments)
+      : sequence(arguments.sequences[blockIdx.y]), pages(arguments.words + sequence.pages_offset) {
+    const int group = arguments.layer.group();
+    const int bundles = divide_up(group, block_heads);
+    const int skipped_heads = blockIdx.x % bundles * block_heads;
+    kv_head = blockIdx.x / bundles;
+    first_head = kv_head * group + skipped_heads;
+    heads = min(block_heads, group - skipped_heads);
+    writes_cache = skipped_heads == 0 && blockIdx.z == 0;
+
+    const int even_share = round_up(divide_up<int>(sequence.position, gridDim.z), chunk_keys);
+    const int share = max(even_share, arguments.least_keys);
+    splits = max(1, divide_up(sequence.position, share));
+    begin = blockIdx.z * share;
+    end = min(begin + share, sequence.position);
+  }
+
+  Sequence sequence;
+  const PageId* pages;
+  int kv_head;
+  int first_head;
+  int heads;
+  bool writes_cache;
+  int splits;
+  int begin;  ///< Of the cached keys.
+  int end;
+};
+
+/// Awaits the input, and fills Shared::heads and the new token's place in the cache.
+template <int Width, bool Quantized>
+__device__ void prepare_heads(const AttentionLayer& layer, const Assignment& work,
+                              Shared<Width>& shared) {
+  constexpr int pieces = Width / 8;
+  const int position = work.sequence.position;
+  const PageId page = work.pages[position / page_tokens];
+  const int piece = threadIdx.x % pieces;
+#pragma unroll
+  for (int first = 0; first < block_heads + 2; first += threads / pieces) {
+    const int slot = first + threadIdx.x / pieces;
+    if (first + warp_index() * warp_size / pieces >= block_heads + 2) {
+      break;
+    }
+    const int role = slot < block_heads ? query_role : min(slot - block_heads + 1, +value_role);
+    const int head =
+        role == query_role ? work.first_head + min(slot, work.heads - 1) : work.kv_head;
+    const PieceTransform<Width> transform(layer, role, piece, position);
+    const Cache& cache = role == key_role ? layer.keys : layer.values;
+    const WeightFormat format = role == query_role ? WeightFormat::f16 : cache.format;
+    const float* input = find_head(layer, work.sequence.first_row, role, head);
+    await_inputs();
+    const StoredPiece stored = encode<Quantized>(transform.apply(input), format);
+    if (slot < block_heads + 2) {
+      shared.heads[slot][piece] = decode<Quantized>(stored, format);
+      if (role != query_role && work.writes_cache) {
+        Sheet<Width, Quantized>(cache, page, head).store(position % page_tokens, piece, stored);
+      }
+    }
+  }
+}
+
+/// Merges the warps' results, and in a sequence's first block the new token too.
+template <int Width>
+__device__ Mean merge_warps(const Shared<Width>& shared, int head, int piece) {
+  Piece pieces[warps + 1];
+  float logs[warps + 1];
+#pragma unroll
+  for (int warp = 0; warp < warps; ++warp) {
+    pieces[warp] = Piece::from_halves(shared.partials[warp][head][piece]);
+    logs[warp] = shared.logs[warp][head];
+  }
+  const auto load = [&](int slot) { return Piece::from_halves(shared.heads[slot][piece]); };
+  const float score = lanes_sum<Width / 8>(load(head).dot(load(block_heads)));
+  pieces[warps] = load(block_heads + 1);
+  logs[warps] = blockIdx.z == 0 ? score : -INFINITY;
+  Mean mean;
+  mean.add(pieces, logs);
+  return mean;
+}
+
+/// `partials` is one head's [Width floats, then the logarithm of their weight] in the first block.
+template <int Width>
+__device__ Mean merge_blocks(const float* partials, int splits, int piece) {
+  constexpr int batch = 8;
+  Mean mean;
+  for (int first = 0; first < splits; first += batch) {
+    Piece pieces[batch];
+    float logs[batch];
+#pragma unroll
+    for (int i = 0; i < batch; ++i) {
+      const float* partial = partials + min(first + i, splits - 1) * SplitScratch::block_floats;
+      pieces[i] = Piece::load_aligned(partial, piece * 8, Width);
+      logs[i] = first + i < splits ? partial[Width] : -INFINITY;
+    }
+    mean.add(pieces, logs);
+  }
+  return mean;
+}
+
+template <int Width, bool Quantized>
+__global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
+    attend_kernel(const __grid_constant__ Arguments arguments) {
+  __shared__ Shared<Width> shared;
+  const AttentionLayer& layer = arguments.layer;
+  start_next_kernel();
+  const Assignment work(arguments);
+  if (blockIdx.z >= work.splits) {
+    return;
+  }
+  WarpAttention<Width, Quantized> attention(layer, work.pages, work.kv_head,
+                                            work.begin + warp_index() * chunk_keys, work.end);
+  prepare_heads<Width, Quantized>(layer, work, shared);
+  __syncthreads();
+  attention.run(shared);
+  __syncthreads();
+
+  const int head = threadIdx.x / (Width / 8);
+  const int piece = threadIdx.x % (Width / 8);
+  Mean mean;
+  if (head < block_heads) {
+    mean = merge_warps(shared, head, piece);
+  }
+  if (work.splits > 1) {
+    const int team = blockIdx.y * gridDim.x + blockIdx.x;
+    float* partials = arguments.scratch.partials + team * gridDim.z * SplitScratch::block_floats +
+                      head * (Width + 4);
+    if (head < work.heads) {
+      float* own = partials + blockIdx.z * SplitScratch::block_floats;
+      mean.value().store(own, piece * 8, Width);
+      own[Width] = mean.top + __log2f(mean.weight);
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      __threadfence();
+      const uint32_t last = work.splits - 1;
+      shared.finished_last = atomicInc(&arguments.scratch.arrivals[team], last) == last;
+      __threadfence();
+    }
+    __syncthreads();
+    if (!shared.finished_last || head >= work.heads) {
+      return;
+    }
+    mean = merge_blocks<Width>(partials, work.splits, piece);
+  }
+  if (head < work.heads) {
+    const std::size_t index = work.sequence.first_row * layer.heads + work.first_head + head;
+    mean.value().store(layer.output + index * layer.head_width, piece * 8, layer.head_width);
+  }
+}
+
+}  // namespace
+
+void attend_single_rows(Stream& stream, const SplitTuning& tuning, const AttentionLayer& layer,
+                        const Step& step, const SplitScratch& scratch) {
+  const int bundles = layer.kv_heads * divide_up(layer.group(), block_heads);
+  const int splits = std::clamp(tuning.blocks / (bundles * step.single_rows.count), 1, max_splits);
+  const LaunchShape shape{dim3(bundles, step.single_rows.count, splits), threads};
+  const Arguments arguments{layer, step.single_rows.sequences, step.words, scratch,
+                            round_up(tuning.least_keys, chunk_keys)};
+  with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
+    stream.launch(attend_kernel<Width, Quantized>, shape, arguments);
+  });
+}
+
+}  // namespace kamerton::cuda

@@ -1,0 +1,159 @@
+#pragma once
+
+#include <type_traits>
+
+#include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/piece.cuh"
+
+/// A sheet holds one KV head's keys or values for one page, in pieces of eight elements: 16 bytes
+/// as halves, 8 as Q8_0 or 4 as Q4_0.
+///
+/// Pieces are ordered [slice of 64 elements][token][piece ^ token % 8]. As halves, that is the
+/// swizzle that tensor cores read from shared memory without bank conflicts, so a sheet gets there
+/// by a straight copy. A quantised sheet ends with [token][block of 32] scales.
+namespace kamerton::cuda {
+
+/// Where a piece lies among `tokens` tokens, counted in pieces.
+__device__ inline int swizzled_index(int token, int piece, int tokens = page_tokens) {
+  return (piece / 8 * tokens + token) * 8 + ((piece ^ token) & 7);
+}
+
+/// A piece as stored: four pairs of halves, or codes from x on and the bits of their scale in z.
+using StoredPiece = uint4;
+
+/// Rounds a piece as GGUF's encoders do. Four neighbouring lanes hold a block, and the whole warp
+/// must call it, though lanes may differ in format.
+template <bool Quantized>
+__device__ StoredPiece encode(const Piece& piece, WeightFormat format) {
+  if constexpr (!Quantized) {
+    return piece.to_halves();
+  }
+  float extreme = 0;  // The first value of the largest magnitude.
+#pragma unroll
+  for (const float value : piece.values) {
+    extreme = fabsf(value) > fabsf(extreme) ? value : extreme;
+  }
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2) {
+    const float other = __shfl_xor_sync(all_lanes, extreme, distance);
+    const bool earlier = (lane_index() & distance) != 0;
+    if (fabsf(other) > fabsf(extreme) || (earlier && fabsf(other) == fabsf(extreme))) {
+      extreme = other;
+    }
+  }
+  if (format == WeightFormat::f16) {
+    return piece.to_halves();
+  }
+  const bool bytes = format == WeightFormat::q8_0;
+  const float scale = bytes ? fabsf(extreme) / 127 : extreme / -8;
+  const float factor = scale != 0 ? 1 / scale : 0;
+  int codes[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float value = __fmul_rn(piece.values[i], factor);
+    codes[i] = bytes ? static_cast<int>(roundf(value)) : min(15, static_cast<int>(value + 8.5F));
+  }
+  const uint32_t low = pack_bytes(codes[0], codes[1], codes[2], codes[3]);
+  const uint32_t high = pack_bytes(codes[4], codes[5], codes[6], codes[7]);
+  return {bytes ? low : low | high << 4, high, __half_as_ushort(__float2half_rn(scale)), 0};
+}
+
+/// A stored piece as four pairs of halves.
+template <bool Quantized>
+__device__ uint4 decode(const StoredPiece& stored, WeightFormat format) {
+  if (!Quantized || format == WeightFormat::f16) {
+    return stored;
+  }
+  const bool bytes = format == WeightFormat::q8_0;
+  const uint32_t low = bytes ? stored.x ^ 0x80808080U : stored.x & 0x0F0F0F0FU;
+  const uint32_t high = bytes ? stored.y ^ 0x80808080U : stored.x >> 4 & 0x0F0F0F0FU;
+  // Under the exponent byte 0x64, a code is the half 1024 + code.
+  const __half2 origin = __float2half2_rn(bytes ? 1024 + 128 : 1024 + 8);
+  const __half2 scale = __low2half2(as_halves(stored.z));
+  const auto convert = [&](uint32_t codes, uint32_t selector) {
+    return as_word(__hmul2(__hsub2(as_halves(__byte_perm(codes, 0x64, selector)), origin), scale));
+  };
+  return {convert(low, 0x4140), convert(low, 0x4342), convert(high, 0x4140), convert(high, 0x4342)};
+}
+
+/// `Quantized` may be false only if the format is f16.
+template <int Width, bool Quantized>
+class Sheet {
+ public:
+  __device__ Sheet(const Cache& cache, PageId page, int kv_head)
+      : data_(cache.sheet(page, kv_head)), format_(Quantized ? cache.format : WeightFormat::f16) {}
+
+  __device__ StoredPiece load(int token, int piece) const {
+    const int index = swizzled_index(token, piece);
+    if (format_ == WeightFormat::f16) {
+      return __ldcg(&at<uint4>(data_, index * 16));
+    }
+    const uint2 codes = format_ == WeightFormat::q8_0 ? at<uint2>(data_, index * 8)
+                                                      : uint2{at<uint32_t>(data_, index * 4)};
+    return {codes.x, codes.y, scale(token, piece), 0};
+  }
+
+  __device__ void store(int token, int piece, const StoredPiece& stored) const {
+    const int index = swizzled_index(token, piece);
+    if (format_ == WeightFormat::f16) {
+      at<uint4>(data_, index * 16) = stored;
+      return;
+    }
+    if (format_ == WeightFormat::q8_0) {
+      at<uint2>(data_, index * 8) = {stored.x, stored.y};
+    } else {
+      at<uint32_t>(data_, index * 4) = stored.x;
+    }
+    if (piece % 4 == 0) {
+      scale(token, piece) = static_cast<std::uint16_t>(stored.z);
+    }
+  }
+
+  /// `Threads` threads start to bring `Tokens` tokens into shared memory, as swizzled halves.
+  template <int Tokens, int Threads>
+  __device__ void request(std::byte* shared, int first_token) const {
+#pragma unroll
+    for (int round = 0; round < Tokens * Width / 8 / Threads; ++round) {
+      const int slice = round * Threads / (Tokens * 8);
+      const int place = round * Threads % (Tokens * 8) + threadIdx.x;
+      std::byte* target = shared + (slice * Tokens * 8 + place) * 16;
+      if (format_ == WeightFormat::f16) {
+        copy_16_bytes(target, data_ + ((slice * page_tokens + first_token) * 8 + place) * 16);
+      } else {
+        const StoredPiece stored =
+            load(first_token + place / 8, slice * 8 + (place ^ place / 8) % 8);
+        at<uint4>(target, 0) = decode<Quantized>(stored, format_);
+      }
+    }
+    commit_copies();
+  }
+
+ private:
+  __device__ std::uint16_t& scale(int token, int piece) const {
+    const int codes = page_tokens * (format_ == WeightFormat::q8_0 ? Width : Width / 2);
+    return at<std::uint16_t>(data_, codes + (token * Width / 32 + piece / 4) * 2);
+  }
+
+  std::byte* data_;
+  WeightFormat format_;
+};
+
+/// Calls `function.operator()<Width, Quantized>()` for a layer's kind of sheet.
+template <typename Function>
+void with_sheet_kind(const AttentionLayer& layer, const Function& function) {
+  const auto with_width = [&]<int Width>(std::integral_constant<int, Width>) {
+    if (padded_head_width(layer.head_width) != Width) {
+      return;
+    }
+    if (layer.quantized()) {
+      function.template operator()<Width, true>();
+    } else {
+      function.template operator()<Width, false>();
+    }
+  };
+  with_width(std::integral_constant<int, 64>{});
+  with_width(std::integral_constant<int, 128>{});
+  with_width(std::integral_constant<int, max_head_width>{});
+}
+
+}  // namespace kamerton::cuda

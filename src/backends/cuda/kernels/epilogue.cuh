@@ -1,0 +1,112 @@
+#pragma once
+
+#include "backends/cuda/kernels/primitives.cuh"
+#include "backends/cuda/kernels/product.h"
+
+namespace kamerton::cuda {
+
+__device__ inline float apply(Nonlinearity nonlinearity, float x) {
+  // Both are x times a sigmoid, since (1 + tanh(y)) / 2 = sigmoid(2y).
+  const float argument =
+      nonlinearity == Nonlinearity::silu ? x : x * (1.5957691F + 0.071354816F * x * x);
+  return __fdividef(x, 1 + __expf(-argument));
+}
+
+__device__ inline float bias_of(const Part& part, int row) {
+  return part.bias != nullptr ? __ldg(part.bias + row) : 0;
+}
+
+/// The row tiles that one block of a tensor-core kernel multiplies, in its `Tiles` slots.
+///
+/// A 16-row fragment is normally one slot. In a gate, slots alternate between the two matrices and
+/// a fragment takes eight rows from each of a pair, so that a lane holds both factors of an output.
+template <int Tiles>
+class Band {
+ public:
+  __device__ Band(const Product& product, int index) : product_(product) {
+    if (!product.gated()) {
+      while (index >= divide_up(product.parts[part_].matrix.row_tiles(), Tiles)) {
+        index -= divide_up(product.parts[part_].matrix.row_tiles(), Tiles);
+        ++part_;
+      }
+    }
+    first_tile_ = index * (product.gated() ? Tiles / 2 : Tiles);
+  }
+
+  __device__ WeightFormat format() const { return product_.parts[part_].matrix.format; }
+  __device__ int tile_bytes() const { return product_.parts[part_].matrix.tile_bytes; }
+
+  /// The first tile of a slot's row. Slots past the matrix repeat its last row of tiles.
+  __device__ const std::byte* source(int slot) const {
+    const Matrix& matrix = product_.parts[product_.gated() ? slot % 2 : part_].matrix;
+    return matrix.tile(min(tile_of(slot), matrix.row_tiles() - 1));
+  }
+
+  /// Where this lane's upper (0) or lower (1) row of a fragment comes from.
+  __device__ int slot(int fragment, int half) const {
+    return product_.gated() ? fragment / 2 * 2 + half : fragment;
+  }
+  __device__ int row(int fragment, int half) const {
+    return (product_.gated() ? fragment % 2 : half) * 8 + lane_index() / 4;
+  }
+
+  /// Finishes and stores a fragment's sums for `Groups` groups of eight tokens.
+  template <int Groups>
+  __device__ void store(int fragment, const float (&sums)[Groups][4], int first_token,
+                        int tokens) const {
+    const Part& part = product_.parts[part_];
+    const int upper = tile_of(fragment) * tile_rows + row(fragment, 0);
+    if (upper >= part.matrix.rows) {
+      return;
+    }
+    const bool has_lower = !product_.gated() && upper + 8 < part.matrix.rows;
+    const float upper_bias = bias_of(part, upper);
+    const float lower_bias = product_.gated() ? bias_of(product_.parts[1], upper)
+                             : has_lower      ? bias_of(part, upper + 8)
+                                              : 0;
+    const int own_token = first_token + lane_index() % 4 * 2;
+    const std::size_t stride = product_.output_width;
+    float* output = product_.output + own_token * stride + part.first_output + upper;
+    const auto for_each_token = [&](const auto& function) {
+#pragma unroll
+      for (int i = 0; i < 2 * Groups; ++i) {
+        const int token = i / 2 * 8 + i % 2;
+        if (own_token + token < tokens) {
+          function(i, output + token * stride, sums[i / 2][i % 2] + upper_bias,
+                   sums[i / 2][2 + i % 2] + lower_bias);
+        }
+      }
+    };
+
+    if (product_.gated()) {
+      for_each_token([&](int, float* address, float gate, float up) {
+        *address = apply(product_.nonlinearity, gate) * up;
+      });
+      return;
+    }
+    // All the loads come before any store, so that they overlap.
+    float2 earlier[2 * Groups] = {};
+    if (product_.epilogue == Epilogue::add) {
+      for_each_token([&](int i, const float* address, float, float) {
+        earlier[i] = {address[0], has_lower ? address[8] : 0};
+      });
+    }
+    for_each_token([&](int i, float* address, float first, float second) {
+      address[0] = earlier[i].x + first;
+      if (has_lower) {
+        address[8] = earlier[i].y + second;
+      }
+    });
+  }
+
+ private:
+  __device__ int tile_of(int slot) const {
+    return first_tile_ + (product_.gated() ? slot / 2 : slot);
+  }
+
+  const Product& product_;
+  int part_ = 0;
+  int first_tile_;
+};
+
+}  // namespace kamerton::cuda

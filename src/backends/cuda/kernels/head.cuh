@@ -1,0 +1,97 @@
+#pragma once
+
+#include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/piece.cuh"
+
+namespace kamerton::cuda {
+
+/// The start of a head in the input. `head` counts within its role.
+__device__ inline const float* find_head(const AttentionLayer& layer, std::size_t row, int role,
+                                         int head) {
+  const int before = role == query_role ? 0 : layer.heads + (role - key_role) * layer.kv_heads;
+  return layer.input +
+         (row * (layer.heads + 2 * layer.kv_heads) + before + head) * layer.head_width;
+}
+
+/// A HeadTransform for one piece at one position. It does not depend on the input, so it can be
+/// made before that exists, and serve many heads.
+template <int Width>
+class PieceTransform {
+ public:
+  __device__ PieceTransform(const AttentionLayer& layer, int role, int piece, uint32_t position)
+      : layer_(layer),
+        transform_(role == query_role ? layer.query : layer.key),
+        unchanged_(role == value_role),
+        column_(piece * 8),
+        own_(Piece::load_aligned(transform_.own, column_, Width)),
+        partner_(Piece::load_aligned(transform_.partner, column_, Width)) {
+    const auto* turns = reinterpret_cast<const uint4*>(layer.turns + column_);
+    const uint4 rates[2] = {turns[0], turns[1]};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const auto phase = static_cast<int>(word_of(rates[i / 4], i % 4) * position);
+      const float angle = static_cast<float>(phase) * (6.2831853F * 0x1p-32F);
+      own_.values[i] *= __cosf(angle);
+      partner_.values[i] *= __sinf(angle);
+    }
+  }
+
+  /// Neighbouring lanes hold the pieces of a head, and the whole warp must call it.
+  __device__ Piece apply(const float* head) const {
+    const Piece input = Piece::load(head, column_, layer_.head_width);
+    const Piece partners = load_partners(head, input);
+    float factor = 1;
+    if (layer_.query.normalized || layer_.key.normalized) {
+      const float mean =
+          __fdividef(lanes_sum<Width / 8>(input.sum_of_squares()), layer_.head_width);
+      factor = transform_.normalized ? rsqrtf(mean + transform_.epsilon) : 1;
+    }
+    Piece result;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      result.values[i] =
+          (input.values[i] * own_.values[i] + partners.values[i] * partner_.values[i]) * factor;
+    }
+    return unchanged_ ? input : result;
+  }
+
+ private:
+  __device__ Piece load_partners(const float* head, const Piece& input) const {
+    const int pairs = layer_.pairs;
+    const auto partner_of = [&](int column) {
+      return column < pairs ? column + pairs : column < 2 * pairs ? column - pairs : 0;
+    };
+    Piece partners;
+    if (layer_.pairing == RopePairing::adjacent) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        partners.values[i] = input.values[i ^ 1];
+      }
+    } else if (pairs % 8 == 0) {
+      partners = Piece::load(head, partner_of(column_), layer_.head_width);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        partners.values[i] = head[partner_of(column_ + i)];
+      }
+    }
+    return partners;
+  }
+
+  const AttentionLayer& layer_;
+  const HeadTransform& transform_;
+  bool unchanged_;
+  int column_;
+  Piece own_;
+  Piece partner_;
+};
+
+/// The prepared queries are [KV head][batch row][head of the group][Width] halves, so the rows that
+/// share keys are consecutive.
+template <int Width>
+__device__ inline std::size_t query_offset(const AttentionLayer& layer, const Step& step,
+                                           std::size_t kv_head, int row) {
+  return (kv_head * step.rows + row) * layer.group() * (Width * 2);
+}
+
+}  // namespace kamerton::cuda

@@ -1,0 +1,288 @@
+// Quantised matrices times a batch, on int8 tensor cores: small batches everywhere, and prefill on
+// cards where int8 outruns halves.
+//
+// Tiles and the operand reach shared memory unchanged, through a ring of stages, and values widen
+// in registers. The weights are the 16-row operand, so eight tokens already fill an instruction.
+// With few tokens a block takes few rows, to occupy every multiprocessor, and its warps split the
+// columns instead.
+//
+// Each block of 32 columns has its own scales, so the cost lies in scaling the integer sums. They
+// start from the bits of 1.5 * 2^23, which makes them floats without a conversion, and the
+// multiply-add that applies the weight's scale also takes that constant out again, exactly.
+
+#include <algorithm>
+#include <tuple>
+
+#include "backends/cuda/kernels/epilogue.cuh"
+#include "backends/cuda/kernels/operand.cuh"
+#include "backends/cuda/kernels/tile.cuh"
+
+namespace kamerton::cuda {
+namespace {
+
+constexpr int warps = 8;
+constexpr int threads = warps * warp_size;
+constexpr float sum_origin = 0x1.8p23F;
+
+/// A warp computes `Fragments` x 16 rows by `Groups` x 8 tokens. The warps that are left after
+/// covering the block's outputs split its columns, a quad each.
+template <int RowWarps, int TokenWarps, int Fragments, int Groups>
+struct Config {
+  static constexpr int row_warps = RowWarps;
+  static constexpr int token_warps = TokenWarps;
+  static constexpr int column_warps = warps / RowWarps / TokenWarps;
+  static constexpr int fragments = Fragments;
+  static constexpr int groups = Groups;
+
+  static constexpr int band_tiles = RowWarps * Fragments;
+  static constexpr int block_groups = TokenWarps * Groups;
+  static constexpr int stage_column_tiles = divide_up(column_warps, 2);
+  static constexpr BlockShape shape{band_tiles * tile_rows, block_groups * 8};
+
+  /// A stage is [column tile][the operand's groups, then the band's tiles].
+  static constexpr int operand_bytes = block_groups * Int8Layout::group_bytes;
+  static constexpr int column_tile_bytes(int tile_bytes) {
+    return operand_bytes + band_tiles * tile_bytes;
+  }
+  static constexpr int stage_bytes(int tile_bytes) {
+    return stage_column_tiles * column_tile_bytes(tile_bytes);
+  }
+};
+
+using Configs = std::tuple<Config<2, 1, 1, 1>, Config<2, 1, 1, 2>, Config<2, 1, 1, 4>,
+                           Config<4, 1, 1, 4>, Config<4, 2, 2, 4>>;
+
+struct Arguments {
+  Operand operand;
+  Product product;
+  int stages;
+};
+
+template <typename Block, int Fragments, int Groups>
+__device__ void multiply_quad(float (&sums)[Fragments][Groups][4],
+                              const Quad<Block> (&rows)[Fragments][2], const std::byte* groups,
+                              int quad_index) {
+  using Layout = Tile<Block>;
+  constexpr int scale_groups = Layout::groups_per_block;
+  const int word = lane_index() % 4;
+#pragma unroll
+  for (int pair = 0; pair < quad_blocks / 2; ++pair) {
+    uint4 inputs[Groups];
+    const int chunk = quad_index * 8 + pair * 4 + lane_index() / 8;
+#pragma unroll
+    for (int group = 0; group < Groups; ++group) {
+      inputs[group] = load_matrices(groups + group * Int8Layout::group_bytes +
+                                    Int8Layout::chunk_offset(lane_index() % 8, chunk));
+    }
+#pragma unroll
+    for (int block = 2 * pair; block < 2 * pair + 2; ++block) {
+      float4 scales[Groups];
+#pragma unroll
+      for (int group = 0; group < Groups; ++group) {
+        scales[group] =
+            at<float4>(groups + group * Int8Layout::group_bytes,
+                       Int8Layout::scale_offset(quad_index * quad_blocks + block, word));
+      }
+#pragma unroll
+      for (int fragment = 0; fragment < Fragments; ++fragment) {
+        const auto& [upper, lower] = rows[fragment];
+        const uint4 weights = {upper.values(block, 0, word), lower.values(block, 0, word),
+                               upper.values(block, 1, word), lower.values(block, 1, word)};
+#pragma unroll
+        for (int part = 0; part < scale_groups; ++part) {
+          const int index = block * scale_groups + part;
+          const float steps[2] = {upper.step(index) * Layout::unit,
+                                  lower.step(index) * Layout::unit};
+#pragma unroll
+          for (int group = 0; group < Groups; ++group) {
+            const uint32_t first = word_of(inputs[group], block % 2 * 2);
+            const uint32_t second = word_of(inputs[group], block % 2 * 2 + 1);
+            const int origin = __float_as_int(sum_origin);
+            int dots[4] = {origin, origin, origin, origin};
+            if constexpr (scale_groups == 1) {
+              multiply_bytes<Layout::is_signed>(dots, weights, first, second);
+            } else {
+              multiply_bytes<Layout::is_signed>(dots, word_of(weights, 2 * part),
+                                                word_of(weights, 2 * part + 1),
+                                                part == 0 ? first : second);
+            }
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+              const float step = steps[i / 2];
+              const float dot = fmaf(__int_as_float(dots[i]), step, -sum_origin * step);
+              float& sum = sums[fragment][group][i];
+              sum += dot * (i % 2 == 0 ? scales[group].x : scales[group].y);
+              if constexpr (Block::has_offset) {
+                sum += rows[fragment][i / 2].offset(index) *
+                       (i % 2 == 0 ? scales[group].z : scales[group].w);
+              }
+            }
+          }
+        }
+      }
+    }
+  }
+}
+
+/// A warp's place in its block.
+template <typename Shape>
+struct WarpRole {
+  int first_fragment = warp_index() % Shape::row_warps * Shape::fragments;
+  int first_group = warp_index() / Shape::row_warps % Shape::token_warps * Shape::groups;
+  int column_rank = warp_index() / (Shape::row_warps * Shape::token_warps);
+};
+
+template <typename Shape, typename Block>
+__device__ void accumulate(float (&sums)[Shape::fragments][Shape::groups][4],
+                           const Arguments& arguments, const Band<Shape::band_tiles>& band,
+                           int first_group, std::byte* ring) {
+  constexpr int tile_bytes = Tile<Block>::bytes;
+  constexpr int stage_tiles = Shape::stage_column_tiles;
+  constexpr int pitch = Shape::column_tile_bytes(tile_bytes);
+  const int column_tiles = arguments.product.parts[0].matrix.column_tiles();
+  const int stages = arguments.stages;
+  const WarpRole<Shape> role;
+
+  // A stage's tiles are shared out among the warps.
+  constexpr int copy_threads = threads / (Shape::band_tiles * stage_tiles);
+  const int copy_slot = threadIdx.x / copy_threads % Shape::band_tiles;
+  const int copy_column = threadIdx.x / copy_threads / Shape::band_tiles;
+  const std::byte* source = band.source(copy_slot);
+  const auto request_weights = [&](int step, int stage) {
+    const int column_tile = step * stage_tiles + copy_column;
+    if (column_tile < column_tiles) {
+      std::byte* tiles = ring + (stage * stage_tiles + copy_column) * pitch + Shape::operand_bytes;
+      copy_together<tile_bytes, copy_threads>(tiles + copy_slot * tile_bytes,
+                                              source + column_tile * tile_bytes,
+                                              threadIdx.x % copy_threads);
+    }
+  };
+  const auto request_operand = [&](int step, int stage) {
+#pragma unroll
+    for (int column = 0; column < stage_tiles; ++column) {
+      const int column_tile = step * stage_tiles + column;
+      if (column_tile < column_tiles) {
+        copy_together<Shape::operand_bytes, threads>(
+            ring + (stage * stage_tiles + column) * pitch,
+            Int8Layout::group(arguments.operand, column_tile, first_group), threadIdx.x);
+      }
+    }
+    commit_copies();
+  };
+
+  for (int stage = 0; stage < stages; ++stage) {
+    request_weights(stage, stage);
+  }
+  await_inputs();
+  for (int stage = 0; stage < stages; ++stage) {
+    request_operand(stage, stage);
+  }
+
+  int stage = 0;
+  for (int step = 0; step * stage_tiles < column_tiles; ++step) {
+    await_copies(stages - 1);
+    __syncthreads();
+    const int quads = 2 * min(stage_tiles, column_tiles - step * stage_tiles);
+#pragma unroll 1
+    for (int quad = role.column_rank; quad < quads; quad += Shape::column_warps) {
+      const std::byte* groups = ring + (stage * stage_tiles + quad / 2) * pitch;
+      const auto row = [&](int index, int half) {
+        const int fragment = role.first_fragment + index;
+        return Quad<Block>(groups + Shape::operand_bytes + band.slot(fragment, half) * tile_bytes,
+                           band.row(fragment, half), quad % 2);
+      };
+      Quad<Block> rows[Shape::fragments][2];
+#pragma unroll
+      for (int i = 0; i < 2 * Shape::fragments; ++i) {
+        rows[i / 2][i % 2] = row(i / 2, i % 2);
+      }
+      multiply_quad(sums, rows, groups + role.first_group * Int8Layout::group_bytes, quad % 2);
+    }
+    __syncthreads();
+    request_weights(step + stages, stage);
+    request_operand(step + stages, stage);
+    stage = stage + 1 == stages ? 0 : stage + 1;
+  }
+}
+
+template <typename Shape>
+__global__ void __launch_bounds__(threads, 2)
+    multiply_int8_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(16) std::byte shared[];
+  start_next_kernel();
+  // Neighbouring blocks share their weights.
+  const int token_blocks = divide_up(arguments.operand.tokens, Shape::block_groups * 8);
+  const Band<Shape::band_tiles> band(arguments.product, blockIdx.x / token_blocks);
+  const int first_group = blockIdx.x % token_blocks * Shape::block_groups;
+  const WarpRole<Shape> role;
+
+  float sums[Shape::fragments][Shape::groups][4] = {};
+  with_format(quant::QuantizedFormats{}, band.format(), [&]<typename Block>(Block) {
+    accumulate<Shape, Block>(sums, arguments, band, first_group, shared);
+  });
+
+  if constexpr (Shape::column_warps > 1) {
+    static_assert(Shape::fragments == 1);
+    auto* exchange = reinterpret_cast<float4*>(shared) + threadIdx.x;
+#pragma unroll
+    for (int group = 0; group < Shape::groups; ++group) {
+      const float(&own)[4] = sums[0][group];
+      exchange[group * threads] = {own[0], own[1], own[2], own[3]};
+    }
+    __syncthreads();
+    if (role.column_rank != 0) {
+      return;
+    }
+#pragma unroll
+    for (int group = 0; group < Shape::groups; ++group) {
+#pragma unroll
+      for (int rank = 1; rank < Shape::column_warps; ++rank) {
+        const float4 other = exchange[group * threads + rank * (threads / Shape::column_warps)];
+        sums[0][group][0] += other.x;
+        sums[0][group][1] += other.y;
+        sums[0][group][2] += other.z;
+        sums[0][group][3] += other.w;
+      }
+    }
+  }
+#pragma unroll
+  for (int fragment = 0; fragment < Shape::fragments; ++fragment) {
+    band.store(role.first_fragment + fragment, sums[fragment], (first_group + role.first_group) * 8,
+               arguments.operand.tokens);
+  }
+}
+
+template <typename Function>
+void with_config(BlockShape shape, const Function& function) {
+  std::apply([&](auto... configs) { ((configs.shape == shape ? function(configs) : void()), ...); },
+             Configs{});
+}
+
+}  // namespace
+
+std::span<const BlockShape> int8_shapes() {
+  static const auto shapes =
+      std::apply([](auto... configs) { return std::array{configs.shape...}; }, Configs{});
+  return shapes;
+}
+
+int int8_stage_bytes(BlockShape shape, int tile_bytes) {
+  int bytes = 0;
+  with_config(shape, [&](auto config) { bytes = config.stage_bytes(tile_bytes); });
+  return bytes;
+}
+
+void multiply_int8(Stream& stream, const Hardware& hardware, BlockShape shape,
+                   const Operand& operand, const Product& product) {
+  const int blocks =
+      product.bands(shape.rows / tile_rows) * divide_up(operand.tokens, shape.tokens);
+  const int stage_bytes = int8_stage_bytes(shape, product.largest_tile_bytes());
+  // Two resident blocks hide each other's barriers, which is worth more than a deeper ring.
+  const int stages = std::clamp(hardware.half_shared_bytes() / stage_bytes, 1, max_copy_stages);
+  with_config(shape, [&]<typename Shape>(Shape) {
+    stream.launch(multiply_int8_kernel<Shape>, {dim3(blocks), threads, stages * stage_bytes},
+                  {operand, product, stages});
+  });
+}
+
+}  // namespace kamerton::cuda

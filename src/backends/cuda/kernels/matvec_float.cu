@@ -1,0 +1,105 @@
+// Float matrices times one token, in float arithmetic.
+//
+// A warp streams two rows with 16-byte loads, so each piece of the input, which comes from L1, is
+// used twice. The two are neighbours, or in a gate the same row of each matrix. Blocks that follow
+// each other take the same rows for successive tokens, so a small batch finds its weights in L2.
+
+#include "backends/cuda/kernels/epilogue.cuh"
+#include "backends/cuda/kernels/operand.cuh"
+#include "backends/cuda/kernels/tile.cuh"
+
+namespace kamerton::cuda {
+namespace {
+
+constexpr int warps = 4;
+
+struct Arguments {
+  Input input;
+  Product product;
+  int tokens;
+};
+
+constexpr int row_pairs(const Product& product, int part) {
+  const int rows = product.parts[part].matrix.rows;
+  return !product.gated() ? divide_up(rows, 2) : part == 0 ? rows : 0;
+}
+
+template <typename Block>
+__global__ void __launch_bounds__(warps* warp_size)
+    multiply_floats_kernel(const __grid_constant__ Arguments arguments) {
+  const Input& input = arguments.input;
+  const Product& product = arguments.product;
+  const std::size_t token = blockIdx.x % arguments.tokens;
+  start_next_kernel();
+
+  int pair = blockIdx.x / arguments.tokens * warps + warp_index();
+  int part_index = 0;
+  while (pair >= row_pairs(product, part_index)) {
+    pair -= row_pairs(product, part_index);
+    if (++part_index == product.part_count) {
+      return;
+    }
+  }
+  const Part* parts[2] = {&product.parts[part_index],
+                          &product.parts[product.gated() ? 1 : part_index]};
+  const int first_row = product.gated() ? pair : 2 * pair;
+  const int rows[2] = {first_row,
+                       product.gated() ? pair : min(first_row + 1, parts[0]->matrix.rows - 1)};
+  const int width = padded_width(input.width);
+  const Block* weights[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    weights[i] = reinterpret_cast<const Block*>(parts[i]->matrix.data) +
+                 static_cast<std::size_t>(rows[i]) * width;
+    prefetch_to_l2(reinterpret_cast<const std::byte*>(weights[i]),
+                   min(width * static_cast<int>(sizeof(Block)), 4096));
+  }
+
+  await_inputs();
+  float sums[2] = {};
+  float squares = 0;
+#pragma unroll 4
+  for (int column = lane_index() * 8; column < width; column += warp_size * 8) {
+    float values[2][8];
+    load_floats(weights[0] + column, values[0]);
+    load_floats(weights[1] + column, values[1]);
+    Piece piece = Piece::load(input.rows + token * input.width, column, input.width);
+    if (input.norm_weight != nullptr) {
+      squares += piece.sum_of_squares();
+      piece.multiply(Piece::load(input.norm_weight, column, input.width));
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      sums[0] += values[0][i] * piece.values[i];
+      sums[1] += values[1][i] * piece.values[i];
+    }
+  }
+
+  const float factor = rms_factor(input, lanes_sum(squares));
+  const float first = lanes_sum(sums[0]) * factor + bias_of(*parts[0], rows[0]);
+  const float second = lanes_sum(sums[1]) * factor + bias_of(*parts[1], rows[1]);
+  if (lane_index() <= rows[1] - rows[0]) {
+    float& output = product.output[token * product.output_width + parts[0]->first_output +
+                                   first_row + lane_index()];
+    const float value = product.gated()     ? apply(product.nonlinearity, first) * second
+                        : lane_index() == 0 ? first
+                                            : second;
+    output = product.epilogue == Epilogue::add ? output + value : value;
+  }
+}
+
+}  // namespace
+
+void multiply_floats(Stream& stream, const Input& input, int tokens, const Product& product) {
+  int pairs = 0;
+  for (int part = 0; part < product.part_count; ++part) {
+    pairs += row_pairs(product, part);
+  }
+  const LaunchShape shape{dim3(divide_up(pairs, warps) * tokens), warps * warp_size};
+  quant::FloatFormats::visit(
+      product.parts[0].matrix.format, [&]<typename Block>(std::type_identity<Block>) {
+        stream.launch(multiply_floats_kernel<Block>, shape, {input, product, tokens});
+      });
+}
+
+}  // namespace kamerton::cuda

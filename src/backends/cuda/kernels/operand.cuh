@@ -1,0 +1,72 @@
+#pragma once
+
+#include "backends/cuda/kernels/piece.cuh"
+#include "backends/cuda/kernels/product.h"
+
+/// How activations are laid out for the matrix kernels. Both layouts are what a block wants in
+/// shared memory, so a run of tokens gets there by one straight copy.
+namespace kamerton::cuda {
+
+/// [column tile][group of 8 tokens]. A group is 256 bytes for each token, whose 16-byte chunks are
+/// permuted by XOR with the token, and then for each block and pair of tokens two scales and two
+/// sums of the quantised values.
+struct Int8Layout {
+  static constexpr int scales = 8 * tile_columns;
+  static constexpr int group_bytes = scales + 8 * 8 * 2 * sizeof(float);
+
+  __device__ static std::byte* group(const Operand& operand, int column_tile, int index) {
+    const std::size_t groups = divide_up(operand.tokens, 8);
+    return operand.data + (column_tile * groups + index) * group_bytes;
+  }
+  __device__ static int chunk_offset(int token, int chunk) {
+    return token * tile_columns + (chunk ^ token) * 16;
+  }
+  __device__ static int scale_offset(int block, int token_pair) {
+    return scales + (block * 4 + token_pair) * 16;
+  }
+};
+
+/// [slice of 64 columns][token][128 bytes], in wgmma's 128-byte swizzle. Within 16 columns, the
+/// order is the one in which tiles hold their weights: 0 1 4 5 8 9 12 13, then 2 3 6 7 10 11 14 15.
+struct SwizzledLayout {
+  static constexpr int slice_columns = 64;
+  static constexpr int token_bytes = slice_columns * 2;
+
+  __device__ static std::byte* token(const Operand& operand, int slice, int index) {
+    const std::size_t tokens = round_up(operand.tokens, 8);
+    return operand.data + (slice * tokens + index) * token_bytes;
+  }
+};
+
+struct QuantizedPiece {
+  uint2 bytes;
+  float scale;  ///< Of the whole block.
+  float sum;    ///< Of the block's values as quantised, which is what weight offsets multiply.
+};
+
+/// Four neighbouring lanes quantise a block of 32. The whole warp must call it.
+__device__ inline QuantizedPiece quantize(const Piece& piece) {
+  const float largest = lanes_max<4>(piece.largest_magnitude());
+  const float factor = largest > 1e-30F ? __fdividef(127, largest) : 0;
+  int rounded[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    // Adding 1.5 * 2^23 leaves the nearest integer in the low bits, without a slow conversion.
+    rounded[i] = __float_as_int(fmaf(piece.values[i], factor, 0x1.8p23F));
+  }
+  const uint2 bytes = {pack_bytes(rounded[0], rounded[1], rounded[2], rounded[3]),
+                       pack_bytes(rounded[4], rounded[5], rounded[6], rounded[7])};
+  constexpr uint32_t ones = 0x01010101U;
+  const int sum = lanes_sum<4>(dot_bytes<true>(ones, bytes.x, dot_bytes<true>(ones, bytes.y, 0)));
+  const float scale = largest * (1.0F / 127);
+  return {bytes, scale, scale * static_cast<float>(sum)};
+}
+
+__device__ inline float rms_factor(const Input& input, float sum_of_squares) {
+  if (input.norm_weight == nullptr) {
+    return 1;
+  }
+  return rsqrtf(__fdividef(sum_of_squares, static_cast<float>(input.width)) + input.epsilon);
+}
+
+}  // namespace kamerton::cuda

@@ -1,0 +1,273 @@
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/arithmetic.h"
+
+/// The PTX instructions that the kernels use, each with its stand-in for older cards, so that a
+/// kernel is written once.
+namespace kamerton::cuda {
+
+using std::uint32_t;
+
+inline constexpr int warp_size = 32;
+inline constexpr uint32_t all_lanes = 0xFFFFFFFFU;
+
+__device__ inline int lane_index() {
+  return static_cast<int>(threadIdx.x % warp_size);
+}
+
+__device__ inline int warp_index() {
+  return static_cast<int>(threadIdx.x / warp_size);
+}
+
+template <typename Value>
+__device__ inline const Value& at(const std::byte* bytes, int offset) {
+  return *reinterpret_cast<const Value*>(bytes + offset);
+}
+
+template <typename Value>
+__device__ inline Value& at(std::byte* bytes, int offset) {
+  return *reinterpret_cast<Value*>(bytes + offset);
+}
+
+/// Word `index` of a vector; the index must be known at compile time.
+__device__ inline uint32_t word_of(const uint4& vector, int index) {
+  return index == 0 ? vector.x : index == 1 ? vector.y : index == 2 ? vector.z : vector.w;
+}
+
+__device__ inline __half2 as_halves(uint32_t word) {
+  return reinterpret_cast<const __half2&>(word);
+}
+
+__device__ inline uint32_t as_word(__half2 halves) {
+  return reinterpret_cast<const uint32_t&>(halves);
+}
+
+__device__ inline uint32_t pack_halves(float low, float high) {
+  return as_word(__floats2half2_rn(low, high));
+}
+
+__device__ inline uint32_t pack_bytes(int first, int second, int third, int fourth) {
+  return __byte_perm(__byte_perm(first, second, 0x40), __byte_perm(third, fourth, 0x40), 0x5410);
+}
+
+__device__ inline float fast_exp2(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
+// Reductions over aligned runs of `Lanes` lanes. Every lane gets the result.
+
+template <int Lanes = warp_size, typename Value>
+__device__ inline Value lanes_sum(Value value) {
+#pragma unroll
+  for (int distance = Lanes / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(all_lanes, value, distance);
+  }
+  return value;
+}
+
+template <int Lanes = warp_size, typename Value>
+__device__ inline Value lanes_max(Value value) {
+#pragma unroll
+  for (int distance = Lanes / 2; distance > 0; distance /= 2) {
+    value = max(value, __shfl_xor_sync(all_lanes, value, distance));
+  }
+  return value;
+}
+
+// Dependent launch: see Stream.
+
+/// Lets the next kernel start, once every block of this one has called it.
+__device__ inline void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Waits until the previous kernel has finished and its writes are visible.
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Asynchronous copies from global to shared memory. Before sm_80 they are ordinary copies.
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ inline void copy_16_bytes(std::byte* shared, const std::byte* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+#else
+  at<uint4>(shared, 0) = __ldcg(reinterpret_cast<const uint4*>(global));
+#endif
+}
+
+/// `Threads` threads, of which this is number `thread`, copy `Bytes` bytes between them.
+template <int Bytes, int Threads>
+__device__ inline void copy_together(std::byte* shared, const std::byte* global, int thread) {
+#pragma unroll
+  for (int offset = 0; offset < Bytes; offset += Threads * 16) {
+    if (offset + Threads * 16 <= Bytes || offset + thread * 16 < Bytes) {
+      copy_16_bytes(shared + offset + thread * 16, global + offset + thread * 16);
+    }
+  }
+}
+
+/// Closes this thread's current group of copies.
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+inline constexpr int max_copy_stages = 6;
+
+/// Waits until at most `pending` of this thread's groups are in flight.
+template <int Most = max_copy_stages - 1>
+__device__ inline void await_copies(int pending = 0) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (Most > 0) {
+    if (pending < Most) {
+      await_copies<Most - 1>(pending);
+      return;
+    }
+  }
+  asm volatile("cp.async.wait_group %0;" ::"n"(Most) : "memory");
+#endif
+}
+
+/// A warp asks for a run of bytes, a multiple of 16, to be brought into L2.
+__device__ inline void prefetch_to_l2(const std::byte* global, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (lane_index() == 0 && bytes > 0) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+  }
+#else
+  for (int offset = lane_index() * 128; offset < bytes; offset += warp_size * 128) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(global + offset));
+  }
+#endif
+}
+
+// Tensor cores. Lane 4g + t holds parts of rows g and g + 8 of A and of the sums, and of column g
+// of B. Its sums are columns 2t and 2t + 1 of row g, then of row g + 8.
+
+/// Loads four 8 x 16-byte matrices; lane 8m + r names row r of matrix m.
+__device__ inline uint4 load_matrices(const std::byte* row) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return words;
+}
+
+__device__ inline uint4 load_matrices_transposed(const std::byte* row) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return words;
+}
+
+/// sums (16 x 8) += a (16 x 16 halves) * b (16 x 8 halves).
+__device__ inline void multiply_halves(float (&sums)[4], const uint4& a, uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#else
+  const auto multiply = [&](uint32_t upper, uint32_t lower, uint32_t b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(upper), "r"(lower), "r"(b));
+  };
+  multiply(a.x, a.y, b0);
+  multiply(a.z, a.w, b1);
+#endif
+}
+
+#define KAMERTON_MMA_8X8X16(a_type, first, second, a) \
+  asm("mma.sync.aligned.m8n8k16.row.col.s32." a_type  \
+      ".s8.s32 {%0, %1}, {%2}, {%3}, "                \
+      "{%0, %1};"                                     \
+      : "+r"(first), "+r"(second)                     \
+      : "r"(a), "r"(b))
+#define KAMERTON_MMA_16X8X16(a_type)                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.s32." a_type              \
+      ".s8.s32 {%0, %1, %2, %3}, {%4, %5}, "                       \
+      "{%6}, {%0, %1, %2, %3};"                                    \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3]) \
+      : "r"(upper), "r"(lower), "r"(b))
+#define KAMERTON_MMA_16X8X32(a_type)                               \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." a_type              \
+      ".s8.s32 {%0, %1, %2, %3}, "                                 \
+      "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3]) \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+
+/// sums (16 x 8) += a (16 x 16 bytes, signed or not) * b (16 x 8 signed bytes).
+template <bool Signed>
+__device__ inline void multiply_bytes(int (&sums)[4], uint32_t upper, uint32_t lower, uint32_t b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (Signed) {
+    KAMERTON_MMA_16X8X16("s8");
+  } else {
+    KAMERTON_MMA_16X8X16("u8");
+  }
+#else
+  if constexpr (Signed) {
+    KAMERTON_MMA_8X8X16("s8", sums[0], sums[1], upper);
+    KAMERTON_MMA_8X8X16("s8", sums[2], sums[3], lower);
+  } else {
+    KAMERTON_MMA_8X8X16("u8", sums[0], sums[1], upper);
+    KAMERTON_MMA_8X8X16("u8", sums[2], sums[3], lower);
+  }
+#endif
+}
+
+/// The same over 32 columns of a.
+template <bool Signed>
+__device__ inline void multiply_bytes(int (&sums)[4], const uint4& a, uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (Signed) {
+    KAMERTON_MMA_16X8X32("s8");
+  } else {
+    KAMERTON_MMA_16X8X32("u8");
+  }
+#else
+  multiply_bytes<Signed>(sums, a.x, a.y, b0);
+  multiply_bytes<Signed>(sums, a.z, a.w, b1);
+#endif
+}
+
+#undef KAMERTON_MMA_8X8X16
+#undef KAMERTON_MMA_16X8X16
+#undef KAMERTON_MMA_16X8X32
+
+/// sum + the dot product of four bytes of a, signed or not, and four signed bytes of b.
+template <bool Signed>
+__device__ inline int dot_bytes(uint32_t a, uint32_t b, int sum) {
+  if constexpr (Signed) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  } else {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  }
+  return sum;
+}
+
+}  // namespace kamerton::cuda

@@ -1,0 +1,137 @@
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "backends/cuda/kernels/matrix.h"
+#include "program/ops.h"
+
+/// The kernels behind Linear.
+namespace kamerton::cuda {
+
+/// Rows of floats, with the norm to apply to them.
+struct Input {
+  const float* rows = nullptr;
+  int width = 0;
+  const float* norm_weight = nullptr;  ///< Null for no norm.
+  float epsilon = 0;
+};
+
+struct Part {
+  Matrix matrix;
+  const float* bias = nullptr;
+  int first_output = 0;  ///< The output column of the matrix's first row.
+};
+
+/// Matrices that one launch applies to one input. They are all quantised, or all of one float
+/// format; the two parts of a gate share their format.
+struct Product {
+  std::array<Part, LinearOp::max_projections> parts;
+  int part_count = 0;
+  Epilogue epilogue = Epilogue::store;
+  Nonlinearity nonlinearity = Nonlinearity::silu;
+  float* output = nullptr;
+  int output_width = 0;
+
+  [[nodiscard]] constexpr bool gated() const { return epilogue == Epilogue::gate; }
+
+  [[nodiscard]] constexpr int rows() const {
+    int count = 0;
+    for (int part = 0; part < part_count; ++part) {
+      count += parts[part].matrix.rows;
+    }
+    return count;
+  }
+
+  [[nodiscard]] constexpr int largest_tile_bytes() const {
+    int bytes = 0;
+    for (int part = 0; part < part_count; ++part) {
+      bytes = parts[part].matrix.tile_bytes > bytes ? parts[part].matrix.tile_bytes : bytes;
+    }
+    return bytes;
+  }
+
+  /// How many bands of `tiles` row tiles cover the matrices. A gate's band is half from each.
+  [[nodiscard]] constexpr int bands(int tiles) const {
+    if (gated()) {
+      return divide_up(parts[0].matrix.row_tiles(), tiles / 2);
+    }
+    int count = 0;
+    for (int part = 0; part < part_count; ++part) {
+      count += divide_up(parts[part].matrix.row_tiles(), tiles);
+    }
+    return count;
+  }
+};
+
+// One token.
+
+struct MatvecTuning {
+  int warps = 0;
+  /// Stream the weights through shared memory, rather than load them where they are used.
+  bool staged = false;
+  /// Bytes per block to request into L2, beyond the staged ones, before the input is ready.
+  int prefetch_bytes = 0;
+  /// Leave room for the next kernel to start beside this one.
+  bool share_multiprocessor = false;
+};
+
+void multiply_vector(Stream& stream, const Hardware& hardware, const MatvecTuning& tuning,
+                     const Input& input, const Product& product);
+
+/// Float matrices, one token at a time: for a few tokens, or for any number without cuBLAS.
+void multiply_floats(Stream& stream, const Input& input, int tokens, const Product& product);
+
+// Several tokens: the input is first normalised and converted into an operand, once.
+
+enum class OperandLayout {
+  int8,      ///< Bytes with a scale per 32, for `multiply_int8`.
+  swizzled,  ///< Scaled halves, for `multiply_wgmma`.
+  plain,     ///< Scaled halves in rows of `padded_width`, for cuBLAS.
+};
+
+struct Operand {
+  std::byte* data = nullptr;
+  float* token_scales = nullptr;  ///< What each token's products must be multiplied by (halves).
+  int tokens = 0;
+
+  /// Room for any layout, and for a last tile that overhangs the tokens.
+  static constexpr std::size_t bytes(int tokens, int width) {
+    const auto row_bytes = static_cast<std::size_t>(round_up(width, tile_columns)) * 2;
+    return round_up(tokens, 8) * row_bytes + (std::size_t{64} << 10);
+  }
+};
+
+void prepare_operand(Stream& stream, const Input& input, OperandLayout layout,
+                     const Operand& operand);
+
+/// The outputs that one block computes.
+struct BlockShape {
+  int rows = 0;
+  int tokens = 0;
+
+  bool operator==(const BlockShape&) const = default;
+};
+
+std::span<const BlockShape> int8_shapes();
+/// The shared memory that a shape cannot run without.
+int int8_stage_bytes(BlockShape shape, int tile_bytes);
+void multiply_int8(Stream& stream, const Hardware& hardware, BlockShape shape,
+                   const Operand& operand, const Product& product);
+
+/// Empty unless the module holds code for sm_90a.
+std::span<const BlockShape> wgmma_shapes();
+void multiply_wgmma(Stream& stream, const Hardware& hardware, BlockShape shape,
+                    const Operand& operand, const Product& product);
+
+/// For each token, the parts' rows side by side.
+struct RawProducts {
+  float* values = nullptr;
+  int stride = 0;
+};
+
+/// Applies the token scales (unless null), the biases and the epilogue.
+void finish_products(Stream& stream, RawProducts raw, const float* token_scales, int tokens,
+                     const Product& product);
+
+}  // namespace kamerton::cuda

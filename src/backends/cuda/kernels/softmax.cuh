@@ -1,0 +1,140 @@
+#pragma once
+
+#include <cfloat>
+
+#include "backends/cuda/kernels/cache.cuh"
+#include "backends/cuda/kernels/head.cuh"
+
+/// What the kernels that attend over prompts share.
+namespace kamerton::cuda {
+
+struct PromptArguments {
+  AttentionLayer layer;
+  Step step;
+  const std::byte* queries;
+};
+
+/// A block's query rows: consecutive (token, head of the group) pairs of one KV head of one prompt.
+/// The last rows have the most keys, so their blocks go first.
+template <int Width, int Rows>
+struct QueryTile {
+  static dim3 grid(const AttentionLayer& layer, const Step& step) {
+    return dim3(layer.kv_heads, divide_up(step.prompts.most_rows * layer.group(), Rows),
+                step.prompts.count);
+  }
+
+  __device__ explicit QueryTile(const PromptArguments& arguments)
+      : layer(arguments.layer),
+        sequence(arguments.step.prompts.sequences[blockIdx.z]),
+        pages(arguments.step.words + sequence.pages_offset),
+        first((gridDim.y - 1 - blockIdx.y) * Rows),
+        rows(min(Rows, sequence.rows * layer.group() - first)),
+        queries(arguments.queries + first * (Width * 2) +
+                query_offset<Width>(layer, arguments.step, kv_head(), sequence.first_row)) {}
+
+  __device__ static int kv_head() { return blockIdx.x; }
+  __device__ int token(int row) const { return (first + min(row, rows - 1)) / layer.group(); }
+  __device__ int position(int row) const { return sequence.position + token(row); }
+
+  /// Rows past the end repeat the last.
+  __device__ const std::byte* query(int row) const {
+    return queries + min(row, rows - 1) * (Width * 2);
+  }
+
+  const AttentionLayer& layer;
+  Sequence sequence;
+  const PageId* pages;
+  int first;
+  int rows;  ///< Not positive if the prompt is too short to need this block.
+  const std::byte* queries;
+};
+
+/// The running softmax of a 16-row fragment, of which a lane holds parts of two rows.
+class RunningSoftmax {
+ public:
+  template <typename Tile>
+  __device__ RunningSoftmax(const Tile& tile, int first_row)
+      : row_(first_row + lane_index() / 4),
+        positions_{tile.position(row_), tile.position(row_ + 8)} {}
+
+  /// Hides the keys that come after each row's token.
+  template <int Groups>
+  __device__ void mask(float (&scores)[Groups][4], int first_key) const {
+#pragma unroll
+    for (int i = 0; i < Groups * 4; ++i) {
+      if (i / 4 * 8 + i % 2 > positions_[i / 2 % 2] - first_key - lane_index() % 4 * 2) {
+        scores[i / 4][i % 4] = -INFINITY;
+      }
+    }
+  }
+
+  /// Turns scores into weights. The sums so far must then be rescaled.
+  template <int Groups>
+  __device__ void weigh(float (&scores)[Groups][4]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = tops_[half];
+#pragma unroll
+      for (const auto& group : scores) {
+        top = fmaxf(top, fmaxf(group[2 * half], group[2 * half + 1]));
+      }
+      top = lanes_max<4>(top);
+      decays_[half] = fast_exp2(tops_[half] - top);
+      tops_[half] = top;
+      weights_[half] *= decays_[half];
+#pragma unroll
+      for (int i = 0; i < 2 * Groups; ++i) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        score = fast_exp2(score - top);
+        weights_[half] += score;
+      }
+    }
+  }
+
+  template <int Groups>
+  __device__ void rescale(float (&sums)[Groups][4]) const {
+#pragma unroll
+    for (int i = 0; i < Groups * 4; ++i) {
+      sums[i / 4][i % 4] *= decays_[i / 2 % 2];
+    }
+  }
+
+  /// The weights of keys 16 * index onward, as a first operand.
+  template <int Groups>
+  __device__ static uint4 fragment(const float (&weights)[Groups][4], int index) {
+    const float(&early)[4] = weights[2 * index];
+    const float(&late)[4] = weights[2 * index + 1];
+    return {pack_halves(early[0], early[1]), pack_halves(early[2], early[3]),
+            pack_halves(late[0], late[1]), pack_halves(late[2], late[3])};
+  }
+
+  template <typename Tile, int Groups>
+  __device__ void store(const Tile& tile, const float (&sums)[Groups][4]) const {
+    const AttentionLayer& layer = tile.layer;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = row_ + 8 * half;
+      const float factor = __fdividef(1, lanes_sum<4>(weights_[half]));
+      const int head = tile.kv_head() * layer.group() + (tile.first + row) % layer.group();
+      const std::size_t batch_row = tile.sequence.first_row + tile.token(row);
+      float* output = layer.output + (batch_row * layer.heads + head) * layer.head_width;
+#pragma unroll
+      for (int group = 0; group < Groups; ++group) {
+        const int column = group * 8 + lane_index() % 4 * 2;
+        if (row < tile.rows && column < layer.head_width) {
+          *reinterpret_cast<float2*>(output + column) = {sums[group][2 * half] * factor,
+                                                         sums[group][2 * half + 1] * factor};
+        }
+      }
+    }
+  }
+
+ private:
+  int row_;
+  int positions_[2];
+  float tops_[2] = {-FLT_MAX, -FLT_MAX};
+  float weights_[2] = {};
+  float decays_[2];
+};
+
+}  // namespace kamerton::cuda

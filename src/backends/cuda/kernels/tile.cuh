@@ -1,0 +1,287 @@
+#pragma once
+
+#include "backends/cuda/kernels/matrix.h"
+#include "backends/cuda/kernels/primitives.cuh"
+#include "formats/quant/all.h"
+
+/// A tile holds 16 rows by 256 columns of a quantised matrix, in exactly as many bytes as the file.
+///
+/// It is a run of 256-byte planes, each with 16 bytes for every row. So a lane that owns a row (the
+/// dp4a kernel) and a lane that owns a word of two rows (the tensor-core kernels) both read without
+/// bank conflicts. A row's columns form two quads of four 32-column blocks.
+///
+///   values  One plane per block. Byte i holds the top four bits of value i in its low nibble and
+///           of value i + 16 in its high one. Eight-bit formats have two planes of whole values.
+///   extra   The one or two remaining low bits, a plane per quad or per pair of blocks.
+///   scales  See the Scales types.
+///
+/// Values widen into the top of a byte, which takes only masks and keeps the sign of a centred
+/// format; the factor of 2^(8 - bits) comes out with the scale.
+namespace kamerton::cuda {
+
+inline constexpr int plane_bytes = 16 * tile_rows;
+inline constexpr int tile_blocks = tile_columns / 32;
+inline constexpr int quad_blocks = 4;
+
+/// Formats of 32-weight blocks: a plane of eight half scales, then one of offsets if it has them.
+template <typename Block>
+class HalfScales {
+ public:
+  HalfScales() = default;
+  __device__ HalfScales(const std::byte* planes, int row, int quad)
+      : steps_(at<uint2>(planes, row * 16 + quad * 8)) {
+    if constexpr (Block::has_offset) {
+      offsets_ = at<uint2>(planes, plane_bytes + row * 16 + quad * 8);
+    }
+  }
+
+  __device__ float step(int group) const { return pick(steps_, group); }
+  __device__ float offset(int group) const { return pick(offsets_, group); }
+
+  __device__ static void store(std::byte* planes, int row, int index,
+                               const typename Block::Unpacked& block) {
+    at<Half>(planes, row * 16 + index * 2) = block.scale;
+    if constexpr (Block::has_offset) {
+      at<Half>(planes, plane_bytes + row * 16 + index * 2) = block.offset_scale;
+    }
+  }
+
+ private:
+  __device__ static float pick(uint2 words, int index) {
+    const __half2 pair = as_halves(index < 2 ? words.x : words.y);
+    return index % 2 == 0 ? __low2float(pair) : __high2float(pair);
+  }
+
+  uint2 steps_;
+  uint2 offsets_{};
+};
+
+/// Eight 6-bit scales and minima in one plane. Word 0 is the two halves. Word 1 + q has a byte per
+/// group of quad q: its scale, under the top two bits of its minimum. Word 3 has the minima's low
+/// nibbles, quad 0 below quad 1.
+template <typename Block>
+class SixBitScales {
+ public:
+  SixBitScales() = default;
+  __device__ SixBitScales(const std::byte* planes, int row, int quad) {
+    const uint4 words = at<uint4>(planes, row * 16);
+    const uint32_t own = quad == 0 ? words.y : words.z;
+    factors_ = __half22float2(as_halves(words.x));
+    scales_ = own & 0x3F3F3F3FU;
+    minima_ = ((words.w >> (4 * quad)) & 0x0F0F0F0FU) | ((own >> 2) & 0x30303030U);
+  }
+
+  __device__ float step(int group) const { return factors_.x * pick(scales_, group); }
+  __device__ float offset(int group) const { return -factors_.y * pick(minima_, group); }
+
+  __device__ static void store(std::byte* planes, int row, int /*index*/,
+                               const typename Block::Unpacked& block) {
+    uint32_t words[4] = {block.scale.bits | uint32_t{block.offset_scale.bits} << 16};
+#pragma unroll
+    for (int group = 0; group < 8; ++group) {
+      const uint32_t minimum = -block.group_offsets[group];
+      const int shift = group % 4 * 8;
+      words[1 + group / 4] |= (block.group_scales[group] | minimum >> 4 << 6) << shift;
+      words[3] |= (minimum & 15) << (shift + group / 4 * 4);
+    }
+    at<uint4>(planes, row * 16) = {words[0], words[1], words[2], words[3]};
+  }
+
+ private:
+  __device__ static float pick(uint32_t bytes, int index) {
+    return static_cast<float>(static_cast<std::uint8_t>(bytes >> (8 * index)));
+  }
+
+  float2 factors_;
+  uint32_t scales_;
+  uint32_t minima_;
+};
+
+/// A plane of sixteen signed-byte scales, then one half per row.
+template <typename Block>
+class ByteScales {
+ public:
+  ByteScales() = default;
+  __device__ ByteScales(const std::byte* planes, int row, int quad)
+      : scales_(at<uint2>(planes, row * 16 + quad * 8)),
+        factor_(__half2float(at<__half>(planes, plane_bytes + row * 2))) {}
+
+  __device__ float step(int group) const {
+    const uint32_t bytes = group < 4 ? scales_.x : scales_.y;
+    return factor_ * static_cast<float>(static_cast<std::int8_t>(bytes >> (group % 4 * 8)));
+  }
+  __device__ float offset(int /*group*/) const { return 0; }
+
+  __device__ static void store(std::byte* planes, int row, int /*index*/,
+                               const typename Block::Unpacked& block) {
+#pragma unroll
+    for (int group = 0; group < 16; ++group) {
+      at<std::int8_t>(planes, row * 16 + group) = block.group_scales[group];
+    }
+    at<Half>(planes, plane_bytes + row * 2) = block.scale;
+  }
+
+ private:
+  uint2 scales_;
+  float factor_;
+};
+
+template <typename Block>
+struct Tile {
+  using Scales = std::conditional_t<
+      Block::block_weights == 32, HalfScales<Block>,
+      std::conditional_t<Block::has_offset, SixBitScales<Block>, ByteScales<Block>>>;
+
+  static constexpr int bytes = tile_rows * tile_columns / Block::block_weights * sizeof(Block);
+  static constexpr bool whole_bytes = Block::bits == 8;
+  static constexpr int extra_bits = whole_bytes ? 0 : Block::bits - 4;
+  static constexpr int extra_planes = tile_blocks * plane_bytes;
+  static constexpr int scale_planes = tile_rows * tile_columns * Block::bits / 8;
+
+  static constexpr bool is_signed = !Block::has_offset;
+  /// What a widened byte is worth.
+  static constexpr float unit = 1.0F / (1 << (8 - Block::bits));
+  static constexpr int groups_per_block = 32 / Block::group_weights;
+};
+
+/// One row's 128 columns of a tile. Block and half indices must be known at compile time.
+template <typename Block>
+class Quad : public Tile<Block>::Scales {
+  using Layout = Tile<Block>;
+
+ public:
+  Quad() = default;
+  __device__ Quad(const std::byte* tile, int row, int quad)
+      : Layout::Scales(tile + Layout::scale_planes, row, quad),
+        values_(tile + quad * quad_blocks * block_stride + row * 16) {
+#pragma unroll
+    for (int plane = 0; plane < Layout::extra_bits; ++plane) {
+      const int index = quad * Layout::extra_bits + plane;
+      extra_[plane] = at<uint4>(tile, Layout::extra_planes + index * plane_bytes + row * 16);
+    }
+  }
+
+  /// The 16 values of half a block, as widened bytes.
+  __device__ uint4 values(int block, int half) const {
+    const uint4 stored = at<uint4>(values_, offset_of(block, half));
+    return {widen(stored.x, block, half, 0), widen(stored.y, block, half, 1),
+            widen(stored.z, block, half, 2), widen(stored.w, block, half, 3)};
+  }
+
+  /// Four of them.
+  __device__ uint32_t values(int block, int half, int word) const {
+    return widen(at<uint32_t>(values_, offset_of(block, half) + word * 4), block, half, word);
+  }
+
+  /// The same four as weights, in two pairs of halves.
+  __device__ uint2 weights(int block, int half, int word) const {
+    // Under this exponent byte, a widened byte is the mantissa of `base + value + zero`.
+    constexpr uint32_t exponents = 0x01010101U * (0x64 - 4 * (8 - Block::bits));
+    constexpr float base = 1024 * Layout::unit;
+    const uint32_t bytes = values(block, half, word) ^ (Layout::is_signed ? 0x80808080U : 0);
+    const int group = group_of(block, half);
+    const __half2 scales = __floats2half2_rn(this->step(group), this->offset(group));
+    const auto convert = [&](uint32_t selector) {
+      const __half2 value = __hsub2(as_halves(__byte_perm(bytes, exponents, selector)),
+                                    __float2half2_rn(base + Block::zero));
+      return as_word(Block::has_offset ? __hfma2(value, __low2half2(scales), __high2half2(scales))
+                                       : __hmul2(value, __low2half2(scales)));
+    };
+    return {convert(0x4140), convert(0x4342)};
+  }
+
+  __device__ static constexpr int group_of(int block, int half) {
+    return Layout::groups_per_block == 1 ? block : block * 2 + half;
+  }
+
+ private:
+  static constexpr int block_stride = Layout::whole_bytes ? 2 * plane_bytes : plane_bytes;
+
+  __device__ static constexpr int offset_of(int block, int half) {
+    return block * block_stride + (Layout::whole_bytes ? half * plane_bytes : 0);
+  }
+
+  __device__ uint32_t widen(uint32_t stored, int block, int half, int word) const {
+    if constexpr (Layout::whole_bytes) {
+      return stored;
+    }
+    const uint32_t top = (half == 0 ? stored << 4 : stored) & 0xF0F0F0F0U;
+    if constexpr (Layout::extra_bits == 1) {
+      const uint32_t bits = word_of(extra_[0], block);
+      return top | (__funnelshift_r(bits, bits, half * 4 + word - 3) & 0x08080808U);
+    } else if constexpr (Layout::extra_bits == 2) {
+      const uint32_t bits = word_of(extra_[block / 2], block % 2 * 2 + half);
+      return top | (__funnelshift_r(bits, bits, word * 2 - 2) & 0x0C0C0C0CU);
+    }
+    return top;
+  }
+
+  const std::byte* values_;
+  uint4 extra_[2];
+};
+
+/// Stores the 32 values of one row's block: the inverse of Quad::values.
+template <typename Block>
+__device__ void store_values(std::byte* tile, int row, int block, const std::int8_t* values) {
+  using Layout = Tile<Block>;
+  constexpr int extra_bits = Layout::extra_bits;
+  uint32_t words[2][4] = {};
+  uint32_t extra[2] = {};
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    const int half = i / 16;
+    const int word = i / 4 % 4;
+    const int shift = i % 4 * 8;
+    const uint32_t value = static_cast<std::uint8_t>(values[i]);
+    if constexpr (Layout::whole_bytes) {
+      words[half][word] |= value << shift;
+    } else {
+      words[0][word] |= ((value >> extra_bits) & 15) << (shift + half * 4);
+    }
+    if constexpr (extra_bits == 1) {
+      extra[0] |= (value & 1) << (shift + half * 4 + word);
+    } else if constexpr (extra_bits == 2) {
+      extra[half] |= (value & 3) << (shift + word * 2);
+    }
+  }
+  constexpr int planes = Layout::whole_bytes ? 2 : 1;
+#pragma unroll
+  for (int plane = 0; plane < planes; ++plane) {
+    at<uint4>(tile, (block * planes + plane) * plane_bytes + row * 16) = {
+        words[plane][0], words[plane][1], words[plane][2], words[plane][3]};
+  }
+#pragma unroll
+  for (int part = 0; part < extra_bits; ++part) {
+    const int index = block * extra_bits + part;
+    at<uint32_t>(tile, Layout::extra_planes + index / 4 * plane_bytes + row * 16 + index % 4 * 4) =
+        extra[part];
+  }
+}
+
+/// Calls `function(Block{})`, for its type alone, with the listed block that `format` names.
+template <typename... Blocks, typename Function>
+__device__ __forceinline__ void with_format(quant::FormatList<Blocks...> /*list*/,
+                                            WeightFormat format, const Function& function) {
+  (void)((format == Blocks::format && (function(Blocks{}), true)) || ...);
+}
+
+/// Eight consecutive weights of a float matrix.
+template <typename Block>
+__device__ inline void load_floats(const Block* weights, float (&values)[8]) {
+  const auto* vectors = reinterpret_cast<const uint4*>(weights);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if constexpr (Block::format == WeightFormat::f32) {
+      values[i] = __uint_as_float(word_of(__ldg(vectors + i / 4), i % 4));
+    } else {
+      const uint32_t pair = word_of(__ldg(vectors), i / 2);
+      if constexpr (Block::format == WeightFormat::f16) {
+        values[i] = i % 2 == 0 ? __low2float(as_halves(pair)) : __high2float(as_halves(pair));
+      } else {
+        values[i] = __uint_as_float(i % 2 == 0 ? pair << 16 : pair & 0xFFFF0000U);
+      }
+    }
+  }
+}
+
+}  // namespace kamerton::cuda

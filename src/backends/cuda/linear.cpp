@@ -1,0 +1,146 @@
+#include "backends/cuda/linear.h"
+
+#include <algorithm>
+
+#include "backends/cuda/tiling.h"
+
+namespace kamerton::cuda {
+namespace {
+
+/// Up to here, float weights are cheaper to read again from L2 than to hand to cuBLAS.
+constexpr int few_float_tokens = 4;
+constexpr std::size_t expanded_slab_bytes = std::size_t{64} << 20;
+
+std::span<const Part> parts_of(const Product& product) {
+  return std::span(product.parts).first(product.part_count);
+}
+
+/// Whether one launch can take all the parts: see Product.
+bool fusable(const Product& product) {
+  const Matrix& first = product.parts[0].matrix;
+  return std::ranges::all_of(parts_of(product), [&](const Part& part) {
+    return part.matrix.format == first.format ||
+           (!product.gated() && first.quantized() && part.matrix.quantized());
+  });
+}
+
+bool uses_blas(const Settings& settings, const Matrix& matrix, int tokens) {
+  return matrix.quantized()
+             ? settings.prefill == PrefillKernel::blas && tokens >= settings.prefill_from
+             : tokens > few_float_tokens && Blas::installed();
+}
+
+/// How many rows cuBLAS takes at once. Any format but f16 is expanded first, a slab at a time.
+int slab_rows(const Matrix& matrix) {
+  const auto rows = static_cast<int>(expanded_slab_bytes / 2 / padded_width(matrix.columns));
+  return matrix.format == WeightFormat::f16 ? matrix.rows
+                                            : std::min(matrix.rows, round_up(rows + 1, 256));
+}
+
+void multiply_with_blas(const Context& context, const Input& input, const Product& product,
+                        int tokens) {
+  const Workspace& workspace = context.workspace;
+  const Operand operand{workspace.operand, workspace.token_scales, tokens};
+  prepare_operand(context.stream, input, OperandLayout::plain, operand);
+
+  // Products that are only stored are finished in place.
+  const RawProducts raw =
+      product.epilogue == Epilogue::store
+          ? RawProducts{product.output + product.parts[0].first_output, product.output_width}
+          : RawProducts{workspace.raw, product.rows()};
+  const int width = padded_width(input.width);
+  float* output = raw.values;
+  for (const Part& part : parts_of(product)) {
+    const Matrix& matrix = part.matrix;
+    for (int first = 0; first < matrix.rows; first += slab_rows(matrix)) {
+      Blas::Halves weights{matrix.data, std::min(slab_rows(matrix), matrix.rows - first), width};
+      if (matrix.format != WeightFormat::f16) {
+        expand_to_halves(context.stream, matrix, {first, weights.rows}, workspace.expanded);
+        weights.data = workspace.expanded;
+      }
+      context.blas->multiply(weights, {operand.data, tokens, width}, output, raw.stride);
+      output += weights.rows;
+    }
+  }
+  finish_products(context.stream, raw, operand.token_scales, tokens, product);
+}
+
+void multiply(const Context& context, const Input& input, const Product& product, int tokens) {
+  const Settings& settings = context.settings;
+  if (uses_blas(settings, product.parts[0].matrix, tokens)) {
+    multiply_with_blas(context, input, product, tokens);
+  } else if (!product.parts[0].matrix.quantized()) {
+    multiply_floats(context.stream, input, tokens, product);
+  } else if (tokens == 1) {
+    multiply_vector(context.stream, settings.hardware, settings.matvec, input, product);
+  } else {
+    const Operand operand{context.workspace.operand, context.workspace.token_scales, tokens};
+    const Tiling tiling = choose_tiling(settings, product, tokens);
+    prepare_operand(context.stream, input, tiling.layout, operand);
+    const auto kernel = tiling.layout == OperandLayout::int8 ? multiply_int8 : multiply_wgmma;
+    kernel(context.stream, settings.hardware, tiling.shape, operand, product);
+  }
+}
+
+}  // namespace
+
+Linear::Linear(const LinearOp& op, std::span<float* const> activations, Arena& arena) {
+  input_.rows = activations[op.input];
+  input_.width = static_cast<int>(op.projections.front().weights.columns());
+  if (op.norm) {
+    input_.norm_weight = arena.constant(op.norm->weight);
+    input_.epsilon = op.norm->epsilon;
+  }
+  product_.epilogue = op.epilogue;
+  product_.nonlinearity = op.nonlinearity;
+  product_.output = activations[op.output];
+  for (const Projection& projection : op.projections) {
+    const int first_output = product_.gated() ? 0 : product_.rows();
+    const Matrix matrix = arena.matrix(projection.weights);
+    product_.parts[product_.part_count++] = {matrix, arena.constant(projection.bias), first_output};
+    product_.output_width = first_output + matrix.rows;
+  }
+}
+
+void Linear::reserve(WorkspaceSize& size, const Settings& settings, int most_tokens) const {
+  size.operand_bytes = std::max(size.operand_bytes, Operand::bytes(most_tokens, input_.width));
+  bool needs_raw = product_.gated() && !fusable(product_);
+  for (const Part& part : parts_of(product_)) {
+    if (uses_blas(settings, part.matrix, most_tokens)) {
+      size.blas = true;
+      needs_raw |= product_.epilogue != Epilogue::store;
+      if (part.matrix.format != WeightFormat::f16) {
+        const std::size_t row_bytes = padded_width(input_.width) * std::size_t{2};
+        size.expanded_bytes = std::max(size.expanded_bytes, slab_rows(part.matrix) * row_bytes);
+      }
+    }
+  }
+  if (needs_raw) {
+    size.raw_floats =
+        std::max(size.raw_floats, static_cast<std::size_t>(most_tokens) * product_.rows());
+  }
+}
+
+void Linear::enqueue(const Context& context, int tokens) const {
+  if (fusable(product_)) {
+    multiply(context, input_, product_, tokens);
+    return;
+  }
+  // The parts go one by one, and those of a gate meet afterwards.
+  const RawProducts raw{context.workspace.raw, product_.rows()};
+  int first_raw = 0;
+  for (const Part& part : parts_of(product_)) {
+    Product single{{part}, 1, Epilogue::store, {}, product_.output, product_.output_width};
+    if (product_.gated()) {
+      single = {
+          {Part{part.matrix, nullptr, first_raw}}, 1, Epilogue::store, {}, raw.values, raw.stride};
+      first_raw += part.matrix.rows;
+    }
+    multiply(context, input_, single, tokens);
+  }
+  if (product_.gated()) {
+    finish_products(context.stream, raw, nullptr, tokens, product_);
+  }
+}
+
+}  // namespace kamerton::cuda

@@ -1,0 +1,126 @@
+#include "backends/cuda/plan.h"
+
+#include <set>
+
+#include "backends/cuda/step_buffer.h"
+#include "base/overloaded.h"
+
+namespace kamerton::cuda {
+namespace {
+
+std::set<ActivationId> activations_of(std::span<const Op> ops) {
+  std::set<ActivationId> used;
+  for (const Op& op : ops) {
+    std::visit(Overloaded{
+                   [&](const EmbedOp& embed) { used.insert(embed.output); },
+                   [&](const KeepOutputsOp& keep) {
+                     used.insert(keep.activations.begin(), keep.activations.end());
+                   },
+                   [&](const SelectOp& select) { used.insert(select.logits); },
+                   [&](const auto& other) {
+                     used.insert({other.input, other.output});
+                   },
+               },
+               op);
+  }
+  return used;
+}
+
+Workspace lay_out(const WorkspaceSize& size, const StageLimits& limits, const Settings& settings,
+                  Arena& arena) {
+  Workspace workspace{
+      .operand = arena.scratch(size.operand_bytes),
+      .token_scales = arena.scratch<float>(limits.rows),
+      .raw = arena.scratch<float>(size.raw_floats),
+      .expanded = arena.scratch(size.expanded_bytes),
+      .blas = size.blas ? arena.scratch(Blas::workspace_bytes) : nullptr,
+  };
+  if (size.attention) {
+    const std::size_t blocks = settings.split.blocks;
+    workspace.split = {arena.scratch<float>(blocks * SplitScratch::block_floats),
+                       arena.constant(std::vector<std::uint32_t>(blocks))};
+  }
+  return workspace;
+}
+
+}  // namespace
+
+Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
+           const Settings& settings, Arena& arena, SelectResult* results)
+    : activations(program.activations.size()) {
+  const StageLimits& limits = options.limits;
+  const auto width = [&](ActivationId id) { return program.activations[id].width; };
+  check_cache_formats(program.slice(range), options.cache);
+  for (const ActivationId id : activations_of(program.slice(range))) {
+    const std::size_t rows = activation_rows(program.activations[id], limits);
+    activations[id] = arena.scratch<float>(rows * width(id));
+  }
+
+  WorkspaceSize size;
+  for (int index = range.begin; index < range.end; ++index) {
+    const bool runs_on_outputs = program.runs_on_outputs(index);
+    const auto add = [&](auto op) { entries.push_back({std::move(op), runs_on_outputs}); };
+    std::visit(Overloaded{
+                   [&](const EmbedOp& op) {
+                     add(Embed{arena.matrix(op.table), op.scale, activations[op.output]});
+                   },
+                   [&](const LinearOp& op) {
+                     const Linear linear(op, activations, arena);
+                     linear.reserve(size, settings, runs_on_outputs ? limits.outputs : limits.rows);
+                     add(linear);
+                   },
+                   [&](const AttentionOp& op) {
+                     const Attention attention(op, activations, options, arena);
+                     attention.reserve(size, limits.rows);
+                     add(attention);
+                   },
+                   [&](const KeepOutputsOp& op) {
+                     KeepOutputs keep;
+                     for (const ActivationId id : op.activations) {
+                       keep.activations.push_back({activations[id], width(id)});
+                     }
+                     add(std::move(keep));
+                   },
+                   [&](const SelectOp& op) {
+                     const std::size_t summaries = std::size_t{select_chunks} * limits.outputs;
+                     add(Selector{activations[op.logits], width(op.logits),
+                                  arena.scratch<ChunkSummary>(summaries), results});
+                   },
+               },
+               program.ops[index]);
+  }
+  workspace = lay_out(size, limits, settings, arena);
+  step = arena.scratch(StepBuffer::bytes(limits, vocabulary()));
+  portable_page = arena.scratch(portable_page_bytes(program.slice(range), options.cache));
+}
+
+const Selector* Plan::selector() const {
+  return entries.empty() ? nullptr : std::get_if<Selector>(&entries.back().op);
+}
+
+void enqueue(const Plan::Entry& entry, const Context& context) {
+  const Step& step = context.step;
+  const int rows = entry.runs_on_outputs ? step.outputs : step.rows;
+  if (rows == 0) {
+    return;
+  }
+  std::visit(Overloaded{
+                 [&](const Embed& op) {
+                   embed(context.stream, op.table, step.tokens, rows, op.scale, op.output);
+                 },
+                 [&](const Linear& op) { op.enqueue(context, rows); },
+                 [&](const Attention& op) { op.enqueue(context); },
+                 [&](const KeepOutputs& op) {
+                   if (step.outputs == 0 || step.outputs == step.rows) {
+                     return;
+                   }
+                   for (const auto& [values, width] : op.activations) {
+                     keep_outputs(context.stream, step, values, width);
+                   }
+                 },
+                 [&](const Selector& op) { select(context.stream, op, step); },
+             },
+             entry.op);
+}
+
+}  // namespace kamerton::cuda

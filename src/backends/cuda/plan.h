@@ -1,0 +1,52 @@
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "backends/cuda/attention.h"
+#include "backends/cuda/kernels/select.h"
+#include "backends/cuda/linear.h"
+
+namespace kamerton::cuda {
+
+struct Embed {
+  Matrix table;
+  float scale;
+  float* output;
+};
+
+struct KeepOutputs {
+  struct Rows {
+    float* values;
+    int width;
+  };
+  std::vector<Rows> activations;
+};
+
+/// A stage's ops, bound to addresses in an arena. Making one touches no device.
+struct Plan {
+  struct Entry {
+    std::variant<Embed, Linear, Attention, KeepOutputs, Selector> op;
+    bool runs_on_outputs;
+  };
+
+  /// Select writes to `results`.
+  Plan(const Program& program, OpRange range, const StageOptions& options, const Settings& settings,
+       Arena& arena, SelectResult* results);
+
+  /// Null unless the stage ends in Select.
+  [[nodiscard]] const Selector* selector() const;
+  [[nodiscard]] int vocabulary() const {
+    return selector() != nullptr ? selector()->vocabulary : 0;
+  }
+
+  std::vector<Entry> entries;
+  std::vector<float*> activations;  ///< Null where the stage has no use for one.
+  Workspace workspace;
+  std::byte* step = nullptr;
+  std::byte* portable_page = nullptr;
+};
+
+void enqueue(const Plan::Entry& entry, const Context& context);
+
+}  // namespace kamerton::cuda

@@ -1,0 +1,139 @@
+#include "backends/cuda/runtime.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "base/units.h"
+
+namespace kamerton::cuda {
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) {
+    return;
+  }
+  cudaGetLastError();  // Clears it, so that a later call is not blamed.
+  if (status == cudaErrorMemoryAllocation) {
+    throw ResourceError("CUDA cannot {}: out of memory; lower -c, -ub or -ngl", action);
+  }
+  throw DeviceError("CUDA cannot {}: {} ({})", action, cudaGetErrorString(status),
+                    cudaGetErrorName(status));
+}
+
+DeviceBuffer allocate_device(std::size_t bytes) {
+  void* address = nullptr;
+  check(cudaMalloc(&address, bytes), ("allocate " + format_bytes(bytes)).c_str());
+  return DeviceBuffer(static_cast<std::byte*>(address));
+}
+
+PinnedBuffer allocate_pinned(std::size_t bytes) {
+  void* address = nullptr;
+  check(cudaMallocHost(&address, bytes), ("pin " + format_bytes(bytes)).c_str());
+  return PinnedBuffer(static_cast<std::byte*>(address));
+}
+
+Event create_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreate(&event), "create an event");
+  return Event(event);
+}
+
+double seconds_between(const Event& start, const Event& end) {
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), "read a timer");
+  return milliseconds / 1e3;
+}
+
+Stream::Stream(bool overlap) : overlap_(overlap) {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+  handle_.reset(stream);
+  configured_kernels_.reserve(64);
+}
+
+void Stream::copy(void* to, const void* from, std::size_t bytes) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, get()), "copy memory");
+  fence();
+}
+
+void Stream::record(const Event& event) {
+  check(cudaEventRecord(event.get(), get()), "record an event");
+  fence();
+}
+
+void Stream::record_in_graph(const Event& event) {
+  check(cudaEventRecordWithFlags(event.get(), get(), cudaEventRecordExternal), "record an event");
+  fence();
+}
+
+void Stream::synchronize() const {
+  check(cudaStreamSynchronize(get()), "finish its work");
+}
+
+void Stream::replay(const Graph& graph) {
+  check(cudaGraphLaunch(graph.get(), get()), "launch a graph");
+  fence();
+}
+
+void Stream::launch(const void* kernel, const LaunchShape& shape, void* arguments) {
+  configure(kernel);
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+
+  cudaLaunchConfig_t config{};
+  config.gridDim = shape.grid;
+  config.blockDim = dim3(shape.threads);
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = get();
+  config.attrs = &attribute;
+  const bool fenced = std::exchange(fenced_, false);
+  config.numAttrs = overlap_ && !fenced ? 1 : 0;
+  check(cudaLaunchKernelExC(&config, kernel, &arguments), "launch a kernel");
+}
+
+void Stream::configure(const void* kernel) {
+  if (std::ranges::find(configured_kernels_, kernel) != configured_kernels_.end()) {
+    return;
+  }
+  const char* action = "configure a kernel";
+  int device = 0;
+  int limit = 0;
+  cudaFuncAttributes attributes{};
+  check(cudaGetDevice(&device), action);
+  check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), action);
+  check(cudaFuncGetAttributes(&attributes, kernel), action);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             limit - static_cast<int>(attributes.sharedSizeBytes)),
+        action);
+  if (overlap_) {
+    // Kernels share a multiprocessor only if they agree on its split into cache and shared memory.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared),
+          action);
+  }
+  configured_kernels_.push_back(kernel);
+}
+
+void Stream::begin_capture() {
+  check(cudaStreamBeginCapture(get(), cudaStreamCaptureModeRelaxed), "start a graph");
+  fence();
+}
+
+void Stream::abandon_capture() {
+  cudaGraph_t graph = nullptr;
+  if (cudaStreamEndCapture(get(), &graph) == cudaSuccess) {
+    cudaGraphDestroy(graph);
+  }
+}
+
+Graph Stream::end_capture() {
+  cudaGraph_t recorded = nullptr;
+  check(cudaStreamEndCapture(get(), &recorded), "finish a graph");
+  const Owned<cudaGraph_t, cudaGraphDestroy> owner(recorded);
+  cudaGraphExec_t graph = nullptr;
+  check(cudaGraphInstantiate(&graph, recorded, 0), "build a graph");
+  return Graph(graph);
+}
+
+}  // namespace kamerton::cuda

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/product.h"
+#include "tuning/choices.h"
+
+namespace kamerton::cuda {
+
+/// What multiplies quantised weights by a large batch.
+enum class PrefillKernel { wgmma, int8, blas };
+
+/// A device's hardware with every choice made.
+struct Settings {
+  Hardware hardware;
+  bool graphs = false;
+  bool overlap = false;
+  MatvecTuning matvec;
+  SplitTuning split;
+  PrefillKernel prefill = PrefillKernel::int8;
+  int prefill_from = 0;  ///< The fewest tokens that make a large batch.
+  bool wgmma_attention = false;
+  /// Empty to choose by the shape of each product.
+  std::optional<BlockShape> int8_shape;
+  std::optional<BlockShape> wgmma_shape;
+};
+
+std::vector<Choice> list_choices(const Hardware& hardware);
+
+/// Throws ArgumentError for a pick that the hardware cannot run.
+Settings resolve_settings(const Hardware& hardware, const Picks& picks);
+
+}  // namespace kamerton::cuda

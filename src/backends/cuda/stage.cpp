@@ -1,0 +1,231 @@
+#include "backends/cuda/stage.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "backends/cuda/plan.h"
+#include "backends/cuda/step_buffer.h"
+#include "backends/cuda/upload.h"
+#include "base/error.h"
+
+namespace kamerton::cuda {
+namespace {
+
+class CudaStage final : public Stage {
+ public:
+  CudaStage(int device, const Program& program, OpRange ops, const StageOptions& options,
+            const Settings& settings, DeviceBuffer memory, Arena& arena)
+      : device_(device),
+        program_(program),
+        limits_(options.limits),
+        settings_(settings),
+        portable_page_bytes_(portable_page_bytes(program.slice(ops), options.cache)),
+        memory_(std::move(memory)),
+        results_(allocate_pinned(std::max(1, limits_.outputs) * sizeof(SelectResult))),
+        plan_(program, ops, options, settings, arena, results()),
+        steps_(limits_, plan_.vocabulary(), plan_.step),
+        stream_(settings.overlap),
+        graphs_(limits_.segments + 1),
+        predictions_(limits_.outputs),
+        // Left untouched, this takes no memory until a caller asks for all the logits.
+        logits_(std::make_unique_for_overwrite<float[]>(  // NOLINT(modernize-avoid-c-arrays)
+            static_cast<std::size_t>(limits_.outputs) * plan_.vocabulary())) {
+    if (plan_.workspace.blas != nullptr) {
+      blas_.emplace(stream_, plan_.workspace.blas);
+    }
+  }
+
+  void write(ActivationId activation, std::span<const float> rows) override {
+    transfer(find_activation(activation, rows.size()), rows.data(), rows.size_bytes());
+  }
+
+  void read(ActivationId activation, std::span<float> rows) override {
+    transfer(rows.data(), find_activation(activation, rows.size()), rows.size_bytes());
+  }
+
+  std::span<const Prediction> run(const Batch& batch) override {
+    const Step step = begin(batch);
+    const auto enqueue_step = [&] { enqueue_ops(step, [] {}); };
+    if (!settings_.graphs || step.prompts.count > 0 ||
+        (step.outputs != step.rows && step.outputs != 0)) {
+      enqueue_step();
+      return finish(batch);
+    }
+    // A size is captured when it comes a second time, so sizes that a busy server only passes
+    // through cost nothing.
+    CachedGraph& cached = graphs_[step.rows][step.outputs == 0 ? 0 : 1];
+    if (!std::exchange(cached.seen, true)) {
+      enqueue_step();
+    } else {
+      if (!cached.graph) {
+        cached.graph = stream_.capture(enqueue_step);
+      }
+      stream_.replay(cached.graph);
+    }
+    return finish(batch);
+  }
+
+  std::span<const Prediction> profile(const Batch& batch, std::span<double> seconds) override {
+    KAMERTON_ASSERT(seconds.size() == plan_.entries.size());
+    const Step step = begin(batch);
+    // As a graph, short ops are not timed waiting for the host to launch them.
+    std::vector<Event> marks;
+    const Graph graph = stream_.capture([&] {
+      enqueue_ops(step, [&] { stream_.record_in_graph(marks.emplace_back(create_event())); });
+    });
+    stream_.replay(graph);
+    const std::span<const Prediction> predictions = finish(batch);
+    for (std::size_t index = 0; index < seconds.size(); ++index) {
+      seconds[index] += seconds_between(marks[index], marks[index + 1]);
+    }
+    return predictions;
+  }
+
+  void copy_page(PageId from, PageId to) override {
+    KAMERTON_ASSERT(std::min(from, to) >= 0 && std::max(from, to) < limits_.pages);
+    for_each_cache([&](const AttentionLayer&, const Cache& cache, std::byte*) {
+      stream_.copy(cache.sheet(to), cache.sheet(from), cache.page_bytes);
+    });
+    stream_.synchronize();
+  }
+
+  void export_page(PageId page, std::span<std::byte> bytes) override {
+    check_page(page, bytes.size());
+    for_each_cache([&](const AttentionLayer& layer, const Cache& cache, std::byte* portable) {
+      export_cache_page(stream_, layer, cache, page, portable);
+    });
+    transfer(bytes.data(), plan_.portable_page, bytes.size());
+  }
+
+  void import_page(PageId page, std::span<const std::byte> bytes) override {
+    check_page(page, bytes.size());
+    transfer(plan_.portable_page, bytes.data(), bytes.size());
+    for_each_cache([&](const AttentionLayer& layer, const Cache& cache, std::byte* portable) {
+      import_cache_page(stream_, layer, cache, page, portable);
+    });
+    stream_.synchronize();
+  }
+
+ private:
+  struct CachedGraph {
+    bool seen = false;
+    Graph graph;
+  };
+
+  [[nodiscard]] SelectResult* results() const {
+    return reinterpret_cast<SelectResult*>(results_.get());
+  }
+
+  void activate() const { check(cudaSetDevice(device_), "select a device"); }
+
+  [[nodiscard]] float* find_activation(ActivationId id, std::size_t floats) const {
+    const Activation& activation = program_.activations.at(id);
+    const std::size_t rows = activation_rows(activation, limits_);
+    KAMERTON_ASSERT(plan_.activations[id] != nullptr && floats <= rows * activation.width);
+    return plan_.activations[id];
+  }
+
+  void check_page(PageId page, std::size_t bytes) const {
+    KAMERTON_ASSERT(page >= 0 && page < limits_.pages && bytes == portable_page_bytes_);
+  }
+
+  void transfer(void* to, const void* from, std::size_t bytes) {
+    activate();
+    stream_.copy(to, from, bytes);
+    stream_.synchronize();
+  }
+
+  /// Calls `function(layer, cache, portable)` in the order of a portable page.
+  template <typename Function>
+  void for_each_cache(const Function& function) {
+    activate();
+    std::byte* portable = plan_.portable_page;
+    for (const Plan::Entry& entry : plan_.entries) {
+      if (const auto* attention = std::get_if<Attention>(&entry.op)) {
+        const AttentionLayer& layer = attention->layer();
+        for (const Cache& cache : {layer.keys, layer.values}) {
+          function(layer, cache, portable);
+          portable += packed_bytes(cache.format, layer.head_width) * layer.kv_heads * page_tokens;
+        }
+      }
+    }
+  }
+
+  Step begin(const Batch& batch) {
+    KAMERTON_ASSERT(batch.rows() <= limits_.rows &&
+                    std::ssize(batch.segments) <= limits_.segments &&
+                    std::ssize(batch.outputs) <= limits_.outputs);
+    activate();
+    return steps_.pack(batch);
+  }
+
+  /// Calls `mark` before the first op and after each.
+  template <typename Function>
+  void enqueue_ops(const Step& step, const Function& mark) {
+    const Context context{stream_, settings_, plan_.workspace, blas_ ? &*blas_ : nullptr, step};
+    steps_.enqueue_fetch(stream_);
+    mark();
+    for (const Plan::Entry& entry : plan_.entries) {
+      enqueue(entry, context);
+      mark();
+    }
+  }
+
+  std::span<const Prediction> finish(const Batch& batch) {
+    const Selector* selector = plan_.selector();
+    const std::size_t outputs = selector != nullptr ? batch.outputs.size() : 0;
+    const std::size_t vocabulary = plan_.vocabulary();
+    for (std::size_t index = 0; index < outputs; ++index) {
+      const bool wanted = batch.outputs[index].selection.all_logits;
+      const std::span<float> logits(logits_.get() + index * vocabulary, wanted ? vocabulary : 0);
+      if (wanted) {
+        stream_.copy(logits.data(), selector->logits + index * vocabulary, logits.size_bytes());
+      }
+      predictions_[index].logits = logits;
+    }
+    stream_.synchronize();
+    for (std::size_t index = 0; index < outputs; ++index) {
+      const SelectResult& result = results()[index];
+      predictions_[index].candidates = std::span(result.candidates).first(result.count);
+      predictions_[index].log_denominator = result.log_denominator;
+    }
+    return std::span(predictions_).first(outputs);
+  }
+
+  int device_;
+  const Program& program_;
+  StageLimits limits_;
+  Settings settings_;
+  std::size_t portable_page_bytes_;
+  DeviceBuffer memory_;
+  PinnedBuffer results_;
+  Plan plan_;
+  StepBuffer steps_;
+  Stream stream_;
+  std::optional<Blas> blas_;
+  /// For decode steps, by their number of rows and whether they have outputs.
+  std::vector<std::array<CachedGraph, 2>> graphs_;
+  std::vector<Prediction> predictions_;
+  std::unique_ptr<float[]> logits_;  // NOLINT(modernize-avoid-c-arrays)
+};
+
+}  // namespace
+
+MemoryUse estimate_stage(const Program& program, OpRange ops, const StageOptions& options,
+                         const Settings& settings) {
+  Arena arena;
+  const Plan plan(program, ops, options, settings, arena, nullptr);
+  return arena.use();
+}
+
+std::unique_ptr<Stage> make_stage(int device, const Program& program, OpRange ops,
+                                  const StageOptions& options, const Settings& settings) {
+  DeviceBuffer memory = allocate_device(estimate_stage(program, ops, options, settings).total());
+  Arena arena(memory.get());
+  auto stage = std::make_unique<CudaStage>(device, program, ops, options, settings,
+                                           std::move(memory), arena);
+  upload(device, arena);
+  return stage;
+}
+
+}  // namespace kamerton::cuda
