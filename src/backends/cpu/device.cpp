@@ -1,8 +1,8 @@
 #include "backends/cpu/device.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "backends/cpu/instruction_sets.h"
 #include "backends/cpu/rates.h"
 #include "backends/cpu/stage.h"
 #include "backends/cpu/system/topology.h"
@@ -14,7 +14,7 @@ namespace {
 
 class CpuDevice final : public Device {
  public:
-  CpuDevice() {
+  explicit CpuDevice(std::vector<InstructionSet> sets) : sets_(std::move(sets)) {
     for (const InstructionSet& set : sets_) {
       instruction_set_.candidates.emplace_back(set.name);
     }
@@ -25,7 +25,7 @@ class CpuDevice final : public Device {
 
   [[nodiscard]] std::vector<Choice> choices() const override {
     std::vector<Choice> all{instruction_set_, task_tokens_, prefetch_bytes_};
-    if (sets_.front().name == "amx") {
+    if (sets_.front().kernels().large_product != nullptr) {
       all.push_back(amx_tokens_);
     }
     return all;
@@ -67,7 +67,7 @@ class CpuDevice final : public Device {
             .large_tokens = options.picks.get_number(amx_tokens_)};
   }
 
-  std::vector<InstructionSet> sets_ = usable_instruction_sets();
+  std::vector<InstructionSet> sets_;
   Topology topology_ = read_topology(allowed_cpus());
   DeviceInfo info_{.name = "CPU",
                    .backend = "CPU",
@@ -86,8 +86,8 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> make_device() {
-  return std::make_unique<CpuDevice>();
+std::unique_ptr<Device> make_device(std::vector<InstructionSet> sets) {
+  return std::make_unique<CpuDevice>(std::move(sets));
 }
 
 }  // namespace kamerton::cpu

@@ -1,13 +1,16 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "backends/backend.h"
+#include "backends/cpu/instruction_sets.h"
 
 /// The CPU back end: one set of kernels, compiled for several instruction sets and chosen at run
 /// time, over repacked weights and a pool of threads.
 namespace kamerton::cpu {
 
-std::unique_ptr<Device> make_device();
+/// `sets` become the candidates of "cpu.isa".
+std::unique_ptr<Device> make_device(std::vector<InstructionSet> sets = usable_instruction_sets());
 
 }  // namespace kamerton::cpu

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "backends/cpu/kernels/kernels.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <sys/syscall.h>
@@ -40,6 +42,13 @@ std::uint32_t saved_state() {
   return low;
 }
 
+/// Linux lets a process use AMX only once it has asked.
+bool request_tiles() {
+  constexpr int request_permission = 0x1023;
+  constexpr int tile_data = 18;
+  return syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+}
+
 std::vector<InstructionSet> vector_sets() {
   const Leaf extended = identify(7, 0);
   // FMA, OSXSAVE, AVX and F16C; AVX2; the XMM and YMM state.
@@ -51,6 +60,10 @@ std::vector<InstructionSet> vector_sets() {
   // AVX-512 F, DQ, BW and VL; VNNI; the mask and ZMM state.
   if (has_bits<16, 17, 30, 31>(extended.ebx) && has_bits<11>(extended.ecx) &&
       has_bits<5, 6, 7>(saved_state())) {
+    // AMX-BF16 and AMX-TILE; the tile state.
+    if (has_bits<22, 24>(extended.edx) && has_bits<17, 18>(saved_state()) && request_tiles()) {
+      sets.push_back({"amx", amx::kernels});
+    }
     sets.push_back({"avx512", avx512::kernels});
   }
   if (has_bits<4>(identify(7, 1).eax)) {

@@ -3,9 +3,9 @@
 #include <string_view>
 #include <vector>
 
-#include "backends/cpu/kernels/kernels.h"
-
 namespace kamerton::cpu {
+
+struct Kernels;
 
 struct InstructionSet {
   std::string_view name;

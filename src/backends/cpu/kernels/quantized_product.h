@@ -189,7 +189,8 @@ void multiply_quantized(const ProductTask& task) {
         task.input.bytes + first / span_columns * task.input.span_stride);
     span.unpack_steps(scratch.steps);
     if (task.tokens <= max_streaming_tokens) {
-      const Prefetcher prefetcher(span.band(), task.prefetch_bytes, bytes,
+      const Prefetcher prefetcher(span.band(), task.prefetch_bytes,
+                                  task.prefetch_bytes == 0 ? 0 : bytes,
                                   span.runs() * band_strips / tile_strips);
       with_constant<max_streaming_tokens>(task.tokens, [&](auto tokens) {
         add_packed_span<Block, tokens()>(span, scratch.steps, inputs, task.sums, prefetcher);

@@ -118,7 +118,7 @@ class Prefetcher {
   Prefetcher(const Band& band, int distance, int bytes, int steps)
       : next_(band.first_panel + distance),
         panel_stride_(band.panel_stride),
-        lines_left_(distance == 0 ? 0 : (bytes + cache_line_bytes - 1) / cache_line_bytes),
+        lines_left_((bytes + cache_line_bytes - 1) / cache_line_bytes),
         lines_per_step_((lines_left_ + steps - 1) / steps) {}
 
   [[gnu::always_inline]] void step() {

@@ -1,0 +1,167 @@
+#pragma once
+
+#include <new>
+
+#include "backends/cpu/kernels/float_product.h"
+#include "backends/cpu/kernels/unpack.h"
+
+/// Large batches on AMX's matrix tiles.
+///
+/// AMX can multiply bytes, but a scale every 32 weights would send each partial tile through memory
+/// and the vector units. So a span of the band is decoded to bfloat16 once, for all the tokens, and
+/// sums stay in their tiles. Rounding both operands to bfloat16 loses less than rounding the inputs
+/// to bytes does.
+///
+/// `Tiles` supplies the instructions, so that a test can run all this on a CPU that lacks them.
+namespace kamerton::cpu::KAMERTON_ISA {
+
+/// Every tile is 16 rows of 16 words. A word of an operand pairs columns `i` and `i + 16` of a run.
+inline constexpr int tile_rows = 16;
+using TileRow = std::array<std::uint32_t, panel_rows>;
+using PairedSpan = std::array<TileRow, span_runs>;
+static_assert(token_padding == 2 * tile_rows);
+
+struct TileScratch {
+  SpanSteps steps;
+  std::array<std::array<std::array<TileRow, tile_rows>, band_panels>, span_runs> weights;
+};
+static_assert(sizeof(TileScratch) <= product_scratch_bytes);
+
+inline void store_pairs(std::uint32_t* address, Floats first, Floats second) {
+  constexpr std::uint32_t half_step = 0x8000;
+  const Words pairs =
+      (as<Words>(first) + half_step) >> 16 | ((as<Words>(second) + half_step) & 0xFFFF0000U);
+  std::memcpy(address, &pairs, sizeof(pairs));
+}
+
+inline void pair_input(const float* row, int columns, PreparedInput input) {
+  const auto values = [&](int column) {
+    return column < columns ? load_some(row + column, columns - column) : Floats{};
+  };
+  for (int run = 0; run * run_columns < columns; ++run) {
+    auto& span = *reinterpret_cast<PairedSpan*>(input.bytes + run / span_runs * input.span_stride);
+    for (int pair = 0; pair < tile_rows; pair += lanes) {
+      const int column = run * run_columns + pair;
+      store_pairs(&span[run % span_runs][pair], values(column), values(column + tile_rows));
+    }
+  }
+}
+
+/// Fills the weight tiles from `weights(strip, run, column)`.
+[[gnu::always_inline]] inline void pair_weights(int runs, TileScratch& scratch,
+                                                const auto& weights) {
+  for (int run = 0; run < runs; ++run) {
+    for (int strip = 0; strip < band_strips; ++strip) {
+      // All are computed before any is stored, so that the compiler can share their loads.
+      std::array<TileRow, tile_rows>& tile = scratch.weights[run][strip / panel_strips];
+      std::array<Floats, run_columns> columns;
+      KAMERTON_UNROLL
+      for (int column = 0; column < run_columns; ++column) {
+        columns[column] = weights(strip, run, column);
+      }
+      KAMERTON_UNROLL
+      for (int pair = 0; pair < tile_rows; ++pair) {
+        store_pairs(&tile[pair][strip % panel_strips * lanes], columns[pair],
+                    columns[pair + tile_rows]);
+      }
+    }
+  }
+}
+
+/// Decodes the span that starts at column `first`, and returns the rest of the band after it.
+template <typename Block>
+[[gnu::flatten]] const std::byte* decode_span(const Band& band, int first, int runs,
+                                              TileScratch& scratch) {
+  if constexpr (Block::quantized) {
+    const PackedSpan<Block> span(band, first);
+    span.unpack_steps(scratch.steps);
+    pair_weights(runs, scratch, [&](int strip, int run, int column) {
+      return span.weights(scratch.steps, strip, run, column);
+    });
+  } else {
+    const FloatPanels<Block> panels = panels_of<Block>(band, first, band.columns - first);
+    pair_weights(runs, scratch, [&](int strip, int run, int column) {
+      const int index = run * run_columns + column;
+      return index < panels.columns ? load_floats(panels.strip(strip) + index * panel_rows)
+                                    : Floats{};
+    });
+  }
+  const int end = std::min(first + span_columns, band.columns);
+  return band.first_panel + end / Block::block_weights * sizeof(Block) * panel_rows;
+}
+
+/// Adds a span to 32 tokens by 32 rows. Tiles 0 to 3 are sums, 4 and 5 inputs, 6 and 7 weights.
+template <typename Tiles>
+[[gnu::always_inline]] inline void add_tiles(const TileScratch& scratch, int runs, int panel,
+                                             const PairedSpan* inputs, float* sums, bool fresh,
+                                             const auto& meanwhile) {
+  constexpr std::size_t sum_stride = sizeof(float) * band_rows;
+  const auto for_sums = [&]<int... Index>(std::integer_sequence<int, Index...>, const auto& use) {
+    (use(std::integral_constant<int, Index>{},
+         sums + Index / 2 * tile_rows * band_rows + (panel + Index % 2) * panel_rows),
+     ...);
+  };
+  constexpr std::make_integer_sequence<int, 4> sum_tiles;
+  for_sums(sum_tiles, [&](auto tile, const float* address) {
+    if (fresh) {
+      Tiles::template clear<tile()>();
+    } else {
+      Tiles::template load<tile()>(address, sum_stride);
+    }
+  });
+  for (int run = 0; run < runs; ++run) {
+    Tiles::template load<4>(&inputs[0][run], sizeof(PairedSpan));
+    Tiles::template load<6>(&scratch.weights[run][panel], sizeof(TileRow));
+    Tiles::template add_product<0, 4, 6>();
+    Tiles::template load<7>(&scratch.weights[run][panel + 1], sizeof(TileRow));
+    Tiles::template add_product<1, 4, 7>();
+    Tiles::template load<5>(&inputs[tile_rows][run], sizeof(PairedSpan));
+    Tiles::template add_product<2, 5, 6>();
+    Tiles::template add_product<3, 5, 7>();
+    meanwhile();
+  }
+  for_sums(sum_tiles,
+           [&](auto tile, float* address) { Tiles::template store<tile()>(address, sum_stride); });
+}
+
+template <typename Tiles, typename Block>
+void multiply_by_tiles(const ProductTask& task) {
+  constexpr int span_bytes = span_columns / Block::block_weights * sizeof(Block) * panel_rows;
+  const int blocks = (task.tokens + token_padding - 1) / token_padding;
+  auto& scratch = *new (task.scratch) TileScratch;
+  Tiles::configure();
+  for (int first = 0; first < task.band.columns; first += span_columns) {
+    const int runs = std::min((task.band.columns - first - 1) / run_columns + 1, +span_runs);
+    const Band rest{decode_span<Block>(task.band, first, runs, scratch), task.band.panel_stride};
+    Prefetcher next_weights(rest, 0, span_bytes, blocks * runs * band_panels / 2);
+    const std::byte* span = task.input.bytes + first / span_columns * task.input.span_stride;
+    for (int block = 0; block < blocks; ++block) {
+      constexpr std::size_t block_bytes = sizeof(PairedSpan) * token_padding;
+      const std::byte* inputs = span + block * block_bytes;
+      const Band later{block + 1 < blocks ? inputs + block_bytes : span + task.input.span_stride,
+                       block_bytes / band_panels};
+      Prefetcher next_inputs(later, 0, block_bytes / band_panels, runs * band_panels / 2);
+      for (int panel = 0; panel < band_panels; panel += 2) {
+        add_tiles<Tiles>(scratch, runs, panel, reinterpret_cast<const PairedSpan*>(inputs),
+                         task.sums + block * token_padding * band_rows, first == 0, [&] {
+                           next_inputs.step();
+                           next_weights.step();
+                         });
+      }
+    }
+  }
+  Tiles::release();
+}
+
+/// F16 and F32 weights have none: they would lose bits that their users have paid for.
+template <typename Tiles>
+ProductKernel tile_product(WeightFormat format) {
+  ProductKernel result;
+  using Formats = decltype(quant::QuantizedFormats{} + quant::FormatList<quant::BF16>{});
+  Formats::visit(format, [&]<typename Block>(std::type_identity<Block>) {
+    result = {sizeof(PairedSpan), pair_input, multiply_by_tiles<Tiles, Block>};
+  });
+  return result;
+}
+
+}  // namespace kamerton::cpu::KAMERTON_ISA

@@ -1,0 +1,108 @@
+#include "backends/cpu/device.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "backends/conformance/data.h"
+#include "backends/conformance/suite.h"
+#include "backends/cpu/kernels/kernels.h"
+
+namespace kamerton::cpu {
+
+namespace emulated_amx {
+Kernels kernels();
+}
+
+namespace {
+
+using conformance::Size;
+
+/// The CPU, whatever thread counts its callers ask for.
+class WithThreads final : public Device {
+ public:
+  explicit WithThreads(ThreadOptions threads) : threads_(std::move(threads)) {}
+
+  [[nodiscard]] const DeviceInfo& info() const override { return cpu_->info(); }
+  [[nodiscard]] DeviceMemory memory() const override { return cpu_->memory(); }
+  [[nodiscard]] std::vector<Choice> choices() const override { return cpu_->choices(); }
+  [[nodiscard]] DeviceRates measure_rates(const StageOptions& options) const override {
+    return cpu_->measure_rates(changed(options));
+  }
+  [[nodiscard]] MemoryUse estimate(const Program& program, OpRange ops,
+                                   const StageOptions& options) const override {
+    return cpu_->estimate(program, ops, changed(options));
+  }
+  [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
+                                               const StageOptions& options) const override {
+    return cpu_->compile(program, ops, changed(options));
+  }
+
+ private:
+  [[nodiscard]] StageOptions changed(StageOptions options) const {
+    options.threads = threads_;
+    return options;
+  }
+
+  std::unique_ptr<Device> cpu_ = make_device();
+  ThreadOptions threads_;
+};
+
+void expect_conformance(const Device& device, const std::vector<conformance::Case>& cases) {
+  ASSERT_FALSE(cases.empty());
+  for (const conformance::Case& test_case : cases) {
+    EXPECT_NO_THROW(test_case.prepare()({&device})) << test_case.group << "." << test_case.name;
+  }
+}
+
+/// A table that is embedded and then multiplied by, as in a model with tied weights.
+Program tied_program(WeightFormat format, int rows, int columns) {
+  const Tensor table = conformance::Random().matrix(format, rows, columns);
+  return {{{"hidden", columns}, {"logits", rows}},
+          {EmbedOp{.table = table, .output = 0},
+           LinearOp{.input = 0, .projections = {{table}}, .output = 1}}};
+}
+
+TEST(CpuDevice, TheAmxKernelConformsOnEmulatedTiles) {
+  std::vector<conformance::Case> cases;
+  conformance::add_linear_cases(cases, Size::small);
+  conformance::add_model_cases(cases, Size::small);
+  expect_conformance(*make_device({{"amx", emulated_amx::kernels}}), cases);
+}
+
+TEST(CpuDevice, ConformsOnOneThread) {
+  expect_conformance(WithThreads({.decode = 1}), conformance::all_cases(Size::small));
+}
+
+TEST(CpuDevice, ConformsOnManyPinnedThreads) {
+  expect_conformance(WithThreads({.decode = 7, .prefill = 13, .strict = true}),
+                     conformance::all_cases(Size::small));
+}
+
+TEST(CpuDevice, HoldsTiedWeightsOnceAndNoLargerThanInTheFile) {
+  const std::unique_ptr<Device> device = make_device();
+  for (const FormatInfo& info : weight_formats()) {
+    const Program program = tied_program(info.format, 128, 256);
+    EXPECT_EQ(device->estimate(program, program.all(), conformance::options_for_rows(1)).weights,
+              packed_bytes(info.format, std::size_t{128} * 256))
+        << info.name;
+  }
+}
+
+TEST(CpuDevice, RefusesMoreMemoryThanTheMachineHas) {
+  Program program = tied_program(WeightFormat::q4_0, 64, 256);
+  program.activations.push_back({"vast", 1 << 30});
+  EXPECT_THROW(
+      (void)make_device()->compile(program, program.all(), conformance::options_for_rows(1 << 16)),
+      ResourceError);
+}
+
+TEST(CpuDevice, AlwaysOffersThePortableKernels) {
+  const std::vector<Choice> choices = make_device()->choices();
+  const auto choice = std::ranges::find(choices, "cpu.isa", &Choice::name);
+  ASSERT_NE(choice, choices.end());
+  EXPECT_EQ(choice->candidates.back(), "portable");
+}
+
+}  // namespace
+}  // namespace kamerton::cpu

@@ -1,0 +1,131 @@
+#include "backends/cpu/system/topology.h"
+
+#include <gmock/gmock.h>
+
+#include <fstream>
+#include <numeric>
+
+#include "backends/cpu/system/thread_plan.h"
+#include "base/error.h"
+#include "support/files.h"
+
+namespace kamerton::cpu {
+namespace {
+
+using testing::Each;
+using testing::ElementsAre;
+using testing::IsEmpty;
+
+/// A machine as /proc and /sys would describe it.
+class Machine : public testing::Test {
+ protected:
+  void write(const std::string& name, std::string_view text) const {
+    const std::filesystem::path path = root_.path() / name;
+    std::filesystem::create_directories(path.parent_path());
+    std::ofstream(path) << text << '\n';
+  }
+
+  void write_cpu(int cpu, std::string_view name, std::string_view text) const {
+    write(fmt::format("sys/devices/system/cpu/cpu{}/{}", cpu, name), text);
+  }
+
+  /// Two performance cores of two threads each, then four efficiency cores.
+  void describe_laptop() const {
+    for (int cpu = 0; cpu < 4; ++cpu) {
+      write_cpu(cpu, "topology/thread_siblings_list", cpu < 2 ? "0-1" : "2,3");
+    }
+    write("sys/devices/cpu_atom/cpus", "4-7");
+  }
+
+  [[nodiscard]] Topology topology(int first = 0, int count = 8) const {
+    std::vector<int> allowed(count);
+    std::iota(allowed.begin(), allowed.end(), first);
+    return read_topology(allowed, root_.path());
+  }
+
+  [[nodiscard]] DeviceMemory memory() const { return read_memory(root_.path()); }
+
+ private:
+  test::TemporaryDirectory root_;
+};
+
+TEST_F(Machine, WithNoDescriptionEveryCpuIsACore) {
+  const ThreadPlan plan = plan_threads({}, topology());
+  EXPECT_EQ(plan.decode, 8);
+  EXPECT_EQ(plan.prefill, 8);
+  EXPECT_THAT(plan.cpus, Each(IsEmpty()));
+}
+
+TEST_F(Machine, ALaptopKeepsToItsPerformanceCores) {
+  describe_laptop();
+  const ThreadPlan plan = plan_threads({}, topology());
+  EXPECT_EQ(plan.decode, 2);
+  EXPECT_THAT(plan.cpus, Each(ElementsAre(0, 2, 1, 3)));
+  EXPECT_THAT(plan_threads({.prefill = 6}, topology()).cpus, Each(IsEmpty()));
+}
+
+TEST_F(Machine, StrictPinningFillsTheBestCpusFirst) {
+  describe_laptop();
+  const std::vector<std::vector<int>> expected{{0}, {2}, {4}, {5}, {6}, {7}, {1}, {3}, {0}};
+  EXPECT_EQ(plan_threads({.decode = 9, .strict = true}, topology()).cpus, expected);
+}
+
+TEST_F(Machine, AffinityCanLeaveOnlyEfficiencyCoresOrOneThreadOfACore) {
+  describe_laptop();
+  EXPECT_EQ(topology(4, 4).default_threads(), 4);
+  EXPECT_EQ(topology(1, 2).default_threads(), 2);
+}
+
+TEST_F(Machine, APhoneUsesItsBigAndMiddleCores) {
+  for (int cpu = 0; cpu < 8; ++cpu) {
+    write_cpu(cpu, "cpu_capacity", cpu < 4 ? "325" : "828");
+  }
+  write_cpu(7, "cpu_capacity", "1024");
+  const ThreadPlan plan = plan_threads({}, topology());
+  EXPECT_EQ(plan.decode, 4);
+  EXPECT_THAT(plan.cpus, Each(ElementsAre(4, 5, 6, 7)));
+}
+
+TEST_F(Machine, NamedCpusSetTheThreadCountAndMustExist) {
+  const ThreadPlan plan = plan_threads({.cpus = {5, 3, 6}}, topology());
+  EXPECT_EQ(plan.decode, 3);
+  EXPECT_THAT(plan.cpus, Each(ElementsAre(3, 5, 6)));
+  EXPECT_THROW(plan_threads({.cpus = {8}}, topology()), ArgumentError);
+  EXPECT_THROW(plan_threads({.decode = 100'000}, topology()), ArgumentError);
+}
+
+TEST_F(Machine, TheTightestQuotaAmongAncestorsCounts) {
+  write("proc/self/cgroup", "0::/pod/container");
+  write("sys/fs/cgroup/pod/container/cpu.max", "max 100000");
+  EXPECT_EQ(topology().default_threads(), 8);
+  write("sys/fs/cgroup/pod/cpu.max", "300000 100000");
+  EXPECT_EQ(topology().default_threads(), 3);
+  write("sys/fs/cgroup/cpu.max", "10000 100000");
+  EXPECT_EQ(topology().default_threads(), 1);
+}
+
+TEST_F(Machine, VersionOneQuotasCountToo) {
+  write("proc/self/cgroup", "5:cpuset:/other\n4:cpu,cpuacct:/job");
+  write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1");
+  write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000");
+  write("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "100000");
+  write("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "50000");
+  const ThreadPlan plan = plan_threads({.decode = 6}, topology());
+  EXPECT_EQ(plan.decode, 6);
+  EXPECT_EQ(plan.concurrency, 2);
+}
+
+TEST_F(Machine, AContainersLimitBoundsMemory) {
+  write("proc/meminfo", "MemTotal:    8000 kB\nMemFree: 10 kB\nMemAvailable:  6000 kB");
+  write("proc/self/cgroup", "0::/");
+  write("sys/fs/cgroup/memory.max", "max");
+  EXPECT_EQ(memory().total, 8000U * 1024);
+  EXPECT_EQ(memory().free, 6000U * 1024);
+  write("sys/fs/cgroup/memory.max", "50000");
+  write("sys/fs/cgroup/memory.stat", "anon_thp 7\nanon 20000\nfile 25000");
+  EXPECT_EQ(memory().total, 50000U);
+  EXPECT_EQ(memory().free, 30000U);
+}
+
+}  // namespace
+}  // namespace kamerton::cpu
