@@ -1,10 +1,16 @@
 find_package(CLI11 REQUIRED)
+find_package(Iconv REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(LIBEDIT REQUIRED IMPORTED_TARGET libedit)
 
 kamerton_library(cli
   SOURCES bench/command.cpp bench/meters.cpp bench/report.cpp bench/sweep.cpp bench/workload.cpp
-          console.cpp devices.cpp flags.cpp load_flags.cpp model_source.cpp values.cpp
-  PUBLIC kamerton::engine
-  PRIVATE CLI11::CLI11)
+          perplexity/base_logits.cpp perplexity/command.cpp perplexity/scores.cpp
+          run/command.cpp run/options.cpp run/reply_printer.cpp run/terminal.cpp
+          console.cpp convert.cpp devices.cpp flags.cpp inspect.cpp load_flags.cpp model_source.cpp
+          progress.cpp pull.cpp text_input.cpp tokenize.cpp values.cpp
+  PUBLIC kamerton::hub kamerton::service
+  PRIVATE CLI11::CLI11 Iconv::Iconv PkgConfig::LIBEDIT)
 # Optimising CLI11 takes far longer than any command line does to parse.
 set_source_files_properties(flags.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

@@ -6,6 +6,12 @@
 namespace kamerton::cli {
 
 void bench_command(Arguments arguments);
+void convert_command(Arguments arguments);
 void devices_command(Arguments arguments);
+void inspect_command(Arguments arguments);
+void perplexity_command(Arguments arguments);
+void pull_command(Arguments arguments);
+void run_command(Arguments arguments);
+void tokenize_command(Arguments arguments);
 
 }  // namespace kamerton::cli

@@ -96,7 +96,9 @@ bool Flags::parse(Arguments arguments) const {
     CLI::Option* option = app.add_option(flag.names.back(), handle, flag.syntax.help);
     option->type_name(label(flag.names, flag.syntax.placeholder));
     option->group(flag.syntax.help.empty() ? "" : flag.section);
-    option->take_all();
+    if (!option->get_positional()) {
+      option->take_all();
+    }
   }
 
   std::vector<std::string> words = rewrite(arguments);
@@ -155,6 +157,12 @@ std::vector<std::string> Flags::rewrite(Arguments arguments) const {
     }
   }
   return words;
+}
+
+void add_escape_flags(Flags& flags, bool& escapes) {
+  flags.add_switch("-e,--escape", "", escapes);
+  flags.add_switch("--no-escape", R"(Leave \n, \t and \\ in a flag's text as they are)", escapes,
+                   false);
 }
 
 }  // namespace kamerton::cli

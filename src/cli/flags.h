@@ -59,4 +59,7 @@ class Flags {
   std::vector<Flag> flags_;
 };
 
+/// The flags that say whether `expand_escapes` applies to text on the command line.
+void add_escape_flags(Flags& flags, bool& escapes);
+
 }  // namespace kamerton::cli

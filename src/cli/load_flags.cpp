@@ -143,6 +143,13 @@ void add_load_switches(Flags& flags, LoadSettings& settings) {
   flags.add_refused("--lora", "merge the adapter into the model first");
 }
 
+void warn_if_untrained(int context, int trained_context, const LoadSettings& settings) {
+  if (context > trained_context && !settings.rope.factor) {
+    log::warning("the model was trained for a context of {}, not {}; see --rope-scale",
+                 trained_context, context);
+  }
+}
+
 void add_load_flags(Flags& flags, LoadSettings& settings) {
   flags.section("Devices and memory");
   for (const LoadFlag& flag : load_flags()) {

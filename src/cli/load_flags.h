@@ -28,6 +28,9 @@ std::span<const LoadFlag> load_flags();
 /// Adds the flags that are not in `load_flags`, and take no list even in `bench`.
 void add_load_switches(Flags& flags, LoadSettings& settings);
 
+/// Logs a warning if a context is longer than the model, as these settings stretch it, can use.
+void warn_if_untrained(int context, int trained_context, const LoadSettings& settings);
+
 /// Adds every flag, each with a single value.
 void add_load_flags(Flags& flags, LoadSettings& settings);
 

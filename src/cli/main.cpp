@@ -26,7 +26,13 @@ struct Command {
 };
 
 constexpr std::array commands{
+    Command{"run", "llama-cli", "Answer a prompt, or chat", run_command},
     Command{"bench", "llama-bench", "Measure prompt and generation speed", bench_command},
+    Command{"pull", "", "Download a model from Hugging Face", pull_command},
+    Command{"convert", "", "Write a model as a GGUF file of a chosen type", convert_command},
+    Command{"inspect", "", "Describe a GGUF file", inspect_command},
+    Command{"tokenize", "llama-tokenize", "Show a text's tokens", tokenize_command},
+    Command{"perplexity", "llama-perplexity", "Measure accuracy on a text", perplexity_command},
     Command{"devices", "", "List the devices and their tunable choices", devices_command},
 };
 

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "cli/progress.h"
 #include "cli/values.h"
 #include "formats/gguf/metadata.h"
 #include "models/model.h"
@@ -10,22 +11,52 @@
 namespace kamerton::cli {
 
 void ModelSource::add_flags(Flags& flags, bool lists) {
+  const auto append_to = [lists](std::vector<std::string>& names) {
+    return [lists, &names](const std::string& value) {
+      if (!lists) {
+        names.clear();
+      }
+      for (std::string& name : split(value, lists ? "," : "")) {
+        names.push_back(std::move(name));
+      }
+    };
+  };
   flags.section("Model");
-  flags.add({"-m,--model", "FILE", "A GGUF file"}, [this, lists](const std::string& value) {
-    if (!lists) {
-      paths_.clear();
-    }
-    for (std::string& path : split(value, lists ? "," : "")) {
-      paths_.push_back(std::move(path));
-    }
-  });
+  flags.add({"-m,--model", "FILE", "A GGUF file"}, append_to(paths_));
+  flags.add({"-hf,-hfr,--hf-repo", "OWNER/NAME[:TYPE]", "A Hugging Face model, downloaded once"},
+            append_to(repositories_));
+  add_pull_flags(flags, pull_);
 }
 
 std::vector<std::filesystem::path> ModelSource::resolve_all() const {
-  if (paths_.empty()) {
-    throw ArgumentError("no model was named; give -m FILE");
+  if (paths_.empty() && repositories_.empty()) {
+    throw ArgumentError("no model was named; give -m FILE or -hf OWNER/NAME");
   }
-  return {paths_.begin(), paths_.end()};
+  if (repositories_.empty() && !pull_.file.empty()) {
+    throw ArgumentError("-hff names a file in a repository; name that with -hf");
+  }
+  std::vector<std::filesystem::path> paths(paths_.begin(), paths_.end());
+  for (const std::string& repository : repositories_) {
+    hub::PullOptions options = pull_;
+    options.model = repository;
+    paths.push_back(hub::pull_model(options));
+  }
+  return paths;
+}
+
+std::filesystem::path ModelSource::resolve() const {
+  if (paths_.size() + repositories_.size() > 1) {
+    throw ArgumentError("more than one model was named; give either -m or -hf, once");
+  }
+  return resolve_all().front();
+}
+
+void add_pull_flags(Flags& flags, hub::PullOptions& options) {
+  options.progress = show_progress();
+  flags.add_text({"-hff,--hf-file", "FILE", "A GGUF file in that repository"}, options.file);
+  flags.add_text({"-hft,--hf-token", "TOKEN", "An access token (default: HF_TOKEN)"},
+                 options.token);
+  flags.add_switch("--offline", "Use only what is already downloaded", options.offline);
 }
 
 std::string describe_model(const Model& model, const Metadata& metadata) {

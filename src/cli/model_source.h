@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cli/flags.h"
+#include "hub/pull.h"
 
 namespace kamerton {
 class Metadata;
@@ -18,14 +19,20 @@ class ModelSource {
  public:
   /// With `lists`, a flag may name several models, between commas or by being repeated.
   void add_flags(Flags& flags, bool lists = false);
+  void add_path(const std::string& path) { paths_.push_back(path); }
 
-  /// Throws ArgumentError if the flags name no model.
+  /// Downloads what is not cached. Throws ArgumentError if the flags name no model.
   [[nodiscard]] std::vector<std::filesystem::path> resolve_all() const;
-  [[nodiscard]] std::filesystem::path resolve() const { return resolve_all().front(); }
+  [[nodiscard]] std::filesystem::path resolve() const;
 
  private:
   std::vector<std::string> paths_;
+  std::vector<std::string> repositories_;
+  hub::PullOptions pull_;
 };
+
+/// Adds the flags that qualify a download.
+void add_pull_flags(Flags& flags, hub::PullOptions& options);
 
 /// "qwen2 1.5B Q4_K_M".
 std::string describe_model(const Model& model, const Metadata& metadata);

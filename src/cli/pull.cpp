@@ -1,0 +1,27 @@
+#include "hub/pull.h"
+
+#include "base/error.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/model_source.h"
+
+namespace kamerton::cli {
+
+void pull_command(Arguments arguments) {
+  Flags flags("pull",
+              "Downloads a Hugging Face model, converts it if need be, and prints its path.");
+  hub::PullOptions options;
+  flags.add_text({"MODEL", "TEXT", "OWNER/NAME, or OWNER/NAME:TYPE such as :Q4_K_M"},
+                 options.model);
+  flags.add_text({"-hf,-hfr,--hf-repo", "MODEL", ""}, options.model);
+  add_pull_flags(flags, options);
+  if (!flags.parse(arguments)) {
+    return;
+  }
+  if (options.model.empty()) {
+    throw ArgumentError("no model was named; run `kamerton pull OWNER/NAME`");
+  }
+  output("{}\n", hub::pull_model(options).string());
+}
+
+}  // namespace kamerton::cli

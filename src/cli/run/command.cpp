@@ -1,0 +1,229 @@
+#include <poll.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <functional>
+#include <future>
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/run/options.h"
+#include "cli/run/reply_printer.h"
+#include "cli/run/terminal.h"
+#include "cli/text_input.h"
+#include "cli/values.h"
+#include "formats/gguf/reader.h"
+#include "service/model_defaults.h"
+#include "service/service.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace kamerton::cli {
+namespace {
+
+/// A model's whole context can take more memory than its weights, and few chats fill this much.
+constexpr std::size_t default_context = 8192;
+/// Scripts often leave stdin open and silent, so a run that has a prompt cannot wait on it for
+/// ever.
+constexpr int stdin_patience_milliseconds = 250;
+
+bool stdin_is_terminal() {
+  return isatty(STDIN_FILENO) != 0;
+}
+
+bool stdin_has_input() {
+  pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
+  if (poll(&input, 1, stdin_patience_milliseconds) == 0) {
+    log::info("stdin is silent, so it is not part of the prompt; -f - would wait for it");
+    return false;
+  }
+  return (input.revents & POLLIN) != 0;
+}
+
+/// Expands escapes and reads files, so that `prompt` and `system` hold the final texts.
+void gather_text(RunOptions& options) {
+  if (options.escapes) {
+    options.prompt = expand_escapes(options.prompt);
+    std::ranges::transform(options.reply.stops, options.reply.stops.begin(), expand_escapes);
+    if (options.system) {
+      options.system = expand_escapes(*options.system);
+    }
+  }
+  if (!options.system_file.empty()) {
+    if (options.system) {
+      throw ArgumentError("both -sys and -sysf give a system message; give one of them");
+    }
+    options.system = read_prompt(options.system_file);
+  }
+  std::vector<std::string>& files = options.prompt_files;
+  if (!stdin_is_terminal() && std::ranges::count(files, "-") == 0 &&
+      ((options.prompt.empty() && files.empty()) || stdin_has_input())) {
+    files.emplace_back("-");
+  }
+  for (const std::string& path : files) {
+    const std::string text = read_prompt(path);
+    options.prompt += options.prompt.empty() || text.empty() ? text : "\n\n" + text;
+  }
+  if (options.prompt.empty() && (!stdin_is_terminal() || options.conversation == false)) {
+    throw ArgumentError("there is no prompt; give -p TEXT or -f FILE, or pipe text in");
+  }
+}
+
+int choose_context(const RunOptions& options, const Model& model) {
+  if (options.context > 0) {
+    warn_if_untrained(*options.context, model.trained_context, options.load);
+    return *options.context;
+  }
+  if (options.context == 0) {
+    return model.trained_context;
+  }
+  // The prompt is not tokenized yet, but text seldom has under two bytes to a token.
+  const std::size_t prompt_tokens =
+      (options.prompt.size() + options.system.value_or("").size()) / 2;
+  const std::size_t reply_tokens = options.reply.max_tokens.value_or(0);
+  return static_cast<int>(std::min<std::size_t>(
+      prompt_tokens + std::max(reply_tokens, default_context), model.trained_context));
+}
+
+/// What turns text into tokens. It is built while the weights load.
+struct TextParts {
+  TextParts(const Metadata& metadata, const RunOptions& options) : tokenizer(metadata) {
+    if (options.conversation != false) {
+      const std::string& file = options.template_file;
+      chat_template = file.empty() ? ChatTemplate::from_model(metadata, tokenizer)
+                                   : ChatTemplate(read_text(file), file, tokenizer);
+    }
+  }
+
+  Tokenizer tokenizer;
+  std::optional<ChatTemplate> chat_template;
+};
+
+class Session {
+ public:
+  Session(const RunOptions& options, Engine& engine, const TextParts& text)
+      : options_(options), engine_(engine), service_(engine, text.tokenizer, text.chat_template) {
+    clear();
+  }
+
+  void continue_text() {
+    if (options_.system || !options_.template_file.empty() ||
+        !options_.template_arguments.empty()) {
+      throw ArgumentError(
+          "a system message or template setting needs a chat, but the text is being continued as "
+          "it stands; put it in the prompt");
+    }
+    ReplyPrinter printer(engine_);
+    const RequestId id = service_.submit(
+        {MarkedText(options_.prompt, Origin::markup), options_.reply}, std::ref(printer));
+    if (options_.display_prompt) {
+      write_output(options_.prompt);
+    }
+    wait_for(id);
+  }
+
+  /// Adds a message and its reply to the conversation, or else throws and adds nothing.
+  void answer(std::string message) {
+    Conversation next = conversation_;
+    next.messages.push_back({.role = Role::user, .content = std::move(message)});
+    ReplyPrinter printer(engine_);
+    wait_for(service_.submit({next, options_.reply}, std::ref(printer)));
+    next.messages.push_back(printer.message());
+    conversation_ = std::move(next);
+  }
+
+  void chat() {
+    write_status("Ctrl-C stops a reply, /clear starts afresh, and /exit or Ctrl-D leaves.\n");
+    LineEditor editor;
+    std::optional<std::string> message = options_.prompt;
+    for (; message && message != "/exit"; message = editor.read_message()) {
+      if (message == "/clear") {
+        clear();
+      } else if (!message->empty()) {
+        try {
+          const InterruptWatch watch;
+          answer(*message);
+        } catch (const ArgumentError& error) {
+          log::error("{}; /clear starts afresh", error.what());
+        }
+        if (options_.single_turn) {
+          return;
+        }
+      }
+    }
+    write_status(message ? "" : "\n");
+  }
+
+ private:
+  void clear() {
+    conversation_ = {.template_arguments = options_.template_arguments};
+    if (options_.system) {
+      conversation_.messages.push_back({.role = Role::system, .content = *options_.system});
+    }
+  }
+
+  void wait_for(RequestId id) {
+    while (!service_.idle()) {
+      service_.step();
+      if (InterruptWatch::interrupted()) {
+        service_.cancel(id);
+      }
+    }
+  }
+
+  const RunOptions& options_;
+  Engine& engine_;
+  Service service_;
+  Conversation conversation_;
+};
+
+void run_model(RunOptions& options) {
+  const GgufFile file = GgufFile::open(options.source.resolve());
+  const Model model = build_model(file.metadata(), file.tensors(), options.load.rope);
+  gather_text(options);
+  options.reply.sampling = sampling_defaults(file.metadata());
+  for (const auto& change : options.sampling_changes) {
+    change(options.reply.sampling);
+  }
+
+  auto building =
+      std::async(std::launch::async, [&] { return TextParts(file.metadata(), options); });
+  const int context = choose_context(options, model);
+  const Capacity capacity{.context = context,
+                          .adjustments = Service::adjustments_for(options.reply, context)};
+  DeviceRegistry registry;
+  Engine engine(model, place(model.program, registry, options.load.engine, capacity));
+  const TextParts text = building.get();
+
+  Session session(options, engine, text);
+  if (!options.conversation.value_or(text.chat_template.has_value())) {
+    if (!options.conversation) {
+      log::info("the model has no chat template, so it continues the text as it stands");
+    }
+    session.continue_text();
+  } else if (stdin_is_terminal() && (!options.single_turn || options.prompt.empty())) {
+    session.chat();
+  } else {
+    session.answer(options.prompt);
+  }
+}
+
+}  // namespace
+
+void run_command(Arguments arguments) {
+  Flags flags("run", "Chats on a terminal, and otherwise answers once. Takes llama-cli's flags.");
+  RunOptions options;
+  options.add_flags(flags);
+  if (!flags.parse(arguments)) {
+    return;
+  }
+  if (options.load.list_devices) {
+    devices_command({});
+  } else {
+    run_model(options);
+  }
+}
+
+}  // namespace kamerton::cli

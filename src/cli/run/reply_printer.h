@@ -1,0 +1,37 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <string>
+
+#include "engine/engine.h"
+#include "service/request.h"
+
+namespace kamerton::cli {
+
+/// Shows one reply as it arrives: content on stdout; reasoning, and a last line of speeds, on
+/// stderr.
+class ReplyPrinter {
+ public:
+  explicit ReplyPrinter(Engine& engine) : engine_(engine) {}
+
+  /// Throws the error of a request that failed.
+  void operator()(const Event& event);
+
+  /// The reply so far.
+  [[nodiscard]] const ChatMessage& message() const { return message_; }
+
+ private:
+  void show(const PromptDone& done);
+  void show(const TextDelta& delta);
+  void show(const Finished& finished);
+  void show_aside(std::string_view text) const;
+  [[nodiscard]] std::string speeds(const Usage& usage) const;
+
+  Engine& engine_;
+  bool colour_ = isatty(STDERR_FILENO) != 0;
+  bool prompt_done_ = false;
+  ChatMessage message_{.role = Role::assistant};
+};
+
+}  // namespace kamerton::cli
