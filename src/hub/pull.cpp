@@ -1,5 +1,7 @@
 #include "hub/pull.h"
 
+#include <limits>
+#include <map>
 #include <optional>
 
 #include "base/atomic_file.h"
@@ -65,7 +67,15 @@ class Pull {
 
  private:
   std::optional<fs::path> from_cache() {
+    // Each file type lies in the snapshot of the day that it was pulled, so look at them all.
+    std::multimap<std::ptrdiff_t, Revision> ranked;
     for (const Revision& revision : cache_.revisions()) {
+      const std::vector<RepositoryFile> files = select_gguf(revision, name_);
+      ranked.emplace(
+          files.empty() ? std::numeric_limits<std::ptrdiff_t>::max() : preference(files.front()),
+          revision);
+    }
+    for (const auto& [rank, revision] : ranked) {
       if (std::optional<fs::path> path = from_revision(revision)) {
         return path;
       }

@@ -1,1 +1,1 @@
-kamerton_test(base SOURCES half_test.cpp storage_test.cpp utf8_test.cpp LIBRARIES kamerton::base)
+kamerton_test(base SOURCES atomic_file_test.cpp half_test.cpp storage_test.cpp utf8_test.cpp LIBRARIES kamerton::base)

@@ -38,6 +38,7 @@ struct Arguments {
 
 void print_progress(const hub::Progress& progress) {
   fmt::print("{}\t{}\t{}\n", progress.task, progress.done_bytes, progress.total_bytes);
+  std::fflush(stdout);
 }
 
 void recode(const Arguments& arguments) {

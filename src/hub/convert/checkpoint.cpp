@@ -2,6 +2,7 @@
 #include <set>
 #include <system_error>
 
+#include "base/log.h"
 #include "base/storage.h"
 #include "formats/diagnosis.h"
 #include "formats/safetensors.h"
@@ -149,6 +150,9 @@ SourceModel read_checkpoint(const fs::path& folder) {
   const JsonView json = JsonView::read(folder / "config.json");
   const JsonView generation = JsonView::read_optional(folder / "generation_config.json");
   const ModelConfig config = convert_config(json, model.metadata);
+  if (config.limiting_window) {
+    log::info("the context length becomes {}, the model's sliding window", *config.limiting_window);
+  }
   std::error_code ignored;
   model.metadata.set("general.name", fs::canonical(folder, ignored).filename().string());
   convert_sampling(generation, model.metadata);

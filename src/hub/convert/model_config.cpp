@@ -6,7 +6,6 @@
 #include <numbers>
 
 #include "base/error.h"
-#include "base/log.h"
 
 namespace kamerton::hub {
 namespace {
@@ -90,8 +89,6 @@ std::vector<float> llama3_divisors(const JsonView& rope, double base, std::uint3
 
 /// Returns the context that the scaling reaches.
 std::uint32_t convert_yarn(const JsonView& rope, std::uint32_t context, const Keys& keys) {
-  require_supported(rope["beta_fast"].number_or(32) == 32, rope["beta_fast"]);
-  require_supported(rope["beta_slow"].number_or(1) == 1, rope["beta_slow"]);
   require_supported(rope["truncate"].flag_or(true), rope["truncate"]);
   const double factor = positive(rope["factor"]);
   const JsonView stated = rope["original_max_position_embeddings"];
@@ -99,6 +96,11 @@ std::uint32_t convert_yarn(const JsonView& rope, std::uint32_t context, const Ke
   keys.set("rope.scaling.type", std::string_view("yarn"));
   keys.set("rope.scaling.factor", static_cast<float>(factor));
   keys.set("rope.scaling.original_context_length", original);
+  for (const std::string_view name : {"beta_fast", "beta_slow"}) {
+    if (rope[name]) {
+      keys.set(fmt::format("rope.scaling.yarn_{}", name), static_cast<float>(positive(rope[name])));
+    }
+  }
 
   const auto magnitude = [&](double weight) {
     return 1 + 0.1 * weight * std::log(std::max(factor, 1.0));
@@ -147,17 +149,13 @@ std::uint32_t convert_rope(const JsonView& json, ModelConfig& config, const Keys
 }
 
 /// These architectures have no sliding window in GGUF, but one changes nothing until it is full.
-std::uint32_t limit_to_window(const JsonView& json, const Family& family, std::uint32_t context) {
-  const bool slides = json["use_sliding_window"].flag_or(family.model_type == "mistral");
-  if (!slides || !json["sliding_window"]) {
-    return context;
+std::uint32_t limit_to_window(const JsonView& json, ModelConfig& config, std::uint32_t context) {
+  const bool slides = json["use_sliding_window"].flag_or(config.family.model_type == "mistral");
+  const JsonView window = json["sliding_window"];
+  if (slides && window && size_of(window, longest_context) < context) {
+    config.limiting_window = size_of(window, longest_context);
   }
-  const std::uint32_t window = size_of(json["sliding_window"], longest_context);
-  if (window < context) {
-    log::info("{}: the context length becomes {}, the model's sliding window", json.source(),
-              window);
-  }
-  return std::min(window, context);
+  return config.limiting_window.value_or(context);
 }
 
 }  // namespace
@@ -198,8 +196,7 @@ ModelConfig convert_config(const JsonView& json, Metadata& metadata) {
   keys.set("attention.value_length", config.head_width);
   keys.set("attention.layer_norm_rms_epsilon",
            static_cast<float>(json["rms_norm_eps"].number_or(1e-6)));
-  keys.set("context_length",
-           limit_to_window(json, config.family, convert_rope(json, config, keys)));
+  keys.set("context_length", limit_to_window(json, config, convert_rope(json, config, keys)));
   return config;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -31,6 +32,8 @@ struct ModelConfig {
   bool tied_output = false;
   bool attention_bias = false;
   bool feed_forward_bias = false;
+  /// A sliding window that the context length has been cut down to.
+  std::optional<std::uint32_t> limiting_window;
   /// For Llama 3's scaling, what each RoPE frequency is divided by. Otherwise empty.
   std::vector<float> rope_divisors;
 };

@@ -170,7 +170,7 @@ void CachedRepository::fetch(RemoteRepository& remote, const Revision& revision,
 }
 
 void CachedRepository::set_main(const Revision& revision) const {
-  if (main_commit() != revision.commit) {
+  if (!is_absent(snapshot(revision)) && main_commit() != revision.commit) {
     create_folders(folder_ / "refs");
     write_atomically(folder_ / "refs" / "main", revision.commit);
   }

@@ -28,6 +28,7 @@ class CachedRepository {
   void fetch(RemoteRepository& remote, const Revision& revision, const RepositoryFile& file,
              const ProgressCallback& progress) const;
 
+  /// Does nothing for a revision without a snapshot: other tools would call the cache corrupt.
   void set_main(const Revision& revision) const;
 
  private:

@@ -124,6 +124,11 @@ ModelName ModelName::parse(std::string_view text, std::string_view file) {
   return name;
 }
 
+std::ptrdiff_t preference(const RepositoryFile& file) {
+  const auto is_named = [&](std::string_view type) { return names_type(file.path, type); };
+  return std::ranges::find_if(preferred_types, is_named) - preferred_types.begin();
+}
+
 std::vector<RepositoryFile> select_gguf(const Revision& revision, const ModelName& name) {
   if (!name.file.empty()) {
     const RepositoryFile* file = revision.find(name.file);
@@ -134,11 +139,7 @@ std::vector<RepositoryFile> select_gguf(const Revision& revision, const ModelNam
     return (!name.file_type.empty() && !names_type(file.path, name.file_type)) ||
            with_shards(revision, file).empty();
   });
-  const auto rank = [](const RepositoryFile& file) {
-    return std::ranges::find_if(preferred_types,
-                                [&](std::string_view type) { return names_type(file.path, type); });
-  };
-  return models.empty() ? models : with_shards(revision, std::ranges::min(models, {}, rank));
+  return models.empty() ? models : with_shards(revision, std::ranges::min(models, {}, preference));
 }
 
 std::vector<RepositoryFile> select_checkpoint(const Revision& revision) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,9 @@ struct ModelName {
   std::string file_type;  ///< In capitals. Empty for the default.
   std::string file;
 };
+
+/// Ranks GGUF files for a name without a file type. The lowest wins.
+std::ptrdiff_t preference(const RepositoryFile& file);
 
 /// The GGUF file that is asked for, or all its shards in order. Empty if the revision has no whole
 /// model that fits.

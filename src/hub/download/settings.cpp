@@ -17,6 +17,7 @@ namespace fs = std::filesystem;
 /// The first of the variables that is set and not empty.
 std::string variable(std::initializer_list<const char*> names) {
   for (const char* name : names) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): Kamerton never changes its environment.
     if (const char* value = std::getenv(name); value != nullptr && *value != '\0') {
       return value;
     }

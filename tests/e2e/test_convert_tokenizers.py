@@ -1,0 +1,176 @@
+"""Converted vocabularies, run by llama.cpp, against the libraries that made them."""
+
+import io
+import json
+import random
+
+import pytest
+import sentencepiece
+import tokenizers
+from formats_support import TEMPLATE, TEXT, edit_json, read_gguf, refusal, write_checkpoint
+from tokenizers import normalizers, pre_tokenizers, processors
+
+SAMPLE = "the fork's  tuned at 44012 hertz,\n\nand naïve 音叉 rings 🎵"
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+CONTROL, USER_DEFINED, UNUSED = 3, 4, 5
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_checkpoint(tmp_path / "model", num_hidden_layers=1, vocab_size=320)
+
+
+@pytest.fixture
+def convert(built, folder, tmp_path):
+    """Returns the `tokenizer.` keys, without that prefix."""
+
+    def run():
+        built("hub_driver")("convert", folder, tmp_path / "out.gguf", "F16")
+        keys = read_gguf(tmp_path / "out.gguf")[0]
+        return {k.removeprefix("tokenizer.").removeprefix("ggml."): v for k, v in keys.items()}
+
+    return run
+
+
+@pytest.fixture
+def peer_ids(llama_cpp, tmp_path):
+    """The sample's tokens, by the vocabulary that was converted last."""
+    arguments = ("-m", tmp_path / "out.gguf", "--ids", "--stdin", "--log-disable")
+    return lambda: json.loads(llama_cpp("llama-tokenize")(*arguments, input=SAMPLE).stdout)
+
+
+def split_by(pattern):
+    split = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([split, as_bytes])
+
+
+def load_tokenizer(folder):
+    return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "smollm", "qwen2", "llama-bpe"])
+def test_byte_level_rules_get_their_gguf_name(folder, convert, peer_ids, name):
+    tokenizer = load_tokenizer(folder)
+    if name == "smollm":
+        steps = [pre_tokenizers.Digits(individual_digits=True), tokenizer.pre_tokenizer]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    elif name == "qwen2":
+        tokenizer.pre_tokenizer = split_by(WORDS % r"\p{N}")
+        tokenizer.normalizer = normalizers.NFC()
+    elif name == "llama-bpe":
+        tokenizer.pre_tokenizer = split_by(WORDS % r"\p{N}{1,3}")
+        tokenizer.model.ignore_merges = True
+        bos = processors.TemplateProcessing("<|endoftext|> $A", None, [("<|endoftext|>", 0)])
+        tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), bos])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    assert convert()["pre"] == name
+    assert peer_ids() == tokenizer.encode(SAMPLE).ids
+
+
+def test_unknown_rules_are_refused_rather_than_guessed(built, folder, tmp_path):
+    tokenizer = load_tokenizer(folder)
+    tokenizer.pre_tokenizer = split_by(WORDS % r"\p{N}{1,2}")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    arguments = ("convert", folder, tmp_path / "out.gguf", "F16")
+    assert "splits text by rules" in refusal(built("hub_driver"), "UnsupportedError", *arguments)
+
+
+def test_added_tokens_get_their_kinds_and_spare_rows_are_padded(folder, convert):
+    tokenizer = load_tokenizer(folder)
+    first = tokenizer.get_vocab_size()
+    tokenizer.add_tokens(["<think>", "<|fim_prefix|>"])
+    tokenizer.add_special_tokens(["[INST]"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    keys = convert()
+    assert keys["tokens"][first:][:4] == [
+        "<think>",
+        "<|fim_prefix|>",
+        "[INST]",
+        f"[PAD{first + 3}]",
+    ]
+    assert keys["token_type"][first:][:4] == [USER_DEFINED, CONTROL, CONTROL, UNUSED]
+    assert (len(keys["tokens"]), keys["eos_token_id"]) == (320, 1)
+
+
+def test_chat_templates_come_from_the_newest_place_that_has_one(folder, convert):
+    assert convert()["chat_template"] == TEMPLATE
+    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
+    edit_json(folder / "tokenizer_config.json", chat_template=named)
+    keys = convert()
+    assert (keys["chat_template"], keys["chat_template.tool_use"]) == ("plain", "tools")
+    (folder / "chat_template.jinja").write_text("from the file\n")
+    assert convert()["chat_template"] == "from the file\n"
+
+
+def train_sentence_piece(folder, **changes):
+    """Replaces the folder's tokenizer with one that has Llama 2's settings."""
+    options = {
+        "model_type": "bpe",
+        "vocab_size": 310,
+        "hard_vocab_limit": False,
+        "byte_fallback": True,
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+        "minloglevel": 2,
+    } | changes
+    model = io.BytesIO()
+    train = sentencepiece.SentencePieceTrainer.train
+    train(sentence_iterator=iter([TEXT]), model_writer=model, **options)
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    (folder / "tokenizer.json").unlink()
+    edit_json(folder / "tokenizer_config.json", bos_token={"content": "<s>"}, eos_token="</s>")
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+@pytest.mark.parametrize("prefix", [True, False])
+def test_a_sentence_piece_model_converts(folder, convert, peer_ids, prefix):
+    oracle = train_sentence_piece(folder, add_dummy_prefix=prefix)
+    size = oracle.vocab_size()
+    edit_json(folder / "added_tokens.json", **{"▁<PRE>": size})
+    keys = convert()
+    assert keys["scores"][:size] == [oracle.get_score(token) for token in range(size)]
+    assert (keys["tokens"][size], keys["eos_token_id"]) == (" <PRE>", oracle.eos_id())
+    assert peer_ids() == oracle.encode(SAMPLE, add_bos=True)
+
+
+def test_sentence_piece_as_only_a_tokenizer_json_converts(folder, convert, peer_ids):
+    source = train_sentence_piece(folder)
+    (folder / "tokenizer.model").unlink()
+    vocab = {source.id_to_piece(token): token for token in range(source.vocab_size())}
+    cuts = [(piece[:at], piece[at:]) for piece in vocab for at in range(1, len(piece))]
+    merges = [(left, right) for left, right in cuts if left in vocab and right in vocab]
+    model = tokenizers.models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True)
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.add_special_tokens(["<unk>", "<s>", "</s>"])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    assert convert()["model"] == "llama"
+    assert peer_ids() == tokenizer.encode(SAMPLE).ids == source.encode(SAMPLE, add_bos=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"model_type": "unigram"}, "not a BPE"), ({"normalization_rule_name": "nfkc"}, "normalises")],
+)
+def test_other_sentence_piece_models_are_refused(built, folder, tmp_path, changes, words):
+    train_sentence_piece(folder, **changes)
+    arguments = ("convert", folder, tmp_path / "out.gguf", "F16")
+    assert words in refusal(built("hub_driver"), "UnsupportedError", *arguments)
+
+
+def test_a_damaged_sentence_piece_model_converts_or_gives_one_line(built, folder, tmp_path):
+    sound = train_sentence_piece(folder).serialized_model_proto()
+    arguments = ("convert", folder, tmp_path / "out.gguf", "F16", "threads=1")
+    for seed in range(40):
+        rng = random.Random(seed)
+        at = rng.randrange(len(sound) - 100)
+        (folder / "tokenizer.model").write_bytes(sound[:at])
+        assert "tokenizer.model" in refusal(built("hub_driver"), "FileError", *arguments)
+        (folder / "tokenizer.model").write_bytes(sound[:at] + rng.randbytes(2) + sound[at + 2 :])
+        errors = built("hub_driver")(*arguments, check=False).stderr.splitlines()
+        assert [line.split(":")[0] for line in errors] in ([], ["FileError"], ["UnsupportedError"])

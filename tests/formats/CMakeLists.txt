@@ -1,0 +1,3 @@
+kamerton_test(formats
+  SOURCES damaged_files_test.cpp metadata_test.cpp
+  LIBRARIES kamerton::gguf kamerton::safetensors)
