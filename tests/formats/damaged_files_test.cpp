@@ -71,7 +71,9 @@ struct Container {
 
   /// Empty if the bytes are accepted. Any other type of exception fails the test.
   [[nodiscard]] std::string complaint(std::string_view bytes) const {
-    const test::TemporaryDirectory folder;
+    // Making a folder or overwriting a file for each of thousands of trials would wait on the disk.
+    static const test::TemporaryDirectory folder;
+    fs::remove(folder.path() / name);
     const fs::path path = folder.write(name, bytes);
     std::string message;
     try {
@@ -116,7 +118,7 @@ TEST_P(DamagedFile, IsRecognisedAsAFailedDownload) {
 }
 
 TEST_P(DamagedFile, SurvivesRandomDamage) {
-  constexpr int trials = 1500;
+  constexpr int trials = 3000;
   constexpr auto extremes = std::to_array<std::uint64_t>(
       {0, 1, 0x7FFFFFFF, 0xFFFFFFFF, 1ULL << 32U, 1ULL << 48U, 1ULL << 63U, ~0ULL});
   const std::string sound = GetParam().sound();
