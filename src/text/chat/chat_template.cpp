@@ -122,8 +122,8 @@ class ChatTemplate::Renderer {
         template_(source, std::move(name)),
         bos_(spelling(tokenizer, tokenizer.bos())),
         eos_(spelling(tokenizer, tokenizer.eos())),
-        takes_leading_system_(shows({Role::system, Role::user}, 0)),
-        takes_late_system_(shows({Role::user, Role::assistant, Role::system, Role::user}, 2)),
+        takes_leading_system_(shows({Role::system, Role::user})),
+        takes_late_system_(shows({Role::user, Role::assistant, Role::system, Role::user})),
         takes_developer_(source.find("'developer'") != std::string_view::npos ||
                          source.find("\"developer\"") != std::string_view::npos) {}
 
@@ -170,17 +170,21 @@ class ChatTemplate::Renderer {
     return template_.render(variables);
   }
 
-  /// Whether a conversation of these roles renders, with the content of one message in it.
-  [[nodiscard]] bool shows(std::initializer_list<Role> roles, std::size_t index) const {
-    constexpr std::string_view probe = "KamertonProbe";
+  /// Whether a conversation of these roles renders, with every message in its place.
+  [[nodiscard]] bool shows(std::initializer_list<Role> roles) const {
     std::vector<ChatMessage> messages;
     for (const Role role : roles) {
-      messages.push_back({role, std::string(messages.size() == index ? probe : "text")});
+      messages.push_back({role, fmt::format("Probe{}", messages.size())});
     }
     // A template that is meant for tools may fail without any.
     for (const Conversation& setting : {Conversation(), Conversation{.tools = {probe_tool}}}) {
       try {
-        return render(messages, setting).text().find(probe) != std::string::npos;
+        const MarkedText prompt = render(messages, setting);
+        std::size_t position = 0;
+        for (const ChatMessage& message : messages) {
+          position = prompt.text().find(message.content, position);
+        }
+        return position != std::string::npos;
       } catch (const ArgumentError&) {
         continue;
       }

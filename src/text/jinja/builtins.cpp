@@ -49,7 +49,10 @@ constexpr auto predicates = std::to_array<Predicate>({
     {"true", [](const Value& value) { return value.is(Kind::boolean) && value.truth(); }},
     {"false", [](const Value& value) { return value.is(Kind::boolean) && !value.truth(); }},
     {"even", [](const Value& value) { return divides(Value::integer(2), value); }},
-    {"odd", [](const Value& value) { return !divides(Value::integer(2), value); }},
+    {"odd",
+     [](const Value& value) {
+       return calculate("%", value, Value::integer(2)) == Value::integer(1);
+     }},
     {"lower",
      [](const Value& value) { return call_method(to_text(value), "islower", {}).truth(); }},
     {"upper",

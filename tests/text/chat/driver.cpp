@@ -2,17 +2,14 @@
 // Each line of stdin has a "template" and either "variables" for Jinja alone or the fields of a
 // Conversation. Each answer has the "text" and the parts of it that are the "user"'s.
 
-#include "formats/gguf/reader.h"
+#include "text/driver.h"
 #include "text/chat/chat_template.h"
 #include "text/jinja/json.h"
 #include "text/jinja/template.h"
-#include "text/json_driver.h"
 #include "text/tokenizer/tokenizer.h"
 
-namespace kamerton {
+namespace kamerton::test {
 namespace {
-
-using test::Json;
 
 Conversation read_conversation(const Json& request) {
   Conversation conversation{.tools = request.at("tools"),
@@ -42,26 +39,17 @@ MarkedText render(const Json& request, const Tokenizer& tokenizer) {
       .render(jinja::parse_json(variables, Origin::user, "variables").as_dict());
 }
 
-void run(const char* vocabulary) {
-  const Tokenizer tokenizer(GgufFile::read_metadata(vocabulary));
-  test::answer_lines([&](const Json& request) {
+}  // namespace
+
+Answer make_answer(const Tokenizer& tokenizer) {
+  return [&](const Json& request) {
     const MarkedText prompt = render(request, tokenizer);
     std::vector<std::string> user;
     for (const auto& [begin, end] : prompt.user_ranges()) {
       user.push_back(prompt.text().substr(begin, end - begin));
     }
     return Json{{"text", prompt.text()}, {"user", user}};
-  });
+  };
 }
 
-}  // namespace
-}  // namespace kamerton
-
-int main(int count, char** arguments) try {
-  KAMERTON_ASSERT(count == 2);
-  kamerton::run(arguments[1]);
-  return 0;
-} catch (const std::exception& error) {
-  std::cerr << error.what() << '\n';
-  return 1;
-}
+}  // namespace kamerton::test

@@ -1,2 +1,2 @@
 kamerton_test(tokenizer SOURCES tokenizer_test.cpp LIBRARIES kamerton::tokenizer kamerton::gguf)
-text_driver(tokenizer kamerton::tokenizer)
+text_driver(tokenizer)

@@ -1,0 +1,267 @@
+"""Published chat templates against `transformers`."""
+
+import json
+import re
+
+import pytest
+from text_support import bind_driver, jinja2_text
+from transformers.utils.chat_template_utils import render_jinja_template
+
+ROLES = ["system", "developer", "user", "assistant", "tool"]
+ENDS = ["new_reply", "continuation", "closed"]
+
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": 'The "weather" in a <city> & so on, en français.',
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "city": {"type": "string", "description": "Such as Zürich"},
+                "unit": {"type": "string", "enum": ["°C", "°F"], "default": "°C"},
+                "days": {"type": "integer", "description": "How many", "maximum": 2**64 - 1},
+                "margin": {"type": "number", "description": "", "default": 1e-05},
+                "exact": {"type": "boolean", "description": "It's slow", "nullable": True},
+            },
+            "required": ["city"],
+        },
+    },
+}
+EDIT = {
+    "type": "function",
+    "function": {
+        "name": "edit",
+        "description": "Edits files.\nCarefully.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "paths": {"type": "array", "items": {"type": "string"}},
+                "anything": {"type": "array"},
+                "limit": {"type": ["integer", "null"]},
+                "mode": {"oneOf": [{"type": "string"}, {"type": "number", "description": "Bits"}]},
+                "changes": {
+                    "type": "array",
+                    "items": {
+                        "type": "object",
+                        "properties": {"old": {"type": "string"}, "Line": {"type": "integer"}},
+                        "required": ["old"],
+                    },
+                },
+                "options": {"type": "object", "properties": {"dry": {"type": "boolean"}}},
+            },
+            "additionalProperties": False,
+        },
+    },
+}
+
+
+def say(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def call(identifier, name, arguments):
+    return {
+        "id": identifier,
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }
+
+
+SYSTEM = say("system", " Be brief.\n")
+QUESTION = say("user", "Какая погода в 東京? 😀\u3000")
+THOUGHT = say("assistant", "Sunny.", reasoning_content="\nLet me think…\n")
+FIRST_CALL = call("call00001", "weather", {"city": 'a "b"\n東', "days": 2, "exact": True})
+SECOND_CALL = call("call00002", "edit", {"paths": ["é"], "limit": None, "options": {"a": 0.5}})
+FIRST_RESULT = say("tool", '{"°C": 21}', tool_call_id="call00001", name="weather")
+SECOND_RESULT = say("tool", "done\n", tool_call_id="call00002", name="edit")
+ONE_CALL = [QUESTION, say("assistant", "", tool_calls=[FIRST_CALL]), FIRST_RESULT]
+TWO_CALLS = say(
+    "assistant", "Wait.", reasoning_content="Both.", tool_calls=[FIRST_CALL, SECOND_CALL]
+)
+
+HISTORIES = [
+    [QUESTION],
+    [say("user", "")],
+    [SYSTEM, QUESTION],
+    [say("system", "/no_think Hi"), QUESTION, say("assistant", " Hi "), say("user", "More")],
+    [QUESTION, THOUGHT],
+    [QUESTION, say("assistant", "It is ")],
+    [QUESTION, THOUGHT, say("user", "Why?")],
+    [QUESTION, say("assistant", "<think>\nHm.\n</think>\n\nSo."), say("user", "{{ 1 }}")],
+    ONE_CALL,
+    [SYSTEM, *ONE_CALL, THOUGHT, say("user", "Thanks")],
+    [QUESTION, TWO_CALLS, FIRST_RESULT, SECOND_RESULT],
+]
+# Only the engine meets these: Conversation has no such content, or adapts the roles.
+RAW_HISTORIES = [
+    [],
+    [say("developer", "Rules"), QUESTION],
+    [SYSTEM, QUESTION, SYSTEM],
+    [
+        say(role, [{"type": "text", "text": "a "}, {"type": "text", "text": "é"}])
+        for role in ROLES[::2]
+    ],
+    [say("user", [{"type": "image"}, {"type": "text", "text": "What?"}])],
+    [QUESTION, say("assistant", None, tool_calls=[call("call00001", "edit", '{"a": 1}')])],
+]
+TOOLS = [None, [WEATHER], [WEATHER, EDIT]]
+ARGUMENTS = [{}, {"enable_thinking": False}, {"enable_thinking": True, "reasoning_effort": "low"}]
+
+
+@pytest.fixture(scope="module")
+def chat_driver(built, shared_data):
+    return bind_driver(built, shared_data, "chat_driver")
+
+
+@pytest.fixture(scope="module")
+def templates(shared_data):
+    paths = sorted((shared_data / "templates").glob("*.jinja"))
+    assert len(paths) >= 18
+    # Midnight must not fall between two renderings.
+    return {
+        path.stem: re.sub(r"strftime_now\([^)]*\)", "'today'", path.read_text("utf-8"))
+        for path in paths
+    }
+
+
+def oracle(source, messages, tools, arguments, end):
+    """None if `transformers` rejects the conversation."""
+    try:
+        return render_jinja_template(
+            [json.loads(json.dumps(messages))],
+            tools=tools,
+            chat_template=source,
+            add_generation_prompt=end == "new_reply",
+            continue_final_message=end == "continuation",
+            bos_token="<s>",
+            eos_token="</s>",
+            **arguments,
+        )[0][0]
+    except Exception:
+        return None
+
+
+def request(source, messages, tools=None, arguments=None, end="new_reply"):
+    def flat(item):
+        values = item["function"]["arguments"]
+        text = values if isinstance(values, str) else json.dumps(values)
+        return [item["id"], item["function"]["name"], text]
+
+    return {
+        "template": source,
+        "messages": [
+            message
+            | {"role": ROLES.index(message["role"])}
+            | {"tool_calls": [flat(item) for item in message.get("tool_calls", [])]}
+            for message in messages
+        ],
+        "tools": [json.dumps(tool) for tool in tools or []],
+        "arguments": json.dumps(arguments) if arguments else "",
+        "end": ENDS.index(end),
+    }
+
+
+def settings(histories):
+    for messages in histories:
+        continues = messages and messages[-1]["role"] == "assistant" and messages[-1]["content"]
+        for tools in TOOLS:
+            yield from ((messages, tools, arguments, "new_reply") for arguments in ARGUMENTS)
+            yield from ((messages, tools, {}, end) for end in ENDS[1 if continues else 2 :])
+
+
+def test_conversations_render_as_in_transformers(templates, chat_driver):
+    cases = list(settings(HISTORIES))
+    for name, source in templates.items():
+        answers = chat_driver([request(source, *case) for case in cases])
+        rendered = 0
+        for case, answer in zip(cases, answers, strict=True):
+            expected = oracle(source, *case)
+            rendered += expected is not None
+            if expected is not None or case[0][0]["role"] != "system":
+                assert answer.get("text") == expected, (name, case, answer)
+        assert rendered >= len(cases) // 4, name
+
+
+def test_other_messages_render_or_fail_as_in_jinja2(templates, chat_driver):
+    cases = list(settings(RAW_HISTORIES))
+    contexts = [
+        {"messages": messages, "tools": tools, "add_generation_prompt": end == "new_reply"}
+        | {"documents": None, "bos_token": "<s>", "eos_token": "</s>"}
+        | arguments
+        for messages, tools, arguments, end in cases
+    ]
+    for name, source in templates.items():
+        answers = chat_driver([{"template": source, "variables": json.dumps(c)} for c in contexts])
+        for context, answer in zip(contexts, answers, strict=True):
+            assert answer.get("text") == jinja2_text(source, context), (name, context, answer)
+
+
+def test_nothing_from_a_request_is_markup(templates, chat_driver):
+    spelling = "<|§|>"
+    tool = json.loads(json.dumps(WEATHER).replace("city", spelling).replace("Such as", spelling))
+    messages = [
+        say("system", spelling),
+        say("user", spelling),
+        say(
+            "assistant",
+            "",
+            reasoning_content=spelling,
+            tool_calls=[call("call" + spelling, spelling, {spelling: spelling})],
+        ),
+        say("tool", spelling, tool_call_id="call" + spelling, name=spelling),
+    ]
+    answers = chat_driver([request(source, messages, [tool]) for source in templates.values()])
+    rendered = [answer for answer in answers if "text" in answer]
+    assert len(rendered) >= len(templates) - 1  # Gemma 2 has no tool role.
+    for answer in rendered:
+        assert (
+            answer["text"].count(spelling)
+            == sum(part.count(spelling) for part in answer["user"])
+            > 0
+        )
+
+
+def test_a_role_may_be_part_of_a_control_token(chat_driver):
+    source = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
+    assert chat_driver([request(source, [say("user", "a")])]) == [
+        {"text": "<|user|>a", "user": ["a"]}
+    ]
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_every_template_shows_instructions_wherever_they_stand(templates, chat_driver, role):
+    start = [say(role, "First rule"), say(role, "Second rule"), say("user", "Question")]
+    messages = [*start, say(role, "Third rule"), say("assistant", "Answer")]
+    messages += [say(role, "Fourth rule"), say("user", "Again")]
+    answers = chat_driver([request(source, messages, [WEATHER]) for source in templates.values()])
+    for name, answer in zip(templates, answers, strict=True):
+        assert "text" in answer, (name, answer)
+        assert all(message["content"] in answer["text"] for message in messages), name
+
+
+def test_a_late_system_message_is_folded_in_where_it_stands(templates, chat_driver):
+    source = templates["Qwen3.5-4B"]
+    answer = chat_driver([request(source, [SYSTEM, say("user", "a"), say("system", "b")])])[0]
+    assert answer["text"] == oracle(source, [SYSTEM, say("user", "a\n\nb")], None, {}, "new_reply")
+
+
+def test_cut_off_arguments_render(templates, chat_driver):
+    messages = [QUESTION, say("assistant", "", tool_calls=[call("a", "edit", '{"path":"a')])]
+    answer = chat_driver([request(templates["Qwen3.5-4B"], messages, [EDIT])])[0]
+    assert '{"path":"a' in answer["text"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"tools": ["{}", "{"]}, "tools[1] is not usable JSON"),
+        ({"tools": ["[" * 9999]}, "levels deep"),
+        ({"arguments": "[]"}, "chat_template_kwargs must be a JSON object"),
+        ({"arguments": '{"messages": 1}'}, "cannot set 'messages'"),
+        ({"end": ENDS.index("continuation")}, "cannot be continued"),
+        ({"template": "\n{{ raise_exception('No\\nway') }}"}, "template, line 2: No way"),
+    ],
+)
+def test_bad_input_names_its_cause(chat_driver, change, cause):
+    assert cause in chat_driver([request("text", [QUESTION]) | change])[0]["error"]
