@@ -210,8 +210,8 @@ std::string Placement::describe(const Program& program) const {
     const auto layers = std::ranges::count_if(program.layers, [&](OpRange layer) {
       return layer.begin >= stage.ops.begin && layer.end <= stage.ops.end;
     });
-    text += fmt::format("{}{} ({} layers)", text.empty() ? "" : " + ", stage.device->info().name,
-                        layers);
+    text += fmt::format("{}{} ({} layer{})", text.empty() ? "" : " + ", stage.device->info().name,
+                        layers, layers == 1 ? "" : "s");
   }
   return text;
 }

@@ -135,10 +135,13 @@ int Service::shared_length(const Slot& slot, std::span<const Token> prompt) cons
   return static_cast<int>(end - prompt.begin());
 }
 
-/// The idle slot that holds most of the prompt, and of those the one idle for longest.
+/// The idle slot that holds most of the prompt, or else the one idle for longest. A slot that would
+/// lose more than it gives does not count, so a short request spares a long conversation.
 Service::Slot& Service::choose_slot(std::span<const Token> prompt) {
   Slot& best = *std::ranges::max_element(slots_, {}, [&](const Slot& slot) {
-    return std::pair(slot.generation ? -1 : shared_length(slot, prompt), -slot.request);
+    const int shared = shared_length(slot, prompt);
+    const int worth = 2 * shared >= std::ssize(engine_.tokens(slot.sequence)) ? shared : 0;
+    return std::pair(slot.generation ? -1 : worth, -slot.request);
   });
   if (best.generation) {
     throw ResourceError("all {} sequences are busy; wait for a reply to finish", slots_.size());

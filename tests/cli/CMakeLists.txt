@@ -1,0 +1,1 @@
+kamerton_test(cli SOURCES input_test.cpp LIBRARIES kamerton::cli)

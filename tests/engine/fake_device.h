@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+
+#include "backends/backend.h"
+
+namespace kamerton::test {
+
+/// A device that does no arithmetic. Its cache pages hold the tokens themselves, and it fails the
+/// running test if a batch breaks a rule of program/batch.h or the stage's limits.
+class FakeDevice : public Device {
+ public:
+  /// What each layer and the output matrix need.
+  static constexpr std::uint64_t unit_bytes = 1 << 20;
+
+  explicit FakeDevice(const std::string& name = "CPU", DeviceKind kind = DeviceKind::cpu,
+                      std::uint64_t free_units = 1000);
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  [[nodiscard]] DeviceMemory memory() const override { return {free_bytes_, free_bytes_}; }
+  [[nodiscard]] std::vector<Choice> choices() const override;
+  [[nodiscard]] DeviceRates measure_rates(const StageOptions& options) const override;
+  [[nodiscard]] MemoryUse estimate(const Program& program, OpRange ops,
+                                   const StageOptions& options) const override;
+  [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
+                                               const StageOptions& options) const override;
+
+  /// Given what the cache holds up to an output row, the only candidate. A negative token stands
+  /// for logits that are NaN.
+  std::function<Token(std::span<const Token> history, const Selection& selection)> predict;
+  /// Sees each batch, if set.
+  std::function<void(const Batch&)> observe;
+
+ private:
+  DeviceInfo info_;
+  std::uint64_t free_bytes_;
+};
+
+}  // namespace kamerton::test

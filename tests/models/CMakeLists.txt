@@ -1,0 +1,6 @@
+add_library(kamerton_tiny_model STATIC tiny_model.cpp)
+target_compile_options(kamerton_tiny_model PRIVATE -O0)
+target_include_directories(kamerton_tiny_model PUBLIC "${PROJECT_SOURCE_DIR}/tests")
+target_link_libraries(kamerton_tiny_model PUBLIC kamerton::models)
+
+kamerton_test(models SOURCES model_test.cpp LIBRARIES kamerton_tiny_model)

@@ -1,0 +1,118 @@
+// What the programs compute is compared with `transformers` in tests/e2e/test_models.py.
+
+#include "models/model.h"
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+
+#include "base/error.h"
+#include "models/tiny_model.h"
+
+namespace kamerton {
+namespace {
+
+using test::TinyModel;
+using testing::AllOf;
+using testing::HasSubstr;
+
+template <typename Kind>
+void expect_refusal(const TinyModel& file, const std::string& cause) {
+  EXPECT_THAT([&] { (void)file.build(); },
+              testing::ThrowsMessage<Kind>(AllOf(HasSubstr("tiny.gguf"), HasSubstr(cause))));
+}
+
+Rope rope_of(const Model& model) {
+  return std::get<AttentionOp>(model.program.ops[2]).rope;
+}
+
+class Family : public testing::TestWithParam<std::string> {};
+INSTANTIATE_TEST_SUITE_P(Models, Family, testing::Values("llama", "qwen2", "qwen3"));
+
+TEST_P(Family, NamesEveryMissingTensor) {
+  const TinyModel whole(GetParam());
+  for (const Tensor& tensor : whole.tensors) {
+    TinyModel file = whole;
+    file.erase_tensor(tensor.name);
+    expect_refusal<FileError>(file, "lacks the tensor " + tensor.name);
+  }
+}
+
+TEST_P(Family, NamesEveryMisshapenTensor) {
+  const TinyModel whole(GetParam());
+  for (const Tensor& tensor : whole.tensors) {
+    for (std::size_t axis = 0; axis < tensor.shape.size(); ++axis) {
+      TinyModel file = whole;
+      std::vector<std::int64_t> shape = tensor.shape;
+      ++shape[axis];
+      file.set_tensor(tensor.name, shape);
+      expect_refusal<FileError>(file, tensor.name + " has the shape");
+    }
+  }
+}
+
+TEST_P(Family, DropsRowsRightAfterTheLastAttention) {
+  const Program program = TinyModel(GetParam()).build().program;
+  std::string names;
+  for (const Op& op : program.slice({program.layers.back().begin, program.all().end})) {
+    names.append(op_name(op)).append(" ");
+  }
+  EXPECT_EQ(names, "Linear Attention KeepOutputs Linear Linear Linear Linear Select ");
+  EXPECT_EQ(program.layers.size(), TinyModel::layers);
+}
+
+TEST(Models, TieTheOutputOnlyIfTheFileHasNone) {
+  const auto output_name = [](const Model& model) {
+    return tensors_of(model.program.ops[model.program.ops.size() - 2]).front()->name;
+  };
+  TinyModel file;
+  EXPECT_EQ(output_name(file.build()), "token_embd.weight");
+  file.set_tensor("output.weight", {TinyModel::width, TinyModel::vocabulary});
+  EXPECT_EQ(output_name(file.build()), "output.weight");
+}
+
+TEST(Models, RefuseWhatTheyWouldRunWrongly) {
+  TinyModel extra;
+  extra.set_tensor("blk.1.attn_sinks.weight", {2});
+  expect_refusal<UnsupportedError>(extra, "blk.1.attn_sinks.weight");
+  TinyModel experts;
+  experts.metadata.set("llama.expert_count", 8);
+  expect_refusal<UnsupportedError>(experts, "llama.expert_count");
+  TinyModel long_rope;
+  long_rope.metadata.set("llama.rope.scaling.type", "longrope");
+  expect_refusal<UnsupportedError>(long_rope, "longrope");
+  expect_refusal<UnsupportedError>(TinyModel("mamba"), "mamba");
+}
+
+TEST(Models, RefuseAbsurdNumbersWithoutAllocatingForThem) {
+  for (const std::string key :
+       {"block_count", "embedding_length", "feed_forward_length", "attention.head_count",
+        "attention.head_count_kv", "attention.key_length", "rope.dimension_count"}) {
+    for (const std::int64_t value : {-1LL, 0LL, 7LL, 200'000'000LL, 1LL << 40}) {
+      TinyModel file;
+      file.metadata.set("llama." + key, value);
+      EXPECT_THROW((void)file.build(), FileError) << key << " = " << value;
+    }
+  }
+  TinyModel file;
+  file.metadata.set("llama.rope.freq_base", std::nanf(""));
+  expect_refusal<FileError>(file, "llama.rope.freq_base");
+}
+
+TEST(Models, OverridesReplaceTheFilesScaling) {
+  TinyModel file;
+  const Rope plain = rope_of(file.build());
+  EXPECT_FLOAT_EQ(plain.frequencies[4], 0.1F);
+
+  file.metadata.set("llama.rope.scaling.type", "none");
+  EXPECT_FLOAT_EQ(rope_of(file.build({.factor = 2})).frequencies[4], 0.05F);
+
+  file.metadata.set("llama.rope.scaling.type", "yarn");
+  file.metadata.set("llama.rope.scaling.factor", 4.0F);
+  const Rope unscaled = rope_of(file.build({.scaling = RopeScaling::none}));
+  EXPECT_EQ(unscaled.frequencies, plain.frequencies);
+  EXPECT_EQ(unscaled.magnitude, 1);
+}
+
+}  // namespace
+}  // namespace kamerton

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <random>
+#include <string>
+#include <vector>
+
+#include "formats/gguf/metadata.h"
+#include "models/model.h"
+
+namespace kamerton::test {
+
+/// The contents of a small GGUF file with random weights. Its vocabulary is the 256 bytes, each its
+/// own id, and then the named tokens.
+class TinyModel {
+ public:
+  static constexpr int layers = 3;
+  static constexpr int width = 64;
+  static constexpr int head_width = 32;
+  static constexpr int feed_forward = 96;
+  enum : int { end = 256, think, end_think, question_line, vocabulary };
+
+  explicit TinyModel(const std::string& family = "llama");
+
+  /// Adds a tensor, or replaces one.
+  void set_tensor(const std::string& name, std::vector<std::int64_t> shape);
+  void erase_tensor(const std::string& name);
+  [[nodiscard]] Model build(const RopeOverrides& rope = {}) const;
+
+  Metadata metadata{"tiny.gguf"};
+  std::vector<Tensor> tensors;
+
+ private:
+  void add_vocabulary();
+
+  std::minstd_rand random_;
+};
+
+}  // namespace kamerton::test

@@ -1,0 +1,4 @@
+kamerton_test(service SOURCES service_test.cpp LIBRARIES kamerton::service kamerton_fake_device)
+
+# It replaces operator new, so it is a program of its own.
+kamerton_test(allocation SOURCES allocation_test.cpp LIBRARIES kamerton::service kamerton_tiny_model)
