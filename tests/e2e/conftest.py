@@ -139,14 +139,14 @@ def smollm2_dir(download):
 
 
 @pytest.fixture(scope="session")
-def smollm2(smollm2_dir, built, tmp_path_factory):
+def smollm2(smollm2_dir, kamerton, tmp_path_factory):
     """`smollm2("Q4_K_M")` is the path of that model as a GGUF, converted once per run."""
     folder = tmp_path_factory.mktemp("smollm2")
 
     @functools.cache
     def convert(file_type):
         path = folder / f"smollm2-135m-{file_type}.gguf"
-        built("hub_driver")("convert", smollm2_dir, path, file_type)
+        kamerton("convert", smollm2_dir, path, file_type)
         return path
 
     yield convert
