@@ -16,3 +16,7 @@ set_source_files_properties(flags.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(kamerton main.cpp)
 target_link_libraries(kamerton PRIVATE kamerton::cli)
+# The program opens its modules at run time, so building it alone must bring them too.
+if(TARGET kamerton-cuda)
+  add_dependencies(kamerton kamerton-cuda)
+endif()
