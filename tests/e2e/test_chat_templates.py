@@ -265,3 +265,11 @@ def test_cut_off_arguments_render(templates, chat_driver):
 )
 def test_bad_input_names_its_cause(chat_driver, change, cause):
     assert cause in chat_driver([request("text", [QUESTION]) | change])[0]["error"]
+
+
+def test_a_long_history_stays_within_the_limits(templates, chat_driver):
+    messages = [SYSTEM, *[*ONE_CALL, THOUGHT] * 250, QUESTION]
+    names = [name for name in templates if "gemma-2" not in name]  # It has no tool role.
+    answers = chat_driver([request(templates[name], messages, [WEATHER]) for name in names])
+    for name, answer in zip(names, answers, strict=True):
+        assert answer.get("text", "").count("東京") == 251, (name, answer.get("error"))

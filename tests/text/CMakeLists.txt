@@ -15,3 +15,4 @@ endfunction()
 
 add_subdirectory(tokenizer)
 add_subdirectory(chat)
+add_subdirectory(grammar)

@@ -14,8 +14,8 @@ struct Automaton;
 /// vocabulary.
 class Grammar {
  public:
-  /// Throws ArgumentError, with a line number, for a grammar that is malformed, left-recursive,
-  /// too large or matches nothing.
+  /// Throws ArgumentError, with a line number, for a grammar that is malformed, too large
+  /// or matches nothing, and UnsupportedError for one that names tokens.
   static Grammar from_gbnf(std::string_view source);
 
   /// Every text of the grammar is JSON that is valid under the schema. Throws UnsupportedError

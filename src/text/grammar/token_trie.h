@@ -28,6 +28,8 @@ class TokenTrie {
   explicit TokenTrie(const Tokenizer& tokenizer);
 
   [[nodiscard]] const Tokenizer& tokenizer() const { return *tokenizer_; }
+  /// False for control tokens, tokens that end generation, and those without bytes.
+  [[nodiscard]] bool contains(Token token) const;
   [[nodiscard]] std::span<const Node> nodes() const { return nodes_; }
   /// The bytes in the longest token.
   [[nodiscard]] std::size_t height() const { return height_; }

@@ -34,9 +34,9 @@ class Interpreter {
   }
 
  private:
-  template <typename Type, typename Argument>
-  Type& create(Argument argument) {
-    objects_.push_back(std::make_unique<Type>(std::move(argument)));
+  template <typename Type, typename... Parts>
+  Type& create(Parts... parts) {
+    objects_.push_back(std::make_unique<Type>(std::move(parts)...));
     return static_cast<Type&>(*objects_.back());
   }
 
@@ -116,7 +116,12 @@ class Interpreter {
   Flow run_loop(const Statement& statement, const ScopePointer& scope, Text& output) {
     const Value list = items_of(statement, scope);
     const auto items = list.as_list().items();
-    Loop& loop = create<Loop>(list);
+    if (idle_loops_.empty()) {
+      idle_loops_.push_back(&create<Loop>());
+    }
+    Loop& loop = *idle_loops_.back();
+    idle_loops_.pop_back();
+    loop.start(list);
     // Jinja runs `else` unless some iteration reaches the end of the body.
     bool reached_end = false;
     Flow flow = Flow::onward;
@@ -129,6 +134,7 @@ class Interpreter {
       reached_end = reached_end || flow == Flow::onward;
     }
     loop.finish();
+    idle_loops_.push_back(&loop);
     if (reached_end || statement.blocks.size() < 2) {
       return Flow::onward;
     }
@@ -325,6 +331,7 @@ class Interpreter {
   int* line_;
   int depth_ = 0;
   std::vector<std::unique_ptr<Object>> objects_;
+  std::vector<Loop*> idle_loops_;  ///< Used again, so that memory does not grow with the steps.
   Value make_namespace_;
   Value captured_;  ///< The innermost operand of the expression that is about to be evaluated.
 };

@@ -1,5 +1,7 @@
 #include "text/jinja/objects.h"
 
+#include "text/jinja/operators.h"
+
 namespace kamerton::jinja {
 namespace {
 
@@ -45,7 +47,7 @@ void Namespace::assign(std::string_view name, const Value& value) {
 }
 
 Value Loop::attribute(std::string_view name) {
-  if (!list_.defined()) {
+  if (index_ >= length(list_)) {
     throw Fault("'loop' is used after its loop has ended");
   }
   const auto items = list_.as_list().items();

@@ -41,8 +41,7 @@ class Namespace final : public Object {
 /// The variable `loop`.
 class Loop final : public Object {
  public:
-  explicit Loop(Value list) : list_(std::move(list)) {}
-
+  void start(Value list) { list_ = std::move(list); }
   void move_to(std::size_t index) { index_ = index; }
   /// Lets go of the items, which would otherwise last as long as the rendering.
   void finish() { list_ = {}; }

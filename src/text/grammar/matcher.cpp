@@ -1,0 +1,128 @@
+#include "text/grammar/matcher.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "text/grammar/recognizer.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace kamerton {
+namespace {
+
+using grammar::Recognizer;
+using State = Recognizer::State;
+using Mask = std::vector<std::uint32_t>;
+
+/// Beyond this, states and masks are forgotten and found again as needed.
+constexpr std::size_t most_cached_bytes = std::size_t{32} << 20U;
+
+/// A negative token sets nothing. No branch, because a walk could not predict it.
+void allow(Mask& mask, Token token) {
+  const auto index = static_cast<std::uint32_t>(std::max(token, 0));
+  mask[index / 32] |= static_cast<std::uint32_t>(token >= 0) << (index % 32);
+}
+
+}  // namespace
+
+class GrammarMatcher::Implementation {
+ public:
+  Implementation(Grammar grammar, const TokenTrie& tokens)
+      : grammar_(std::move(grammar)),
+        tokens_(&tokens),
+        recognizer_(grammar_.automaton(), tokens.height()),
+        state_(recognizer_.start()),
+        mask_words_((static_cast<std::size_t>(tokens.tokenizer().size()) + 31) / 32) {}
+
+  std::span<const std::uint32_t> allowed() {
+    const State state = recognizer_.relaxed(state_);
+    auto cached = masks_.find(state);
+    if (cached == masks_.end()) {
+      cached = masks_.emplace(state, find_mask(state)).first;
+    }
+    return cached->second;
+  }
+
+  void accept(Token token) {
+    const State next = state_after(token);
+    if (next == Recognizer::rejected) {
+      throw ArgumentError("the grammar does not allow token {} here", token);
+    }
+    state_ = next;
+    recognizer_.count_token();
+    const std::size_t mask_bytes = masks_.size() * mask_words_ * sizeof(std::uint32_t);
+    if (recognizer_.cached_bytes() + mask_bytes > most_cached_bytes) {
+      masks_.clear();
+      state_ = recognizer_.keep_only(state_);
+    }
+  }
+
+  [[nodiscard]] bool complete() const { return recognizer_.accepts(state_); }
+
+ private:
+  State state_after(Token token) {
+    if (!tokens_->contains(token)) {
+      return complete() && tokens_->tokenizer().ends_generation(token) ? state_
+                                                                       : Recognizer::rejected;
+    }
+    State state = state_;
+    for (const char byte : tokens_->tokenizer().piece(token)) {
+      state = recognizer_.step(state, static_cast<std::uint8_t>(byte));
+    }
+    return state;
+  }
+
+  Mask find_mask(State state) {
+    Mask mask(mask_words_);
+    const std::span<const TokenTrie::Node> nodes = tokens_->nodes();
+    std::vector<State> path(tokens_->height() + 1, state);  // The state after so many bytes.
+    for (std::size_t index = 0; index < nodes.size();) {
+      const TokenTrie::Node& node = nodes[index];
+      const State next = recognizer_.step(path[node.depth], node.byte);
+      if (next == Recognizer::rejected) {
+        index = node.subtree_end;
+        continue;
+      }
+      path[node.depth + 1] = next;
+      allow(mask, node.token);
+      ++index;
+    }
+    if (recognizer_.accepts(state)) {
+      for (const Token token : tokens_->tokenizer().end_tokens()) {
+        allow(mask, token);
+      }
+    }
+    if (std::ranges::all_of(mask, [](std::uint32_t word) { return word == 0; })) {
+      throw ArgumentError("this model has no token for what the grammar needs next; change it");
+    }
+    return mask;
+  }
+
+  Grammar grammar_;
+  const TokenTrie* tokens_;
+  Recognizer recognizer_;
+  State state_;
+  std::size_t mask_words_;
+  std::unordered_map<State, Mask> masks_;
+};
+
+GrammarMatcher::GrammarMatcher(Grammar grammar, const TokenTrie& tokens)
+    : implementation_(std::make_unique<Implementation>(std::move(grammar), tokens)) {}
+
+GrammarMatcher::GrammarMatcher(GrammarMatcher&& other) noexcept = default;
+GrammarMatcher& GrammarMatcher::operator=(GrammarMatcher&& other) noexcept = default;
+GrammarMatcher::~GrammarMatcher() = default;
+
+std::span<const std::uint32_t> GrammarMatcher::allowed() {
+  return implementation_->allowed();
+}
+
+void GrammarMatcher::accept(Token token) {
+  implementation_->accept(token);
+}
+
+bool GrammarMatcher::complete() const {
+  return implementation_->complete();
+}
+
+}  // namespace kamerton

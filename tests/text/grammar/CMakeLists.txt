@@ -1,0 +1,1 @@
+text_driver(grammar kamerton::grammar)
