@@ -38,7 +38,8 @@ template <int Bits, int Quads, int Strips, int Tokens>
   constexpr int safe_quads = std::clamp(128 >> Bits, 1, Quads);
   KAMERTON_UNROLL
   for (int first = 0; first < Quads; first += safe_quads) {
-    Tile<Shorts, Strips, Tokens> pairs{};
+    Tile<Shorts, Strips, Tokens> pairs;
+    fill(pairs, [](int /*token*/) { return Shorts{}; });
     KAMERTON_UNROLL
     for (int quad = first; quad < first + safe_quads; ++quad) {
       for_tile<Strips, Tokens>(

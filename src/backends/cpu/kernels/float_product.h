@@ -41,7 +41,8 @@ template <int Strips, int Tokens, typename Element>
   for (int strip = 0; strip < Strips; ++strip) {
     strips[strip] = matrix.strip(first_strip + strip);
   }
-  Tile<Floats, Strips, Tokens> sums{};
+  Tile<Floats, Strips, Tokens> sums;
+  fill(sums, [](int /*token*/) { return Floats{}; });
   for (int column = 0; column < matrix.columns; ++column) {
     std::array<Floats, Strips> weights;
     KAMERTON_UNROLL

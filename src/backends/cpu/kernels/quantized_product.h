@@ -94,37 +94,44 @@ template <typename Groups, int Tokens>
                                            int first_strip, float* sums) {
   KAMERTON_UNROLL
   for (int part = 0; part < Groups::per_run; ++part) {
-    Tile<Ints, tile_strips, Tokens> products{};
-    if constexpr (!Groups::has_offset) {
-      KAMERTON_UNROLL
-      for (int token = 0; token < Tokens; ++token) {
-        KAMERTON_UNROLL
-        for (int strip = 0; strip < tile_strips; ++strip) {
-          products[token][strip] = broadcast<Ints>(inputs[token][run].corrections[part]);
-        }
+    Tile<Ints, tile_strips, Tokens> products;
+    fill(products, [&]([[maybe_unused]] int token) {
+      if constexpr (Groups::has_offset) {
+        return Ints{};
+      } else {
+        return broadcast<Ints>(inputs[token][run].corrections[part]);
       }
-    }
+    });
     const int first_quad = part * Groups::quads;
     add_byte_products<Groups::bits, Groups::quads, tile_strips, Tokens>(
         products, [&](int strip, int quad) { return weights(strip, first_quad + quad); },
         [&](int token, int quad) { return &inputs[token][run].values[(first_quad + quad) * 4]; });
 
     const int group = run * Groups::per_run + part;
+    const int first_row = first_strip * lanes;
+    std::array<Floats, tile_strips> row_steps;
+    KAMERTON_UNROLL
+    for (int strip = 0; strip < tile_strips; ++strip) {
+      row_steps[strip] = load_floats(&steps.steps[group][first_row + strip * lanes]);
+    }
     KAMERTON_UNROLL
     for (int token = 0; token < Tokens; ++token) {
       const float scale = inputs[token][run].scale;
       const auto correction = inputs[token][run].corrections[part];
       KAMERTON_UNROLL
       for (int strip = 0; strip < tile_strips; ++strip) {
-        const int row = (first_strip + strip) * lanes;
+        const int row = first_row + strip * lanes;
         float* address = sums + token * band_rows + row;
         Floats sum = load_floats(address);
         if constexpr (Groups::has_offset) {
           sum += load_floats(&steps.offsets[group][row]) * correction;
         }
-        const Floats step = load_floats(&steps.steps[group][row]) * scale;
-        store(address, sum + to_floats(products[token][strip]) * step);
+        store(address, sum + to_floats(products[token][strip]) * (row_steps[strip] * scale));
       }
+    }
+    if constexpr (Tokens > 1) {
+      // Otherwise the compiler keeps sums and inputs for the next tile, and runs out of registers.
+      asm volatile("" ::: "memory");
     }
   }
 }
@@ -135,18 +142,30 @@ struct ProductScratch {
 };
 static_assert(sizeof(ProductScratch) <= product_scratch_bytes);
 
+template <typename Groups>
+const typename Groups::InputSpan* inputs_at(const ProductTask& task, int first_column) {
+  return reinterpret_cast<const typename Groups::InputSpan*>(
+      task.input.bytes + first_column / span_columns * task.input.span_stride);
+}
+
 template <typename Block, int Tokens>
-[[gnu::noinline, gnu::flatten]] void add_packed_span(
-    PackedSpan<Block> span, const SpanSteps& steps,
-    const typename GroupingOf<Block>::InputSpan* inputs, float* sums, Prefetcher prefetcher) {
-  for (int run = 0; run < span.runs(); ++run) {
-    for (int first = 0; first < band_strips; first += tile_strips) {
-      prefetcher.step();
-      const auto weights = [&](int strip, int quad) {
-        return multiplicands(span, first + strip, run, quad);
-      };
-      add_run<GroupingOf<Block>, Tokens>(weights, steps, inputs, run, first, sums);
-    }
+[[gnu::noinline, gnu::flatten]] void multiply_streaming(const ProductTask& task, SpanSteps& steps) {
+  using Groups = GroupingOf<Block>;
+  float* sums = task.sums;
+  const int distance = task.prefetch_bytes;
+  for (int first = 0; first < task.band.columns; first += span_columns) {
+    const PackedSpan<Block> span(task.band, first);
+    const auto* inputs = inputs_at<Groups>(task, first);
+    span.for_runs(steps, [&](int run) {
+      KAMERTON_UNROLL
+      for (int first_strip = 0; first_strip < band_strips; first_strip += tile_strips) {
+        const auto weights = [&](int strip, int quad) {
+          span.prefetch(first_strip + strip, run, quad, distance);
+          return multiplicands(span, first_strip + strip, run, quad);
+        };
+        add_run<Groups, Tokens>(weights, steps, inputs, run, first_strip, sums);
+      }
+    });
   }
 }
 
@@ -166,15 +185,20 @@ template <typename Groups, int Tokens>
 }
 
 template <typename Block>
-void widen(const PackedSpan<Block> span, ProductScratch& scratch) {
-  for (int run = 0; run < span.runs(); ++run) {
+[[gnu::flatten]] void widen(const PackedSpan<Block> span, ProductScratch& scratch) {
+  span.for_runs(scratch.steps, [&](int run) {
     for (int strip = 0; strip < band_strips; ++strip) {
+      std::array<Words, run_quads> quads;
       KAMERTON_UNROLL
       for (int quad = 0; quad < run_quads; ++quad) {
-        scratch.widened[run][quad][strip] = multiplicands(span, strip, run, quad);
+        quads[quad] = multiplicands(span, strip, run, quad);
+      }
+      KAMERTON_UNROLL
+      for (int quad = 0; quad < run_quads; ++quad) {
+        scratch.widened[run][quad][strip] = quads[quad];
       }
     }
-  }
+  });
 }
 
 template <typename Block>
@@ -182,21 +206,16 @@ void multiply_quantized(const ProductTask& task) {
   using Groups = GroupingOf<Block>;
   auto& scratch = *new (task.scratch) ProductScratch;
   std::memset(task.sums, 0, sizeof(float) * band_rows * task.tokens);
+  if (task.tokens <= max_streaming_tokens) {
+    with_constant<max_streaming_tokens>(task.tokens, [&](auto tokens) {
+      multiply_streaming<Block, tokens()>(task, scratch.steps);
+    });
+    return;
+  }
   for (int first = 0; first < task.band.columns; first += span_columns) {
     const PackedSpan<Block> span(task.band, first);
     const int bytes = span.runs() * span.run_bytes;
-    const auto* inputs = reinterpret_cast<const typename Groups::InputSpan*>(
-        task.input.bytes + first / span_columns * task.input.span_stride);
-    span.unpack_steps(scratch.steps);
-    if (task.tokens <= max_streaming_tokens) {
-      const Prefetcher prefetcher(span.band(), task.prefetch_bytes,
-                                  task.prefetch_bytes == 0 ? 0 : bytes,
-                                  span.runs() * band_strips / tile_strips);
-      with_constant<max_streaming_tokens>(task.tokens, [&](auto tokens) {
-        add_packed_span<Block, tokens()>(span, scratch.steps, inputs, task.sums, prefetcher);
-      });
-      continue;
-    }
+    const auto* inputs = inputs_at<Groups>(task, first);
     widen(span, scratch);
     Prefetcher prefetcher(span.band(), bytes, span_runs * span.run_bytes,
                           span.runs() * std::max(1, task.tokens / byte_tile_tokens));

@@ -47,22 +47,22 @@ inline void pair_input(const float* row, int columns, PreparedInput input) {
   }
 }
 
-/// Fills the weight tiles from `weights(strip, run, column)`.
-[[gnu::always_inline]] inline void pair_weights(int runs, TileScratch& scratch,
+/// Fills a run's weight tiles from `weights(strip, column)`.
+[[gnu::always_inline]] inline void pair_weights(int run, TileScratch& scratch,
                                                 const auto& weights) {
-  for (int run = 0; run < runs; ++run) {
-    for (int strip = 0; strip < band_strips; ++strip) {
-      // All are computed before any is stored, so that the compiler can share their loads.
-      std::array<TileRow, tile_rows>& tile = scratch.weights[run][strip / panel_strips];
-      std::array<Floats, run_columns> columns;
+  for (int strip = 0; strip < band_strips; ++strip) {
+    std::array<TileRow, tile_rows>& tile = scratch.weights[run][strip / panel_strips];
+    KAMERTON_UNROLL
+    for (int first = 0; first < tile_rows; first += 4) {
+      // A quad is computed before any of it is stored, so that the compiler can share its loads.
+      Tile<Floats, 2, 4> pairs;
       KAMERTON_UNROLL
-      for (int column = 0; column < run_columns; ++column) {
-        columns[column] = weights(strip, run, column);
+      for (int i = 0; i < 4; ++i) {
+        pairs[i] = {weights(strip, first + i), weights(strip, first + i + tile_rows)};
       }
       KAMERTON_UNROLL
-      for (int pair = 0; pair < tile_rows; ++pair) {
-        store_pairs(&tile[pair][strip % panel_strips * lanes], columns[pair],
-                    columns[pair + tile_rows]);
+      for (int i = 0; i < 4; ++i) {
+        store_pairs(&tile[first + i][strip % panel_strips * lanes], pairs[i][0], pairs[i][1]);
       }
     }
   }
@@ -74,17 +74,20 @@ template <typename Block>
                                               TileScratch& scratch) {
   if constexpr (Block::quantized) {
     const PackedSpan<Block> span(band, first);
-    span.unpack_steps(scratch.steps);
-    pair_weights(runs, scratch, [&](int strip, int run, int column) {
-      return span.weights(scratch.steps, strip, run, column);
+    span.for_runs(scratch.steps, [&](int run) {
+      pair_weights(run, scratch, [&](int strip, int column) {
+        return span.weights(scratch.steps, strip, run, column);
+      });
     });
   } else {
     const FloatPanels<Block> panels = panels_of<Block>(band, first, band.columns - first);
-    pair_weights(runs, scratch, [&](int strip, int run, int column) {
-      const int index = run * run_columns + column;
-      return index < panels.columns ? load_floats(panels.strip(strip) + index * panel_rows)
-                                    : Floats{};
-    });
+    for (int run = 0; run < runs; ++run) {
+      pair_weights(run, scratch, [&](int strip, int column) {
+        const int index = run * run_columns + column;
+        return index < panels.columns ? load_floats(panels.strip(strip) + index * panel_rows)
+                                      : Floats{};
+      });
+    }
   }
   const int end = std::min(first + span_columns, band.columns);
   return band.first_panel + end / Block::block_weights * sizeof(Block) * panel_rows;

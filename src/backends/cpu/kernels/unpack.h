@@ -51,13 +51,33 @@ class PackedSpan {
     return Panel::ValuePlanes::extract(word, quad);
   }
 
-  void unpack_steps(SpanSteps& result) const {
+  /// Over all the strips and quads of a run, asks for the memory `distance` bytes past it.
+  [[gnu::always_inline]] void prefetch(int strip, int run, int quad, int distance) const {
+    if (strip % panel_strips != 0) {
+      return;
+    }
+    const std::byte* ahead = start_ + strip / panel_strips * panel_stride_ + distance;
+    KAMERTON_UNROLL
+    for (int line = quad; line * cache_line_bytes < run_bytes; line += run_quads) {
+      __builtin_prefetch(ahead + run * run_bytes + line * cache_line_bytes);
+    }
+  }
+
+  /// Calls `function(run)` for each run in order, once `steps` holds that run's. Memory is thus
+  /// read strictly forwards, without which it is half as fast.
+  [[gnu::always_inline]] void for_runs(SpanSteps& steps, const auto& function) const {
     for (int index = 0; index < runs_ / Panel::runs; ++index) {
+      KAMERTON_UNROLL
       for (int strip = 0; strip < band_strips; ++strip) {
-        unpack_kind<0>(strip, index, result.steps.data());
+        unpack_kind<0>(strip, index, steps.steps.data());
         if constexpr (Block::has_offset) {
-          unpack_kind<1>(strip, index, result.offsets.data());
+          unpack_kind<1>(strip, index, steps.offsets.data());
         }
+      }
+
+#pragma GCC unroll 1
+      for (int run = 0; run < Panel::runs; ++run) {
+        function(index * Panel::runs + run);
       }
     }
   }
@@ -77,7 +97,9 @@ class PackedSpan {
   }
 
  private:
-  static unsigned first_row(unsigned strip) { return strip % panel_strips * lanes; }
+  static unsigned first_row(unsigned strip) {
+    return strip % panel_strips * lanes;
+  }
 
   [[nodiscard]] const Panel& block(unsigned strip, unsigned index) const {
     return reinterpret_cast<const Panel*>(start_ + strip / panel_strips * panel_stride_)[index];
@@ -144,11 +166,12 @@ void read_quantized_row(const Band& band, int row, float* weights) {
   SpanSteps steps;
   for (int first = 0; first < band.columns; first += span_columns) {
     const PackedSpan<Block> span(band, first);
-    span.unpack_steps(steps);
-    for (int column = 0; column < span.runs() * run_columns; ++column) {
-      weights[first + column] =
-          span.weights(steps, row / lanes, column / run_columns, column % run_columns)[row % lanes];
-    }
+    span.for_runs(steps, [&](int run) {
+      for (int column = 0; column < run_columns; ++column) {
+        weights[first + run * run_columns + column] =
+            span.weights(steps, row / lanes, run, column)[row % lanes];
+      }
+    });
   }
 }
 

@@ -29,6 +29,19 @@ inline constexpr int band_strips = band_rows / lanes;
 template <typename Vector, int Strips, int Tokens>
 using Tile = std::array<std::array<Vector, Strips>, Tokens>;
 
+/// Sets each token's vectors to `value(token)`. GCC would clear a tile written `{}` in memory.
+template <typename Vector, std::size_t Strips, std::size_t Tokens>
+[[gnu::always_inline]] inline void fill(std::array<std::array<Vector, Strips>, Tokens>& tile,
+                                        const auto& value) {
+  KAMERTON_UNROLL
+  for (std::size_t token = 0; token < Tokens; ++token) {
+    KAMERTON_UNROLL
+    for (std::size_t strip = 0; strip < Strips; ++strip) {
+      tile[token][strip] = value(token);
+    }
+  }
+}
+
 /// Calls `function` with `count`, which is 1 to `Most`, as a compile-time constant.
 template <int Most>
 [[gnu::always_inline]] inline void with_constant(int count, const auto& function) {
