@@ -1,10 +1,12 @@
 """Token ids against the published sets and the `tokenizers` package."""
 
+import json
 import random
 
+import gguf
 import pytest
 from text_support import ask
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 AWKWARD = [
     "",
@@ -32,8 +34,11 @@ def random_texts():
     return ["".join(generator.choices(fragments, k=generator.randint(1, 24))) for _ in range(3000)]
 
 
-def assert_agrees(driver, model, tokenizer_json):
-    oracle = Tokenizer.from_file(str(tokenizer_json))
+def load(folder):
+    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+def assert_agrees(driver, model, oracle):
     texts = AWKWARD + random_texts()
     for text, answer in zip(texts, ask(driver, model, texts), strict=True):
         ids = oracle.encode(text, add_special_tokens=False).ids
@@ -57,8 +62,52 @@ def test_published_ids(built, shared_data, name):
 def test_gpt2_agrees_with_tokenizers(built, shared_data, download):
     folder = download("openai-community/gpt2", ["tokenizer.json"])
     model = shared_data / "tokenizers" / "ggml-vocab-gpt-2.gguf"
-    assert_agrees(built("tokenizer_driver"), model, folder / "tokenizer.json")
+    assert_agrees(built("tokenizer_driver"), model, load(folder))
 
 
 def test_smollm2_agrees_with_tokenizers(built, smollm2, smollm2_dir):
-    assert_agrees(built("tokenizer_driver"), smollm2("F16"), smollm2_dir / "tokenizer.json")
+    assert_agrees(built("tokenizer_driver"), smollm2("F16"), load(smollm2_dir))
+
+
+@pytest.fixture(scope="module")
+def greedy_model():
+    """A BPE model trained on unsplit text, so that a word boundary in a wrong place changes ids."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=8000, initial_alphabet=alphabet, show_progress=False)
+    # A token spelled like an end marker would be taken for one.
+    tokenizer.train_from_iterator([text.replace("<|", "") for text in random_texts()], trainer)
+    model = json.loads(tokenizer.to_str())["model"]
+    return model["vocab"], [tuple(pair) for pair in model["merges"]]
+
+
+def family_oracle(name, vocabulary, merges):
+    import transformers
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+    if name.startswith("qwen"):
+        family = transformers.Qwen2Tokenizer if name == "qwen2" else transformers.Qwen3_5Tokenizer
+        no_specials = dict.fromkeys(["unk_token", "eos_token", "pad_token"])
+        return family(vocab=vocabulary, merges=merges, **no_specials).backend_tokenizer
+    oracle = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=name != "dbrx"))
+    words = pre_tokenizers.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS[name]), "isolated")
+    letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    oracle.pre_tokenizer = pre_tokenizers.Sequence([words, letters])
+    oracle.decoder = decoders.ByteLevel()
+    return oracle
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen35", "llama-bpe", "dbrx", "tekken", "gpt-4o"])
+def test_pre_tokenizers_agree_with_transformers(built, greedy_model, tmp_path, name):
+    vocabulary, merges = greedy_model
+    writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(name)
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    oracle = family_oracle(name, vocabulary, merges)
+    assert_agrees(built("tokenizer_driver"), tmp_path / "vocabulary.gguf", oracle)

@@ -11,15 +11,20 @@ namespace {
 using Kind = Value::Kind;
 using Flavor = List::Flavor;
 
-/// Follows a filter's `attribute` argument, such as "function.name" or 0, if there is one.
-Value follow(Value item, const Value& path) {
+/// Follows a filter's `attribute` argument, such as "function.name" or 0, if there is one. A
+/// `fallback` stands in for each step that is undefined.
+Value follow(Value item, const Value& path, const Value& fallback = {}) {
+  const auto step = [&](const Value& key) {
+    Value found = get_item(item, key);
+    return found.defined() || !fallback.given() ? found : fallback;
+  };
   if (!path.is(Kind::string)) {
-    return path.given() ? get_item(item, path) : item;
+    return path.given() ? step(path) : item;
   }
   const Value parts = call_method(path, "split", {.positional = {Value::string(".")}});
   for (const Value& part : parts.as_list().items()) {
     const std::optional<std::int64_t> index = read_integer(part.bytes());
-    item = get_item(item, index ? Value::integer(*index) : part);
+    item = step(index ? Value::integer(*index) : part);
   }
   return item;
 }
@@ -147,8 +152,7 @@ Value map(const Value& self, const Arguments& arguments) {
   if (arguments.positional.empty()) {
     const auto [path, fallback] = arguments.bind("attribute", "default");
     for (const Value& item : list.as_list().items()) {
-      const Value found = follow(item, path);
-      result.push(found.defined() || !fallback.given() ? found : fallback);
+      result.push(follow(item, path, fallback));
     }
     return Value(std::move(result));
   }
