@@ -54,7 +54,11 @@ Model build_model(const Metadata& metadata, std::span<const Tensor> tensors,
 
   const ActivationId logits = std::get<SelectOp>(model.program.ops.back()).logits;
   model.vocabulary = model.program.activations[logits].width;
-  model.trained_context = reader.count("context_length");
+  const int context = reader.count("context_length");
+  // Attention has no window, so it is the model's own only for contexts that fit in one.
+  const bool windowed = metadata.get<std::int64_t>(reader.key("attention.sliding_window"), 0) != 0;
+  model.trained_context =
+      windowed ? std::min(context, reader.count("attention.sliding_window")) : context;
   for (const Tensor& tensor : tensors) {
     model.parameters += tensor.elements();
     model.weight_bytes += tensor.bytes.size();

@@ -1,4 +1,4 @@
-// What the programs compute is compared with `transformers` in tests/e2e/test_models.py.
+// What the programs compute is compared with `transformers` in tests/e2e/test_accuracy.py.
 
 #include "models/model.h"
 
@@ -69,6 +69,13 @@ TEST(Models, TieTheOutputOnlyIfTheFileHasNone) {
   EXPECT_EQ(output_name(file.build()), "token_embd.weight");
   file.set_tensor("output.weight", {TinyModel::width, TinyModel::vocabulary});
   EXPECT_EQ(output_name(file.build()), "output.weight");
+}
+
+TEST(Models, ASlidingWindowBoundsTheContext) {
+  TinyModel file;
+  EXPECT_EQ(file.build().trained_context, 512);
+  file.metadata.set("llama.attention.sliding_window", 128);
+  EXPECT_EQ(file.build().trained_context, 128);
 }
 
 TEST(Models, RefuseWhatTheyWouldRunWrongly) {
