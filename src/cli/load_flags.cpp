@@ -145,7 +145,7 @@ void add_load_switches(Flags& flags, LoadSettings& settings) {
 
 void warn_if_untrained(int context, int trained_context, const LoadSettings& settings) {
   if (context > trained_context && !settings.rope.factor) {
-    log::warning("the model was trained for a context of {}, not {}; see --rope-scale",
+    log::warning("the model is sound for a context of {}, not {}; lower -c, or see --rope-scale",
                  trained_context, context);
   }
 }

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <cstdlib>
 #include <exception>
 #include <filesystem>
@@ -67,6 +68,8 @@ void dispatch(Arguments words) {
 
 int main(int count, char** words) {
   using namespace kamerton;
+  // A file that outgrows `ulimit -f` then fails to write, with a message, as on a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);
   try {
     cli::dispatch(std::vector<std::string>(words, words + count));
     return EXIT_SUCCESS;

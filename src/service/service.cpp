@@ -104,7 +104,7 @@ std::vector<Token> Service::encode(const Request& request) const {
   if (std::ssize(prompt) > engine_.limits().context) {
     throw ArgumentError(
         "the prompt of {} tokens exceeds the available context size of {}; shorten it, or raise -c "
-        "(the model was trained for {})",
+        "(the model takes {})",
         prompt.size(), engine_.limits().context, engine_.model().trained_context);
   }
   return prompt;

@@ -151,3 +151,13 @@ def smollm2(smollm2_dir, kamerton, tmp_path_factory):
 
     yield convert
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny(kamerton, tmp_path_factory):
+    """A GGUF file with a context of 256 tokens and a chat template."""
+    from formats_support import write_checkpoint
+
+    folder = write_checkpoint(tmp_path_factory.mktemp("tiny"))
+    kamerton("convert", folder, folder / "tiny.gguf", "F32")
+    return folder / "tiny.gguf"

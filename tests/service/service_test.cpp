@@ -143,6 +143,14 @@ TEST_F(Serving, ClosesReasoningWhenItsBudgetIsSpent) {
   EXPECT_EQ(reply.content, "def");
 }
 
+TEST_F(Serving, AGrammarStartsAfterTheReasoning) {
+  script_ = Tokens{TinyModel::think} + bytes("hm") + Tokens{TinyModel::end_think} + bytes("42");
+  const Reply reply = play(script_, {.grammar = Grammar::from_gbnf("root ::= [0-9]+")});
+  EXPECT_EQ(reply.reasoning, "hm");
+  EXPECT_EQ(reply.content, "42");
+  EXPECT_TRUE(selections_.back().masked);
+}
+
 TEST_F(Serving, BansTheEndOnRequest) {
   play(bytes("a"), {.max_tokens = 1, .ignore_end = true});
   EXPECT_THAT(selections_.back().adjustments,

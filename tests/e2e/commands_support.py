@@ -1,0 +1,33 @@
+"""Helpers for the tests of the command line."""
+
+import gguf
+from formats_support import finish_gguf
+
+
+def rewrite(source, target, keys=None, edit_tensors=None):
+    """Copies a model with the `gguf` package. A key set to None is dropped."""
+    reader = gguf.GGUFReader(source)
+    keys = dict(keys or {})
+    writer = gguf.GGUFWriter(target, keys.pop("general.architecture", "llama"))
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.architecture")) and name not in keys:
+            element = field.types[1] if len(field.types) > 1 else None
+            writer.add_key_value(name, field.contents(), field.types[0], element)
+    for name, value in keys.items():
+        if value is not None:
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    tensors = {tensor.name: tensor.data.copy() for tensor in reader.tensors}
+    if edit_tensors:
+        edit_tensors(tensors)
+    for name, values in tensors.items():
+        writer.add_tensor(name, values)
+    finish_gguf(writer)
+    return target
+
+
+def refusal(program, *arguments, **options):
+    """The one error line of a command that must fail."""
+    lines = program.error(*arguments, **options).splitlines()
+    errors = [line for line in lines if not line.startswith(("info: ", "warning: "))]
+    assert len(errors) == 1 and errors[0].startswith("error: "), lines
+    return errors[0]
