@@ -21,6 +21,9 @@ Generation::Generation(ReplyOptions options, const Setup& setup, Listener listen
       stops_(options_.stops),
       usage_{.prompt_tokens = static_cast<int>(setup.prompt.size()),
              .cached_tokens = setup.cached_tokens} {
+  if (options_.grammar) {
+    matcher_.emplace(*options_.grammar, *setup.trie);
+  }
   if (setup.is_chat) {
     splitter_.emplace(tokenizer_, setup.prompt);
   }
@@ -30,6 +33,14 @@ Generation::Generation(ReplyOptions options, const Setup& setup, Listener listen
 
 Selection Generation::selection(std::span<const Token> history, std::span<const Token> pending) {
   Selection selection = sampler_.selection(history, pending);
+  if (matcher_ && !reasoning()) {
+    selection.allowed = matcher_->allowed();
+    if (const auto opening = opening_token()) {
+      first_mask_.assign(selection.allowed.begin(), selection.allowed.end());
+      first_mask_[*opening / 32] |= 1U << (*opening % 32);
+      selection.allowed = first_mask_;
+    }
+  }
   return selection;
 }
 
@@ -77,11 +88,19 @@ void Generation::finish(FinishReason reason, std::exception_ptr error) {
   listener_(Finished{.reason = reason, .usage = usage_, .error = std::move(error)});
 }
 
+std::optional<Token> Generation::opening_token() const {
+  const bool may_reason = splitter_ && options_.split_reasoning && usage_.generated_tokens == 0;
+  return may_reason ? splitter_->opening_token() : std::nullopt;
+}
+
 Token Generation::choose(const Prediction& prediction) {
   const Token token = sampler_.sample(prediction);
   if (reasoning()) {
     const bool spent = options_.reasoning_budget == reasoning_tokens_++;
     return spent ? splitter_->closing_token().value_or(token) : token;
+  }
+  if (matcher_ && token != opening_token()) {
+    matcher_->accept(token);
   }
   return token;
 }

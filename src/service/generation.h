@@ -5,6 +5,8 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <variant>
+#include <vector>
 
 #include "base/utf8.h"
 #include "engine/sampler.h"
@@ -42,6 +44,8 @@ class Generation {
   using Clock = std::chrono::steady_clock;
 
   [[nodiscard]] bool reasoning() const { return splitter_ && splitter_->reasoning(); }
+  /// The token with which the reply may put off its grammar and reason first.
+  [[nodiscard]] std::optional<Token> opening_token() const;
   Token choose(const Prediction& prediction);
   ReplyPiece piece_of(Token token);
   /// Passes `letters_` on. Returns true at a stop string.
@@ -55,6 +59,8 @@ class Generation {
   Listener listener_;
 
   Sampler sampler_;
+  std::optional<GrammarMatcher> matcher_;
+  std::vector<std::uint32_t> first_mask_;
   std::optional<ReasoningSplitter> splitter_;
   int reasoning_tokens_ = 0;
 

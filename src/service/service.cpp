@@ -42,8 +42,8 @@ int Service::adjustments_for(const ReplyOptions& options, int context) {
 RequestId Service::submit(const Request& request, Listener listener) {
   const std::vector<Token> prompt = encode(request);
   ReplyOptions options = checked_options(request.reply);
-  if (options.grammar) {
-    throw UnsupportedError("this build cannot follow a grammar; leave it out");
+  if (options.grammar && !trie_) {
+    trie_.emplace(tokenizer_);
   }
   Slot& slot = choose_slot(prompt);
   // The last token always runs, since its prediction is not cached.

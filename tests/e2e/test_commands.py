@@ -44,7 +44,10 @@ def test_bench_under_llama_benchs_name_has_its_columns_and_tests(
 def test_bench_rates_follow_from_its_times(kamerton, tiny):
     flags = ["-p", 70, "-n", 3, "-npl", "1,5", "-o", "json"]
     results = json.loads(kamerton("bench", "-m", tiny, *flags, *QUICK).stdout)
-    assert [(r["n_depth"], r["n_gen"], r["n_parallel"]) for r in results] == [(70, 3, 1), (70, 3, 5)]
+    assert [(r["n_depth"], r["n_gen"], r["n_parallel"]) for r in results] == [
+        (70, 3, 1),
+        (70, 3, 5),
+    ]
     tensors = read_gguf(tiny)[1]
     weights = sum(t.n_bytes for n, t in tensors.items() if "norm" not in n and "embd" not in n)
     for result in results:
@@ -102,7 +105,9 @@ def test_both_programs_find_one_divergence_from_a_base(
     ]
     flags = ["-m", tiny, "--kl-divergence-base", tmp_path / "base"]
     programs[writer](*flags, *text)
-    ours, theirs = (run(*flags, "-c", 65, "--kl-divergence", "--rope-scale", 1.1) for run in programs)
+    ours, theirs = (
+        run(*flags, "-c", 65, "--kl-divergence", "--rope-scale", 1.1) for run in programs
+    )
     assert figure("Mean +KLD", ours) > 0.01
     for label in ["Mean +KLD", "Median +KLD", r"Mean PPL\(base\)", "Same top p"]:
         assert figure(label, ours) == pytest.approx(figure(label, theirs), rel=0.02), label

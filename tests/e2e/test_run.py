@@ -95,7 +95,9 @@ def test_a_schema_or_a_grammar_holds_even_a_random_model(kamerton, tiny, run, tm
         assert reply in [{"note": n, "sharp": s} for n in ("A", "C♯") for s in (True, False)]
     (tmp_path / "grammar").write_text('root ::= "音" digits\ndigits ::= [0-9]{3}\n', newline="\r\n")
     assert re.fullmatch(r"音\d{3}\n", run("-p", "the", "--grammar-file", tmp_path / "grammar"))
-    assert "--grammar" in refusal(kamerton, "run", "-m", tiny, "-p", "the", "--grammar", "root ::= (")
+    assert "--grammar" in refusal(
+        kamerton, "run", "-m", tiny, "-p", "the", "--grammar", "root ::= ("
+    )
 
 
 def test_a_full_context_ends_the_reply_with_a_warning(kamerton, tiny):

@@ -59,7 +59,7 @@ class Serving : public testing::Test {
   Serving() {
     device_.predict = [this](std::span<const Token> history, const Selection& selection) {
       selections_.push_back(
-          {.masked = !selection.allowed.empty(),
+          {.allowed = {selection.allowed.begin(), selection.allowed.end()},
            .adjustments = {selection.adjustments.begin(), selection.adjustments.end()}});
       const std::size_t played =
           std::find(history.rbegin(), history.rend(), '=') - history.rbegin();
@@ -89,7 +89,11 @@ class Serving : public testing::Test {
   }
 
   struct Asked {
-    bool masked;
+    [[nodiscard]] bool allows(Token token) const {
+      return allowed.empty() || (allowed[token / 32] >> (token % 32) & 1) != 0;
+    }
+
+    std::vector<std::uint32_t> allowed;
     std::vector<LogitAdjustment> adjustments;
   };
 
@@ -148,7 +152,14 @@ TEST_F(Serving, AGrammarStartsAfterTheReasoning) {
   const Reply reply = play(script_, {.grammar = Grammar::from_gbnf("root ::= [0-9]+")});
   EXPECT_EQ(reply.reasoning, "hm");
   EXPECT_EQ(reply.content, "42");
-  EXPECT_TRUE(selections_.back().masked);
+  std::string letters;
+  std::string openings;
+  for (const Asked& asked : selections_) {
+    letters += asked.allows('h') ? 'y' : '-';
+    openings += asked.allows(TinyModel::think) ? 'y' : '-';
+  }
+  EXPECT_EQ(letters, "-yyy---");
+  EXPECT_EQ(openings, "yyyy---");
 }
 
 TEST_F(Serving, BansTheEndOnRequest) {

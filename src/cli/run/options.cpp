@@ -69,8 +69,20 @@ void add_reply_flags(Flags& flags, ReplyOptions& reply) {
             [&](Value text) { reply.stops.push_back(text); });
   flags.add_switch("--ignore-eos", "Never choose a token that ends the reply", reply.ignore_end);
 
-  flags.add_refused("-j,--json-schema,-jf,--json-schema-file,--grammar,--grammar-file",
-                    "this build cannot follow a grammar; leave it out");
+  const auto hold_to = [&reply](Grammar grammar) {
+    if (reply.grammar) {
+      throw ArgumentError("a reply follows one grammar or schema; give only one");
+    }
+    reply.grammar = std::move(grammar);
+  };
+  flags.add({"-j,--json-schema", "SCHEMA", "Reply in JSON that fits this schema"},
+            [=](Value schema) { hold_to(Grammar::from_json_schema(schema)); });
+  flags.add({"-jf,--json-schema-file", "FILE", "A file that holds the schema"},
+            [=](Value path) { hold_to(Grammar::from_json_schema(read_text(path))); });
+  flags.add({"--grammar", "GBNF", "Hold the reply to this grammar"},
+            [=](Value source) { hold_to(Grammar::from_gbnf(source)); });
+  flags.add({"--grammar-file", "FILE", "A file that holds the grammar"},
+            [=](Value path) { hold_to(Grammar::from_gbnf(read_text(path))); });
 
   flags.add({"--reasoning-format", "FORMAT", "auto: reasoning goes to stderr; none: it stays"},
             [&](Value value) {

@@ -31,6 +31,11 @@ class ReasoningSplitter {
 
   [[nodiscard]] bool reasoning() const { return phase_ == Phase::reasoning; }
 
+  /// The token that would open reasoning now. Nothing once the reply is past its start.
+  [[nodiscard]] std::optional<Token> opening_token() const {
+    return phase_ == Phase::start ? open_ : std::nullopt;
+  }
+
   /// The token that ends reasoning, to force when a budget is spent. Nothing if the model has none.
   [[nodiscard]] std::optional<Token> closing_token() const { return close_; }
 
