@@ -11,6 +11,17 @@
 /// `inputs(token, quad)` is the address of a quad of inputs within ±127.
 namespace kamerton::cpu::KAMERTON_ISA {
 
+[[gnu::always_inline]] inline Words load_quad(const std::int8_t* address) {
+#if defined(__ARM_FEATURE_DOTPROD) && !defined(__clang__) && !defined(KAMERTON_ISA_PORTABLE)
+  // `sdot` reads lane 0 alone, but GCC would spend an instruction on filling the others.
+  Words quad;
+  asm("" : "=w"(quad) : "0"(load<float>(address)));
+  return quad;
+#else
+  return broadcast<Words>(load<std::uint32_t>(address));
+#endif
+}
+
 /// Calls `step(token, strip, weight vector, input vector)` over a tile, for one quad.
 template <int Strips, int Tokens>
 [[gnu::always_inline]] inline void for_tile(const auto& weights, const auto& inputs, int quad,
@@ -22,7 +33,7 @@ template <int Strips, int Tokens>
   }
   KAMERTON_UNROLL
   for (int token = 0; token < Tokens; ++token) {
-    const auto input = broadcast<Words>(load<std::uint32_t>(inputs(token, quad)));
+    const Words input = load_quad(inputs(token, quad));
     KAMERTON_UNROLL
     for (int strip = 0; strip < Strips; ++strip) {
       step(token, strip, loaded[strip], input);
@@ -56,7 +67,7 @@ template <int Bits, int Quads, int Strips, int Tokens>
   }
 }
 
-#ifdef __ARM_FEATURE_MATMUL_INT8
+#if defined(__ARM_FEATURE_MATMUL_INT8) && !defined(KAMERTON_ISA_PORTABLE)
 
 /// `smmla` multiplies two tokens by two rows over two quads, twice the work of `sdot`.
 template <int Quads, int Strips, int Tokens>
@@ -102,7 +113,7 @@ template <int Quads, int Strips, int Tokens>
 template <int Bits, int Quads, int Strips, int Tokens>
 [[gnu::always_inline]] inline void add_byte_products(Tile<Ints, Strips, Tokens>& sums,
                                                      const auto& weights, const auto& inputs) {
-#ifdef __ARM_FEATURE_MATMUL_INT8
+#if defined(__ARM_FEATURE_MATMUL_INT8) && !defined(KAMERTON_ISA_PORTABLE)
   if constexpr (Tokens % 2 == 0) {
     add_by_matrices<Quads, Strips, Tokens>(sums, weights, inputs);
     return;

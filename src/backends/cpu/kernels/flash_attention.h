@@ -8,77 +8,93 @@
 /// lanes, and each page is read once for all the queries that share its KV head.
 namespace kamerton::cpu::KAMERTON_ISA {
 
-/// Weight `index` of a vector of Q8_0 or Q4_0 blocks, given `byte(i)`, the address of byte `i` of
-/// their values.
+/// Where value `index` of a Q8_0 or Q4_0 block lies, in bytes from the block's start.
 template <typename Block>
-[[gnu::always_inline]] inline Floats cached_values(const auto& byte, int index) {
+constexpr unsigned byte_in_block(unsigned index) {
+  return sizeof(Half) + index % (sizeof(Block) - sizeof(Half));
+}
+
+/// A vector of such values, unscaled.
+template <typename Block>
+inline Floats cached_values(const std::byte* address, unsigned index) {
   if constexpr (Block::bits == 8) {
-    return to_floats(widen_bytes(byte(index)));
+    return to_floats(widen_bytes(address));
   } else {
-    return to_floats((widen_bytes(byte(index % 16)) >> (index / 16 * 4) & 15) - Block::zero);
+    return to_floats((widen_bytes(address) >> (index / 16 * 4) & 15) - Block::zero);
   }
 }
 
-/// Decodes a page of keys to [head_width][page_tokens].
+/// A page of quantised keys as a matrix, with a row for each token.
 template <typename Block>
-void expand_keys(const std::byte* page, int head_width, float* keys) {
-  for (int first = 0; first < head_width; first += Block::block_weights) {
-    const std::byte* scales = page + first / Block::block_weights * sizeof(Block) * page_tokens;
-    const std::byte* values = scales + sizeof(Half) * page_tokens;
-    for (int token = 0; token < page_tokens; token += lanes) {
-      const Floats scale = widen_halves(scales + sizeof(Half) * token);
-      const auto byte = [&](int index) { return values + index * page_tokens + token; };
-      KAMERTON_UNROLL
-      for (int i = 0; i < Block::block_weights; ++i) {
-        store(keys + (first + i) * page_tokens + token, scale * cached_values<Block>(byte, i));
-      }
-    }
-  }
-}
+struct QuantizedKeys {
+  const std::byte* page;
+  int rows;
+  int columns;
 
-/// Decodes `count` consecutive values.
-template <typename Block>
-void expand_values(const std::byte* page, int count, float* values) {
-  for (int first = 0; first < count; first += Block::block_weights) {
-    const std::byte* block = page + first / Block::block_weights * sizeof(Block);
-    const float scale = widen_halves(block)[0];
-    const auto byte = [&](int index) { return block + sizeof(Half) + index; };
-    KAMERTON_UNROLL
-    for (int i = 0; i < Block::block_weights; i += lanes) {
-      store(values + first + i, scale * cached_values<Block>(byte, i));
-    }
+  [[nodiscard]] const std::byte* blocks(unsigned column) const {
+    return page + column / run_columns * sizeof(Block) * page_tokens;
   }
-}
+  [[nodiscard]] const std::byte* address(std::size_t strip, unsigned column) const {
+    return blocks(column) + byte_in_block<Block>(column % run_columns) * page_tokens +
+           strip * lanes;
+  }
+  [[nodiscard]] Floats load(std::size_t strip, unsigned column) const {
+    return widen_halves(blocks(column) + sizeof(Half) * strip * lanes) *
+           cached_values<Block>(address(strip, column), column % run_columns);
+  }
+};
+
+/// A page of quantised values as a matrix, with a column for each token.
+template <typename Block>
+struct QuantizedValues {
+  const std::byte* page;
+  int rows;
+  int columns;
+
+  [[nodiscard]] const std::byte* block(unsigned row, std::size_t column) const {
+    return page + (column * (rows / run_columns) + row / run_columns) * sizeof(Block);
+  }
+  [[nodiscard]] const std::byte* address(unsigned strip, int column) const {
+    return block(strip * lanes, column) + byte_in_block<Block>(strip * lanes % run_columns);
+  }
+  [[nodiscard]] Floats load(unsigned strip, int column) const {
+    return widen_halves(block(strip * lanes, column))[0] *
+           cached_values<Block>(address(strip, column), strip * lanes % run_columns);
+  }
+};
 
 /// outputs += page * inputs, where the page's keys or values form [columns][rows]. The same part
 /// of the next page lies `next_page` bytes on.
-template <bool Keys>
-void add_page_products(const AttentionTask& task, const std::byte* page, std::ptrdiff_t next_page,
-                       int rows, int columns, TokenRows<const float> inputs,
-                       TokenRows<float> outputs) {
-  const WeightFormat format = Keys ? task.cache.formats.keys : task.cache.formats.values;
-  const auto add = [&]<typename Element>(const Element* elements, std::ptrdiff_t prefetch_bytes) {
-    const FloatPanels<Element> matrix{elements, panel_rows, static_cast<std::size_t>(rows), rows,
-                                      columns};
-    add_float_products(matrix, task.query_count, inputs, outputs, prefetch_bytes);
+template <template <typename> typename Quantized>
+void add_page_products(const AttentionTask& task, WeightFormat format, const std::byte* page,
+                       std::ptrdiff_t next_page, int rows, int columns,
+                       TokenRows<const float> inputs, TokenRows<float> outputs) {
+  const auto panels = [&]<typename Element>(const void* elements, std::type_identity<Element>) {
+    return FloatPanels<Element>{static_cast<const Element*>(elements), panel_rows,
+                                static_cast<std::size_t>(rows), rows, columns};
   };
-  if (format == WeightFormat::f16) {
-    add(reinterpret_cast<const quant::F16*>(page), next_page);
-    return;
-  }
-  const auto expand = [&]<typename Block>(std::type_identity<Block>) {
-    if constexpr (Keys) {
-      expand_keys<Block>(page, columns, task.expanded);
-    } else {
-      expand_values<Block>(page, rows * columns, task.expanded);
+  // A few queries decode the page in registers. For more, it is decoded once.
+  const auto add_quantized = [&](const auto matrix) {
+    if (task.query_count <= 2 * float_tile_tokens) {
+      add_float_products(matrix, task.query_count, inputs, outputs, next_page);
+      return;
     }
+    for (int column = 0; column < columns; ++column) {
+      for (int strip = 0; strip < rows / lanes; ++strip) {
+        store(task.expanded + column * rows + strip * lanes, matrix.load(strip, column));
+      }
+    }
+    add_float_products(panels(task.expanded, std::type_identity<quant::F32>{}), task.query_count,
+                       inputs, outputs, 0);
   };
   if (format == WeightFormat::q8_0) {
-    expand(std::type_identity<quant::Q8_0>{});
+    add_quantized(Quantized<quant::Q8_0>{page, rows, columns});
+  } else if (format == WeightFormat::q4_0) {
+    add_quantized(Quantized<quant::Q4_0>{page, rows, columns});
   } else {
-    expand(std::type_identity<quant::Q4_0>{});
+    add_float_products(panels(page, std::type_identity<quant::F16>{}), task.query_count, inputs,
+                       outputs, next_page);
   }
-  add(reinterpret_cast<const quant::F32*>(task.expanded), 0);
 }
 
 /// Turns one query's scores for a page into weights, of which only the first `visible` count.
@@ -137,13 +153,15 @@ inline void attend(const AttentionTask& task) {
     const int filled = std::min(first_visible + positions - 1, +page_tokens);
 
     std::memset(task.scores, 0, sizeof(float) * queries * page_tokens);
-    add_page_products<true>(task, cache.keys + offset, next_page, page_tokens, cache.head_width,
-                            {task.queries, head_width}, {task.scores, page_tokens});
+    add_page_products<QuantizedKeys>(task, cache.formats.keys, cache.keys + offset, next_page,
+                                     page_tokens, cache.head_width, {task.queries, head_width},
+                                     {task.scores, page_tokens});
     for (int query = 0; query < task.query_count; ++query) {
       update_softmax(task, query, first_visible + query / task.queries_per_position);
     }
-    add_page_products<false>(task, cache.values + offset, next_page, cache.padded_width, filled,
-                             {task.scores, page_tokens}, {task.result.values, padded_width});
+    add_page_products<QuantizedValues>(task, cache.formats.values, cache.values + offset, next_page,
+                                       cache.padded_width, filled, {task.scores, page_tokens},
+                                       {task.result.values, padded_width});
   }
   for (int query = 0; query < task.query_count; ++query) {
     task.result.totals[query] = sum_of(load_floats(task.lane_totals + query * lanes));

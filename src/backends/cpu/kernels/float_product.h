@@ -9,7 +9,8 @@
 /// elements are widened in registers, once for a whole tile of tokens.
 namespace kamerton::cpu::KAMERTON_ISA {
 
-/// A matrix whose rows are adjacent in memory, 16 at a time. Strides count elements.
+/// A matrix whose rows are adjacent in memory, 16 at a time. Strides count elements. Any type with
+/// these `rows`, `columns`, `address` and `load` can stand in for it.
 template <typename Element>
 struct FloatPanels {
   const Element* elements;
@@ -18,8 +19,12 @@ struct FloatPanels {
   int rows;  ///< Whole panels.
   int columns;
 
-  [[nodiscard]] const Element* strip(unsigned index) const {
-    return elements + index / panel_strips * panel_stride + index % panel_strips * lanes;
+  [[nodiscard]] const Element* address(unsigned strip, int column) const {
+    return elements + strip / panel_strips * panel_stride + strip % panel_strips * lanes +
+           column * column_stride;
+  }
+  [[nodiscard]] Floats load(int strip, int column) const {
+    return load_floats(address(strip, column));
   }
 };
 
@@ -32,25 +37,23 @@ struct TokenRows {
   Float* operator[](int token) const { return first + token * stride; }
 };
 
-template <int Strips, int Tokens, typename Element>
-[[gnu::noinline]] void add_float_tile(const FloatPanels<Element>& matrix, int first_strip,
-                                      TokenRows<const float> inputs, TokenRows<float> outputs,
-                                      std::ptrdiff_t prefetch_bytes) {
-  std::array<const Element*, Strips> strips;
-  KAMERTON_UNROLL
-  for (int strip = 0; strip < Strips; ++strip) {
-    strips[strip] = matrix.strip(first_strip + strip);
-  }
+template <int Strips, int Tokens, typename Matrix>
+[[gnu::noinline, gnu::flatten]] void add_float_tile(const Matrix& matrix, int first_strip,
+                                                    TokenRows<const float> inputs,
+                                                    TokenRows<float> outputs,
+                                                    std::ptrdiff_t prefetch_bytes) {
+  // Restating the alignment lets the compiler share addresses and scales between strips.
+  const unsigned first = first_strip / unsigned{Strips} * Strips;
   Tile<Floats, Strips, Tokens> sums;
   fill(sums, [](int /*token*/) { return Floats{}; });
   for (int column = 0; column < matrix.columns; ++column) {
     std::array<Floats, Strips> weights;
     KAMERTON_UNROLL
     for (int strip = 0; strip < Strips; ++strip) {
-      const Element* address = strips[strip] + column * matrix.column_stride;
-      weights[strip] = load_floats(address);
+      weights[strip] = matrix.load(first + strip, column);
       if (strip % panel_strips == 0) {
-        __builtin_prefetch(reinterpret_cast<const std::byte*>(address) + prefetch_bytes, 0, 2);
+        const void* address = matrix.address(first + strip, column);
+        __builtin_prefetch(static_cast<const std::byte*>(address) + prefetch_bytes, 0, 2);
       }
     }
     KAMERTON_UNROLL
@@ -65,17 +68,16 @@ template <int Strips, int Tokens, typename Element>
   for (int token = 0; token < Tokens; ++token) {
     KAMERTON_UNROLL
     for (int strip = 0; strip < Strips; ++strip) {
-      float* address = outputs[token] + (first_strip + strip) * lanes;
+      float* address = outputs[token] + (first + strip) * lanes;
       store(address, load_floats(address) + sums[token][strip]);
     }
   }
 }
 
 /// outputs += matrix * inputs. Memory `prefetch_bytes` past each element is asked for meanwhile.
-template <typename Element>
-void add_float_products(const FloatPanels<Element>& matrix, int tokens,
-                        TokenRows<const float> inputs, TokenRows<float> outputs,
-                        std::ptrdiff_t prefetch_bytes) {
+template <typename Matrix>
+void add_float_products(const Matrix& matrix, int tokens, TokenRows<const float> inputs,
+                        TokenRows<float> outputs, std::ptrdiff_t prefetch_bytes) {
   const auto add_strips = [&](auto strips, int first_strip) {
     for (int token = 0; token < tokens; token += float_tile_tokens) {
       with_constant<float_tile_tokens>(tokens - token, [&](auto count) {
@@ -131,9 +133,9 @@ void multiply_floats(const ProductTask& task) {
 
 template <typename Element>
 void read_float_row(const Band& band, int row, float* weights) {
-  const Element* strip = panels_of<Element>(band, 0, band.columns).strip(row / lanes);
+  const FloatPanels<Element> panels = panels_of<Element>(band, 0, band.columns);
   for (int column = 0; column < band.columns; ++column) {
-    weights[column] = load_floats(strip + column * panel_rows)[row % lanes];
+    weights[column] = panels.load(row / lanes, column)[row % lanes];
   }
 }
 

@@ -13,7 +13,8 @@
 /// integer tile.
 namespace kamerton::cpu::KAMERTON_ISA {
 
-inline constexpr int max_streaming_tokens = std::min(4, +byte_tile_tokens);
+/// Narrow vectors are bound by arithmetic sooner, and then widening first is as fast.
+inline constexpr int max_streaming_tokens = lanes == panel_rows ? 4 : 2;
 
 /// All that a tile needs to know of a format. Formats that agree on it share their code.
 template <int Bits, int GroupWeights, bool HasOffset>

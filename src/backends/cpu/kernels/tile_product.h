@@ -84,8 +84,7 @@ template <typename Block>
     for (int run = 0; run < runs; ++run) {
       pair_weights(run, scratch, [&](int strip, int column) {
         const int index = run * run_columns + column;
-        return index < panels.columns ? load_floats(panels.strip(strip) + index * panel_rows)
-                                      : Floats{};
+        return index < panels.columns ? panels.load(strip, index) : Floats{};
       });
     }
   }

@@ -62,10 +62,6 @@ inline Ints add_pairs(Ints sums, Shorts pairs) {
   return sums + as<Ints>(_mm256_madd_epi16(as<__m256i>(pairs), _mm256_set1_epi16(1)));
 }
 
-inline Ints add_quads(Ints sums, Words weights, Words inputs) {
-  return add_pairs(sums, multiply_pairs<true>(weights, inputs));
-}
-
 #endif
 
 }  // namespace kamerton::cpu::KAMERTON_ISA

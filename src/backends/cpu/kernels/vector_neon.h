@@ -35,7 +35,8 @@ inline constexpr ByteProduct byte_product = ByteProduct::signed_quads;
 inline constexpr int byte_tile_tokens = 6;
 
 inline Ints add_quads(Ints sums, Words weights, Words inputs) {
-  return as<Ints>(vdotq_s32(as<int32x4_t>(sums), as<int8x16_t>(weights), as<int8x16_t>(inputs)));
+  return as<Ints>(
+      vdotq_laneq_s32(as<int32x4_t>(sums), as<int8x16_t>(weights), as<int8x16_t>(inputs), 0));
 }
 
 #else
@@ -57,10 +58,6 @@ inline Shorts multiply_pairs(Words weights, Words inputs) {
 
 inline Ints add_pairs(Ints sums, Shorts pairs) {
   return as<Ints>(vpadalq_s16(as<int32x4_t>(sums), as<int16x8_t>(pairs)));
-}
-
-inline Ints add_quads(Ints sums, Words weights, Words inputs) {
-  return add_pairs(sums, multiply_pairs<true>(weights, inputs));
 }
 
 #endif

@@ -47,8 +47,4 @@ inline Ints add_pairs(Ints sums, Shorts pairs) {
   return sums + (as<Ints>(as<Words>(pairs) << 16) >> 16) + (as<Ints>(pairs) >> 16);
 }
 
-inline Ints add_quads(Ints sums, Words weights, Words inputs) {
-  return add_pairs(sums, multiply_pairs<true>(weights, inputs));
-}
-
 }  // namespace kamerton::cpu::KAMERTON_ISA

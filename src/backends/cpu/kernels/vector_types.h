@@ -66,11 +66,13 @@ template <typename Vector>
 enum class ByteProduct {
   pairs,           ///< `multiply_pairs` gives 16-bit sums of two products; `add_pairs` widens them.
   unsigned_quads,  ///< `add_quads` adds four products of unsigned weights and signed inputs.
-  signed_quads,    ///< The same, with signed weights.
+  signed_quads,    ///< The same, with signed weights, and the inputs in lane 0 alone.
 };
 
+/// An instruction set defines only those that its ByteProduct names.
 template <bool SignedWeights>
 Shorts multiply_pairs(Words weights, Words inputs);
 Ints add_pairs(Ints sums, Shorts pairs);
+Ints add_quads(Ints sums, Words weights, Words inputs);
 
 }  // namespace kamerton::cpu::KAMERTON_ISA
