@@ -15,7 +15,7 @@ if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # Debian 12's CMake predates nvcc'
 endif()
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--ftz=true>")
 include_directories("${PROJECT_SOURCE_DIR}/src")
 
 add_library(kamerton-cuda MODULE

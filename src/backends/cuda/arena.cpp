@@ -25,9 +25,9 @@ Matrix Arena::matrix(const Tensor& tensor) {
   return matrix;
 }
 
-std::byte* Arena::take(std::size_t bytes, std::uint64_t& account) {
+std::byte* Arena::take(std::size_t bytes, std::uint64_t& account, std::uint64_t region) {
   constexpr std::size_t alignment = 256;
-  std::byte* address = memory_ != nullptr ? memory_ + use_.total() : nullptr;
+  std::byte* address = memory_ != nullptr ? memory_ + region + account : nullptr;
   account += round_up(bytes, alignment);
   return address;
 }

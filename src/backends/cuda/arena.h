@@ -25,13 +25,16 @@ struct Constant {
 /// twice: first with no memory, which gives its size.
 class Arena {
  public:
-  explicit Arena(std::byte* memory = nullptr) : memory_(memory) {}
+  Arena() = default;
+  /// Weights come first, in the order of their ops, then the cache, then scratch.
+  Arena(std::byte* memory, const MemoryUse& sizes) : memory_(memory), sizes_(sizes) {}
 
   template <typename Value = std::byte>
   Value* scratch(std::size_t count) {
-    return reinterpret_cast<Value*>(take(count * sizeof(Value), use_.scratch));
+    return reinterpret_cast<Value*>(
+        take(count * sizeof(Value), use_.scratch, sizes_.weights + sizes_.cache));
   }
-  std::byte* cache(std::size_t bytes) { return take(bytes, use_.cache); }
+  std::byte* cache(std::size_t bytes) { return take(bytes, use_.cache, sizes_.weights); }
 
   /// Null for no values.
   template <typename Value>
@@ -42,15 +45,17 @@ class Arena {
   /// Tensors with the same bytes, such as tied embeddings, share one copy.
   Matrix matrix(const Tensor& tensor);
 
+  [[nodiscard]] const std::byte* weights() const { return memory_; }
   [[nodiscard]] const MemoryUse& use() const { return use_; }
   [[nodiscard]] std::span<const Placement> placements() const { return placements_; }
   [[nodiscard]] std::span<const Constant> constants() const { return constants_; }
 
  private:
-  std::byte* take(std::size_t bytes, std::uint64_t& account);
+  std::byte* take(std::size_t bytes, std::uint64_t& account, std::uint64_t region = 0);
   std::byte* constant(std::span<const std::byte> bytes);
 
-  std::byte* memory_;
+  std::byte* memory_ = nullptr;
+  MemoryUse sizes_;
   MemoryUse use_;
   std::vector<Placement> placements_;
   std::vector<Constant> constants_;

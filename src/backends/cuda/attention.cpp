@@ -83,9 +83,10 @@ void Attention::reserve(WorkspaceSize& size, int most_rows) const {
 }
 
 void Attention::enqueue(const Context& context) const {
-  const auto& [stream, settings, workspace, blas, step] = context;
+  const auto& [stream, settings, workspace, blas, step, lookahead, deferred] = context;
   if (step.single_rows.count > 0) {
-    attend_single_rows(stream, settings.split, layer_, step, workspace.split);
+    attend_single_rows(stream, settings.hardware, settings.split, layer_, step, workspace.split,
+                       lookahead);
   }
   if (step.prompts.count > 0) {
     prepare_prompts(stream, layer_, step, workspace.operand);

@@ -41,7 +41,7 @@ void multiply_with_blas(const Context& context, const Input& input, const Produc
                         int tokens) {
   const Workspace& workspace = context.workspace;
   const Operand operand{workspace.operand, workspace.token_scales, tokens};
-  prepare_operand(context.stream, input, OperandLayout::plain, operand);
+  prepare_operand(context.stream, input, {}, OperandLayout::plain, operand);
 
   // Products that are only stored are finished in place.
   const RawProducts raw =
@@ -65,20 +65,53 @@ void multiply_with_blas(const Context& context, const Input& input, const Produc
   finish_products(context.stream, raw, operand.token_scales, tokens, product);
 }
 
+/// The deferred sums, if adding them to this input is all that they need. Otherwise finishes them.
+RawProducts take_addends(const Context& context, const Input& input) {
+  if (context.deferred) {
+    const auto [raw, product, tokens] = *context.deferred;
+    if (product.epilogue == Epilogue::add && product.output == input.rows &&
+        product.parts[0].bias == nullptr) {
+      context.deferred.reset();
+      return raw;
+    }
+  }
+  context.finish_deferred();
+  return {};
+}
+
+void multiply_batch(const Context& context, const Input& input, const Product& product,
+                    int tokens) {
+  const Hardware& hardware = context.settings.hardware;
+  const Operand operand{context.workspace.operand, context.workspace.token_scales, tokens};
+  const auto [layout, shape, splits] = choose_tiling(context.settings, product, tokens);
+  prepare_operand(context.stream, input, take_addends(context, input), layout, operand);
+  if (layout == OperandLayout::int8) {
+    multiply_int8(context.stream, hardware, shape, operand, product);
+  } else if (splits == 1) {
+    multiply_wgmma(context.stream, hardware, shape, splits, operand, product);
+  } else {
+    const RawProducts raw{context.workspace.splits, product.rows(), splits};
+    multiply_wgmma(context.stream, hardware, shape, splits, operand, unfinished(product, raw));
+    context.deferred = {raw, product, tokens};
+  }
+}
+
 void multiply(const Context& context, const Input& input, const Product& product, int tokens) {
   const Settings& settings = context.settings;
-  if (uses_blas(settings, product.parts[0].matrix, tokens)) {
+  const Matrix& matrix = product.parts[0].matrix;
+  const bool blas = uses_blas(settings, matrix, tokens);
+  if (!blas && matrix.quantized() && tokens > 1) {
+    multiply_batch(context, input, product, tokens);
+    return;
+  }
+  context.finish_deferred();
+  if (blas) {
     multiply_with_blas(context, input, product, tokens);
-  } else if (!product.parts[0].matrix.quantized()) {
-    multiply_floats(context.stream, input, tokens, product);
-  } else if (tokens == 1) {
-    multiply_vector(context.stream, settings.hardware, settings.matvec, input, product);
+  } else if (matrix.quantized()) {
+    multiply_vector(context.stream, settings.hardware, settings.matvec, input, product,
+                    context.lookahead);
   } else {
-    const Operand operand{context.workspace.operand, context.workspace.token_scales, tokens};
-    const Tiling tiling = choose_tiling(settings, product, tokens);
-    prepare_operand(context.stream, input, tiling.layout, operand);
-    const auto kernel = tiling.layout == OperandLayout::int8 ? multiply_int8 : multiply_wgmma;
-    kernel(context.stream, settings.hardware, tiling.shape, operand, product);
+    multiply_floats(context.stream, input, tokens, product);
   }
 }
 
@@ -104,6 +137,9 @@ Linear::Linear(const LinearOp& op, std::span<float* const> activations, Arena& a
 
 void Linear::reserve(WorkspaceSize& size, const Settings& settings, int most_tokens) const {
   size.operand_bytes = std::max(size.operand_bytes, Operand::bytes(most_tokens, input_.width));
+  if (settings.prefill == PrefillKernel::wgmma && most_tokens > 1) {
+    size.split_floats = split_floats(settings.hardware);
+  }
   bool needs_raw = product_.gated() && !fusable(product_);
   for (const Part& part : parts_of(product_)) {
     if (uses_blas(settings, part.matrix, most_tokens)) {
@@ -128,17 +164,15 @@ void Linear::enqueue(const Context& context, int tokens) const {
   }
   // The parts go one by one, and those of a gate meet afterwards.
   const RawProducts raw{context.workspace.raw, product_.rows()};
-  int first_raw = 0;
-  for (const Part& part : parts_of(product_)) {
-    Product single{{part}, 1, Epilogue::store, {}, product_.output, product_.output_width};
-    if (product_.gated()) {
-      single = {
-          {Part{part.matrix, nullptr, first_raw}}, 1, Epilogue::store, {}, raw.values, raw.stride};
-      first_raw += part.matrix.rows;
-    }
+  const Product all = product_.gated() ? unfinished(product_, raw) : product_;
+  for (const Part& part : parts_of(all)) {
+    Product single = all;
+    single.parts[0] = part;
+    single.part_count = 1;
     multiply(context, input_, single, tokens);
   }
   if (product_.gated()) {
+    context.finish_deferred();
     finish_products(context.stream, raw, nullptr, tokens, product_);
   }
 }

@@ -26,12 +26,43 @@ std::set<ActivationId> activations_of(std::span<const Op> ops) {
   return used;
 }
 
+/// While one kernel ends, the next already holds its first weights, and the one after that is about
+/// to start. So each kernel carries on requesting weights from those of the op after next.
+void plan_lookahead(std::span<Plan::Entry> entries, std::span<const std::size_t> first_weights,
+                    const std::byte* weights, const Settings& settings) {
+  const auto stride = [&](std::size_t index) {
+    return (first_weights[index + 1] - first_weights[index]) / Lookahead::stripes / 256 * 256;
+  };
+  const std::size_t distance = settings.overlap ? 2 : 1;
+  std::size_t target = 0;
+  std::size_t taken = 0;
+  for (std::size_t index = 0; index < entries.size(); ++index) {
+    const bool attention = std::holds_alternative<Attention>(entries[index].op);
+    if (!attention && !std::holds_alternative<Linear>(entries[index].op)) {
+      continue;
+    }
+    for (; target < entries.size() && (target < index + distance || taken == stride(target));
+         ++target) {
+      taken = 0;
+    }
+    if (target < entries.size() && target < index + distance + 2) {
+      // Attention leaves memory idle for longer.
+      const std::size_t quota = attention ? 2 * settings.lookahead_bytes : settings.lookahead_bytes;
+      const std::size_t bytes = std::min(quota / Lookahead::stripes, stride(target) - taken);
+      entries[index].lookahead = {weights + first_weights[target] + taken, stride(target),
+                                  static_cast<int>(bytes)};
+      taken += bytes;
+    }
+  }
+}
+
 Workspace lay_out(const WorkspaceSize& size, const StageLimits& limits, const Settings& settings,
                   Arena& arena) {
   Workspace workspace{
       .operand = arena.scratch(size.operand_bytes),
       .token_scales = arena.scratch<float>(limits.rows),
       .raw = arena.scratch<float>(size.raw_floats),
+      .splits = arena.scratch<float>(size.split_floats),
       .expanded = arena.scratch(size.expanded_bytes),
       .blas = size.blas ? arena.scratch(Blas::workspace_bytes) : nullptr,
   };
@@ -57,8 +88,10 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
   }
 
   WorkspaceSize size;
+  std::vector<std::size_t> first_weights;
   for (int index = range.begin; index < range.end; ++index) {
     const bool runs_on_outputs = program.runs_on_outputs(index);
+    first_weights.push_back(arena.use().weights);
     const auto add = [&](auto op) { entries.push_back({std::move(op), runs_on_outputs}); };
     std::visit(Overloaded{
                    [&](const EmbedOp& op) {
@@ -89,6 +122,10 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
                },
                program.ops[index]);
   }
+  first_weights.push_back(arena.use().weights);
+  if (arena.weights() != nullptr) {
+    plan_lookahead(entries, first_weights, arena.weights(), settings);
+  }
   workspace = lay_out(size, limits, settings, arena);
   step = arena.scratch(StepBuffer::bytes(limits, vocabulary()));
   portable_page = arena.scratch(portable_page_bytes(program.slice(range), options.cache));
@@ -103,6 +140,9 @@ void enqueue(const Plan::Entry& entry, const Context& context) {
   const int rows = entry.runs_on_outputs ? step.outputs : step.rows;
   if (rows == 0) {
     return;
+  }
+  if (!std::holds_alternative<Linear>(entry.op)) {
+    context.finish_deferred();
   }
   std::visit(Overloaded{
                  [&](const Embed& op) {

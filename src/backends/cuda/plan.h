@@ -28,6 +28,7 @@ struct Plan {
   struct Entry {
     std::variant<Embed, Linear, Attention, KeepOutputs, Selector> op;
     bool runs_on_outputs;
+    Lookahead lookahead;
   };
 
   /// Select writes to `results`.

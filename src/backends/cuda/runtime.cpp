@@ -44,6 +44,12 @@ double seconds_between(const Event& start, const Event& end) {
   return milliseconds / 1e3;
 }
 
+void take_half_of_each(const Hardware& hardware, LaunchShape& shape, int static_shared_bytes) {
+  shape.grid.x = std::max<int>(shape.grid.x, hardware.multiprocessors);
+  shape.shared_bytes =
+      std::max(shape.shared_bytes, hardware.half_shared_bytes() - static_shared_bytes);
+}
+
 Stream::Stream(bool overlap) : overlap_(overlap) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");

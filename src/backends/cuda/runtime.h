@@ -46,11 +46,27 @@ struct Hardware {
   [[nodiscard]] int half_shared_bytes() const { return multiprocessor_shared_bytes / 2 - 1024; }
 };
 
+/// Weights that a later kernel will read, which this one requests into L2 when memory would
+/// otherwise be idle. They lie in stripes across a whole op, so that all its blocks gain alike.
+struct Lookahead {
+  static constexpr int stripes = 1024;
+
+  const std::byte* data = nullptr;
+  std::size_t stride = 0;
+  int bytes = 0;  ///< In each stripe.
+};
+
 struct LaunchShape {
   dim3 grid;
   int threads = 0;
   int shared_bytes = 0;
 };
+
+/// Pads a launch to one block on every multiprocessor, with half its shared memory. If each kernel
+/// of a chain does so, and its spare blocks stay until the previous kernel has ended, the place
+/// that one kernel gives up is the only one open to the next but one. Otherwise some
+/// multiprocessors get two of its blocks, and the whole chain waits for those.
+void take_half_of_each(const Hardware& hardware, LaunchShape& shape, int static_shared_bytes = 0);
 
 /// An ordered queue of work on the current device.
 class Stream {

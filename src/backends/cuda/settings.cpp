@@ -31,6 +31,12 @@ Candidates on_if(bool available) {
   return available ? Candidates{"on", "off"} : Candidates{"off"};
 }
 
+Candidates matvec_candidates(const Hardware& hardware) {
+  return hardware.architecture >= 90   ? Candidates{"bulk", "staged", "direct"}
+         : hardware.architecture >= 80 ? Candidates{"staged", "direct"}
+                                       : Candidates{"direct", "staged"};
+}
+
 /// The device's own limit, and those of smaller cards.
 Candidates shared_candidates(const Hardware& hardware) {
   Candidates sizes{"all"};
@@ -45,24 +51,22 @@ Candidates shared_candidates(const Hardware& hardware) {
 }  // namespace
 
 std::vector<Choice> list_choices(const Hardware& hardware) {
+  const bool hopper = hardware.architecture >= 90;
   const bool wgmma = hardware.capability == 90 && !wgmma_shapes().empty();
   return {
       {"cuda.graphs", "Replay decode steps as captured graphs", on_if(true)},
-      {"cuda.overlap", "Start each kernel before the last has ended",
-       on_if(hardware.architecture >= 90)},
+      {"cuda.overlap", "Start each kernel before the last has ended", on_if(hopper)},
       {"cuda.shared_kib", "Shared memory that a block may use", shared_candidates(hardware)},
-      {"cuda.matvec", "How one-token products load weights",
-       hardware.architecture >= 80 ? Candidates{"staged", "direct"}
-                                   : Candidates{"direct", "staged"}},
-      {"cuda.matvec_warps", "Warps in a block of a one-token product", {"16", "12", "8"}},
-      {"cuda.matvec_prefetch_kib",
-       "Weights that such a block requests into L2 ahead of its input",
-       {"0", "64", "192"}},
+      {"cuda.matvec", "How one-token products load weights", matvec_candidates(hardware)},
+      {"cuda.matvec_warps", "Warps in a block of a one-token product",
+       hopper ? Candidates{"auto", "8", "12", "16"} : Candidates{"16", "8", "12", "auto"}},
+      {"cuda.lookahead_mib", "Later weights that a decode kernel requests into L2 as it ends",
+       hopper ? Candidates{"4", "0", "2", "6"} : Candidates{"0", "1", "2", "4"}},
       {"cuda.split_blocks", "Decode attention blocks for each multiprocessor", {"1", "2"}},
-      {"cuda.split_keys", "The fewest keys for a decode attention block", {"256", "128", "512"}},
+      {"cuda.split_keys", "The fewest keys for a decode attention block", {"512", "128", "256"}},
       {"cuda.prefill", "The kernel for large batches",
        wgmma ? Candidates{"wgmma", "int8", "blas"} : Candidates{"int8", "blas"}},
-      {"cuda.prefill_from", "The fewest tokens in a large batch", {"17", "2", "33", "65", "129"}},
+      {"cuda.prefill_from", "The fewest tokens in a large batch", {"2", "17", "65", "129"}},
       {"cuda.attention", "The tensor-core instructions for attention over prompts",
        wgmma ? Candidates{"wgmma", "mma"} : Candidates{"mma"}},
       {"cuda.int8_tile", "Rows by tokens in a block of the int8 kernel",
@@ -89,12 +93,15 @@ Settings resolve_settings(const Hardware& hardware, const Picks& picks) {
   }
   settings.graphs = text("graphs") == "on";
   settings.overlap = text("overlap") == "on";
-  settings.matvec = {.warps = number("matvec_warps"),
-                     .staged = text("matvec") == "staged",
-                     .prefetch_bytes = number("matvec_prefetch_kib") * 1024,
+  settings.matvec = {.warps = text("matvec_warps") == "auto" ? 0 : number("matvec_warps"),
+                     .loads = text("matvec") == "bulk"     ? MatvecLoads::bulk
+                              : text("matvec") == "staged" ? MatvecLoads::staged
+                                                           : MatvecLoads::direct,
                      .share_multiprocessor = settings.overlap};
+  settings.lookahead_bytes = number("lookahead_mib") << 20;
   settings.split = {.blocks = number("split_blocks") * hardware.multiprocessors,
-                    .least_keys = number("split_keys")};
+                    .least_keys = number("split_keys"),
+                    .share_multiprocessor = settings.overlap};
   // The wgmma kernels are built around all of Hopper's shared memory.
   settings.prefill = text("prefill") == "blas"                  ? PrefillKernel::blas
                      : text("prefill") == "wgmma" && all_shared ? PrefillKernel::wgmma

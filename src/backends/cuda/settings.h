@@ -18,6 +18,7 @@ struct Settings {
   bool graphs = false;
   bool overlap = false;
   MatvecTuning matvec;
+  int lookahead_bytes = 0;
   SplitTuning split;
   PrefillKernel prefill = PrefillKernel::int8;
   int prefill_from = 0;  ///< The fewest tokens that make a large batch.

@@ -45,7 +45,7 @@ class CudaStage final : public Stage {
 
   std::span<const Prediction> run(const Batch& batch) override {
     const Step step = begin(batch);
-    const auto enqueue_step = [&] { enqueue_ops(step, [] {}); };
+    const auto enqueue_step = [&] { enqueue_ops(step); };
     if (!settings_.graphs || step.prompts.count > 0 ||
         (step.outputs != step.rows && step.outputs != 0)) {
       enqueue_step();
@@ -70,9 +70,7 @@ class CudaStage final : public Stage {
     const Step step = begin(batch);
     // As a graph, short ops are not timed waiting for the host to launch them.
     std::vector<Event> marks;
-    const Graph graph = stream_.capture([&] {
-      enqueue_ops(step, [&] { stream_.record_in_graph(marks.emplace_back(create_event())); });
-    });
+    const Graph graph = stream_.capture([&] { enqueue_ops(step, &marks); });
     stream_.replay(graph);
     const std::span<const Prediction> predictions = finish(batch);
     for (std::size_t index = 0; index < seconds.size(); ++index) {
@@ -159,16 +157,25 @@ class CudaStage final : public Stage {
     return steps_.pack(batch);
   }
 
-  /// Calls `mark` before the first op and after each.
-  template <typename Function>
-  void enqueue_ops(const Step& step, const Function& mark) {
-    const Context context{stream_, settings_, plan_.workspace, blas_ ? &*blas_ : nullptr, step};
+  /// With `marks`, each op is complete in itself, and has an event before and after it.
+  void enqueue_ops(const Step& step, std::vector<Event>* marks = nullptr) {
+    std::optional<DeferredSums> deferred;
+    Context context{stream_, settings_, plan_.workspace, blas_ ? &*blas_ : nullptr,
+                    step,    {},        deferred};
+    const auto mark = [&] {
+      if (marks != nullptr) {
+        context.finish_deferred();
+        stream_.record_in_graph(marks->emplace_back(create_event()));
+      }
+    };
     steps_.enqueue_fetch(stream_);
     mark();
     for (const Plan::Entry& entry : plan_.entries) {
+      context.lookahead = step.rows == 1 && marks == nullptr ? entry.lookahead : Lookahead{};
       enqueue(entry, context);
       mark();
     }
+    context.finish_deferred();
   }
 
   std::span<const Prediction> finish(const Batch& batch) {
@@ -220,8 +227,9 @@ MemoryUse estimate_stage(const Program& program, OpRange ops, const StageOptions
 
 std::unique_ptr<Stage> make_stage(int device, const Program& program, OpRange ops,
                                   const StageOptions& options, const Settings& settings) {
-  DeviceBuffer memory = allocate_device(estimate_stage(program, ops, options, settings).total());
-  Arena arena(memory.get());
+  const MemoryUse sizes = estimate_stage(program, ops, options, settings);
+  DeviceBuffer memory = allocate_device(sizes.total());
+  Arena arena(memory.get(), sizes);
   auto stage = std::make_unique<CudaStage>(device, program, ops, options, settings,
                                            std::move(memory), arena);
   upload(device, arena);

@@ -8,7 +8,13 @@ namespace kamerton::cuda {
 struct Tiling {
   OperandLayout layout = OperandLayout::int8;
   BlockShape shape;
+  int splits = 1;  ///< Of the columns, among blocks.
 };
+
+/// Room for the partial sums of a split product. More would not pay for being written and read.
+constexpr std::size_t split_floats(const Hardware& hardware) {
+  return std::size_t{32768} * hardware.multiprocessors;
+}
 
 /// The tiling with the least estimated time among those that the settings allow.
 Tiling choose_tiling(const Settings& settings, const Product& product, int tokens);

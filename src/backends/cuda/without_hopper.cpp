@@ -20,7 +20,7 @@ std::span<const BlockShape> wgmma_shapes() {
 }
 
 void multiply_wgmma(Stream& /*stream*/, const Hardware& /*hardware*/, BlockShape /*shape*/,
-                    const Operand& /*operand*/, const Product& /*product*/) {
+                    int /*splits*/, const Operand& /*operand*/, const Product& /*product*/) {
   unavailable();
 }
 

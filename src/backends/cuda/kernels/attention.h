@@ -63,8 +63,9 @@ struct AttentionLayer {
 // Sequences with one row: a single kernel, which splits each one's keys among blocks.
 
 struct SplitTuning {
-  int blocks = 0;      ///< How many to aim for in all.
-  int least_keys = 0;  ///< The fewest keys that are worth another block.
+  int blocks = 0;                     ///< How many to aim for in all.
+  int least_keys = 0;                 ///< The fewest keys that are worth another block.
+  bool share_multiprocessor = false;  ///< As in MatvecTuning.
 };
 
 struct SplitScratch {
@@ -75,8 +76,9 @@ struct SplitScratch {
   static constexpr int block_floats = block_heads * (max_head_width + 4);
 };
 
-void attend_single_rows(Stream& stream, const SplitTuning& tuning, const AttentionLayer& layer,
-                        const Step& step, const SplitScratch& scratch);
+void attend_single_rows(Stream& stream, const Hardware& hardware, const SplitTuning& tuning,
+                        const AttentionLayer& layer, const Step& step, const SplitScratch& scratch,
+                        Lookahead lookahead);
 
 // Sequences with several rows: one kernel fills the cache and the queries, and another attends.
 

@@ -33,14 +33,14 @@ __device__ const std::byte* matrix_row(const std::byte* shared, int first_row, i
 
 template <int Width, int Fragments, int Groups>
 __device__ void multiply_keys(float (&scores)[Fragments][Groups][4], const std::byte* queries,
-                              const std::byte* keys) {
+                              int first_row, const std::byte* keys) {
 #pragma unroll
   for (int piece = 0; piece < Width / 8; piece += 2) {
     uint4 rows[Fragments];
 #pragma unroll
     for (int i = 0; i < Fragments; ++i) {
-      const int first_row = (warp_index() * Fragments + i) * 16;
-      rows[i] = load_matrices(matrix_row<Config<Width>::rows, true>(queries, first_row, piece));
+      rows[i] =
+          load_matrices(matrix_row<Config<Width>::rows, true>(queries, first_row + i * 16, piece));
     }
 #pragma unroll
     for (int group = 0; group < Groups; group += 2) {
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(threads, 2)
     __syncthreads();
     request(tile.layer.values, values, first_key);
     float scores[fragments][Shape::keys / 8][4] = {};
-    multiply_keys<Width>(scores, shared, keys);
+    multiply_keys<Width>(scores, shared, first_row, keys);
 
     await_copies<0>();
     __syncthreads();

@@ -24,13 +24,17 @@ constexpr int threads = warps * warp_size;
 constexpr int block_heads = SplitScratch::block_heads;
 constexpr int chunk_keys = 16;
 constexpr int max_splits = 32;
+constexpr int prefetch_turns = 1;
 
 struct Arguments {
   AttentionLayer layer;
   const Sequence* sequences;
   const std::int32_t* words;
   SplitScratch scratch;
+  int teams;
+  int splits;  ///< The most for each team.
   int least_keys;
+  Lookahead lookahead;
 };
 
 template <int Width>
@@ -93,6 +97,9 @@ class WarpAttention {
       request_keys(page, begin);
       request_values(page, begin);
     }
+    for (int turn = 1; turn <= prefetch_turns; ++turn) {
+      prefetch(begin + turn * warps * chunk_keys);
+    }
   }
 
   __device__ void run(Shared<Width>& shared) {
@@ -102,6 +109,7 @@ class WarpAttention {
     for (; first_key_ < end_; first_key_ += warps * chunk_keys) {
       const int next = first_key_ + warps * chunk_keys;
       const PageId next_page = pages_[min(next, end_ - 1) / page_tokens];
+      prefetch(next + prefetch_turns * warps * chunk_keys);
       float scores[4];
       score(shared, scores);
       if (next < end_) {
@@ -155,6 +163,15 @@ class WarpAttention {
   /// Slots past the end may hold NaN, so their lanes read the last real token instead.
   __device__ int token(int key) const {
     return min(key, end_ - 1) % page_tokens;
+  }
+
+  /// Four warps share a page. The first asks L2 for its keys, and the second for its values.
+  __device__ void prefetch(int first) const {
+    const int chunk = first % page_tokens / chunk_keys;
+    if (first < end_ && chunk < 2) {
+      const Cache& cache = chunk == 0 ? layer_.keys : layer_.values;
+      prefetch_to_l2(cache.sheet(pages_[first / page_tokens], kv_head_), cache.sheet_bytes);
+    }
   }
 
   __device__ void request_keys(PageId page, int first) {
@@ -233,22 +250,27 @@ class WarpAttention {
 /// A block's share of the work.
 struct Assignment {
   __device__ explicit Assignment(const Arguments& arguments)
-      : sequence(arguments.sequences[blockIdx.y]), pages(arguments.words + sequence.pages_offset) {
+      : team(blockIdx.x % arguments.teams), split(blockIdx.x / arguments.teams) {
     const int group = arguments.layer.group();
-    const int bundles = divide_up(group, block_heads);
-    const int skipped_heads = blockIdx.x % bundles * block_heads;
-    kv_head = blockIdx.x / bundles;
+    const int head_bundles = divide_up(group, block_heads);
+    const int bundles = arguments.layer.kv_heads * head_bundles;
+    const int skipped_heads = team % head_bundles * block_heads;
+    sequence = arguments.sequences[team / bundles];
+    pages = arguments.words + sequence.pages_offset;
+    kv_head = team % bundles / head_bundles;
     first_head = kv_head * group + skipped_heads;
     heads = min(block_heads, group - skipped_heads);
-    writes_cache = skipped_heads == 0 && blockIdx.z == 0;
+    writes_cache = skipped_heads == 0 && split == 0;
 
-    const int even_share = round_up(divide_up<int>(sequence.position, gridDim.z), chunk_keys);
+    const int even_share = round_up(divide_up(sequence.position, arguments.splits), page_tokens);
     const int share = max(even_share, arguments.least_keys);
     splits = max(1, divide_up(sequence.position, share));
-    begin = blockIdx.z * share;
+    begin = split * share;
     end = min(begin + share, sequence.position);
   }
 
+  int team;  ///< The blocks of a team differ only in their keys.
+  int split;
   Sequence sequence;
   const PageId* pages;
   int kv_head;
@@ -294,7 +316,7 @@ __device__ void prepare_heads(const AttentionLayer& layer, const Assignment& wor
 
 /// Merges the warps' results, and in a sequence's first block the new token too.
 template <int Width>
-__device__ Mean merge_warps(const Shared<Width>& shared, int head, int piece) {
+__device__ Mean merge_warps(const Shared<Width>& shared, int split, int head, int piece) {
   Piece pieces[warps + 1];
   float logs[warps + 1];
 #pragma unroll
@@ -305,7 +327,7 @@ __device__ Mean merge_warps(const Shared<Width>& shared, int head, int piece) {
   const auto load = [&](int slot) { return Piece::from_halves(shared.heads[slot][piece]); };
   const float score = lanes_sum<Width / 8>(load(head).dot(load(block_heads)));
   pieces[warps] = load(block_heads + 1);
-  logs[warps] = blockIdx.z == 0 ? score : -INFINITY;
+  logs[warps] = split == 0 ? score : -INFINITY;
   Mean mean;
   mean.add(pieces, logs);
   return mean;
@@ -336,8 +358,13 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
   __shared__ Shared<Width> shared;
   const AttentionLayer& layer = arguments.layer;
   start_next_kernel();
+  const auto look_ahead = [&] {
+    prefetch_share(arguments.lookahead, blockIdx.x * warps + warp_index(), gridDim.x * warps);
+  };
   const Assignment work(arguments);
-  if (blockIdx.z >= work.splits) {
+  if (work.split >= work.splits) {
+    look_ahead();
+    await_inputs();
     return;
   }
   WarpAttention<Width, Quantized> attention(layer, work.pages, work.kv_head,
@@ -345,20 +372,21 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
   prepare_heads<Width, Quantized>(layer, work, shared);
   __syncthreads();
   attention.run(shared);
+  look_ahead();
   __syncthreads();
 
   const int head = threadIdx.x / (Width / 8);
   const int piece = threadIdx.x % (Width / 8);
   Mean mean;
   if (head < block_heads) {
-    mean = merge_warps(shared, head, piece);
+    mean = merge_warps(shared, work.split, head, piece);
   }
   if (work.splits > 1) {
-    const int team = blockIdx.y * gridDim.x + blockIdx.x;
-    float* partials = arguments.scratch.partials + team * gridDim.z * SplitScratch::block_floats +
+    float* partials = arguments.scratch.partials +
+                      work.team * arguments.splits * SplitScratch::block_floats +
                       head * (Width + 4);
     if (head < work.heads) {
-      float* own = partials + blockIdx.z * SplitScratch::block_floats;
+      float* own = partials + work.split * SplitScratch::block_floats;
       mean.value().store(own, piece * 8, Width);
       own[Width] = mean.top + __log2f(mean.weight);
     }
@@ -366,7 +394,7 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
     if (threadIdx.x == 0) {
       __threadfence();
       const uint32_t last = work.splits - 1;
-      shared.finished_last = atomicInc(&arguments.scratch.arrivals[team], last) == last;
+      shared.finished_last = atomicInc(&arguments.scratch.arrivals[work.team], last) == last;
       __threadfence();
     }
     __syncthreads();
@@ -383,14 +411,24 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
 
 }  // namespace
 
-void attend_single_rows(Stream& stream, const SplitTuning& tuning, const AttentionLayer& layer,
-                        const Step& step, const SplitScratch& scratch) {
-  const int bundles = layer.kv_heads * divide_up(layer.group(), block_heads);
-  const int splits = std::clamp(tuning.blocks / (bundles * step.single_rows.count), 1, max_splits);
-  const LaunchShape shape{dim3(bundles, step.single_rows.count, splits), threads};
-  const Arguments arguments{layer, step.single_rows.sequences, step.words, scratch,
-                            round_up(tuning.least_keys, chunk_keys)};
+void attend_single_rows(Stream& stream, const Hardware& hardware, const SplitTuning& tuning,
+                        const AttentionLayer& layer, const Step& step, const SplitScratch& scratch,
+                        Lookahead lookahead) {
+  const int teams = step.single_rows.count * layer.kv_heads * divide_up(layer.group(), block_heads);
+  const int splits = std::clamp(tuning.blocks / teams, 1, max_splits);
+  const Arguments arguments{layer,
+                            step.single_rows.sequences,
+                            step.words,
+                            scratch,
+                            teams,
+                            splits,
+                            round_up(tuning.least_keys, page_tokens),
+                            lookahead};
   with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
+    LaunchShape shape{dim3(teams * splits), threads};
+    if (tuning.share_multiprocessor && step.rows == 1) {
+      take_half_of_each(hardware, shape, sizeof(Shared<Width>));
+    }
     stream.launch(attend_kernel<Width, Quantized>, shape, arguments);
   });
 }

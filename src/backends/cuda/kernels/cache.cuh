@@ -86,7 +86,7 @@ class Sheet {
   __device__ StoredPiece load(int token, int piece) const {
     const int index = swizzled_index(token, piece);
     if (format_ == WeightFormat::f16) {
-      return __ldcg(&at<uint4>(data_, index * 16));
+      return __ldcs(&at<uint4>(data_, index * 16));
     }
     const uint2 codes = format_ == WeightFormat::q8_0 ? at<uint2>(data_, index * 8)
                                                       : uint2{at<uint32_t>(data_, index * 4)};

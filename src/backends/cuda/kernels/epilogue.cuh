@@ -1,5 +1,7 @@
 #pragma once
 
+#include <tuple>
+
 #include "backends/cuda/kernels/primitives.cuh"
 #include "backends/cuda/kernels/product.h"
 
@@ -108,5 +110,19 @@ class Band {
   int part_ = 0;
   int first_tile_;
 };
+
+/// `Configs` is a tuple of a kernel's configurations, each with its `shape`.
+template <typename Configs>
+std::span<const BlockShape> shapes_of() {
+  static const auto shapes =
+      std::apply([](auto... configs) { return std::array{configs.shape...}; }, Configs{});
+  return shapes;
+}
+
+template <typename Configs, typename Function>
+void with_config(BlockShape shape, const Function& function) {
+  std::apply([&](auto... configs) { ((configs.shape == shape ? function(configs) : void()), ...); },
+             Configs{});
+}
 
 }  // namespace kamerton::cuda

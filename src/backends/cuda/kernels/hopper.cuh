@@ -1,61 +1,11 @@
 #pragma once
 
-#include "backends/cuda/kernels/primitives.cuh"
+#include "backends/cuda/kernels/barrier.cuh"
 
-/// Instructions that only sm_90a has: transaction barriers, bulk copies and warpgroup products.
+/// Producer and consumer warps, and the warpgroup products that only sm_90a has.
 namespace kamerton::cuda {
 
 inline constexpr int warpgroup_size = 4 * warp_size;
-
-/// A barrier in shared memory that counts both arrivals and copied bytes.
-class Barrier {
- public:
-  __device__ void initialize(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
-  }
-
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
-
-  __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
-                 "r"(bytes)
-                 : "memory");
-  }
-
-  /// Waits for the end of the phase with this parity.
-  __device__ void wait(int parity) {
-    asm volatile(
-        "{\n"
-        ".reg .pred done;\n"
-        "retry:\n"
-        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra retry;\n"
-        "}" ::"r"(address()),
-        "r"(parity)
-        : "memory");
-  }
-
-  /// Starts a copy whose bytes this barrier counts.
-  __device__ void copy(std::byte* shared, const std::byte* global, int bytes) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(shared_address(shared)),
-        "l"(global), "r"(bytes), "r"(address())
-        : "memory");
-  }
-
- private:
-  __device__ uint32_t address() const { return shared_address(&state_); }
-
-  std::uint64_t state_;
-};
-
-/// Makes this thread's writes to shared memory visible to bulk copies and warpgroup products.
-__device__ inline void publish_shared_writes() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
 
 /// The barriers of a ring of buffers between one producer and some consumer warps.
 struct RingBarriers {
@@ -105,7 +55,7 @@ class RingCursor {
   __device__ void fill(const std::byte* global, int bytes) {
     await_emptied();
     filled().arrive_expecting(bytes);
-    filled().copy(buffer(), global, bytes);
+    filled().copy(buffer(), global, bytes, Reuse::likely);
     advance();
   }
 
@@ -166,10 +116,12 @@ __device__ inline void pin(float (&sums)[Groups][4]) {
   }
 }
 
-// An instruction names each of its sums, so its text is put together from runs of 32.
-#define KAMERTON_NAMES_64                                                  \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+// An instruction names each of its sums, so its text is put together from runs.
+#define KAMERTON_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define KAMERTON_NAMES_32 KAMERTON_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define KAMERTON_NAMES_64 \
+  KAMERTON_NAMES_32       \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define KAMERTON_NAMES_128                                                             \
   KAMERTON_NAMES_64                                                                    \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
@@ -198,7 +150,13 @@ __device__ inline void pin(float (&sums)[Groups][4]) {
 /// `Transposed` for each of its 16 rows.
 template <bool Accumulate = true, bool Transposed = false, int Groups>
 __device__ inline void start_product(float (&sums)[Groups][4], const uint4& a, std::uint64_t b) {
-  if constexpr (Groups == 8) {
+  if constexpr (Groups == 2) {
+    KAMERTON_WGMMA(16, "{%8, %9, %10, %11}, %12, %13, 1, 1, %14", KAMERTON_GROUP(0),
+                   KAMERTON_GROUP(1));
+  } else if constexpr (Groups == 4) {
+    KAMERTON_WGMMA(32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22", KAMERTON_GROUP(0),
+                   KAMERTON_GROUP(1), KAMERTON_GROUP(2), KAMERTON_GROUP(3));
+  } else if constexpr (Groups == 8) {
     KAMERTON_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", KAMERTON_RUN(0));
   } else if constexpr (Groups == 16) {
     KAMERTON_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", KAMERTON_RUN(0),
@@ -213,6 +171,8 @@ __device__ inline void start_product(float (&sums)[Groups][4], const uint4& a, s
   }
 }
 
+#undef KAMERTON_NAMES_16
+#undef KAMERTON_NAMES_32
 #undef KAMERTON_NAMES_64
 #undef KAMERTON_NAMES_128
 #undef KAMERTON_NAMES_192

@@ -252,23 +252,15 @@ __global__ void __launch_bounds__(threads, 2)
   }
 }
 
-template <typename Function>
-void with_config(BlockShape shape, const Function& function) {
-  std::apply([&](auto... configs) { ((configs.shape == shape ? function(configs) : void()), ...); },
-             Configs{});
-}
-
 }  // namespace
 
 std::span<const BlockShape> int8_shapes() {
-  static const auto shapes =
-      std::apply([](auto... configs) { return std::array{configs.shape...}; }, Configs{});
-  return shapes;
+  return shapes_of<Configs>();
 }
 
 int int8_stage_bytes(BlockShape shape, int tile_bytes) {
   int bytes = 0;
-  with_config(shape, [&](auto config) { bytes = config.stage_bytes(tile_bytes); });
+  with_config<Configs>(shape, [&](auto config) { bytes = config.stage_bytes(tile_bytes); });
   return bytes;
 }
 
@@ -279,7 +271,7 @@ void multiply_int8(Stream& stream, const Hardware& hardware, BlockShape shape,
   const int stage_bytes = int8_stage_bytes(shape, product.largest_tile_bytes());
   // Two resident blocks hide each other's barriers, which is worth more than a deeper ring.
   const int stages = std::clamp(hardware.half_shared_bytes() / stage_bytes, 1, max_copy_stages);
-  with_config(shape, [&]<typename Shape>(Shape) {
+  with_config<Configs>(shape, [&]<typename Shape>(Shape) {
     stream.launch(multiply_int8_kernel<Shape>, {dim3(blocks), threads, stages * stage_bytes},
                   {operand, product, stages});
   });

@@ -1,12 +1,16 @@
-// Quantised matrices times a large batch, on Hopper's warpgroup tensor cores.
+// Quantised matrices times a batch, on Hopper's warpgroup tensor cores.
 //
 // The weights are the operand that comes from registers, so they stay packed all the way into
-// shared memory and are never written out as halves. A block computes 128 rows by up to 256 tokens:
-// two producer warps keep rings of tiles and of operand slices full with bulk copies, and two
-// consumer warpgroups each decode the next slice of their 64 rows while the last one multiplies.
-// Blocks are persistent, so the rings stay full across the epilogue.
+// shared memory and are never written out as halves. Two producer warps keep rings of tiles and of
+// operand slices full with bulk copies, and each consumer warpgroup decodes the next slice of its
+// 64 rows while the last one multiplies. Blocks are persistent, so the rings stay full across the
+// epilogue.
+//
+// Large batches are bound by the tensor cores, and take two warpgroups with up to 256 tokens. Small
+// ones are bound by decoding and memory, and take four, which also halves the operand's traffic.
 
 #include <algorithm>
+#include <tuple>
 
 #include "backends/cuda/kernels/epilogue.cuh"
 #include "backends/cuda/kernels/hopper.cuh"
@@ -16,35 +20,56 @@
 namespace kamerton::cuda {
 namespace {
 
-constexpr int band_tiles = 8;  // One for each consumer warp.
-constexpr int threads = 3 * warpgroup_size;
-constexpr int panel_tokens = 64;
-constexpr int panel_bytes = panel_tokens * SwizzledLayout::token_bytes;
 constexpr int tile_slices = tile_columns / SwizzledLayout::slice_columns;
+
+template <int Warpgroups, int Tokens>
+struct Config {
+  static constexpr int band_tiles = 4 * Warpgroups;  ///< One for each consumer warp.
+  static constexpr int tokens = Tokens;
+  static constexpr int slice_bytes = Tokens * SwizzledLayout::token_bytes;
+  static constexpr BlockShape shape{band_tiles * tile_rows, Tokens};
+
+  /// The most sums need registers from the producers, which only a whole warpgroup can give up.
+  static constexpr bool moves_registers = Tokens > 128;
+  static constexpr int threads = (band_tiles + (moves_registers ? 4 : 2)) * warp_size;
+};
+
+using Configs = std::tuple<Config<4, 16>, Config<4, 32>, Config<4, 64>, Config<2, 64>,
+                           Config<2, 128>, Config<2, 192>, Config<2, 256>>;
 
 struct Arguments {
   Operand operand;
   Product product;
   int bands;
   int token_blocks;
+  int splits;
   int operand_stages;
   int weight_stages;
   int weight_stage_bytes;
 };
 
+/// Jobs that run at the same time cover a few token blocks by a few bands, which L2 can hold.
 struct Job {
+  __device__ Job(const Arguments& arguments, int index) : split(index % arguments.splits) {
+    constexpr int sweep = 8;
+    const int block = index / arguments.splits;
+    const int first = block / (sweep * arguments.bands) * sweep;
+    const int width = min(sweep, arguments.token_blocks - first);
+    const int rest = block - first * arguments.bands;
+    band = rest / width;
+    token_block = first + rest % width;
+
+    const int all_tiles = arguments.product.parts[0].matrix.column_tiles();
+    first_tile = split * all_tiles / arguments.splits;
+    tiles = (split + 1) * all_tiles / arguments.splits - first_tile;
+  }
+
+  int split;
   int band;
   int token_block;
+  int first_tile;  ///< Along the columns.
+  int tiles;
 };
-
-/// Jobs that run at the same time cover a few token blocks by a few bands, which L2 can hold.
-__device__ Job find_job(const Arguments& arguments, int index) {
-  constexpr int sweep = 8;
-  const int first = index / (sweep * arguments.bands) * sweep;
-  const int width = min(sweep, arguments.token_blocks - first);
-  const int rest = index - first * arguments.bands;
-  return {rest / width, first + rest % width};
-}
 
 /// A lane's share of a slice of weights, as first operands.
 struct Fragments {
@@ -82,9 +107,11 @@ __device__ Barrier& start_slice(float (&sums)[Groups][4], const Fragments& fragm
 
 /// A turn of the loop takes a quad: two slices. No product is in flight across its end, since the
 /// compiler would then reserve registers for every format at once.
-template <typename Block, int Groups>
-__device__ __forceinline__ void accumulate(float (&sums)[Groups][4], const Band<band_tiles>& band, int column_tiles,
-                           RingCursor& weights, RingCursor& operand) {
+template <typename Block, int Groups, int Tiles>
+__device__ __forceinline__ void accumulate(float (&sums)[Groups][4], const Band<Tiles>& band,
+                                           int column_tiles, RingCursor& weights,
+                                           RingCursor& operand) {
+  const int warp = warp_index();
   Quad<Block> rows[2];
   const auto open_quad = [&](int quad) {
     if (quad == 0) {
@@ -92,8 +119,8 @@ __device__ __forceinline__ void accumulate(float (&sums)[Groups][4], const Band<
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      rows[half] = {weights.buffer() + band.slot(warp_index(), half) * Tile<Block>::bytes,
-                    band.row(warp_index(), half), quad};
+      rows[half] = {weights.buffer() + band.slot(warp, half) * Tile<Block>::bytes,
+                    band.row(warp, half), quad};
     }
     return decode_slice(rows, 0);
   };
@@ -117,122 +144,139 @@ __device__ __forceinline__ void accumulate(float (&sums)[Groups][4], const Band<
   pin(sums);
 }
 
-template <int Panels>
-__device__ __forceinline__ void consume(const Arguments& arguments, const Job& job, RingCursor& weights,
-                        RingCursor& operand) {
-  const Band<band_tiles> band(arguments.product, job.band);
-  float sums[Panels * 8][4] = {};
+template <typename Shape>
+__device__ __forceinline__ void consume(const Arguments& arguments, const Job& job,
+                                        RingCursor& weights, RingCursor& operand) {
+  const Band<Shape::band_tiles> band(arguments.product, job.band);
+  float sums[Shape::tokens / 8][4] = {};
   pin(sums);
   with_format(quant::QuantizedFormats{}, band.format(), [&]<typename Block>(Block) {
-    accumulate<Block>(sums, band, arguments.product.parts[0].matrix.column_tiles(), weights,
-                      operand);
+    accumulate<Block>(sums, band, job.tiles, weights, operand);
   });
+
+  // The sums go out in panels, whose loads overlap as far as the registers allow.
+  constexpr int groups = Shape::band_tiles > 8 ? 2 : 8;
   const int tokens = arguments.operand.tokens;
 #pragma unroll
-  for (int panel = 0; panel < Panels; ++panel) {
-    const int first_token = (job.token_block * Panels + panel) * panel_tokens;
-    float scaled[8][4];
+  for (int first_group = 0; first_group < Shape::tokens / 8; first_group += groups) {
+    const int first_token = job.token_block * Shape::tokens + first_group * 8;
+    float scaled[groups][4];
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
+    for (int i = 0; i < 2 * groups; ++i) {
       const int token = first_token + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
       const float scale = arguments.operand.token_scales[min(token, tokens - 1)];
-      scaled[i / 2][i % 2] = sums[panel * 8 + i / 2][i % 2] * scale;
-      scaled[i / 2][2 + i % 2] = sums[panel * 8 + i / 2][2 + i % 2] * scale;
+      scaled[i / 2][i % 2] = sums[first_group + i / 2][i % 2] * scale;
+      scaled[i / 2][2 + i % 2] = sums[first_group + i / 2][2 + i % 2] * scale;
     }
-    band.store(warp_index(), scaled, first_token, tokens);
+    band.store(warp_index(), scaled, job.split * tokens + first_token, (job.split + 1) * tokens);
   }
 }
 
 /// One lane of a warp copies each slot.
+template <typename Shape>
 __device__ void produce_weights(const Arguments& arguments, const Job& job, RingCursor& ring) {
-  const Band<band_tiles> band(arguments.product, job.band);
+  const Band<Shape::band_tiles> band(arguments.product, job.band);
   const int bytes = band.tile_bytes();
-  const std::byte* source = band.source(lane_index() % band_tiles);
-  for (int tile = 0; tile < arguments.product.parts[0].matrix.column_tiles(); ++tile) {
+  const std::byte* source = band.source(lane_index() % Shape::band_tiles);
+  for (int tile = job.first_tile; tile < job.first_tile + job.tiles; ++tile) {
     ring.await_emptied();
     if (lane_index() == 0) {
-      ring.filled().arrive_expecting(band_tiles * bytes);
+      ring.filled().arrive_expecting(Shape::band_tiles * bytes);
     }
     __syncwarp();
-    if (lane_index() < band_tiles) {
-      ring.filled().copy(ring.buffer() + lane_index() * bytes, source + tile * bytes, bytes);
+    if (lane_index() < Shape::band_tiles) {
+      ring.filled().copy(ring.buffer() + lane_index() * bytes, source + tile * bytes, bytes,
+                         arguments.token_blocks == 1 ? Reuse::none : Reuse::likely);
+    }
+    // The ring first fills a stage at a time, so as not to delay the kernel that is still running.
+    if (arguments.token_blocks == 1 && tile < job.first_tile + arguments.weight_stages) {
+      ring.await_filled();
     }
     ring.advance();
   }
 }
 
-template <int Panels>
-__device__ void produce_operand(const Arguments& arguments, const Job& job, RingCursor& ring) {
-  const int slices = arguments.product.parts[0].matrix.column_tiles() * tile_slices;
-  const int first_token = job.token_block * Panels * panel_tokens;
-  const int tokens = min(Panels * panel_tokens, arguments.operand.tokens - first_token);
-  const int bytes = tokens * SwizzledLayout::token_bytes;
-  for (int slice = 0; slice < slices; ++slice) {
-    ring.fill(SwizzledLayout::token(arguments.operand, slice, first_token), bytes);
+template <typename Shape>
+__device__ void produce_operand(const Operand& operand, const Job& job, RingCursor& ring) {
+  const int first_token = job.token_block * Shape::tokens;
+  const int bytes = min(Shape::tokens, operand.tokens - first_token) * SwizzledLayout::token_bytes;
+  for (int slice = 0; slice < job.tiles * tile_slices; ++slice) {
+    ring.fill(SwizzledLayout::token(operand, job.first_tile * tile_slices + slice, first_token),
+              bytes);
   }
 }
 
-template <int Panels>
-__global__ void __launch_bounds__(threads, 1)
+template <typename Shape>
+__global__ void __launch_bounds__(Shape::threads, 1)
     multiply_wgmma_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
-  std::byte* weight_buffers = shared + arguments.operand_stages * Panels * panel_bytes;
+  std::byte* weight_buffers = shared + arguments.operand_stages * Shape::slice_bytes;
   auto* barriers =
       &at<RingBarriers>(weight_buffers, arguments.weight_stages * arguments.weight_stage_bytes);
-  RingCursor operand(barriers[0], shared, arguments.operand_stages, Panels * panel_bytes);
+  RingCursor operand(barriers[0], shared, arguments.operand_stages, Shape::slice_bytes);
   RingCursor weights(barriers[1], weight_buffers, arguments.weight_stages,
                      arguments.weight_stage_bytes);
-  initialize_rings(barriers, 2, band_tiles);
+  initialize_rings(barriers, 2, Shape::band_tiles);
   start_next_kernel();
 
-  const int jobs = arguments.bands * arguments.token_blocks;
-  if (warp_index() >= band_tiles) {
-    give_up_registers<40>();
+  const int jobs = arguments.bands * arguments.token_blocks * arguments.splits;
+  const int warp = warp_index();
+  if (warp >= Shape::band_tiles) {
+    if constexpr (Shape::moves_registers) {
+      give_up_registers<40>();
+    }
     for (int job = blockIdx.x; job < jobs; job += gridDim.x) {
-      if (warp_index() == band_tiles) {
-        produce_weights(arguments, find_job(arguments, job), weights);
-      } else if (threadIdx.x == (band_tiles + 1) * warp_size) {
+      if (warp == Shape::band_tiles) {
+        produce_weights<Shape>(arguments, {arguments, job}, weights);
+      } else if (threadIdx.x == (Shape::band_tiles + 1) * warp_size) {
         await_inputs();
-        produce_operand<Panels>(arguments, find_job(arguments, job), operand);
+        produce_operand<Shape>(arguments.operand, {arguments, job}, operand);
       }
     }
   } else {
-    take_registers<232>();
+    if constexpr (Shape::moves_registers) {
+      take_registers<232>();
+    }
     await_inputs();
     for (int job = blockIdx.x; job < jobs; job += gridDim.x) {
-      consume<Panels>(arguments, find_job(arguments, job), weights, operand);
+      consume<Shape>(arguments, {arguments, job}, weights, operand);
     }
   }
+}
+
+template <typename Shape>
+void launch(Stream& stream, const Hardware& hardware, Arguments arguments) {
+  // Leaves room for a block of the kernel that prepares the next operand.
+  const int room = hardware.block_shared_bytes - 4096;
+  constexpr int most_stages = RingBarriers::max_stages;
+  arguments.bands = arguments.product.bands(Shape::band_tiles);
+  arguments.token_blocks = divide_up(arguments.operand.tokens, Shape::tokens);
+  arguments.weight_stage_bytes = Shape::band_tiles * arguments.product.largest_tile_bytes();
+  // Fewer tokens use up a tile sooner, so more tiles must be on the way.
+  arguments.weight_stages =
+      std::clamp((room - 6 * Shape::slice_bytes) / arguments.weight_stage_bytes, 2, most_stages);
+  const int weight_bytes = arguments.weight_stages * arguments.weight_stage_bytes;
+  arguments.operand_stages = std::min((room - weight_bytes) / Shape::slice_bytes, most_stages);
+
+  const int jobs = arguments.bands * arguments.token_blocks * arguments.splits;
+  const int shared_bytes = arguments.operand_stages * Shape::slice_bytes + weight_bytes +
+                           2 * static_cast<int>(sizeof(RingBarriers));
+  stream.launch(multiply_wgmma_kernel<Shape>,
+                {dim3(std::min(jobs, hardware.multiprocessors)), Shape::threads, shared_bytes},
+                arguments);
 }
 
 }  // namespace
 
 std::span<const BlockShape> wgmma_shapes() {
-  constexpr int rows = band_tiles * tile_rows;
-  static constexpr BlockShape shapes[] = {{rows, 64}, {rows, 128}, {rows, 192}, {rows, 256}};
-  return shapes;
+  return shapes_of<Configs>();
 }
 
-void multiply_wgmma(Stream& stream, const Hardware& hardware, BlockShape shape,
+void multiply_wgmma(Stream& stream, const Hardware& hardware, BlockShape shape, int splits,
                     const Operand& operand, const Product& product) {
-  const int panels = shape.tokens / panel_tokens;
-  const int room = hardware.block_shared_bytes - 2 * static_cast<int>(sizeof(RingBarriers));
-  const int operand_stage_bytes = panels * panel_bytes;
-  Arguments arguments{operand, product, product.bands(band_tiles),
-                      divide_up(operand.tokens, shape.tokens)};
-  arguments.weight_stage_bytes = band_tiles * product.largest_tile_bytes();
-  // Fewer tokens use up a tile sooner, so more tiles must be on the way.
-  arguments.weight_stages = panels == 1 ? 4 : panels == 2 ? 3 : 2;
-  const int weight_bytes = arguments.weight_stages * arguments.weight_stage_bytes;
-  arguments.operand_stages =
-      std::min((room - weight_bytes) / operand_stage_bytes, int{RingBarriers::max_stages});
-
-  constexpr void (*kernels[])(Arguments) = {multiply_wgmma_kernel<1>, multiply_wgmma_kernel<2>,
-                                            multiply_wgmma_kernel<3>, multiply_wgmma_kernel<4>};
-  const int blocks = std::min(arguments.bands * arguments.token_blocks, hardware.multiprocessors);
-  const int shared_bytes = arguments.operand_stages * operand_stage_bytes + weight_bytes +
-                           2 * static_cast<int>(sizeof(RingBarriers));
-  stream.launch(kernels[panels - 1], {dim3(blocks), threads, shared_bytes}, arguments);
+  with_config<Configs>(shape, [&]<typename Shape>(Shape) {
+    launch<Shape>(stream, hardware, {.operand = operand, .product = product, .splits = splits});
+  });
 }
 
 }  // namespace kamerton::cuda

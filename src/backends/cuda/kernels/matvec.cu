@@ -4,271 +4,317 @@
 // microseconds long. So what matters is that memory never idles between them:
 //
 //  - A block takes at most half a multiprocessor, so the next kernel's block starts beside it and
-//    has its first weights on the way before its input exists.
-//  - A block owns whole rows, and each warp streams one contiguous run of their tiles through its
-//    own ring in shared memory, with no barrier until the end.
+//    has its first weights on the way before its input exists. See `take_half_of_each`.
+//  - As it runs out of weights to request, it asks L2 for some of the kernel after that.
+//  - A block owns whole rows, and each warp streams one contiguous run of their tiles, with no
+//    barrier until the end.
 //  - Every block normalises and quantises the input for itself, and the epilogue is fused, so a
 //    Linear is one launch. The RMS factor is applied last, off the critical path.
 //
 // Lane r + 16q multiplies quad q of row r with dp4a.
 
 #include <algorithm>
+#include <climits>
 
 #include "backends/cuda/kernels/epilogue.cuh"
 #include "backends/cuda/kernels/operand.cuh"
 #include "backends/cuda/kernels/tile.cuh"
+#include "backends/cuda/kernels/tile_stream.cuh"
 
 namespace kamerton::cuda {
 namespace {
 
 constexpr int max_warps = 16;
 
+/// Divides numbers below a million in three instructions.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int value) : value_(value), inverse_(1.0F / static_cast<float>(value)) {}
+
+  __host__ __device__ int value() const { return value_; }
+  __device__ int divide(int number) const {
+    return static_cast<int>((static_cast<float>(number) + 0.5F) * inverse_);
+  }
+
+ private:
+  int value_ = 0;
+  float inverse_ = 0;
+};
+
+/// How a part's tiles are shared out.
+struct Sharing {
+  int first_block = INT_MAX;
+  int band_tiles = 0;  ///< Rows of tiles for each block.
+  Divisor run_tiles;   ///< Tiles for each warp.
+  int stages = 0;
+};
+
 struct Arguments {
   Input input;
   Product product;
-  /// For each part, how many row tiles a block takes and how many blocks there are.
-  std::array<int, LinearOp::max_projections> band_tiles;
-  std::array<int, LinearOp::max_projections> blocks;
-  int ring_bytes;      ///< Per warp.
-  int prefetch_bytes;  ///< Per warp.
-  // Shared memory holds the quantised input, then these.
+  std::array<Sharing, LinearOp::max_projections> sharing;
+  Divisor column_tiles;
+  Lookahead lookahead;
+  int working_blocks;  ///< Any others only hold their multiprocessor's place.
+  bool paced;
+  int ring_bytes;  ///< Per warp.
+  // Shared memory holds a Header, the quantised input, and then these.
   int scales_offset;
   int partials_offset;
   int rings_offset;
+};
+
+struct Header {
+  Barrier barriers[max_warps][max_copy_stages];
+  float squares[max_warps];  ///< Each warp's sum of the input's squares.
 };
 
 /// The input as the block sees it.
 struct SharedInput {
   std::byte* bytes;
   float2* scales;  ///< The scale and the sum of each block of 32.
-  float* squares;  ///< Each warp's sum of squares.
 };
 
-/// Each thread requests `Batch` pieces before it converts any.
+/// Each thread requests `Batch` pieces before it converts any. Returns its sum of squares.
 template <int Batch, bool Normalized>
-__device__ void quantize_input(const Input& input, const SharedInput& shared) {
+__device__ float quantize_input(const Input& input, const SharedInput& shared) {
   const int pieces = round_up(input.width, tile_columns) / 8;
   float squares = 0;
-  int first = threadIdx.x;
+  int first = warp_index() * warp_size;
   do {
+    const auto index = [&](int i) {
+      return first + i * static_cast<int>(blockDim.x) + lane_index();
+    };
     Piece weights[Batch];
     Piece batch[Batch];
-    if constexpr (Normalized) {
 #pragma unroll
-      for (int i = 0; i < Batch; ++i) {
-        weights[i] =
-            Piece::load_aligned(input.norm_weight, (first + i * blockDim.x) * 8, input.width);
-      }
+    for (int i = 0; Normalized && i < Batch; ++i) {
+      weights[i] = Piece::load_aligned(input.norm_weight, index(i) * 8, input.width);
     }
     await_inputs();
 #pragma unroll
     for (int i = 0; i < Batch; ++i) {
-      batch[i] = Piece::load_aligned(input.rows, (first + i * blockDim.x) * 8, input.width);
+      batch[i] = Piece::load_aligned(input.rows, index(i) * 8, input.width);
     }
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) {
-      const int index = first + i * blockDim.x;
-      if (index < pieces) {
-        if constexpr (Normalized) {
-          squares += batch[i].sum_of_squares();
-          batch[i].multiply(weights[i]);
-        }
-        const QuantizedPiece quantized = quantize(batch[i]);
-        at<uint2>(shared.bytes, index * 8) = quantized.bytes;
-        if (index % 4 == 0) {
-          shared.scales[index / 4] = {quantized.scale, quantized.sum};
-        }
+    for (int i = 0; i < Batch && first + i * blockDim.x < pieces; ++i) {
+      if constexpr (Normalized) {
+        squares += batch[i].sum_of_squares();
+        batch[i].multiply(weights[i]);
       }
+      const QuantizedPiece quantized = quantize(batch[i]);
+      at<uint2>(shared.bytes, index(i) * 8) = quantized.bytes;
+      shared.scales[index(i) / 4] = {quantized.scale, quantized.sum};
     }
     first += Batch * blockDim.x;
   } while (first < pieces);
-  if constexpr (Normalized) {
-    squares = lanes_sum(squares);
-    if (lane_index() == 0) {
-      shared.squares[warp_index()] = squares;
-    }
-  }
+  return squares;
 }
 
+/// `bytes` and `scales` are the input's, at this lane's quad.
 template <typename Block>
-__device__ float dot_tile(const std::byte* tile, const SharedInput& input, int column_tile) {
+__device__ float dot_quad(const Quad<Block>& quad, const std::byte* bytes, const float4* scales) {
   using Layout = Tile<Block>;
-  const int quad_index = lane_index() / tile_rows;
-  const Quad<Block> quad(tile, lane_index() % tile_rows, quad_index);
-  const int first_block = column_tile * tile_blocks + quad_index * quad_blocks;
   float scaled = 0;
   float offsets = 0;
 #pragma unroll
   for (int block = 0; block < quad_blocks; ++block) {
-    int sums[2];
+    int sums[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint4 weights = quad.values(block, half);
-      const uint4 x = at<uint4>(input.bytes, (first_block + block) * 32 + half * 16);
-      sums[half] = half == 1 && Layout::groups_per_block == 1 ? sums[0] : 0;
+      const uint4 weights =
+          half == 0 && Layout::plain_nibbles ? quad.low_nibbles(block) : quad.values(block, half);
+      const uint4 x = at<uint4>(bytes, block * 32 + half * 16);
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         sums[half] =
             dot_bytes<Layout::is_signed>(word_of(weights, word), word_of(x, word), sums[half]);
       }
     }
-    float sum = quad.step(quad.group_of(block, 1)) * static_cast<float>(sums[1]);
+    float sum = 0;
     if constexpr (Layout::groups_per_block == 2) {
-      sum += quad.step(quad.group_of(block, 0)) * static_cast<float>(sums[0]);
+      sum = quad.step(2 * block) * static_cast<float>(sums[0]) +
+            quad.step(2 * block + 1) * static_cast<float>(sums[1]);
+    } else {
+      sum = quad.step(block) *
+            static_cast<float>(sums[0] * (Layout::plain_nibbles ? 16 : 1) + sums[1]);
     }
-    const float2 scale_and_sum = input.scales[first_block + block];
-    scaled += sum * scale_and_sum.x;
+    const float4 pair = scales[block / 2];
+    scaled += sum * (block % 2 == 0 ? pair.x : pair.z);
     if constexpr (Block::has_offset) {
-      offsets += quad.offset(block) * scale_and_sum.y;
+      offsets += quad.offset(block) * (block % 2 == 0 ? pair.y : pair.w);
     }
   }
   return scaled * Layout::unit + offsets;
 }
 
-/// The tiles that one warp multiplies: consecutive in memory, and possibly from several rows.
+/// One warp's tiles, which may come from several rows.
 struct Run {
-  const std::byte* tiles;
   int count;
   int first_column_tile;
-  int column_tiles;
   /// Sixteen sums for each row of tiles that the run touches.
   float* partials;
 };
 
-template <typename Block, bool Staged>
-__device__ void multiply_run(const Run& run, const SharedInput& input, std::byte* ring,
-                             int stages) {
+template <typename Block, typename Tiles>
+__device__ void multiply_run(const Arguments& arguments, Run run, Tiles& tiles,
+                             const SharedInput& input) {
   constexpr int tile_bytes = Tile<Block>::bytes;
-  const std::byte* next = run.tiles + (Staged ? stages * tile_bytes : 0);
-  float* partials = run.partials;
-  int column_tile = run.first_column_tile;
-  int stage = 0;
-  float sum = 0;
-  for (int remaining = run.count; remaining > 0; --remaining, next += tile_bytes) {
-    if constexpr (Staged) {
-      std::byte* slot = ring + stage * tile_bytes;
-      stage = stage + 1 == stages ? 0 : stage + 1;
-      await_copies(stages - 1);
-      __syncwarp();
-      sum += dot_tile<Block>(slot, input, column_tile);
-      __syncwarp();
-      if (remaining > stages) {
-        copy_together<tile_bytes, warp_size>(slot, next, lane_index());
-      }
-      commit_copies();
-    } else {
-      if (remaining > 1) {
-        prefetch_to_l2(next + tile_bytes, tile_bytes);
-      }
-      sum += dot_tile<Block>(next, input, column_tile);
+  const int quad_index = lane_index() / tile_rows;
+  const int row = lane_index() % tile_rows;
+  while (run.count > 0) {
+    const int row_count = min(run.count, arguments.column_tiles.value() - run.first_column_tile);
+    const int first_block = run.first_column_tile * tile_blocks + quad_index * quad_blocks;
+    const std::byte* bytes = input.bytes + first_block * 32;
+    const auto* scales = reinterpret_cast<const float4*>(input.scales + first_block);
+    float sum = 0;
+#pragma unroll 1
+    for (int tile = 0; tile < row_count; ++tile) {
+      sum +=
+          dot_quad(Quad<Block>(tiles.template open<tile_bytes>(), row, quad_index), bytes, scales);
+      tiles.template close<tile_bytes>();
+      bytes += tile_columns;
+      scales += tile_blocks / 2;
     }
-    if (++column_tile == run.column_tiles || remaining == 1) {
-      sum += __shfl_xor_sync(all_lanes, sum, tile_rows);
-      if (lane_index() < tile_rows) {
-        partials[lane_index()] = sum;
+    run.partials[row] = sum + __shfl_xor_sync(all_lanes, sum, tile_rows);
+    run = {run.count - row_count, 0, run.partials + tile_rows};
+  }
+}
+
+/// A block's rows. A team of warps shares those of one matrix, and a gate has two teams. Rows of
+/// tiles and warps both ascend along the band, so the sum of their indices gives each overlap of
+/// the two its own partial sums.
+struct Assignment {
+  __device__ explicit Assignment(const Arguments& arguments)
+      : part_index((blockIdx.x >= arguments.sharing[1].first_block ? 1 : 0) +
+                   (blockIdx.x >= arguments.sharing[2].first_block ? 1 : 0)),
+        part(arguments.product.parts[part_index]),
+        sharing(arguments.sharing[part_index]),
+        first_tile((blockIdx.x - sharing.first_block) * sharing.band_tiles),
+        rows(min(sharing.band_tiles * tile_rows, part.matrix.rows - first_tile * tile_rows)),
+        team_warps(blockDim.x / warp_size >> (arguments.product.gated() ? 1 : 0)),
+        team_partials((sharing.band_tiles + team_warps) * tile_rows) {}
+
+  int part_index;
+  const Part& part;
+  const Sharing& sharing;
+  int first_tile;
+  int rows;
+  int team_warps;
+  int team_partials;
+};
+
+/// One output. All that does not depend on the partial sums is fetched when it is made.
+class Output {
+ public:
+  __device__ explicit Output(const Arguments& arguments) : product_(arguments.product) {}
+  __device__ Output(const Arguments& arguments, const Assignment& work, int row)
+      : product_(arguments.product), row_(row) {
+    const int matrix_row = work.first_tile * tile_rows + min(row, work.rows - 1);
+    const int first = row / tile_rows * arguments.column_tiles.value();
+    address_ = product_.output + work.part.first_output + matrix_row;
+    first_warp_ = work.sharing.run_tiles.divide(first);
+    last_warp_ = work.sharing.run_tiles.divide(first + arguments.column_tiles.value() - 1);
+    bias_ = bias_of(work.part, matrix_row);
+    if (row < work.rows) {
+      other_ = product_.gated()                     ? bias_of(product_.parts[1], matrix_row)
+               : product_.epilogue == Epilogue::add ? *address_
+                                                    : 0;
+    }
+  }
+
+  __device__ void finish(const float* partials, int team_partials, float factor) const {
+    float first = 0;
+    float second = 0;
+    const float* own = partials + row_ + first_warp_ * tile_rows;
+#pragma unroll 1
+    for (int rest = last_warp_ - first_warp_; rest >= 0; rest -= 4, own += 4 * tile_rows) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        first += i <= rest ? own[i * tile_rows] : 0;
+        second += i <= rest && product_.gated() ? own[team_partials + i * tile_rows] : 0;
       }
-      partials += tile_rows;
-      column_tile = 0;
-      sum = 0;
+    }
+    first = first * factor + bias_;
+    second = second * factor + other_;
+    *address_ = product_.gated() ? apply(product_.nonlinearity, first) * second : first + second;
+  }
+
+ private:
+  const Product& product_;
+  int row_;
+  float* address_;
+  int first_warp_;
+  int last_warp_;
+  float bias_;
+  float other_ = 0;  ///< A gate's second bias, or what the output is added to.
+};
+
+template <MatvecLoads Loads>
+__global__ void __launch_bounds__(max_warps* warp_size, 2)
+    multiply_vector_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(128) std::byte shared[];
+  start_next_kernel();
+  if (blockIdx.x >= arguments.working_blocks) {
+    await_inputs();
+    return;
+  }
+  Header& header = at<Header>(shared, 0);
+  const SharedInput input{shared + sizeof(Header), &at<float2>(shared, arguments.scales_offset)};
+  float* partials = &at<float>(shared, arguments.partials_offset);
+
+  const Assignment work(arguments);
+  const int warp = warp_index();
+  const int warps = blockDim.x / warp_size;
+  const int team = warp >= work.team_warps ? 1 : 0;
+  const int member = warp - team * work.team_warps;
+  const int column_tiles = arguments.column_tiles.value();
+  const int start = member * work.sharing.run_tiles.value();
+  const int skipped_rows = arguments.column_tiles.divide(start);
+  const Run run{
+      min(work.sharing.run_tiles.value(), divide_up(work.rows, tile_rows) * column_tiles - start),
+      start - skipped_rows * column_tiles,
+      partials + team * work.team_partials + (skipped_rows + member) * tile_rows,
+  };
+  const Matrix& matrix = arguments.product.parts[work.part_index + team].matrix;
+  TileStream<Loads> tiles({matrix.tile(work.first_tile, start), run.count, matrix.tile_bytes,
+                           shared + arguments.rings_offset + warp * arguments.ring_bytes,
+                           header.barriers[warp], work.sharing.stages, arguments.paced});
+
+  if (threadIdx.x < max_warps) {
+    header.squares[threadIdx.x] = 0;
+  }
+  const bool normalized = arguments.input.norm_weight != nullptr;
+  const float squares = normalized ? quantize_input<2, true>(arguments.input, input)
+                                   : quantize_input<4, false>(arguments.input, input);
+  __syncthreads();
+  if (normalized) {
+    header.squares[warp] = lanes_sum(squares);
+  }
+  const bool finishes = warp * warp_size < work.rows;
+  const Output first_output = finishes ? Output(arguments, work, threadIdx.x) : Output(arguments);
+  with_format(quant::QuantizedFormats{}, matrix.format,
+              [&]<typename Block>(Block) { multiply_run<Block>(arguments, run, tiles, input); });
+  prefetch_share(arguments.lookahead, blockIdx.x * warps + warp, arguments.working_blocks * warps);
+  __syncthreads();
+
+  if (threadIdx.x < work.rows) {
+    const Piece low = Piece::load_aligned(header.squares, 0, max_warps);
+    const Piece high = Piece::load_aligned(header.squares, 8, max_warps);
+    const float factor = rms_factor(arguments.input, low.sum() + high.sum());
+    first_output.finish(partials, work.team_partials, factor);
+#pragma unroll 1
+    for (int row = threadIdx.x + blockDim.x; row < work.rows; row += blockDim.x) {
+      Output(arguments, work, row).finish(partials, work.team_partials, factor);
     }
   }
 }
 
-template <bool Staged>
-__global__ void __launch_bounds__(max_warps* warp_size, 2)
-    multiply_vector_kernel(const __grid_constant__ Arguments arguments) {
-  extern __shared__ __align__(16) std::byte shared[];
-  const Product& product = arguments.product;
-  start_next_kernel();
-
-  int part_index = 0;
-  int band = blockIdx.x;
-  while (band >= arguments.blocks[part_index]) {
-    band -= arguments.blocks[part_index++];
-  }
-  const Part& part = product.parts[part_index];
-  const int first_tile = band * arguments.band_tiles[part_index];
-  const int row_tiles = min(arguments.band_tiles[part_index], part.matrix.row_tiles() - first_tile);
-  const int column_tiles = part.matrix.column_tiles();
-  const int tile_bytes = part.matrix.tile_bytes;
-
-  // A team of warps shares the band of one matrix; a gate has two teams. Rows of tiles and warps
-  // both ascend along the band, so the sum of their indices gives each overlap its own partials.
-  const int warps = blockDim.x / warp_size;
-  const int team_warps = product.gated() ? warps / 2 : warps;
-  const int team = warp_index() >= team_warps ? 1 : 0;
-  const int member = warp_index() - team * team_warps;
-  const int run_tiles = divide_up(row_tiles * column_tiles, team_warps);
-  const int start = member * run_tiles;
-  const int team_partials = (row_tiles + team_warps) * tile_rows;
-  float* squares = &at<float>(shared, arguments.partials_offset);
-  float* partials = squares + max_warps;
-  const Run run{
-      product.parts[part_index + team].matrix.tile(first_tile, start),
-      min(run_tiles, row_tiles * column_tiles - start),
-      start % column_tiles,
-      column_tiles,
-      partials + team * team_partials + (start / column_tiles + member) * tile_rows,
-  };
-
-  std::byte* ring = shared + arguments.rings_offset + warp_index() * arguments.ring_bytes;
-  const int stages = Staged ? min(arguments.ring_bytes / tile_bytes, max_copy_stages) : 0;
-  for (int stage = 0; stage < stages; ++stage) {
-    const int end = stage < run.count ? (stage + 1) * tile_bytes : 0;
-    for (int offset = stage * tile_bytes + lane_index() * 16; offset < end; offset += 512) {
-      copy_16_bytes(ring + offset, run.tiles + offset);
-    }
-    commit_copies();
-  }
-  prefetch_to_l2(run.tiles + stages * tile_bytes,
-                 min(arguments.prefetch_bytes, (run.count - stages) * tile_bytes));
-
-  // What the epilogue adds to an output row, which each thread fetches early for its first row.
-  const int first_row = first_tile * tile_rows;
-  const int rows = min(row_tiles * tile_rows, part.matrix.rows - first_row);
-  float* output = product.output + part.first_output + first_row;
-  const auto biases = [&](int row) -> float2 {
-    return {bias_of(part, first_row + row),
-            product.gated() ? bias_of(product.parts[1], first_row + row) : 0};
-  };
-  const auto earlier = [&](int row) { return product.epilogue == Epilogue::add ? output[row] : 0; };
-  float2 bias = threadIdx.x < rows ? biases(threadIdx.x) : float2{};
-
-  const SharedInput input{shared, &at<float2>(shared, arguments.scales_offset), squares};
-  if (arguments.input.norm_weight != nullptr) {
-    quantize_input<2, true>(arguments.input, input);
-  } else {
-    quantize_input<4, false>(arguments.input, input);
-  }
-  float addend = threadIdx.x < rows ? earlier(threadIdx.x) : 0;
-  __syncthreads();
-
-  with_format(quant::QuantizedFormats{}, part.matrix.format, [&]<typename Block>(Block) {
-    multiply_run<Block, Staged>(run, input, ring, stages);
-  });
-  float factor = 1;
-  if (arguments.input.norm_weight != nullptr) {
-    factor =
-        rms_factor(arguments.input, lanes_sum(lane_index() < warps ? squares[lane_index()] : 0));
-  }
-  __syncthreads();
-
-  for (int row = threadIdx.x; row < rows; row += blockDim.x) {
-    if (row >= blockDim.x) {
-      bias = biases(row);
-      addend = earlier(row);
-    }
-    const int row_tile = row / tile_rows;
-    const int last = ((row_tile + 1) * column_tiles - 1) / run_tiles;
-    float2 sums = {};
-    for (int warp = row_tile * column_tiles / run_tiles; warp <= last; ++warp) {
-      sums.x += partials[row + warp * tile_rows];
-      sums.y += product.gated() ? partials[team_partials + row + warp * tile_rows] : 0;
-    }
-    const float value = sums.x * factor + bias.x;
-    output[row] = product.gated() ? apply(product.nonlinearity, value) * (sums.y * factor + bias.y)
-                                  : value + addend;
-  }
+/// More warps finish a small product sooner. Fewer have deeper rings and leave shorter queues.
+int choose_warps(const Product& product) {
+  const int row_tile_bytes = product.largest_tile_bytes() * product.parts[0].matrix.column_tiles();
+  return product.rows() / tile_rows >= (8 << 20) / row_tile_bytes ? 8 : 12;
 }
 
 /// Shares the rows among at most `limit` blocks, each reading about as many bytes. Returns how
@@ -284,9 +330,8 @@ int share_rows(Arguments& arguments, int limit) {
     int blocks = 0;
     for (int part = 0; part < parts; ++part) {
       const Matrix& matrix = product.parts[part].matrix;
-      arguments.band_tiles[part] = std::max(1, static_cast<int>(share / matrix.tile_bytes));
-      arguments.blocks[part] = divide_up(matrix.row_tiles(), arguments.band_tiles[part]);
-      blocks += arguments.blocks[part];
+      arguments.sharing[part] = {blocks, std::max(1, static_cast<int>(share / matrix.tile_bytes))};
+      blocks += divide_up(matrix.row_tiles(), arguments.sharing[part].band_tiles);
     }
     if (blocks <= std::max(limit, parts)) {
       return blocks;
@@ -294,36 +339,57 @@ int share_rows(Arguments& arguments, int limit) {
   }
 }
 
+/// Shares each block's tiles among its warps, and lays out its shared memory. Returns false if the
+/// budget has no room for a tile in each ring.
+bool lay_out(Arguments& arguments, int warps, int budget) {
+  const Product& product = arguments.product;
+  const int teams = product.gated() ? 2 : 1;
+  const auto parts = std::span(arguments.sharing).first(product.part_count / teams);
+  const int columns = arguments.column_tiles.value() * tile_columns;
+  const int band_tiles = std::ranges::max(parts, {}, &Sharing::band_tiles).band_tiles;
+  const int partials = (teams * band_tiles + warps) * tile_rows;
+  arguments.scales_offset = sizeof(Header) + columns;
+  arguments.partials_offset = arguments.scales_offset + columns / 32 * sizeof(float2);
+  arguments.rings_offset = round_up<int>(arguments.partials_offset + partials * sizeof(float), 128);
+
+  const int room = std::max(0, budget - arguments.rings_offset) / warps;
+  arguments.ring_bytes = 0;
+  for (int part = 0; Sharing & sharing : parts) {
+    const int tile_bytes = product.parts[part++].matrix.tile_bytes;
+    const int run_tiles =
+        divide_up(sharing.band_tiles * arguments.column_tiles.value(), warps / teams);
+    sharing.run_tiles = Divisor(run_tiles);
+    sharing.stages = std::min({room / tile_bytes, run_tiles, max_copy_stages});
+    arguments.ring_bytes = std::max(arguments.ring_bytes, sharing.stages * tile_bytes);
+  }
+  return room >= product.largest_tile_bytes();
+}
+
 }  // namespace
 
 void multiply_vector(Stream& stream, const Hardware& hardware, const MatvecTuning& tuning,
-                     const Input& input, const Product& product) {
-  Arguments arguments{input, product};
-  const int blocks = share_rows(arguments, hardware.multiprocessors * (tuning.staged ? 1 : 2));
-  const int band_tiles =
-      *std::max_element(arguments.band_tiles.begin(), arguments.band_tiles.end());
-  const int teams = product.gated() ? 2 : 1;
-
-  const int columns = round_up(input.width, tile_columns);
-  const int partials = max_warps + (teams * band_tiles + tuning.warps) * tile_rows;
-  arguments.scales_offset = columns;
-  arguments.partials_offset = columns + columns / 32 * sizeof(float2);
-  arguments.rings_offset = round_up<int>(arguments.partials_offset + partials * sizeof(float), 128);
-
-  if (tuning.staged) {
-    const int budget =
-        tuning.share_multiprocessor ? hardware.half_shared_bytes() : hardware.block_shared_bytes;
-    const int tile_bytes = product.largest_tile_bytes();
-    const int run_tiles = divide_up(teams * band_tiles * (columns / tile_columns), tuning.warps);
-    const int room = (budget - arguments.rings_offset) / tuning.warps / 32 * 32;
-    arguments.ring_bytes = room < tile_bytes ? 0 : std::min(room, run_tiles * tile_bytes);
+                     const Input& input, const Product& product, Lookahead lookahead) {
+  Arguments arguments{.input = input,
+                      .product = product,
+                      .column_tiles = Divisor(divide_up(input.width, tile_columns)),
+                      .lookahead = lookahead,
+                      .paced = tuning.share_multiprocessor};
+  const int warps = tuning.warps > 0 ? tuning.warps : choose_warps(product);
+  const bool direct = tuning.loads == MatvecLoads::direct;
+  arguments.working_blocks = share_rows(arguments, hardware.multiprocessors * (direct ? 2 : 1));
+  const int budget = direct                        ? 0
+                     : tuning.share_multiprocessor ? hardware.half_shared_bytes()
+                                                   : hardware.block_shared_bytes;
+  const auto kernel =
+      !lay_out(arguments, warps, budget)  ? multiply_vector_kernel<MatvecLoads::direct>
+      : tuning.loads == MatvecLoads::bulk ? multiply_vector_kernel<MatvecLoads::bulk>
+                                          : multiply_vector_kernel<MatvecLoads::staged>;
+  LaunchShape shape{dim3(arguments.working_blocks), warps * warp_size,
+                    arguments.rings_offset + warps * arguments.ring_bytes};
+  if (tuning.share_multiprocessor && !direct) {
+    take_half_of_each(hardware, shape);
   }
-  arguments.prefetch_bytes = tuning.prefetch_bytes / tuning.warps / 16 * 16;
-  stream.launch(
-      arguments.ring_bytes > 0 ? multiply_vector_kernel<true> : multiply_vector_kernel<false>,
-      {dim3(blocks), tuning.warps * warp_size,
-       arguments.rings_offset + tuning.warps * arguments.ring_bytes},
-      arguments);
+  stream.launch(kernel, shape, arguments);
 }
 
 }  // namespace kamerton::cuda

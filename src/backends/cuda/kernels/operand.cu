@@ -14,8 +14,13 @@ constexpr int held_pieces = 4;
 /// hundred million times smaller are still normal numbers.
 constexpr float largest_half = 16384;
 
+__device__ float4 operator+(const float4& left, const float4& right) {
+  return {left.x + right.x, left.y + right.y, left.z + right.z, left.w + right.w};
+}
+
 struct PrepareArguments {
   Input input;
+  RawProducts addends;
   Operand operand;
 };
 
@@ -33,8 +38,9 @@ __device__ void write_piece(const Operand& operand, int width, int token, int in
           (index % 2 == 0 ? quantized.scale : quantized.sum) * factor;
     }
   } else if constexpr (Layout == OperandLayout::swizzled) {
-    // Of 16 columns, the even lane stores the even pairs and the odd lane the odd ones.
-    const uint4 own = piece.to_halves(factor);
+    // Of 16 columns, the even lane stores the even ones and the odd lane the odd ones.
+    const float(&x)[8] = piece.values;
+    const uint4 own = Piece{{x[0], x[2], x[1], x[3], x[4], x[6], x[5], x[7]}}.to_halves(factor);
     const bool odd = index % 2 != 0;
     const uint32_t first = __shfl_xor_sync(all_lanes, odd ? own.x : own.y, 1);
     const uint32_t second = __shfl_xor_sync(all_lanes, odd ? own.z : own.w, 1);
@@ -46,6 +52,37 @@ __device__ void write_piece(const Operand& operand, int width, int token, int in
   }
 }
 
+/// The sum over a product's splits of the value at `first`. Batches of loads overlap.
+template <typename Value>
+__device__ Value sum_splits(const Value* first, const RawProducts& raw) {
+  constexpr int batch = 8;
+  const std::size_t stride = std::size_t{gridDim.x} * raw.stride * sizeof(float) / sizeof(Value);
+  Value sum{};
+  for (int split = 0; split < raw.splits; split += batch) {
+    Value shares[batch];
+#pragma unroll
+    for (int i = 0; i < batch; ++i) {
+      shares[i] = split + i < raw.splits ? first[(split + i) * stride] : Value{};
+    }
+#pragma unroll
+    for (const Value& share : shares) {
+      sum = sum + share;
+    }
+  }
+  return sum;
+}
+
+/// The whole block calls it, for a width that is a multiple of four.
+__device__ void add_splits(float* row, int width, const RawProducts& addends) {
+  auto* vectors = reinterpret_cast<float4*>(row);
+  const auto* first = reinterpret_cast<const float4*>(addends.values + blockIdx.x * addends.stride);
+  for (int index = threadIdx.x; index < width / 4; index += blockDim.x) {
+    const float4 earlier = vectors[index];
+    vectors[index] = earlier + sum_splits(first + index, addends);
+  }
+  __syncthreads();
+}
+
 /// A block converts one token. It holds the row in registers between finding its statistics and
 /// writing it, so the floats are read once; only columns beyond 32,768 are read again.
 template <OperandLayout Layout>
@@ -53,7 +90,7 @@ __global__ void __launch_bounds__(max_threads) prepare_rows(const PrepareArgumen
   __shared__ float2 statistics[max_threads / warp_size];
   const Input& input = arguments.input;
   const int token = blockIdx.x;
-  const float* row = input.rows + static_cast<std::size_t>(token) * input.width;
+  float* row = input.rows + static_cast<std::size_t>(token) * input.width;
   const int pieces = round_up(input.width, tile_columns) / 8;
   const int first_unheld = threadIdx.x + held_pieces * blockDim.x;
 
@@ -70,6 +107,9 @@ __global__ void __launch_bounds__(max_threads) prepare_rows(const PrepareArgumen
 
   start_next_kernel();
   await_inputs();
+  if (arguments.addends.values != nullptr) {
+    add_splits(row, input.width, arguments.addends);
+  }
   Piece held[held_pieces];
 #pragma unroll
   for (int i = 0; i < held_pieces; ++i) {
@@ -84,9 +124,7 @@ __global__ void __launch_bounds__(max_threads) prepare_rows(const PrepareArgumen
   }
 
   const float2 own = {lanes_sum(squares), lanes_max(largest)};
-  if (lane_index() == 0) {
-    statistics[warp_index()] = own;
-  }
+  statistics[warp_index()] = own;
   __syncthreads();
   const float2 other = lane_index() * warp_size < blockDim.x ? statistics[lane_index()] : float2{};
   float factor = rms_factor(input, lanes_sum(other.x));
@@ -135,29 +173,31 @@ __global__ void finish_rows(const __grid_constant__ FinishArguments arguments) {
     row -= part->matrix.rows;
   }
   const float scale = arguments.token_scales != nullptr ? arguments.token_scales[token] : 1;
-  float value = *raw * scale + bias_of(*part, row);
+  const auto finish = [&](const float* first, const Part& owner) {
+    return sum_splits(first, arguments.raw) * scale + bias_of(owner, row);
+  };
   float& output = product.output[token * product.output_width + part->first_output + row];
-  if (product.gated()) {
-    const float up = raw[part->matrix.rows] * scale + bias_of(product.parts[1], row);
-    value = apply(product.nonlinearity, value) * up;
-  } else if (product.epilogue == Epilogue::add) {
-    value += output;
-  }
-  output = value;
+  const float earlier = product.epilogue == Epilogue::add ? output : 0;
+  const float value = finish(raw, *part);
+  output = product.gated() ? apply(product.nonlinearity, value) *
+                                 finish(raw + part->matrix.rows, product.parts[1])
+                           : earlier + value;
 }
 
 }  // namespace
 
-void prepare_operand(Stream& stream, const Input& input, OperandLayout layout,
+void prepare_operand(Stream& stream, const Input& input, RawProducts addends, OperandLayout layout,
                      const Operand& operand) {
   // A few tokens leave the device idle, so each is spread over more threads.
-  const int pieces_per_thread = operand.tokens <= 64 ? 1 : held_pieces;
-  const int warps = divide_up(input.width, tile_columns * pieces_per_thread);
+  const int columns_per_thread = operand.tokens > 64         ? 8 * held_pieces
+                                 : addends.values != nullptr ? 4
+                                                             : 8;
+  const int warps = divide_up(input.width, warp_size * columns_per_thread);
   const auto kernel = layout == OperandLayout::int8       ? prepare_rows<OperandLayout::int8>
                       : layout == OperandLayout::swizzled ? prepare_rows<OperandLayout::swizzled>
                                                           : prepare_rows<OperandLayout::plain>;
-  const int threads = std::min(warps * warp_size, operand.tokens <= 64 ? 512 : max_threads);
-  stream.launch(kernel, {dim3(operand.tokens), threads}, {input, operand});
+  const int threads = std::min(warps * warp_size, max_threads);
+  stream.launch(kernel, {dim3(operand.tokens), threads}, {input, addends, operand});
 }
 
 void finish_products(Stream& stream, RawProducts raw, const float* token_scales, int tokens,

@@ -27,7 +27,7 @@ struct Int8Layout {
 };
 
 /// [slice of 64 columns][token][128 bytes], in wgmma's 128-byte swizzle. Within 16 columns, the
-/// order is the one in which tiles hold their weights: 0 1 4 5 8 9 12 13, then 2 3 6 7 10 11 14 15.
+/// order is the one in which tiles yield their weights: the even ones, then the odd ones.
 struct SwizzledLayout {
   static constexpr int slice_columns = 64;
   static constexpr int token_bytes = slice_columns * 2;

@@ -57,6 +57,11 @@ struct Piece {
     }
   }
 
+  __device__ float sum() const {
+    return ((values[0] + values[1]) + (values[2] + values[3])) +
+           ((values[4] + values[5]) + (values[6] + values[7]));
+  }
+
   __device__ float dot(const Piece& other) const {
     float sum = 0;
 #pragma unroll

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cuda/runtime.h"
 #include "base/arithmetic.h"
 
 /// The PTX instructions that the kernels use, each with its stand-in for older cards, so that a
@@ -20,8 +21,10 @@ __device__ inline int lane_index() {
   return static_cast<int>(threadIdx.x % warp_size);
 }
 
+/// The whole warp must call it. The shuffle tells the compiler that the lanes agree, so what
+/// follows from the index stays in uniform registers and its branches do not diverge.
 __device__ inline int warp_index() {
-  return static_cast<int>(threadIdx.x / warp_size);
+  return __shfl_sync(all_lanes, static_cast<int>(threadIdx.x / warp_size), 0);
 }
 
 template <typename Value>
@@ -53,6 +56,12 @@ __device__ inline uint32_t pack_halves(float low, float high) {
 
 __device__ inline uint32_t pack_bytes(int first, int second, int third, int fourth) {
   return __byte_perm(__byte_perm(first, second, 0x40), __byte_perm(third, fourth, 0x40), 0x5410);
+}
+
+/// (word & mask) ^ flips. Given two constants, the compiler would take two instructions.
+__device__ inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flips) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(flips));
+  return word;
 }
 
 __device__ inline float fast_exp2(float exponent) {
@@ -97,6 +106,22 @@ __device__ inline void await_inputs() {
 #endif
 }
 
+/// Whether bytes will be read again. L2 gives up the others first, so weights that stream through
+/// it do not push out activations, code and prefetched weights.
+enum class Reuse { likely, none };
+
+__device__ inline std::uint64_t cache_policy(Reuse reuse) {
+  std::uint64_t policy = 0;
+#if __CUDA_ARCH__ >= 800
+  if (reuse == Reuse::none) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+#endif
+  return policy;
+}
+
 // Asynchronous copies from global to shared memory. Before sm_80 they are ordinary copies.
 
 __device__ inline uint32_t shared_address(const void* pointer) {
@@ -110,6 +135,18 @@ __device__ inline void copy_16_bytes(std::byte* shared, const std::byte* global)
                : "memory");
 #else
   at<uint4>(shared, 0) = __ldcg(reinterpret_cast<const uint4*>(global));
+#endif
+}
+
+/// The same for bytes that are read once.
+__device__ inline void stream_16_bytes(std::byte* shared, const std::byte* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+      "l"(global), "l"(cache_policy(Reuse::none))
+      : "memory");
+#else
+  at<uint4>(shared, 0) = __ldcs(reinterpret_cast<const uint4*>(global));
 #endif
 }
 
@@ -158,6 +195,13 @@ __device__ inline void prefetch_to_l2(const std::byte* global, int bytes) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(global + offset));
   }
 #endif
+}
+
+/// One of `warps` warps asks for its share of a Lookahead.
+__device__ inline void prefetch_share(const Lookahead& lookahead, int warp, int warps) {
+  for (int stripe = warp; stripe < Lookahead::stripes && lookahead.bytes > 0; stripe += warps) {
+    prefetch_to_l2(lookahead.data + stripe * lookahead.stride, lookahead.bytes);
+  }
 }
 
 // Tensor cores. Lane 4g + t holds parts of rows g and g + 8 of A and of the sums, and of column g

@@ -11,7 +11,7 @@ namespace kamerton::cuda {
 
 /// Rows of floats, with the norm to apply to them.
 struct Input {
-  const float* rows = nullptr;
+  float* rows = nullptr;
   int width = 0;
   const float* norm_weight = nullptr;  ///< Null for no norm.
   float epsilon = 0;
@@ -66,18 +66,18 @@ struct Product {
 
 // One token.
 
+/// See tile_stream.cuh. Bulk copies need sm_90.
+enum class MatvecLoads { direct, staged, bulk };
+
 struct MatvecTuning {
-  int warps = 0;
-  /// Stream the weights through shared memory, rather than load them where they are used.
-  bool staged = false;
-  /// Bytes per block to request into L2, beyond the staged ones, before the input is ready.
-  int prefetch_bytes = 0;
+  int warps = 0;  ///< 0 to choose by the size of the product.
+  MatvecLoads loads = MatvecLoads::direct;
   /// Leave room for the next kernel to start beside this one.
   bool share_multiprocessor = false;
 };
 
 void multiply_vector(Stream& stream, const Hardware& hardware, const MatvecTuning& tuning,
-                     const Input& input, const Product& product);
+                     const Input& input, const Product& product, Lookahead lookahead);
 
 /// Float matrices, one token at a time: for a few tokens, or for any number without cuBLAS.
 void multiply_floats(Stream& stream, const Input& input, int tokens, const Product& product);
@@ -102,9 +102,6 @@ struct Operand {
   }
 };
 
-void prepare_operand(Stream& stream, const Input& input, OperandLayout layout,
-                     const Operand& operand);
-
 /// The outputs that one block computes.
 struct BlockShape {
   int rows = 0;
@@ -121,14 +118,31 @@ void multiply_int8(Stream& stream, const Hardware& hardware, BlockShape shape,
 
 /// Empty unless the module holds code for sm_90a.
 std::span<const BlockShape> wgmma_shapes();
-void multiply_wgmma(Stream& stream, const Hardware& hardware, BlockShape shape,
+/// With several `splits` of the columns, each stores its products after those of the one before.
+void multiply_wgmma(Stream& stream, const Hardware& hardware, BlockShape shape, int splits,
                     const Operand& operand, const Product& product);
 
-/// For each token, the parts' rows side by side.
+/// [split][token][the parts' rows side by side]. A product is the sum over the splits.
 struct RawProducts {
   float* values = nullptr;
   int stride = 0;
+  int splits = 1;
 };
+
+/// The same matrices, with no biases and no epilogue.
+constexpr Product unfinished(const Product& product, RawProducts raw) {
+  Product bare{.output = raw.values, .output_width = raw.stride};
+  for (int index = 0; index < product.part_count; ++index) {
+    bare.parts[index] = {product.parts[index].matrix, nullptr, bare.rows()};
+    ++bare.part_count;
+  }
+  return bare;
+}
+
+/// First adds `addends` to the input, in place, unless they are null. That finishes the product
+/// before, if it only adds to this input.
+void prepare_operand(Stream& stream, const Input& input, RawProducts addends, OperandLayout layout,
+                     const Operand& operand);
 
 /// Applies the token scales (unless null), the biases and the epilogue.
 void finish_products(Stream& stream, RawProducts raw, const float* token_scales, int tokens,

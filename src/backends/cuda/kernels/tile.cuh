@@ -23,6 +23,24 @@ inline constexpr int plane_bytes = 16 * tile_rows;
 inline constexpr int tile_blocks = tile_columns / 32;
 inline constexpr int quad_blocks = 4;
 
+/// `factor * (byte - Zero)` for one byte of a word, exactly, if the factor was a half. Under this
+/// exponent the byte is the float 2^15 + byte, which saves extracting and converting it.
+template <int Zero>
+__device__ float scale_byte(uint32_t bytes, int index, float factor) {
+  const float biased = __uint_as_float(__byte_perm(bytes, 0x47000000U, 0x7404 + index * 16));
+  return fmaf(biased, factor, -(32768 + Zero) * factor);
+}
+
+/// The same for bytes 2 * pair and 2 * pair + 1, rounded to halves.
+template <int Zero>
+__device__ __half2 scale_bytes(uint32_t bytes, int pair, __half factor) {
+  const __half2 biased = as_halves(__byte_perm(bytes, 0x64, 0x4140 + pair * 0x202));
+  return __hmul2(__hsub2(biased, __float2half2_rn(1024 + Zero)), __half2half2(factor));
+}
+
+// A Scales type gives each group's step and offset as a float, or those of a pair of groups as
+// halves.
+
 /// Formats of 32-weight blocks: a plane of eight half scales, then one of offsets if it has them.
 template <typename Block>
 class HalfScales {
@@ -37,6 +55,10 @@ class HalfScales {
 
   __device__ float step(int group) const { return pick(steps_, group); }
   __device__ float offset(int group) const { return pick(offsets_, group); }
+  __device__ __half2 steps(int pair) const { return as_halves(pair == 0 ? steps_.x : steps_.y); }
+  __device__ __half2 offsets(int pair) const {
+    return as_halves(pair == 0 ? offsets_.x : offsets_.y);
+  }
 
   __device__ static void store(std::byte* planes, int row, int index,
                                const typename Block::Unpacked& block) {
@@ -66,13 +88,23 @@ class SixBitScales {
   __device__ SixBitScales(const std::byte* planes, int row, int quad) {
     const uint4 words = at<uint4>(planes, row * 16);
     const uint32_t own = quad == 0 ? words.y : words.z;
-    factors_ = __half22float2(as_halves(words.x));
+    factors_ = as_halves(words.x);
     scales_ = own & 0x3F3F3F3FU;
     minima_ = ((words.w >> (4 * quad)) & 0x0F0F0F0FU) | ((own >> 2) & 0x30303030U);
   }
 
-  __device__ float step(int group) const { return factors_.x * pick(scales_, group); }
-  __device__ float offset(int group) const { return -factors_.y * pick(minima_, group); }
+  __device__ float step(int group) const {
+    return scale_byte<0>(scales_, group, __low2float(factors_));
+  }
+  __device__ float offset(int group) const {
+    return scale_byte<0>(minima_, group, -__high2float(factors_));
+  }
+  __device__ __half2 steps(int pair) const {
+    return scale_bytes<0>(scales_, pair, __low2half(factors_));
+  }
+  __device__ __half2 offsets(int pair) const {
+    return scale_bytes<0>(minima_, pair, __hneg(__high2half(factors_)));
+  }
 
   __device__ static void store(std::byte* planes, int row, int /*index*/,
                                const typename Block::Unpacked& block) {
@@ -88,11 +120,7 @@ class SixBitScales {
   }
 
  private:
-  __device__ static float pick(uint32_t bytes, int index) {
-    return static_cast<float>(static_cast<std::uint8_t>(bytes >> (8 * index)));
-  }
-
-  float2 factors_;
+  __half2 factors_;
   uint32_t scales_;
   uint32_t minima_;
 };
@@ -104,13 +132,15 @@ class ByteScales {
   ByteScales() = default;
   __device__ ByteScales(const std::byte* planes, int row, int quad)
       : scales_(at<uint2>(planes, row * 16 + quad * 8)),
-        factor_(__half2float(at<__half>(planes, plane_bytes + row * 2))) {}
+        factor_(at<__half>(planes, plane_bytes + row * 2)) {}
 
   __device__ float step(int group) const {
-    const uint32_t bytes = group < 4 ? scales_.x : scales_.y;
-    return factor_ * static_cast<float>(static_cast<std::int8_t>(bytes >> (group % 4 * 8)));
+    return scale_byte<128>(biased_scales(group / 4), group % 4, __half2float(factor_));
   }
   __device__ float offset(int /*group*/) const { return 0; }
+  __device__ __half2 steps(int pair) const {
+    return scale_bytes<128>(biased_scales(pair / 2), pair % 2, factor_);
+  }
 
   __device__ static void store(std::byte* planes, int row, int /*index*/,
                                const typename Block::Unpacked& block) {
@@ -122,8 +152,12 @@ class ByteScales {
   }
 
  private:
+  __device__ uint32_t biased_scales(int word) const {
+    return (word == 0 ? scales_.x : scales_.y) ^ 0x80808080U;
+  }
+
   uint2 scales_;
-  float factor_;
+  __half factor_;
 };
 
 template <typename Block>
@@ -139,6 +173,8 @@ struct Tile {
   static constexpr int scale_planes = tile_rows * tile_columns * Block::bits / 8;
 
   static constexpr bool is_signed = !Block::has_offset;
+  /// Whether a value is its nibble, as it stands.
+  static constexpr bool plain_nibbles = Block::bits == 4 && !is_signed;
   /// What a widened byte is worth.
   static constexpr float unit = 1.0F / (1 << (8 - Block::bits));
   static constexpr int groups_per_block = 32 / Block::group_weights;
@@ -168,26 +204,33 @@ class Quad : public Tile<Block>::Scales {
             widen(stored.z, block, half, 2), widen(stored.w, block, half, 3)};
   }
 
-  /// Four of them.
+  /// With plain nibbles, the first half of a block without the shift that widens it.
+  __device__ uint4 low_nibbles(int block) const {
+    constexpr uint32_t mask = 0x0F0F0F0FU;
+    const uint4 stored = at<uint4>(values_, offset_of(block, 0));
+    return {stored.x & mask, stored.y & mask, stored.z & mask, stored.w & mask};
+  }
+
+  /// Four values.
   __device__ uint32_t values(int block, int half, int word) const {
     return widen(at<uint32_t>(values_, offset_of(block, half) + word * 4), block, half, word);
   }
 
-  /// The same four as weights, in two pairs of halves.
+  /// The same four as weights, in halves: the first and the third, then the second and the fourth.
   __device__ uint2 weights(int block, int half, int word) const {
-    // Under this exponent byte, a widened byte is the mantissa of `base + value + zero`.
-    constexpr uint32_t exponents = 0x01010101U * (0x64 - 4 * (8 - Block::bits));
-    constexpr float base = 1024 * Layout::unit;
-    const uint32_t bytes = values(block, half, word) ^ (Layout::is_signed ? 0x80808080U : 0);
     const int group = group_of(block, half);
-    const __half2 scales = __floats2half2_rn(this->step(group), this->offset(group));
-    const auto convert = [&](uint32_t selector) {
-      const __half2 value = __hsub2(as_halves(__byte_perm(bytes, exponents, selector)),
-                                    __float2half2_rn(base + Block::zero));
-      return as_word(Block::has_offset ? __hfma2(value, __low2half2(scales), __high2half2(scales))
-                                       : __hmul2(value, __low2half2(scales)));
+    const auto own = [&](__half2 pair) {
+      return group % 2 == 0 ? __low2half2(pair) : __high2half2(pair);
     };
-    return {convert(0x4140), convert(0x4342)};
+    const auto convert = [&](int odd) {
+      const __half2 value = values_as_halves(block, half, word, odd);
+      if constexpr (Block::has_offset) {
+        return as_word(__hfma2(value, own(this->steps(group / 2)), own(this->offsets(group / 2))));
+      } else {
+        return as_word(__hmul2(value, own(this->steps(group / 2))));
+      }
+    };
+    return {convert(0), convert(1)};
   }
 
   __device__ static constexpr int group_of(int block, int half) {
@@ -199,6 +242,20 @@ class Quad : public Tile<Block>::Scales {
 
   __device__ static constexpr int offset_of(int block, int half) {
     return block * block_stride + (Layout::whole_bytes ? half * plane_bytes : 0);
+  }
+
+  /// Values `odd` and `odd + 2` of four. They become the mantissa of a half whose exponent makes it
+  /// `base + value + zero`; a nibble gets there straight from where it is stored.
+  __device__ __half2 values_as_halves(int block, int half, int word, int odd) const {
+    const int shift = Block::bits == 4 ? 4 * half : 8 - Block::bits;
+    const uint32_t pattern = 0x00010001U * ((0x6400 - 0x400 * shift) | Block::zero << shift);
+    const uint32_t mask = 0x00010001U * ((1 << Block::bits) - 1) << shift;
+    const uint32_t bytes = Block::bits == 4
+                               ? at<uint32_t>(values_, offset_of(block, half) + word * 4)
+                               : values(block, half, word);
+    const float base = 1024 >> shift;
+    return __hsub2(as_halves(mask_and_flip(bytes >> 8 * odd, mask, pattern)),
+                   __float2half2_rn(base + Block::zero));
   }
 
   __device__ uint32_t widen(uint32_t stored, int block, int half, int word) const {
