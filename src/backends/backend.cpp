@@ -16,6 +16,22 @@ std::size_t portable_page_bytes(std::span<const Op> ops, CacheFormats cache) {
   return bytes;
 }
 
+std::size_t portable_state_bytes(std::span<const Op> ops) {
+  const auto history = [](const ChannelConv& conv) {
+    return conv.weights.size() - conv.channels();
+  };
+  std::size_t floats = 0;
+  for (const Op& op : ops) {
+    if (const auto* short_conv = std::get_if<ShortConvOp>(&op)) {
+      floats += history(short_conv->conv);
+    } else if (const auto* delta = std::get_if<DeltaNetOp>(&op)) {
+      floats += history(delta->conv) + static_cast<std::size_t>(delta->value_heads) *
+                                           delta->key_width * delta->value_width;
+    }
+  }
+  return floats * sizeof(float);
+}
+
 void check_cache_formats(std::span<const Op> ops, CacheFormats cache) {
   for (const WeightFormat format : {cache.keys, cache.values}) {
     const FormatInfo& info = format_info(format);

@@ -26,6 +26,7 @@ struct StageLimits {
   int context = 0;      ///< Positions in one sequence.
   int pages = 0;        ///< Page ids are below this.
   int adjustments = 0;  ///< Summed over a batch's outputs.
+  int states = 0;       ///< State ids are below this.
 };
 
 struct ThreadOptions {
@@ -79,6 +80,11 @@ class Stage {
   /// A page in the device-neutral layout that `portable_page_bytes` describes.
   virtual void export_page(PageId page, std::span<std::byte> bytes) = 0;
   virtual void import_page(PageId page, std::span<const std::byte> bytes) = 0;
+
+  virtual void copy_state(StateId from, StateId to) = 0;
+  /// A state in the device-neutral layout that `portable_state_bytes` describes.
+  virtual void export_state(StateId state, std::span<std::byte> bytes) = 0;
+  virtual void import_state(StateId state, std::span<const std::byte> bytes) = 0;
 };
 
 enum class DeviceKind { reference, cpu, gpu };
@@ -131,6 +137,10 @@ class Device {
 /// The size of a page in the device-neutral layout. For each Attention op in order it holds the
 /// keys, then the values, each as [kv head][page_tokens][head_width] in its format's GGUF blocks.
 std::size_t portable_page_bytes(std::span<const Op> ops, CacheFormats cache);
+
+/// The size of a state in the device-neutral layout: that of each recurrent op in order, as ops.h
+/// gives it.
+std::size_t portable_state_bytes(std::span<const Op> ops);
 
 /// Throws UnsupportedError unless the formats are cache formats whose blocks tile every head.
 void check_cache_formats(std::span<const Op> ops, CacheFormats cache);

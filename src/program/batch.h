@@ -11,6 +11,8 @@ namespace kamerton {
 /// A cache page holds this many consecutive positions of one sequence, for every layer.
 inline constexpr int page_tokens = 64;
 using PageId = std::int32_t;
+/// A state slot holds one sequence's recurrent state, for every layer.
+using StateId = std::int32_t;
 
 /// Consecutive batch rows that continue one sequence. A batch has at most one per sequence.
 struct Segment {
@@ -21,6 +23,9 @@ struct Segment {
   /// Position p lives in pages[p / page_tokens], up to the last row. No other segment uses a page
   /// that this one writes. Slots past the last row may hold any leftovers, NaN included.
   std::span<const PageId> pages;
+  /// Advanced in place, and no other segment's. At position 0 it counts as zeros, whatever it
+  /// holds.
+  StateId state = 0;
 };
 
 /// A change to one token's logit, in this order: add `bias`; divide by `repeat_penalty` if the

@@ -20,12 +20,14 @@ struct RmsNorm {
   float epsilon = 0;
 };
 
-/// output = table[token] * scale.
+/// output = table[token] * scale + positions[position] + bias.
 struct EmbedOp {
   static constexpr std::string_view name = "Embed";
 
   Tensor table;  ///< [vocabulary, width]
   float scale = 1;
+  std::optional<Tensor> positions;  ///< [context, width]
+  std::vector<float> bias;          ///< Empty, or [width].
   ActivationId output = 0;
 };
 
@@ -36,21 +38,23 @@ struct Projection {
 };
 
 enum class Epilogue {
-  store,  ///< output = the projections, side by side.
-  gate,   ///< output = nonlinearity(first projection) * second projection.
-  add,    ///< output += the only projection.
+  store,     ///< output = the projections, side by side.
+  gate,      ///< output = nonlinearity(first projection) * second projection.
+  add,       ///< output += the only projection.
+  activate,  ///< output = nonlinearity(the only projection).
 };
 
 enum class Nonlinearity {
   silu,
   gelu,  ///< The tanh form.
+  gelu_erf,
 };
 
 /// Up to `max_projections` matrices, each in its own format, applied to one optionally normalised
 /// input. The input and the output are different activations.
 struct LinearOp {
   static constexpr std::string_view name = "Linear";
-  static constexpr int max_projections = 3;
+  static constexpr int max_projections = 4;
 
   ActivationId input = 0;
   std::optional<RmsNorm> norm;
@@ -86,8 +90,109 @@ struct AttentionOp {
   std::optional<RmsNorm> query_norm;  ///< [head_width]
   std::optional<RmsNorm> key_norm;    ///< [head_width]
   Rope rope;
-  float scale = 1;          ///< Multiplies the scores before the softmax.
+  float scale = 1;  ///< Multiplies the scores before the softmax.
+  /// If not 0, a token sees only itself and the `window - 1` tokens before it.
+  int window = 0;
+  /// A token sees all of its segment, which is then a whole sequence. There is no window.
+  bool bidirectional = false;
+  /// Each query head in the input is followed by as many gates, whose sigmoids multiply its output.
+  bool gated = false;
   ActivationId output = 0;  ///< [heads * head_width]
+};
+
+/// A norm that no Linear can absorb. Unless it accumulates, the input may be the output.
+struct NormOp {
+  static constexpr std::string_view name = "Norm";
+
+  ActivationId input = 0;
+  RmsNorm norm;
+  bool centered = false;     ///< The row's mean is subtracted first, which makes it a layer norm.
+  std::vector<float> bias;   ///< Empty, or added last.
+  bool accumulates = false;  ///< The result is added to the output.
+  ActivationId output = 0;
+};
+
+enum class RouteScores { softmax, sigmoid };
+
+/// Chooses `used` experts for each row. An output row holds their indices as floats, best first and
+/// the lower first on a tie; then their weights; then the shared expert's weight.
+struct RouteOp {
+  static constexpr std::string_view name = "Route";
+
+  ActivationId input = 0;
+  RmsNorm norm;
+  Tensor router;  ///< [experts, width] in F32, since rounding would change the choice.
+  RouteScores scores = RouteScores::softmax;
+  std::vector<float> choice_bias;  ///< Empty, or added to the scores for choosing alone.
+  int used = 0;
+  /// A weight is `scale` times its score, over the sum of the chosen scores plus this if it is set.
+  std::optional<float> sum_epsilon;
+  float scale = 1;
+  /// The shared expert's weight is sigmoid(shared_gate . the normalised input), or 1 if this is
+  /// empty.
+  std::vector<float> shared_gate;
+  ActivationId output = 0;  ///< [2 * used + 1]
+};
+
+/// With x the normalised row, adds weight * down(silu(gate * x) * (up * x)) to the row for each of
+/// its chosen experts, and the shared expert's result times its weight.
+struct ExpertsOp {
+  static constexpr std::string_view name = "Experts";
+
+  ActivationId residual = 0;
+  RmsNorm norm;
+  ActivationId route = 0;              ///< A Route op's output.
+  Tensor gate;                         ///< [experts, hidden, width]
+  Tensor up;                           ///< [experts, hidden, width]
+  Tensor down;                         ///< [experts, width, hidden]
+  std::optional<ActivationId> shared;  ///< Computed by ordinary Linear ops.
+};
+
+/// A causal convolution of each channel by itself. Its state is the last `taps - 1` inputs, as
+/// [age, oldest first][channel] floats.
+struct ChannelConv {
+  static constexpr int max_taps = 4;
+
+  int taps = 0;                ///< At least 2.
+  std::vector<float> weights;  ///< [channel][tap]. The last tap multiplies the current token.
+
+  [[nodiscard]] int channels() const { return static_cast<int>(std::ssize(weights) / taps); }
+};
+
+/// LFM2's mixer. The input is b, c and x side by side, and output = c * conv(b * x).
+struct ShortConvOp {
+  static constexpr std::string_view name = "ShortConv";
+
+  ActivationId input = 0;
+  ChannelConv conv;
+  ActivationId output = 0;
+};
+
+/// The gated delta rule. The input, which the op may overwrite, holds side by side: queries and
+/// keys [key_heads][key_width], values and gates [value_heads][value_width], then alpha and beta
+/// [value_heads]. Queries, keys and values pass through silu(conv()). Each query and key head is
+/// divided by sqrt(its sum of squares + l2_epsilon), and queries by sqrt(key_width) too. Value head
+/// h uses key head h % key_heads, and has a matrix S [key_width][value_width]. For each token:
+///
+///     S *= exp(decay_rate[h] * softplus(alpha[h] + time_bias[h]))
+///     S += k * (sigmoid(beta[h]) * (v - S'k))'
+///     output = output_norm(S'q) * silu(gate)
+///
+/// Its state is the convolution's, then each S, as floats.
+struct DeltaNetOp {
+  static constexpr std::string_view name = "DeltaNet";
+
+  ActivationId input = 0;
+  int key_heads = 0;
+  int key_width = 0;
+  int value_heads = 0;
+  int value_width = 0;
+  ChannelConv conv;
+  float l2_epsilon = 0;
+  std::vector<float> decay_rate;  ///< Negative.
+  std::vector<float> time_bias;
+  RmsNorm output_norm;      ///< [value_width]
+  ActivationId output = 0;  ///< [value_heads * value_width]
 };
 
 /// Drops the rows that need no output: row i of each listed activation becomes its row
@@ -107,6 +212,7 @@ struct SelectOp {
   ActivationId logits = 0;
 };
 
-using Op = std::variant<EmbedOp, LinearOp, AttentionOp, KeepOutputsOp, SelectOp>;
+using Op = std::variant<EmbedOp, LinearOp, AttentionOp, NormOp, RouteOp, ExpertsOp, ShortConvOp,
+                        DeltaNetOp, KeepOutputsOp, SelectOp>;
 
 }  // namespace kamerton

@@ -25,14 +25,27 @@ Access access_of(const Op& op) {
                           }
                           return {{linear.input}, {linear.output}};
                         },
-                        [](const AttentionOp& attention) -> Access {
-                          return {{attention.input}, {attention.output}};
+                        [](const NormOp& norm) -> Access {
+                          if (norm.accumulates) {
+                            return {{norm.input, norm.output}, {norm.output}};
+                          }
+                          return {{norm.input}, {norm.output}};
+                        },
+                        [](const ExpertsOp& experts) -> Access {
+                          Access access{{experts.residual, experts.route}, {experts.residual}};
+                          if (experts.shared) {
+                            access.reads.push_back(*experts.shared);
+                          }
+                          return access;
                         },
                         [](const KeepOutputsOp& keep) -> Access {
                           return {keep.activations, keep.activations};
                         },
                         [](const SelectOp& select) -> Access {
                           return {{select.logits}, {}};
+                        },
+                        [](const auto& other) -> Access {
+                          return {{other.input}, {other.output}};
                         },
                     },
                     op);
@@ -54,8 +67,10 @@ class OpChecker {
                 "an activation of output rows is used before KeepOutputs");
       }
     }
+    const int dimensions = std::holds_alternative<ExpertsOp>(op) ? 3 : 2;
     for (const Tensor* tensor : tensors_of(op)) {
-      require(tensor->shape.size() == 2 && tensor->elements() > 0, "weights must be a matrix");
+      expect(tensor->name + "'s number of dimensions", std::ssize(tensor->shape), dimensions);
+      require(tensor->elements() > 0, "weights must not be empty");
       expect(tensor->name + "'s size in bytes", std::ssize(tensor->bytes),
              static_cast<std::int64_t>(packed_bytes(tensor->format, tensor->elements())));
     }
@@ -65,6 +80,10 @@ class OpChecker {
   void operator()(const EmbedOp& op) const {
     require(!on_outputs_, "it must precede KeepOutputs");
     expect(op.table.name + "'s row length", op.table.columns(), width(op.output));
+    if (op.positions) {
+      expect(op.positions->name + "'s row length", op.positions->columns(), width(op.output));
+    }
+    check_optional("the bias length", op.bias, width(op.output));
   }
 
   void operator()(const LinearOp& op) const {
@@ -75,9 +94,7 @@ class OpChecker {
     std::int64_t rows = 0;
     for (const auto& [weights, bias] : op.projections) {
       expect(weights.name + "'s row length", weights.columns(), width(op.input));
-      if (!bias.empty()) {
-        expect(weights.name + "'s bias length", std::ssize(bias), weights.rows());
-      }
+      check_optional(weights.name + "'s bias length", bias, weights.rows());
       if (op.epilogue != Epilogue::store) {
         expect(weights.name + "'s row count", weights.rows(), width(op.output));
       }
@@ -91,16 +108,84 @@ class OpChecker {
   }
 
   void operator()(const AttentionOp& op) const {
-    require(!on_outputs_, "it must precede KeepOutputs");
-    require(op.input != op.output, "its input and output must differ");
+    check_mixer(op.input, op.output);
+    require(op.window >= 0, "the window must not be negative");
+    require(op.window == 0 || !op.bidirectional, "bidirectional attention has no window");
     require(op.heads > 0 && op.kv_heads > 0 && op.heads % op.kv_heads == 0,
             "the KV head count must divide the head count");
     require(2 * std::ssize(op.rope.frequencies) <= op.head_width, "RoPE is wider than a head");
     const std::int64_t head_width = op.head_width;
-    expect("the input width", width(op.input), (op.heads + 2 * op.kv_heads) * head_width);
+    const std::int64_t input_heads =
+        std::int64_t{op.heads} * (op.gated ? 2 : 1) + std::int64_t{2} * op.kv_heads;
+    expect("the input width", width(op.input), input_heads * head_width);
     expect("the output width", width(op.output), op.heads * head_width);
     check_norm(op.query_norm, op.head_width);
     check_norm(op.key_norm, op.head_width);
+  }
+
+  void operator()(const NormOp& op) const {
+    require(!op.accumulates || op.input != op.output, "its input and output must differ");
+    expect("the output width", width(op.output), width(op.input));
+    check_norm(op.norm, width(op.input));
+    check_optional("the bias length", op.bias, width(op.input));
+  }
+
+  void operator()(const RouteOp& op) const {
+    require(op.input != op.output, "its input and output must differ");
+    require(op.router.format == WeightFormat::f32, "the router must be F32");
+    require(op.used >= 1 && op.used <= op.router.rows(),
+            "it must use from one to all of the experts");
+    check_norm(op.norm, width(op.input));
+    expect(op.router.name + "'s row length", op.router.columns(), width(op.input));
+    check_optional("the choice bias's length", op.choice_bias, op.router.rows());
+    check_optional("the shared gate's length", op.shared_gate, width(op.input));
+    expect("the output width", width(op.output), 2 * op.used + 1);
+  }
+
+  void operator()(const ExpertsOp& op) const {
+    require(op.route != op.residual && op.shared != op.residual && op.shared != op.route,
+            "its activations must differ");
+    check_norm(op.norm, width(op.residual));
+    const std::int64_t hidden = op.gate.shape[1];
+    const std::int64_t experts = op.gate.shape[2];
+    for (const Tensor* tensor : {&op.gate, &op.up, &op.down}) {
+      const bool down = tensor == &op.down;
+      expect(tensor->name + "'s row length", tensor->shape[0], down ? hidden : width(op.residual));
+      expect(tensor->name + "'s row count", tensor->shape[1], down ? width(op.residual) : hidden);
+      expect(tensor->name + "'s expert count", tensor->shape[2], experts);
+    }
+    const int used = width(op.route) / 2;
+    require(width(op.route) % 2 == 1 && used >= 1 && used <= experts,
+            "the route does not have a Route op's width");
+    if (const RouteOp* route = last_route(op.route)) {
+      expect(route->router.name + "'s row count", route->router.rows(), experts);
+    }
+    if (op.shared) {
+      expect("the shared expert's width", width(*op.shared), width(op.residual));
+    }
+  }
+
+  void operator()(const ShortConvOp& op) const {
+    check_mixer(op.input, op.output);
+    expect("the input width", width(op.input), std::int64_t{3} * width(op.output));
+    check_conv(op.conv, width(op.output));
+  }
+
+  void operator()(const DeltaNetOp& op) const {
+    check_mixer(op.input, op.output);
+    require(op.key_heads > 0 && op.value_heads > 0 && op.value_heads % op.key_heads == 0,
+            "the key head count must divide the value head count");
+    require(op.key_width > 0 && op.value_width > 0, "heads must not be empty");
+    const std::int64_t keys = std::int64_t{op.key_heads} * op.key_width;
+    const std::int64_t values = std::int64_t{op.value_heads} * op.value_width;
+    expect("the output width", width(op.output), values);
+    expect("the input width", width(op.input), 2 * (keys + values + op.value_heads));
+    check_conv(op.conv, 2 * keys + values);
+    expect("the decay rates' length", std::ssize(op.decay_rate), op.value_heads);
+    expect("the time bias's length", std::ssize(op.time_bias), op.value_heads);
+    require(std::ranges::all_of(op.decay_rate, [](float rate) { return rate <= 0; }),
+            "decay rates must be negative");
+    check_norm(op.output_norm, op.value_width);
   }
 
   void operator()(const KeepOutputsOp& op) const {
@@ -137,6 +222,34 @@ class OpChecker {
     if (norm) {
       expect("the norm's length", std::ssize(norm->weight), length);
     }
+  }
+
+  void check_optional(std::string_view what, const std::vector<float>& values,
+                      std::int64_t length) const {
+    if (!values.empty()) {
+      expect(what, std::ssize(values), length);
+    }
+  }
+
+  void check_mixer(ActivationId input, ActivationId output) const {
+    require(!on_outputs_, "it must precede KeepOutputs");
+    require(input != output, "its input and output must differ");
+  }
+
+  void check_conv(const ChannelConv& conv, std::int64_t channels) const {
+    require(conv.taps >= 2 && conv.taps <= ChannelConv::max_taps, "too few or too many taps");
+    expect("the convolution's length", std::ssize(conv.weights), channels * conv.taps);
+  }
+
+  /// The latest Route op before this one that writes `id`, or null.
+  [[nodiscard]] const RouteOp* last_route(ActivationId id) const {
+    for (int index = index_ - 1; index >= 0; --index) {
+      const auto* route = std::get_if<RouteOp>(&program_.ops[index]);
+      if (route != nullptr && route->output == id) {
+        return route;
+      }
+    }
+    return nullptr;
   }
 
   const Program& program_;
@@ -186,6 +299,13 @@ std::vector<const Tensor*> tensors_of(const Op& op) {
   std::vector<const Tensor*> tensors;
   if (const auto* embed = std::get_if<EmbedOp>(&op)) {
     tensors.push_back(&embed->table);
+    if (embed->positions) {
+      tensors.push_back(&*embed->positions);
+    }
+  } else if (const auto* route = std::get_if<RouteOp>(&op)) {
+    tensors.push_back(&route->router);
+  } else if (const auto* experts = std::get_if<ExpertsOp>(&op)) {
+    tensors = {&experts->gate, &experts->up, &experts->down};
   } else if (const auto* linear = std::get_if<LinearOp>(&op)) {
     for (const Projection& projection : linear->projections) {
       tensors.push_back(&projection.weights);

@@ -49,6 +49,9 @@ class FakeStage : public Stage {
   void read(ActivationId /*activation*/, std::span<float> /*rows*/) override { FAIL(); }
   void export_page(PageId /*page*/, std::span<std::byte> /*bytes*/) override { FAIL(); }
   void import_page(PageId /*page*/, std::span<const std::byte> /*bytes*/) override { FAIL(); }
+  void copy_state(StateId /*from*/, StateId /*to*/) override { FAIL(); }
+  void export_state(StateId /*state*/, std::span<std::byte> /*bytes*/) override { FAIL(); }
+  void import_state(StateId /*state*/, std::span<const std::byte> /*bytes*/) override { FAIL(); }
 
  private:
   void check_limits(const Batch& batch) const {

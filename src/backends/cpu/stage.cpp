@@ -11,6 +11,34 @@
 #include "base/overloaded.h"
 
 namespace kamerton::cpu {
+namespace {
+
+/// Refuses the ops and options that this back end has no kernels for.
+void check_implemented(const Op& op) {
+  const bool implemented = std::visit(
+      Overloaded{
+          [](const EmbedOp& embed) { return !embed.positions && embed.bias.empty(); },
+          [](const LinearOp& linear) {
+            return linear.projections.size() < 4 && linear.epilogue != Epilogue::activate &&
+                   linear.nonlinearity != Nonlinearity::gelu_erf;
+          },
+          [](const AttentionOp& attention) {
+            return attention.window == 0 && !attention.bidirectional && !attention.gated;
+          },
+          [](const NormOp&) { return false; },
+          [](const RouteOp&) { return false; },
+          [](const ExpertsOp&) { return false; },
+          [](const ShortConvOp&) { return false; },
+          [](const DeltaNetOp&) { return false; },
+          [](const auto&) { return true; },
+      },
+      op);
+  if (!implemented) {
+    throw UnsupportedError("this model's {} op is not implemented on the CPU", op_name(op));
+  }
+}
+
+}  // namespace
 
 CpuStage::CpuStage(const Program& program, OpRange ops, CacheFormats cache, Settings settings)
     : program_(program), settings_(std::move(settings)), cache_(cache, settings_.limits.pages) {
@@ -32,6 +60,7 @@ CpuStage::CpuStage(const Program& program, OpRange ops, CacheFormats cache, Sett
 }
 
 std::unique_ptr<Step> CpuStage::make_step(const Op& op, int max_rows) {
+  check_implemented(op);
   return std::visit(
       Overloaded{
           [&](const EmbedOp& embed) { return make_embed(embed, settings_, weights_); },
@@ -43,6 +72,7 @@ std::unique_ptr<Step> CpuStage::make_step(const Op& op, int max_rows) {
           },
           [&](const KeepOutputsOp& keep) { return make_keep_outputs(keep); },
           [&](const SelectOp& select) { return make_select(select, settings_, predictions_); },
+          [](const auto&) { return std::unique_ptr<Step>(); },
       },
       op);
 }
@@ -135,5 +165,10 @@ void CpuStage::export_page(PageId page, std::span<std::byte> bytes) {
 void CpuStage::import_page(PageId page, std::span<const std::byte> bytes) {
   cache_.import_page(page, bytes);
 }
+
+// No implemented op has a recurrent state, so states are empty.
+void CpuStage::copy_state(StateId /*from*/, StateId /*to*/) {}
+void CpuStage::export_state(StateId /*state*/, std::span<std::byte> /*bytes*/) {}
+void CpuStage::import_state(StateId /*state*/, std::span<const std::byte> /*bytes*/) {}
 
 }  // namespace kamerton::cpu

@@ -28,6 +28,9 @@ class CpuStage final : public Stage {
   void copy_page(PageId from, PageId to) override;
   void export_page(PageId page, std::span<std::byte> bytes) override;
   void import_page(PageId page, std::span<const std::byte> bytes) override;
+  void copy_state(StateId from, StateId to) override;
+  void export_state(StateId state, std::span<std::byte> bytes) override;
+  void import_state(StateId state, std::span<const std::byte> bytes) override;
 
  private:
   std::unique_ptr<Step> make_step(const Op& op, int max_rows);

@@ -1,12 +1,39 @@
 #include "backends/cuda/plan.h"
 
+#include <algorithm>
 #include <set>
 
 #include "backends/cuda/step_buffer.h"
+#include "base/error.h"
 #include "base/overloaded.h"
 
 namespace kamerton::cuda {
 namespace {
+
+/// Refuses the ops and options that this back end has no kernels for.
+void check_implemented(const Op& op) {
+  const bool implemented = std::visit(
+      Overloaded{
+          [](const EmbedOp& embed) { return !embed.positions && embed.bias.empty(); },
+          [](const LinearOp& linear) {
+            return linear.projections.size() < 4 && linear.epilogue != Epilogue::activate &&
+                   linear.nonlinearity != Nonlinearity::gelu_erf;
+          },
+          [](const AttentionOp& attention) {
+            return attention.window == 0 && !attention.bidirectional && !attention.gated;
+          },
+          [](const NormOp&) { return false; },
+          [](const RouteOp&) { return false; },
+          [](const ExpertsOp&) { return false; },
+          [](const ShortConvOp&) { return false; },
+          [](const DeltaNetOp&) { return false; },
+          [](const auto&) { return true; },
+      },
+      op);
+  if (!implemented) {
+    throw UnsupportedError("this model's {} op is not implemented on CUDA", op_name(op));
+  }
+}
 
 std::set<ActivationId> activations_of(std::span<const Op> ops) {
   std::set<ActivationId> used;
@@ -17,6 +44,10 @@ std::set<ActivationId> activations_of(std::span<const Op> ops) {
                      used.insert(keep.activations.begin(), keep.activations.end());
                    },
                    [&](const SelectOp& select) { used.insert(select.logits); },
+                   [&](const ExpertsOp& experts) {
+                     used.insert({experts.residual, experts.route,
+                                  experts.shared.value_or(experts.residual)});
+                   },
                    [&](const auto& other) {
                      used.insert({other.input, other.output});
                    },
@@ -81,6 +112,7 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
     : activations(program.activations.size()) {
   const StageLimits& limits = options.limits;
   const auto width = [&](ActivationId id) { return program.activations[id].width; };
+  std::ranges::for_each(program.slice(range), check_implemented);
   check_cache_formats(program.slice(range), options.cache);
   for (const ActivationId id : activations_of(program.slice(range))) {
     const std::size_t rows = activation_rows(program.activations[id], limits);
@@ -119,6 +151,7 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
                      add(Selector{activations[op.logits], width(op.logits),
                                   arena.scratch<ChunkSummary>(summaries), results});
                    },
+                   [](const auto&) {},
                },
                program.ops[index]);
   }

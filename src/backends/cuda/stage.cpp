@@ -104,6 +104,11 @@ class CudaStage final : public Stage {
     stream_.synchronize();
   }
 
+  // No implemented op has a recurrent state, so states are empty.
+  void copy_state(StateId /*from*/, StateId /*to*/) override {}
+  void export_state(StateId /*state*/, std::span<std::byte> /*bytes*/) override {}
+  void import_state(StateId /*state*/, std::span<const std::byte> /*bytes*/) override {}
+
  private:
   struct CachedGraph {
     bool seen = false;

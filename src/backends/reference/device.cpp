@@ -55,7 +55,8 @@ class ReferenceDevice final : public Device {
     for (const auto& [address, bytes] : distinct_tensors) {
       use.weights += bytes;
     }
-    use.cache = portable_page_bytes(program.slice(ops), options.cache) * options.limits.pages;
+    use.cache = portable_page_bytes(program.slice(ops), options.cache) * options.limits.pages +
+                portable_state_bytes(program.slice(ops)) * options.limits.states;
     for (const Activation& activation : program.activations) {
       use.scratch += sizeof(float) * activation.width * activation_rows(activation, options.limits);
     }

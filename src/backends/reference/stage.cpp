@@ -53,6 +53,8 @@ class ReferenceStage final : public Stage {
         threads_(threads),
         page_bytes_(portable_page_bytes(program.slice(ops), formats_)),
         pages_(page_bytes_ * limits_.pages),
+        state_floats_(portable_state_bytes(program.slice(ops)) / sizeof(float)),
+        states_(state_floats_ * limits_.states),
         candidates_(limits_.outputs) {
     for (const Activation& activation : program.activations) {
       activations_.emplace_back(static_cast<std::size_t>(activation.width) *
@@ -104,6 +106,22 @@ class ReferenceStage final : public Stage {
     std::ranges::copy(bytes, page_at(page).begin());
   }
 
+  void copy_state(StateId from, StateId to) override {
+    if (from != to) {
+      import_state(to, std::as_bytes(state_at(from)));
+    }
+  }
+
+  void export_state(StateId state, std::span<std::byte> bytes) override {
+    KAMERTON_ASSERT(bytes.size() == state_floats_ * sizeof(float));
+    std::ranges::copy(std::as_bytes(state_at(state)), bytes.begin());
+  }
+
+  void import_state(StateId state, std::span<const std::byte> bytes) override {
+    KAMERTON_ASSERT(bytes.size() == state_floats_ * sizeof(float));
+    std::ranges::copy(bytes, std::as_writable_bytes(state_at(state)).begin());
+  }
+
  private:
   void run_op(int index, const Batch& batch) {
     const std::size_t count = program_.runs_on_outputs(index) ? batch.outputs.size() : batch.rows();
@@ -124,6 +142,7 @@ class ReferenceStage final : public Stage {
               }
             },
             [&](const SelectOp& op) { run_select(batch, rows(op.logits)); },
+            [](const auto& op) { throw UnsupportedError("{} is not implemented", op.name); },
         },
         program_.ops[index]);
   }
@@ -162,6 +181,11 @@ class ReferenceStage final : public Stage {
     return std::span(pages_).subspan(page * page_bytes_, page_bytes_);
   }
 
+  std::span<float> state_at(StateId state) {
+    KAMERTON_ASSERT(state >= 0 && (state < limits_.states || state_floats_ == 0));
+    return std::span(states_).subspan(state * state_floats_, state_floats_);
+  }
+
   const Program& program_;
   OpRange ops_;
   StageLimits limits_;
@@ -169,6 +193,8 @@ class ReferenceStage final : public Stage {
   int threads_;
   std::size_t page_bytes_;
   std::vector<std::byte> pages_;  ///< In the device-neutral layout.
+  std::size_t state_floats_;
+  std::vector<float> states_;  ///< In the device-neutral layout.
   std::vector<std::vector<float>> activations_;
   std::vector<std::array<Candidate, max_candidates>> candidates_;
   std::vector<Prediction> predictions_;

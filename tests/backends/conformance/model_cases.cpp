@@ -51,7 +51,8 @@ Program make_model(const ModelShape& shape, Random& random) {
   };
 
   const Tensor table = shape.tied ? precise(vocabulary, width) : common(vocabulary);
-  program.ops.emplace_back(EmbedOp{table, std::sqrt(static_cast<float>(width)), residual});
+  program.ops.emplace_back(
+      EmbedOp{.table = table, .scale = std::sqrt(static_cast<float>(width)), .output = residual});
   for (int layer = 0; layer < layer_count; ++layer) {
     const int begin = program.all().end;
     linear(residual,

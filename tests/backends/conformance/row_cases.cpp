@@ -17,8 +17,9 @@ class EmbedTrial {
     constexpr int vocabulary = 203;
     Random random;
     const float scale = format.quantized ? 1.7F : 1;
-    program_ = {{{"output", width_}},
-                {EmbedOp{random.matrix(format.format, vocabulary, width_), scale, 0}}};
+    program_ = {
+        {{"output", width_}},
+        {EmbedOp{.table = random.matrix(format.format, vocabulary, width_), .scale = scale}}};
     const auto stage = reference_variant().compile(program_, options_for_rows(most_rows));
     for (const int rows : {1, 3, most_rows, 1}) {
       std::vector<Token> tokens(rows);
