@@ -1,13 +1,16 @@
 #pragma once
 
+#include <chrono>
 #include <exception>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
 
+#include "base/error.h"
 #include "engine/sampler.h"
 #include "text/chat/conversation.h"
 #include "text/grammar/grammar.h"
@@ -15,6 +18,39 @@
 
 /// What every front end sends to the service, and what it gets back.
 namespace kamerton {
+
+/// A gap in a file for the model to fill. All of it stays text, whatever it spells.
+struct Infill {
+  struct File {
+    std::string name;
+    std::string text;
+  };
+
+  std::string prefix;
+  std::string suffix;
+  std::string middle;         ///< The start of the filling, which the reply continues.
+  std::vector<File> context;  ///< Other files, least important first: dropped if they do not fit.
+};
+
+/// Texts or token ids to turn into one vector each.
+struct EmbeddingInputs {
+  std::vector<std::variant<MarkedText, std::vector<Token>>> inputs;
+  std::optional<int> dimensions;  ///< Keeps this many leading elements, before normalising.
+  bool normalize = true;          ///< To unit length.
+};
+
+/// A conversation goes through the chat template. Text is continued as it stands, after BOS if the
+/// model wants one. Token ids are taken exactly.
+using Prompt = std::variant<Conversation, MarkedText, std::vector<Token>, Infill, EmbeddingInputs>;
+
+/// Whether a reply to a conversation with tools calls one.
+struct ToolChoice {
+  enum class Mode { automatic, none, required };
+
+  Mode mode = Mode::automatic;
+  std::string name;      ///< With `required`: the one tool to call, or empty for any.
+  bool parallel = true;  ///< The reply may hold more than one call.
+};
 
 struct ReplyOptions {
   SamplingOptions sampling;
@@ -25,42 +61,115 @@ struct ReplyOptions {
   /// In a conversation, reports reasoning apart. Otherwise it stays in the content, with its tags.
   bool split_reasoning = true;
   std::optional<int> reasoning_budget;  ///< Reasoning is closed after this many tokens.
+  ToolChoice tool_choice;
+  /// If set, each token is reported with this many of the likeliest: 0 to `max_candidates`.
+  std::optional<int> probabilities;
+  /// Once generation has taken this long, it stops at the next line break (t_max_predict_ms).
+  std::optional<std::chrono::milliseconds> time_limit;
+  /// False evaluates the whole prompt, and keeps none of it (cache_prompt).
+  bool use_cache = true;
 };
 
 struct Request {
-  /// A conversation goes through the chat template. Text is continued as it stands.
-  std::variant<Conversation, MarkedText> prompt;
-  ReplyOptions reply;
+  Prompt prompt;
+  ReplyOptions reply;  ///< Unused for embeddings.
 };
 
-/// The whole prompt has been evaluated.
-struct PromptDone {};
+/// A prompt that is longer than the context.
+class ContextOverflowError : public ArgumentError {
+ public:
+  ContextOverflowError(int prompt_tokens, int context, std::string_view remedy)
+      : ArgumentError("the prompt of {} tokens exceeds the available context size of {}; {}",
+                      prompt_tokens, context, remedy),
+        prompt_tokens_(prompt_tokens),
+        context_(context) {}
 
-/// More of the reply: whole UTF-8 letters, valid during the call.
+  [[nodiscard]] int prompt_tokens() const { return prompt_tokens_; }
+  [[nodiscard]] int context() const { return context_; }
+
+ private:
+  int prompt_tokens_;
+  int context_;
+};
+
+/// The queue is full or the service is draining: the same request may succeed later.
+class BusyError : public ResourceError {
+  using ResourceError::ResourceError;
+};
+
+// Events. Their views are valid during the listener's call.
+
+/// The whole prompt has been evaluated.
+struct PromptDone {
+  int prompt_tokens = 0;
+  int cached_tokens = 0;
+};
+
+struct TokenProbability {
+  Token token = 0;
+  float log_probability = 0;  ///< After biases, penalties and the grammar; before temperature.
+};
+
+/// A generated token, before any text that it yields. Only with ReplyOptions::probabilities.
+struct TokenChosen {
+  TokenProbability chosen;
+  std::span<const TokenProbability> likeliest;  ///< Best first.
+};
+
+/// More of the reply: whole UTF-8 letters.
 struct TextDelta {
   std::string_view text;
   bool reasoning = false;
 };
 
-enum class FinishReason { end_token, stop_string, max_tokens, context_full, cancelled, failed };
+/// More of a tool call. A call's first delta alone has its id and its whole name. Its `arguments`
+/// join into a JSON object, unless the reply is cut off. Calls do not interleave.
+struct ToolCallDelta {
+  int index = 0;  ///< Counts the reply's calls from 0.
+  std::string_view id;
+  std::string_view name;
+  std::string_view arguments;
+};
 
+/// The vector of one of the EmbeddingInputs. They come in order.
+struct Embedded {
+  int index = 0;
+  std::span<const float> values;
+};
+
+enum class FinishReason {
+  end_token,   ///< Also ends a request for embeddings.
+  tool_calls,  ///< The model ended a reply that calls tools.
+  stop_string,
+  max_tokens,
+  time_limit,
+  context_full,
+  cancelled,
+  failed,
+};
+
+/// In llama.cpp's `timings`, cache_n is `cached_tokens`, prompt_n the rest of the prompt, and
+/// predicted_n is `generated_tokens`.
 struct Usage {
   int prompt_tokens = 0;
-  int cached_tokens = 0;     ///< Of the prompt: found in the cache, and not evaluated.
-  int generated_tokens = 0;  ///< The first comes with the prompt; each later one takes a step.
-  double prompt_seconds = 0;
+  int cached_tokens = 0;      ///< Of the prompt: found in the cache, and not evaluated.
+  int generated_tokens = 0;   ///< The first comes with the prompt; each later one takes a step.
+  double prompt_seconds = 0;  ///< From leaving the queue.
   double generation_seconds = 0;
+  int reasoning_tokens = 0;  ///< Of those generated.
 };
 
 /// A request's last event.
 struct Finished {
   FinishReason reason = FinishReason::end_token;
   Usage usage;
-  std::exception_ptr error;  ///< Set if the request failed.
+  std::exception_ptr error;      ///< Set if the request failed.
+  std::string_view stop_string;  ///< The one that ended the reply, if any.
 };
 
-using Event = std::variant<PromptDone, TextDelta, Finished>;
-/// Called from within Service::step and Service::cancel, so it must not call the service.
+using Event = std::variant<PromptDone, TokenChosen, TextDelta, ToolCallDelta, Embedded, Finished>;
+/// Called on the engine's thread between two steps, and destroyed there after Finished. Every
+/// request waits for it, so copy the event and return. It may call Service::submit and cancel.
 using Listener = std::function<void(const Event&)>;
 
 }  // namespace kamerton

@@ -17,7 +17,7 @@ constexpr int max_end_tokens = 64;
 }  // namespace
 
 Service::Service(Engine& engine, const Tokenizer& tokenizer,
-                 std::optional<ChatTemplate> chat_template)
+                 std::optional<ChatTemplate> chat_template, ServiceOptions /*options*/)
     : engine_(engine),
       tokenizer_(tokenizer),
       chat_template_(std::move(chat_template)),
@@ -70,6 +70,10 @@ void Service::cancel(RequestId id) {
   if (slot != slots_.end() && slot->generation) {
     finish(*slot, FinishReason::cancelled);
   }
+}
+
+bool Service::idle() const {
+  return engine_.idle();
 }
 
 void Service::step() {

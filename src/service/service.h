@@ -1,13 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <exception>
 #include <memory>
 #include <optional>
-#include <span>
 #include <vector>
 
 #include "engine/engine.h"
+#include "service/options.h"
 #include "service/request.h"
 #include "text/chat/chat_template.h"
 #include "text/grammar/token_trie.h"
@@ -19,30 +18,81 @@ class Tokenizer;
 
 using RequestId = std::int64_t;
 
+/// Totals since the service started, and then its state after the latest step.
+struct ServiceCounters {
+  std::int64_t requests = 0;  ///< Finished, for any reason.
+  std::int64_t cancelled = 0;
+  std::int64_t failed = 0;
+  std::int64_t refused = 0;  ///< With a BusyError.
+  std::int64_t preemptions = 0;
+  std::int64_t steps = 0;
+  std::int64_t prompt_tokens = 0;  ///< The cached ones too.
+  std::int64_t cached_tokens = 0;
+  std::int64_t generated_tokens = 0;
+  double prompt_seconds = 0;
+  double generation_seconds = 0;
+
+  int running = 0;
+  int queued = 0;
+  int pages = 0;
+  int free_pages = 0;
+  int cached_pages = 0;  ///< Held by the prompt cache alone. At rest, every page that is not free.
+  std::uint64_t cache_ram_bytes = 0;  ///< Snapshots too.
+  std::uint64_t cache_disk_bytes = 0;
+};
+
 /// One request in, one stream of events out. It runs as many requests at a time as the engine has
-/// sequences. A finished request's tokens stay cached, and a later prompt that starts the same way
-/// takes them over. One thread at a time may use it.
+/// sequences and pages for, and queues the rest. What they evaluate goes into the prompt cache.
+///
+/// One thread, the engine's, calls `step` or `run`. Any thread may call the rest, except where it
+/// says otherwise.
 class Service {
  public:
-  /// Takes all of the engine's sequences. The engine and the tokenizer must outlive the service.
-  Service(Engine& engine, const Tokenizer& tokenizer, std::optional<ChatTemplate> chat_template);
+  /// Takes the engine for itself. The engine and the tokenizer must outlive the service.
+  Service(Engine& engine, const Tokenizer& tokenizer, std::optional<ChatTemplate> chat_template,
+          ServiceOptions options = {});
   Service(const Service&) = delete;
   Service& operator=(const Service&) = delete;
+  /// Drops unfinished requests without a last event.
   ~Service();
 
   /// A Capacity::adjustments that suffices for such replies, before the tokenizer is known.
   static int adjustments_for(const ReplyOptions& options, int context);
 
-  /// Starts a request, whose events come during later steps. Throws ArgumentError for a request
-  /// that cannot run, such as a prompt longer than the context, and ResourceError if all sequences
-  /// are busy; there are then no events.
+  /// Renders, tokenizes and checks a request on the calling thread, which can take milliseconds,
+  /// and queues it. Its events may start before this returns, and always end with Finished. Throws,
+  /// and there are then no events: ContextOverflowError; ArgumentError or UnsupportedError for any
+  /// other request that cannot run; and BusyError.
   RequestId submit(const Request& request, Listener listener);
-  /// Finishes a request now, unless it has finished. What it has evaluated stays cached.
+  /// Makes a request finish before the next step, unless it has. What it has evaluated stays
+  /// cached.
   void cancel(RequestId id);
 
-  [[nodiscard]] bool idle() const { return engine_.idle(); }
-  /// Runs one batch and delivers its events. One request's failure ends that request alone.
+  /// The text that a conversation becomes. Throws ArgumentError.
+  [[nodiscard]] MarkedText render(const Conversation& conversation) const;
+  /// The tokens that a prompt other than EmbeddingInputs becomes, however many. Throws as `render`.
+  [[nodiscard]] std::vector<Token> encode(const Prompt& prompt) const;
+  /// The elements of an embedding, or 0 if the model generates text instead.
+  [[nodiscard]] int embedding_width() const;
+  [[nodiscard]] ServiceCounters counters() const;
+
+  /// Runs each kind of step once, so that the first request finds everything paged in and
+  /// captured. For the engine's thread, before any request.
+  void warm_up();
+  /// Evaluates a prompt into the cache, and returns when that is done. For the engine's thread.
+  /// Throws as `submit` does, or what made the request fail.
+  Usage warm_prompt(const Prompt& prompt);
+
+  /// Whether every request has finished.
+  [[nodiscard]] bool idle() const;
+  /// Runs one batch and delivers its events. One request's failure ends that request alone. If a
+  /// device fails, every request finishes with the error, which is then thrown.
   void step();
+  /// Steps, and sleeps when there is nothing to do, until `drain` has been called, every request
+  /// has finished and the disk tier is up to date. Throws as `step` does.
+  void run();
+  /// Makes `submit` refuse from now on. Requests that it has accepted still run.
+  void drain();
 
  private:
   struct Slot {

@@ -177,7 +177,7 @@ TEST_F(Serving, KeepsAConversationCachedAcrossAnotherRequest) {
   chat.messages.push_back({.content = "second"});
   const Reply second = run({chat});
   EXPECT_EQ(second.content, "ok");
-  EXPECT_THAT(second.finished->usage, testing::FieldsAre(16, 8, 3, testing::_, testing::_));
+  EXPECT_THAT(second.finished->usage, testing::FieldsAre(16, 8, 3, testing::_, testing::_, 0));
   EXPECT_EQ(run({chat}).finished->usage.cached_tokens, 15);
 }
 

@@ -6,7 +6,14 @@
 namespace kamerton::cli {
 
 void ReplyPrinter::operator()(const Event& event) {
-  std::visit([this](const auto& kind) { show(kind); }, event);
+  // `run` asks for no probabilities, tools or embeddings.
+  std::visit(
+      [this](const auto& kind) {
+        if constexpr (requires { this->show(kind); }) {
+          show(kind);
+        }
+      },
+      event);
 }
 
 void ReplyPrinter::show(const PromptDone& /*done*/) {
