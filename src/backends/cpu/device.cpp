@@ -24,11 +24,7 @@ class CpuDevice final : public Device {
   [[nodiscard]] DeviceMemory memory() const override { return read_memory(); }
 
   [[nodiscard]] std::vector<Choice> choices() const override {
-    std::vector<Choice> all{instruction_set_, task_tokens_, prefetch_bytes_};
-    if (sets_.front().kernels().large_product != nullptr) {
-      all.push_back(amx_tokens_);
-    }
-    return all;
+    return {instruction_set_, task_tokens_, task_bands_, prefetch_bytes_, large_tokens_};
   }
 
   [[nodiscard]] DeviceRates measure_rates(const StageOptions& options) const override {
@@ -63,8 +59,9 @@ class CpuDevice final : public Device {
             .threads = plan_threads(options.threads, topology_),
             .limits = options.limits,
             .task_tokens = options.picks.get_number(task_tokens_),
+            .task_bands = options.picks.get_number(task_bands_),
             .prefetch_bytes = options.picks.get_number(prefetch_bytes_),
-            .large_tokens = options.picks.get_number(amx_tokens_)};
+            .large_tokens = options.picks.get_number(large_tokens_)};
   }
 
   std::vector<InstructionSet> sets_;
@@ -81,7 +78,12 @@ class CpuDevice final : public Device {
   Choice prefetch_bytes_{"cpu.prefetch_bytes",
                          "how far ahead generation asks for weights; 0 leaves it to the hardware",
                          {"2048", "1024", "4096", "0"}};
-  Choice amx_tokens_{"cpu.amx_tokens", "the smallest batch that runs on AMX", {"32", "16", "64"}};
+  Choice task_bands_{"cpu.task_bands",
+                     "the most bands of 64 rows that share a pass over a large batch",
+                     {"4", "1", "2", "8"}};
+  Choice large_tokens_{"cpu.large_tokens",
+                       "the smallest batch for AMX, and for AVX2's 16-bit Q8_0 kernel",
+                       {"32", "16", "64"}};
 };
 
 }  // namespace

@@ -35,7 +35,7 @@ class EmbedStep final : public Step {
 };
 
 /// Runs in two rounds. The first normalises each input row and converts it for each format. In the
-/// second a task is one band by a range of tokens, from the product through to the output.
+/// second a task is a few bands by a range of tokens, from the product through to the output.
 class LinearStep final : public Step {
  public:
   LinearStep(const LinearOp& op, int max_rows, const Settings& settings, PackedWeights& weights)
@@ -51,16 +51,12 @@ class LinearStep final : public Step {
                         .input = add_input(projection.weights.format, padded_rows),
                         .first_output = first_output});
       first_output += matrix.rows();
-      bands_ += matrix.bands();
-    }
-    if (op.epilogue == Epilogue::gate) {
-      bands_ /= 2;
     }
     normalized_ = per_thread().add<float>(columns_);
     kernel_scratch_ = per_thread().add<std::byte>(product_scratch_bytes);
+    band_sums_ = std::min<std::size_t>(padded_rows, settings.task_tokens) * band_rows;
     for (ScratchArray<float>& sums : sums_) {
-      sums = per_thread().add<float>(std::min<std::size_t>(padded_rows, settings.task_tokens) *
-                                     band_rows);
+      sums = per_thread().add<float>(band_sums_ * settings.task_bands);
     }
   }
 
@@ -73,14 +69,27 @@ class LinearStep final : public Step {
       }
     });
     const int tokens = task_tokens(context);
-    context.for_each(divide_up(context.rows, tokens) * bands_, [&](int task, std::byte* scratch) {
-      const int first_token = task / bands_ * tokens;
-      run_band(context, task % bands_, first_token, std::min(tokens, context.rows - first_token),
-               scratch);
+    const int ranges = divide_up(context.rows, tokens);
+    const int bands = task_bands(context, ranges);
+    const int tasks_per_range = count_tasks(bands);
+    context.for_each(ranges * tasks_per_range, [&](int number, std::byte* scratch) {
+      Task task{.part = parts_.data(),
+                .first_band = number % tasks_per_range * bands,
+                .first_token = number / tasks_per_range * tokens};
+      while (task.first_band >= task.part->matrix->bands()) {
+        task.first_band -= round_up(task.part->matrix->bands(), bands);
+        ++task.part;
+      }
+      task.bands = std::min(bands, task.part->matrix->bands() - task.first_band);
+      task.tokens = std::min(tokens, context.rows - task.first_token);
+      run_task(context, task, scratch);
     });
   }
 
  private:
+  /// Fewer would leave threads idle at the end.
+  static constexpr int tasks_per_thread = 2;
+
   /// The input as one format's kernels read it.
   struct Input {
     WeightFormat format;
@@ -94,6 +103,14 @@ class LinearStep final : public Step {
     std::span<const float> bias;
     std::size_t input;
     int first_output;
+  };
+
+  struct Task {
+    const Part* part;  ///< A gate's task covers the next part too.
+    int first_band = 0;
+    int bands = 0;
+    int first_token = 0;
+    int tokens = 0;
   };
 
   std::size_t add_input(WeightFormat format, std::size_t padded_rows) {
@@ -124,11 +141,31 @@ class LinearStep final : public Step {
     return {input.memory.in(context.shared_scratch) + row * span_bytes, rows * span_bytes};
   }
 
+  /// For one range of tokens.
+  [[nodiscard]] int count_tasks(int bands_per_task) const {
+    int tasks = 0;
+    for (const Part& part : parts_) {
+      tasks += divide_up(part.matrix->bands(), bands_per_task);
+    }
+    return op_.epilogue == Epilogue::gate ? tasks / 2 : tasks;
+  }
+
+  /// Bands are taken together only if the input would not stay in the cache from one to the next,
+  /// and while that leaves each thread its tasks.
+  [[nodiscard]] int task_bands(const Context& context, int ranges) const {
+    constexpr std::int64_t cached_values = 256 << 10;
+    int bands = std::int64_t{context.rows} * columns_ > cached_values ? settings_.task_bands : 1;
+    while (bands > 1 && count_tasks(bands) * ranges < tasks_per_thread * context.threads) {
+      bands /= 2;
+    }
+    return bands;
+  }
+
   /// Tokens are split evenly, and further if that is needed to give each thread a few tasks.
   [[nodiscard]] int task_tokens(const Context& context) const {
     constexpr int fewest_tokens = 96;
-    const int for_balance =
-        std::min(divide_up(4 * context.threads, bands_), context.rows / fewest_tokens);
+    const int for_balance = std::min(divide_up(tasks_per_thread * context.threads, count_tasks(1)),
+                                     context.rows / fewest_tokens);
     const int ranges = std::max({1, for_balance, divide_up(context.rows, settings_.task_tokens)});
     return round_up(divide_up(context.rows, ranges), token_padding);
   }
@@ -145,41 +182,57 @@ class LinearStep final : public Step {
     }
   }
 
-  void run_band(const Context& context, int band, int first_token, int tokens,
+  /// Several bands advance together, a span at a time, so that they share one fetch of the input.
+  void multiply(const Context& context, const Task& task, const Part& part, float* sums,
                 std::byte* scratch) const {
-    const Part* first_part = parts_.data();
-    while (band >= first_part->matrix->bands()) {
-      band -= first_part->matrix->bands();
-      ++first_part;
+    const ProductKernel& kernel = kernel_of(inputs_[part.input], context);
+    const PreparedInput input = prepared(inputs_[part.input], context, task.first_token);
+    const int spans = divide_up(columns_, span_columns);
+    const int stride = task.tokens < token_padding && task.bands == 1 ? spans : 1;
+    const auto share = static_cast<int>(kernel.span_bytes * task.tokens / task.bands);
+    for (int span = 0; span < spans; span += stride) {
+      const std::byte* upcoming = input.bytes + (span + 1) % spans * input.span_stride;
+      for (int band = 0; band < task.bands; ++band) {
+        kernel.multiply({.band = part.matrix->spans(task.first_band + band, span, stride),
+                         .input = {input.bytes + span * input.span_stride, input.span_stride},
+                         .tokens = task.tokens,
+                         .sums = sums + band * band_sums_,
+                         .accumulate = span > 0,
+                         .scratch = kernel_scratch_.in(scratch),
+                         .prefetch_bytes = settings_.prefetch_bytes,
+                         .upcoming = upcoming + band * share,
+                         .upcoming_bytes = share});
+      }
     }
-    const int first_row = band * band_rows;
+  }
+
+  void run_task(const Context& context, const Task& task, std::byte* scratch) const {
+    const int products = op_.epilogue == Epilogue::gate ? 2 : 1;
+    for (int index = 0; index < products; ++index) {
+      multiply(context, task, task.part[index], sums_[index].in(scratch), scratch);
+    }
     const Rows output = context.activations[op_.output];
-    EpilogueTask epilogue{.epilogue = op_.epilogue,
-                          .nonlinearity = op_.nonlinearity,
-                          .tokens = tokens,
-                          .rows = std::min(band_rows, first_part->matrix->rows() - first_row),
-                          .output = output[first_token] + first_part->first_output + first_row,
-                          .output_stride = static_cast<std::size_t>(output.width)};
-    for (int index = 0; index < (op_.epilogue == Epilogue::gate ? 2 : 1); ++index) {
-      const Part& part = first_part[index];
-      const Input& input = inputs_[part.input];
-      kernel_of(input, context)
-          .multiply({.band = part.matrix->band(band),
-                     .input = prepared(input, context, first_token),
-                     .tokens = tokens,
-                     .prefetch_bytes = settings_.prefetch_bytes,
-                     .sums = sums_[index].in(scratch),
-                     .scratch = kernel_scratch_.in(scratch)});
-      epilogue.sums[index] = sums_[index].in(scratch);
-      epilogue.bias[index] = part.bias.empty() ? nullptr : &part.bias[first_row];
+    for (int band = 0; band < task.bands; ++band) {
+      const int row = (task.first_band + band) * band_rows;
+      EpilogueTask epilogue{.epilogue = op_.epilogue,
+                            .nonlinearity = op_.nonlinearity,
+                            .tokens = task.tokens,
+                            .rows = std::min(band_rows, task.part->matrix->rows() - row),
+                            .output = output[task.first_token] + task.part->first_output + row,
+                            .output_stride = static_cast<std::size_t>(output.width)};
+      for (int index = 0; index < products; ++index) {
+        const std::span<const float> bias = task.part[index].bias;
+        epilogue.sums[index] = sums_[index].in(scratch) + band * band_sums_;
+        epilogue.bias[index] = bias.empty() ? nullptr : &bias[row];
+      }
+      settings_.kernels.finish(epilogue);
     }
-    settings_.kernels.finish(epilogue);
   }
 
   const LinearOp& op_;
   const Settings& settings_;
   int columns_;
-  int bands_ = 0;  ///< Of the output.
+  std::size_t band_sums_ = 0;  ///< The floats that one band of a task needs.
   std::vector<Input> inputs_;
   std::vector<Part> parts_;
   ScratchArray<float> normalized_;

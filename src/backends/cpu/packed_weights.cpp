@@ -86,6 +86,7 @@ PackedMatrix::PackedMatrix(const Tensor& source)
       rows_(static_cast<int>(source.rows())),
       columns_(static_cast<int>(source.columns())),
       bands_(divide_up(rows_, band_rows)),
+      span_bytes_(packed_bytes(source.format, span_columns) * panel_rows),
       panel_bytes_(packed_bytes(source.format, columns_) * panel_rows),
       panel_stride_(stagger(panel_bytes_ * bands_)) {}
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <deque>
 
@@ -22,6 +23,11 @@ class PackedMatrix {
   [[nodiscard]] Band band(int index) const {
     return {data_ + index * panel_bytes_, panel_stride_, columns_};
   }
+  /// Up to `count` spans of a band.
+  [[nodiscard]] Band spans(int index, int first, int count) const {
+    return {band(index).first_panel + first * span_bytes_, panel_stride_,
+            std::min(count * span_columns, columns_ - first * span_columns)};
+  }
 
   /// Repacks the source into `bytes()` of zeros, releasing the source's memory as it goes.
   void fill(std::byte* memory, ThreadPool& pool);
@@ -31,6 +37,7 @@ class PackedMatrix {
   int rows_;
   int columns_;
   int bands_;
+  std::size_t span_bytes_;  ///< Of one panel.
   std::size_t panel_bytes_;
   std::size_t panel_stride_;
   std::byte* data_ = nullptr;

@@ -16,6 +16,7 @@ struct Settings {
   ThreadPlan threads;
   StageLimits limits;
   int task_tokens = 0;     ///< The most tokens that one band is multiplied by at a time.
+  int task_bands = 0;      ///< The most bands that share a pass over a large batch.
   int prefetch_bytes = 0;  ///< See ProductTask.
   int large_tokens = 0;    ///< The fewest tokens for Kernels::large_product.
 };

@@ -79,6 +79,40 @@ TEST(CpuDevice, ConformsOnManyPinnedThreads) {
                      conformance::all_cases(Size::small));
 }
 
+// The conformance suite's batches are too small to be split in most of these ways.
+TEST(CpuDevice, ProductsDoNotDependOnHowTheWorkIsSplit) {
+  constexpr int rows = 259;
+  constexpr int width = 1056;
+  conformance::Random random;
+  const std::vector<float> input = random.values(rows * width, 1);
+  const Projection first{random.matrix(WeightFormat::q8_0, 700, width), random.values(700, 1)};
+  const Projection second{random.matrix(WeightFormat::q4_1, 700, width)};
+  const std::unique_ptr<Device> device = make_device();
+  for (const auto& [epilogue, outputs] :
+       {std::pair{Epilogue::store, 1400}, {Epilogue::gate, 700}}) {
+    const Program program{
+        {{"input", width}, {"output", outputs}},
+        {LinearOp{.projections = {first, second}, .epilogue = epilogue, .output = 1}}};
+    for (const InstructionSet& set : usable_instruction_sets()) {
+      const auto run = [&](int threads, const char* bands, const char* tokens) {
+        StageOptions options = conformance::options_for_rows(rows);
+        options.threads.decode = threads;
+        options.picks.set("cpu.isa", std::string(set.name));
+        options.picks.set("cpu.task_bands", bands);
+        options.picks.set("cpu.task_tokens", tokens);
+        const std::unique_ptr<Stage> stage = device->compile(program, program.all(), options);
+        stage->write(0, input);
+        conformance::run_rows(*stage, rows);
+        return conformance::read_rows(*stage, 1, rows, program.activations[1].width);
+      };
+      const std::vector<float> plain = run(1, "1", "512");
+      EXPECT_TRUE(run(1, "8", "512") == plain) << set.name;
+      EXPECT_TRUE(run(2, "4", "128") == plain) << set.name;
+      EXPECT_TRUE(run(16, "2", "256") == plain) << set.name;
+    }
+  }
+}
+
 TEST(CpuDevice, HoldsTiedWeightsOnceAndNoLargerThanInTheFile) {
   const std::unique_ptr<Device> device = make_device();
   for (const FormatInfo& info : weight_formats()) {

@@ -55,6 +55,11 @@ struct EmulatedTiles {
   }
 
   template <int Tile>
+  static void stream(const void* address, std::size_t stride) {
+    load<Tile>(address, stride);
+  }
+
+  template <int Tile>
   static void store(void* address, std::size_t stride) {
     for (int row = 0; row < tile_rows; ++row) {
       std::memcpy(static_cast<std::byte*>(address) + row * stride, &tile_at(Tile)[row],

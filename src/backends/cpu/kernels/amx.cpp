@@ -29,6 +29,15 @@ struct HardwareTiles {
     asm volatile("tileloadd (%0,%1), %%tmm%c2" : : "r"(address), "r"(stride), "i"(Tile) : "memory");
   }
 
+  /// Loads data that is not worth keeping in the first-level cache.
+  template <int Tile>
+  static void stream(const void* address, std::size_t stride) {
+    asm volatile("tileloaddt1 (%0,%1), %%tmm%c2"
+                 :
+                 : "r"(address), "r"(stride), "i"(Tile)
+                 : "memory");
+  }
+
   template <int Tile>
   static void store(void* address, std::size_t stride) {
     asm volatile("tilestored %%tmm%c2, (%0,%1)"

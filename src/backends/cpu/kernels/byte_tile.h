@@ -50,7 +50,7 @@ template <int Bits, int Quads, int Strips, int Tokens>
   KAMERTON_UNROLL
   for (int first = 0; first < Quads; first += safe_quads) {
     Tile<Shorts, Strips, Tokens> pairs;
-    fill(pairs, [](int /*token*/) { return Shorts{}; });
+    clear(pairs);
     KAMERTON_UNROLL
     for (int quad = first; quad < first + safe_quads; ++quad) {
       for_tile<Strips, Tokens>(

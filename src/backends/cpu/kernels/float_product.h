@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/kernels/kernels.h"
-#include "backends/cpu/kernels/vector.h"
+#include "backends/cpu/kernels/product_support.h"
 
 /// Products in single precision, for float weights and for both halves of attention. Sixteen-bit
 /// elements are widened in registers, once for a whole tile of tokens.
@@ -45,7 +44,7 @@ template <int Strips, int Tokens, typename Matrix>
   // Restating the alignment lets the compiler share addresses and scales between strips.
   const unsigned first = first_strip / unsigned{Strips} * Strips;
   Tile<Floats, Strips, Tokens> sums;
-  fill(sums, [](int /*token*/) { return Floats{}; });
+  clear(sums);
   for (int column = 0; column < matrix.columns; ++column) {
     std::array<Floats, Strips> weights;
     KAMERTON_UNROLL
@@ -56,22 +55,14 @@ template <int Strips, int Tokens, typename Matrix>
         __builtin_prefetch(static_cast<const std::byte*>(address) + prefetch_bytes, 0, 2);
       }
     }
-    KAMERTON_UNROLL
-    for (int token = 0; token < Tokens; ++token) {
-      KAMERTON_UNROLL
-      for (int strip = 0; strip < Strips; ++strip) {
-        sums[token][strip] += weights[strip] * inputs[token][column];
-      }
-    }
+    for_each_in(sums, [&](int token, int strip, Floats& sum) {
+      sum += weights[strip] * inputs[token][column];
+    });
   }
-  KAMERTON_UNROLL
-  for (int token = 0; token < Tokens; ++token) {
-    KAMERTON_UNROLL
-    for (int strip = 0; strip < Strips; ++strip) {
-      float* address = outputs[token] + (first + strip) * lanes;
-      store(address, load_floats(address) + sums[token][strip]);
-    }
-  }
+  for_each_in(sums, [&](int token, int strip, Floats sum) {
+    float* address = outputs[token] + (first + strip) * lanes;
+    store(address, load_floats(address) + sum);
+  });
 }
 
 /// outputs += matrix * inputs. Memory `prefetch_bytes` past each element is asked for meanwhile.
@@ -108,7 +99,7 @@ void add_float_products(const Matrix& matrix, int tokens, TokenRows<const float>
 
 inline void copy_input(const float* row, int columns, PreparedInput input) {
   for (int first = 0; first < columns; first += span_columns) {
-    std::memcpy(input.bytes + first / span_columns * input.span_stride, row + first,
+    std::memcpy(span_at<float>(input, first / span_columns), row + first,
                 sizeof(float) * std::min(columns - first, +span_columns));
   }
 }
@@ -121,11 +112,10 @@ FloatPanels<Element> panels_of(const Band& band, int first_column, int columns) 
 
 template <typename Element>
 void multiply_floats(const ProductTask& task) {
-  std::memset(task.sums, 0, sizeof(float) * band_rows * task.tokens);
+  start_sums(task);
   for (int first = 0; first < task.band.columns; first += span_columns) {
     const int columns = std::min(task.band.columns - first, +span_columns);
-    const auto* inputs = reinterpret_cast<const float*>(
-        task.input.bytes + first / span_columns * task.input.span_stride);
+    const float* inputs = span_at<float>(task.input, first / span_columns);
     add_float_products(panels_of<Element>(task.band, first, columns), task.tokens,
                        {inputs, span_columns}, {task.sums, band_rows}, task.prefetch_bytes);
   }

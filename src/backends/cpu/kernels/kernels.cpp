@@ -7,6 +7,10 @@
 #include "backends/cpu/kernels/float_product.h"
 #include "backends/cpu/kernels/quantized_product.h"
 
+#ifdef KAMERTON_WINOGRAD
+#include "backends/cpu/kernels/winograd_product.h"
+#endif
+
 namespace kamerton::cpu::KAMERTON_ISA {
 namespace {
 
@@ -54,6 +58,9 @@ std::int64_t multiply_probe(int rounds) {
 
 Kernels kernels() {
   return {.for_format = for_format,
+#ifdef KAMERTON_WINOGRAD
+          .large_product = winograd::large_product,
+#endif
           .finish = finish,
           .normalize = normalize,
           .attend = attend,

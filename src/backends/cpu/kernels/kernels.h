@@ -21,12 +21,16 @@ inline constexpr int token_padding = 32;
 inline constexpr std::size_t product_scratch_bytes = std::size_t{64} << 10;
 
 struct ProductTask {
-  Band band;
+  Band band;            ///< Any whole spans of one, and the part span that ends it.
   PreparedInput input;  ///< Starting at the task's first token, a multiple of token_padding.
   int tokens = 0;
-  int prefetch_bytes = 0;        ///< How far ahead of each stream to ask for weights.
-  float* sums = nullptr;         ///< [tokens][band_rows], overwritten.
+  float* sums = nullptr;         ///< [tokens][band_rows]
+  bool accumulate = false;       ///< Add to the sums, instead of overwriting them.
   std::byte* scratch = nullptr;  ///< product_scratch_bytes.
+  int prefetch_bytes = 0;        ///< How far ahead of each stream to ask for weights.
+  /// Input that a later task will need, which a kernel may fetch meanwhile.
+  const std::byte* upcoming = nullptr;
+  int upcoming_bytes = 0;
 };
 
 struct ProductKernel {

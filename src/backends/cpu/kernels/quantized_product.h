@@ -47,9 +47,8 @@ template <typename Block>
   return span.values(strip, run, quad) ^ (flips_sign<Block> ? 0x80808080U : 0U);
 }
 
-template <typename Groups>
-[[gnu::always_inline]] inline void quantize_run(const float* input, int zero,
-                                                typename Groups::InputRun& run) {
+/// Sets the `scale` that takes a run's inputs to within ±`limit`, and returns its inverse.
+[[gnu::always_inline]] inline float choose_scale(const float* input, float limit, float& scale) {
   // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
   Ints magnitudes{};
   KAMERTON_UNROLL
@@ -57,8 +56,14 @@ template <typename Groups>
     magnitudes = maximum(magnitudes, load<Ints>(input + column) & 0x7FFFFFFF);
   }
   const float largest = __builtin_bit_cast(float, maximum_of(magnitudes));
-  const float inverse = largest > 1e-30F ? 127 / largest : 0;
-  run.scale = largest * (1.0F / 127);
+  scale = largest * (1 / limit);
+  return largest > 1e-30F ? limit / largest : 0;
+}
+
+template <typename Groups>
+[[gnu::always_inline]] inline void quantize_run(const float* input, int zero,
+                                                typename Groups::InputRun& run) {
+  const float inverse = choose_scale(input, 127, run.scale);
   KAMERTON_UNROLL
   for (int group = 0; group < Groups::per_run; ++group) {
     Ints total{};
@@ -82,8 +87,7 @@ void quantize_input(const float* row, int columns, PreparedInput input) {
   using Groups = GroupingOf<Block>;
   constexpr int zero = flips_sign<Block> ? 128 : PanelBlock<Block>::zero;
   for (int run = 0; run < columns / run_columns; ++run) {
-    auto& span = *reinterpret_cast<typename Groups::InputSpan*>(
-        input.bytes + run / span_runs * input.span_stride);
+    auto& span = *span_at<typename Groups::InputSpan>(input, run / span_runs);
     quantize_run<Groups>(row + run * run_columns, zero, span[run % span_runs]);
   }
 }
@@ -96,13 +100,13 @@ template <typename Groups, int Tokens>
   KAMERTON_UNROLL
   for (int part = 0; part < Groups::per_run; ++part) {
     Tile<Ints, tile_strips, Tokens> products;
-    fill(products, [&]([[maybe_unused]] int token) {
-      if constexpr (Groups::has_offset) {
-        return Ints{};
-      } else {
-        return broadcast<Ints>(inputs[token][run].corrections[part]);
-      }
-    });
+    if constexpr (Groups::has_offset) {
+      clear(products);
+    } else {
+      for_each_in(products, [&](int token, int /*strip*/, Ints& product) {
+        product = broadcast<Ints>(inputs[token][run].corrections[part]);
+      });
+    }
     const int first_quad = part * Groups::quads;
     add_byte_products<Groups::bits, Groups::quads, tile_strips, Tokens>(
         products, [&](int strip, int quad) { return weights(strip, first_quad + quad); },
@@ -143,12 +147,6 @@ struct ProductScratch {
 };
 static_assert(sizeof(ProductScratch) <= product_scratch_bytes);
 
-template <typename Groups>
-const typename Groups::InputSpan* inputs_at(const ProductTask& task, int first_column) {
-  return reinterpret_cast<const typename Groups::InputSpan*>(
-      task.input.bytes + first_column / span_columns * task.input.span_stride);
-}
-
 template <typename Block, int Tokens>
 [[gnu::noinline, gnu::flatten]] void multiply_streaming(const ProductTask& task, SpanSteps& steps) {
   using Groups = GroupingOf<Block>;
@@ -156,7 +154,7 @@ template <typename Block, int Tokens>
   const int distance = task.prefetch_bytes;
   for (int first = 0; first < task.band.columns; first += span_columns) {
     const PackedSpan<Block> span(task.band, first);
-    const auto* inputs = inputs_at<Groups>(task, first);
+    const auto* inputs = span_at<typename Groups::InputSpan>(task.input, first / span_columns);
     span.for_runs(steps, [&](int run) {
       KAMERTON_UNROLL
       for (int first_strip = 0; first_strip < band_strips; first_strip += tile_strips) {
@@ -206,7 +204,7 @@ template <typename Block>
 void multiply_quantized(const ProductTask& task) {
   using Groups = GroupingOf<Block>;
   auto& scratch = *new (task.scratch) ProductScratch;
-  std::memset(task.sums, 0, sizeof(float) * band_rows * task.tokens);
+  start_sums(task);
   if (task.tokens <= max_streaming_tokens) {
     with_constant<max_streaming_tokens>(task.tokens, [&](auto tokens) {
       multiply_streaming<Block, tokens()>(task, scratch.steps);
@@ -215,11 +213,10 @@ void multiply_quantized(const ProductTask& task) {
   }
   for (int first = 0; first < task.band.columns; first += span_columns) {
     const PackedSpan<Block> span(task.band, first);
-    const int bytes = span.runs() * span.run_bytes;
-    const auto* inputs = inputs_at<Groups>(task, first);
+    const auto* inputs = span_at<typename Groups::InputSpan>(task.input, first / span_columns);
     widen(span, scratch);
-    Prefetcher prefetcher(span.band(), bytes, span_runs * span.run_bytes,
-                          span.runs() * std::max(1, task.tokens / byte_tile_tokens));
+    Prefetcher prefetcher =
+        span.next_span(span.runs() * std::max(1, task.tokens / byte_tile_tokens));
     for (int token = 0; token < task.tokens; token += byte_tile_tokens) {
       with_constant<byte_tile_tokens>(task.tokens - token, [&](auto tokens) {
         add_widened_span<Groups, tokens()>(scratch, span.runs(), inputs + token,

@@ -39,7 +39,7 @@ inline void pair_input(const float* row, int columns, PreparedInput input) {
     return column < columns ? load_some(row + column, columns - column) : Floats{};
   };
   for (int run = 0; run * run_columns < columns; ++run) {
-    auto& span = *reinterpret_cast<PairedSpan*>(input.bytes + run / span_runs * input.span_stride);
+    auto& span = *span_at<PairedSpan>(input, run / span_runs);
     for (int pair = 0; pair < tile_rows; pair += lanes) {
       const int column = run * run_columns + pair;
       store_pairs(&span[run % span_runs][pair], values(column), values(column + tile_rows));
@@ -68,7 +68,7 @@ inline void pair_input(const float* row, int columns, PreparedInput input) {
   }
 }
 
-/// Decodes the span that starts at column `first`, and returns the rest of the band after it.
+/// Decodes the span that starts at column `first`, and returns where the next one starts.
 template <typename Block>
 [[gnu::flatten]] const std::byte* decode_span(const Band& band, int first, int runs,
                                               TileScratch& scratch) {
@@ -112,12 +112,12 @@ template <typename Tiles>
     }
   });
   for (int run = 0; run < runs; ++run) {
-    Tiles::template load<4>(&inputs[0][run], sizeof(PairedSpan));
+    Tiles::template stream<4>(&inputs[0][run], sizeof(PairedSpan));
     Tiles::template load<6>(&scratch.weights[run][panel], sizeof(TileRow));
     Tiles::template add_product<0, 4, 6>();
     Tiles::template load<7>(&scratch.weights[run][panel + 1], sizeof(TileRow));
     Tiles::template add_product<1, 4, 7>();
-    Tiles::template load<5>(&inputs[tile_rows][run], sizeof(PairedSpan));
+    Tiles::template stream<5>(&inputs[tile_rows][run], sizeof(PairedSpan));
     Tiles::template add_product<2, 5, 6>();
     Tiles::template add_product<3, 5, 7>();
     meanwhile();
@@ -134,21 +134,21 @@ void multiply_by_tiles(const ProductTask& task) {
   Tiles::configure();
   for (int first = 0; first < task.band.columns; first += span_columns) {
     const int runs = std::min((task.band.columns - first - 1) / run_columns + 1, +span_runs);
-    const Band rest{decode_span<Block>(task.band, first, runs, scratch), task.band.panel_stride};
-    Prefetcher next_weights(rest, 0, span_bytes, blocks * runs * band_panels / 2);
-    const std::byte* span = task.input.bytes + first / span_columns * task.input.span_stride;
-    for (int block = 0; block < blocks; ++block) {
-      constexpr std::size_t block_bytes = sizeof(PairedSpan) * token_padding;
-      const std::byte* inputs = span + block * block_bytes;
-      const Band later{block + 1 < blocks ? inputs + block_bytes : span + task.input.span_stride,
-                       block_bytes / band_panels};
-      Prefetcher next_inputs(later, 0, block_bytes / band_panels, runs * band_panels / 2);
-      for (int panel = 0; panel < band_panels; panel += 2) {
-        add_tiles<Tiles>(scratch, runs, panel, reinterpret_cast<const PairedSpan*>(inputs),
-                         task.sums + block * token_padding * band_rows, first == 0, [&] {
-                           next_inputs.step();
-                           next_weights.step();
-                         });
+    const int steps = blocks * runs * band_panels / 2;
+    Prefetcher next_weights(decode_span<Block>(task.band, first, runs, scratch),
+                            task.band.panel_stride, span_bytes, steps);
+    const int quarter = first == 0 ? task.upcoming_bytes / band_panels : 0;
+    Prefetcher next_inputs(task.upcoming, quarter, quarter, steps);
+    const auto prefetch = [&] {
+      next_inputs.step();
+      next_weights.step();
+    };
+    const PairedSpan* inputs = span_at<PairedSpan>(task.input, first / span_columns);
+    // Two panels' weights stay in the first-level cache while the inputs stream past.
+    for (int panel = 0; panel < band_panels; panel += 2) {
+      for (int token = 0; token < task.tokens; token += token_padding) {
+        add_tiles<Tiles>(scratch, runs, panel, inputs + token, task.sums + token * band_rows,
+                         first == 0 && !task.accumulate, prefetch);
       }
     }
   }

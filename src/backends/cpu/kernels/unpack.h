@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/kernels/kernels.h"
-#include "backends/cpu/kernels/vector.h"
+#include "backends/cpu/kernels/product_support.h"
 
 /// Reading a band of quantised weights, a span at a time.
 namespace kamerton::cpu::KAMERTON_ISA {
@@ -40,8 +39,10 @@ class PackedSpan {
 
   [[nodiscard]] int runs() const { return runs_; }
 
-  /// The span as a band of its own.
-  [[nodiscard]] Band band() const { return {start_, panel_stride_, runs_ * run_columns}; }
+  /// Fetches the span that follows in memory, in `steps` steps.
+  [[nodiscard]] Prefetcher next_span(int steps) const {
+    return {start_ + runs_ * run_bytes, panel_stride_, span_runs * run_bytes, steps};
+  }
 
   /// A quad of stored values for each row of a strip.
   [[nodiscard, gnu::always_inline]] Words values(int strip, int run, int quad) const {
@@ -131,34 +132,6 @@ class PackedSpan {
   const std::byte* start_;
   std::size_t panel_stride_;
   int runs_;
-};
-
-/// Asks for a stretch of each panel a little at a time, so that memory works while the core does.
-class Prefetcher {
- public:
-  /// Covers `bytes` of each panel, from `distance` past the band's start, in `steps` steps.
-  Prefetcher(const Band& band, int distance, int bytes, int steps)
-      : next_(band.first_panel + distance),
-        panel_stride_(band.panel_stride),
-        lines_left_((bytes + cache_line_bytes - 1) / cache_line_bytes),
-        lines_per_step_((lines_left_ + steps - 1) / steps) {}
-
-  [[gnu::always_inline]] void step() {
-    for (int line = 0; line < lines_per_step_ && lines_left_ > 0; ++line) {
-      KAMERTON_UNROLL
-      for (int panel = 0; panel < band_panels; ++panel) {
-        __builtin_prefetch(next_ + panel * panel_stride_, 0, 2);
-      }
-      next_ += cache_line_bytes;
-      --lines_left_;
-    }
-  }
-
- private:
-  const std::byte* next_;
-  std::size_t panel_stride_;
-  int lines_left_;
-  int lines_per_step_;
 };
 
 template <typename Block>

@@ -29,17 +29,23 @@ inline constexpr int band_strips = band_rows / lanes;
 template <typename Vector, int Strips, int Tokens>
 using Tile = std::array<std::array<Vector, Strips>, Tokens>;
 
-/// Sets each token's vectors to `value(token)`. GCC would clear a tile written `{}` in memory.
+/// Calls `function(token, strip, vector)` over a tile. Clear one this way too: GCC leaves a tile
+/// that is initialised with `{}` in memory.
 template <typename Vector, std::size_t Strips, std::size_t Tokens>
-[[gnu::always_inline]] inline void fill(std::array<std::array<Vector, Strips>, Tokens>& tile,
-                                        const auto& value) {
+[[gnu::always_inline]] inline void for_each_in(std::array<std::array<Vector, Strips>, Tokens>& tile,
+                                               const auto& function) {
   KAMERTON_UNROLL
   for (std::size_t token = 0; token < Tokens; ++token) {
     KAMERTON_UNROLL
     for (std::size_t strip = 0; strip < Strips; ++strip) {
-      tile[token][strip] = value(token);
+      function(token, strip, tile[token][strip]);
     }
   }
+}
+
+template <typename AnyTile>
+[[gnu::always_inline]] inline void clear(AnyTile& tile) {
+  for_each_in(tile, []<typename Vector>(int, int, Vector& vector) { vector = Vector{}; });
 }
 
 /// Calls `function` with `count`, which is 1 to `Most`, as a compile-time constant.
