@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <numbers>
 #include <type_traits>
 #include <utility>
 
@@ -140,9 +141,10 @@ inline Ints round_to_ints(Floats vector) {
 /// e^x for x <= 0, to a few units in the last place. It is 0 below e^-64, which keeps the products
 /// that follow clear of slow subnormal arithmetic. NaN stays NaN.
 inline Floats exp_nonpositive(Floats x) {
-  const Floats shifted = x * 1.44269504F + rounder;
+  const Floats shifted = x * std::numbers::log2e_v<float> + rounder;
   const Floats exponent = shifted - rounder;
-  const Floats rest = x - exponent * 0.693359375F + exponent * 2.12194440e-4F;
+  // ln 2 in two parts, the first short enough for its product to be exact.
+  const Floats rest = x - exponent * (355.0F / 512) + exponent * 2.12194440e-4F;
   Floats series = rest * (1.0F / 720) + 1.0F / 120;
   series = series * rest + 1.0F / 24;
   series = series * rest + 1.0F / 6;

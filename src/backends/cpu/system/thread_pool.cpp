@@ -134,7 +134,7 @@ void ThreadPool::work(int thread) {
       try {
         job_.call(job_.context, *task, thread);
       } catch (...) {
-        const std::lock_guard lock(failure_mutex_);
+        const std::scoped_lock lock(failure_mutex_);
         failure_ = std::current_exception();
       }
       ++finished;
