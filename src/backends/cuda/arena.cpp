@@ -12,15 +12,10 @@ Matrix Arena::matrix(const Tensor& tensor) {
   Matrix matrix{.format = tensor.format,
                 .rows = static_cast<int>(tensor.rows()),
                 .columns = static_cast<int>(tensor.columns())};
-  std::size_t bytes = 0;
   if (format_info(tensor.format).quantized) {
     matrix.tile_bytes = tile_rows * static_cast<int>(packed_bytes(tensor.format, tile_columns));
-    bytes =
-        static_cast<std::size_t>(matrix.tile_bytes) * matrix.row_tiles() * matrix.column_tiles();
-  } else {
-    bytes = packed_bytes(tensor.format, padded_width(matrix.columns)) * matrix.rows;
   }
-  matrix.data = take(bytes, use_.weights);
+  matrix.data = take(stored_bytes(matrix), use_.weights);
   placements_.push_back({&tensor, matrix});
   return matrix;
 }

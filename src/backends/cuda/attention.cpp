@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 #include "base/error.h"
@@ -71,6 +72,9 @@ Attention::Attention(const AttentionOp& op, std::span<float* const> activations,
       .turns = arena.constant(make_turns(op)),
       .pairing = op.rope.pairing,
       .pairs = static_cast<int>(op.rope.frequencies.size()),
+      .window = op.window > 0 ? op.window : std::numeric_limits<int>::max(),
+      .bidirectional = op.bidirectional,
+      .gated = op.gated,
       .keys = make_cache(op, options.cache.keys, options.limits.pages, arena),
       .values = make_cache(op, options.cache.values, options.limits.pages, arena),
   };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/launches.h"
 #include "backends/cuda/tiling.h"
 
 namespace kamerton::cuda {
@@ -10,19 +11,6 @@ namespace {
 /// Up to here, float weights are cheaper to read again from L2 than to hand to cuBLAS.
 constexpr int few_float_tokens = 4;
 constexpr std::size_t expanded_slab_bytes = std::size_t{64} << 20;
-
-std::span<const Part> parts_of(const Product& product) {
-  return std::span(product.parts).first(product.part_count);
-}
-
-/// Whether one launch can take all the parts: see Product.
-bool fusable(const Product& product) {
-  const Matrix& first = product.parts[0].matrix;
-  return std::ranges::all_of(parts_of(product), [&](const Part& part) {
-    return part.matrix.format == first.format ||
-           (!product.gated() && first.quantized() && part.matrix.quantized());
-  });
-}
 
 bool uses_blas(const Settings& settings, const Matrix& matrix, int tokens) {
   return matrix.quantized()
@@ -144,7 +132,7 @@ void Linear::reserve(WorkspaceSize& size, const Settings& settings, int most_tok
   for (const Part& part : parts_of(product_)) {
     if (uses_blas(settings, part.matrix, most_tokens)) {
       size.blas = true;
-      needs_raw |= product_.epilogue != Epilogue::store;
+      needs_raw |= product_.gated() || product_.epilogue == Epilogue::add;
       if (part.matrix.format != WeightFormat::f16) {
         const std::size_t row_bytes = padded_width(input_.width) * std::size_t{2};
         size.expanded_bytes = std::max(size.expanded_bytes, slab_rows(part.matrix) * row_bytes);
@@ -158,23 +146,8 @@ void Linear::reserve(WorkspaceSize& size, const Settings& settings, int most_tok
 }
 
 void Linear::enqueue(const Context& context, int tokens) const {
-  if (fusable(product_)) {
-    multiply(context, input_, product_, tokens);
-    return;
-  }
-  // The parts go one by one, and those of a gate meet afterwards.
-  const RawProducts raw{context.workspace.raw, product_.rows()};
-  const Product all = product_.gated() ? unfinished(product_, raw) : product_;
-  for (const Part& part : parts_of(all)) {
-    Product single = all;
-    single.parts[0] = part;
-    single.part_count = 1;
-    multiply(context, input_, single, tokens);
-  }
-  if (product_.gated()) {
-    context.finish_deferred();
-    finish_products(context.stream, raw, nullptr, tokens, product_);
-  }
+  for_each_launch(context, product_, tokens,
+                  [&](const Product& product) { multiply(context, input_, product, tokens); });
 }
 
 }  // namespace kamerton::cuda

@@ -12,24 +12,13 @@ namespace {
 
 /// Refuses the ops and options that this back end has no kernels for.
 void check_implemented(const Op& op) {
-  const bool implemented = std::visit(
-      Overloaded{
-          [](const EmbedOp& embed) { return !embed.positions && embed.bias.empty(); },
-          [](const LinearOp& linear) {
-            return linear.projections.size() < 4 && linear.epilogue != Epilogue::activate &&
-                   linear.nonlinearity != Nonlinearity::gelu_erf;
-          },
-          [](const AttentionOp& attention) {
-            return attention.window == 0 && !attention.bidirectional && !attention.gated;
-          },
-          [](const NormOp&) { return false; },
-          [](const RouteOp&) { return false; },
-          [](const ExpertsOp&) { return false; },
-          [](const ShortConvOp&) { return false; },
-          [](const DeltaNetOp&) { return false; },
-          [](const auto&) { return true; },
-      },
-      op);
+  const bool implemented = std::visit(Overloaded{
+                                          [](const NormOp&) { return false; },
+                                          [](const ShortConvOp&) { return false; },
+                                          [](const DeltaNetOp&) { return false; },
+                                          [](const auto&) { return true; },
+                                      },
+                                      op);
   if (!implemented) {
     throw UnsupportedError("this model's {} op is not implemented on CUDA", op_name(op));
   }
@@ -62,14 +51,18 @@ std::set<ActivationId> activations_of(std::span<const Op> ops) {
 void plan_lookahead(std::span<Plan::Entry> entries, std::span<const std::size_t> first_weights,
                     const std::byte* weights, const Settings& settings) {
   const auto stride = [&](std::size_t index) {
-    return (first_weights[index + 1] - first_weights[index]) / Lookahead::stripes / 256 * 256;
+    // Which experts will be read is not known yet.
+    const bool known = !std::holds_alternative<Experts>(entries[index].op);
+    const std::size_t bytes = known ? first_weights[index + 1] - first_weights[index] : 0;
+    return bytes / Lookahead::stripes / 256 * 256;
   };
   const std::size_t distance = settings.overlap ? 2 : 1;
   std::size_t target = 0;
   std::size_t taken = 0;
   for (std::size_t index = 0; index < entries.size(); ++index) {
     const bool attention = std::holds_alternative<Attention>(entries[index].op);
-    if (!attention && !std::holds_alternative<Linear>(entries[index].op)) {
+    if (!attention && !std::holds_alternative<Linear>(entries[index].op) &&
+        !std::holds_alternative<Experts>(entries[index].op)) {
       continue;
     }
     for (; target < entries.size() && (target < index + distance || taken == stride(target));
@@ -87,12 +80,23 @@ void plan_lookahead(std::span<Plan::Entry> entries, std::span<const std::size_t>
   }
 }
 
+Embed bind_embed(const EmbedOp& op, std::span<float* const> activations, Arena& arena) {
+  float* output = activations[op.output];
+  Embed embed{{arena.matrix(op.table), op.scale, arena.constant(op.bias), false, output}};
+  if (op.positions) {
+    embed.positions = {.table = arena.matrix(*op.positions), .accumulates = true, .output = output};
+  }
+  return embed;
+}
+
 Workspace lay_out(const WorkspaceSize& size, const StageLimits& limits, const Settings& settings,
                   Arena& arena) {
   Workspace workspace{
       .operand = arena.scratch(size.operand_bytes),
-      .token_scales = arena.scratch<float>(limits.rows),
+      .token_scales = arena.scratch<float>(std::max(limits.rows, size.operand_rows)),
       .raw = arena.scratch<float>(size.raw_floats),
+      .sorted = arena.scratch<float>(size.sorted_floats),
+      .order = arena.scratch<int>(size.order_integers),
       .splits = arena.scratch<float>(size.split_floats),
       .expanded = arena.scratch(size.expanded_bytes),
       .blas = size.blas ? arena.scratch(Blas::workspace_bytes) : nullptr,
@@ -123,21 +127,30 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
   std::vector<std::size_t> first_weights;
   for (int index = range.begin; index < range.end; ++index) {
     const bool runs_on_outputs = program.runs_on_outputs(index);
+    const int most_rows = runs_on_outputs ? limits.outputs : limits.rows;
     first_weights.push_back(arena.use().weights);
     const auto add = [&](auto op) { entries.push_back({std::move(op), runs_on_outputs}); };
     std::visit(Overloaded{
-                   [&](const EmbedOp& op) {
-                     add(Embed{arena.matrix(op.table), op.scale, activations[op.output]});
-                   },
+                   [&](const EmbedOp& op) { add(bind_embed(op, activations, arena)); },
                    [&](const LinearOp& op) {
                      const Linear linear(op, activations, arena);
-                     linear.reserve(size, settings, runs_on_outputs ? limits.outputs : limits.rows);
+                     linear.reserve(size, settings, most_rows);
                      add(linear);
                    },
                    [&](const AttentionOp& op) {
                      const Attention attention(op, activations, options, arena);
                      attention.reserve(size, limits.rows);
                      add(attention);
+                   },
+                   [&](const RouteOp& op) {
+                     const Route route(op, activations, most_rows, arena);
+                     route.reserve(size, most_rows);
+                     add(route);
+                   },
+                   [&](const ExpertsOp& op) {
+                     const Experts experts(op, activations, width(op.route) / 2, arena);
+                     experts.reserve(size, most_rows);
+                     add(experts);
                    },
                    [&](const KeepOutputsOp& op) {
                      KeepOutputs keep;
@@ -179,9 +192,14 @@ void enqueue(const Plan::Entry& entry, const Context& context) {
   }
   std::visit(Overloaded{
                  [&](const Embed& op) {
-                   embed(context.stream, op.table, step.tokens, rows, op.scale, op.output);
+                   embed(context.stream, op.tokens, step.tokens, rows);
+                   if (op.positions) {
+                     embed(context.stream, *op.positions, step.positions, rows);
+                   }
                  },
                  [&](const Linear& op) { op.enqueue(context, rows); },
+                 [&](const Route& op) { op.enqueue(context, rows); },
+                 [&](const Experts& op) { op.enqueue(context, rows); },
                  [&](const Attention& op) { op.enqueue(context); },
                  [&](const KeepOutputs& op) {
                    if (step.outputs == 0 || step.outputs == step.rows) {

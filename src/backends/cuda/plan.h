@@ -1,18 +1,19 @@
 #pragma once
 
+#include <optional>
 #include <variant>
 #include <vector>
 
 #include "backends/cuda/attention.h"
+#include "backends/cuda/experts.h"
 #include "backends/cuda/kernels/select.h"
 #include "backends/cuda/linear.h"
 
 namespace kamerton::cuda {
 
 struct Embed {
-  Matrix table;
-  float scale;
-  float* output;
+  Lookup tokens;
+  std::optional<Lookup> positions;
 };
 
 struct KeepOutputs {
@@ -26,7 +27,7 @@ struct KeepOutputs {
 /// A stage's ops, bound to addresses in an arena. Making one touches no device.
 struct Plan {
   struct Entry {
-    std::variant<Embed, Linear, Attention, KeepOutputs, Selector> op;
+    std::variant<Embed, Linear, Attention, Route, Experts, KeepOutputs, Selector> op;
     bool runs_on_outputs;
     Lookahead lookahead;
   };

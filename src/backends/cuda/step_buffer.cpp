@@ -17,8 +17,9 @@ std::size_t StepBuffer::bytes(const StageLimits& limits, int vocabulary) {
   const std::size_t segment =
       sizeof(Sequence) + divide_up(limits.context, page_tokens) * word_bytes;
   const std::size_t output = sizeof(Request) + divide_up(vocabulary, 32) * word_bytes;
-  return round_up(word_bytes + limits.rows * sizeof(Token) + limits.segments * segment +
-                      limits.outputs * output + limits.adjustments * sizeof(LogitAdjustment),
+  return round_up(word_bytes + limits.rows * (sizeof(Token) + word_bytes) +
+                      limits.segments * segment + limits.outputs * output +
+                      limits.adjustments * sizeof(LogitAdjustment),
                   step_granule_bytes);
 }
 
@@ -51,9 +52,11 @@ Step StepBuffer::pack(const Batch& batch) {
   length_ = 1;
   const int sequences = reserve<Sequence>(batch.segments.size());
   const int requests = reserve<Request>(batch.outputs.size());
+  const int positions = reserve<std::int32_t>(batch.rows());
   const auto* words = reinterpret_cast<const std::int32_t*>(device_);
   Step step{.words = words,
             .tokens = words + append(batch.tokens),
+            .positions = words + positions,
             .requests = reinterpret_cast<const Request*>(words + requests),
             .rows = batch.rows(),
             .outputs = static_cast<int>(batch.outputs.size())};
@@ -61,12 +64,15 @@ Step StepBuffer::pack(const Batch& batch) {
   const auto single_rows = static_cast<int>(std::ranges::count(batch.segments, 1, &Segment::rows));
   step.single_rows.sequences = reinterpret_cast<const Sequence*>(words + sequences);
   step.prompts.sequences = step.single_rows.sequences + single_rows;
-  for (const auto& [first_row, rows, position, pages] : batch.segments) {
+  for (const auto& [first_row, rows, position, pages, state] : batch.segments) {
     SequenceList& list = rows == 1 ? step.single_rows : step.prompts;
     const std::size_t used_pages = divide_up(position + rows, page_tokens);
     const Sequence sequence{first_row, rows, position,
                             append(pages.first(std::min(used_pages, pages.size())))};
     store(sequences, (rows == 1 ? 0 : single_rows) + list.count++, sequence);
+    for (int row = 0; row < rows; ++row) {
+      store(positions, first_row + row, position + row);
+    }
     list.most_rows = std::max(list.most_rows, rows);
   }
   for (int index = 0; const auto& [row, selection] : batch.outputs) {

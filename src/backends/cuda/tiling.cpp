@@ -25,12 +25,21 @@ constexpr int max_splits = 16;
 constexpr double finish_cycles = 4000;
 constexpr double partial_floats_per_cycle = 300;
 
-double estimate_cycles(const Hardware& hardware, const Product& product, int tokens,
-                       const Tiling& tiling) {
+/// A product applied to `groups` separate runs of `tokens` tokens.
+struct Problem {
+  const Product& product;
+  int tile_bytes;
+  int tokens;
+  int groups;
+  int most_splits;
+};
+
+double estimate_cycles(const Hardware& hardware, const Problem& problem, const Tiling& tiling) {
+  const auto& [product, tile_bytes, tokens, groups, most_splits] = problem;
   const auto& [layout, shape, splits] = tiling;
   const KernelCosts& costs = layout == OperandLayout::int8 ? int8_costs : wgmma_costs;
   const int blocks =
-      product.bands(shape.rows / tile_rows) * divide_up(tokens, shape.tokens) * splits;
+      product.bands(shape.rows / tile_rows) * divide_up(tokens, shape.tokens) * groups * splits;
   const int waves = divide_up(blocks, hardware.multiprocessors);
   const int columns = divide_up(product.parts[0].matrix.column_tiles(), splits) * tile_columns;
   double cycles = waves / costs.rate * columns * (shape.rows + costs.operand_rows) *
@@ -44,61 +53,60 @@ double estimate_cycles(const Hardware& hardware, const Product& product, int tok
   return cycles;
 }
 
-/// Keeps the quickest of the tilings that it is shown.
-class Search {
- public:
-  Search(const Hardware& hardware, const Product& product, int tokens)
-      : hardware_(hardware), product_(product), tokens_(tokens) {}
-
-  void try_int8(BlockShape shape) {
-    if (int8_stage_bytes(shape, product_.largest_tile_bytes()) <= hardware_.block_shared_bytes) {
-      consider({OperandLayout::int8, shape});
+/// The quickest tiling with one of the shapes, unless none fits the shared memory.
+std::optional<Tiling> search(const Hardware& hardware, const Problem& problem, OperandLayout layout,
+                             std::span<const BlockShape> shapes) {
+  const bool int8 = layout == OperandLayout::int8;
+  std::optional<Tiling> best;
+  double least_cycles = 0;
+  for (const BlockShape shape : shapes) {
+    if (int8 && int8_stage_bytes(shape, problem.tile_bytes) > hardware.block_shared_bytes) {
+      continue;
+    }
+    for (int splits = 1; splits <= (int8 ? 1 : problem.most_splits); ++splits) {
+      const double cycles = estimate_cycles(hardware, problem, {layout, shape, splits});
+      if (!best || cycles < least_cycles) {
+        least_cycles = cycles;
+        best = {layout, shape, splits};
+      }
     }
   }
+  return best;
+}
 
-  void try_wgmma(BlockShape shape) {
-    const auto room = static_cast<int>(split_floats(hardware_) / tokens_ / product_.rows());
-    const int most = std::min({max_splits, room, product_.parts[0].matrix.column_tiles()});
-    for (int splits = 1; splits <= std::max(most, 1); ++splits) {
-      consider({OperandLayout::swizzled, shape, splits});
-    }
+Tiling choose(const Settings& settings, const Problem& problem) {
+  const auto among = [&](OperandLayout layout, std::span<const BlockShape> shapes) {
+    return search(settings.hardware, problem, layout, shapes);
+  };
+  const bool wgmma = settings.prefill == PrefillKernel::wgmma &&
+                     problem.tokens * problem.groups >= settings.prefill_from;
+  std::optional<Tiling> tiling;
+  if (wgmma && settings.wgmma_shape) {
+    tiling = among(OperandLayout::swizzled, {&*settings.wgmma_shape, 1});
+  } else if (settings.int8_shape) {
+    tiling = among(OperandLayout::int8, {&*settings.int8_shape, 1});
   }
-
-  [[nodiscard]] const std::optional<Tiling>& best() const { return best_; }
-
- private:
-  void consider(const Tiling& tiling) {
-    const double cycles = estimate_cycles(hardware_, product_, tokens_, tiling);
-    if (!best_ || cycles < least_cycles_) {
-      least_cycles_ = cycles;
-      best_ = tiling;
-    }
+  if (!tiling) {
+    tiling = wgmma ? among(OperandLayout::swizzled, wgmma_shapes())
+                   : among(OperandLayout::int8, int8_shapes());
   }
-
-  const Hardware& hardware_;
-  const Product& product_;
-  int tokens_;
-  std::optional<Tiling> best_;
-  double least_cycles_ = 0;
-};
+  return tiling.value();
+}
 
 }  // namespace
 
 Tiling choose_tiling(const Settings& settings, const Product& product, int tokens) {
-  const bool wgmma = settings.prefill == PrefillKernel::wgmma && tokens >= settings.prefill_from;
-  Search search(settings.hardware, product, tokens);
-  if (wgmma && settings.wgmma_shape) {
-    search.try_wgmma(*settings.wgmma_shape);
-  } else if (settings.int8_shape) {
-    search.try_int8(*settings.int8_shape);
-  }
-  // A picked shape can be too large for the shared memory, in a wide format.
-  if (!search.best()) {
-    for (const BlockShape shape : wgmma ? wgmma_shapes() : int8_shapes()) {
-      wgmma ? search.try_wgmma(shape) : search.try_int8(shape);
-    }
-  }
-  return search.best().value();
+  const auto room = static_cast<int>(split_floats(settings.hardware) / tokens / product.rows());
+  const int most_splits =
+      std::clamp(std::min(room, product.parts[0].matrix.column_tiles()), 1, max_splits);
+  return choose(settings, {product, product.largest_tile_bytes(), tokens, 1, most_splits});
+}
+
+Tiling choose_expert_tiling(const Settings& settings, const Product& product, int tile_bytes,
+                            int pairs, int experts) {
+  // Experts differ in popularity, so a block should have room for more than the mean.
+  const int groups = std::min(pairs, experts);
+  return choose(settings, {product, tile_bytes, divide_up(pairs + pairs / 4, groups), groups, 1});
 }
 
 }  // namespace kamerton::cuda

@@ -51,6 +51,9 @@ struct AttentionLayer {
   const std::uint32_t* turns = nullptr;
   RopePairing pairing = RopePairing::adjacent;
   int pairs = 0;
+  int window = 0;  ///< Never 0: with no window, it is longer than any sequence.
+  bool bidirectional = false;
+  bool gated = false;
   Cache keys;
   Cache values;
 

@@ -92,8 +92,9 @@ __global__ void __launch_bounds__(threads, 2)
     sheet.template request<Shape::keys, threads>(buffer, first_key % page_tokens);
   };
   const int first_row = warp_index() * fragments * 16;
-  const int first_position = tile.position(0);
-  const int last_position = tile.position(tile.rows - 1);
+  const int start = tile.first_key(0) / Shape::keys * Shape::keys;
+  const int last_key = tile.last_key(tile.rows - 1);
+  const int2 seen_by_all = {tile.first_key(tile.rows - 1), tile.last_key(0)};
   RunningSoftmax softmax[2] = {{tile, first_row}, {tile, first_row + 16}};
   float sums[fragments][Width / 8][4] = {};
 
@@ -104,8 +105,8 @@ __global__ void __launch_bounds__(threads, 2)
     copy_16_bytes(shared + swizzled_index(row, piece, Shape::rows) * 16,
                   tile.query(row) + piece * 16);
   }
-  request(tile.layer.keys, keys, 0);
-  for (int first_key = 0; first_key <= last_position; first_key += Shape::keys) {
+  request(tile.layer.keys, keys, start);
+  for (int first_key = start; first_key <= last_key; first_key += Shape::keys) {
     await_copies<0>();
     __syncthreads();
     request(tile.layer.values, values, first_key);
@@ -114,13 +115,13 @@ __global__ void __launch_bounds__(threads, 2)
 
     await_copies<0>();
     __syncthreads();
-    if (first_key + Shape::keys <= last_position) {
+    if (first_key + Shape::keys <= last_key) {
       request(tile.layer.keys, keys, first_key + Shape::keys);
     }
 #pragma unroll
     for (int i = 0; i < fragments; ++i) {
-      if (first_key + Shape::keys - 1 > first_position) {
-        softmax[i].mask(scores[i], first_key);
+      if (first_key < seen_by_all.x || first_key + Shape::keys - 1 > seen_by_all.y) {
+        softmax[i].mask(scores[i], first_key, tile.layer.window);
       }
       softmax[i].weigh(scores[i]);
       softmax[i].rescale(sums[i]);

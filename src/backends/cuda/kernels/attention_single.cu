@@ -47,7 +47,6 @@ struct Shared {
   /// Each warp's normalised output, and the base-2 logarithm of its weight.
   uint4 partials[warps][block_heads][Width / 8 + 1];
   float logs[warps][block_heads];
-  bool finished_last;
 };
 
 /// A softmax-weighted mean of pieces.
@@ -70,10 +69,7 @@ struct Mean {
     for (int index = 0; index < Count; ++index) {
       const float share = fast_exp2(logs[index] - top);
       weight += share;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        sum.values[i] += share * pieces[index].values[i];
-      }
+      sum.add(pieces[index], share);
     }
   }
 
@@ -102,7 +98,7 @@ class WarpAttention {
     }
   }
 
-  __device__ void run(Shared<Width>& shared) {
+  __device__ void run(Shared<Width>& shared, int oldest) {
     float sums[Width / 16][4] = {};
     float top = -FLT_MAX;
     float weight = 0;
@@ -111,7 +107,7 @@ class WarpAttention {
       const PageId next_page = pages_[min(next, end_ - 1) / page_tokens];
       prefetch(next + prefetch_turns * warps * chunk_keys);
       float scores[4];
-      score(shared, scores);
+      score(shared, oldest, scores);
       if (next < end_) {
         request_keys(next_page, next);
       }
@@ -190,7 +186,7 @@ class WarpAttention {
     }
   }
 
-  __device__ void score(const Shared<Width>& shared, float (&scores)[4]) const {
+  __device__ void score(const Shared<Width>& shared, int oldest, float (&scores)[4]) const {
     float sums[2][4] = {};
 #pragma unroll
     for (int piece = 0; piece < key_pieces; ++piece) {
@@ -204,7 +200,8 @@ class WarpAttention {
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      scores[i] = first_key_ + own_key(i) < end_ ? sums[i / 2][i % 2] : -INFINITY;
+      const int key = first_key_ + own_key(i);
+      scores[i] = key >= oldest && key < end_ ? sums[i / 2][i % 2] : -INFINITY;
     }
   }
 
@@ -262,10 +259,13 @@ struct Assignment {
     heads = min(block_heads, group - skipped_heads);
     writes_cache = skipped_heads == 0 && split == 0;
 
-    const int even_share = round_up(divide_up(sequence.position, arguments.splits), page_tokens);
+    oldest = max(0, sequence.position - arguments.layer.window + 1);
+    const int start = oldest / page_tokens * page_tokens;
+    const int even_share =
+        round_up(divide_up(sequence.position - start, arguments.splits), page_tokens);
     const int share = max(even_share, arguments.least_keys);
-    splits = max(1, divide_up(sequence.position, share));
-    begin = split * share;
+    splits = max(1, divide_up(sequence.position - start, share));
+    begin = start + split * share;
     end = min(begin + share, sequence.position);
   }
 
@@ -278,7 +278,8 @@ struct Assignment {
   int heads;
   bool writes_cache;
   int splits;
-  int begin;  ///< Of the cached keys.
+  int oldest;  ///< The first key in the window.
+  int begin;   ///< Of the cached keys.
   int end;
 };
 
@@ -371,12 +372,17 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
                                             work.begin + warp_index() * chunk_keys, work.end);
   prepare_heads<Width, Quantized>(layer, work, shared);
   __syncthreads();
-  attention.run(shared);
+  attention.run(shared, work.oldest);
   look_ahead();
   __syncthreads();
 
   const int head = threadIdx.x / (Width / 8);
   const int piece = threadIdx.x % (Width / 8);
+  Piece gates;
+  if (layer.gated && head < work.heads) {
+    gates = Piece::load(find_gates(layer, work.sequence.first_row, work.first_head + head),
+                        piece * 8, layer.head_width);
+  }
   Mean mean;
   if (head < block_heads) {
     mean = merge_warps(shared, work.split, head, piece);
@@ -390,22 +396,19 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
       mean.value().store(own, piece * 8, Width);
       own[Width] = mean.top + __log2f(mean.weight);
     }
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      __threadfence();
-      const uint32_t last = work.splits - 1;
-      shared.finished_last = atomicInc(&arguments.scratch.arrivals[work.team], last) == last;
-      __threadfence();
-    }
-    __syncthreads();
-    if (!shared.finished_last || head >= work.heads) {
+    if (!arrived_last(arguments.scratch.arrivals[work.team], work.splits) || head >= work.heads) {
       return;
     }
     mean = merge_blocks<Width>(partials, work.splits, piece);
   }
   if (head < work.heads) {
     const std::size_t index = work.sequence.first_row * layer.heads + work.first_head + head;
-    mean.value().store(layer.output + index * layer.head_width, piece * 8, layer.head_width);
+    Piece result = mean.value();
+#pragma unroll
+    for (int i = 0; layer.gated && i < 8; ++i) {
+      result.values[i] *= fast_sigmoid(gates.values[i]);
+    }
+    result.store(layer.output + index * layer.head_width, piece * 8, layer.head_width);
   }
 }
 

@@ -35,13 +35,15 @@ class Consumer {
     }
   }
 
-  __device__ void run(int pages) {
-    const int unmasked_pages = (tile_.position(warp_index() * 16) + 1) / page_tokens;
+  __device__ void run(int first_page, int pages) {
+    const int row = warp_index() * 16;
+    const int2 unmasked_pages = {divide_up(tile_.first_key(row + 15), page_tokens),
+                                 (tile_.last_key(row) + 1) / page_tokens};
     start_scores();
     await_products<0>();
-    weigh(0, unmasked_pages);
+    weigh(first_page, unmasked_pages);
     pack_weights();
-    for (int page = 1; page < pages; ++page) {
+    for (int page = first_page + 1; page < pages; ++page) {
       start_scores();
       start_values();
       await_products<1>();
@@ -67,12 +69,12 @@ class Consumer {
     commit_products();
   }
 
-  __device__ void weigh(int page, int unmasked_pages) {
+  __device__ void weigh(int page, int2 unmasked_pages) {
     pin(scores_);
     release(keys_.emptied());
     keys_.advance();
-    if (page >= unmasked_pages) {
-      softmax_.mask(scores_, page * page_tokens);
+    if (page < unmasked_pages.x || page >= unmasked_pages.y) {
+      softmax_.mask(scores_, page * page_tokens, tile_.layer.window);
     }
     softmax_.weigh(scores_);
   }
@@ -128,19 +130,21 @@ __global__ void __launch_bounds__(threads, 1)
   RingCursor keys(barriers[0], shared, stages, bytes);
   RingCursor values(barriers[1], shared + stages * bytes, stages, bytes);
   initialize_rings(barriers, 2, consumer_warps);
-  const int pages = tile.position(tile.rows - 1) / page_tokens + 1;
+  const int first_page = tile.first_key(0) / page_tokens;
+  const int pages = tile.last_key(tile.rows - 1) / page_tokens + 1;
 
   await_inputs();
   if (warp_index() >= consumer_warps) {
     give_up_registers<40>();
-    for (int index = 0; index < pages && threadIdx.x == consumer_warps * warp_size; ++index) {
+    for (int index = first_page; index < pages && threadIdx.x == consumer_warps * warp_size;
+         ++index) {
       const PageId page = tile.pages[index];
       keys.fill(tile.layer.keys.sheet(page, tile.kv_head()), bytes);
       values.fill(tile.layer.values.sheet(page, tile.kv_head()), bytes);
     }
   } else {
     take_registers<232>();
-    Consumer<Width>(tile, keys, values).run(pages);
+    Consumer<Width>(tile, keys, values).run(first_page, pages);
   }
 }
 

@@ -39,9 +39,10 @@ class Band {
   __device__ int tile_bytes() const { return product_.parts[part_].matrix.tile_bytes; }
 
   /// The first tile of a slot's row. Slots past the matrix repeat its last row of tiles.
-  __device__ const std::byte* source(int slot) const {
-    const Matrix& matrix = product_.parts[product_.gated() ? slot % 2 : part_].matrix;
-    return matrix.tile(min(tile_of(slot), matrix.row_tiles() - 1));
+  __device__ const std::byte* source(int slot, int expert) const {
+    const Part& part = product_.parts[product_.gated() ? slot % 2 : part_];
+    return part.matrix.tile(min(tile_of(slot), part.matrix.row_tiles() - 1)) +
+           expert * part.expert_bytes;
   }
 
   /// Where this lane's upper (0) or lower (1) row of a fragment comes from.

@@ -8,9 +8,16 @@ namespace kamerton::cuda {
 /// The start of a head in the input. `head` counts within its role.
 __device__ inline const float* find_head(const AttentionLayer& layer, std::size_t row, int role,
                                          int head) {
-  const int before = role == query_role ? 0 : layer.heads + (role - key_role) * layer.kv_heads;
-  return layer.input +
-         (row * (layer.heads + 2 * layer.kv_heads) + before + head) * layer.head_width;
+  const int query_stride = layer.gated ? 2 : 1;
+  const int queries = layer.heads * query_stride;
+  const int index = role == query_role ? head * query_stride
+                                       : queries + (role - key_role) * layer.kv_heads + head;
+  return layer.input + (row * (queries + 2 * layer.kv_heads) + index) * layer.head_width;
+}
+
+/// The gates of a query head, in a layer that has them.
+__device__ inline const float* find_gates(const AttentionLayer& layer, std::size_t row, int head) {
+  return find_head(layer, row, query_role, head) + layer.head_width;
 }
 
 /// A HeadTransform for one piece at one position. It does not depend on the input, so it can be

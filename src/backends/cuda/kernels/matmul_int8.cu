@@ -135,7 +135,7 @@ struct WarpRole {
 template <typename Shape, typename Block>
 __device__ void accumulate(float (&sums)[Shape::fragments][Shape::groups][4],
                            const Arguments& arguments, const Band<Shape::band_tiles>& band,
-                           int first_group, std::byte* ring) {
+                           const TokenBlock& tokens, std::byte* ring) {
   constexpr int tile_bytes = Tile<Block>::bytes;
   constexpr int stage_tiles = Shape::stage_column_tiles;
   constexpr int pitch = Shape::column_tile_bytes(tile_bytes);
@@ -147,7 +147,7 @@ __device__ void accumulate(float (&sums)[Shape::fragments][Shape::groups][4],
   constexpr int copy_threads = threads / (Shape::band_tiles * stage_tiles);
   const int copy_slot = threadIdx.x / copy_threads % Shape::band_tiles;
   const int copy_column = threadIdx.x / copy_threads / Shape::band_tiles;
-  const std::byte* source = band.source(copy_slot);
+  const std::byte* source = band.source(copy_slot, tokens.expert);
   const auto request_weights = [&](int step, int stage) {
     const int column_tile = step * stage_tiles + copy_column;
     if (column_tile < column_tiles) {
@@ -164,7 +164,7 @@ __device__ void accumulate(float (&sums)[Shape::fragments][Shape::groups][4],
       if (column_tile < column_tiles) {
         copy_together<Shape::operand_bytes, threads>(
             ring + (stage * stage_tiles + column) * pitch,
-            Int8Layout::group(arguments.operand, column_tile, first_group), threadIdx.x);
+            Int8Layout::group(arguments.operand, column_tile, tokens.first / 8), threadIdx.x);
       }
     }
     commit_copies();
@@ -211,14 +211,18 @@ __global__ void __launch_bounds__(threads, 2)
   extern __shared__ __align__(16) std::byte shared[];
   start_next_kernel();
   // Neighbouring blocks share their weights.
-  const int token_blocks = divide_up(arguments.operand.tokens, Shape::block_groups * 8);
+  const int token_blocks = count_token_blocks(arguments.operand, Shape::block_groups * 8);
+  if (blockIdx.x >= token_blocks * arguments.product.bands(Shape::band_tiles)) {
+    return;
+  }
   const Band<Shape::band_tiles> band(arguments.product, blockIdx.x / token_blocks);
-  const int first_group = blockIdx.x % token_blocks * Shape::block_groups;
+  const TokenBlock tokens =
+      find_token_block(arguments.operand, blockIdx.x % token_blocks, Shape::block_groups * 8);
   const WarpRole<Shape> role;
 
   float sums[Shape::fragments][Shape::groups][4] = {};
   with_format(quant::QuantizedFormats{}, band.format(), [&]<typename Block>(Block) {
-    accumulate<Shape, Block>(sums, arguments, band, first_group, shared);
+    accumulate<Shape, Block>(sums, arguments, band, tokens, shared);
   });
 
   if constexpr (Shape::column_warps > 1) {
@@ -247,8 +251,8 @@ __global__ void __launch_bounds__(threads, 2)
   }
 #pragma unroll
   for (int fragment = 0; fragment < Shape::fragments; ++fragment) {
-    band.store(role.first_fragment + fragment, sums[fragment], (first_group + role.first_group) * 8,
-               arguments.operand.tokens);
+    band.store(role.first_fragment + fragment, sums[fragment], tokens.first + role.first_group * 8,
+               tokens.end);
   }
 }
 
@@ -266,8 +270,7 @@ int int8_stage_bytes(BlockShape shape, int tile_bytes) {
 
 void multiply_int8(Stream& stream, const Hardware& hardware, BlockShape shape,
                    const Operand& operand, const Product& product) {
-  const int blocks =
-      product.bands(shape.rows / tile_rows) * divide_up(operand.tokens, shape.tokens);
+  const int blocks = product.bands(shape.rows / tile_rows) * operand.most_blocks(shape.tokens);
   const int stage_bytes = int8_stage_bytes(shape, product.largest_tile_bytes());
   // Two resident blocks hide each other's barriers, which is worth more than a deeper ring.
   const int stages = std::clamp(hardware.half_shared_bytes() / stage_bytes, 1, max_copy_stages);

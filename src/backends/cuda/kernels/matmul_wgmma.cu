@@ -41,7 +41,8 @@ struct Arguments {
   Operand operand;
   Product product;
   int bands;
-  int token_blocks;
+  Reuse weight_reuse;
+  bool paced;
   int splits;
   int operand_stages;
   int weight_stages;
@@ -50,14 +51,15 @@ struct Arguments {
 
 /// Jobs that run at the same time cover a few token blocks by a few bands, which L2 can hold.
 struct Job {
-  __device__ Job(const Arguments& arguments, int index) : split(index % arguments.splits) {
+  __device__ Job(const Arguments& arguments, int token_blocks, int block_tokens, int index)
+      : split(index % arguments.splits) {
     constexpr int sweep = 8;
     const int block = index / arguments.splits;
     const int first = block / (sweep * arguments.bands) * sweep;
-    const int width = min(sweep, arguments.token_blocks - first);
+    const int width = min(sweep, token_blocks - first);
     const int rest = block - first * arguments.bands;
     band = rest / width;
-    token_block = first + rest % width;
+    tokens = find_token_block(arguments.operand, first + rest % width, block_tokens);
 
     const int all_tiles = arguments.product.parts[0].matrix.column_tiles();
     first_tile = split * all_tiles / arguments.splits;
@@ -66,7 +68,7 @@ struct Job {
 
   int split;
   int band;
-  int token_block;
+  TokenBlock tokens;
   int first_tile;  ///< Along the columns.
   int tiles;
 };
@@ -156,19 +158,19 @@ __device__ __forceinline__ void consume(const Arguments& arguments, const Job& j
 
   // The sums go out in panels, whose loads overlap as far as the registers allow.
   constexpr int groups = Shape::band_tiles > 8 ? 2 : 8;
-  const int tokens = arguments.operand.tokens;
+  const int skipped = job.split * arguments.operand.tokens;
 #pragma unroll
   for (int first_group = 0; first_group < Shape::tokens / 8; first_group += groups) {
-    const int first_token = job.token_block * Shape::tokens + first_group * 8;
+    const int first_token = job.tokens.first + first_group * 8;
     float scaled[groups][4];
 #pragma unroll
     for (int i = 0; i < 2 * groups; ++i) {
       const int token = first_token + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-      const float scale = arguments.operand.token_scales[min(token, tokens - 1)];
+      const float scale = arguments.operand.token_scales[min(token, job.tokens.end - 1)];
       scaled[i / 2][i % 2] = sums[first_group + i / 2][i % 2] * scale;
       scaled[i / 2][2 + i % 2] = sums[first_group + i / 2][2 + i % 2] * scale;
     }
-    band.store(warp_index(), scaled, job.split * tokens + first_token, (job.split + 1) * tokens);
+    band.store(warp_index(), scaled, skipped + first_token, skipped + job.tokens.end);
   }
 }
 
@@ -177,7 +179,7 @@ template <typename Shape>
 __device__ void produce_weights(const Arguments& arguments, const Job& job, RingCursor& ring) {
   const Band<Shape::band_tiles> band(arguments.product, job.band);
   const int bytes = band.tile_bytes();
-  const std::byte* source = band.source(lane_index() % Shape::band_tiles);
+  const std::byte* source = band.source(lane_index() % Shape::band_tiles, job.tokens.expert);
   for (int tile = job.first_tile; tile < job.first_tile + job.tiles; ++tile) {
     ring.await_emptied();
     if (lane_index() == 0) {
@@ -186,10 +188,10 @@ __device__ void produce_weights(const Arguments& arguments, const Job& job, Ring
     __syncwarp();
     if (lane_index() < Shape::band_tiles) {
       ring.filled().copy(ring.buffer() + lane_index() * bytes, source + tile * bytes, bytes,
-                         arguments.token_blocks == 1 ? Reuse::none : Reuse::likely);
+                         arguments.weight_reuse);
     }
     // The ring first fills a stage at a time, so as not to delay the kernel that is still running.
-    if (arguments.token_blocks == 1 && tile < job.first_tile + arguments.weight_stages) {
+    if (arguments.paced && tile < job.first_tile + arguments.weight_stages) {
       ring.await_filled();
     }
     ring.advance();
@@ -198,8 +200,8 @@ __device__ void produce_weights(const Arguments& arguments, const Job& job, Ring
 
 template <typename Shape>
 __device__ void produce_operand(const Operand& operand, const Job& job, RingCursor& ring) {
-  const int first_token = job.token_block * Shape::tokens;
-  const int bytes = min(Shape::tokens, operand.tokens - first_token) * SwizzledLayout::token_bytes;
+  const int first_token = job.tokens.first;
+  const int bytes = min(Shape::tokens, job.tokens.end - first_token) * SwizzledLayout::token_bytes;
   for (int slice = 0; slice < job.tiles * tile_slices; ++slice) {
     ring.fill(SwizzledLayout::token(operand, job.first_tile * tile_slices + slice, first_token),
               bytes);
@@ -219,7 +221,8 @@ __global__ void __launch_bounds__(Shape::threads, 1)
   initialize_rings(barriers, 2, Shape::band_tiles);
   start_next_kernel();
 
-  const int jobs = arguments.bands * arguments.token_blocks * arguments.splits;
+  const int token_blocks = count_token_blocks(arguments.operand, Shape::tokens);
+  const int jobs = arguments.bands * token_blocks * arguments.splits;
   const int warp = warp_index();
   if (warp >= Shape::band_tiles) {
     if constexpr (Shape::moves_registers) {
@@ -227,10 +230,11 @@ __global__ void __launch_bounds__(Shape::threads, 1)
     }
     for (int job = blockIdx.x; job < jobs; job += gridDim.x) {
       if (warp == Shape::band_tiles) {
-        produce_weights<Shape>(arguments, {arguments, job}, weights);
+        produce_weights<Shape>(arguments, {arguments, token_blocks, Shape::tokens, job}, weights);
       } else if (threadIdx.x == (Shape::band_tiles + 1) * warp_size) {
         await_inputs();
-        produce_operand<Shape>(arguments.operand, {arguments, job}, operand);
+        produce_operand<Shape>(arguments.operand, {arguments, token_blocks, Shape::tokens, job},
+                               operand);
       }
     }
   } else {
@@ -239,7 +243,7 @@ __global__ void __launch_bounds__(Shape::threads, 1)
     }
     await_inputs();
     for (int job = blockIdx.x; job < jobs; job += gridDim.x) {
-      consume<Shape>(arguments, {arguments, job}, weights, operand);
+      consume<Shape>(arguments, {arguments, token_blocks, Shape::tokens, job}, weights, operand);
     }
   }
 }
@@ -250,7 +254,9 @@ void launch(Stream& stream, const Hardware& hardware, Arguments arguments) {
   const int room = hardware.block_shared_bytes - 4096;
   constexpr int most_stages = RingBarriers::max_stages;
   arguments.bands = arguments.product.bands(Shape::band_tiles);
-  arguments.token_blocks = divide_up(arguments.operand.tokens, Shape::tokens);
+  const int token_blocks = arguments.operand.most_blocks(Shape::tokens);
+  arguments.paced = token_blocks == 1 && arguments.operand.listed.blocks == nullptr;
+  arguments.weight_reuse = token_blocks == 1 ? Reuse::none : Reuse::likely;
   arguments.weight_stage_bytes = Shape::band_tiles * arguments.product.largest_tile_bytes();
   // Fewer tokens use up a tile sooner, so more tiles must be on the way.
   arguments.weight_stages =
@@ -258,7 +264,7 @@ void launch(Stream& stream, const Hardware& hardware, Arguments arguments) {
   const int weight_bytes = arguments.weight_stages * arguments.weight_stage_bytes;
   arguments.operand_stages = std::min((room - weight_bytes) / Shape::slice_bytes, most_stages);
 
-  const int jobs = arguments.bands * arguments.token_blocks * arguments.splits;
+  const int jobs = arguments.bands * token_blocks * arguments.splits;
   const int shared_bytes = arguments.operand_stages * Shape::slice_bytes + weight_bytes +
                            2 * static_cast<int>(sizeof(RingBarriers));
   stream.launch(multiply_wgmma_kernel<Shape>,

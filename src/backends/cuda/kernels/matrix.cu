@@ -110,24 +110,23 @@ __global__ void expand_rows(const ExpandArguments arguments) {
 }
 
 struct EmbedArguments {
-  Matrix matrix;
-  const Token* tokens;
-  float scale;
-  float* output;
+  Lookup lookup;
+  const std::int32_t* indices;
 };
 
 __global__ void embed_rows(const EmbedArguments arguments) {
-  const Matrix& matrix = arguments.matrix;
-  float* row = arguments.output + std::size_t{blockIdx.x} * matrix.columns;
+  const Lookup& lookup = arguments.lookup;
+  float* row = lookup.output + std::size_t{blockIdx.x} * lookup.table.columns;
   start_next_kernel();
   await_inputs();
-  decode_row(matrix, arguments.tokens[blockIdx.x], blockIdx.y * threads + threadIdx.x,
-             [&](int column, float4 weights) {
+  decode_row(lookup.table, arguments.indices[blockIdx.x], blockIdx.y * threads + threadIdx.x,
+             [&](int first, float4 weights) {
                const float values[4] = {weights.x, weights.y, weights.z, weights.w};
 #pragma unroll
-               for (int i = 0; i < 4; ++i) {
-                 if (column + i < matrix.columns) {
-                   row[column + i] = values[i] * arguments.scale;
+               for (int column = first, i = 0; i < 4; ++column, ++i) {
+                 if (column < lookup.table.columns) {
+                   row[column] = values[i] * lookup.scale + (lookup.accumulates ? row[column] : 0) +
+                                 (lookup.bias != nullptr ? lookup.bias[column] : 0);
                  }
                }
              });
@@ -157,9 +156,8 @@ void expand_to_halves(Stream& stream, const Matrix& matrix, RowRange rows, std::
   stream.launch(expand_rows, decode_shape(matrix, rows.count), {matrix, rows.first, halves});
 }
 
-void embed(Stream& stream, const Matrix& matrix, const Token* tokens, int count, float scale,
-           float* output) {
-  stream.launch(embed_rows, decode_shape(matrix, count), {matrix, tokens, scale, output});
+void embed(Stream& stream, const Lookup& lookup, const std::int32_t* indices, int count) {
+  stream.launch(embed_rows, decode_shape(lookup.table, count), {lookup, indices});
 }
 
 }  // namespace kamerton::cuda

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "backends/cuda/runtime.h"
 #include "base/arithmetic.h"
-#include "base/token.h"
 #include "formats/quant/weight_format.h"
 
 namespace kamerton::cuda {
@@ -36,6 +36,13 @@ struct Matrix {
   }
 };
 
+inline std::size_t stored_bytes(const Matrix& matrix) {
+  return matrix.quantized()
+             ? static_cast<std::size_t>(matrix.tile_bytes) * matrix.row_tiles() *
+                   matrix.column_tiles()
+             : packed_bytes(matrix.format, padded_width(matrix.columns)) * matrix.rows;
+}
+
 /// Consecutive rows of a matrix.
 struct RowRange {
   int first = 0;
@@ -48,8 +55,15 @@ void repack(Stream& stream, const Matrix& matrix, RowRange rows, const std::byte
 /// Writes rows as `padded_width` halves each.
 void expand_to_halves(Stream& stream, const Matrix& matrix, RowRange rows, std::byte* halves);
 
-/// output[i] = matrix[tokens[i]] * scale.
-void embed(Stream& stream, const Matrix& matrix, const Token* tokens, int count, float scale,
-           float* output);
+/// Output row i becomes, or has added to it, table[indices[i]] * scale + bias.
+struct Lookup {
+  Matrix table;
+  float scale = 1;
+  const float* bias = nullptr;
+  bool accumulates = false;
+  float* output = nullptr;
+};
+
+void embed(Stream& stream, const Lookup& lookup, const std::int32_t* indices, int count);
 
 }  // namespace kamerton::cuda

@@ -56,6 +56,14 @@ struct Arguments {
   std::array<Sharing, LinearOp::max_projections> sharing;
   Divisor column_tiles;
   Lookahead lookahead;
+  ExpertChoice choice;
+  /// A gate's experts each have their own blocks. Without experts, these are all the blocks.
+  Divisor expert_blocks;
+  /// A team of warps shares a block's rows of one matrix: a gate has two, and a sum one per expert.
+  int teams;
+  Divisor team_warps;
+  int team_partials;
+  int team_columns;    ///< From one team's input to the next one's.
   int working_blocks;  ///< Any others only hold their multiprocessor's place.
   bool paced;
   int ring_bytes;  ///< Per warp.
@@ -182,79 +190,104 @@ __device__ void multiply_run(const Arguments& arguments, Run run, Tiles& tiles,
   }
 }
 
-/// A block's rows. A team of warps shares those of one matrix, and a gate has two teams. Rows of
-/// tiles and warps both ascend along the band, so the sum of their indices gives each overlap of
-/// the two its own partial sums.
+/// A block's rows.
 struct Assignment {
   __device__ explicit Assignment(const Arguments& arguments)
-      : part_index((blockIdx.x >= arguments.sharing[1].first_block ? 1 : 0) +
-                   (blockIdx.x >= arguments.sharing[2].first_block ? 1 : 0)),
+      : rank(arguments.expert_blocks.divide(blockIdx.x)),
+        block(blockIdx.x - rank * arguments.expert_blocks.value()),
+        part_index(static_cast<int>(block >= arguments.sharing[1].first_block) +
+                   static_cast<int>(block >= arguments.sharing[2].first_block) +
+                   static_cast<int>(block >= arguments.sharing[3].first_block)),
         part(arguments.product.parts[part_index]),
         sharing(arguments.sharing[part_index]),
-        first_tile((blockIdx.x - sharing.first_block) * sharing.band_tiles),
-        rows(min(sharing.band_tiles * tile_rows, part.matrix.rows - first_tile * tile_rows)),
-        team_warps(blockDim.x / warp_size >> (arguments.product.gated() ? 1 : 0)),
-        team_partials((sharing.band_tiles + team_warps) * tile_rows) {}
+        first_tile((block - sharing.first_block) * sharing.band_tiles),
+        rows(min(sharing.band_tiles * tile_rows, part.matrix.rows - first_tile * tile_rows)) {}
 
+  int rank;  ///< Of a gate's expert.
+  int block;
   int part_index;
   const Part& part;
   const Sharing& sharing;
   int first_tile;
   int rows;
-  int team_warps;
-  int team_partials;
 };
 
 /// One output. All that does not depend on the partial sums is fetched when it is made.
 class Output {
  public:
-  __device__ explicit Output(const Arguments& arguments) : product_(arguments.product) {}
+  __device__ explicit Output(const Arguments& arguments) : arguments_(arguments) {}
   __device__ Output(const Arguments& arguments, const Assignment& work, int row)
-      : product_(arguments.product), row_(row) {
+      : arguments_(arguments) {
+    const Product& product = arguments.product;
+    const ExpertChoice& choice = arguments.choice;
     const int matrix_row = work.first_tile * tile_rows + min(row, work.rows - 1);
     const int first = row / tile_rows * arguments.column_tiles.value();
-    address_ = product_.output + work.part.first_output + matrix_row;
-    first_warp_ = work.sharing.run_tiles.divide(first);
-    last_warp_ = work.sharing.run_tiles.divide(first + arguments.column_tiles.value() - 1);
+    const int first_warp = work.sharing.run_tiles.divide(first);
+    first_partial_ = row + first_warp * tile_rows;
+    last_partial_ =
+        work.sharing.run_tiles.divide(first + arguments.column_tiles.value() - 1) - first_warp;
+    index_ = work.rank * product.output_width + work.part.first_output + matrix_row;
     bias_ = bias_of(work.part, matrix_row);
-    if (row < work.rows) {
-      other_ = product_.gated()                     ? bias_of(product_.parts[1], matrix_row)
-               : product_.epilogue == Epilogue::add ? *address_
-                                                    : 0;
+    if (product.gated()) {
+      other_ = bias_of(product.parts[1], matrix_row);
+      weight_ = choice.route != nullptr ? choice.weight(0, work.rank) : 1;
+    } else if (product.epilogue == Epilogue::add && row < work.rows) {
+      other_ = product.output[index_];
+      if (choice.shared != nullptr) {
+        bias_ = choice.shared[index_];
+        weight_ = choice.weight(0, choice.used);
+      }
     }
   }
 
-  __device__ void finish(const float* partials, int team_partials, float factor) const {
-    float first = 0;
-    float second = 0;
-    const float* own = partials + row_ + first_warp_ * tile_rows;
-#pragma unroll 1
-    for (int rest = last_warp_ - first_warp_; rest >= 0; rest -= 4, own += 4 * tile_rows) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        first += i <= rest ? own[i * tile_rows] : 0;
-        second += i <= rest && product_.gated() ? own[team_partials + i * tile_rows] : 0;
-      }
+  __device__ void finish(const float* partials, float factor) const {
+    const Product& product = arguments_.product;
+    float sum = sum_team(partials, 0);
+    if (product.gated()) {
+      const float up = sum_team(partials, 1) * factor + other_;
+      product.output[index_] = apply(product.nonlinearity, sum * factor + bias_) * up * weight_;
+      return;
     }
-    first = first * factor + bias_;
-    second = second * factor + other_;
-    *address_ = product_.gated() ? apply(product_.nonlinearity, first) * second : first + second;
+#pragma unroll 1
+    for (int team = 1; team < arguments_.teams; ++team) {
+      sum += sum_team(partials, team);
+    }
+    product.output[index_] = sum * factor + bias_ * weight_ + other_;
   }
 
  private:
-  const Product& product_;
-  int row_;
-  float* address_;
-  int first_warp_;
-  int last_warp_;
-  float bias_;
-  float other_ = 0;  ///< A gate's second bias, or what the output is added to.
+  __device__ float sum_team(const float* partials, int team) const {
+    const float* own = partials + team * arguments_.team_partials + first_partial_;
+    float sum = 0;
+#pragma unroll 1
+    for (int rest = last_partial_; rest >= 0; rest -= 4, own += 4 * tile_rows) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        sum += i <= rest ? own[i * tile_rows] : 0;
+      }
+    }
+    return sum;
+  }
+
+  const Arguments& arguments_;
+  int index_;
+  int first_partial_;
+  int last_partial_;
+  float bias_;        ///< Or the shared expert's result.
+  float weight_ = 1;  ///< Of a gate's expert, or of the shared one.
+  float other_ = 0;   ///< A gate's second bias, or what the output is added to.
 };
 
 template <MatvecLoads Loads>
 __global__ void __launch_bounds__(max_warps* warp_size, 2)
     multiply_vector_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
+  const bool gated = arguments.product.gated();
+  const bool routed = arguments.choice.route != nullptr;
+  if (routed && gated) {
+    // Only the choice says which weights to load. The sum that follows may then read it at once.
+    await_inputs();
+  }
   start_next_kernel();
   if (blockIdx.x >= arguments.working_blocks) {
     await_inputs();
@@ -264,21 +297,30 @@ __global__ void __launch_bounds__(max_warps* warp_size, 2)
   const SharedInput input{shared + sizeof(Header), &at<float2>(shared, arguments.scales_offset)};
   float* partials = &at<float>(shared, arguments.partials_offset);
 
+  // Rows of tiles and a team's warps both ascend along the band, so the sum of their indices gives
+  // each overlap of the two its own partial sums.
   const Assignment work(arguments);
   const int warp = warp_index();
   const int warps = blockDim.x / warp_size;
-  const int team = warp >= work.team_warps ? 1 : 0;
-  const int member = warp - team * work.team_warps;
+  const int team = arguments.team_warps.divide(warp);
+  const int member = warp - team * arguments.team_warps.value();
   const int column_tiles = arguments.column_tiles.value();
   const int start = member * work.sharing.run_tiles.value();
   const int skipped_rows = arguments.column_tiles.divide(start);
   const Run run{
       min(work.sharing.run_tiles.value(), divide_up(work.rows, tile_rows) * column_tiles - start),
       start - skipped_rows * column_tiles,
-      partials + team * work.team_partials + (skipped_rows + member) * tile_rows,
+      partials + team * arguments.team_partials + (skipped_rows + member) * tile_rows,
   };
-  const Matrix& matrix = arguments.product.parts[work.part_index + team].matrix;
-  TileStream<Loads> tiles({matrix.tile(work.first_tile, start), run.count, matrix.tile_bytes,
+  const Part& part = arguments.product.parts[gated ? team : work.part_index];
+  int expert = 0;
+  if (routed) {
+    // Past L1, which can hold an earlier layer's choice until this kernel has awaited its input.
+    const float index = __ldcg(arguments.choice.route + (gated ? work.rank : team));
+    expert = __shfl_sync(all_lanes, static_cast<int>(index), 0);
+  }
+  TileStream<Loads> tiles({part.matrix.tile(work.first_tile, start) + expert * part.expert_bytes,
+                           run.count, part.matrix.tile_bytes,
                            shared + arguments.rings_offset + warp * arguments.ring_bytes,
                            header.barriers[warp], work.sharing.stages, arguments.paced});
 
@@ -294,8 +336,11 @@ __global__ void __launch_bounds__(max_warps* warp_size, 2)
   }
   const bool finishes = warp * warp_size < work.rows;
   const Output first_output = finishes ? Output(arguments, work, threadIdx.x) : Output(arguments);
-  with_format(quant::QuantizedFormats{}, matrix.format,
-              [&]<typename Block>(Block) { multiply_run<Block>(arguments, run, tiles, input); });
+  const int first_column = team * arguments.team_columns;
+  with_format(quant::QuantizedFormats{}, part.matrix.format, [&]<typename Block>(Block) {
+    multiply_run<Block>(arguments, run, tiles,
+                        {input.bytes + first_column, input.scales + first_column / 32});
+  });
   prefetch_share(arguments.lookahead, blockIdx.x * warps + warp, arguments.working_blocks * warps);
   __syncthreads();
 
@@ -303,10 +348,10 @@ __global__ void __launch_bounds__(max_warps* warp_size, 2)
     const Piece low = Piece::load_aligned(header.squares, 0, max_warps);
     const Piece high = Piece::load_aligned(header.squares, 8, max_warps);
     const float factor = rms_factor(arguments.input, low.sum() + high.sum());
-    first_output.finish(partials, work.team_partials, factor);
+    first_output.finish(partials, factor);
 #pragma unroll 1
     for (int row = threadIdx.x + blockDim.x; row < work.rows; row += blockDim.x) {
-      Output(arguments, work, row).finish(partials, work.team_partials, factor);
+      Output(arguments, work, row).finish(partials, factor);
     }
   }
 }
@@ -341,13 +386,15 @@ int share_rows(Arguments& arguments, int limit) {
 
 /// Shares each block's tiles among its warps, and lays out its shared memory. Returns false if the
 /// budget has no room for a tile in each ring.
-bool lay_out(Arguments& arguments, int warps, int budget) {
+bool lay_out(Arguments& arguments, int budget) {
   const Product& product = arguments.product;
-  const int teams = product.gated() ? 2 : 1;
-  const auto parts = std::span(arguments.sharing).first(product.part_count / teams);
-  const int columns = arguments.column_tiles.value() * tile_columns;
+  const auto parts = std::span(arguments.sharing).first(product.gated() ? 1 : product.part_count);
+  const int team_warps = arguments.team_warps.value();
+  const int warps = arguments.teams * team_warps;
+  const int columns = round_up(arguments.input.width, tile_columns);
   const int band_tiles = std::ranges::max(parts, {}, &Sharing::band_tiles).band_tiles;
-  const int partials = (teams * band_tiles + warps) * tile_rows;
+  arguments.team_partials = (band_tiles + team_warps) * tile_rows;
+  const int partials = arguments.teams * arguments.team_partials;
   arguments.scales_offset = sizeof(Header) + columns;
   arguments.partials_offset = arguments.scales_offset + columns / 32 * sizeof(float2);
   arguments.rings_offset = round_up<int>(arguments.partials_offset + partials * sizeof(float), 128);
@@ -357,7 +404,7 @@ bool lay_out(Arguments& arguments, int warps, int budget) {
   for (int part = 0; Sharing & sharing : parts) {
     const int tile_bytes = product.parts[part++].matrix.tile_bytes;
     const int run_tiles =
-        divide_up(sharing.band_tiles * arguments.column_tiles.value(), warps / teams);
+        divide_up(sharing.band_tiles * arguments.column_tiles.value(), team_warps);
     sharing.run_tiles = Divisor(run_tiles);
     sharing.stages = std::min({room / tile_bytes, run_tiles, max_copy_stages});
     arguments.ring_bytes = std::max(arguments.ring_bytes, sharing.stages * tile_bytes);
@@ -368,22 +415,38 @@ bool lay_out(Arguments& arguments, int warps, int budget) {
 }  // namespace
 
 void multiply_vector(Stream& stream, const Hardware& hardware, const MatvecTuning& tuning,
-                     const Input& input, const Product& product, Lookahead lookahead) {
+                     const Input& input, const Product& product, Lookahead lookahead,
+                     const ExpertChoice& choice) {
+  const bool routed_gate = choice.route != nullptr && product.gated();
+  const bool routed_sum = choice.route != nullptr && !product.gated();
+  const int column_tiles = product.parts[0].matrix.column_tiles();
+  const int teams = product.gated() ? 2 : routed_sum ? choice.used : 1;
+  const int team_warps =
+      std::max(1, (tuning.warps > 0 ? tuning.warps : choose_warps(product)) / teams);
   Arguments arguments{.input = input,
                       .product = product,
-                      .column_tiles = Divisor(divide_up(input.width, tile_columns)),
+                      .column_tiles = Divisor(column_tiles),
                       .lookahead = lookahead,
-                      .paced = tuning.share_multiprocessor};
-  const int warps = tuning.warps > 0 ? tuning.warps : choose_warps(product);
+                      .choice = choice,
+                      .teams = teams,
+                      .team_warps = Divisor(team_warps),
+                      .team_columns = routed_sum ? column_tiles * tile_columns : 0,
+                      .paced = tuning.share_multiprocessor && !routed_gate};
+
   const bool direct = tuning.loads == MatvecLoads::direct;
-  arguments.working_blocks = share_rows(arguments, hardware.multiprocessors * (direct ? 2 : 1));
+  const int ranks = routed_gate ? choice.used : 1;
+  const int blocks =
+      share_rows(arguments, std::max(1, hardware.multiprocessors * (direct ? 2 : 1) / ranks));
+  arguments.expert_blocks = Divisor(blocks);
+  arguments.working_blocks = blocks * ranks;
   const int budget = direct                        ? 0
                      : tuning.share_multiprocessor ? hardware.half_shared_bytes()
                                                    : hardware.block_shared_bytes;
-  const auto kernel =
-      !lay_out(arguments, warps, budget)  ? multiply_vector_kernel<MatvecLoads::direct>
-      : tuning.loads == MatvecLoads::bulk ? multiply_vector_kernel<MatvecLoads::bulk>
-                                          : multiply_vector_kernel<MatvecLoads::staged>;
+  const auto kernel = !lay_out(arguments, budget) ? multiply_vector_kernel<MatvecLoads::direct>
+                      : tuning.loads == MatvecLoads::bulk
+                          ? multiply_vector_kernel<MatvecLoads::bulk>
+                          : multiply_vector_kernel<MatvecLoads::staged>;
+  const int warps = teams * team_warps;
   LaunchShape shape{dim3(arguments.working_blocks), warps * warp_size,
                     arguments.rings_offset + warps * arguments.ring_bytes};
   if (tuning.share_multiprocessor && !direct) {

@@ -17,6 +17,7 @@ struct Arguments {
   Input input;
   Product product;
   int tokens;
+  const int* experts;
 };
 
 constexpr int row_pairs(const Product& product, int part) {
@@ -31,6 +32,16 @@ __global__ void __launch_bounds__(warps* warp_size)
   const Product& product = arguments.product;
   const std::size_t token = blockIdx.x % arguments.tokens;
   start_next_kernel();
+  int expert = 0;
+  std::size_t source = token;
+  if (arguments.experts != nullptr) {
+    await_inputs();
+    expert = arguments.experts[token];
+    source = input.sources != nullptr ? input.sources[token] : token;
+  }
+  if (expert < 0) {
+    return;
+  }
 
   int pair = blockIdx.x / arguments.tokens * warps + warp_index();
   int part_index = 0;
@@ -49,8 +60,9 @@ __global__ void __launch_bounds__(warps* warp_size)
   const Block* weights[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    weights[i] = reinterpret_cast<const Block*>(parts[i]->matrix.data) +
-                 static_cast<std::size_t>(rows[i]) * width;
+    weights[i] =
+        reinterpret_cast<const Block*>(parts[i]->matrix.data + expert * parts[i]->expert_bytes) +
+        static_cast<std::size_t>(rows[i]) * width;
     prefetch_to_l2(reinterpret_cast<const std::byte*>(weights[i]),
                    min(width * static_cast<int>(sizeof(Block)), 4096));
   }
@@ -63,7 +75,7 @@ __global__ void __launch_bounds__(warps* warp_size)
     float values[2][8];
     load_floats(weights[0] + column, values[0]);
     load_floats(weights[1] + column, values[1]);
-    Piece piece = Piece::load(input.rows + token * input.width, column, input.width);
+    Piece piece = Piece::load(input.rows + source * input.width, column, input.width);
     if (input.norm_weight != nullptr) {
       squares += piece.sum_of_squares();
       piece.multiply(Piece::load(input.norm_weight, column, input.width));
@@ -90,7 +102,8 @@ __global__ void __launch_bounds__(warps* warp_size)
 
 }  // namespace
 
-void multiply_floats(Stream& stream, const Input& input, int tokens, const Product& product) {
+void multiply_floats(Stream& stream, const Input& input, int tokens, const Product& product,
+                     const int* experts) {
   int pairs = 0;
   for (int part = 0; part < product.part_count; ++part) {
     pairs += row_pairs(product, part);
@@ -98,7 +111,7 @@ void multiply_floats(Stream& stream, const Input& input, int tokens, const Produ
   const LaunchShape shape{dim3(divide_up(pairs, warps) * tokens), warps * warp_size};
   quant::FloatFormats::visit(
       product.parts[0].matrix.format, [&]<typename Block>(std::type_identity<Block>) {
-        stream.launch(multiply_floats_kernel<Block>, shape, {input, product, tokens});
+        stream.launch(multiply_floats_kernel<Block>, shape, {input, product, tokens, experts});
       });
 }
 

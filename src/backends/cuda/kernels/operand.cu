@@ -90,7 +90,6 @@ __global__ void __launch_bounds__(max_threads) prepare_rows(const PrepareArgumen
   __shared__ float2 statistics[max_threads / warp_size];
   const Input& input = arguments.input;
   const int token = blockIdx.x;
-  float* row = input.rows + static_cast<std::size_t>(token) * input.width;
   const int pieces = round_up(input.width, tile_columns) / 8;
   const int first_unheld = threadIdx.x + held_pieces * blockDim.x;
 
@@ -107,6 +106,11 @@ __global__ void __launch_bounds__(max_threads) prepare_rows(const PrepareArgumen
 
   start_next_kernel();
   await_inputs();
+  const int source = input.sources != nullptr ? input.sources[token] : token;
+  if (source < 0) {
+    return;
+  }
+  float* row = input.rows + static_cast<std::size_t>(source) * input.width;
   if (arguments.addends.values != nullptr) {
     add_splits(row, input.width, arguments.addends);
   }
@@ -178,10 +182,13 @@ __global__ void finish_rows(const __grid_constant__ FinishArguments arguments) {
   };
   float& output = product.output[token * product.output_width + part->first_output + row];
   const float earlier = product.epilogue == Epilogue::add ? output : 0;
-  const float value = finish(raw, *part);
-  output = product.gated() ? apply(product.nonlinearity, value) *
-                                 finish(raw + part->matrix.rows, product.parts[1])
-                           : earlier + value;
+  float value = finish(raw, *part);
+  if (product.gated() || product.epilogue == Epilogue::activate) {
+    value = product.nonlinearity == Nonlinearity::gelu_erf ? value * normcdff(value)
+                                                           : apply(product.nonlinearity, value);
+  }
+  output =
+      product.gated() ? value * finish(raw + part->matrix.rows, product.parts[1]) : earlier + value;
 }
 
 }  // namespace

@@ -38,6 +38,20 @@ struct SwizzledLayout {
   }
 };
 
+/// How many blocks of tokens there are. A list is an input, so this awaits it.
+__device__ inline int count_token_blocks(const Operand& operand, int block_tokens) {
+  if (operand.listed.blocks == nullptr) {
+    return divide_up(operand.tokens, block_tokens);
+  }
+  await_inputs();
+  return *operand.listed.count;
+}
+
+__device__ inline TokenBlock find_token_block(const Operand& operand, int index, int block_tokens) {
+  return operand.listed.blocks != nullptr ? operand.listed.blocks[index]
+                                          : TokenBlock{index * block_tokens, operand.tokens, 0};
+}
+
 struct QuantizedPiece {
   uint2 bytes;
   float scale;  ///< Of the whole block.

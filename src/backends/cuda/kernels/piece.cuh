@@ -91,6 +91,13 @@ struct Piece {
     }
   }
 
+  __device__ void add(const Piece& other, float factor) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      values[i] += other.values[i] * factor;
+    }
+  }
+
   __device__ void multiply(const Piece& factors) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {

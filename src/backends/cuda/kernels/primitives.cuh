@@ -64,6 +64,10 @@ __device__ inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t 
   return word;
 }
 
+__device__ inline float fast_sigmoid(float x) {
+  return __fdividef(1, 1 + __expf(-x));
+}
+
 __device__ inline float fast_exp2(float exponent) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
@@ -104,6 +108,19 @@ __device__ inline void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+/// Whether this is the last of `blocks` blocks to get here. If so, it sees all their earlier
+/// writes, and the counter is zero again. The whole block must call it.
+__device__ inline bool arrived_last(uint32_t& counter, uint32_t blocks) {
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicInc(&counter, blocks - 1) == blocks - 1;
+    __threadfence();
+  }
+  return __syncthreads_or(last) != 0;
 }
 
 /// Whether bytes will be read again. L2 gives up the others first, so weights that stream through

@@ -15,16 +15,35 @@ struct Input {
   int width = 0;
   const float* norm_weight = nullptr;  ///< Null for no norm.
   float epsilon = 0;
+  /// If not null, each token's row, or -1 for a token to skip.
+  const int* sources = nullptr;
 };
 
 struct Part {
   Matrix matrix;
   const float* bias = nullptr;
-  int first_output = 0;  ///< The output column of the matrix's first row.
+  int first_output = 0;          ///< The output column of the matrix's first row.
+  std::size_t expert_bytes = 0;  ///< From one expert's matrix to the next.
+};
+
+/// The rows of a Route op's output.
+struct ExpertChoice {
+  const float* route = nullptr;
+  int used = 0;
+  const float* shared = nullptr;  ///< The shared expert's results, if there is one.
+
+  [[nodiscard]] constexpr int expert(int token, int rank) const {
+    return static_cast<int>(route[token * (2 * used + 1) + rank]);
+  }
+  /// Rank `used` is the shared expert.
+  [[nodiscard]] constexpr float weight(int token, int rank) const {
+    return route[token * (2 * used + 1) + used + rank];
+  }
 };
 
 /// Matrices that one launch applies to one input. They are all quantised, or all of one float
-/// format; the two parts of a gate share their format.
+/// format; the two parts of a gate share their format. Only `finish_products` has the activate
+/// epilogue and gelu_erf.
 struct Product {
   std::array<Part, LinearOp::max_projections> parts;
   int part_count = 0;
@@ -76,11 +95,16 @@ struct MatvecTuning {
   bool share_multiprocessor = false;
 };
 
+/// With a choice of experts, a gate stores each expert's row, times its weight, `output_width`
+/// after the last. Any other product takes those rows as its input, and sums the experts' results.
 void multiply_vector(Stream& stream, const Hardware& hardware, const MatvecTuning& tuning,
-                     const Input& input, const Product& product, Lookahead lookahead);
+                     const Input& input, const Product& product, Lookahead lookahead,
+                     const ExpertChoice& choice = {});
 
-/// Float matrices, one token at a time: for a few tokens, or for any number without cuBLAS.
-void multiply_floats(Stream& stream, const Input& input, int tokens, const Product& product);
+/// Float matrices, one token at a time: for a few tokens, or for any number without cuBLAS. Each
+/// token may have its own expert, or -1 to be skipped.
+void multiply_floats(Stream& stream, const Input& input, int tokens, const Product& product,
+                     const int* experts = nullptr);
 
 // Several tokens: the input is first normalised and converted into an operand, once.
 
@@ -90,10 +114,29 @@ enum class OperandLayout {
   plain,     ///< Scaled halves in rows of `padded_width`, for cuBLAS.
 };
 
+/// The tokens that one block multiplies, and by which expert.
+struct TokenBlock {
+  int first;
+  int end;  ///< May lie beyond the block.
+  int expert;
+};
+
+/// A list that an earlier kernel made.
+struct TokenBlocks {
+  const TokenBlock* blocks = nullptr;
+  const int* count = nullptr;
+  int most = 0;
+};
+
 struct Operand {
   std::byte* data = nullptr;
   float* token_scales = nullptr;  ///< What each token's products must be multiplied by (halves).
   int tokens = 0;
+  TokenBlocks listed;  ///< Without a list, blocks take the tokens in order.
+
+  [[nodiscard]] constexpr int most_blocks(int block_tokens) const {
+    return listed.blocks != nullptr ? listed.most : divide_up(tokens, block_tokens);
+  }
 
   /// Room for any layout, and for a last tile that overhangs the tokens.
   static constexpr std::size_t bytes(int tokens, int width) {
@@ -133,7 +176,8 @@ struct RawProducts {
 constexpr Product unfinished(const Product& product, RawProducts raw) {
   Product bare{.output = raw.values, .output_width = raw.stride};
   for (int index = 0; index < product.part_count; ++index) {
-    bare.parts[index] = {product.parts[index].matrix, nullptr, bare.rows()};
+    bare.parts[index] = {product.parts[index].matrix, nullptr, bare.rows(),
+                         product.parts[index].expert_bytes};
     ++bare.part_count;
   }
   return bare;

@@ -34,7 +34,11 @@ struct QueryTile {
 
   __device__ static int kv_head() { return blockIdx.x; }
   __device__ int token(int row) const { return (first + min(row, rows - 1)) / layer.group(); }
-  __device__ int position(int row) const { return sequence.position + token(row); }
+  /// The keys that a row sees.
+  __device__ int last_key(int row) const {
+    return sequence.position + (layer.bidirectional ? sequence.rows - 1 : token(row));
+  }
+  __device__ int first_key(int row) const { return max(0, last_key(row) - layer.window + 1); }
 
   /// Rows past the end repeat the last.
   __device__ const std::byte* query(int row) const {
@@ -55,14 +59,16 @@ class RunningSoftmax {
   template <typename Tile>
   __device__ RunningSoftmax(const Tile& tile, int first_row)
       : row_(first_row + lane_index() / 4),
-        positions_{tile.position(row_), tile.position(row_ + 8)} {}
+        last_keys_{tile.last_key(row_), tile.last_key(row_ + 8)} {}
 
-  /// Hides the keys that come after each row's token.
+  /// Hides the keys that each row does not see.
   template <int Groups>
-  __device__ void mask(float (&scores)[Groups][4], int first_key) const {
+  __device__ void mask(float (&scores)[Groups][4], int first_key, unsigned window) const {
 #pragma unroll
     for (int i = 0; i < Groups * 4; ++i) {
-      if (i / 4 * 8 + i % 2 > positions_[i / 2 % 2] - first_key - lane_index() % 4 * 2) {
+      const int age =
+          last_keys_[i / 2 % 2] - first_key - lane_index() % 4 * 2 - (i / 4 * 8 + i % 2);
+      if (static_cast<unsigned>(age) >= window) {
         scores[i / 4][i % 4] = -INFINITY;
       }
     }
@@ -122,8 +128,14 @@ class RunningSoftmax {
       for (int group = 0; group < Groups; ++group) {
         const int column = group * 8 + lane_index() % 4 * 2;
         if (row < tile.rows && column < layer.head_width) {
-          *reinterpret_cast<float2*>(output + column) = {sums[group][2 * half] * factor,
-                                                         sums[group][2 * half + 1] * factor};
+          float2 factors = {factor, factor};
+          if (layer.gated) {
+            const float2 gates = __ldcg(
+                reinterpret_cast<const float2*>(find_gates(layer, batch_row, head) + column));
+            factors = {factor * fast_sigmoid(gates.x), factor * fast_sigmoid(gates.y)};
+          }
+          *reinterpret_cast<float2*>(output + column) = {sums[group][2 * half] * factors.x,
+                                                         sums[group][2 * half + 1] * factors.y};
         }
       }
     }
@@ -131,7 +143,7 @@ class RunningSoftmax {
 
  private:
   int row_;
-  int positions_[2];
+  int last_keys_[2];
   float tops_[2] = {-FLT_MAX, -FLT_MAX};
   float weights_[2] = {};
   float decays_[2];

@@ -35,6 +35,7 @@ struct SequenceList {
 struct Step {
   const std::int32_t* words = nullptr;
   const Token* tokens = nullptr;
+  const std::int32_t* positions = nullptr;
   const Request* requests = nullptr;
   SequenceList single_rows;
   SequenceList prompts;  ///< The sequences with several rows.

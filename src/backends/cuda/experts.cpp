@@ -1,0 +1,186 @@
+#include "backends/cuda/experts.h"
+
+#include <algorithm>
+
+#include "backends/cuda/launches.h"
+#include "backends/cuda/tiling.h"
+#include "base/error.h"
+
+namespace kamerton::cuda {
+namespace {
+
+void check_counts(std::int64_t experts, int used) {
+  if (experts > max_experts || used > max_used_experts) {
+    throw UnsupportedError(
+        "CUDA takes up to {} of {} experts, and this model uses {} of {}; use -dev CPU",
+        max_used_experts, max_experts, used, experts);
+  }
+}
+
+std::vector<float> fold_router(const RouteOp& op) {
+  const std::size_t width = op.norm.weight.size();
+  const std::size_t stride = padded_width(static_cast<int>(width));
+  std::vector<float> rows = op.router.to_floats();
+  rows.insert(rows.end(), op.shared_gate.begin(), op.shared_gate.end());
+  std::vector<float> folded((op.router.rows() + 1) * stride);
+  for (std::size_t row = 0; row < rows.size() / width; ++row) {
+    for (std::size_t column = 0; column < width; ++column) {
+      folded[row * stride + column] = rows[row * width + column] * op.norm.weight[column];
+    }
+  }
+  return folded;
+}
+
+/// The first expert's matrix, which the others follow.
+Part place_experts(const Tensor& tensor, Arena& arena) {
+  Matrix matrix = arena.matrix(tensor);
+  matrix.rows = static_cast<int>(tensor.shape[1]);
+  if (matrix.quantized() && matrix.rows % tile_rows != 0) {
+    throw UnsupportedError(
+        "CUDA needs quantised experts whose rows are a multiple of {}, and {} has {}; use -dev CPU",
+        tile_rows, tensor.name, matrix.rows);
+  }
+  return {.matrix = matrix, .expert_bytes = stored_bytes(matrix)};
+}
+
+/// The most integers in an ExpertOrder.
+std::size_t order_integers(int pairs, int experts) {
+  return 1 + 4 * static_cast<std::size_t>(pairs) +
+         2 * static_cast<std::size_t>(ExpertOrder::most_rows(pairs, experts));
+}
+
+ExpertOrder lay_out_order(int* integers, int pairs, int experts) {
+  ExpertOrder order{.places = integers + 1, .block_count = integers};
+  order.row_tokens = order.places + pairs;
+  order.row_experts = order.row_tokens + ExpertOrder::most_rows(pairs, experts);
+  order.blocks =
+      reinterpret_cast<TokenBlock*>(order.row_experts + ExpertOrder::most_rows(pairs, experts));
+  return order;
+}
+
+}  // namespace
+
+Route::Route(const RouteOp& op, std::span<float* const> activations, int most_tokens,
+             Arena& arena) {
+  check_counts(op.router.rows(), op.used);
+  router_ = {
+      .input = {activations[op.input], static_cast<int>(op.router.columns()), nullptr,
+                op.norm.epsilon},
+      .matrix = arena.constant(fold_router(op)),
+      .choice_bias = arena.constant(op.choice_bias),
+      .experts = static_cast<int>(op.router.rows()),
+      .used = op.used,
+      .scores = op.scores,
+      .normalized = op.sum_epsilon.has_value(),
+      .sum_epsilon = op.sum_epsilon.value_or(0),
+      .scale = op.scale,
+      .shared_gate = !op.shared_gate.empty(),
+      .output = activations[op.output],
+      .arrivals = arena.constant(std::vector<std::uint32_t>(most_tokens)),
+  };
+}
+
+void Route::reserve(WorkspaceSize& size, int most_tokens) const {
+  size.raw_floats = std::max(size.raw_floats, most_tokens * (router_.experts + std::size_t{1}));
+}
+
+void Route::enqueue(const Context& context, int tokens) const {
+  route(context.stream, context.settings.hardware, context.settings.overlap, router_, tokens,
+        context.workspace.raw);
+}
+
+Experts::Experts(const ExpertsOp& op, std::span<float* const> activations, int used, Arena& arena)
+    : input_{activations[op.residual], static_cast<int>(op.gate.columns()),
+             arena.constant(op.norm.weight), op.norm.epsilon},
+      choice_{activations[op.route], used, op.shared ? activations[*op.shared] : nullptr},
+      experts_(static_cast<int>(op.gate.shape[2])),
+      up_{.parts = {place_experts(op.gate, arena), place_experts(op.up, arena)},
+          .part_count = 2,
+          .epilogue = Epilogue::gate},
+      down_{
+          .parts = {place_experts(op.down, arena)}, .part_count = 1, .output_width = input_.width},
+      hidden_(arena.constant(
+          std::vector<float>(used * round_up<std::size_t>(hidden_width(), tile_columns)))) {
+  check_counts(experts_, used);
+}
+
+void Experts::reserve(WorkspaceSize& size, int most_tokens) const {
+  const int pairs = most_tokens * choice_.used;
+  const int rows = ExpertOrder::most_rows(pairs, experts_);
+  const int width = std::max(input_.width, hidden_width());
+  size.operand_bytes = std::max(size.operand_bytes, Operand::bytes(rows, width));
+  size.operand_rows = std::max(size.operand_rows, rows);
+  size.order_integers = std::max(size.order_integers, order_integers(pairs, experts_));
+  size.sorted_floats = std::max(size.sorted_floats, static_cast<std::size_t>(rows) * width);
+  if (!fusable(up_) || !down_.parts[0].matrix.quantized()) {
+    size.raw_floats =
+        std::max(size.raw_floats, static_cast<std::size_t>(rows) * std::max(up_.rows(), width));
+  }
+}
+
+void Experts::enqueue(const Context& context, int tokens) const {
+  if (tokens == 1 && fusable(up_) && up_.parts[0].matrix.quantized() &&
+      down_.parts[0].matrix.quantized()) {
+    enqueue_token(context);
+  } else {
+    enqueue_batch(context, tokens);
+  }
+}
+
+void Experts::enqueue_token(const Context& context) const {
+  const Settings& settings = context.settings;
+  Product up = up_;
+  up.output = hidden_;
+  up.output_width = round_up(hidden_width(), tile_columns);
+  multiply_vector(context.stream, settings.hardware, settings.matvec, input_, up, {}, choice_);
+  Product down = down_;
+  down.epilogue = Epilogue::add;
+  down.output = input_.rows;
+  multiply_vector(context.stream, settings.hardware, settings.matvec,
+                  {hidden_, choice_.used * up.output_width}, down, context.lookahead, choice_);
+}
+
+void Experts::enqueue_batch(const Context& context, int tokens) const {
+  Stream& stream = context.stream;
+  const Workspace& workspace = context.workspace;
+  const int pairs = tokens * choice_.used;
+  const int rows = ExpertOrder::most_rows(pairs, experts_);
+  const ExpertOrder order = lay_out_order(workspace.order, pairs, experts_);
+  const int tile_bytes = std::max(up_.largest_tile_bytes(), down_.largest_tile_bytes());
+  const Tiling tiling = choose_expert_tiling(context.settings, up_, tile_bytes, pairs, experts_);
+  sort_by_expert(stream, choice_, tokens, experts_, tiling.shape.tokens, order);
+
+  const Operand operand{workspace.operand,
+                        workspace.token_scales,
+                        rows,
+                        {order.blocks, order.block_count,
+                         ExpertOrder::most_blocks(pairs, experts_, tiling.shape.tokens)}};
+  const auto multiply = [&](const Input& input, const Product& whole) {
+    for_each_launch(context, whole, rows, [&](const Product& product) {
+      if (!product.parts[0].matrix.quantized()) {
+        multiply_floats(stream, input, rows, product, order.row_experts);
+        return;
+      }
+      prepare_operand(stream, input, {}, tiling.layout, operand);
+      if (tiling.layout == OperandLayout::int8) {
+        multiply_int8(stream, context.settings.hardware, tiling.shape, operand, product);
+      } else {
+        multiply_wgmma(stream, context.settings.hardware, tiling.shape, 1, operand, product);
+      }
+    });
+  };
+
+  Input gathered = input_;
+  gathered.sources = order.row_tokens;
+  Product up = up_;
+  up.output = workspace.sorted;
+  up.output_width = hidden_width();
+  multiply(gathered, up);
+  // Once they are an operand, the hidden rows can be overwritten.
+  Product down = down_;
+  down.output = down.parts[0].matrix.quantized() ? workspace.sorted : workspace.raw;
+  multiply({workspace.sorted, hidden_width()}, down);
+  combine_experts(stream, choice_, tokens, order.places, down.output, input_);
+}
+
+}  // namespace kamerton::cuda

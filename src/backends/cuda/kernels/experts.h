@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/kernels/product.h"
+
+/// The kernels behind Route, and those of Experts that are not products.
+namespace kamerton::cuda {
+
+inline constexpr int max_experts = 512;
+inline constexpr int max_used_experts = 16;
+
+struct Router {
+  Input input;  ///< Its norm's weights are folded into the matrix.
+  /// [experts + 1][padded_width]. The last row is the shared expert's gate.
+  const float* matrix = nullptr;
+  const float* choice_bias = nullptr;
+  int experts = 0;
+  int used = 0;
+  RouteScores scores = RouteScores::softmax;
+  bool normalized = false;
+  float sum_epsilon = 0;
+  float scale = 1;
+  bool shared_gate = false;
+  float* output = nullptr;
+  std::uint32_t* arrivals = nullptr;  ///< One for each token, and zero between kernels.
+};
+
+/// `logits` is scratch for [tokens][experts + 1].
+void route(Stream& stream, const Hardware& hardware, bool share_multiprocessor,
+           const Router& router, int tokens, float* logits);
+
+/// A batch's (token, choice) pairs as rows, sorted by expert. Each expert's rows start at a
+/// multiple of eight, as the operand layouts need.
+struct ExpertOrder {
+  static constexpr int most_rows(int pairs, int experts) {
+    return round_up(pairs + 7 * (pairs < experts ? pairs : experts), 8);
+  }
+  static constexpr int most_blocks(int pairs, int experts, int block_tokens) {
+    return pairs < experts ? pairs : (pairs - experts) / block_tokens + experts;
+  }
+
+  int* places = nullptr;       ///< Each pair's row.
+  int* row_tokens = nullptr;   ///< Each row's token, or -1 for padding.
+  int* row_experts = nullptr;  ///< The same for its expert.
+  TokenBlock* blocks = nullptr;
+  int* block_count = nullptr;
+};
+
+/// Also cuts each expert's rows into blocks of up to `block_tokens`.
+void sort_by_expert(Stream& stream, const ExpertChoice& choice, int tokens, int experts,
+                    int block_tokens, const ExpertOrder& order);
+
+/// Adds the weighted results, which are in sorted rows, and the shared expert's to each token's
+/// row.
+void combine_experts(Stream& stream, const ExpertChoice& choice, int tokens, const int* places,
+                     const float* results, const Input& residual);
+
+}  // namespace kamerton::cuda
