@@ -1,8 +1,18 @@
 #include "backends/backend.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace kamerton {
+
+bool StageOptions::is_absent(int op) const {
+  return std::ranges::binary_search(absent, op);
+}
+
+bool StageOptions::is_streamed(int op) const {
+  return std::ranges::binary_search(streamed, op);
+}
 
 std::size_t portable_page_bytes(std::span<const Op> ops, CacheFormats cache) {
   std::size_t bytes = 0;
@@ -30,6 +40,32 @@ std::size_t portable_state_bytes(std::span<const Op> ops) {
     }
   }
   return floats * sizeof(float);
+}
+
+std::vector<int> present_ops(OpRange ops, const StageOptions& options) {
+  std::vector<int> present;
+  for (int index = ops.begin; index < ops.end; ++index) {
+    if (!options.is_absent(index)) {
+      present.push_back(index);
+    }
+  }
+  return present;
+}
+
+std::size_t portable_page_bytes(const Program& program, OpRange ops, const StageOptions& options) {
+  std::size_t bytes = 0;
+  for (const int index : present_ops(ops, options)) {
+    bytes += portable_page_bytes(program.slice({index, index + 1}), options.cache);
+  }
+  return bytes;
+}
+
+std::size_t portable_state_bytes(const Program& program, OpRange ops, const StageOptions& options) {
+  std::size_t bytes = 0;
+  for (const int index : present_ops(ops, options)) {
+    bytes += portable_state_bytes(program.slice({index, index + 1}));
+  }
+  return bytes;
 }
 
 void check_cache_formats(std::span<const Op> ops, CacheFormats cache) {

@@ -45,6 +45,16 @@ struct StageOptions {
   /// Keep host memory out of swap (--mlock).
   bool lock_memory = false;
   Picks picks;
+  /// Sorted indices of ops in the stage's range that it never runs. They take no memory, and have
+  /// no part in its pages or states.
+  std::vector<int> absent;
+  /// Sorted indices of Linear and Experts ops whose matrices stay in host memory (the mapped file,
+  /// unless `copy_weights`), and are sent to the device each time they run. Empty unless
+  /// DeviceInfo::streams_weights.
+  std::vector<int> streamed;
+
+  [[nodiscard]] bool is_absent(int op) const;
+  [[nodiscard]] bool is_streamed(int op) const;
 };
 
 struct MemoryUse {
@@ -60,21 +70,29 @@ struct MemoryUse {
 /// for tensors, caches or results.
 class Stage {
  public:
-  Stage() = default;
+  explicit Stage(OpRange ops) : ops_(ops) {}
   Stage(const Stage&) = delete;
   Stage& operator=(const Stage&) = delete;
   virtual ~Stage() = default;
+
+  [[nodiscard]] OpRange ops() const { return ops_; }
 
   /// Sets the first rows of an activation that the stage's ops use.
   virtual void write(ActivationId activation, std::span<const float> rows) = 0;
   /// Fetches the first rows of an activation that the stage's ops use.
   virtual void read(ActivationId activation, std::span<float> rows) = 0;
 
-  /// Runs the ops on a batch within the limits. A stage that ends in Select returns one prediction
-  /// per output, valid until its next call; any other returns none.
-  virtual std::span<const Prediction> run(const Batch& batch) = 0;
-  /// Does what `run` does, but one op at a time, and adds each op's seconds to its element.
-  virtual std::span<const Prediction> profile(const Batch& batch, std::span<double> seconds) = 0;
+  /// Runs a part of the stage's ops, skipping absent ones, on a batch within the limits.
+  /// Activations last from one call to the next. A part that ends in Select returns one prediction
+  /// per output, valid until the next call; any other returns none.
+  virtual std::span<const Prediction> run(const Batch& batch, OpRange part) = 0;
+  /// Does what `run` does, but one op at a time, and adds op i's time to seconds[i - part.begin].
+  virtual std::span<const Prediction> profile(const Batch& batch, OpRange part,
+                                              std::span<double> seconds) = 0;
+  std::span<const Prediction> run(const Batch& batch) { return run(batch, ops_); }
+  std::span<const Prediction> profile(const Batch& batch, std::span<double> seconds) {
+    return profile(batch, ops_, seconds);
+  }
 
   virtual void copy_page(PageId from, PageId to) = 0;
   /// A page in the device-neutral layout that `portable_page_bytes` describes.
@@ -85,6 +103,9 @@ class Stage {
   /// A state in the device-neutral layout that `portable_state_bytes` describes.
   virtual void export_state(StateId state, std::span<std::byte> bytes) = 0;
   virtual void import_state(StateId state, std::span<const std::byte> bytes) = 0;
+
+ private:
+  OpRange ops_;
 };
 
 enum class DeviceKind { reference, cpu, gpu };
@@ -95,6 +116,7 @@ struct DeviceInfo {
   std::string description;  ///< The maker's name for the hardware.
   DeviceKind kind = DeviceKind::cpu;
   int default_threads = 0;  ///< What a ThreadOptions count of 0 means; 0 where threads are unused.
+  bool streams_weights = false;  ///< It honours StageOptions::streamed.
 };
 
 struct DeviceMemory {
@@ -141,6 +163,13 @@ std::size_t portable_page_bytes(std::span<const Op> ops, CacheFormats cache);
 /// The size of a state in the device-neutral layout: that of each recurrent op in order, as ops.h
 /// gives it.
 std::size_t portable_state_bytes(std::span<const Op> ops);
+
+/// The indices of the ops that are not absent.
+std::vector<int> present_ops(OpRange ops, const StageOptions& options);
+
+/// The sizes of a stage's pages and states, which leave out its absent ops.
+std::size_t portable_page_bytes(const Program& program, OpRange ops, const StageOptions& options);
+std::size_t portable_state_bytes(const Program& program, OpRange ops, const StageOptions& options);
 
 /// Throws UnsupportedError unless the formats are cache formats whose blocks tile every head.
 void check_cache_formats(std::span<const Op> ops, CacheFormats cache);

@@ -91,6 +91,16 @@ std::span<const LoadFlag> load_flags() {
        set_devices},
       {{"-ngl,--n-gpu-layers,--gpu-layers", "N", "Layers to offload, all, or auto: all that fit"},
        set_gpu_layers},
+      {{"-ncmoe,--n-cpu-moe", "N", "Keep the experts of the first N layers on the CPU"},
+       [](Settings& to, Value value) { to.engine.cpu_expert_layers = parse_int(value, 0); }},
+      {{"-fitt,--fit-target", "N", "MiB that -ngl auto leaves free on each GPU (default: 512)"},
+       [](Settings& to, Value value) {
+         to.engine.fit_margin = static_cast<std::uint64_t>(parse_int(value, 0)) << 20U;
+       }},
+      {{"-nopo,--no-op-offload", "0|1", "Never send the CPU's weights to a GPU for prompts", "1"},
+       [](Settings& to, Value value) { to.engine.stream = !parse_bool(value); }},
+      {{"--op-offload-rows", "N", "The fewest tokens that a matrix is sent for (default: 32)"},
+       [](Settings& to, Value value) { to.engine.stream_rows = parse_int(value, 1); }},
       {{"-sm,--split-mode", "MODE", "layer, or none to use one GPU (default: layer)"},
        [](Settings& to, Value value) {
          to.engine.split = parse_word(value, {"none", "layer"}) == 1;
@@ -129,16 +139,18 @@ void add_load_switches(Flags& flags, LoadSettings& settings) {
   StageOptions& stage = settings.engine.stage;
   flags.add_switch("--no-mmap", "Copy the weights out of the file", stage.copy_weights);
   flags.add_switch("--mlock", "Keep the model out of swap", stage.lock_memory);
+  flags.add({"-cmoe,--cpu-moe", "", "Keep every layer's experts on the CPU"},
+            [&](const auto& /*value*/) { settings.engine.cpu_expert_layers = all_layers; });
+  flags.add_switch("--op-offload", "", settings.engine.stream);
   flags.add_switch("--list-devices", "Do what `kamerton devices` does", settings.list_devices);
   add_rope_flags(flags, settings);
 
-  flags.add_inert("-cmoe,--cpu-moe", "", "the models that Kamerton runs have no experts");
-  flags.add_inert("-ncmoe,--n-cpu-moe", "N", "the models that Kamerton runs have no experts");
   flags.add_inert("--poll", "N", "threads spin briefly, then sleep");
   flags.add_inert("--prio", "N", "start the program under `nice` instead");
   flags.add_refused("--xdna-offload-layers", "this build has no NPU back end; leave it out");
   flags.add_refused("-nkvo,--no-kv-offload", "a layer's cache stays on its device; lower -ngl");
-  flags.add_refused("-ot,--override-tensor", "whole layers are placed; use -ngl and -ts");
+  flags.add_refused("-ot,--override-tensor",
+                    "layers and experts are placed whole; use -ngl and -ncmoe");
   flags.add_refused("--numa", "start the program under `numactl` instead");
   flags.add_refused("--lora", "merge the adapter into the model first");
 }

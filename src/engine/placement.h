@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
@@ -29,29 +30,61 @@ struct EngineOptions {
   /// How many layers to offload, from the last, the output matrix counting as one (-ngl). Unset
   /// means as many as fit.
   std::optional<int> gpu_layers;
+  /// How many layers, from the first, keep their experts on the CPU (-ncmoe). Unset means as few as
+  /// will fit, or none if `gpu_layers` is set.
+  std::optional<int> cpu_expert_layers;
+  /// What an automatic fit leaves free on each device, for its driver and other programs (-fitt).
+  std::uint64_t fit_margin = std::uint64_t{512} << 20U;
+  /// Large batches send the CPU's matrices to a GPU (--no-op-offload clears it).
+  bool stream = true;
+  /// The fewest rows that a matrix, or the average expert, must multiply to be worth sending.
+  int stream_rows = 32;
   bool split = true;                 ///< Layers may be spread over several devices (-sm).
   int main_device = 0;               ///< The device to prefer, as an index into the list (-mg).
-  std::vector<double> tensor_split;  ///< Each device's share (-ts). Empty: by free memory.
+  std::vector<double> tensor_split;  ///< Each device's share (-ts). Empty: as they fit.
 
   int step_rows = 0;   ///< Tokens in one step (-ub); 0 suits the device.
   int batch_rows = 0;  ///< An upper bound on that (-b); 0 means none.
-  /// Everything but `limits`, which placement works out.
+  /// Everything but `limits`, `absent` and `streamed`, which placement works out.
   StageOptions stage;
 };
 
 struct StagePlan {
   const Device* device = nullptr;
   OpRange ops;
+  std::vector<int> absent;  ///< See StageOptions.
+  std::vector<int> streamed;
   MemoryUse memory;
+  std::uint64_t free_bytes = 0;  ///< On the device, before loading.
+};
+
+/// Consecutive ops that one stage runs.
+struct Leg {
+  int stage = 0;
+  OpRange ops;
+};
+
+/// The way through the stages that batches of at least `min_rows` take.
+struct StageRoute {
+  int min_rows = 0;
+  std::vector<Leg> legs;
 };
 
 /// A program cut into stages that fit their devices.
 struct Placement {
+  /// At most one for each device, in the order of their layers.
   std::vector<StagePlan> stages;
+  /// By rising `min_rows`. The first, for any batch, runs each op where its weights are.
+  std::vector<StageRoute> routes;
   StageOptions options;
+  /// Where it falls short of what the options asked for, and why.
+  std::vector<std::string> warnings;
+
+  [[nodiscard]] StageOptions options_for(const StagePlan& stage) const;
+  [[nodiscard]] const StageRoute& route_for(std::int64_t rows) const;
 
   [[nodiscard]] bool uses_gpu() const;
-  /// For people: "CUDA0", or "CPU (4 layers) + CUDA0 (28 layers)".
+  /// For people: "CUDA0", or "CPU (4 layers, experts of 9) + CUDA0 (28 layers)".
   [[nodiscard]] std::string describe(const Program& program) const;
 };
 
@@ -59,11 +92,14 @@ struct Placement {
 int step_rows(const EngineOptions& options, bool gpu);
 
 /// Places a program on `host` and the `targets` that it may offload to, without allocating. Throws
-/// ResourceError, with the bytes needed and free, if it does not fit.
+/// ResourceError, with the bytes needed and free and what would fit, if it does not fit.
 Placement place(const Program& program, const Device& host, std::span<const Device* const> targets,
                 const EngineOptions& options, const Capacity& capacity);
 
-/// The same, on the devices that `options` name, or else on this machine's GPUs.
+/// The devices that `options` name, or else this machine's GPUs.
+std::vector<const Device*> find_targets(DeviceRegistry& registry, const EngineOptions& options);
+
+/// Places a program on the CPU and `find_targets`, and logs the plan.
 Placement place(const Program& program, DeviceRegistry& registry, const EngineOptions& options,
                 const Capacity& capacity);
 

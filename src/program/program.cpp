@@ -7,12 +7,6 @@
 #include "base/overloaded.h"
 
 namespace kamerton {
-namespace {
-
-struct Access {
-  std::vector<ActivationId> reads;
-  std::vector<ActivationId> writes;
-};
 
 Access access_of(const Op& op) {
   return std::visit(Overloaded{
@@ -50,6 +44,8 @@ Access access_of(const Op& op) {
                     },
                     op);
 }
+
+namespace {
 
 /// Checks one op against the program around it.
 class OpChecker {

@@ -45,6 +45,14 @@ struct Program {
   void validate() const;
 };
 
+/// The activations that an op reads, and those that it leaves results in.
+struct Access {
+  std::vector<ActivationId> reads;
+  std::vector<ActivationId> writes;
+};
+
+Access access_of(const Op& op);
+
 std::string_view op_name(const Op& op);
 
 /// The matrices and tables of an op.

@@ -12,10 +12,14 @@ namespace {
 
 class FakeStage : public Stage {
  public:
-  FakeStage(const FakeDevice& device, const StageLimits& limits)
-      : device_(device), limits_(limits), pages_(limits.pages), candidates_(limits.outputs) {}
+  FakeStage(const FakeDevice& device, OpRange ops, const StageLimits& limits)
+      : Stage(ops),
+        device_(device),
+        limits_(limits),
+        pages_(limits.pages),
+        candidates_(limits.outputs) {}
 
-  std::span<const Prediction> run(const Batch& batch) override {
+  std::span<const Prediction> run(const Batch& batch, OpRange /*part*/) override {
     check_limits(batch);
     check_pages(batch);
     if (device_.observe) {
@@ -40,8 +44,9 @@ class FakeStage : public Stage {
     return predictions_;
   }
 
-  std::span<const Prediction> profile(const Batch& batch, std::span<double> /*seconds*/) override {
-    return run(batch);
+  std::span<const Prediction> profile(const Batch& batch, OpRange part,
+                                      std::span<double> /*seconds*/) override {
+    return run(batch, part);
   }
   void copy_page(PageId from, PageId to) override { pages_.at(to) = pages_.at(from); }
 
@@ -88,27 +93,37 @@ class FakeStage : public Stage {
 }  // namespace
 
 FakeDevice::FakeDevice(const std::string& name, DeviceKind kind, std::uint64_t free_units)
-    : info_{.name = name, .kind = kind}, free_bytes_(free_units * unit_bytes) {}
+    : info_{.name = name, .kind = kind, .streams_weights = kind == DeviceKind::gpu},
+      free_bytes_(free_units * unit_bytes) {}
 
 std::vector<Choice> FakeDevice::choices() const {
   return {{.name = info_.name + ".tile", .candidates = {"8", "16"}}};
 }
 
 DeviceRates FakeDevice::measure_rates(const StageOptions& /*options*/) const {
-  return {};
+  return rates;
 }
 
 MemoryUse FakeDevice::estimate(const Program& program, OpRange ops,
-                               const StageOptions& /*options*/) const {
-  const auto units = std::ranges::count_if(program.slice(ops), [](const Op& op) {
-    return std::holds_alternative<AttentionOp>(op) || std::holds_alternative<SelectOp>(op);
-  });
-  return {.weights = units * unit_bytes};
+                               const StageOptions& options) const {
+  MemoryUse use{.scratch = options.streamed.empty() ? 0 : staging_units * unit_bytes};
+  for (const int index : present_ops(ops, options)) {
+    const Op& op = program.ops[index];
+    if (std::holds_alternative<AttentionOp>(op)) {
+      use.weights += unit_bytes;
+      use.cache += page_bytes * options.limits.pages;
+    } else if (std::holds_alternative<SelectOp>(op)) {
+      use.weights += unit_bytes;
+    } else if (std::holds_alternative<ExpertsOp>(op) && !options.is_streamed(index)) {
+      use.weights += expert_units * unit_bytes;
+    }
+  }
+  return use;
 }
 
-std::unique_ptr<Stage> FakeDevice::compile(const Program& /*program*/, OpRange /*ops*/,
+std::unique_ptr<Stage> FakeDevice::compile(const Program& /*program*/, OpRange ops,
                                            const StageOptions& options) const {
-  return std::make_unique<FakeStage>(*this, options.limits);
+  return std::make_unique<FakeStage>(*this, ops, options.limits);
 }
 
 }  // namespace kamerton::test

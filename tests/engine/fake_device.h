@@ -14,6 +14,8 @@ class FakeDevice : public Device {
  public:
   /// What each layer and the output matrix need.
   static constexpr std::uint64_t unit_bytes = 1 << 20;
+  /// What a layer's experts need besides.
+  static constexpr std::uint64_t expert_units = 4;
 
   explicit FakeDevice(const std::string& name = "CPU", DeviceKind kind = DeviceKind::cpu,
                       std::uint64_t free_units = 1000);
@@ -32,6 +34,9 @@ class FakeDevice : public Device {
   std::function<Token(std::span<const Token> history, const Selection& selection)> predict;
   /// Sees each batch, if set.
   std::function<void(const Batch&)> observe;
+  DeviceRates rates;
+  std::uint64_t page_bytes = 0;     ///< What each layer needs for a cache page.
+  std::uint64_t staging_units = 0;  ///< What streaming any weights needs.
 
  private:
   DeviceInfo info_;

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <deque>
+#include <tuple>
 
 #include "base/error.h"
 #include "engine/fake_device.h"
@@ -18,7 +19,7 @@ using testing::ThrowsMessage;
 /// The model has three layers and an output matrix, so it needs four units of memory.
 class Placing : public testing::Test {
  protected:
-  Placement on_gpus(const std::vector<int>& free_units, const EngineOptions& options = {},
+  Placement on_gpus(const std::vector<int>& free_units, EngineOptions options = {},
                     const Capacity& capacity = {.context = 4096}, int host_units = 100) {
     const Device& host = devices_.emplace_back("CPU", DeviceKind::cpu, host_units);
     std::vector<const Device*> gpus(free_units.size());
@@ -26,6 +27,7 @@ class Placing : public testing::Test {
       gpus[index] =
           &devices_.emplace_back("GPU" + std::to_string(index), DeviceKind::gpu, free_units[index]);
     }
+    options.fit_margin = 0;
     return place(model_.program, host, gpus, options, capacity);
   }
 
@@ -42,13 +44,13 @@ TEST_F(Placing, TakesAsMuchOfAsFewGpusAsFits) {
   EXPECT_EQ(layout({}), "CPU");
   EXPECT_EQ(layout({4, 50}), "GPU0");
   EXPECT_EQ(layout({3}), "CPU (1 layer) + GPU0 (2 layers)");
-  EXPECT_EQ(layout({0}), "CPU");
+  EXPECT_EQ(layout({0}), "CPU (3 layers) + GPU0 (prompts)");
   EXPECT_EQ(layout({1, 3}), "GPU0 (1 layer) + GPU1 (2 layers)");
 }
 
 TEST_F(Placing, FollowsTheFlags) {
-  EXPECT_EQ(layout({9}, {.gpu_layers = 0}), "CPU");
-  EXPECT_EQ(layout({9}, {.gpu_layers = 1}), "CPU (3 layers) + GPU0 (0 layers)");
+  EXPECT_EQ(layout({9}, {.gpu_layers = 0, .stream = false}), "CPU");
+  EXPECT_EQ(layout({9}, {.gpu_layers = 1}), "CPU (3 layers) + GPU0 (output)");
   EXPECT_EQ(layout({9}, {.gpu_layers = 99}), "GPU0");
   EXPECT_EQ(layout({9, 9}, {.main_device = 1}), "GPU1");
   EXPECT_EQ(layout({2, 9}, {.split = false}), "CPU (2 layers) + GPU0 (1 layer)");
@@ -73,7 +75,8 @@ TEST_F(Placing, SizesTheLimitsTightly) {
   EXPECT_EQ(on_gpus({9}, {.batch_rows = 1024}).options.limits.rows, 1024);
   EXPECT_EQ(on_gpus({9}, {.step_rows = 4096}).options.limits.rows, 4096);
   const StageLimits limits = on_gpus({9}, {}, {.context = 65, .sequences = 3}).options.limits;
-  EXPECT_THAT(limits, testing::FieldsAre(195, 3, 3, 65, 6, 0));
+  EXPECT_EQ(std::tie(limits.rows, limits.segments, limits.outputs, limits.context, limits.pages),
+            std::tuple(195, 3, 3, 65, 6));
 }
 
 TEST_F(Placing, RefusesAPickThatNoDeviceInUseOffers) {

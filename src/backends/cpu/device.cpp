@@ -33,12 +33,12 @@ class CpuDevice final : public Device {
 
   [[nodiscard]] MemoryUse estimate(const Program& program, OpRange ops,
                                    const StageOptions& options) const override {
-    return CpuStage(program, ops, options.cache, resolve(options)).memory_use();
+    return CpuStage(program, ops, options, resolve(options)).memory_use();
   }
 
   [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
                                                const StageOptions& options) const override {
-    auto stage = std::make_unique<CpuStage>(program, ops, options.cache, resolve(options));
+    auto stage = std::make_unique<CpuStage>(program, ops, options, resolve(options));
     // The system would grant more than it has, and end the process once that was touched.
     const MemoryUse use = stage->memory_use();
     if (const std::uint64_t total = memory().total; use.total() > total) {

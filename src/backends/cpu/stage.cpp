@@ -40,15 +40,23 @@ void check_implemented(const Op& op) {
 
 }  // namespace
 
-CpuStage::CpuStage(const Program& program, OpRange ops, CacheFormats cache, Settings settings)
-    : program_(program), settings_(std::move(settings)), cache_(cache, settings_.limits.pages) {
-  check_cache_formats(program.slice(ops), cache);
+CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& options,
+                   Settings settings)
+    : Stage(ops),
+      program_(program),
+      settings_(std::move(settings)),
+      cache_(options.cache, settings_.limits.pages) {
+  check_cache_formats(program.slice(ops), options.cache);
   std::size_t shared_bytes = 0;
   for (int index = ops.begin; index < ops.end; ++index) {
     const bool on_outputs = program.runs_on_outputs(index);
+    steps_on_all_rows_ += on_outputs ? 0 : 1;
+    if (options.is_absent(index)) {
+      steps_.emplace_back();
+      continue;
+    }
     const int max_rows = on_outputs ? settings_.limits.outputs : settings_.limits.rows;
     const Step& step = *steps_.emplace_back(make_step(program.ops[index], max_rows));
-    steps_on_all_rows_ += on_outputs ? 0 : 1;
     shared_bytes = std::max(shared_bytes, step.shared_scratch_bytes());
     thread_scratch_bytes_ = std::max(thread_scratch_bytes_, step.thread_scratch_bytes());
   }
@@ -115,19 +123,22 @@ void CpuStage::read(ActivationId activation, std::span<float> rows) {
   std::copy_n(activations_[activation].first, rows.size(), rows.begin());
 }
 
-std::span<const Prediction> CpuStage::run(const Batch& batch) {
-  return run_steps(batch, {});
+std::span<const Prediction> CpuStage::run(const Batch& batch, OpRange part) {
+  return run_steps(batch, part, {});
 }
 
-std::span<const Prediction> CpuStage::profile(const Batch& batch, std::span<double> seconds) {
-  KAMERTON_ASSERT(seconds.size() >= steps_.size());
-  return run_steps(batch, seconds);
+std::span<const Prediction> CpuStage::profile(const Batch& batch, OpRange part,
+                                              std::span<double> seconds) {
+  KAMERTON_ASSERT(std::ssize(seconds) >= part.end - part.begin);
+  return run_steps(batch, part, seconds);
 }
 
-std::span<const Prediction> CpuStage::run_steps(const Batch& batch, std::span<double> seconds) {
+std::span<const Prediction> CpuStage::run_steps(const Batch& batch, OpRange part,
+                                                std::span<double> seconds) {
   using Clock = std::chrono::steady_clock;
   const auto outputs = static_cast<int>(batch.outputs.size());
   KAMERTON_ASSERT(batch.rows() <= settings_.limits.rows && outputs <= settings_.limits.outputs);
+  KAMERTON_ASSERT(ops().begin <= part.begin && part.end <= ops().end);
   const ThreadPlan& threads = settings_.threads;
   const ScopedAffinity affinity(threads.cpus.front());
   const bool generating = batch.rows() == std::ssize(batch.segments);
@@ -140,15 +151,16 @@ std::span<const Prediction> CpuStage::run_steps(const Batch& batch, std::span<do
                   .thread_scratch = thread_scratch_.in(scratch_.data()),
                   .thread_scratch_bytes = thread_scratch_bytes_};
   predictions_.clear();
-  for (std::size_t index = 0; index < steps_.size(); ++index) {
+  for (int op = part.begin; op < part.end; ++op) {
+    const std::size_t index = op - ops().begin;
     context.rows = index < steps_on_all_rows_ ? batch.rows() : outputs;
-    if (context.rows == 0) {
-      break;
+    if (context.rows == 0 || !steps_[index]) {
+      continue;
     }
     const Clock::time_point start = seconds.empty() ? Clock::time_point() : Clock::now();
     steps_[index]->run(context);
     if (!seconds.empty()) {
-      seconds[index] += std::chrono::duration<double>(Clock::now() - start).count();
+      seconds[op - part.begin] += std::chrono::duration<double>(Clock::now() - start).count();
     }
   }
   return predictions_;

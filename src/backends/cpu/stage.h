@@ -15,7 +15,7 @@ namespace kamerton::cpu {
 /// Construction only plans, so that an estimate is the very sum that `load` then allocates.
 class CpuStage final : public Stage {
  public:
-  CpuStage(const Program& program, OpRange ops, CacheFormats cache, Settings settings);
+  CpuStage(const Program& program, OpRange ops, const StageOptions& options, Settings settings);
 
   [[nodiscard]] MemoryUse memory_use() const;
   /// Starts the threads, allocates, and repacks the weights. It comes before any other use.
@@ -23,8 +23,9 @@ class CpuStage final : public Stage {
 
   void write(ActivationId activation, std::span<const float> rows) override;
   void read(ActivationId activation, std::span<float> rows) override;
-  std::span<const Prediction> run(const Batch& batch) override;
-  std::span<const Prediction> profile(const Batch& batch, std::span<double> seconds) override;
+  std::span<const Prediction> run(const Batch& batch, OpRange part) override;
+  std::span<const Prediction> profile(const Batch& batch, OpRange part,
+                                      std::span<double> seconds) override;
   void copy_page(PageId from, PageId to) override;
   void export_page(PageId page, std::span<std::byte> bytes) override;
   void import_page(PageId page, std::span<const std::byte> bytes) override;
@@ -37,7 +38,8 @@ class CpuStage final : public Stage {
   Rotations& rotations_for(const Rope& rope);
   [[nodiscard]] std::size_t capacity(ActivationId activation) const;
   /// `seconds` may be empty.
-  std::span<const Prediction> run_steps(const Batch& batch, std::span<double> seconds);
+  std::span<const Prediction> run_steps(const Batch& batch, OpRange part,
+                                        std::span<double> seconds);
 
   const Program& program_;
   Settings settings_;
@@ -45,7 +47,7 @@ class CpuStage final : public Stage {
   KvCache cache_;
   std::deque<Rotations> rotations_;
   std::vector<Prediction> predictions_;
-  std::vector<std::unique_ptr<Step>> steps_;
+  std::vector<std::unique_ptr<Step>> steps_;  ///< Null for absent ops.
   std::size_t steps_on_all_rows_ = 0;
 
   ScratchLayout layout_;

@@ -15,7 +15,8 @@ class CudaStage final : public Stage {
  public:
   CudaStage(int device, const Program& program, OpRange ops, const StageOptions& options,
             const Settings& settings, DeviceBuffer memory, Arena& arena)
-      : device_(device),
+      : Stage(ops),
+        device_(device),
         program_(program),
         limits_(options.limits),
         settings_(settings),
@@ -43,7 +44,8 @@ class CudaStage final : public Stage {
     transfer(rows.data(), find_activation(activation, rows.size()), rows.size_bytes());
   }
 
-  std::span<const Prediction> run(const Batch& batch) override {
+  std::span<const Prediction> run(const Batch& batch, OpRange part) override {
+    KAMERTON_ASSERT(part.begin == ops().begin && part.end == ops().end);
     const Step step = begin(batch);
     const auto enqueue_step = [&] { enqueue_ops(step); };
     if (!settings_.graphs || step.prompts.count > 0 ||
@@ -65,7 +67,9 @@ class CudaStage final : public Stage {
     return finish(batch);
   }
 
-  std::span<const Prediction> profile(const Batch& batch, std::span<double> seconds) override {
+  std::span<const Prediction> profile(const Batch& batch, OpRange part,
+                                      std::span<double> seconds) override {
+    KAMERTON_ASSERT(part.begin == ops().begin && part.end == ops().end);
     KAMERTON_ASSERT(seconds.size() == plan_.entries.size());
     const Step step = begin(batch);
     // As a graph, short ops are not timed waiting for the host to launch them.

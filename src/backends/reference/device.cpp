@@ -47,16 +47,19 @@ class ReferenceDevice final : public Device {
     check_cache_formats(program.slice(ops), options.cache);
     MemoryUse use;
     std::map<const std::byte*, std::size_t> distinct_tensors;
-    for (const Op& op : program.slice(ops)) {
-      for (const Tensor* tensor : tensors_of(op)) {
+    for (const int index : present_ops(ops, options)) {
+      if (options.is_streamed(index)) {
+        continue;
+      }
+      for (const Tensor* tensor : tensors_of(program.ops[index])) {
         distinct_tensors[tensor->bytes.data()] = tensor->bytes.size();
       }
     }
     for (const auto& [address, bytes] : distinct_tensors) {
       use.weights += bytes;
     }
-    use.cache = portable_page_bytes(program.slice(ops), options.cache) * options.limits.pages +
-                portable_state_bytes(program.slice(ops)) * options.limits.states;
+    use.cache = portable_page_bytes(program, ops, options) * options.limits.pages +
+                portable_state_bytes(program, ops, options) * options.limits.states;
     for (const Activation& activation : program.activations) {
       use.scratch += sizeof(float) * activation.width * activation_rows(activation, options.limits);
     }
@@ -91,7 +94,8 @@ class ReferenceDevice final : public Device {
       .backend = "reference",
       .description = "slow, exact definitions for checking the other devices",
       .kind = DeviceKind::reference,
-      .default_threads = static_cast<int>(std::max(1U, std::thread::hardware_concurrency()))};
+      .default_threads = static_cast<int>(std::max(1U, std::thread::hardware_concurrency())),
+      .streams_weights = true};
 };
 
 }  // namespace

@@ -46,14 +46,15 @@ void check_pages(const Segment& segment, const StageLimits& limits) {
 class ReferenceStage final : public Stage {
  public:
   ReferenceStage(const Program& program, OpRange ops, const StageOptions& options, int threads)
-      : program_(program),
-        ops_(ops),
+      : Stage(ops),
+        program_(program),
+        options_(options),
         limits_(options.limits),
         formats_(options.cache),
         threads_(threads),
-        page_bytes_(portable_page_bytes(program.slice(ops), formats_)),
+        page_bytes_(portable_page_bytes(program, ops, options)),
         pages_(page_bytes_ * limits_.pages),
-        state_floats_(portable_state_bytes(program.slice(ops)) / sizeof(float)),
+        state_floats_(portable_state_bytes(program, ops, options) / sizeof(float)),
         states_(state_floats_ * limits_.states),
         candidates_(limits_.outputs) {
     for (const Activation& activation : program.activations) {
@@ -72,20 +73,22 @@ class ReferenceStage final : public Stage {
     std::ranges::copy(std::span(activations_[activation]).first(rows.size()), rows.begin());
   }
 
-  std::span<const Prediction> run(const Batch& batch) override {
-    std::vector<double> unwanted(ops_.end - ops_.begin);
-    return profile(batch, unwanted);
+  std::span<const Prediction> run(const Batch& batch, OpRange part) override {
+    std::vector<double> unwanted(part.end - part.begin);
+    return profile(batch, part, unwanted);
   }
 
-  std::span<const Prediction> profile(const Batch& batch, std::span<double> seconds) override {
+  std::span<const Prediction> profile(const Batch& batch, OpRange part,
+                                      std::span<double> seconds) override {
     using Clock = std::chrono::steady_clock;
-    KAMERTON_ASSERT(std::ssize(seconds) >= ops_.end - ops_.begin);
+    KAMERTON_ASSERT(ops().begin <= part.begin && part.end <= ops().end);
+    KAMERTON_ASSERT(std::ssize(seconds) >= part.end - part.begin);
     check_batch(batch, limits_);
     predictions_.clear();
-    for (int index = ops_.begin; index < ops_.end; ++index) {
+    for (const int index : present_ops(part, options_)) {
       const Clock::time_point start = Clock::now();
       run_op(index, batch);
-      seconds[index - ops_.begin] += std::chrono::duration<double>(Clock::now() - start).count();
+      seconds[index - part.begin] += std::chrono::duration<double>(Clock::now() - start).count();
     }
     return predictions_;
   }
@@ -152,7 +155,7 @@ class ReferenceStage final : public Stage {
     for (const Segment& segment : batch.segments) {
       check_pages(segment, limits_);
     }
-    const std::size_t offset = portable_page_bytes(program_.slice({ops_.begin, index}), formats_);
+    const std::size_t offset = portable_page_bytes(program_, {ops().begin, index}, options_);
     const std::size_t key_bytes =
         packed_bytes(formats_.keys, op.head_width) * op.kv_heads * page_tokens;
     const CacheView keys{pages_, page_bytes_, offset, formats_.keys};
@@ -187,7 +190,7 @@ class ReferenceStage final : public Stage {
   }
 
   const Program& program_;
-  OpRange ops_;
+  StageOptions options_;
   StageLimits limits_;
   CacheFormats formats_;
   int threads_;

@@ -13,6 +13,7 @@
 #include "cli/commands.h"
 #include "cli/model_source.h"
 #include "cli/values.h"
+#include "engine/placement/report.h"
 #include "formats/gguf/reader.h"
 
 namespace kamerton::cli {
@@ -138,10 +139,7 @@ class Bench {
       widest.batch_rows = std::max(widest.batch_rows, point.settings.engine.batch_rows);
     }
     const Placement placement = place(model.program, registry_, widest, capacity_for(tests_));
-    std::vector<DeviceRates> rates;
-    for (const StagePlan& stage : placement.stages) {
-      rates.push_back(stage.device->measure_rates(placement.options));
-    }
+    const std::vector<DeviceRates> rates = measure_rates(placement);
     const MemoryMeter memory(placement);
     Engine engine(model, placement);
     Workload workload(engine);
@@ -158,7 +156,7 @@ class Bench {
         result.seconds = time(workload, test);
         const Tally tally = engine.take_tally();
         result.work = engine.work(tally, model.program.all());
-        result.limit_seconds = limit_seconds(engine, rates, tally);
+        result.limit_seconds = limit_seconds(model.program, placement, rates, tally);
         result.host_memory = MemoryMeter::host_peak();
         result.device_memory = memory.device_use();
         result.profile = profile_ ? profile(engine, workload, test) : "";

@@ -59,18 +59,6 @@ std::uint64_t MemoryMeter::device_free() const {
   return bytes;
 }
 
-double limit_seconds(const Engine& engine, std::span<const DeviceRates> rates, const Tally& tally) {
-  const auto seconds_at = [](double amount, double rate) { return rate > 0 ? amount / rate : 0; };
-  const Placement& placement = engine.placement();
-  double seconds = 0;
-  for (std::size_t index = 0; index < rates.size(); ++index) {
-    const Work work = engine.work(tally, placement.stages[index].ops);
-    seconds += std::max(seconds_at(work.bytes, rates[index].read_bytes_per_second),
-                        seconds_at(work.operations, rates[index].operations_per_second));
-  }
-  return seconds;
-}
-
 std::string format_profile(const Engine& engine, std::span<const double> op_seconds,
                            const Tally& tally) {
   struct Role {

@@ -27,9 +27,6 @@ class MemoryMeter {
   std::uint64_t free_at_start_ = 0;
 };
 
-/// The time that the tally's work would take if each stage ran at its device's `rates`.
-double limit_seconds(const Engine& engine, std::span<const DeviceRates> rates, const Tally& tally);
-
 /// A Markdown table of `op_seconds`, with the ops that play one role in every layer summed.
 std::string format_profile(const Engine& engine, std::span<const double> op_seconds,
                            const Tally& tally);

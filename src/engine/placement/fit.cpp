@@ -1,0 +1,244 @@
+#include "engine/placement/fit.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <ranges>
+#include <utility>
+
+#include "base/error.h"
+#include "base/units.h"
+
+namespace kamerton {
+namespace {
+
+bool has_experts(std::span<const Op> ops) {
+  return std::ranges::any_of(ops,
+                             [](const Op& op) { return std::holds_alternative<ExpertsOp>(op); });
+}
+
+/// Whether the token table is also the output matrix, so that moving it would free nothing.
+bool has_tied_table(const Program& program) {
+  const auto* embed = std::get_if<EmbedOp>(&program.ops.front());
+  return embed == nullptr || std::ranges::any_of(program.ops, [&](const Op& op) {
+           const auto* linear = std::get_if<LinearOp>(&op);
+           return linear != nullptr &&
+                  linear->projections.front().weights.bytes.data() == embed->table.bytes.data();
+         });
+}
+
+/// How much stays on the host.
+struct Rung {
+  int offloaded = 0;  ///< Units.
+  int cpu_expert_layers = 0;
+  bool cpu_table = false;
+};
+
+class Fitter {
+ public:
+  Fitter(const Program& program, const Machine& machine, const EngineOptions& options,
+         const Capacity& capacity)
+      : program_(program), machine_(machine), options_(options), capacity_(capacity) {
+    if (!options.gpu_layers) {
+      margin_ = options.fit_margin;
+    }
+  }
+
+  [[nodiscard]] Fit best() const {
+    const bool streams =
+        options_.stream && targets() > 0 && machine_.devices[main_device()]->info().streams_weights;
+    if (!streams) {
+      return descend(false);
+    }
+    Fit fit = descend(true);
+    const std::string obstacle = fit.overfull ? "there is no room to stage them" : second_copy(fit);
+    if (obstacle.empty()) {
+      return fit;
+    }
+    fit = descend(false);
+    fit.placement.warnings.push_back(
+        fmt::format("prompts will not send the CPU's weights to {}, since {}",
+                    machine_.devices[main_device()]->info().name, obstacle));
+    return fit;
+  }
+
+ private:
+  [[nodiscard]] int units() const { return count_units(program_); }
+  [[nodiscard]] int targets() const { return static_cast<int>(machine_.devices.size()) - 1; }
+  [[nodiscard]] int main_device() const { return options_.main_device + 1; }
+
+  /// What the options allow, from the fastest to the one that asks least of the targets.
+  [[nodiscard]] std::vector<Rung> ladder() const {
+    if (targets() == 0) {
+      return {{}};
+    }
+    const bool untied = !has_tied_table(program_);
+    Rung rung{.offloaded = std::min(options_.gpu_layers.value_or(units()), units()),
+              .cpu_expert_layers = std::min(options_.cpu_expert_layers.value_or(0), units() - 1)};
+    rung.cpu_table = untied && has_experts(program_.slice({0, end_of(rung.cpu_expert_layers)}));
+    std::vector<Rung> rungs{rung};
+    if (options_.gpu_layers) {
+      return rungs;
+    }
+    if (untied && !std::exchange(rung.cpu_table, true)) {
+      rungs.push_back(rung);
+    }
+    for (int layer = 0; layer < units() - 1 && !options_.cpu_expert_layers; ++layer) {
+      if (has_experts(program_.slice(program_.layers[layer]))) {
+        rung.cpu_expert_layers = layer + 1;
+        rungs.push_back(rung);
+      }
+    }
+    while (--rung.offloaded >= 0) {
+      rungs.push_back(rung);
+    }
+    return rungs;
+  }
+
+  [[nodiscard]] int end_of(int layers) const {
+    return layers == 0 ? 0 : program_.layers[layers - 1].end;
+  }
+
+  /// Stops at the first rung that the targets have room for, since later ones ask more of the host.
+  [[nodiscard]] Fit descend(bool streams) const {
+    Fit fit;
+    for (const Rung& rung : ladder()) {
+      fit = weigh(share_out(rung, streams));
+      if (!fit.overfull || fit.placement.stages[*fit.overfull].device == machine_.devices.front()) {
+        if (!options_.gpu_layers && targets() > 0 && rung.offloaded < units()) {
+          fit.placement.warnings.push_back(fmt::format(
+              "only {} of {} layers fit on {}; the rest run on the CPU. A smaller -c helps",
+              rung.offloaded, units(), machine_.devices[main_device()]->info().name));
+        }
+        break;
+      }
+    }
+    return fit;
+  }
+
+  [[nodiscard]] Split share_out(const Rung& rung, bool streams) const {
+    Split split{.units = std::vector<int>(machine_.devices.size()),
+                .cpu_expert_layers = rung.cpu_expert_layers,
+                .cpu_table = rung.cpu_table,
+                .streamer = streams ? std::optional(main_device()) : std::nullopt};
+    split.units[0] = units() - rung.offloaded;
+    if (rung.offloaded == 0) {
+      return split;
+    }
+    if (options_.split && !options_.tensor_split.empty()) {
+      follow_shares(rung.offloaded, split);
+      return split;
+    }
+    split.units[main_device()] = rung.offloaded;
+    if (options_.split && targets() > 1 && !fits(split, main_device())) {
+      fill_in_turn(rung.offloaded, split);
+    }
+    return split;
+  }
+
+  void follow_shares(int offloaded, Split& split) const {
+    const std::vector<double>& shares = options_.tensor_split;
+    const double total = std::accumulate(shares.begin(), shares.end(), 0.0);
+    double so_far = 0;
+    int dealt = 0;
+    for (std::size_t index = 0; index < shares.size(); ++index) {
+      so_far += shares[index];
+      const auto end = static_cast<int>(std::lround(offloaded * so_far / total));
+      split.units[index + 1] = end - std::exchange(dealt, end);
+    }
+  }
+
+  /// Devices only take turns, so nothing is gained by balancing them. Each, from the last, takes
+  /// all the units that it has room for, and the first takes what is left.
+  void fill_in_turn(int offloaded, Split& split) const {
+    split.units[main_device()] = 0;
+    for (int device = targets(); device > 1; --device) {
+      const auto give = [&](int count) {
+        split.units[device] = count;
+        split.units[1] = offloaded - count;
+      };
+      const auto counts = std::views::iota(1, offloaded + 1);
+      const auto too_many = std::ranges::partition_point(counts, [&](int count) {
+        give(count);
+        return fits(split, device);
+      });
+      give(static_cast<int>(too_many - counts.begin()));
+      offloaded -= split.units[device];
+    }
+  }
+
+  /// Fills in the stage's memory, and says whether its device has that much.
+  bool weigh_stage(const Placement& placement, StagePlan& stage) const {
+    const auto device =
+        std::ranges::find(machine_.devices, stage.device) - machine_.devices.begin();
+    stage.memory = stage.device->estimate(program_, stage.ops, placement.options_for(stage));
+    stage.free_bytes = machine_.free_bytes[device];
+    const std::uint64_t margin = device == 0 ? 0 : margin_;
+    return stage.memory.total() + margin <= stage.free_bytes;
+  }
+
+  [[nodiscard]] bool fits(const Split& split, int device) const {
+    Placement placement = lay_out(program_, machine_.devices, split, options_, capacity_);
+    const auto stage =
+        std::ranges::find(placement.stages, machine_.devices[device], &StagePlan::device);
+    return stage == placement.stages.end() || weigh_stage(placement, *stage);
+  }
+
+  /// Blames the host only if every target has room.
+  [[nodiscard]] Fit weigh(const Split& split) const {
+    Fit fit{split, lay_out(program_, machine_.devices, split, options_, capacity_)};
+    std::vector<StagePlan>& stages = fit.placement.stages;
+    for (int index = static_cast<int>(stages.size()) - 1; index >= 0 && !fit.overfull; --index) {
+      if (!weigh_stage(fit.placement, stages[index])) {
+        fit.overfull = index;
+      }
+    }
+    return fit;
+  }
+
+  /// The host computes from a repacked copy, so streamed matrices are in its memory twice. Without
+  /// room for that, every prompt would read them from disk. Returns the obstacle, if there is one.
+  [[nodiscard]] std::string second_copy(const Fit& fit) const {
+    std::uint64_t bytes = 0;
+    for (const StagePlan& stage : fit.placement.stages) {
+      bytes += streamed_bytes(program_, stage);
+    }
+    const StagePlan& host = fit.placement.stages.front();
+    if (bytes <= host.free_bytes - host.memory.total()) {
+      return {};
+    }
+    return fmt::format("that needs another {} of host memory", format_bytes(bytes));
+  }
+
+  const Program& program_;
+  const Machine& machine_;
+  const EngineOptions& options_;
+  const Capacity& capacity_;
+  std::uint64_t margin_ = 0;
+};
+
+}  // namespace
+
+Machine::Machine(const Device& host, std::span<const Device* const> targets) : devices{&host} {
+  devices.insert(devices.end(), targets.begin(), targets.end());
+  for (const Device* device : devices) {
+    free_bytes.push_back(device->memory().free);
+  }
+}
+
+Fit find_fit(const Program& program, const Machine& machine, const EngineOptions& options,
+             const Capacity& capacity) {
+  return Fitter(program, machine, options, capacity).best();
+}
+
+std::uint64_t streamed_bytes(const Program& program, const StagePlan& stage) {
+  std::uint64_t bytes = 0;
+  for (const int index : stage.streamed) {
+    for (const Tensor* tensor : tensors_of(program.ops[index])) {
+      bytes += tensor->bytes.size();
+    }
+  }
+  return bytes;
+}
+
+}  // namespace kamerton

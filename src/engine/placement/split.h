@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "engine/placement.h"
+
+namespace kamerton {
+
+/// One way to share a program among devices, of which number 0 is the host. Its *units* are the
+/// layers and, last, the output matrix.
+struct Split {
+  std::vector<int> units;       ///< How many each device takes, in turn.
+  int cpu_expert_layers = 0;    ///< Layers below this leave their experts on the host.
+  bool cpu_table = false;       ///< The token table stays on the host, not with the first layer.
+  std::optional<int> streamer;  ///< The device that large batches send the host's matrices to.
+};
+
+int count_units(const Program& program);
+
+/// The stages, routes and limits of a split. It asks nothing of the devices, so the stages' memory
+/// is left unset.
+Placement lay_out(const Program& program, std::span<const Device* const> devices,
+                  const Split& split, const EngineOptions& options, const Capacity& capacity);
+
+}  // namespace kamerton
