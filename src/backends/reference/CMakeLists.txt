@@ -1,4 +1,5 @@
 kamerton_library(reference
-  SOURCES attention.cpp device.cpp linear.cpp numerics.cpp select.cpp stage.cpp
+  SOURCES attention.cpp device.cpp experts.cpp linear.cpp numerics.cpp recurrent.cpp select.cpp
+    stage.cpp
   PUBLIC kamerton::backend)
 target_compile_options(kamerton_reference PRIVATE $<$<CONFIG:Release>:-O3>)

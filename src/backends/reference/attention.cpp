@@ -95,7 +95,10 @@ void attention(const AttentionOp& op, std::span<const Segment> segments, Rows in
                const CacheView& keys, const CacheView& values, int threads) {
   const int group = op.heads / op.kv_heads;
   const std::size_t width = op.head_width;
+  const int query_stride = op.gated ? 2 : 1;
+  const int first_key = op.heads * query_stride;
   for (const Segment& segment : segments) {
+    KAMERTON_ASSERT(!op.bidirectional || segment.position == 0);
     const auto input_head = [&](int row, int head, const std::optional<RmsNorm>& norm) {
       return normalized(input[segment.first_row + row].subspan(head * width, width), norm);
     };
@@ -104,19 +107,26 @@ void attention(const AttentionOp& op, std::span<const Segment> segments, Rows in
       const CachedHeads value_cache(values, segment, kv_head, op.head_width);
       for (int row = 0; row < segment.rows; ++row) {
         const int position = segment.position + row;
-        const Head key = input_head(row, op.heads + kv_head, op.key_norm);
+        const Head key = input_head(row, first_key + kv_head, op.key_norm);
         key_cache.store(position, rotated(key, op.rope, position));
-        value_cache.store(position, input_head(row, op.heads + op.kv_heads + kv_head, {}));
+        value_cache.store(position, input_head(row, first_key + op.kv_heads + kv_head, {}));
       }
 
       const std::vector<Head> all_keys = key_cache.load();
       const std::vector<Head> all_values = value_cache.load();
       parallel_for(segment.rows, threads, [&](int row) {
         const int position = segment.position + row;
+        const int first = op.window > 0 ? std::max(0, position + 1 - op.window) : 0;
+        const int count = (op.bidirectional ? segment.rows : position + 1) - first;
         for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-          const Head query = rotated(input_head(row, head, op.query_norm), op.rope, position);
-          const Head result = attend(query, std::span(all_keys).first(position + 1),
-                                     std::span(all_values).first(position + 1), op.scale);
+          const Head query =
+              rotated(input_head(row, head * query_stride, op.query_norm), op.rope, position);
+          Head result = attend(query, std::span(all_keys).subspan(first, count),
+                               std::span(all_values).subspan(first, count), op.scale);
+          if (op.gated) {
+            std::ranges::transform(result, input_head(row, 2 * head + 1, {}), result.begin(),
+                                   [](double value, double gate) { return value * sigmoid(gate); });
+          }
           std::ranges::copy(result, output[segment.first_row + row].subspan(head * width).begin());
         }
       });

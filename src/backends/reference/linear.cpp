@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -10,18 +11,34 @@
 namespace kamerton::reference {
 namespace {
 
-using Matrix = std::vector<std::vector<double>>;
-
 double activate(Nonlinearity nonlinearity, double x) {
   if (nonlinearity == Nonlinearity::silu) {
-    return x / (1 + std::exp(-x));
+    return silu(x);
+  }
+  if (nonlinearity == Nonlinearity::gelu_erf) {
+    return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
   }
   const double inner = std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x);
   return x / 2 * (1 + std::tanh(inner));
 }
 
-/// weights * input + bias, for each input.
+/// Column `column` of the output, given a row's projections side by side.
+double finish(const LinearOp& op, std::span<const double> projected, int column, float previous) {
+  if (op.epilogue == Epilogue::gate) {
+    return activate(op.nonlinearity, projected[column]) * projected[projected.size() / 2 + column];
+  }
+  if (op.epilogue == Epilogue::activate) {
+    return activate(op.nonlinearity, projected[column]);
+  }
+  return op.epilogue == Epilogue::add ? previous + projected[column] : projected[column];
+}
+
+}  // namespace
+
 Matrix project(const Projection& projection, const Matrix& inputs, int threads) {
+  if (inputs.empty()) {
+    return {};
+  }
   // A few weight rows at a time are decoded once, and stay cached while every input passes by.
   constexpr int panel_rows = 16;
   const Tensor& weights = projection.weights;
@@ -44,35 +61,44 @@ Matrix project(const Projection& projection, const Matrix& inputs, int threads) 
   return results;
 }
 
-/// Column `column` of the output, given a row's projections side by side.
-double finish(const LinearOp& op, std::span<const double> projected, int column, float previous) {
-  if (op.epilogue == Epilogue::gate) {
-    return activate(op.nonlinearity, projected[column]) * projected[projected.size() / 2 + column];
+void embed(const EmbedOp& op, const Batch& batch, Rows output) {
+  KAMERTON_ASSERT(std::ssize(batch.tokens) == output.count());
+  const auto row_of = [&](const Tensor& table, int index) {
+    KAMERTON_ASSERT(index >= 0 && index < table.rows());
+    return decoded(table.format, table.row(index), output.width);
+  };
+  for (const Segment& segment : batch.segments) {
+    for (int offset = 0; offset < segment.rows; ++offset) {
+      const int row = segment.first_row + offset;
+      const std::vector<double> token = row_of(op.table, batch.tokens[row]);
+      const std::vector<double> position = op.positions
+                                               ? row_of(*op.positions, segment.position + offset)
+                                               : std::vector<double>(output.width);
+      for (int i = 0; i < output.width; ++i) {
+        const double bias = op.bias.empty() ? 0 : op.bias[i];
+        output[row][i] = static_cast<float>(token[i] * op.scale + position[i] + bias);
+      }
+    }
   }
-  return op.epilogue == Epilogue::add ? previous + projected[column] : projected[column];
 }
 
-}  // namespace
-
-void embed(const EmbedOp& op, std::span<const Token> tokens, Rows output) {
-  KAMERTON_ASSERT(std::ssize(tokens) == output.count());
-  for (int row = 0; row < output.count(); ++row) {
-    KAMERTON_ASSERT(tokens[row] >= 0 && tokens[row] < op.table.rows());
-    decode_weights(op.table.format, op.table.row(tokens[row]), output[row]);
-    for (float& value : output[row]) {
-      value *= op.scale;
+void norm(const NormOp& op, Rows input, Rows output) {
+  for (int row = 0; row < input.count(); ++row) {
+    std::vector<double> values = normalized(input[row], {});
+    const double mean = std::accumulate(values.begin(), values.end(), 0.0) / input.width;
+    for (double& value : values) {
+      value -= op.centered ? mean : 0;
+    }
+    normalize(values, op.norm);
+    for (int i = 0; i < output.width; ++i) {
+      const double bias = op.bias.empty() ? 0 : op.bias[i];
+      output[row][i] = static_cast<float>(values[i] + bias + (op.accumulates ? output[row][i] : 0));
     }
   }
 }
 
 void linear(const LinearOp& op, Rows input, Rows output, int threads) {
-  if (input.count() == 0) {
-    return;
-  }
-  Matrix inputs(input.count());
-  for (int row = 0; row < input.count(); ++row) {
-    inputs[row] = normalized(input[row], op.norm);
-  }
+  const Matrix inputs = normalized(input, op.norm);
   Matrix projected(input.count());
   for (const Projection& projection : op.projections) {
     const Matrix part = project(projection, inputs, threads);

@@ -1,13 +1,15 @@
 #pragma once
 
-#include <span>
-
 #include "backends/reference/numerics.h"
-#include "base/token.h"
+#include "program/batch.h"
 
 namespace kamerton::reference {
 
-void embed(const EmbedOp& op, std::span<const Token> tokens, Rows output);
+/// weights * input + bias, for each input.
+Matrix project(const Projection& projection, const Matrix& inputs, int threads);
+
+void embed(const EmbedOp& op, const Batch& batch, Rows output);
+void norm(const NormOp& op, Rows input, Rows output);
 void linear(const LinearOp& op, Rows input, Rows output, int threads);
 
 }  // namespace kamerton::reference

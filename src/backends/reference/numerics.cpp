@@ -9,6 +9,14 @@
 
 namespace kamerton::reference {
 
+double sigmoid(double x) {
+  return 1 / (1 + std::exp(-x));
+}
+
+double silu(double x) {
+  return x * sigmoid(x);
+}
+
 double dot(std::span<const double> left, std::span<const double> right) {
   // Separate sums let the processor overlap the additions.
   constexpr std::size_t lanes = 8;
@@ -26,14 +34,26 @@ double dot(std::span<const double> left, std::span<const double> right) {
   return sum;
 }
 
+void normalize(std::span<double> values, const RmsNorm& norm) {
+  const double mean_square = dot(values, values) / static_cast<double>(values.size());
+  const double root = std::sqrt(mean_square + norm.epsilon);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    values[i] = values[i] / root * norm.weight[i];
+  }
+}
+
 std::vector<double> normalized(std::span<const float> values, const std::optional<RmsNorm>& norm) {
   std::vector<double> result(values.begin(), values.end());
   if (norm) {
-    const double mean_square = dot(result, result) / static_cast<double>(result.size());
-    const double root = std::sqrt(mean_square + norm->epsilon);
-    for (std::size_t i = 0; i < result.size(); ++i) {
-      result[i] = result[i] / root * norm->weight[i];
-    }
+    normalize(result, *norm);
+  }
+  return result;
+}
+
+Matrix normalized(Rows rows, const std::optional<RmsNorm>& norm) {
+  Matrix result(rows.count());
+  for (int row = 0; row < rows.count(); ++row) {
+    result[row] = normalized(rows[row], norm);
   }
   return result;
 }

@@ -21,10 +21,16 @@ struct Rows {
   }
 };
 
+using Matrix = std::vector<std::vector<double>>;
+
+double sigmoid(double x);
+double silu(double x);
 double dot(std::span<const double> left, std::span<const double> right);
 
+void normalize(std::span<double> values, const RmsNorm& norm);
 /// `values` in double, normalised if there is a norm.
 std::vector<double> normalized(std::span<const float> values, const std::optional<RmsNorm>& norm);
+Matrix normalized(Rows rows, const std::optional<RmsNorm>& norm);
 
 std::vector<double> decoded(WeightFormat format, std::span<const std::byte> packed, int count);
 

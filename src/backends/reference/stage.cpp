@@ -5,7 +5,9 @@
 #include <chrono>
 
 #include "backends/reference/attention.h"
+#include "backends/reference/experts.h"
 #include "backends/reference/linear.h"
+#include "backends/reference/recurrent.h"
 #include "backends/reference/select.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -134,7 +136,7 @@ class ReferenceStage final : public Stage {
     };
     std::visit(
         Overloaded{
-            [&](const EmbedOp& op) { embed(op, batch.tokens, rows(op.output)); },
+            [&](const EmbedOp& op) { embed(op, batch, rows(op.output)); },
             [&](const LinearOp& op) { linear(op, rows(op.input), rows(op.output), threads_); },
             [&](const AttentionOp& op) {
               run_attention(index, op, batch, rows(op.input), rows(op.output));
@@ -145,7 +147,15 @@ class ReferenceStage final : public Stage {
               }
             },
             [&](const SelectOp& op) { run_select(batch, rows(op.logits)); },
-            [](const auto& op) { throw UnsupportedError("{} is not implemented", op.name); },
+            [&](const NormOp& op) { norm(op, rows(op.input), rows(op.output)); },
+            [&](const RouteOp& op) { route(op, rows(op.input), rows(op.output), threads_); },
+            [&](const ExpertsOp& op) {
+              const auto shared = op.shared ? std::optional(rows(*op.shared)) : std::nullopt;
+              experts(op, rows(op.residual), rows(op.route), shared, threads_);
+            },
+            [&](const auto& op) {
+              run_recurrent(index, op, batch, rows(op.input), rows(op.output));
+            },
         },
         program_.ops[index]);
   }
@@ -161,6 +171,27 @@ class ReferenceStage final : public Stage {
     const CacheView keys{pages_, page_bytes_, offset, formats_.keys};
     const CacheView values{pages_, page_bytes_, offset + key_bytes, formats_.values};
     attention(op, batch.segments, input, output, keys, values, threads_);
+  }
+
+  template <typename Recurrent>
+  void run_recurrent(int index, const Recurrent& op, const Batch& batch, Rows input, Rows output) {
+    const auto floats = [&](OpRange range) {
+      return portable_state_bytes(program_.slice(range)) / sizeof(float);
+    };
+    for (const Segment& segment : batch.segments) {
+      KAMERTON_ASSERT(std::ranges::count(batch.segments, segment.state, &Segment::state) == 1);
+      const std::span<float> state =
+          state_at(segment.state).subspan(floats({ops_.begin, index}), floats({index, index + 1}));
+      if (segment.position == 0) {
+        std::ranges::fill(state, 0);
+      }
+      const auto part = [&](Rows rows) {
+        const std::size_t width = rows.width;
+        return Rows{rows.values.subspan(segment.first_row * width, segment.rows * width),
+                    rows.width};
+      };
+      advance(op, part(input), part(output), state, threads_);
+    }
   }
 
   /// Rows only move towards the front, so none is overwritten before its turn.

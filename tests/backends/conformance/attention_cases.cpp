@@ -21,9 +21,10 @@ constexpr PageId spare_page = 0;
 /// The root mean square of the scores: sharp enough that a few positions decide each output.
 constexpr float score_spread = 2;
 
-struct Traffic {
-  std::vector<int> histories;
-  std::vector<Step> steps;
+struct View {
+  int window = 0;
+  bool gated = false;
+  bool bidirectional = false;
 };
 
 struct AttentionShape {
@@ -36,6 +37,7 @@ struct AttentionShape {
   int unrotated = 0;  ///< Elements at the end of each head that RoPE leaves alone.
   float magnitude = 1;
   Traffic traffic;
+  View view;
 };
 
 /// A head whose values lie off `format`'s grid but well clear of its rounding ties, so that every
@@ -82,7 +84,7 @@ class AttentionTrial {
       : op_(make_op(shape)),
         schedule_(random_, shape.traffic.histories, shape.traffic.steps),
         options_{schedule_.limits(), shape.cache},
-        program_{{{"input", (op_.heads + 2 * op_.kv_heads) * op_.head_width},
+        program_{{{"input", (op_.heads * (op_.gated ? 2 : 1) + 2 * op_.kv_heads) * op_.head_width},
                   {"output", op_.heads * op_.head_width}},
                  {op_}},
         page_bytes_(portable_page_bytes(program_.ops, shape.cache)) {
@@ -124,10 +126,7 @@ class AttentionTrial {
     expect_close("cached keys", cached_heads(*stage, key), cache_[key]);
     expect_close("cached values", cached_heads(*stage, value), cache_[value]);
     for (int step = 0; step < schedule_.steps(); ++step) {
-      const Batch batch = schedule_.batch(step);
-      expect_close(fmt::format("step {} ({} rows, {} segments, first at {})", step, batch.rows(),
-                               batch.segments.size(), batch.segments.front().position),
-                   outputs[step], outputs_[step]);
+      expect_close(schedule_.describe(step), outputs[step], outputs_[step]);
     }
   }
 
@@ -142,6 +141,9 @@ class AttentionTrial {
                    .head_width = width,
                    .rope = make_rope(shape.pairing, (width - shape.unrotated) / 2, shape.magnitude),
                    .scale = score_spread / std::sqrt(static_cast<float>(width)),
+                   .window = shape.view.window,
+                   .bidirectional = shape.view.bidirectional,
+                   .gated = shape.view.gated,
                    .output = output_id};
     if (shape.norms) {
       op.query_norm = random_.norm(width);
@@ -181,20 +183,18 @@ class AttentionTrial {
   }
 
   /// A query that gives about half its weight to one position where kernels tend to slip, however
-  /// deep the cache is. The position after its own must get none.
+  /// deep the cache is. The positions just out of its view must get none.
   Head aimed_query(int sequence, int position, int kv_head) {
-    const int page_start = random_.below(position / page_tokens + 1) * page_tokens;
-    const std::array targets{0,
-                             position,
-                             position - 1,
-                             position + 1,
-                             page_start,
-                             page_start - 1,
-                             random_.below(position + 1)};
+    const int first = op_.window > 0 ? std::max(0, position + 1 - op_.window) : 0;
+    const int last = op_.bidirectional ? schedule_.length(sequence) - 1 : position;
+    const int count = last - first + 1;
+    const int page_start = (first + random_.below(count)) / page_tokens * page_tokens;
+    const std::array targets{first,    first - 1,  last,           last - 1,
+                             last + 1, page_start, page_start - 1, first + random_.below(count)};
     const int target =
         std::clamp(targets[random_.below(targets.size())], 0, schedule_.length(sequence) - 1);
     const Head& aim = heads_[key][sequence][target * op_.kv_heads + kv_head];
-    const float score = std::log(static_cast<float>(position + 1)) + score_spread;
+    const float score = std::log(static_cast<float>(count)) + score_spread;
     const float pull = score / (op_.scale * static_cast<float>(op_.head_width));
     Head query = random_.values(op_.head_width, 0.85F);
     for (std::size_t i = 0; i < query.size(); ++i) {
@@ -205,9 +205,6 @@ class AttentionTrial {
 
   void make_input(int step) {
     std::vector<float>& input = inputs_.emplace_back();
-    const auto append = [&](const Head& head) {
-      input.insert(input.end(), head.begin(), head.end());
-    };
     for (std::size_t turn = 0; turn < schedule_.turns(step).size(); ++turn) {
       const int sequence = schedule_.turns(step)[turn].sequence;
       const Segment& segment = schedule_.batch(step).segments[turn];
@@ -215,14 +212,16 @@ class AttentionTrial {
            ++position) {
         for (int head = 0; head < op_.heads; ++head) {
           const Head query = aimed_query(sequence, position, head / (op_.heads / op_.kv_heads));
-          append(undo_position(query, op_.rope, op_.query_norm, position));
+          append(input, undo_position(query, op_.rope, op_.query_norm, position));
+          append(input, random_.values(op_.gated ? op_.head_width : 0));
         }
         const int first = position * op_.kv_heads;
         for (int index = first; index < first + op_.kv_heads; ++index) {
-          append(undo_position(heads_[key][sequence][index], op_.rope, op_.key_norm, position));
+          append(input,
+                 undo_position(heads_[key][sequence][index], op_.rope, op_.key_norm, position));
         }
         for (int index = first; index < first + op_.kv_heads; ++index) {
-          append(heads_[value][sequence][index]);
+          append(input, heads_[value][sequence][index]);
         }
       }
     }
@@ -245,13 +244,7 @@ class AttentionTrial {
   }
 
   std::vector<float> run_step(Stage& stage, int step) const {
-    const Batch batch = schedule_.batch(step);
-    const int width = program_.activations[output_id].width;
-    stage.write(input_id, inputs_[step]);
-    stage.write(output_id,
-                std::vector(static_cast<std::size_t>(batch.rows()) * width, not_a_number));
-    stage.run(batch);
-    return read_rows(stage, output_id, batch.rows(), width);
+    return run_mixer(stage, program_, schedule_.batch(step), inputs_[step]);
   }
 
   /// One row per head, by sequence, position and KV head, from the pages that the steps wrote.
@@ -308,19 +301,23 @@ Traffic deep_traffic(Size size) {
   return {{depth, 3, depth / 4}, {{{0, 1}}, decode_step(3), {{1, 1}, {0, 40}}, {{0, 4}}, {{0, 1}}}};
 }
 
-Traffic crowded_traffic(int sequences) {
-  Traffic traffic{{}, {decode_step(sequences), decode_step(9), decode_step(sequences / 2)}};
-  for (int sequence = 0; sequence < sequences; ++sequence) {
-    traffic.histories.push_back(sequence * 37 % 150);
-  }
-  return traffic;
+/// Each sequence comes whole, as bidirectional attention needs.
+Traffic whole_traffic(Size size) {
+  return {std::vector<int>(10),
+          {{{0, 1}},
+           {{1, size == Size::full ? 300 : 70}},
+           {{2, 64}, {3, 1}, {4, 65}, {5, 2}, {6, 17}},
+           {{7, 1}, {8, 1}},
+           {{9, 5}}}};
 }
 
 }  // namespace
 
 void add_attention_cases(std::vector<Case>& cases, Size size) {
-  const auto add = [&](std::string_view kind, const Traffic& traffic, AttentionShape shape) {
+  const auto add = [&](std::string_view kind, const Traffic& traffic, AttentionShape shape,
+                       View view = {}) {
     shape.traffic = traffic;
+    shape.view = view;
     const std::string name =
         fmt::format("{}_w{}_g{}_{}_{}", kind, shape.head_width, shape.group,
                     format_info(shape.cache.keys).name, format_info(shape.cache.values).name);
@@ -350,7 +347,22 @@ void add_attention_cases(std::vector<Case>& cases, Size size) {
   add("deep", deep, {64, 1, 6, {q8_0, q8_0}, halves, true});
   add("deep", deep, {256, 1, 3, {q4_0, q4_0}, halves});
   add("crowded", crowded_traffic(size == Size::full ? 65 : 18), {64, 2, 4});
+
+  add("gated", mixed, {256, 2, 4, {}, halves, true, 192}, {.gated = true});
+  add("gated", mixed, {64, 1, 3, {q8_0, q8_0}, halves, true, 48}, {.gated = true});
+  add("gated", mixed, {128, 1, 6, {}, halves, true, 96}, {.gated = true});
+  add("gated_deep", deep, {256, 1, 6, {}, halves, true, 192}, {.gated = true});
+  add("window_7", mixed, {64, 2, 2}, {7});
+  add("window_64", mixed, {128, 1, 4, {q8_0, q4_0}}, {64});
+  add("window_100", mixed, {256, 1, 4, {}, halves, true}, {100});
+  add("window_512", deep, {128, 2, 4}, {512});
+  add("window_33_gated", crowded_traffic(18), {64, 1, 2}, {33, true});
+  const Traffic whole = whole_traffic(size);
+  add("bidirectional", whole, {32, 3, 1, {}, adjacent, false, 32}, {.bidirectional = true});
+  add("bidirectional", whole, {64, 2, 1, {}, adjacent, false, 64}, {.bidirectional = true});
+  add("bidirectional", whole, {128, 1, 2, {q8_0, q8_0}, halves, true}, {.bidirectional = true});
   if (size == Size::full) {
+    add("long_window_200", {{0}, {{{0, 600}}, {{0, 300}}}}, {128, 1, 2, {}, halves}, {200});
     add("long", {{0}, {{{0, 600}}, {{0, 300}}, {{0, 64}}, {{0, 65}}}}, {128, 1, 3, {}, halves});
     add("wide", {{500, 0}, {{{0, 1}}, {{1, 70}}, decode_step(2)}}, {128, 8, 4});
   }

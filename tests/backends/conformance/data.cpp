@@ -110,9 +110,53 @@ RmsNorm Random::norm(int width) {
   return result;
 }
 
+Tensor Random::stack(WeightFormat format, int count, int rows, int columns) {
+  Tensor tensor = matrix(format, count * rows, columns);
+  tensor.shape = {columns, rows, count};
+  return tensor;
+}
+
+ChannelConv Random::conv(int channels, int taps) {
+  ChannelConv result{taps, values(static_cast<std::size_t>(channels) * taps, 0.3F)};
+  for (int channel = 1; channel <= channels; ++channel) {
+    result.weights[channel * taps - 1] += 0.9F;
+  }
+  return result;
+}
+
+DeltaNetOp Random::delta_net(const DeltaShape& shape, int taps) {
+  const int keys = shape.key_heads * shape.key_width;
+  DeltaNetOp op{.key_heads = shape.key_heads,
+                .key_width = shape.key_width,
+                .value_heads = shape.value_heads,
+                .value_width = shape.value_width,
+                .conv = conv(2 * keys + shape.value_heads * shape.value_width, taps),
+                .l2_epsilon = 0.02F * static_cast<float>(shape.key_width),
+                .time_bias = values(shape.value_heads),
+                .output_norm = norm(shape.value_width)};
+  // Large enough to matter, and to keep the norm from magnifying a head that nearly cancels.
+  op.output_norm.epsilon = 0.005F / static_cast<float>(shape.key_width);
+  for (int head = 0; head < shape.value_heads; ++head) {
+    const float share = static_cast<float>(head) / static_cast<float>(shape.value_heads - 1);
+    op.decay_rate.push_back(-shape.weakest_decay *
+                            std::pow(shape.strongest_decay / shape.weakest_decay, share));
+  }
+  return op;
+}
+
 Tensor make_tensor(WeightFormat format, int rows, int columns, std::vector<std::byte> bytes) {
   const std::shared_ptr<const Storage> storage = Storage::adopt(std::move(bytes));
   return {"weights", format, {columns, rows}, storage->bytes(), storage};
+}
+
+Tensor make_tensor(std::span<const float> values, int columns) {
+  const auto bytes = std::as_bytes(values);
+  return make_tensor(WeightFormat::f32, static_cast<int>(std::ssize(values) / columns), columns,
+                     {bytes.begin(), bytes.end()});
+}
+
+void append(std::vector<float>& values, std::span<const float> more) {
+  values.insert(values.end(), more.begin(), more.end());
 }
 
 Rope make_rope(RopePairing pairing, int pairs, float magnitude) {

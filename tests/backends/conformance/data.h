@@ -11,6 +11,20 @@ namespace kamerton::conformance {
 
 inline constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
 
+struct DeltaShape {
+  int key_heads = 0;
+  int key_width = 0;
+  int value_heads = 0;
+  int value_width = 0;
+  /// The heads' decay rates run from one to the other, in equal ratios.
+  float weakest_decay = 0.01F;
+  float strongest_decay = 2;
+
+  [[nodiscard]] int input_width() const {
+    return 2 * (key_heads * key_width + value_heads * (value_width + 1));
+  }
+};
+
 /// Test data that is the same on every platform and in every run.
 class Random {
  public:
@@ -24,7 +38,12 @@ class Random {
 
   /// A matrix that uses every bit of its format, and keeps a vector's magnitude about the same.
   Tensor matrix(WeightFormat format, int rows, int columns);
+  /// `count` such matrices in one tensor.
+  Tensor stack(WeightFormat format, int count, int rows, int columns);
   RmsNorm norm(int width);
+  ChannelConv conv(int channels, int taps);
+  /// Without its activations.
+  DeltaNetOp delta_net(const DeltaShape& shape, int taps);
 
  private:
   std::uint32_t next();
@@ -34,6 +53,9 @@ class Random {
 
 /// A tensor that owns `bytes`.
 Tensor make_tensor(WeightFormat format, int rows, int columns, std::vector<std::byte> bytes);
+Tensor make_tensor(std::span<const float> values, int columns);
+
+void append(std::vector<float>& values, std::span<const float> more);
 
 Rope make_rope(RopePairing pairing, int pairs, float magnitude = 1);
 

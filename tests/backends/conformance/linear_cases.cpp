@@ -4,7 +4,7 @@
 
 #include "backends/conformance/compare.h"
 #include "backends/conformance/data.h"
-#include "backends/conformance/suite.h"
+#include "backends/conformance/stock_trial.h"
 
 namespace kamerton::conformance {
 namespace {
@@ -76,8 +76,7 @@ std::vector<float> weight_gains(const LinearOp& op) {
   return gains;
 }
 
-/// One Linear op at many row counts. The reference answers for a stock of distinct rows, and
-/// batches cycle through the stock, whose length is a prime so that no tile size divides it.
+/// One Linear op at many row counts.
 class LinearTrial {
  public:
   explicit LinearTrial(const LinearShape& shape)
@@ -94,35 +93,21 @@ class LinearTrial {
       op.projections.push_back(
           {random.matrix(format, rows, shape.width), random.values(bias ? rows : 0, 0.5F)});
     }
-    program_ = program_of(op);
-    expected_.width = program_.activations[output_id].width;
+    trial_ = {.program = program_of(op), .stock = stock_, .output = output_id};
     make_inputs(random);
-    expected_.values = ask_reference(op);
+    trial_.ask_reference();
     derive_noise(op);
   }
 
   void check(const Variant& variant) const {
-    const std::vector<int> counts = row_counts(variant.device->info().kind);
-    const int limit = std::ranges::max(counts);
-    std::unique_ptr<Stage> stage;
+    StockTrial trial = trial_;
+    trial.row_counts = row_counts(variant.device->info().kind);
     try {
-      stage = variant.compile(program_, options_for_rows(limit));
+      trial.check(variant);
     } catch (const UnsupportedError&) {
-      if (shape_.optional) {
-        return;
+      if (!shape_.optional) {
+        throw;
       }
-      throw;
-    }
-    std::string failures;
-    for (const int rows : counts) {
-      try {
-        check_rows(*stage, rows, limit);
-      } catch (const Mismatch& mismatch) {
-        failures += failures.empty() ? mismatch.what() : fmt::format(" +{}", rows);
-      }
-    }
-    if (!failures.empty()) {
-      throw Mismatch("{}", failures);
     }
   }
 
@@ -131,20 +116,18 @@ class LinearTrial {
     if (shape_.large) {
       return kind == DeviceKind::gpu ? std::vector{1, 2, 8, 17, 64, 257} : std::vector{1, 3, 17};
     }
-    if (shape_.size == Size::small) {
-      return {1, 2, 3, 9, 33, 70};
-    }
-    return {1, 2, 3, 8, 9, 17, 33, 64, 65, 130, 300, 600, 4};
+    return usual_row_counts(shape_.size);
   }
 
   void make_inputs(Random& random) {
     constexpr std::array magnitudes{1.0F, 0.5F, 0.01F, 2.0F, 1.0F, 30.0F};
+    const int width = trial_.program.activations[output_id].width;
     constexpr int zero_row = 7;
     constexpr int last_column_row = 10;
     for (int row = 0; row < stock_; ++row) {
       const float magnitude = row == zero_row ? 0 : magnitudes[row % magnitudes.size()];
       std::vector<float> input = random.values(shape_.width, magnitude);
-      std::vector<float> before = random.values(expected_.width);
+      std::vector<float> before = random.values(width);
       if (row == last_column_row) {
         // However wide the matrix, its last column cannot hide among the others here.
         std::ranges::fill(input, 0);
@@ -153,33 +136,32 @@ class LinearTrial {
       if (shape_.outlier && row % 2 == 1) {
         input[random.below(shape_.width)] = row % 4 == 1 ? outlier_value : -outlier_value;
       } else if (shape_.outlier) {
-        before[random.below(expected_.width)] = outlier_value;
+        before[random.below(width)] = outlier_value;
       }
       if (shape_.epilogue != add) {
         std::ranges::fill(before, not_a_number);
       }
-      inputs_.insert(inputs_.end(), input.begin(), input.end());
-      before_.insert(before_.end(), before.begin(), before.end());
+      append(trial_.inputs[input_id], input);
+      append(trial_.inputs[output_id], before);
     }
   }
 
-  [[nodiscard]] std::vector<float> ask_reference(const LinearOp& op) const {
-    const Program program = program_of(op);
-    const auto stage = reference_variant().compile(program, options_for_rows(stock_));
-    stage->write(input_id, inputs_);
-    stage->write(output_id, before_);
-    run_rows(*stage, stock_);
-    return read_rows(*stage, output_id, stock_, program.activations[output_id].width);
+  /// The projections side by side, before any epilogue.
+  [[nodiscard]] std::vector<float> projections(LinearOp op) const {
+    op.epilogue = store;
+    StockTrial trial{program_of(op), stock_, {*trial_.inputs.find(input_id)}, output_id};
+    trial.ask_reference();
+    return trial.expected.values;
   }
 
-  void derive_noise(LinearOp op) {
+  void derive_noise(const LinearOp& op) {
     const std::vector<float> gains = weight_gains(op);
-    const std::size_t width = expected_.width;
-    const bool gated = std::exchange(op.epilogue, store) == gate;
-    const std::vector<float> halves = gated ? ask_reference(op) : std::vector<float>();
+    const std::size_t width = trial_.expected.width;
+    const bool gated = op.epilogue == gate;
+    const std::vector<float> halves = gated ? projections(op) : std::vector<float>();
     for (std::size_t row = 0; std::cmp_less(row, stock_); ++row) {
-      const float noise =
-          input_noise(std::span(inputs_).subspan(row * shape_.width, shape_.width), op.norm);
+      const float noise = input_noise(
+          std::span(trial_.inputs[input_id]).subspan(row * shape_.width, shape_.width), op.norm);
       for (std::size_t column = 0; column < width; ++column) {
         float deviation = noise * gains[column];
         if (gated) {
@@ -192,41 +174,15 @@ class LinearTrial {
               std::hypot(deviation * (second + 3 * second_deviation), first * second_deviation) +
               0x1p-11F * first * second;
         }
-        const float value = expected_.values[row * width + column];
-        expected_.noise.push_back(deviation + 0x1p-20F * std::abs(value));
+        const float value = trial_.expected.values[row * width + column];
+        trial_.expected.noise.push_back(deviation + 0x1p-20F * std::abs(value));
       }
     }
   }
 
-  /// A batch of `rows` rows from a stock, starting at a different one for each batch size.
-  [[nodiscard]] std::vector<float> cycle(std::span<const float> stock, int rows) const {
-    const std::size_t width = stock.size() / stock_;
-    std::vector<float> batch;
-    batch.reserve((rows + 1) * width);
-    for (int row = 0; row < rows; ++row) {
-      const auto source = stock.subspan((row + rows) % stock_ * width, width);
-      batch.insert(batch.end(), source.begin(), source.end());
-    }
-    return batch;
-  }
-
-  void check_rows(Stage& stage, int rows, int limit) const {
-    std::vector<float> inputs = cycle(inputs_, rows);
-    // What lies beyond the batch must not leak into it.
-    inputs.insert(inputs.end(), rows < limit ? shape_.width : 0, not_a_number);
-    stage.write(input_id, inputs);
-    stage.write(output_id, cycle(before_, rows));
-    run_rows(stage, rows);
-    expect_close(fmt::format("{} rows", rows), read_rows(stage, output_id, rows, expected_.width),
-                 {expected_.width, cycle(expected_.values, rows), cycle(expected_.noise, rows)});
-  }
-
   LinearShape shape_;
   int stock_;
-  Program program_;
-  std::vector<float> inputs_;
-  std::vector<float> before_;  ///< The output activation before the op.
-  Expected expected_;
+  StockTrial trial_;
 };
 
 }  // namespace
@@ -267,6 +223,14 @@ void add_linear_cases(std::vector<Case>& cases, Size size) {
   add_case("tall", {64, {{q8_0, size == Size::full ? 2051 : 259}}, store, true});
   add_case("outlier_norm", {512, {{q4_k, 48}, {f16, 17}}, store, true, silu, true});
   add_case("outlier_gate", {128, {{q4_0, 64}, {q4_0, 64}}, gate, false, silu, true});
+  add_case("four_mixed", {512, {{q5_k, 256}, {q4_k, 128}, {q8_0, 32}, {f32, 32}}, store, true});
+  add_case("four_float", {256, {{q6_k, 192}, {q4_k, 64}, {f16, 32}, {bf16, 32}}, store, true});
+  add_case("four_alike", {96, {{q8_0, 160}, {q8_0, 96, true}, {q8_0, 6}, {q8_0, 6, true}}});
+  constexpr Nonlinearity gelu_erf = Nonlinearity::gelu_erf;
+  add_case("activate_erf", {384, {{q8_0, 131, true}}, activate, false, gelu_erf});
+  add_case("activate_erf_float", {96, {{f16, 64, true}}, activate, false, gelu_erf});
+  add_case("activate_silu", {256, {{q4_k, 48}}, activate, true});
+  add_case("gate_erf", {64, {{q4_0, 40}, {q4_0, 40}}, gate, true, gelu_erf});
   add_case("ragged_width",
            {.width = 172, .matrices = {{f16, 37}, {f32, 8}}, .norm = true, .optional = true});
 

@@ -25,6 +25,7 @@ struct ModelShape {
   CacheFormats cache;
   bool tied = false;
   int threads = 0;
+  bool hybrid = false;
   Size size = Size::full;
 };
 
@@ -80,6 +81,121 @@ Program make_model(const ModelShape& shape, Random& random) {
   return program;
 }
 
+/// A layer of each recurrent kind, then gated attention, with experts and a norm after a block.
+/// Rounding cannot change which experts run: one layer uses all, and a large bias picks the
+/// other's.
+class HybridBuilder {
+ public:
+  HybridBuilder(const ModelShape& shape, Random& random)
+      : shape_(shape), random_(random), width_(shape.width) {
+    activation(width_);
+    add(EmbedOp{.table = random.matrix(shape.common, vocabulary, width_),
+                .scale = std::sqrt(static_cast<float>(width_))});
+    add_delta_layer();
+    add_conv_layer();
+    add_attention_layer();
+    const ActivationId scores = project({vocabulary});
+    program.activations[scores].outputs_only = true;
+    add(SelectOp{scores});
+  }
+
+  Program program;
+
+ private:
+  void add_delta_layer() {
+    const int heads = width_ / 32;
+    DeltaNetOp op = random_.delta_net({heads / 2, 32, heads, 32}, 4);
+    op.input = project({2 * width_, width_, heads, heads});
+    op.output = activation(width_);
+    add(op);
+    contract(op.output, Epilogue::add, residual);
+    add_experts(3, {}, true);
+    end_layer();
+  }
+
+  void add_conv_layer() {
+    const ShortConvOp op{project({3 * width_}), random_.conv(width_, 3), activation(width_)};
+    add(op);
+    const ActivationId result = activation(width_);
+    contract(op.output, Epilogue::store, result);
+    add(NormOp{.input = result, .norm = random_.norm(width_), .accumulates = true});
+    end_layer();
+  }
+
+  void add_attention_layer() {
+    const AttentionOp op{.input = project({2 * width_, head_width, head_width}),
+                         .heads = width_ / head_width,
+                         .kv_heads = 1,
+                         .head_width = head_width,
+                         .rope = make_rope(RopePairing::halves, head_width / 4),
+                         .scale = 0.2F,
+                         .gated = true,
+                         .output = activation(width_)};
+    add(op);
+    add(KeepOutputsOp{{residual, op.output}});
+    contract(op.output, Epilogue::add, residual);
+    add_experts(5, {0, 2, 0, 0, 2}, false);
+    end_layer();
+  }
+
+  void add_experts(int count, const std::vector<float>& choice_bias, bool shared) {
+    const int used = choice_bias.empty() ? count : 2;
+    const RouteOp route{.norm = random_.norm(width_),
+                        .router = random_.matrix(f32, count, width_),
+                        .scores = choice_bias.empty() ? RouteScores::softmax : RouteScores::sigmoid,
+                        .choice_bias = choice_bias,
+                        .used = used,
+                        .sum_epsilon = 0,
+                        .shared_gate = random_.values(shared ? width_ : 0, 0.05F),
+                        .output = activation(2 * used + 1)};
+    ExpertsOp op{.norm = route.norm,
+                 .route = route.output,
+                 .gate = random_.stack(shape_.common, count, width_, width_),
+                 .up = random_.stack(shape_.common, count, width_, width_),
+                 .down = random_.stack(shape_.precise, count, width_, width_)};
+    if (shared) {
+      op.shared = activation(width_);
+      contract(project({width_, width_}, Epilogue::gate), Epilogue::store, *op.shared);
+    }
+    add(route);
+    add(op);
+  }
+
+  ActivationId project(const std::vector<int>& parts, Epilogue epilogue = Epilogue::store) {
+    const int rows =
+        epilogue == Epilogue::gate ? parts.front() : std::accumulate(parts.begin(), parts.end(), 0);
+    LinearOp op{.norm = random_.norm(width_), .epilogue = epilogue, .output = activation(rows)};
+    for (const int part : parts) {
+      op.projections.push_back({random_.matrix(part < 32 ? f32 : shape_.common, part, width_)});
+    }
+    add(op);
+    return op.output;
+  }
+
+  void contract(ActivationId input, Epilogue epilogue, ActivationId output) {
+    add(LinearOp{.input = input,
+                 .projections = {{random_.matrix(shape_.precise, width_, width_)}},
+                 .epilogue = epilogue,
+                 .output = output});
+  }
+
+  ActivationId activation(int width) {
+    program.activations.push_back({"activation", width});
+    return static_cast<ActivationId>(program.activations.size()) - 1;
+  }
+
+  void add(Op op) { program.ops.push_back(std::move(op)); }
+
+  void end_layer() {
+    program.layers.push_back(
+        {program.layers.empty() ? 1 : program.layers.back().end, program.all().end});
+  }
+
+  const ModelShape& shape_;
+  Random& random_;
+  int width_;
+};
+
 /// Each batch size comes back, with other sequences and positions, so that whatever a device
 /// captured for it is replayed.
 std::vector<Step> make_steps(Size size) {
@@ -98,7 +214,8 @@ std::vector<Step> make_steps(Size size) {
 class ModelTrial {
  public:
   explicit ModelTrial(const ModelShape& shape)
-      : program_(make_model(shape, random_)),
+      : program_(shape.hybrid ? HybridBuilder(shape, random_).program : make_model(shape, random_)),
+        products_(shape.hybrid ? 16 : 9),
         schedule_(random_, std::vector<int>(9), make_steps(shape.size)),
         options_{schedule_.limits(), shape.cache, {shape.threads}} {
     for (int step = 0; step < schedule_.steps(); ++step) {
@@ -119,11 +236,14 @@ class ModelTrial {
     const Transcript first = play(*stage);
     expect_near_reference("", first);
 
-    // The sequences start again, on pages that hold leftovers.
+    // The sequences start again, on pages and states that hold leftovers.
     const std::vector<std::byte> stale =
         stale_page(portable_page_bytes(program_.ops, options_.cache));
     for (PageId page = 0; page < options_.limits.pages; ++page) {
       stage->import_page(page, stale);
+    }
+    for (StateId state = 0; state < options_.limits.states; ++state) {
+      stage->import_state(state, stale_page(portable_state_bytes(program_.ops)));
     }
     expect_identical("repeat", play(*stage), first);
 
@@ -185,9 +305,9 @@ class ModelTrial {
   }
 
   void expect_near_reference(std::string_view what, const Transcript& actual) const {
-    // Each of the nine products in a row adds up to the noise of a Linear case, about 0.9% of its
+    // Each of the products in a row adds up to the noise of a Linear case, about 0.9% of its
     // output. Independent errors add as squares.
-    constexpr float noise = 3 * 4 * eight_bit_noise;
+    const float noise = std::sqrt(products_) * 4 * eight_bit_noise;
     for (int step = 0; step < schedule_.steps(); ++step) {
       const std::vector<float> expected = all_logits(expected_[step]);
       expect_close(describe(what, step), all_logits(actual[step]),
@@ -233,6 +353,7 @@ class ModelTrial {
 
   Random random_;
   Program program_;
+  float products_;  ///< In a row, counting each factor of a gate or a mixer.
   Schedule schedule_;
   StageOptions options_;
   std::vector<std::vector<Token>> tokens_;
@@ -250,6 +371,8 @@ void add_model_cases(std::vector<Case>& cases, Size size) {
   add("Q4_K_M", {256, q4_k, q6_k});
   add("Q4_0_tied_Q8_0_cache", {192, q4_0, q8_0, {q8_0, q8_0}, true, 3});
   add("F16_tied", {128, f16, f16, {}, true, 1});
+  add("hybrid_Q4_K_M", {.width = 256, .common = q4_k, .precise = q6_k, .hybrid = true});
+  add("hybrid_Q8_0", {.width = 128, .common = q8_0, .precise = q8_0, .threads = 3, .hybrid = true});
 }
 
 }  // namespace kamerton::conformance

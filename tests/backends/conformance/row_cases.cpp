@@ -4,7 +4,7 @@
 #include <array>
 
 #include "backends/conformance/compare.h"
-#include "backends/conformance/data.h"
+#include "backends/conformance/sequences.h"
 #include "backends/conformance/suite.h"
 #include "formats/quant/encode.h"
 
@@ -54,6 +54,36 @@ class EmbedTrial {
   Program program_;
   std::vector<std::pair<std::vector<Token>, Expected>> batches_;
 };
+
+/// Learned positions and a bias, for sequences that stand at different positions.
+Check prepare_positions(WeightFormat table, WeightFormat positions) {
+  constexpr int width = 96;
+  Random random;
+  const auto schedule = std::make_shared<Schedule>(
+      random, std::vector{0, 70, 5},
+      std::vector<Step>{
+          {{1, 1}}, {{2, 3}, {0, 66}, {1, 2}}, decode_step(3), decode_step(3), decode_step(3)});
+  const Program program{{{"output", width}},
+                        {EmbedOp{random.matrix(table, 80, width), 1.5F,
+                                 random.matrix(positions, schedule->limits().context, width),
+                                 random.values(width, 0.1F)}}};
+  const auto play = [=, tokens = random.permutation(80)](const Variant& variant) {
+    const auto stage = variant.compile(program, {schedule->limits()});
+    std::vector<float> values;
+    for (int step = 0; step < schedule->steps(); ++step) {
+      Batch batch = schedule->batch(step);
+      batch.tokens = std::span(tokens).subspan(step, batch.rows());
+      stage->run(batch);
+      append(values, read_rows(*stage, 0, batch.rows(), width));
+    }
+    return values;
+  };
+  const std::vector<float> values = play(reference_variant());
+  return [=](const Variant& variant) {
+    expect_close("all steps", play(variant),
+                 {width, values, relative_noise(values, width, 0x1p-21F)});
+  };
+}
 
 /// Keeps every `stride`th of `rows` rows, from `first` on.
 void check_kept_rows(Stage& stage, const Program& program, int rows, int first, int stride) {
@@ -177,6 +207,8 @@ void add_row_cases(std::vector<Case>& cases) {
   for (const FormatInfo& format : weight_formats()) {
     cases.push_back(make_case<EmbedTrial>("Embed", std::string(format.name), format));
   }
+  cases.push_back({"Embed", "positions_F32", [] { return prepare_positions(q8_0, f32); }});
+  cases.push_back({"Embed", "positions_F16", [] { return prepare_positions(f16, f16); }});
   cases.push_back({"KeepOutputs", "rows", [] { return check_keep_outputs; }});
   for (const CacheFormats cache : {CacheFormats{f16, f16}, {q8_0, q4_0}, {q4_0, q8_0}}) {
     const std::string name =

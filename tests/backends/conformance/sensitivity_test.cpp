@@ -84,9 +84,9 @@ bool edit_weights(Tensor& tensor, const std::function<void(std::span<float>, int
   std::vector<float> values = tensor.to_floats();
   const auto columns = static_cast<int>(tensor.columns());
   edit(values, columns);
-  const auto bytes = std::as_bytes(std::span(values));
-  tensor = make_tensor(WeightFormat::f32, static_cast<int>(tensor.rows()), columns,
-                       {bytes.begin(), bytes.end()});
+  const std::vector<std::int64_t> shape = tensor.shape;
+  tensor = make_tensor(values, columns);
+  tensor.shape = shape;
   return true;
 }
 
@@ -121,7 +121,7 @@ bool shrink_epsilon(LinearOp& op) {
 bool swap_nonlinearity(LinearOp& op) {
   const bool silu = op.nonlinearity == Nonlinearity::silu;
   op.nonlinearity = silu ? Nonlinearity::gelu : Nonlinearity::silu;
-  return op.epilogue == Epilogue::gate;
+  return op.epilogue == Epilogue::gate || op.epilogue == Epilogue::activate;
 }
 
 TEST(Sensitivity, Linear) {
@@ -141,6 +141,9 @@ bool change_scale(AttentionOp& op) {
 }
 
 bool change_one_frequency(AttentionOp& op) {
+  if (op.rope.frequencies.empty()) {
+    return false;
+  }
   op.rope.frequencies[op.rope.frequencies.size() / 4] *= 1.02F;
   return true;
 }
@@ -155,10 +158,71 @@ bool swap_norms(AttentionOp& op) {
 }
 
 TEST(Sensitivity, Attention) {
-  expect_caught("Attention", {fault<AttentionOp>("the scale", change_scale),
-                              fault<AttentionOp>("a frequency", change_one_frequency),
-                              fault<AttentionOp>("the magnitude", drop_magnitude),
-                              fault<AttentionOp>("swapped norms", swap_norms)});
+  expect_caught(
+      "Attention",
+      {fault<AttentionOp>("the scale", change_scale),
+       fault<AttentionOp>("a frequency", change_one_frequency),
+       fault<AttentionOp>("the magnitude", drop_magnitude),
+       fault<AttentionOp>("swapped norms", swap_norms),
+       fault<AttentionOp>("a wider window",
+                          [](AttentionOp& op) { return op.window > 0 && ++op.window > 0; }),
+       fault<AttentionOp>("a causal mask",
+                          [](AttentionOp& op) { return std::exchange(op.bidirectional, false); })});
+}
+
+/// Multiplies one number of an op, which `find` picks, by `factor`.
+template <typename Kind>
+NamedFault scaled(std::string name, float factor, float& (*find)(Kind&)) {
+  return fault<Kind>(std::move(name), [=](Kind& op) {
+    find(op) *= factor;
+    return true;
+  });
+}
+
+TEST(Sensitivity, Norm) {
+  expect_caught(
+      "Norm",
+      {scaled<NormOp>("epsilon", 1.1F, [](NormOp& op) -> float& { return op.norm.epsilon; }),
+       fault<NormOp>("the mean", [](NormOp& op) { return std::exchange(op.centered, false); })});
+}
+
+TEST(Sensitivity, Route) {
+  expect_caught(
+      "Route",
+      {scaled<RouteOp>("the scale", 1.001F, [](RouteOp& op) -> float& { return op.scale; }),
+       fault<RouteOp>("the bias",
+                      [](RouteOp& op) { return !std::exchange(op.choice_bias, {}).empty(); })});
+}
+
+TEST(Sensitivity, Experts) {
+  expect_caught(
+      "Experts",
+      {scaled<ExpertsOp>("epsilon", 2, [](ExpertsOp& op) -> float& { return op.norm.epsilon; }),
+       fault<ExpertsOp>("a hidden column",
+                        [](ExpertsOp& op) {
+                          return op.down.columns() < 100 && edit_weights(op.down, drop_last_column);
+                        }),
+       fault<ExpertsOp>("the shared expert",
+                        [](ExpertsOp& op) { return std::exchange(op.shared, {}).has_value(); })});
+}
+
+TEST(Sensitivity, ShortConv) {
+  expect_caught("ShortConv", {scaled<ShortConvOp>("a tap", 1.01F, [](ShortConvOp& op) -> float& {
+                  return op.conv.weights.front();
+                })});
+}
+
+TEST(Sensitivity, DeltaNet) {
+  expect_caught(
+      "DeltaNet",
+      {scaled<DeltaNetOp>("a tap", 0.5F,
+                          [](DeltaNetOp& op) -> float& { return op.conv.weights.back(); }),
+       scaled<DeltaNetOp>("the keys' epsilon", 3,
+                          [](DeltaNetOp& op) -> float& { return op.l2_epsilon; }),
+       fault<DeltaNetOp>("the decay", [](DeltaNetOp& op) {
+         op.decay_rate.front() -= 0.02F;
+         return op.decay_rate.front() > -1;
+       })});
 }
 
 TEST(Sensitivity, Model) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backends/conformance/suite.h"
 #include "base/arithmetic.h"
 
 namespace kamerton::conformance {
@@ -13,7 +14,7 @@ Schedule::Schedule(Random& random, std::vector<int> histories, std::vector<Step>
     std::vector<Segment>& segments = segments_.emplace_back();
     int row = 0;
     for (const auto& [sequence, rows] : step) {
-      segments.push_back({row, rows, lengths_.at(sequence)});
+      segments.push_back({row, rows, lengths_.at(sequence), {}, state(sequence)});
       row += rows;
       lengths_[sequence] += rows;
     }
@@ -21,6 +22,7 @@ Schedule::Schedule(Random& random, std::vector<int> histories, std::vector<Step>
     limits_.segments = std::max(limits_.segments, static_cast<int>(step.size()));
   }
   limits_.context = std::ranges::max(lengths_);
+  limits_.states = sequences() + 1;
   limits_.outputs = limits_.segments;
 
   limits_.pages = 1;
@@ -44,12 +46,34 @@ Schedule::Schedule(Random& random, std::vector<int> histories, std::vector<Step>
   }
 }
 
+std::string Schedule::describe(int step) const {
+  return fmt::format("step {} ({} rows, {} segments, first at {})", step, batch(step).rows(),
+                     segments_[step].size(), segments_[step].front().position);
+}
+
 Step decode_step(int count) {
   Step step(count);
   for (int sequence = 0; sequence < count; ++sequence) {
     step[sequence].sequence = sequence;
   }
   return step;
+}
+
+Traffic crowded_traffic(int sequences) {
+  Traffic traffic{{}, {decode_step(sequences), decode_step(9), decode_step(sequences / 2)}};
+  for (int sequence = 0; sequence < sequences; ++sequence) {
+    traffic.histories.push_back(sequence * 37 % 150);
+  }
+  return traffic;
+}
+
+std::vector<float> run_mixer(Stage& stage, const Program& program, const Batch& batch,
+                             std::span<const float> input) {
+  const int width = program.activations[1].width;
+  stage.write(0, input);
+  stage.write(1, std::vector(static_cast<std::size_t>(batch.rows()) * width, not_a_number));
+  stage.run(batch);
+  return read_rows(stage, 1, batch.rows(), width);
 }
 
 std::vector<std::byte> stale_page(std::size_t bytes) {

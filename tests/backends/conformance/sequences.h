@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 #include <vector>
 
 #include "backends/backend.h"
@@ -16,7 +17,12 @@ struct Turn {
 
 using Step = std::vector<Turn>;
 
-/// Steps over several sequences, laid out on shuffled pages. Page 0 belongs to no sequence.
+struct Traffic {
+  std::vector<int> histories;
+  std::vector<Step> steps;
+};
+
+/// Steps over several sequences, laid out on shuffled pages. Page 0 and state 0 belong to none.
 class Schedule {
  public:
   /// `histories` gives the positions that each sequence holds before the first step.
@@ -30,11 +36,13 @@ class Schedule {
   /// After the last step.
   [[nodiscard]] int length(int sequence) const { return lengths_[sequence]; }
   [[nodiscard]] std::span<const PageId> pages(int sequence) const { return pages_[sequence]; }
+  [[nodiscard]] StateId state(int sequence) const { return sequences() - sequence; }
 
   [[nodiscard]] int steps() const { return static_cast<int>(steps_.size()); }
   [[nodiscard]] const Step& turns(int step) const { return steps_[step]; }
   /// With segments alone.
   [[nodiscard]] Batch batch(int step) const { return {.segments = segments_[step]}; }
+  [[nodiscard]] std::string describe(int step) const;
   /// The least that the steps need.
   [[nodiscard]] const StageLimits& limits() const { return limits_; }
 
@@ -50,7 +58,14 @@ class Schedule {
 /// One row each for the first `count` sequences.
 Step decode_step(int count);
 
-/// A page that is NaN throughout, in every cache format.
+/// Generation for many sequences at once.
+Traffic crowded_traffic(int sequences);
+
+/// Runs a program from activation 0 to activation 1, which starts as NaN, and returns the latter.
+std::vector<float> run_mixer(Stage& stage, const Program& program, const Batch& batch,
+                             std::span<const float> input);
+
+/// A page or a state that is NaN throughout, in every cache format.
 std::vector<std::byte> stale_page(std::size_t bytes);
 
 }  // namespace kamerton::conformance

@@ -30,6 +30,9 @@ std::vector<Case> all_cases(Size size) {
   add_select_cases(cases, size);
   add_linear_cases(cases, size);
   add_attention_cases(cases, size);
+  add_norm_cases(cases, size);
+  add_expert_cases(cases, size);
+  add_recurrent_cases(cases, size);
   add_model_cases(cases, size);
   return cases;
 }

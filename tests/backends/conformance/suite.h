@@ -53,6 +53,9 @@ enum class Size { small, full };
 
 void add_linear_cases(std::vector<Case>& cases, Size size);
 void add_attention_cases(std::vector<Case>& cases, Size size);
+void add_norm_cases(std::vector<Case>& cases, Size size);
+void add_expert_cases(std::vector<Case>& cases, Size size);
+void add_recurrent_cases(std::vector<Case>& cases, Size size);
 void add_row_cases(std::vector<Case>& cases);
 void add_select_cases(std::vector<Case>& cases, Size size);
 void add_model_cases(std::vector<Case>& cases, Size size);
