@@ -16,6 +16,7 @@ add_subdirectory(src/backends)
 add_subdirectory(src/engine)
 add_subdirectory(src/hub)
 add_subdirectory(src/service)
+add_subdirectory(src/server)
 add_subdirectory(src/cli)
 
 kamerton_optional_part(KAMERTON_TESTS "the tests" GTest libgtest-dev)

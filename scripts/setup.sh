@@ -59,6 +59,12 @@ install_build_packages() {
     ca-certificates ccache g++ libcli11-dev libedit-dev libfmt-dev libpcre2-dev libspdlog-dev
     libssl-dev libutf8proc-dev libxxhash-dev ninja-build nlohmann-json3-dev pkg-config
   )
+  # Debian 12's default Boost is too old, and later systems no longer carry 1.81.
+  if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then
+    packages+=(libboost1.81-dev)
+  else
+    packages+=(libboost-dev)
+  fi
   # A CMake from elsewhere, or libcurl with another TLS library, serves as well.
   has cmake || packages+=(cmake)
   has curl-config || packages+=(libcurl4-openssl-dev)

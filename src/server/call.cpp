@@ -1,0 +1,59 @@
+#include "server/call.h"
+
+#include <ctime>
+#include <mutex>
+#include <random>
+#include <set>
+
+#include "base/log.h"
+#include "formats/diagnosis.h"
+
+namespace kamerton::server {
+
+http::Fault fault_from(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const ContextOverflowError& overflow) {
+    return {
+        .message = overflow.what(),
+        .code = "context_length_exceeded",
+        .details = {{"n_prompt_tokens", overflow.prompt_tokens()}, {"n_ctx", overflow.context()}}};
+  } catch (const ArgumentError& mistake) {
+    return {.message = mistake.what()};
+  } catch (const UnsupportedError& mistake) {
+    return {.message = mistake.what(), .code = "unsupported"};
+  } catch (const BusyError& busy) {
+    return {http::Status::unavailable, busy.what()};
+  } catch (const std::exception& failure) {
+    log::error("a request failed: {}", failure.what());
+    return {http::Status::internal_error, failure.what()};
+  }
+}
+
+void note_unused(std::string_view kind, std::string_view name) {
+  constexpr std::size_t max_notes = 100;
+  static std::mutex mutex;
+  static std::set<std::string> noted;
+  const std::string note = fmt::format("{} {} has no effect", kind, quote(name));
+  const std::scoped_lock lock(mutex);
+  if (noted.size() < max_notes && noted.insert(note).second) {
+    log::write(log::Level::info, note);
+  }
+}
+
+std::string new_id(std::string_view prefix) {
+  constexpr std::string_view letters = "0123456789abcdefghijklmnopqrstuvwxyz";
+  constexpr int length = 24;
+  thread_local std::mt19937_64 random(std::random_device{}() ^ (unix_time() << 32));
+  std::string id(prefix);
+  for (int count = 0; count < length; ++count) {
+    id += letters[random() % letters.size()];
+  }
+  return id;
+}
+
+std::int64_t unix_time() {
+  return std::time(nullptr);
+}
+
+}  // namespace kamerton::server

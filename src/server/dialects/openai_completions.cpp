@@ -1,0 +1,115 @@
+#include <set>
+
+#include "base/utf8.h"
+#include "server/dialects/openai_choices.h"
+#include "server/dialects/routes.h"
+#include "server/reading.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace kamerton::server::openai {
+namespace {
+
+class TextWriter final : public ChoiceWriter {
+ public:
+  /// `echoes` holds the text to put in front of each reply.
+  TextWriter(const Call& call, bool scores, std::vector<std::string> echoes)
+      : ChoiceWriter(call, {"cmpl-", "text_completion", "text_completion"}, scores),
+        echoes_(std::move(echoes)),
+        offsets_(echoes_.size()) {}
+
+  std::string begin(const Reply& reply) override {
+    const std::string& echo = echoes_[reply.index];
+    return echo.empty() ? "" : chunk(reply, {{"text", echo}}, false);
+  }
+
+  std::string extend(const Reply& reply, std::string_view text) override {
+    return chunk(reply, {{"text", text}}, true);
+  }
+
+ private:
+  Object whole_choice(const Reply& reply) override {
+    return {{"text", echoes_[reply.index] + reply.text_of(Part::Kind::content)}};
+  }
+
+  Object last_choice() override { return {{"text", ""}}; }
+
+  Json scores(const Reply& reply, std::size_t first) override {
+    Array pieces;
+    Array values;
+    Array rivals;
+    Array offsets;
+    for (const ScoredToken& token : std::span(reply.tokens).subspan(first)) {
+      const std::string_view piece = tokenizer().piece(token.chosen.token);
+      pieces.add(piece);
+      values.add(token.chosen.log_probability);
+      rivals.add(by_spelling(token.likeliest));
+      offsets.add(offsets_[reply.index]);
+      offsets_[reply.index] += piece.size();
+    }
+    return Object{{"tokens", pieces},
+                  {"token_logprobs", values},
+                  {"top_logprobs", rivals},
+                  {"text_offset", offsets}};
+  }
+
+  /// Of tokens that are spelled alike, the likeliest stands for all.
+  [[nodiscard]] Object by_spelling(std::span<const TokenProbability> tokens) const {
+    Object object;
+    std::set<std::string> seen;
+    for (const auto& [token, log_probability] : tokens) {
+      if (const auto [spelling, is_new] = seen.insert(repair_utf8(tokenizer().piece(token)));
+          is_new) {
+        object.add(*spelling, log_probability);
+      }
+    }
+    return object;
+  }
+
+  std::vector<std::string> echoes_;
+  std::vector<std::size_t> offsets_;  ///< For each reply: the bytes of the tokens scored so far.
+};
+
+std::string text_of(const Prompt& prompt, const Tokenizer& tokenizer) {
+  if (const auto* tokens = std::get_if<std::vector<Token>>(&prompt)) {
+    return tokenizer.decode(*tokens, ControlTokens::show);
+  }
+  const auto* infill = std::get_if<Infill>(&prompt);
+  return infill != nullptr ? infill->prefix : std::get<MarkedText>(prompt).text();
+}
+
+}  // namespace
+
+void completions(const Call& call) {
+  const Field& body = call.body;
+  const Tokenizer& tokenizer = call.model.tokenizer;
+  ReplyOptions options = read_options(call);
+  read_format(body["response_format"], options);
+  const bool echo = body["echo"].boolean_or(false);
+  if (const Field scores = body["logprobs"]) {
+    if (echo) {
+      scores.reject("cannot be used with `echo`: a prompt's tokens are not scored");
+    }
+    options.probabilities = read_rival_count(scores);
+  }
+  if (const Field best_of = body["best_of"]; best_of && best_of.count(1) > 1) {
+    best_of.reject("is not supported; use `n`");
+  }
+
+  std::vector<Prompt> prompts = read_prompts(call, body["prompt"]);
+  if (const std::string suffix = body["suffix"].text_or(""); !suffix.empty()) {
+    if (prompts.size() > 1) {
+      body["suffix"].reject("goes with one prompt, not a list");
+    }
+    prompts[0] = Infill{.prefix = text_of(prompts[0], tokenizer), .suffix = suffix};
+  }
+  const std::vector<Request> requests = make_requests(call, prompts, options);
+  std::vector<std::string> echoes;
+  echoes.reserve(requests.size());
+  for (const Request& request : requests) {
+    echoes.push_back(echo ? text_of(request.prompt, tokenizer) : "");
+  }
+  answer(call, requests,
+         std::make_unique<TextWriter>(call, options.probabilities.has_value(), std::move(echoes)));
+}
+
+}  // namespace kamerton::server::openai

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "server/call.h"
+
+/// What each path does. A route reads its dialect into the service's requests, and words the
+/// replies.
+namespace kamerton::server {
+
+namespace openai {
+void chat_completions(const Call& call);
+void completions(const Call& call);
+void embeddings(const Call& call);
+void models(const Call& call);
+void model(const Call& call);
+void responses(const Call& call);
+
+/// The conversation in a body like that of `chat_completions`.
+Conversation read_chat(const Call& call);
+}  // namespace openai
+
+namespace anthropic {
+void messages(const Call& call);
+void count_tokens(const Call& call);
+
+Conversation read_conversation(const Call& call);
+}  // namespace anthropic
+
+namespace llama {
+void completion(const Call& call);
+void infill(const Call& call);
+
+void health(const Call& call);
+void props(const Call& call);
+void metrics(const Call& call);
+void tokenize(const Call& call);
+void detokenize(const Call& call);
+void apply_template(const Call& call);
+
+/// Reply options under llama.cpp's names.
+Object describe_options(const ReplyOptions& options);
+}  // namespace llama
+
+}  // namespace kamerton::server

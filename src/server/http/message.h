@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "server/json.h"
+
+/// HTTP as the routes see it, with no trace of sockets.
+namespace kamerton::server::http {
+
+using Headers = std::vector<std::pair<std::string, std::string>>;
+
+enum class Status : std::uint16_t {
+  ok = 200,
+  no_content = 204,
+  bad_request = 400,
+  unauthorized = 401,
+  forbidden = 403,
+  not_found = 404,
+  method_not_allowed = 405,
+  request_timeout = 408,
+  content_too_large = 413,
+  too_many_requests = 429,
+  headers_too_large = 431,
+  internal_error = 500,
+  unavailable = 503,
+};
+
+struct Request {
+  std::string method;
+  std::string path;  ///< Without the query.
+  Headers headers;   ///< Names are in lower case.
+  std::string body;
+
+  [[nodiscard]] std::optional<std::string_view> header(std::string_view name) const;
+};
+
+struct Response {
+  Status status = Status::ok;
+  std::string content_type = "application/json; charset=utf-8";
+  Headers headers;
+  std::string body;
+};
+
+/// Why a request gets no answer.
+struct Fault {
+  Status status = Status::bad_request;
+  std::string message;
+  std::string code;  ///< For programs: "context_length_exceeded".
+  std::vector<std::pair<std::string, Json>> details;
+
+  /// One shape serves the clients of every dialect.
+  [[nodiscard]] Object json() const;
+  [[nodiscard]] Response response() const;
+};
+
+/// The way back to one request's client: either `respond`, or any number of `stream` calls and then
+/// `end_stream`. Any thread may call it, and calls take effect in order. None has any effect once
+/// the answer is complete or the client has left.
+class Exchange {
+ public:
+  virtual ~Exchange() = default;
+
+  virtual void respond(Response response) = 0;
+  /// Sends server-sent events, after a 200 header if they are the first.
+  virtual void stream(std::string events) = 0;
+  virtual void end_stream() = 0;
+
+  /// Runs `task` on the network thread, so that a busier thread need not. It must not throw.
+  virtual void defer(std::function<void()> task) = 0;
+  /// Runs `task` there if the client leaves, or has left, before its answer is complete.
+  virtual void on_abandon(std::function<void()> task) = 0;
+};
+
+std::string lower_case(std::string_view text);
+
+/// One server-sent event.
+std::string event(const Json& data, std::string_view name = {});
+
+}  // namespace kamerton::server::http

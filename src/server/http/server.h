@@ -1,0 +1,59 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "server/http/guard.h"
+#include "server/http/message.h"
+
+namespace kamerton::server::http {
+
+struct Settings {
+  std::string host = "127.0.0.1";
+  int port = 8080;  ///< 0: any that is free.
+  Access access;
+
+  int max_connections = 512;
+  std::size_t max_body_bytes = std::size_t{32} << 20;
+  /// How long a client may take to send a body or to take output, and may stay idle. A header gets
+  /// at most ten seconds.
+  std::chrono::milliseconds timeout = std::chrono::seconds(120);
+  /// A stream that has been silent for this long gets a comment, so that no proxy gives up on it.
+  std::chrono::milliseconds heartbeat = std::chrono::seconds(5);
+  /// How long answers in progress get to finish after SIGTERM.
+  std::chrono::milliseconds drain = std::chrono::seconds(30);
+};
+
+/// An HTTP/1.1 server. One thread does all of its input and output and never blocks; a few others
+/// run the handler.
+///
+/// SIGTERM or SIGINT drains it: it takes no more requests, and stops when those in progress are
+/// answered. A second signal drops them.
+class Server {
+ public:
+  /// Must not throw. The answer may come later, from any thread.
+  using Handler = std::function<void(const Request&, const std::shared_ptr<Exchange>&)>;
+
+  /// Starts serving. Throws ArgumentError if it cannot listen. `on_stop` is called on the network
+  /// thread once the server has drained. No exchange may outlive the server.
+  Server(Settings settings, Handler handler, std::function<void()> on_stop);
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  ~Server();
+
+  /// Drops every connection and waits for the threads, after which the handler is never called.
+  void stop();
+
+  /// "http://127.0.0.1:8080".
+  [[nodiscard]] const std::string& url() const;
+
+ private:
+  class Listener;
+
+  std::unique_ptr<Listener> listener_;
+};
+
+}  // namespace kamerton::server::http

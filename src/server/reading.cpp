@@ -1,0 +1,346 @@
+#include "server/reading.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <map>
+
+#include "formats/diagnosis.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace kamerton::server {
+namespace {
+
+constexpr std::size_t max_stops = 256;
+constexpr std::size_t max_stop_bytes = 1024;
+constexpr std::size_t max_replies = 64;
+constexpr float ban = -std::numeric_limits<float>::infinity();
+
+Token read_token(const Call& call, const Field& id) {
+  return static_cast<Token>(id.integer(0, call.model.tokenizer.size() - 1));
+}
+
+std::vector<Token> encode(const Call& call, const std::string& text, Framing framing) {
+  return call.model.tokenizer.encode(MarkedText(text, Origin::markup), framing);
+}
+
+/// {"15043": 1.5} or [[15043, 1.5]]. Text stands for its tokens, and `false` bans them.
+void read_biases(const Call& call, std::vector<LogitBias>& biases) {
+  const auto add = [&](const std::vector<Token>& tokens, const Field& bias) {
+    for (const Token token : tokens) {
+      const bool banned = bias.is_boolean() && !bias.boolean_or(true);
+      biases.push_back({token, banned ? ban : bias.number(-1e9F, 1e9F)});
+    }
+  };
+  const Field field = call.body["logit_bias"];
+  if (field.is_list()) {
+    for (const Field& entry : field.items()) {
+      const std::vector<Field> pair = entry.items();
+      if (pair.size() != 2) {
+        entry.reject("must be a token and its bias");
+      }
+      add(pair[0].is_text() ? encode(call, pair[0].text(), Framing::none)
+                            : std::vector{read_token(call, pair[0])},
+          pair[1]);
+    }
+    return;
+  }
+  for (const auto& [key, bias] : field.members()) {
+    Token token = -1;
+    if (std::from_chars(key.data(), key.data() + key.size(), token).ptr !=
+        key.data() + key.size()) {
+      add(encode(call, key, Framing::none), bias);
+    } else if (token >= 0 && token < call.model.tokenizer.size()) {
+      add({token}, bias);
+    } else {
+      bias.reject("names a token outside the vocabulary");
+    }
+  }
+}
+
+void refuse_other_samplers(const Field& body) {
+  constexpr std::array<std::pair<std::string_view, float>, 6> neutral{{{"mirostat", 0},
+                                                                       {"typical_p", 1},
+                                                                       {"dynatemp_range", 0},
+                                                                       {"dry_multiplier", 0},
+                                                                       {"xtc_probability", 0},
+                                                                       {"top_n_sigma", -1}}};
+  for (const auto& [key, value] : neutral) {
+    if (const Field field = body[key]; field && field.number() != value) {
+      field.reject(
+          "is not supported; the samplers are penalties, top_k, top_p, min_p and "
+          "temperature");
+    }
+  }
+}
+
+void read_sampling(const Call& call, SamplingOptions& sampling) {
+  const Field& body = call.body;
+  const auto read_number = [](const Field& field, float& target, auto... range) {
+    target = field ? field.number(range...) : target;
+  };
+  constexpr float largest = 1e6F;
+  read_number(body["temperature"], sampling.temperature, -largest, largest);
+  read_number(body["top_p"], sampling.top_p, 0.0F, 1.0F);
+  read_number(body["min_p"], sampling.min_p, 0.0F, 1.0F);
+  read_number(body.first_of({"repeat_penalty", "repetition_penalty"}), sampling.repeat_penalty,
+              1 / largest, largest);
+  read_number(body["presence_penalty"], sampling.presence_penalty, -largest, largest);
+  read_number(body["frequency_penalty"], sampling.frequency_penalty, -largest, largest);
+  if (const Field field = body["top_k"]) {
+    sampling.top_k = field.count(-1);
+  }
+  if (const Field field = body["repeat_last_n"]) {
+    sampling.penalty_window = field.count(-1);
+  }
+  if (const Field field = body["seed"]) {
+    // llama.cpp asks for a random seed with -1, as a signed or an unsigned number.
+    const auto seed =
+        static_cast<std::uint32_t>(field.integer(std::numeric_limits<std::int64_t>::min()));
+    sampling.seed = ~seed == 0 ? std::nullopt : std::optional(seed);
+  }
+  read_biases(call, sampling.biases);
+  refuse_other_samplers(body);
+}
+
+void read_stops(const Field& field, std::vector<std::string>& stops) {
+  for (const Field& stop : field.is_text() ? std::vector{field} : field.items()) {
+    if (stop.text().size() > max_stop_bytes || stops.size() >= max_stops) {
+      field.reject(fmt::format("may hold {} strings of up to {} bytes", max_stops, max_stop_bytes));
+    }
+    if (!stop.text().empty()) {
+      stops.push_back(stop.text());
+    }
+  }
+}
+
+/// Claude Code opens its system prompt with a line for Anthropic's accounts. It changes with every
+/// request, and so would make the whole cache miss.
+void drop_billing_line(ChatMessage& message) {
+  std::string& text = message.content;
+  if (message.role == Role::system && text.starts_with("x-anthropic-billing-header:")) {
+    text.erase(0, text.find_first_not_of('\n', text.find('\n')));
+  }
+}
+
+/// Some templates show which tool a result came from, but clients give only the call's id.
+void name_tool_results(std::vector<ChatMessage>& messages) {
+  std::map<std::string_view, std::string_view> tools;
+  for (ChatMessage& message : messages) {
+    for (const ToolCall& call : message.tool_calls) {
+      tools[call.id] = call.name;
+    }
+    if (message.role == Role::tool && message.name.empty()) {
+      message.name = tools[message.tool_call_id];
+    }
+  }
+}
+
+std::string template_arguments(const Call& call, std::optional<bool> thinking) {
+  std::map<std::string, std::string> arguments;
+  const auto merge = [&](const Field& object) {
+    for (const auto& [name, value] : object.members()) {
+      arguments[name] = value.dump();
+    }
+  };
+  if (!call.model.template_arguments.empty()) {
+    merge(Field::parse(call.model.template_arguments));
+  }
+  if (thinking) {
+    arguments["enable_thinking"] = Json(*thinking).text();
+  }
+  merge(call.body["chat_template_kwargs"]);
+  Object object;
+  for (const auto& [name, value] : arguments) {
+    object.add(name, Json::verbatim(value));
+  }
+  return object.text();
+}
+
+Prompt read_prompt(const Call& call, const Field& prompt) {
+  if (!prompt.is_list()) {
+    return MarkedText(prompt.text(), Origin::markup);
+  }
+  std::vector<Token> tokens;
+  for (const Field& item : prompt.items()) {
+    if (item.is_text()) {
+      const auto more = encode(call, item.text(), tokens.empty() ? Framing::prompt : Framing::none);
+      tokens.insert(tokens.end(), more.begin(), more.end());
+    } else {
+      tokens.push_back(read_token(call, item));
+    }
+  }
+  return tokens;
+}
+
+}  // namespace
+
+ReplyOptions read_options(const Call& call) {
+  const Field& body = call.body;
+  ReplyOptions options = call.model.defaults;
+  read_sampling(call, options.sampling);
+  read_stops(body.first_of({"stop", "stop_sequences"}), options.stops);
+  const Field limit =
+      body.first_of({"max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict"});
+  if (limit && limit.count(-2) >= 0) {
+    options.max_tokens = limit.count(0);
+  }
+  if (const Field budget = body["reasoning_budget"]; budget && budget.count(-1) >= 0) {
+    options.reasoning_budget = budget.count(0);
+  }
+  if (const Field time = body["t_max_predict_ms"]; time && time.count(-1) > 0) {
+    options.time_limit = std::chrono::milliseconds(time.count(0));
+  }
+  options.ignore_end = body["ignore_eos"].boolean_or(options.ignore_end);
+  options.use_cache = body["cache_prompt"].boolean_or(options.use_cache);
+
+  const std::string grammar = body["grammar"].text_or("");
+  const Field schema = body["json_schema"];
+  if (schema && !grammar.empty()) {
+    schema.reject("and `grammar` are both given, but a reply follows one");
+  } else if (schema) {
+    options.grammar = Grammar::from_json_schema(schema.dump());
+  } else if (!grammar.empty()) {
+    options.grammar = Grammar::from_gbnf(grammar);
+  }
+  return options;
+}
+
+void read_format(const Field& format, ReplyOptions& options) {
+  if (!format || format["type"].word({"text", "json_object", "json_schema"}) == "text") {
+    return;
+  }
+  const Field schema = (format["json_schema"] ? format["json_schema"] : format)["schema"];
+  const bool any_object = !schema && format["type"].text() == "json_object";
+  options.grammar =
+      Grammar::from_json_schema(any_object ? R"({"type":"object"})" : schema.dump_object());
+}
+
+int read_rival_count(const Field& field) {
+  return field ? static_cast<int>(field.integer(0, max_candidates)) : 0;
+}
+
+ToolChoice read_tool_choice(const Field& body) {
+  using Mode = ToolChoice::Mode;
+  ToolChoice choice{.parallel = body["parallel_tool_calls"].boolean_or(true)};
+  const Field field = body["tool_choice"];
+  if (field.is_object()) {
+    choice.mode = Mode::required;
+    choice.name = (field["function"] ? field["function"] : field)["name"].text();
+  } else if (field && field.word({"auto", "none", "required"}) != "auto") {
+    choice.mode = field.text() == "none" ? Mode::none : Mode::required;
+  }
+  return choice;
+}
+
+std::string read_text(const Field& content) {
+  if (!content.is_list()) {
+    return content.text_or("");
+  }
+  std::string text;
+  for (const Field& part : content.items()) {
+    text += (text.empty() ? "" : "\n") + read_text_part(part);
+  }
+  return text;
+}
+
+std::string read_text_part(const Field& part) {
+  if (part.is_text()) {
+    return part.text();
+  }
+  const std::string& type = part["type"].text();
+  if (type == "refusal") {
+    return part["refusal"].text();
+  }
+  if (type != "text" && !type.ends_with("_text")) {
+    part.reject(fmt::format("is of type {}, but the model takes only text", quote(type)));
+  }
+  return part["text"].text();
+}
+
+Role read_role(const Field& role) {
+  const std::initializer_list<std::string_view> names{"system", "developer", "user", "assistant",
+                                                      "tool"};
+  return static_cast<Role>(std::ranges::find(names, role.word(names)) - names.begin());
+}
+
+std::string read_arguments(const Field& arguments) {
+  return arguments.is_object() ? arguments.dump() : arguments.text_or("{}");
+}
+
+std::string read_tool(const Field& tool, std::string_view schema_key) {
+  const Field schema = tool[schema_key];
+  const Object function{
+      {"name", tool["name"].text()},
+      {"description", tool["description"].text_or("")},
+      {"parameters",
+       Json::verbatim(schema ? schema.dump_object() : R"({"type":"object","properties":{}})")}};
+  return Object{{"type", "function"}, {"function", function}}.text();
+}
+
+std::optional<bool> read_effort(const Field& effort) {
+  return effort ? std::optional(effort.text() != "none") : std::nullopt;
+}
+
+void complete_conversation(const Call& call, std::optional<bool> thinking,
+                           Conversation& conversation) {
+  std::vector<ChatMessage>& messages = conversation.messages;
+  if (messages.empty()) {
+    throw ArgumentError("the request has no messages; send at least one");
+  }
+  drop_billing_line(messages.front());
+  name_tool_results(messages);
+  if (!call.body["add_generation_prompt"].boolean_or(true)) {
+    conversation.end = PromptEnd::closed;
+  }
+  const ChatMessage& last = messages.back();
+  if (call.body["continue_final_message"].boolean_or(conversation.end == PromptEnd::new_reply &&
+                                                     last.role == Role::assistant &&
+                                                     last.tool_calls.empty())) {
+    conversation.end = PromptEnd::continuation;
+  }
+  conversation.template_arguments = template_arguments(call, thinking);
+}
+
+std::vector<Prompt> read_prompts(const Call& call, const Field& prompt) {
+  const std::vector<Field> items = prompt.is_list() ? prompt.items() : std::vector<Field>();
+  if (items.empty() || std::ranges::any_of(items, &Field::is_number)) {
+    return {read_prompt(call, prompt)};
+  }
+  std::vector<Prompt> prompts;
+  prompts.reserve(items.size());
+  for (const Field& item : items) {
+    prompts.push_back(read_prompt(call, item));
+  }
+  return prompts;
+}
+
+std::vector<Token> read_tokens(const Call& call, const Field& list) {
+  std::vector<Token> tokens;
+  for (const Field& id : list.items()) {
+    tokens.push_back(read_token(call, id));
+  }
+  return tokens;
+}
+
+std::vector<Request> make_requests(const Call& call, const std::vector<Prompt>& prompts,
+                                   const ReplyOptions& options) {
+  const Field field = call.body.first_of({"n", "n_cmpl"});
+  const int count = field ? field.count(1) : 1;
+  if (prompts.size() * count > max_replies) {
+    throw ArgumentError("the request asks for {} replies, but may ask for {}; split it",
+                        prompts.size() * count, max_replies);
+  }
+  std::vector<Request> requests;
+  for (const Prompt& prompt : prompts) {
+    for (int index = 0; index < count; ++index) {
+      requests.push_back({prompt, options});
+      if (auto& seed = requests.back().reply.sampling.seed) {
+        *seed += index;
+      }
+    }
+  }
+  return requests;
+}
+
+}  // namespace kamerton::server

@@ -1,0 +1,133 @@
+#include "server/router.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/log.h"
+#include "formats/diagnosis.h"
+#include "server/dialects/routes.h"
+#include "server/web_files.h"
+
+namespace kamerton::server {
+namespace {
+
+using http::Fault;
+using http::Status;
+
+struct Route {
+  std::string_view method;
+  std::string_view path;  ///< One that ends with a slash takes anything after it.
+  void (*run)(const Call&);
+};
+
+constexpr std::array routes{
+    Route{"POST", "/v1/chat/completions", openai::chat_completions},
+    Route{"POST", "/chat/completions", openai::chat_completions},
+    Route{"POST", "/v1/completions", openai::completions},
+    Route{"POST", "/v1/embeddings", openai::embeddings},
+    Route{"POST", "/v1/responses", openai::responses},
+    Route{"POST", "/responses", openai::responses},
+    Route{"GET", "/v1/models", openai::models},
+    Route{"GET", "/models", openai::models},
+    Route{"GET", "/v1/models/", openai::model},
+    Route{"POST", "/v1/messages", anthropic::messages},
+    Route{"POST", "/v1/messages/count_tokens", anthropic::count_tokens},
+    Route{"POST", "/completion", llama::completion},
+    Route{"POST", "/completions", llama::completion},
+    Route{"POST", "/infill", llama::infill},
+    Route{"GET", "/health", llama::health},
+    Route{"GET", "/v1/health", llama::health},
+    Route{"GET", "/props", llama::props},
+    Route{"GET", "/metrics", llama::metrics},
+    Route{"POST", "/tokenize", llama::tokenize},
+    Route{"POST", "/detokenize", llama::detokenize},
+    Route{"POST", "/apply-template", llama::apply_template},
+};
+
+/// The page may load nothing from elsewhere, send nothing there, and be framed by nobody.
+constexpr const char* page_policy =
+    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+const Route* find_route(std::string_view path) {
+  const auto* found = std::ranges::find_if(routes, [&](const Route& route) {
+    return route.path.ends_with('/') ? path.starts_with(route.path) : path == route.path;
+  });
+  return found == routes.end() ? nullptr : found;
+}
+
+const WebFile* find_file(std::string_view path) {
+  const auto files = web_files();
+  const auto found = std::ranges::find(files, path == "/" ? "/index.html" : path, &WebFile::path);
+  return found == files.end() ? nullptr : &*found;
+}
+
+http::Response serve_file(const WebFile& file) {
+  const std::string_view extension = file.path.substr(file.path.rfind('.') + 1);
+  const std::string type =
+      extension == "svg" ? "image/svg+xml"
+                         : fmt::format("text/{}", extension == "js" ? "javascript" : extension);
+  return {.content_type = type + "; charset=utf-8",
+          .headers = {{"Content-Security-Policy", page_policy}},
+          .body = std::string(file.content)};
+}
+
+http::Response wrong_method(const http::Request& request, std::string_view method) {
+  http::Response response =
+      Fault{Status::method_not_allowed, fmt::format("{} takes {}", quote(request.path), method)}
+          .response();
+  response.headers.emplace_back("Allow", method);
+  return response;
+}
+
+void run(const Route& route, const ServedModel& model, const http::Request& request,
+         const std::shared_ptr<http::Exchange>& exchange) {
+  try {
+    const Call call{model, Field::parse(route.method == "GET" ? "{}" : request.body), exchange};
+    // There is one model, and it answers to any name.
+    call.body["model"];
+    route.run(call);
+    for (const std::string& key : call.body.unread()) {
+      note_unused("the request field", key);
+    }
+  } catch (const std::exception&) {
+    const Fault fault = fault_from(std::current_exception());
+    // The message may quote the request, so it stays out of the log.
+    log::info("{} {} was refused with status {}", route.method, route.path,
+              static_cast<int>(fault.status));
+    exchange->respond(fault.response());
+  }
+}
+
+}  // namespace
+
+void Router::handle(const http::Request& request,
+                    const std::shared_ptr<http::Exchange>& exchange) const {
+  const std::string_view method =
+      request.method == "HEAD" ? std::string_view("GET") : request.method;
+  const WebFile* file = options_.web_page ? find_file(request.path) : nullptr;
+  const Route* route = find_route(request.path);
+  const auto refuse = [&](Status status, std::string message) {
+    exchange->respond(Fault{status, std::move(message)}.response());
+  };
+  if (file != nullptr) {
+    exchange->respond(method == "GET" ? serve_file(*file) : wrong_method(request, "GET"));
+  } else if (route == nullptr) {
+    refuse(Status::not_found, fmt::format("there is no route {}", quote(request.path)));
+  } else if (method != route->method) {
+    exchange->respond(wrong_method(request, route->method));
+  } else if (route->run == llama::metrics && !options_.metrics) {
+    refuse(Status::not_found, "metrics are off; start the server with --metrics");
+  } else if (const ServedModel* served = model()) {
+    run(*route, *served, request, exchange);
+  } else {
+    refuse(Status::unavailable, "the model is loading; try again");
+  }
+}
+
+bool Router::is_public(std::string_view path) {
+  const Route* route = find_route(path);
+  return find_file(path) != nullptr || (route != nullptr && route->run == llama::health);
+}
+
+}  // namespace kamerton::server

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string_view>
+
+#include "server/call.h"
+
+namespace kamerton::server {
+
+/// Hands each request to its route, and turns what a route throws into an answer. Any thread may
+/// use it.
+class Router {
+ public:
+  struct Options {
+    bool metrics = false;
+    bool web_page = true;
+  };
+
+  explicit Router(Options options) : options_(options) {}
+
+  /// Until this is called, every route answers that the model is loading.
+  void open(const ServedModel& model) { model_ = &model; }
+  /// Null while it is loading.
+  [[nodiscard]] const ServedModel* model() const { return model_; }
+
+  void handle(const http::Request& request, const std::shared_ptr<http::Exchange>& exchange) const;
+
+  /// Whether a path needs no API key: /health, and the page, which asks for the key itself.
+  static bool is_public(std::string_view path);
+
+ private:
+  Options options_;
+  std::atomic<const ServedModel*> model_ = nullptr;
+};
+
+}  // namespace kamerton::server
