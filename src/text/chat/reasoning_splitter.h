@@ -29,6 +29,9 @@ class ReasoningSplitter {
 
   ReplyPiece push(Token token);
 
+  /// Ends any reasoning, for a model that goes on to a tool call without closing it.
+  void close() { enter(Phase::content); }
+
   [[nodiscard]] bool reasoning() const { return phase_ == Phase::reasoning; }
 
   /// The token that would open reasoning now. Nothing once the reply is past its start.

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "base/utf8.h"
+#include "text/grammar/grammar.h"
 
 namespace kamerton::grammar {
 namespace {
@@ -45,10 +46,27 @@ Pattern Builder::share(const Pattern& body) {
   return {.kind = Pattern::Kind::rule, .rule = compile(body, Automaton::end_node)};
 }
 
-NodeId Builder::add(Node node) {
-  if (nodes_.size() == most_nodes) {
+Pattern Builder::include(const Automaton& automaton) {
+  constexpr NodeId common_nodes = Automaton::end_node + 1;
+  require_room(automaton.nodes.size());
+  const auto shift = static_cast<NodeId>(nodes_.size() - common_nodes);
+  const auto moved = [&](NodeId id) { return id < common_nodes ? id : id + shift; };
+  for (Node node : std::span(automaton.nodes).subspan(common_nodes)) {
+    node.next = moved(node.next);
+    node.other = moved(node.other);
+    nodes_.push_back(node);
+  }
+  return {.kind = Pattern::Kind::rule, .rule = moved(automaton.start)};
+}
+
+void Builder::require_room(std::size_t nodes) const {
+  if (nodes_.size() + nodes > most_nodes) {
     throw ArgumentError("{} needs more than {} states; make it smaller", subject_, most_nodes);
   }
+}
+
+NodeId Builder::add(Node node) {
+  require_room(1);
   nodes_.push_back(node);
   return static_cast<NodeId>(nodes_.size() - 1);
 }
@@ -199,3 +217,7 @@ void check_source(std::string_view source, std::string_view subject) {
 }
 
 }  // namespace kamerton::grammar
+
+kamerton::Grammar::Grammar(grammar::Automaton automaton, std::vector<std::string_view> markers)
+    : automaton_(std::make_shared<grammar::Automaton>(std::move(automaton))),
+      markers_(std::move(markers)) {}

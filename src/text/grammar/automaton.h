@@ -51,12 +51,16 @@ class Builder {
   /// A rule for a pattern that is used more than once.
   Pattern share(const Pattern& body);
 
+  /// A rule for the texts of a finished grammar.
+  Pattern include(const Automaton& automaton);
+
   /// Throws ArgumentError if no text matches `root`.
   Automaton finish(const Pattern& root) &&;
 
  private:
   using Node = Automaton::Node;
 
+  void require_room(std::size_t nodes) const;
   NodeId add(Node node);
   NodeId either(NodeId first, NodeId second);
   /// The node that matches `pattern` and goes on to `next`.

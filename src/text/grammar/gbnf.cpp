@@ -176,7 +176,7 @@ class GbnfReader final : PatternReader {
 
 Grammar Grammar::from_gbnf(std::string_view source) {
   grammar::check_source(source, grammar::subject);
-  return Grammar(std::make_shared<grammar::Automaton>(grammar::GbnfReader(source).read()));
+  return {grammar::GbnfReader(source).read(), {}};
 }
 
 }  // namespace kamerton

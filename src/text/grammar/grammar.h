@@ -2,7 +2,7 @@
 
 #include <memory>
 #include <string_view>
-#include <utility>
+#include <vector>
 
 namespace kamerton {
 
@@ -22,13 +22,15 @@ class Grammar {
   /// naming a keyword that cannot be enforced, and ArgumentError for a malformed schema.
   static Grammar from_json_schema(std::string_view schema);
 
+  /// A control token whose spelling is among `markers`, which must be static, counts as that text.
+  Grammar(grammar::Automaton automaton, std::vector<std::string_view> markers);
+
   [[nodiscard]] const grammar::Automaton& automaton() const { return *automaton_; }
+  [[nodiscard]] const std::vector<std::string_view>& markers() const { return markers_; }
 
  private:
-  explicit Grammar(std::shared_ptr<const grammar::Automaton> automaton)
-      : automaton_(std::move(automaton)) {}
-
   std::shared_ptr<const grammar::Automaton> automaton_;
+  std::vector<std::string_view> markers_;
 };
 
 }  // namespace kamerton

@@ -315,7 +315,7 @@ class SchemaCompiler {
 Grammar Grammar::from_json_schema(std::string_view schema) {
   grammar::check_source(schema, grammar::subject);
   const grammar::Json root = grammar::parse_schema(schema);
-  return Grammar(std::make_shared<grammar::Automaton>(grammar::SchemaCompiler(root).compile()));
+  return {grammar::SchemaCompiler(root).compile(), {}};
 }
 
 }  // namespace kamerton

@@ -32,7 +32,15 @@ class GrammarMatcher::Implementation {
         tokens_(&tokens),
         recognizer_(grammar_.automaton(), tokens.height()),
         state_(recognizer_.start()),
-        mask_words_((static_cast<std::size_t>(tokens.tokenizer().size()) + 31) / 32) {}
+        mask_words_((static_cast<std::size_t>(tokens.tokenizer().size()) + 31) / 32) {
+    for (const std::string_view marker : grammar_.markers()) {
+      const std::optional<Token> token =
+          marker.empty() ? std::nullopt : tokens.tokenizer().find(marker);
+      if (token && tokens.tokenizer().is_control(*token)) {
+        markers_.push_back(*token);
+      }
+    }
+  }
 
   std::span<const std::uint32_t> allowed() {
     const State state = recognizer_.relaxed(state_);
@@ -61,11 +69,14 @@ class GrammarMatcher::Implementation {
 
  private:
   State state_after(Token token) {
-    if (!tokens_->contains(token)) {
+    if (!tokens_->contains(token) && std::ranges::count(markers_, token) == 0) {
       return complete() && tokens_->tokenizer().ends_generation(token) ? state_
                                                                        : Recognizer::rejected;
     }
-    State state = state_;
+    return state_after_text(state_, token);
+  }
+
+  State state_after_text(State state, Token token) {
     for (const char byte : tokens_->tokenizer().piece(token)) {
       state = recognizer_.step(state, static_cast<std::uint8_t>(byte));
     }
@@ -87,6 +98,9 @@ class GrammarMatcher::Implementation {
       allow(mask, node.token);
       ++index;
     }
+    for (const Token token : markers_) {
+      allow(mask, state_after_text(state, token) != Recognizer::rejected ? token : -1);
+    }
     if (recognizer_.accepts(state)) {
       for (const Token token : tokens_->tokenizer().end_tokens()) {
         allow(mask, token);
@@ -100,6 +114,7 @@ class GrammarMatcher::Implementation {
 
   Grammar grammar_;
   const TokenTrie* tokens_;
+  std::vector<Token> markers_;
   Recognizer recognizer_;
   State state_;
   std::size_t mask_words_;

@@ -1,0 +1,385 @@
+#include "text/tools/tool_call_parser.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "text/tools/values.h"
+
+namespace kamerton {
+namespace {
+
+using tools::Parse;
+using tools::skip_space;
+using tools::TextStream;
+
+/// The text of a JSON string. Empty for anything else.
+std::string unquote(const std::string& json) {
+  const auto value = nlohmann::json::parse(json, nullptr, false);
+  return value.is_string() ? value.get<std::string>() : "";
+}
+
+/// Arguments are an object, which some models put inside a string.
+std::string as_object(const std::string& json) {
+  const std::string inner = json.starts_with('"') ? unquote(json) : json;
+  return nlohmann::json::parse(inner, nullptr, false).is_object() ? inner : "{}";
+}
+
+/// XML gives every value as bare text, so only the schema tells the string "1" from the number.
+std::string typed_value(const std::string& text, const ToolParameter* parameter) {
+  const std::string json = text == "True"    ? "true"
+                           : text == "False" ? "false"
+                           : text == "None"  ? "null"
+                                             : text;
+  const auto value = nlohmann::json::parse(json, nullptr, false);
+  const auto allows = [&](std::string_view type) {
+    return parameter != nullptr && std::ranges::count(parameter->types, type) > 0;
+  };
+  const bool fits = allows(value.type_name()) || (value.is_number_integer() && allows("integer"));
+  return value.is_discarded() || (allows("string") && (!fits || value.is_string()))
+             ? tools::quote(text)
+             : json;
+}
+
+}  // namespace
+
+class ToolCallParser::Implementation {
+ public:
+  Implementation(ToolFormat format, std::vector<Tool> tools)
+      : format_(format),
+        markers_(tool_markers(format)),
+        tools_(std::move(tools)),
+        reply_(read_reply()) {
+    reply_.await_suspend(std::noop_coroutine());
+  }
+
+  const std::vector<ToolPiece>& push(std::string_view text, bool last) {
+    pieces_.clear();
+    text_.append(text);
+    if (last) {
+      text_.close();
+    }
+    reply_.await_resume();
+    flush_arguments();
+    return pieces_;
+  }
+
+  [[nodiscard]] const ToolMarkers& markers() const { return markers_; }
+  [[nodiscard]] int complete_calls() const { return complete_calls_; }
+
+ private:
+  Parse read_reply() {
+    // An object with no marker is a call only before any content.
+    for (bool has_content = false;;) {
+      const std::size_t start = text_.position();
+      co_await skip_space(text_);
+      const std::size_t after_space = text_.position();
+      const int earlier_calls = calls_;
+      if (co_await text_.accept(markers_.open)) {
+        co_await read_marked_calls();
+      } else if (!has_content) {
+        co_await read_bare_call();
+      }
+      if (calls_ > earlier_calls) {
+        continue;
+      }
+      text_.rewind(after_space);
+      const bool ended = co_await text_.peek() == TextStream::end;
+      if (!ended) {
+        text_.take();
+      }
+      if (calls_ == 0 || !ended) {
+        add_content(text_.since(has_content || calls_ == 0 ? start : after_space));
+      }
+      if (ended) {
+        co_return true;
+      }
+      has_content = true;
+    }
+  }
+
+  Parse read_marked_calls() {
+    co_await skip_space(text_);
+    const bool listed = co_await text_.accept("[");
+    while (co_await read_call()) {
+      const std::size_t after_call = text_.position();
+      co_await skip_space(text_);
+      const int next = co_await text_.peek();
+      if (next == ',' || next == ';') {
+        text_.take();
+      } else if (next != '{' && !(next == '<' && format_ == ToolFormat::qwen_xml)) {
+        text_.rewind(after_call);
+        break;
+      }
+    }
+    co_await accept_after_space(listed ? "]" : "");
+    co_return co_await accept_after_space(markers_.close);
+  }
+
+  /// Takes nothing unless it finds a call.
+  Parse read_call() {
+    const std::size_t start = text_.position();
+    const int earlier_calls = calls_;
+    co_await skip_space(text_);
+    if (co_await text_.accept("{")) {
+      co_await read_json_call(format_ == ToolFormat::llama3);
+    } else if (co_await text_.accept("<function=")) {
+      co_await read_xml_call();
+    } else {
+      co_await read_named_call();
+    }
+    if (calls_ == earlier_calls) {
+      text_.rewind(start);
+    }
+    co_return calls_ > earlier_calls;
+  }
+
+  Parse read_bare_call() {
+    if (format_ == ToolFormat::qwen_xml) {
+      // These models often leave out the opening marker.
+      if (co_await text_.accept("<function=")) {
+        co_await read_xml_call();
+        co_return co_await accept_after_space(markers_.close);
+      }
+    }
+    const bool fenced = co_await text_.accept("```json");
+    if (co_await accept_after_space("{")) {
+      co_await read_json_call(true);
+    }
+    if (calls_ > 0) {
+      co_await accept_after_space(fenced ? "```" : ";");
+    }
+    co_return true;
+  }
+
+  /// After the brace. With `cautious`, the object is content unless it names an offered tool.
+  Parse read_json_call(bool cautious) {
+    std::string name;
+    std::string held;
+    bool streamed = false;
+    for (std::string key; co_await read_member_key(key);) {
+      const bool holds_arguments = key == "arguments" || key == "parameters";
+      if (cautious && !streamed && !holds_arguments && key != "name" && key != "type" &&
+          key != "id") {
+        co_return false;
+      }
+      const int next = co_await text_.peek();
+      if (holds_arguments && !streamed && !name.empty() && next == '{') {
+        open_call(name);
+        close_call(co_await tools::read_value(text_, arguments_));
+        streamed = true;
+        continue;
+      }
+      std::string value;
+      if (!co_await tools::read_value(text_, value)) {
+        co_return false;
+      }
+      if (key == "name") {
+        name = unquote(value);
+      } else if (holds_arguments) {
+        held = std::move(value);
+      }
+      if (cautious && !streamed && key == "name" && find_tool(tools_, name) == nullptr) {
+        co_return false;
+      }
+    }
+    const bool closed = co_await accept_after_space("}");
+    if (!streamed && !name.empty() && (closed || !held.empty())) {
+      open_call(name);
+      arguments_ = as_object(held);
+      close_call(true);
+    }
+    co_return true;
+  }
+
+  Parse read_member_key(std::string& key) {
+    co_await accept_after_space(",");
+    co_await skip_space(text_);
+    const int next = co_await text_.peek();
+    if (next != '"' && next != '\'') {
+      co_return false;
+    }
+    std::string json;
+    co_await tools::read_value(text_, json);
+    key = unquote(json);
+    co_await accept_after_space(":");
+    co_return co_await skip_space(text_);
+  }
+
+  /// `f(x=1)` or `f[ARGS]{"x": 1}`.
+  Parse read_named_call() {
+    std::string name;
+    if (!co_await tools::read_name(text_, name)) {
+      co_return false;
+    }
+    co_await text_.accept(markers_.arguments);
+    co_await skip_space(text_);
+    const int next = co_await text_.peek();
+    if (next == '(' || next == '{') {
+      text_.take();
+      open_call(name);
+      close_call(co_await tools::read_members(text_, arguments_, next == '(' ? ')' : '}'));
+    }
+    co_return true;
+  }
+
+  /// After `<function=`.
+  Parse read_xml_call() {
+    std::string name;
+    if (!co_await read_tag_name(name)) {
+      co_return false;
+    }
+    const Tool* tool = find_tool(tools_, name);
+    open_call(name);
+    arguments_ += '{';
+    for (std::string_view separator; co_await accept_after_space("<parameter=");) {
+      std::string key;
+      co_await read_tag_name(key);
+      arguments_.append(std::exchange(separator, ", ")).append(tools::quote(key)).append(": ");
+      if (!co_await read_xml_value(tool != nullptr ? tool->find(key) : nullptr)) {
+        co_return false;
+      }
+    }
+    const bool closed = co_await accept_after_space("</function>");
+    const bool goes_on = closed || co_await text_.peek() != TextStream::end;
+    arguments_ += goes_on ? "}" : "";
+    close_call(goes_on);
+    co_return true;
+  }
+
+  Parse read_tag_name(std::string& name) {
+    for (int next = co_await text_.peek(); next != TextStream::end && next != '\n';
+         next = co_await text_.peek()) {
+      if (text_.take() == '>') {
+        co_return !name.empty();
+      }
+      name += static_cast<char>(next);
+    }
+    co_return false;
+  }
+
+  /// Strings stream. Other values wait for their end, which shows their type.
+  Parse read_xml_value(const ToolParameter* parameter) {
+    const bool streams =
+        parameter != nullptr && parameter->types == std::vector<std::string>{"string"};
+    std::string held;
+    arguments_ += streams ? "\"" : "";
+    co_await text_.accept("\n");
+    for (int next = co_await text_.peek(); next != TextStream::end; next = co_await text_.peek()) {
+      if (next == '\n' || next == '<') {
+        if (co_await accept_value_end()) {
+          arguments_ += streams ? "\"" : typed_value(held, parameter);
+          co_return true;
+        }
+      }
+      streams ? tools::append_escaped(arguments_, text_.take()) : held.push_back(text_.take());
+    }
+    co_return false;
+  }
+
+  /// A value may hold the closing tag itself, so the tag counts only before another of the call's.
+  Parse accept_value_end() {
+    const std::size_t start = text_.position();
+    co_await text_.accept("\n");
+    bool ends = co_await text_.accept("</parameter>");
+    const std::size_t after_tag = text_.position();
+    if (ends) {
+      co_await skip_space(text_);
+      ends = co_await text_.peek() == TextStream::end;
+      for (const std::string_view tag : following_tags) {
+        if (!ends) {
+          ends = co_await text_.accept(tag);
+        }
+      }
+    }
+    text_.rewind(ends ? after_tag : start);
+    co_return ends;
+  }
+
+  /// Takes nothing unless it finds the word.
+  Parse accept_after_space(std::string_view word) {
+    if (word.empty()) {
+      co_return false;
+    }
+    const std::size_t start = text_.position();
+    co_await skip_space(text_);
+    const bool found = co_await text_.accept(word);
+    text_.rewind(found ? text_.position() : start);
+    co_return found;
+  }
+
+  void add_content(std::string_view content) {
+    flush_arguments();
+    if (!content.empty()) {
+      (pieces_.empty() || pieces_.back().call >= 0 ? pieces_.emplace_back() : pieces_.back())
+          .text += content;
+    }
+  }
+
+  void open_call(const std::string& name) {
+    flush_arguments();
+    pieces_.push_back({calls_++, name});
+  }
+
+  void close_call(bool complete) { complete_calls_ += complete ? 1 : 0; }
+
+  void flush_arguments() {
+    if (arguments_.empty()) {
+      return;
+    }
+    if (pieces_.empty() || pieces_.back().call != calls_ - 1) {
+      pieces_.push_back({calls_ - 1});
+    }
+    pieces_.back().text += arguments_;
+    arguments_.clear();
+  }
+
+  static constexpr std::array<std::string_view, 3> following_tags{"<parameter=", "</function>",
+                                                                  "</tool_call>"};
+
+  ToolFormat format_;
+  ToolMarkers markers_;
+  std::vector<Tool> tools_;
+  TextStream text_;
+  std::vector<ToolPiece> pieces_;
+  std::string arguments_;  ///< Of the latest call, and not yet in a piece.
+  int calls_ = 0;
+  int complete_calls_ = 0;
+  Parse reply_;
+};
+
+ToolCallParser::ToolCallParser(ToolFormat format, std::vector<Tool> tools)
+    : implementation_(std::make_unique<Implementation>(format, std::move(tools))) {}
+
+ToolCallParser::ToolCallParser(ToolCallParser&& other) noexcept = default;
+ToolCallParser& ToolCallParser::operator=(ToolCallParser&& other) noexcept = default;
+ToolCallParser::~ToolCallParser() = default;
+
+const std::vector<ToolPiece>& ToolCallParser::push(std::string_view text) {
+  return implementation_->push(text, false);
+}
+
+const std::vector<ToolPiece>& ToolCallParser::finish() {
+  return implementation_->push({}, true);
+}
+
+const ToolMarkers& ToolCallParser::markers() const {
+  return implementation_->markers();
+}
+
+int ToolCallParser::complete_calls() const {
+  return implementation_->complete_calls();
+}
+
+std::string make_tool_call_id() {
+  constexpr std::string_view letters =
+      "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
+  std::random_device entropy;
+  std::uniform_int_distribution<std::size_t> pick(0, letters.size() - 1);
+  std::string id(9, ' ');
+  std::ranges::generate(id, [&] { return letters[pick(entropy)]; });
+  return id;
+}
+
+}  // namespace kamerton

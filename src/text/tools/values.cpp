@@ -1,0 +1,195 @@
+#include "text/tools/values.h"
+
+#include <fmt/core.h>
+
+#include <cctype>
+#include <nlohmann/json.hpp>
+
+namespace kamerton::tools {
+namespace {
+
+/// Deeper brackets become strings.
+constexpr int most_depth = 100;
+
+bool is_one_of(int byte, std::string_view bytes) {
+  return byte != TextStream::end && bytes.find(static_cast<char>(byte)) != std::string_view::npos;
+}
+
+/// After a backslash.
+Parse read_escape(TextStream& text, std::string& json) {
+  int next = co_await text.peek();
+  if (next == 'u' || next == 'x') {
+    const std::size_t start = text.position();
+    const std::size_t length = text.take() == 'u' ? 5 : 3;
+    while (text.since(start).size() < length) {
+      next = co_await text.peek();
+      if (std::isxdigit(next) == 0) {
+        json.append("\\\\").append(text.since(start));
+        co_return true;
+      }
+      text.take();
+    }
+    json += fmt::format("\\u{:0>4}", text.since(start + 1));
+  } else if (is_one_of(next, "\"\\/bfnrt")) {
+    json += {'\\', text.take()};
+  } else if (next != TextStream::end) {
+    json += next == '\'' ? std::string(1, text.take()) : "\\\\";
+  }
+  co_return true;
+}
+
+/// Templates write single-quoted strings unescaped, so such a quote closes one only before
+/// punctuation.
+Parse closes_string(TextStream& text) {
+  const std::size_t start = text.position();
+  co_await skip_space(text);
+  const int next = co_await text.peek();
+  text.rewind(start);
+  co_return next == TextStream::end || is_one_of(next, ",:)]}");
+}
+
+Parse read_string(TextStream& text, std::string& json) {
+  const char delimiter = text.take();
+  json += '"';
+  for (int next = co_await text.peek(); next != TextStream::end; next = co_await text.peek()) {
+    text.take();
+    bool closed = next == delimiter;
+    if (closed && delimiter == '\'') {
+      closed = co_await closes_string(text);
+    }
+    if (closed) {
+      json += '"';
+      co_return true;
+    }
+    if (next == '\\') {
+      co_await read_escape(text, json);
+    } else {
+      append_escaped(json, static_cast<char>(next));
+    }
+  }
+  co_return false;
+}
+
+/// A number, a constant, or else a string without its quotes. It may be empty.
+Parse read_word(TextStream& text, std::string& json) {
+  std::string word;
+  int next = co_await text.peek();
+  for (; next != TextStream::end && !is_one_of(next, ",)]}<\n"); next = co_await text.peek()) {
+    word += text.take();
+  }
+  word.erase(word.find_last_not_of(" \t\r") + 1);
+  if (word == "True" || word == "False") {
+    json += word == "True" ? "true" : "false";
+  } else if (word == "None" || word.empty()) {
+    json += "null";
+  } else {
+    json += nlohmann::json::accept(word) ? word : quote(word);
+  }
+  co_return next != TextStream::end;
+}
+
+Parse read_key(TextStream& text, std::string& json) {
+  const int next = co_await text.peek();
+  if (is_one_of(next, "\"'")) {
+    co_await read_string(text, json);
+  } else {
+    std::string name;
+    if (!co_await read_name(text, name)) {
+      name += text.take();
+    }
+    json += quote(name);
+  }
+  co_await skip_space(text);
+  const int separator = co_await text.peek();
+  if (is_one_of(separator, ":=")) {
+    text.take();
+  }
+  json += separator != TextStream::end ? ": " : "";
+  co_return separator != TextStream::end;
+}
+
+/// Up to and including `closer`. Another closing bracket or a tag ends the items too, but stays.
+Parse read_items(TextStream& text, std::string& json, char closer, bool keyed, int depth) {
+  json += keyed ? '{' : '[';
+  for (std::string_view separator;;) {
+    co_await skip_space(text);
+    const int next = co_await text.peek();
+    if (next == TextStream::end) {
+      co_return false;
+    }
+    if (next == ',' || next == closer) {
+      text.take();
+    }
+    if (is_one_of(next, ")]}<")) {
+      json += keyed ? '}' : ']';
+      co_return true;
+    }
+    if (next != ',') {
+      json += std::exchange(separator, ", ");
+      if (keyed) {
+        co_await read_key(text, json);
+      }
+      co_await read_value(text, json, depth + 1);
+    }
+  }
+}
+
+}  // namespace
+
+Parse skip_space(TextStream& text) {
+  for (int next = co_await text.peek(); is_one_of(next, " \t\r\n"); next = co_await text.peek()) {
+    text.take();
+  }
+  co_return true;
+}
+
+Parse read_name(TextStream& text, std::string& name) {
+  int next = co_await text.peek();
+  for (; std::isalnum(next) != 0 || next >= 0x80 || is_one_of(next, "_-./");
+       next = co_await text.peek()) {
+    name += text.take();
+  }
+  co_return !name.empty();
+}
+
+Parse read_value(TextStream& text, std::string& json, int depth) {
+  co_await skip_space(text);
+  const int next = co_await text.peek();
+  if (next == TextStream::end) {
+    co_return false;
+  }
+  if (is_one_of(next, "\"'")) {
+    co_return co_await read_string(text, json);
+  }
+  if (is_one_of(next, "{[(") && depth < most_depth) {
+    text.take();
+    const char closer = next == '(' ? ')' : static_cast<char>(next + 2);
+    co_return co_await read_items(text, json, closer, next == '{', depth);
+  }
+  co_return co_await read_word(text, json);
+}
+
+Parse read_members(TextStream& text, std::string& json, char closer) {
+  return read_items(text, json, closer, true, 0);
+}
+
+void append_escaped(std::string& json, char byte) {
+  constexpr std::string_view named = "\"\\\n\r\t";
+  if (const std::size_t index = named.find(byte); index != std::string_view::npos) {
+    json += {'\\', "\"\\nrt"[index]};
+  } else if (static_cast<unsigned char>(byte) < ' ') {
+    json += fmt::format("\\u{:04x}", static_cast<int>(byte));
+  } else {
+    json += byte;
+  }
+}
+
+std::string quote(std::string_view text) {
+  std::string json = "\"";
+  for (const char byte : text) {
+    append_escaped(json, byte);
+  }
+  return json + '"';
+}
+
+}  // namespace kamerton::tools

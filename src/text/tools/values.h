@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "text/tools/text_stream.h"
+
+/// Reading values as models write them: JSON or Python literals, with the usual slips. Whatever
+/// they are given, these functions append valid JSON to `json` as they go, unless the text ends
+/// first.
+namespace kamerton::tools {
+
+Parse skip_space(TextStream& text);
+/// Appends the letters of a name, and finds it if there are any.
+Parse read_name(TextStream& text, std::string& name);
+
+/// Finds nothing if the text ends inside the value.
+Parse read_value(TextStream& text, std::string& json, int depth = 0);
+/// Reads `key: value` or `key=value` pairs, and `closer` after them, as an object.
+Parse read_members(TextStream& text, std::string& json, char closer);
+
+/// Appends a byte of a JSON string.
+void append_escaped(std::string& json, char byte);
+std::string quote(std::string_view text);
+
+}  // namespace kamerton::tools
