@@ -176,12 +176,12 @@ class ReferenceStage final : public Stage {
   template <typename Recurrent>
   void run_recurrent(int index, const Recurrent& op, const Batch& batch, Rows input, Rows output) {
     const auto floats = [&](OpRange range) {
-      return portable_state_bytes(program_.slice(range)) / sizeof(float);
+      return portable_state_bytes(program_, range, options_) / sizeof(float);
     };
     for (const Segment& segment : batch.segments) {
       KAMERTON_ASSERT(std::ranges::count(batch.segments, segment.state, &Segment::state) == 1);
       const std::span<float> state =
-          state_at(segment.state).subspan(floats({ops_.begin, index}), floats({index, index + 1}));
+          state_at(segment.state).subspan(floats({ops().begin, index}), floats({index, index + 1}));
       if (segment.position == 0) {
         std::ranges::fill(state, 0);
       }
