@@ -1,3 +1,4 @@
 kamerton_library(models
-  SOURCES decoder.cpp llama.cpp model.cpp model_reader.cpp qwen.cpp rope.cpp
+  SOURCES attention.cpp bert.cpp decoder.cpp gemma.cpp lfm2.cpp llama.cpp model.cpp
+    model_reader.cpp program_builder.cpp qwen.cpp qwen35.cpp rope.cpp
   PUBLIC kamerton::program kamerton::gguf)

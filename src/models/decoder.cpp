@@ -1,148 +1,143 @@
 #include "models/decoder.h"
 
-#include <cmath>
-#include <string>
 #include <utility>
 
 #include "base/error.h"
+#include "models/attention.h"
 
 namespace kamerton {
-namespace {
 
-/// The activations, which every layer reuses.
-enum : ActivationId { residual, projected, attended, gated, logits };
+Decoder::Decoder(ModelReader& reader, const DecoderStyle& style)
+    : ProgramBuilder(reader),
+      style_(style),
+      layers_(reader.layers()),
+      embeds_(reader.pooling().has_value()) {}
 
-struct Shape {
-  explicit Shape(const ModelReader& reader)
-      : layers(reader.count("block_count")),
-        width(reader.count("embedding_length")),
-        feed_forward(reader.count("feed_forward_length")),
-        heads(reader.count("attention.head_count")),
-        kv_heads(reader.count("attention.head_count_kv", heads)),
-        head_width(reader.count("attention.key_length", width / heads)),
-        epsilon(reader.number("attention.layer_norm_rms_epsilon")) {
-    reader.require(heads % kv_heads == 0, "attention.head_count_kv",
-                   fmt::format("a divisor of the head count, {}", heads));
-    reader.require(head_width > 0, "attention.head_count", "at most the embedding length");
-    reader.require(reader.count("attention.value_length", head_width) == head_width,
-                   "attention.value_length", fmt::format("the keys' length, {}", head_width));
+Program Decoder::build(const std::function<void(int)>& add_layer) {
+  const Tensor table = reader().token_table("token_embd.weight", width());
+  add(EmbedOp{.table = table, .scale = style_.embedding_scale, .output = residual});
+  add_layers(layers_, add_layer);
+  RmsNorm output_norm = norm(std::string(style_.output_norm), width());
+  if (embeds_) {
+    reader().leave_out("output.");
+    add(NormOp{.input = residual, .norm = std::move(output_norm), .output = residual});
+    return finish();
+  }
+  const bool tied = !reader().has_tensor("output.weight");
+  Projection output =
+      tied ? Projection{table} : reader().projection("output", table.rows(), width());
+  return finish_with_logits(
+      add({.input = residual, .norm = std::move(output_norm), .projections = {std::move(output)}},
+          "logits"));
+}
+
+Program Decoder::build_dense() {
+  return build([&](int layer) {
+    add_attention(layer);
+    add_feed_forward(layer);
+  });
+}
+
+RmsNorm Decoder::norm(const std::string& stem, int length) {
+  return {reader().vector(stem + ".weight", length),
+          reader().number("attention.layer_norm_rms_epsilon")};
+}
+
+void Decoder::add_attention(int layer, const std::function<void(AttentionOp&)>& adjust) {
+  AttentionOp op = project_attention(*this, layer, norm(in_block(layer, "attn_norm"), width()),
+                                     style_.gated_attention);
+  // Read only now that real matrices vouch for the head width, which sizes the frequencies.
+  op.rope = read_rope(reader(), op.head_width, style_.rope_pairing, style_.default_rope_base);
+  op.window = read_window(reader());
+  op.bidirectional = !reader().flag("attention.causal", true);
+  reader().require(!op.bidirectional || (embeds_ && op.window == 0), "attention.causal",
+                   "true unless the model has a pooling type and no window");
+  if (style_.head_norms) {
+    op.query_norm = norm(in_block(layer, "attn_q_norm"), op.head_width);
+    op.key_norm = norm(in_block(layer, "attn_k_norm"), op.head_width);
+  }
+  if (adjust) {
+    adjust(op);
+  }
+  add(op);
+  finish_mixer(layer, op.output, "attn_output");
+}
+
+void Decoder::finish_mixer(int layer, ActivationId mixed, std::string_view stem) {
+  if (layer + 1 == layers_ && !embeds_) {
+    // No later op mixes rows, so the rest of the last layer can skip those that need no output.
+    add(KeepOutputsOp{.activations = {residual, mixed}});
+  }
+  finish_block(mixed, in_block(layer, stem), in_block(layer, "post_attention_norm"));
+}
+
+void Decoder::add_feed_forward(int layer) {
+  const ActivationId gated = add_gated(layer, "", reader().count("feed_forward_length"));
+  finish_block(gated, in_block(layer, "ffn_down"), in_block(layer, "post_ffw_norm"));
+}
+
+void Decoder::add_experts(int layer, RouteOp route) {
+  ModelReader& file = reader();
+  const auto name = [&](std::string_view stem) { return in_block(layer, stem); };
+  if (file.has_tensor(name("ffn_gate_up_exps.weight"))) {
+    throw UnsupportedError(
+        "{} fuses its experts' gate and up matrices; use a file that keeps them apart",
+        file.metadata().source());
+  }
+  const int experts = file.count("expert_count");
+  const int hidden = file.count("expert_feed_forward_length");
+  route.input = residual;
+  route.norm = norm(name(style_.feed_forward_norm), width());
+  route.router = file.float_matrix(name("ffn_gate_inp.weight"), experts, width());
+  route.used = file.count("expert_used_count");
+  file.require(route.used <= experts, "expert_used_count", "at most the expert count");
+  route.output = activation("route", 2 * route.used + 1);
+  if (!file.flag("expert_weights_norm", true)) {
+    route.sum_epsilon.reset();
+  }
+  // Some files write 0 to mean no scale.
+  if (file.metadata().get<float>(file.key("expert_weights_scale"), 0) != 0) {
+    route.scale = file.number("expert_weights_scale");
   }
 
-  [[nodiscard]] std::int64_t query_width() const { return std::int64_t{heads} * head_width; }
-  [[nodiscard]] std::int64_t kv_width() const { return std::int64_t{kv_heads} * head_width; }
-
-  int layers;
-  int width;
-  int feed_forward;
-  int heads;
-  int kv_heads;
-  int head_width;
-  float epsilon;
-};
-
-class DecoderBuilder {
- public:
-  DecoderBuilder(ModelReader& reader, const DecoderStyle& style)
-      : reader_(reader), style_(style), shape_(reader) {}
-
-  Program build() && {
-    const Tensor table = reader_.token_table("token_embd.weight", shape_.width);
-    add(EmbedOp{.table = table, .output = residual});
-    for (int layer = 0; layer < shape_.layers; ++layer) {
-      add_layer(layer);
-    }
-    const bool tied = !reader_.has_tensor("output.weight");
-    add(LinearOp{.input = residual,
-                 .norm = norm("output_norm", shape_.width),
-                 .projections = {tied ? Projection{.weights = table}
-                                      : reader_.projection("output", table.rows(), shape_.width)},
-                 .output = logits});
-    add(SelectOp{.logits = logits});
-
-    program_.activations = {
-        {"residual", shape_.width},
-        {"projected", static_cast<int>(shape_.query_width() + 2 * shape_.kv_width())},
-        {"attended", static_cast<int>(shape_.query_width())},
-        {"gated", shape_.feed_forward},
-        {.name = "logits", .width = static_cast<int>(table.rows()), .outputs_only = true},
-    };
-    return std::move(program_);
+  ExpertsOp op{.residual = residual,
+               .norm = route.norm,
+               .route = route.output,
+               .gate = file.tensor(name("ffn_gate_exps.weight"), {width(), hidden, experts}),
+               .up = file.tensor(name("ffn_up_exps.weight"), {width(), hidden, experts}),
+               .down = file.tensor(name("ffn_down_exps.weight"), {hidden, width(), experts})};
+  if (!route.shared_gate.empty()) {
+    const ActivationId gated =
+        add_gated(layer, "_shexp", file.count("expert_shared_feed_forward_length"));
+    op.shared = add({.input = gated, .projections = {contraction(gated, name("ffn_down_shexp"))}},
+                    "shared");
   }
+  add(std::move(route));
+  add(std::move(op));
+}
 
- private:
-  void add(Op op) { program_.ops.push_back(std::move(op)); }
+ActivationId Decoder::add_gated(int layer, std::string_view suffix, int hidden) {
+  const auto projection = [&](std::string_view stem) {
+    return reader().projection(in_block(layer, stem).append(suffix), hidden, width());
+  };
+  return add({.input = residual,
+              .norm = norm(in_block(layer, style_.feed_forward_norm), width()),
+              .projections = {projection("ffn_gate"), projection("ffn_up")},
+              .epilogue = Epilogue::gate,
+              .nonlinearity = style_.nonlinearity},
+             "gated");
+}
 
-  RmsNorm norm(const std::string& stem, int length) {
-    return {.weight = reader_.vector(stem + ".weight", length), .epsilon = shape_.epsilon};
+void Decoder::finish_block(ActivationId input, const std::string& stem,
+                           const std::string& post_norm) {
+  if (!style_.post_norms) {
+    add_to_residual(input, stem);
+    return;
   }
-
-  void add_layer(int layer) {
-    const std::string block = fmt::format("blk.{}.", layer);
-    const int begin = program_.all().end;
-    add_attention(block);
-    if (layer + 1 == shape_.layers) {
-      // No later op mixes rows, so the rest of the last layer can skip those that need no output.
-      add(KeepOutputsOp{.activations = {residual, attended}});
-    }
-    add_to_residual(attended, block + "attn_output", shape_.query_width());
-    add(LinearOp{
-        .input = residual,
-        .norm = norm(block + "ffn_norm", shape_.width),
-        .projections = {reader_.projection(block + "ffn_gate", shape_.feed_forward, shape_.width),
-                        reader_.projection(block + "ffn_up", shape_.feed_forward, shape_.width)},
-        .epilogue = Epilogue::gate,
-        .output = gated});
-    add_to_residual(gated, block + "ffn_down", shape_.feed_forward);
-    program_.layers.push_back({begin, program_.all().end});
-  }
-
-  void add_attention(const std::string& block) {
-    add(LinearOp{.input = residual,
-                 .norm = norm(block + "attn_norm", shape_.width),
-                 .projections = {attention_input(block + "attn_q", shape_.query_width()),
-                                 attention_input(block + "attn_k", shape_.kv_width()),
-                                 attention_input(block + "attn_v", shape_.kv_width())},
-                 .output = projected});
-    // Read only now that real matrices vouch for the head width, which sizes the frequencies.
-    AttentionOp attention{.input = projected,
-                          .heads = shape_.heads,
-                          .kv_heads = shape_.kv_heads,
-                          .head_width = shape_.head_width,
-                          .rope = read_rope(reader_, shape_.head_width, style_.rope_pairing),
-                          .scale = 1 / std::sqrt(static_cast<float>(shape_.head_width)),
-                          .output = attended};
-    if (style_.head_norms) {
-      attention.query_norm = norm(block + "attn_q_norm", shape_.head_width);
-      attention.key_norm = norm(block + "attn_k_norm", shape_.head_width);
-    }
-    add(std::move(attention));
-  }
-
-  Projection attention_input(const std::string& stem, std::int64_t rows) {
-    Projection projection = reader_.projection(stem, rows, shape_.width);
-    if (style_.attention_bias) {
-      projection.bias = reader_.vector(stem + ".bias", rows);
-    }
-    return projection;
-  }
-
-  void add_to_residual(ActivationId input, const std::string& stem, std::int64_t input_width) {
-    add(LinearOp{.input = input,
-                 .projections = {reader_.projection(stem, shape_.width, input_width)},
-                 .epilogue = Epilogue::add,
-                 .output = residual});
-  }
-
-  ModelReader& reader_;
-  DecoderStyle style_;
-  Shape shape_;
-  Program program_;
-};
-
-}  // namespace
-
-Program build_decoder(ModelReader& reader, const DecoderStyle& style) {
-  return DecoderBuilder(reader, style).build();
+  const ActivationId result =
+      add({.input = input, .projections = {contraction(input, stem)}}, "result");
+  add(NormOp{
+      .input = result, .norm = norm(post_norm, width()), .accumulates = true, .output = residual});
 }
 
 }  // namespace kamerton

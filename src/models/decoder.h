@@ -1,21 +1,58 @@
 #pragma once
 
-#include "models/model_reader.h"
-#include "program/program.h"
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "models/program_builder.h"
 
 namespace kamerton {
 
 /// How a family departs from the plain decoder.
 struct DecoderStyle {
   RopePairing rope_pairing = RopePairing::halves;
-  /// The query, key and value biases are required. Any projection uses a bias that the file has.
-  bool attention_bias = false;
   /// Each query and key head is normalised before RoPE.
   bool head_norms = false;
+  bool gated_attention = false;
+  Nonlinearity nonlinearity = Nonlinearity::silu;
+  /// Each block's result is normalised before it joins the residual stream.
+  bool post_norms = false;
+  float embedding_scale = 1;
+  float default_rope_base = 10000;
+  std::string_view feed_forward_norm = "ffn_norm";
+  std::string_view output_norm = "output_norm";
 };
 
-/// The dense pre-norm transformer: grouped-query attention and a SiLU-gated feed-forward network in
-/// every layer, and an output matrix that may be tied to the token table.
-Program build_decoder(ModelReader& reader, const DecoderStyle& style);
+/// The blocks of a pre-norm transformer. Each layer is one mixer, then one feed-forward block.
+class Decoder : public ProgramBuilder {
+ public:
+  Decoder(ModelReader& reader, const DecoderStyle& style);
+
+  /// The embedding, the layers that `add_layer` adds, and an output matrix that may be tied to the
+  /// token table. A model with a pooling type ends in the output norm instead.
+  Program build(const std::function<void(int)>& add_layer);
+  /// With attention and a dense feed-forward block in every layer.
+  Program build_dense();
+
+  RmsNorm norm(const std::string& stem, int length);
+
+  /// `adjust` may change the op before it is added.
+  void add_attention(int layer, const std::function<void(AttentionOp&)>& adjust = {});
+  /// Follows a mixer op: the matrix `stem` takes its output to the residual stream.
+  void finish_mixer(int layer, ActivationId mixed, std::string_view stem);
+
+  void add_feed_forward(int layer);
+  /// `route` need only say how scores become weights. If it has a shared gate, there is a shared
+  /// expert.
+  void add_experts(int layer, RouteOp route);
+
+ private:
+  ActivationId add_gated(int layer, std::string_view suffix, int hidden);
+  void finish_block(ActivationId input, const std::string& stem, const std::string& post_norm);
+
+  DecoderStyle style_;
+  int layers_;
+  bool embeds_;
+};
 
 }  // namespace kamerton

@@ -10,10 +10,10 @@ Program build_llama(ModelReader& reader) {
   const std::string experts = reader.key("expert_count");
   if (const auto count = reader.metadata().get<std::int64_t>(experts, 0); count > 0) {
     throw UnsupportedError(
-        "{}: {} is {}, but Kamerton runs no mixture of experts; use a dense model",
+        "{}: {} is {}, but Kamerton runs only dense models of this family; use another model",
         reader.metadata().source(), experts, count);
   }
-  return build_decoder(reader, {.rope_pairing = RopePairing::adjacent});
+  return Decoder(reader, {.rope_pairing = RopePairing::adjacent}).build_dense();
 }
 
 }  // namespace kamerton

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "formats/diagnosis.h"
 #include "models/families.h"
 
@@ -17,9 +18,11 @@ struct Family {
 };
 
 constexpr std::array families{
-    Family{"llama", build_llama},
-    Family{"qwen2", build_qwen2},
-    Family{"qwen3", build_qwen3},
+    Family{"bert", build_bert},     Family{"gemma3", build_gemma3},
+    Family{"lfm2", build_lfm2},     Family{"lfm2moe", build_lfm2_moe},
+    Family{"llama", build_llama},   Family{"qwen2", build_qwen2},
+    Family{"qwen3", build_qwen3},   Family{"qwen3moe", build_qwen3_moe},
+    Family{"qwen35", build_qwen35}, Family{"qwen35moe", build_qwen35_moe},
 };
 
 const Family& find_family(const Metadata& metadata) {
@@ -38,6 +41,11 @@ const Family& find_family(const Metadata& metadata) {
       metadata.source(), quote(name), known);
 }
 
+bool is_bidirectional(const Op& op) {
+  const auto* attention = std::get_if<AttentionOp>(&op);
+  return attention != nullptr && attention->bidirectional;
+}
+
 }  // namespace
 
 Model build_model(const Metadata& metadata, std::span<const Tensor> tensors,
@@ -52,16 +60,23 @@ Model build_model(const Metadata& metadata, std::span<const Tensor> tensors,
   reader.check_all_used();
   model.program.validate();
 
-  const ActivationId logits = std::get<SelectOp>(model.program.ops.back()).logits;
-  model.vocabulary = model.program.activations[logits].width;
-  const int context = reader.count("context_length");
-  // Attention has no window, so it is the model's own only for contexts that fit in one.
-  const bool windowed = metadata.get<std::int64_t>(reader.key("attention.sliding_window"), 0) != 0;
-  model.trained_context =
-      windowed ? std::min(context, reader.count("attention.sliding_window")) : context;
+  const std::vector<Op>& ops = model.program.ops;
+  model.vocabulary = static_cast<int>(std::get<EmbedOp>(ops.front()).table.rows());
+  model.trained_context = reader.count("context_length");
+  if (const auto* last = std::get_if<NormOp>(&ops.back())) {
+    model.embedding = {.activation = last->output,
+                       .pooling = reader.pooling().value_or(Pooling::mean),
+                       .whole_sequences = std::ranges::any_of(ops, is_bidirectional)};
+  }
   for (const Tensor& tensor : tensors) {
-    model.parameters += tensor.elements();
-    model.weight_bytes += tensor.bytes.size();
+    if (reader.has_tensor(tensor.name)) {
+      model.parameters += tensor.elements();
+      model.weight_bytes += tensor.bytes.size();
+    }
+  }
+  if (const std::size_t count = tensors.size() - reader.tensor_count(); count > 0) {
+    log::info("{}: {} tensors play no part in the text model, and are left out", metadata.source(),
+              count);
   }
   return model;
 }

@@ -29,7 +29,7 @@ struct Model {
   Program program;
   std::optional<Embedding> embedding;  ///< Set if the model embeds, and so cannot generate.
   int vocabulary = 0;
-  int trained_context = 0;
+  int trained_context = 0;  ///< Also a hard limit, if the Embed op has learned positions.
   std::uint64_t parameters = 0;
   std::uint64_t weight_bytes = 0;
 };

@@ -1,23 +1,21 @@
 #include "models/model_reader.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
-#include <limits>
 #include <utility>
 
 #include "base/error.h"
+#include "base/storage.h"
 #include "formats/diagnosis.h"
 
 namespace kamerton {
 namespace {
 
-/// Keeps sums of a few widths, and contexts rounded up to pages, within an int.
-constexpr int max_count = std::numeric_limits<int>::max() / 8;
-
-/// Ignores trailing dimensions of one, which some writers keep and others drop.
+/// Ignores dimensions of one, which some writers keep and others drop.
 bool same_shape(std::vector<std::int64_t> left, std::vector<std::int64_t> right) {
-  const std::size_t rank = std::max(left.size(), right.size());
-  left.resize(rank, 1);
-  right.resize(rank, 1);
+  std::erase(left, 1);
+  std::erase(right, 1);
   return left == right;
 }
 
@@ -45,6 +43,43 @@ int ModelReader::count(std::string_view name, std::optional<int> fallback) const
   return static_cast<int>(value);
 }
 
+int ModelReader::count_or_zero(std::string_view name) const {
+  return metadata_.get<std::int64_t>(key(name), 0) == 0 ? 0 : count(name);
+}
+
+bool ModelReader::flag(std::string_view name, bool fallback) const {
+  return metadata_.get<bool>(key(name), fallback);
+}
+
+bool ModelReader::is_list(std::string_view name) const {
+  const MetadataEntry* entry = metadata_.entry(key(name));
+  return entry != nullptr && entry->is_array;
+}
+
+int ModelReader::in_layer(std::string_view name, int layer) const {
+  const MetadataEntry* entry = metadata_.entry(key(name));
+  require(is_list(name) && std::cmp_less(layer, entry->count), name,
+          "a list with an entry for each layer");
+  if (entry->type == ValueType::boolean) {
+    return metadata_.get_array<bool>(key(name))[layer] ? 1 : 0;
+  }
+  const std::int64_t value = metadata_.get_array<std::int64_t>(key(name))[layer];
+  require(value >= 0 && value <= max_count, name,
+          fmt::format("a list of numbers from 0 to {}", max_count));
+  return static_cast<int>(value);
+}
+
+std::optional<Pooling> ModelReader::pooling() const {
+  constexpr std::array kinds{Pooling::mean, Pooling::cls, Pooling::last};
+  const int number = count_or_zero("pooling_type");
+  if (number > std::ssize(kinds)) {
+    throw UnsupportedError(
+        "{}: {} is {}, as in a reranker; use a model that pools by mean, first or last token",
+        metadata_.source(), key("pooling_type"), number);
+  }
+  return number == 0 ? std::nullopt : std::optional(kinds[number - 1]);
+}
+
 float ModelReader::number(std::string_view name, std::optional<float> fallback) const {
   if (fallback && !metadata_.contains(key(name))) {
     return *fallback;
@@ -62,6 +97,36 @@ void ModelReader::require(bool condition, std::string_view name, std::string_vie
   }
 }
 
+bool ModelReader::has_tensors(std::string_view prefix) const {
+  const auto first = tensors_.lower_bound(prefix);
+  return first != tensors_.end() && first->first.starts_with(prefix);
+}
+
+void ModelReader::leave_out(std::string_view prefix) {
+  while (has_tensors(prefix)) {
+    const auto first = tensors_.lower_bound(prefix);
+    unused_.erase(first->first);
+    tensors_.erase(first);
+  }
+}
+
+void ModelReader::leave_out_last_blocks(int count) {
+  for (int block = 0; block < count; ++block) {
+    ++blocks_left_out_;
+    leave_out(fmt::format("blk.{}.", layers()));
+  }
+}
+
+Tensor ModelReader::tensor(std::string_view name, std::vector<std::int64_t> shape) {
+  Tensor result = take(name, shape);
+  result.shape = std::move(shape);
+  return result;
+}
+
+Tensor ModelReader::table(std::string_view name, int width) {
+  return matrix(name, std::max<std::int64_t>(find(name).rows(), 1), width);
+}
+
 Tensor ModelReader::token_table(std::string_view name, int width) {
   const MetadataEntry* tokens = metadata_.entry("tokenizer.ggml.tokens");
   const std::int64_t rows =
@@ -73,9 +138,27 @@ Tensor ModelReader::token_table(std::string_view name, int width) {
 }
 
 Tensor ModelReader::matrix(std::string_view name, std::int64_t rows, std::int64_t columns) {
-  Tensor tensor = take(name, {columns, rows});
-  tensor.shape = {columns, rows};
-  return tensor;
+  return tensor(name, {columns, rows});
+}
+
+Tensor ModelReader::float_matrix(std::string_view name, std::int64_t rows, std::int64_t columns) {
+  Tensor result = matrix(name, rows, columns);
+  if (result.format != WeightFormat::f32) {
+    const std::vector<float> values = result.to_floats();
+    const auto bytes = std::as_bytes(std::span(values));
+    result.format = WeightFormat::f32;
+    result.storage = Storage::adopt({bytes.begin(), bytes.end()});
+    result.bytes = result.storage->bytes();
+  }
+  return result;
+}
+
+ChannelConv ModelReader::conv(std::string_view name, std::string_view taps_key,
+                              std::int64_t channels) {
+  const int taps = count(taps_key);
+  require(taps >= 2 && taps <= ChannelConv::max_taps, taps_key,
+          fmt::format("from 2 to {}", ChannelConv::max_taps));
+  return {taps, take(name, {taps, channels}).to_floats()};
 }
 
 std::vector<float> ModelReader::vector(std::string_view name, std::int64_t length) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <optional>
 #include <set>
@@ -10,7 +11,7 @@
 #include <vector>
 
 #include "formats/gguf/metadata.h"
-#include "models/rope.h"
+#include "models/model.h"
 #include "program/ops.h"
 
 namespace kamerton {
@@ -22,6 +23,9 @@ std::string format_shape(std::span<const std::int64_t> shape);
 /// shape is checked as it is read: a fault throws FileError, naming the key or the tensor.
 class ModelReader {
  public:
+  /// Keeps sums of a few widths, and contexts rounded up to pages, within an int.
+  static constexpr int max_count = std::numeric_limits<int>::max() / 8;
+
   ModelReader(const Metadata& metadata, std::span<const Tensor> tensors, std::string_view family,
               const RopeOverrides& rope);
 
@@ -32,15 +36,39 @@ class ModelReader {
 
   /// A positive whole number. Without a fallback, the key is required.
   [[nodiscard]] int count(std::string_view name, std::optional<int> fallback = {}) const;
+  /// 0 if the key is absent.
+  [[nodiscard]] int count_or_zero(std::string_view name) const;
+  [[nodiscard]] bool flag(std::string_view name, bool fallback) const;
+  [[nodiscard]] bool is_list(std::string_view name) const;
+  /// One layer's entry in a list of whole numbers from 0 up, or of flags.
+  [[nodiscard]] int in_layer(std::string_view name, int layer) const;
+  /// `block_count`, less the blocks that are left out.
+  [[nodiscard]] int layers() const { return count("block_count") - blocks_left_out_; }
+  /// Set if the file says that the model is for embeddings.
+  [[nodiscard]] std::optional<Pooling> pooling() const;
   /// A positive finite number.
   [[nodiscard]] float number(std::string_view name, std::optional<float> fallback = {}) const;
   /// Throws FileError, saying what the key's value must be, unless `condition` holds.
   void require(bool condition, std::string_view name, std::string_view must_be) const;
 
   [[nodiscard]] bool has_tensor(std::string_view name) const { return tensors_.contains(name); }
+  [[nodiscard]] bool has_tensors(std::string_view prefix) const;
+  [[nodiscard]] std::size_t tensor_count() const { return tensors_.size(); }
+  void require_tensor(std::string_view name) const { (void)find(name); }
+  /// Forgets the tensors whose names start with `prefix`, since they are no part of the text model.
+  void leave_out(std::string_view prefix);
+  void leave_out_last_blocks(int count);
+
+  /// `shape` has the fastest dimension first.
+  Tensor tensor(std::string_view name, std::vector<std::int64_t> shape);
+  /// A matrix with as many rows as the file gives it.
+  Tensor table(std::string_view name, int width);
   /// A table with a row for each token, which settles the size of the vocabulary.
   Tensor token_table(std::string_view name, int width);
   Tensor matrix(std::string_view name, std::int64_t rows, std::int64_t columns);
+  /// In F32, whatever its format in the file.
+  Tensor float_matrix(std::string_view name, std::int64_t rows, std::int64_t columns);
+  ChannelConv conv(std::string_view name, std::string_view taps_key, std::int64_t channels);
   std::vector<float> vector(std::string_view name, std::int64_t length);
   /// `stem`.weight, and `stem`.bias if the file has it.
   Projection projection(const std::string& stem, std::int64_t rows, std::int64_t columns);
@@ -55,6 +83,7 @@ class ModelReader {
   const Metadata& metadata_;
   std::string_view family_;
   RopeOverrides rope_;
+  int blocks_left_out_ = 0;
   std::map<std::string_view, const Tensor*> tensors_;
   std::set<std::string_view> unused_;
 };

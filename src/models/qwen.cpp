@@ -3,13 +3,28 @@
 
 namespace kamerton {
 
-/// Qwen2 and Qwen2.5.
+/// Qwen2 and Qwen2.5, whose query, key and value biases are required.
 Program build_qwen2(ModelReader& reader) {
-  return build_decoder(reader, {.attention_bias = true});
+  Decoder decoder(reader, {});
+  return decoder.build([&](int layer) {
+    decoder.add_attention(layer);
+    for (const std::string_view bias : {"attn_q.bias", "attn_k.bias", "attn_v.bias"}) {
+      reader.require_tensor(in_block(layer, bias));
+    }
+    decoder.add_feed_forward(layer);
+  });
 }
 
 Program build_qwen3(ModelReader& reader) {
-  return build_decoder(reader, {.head_norms = true});
+  return Decoder(reader, {.head_norms = true}).build_dense();
+}
+
+Program build_qwen3_moe(ModelReader& reader) {
+  Decoder decoder(reader, {.head_norms = true});
+  return decoder.build([&](int layer) {
+    decoder.add_attention(layer);
+    decoder.add_experts(layer, {.sum_epsilon = 0});
+  });
 }
 
 }  // namespace kamerton

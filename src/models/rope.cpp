@@ -81,12 +81,12 @@ std::optional<RopeScaling> find_rope_scaling(std::string_view name) {
   return name == "yarn" ? std::optional(RopeScaling::yarn) : std::nullopt;
 }
 
-Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing) {
+Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing, float default_base) {
   const RopeOverrides& overrides = reader.rope_overrides();
   const int width = reader.count("rope.dimension_count", head_width);
   reader.require(width % 2 == 0 && width <= head_width, "rope.dimension_count",
                  fmt::format("even and at most the head's width of {}", head_width));
-  const double base = overrides.base.value_or(reader.number("rope.freq_base", 10000));
+  const double base = overrides.base.value_or(reader.number("rope.freq_base", default_base));
   reader.require(base > 1, "rope.freq_base", "above 1");
 
   RopeScaling scaling = overrides.scaling ? *overrides.scaling : read_scaling(reader);
@@ -107,6 +107,15 @@ Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing) {
     const double plain = std::pow(base, -2.0 * pair / width) / divisors[pair];
     const double slowed_share = ramp ? ramp->slowed_share(pair) : 1;
     rope.frequencies.push_back(static_cast<float>(std::lerp(plain, plain / factor, slowed_share)));
+  }
+  return rope;
+}
+
+Rope plain_rope(const Rope& like, double base) {
+  Rope rope{.pairing = like.pairing};
+  const auto pairs = static_cast<int>(like.frequencies.size());
+  for (int pair = 0; pair < pairs; ++pair) {
+    rope.frequencies.push_back(static_cast<float>(std::pow(base, -1.0 * pair / pairs)));
   }
   return rope;
 }

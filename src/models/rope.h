@@ -24,6 +24,9 @@ struct RopeOverrides {
 
 /// Reduces a model's `rope.*` keys, its `rope_freqs` tensor (Llama 3's scaling) and the overrides
 /// to frequencies and a magnitude.
-Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing);
+Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing, float default_base);
+
+/// RoPE over the same pairs as `like`, with another base and no scaling.
+Rope plain_rope(const Rope& like, double base);
 
 }  // namespace kamerton

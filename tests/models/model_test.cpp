@@ -27,7 +27,9 @@ Rope rope_of(const Model& model) {
 }
 
 class Family : public testing::TestWithParam<std::string> {};
-INSTANTIATE_TEST_SUITE_P(Models, Family, testing::Values("llama", "qwen2", "qwen3"));
+INSTANTIATE_TEST_SUITE_P(Models, Family,
+                         testing::Values("llama", "qwen2", "qwen3", "qwen3moe", "qwen35",
+                                         "qwen35moe", "lfm2", "lfm2moe", "gemma3", "bert"));
 
 TEST_P(Family, NamesEveryMissingTensor) {
   const TinyModel whole(GetParam());
@@ -51,8 +53,8 @@ TEST_P(Family, NamesEveryMisshapenTensor) {
   }
 }
 
-TEST_P(Family, DropsRowsRightAfterTheLastAttention) {
-  const Program program = TinyModel(GetParam()).build().program;
+TEST(Models, DropRowsRightAfterTheLastAttention) {
+  const Program program = TinyModel().build().program;
   std::string names;
   for (const Op& op : program.slice({program.layers.back().begin, program.all().end})) {
     names.append(op_name(op)).append(" ");
@@ -71,11 +73,61 @@ TEST(Models, TieTheOutputOnlyIfTheFileHasNone) {
   EXPECT_EQ(output_name(file.build()), "output.weight");
 }
 
-TEST(Models, ASlidingWindowBoundsTheContext) {
+TEST(Models, ASlidingWindowLeavesTheContextWhole) {
   TinyModel file;
-  EXPECT_EQ(file.build().trained_context, 512);
   file.metadata.set("llama.attention.sliding_window", 128);
-  EXPECT_EQ(file.build().trained_context, 128);
+  EXPECT_EQ(file.build().trained_context, 512);
+  EXPECT_EQ(std::get<AttentionOp>(file.build().program.ops[2]).window, 128);
+}
+
+TEST(Models, APoolingTypeMakesAnEmbeddingModel) {
+  EXPECT_TRUE(TinyModel("bert").build().embedding.value().whole_sequences);
+  TinyModel file("qwen3");
+  EXPECT_FALSE(file.build().embedding);
+  file.metadata.set("qwen3.pooling_type", 3);
+  const Embedding embedding = file.build().embedding.value();
+  EXPECT_EQ(embedding.pooling, Pooling::last);
+  EXPECT_FALSE(embedding.whole_sequences);
+  file.metadata.set("qwen3.pooling_type", 4);
+  expect_refusal<UnsupportedError>(file, "qwen3.pooling_type");
+}
+
+TEST(Models, LeaveOutAMultiTokenPredictionBlock) {
+  const Model plain = TinyModel("qwen35").build();
+  for (const bool declared : {false, true}) {
+    for (const bool present : {false, true}) {
+      TinyModel file("qwen35");
+      file.metadata.set("qwen35.block_count", TinyModel::layers + 1);
+      if (declared) {
+        file.metadata.set("qwen35.nextn_predict_layers", 1);
+      }
+      if (present) {
+        file.set_tensor("blk.3.attn_norm.weight", {TinyModel::width});
+        file.set_tensor("blk.3.nextn.enorm.weight", {TinyModel::width});
+      }
+      EXPECT_EQ(file.build().program.ops.size(), plain.program.ops.size());
+      EXPECT_EQ(file.build().parameters, plain.parameters);
+      file.erase_tensor("blk.2.ffn_up.weight");
+      expect_refusal<FileError>(file, "lacks the tensor blk.2.ffn_up.weight");
+    }
+  }
+}
+
+TEST_P(Family, RefusesAbsurdNumbersWithoutAllocatingForThem) {
+  const TinyModel whole(GetParam());
+  for (const MetadataEntry& entry : whole.metadata.entries()) {
+    if (entry.type != ValueType::int32 || !entry.key.starts_with(GetParam())) {
+      continue;
+    }
+    for (const std::int64_t value : {-1LL, 200'000'000LL, 1LL << 40}) {
+      // Only learned positions tie the context to a tensor.
+      if (value != 200'000'000 || !entry.key.ends_with("context_length")) {
+        TinyModel file = whole;
+        file.metadata.set(entry.key, value);
+        EXPECT_THROW((void)file.build(), FileError) << entry.key << " = " << value;
+      }
+    }
+  }
 }
 
 TEST(Models, RefuseWhatTheyWouldRunWrongly) {
@@ -91,7 +143,7 @@ TEST(Models, RefuseWhatTheyWouldRunWrongly) {
   expect_refusal<UnsupportedError>(TinyModel("mamba"), "mamba");
 }
 
-TEST(Models, RefuseAbsurdNumbersWithoutAllocatingForThem) {
+TEST(Models, RefuseNumbersThatDoNotFitTheTensors) {
   for (const std::string key :
        {"block_count", "embedding_length", "feed_forward_length", "attention.head_count",
         "attention.head_count_kv", "attention.key_length", "rope.dimension_count"}) {

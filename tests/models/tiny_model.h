@@ -10,7 +10,7 @@
 namespace kamerton::test {
 
 /// The contents of a small GGUF file with random weights. Its vocabulary is the 256 bytes, each its
-/// own id, and then the named tokens.
+/// own id, and then the named tokens. In a hybrid family, only the last layer has attention.
 class TinyModel {
  public:
   static constexpr int layers = 3;
@@ -31,7 +31,15 @@ class TinyModel {
 
  private:
   void add_vocabulary();
+  void add_norm(const std::string& stem);
+  void add_attention(const std::string& block);
+  void add_delta_net(const std::string& block);
+  void add_short_conv(const std::string& block);
+  void add_feed_forward(const std::string& block, const std::string& suffix, int experts = 1);
+  void add_experts(const std::string& block);
+  void add_layer(int layer);
 
+  std::string family_;
   std::minstd_rand random_;
 };
 

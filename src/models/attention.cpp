@@ -1,0 +1,52 @@
+#include "models/attention.h"
+
+#include <cmath>
+#include <utility>
+
+#include "base/error.h"
+
+namespace kamerton {
+
+int kv_heads_in(const ModelReader& reader, int layer) {
+  constexpr std::string_view name = "attention.head_count_kv";
+  return reader.is_list(name) ? reader.in_layer(name, layer)
+                              : reader.count(name, reader.count("attention.head_count"));
+}
+
+int read_window(const ModelReader& reader) {
+  return reader.count_or_zero("attention.sliding_window");
+}
+
+AttentionOp project_attention(ProgramBuilder& builder, int layer, std::optional<RmsNorm> norm,
+                              bool gated) {
+  ModelReader& reader = builder.reader();
+  AttentionOp op{.heads = reader.count("attention.head_count"),
+                 .kv_heads = kv_heads_in(reader, layer),
+                 .gated = gated};
+  op.head_width = reader.count("attention.key_length", builder.width() / op.heads);
+  reader.require(op.kv_heads > 0 && op.heads % op.kv_heads == 0, "attention.head_count_kv",
+                 fmt::format("a divisor of the head count, {}", op.heads));
+  reader.require(op.head_width > 0, "attention.head_count", "at most the embedding length");
+  reader.require(reader.count("attention.value_length", op.head_width) == op.head_width,
+                 "attention.value_length", fmt::format("the keys' length, {}", op.head_width));
+  op.scale = 1 / std::sqrt(static_cast<float>(op.head_width));
+
+  const std::int64_t output_width = std::int64_t{op.heads} * op.head_width;
+  const std::int64_t query_width = gated ? 2 * output_width : output_width;
+  const std::int64_t kv_width = std::int64_t{op.kv_heads} * op.head_width;
+  const auto projection = [&](std::string_view stem, std::int64_t rows) {
+    return reader.projection(in_block(layer, stem), rows, builder.width());
+  };
+  LinearOp linear{.input = ProgramBuilder::residual, .norm = std::move(norm)};
+  if (reader.has_tensor(in_block(layer, "attn_qkv.weight"))) {
+    linear.projections = {projection("attn_qkv", query_width + 2 * kv_width)};
+  } else {
+    linear.projections = {projection("attn_q", query_width), projection("attn_k", kv_width),
+                          projection("attn_v", kv_width)};
+  }
+  op.input = builder.add(std::move(linear), "projected");
+  op.output = builder.activation("attended", output_width);
+  return op;
+}
+
+}  // namespace kamerton

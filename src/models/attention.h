@@ -1,0 +1,21 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "models/program_builder.h"
+
+namespace kamerton {
+
+/// The number of KV heads in a layer. Files give one number, or a list with 0 for recurrent layers.
+int kv_heads_in(const ModelReader& reader, int layer);
+
+/// `attention.sliding_window`, or 0 if there is none.
+int read_window(const ModelReader& reader);
+
+/// Adds the Linear op that makes a layer's queries, keys and values, and returns the Attention op
+/// that follows it, which still lacks RoPE, head norms and a window.
+AttentionOp project_attention(ProgramBuilder& builder, int layer, std::optional<RmsNorm> norm,
+                              bool gated = false);
+
+}  // namespace kamerton

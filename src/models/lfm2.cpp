@@ -1,0 +1,60 @@
+// LFM2 and LFM2.5: short gated convolutions, with attention in the layers that have KV heads.
+
+#include "models/attention.h"
+#include "models/decoder.h"
+#include "models/families.h"
+
+namespace kamerton {
+namespace {
+
+void add_short_conv(Decoder& decoder, int layer) {
+  ModelReader& reader = decoder.reader();
+  const int width = decoder.width();
+  const ShortConvOp op{
+      .input = decoder.add({.input = Decoder::residual,
+                            .norm = decoder.norm(in_block(layer, "attn_norm"), width),
+                            .projections = {reader.projection(in_block(layer, "shortconv.in_proj"),
+                                                              std::int64_t{3} * width, width)}},
+                           "projected"),
+      .conv = reader.conv(in_block(layer, "shortconv.conv.weight"), "shortconv.l_cache", width),
+      .output = decoder.activation("attended", width)};
+  decoder.add(op);
+  decoder.finish_mixer(layer, op.output, "shortconv.out_proj");
+}
+
+RouteOp read_route(ModelReader& reader, int layer) {
+  const int function = reader.count("expert_gating_func");
+  reader.require(function <= 2, "expert_gating_func", "1 (softmax) or 2 (sigmoid)");
+  return {.scores = function == 1 ? RouteScores::softmax : RouteScores::sigmoid,
+          .choice_bias =
+              reader.vector(in_block(layer, "exp_probs_b.bias"), reader.count("expert_count")),
+          .sum_epsilon = 1e-6F};
+}
+
+Program build(ModelReader& reader, int dense_layers) {
+  Decoder decoder(reader, {.head_norms = true, .output_norm = "token_embd_norm"});
+  return decoder.build([&](int layer) {
+    if (kv_heads_in(reader, layer) == 0) {
+      add_short_conv(decoder, layer);
+    } else {
+      decoder.add_attention(layer);
+    }
+    if (layer < dense_layers) {
+      decoder.add_feed_forward(layer);
+    } else {
+      decoder.add_experts(layer, read_route(reader, layer));
+    }
+  });
+}
+
+}  // namespace
+
+Program build_lfm2(ModelReader& reader) {
+  return build(reader, reader.layers());
+}
+
+Program build_lfm2_moe(ModelReader& reader) {
+  return build(reader, reader.count_or_zero("leading_dense_block_count"));
+}
+
+}  // namespace kamerton

@@ -1,0 +1,80 @@
+#include "models/program_builder.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "formats/diagnosis.h"
+
+namespace kamerton {
+
+ProgramBuilder::ProgramBuilder(ModelReader& reader)
+    : reader_(reader), width_(reader.count("embedding_length")) {
+  activation("residual", width_);
+}
+
+ActivationId ProgramBuilder::activation(std::string_view name, std::int64_t width) {
+  if (width > ModelReader::max_count) {
+    throw_corrupt(reader_.metadata().source(), "a layer has {} outputs", width);
+  }
+  std::vector<Activation>& activations = program_.activations;
+  const auto id =
+      std::ranges::find_if(activations,
+                           [&](const Activation& activation) {
+                             return activation.name == name && activation.width == width;
+                           }) -
+      activations.begin();
+  if (id == std::ssize(activations)) {
+    activations.push_back({std::string(name), static_cast<int>(width)});
+  }
+  return static_cast<ActivationId>(id);
+}
+
+void ProgramBuilder::add(Op op) {
+  program_.ops.push_back(std::move(op));
+}
+
+ActivationId ProgramBuilder::add(LinearOp op, std::string_view output_name) {
+  std::int64_t rows = 0;
+  for (const Projection& projection : op.projections) {
+    rows = (op.epilogue == Epilogue::store ? rows : 0) + projection.weights.rows();
+  }
+  const ActivationId output = op.output = activation(output_name, rows);
+  add(std::move(op));
+  return output;
+}
+
+void ProgramBuilder::add_to_residual(ActivationId input, const std::string& stem) {
+  add(LinearOp{.input = input,
+               .projections = {contraction(input, stem)},
+               .epilogue = Epilogue::add,
+               .output = residual});
+}
+
+Projection ProgramBuilder::contraction(ActivationId input, const std::string& stem) {
+  return reader_.projection(stem, width_, program_.activations[input].width);
+}
+
+void ProgramBuilder::add_layers(int count, const std::function<void(int)>& add_layer) {
+  for (int layer = 0; layer < count; ++layer) {
+    const int begin = program_.all().end;
+    add_layer(layer);
+    program_.layers.push_back({begin, program_.all().end});
+  }
+}
+
+Program ProgramBuilder::finish_with_logits(ActivationId logits) {
+  program_.activations[logits].outputs_only = true;
+  add(SelectOp{.logits = logits});
+  return finish();
+}
+
+Program ProgramBuilder::finish() {
+  return std::move(program_);
+}
+
+std::string in_block(int layer, std::string_view name) {
+  return fmt::format("blk.{}.{}", layer, name);
+}
+
+}  // namespace kamerton

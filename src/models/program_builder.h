@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "models/model_reader.h"
+#include "program/program.h"
+
+namespace kamerton {
+
+/// Appends ops to a program whose layers all work on one residual stream.
+class ProgramBuilder {
+ public:
+  static constexpr ActivationId residual = 0;
+
+  explicit ProgramBuilder(ModelReader& reader);
+
+  [[nodiscard]] ModelReader& reader() const { return reader_; }
+  /// Of the residual stream.
+  [[nodiscard]] int width() const { return width_; }
+
+  /// Layers share the activation of a given name and width.
+  ActivationId activation(std::string_view name, std::int64_t width);
+  void add(Op op);
+  /// Adds the op with an output of the given name, and returns that.
+  ActivationId add(LinearOp op, std::string_view output_name);
+  /// residual += `stem` * input.
+  void add_to_residual(ActivationId input, const std::string& stem);
+  /// `stem`, as a matrix from `input` to the residual stream's width.
+  Projection contraction(ActivationId input, const std::string& stem);
+
+  /// Calls `add_layer` with each layer's number, and marks the ops that it adds as one layer.
+  void add_layers(int count, const std::function<void(int)>& add_layer);
+  /// Adds Select, and yields the program.
+  Program finish_with_logits(ActivationId logits);
+  Program finish();
+
+ private:
+  ModelReader& reader_;
+  int width_;
+  Program program_;
+};
+
+/// "blk.3.attn_q".
+std::string in_block(int layer, std::string_view name);
+
+}  // namespace kamerton

@@ -1,0 +1,118 @@
+// Qwen3.5 and later: gated delta-rule layers, with gated attention in every few.
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "formats/diagnosis.h"
+#include "models/attention.h"
+#include "models/decoder.h"
+#include "models/families.h"
+
+namespace kamerton {
+namespace {
+
+int attention_interval(const ModelReader& reader) {
+  return reader.count("full_attention_interval", 4);
+}
+
+bool is_recurrent(const ModelReader& reader, int layer) {
+  if (reader.is_list("attention.recurrent_layers")) {
+    return reader.in_layer("attention.recurrent_layers", layer) != 0;
+  }
+  // A list of KV heads has a zero for each recurrent layer, unless it merely repeats one number.
+  if (reader.is_list("attention.head_count_kv") && kv_heads_in(reader, 0) == 0) {
+    return kv_heads_in(reader, layer) == 0;
+  }
+  return (layer + 1) % attention_interval(reader) != 0;
+}
+
+/// `block_count` may include blocks for multi-token prediction, whether or not the file has them,
+/// and not every writer says so.
+void leave_out_extras(ModelReader& reader) {
+  const int blocks = reader.layers();
+  int extra = reader.count_or_zero("nextn_predict_layers");
+  reader.require(extra < std::min(blocks, 64), "nextn_predict_layers",
+                 "less than 64 and the block count");
+  const std::string last = in_block(blocks - 1, "");
+  const bool after_whole_groups = blocks > 1 && (blocks - 1) % attention_interval(reader) == 0;
+  if (reader.has_tensors(last + "nextn.") || (after_whole_groups && !reader.has_tensors(last))) {
+    extra = std::max(extra, 1);
+  }
+  reader.leave_out_last_blocks(extra);
+  reader.leave_out("mtp.");
+  reader.leave_out("v.");
+}
+
+void add_delta_net(Decoder& decoder, int layer) {
+  ModelReader& reader = decoder.reader();
+  const auto name = [&](std::string_view stem) { return in_block(layer, stem); };
+  DeltaNetOp op{.key_heads = reader.count("ssm.group_count"),
+                .key_width = reader.count("ssm.state_size"),
+                .value_heads = reader.count("ssm.time_step_rank"),
+                .l2_epsilon = 1e-6F};
+  const int values = reader.count("ssm.inner_size");
+  reader.require(op.value_heads % op.key_heads == 0 && values % op.value_heads == 0,
+                 "ssm.time_step_rank", "a multiple of ssm.group_count that divides ssm.inner_size");
+  if (op.value_heads != op.key_heads && !reader.flag("ssm.v_head_reordered", true)) {
+    throw UnsupportedError("{} keeps its value heads in the checkpoint's order; convert it again",
+                           reader.metadata().source());
+  }
+  op.value_width = values / op.value_heads;
+  const std::int64_t channels = std::int64_t{2} * op.key_heads * op.key_width + values;
+  const auto projection = [&](std::string_view stem, std::int64_t rows) {
+    return reader.projection(name(stem), rows, decoder.width());
+  };
+  op.input = decoder.add(
+      {.input = Decoder::residual,
+       .norm = decoder.norm(name("attn_norm"), decoder.width()),
+       .projections = {projection("attn_qkv", channels), projection("attn_gate", values),
+                       projection("ssm_alpha", op.value_heads),
+                       projection("ssm_beta", op.value_heads)}},
+      "projected");
+  op.conv = reader.conv(name("ssm_conv1d.weight"), "ssm.conv_kernel", channels);
+  op.decay_rate = reader.vector(name("ssm_a"), op.value_heads);
+  if (!std::ranges::all_of(op.decay_rate, [](float rate) { return rate <= 0; })) {
+    throw_corrupt(reader.metadata().source(), "{} holds a value that is not negative",
+                  name("ssm_a"));
+  }
+  op.time_bias = reader.vector(name(reader.has_tensor(name("ssm_dt")) ? "ssm_dt" : "ssm_dt.bias"),
+                               op.value_heads);
+  op.output_norm = decoder.norm(name("ssm_norm"), op.value_width);
+  op.output = decoder.activation("attended", values);
+  decoder.add(op);
+  decoder.finish_mixer(layer, op.output, "ssm_out");
+}
+
+/// RoPE's sections only tell an image's axes apart. For text they all hold the same position.
+Program build(ModelReader& reader, bool experts) {
+  leave_out_extras(reader);
+  Decoder decoder(
+      reader,
+      {.head_norms = true, .gated_attention = true, .feed_forward_norm = "post_attention_norm"});
+  return decoder.build([&](int layer) {
+    if (is_recurrent(reader, layer)) {
+      add_delta_net(decoder, layer);
+    } else {
+      decoder.add_attention(layer);
+    }
+    if (experts) {
+      const std::string gate = in_block(layer, "ffn_gate_inp_shexp.weight");
+      decoder.add_experts(layer,
+                          {.sum_epsilon = 0, .shared_gate = reader.vector(gate, decoder.width())});
+    } else {
+      decoder.add_feed_forward(layer);
+    }
+  });
+}
+
+}  // namespace
+
+Program build_qwen35(ModelReader& reader) {
+  return build(reader, false);
+}
+
+Program build_qwen35_moe(ModelReader& reader) {
+  return build(reader, true);
+}
+
+}  // namespace kamerton
