@@ -1,11 +1,16 @@
+#include <algorithm>
 #include <map>
+#include <optional>
 
 #include "backends/backend.h"
 #include "base/error.h"
 #include "base/units.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/load_flags.h"
 #include "cli/model_source.h"
+#include "cli/values.h"
+#include "engine/placement/report.h"
 #include "formats/diagnosis.h"
 #include "formats/gguf/reader.h"
 #include "models/model.h"
@@ -14,17 +19,20 @@
 namespace kamerton::cli {
 namespace {
 
+constexpr int usual_context = 4096;
+
 /// A name from the file, quoted only if it could disturb the terminal or the columns.
 std::string printable(std::string_view name) {
   const std::string quoted = quote(name);
   return quoted.size() == name.size() + 2 ? std::string(name) : quoted;
 }
 
-void print_summary(const GgufFile& file) {
+/// Returns the model, if it can run.
+std::optional<Model> print_summary(const GgufFile& file, const RopeOverrides& rope) {
   output("File        {} (GGUF v{}, {} shard(s))\n", file.paths().front().string(), file.version(),
          file.paths().size());
   try {
-    const Model model = build_model(file.metadata(), file.tensors());
+    Model model = build_model(file.metadata(), file.tensors(), rope);
     output("Model       {}, {} layers\n", describe_model(model, file.metadata()),
            model.program.layers.size());
     output("Weights     {} for {} parameters\n", format_bytes(model.weight_bytes),
@@ -32,9 +40,34 @@ void print_summary(const GgufFile& file) {
     output("Vocabulary  {} tokens\n", model.vocabulary);
     output("Context     {} tokens, at {} of f16 KV cache each\n", model.trained_context,
            format_bytes(portable_page_bytes(model.program.ops, {}) / page_tokens));
+    return model;
   } catch (const Error& error) {
     output("Cannot run  {}\n", error.what());
+    return std::nullopt;
   }
+}
+
+/// Plans the model and probes the devices, but reads none of its matrices.
+void print_fit(const Program& program, const EngineOptions& options, int context) {
+  DeviceRegistry registry;
+  const std::vector<const Device*> targets = find_targets(registry, options);
+  Placement placement;
+  try {
+    placement = place(program, registry.cpu(), targets, options, {.context = context});
+  } catch (const ResourceError& error) {
+    output("Fits        no: {}\n", error.what());
+    return;
+  }
+  output("Fits        yes, with a context of {}\n", context);
+  for (const auto& lines : {format_plan(program, placement), placement.warnings}) {
+    for (const std::string& line : lines) {
+      output("            {}\n", line);
+    }
+  }
+  const std::vector<DeviceRates> rates = measure_rates(placement);
+  output("Generation  up to {:.1f} tokens/s, and {:.1f} with the context full\n",
+         decode_limit(program, placement, rates, 0),
+         decode_limit(program, placement, rates, context - 1));
 }
 
 void print_formats(const GgufFile& file) {
@@ -68,7 +101,8 @@ void print_tensors(const GgufFile& file) {
 }  // namespace
 
 void inspect_command(Arguments arguments) {
-  Flags flags("inspect", "Describes a GGUF file, and says whether Kamerton can run it.");
+  Flags flags("inspect",
+              "Describes a GGUF file, and says whether it fits and how fast it may run.");
   ModelSource source;
   bool tensors = false;
   bool chat_template = false;
@@ -76,8 +110,17 @@ void inspect_command(Arguments arguments) {
             [&](const std::string& path) { source.add_path(path); });
   flags.add_switch("--tensors", "List every tensor too", tensors);
   flags.add_switch("--template", "Print the chat template and nothing else", chat_template);
+  std::optional<int> context;
+  flags.add({"-c,--ctx-size", "N", "The context to fit; 0 is the model's (default: 4096)"},
+            [&](const std::string& value) { context = parse_int(value, 0); });
   source.add_flags(flags);
+  LoadSettings settings;
+  add_load_flags(flags, settings);
   if (!flags.parse(arguments)) {
+    return;
+  }
+  if (settings.list_devices) {
+    devices_command({});
     return;
   }
   const std::filesystem::path path = source.resolve();
@@ -90,7 +133,11 @@ void inspect_command(Arguments arguments) {
     return;
   }
   const GgufFile file = GgufFile::open(path);
-  print_summary(file);
+  if (const std::optional<Model> model = print_summary(file, settings.rope)) {
+    const int usual = std::min(usual_context, model->trained_context);
+    print_fit(model->program, settings.engine,
+              context == 0 ? model->trained_context : context.value_or(usual));
+  }
   print_formats(file);
   print_metadata(file.metadata());
   if (tensors) {

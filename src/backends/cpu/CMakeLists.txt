@@ -1,9 +1,9 @@
 kamerton_library(cpu
-  SOURCES attention.cpp device.cpp instruction_sets.cpp kv_cache.cpp linear.cpp outputs.cpp
-          packed_weights.cpp rates.cpp rotations.cpp stage.cpp
+  SOURCES attention.cpp device.cpp experts.cpp instruction_sets.cpp kv_cache.cpp linear.cpp outputs.cpp
+          packed_weights.cpp rates.cpp rotations.cpp route.cpp stage.cpp
           system/host_buffer.cpp system/thread_plan.cpp system/thread_pool.cpp system/topology.cpp
   PUBLIC kamerton::backend)
-set_source_files_properties(attention.cpp packed_weights.cpp rotations.cpp
+set_source_files_properties(attention.cpp experts.cpp packed_weights.cpp rotations.cpp
   PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
 # kamerton_cpu_kernels(<namespace> <source> <compiler flags>...)

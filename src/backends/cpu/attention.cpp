@@ -23,6 +23,7 @@ class AttentionStep final : public Step {
         cache_(cache),
         rotations_(rotations),
         layer_(cache.add_layer(op)),
+        query_stride_(op.gated ? 2 : 1),
         group_(op.heads / op.kv_heads),
         block_rows_(std::max(1, block_queries / group_)),
         padded_width_(round_up(op.head_width, panel_rows)),
@@ -71,8 +72,8 @@ class AttentionStep final : public Step {
     int first_row;
     int rows;
     int position;
-
-    [[nodiscard]] int pages() const { return divide_up(position + rows, page_tokens); }
+    int first_page;  ///< Of those that any of its rows sees.
+    int pages;
   };
 
   static int wanted_tasks(int threads) { return threads == 1 ? 1 : 2 * threads; }
@@ -83,8 +84,15 @@ class AttentionStep final : public Step {
     for (const Segment& segment : batch.segments) {
       for (int end = segment.rows; end > 0; end -= block_rows_) {
         const int first = std::max(0, end - block_rows_);
-        blocks_.push_back(
-            {&segment, segment.first_row + first, end - first, segment.position + first});
+        const int position = segment.position + first;
+        const int oldest = op_.window > 0 ? std::max(0, position + 1 - op_.window) : 0;
+        const int length = segment.position + (op_.bidirectional ? segment.rows : end);
+        blocks_.push_back({.segment = &segment,
+                           .first_row = segment.first_row + first,
+                           .rows = end - first,
+                           .position = position,
+                           .first_page = oldest / page_tokens,
+                           .pages = divide_up(length, page_tokens) - oldest / page_tokens});
       }
     }
   }
@@ -95,13 +103,18 @@ class AttentionStep final : public Step {
   [[nodiscard]] int count_splits(int units, int threads) const {
     int pages = 0;
     for (const Block& block : blocks_) {
-      pages = std::max(pages, block.pages());
+      pages = std::max(pages, block.pages);
     }
     return std::max(1, std::min(divide_up(wanted_tasks(threads), units), pages / min_split_pages));
   }
 
   [[nodiscard]] float* head_at(Rows rows, int row, int head) const {
     return rows[row] + static_cast<std::ptrdiff_t>(head) * op_.head_width;
+  }
+
+  /// Its gates, if it has any, follow it.
+  [[nodiscard]] const float* query_at(const Context& context, int row, int head) const {
+    return head_at(context.activations[op_.input], row, head * query_stride_);
   }
 
   [[nodiscard]] PartialAttention partial_at(float* memory) const {
@@ -121,14 +134,15 @@ class AttentionStep final : public Step {
     const int head = kv_head_of(unit);
     const Rows input = context.activations[op_.input];
     const auto width = static_cast<std::size_t>(op_.head_width);
+    const int key_head = op_.heads * query_stride_ + head;
     for (int index = 0; index < block.rows; ++index) {
       const int row = block.first_row + index;
       const int position = block.position + index;
-      float* key = head_at(input, row, op_.heads + head);
+      float* key = head_at(input, row, key_head);
       normalize_and_rotate(op_.key_norm, row, key);
       cache_.write(
           {layer_, head, block.segment->pages[position / page_tokens], position % page_tokens},
-          {key, width}, {head_at(input, row, op_.heads + op_.kv_heads + head), width}, scratch);
+          {key, width}, {head_at(input, row, key_head + op_.kv_heads), width}, scratch);
     }
   }
 
@@ -140,24 +154,26 @@ class AttentionStep final : public Step {
     for (int query = 0; query < block.rows * group_; ++query) {
       const int row = block.first_row + query / group_;
       float* head = queries[query];
-      std::copy_n(head_at(context.activations[op_.input], row, kv_head * group_ + query % group_),
-                  op_.head_width, head);
+      std::copy_n(query_at(context, row, kv_head * group_ + query % group_), op_.head_width, head);
       normalize_and_rotate(op_.query_norm, row, head);
       std::transform(head, head + op_.head_width, head,
                      [scale = op_.scale](float value) { return value * scale; });
     }
-    kernels_.attend({.cache = cache_.view(layer_, kv_head),
-                     .pages = block.segment->pages.data(),
-                     .first_page = block.pages() * split / splits,
-                     .end_page = block.pages() * (split + 1) / splits,
-                     .queries = queries.first,
-                     .query_count = block.rows * group_,
-                     .first_position = block.position,
-                     .queries_per_position = group_,
-                     .result = partial_at(result),
-                     .scores = scores_.in(scratch),
-                     .lane_totals = lane_totals_.in(scratch),
-                     .expanded = expanded_.in(scratch)});
+    kernels_.attend(
+        {.cache = cache_.view(layer_, kv_head),
+         .pages = block.segment->pages.data(),
+         .first_page = block.first_page + block.pages * split / splits,
+         .end_page = block.first_page + block.pages * (split + 1) / splits,
+         .queries = queries.first,
+         .query_count = block.rows * group_,
+         .first_position = block.position,
+         .queries_per_position = group_,
+         .window = op_.window,
+         .length = op_.bidirectional ? block.segment->position + block.segment->rows : 0,
+         .result = partial_at(result),
+         .scores = scores_.in(scratch),
+         .lane_totals = lane_totals_.in(scratch),
+         .expanded = expanded_.in(scratch)});
   }
 
   /// Writes a unit's output from its `splits` consecutive partial results.
@@ -174,8 +190,9 @@ class AttentionStep final : public Step {
       for (int split = 0; split < splits; ++split) {
         total += share(split) * part(split).totals[query];
       }
-      float* output = head_at(context.activations[op_.output], block.first_row + query / group_,
-                              kv_head_of(unit) * group_ + query % group_);
+      const int row = block.first_row + query / group_;
+      const int head = kv_head_of(unit) * group_ + query % group_;
+      float* output = head_at(context.activations[op_.output], row, head);
       const int width = op_.head_width;
       std::fill_n(output, width, 0.0F);
       for (int split = 0; split < splits; ++split) {
@@ -185,6 +202,9 @@ class AttentionStep final : public Step {
           output[i] += factor * values[i];
         }
       }
+      if (op_.gated) {
+        kernels_.scale_by_sigmoids(query_at(context, row, head) + width, width, output);
+      }
     }
   }
 
@@ -193,7 +213,8 @@ class AttentionStep final : public Step {
   KvCache& cache_;
   Rotations& rotations_;
   int layer_;
-  int group_;  ///< Query heads for each KV head.
+  int query_stride_;  ///< In heads of the input.
+  int group_;         ///< Query heads for each KV head.
   int block_rows_;
   int padded_width_;
   std::size_t max_queries_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/products.h"
 #include "base/error.h"
 
 namespace kamerton::cpu {
@@ -13,25 +14,52 @@ class EmbedStep final : public Step {
   EmbedStep(const EmbedOp& op, const Settings& settings, PackedWeights& weights)
       : op_(op),
         table_(weights.add(op.table)),
-        kernels_(settings.kernels.for_format(op.table.format)) {}
+        kernels_(settings.kernels.for_format(op.table.format)) {
+    if (op.positions) {
+      positions_ = &weights.add(*op.positions);
+      position_kernels_ = settings.kernels.for_format(op.positions->format);
+      position_row_ = per_thread().add<float>(op.positions->columns());
+    }
+  }
 
   void run(const Context& context) override {
     KAMERTON_ASSERT(std::ssize(context.batch.tokens) == context.rows);
     const Rows output = context.activations[op_.output];
-    context.for_each(context.rows, [&](int row, std::byte* /*scratch*/) {
+    context.for_each(context.rows, [&](int row, std::byte* scratch) {
       const Token token = context.batch.tokens[row];
       KAMERTON_ASSERT(token >= 0 && token < table_.rows());
       kernels_.read_row(table_.band(token / band_rows), token % band_rows, output[row]);
       for (float& value : std::span(output[row], output.width)) {
         value *= op_.scale;
       }
+      if (positions_ != nullptr) {
+        add(read_position(context.batch, row, position_row_.in(scratch)), output[row]);
+      }
+      add(op_.bias, output[row]);
     });
   }
 
  private:
+  static void add(std::span<const float> values, float* sums) {
+    std::transform(values.begin(), values.end(), sums, sums, std::plus());
+  }
+
+  std::span<const float> read_position(const Batch& batch, int row, float* values) const {
+    const Segment& segment =
+        *std::prev(std::ranges::upper_bound(batch.segments, row, {}, &Segment::first_row));
+    const int position = segment.position + row - segment.first_row;
+    KAMERTON_ASSERT(position < positions_->rows());
+    const Band band = positions_->band(position / band_rows);
+    position_kernels_.read_row(band, position % band_rows, values);
+    return {values, values + band.columns};
+  }
+
   const EmbedOp& op_;
   const PackedMatrix& table_;
   FormatKernels kernels_;
+  const PackedMatrix* positions_ = nullptr;
+  FormatKernels position_kernels_;
+  ScratchArray<float> position_row_;
 };
 
 /// Runs in two rounds. The first normalises each input row and converts it for each format. In the
@@ -93,8 +121,7 @@ class LinearStep final : public Step {
   /// The input as one format's kernels read it.
   struct Input {
     WeightFormat format;
-    ProductKernel usual;
-    ProductKernel large;
+    Products products;
     ScratchArray<std::byte> memory;
   };
 
@@ -118,27 +145,18 @@ class LinearStep final : public Step {
     if (found != inputs_.end()) {
       return found - inputs_.begin();
     }
-    const Kernels& kernels = settings_.kernels;
-    const ProductKernel usual = kernels.for_format(format).product;
-    ProductKernel large = kernels.large_product != nullptr ? kernels.large_product(format) : usual;
-    if (large.multiply == nullptr) {
-      large = usual;
-    }
-    const std::size_t row_bytes =
-        std::max(usual.span_bytes, large.span_bytes) * divide_up(columns_, span_columns);
-    inputs_.push_back({format, usual, large, shared().add<std::byte>(row_bytes * padded_rows)});
+    const Products products(settings_, format);
+    inputs_.push_back(
+        {format, products, shared().add<std::byte>(products.row_bytes(columns_) * padded_rows)});
     return inputs_.size() - 1;
   }
 
-  [[nodiscard]] const ProductKernel& kernel_of(const Input& input, const Context& context) const {
-    return context.rows >= settings_.large_tokens ? input.large : input.usual;
+  [[nodiscard]] static const ProductKernel& kernel_of(const Input& input, const Context& context) {
+    return input.products.kernel(context.rows);
   }
 
-  [[nodiscard]] PreparedInput prepared(const Input& input, const Context& context, int row) const {
-    const std::size_t span_bytes = kernel_of(input, context).span_bytes;
-    const int rows = context.rows >= settings_.large_tokens ? round_up(context.rows, token_padding)
-                                                            : context.rows;
-    return {input.memory.in(context.shared_scratch) + row * span_bytes, rows * span_bytes};
+  [[nodiscard]] static PreparedInput prepared(const Input& input, const Context& context, int row) {
+    return input.products.input(input.memory.in(context.shared_scratch), context.rows, row);
   }
 
   /// For one range of tokens.

@@ -5,8 +5,10 @@
 #include <utility>
 
 #include "backends/cpu/attention.h"
+#include "backends/cpu/experts.h"
 #include "backends/cpu/linear.h"
 #include "backends/cpu/outputs.h"
+#include "backends/cpu/route.h"
 #include "base/error.h"
 #include "base/overloaded.h"
 
@@ -15,24 +17,13 @@ namespace {
 
 /// Refuses the ops and options that this back end has no kernels for.
 void check_implemented(const Op& op) {
-  const bool implemented = std::visit(
-      Overloaded{
-          [](const EmbedOp& embed) { return !embed.positions && embed.bias.empty(); },
-          [](const LinearOp& linear) {
-            return linear.projections.size() < 4 && linear.epilogue != Epilogue::activate &&
-                   linear.nonlinearity != Nonlinearity::gelu_erf;
-          },
-          [](const AttentionOp& attention) {
-            return attention.window == 0 && !attention.bidirectional && !attention.gated;
-          },
-          [](const NormOp&) { return false; },
-          [](const RouteOp&) { return false; },
-          [](const ExpertsOp&) { return false; },
-          [](const ShortConvOp&) { return false; },
-          [](const DeltaNetOp&) { return false; },
-          [](const auto&) { return true; },
-      },
-      op);
+  const bool implemented = std::visit(Overloaded{
+                                          [](const NormOp&) { return false; },
+                                          [](const ShortConvOp&) { return false; },
+                                          [](const DeltaNetOp&) { return false; },
+                                          [](const auto&) { return true; },
+                                      },
+                                      op);
   if (!implemented) {
     throw UnsupportedError("this model's {} op is not implemented on the CPU", op_name(op));
   }
@@ -77,6 +68,11 @@ std::unique_ptr<Step> CpuStage::make_step(const Op& op, int max_rows) {
           },
           [&](const AttentionOp& attention) {
             return make_attention(attention, settings_, cache_, rotations_for(attention.rope));
+          },
+          [&](const RouteOp& route) { return make_route(route, max_rows, settings_, weights_); },
+          [&](const ExpertsOp& experts) {
+            const int used = program_.activations[experts.route].width / 2;
+            return make_experts(experts, used, max_rows, settings_, weights_);
           },
           [&](const KeepOutputsOp& keep) { return make_keep_outputs(keep); },
           [&](const SelectOp& select) { return make_select(select, settings_, predictions_); },

@@ -27,7 +27,28 @@ inline Floats sigmoid(Floats x) {
   return (x < 0.0F ? small : broadcast<Floats>(1.0F)) / (small + 1.0F);
 }
 
+/// The normal distribution function, to 1e-7, by Abramowitz and Stegun's formula 26.2.17.
+inline Floats normal_below(Floats x) {
+  const Floats t = 1.0F / (1.0F + 0.2316419F * as<Floats>(as<Words>(x) & 0x7FFFFFFFU));
+  Floats series = t * 1.330274429F - 1.821255978F;
+  series = series * t + 1.781477937F;
+  series = series * t - 0.356563782F;
+  series = series * t + 0.319381530F;
+  const Floats tail = 0.398942280F * exp_nonpositive(-0.5F * x * x) * series * t;
+  return x < 0.0F ? tail : 1.0F - tail;
+}
+
+inline void scale_by_sigmoids(const float* gates, int count, float* values) {
+  for (int i = 0; i < count; i += lanes) {
+    const int left = count - i;
+    store_some(values + i, left, load_some(values + i, left) * sigmoid(load_some(gates + i, left)));
+  }
+}
+
 inline Floats activate(Nonlinearity nonlinearity, Floats x) {
+  if (nonlinearity == Nonlinearity::gelu_erf) {
+    return x * normal_below(x);
+  }
   // (1 + tanh(y)) / 2 is sigmoid(2y).
   const Floats argument =
       nonlinearity == Nonlinearity::gelu ? 1.59576912F * (x + 0.044715F * x * x * x) : x;
@@ -48,6 +69,8 @@ inline void finish(const EpilogueTask& task) {
       Floats result = projection(0);
       if (task.epilogue == Epilogue::gate) {
         result = activate(task.nonlinearity, result) * projection(1);
+      } else if (task.epilogue == Epilogue::activate) {
+        result = activate(task.nonlinearity, result);
       } else if (task.epilogue == Epilogue::add) {
         result += load_some(output + row, left);
       }

@@ -97,13 +97,14 @@ void add_page_products(const AttentionTask& task, WeightFormat format, const std
   }
 }
 
-/// Turns one query's scores for a page into weights, of which only the first `visible` count.
-inline void update_softmax(const AttentionTask& task, int query, int visible) {
+/// Turns one query's scores for a page into weights, of which only [first, end) count.
+inline void update_softmax(const AttentionTask& task, int query, int first, int end) {
   float* scores = task.scores + query * page_tokens;
-  if (visible < page_tokens) {
+  if (first > 0 || end < page_tokens) {
     for (int token = 0; token < page_tokens; token += lanes) {
-      store(scores + token, lane_numbers() < visible - token ? load_floats(scores + token)
-                                                             : broadcast<Floats>(minus_infinity));
+      const Ints tokens = lane_numbers() + token;
+      store(scores + token, (tokens >= first) & (tokens < end) ? load_floats(scores + token)
+                                                               : broadcast<Floats>(minus_infinity));
     }
   }
   float& peak = task.result.peaks[query];
@@ -149,15 +150,19 @@ inline void attend(const AttentionTask& task) {
   for (int page = task.first_page; page < task.end_page; ++page) {
     const std::ptrdiff_t offset = offset_of(page);
     const std::ptrdiff_t next_page = offset_of(page + 1) - offset;
-    const int first_visible = task.first_position + 1 - page * page_tokens;
-    const int filled = std::min(first_visible + positions - 1, +page_tokens);
+    // Where the view of the task's nth position ends, counted from the page's start.
+    const auto end_of = [&](int nth) {
+      return (task.length > 0 ? task.length : task.first_position + nth + 1) - page * page_tokens;
+    };
+    const int filled = std::min(end_of(positions - 1), +page_tokens);
 
     std::memset(task.scores, 0, sizeof(float) * queries * page_tokens);
     add_page_products<QuantizedKeys>(task, cache.formats.keys, cache.keys + offset, next_page,
                                      page_tokens, cache.head_width, {task.queries, head_width},
                                      {task.scores, page_tokens});
     for (int query = 0; query < task.query_count; ++query) {
-      update_softmax(task, query, first_visible + query / task.queries_per_position);
+      const int end = end_of(query / task.queries_per_position);
+      update_softmax(task, query, task.window > 0 ? std::max(end, 0) - task.window : 0, end);
     }
     add_page_products<QuantizedValues>(task, cache.formats.values, cache.values + offset, next_page,
                                        cache.padded_width, filled, {task.scores, page_tokens},

@@ -64,6 +64,7 @@ Kernels kernels() {
           .finish = finish,
           .normalize = normalize,
           .attend = attend,
+          .scale_by_sigmoids = scale_by_sigmoids,
           .log_sum_exp = log_sum_exp,
           .find_above = find_above,
           .read_probe = read_probe,

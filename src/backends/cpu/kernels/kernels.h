@@ -86,6 +86,8 @@ struct AttentionTask {
   /// Query q is at position `first_position + q / queries_per_position`.
   int first_position = 0;
   int queries_per_position = 0;
+  int window = 0;  ///< See AttentionOp.
+  int length = 0;  ///< If not 0, every query sees this many positions, wherever it is.
   PartialAttention result;
   float* scores = nullptr;       ///< Scratch: [query_count][page_tokens].
   float* lane_totals = nullptr;  ///< Scratch: [query_count][panel_rows].
@@ -101,6 +103,7 @@ struct Kernels {
   void (*normalize)(const float* input, const float* weight, float epsilon, int width,
                     float* output) = nullptr;
   void (*attend)(const AttentionTask& task) = nullptr;
+  void (*scale_by_sigmoids)(const float* gates, int count, float* values) = nullptr;
   float (*log_sum_exp)(const float* values, int count) = nullptr;
   /// The index of the first value above `threshold`, or `count`.
   int (*find_above)(const float* values, int count, float threshold) = nullptr;

@@ -1,0 +1,244 @@
+#include "backends/cpu/experts.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "backends/cpu/products.h"
+#include "base/error.h"
+
+namespace kamerton::cpu {
+namespace {
+
+/// How many columns of a row one task adds to the residual, when there are few rows.
+constexpr int merge_columns = 512;
+
+/// Consecutive slots that use one expert.
+struct Group {
+  int expert = 0;
+  int first_slot = 0;
+  int slots = 0;
+  std::size_t first_input = 0;  ///< Its place among the prepared inputs, with their padding.
+};
+
+/// One of the three projections. Its experts are stacked into one matrix, so unless an expert has a
+/// whole number of bands, it shares its first and last with its neighbours.
+class Stack {
+ public:
+  Stack(const Tensor& tensor, const Settings& settings, PackedWeights& weights)
+      : matrix_(weights.add(tensor)),
+        products_(settings, tensor.format),
+        columns_(static_cast<int>(tensor.shape[0])),
+        rows_(static_cast<int>(tensor.shape[1])),
+        input_bytes_(round_up(products_.row_bytes(columns_), cache_line_bytes)) {}
+
+  [[nodiscard]] int rows() const { return rows_; }
+  /// The most that any expert touches.
+  [[nodiscard]] int bands() const {
+    return divide_up(rows_ + band_rows - std::gcd(rows_, band_rows), band_rows);
+  }
+  [[nodiscard]] std::size_t input_bytes() const { return input_bytes_; }
+
+  void prepare(const float* row, const Group& group, int slot, std::byte* inputs) const {
+    products_.kernel(group.slots).prepare(row, columns_, input(group, slot, inputs));
+  }
+
+  /// `task` has all but its band and input.
+  void multiply(const Group& group, int band, std::byte* inputs, ProductTask task) const {
+    task.band = matrix_.band(group.expert * rows_ / band_rows + band);
+    task.input = input(group, group.first_slot, inputs);
+    products_.kernel(group.slots).multiply(task);
+  }
+
+ private:
+  [[nodiscard]] PreparedInput input(const Group& group, int slot, std::byte* inputs) const {
+    return products_.input(inputs + group.first_input * input_bytes_, group.slots,
+                           slot - group.first_slot);
+  }
+
+  const PackedMatrix& matrix_;
+  Products products_;
+  int columns_;
+  int rows_;
+  std::size_t input_bytes_;
+};
+
+/// A *slot* is one choice of one row. Slots are sorted by expert, so each chosen expert is read
+/// once and the others not at all. The rounds are: prepare the inputs; gate and up; prepare the
+/// hidden rows; down; and add each row's results, in the order of its choices.
+class ExpertsStep final : public Step {
+ public:
+  ExpertsStep(const ExpertsOp& op, int used, int max_rows, const Settings& settings,
+              PackedWeights& weights)
+      : op_(op),
+        settings_(settings),
+        used_(used),
+        gate_(op.gate, settings, weights),
+        up_(op.up, settings, weights),
+        down_(op.down, settings, weights),
+        ends_(op.gate.shape[2]) {
+    const std::size_t slots = static_cast<std::size_t>(max_rows) * used;
+    const std::size_t groups = std::min(slots, ends_.size() + slots / settings.task_tokens);
+    const std::size_t inputs =
+        slots + token_padding * std::min(groups, slots / settings.large_tokens);
+    groups_.reserve(groups);
+    slot_of_choice_ = shared().add<int>(slots);
+    group_of_slot_ = shared().add<int>(slots);
+    inputs_ = shared().add<std::byte>(inputs * std::max(gate_.input_bytes(), down_.input_bytes()));
+    up_inputs_ = shares_input() ? inputs_ : shared().add<std::byte>(inputs * up_.input_bytes());
+    results_ = shared().add<float>(slots * std::max(gate_.rows(), down_.rows()));
+    normalized_ = per_thread().add<float>(down_.rows());
+    kernel_scratch_ = per_thread().add<std::byte>(product_scratch_bytes);
+    // The epilogue reads whole vectors, even from the middle of a band.
+    const std::size_t tokens = std::min<std::size_t>(slots, settings.task_tokens);
+    for (ScratchArray<float>& sums : sums_) {
+      sums = per_thread().add<float>(round_up(tokens, token_padding) * band_rows + panel_rows);
+    }
+  }
+
+  void run(const Context& context) override {
+    sort_choices(context);
+    context.for_each(context.rows,
+                     [&](int row, std::byte* scratch) { prepare_row(context, row, scratch); });
+    const Rows hidden{results_.in(context.shared_scratch), gate_.rows()};
+    project(context, {&gate_, &up_}, hidden);
+    context.for_each(context.rows * used_, [&](int slot, std::byte* /*scratch*/) {
+      down_.prepare(hidden[slot], group_of(context, slot), slot,
+                    inputs_.in(context.shared_scratch));
+    });
+    const Rows results{hidden.first, down_.rows()};
+    project(context, {&down_, nullptr}, results);
+    const int columns = context.rows < context.threads ? merge_columns : results.width;
+    const int parts = divide_up(results.width, columns);
+    context.for_each(context.rows * parts, [&](int task, std::byte* /*scratch*/) {
+      const int first = task % parts * columns;
+      merge(context, results, task / parts, first, std::min(columns, results.width - first));
+    });
+  }
+
+ private:
+  [[nodiscard]] bool shares_input() const { return op_.gate.format == op_.up.format; }
+
+  [[nodiscard]] const Group& group_of(const Context& context, int slot) const {
+    return groups_[group_of_slot_.in(context.shared_scratch)[slot]];
+  }
+
+  [[nodiscard]] int slot_of(const Context& context, int row, int rank) const {
+    return slot_of_choice_.in(context.shared_scratch)[row * used_ + rank];
+  }
+
+  /// A counting sort.
+  void sort_choices(const Context& context) {
+    const int choices = context.rows * used_;
+    const auto expert_of = [&](int choice) {
+      const float expert = context.activations[op_.route][choice / used_][choice % used_];
+      KAMERTON_ASSERT(expert >= 0 && expert < static_cast<float>(ends_.size()));
+      return static_cast<int>(expert);
+    };
+    std::ranges::fill(ends_, 0);
+    for (int choice = 0; choice < choices; ++choice) {
+      ++ends_[expert_of(choice)];
+    }
+    std::exclusive_scan(ends_.begin(), ends_.end(), ends_.begin(), 0);
+    for (int choice = 0; choice < choices; ++choice) {
+      slot_of_choice_.in(context.shared_scratch)[choice] = ends_[expert_of(choice)]++;
+    }
+    groups_.clear();
+    Group next;
+    for (; next.expert < std::ssize(ends_); ++next.expert) {
+      while (next.first_slot < ends_[next.expert]) {
+        next.slots = std::min(ends_[next.expert] - next.first_slot, settings_.task_tokens);
+        std::fill_n(group_of_slot_.in(context.shared_scratch) + next.first_slot, next.slots,
+                    static_cast<int>(groups_.size()));
+        groups_.push_back(next);
+        next.first_slot += next.slots;
+        next.first_input += Products::padded(settings_, next.slots);
+      }
+    }
+  }
+
+  void prepare_row(const Context& context, int row, std::byte* scratch) const {
+    float* values = normalized_.in(scratch);
+    settings_.kernels.normalize(context.activations[op_.residual][row], op_.norm.weight.data(),
+                                op_.norm.epsilon, down_.rows(), values);
+    for (int rank = 0; rank < used_; ++rank) {
+      const int slot = slot_of(context, row, rank);
+      gate_.prepare(values, group_of(context, slot), slot, inputs_.in(context.shared_scratch));
+      if (!shares_input()) {
+        up_.prepare(values, group_of(context, slot), slot, up_inputs_.in(context.shared_scratch));
+      }
+    }
+  }
+
+  /// Fills each slot's row of `output` from one stack, or from two as a gate. A task is one band of
+  /// one group, and consecutive tasks read consecutive memory.
+  void project(const Context& context, std::array<const Stack*, 2> stacks, Rows output) const {
+    const int bands = stacks[0]->bands();
+    const int products = stacks[1] != nullptr ? 2 : 1;
+    context.for_each(static_cast<int>(groups_.size()) * bands, [&](int task, std::byte* scratch) {
+      const Group& group = groups_[task / bands];
+      const int band = task % bands;
+      const int band_start = band * band_rows - group.expert * output.width % band_rows;
+      const int first_row = std::max(band_start, 0);
+      EpilogueTask epilogue{.epilogue = products == 2 ? Epilogue::gate : Epilogue::store,
+                            .tokens = group.slots,
+                            .rows = std::min(band_start + band_rows, output.width) - first_row,
+                            .output = output[group.first_slot] + first_row,
+                            .output_stride = static_cast<std::size_t>(output.width)};
+      if (epilogue.rows <= 0) {
+        return;
+      }
+      for (int index = 0; index < products; ++index) {
+        stacks[index]->multiply(group, band,
+                                (index == 0 ? inputs_ : up_inputs_).in(context.shared_scratch),
+                                {.tokens = group.slots,
+                                 .sums = sums_[index].in(scratch),
+                                 .scratch = kernel_scratch_.in(scratch),
+                                 .prefetch_bytes = settings_.prefetch_bytes});
+        epilogue.sums[index] = sums_[index].in(scratch) + (first_row - band_start);
+      }
+      settings_.kernels.finish(epilogue);
+    });
+  }
+
+  void merge(const Context& context, Rows results, int row, int first, int count) const {
+    float* residual = context.activations[op_.residual][row] + first;
+    const float* weights = context.activations[op_.route][row] + used_;
+    const auto add = [&](const float* values, float weight) {
+      std::transform(values, values + count, residual, residual,
+                     [weight](float value, float sum) { return sum + weight * value; });
+    };
+    for (int rank = 0; rank < used_; ++rank) {
+      add(results[slot_of(context, row, rank)] + first, weights[rank]);
+    }
+    if (op_.shared) {
+      add(context.activations[*op_.shared][row] + first, weights[used_]);
+    }
+  }
+
+  const ExpertsOp& op_;
+  const Settings& settings_;
+  int used_;
+  Stack gate_;
+  Stack up_;
+  Stack down_;
+  std::vector<int> ends_;  ///< Of each expert's slots.
+  std::vector<Group> groups_;
+  ScratchArray<int> slot_of_choice_;
+  ScratchArray<int> group_of_slot_;
+  ScratchArray<std::byte> inputs_;  ///< The gate's, and later the down projection's.
+  ScratchArray<std::byte> up_inputs_;
+  ScratchArray<float> results_;  ///< The hidden rows, and later the down projection's results.
+  ScratchArray<float> normalized_;
+  ScratchArray<std::byte> kernel_scratch_;
+  std::array<ScratchArray<float>, 2> sums_;
+};
+
+}  // namespace
+
+std::unique_ptr<Step> make_experts(const ExpertsOp& op, int used, int max_rows,
+                                   const Settings& settings, PackedWeights& weights) {
+  return std::make_unique<ExpertsStep>(op, used, max_rows, settings, weights);
+}
+
+}  // namespace kamerton::cpu

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "backends/cpu/packed_weights.h"
+#include "backends/cpu/step.h"
+
+namespace kamerton::cpu {
+
+std::unique_ptr<Step> make_route(const RouteOp& op, int max_rows, const Settings& settings,
+                                 PackedWeights& weights);
+
+}  // namespace kamerton::cpu
