@@ -1,5 +1,8 @@
 #include "backends/cuda/arena.h"
 
+#include <algorithm>
+#include <utility>
+
 namespace kamerton::cuda {
 
 Matrix Arena::matrix(const Tensor& tensor) {
@@ -15,9 +18,15 @@ Matrix Arena::matrix(const Tensor& tensor) {
   if (format_info(tensor.format).quantized) {
     matrix.tile_bytes = tile_rows * static_cast<int>(packed_bytes(tensor.format, tile_columns));
   }
-  matrix.data = take(stored_bytes(matrix), use_.weights);
-  placements_.push_back({&tensor, matrix});
+  matrix.data = streamed_ ? take(stored_bytes(matrix), streamed_bytes_, sizes_.total())
+                          : take(stored_bytes(matrix), use_.weights);
+  (streamed_ ? *streamed_ : placements_).push_back({&tensor, matrix});
   return matrix;
+}
+
+std::vector<Placement> Arena::end_streamed() {
+  most_streamed_bytes_ = std::max(most_streamed_bytes_, std::exchange(streamed_bytes_, 0));
+  return std::exchange(streamed_, std::nullopt).value_or(std::vector<Placement>());
 }
 
 std::byte* Arena::take(std::size_t bytes, std::uint64_t& account, std::uint64_t region) {

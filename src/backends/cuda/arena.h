@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -26,8 +27,9 @@ struct Constant {
 class Arena {
  public:
   Arena() = default;
-  /// Weights come first, in the order of their ops, then the cache, then scratch.
-  Arena(std::byte* memory, const MemoryUse& sizes) : memory_(memory), sizes_(sizes) {}
+  /// Weights come first, in the order of their ops, then the cache and scratch, and last the place
+  /// that streamed weights take in turns.
+  Arena(std::byte* memory, const Arena& sized) : memory_(memory), sizes_(sized.use_) {}
 
   template <typename Value = std::byte>
   Value* scratch(std::size_t count) {
@@ -45,8 +47,14 @@ class Arena {
   /// Tensors with the same bytes, such as tied embeddings, share one copy.
   Matrix matrix(const Tensor& tensor);
 
+  /// Between these two, matrices are not resident: the caller sends them before each use.
+  void begin_streamed() { streamed_.emplace(); }
+  std::vector<Placement> end_streamed();
+
   [[nodiscard]] const std::byte* weights() const { return memory_; }
-  [[nodiscard]] const MemoryUse& use() const { return use_; }
+  [[nodiscard]] MemoryUse use() const {
+    return {use_.weights, use_.cache, use_.scratch + most_streamed_bytes_};
+  }
   [[nodiscard]] std::span<const Placement> placements() const { return placements_; }
   [[nodiscard]] std::span<const Constant> constants() const { return constants_; }
 
@@ -59,6 +67,9 @@ class Arena {
   MemoryUse use_;
   std::vector<Placement> placements_;
   std::vector<Constant> constants_;
+  std::optional<std::vector<Placement>> streamed_;
+  std::uint64_t streamed_bytes_ = 0;
+  std::uint64_t most_streamed_bytes_ = 0;
 };
 
 }  // namespace kamerton::cuda

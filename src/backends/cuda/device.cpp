@@ -11,13 +11,13 @@
 namespace kamerton::cuda {
 namespace {
 
-/// The best of a few runs of `enqueue`, which returns the amount of work it added.
+/// The best of some runs of `enqueue`, which returns the amount of work it added.
 template <typename Function>
-double best_rate(Stream& stream, const Function& enqueue) {
+double best_rate(Stream& stream, int runs, const Function& enqueue) {
   const Event start = create_event();
   const Event end = create_event();
   double best = 0;
-  for (int run = 0; run < 5; ++run) {
+  for (int run = 0; run < runs; ++run) {
     stream.record(start);
     const double work = enqueue();
     stream.record(end);
@@ -31,7 +31,7 @@ class CudaDevice final : public Device {
  public:
   CudaDevice(int index, const cudaDeviceProp& properties)
       : index_(index),
-        info_{"CUDA" + std::to_string(index), "CUDA", properties.name, DeviceKind::gpu},
+        info_{"CUDA" + std::to_string(index), "CUDA", properties.name, DeviceKind::gpu, 0, true},
         hardware_{
             .multiprocessors = properties.multiProcessorCount,
             .capability = properties.major * 10 + properties.minor,
@@ -72,8 +72,9 @@ class CudaDevice final : public Device {
       const auto probe = settings.prefill == PrefillKernel::wgmma ? probe_wgmma : probe_int8;
       return probe(stream, settings.hardware, buffer.get());
     };
-    return {best_rate(stream, read),
-            settings.prefill == PrefillKernel::blas ? 0 : best_rate(stream, multiply)};
+    // Reading takes many tries, since the driver may still be clearing memory that was just freed.
+    return {best_rate(stream, 60, read),
+            settings.prefill == PrefillKernel::blas ? 0 : best_rate(stream, 5, multiply)};
   }
 
   [[nodiscard]] MemoryUse estimate(const Program& program, OpRange ops,

@@ -24,24 +24,12 @@ void check_implemented(const Op& op) {
   }
 }
 
-std::set<ActivationId> activations_of(std::span<const Op> ops) {
+std::set<ActivationId> activations_of(const Program& program, std::span<const int> ops) {
   std::set<ActivationId> used;
-  for (const Op& op : ops) {
-    std::visit(Overloaded{
-                   [&](const EmbedOp& embed) { used.insert(embed.output); },
-                   [&](const KeepOutputsOp& keep) {
-                     used.insert(keep.activations.begin(), keep.activations.end());
-                   },
-                   [&](const SelectOp& select) { used.insert(select.logits); },
-                   [&](const ExpertsOp& experts) {
-                     used.insert({experts.residual, experts.route,
-                                  experts.shared.value_or(experts.residual)});
-                   },
-                   [&](const auto& other) {
-                     used.insert({other.input, other.output});
-                   },
-               },
-               op);
+  for (const int index : ops) {
+    const Access access = access_of(program.ops[index]);
+    used.insert(access.reads.begin(), access.reads.end());
+    used.insert(access.writes.begin(), access.writes.end());
   }
   return used;
 }
@@ -118,7 +106,7 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
   const auto width = [&](ActivationId id) { return program.activations[id].width; };
   std::ranges::for_each(program.slice(range), check_implemented);
   check_cache_formats(program.slice(range), options.cache);
-  for (const ActivationId id : activations_of(program.slice(range))) {
+  for (const ActivationId id : activations_of(program, present_ops(range, options))) {
     const std::size_t rows = activation_rows(program.activations[id], limits);
     activations[id] = arena.scratch<float>(rows * width(id));
   }
@@ -130,6 +118,13 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
     const int most_rows = runs_on_outputs ? limits.outputs : limits.rows;
     first_weights.push_back(arena.use().weights);
     const auto add = [&](auto op) { entries.push_back({std::move(op), runs_on_outputs}); };
+    if (options.is_absent(index)) {
+      add(std::monostate());
+      continue;
+    }
+    if (options.is_streamed(index)) {
+      arena.begin_streamed();
+    }
     std::visit(Overloaded{
                    [&](const EmbedOp& op) { add(bind_embed(op, activations, arena)); },
                    [&](const LinearOp& op) {
@@ -167,6 +162,7 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
                    [](const auto&) {},
                },
                program.ops[index]);
+    entries.back().streamed = arena.end_streamed();
   }
   first_weights.push_back(arena.use().weights);
   if (arena.weights() != nullptr) {
@@ -174,7 +170,7 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
   }
   workspace = lay_out(size, limits, settings, arena);
   step = arena.scratch(StepBuffer::bytes(limits, vocabulary()));
-  portable_page = arena.scratch(portable_page_bytes(program.slice(range), options.cache));
+  portable_page = arena.scratch(portable_page_bytes(program, range, options));
 }
 
 const Selector* Plan::selector() const {
@@ -191,6 +187,7 @@ void enqueue(const Plan::Entry& entry, const Context& context) {
     context.finish_deferred();
   }
   std::visit(Overloaded{
+                 [](std::monostate) {},
                  [&](const Embed& op) {
                    embed(context.stream, op.tokens, step.tokens, rows);
                    if (op.positions) {

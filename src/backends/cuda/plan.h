@@ -27,9 +27,12 @@ struct KeepOutputs {
 /// A stage's ops, bound to addresses in an arena. Making one touches no device.
 struct Plan {
   struct Entry {
-    std::variant<Embed, Linear, Attention, Route, Experts, KeepOutputs, Selector> op;
+    /// Nothing for an absent op.
+    std::variant<std::monostate, Embed, Linear, Attention, Route, Experts, KeepOutputs, Selector>
+        op;
     bool runs_on_outputs;
     Lookahead lookahead;
+    std::vector<Placement> streamed;
   };
 
   /// Select writes to `results`.

@@ -1,6 +1,8 @@
 #include "backends/cuda/stage.h"
 
 #include <algorithm>
+#include <array>
+#include <map>
 #include <optional>
 
 #include "backends/cuda/plan.h"
@@ -20,19 +22,25 @@ class CudaStage final : public Stage {
         program_(program),
         limits_(options.limits),
         settings_(settings),
-        portable_page_bytes_(portable_page_bytes(program.slice(ops), options.cache)),
+        portable_page_bytes_(portable_page_bytes(program, ops, options)),
         memory_(std::move(memory)),
         results_(allocate_pinned(std::max(1, limits_.outputs) * sizeof(SelectResult))),
         plan_(program, ops, options, settings, arena, results()),
         steps_(limits_, plan_.vocabulary(), plan_.step),
         stream_(settings.overlap),
-        graphs_(limits_.segments + 1),
         predictions_(limits_.outputs),
         // Left untouched, this takes no memory until a caller asks for all the logits.
         logits_(std::make_unique_for_overwrite<float[]>(  // NOLINT(modernize-avoid-c-arrays)
             static_cast<std::size_t>(limits_.outputs) * plan_.vocabulary())) {
     if (plan_.workspace.blas != nullptr) {
       blas_.emplace(stream_, plan_.workspace.blas);
+    }
+    std::vector<Placement> streamed;
+    for (const Plan::Entry& entry : plan_.entries) {
+      streamed.insert(streamed.end(), entry.streamed.begin(), entry.streamed.end());
+    }
+    if (!streamed.empty()) {
+      uploader_.emplace(device, streamed);
     }
   }
 
@@ -45,38 +53,50 @@ class CudaStage final : public Stage {
   }
 
   std::span<const Prediction> run(const Batch& batch, OpRange part) override {
-    KAMERTON_ASSERT(part.begin == ops().begin && part.end == ops().end);
     const Step step = begin(batch);
-    const auto enqueue_step = [&] { enqueue_ops(step); };
-    if (!settings_.graphs || step.prompts.count > 0 ||
-        (step.outputs != step.rows && step.outputs != 0)) {
+    const auto enqueue_step = [&] {
+      enqueue_ops(
+          step, part, [] {}, false);
+    };
+    const bool decodes =
+        step.prompts.count == 0 && (step.outputs == step.rows || step.outputs == 0);
+    if (!settings_.graphs || !decodes || streams(part)) {
       enqueue_step();
-      return finish(batch);
+      return finish(batch, part);
     }
     // A size is captured when it comes a second time, so sizes that a busy server only passes
     // through cost nothing.
-    CachedGraph& cached = graphs_[step.rows][step.outputs == 0 ? 0 : 1];
-    if (!std::exchange(cached.seen, true)) {
+    const auto [cached, is_new] =
+        graphs_.try_emplace({part.begin, part.end, step.rows, step.outputs});
+    if (is_new) {
       enqueue_step();
     } else {
-      if (!cached.graph) {
-        cached.graph = stream_.capture(enqueue_step);
+      if (!cached->second) {
+        cached->second = stream_.capture(enqueue_step);
       }
-      stream_.replay(cached.graph);
+      stream_.replay(cached->second);
     }
-    return finish(batch);
+    return finish(batch, part);
   }
 
   std::span<const Prediction> profile(const Batch& batch, OpRange part,
                                       std::span<double> seconds) override {
-    KAMERTON_ASSERT(part.begin == ops().begin && part.end == ops().end);
-    KAMERTON_ASSERT(seconds.size() == plan_.entries.size());
+    KAMERTON_ASSERT(seconds.size() == entries(part).size());
     const Step step = begin(batch);
-    // As a graph, short ops are not timed waiting for the host to launch them.
     std::vector<Event> marks;
-    const Graph graph = stream_.capture([&] { enqueue_ops(step, &marks); });
-    stream_.replay(graph);
-    const std::span<const Prediction> predictions = finish(batch);
+    const auto enqueue_step = [&](void (Stream::*record)(const Event&)) {
+      enqueue_ops(
+          step, part, [&] { (stream_.*record)(marks.emplace_back(create_event())); }, true);
+    };
+    // As a graph, short ops are not timed waiting for the host to launch them.
+    Graph graph;
+    if (streams(part)) {
+      enqueue_step(&Stream::record);
+    } else {
+      graph = stream_.capture([&] { enqueue_step(&Stream::record_in_graph); });
+      stream_.replay(graph);
+    }
+    const std::span<const Prediction> predictions = finish(batch, part);
     for (std::size_t index = 0; index < seconds.size(); ++index) {
       seconds[index] += seconds_between(marks[index], marks[index + 1]);
     }
@@ -114,10 +134,17 @@ class CudaStage final : public Stage {
   void import_state(StateId /*state*/, std::span<const std::byte> /*bytes*/) override {}
 
  private:
-  struct CachedGraph {
-    bool seen = false;
-    Graph graph;
-  };
+  [[nodiscard]] std::span<const Plan::Entry> entries(OpRange part) const {
+    KAMERTON_ASSERT(ops().begin <= part.begin && part.begin <= part.end && part.end <= ops().end);
+    return std::span(plan_.entries).subspan(part.begin - ops().begin, part.end - part.begin);
+  }
+
+  /// A graph cannot hold the host's part in streaming.
+  [[nodiscard]] bool streams(OpRange part) const {
+    return uploader_ && std::ranges::any_of(entries(part), [](const Plan::Entry& entry) {
+             return !entry.streamed.empty();
+           });
+  }
 
   [[nodiscard]] SelectResult* results() const {
     return reinterpret_cast<SelectResult*>(results_.get());
@@ -166,29 +193,31 @@ class CudaStage final : public Stage {
     return steps_.pack(batch);
   }
 
-  /// With `marks`, each op is complete in itself, and has an event before and after it.
-  void enqueue_ops(const Step& step, std::vector<Event>* marks = nullptr) {
+  /// Calls `mark` before the first op and after each. With `apart`, no op does work of another's.
+  template <typename Function>
+  void enqueue_ops(const Step& step, OpRange part, const Function& mark, bool apart) {
     std::optional<DeferredSums> deferred;
     Context context{stream_, settings_, plan_.workspace, blas_ ? &*blas_ : nullptr,
                     step,    {},        deferred};
-    const auto mark = [&] {
-      if (marks != nullptr) {
-        context.finish_deferred();
-        stream_.record_in_graph(marks->emplace_back(create_event()));
-      }
-    };
     steps_.enqueue_fetch(stream_);
     mark();
-    for (const Plan::Entry& entry : plan_.entries) {
-      context.lookahead = step.rows == 1 && marks == nullptr ? entry.lookahead : Lookahead{};
+    for (const Plan::Entry& entry : entries(part)) {
+      if (uploader_ && !entry.streamed.empty() && (!entry.runs_on_outputs || step.outputs > 0)) {
+        stream_.synchronize();  // The last streamed op's weights are about to be overwritten.
+        uploader_->send(entry.streamed, false);
+      }
+      context.lookahead = step.rows == 1 && !apart ? entry.lookahead : Lookahead{};
       enqueue(entry, context);
+      if (apart) {
+        context.finish_deferred();
+      }
       mark();
     }
     context.finish_deferred();
   }
 
-  std::span<const Prediction> finish(const Batch& batch) {
-    const Selector* selector = plan_.selector();
+  std::span<const Prediction> finish(const Batch& batch, OpRange part) {
+    const Selector* selector = part.end == ops().end ? plan_.selector() : nullptr;
     const std::size_t outputs = selector != nullptr ? batch.outputs.size() : 0;
     const std::size_t vocabulary = plan_.vocabulary();
     for (std::size_t index = 0; index < outputs; ++index) {
@@ -219,8 +248,9 @@ class CudaStage final : public Stage {
   StepBuffer steps_;
   Stream stream_;
   std::optional<Blas> blas_;
-  /// For decode steps, by their number of rows and whether they have outputs.
-  std::vector<std::array<CachedGraph, 2>> graphs_;
+  std::optional<Uploader> uploader_;
+  /// For decode steps, by the ends of their part and their numbers of rows and outputs.
+  std::map<std::array<int, 4>, Graph> graphs_;
   std::vector<Prediction> predictions_;
   std::unique_ptr<float[]> logits_;  // NOLINT(modernize-avoid-c-arrays)
 };
@@ -236,9 +266,10 @@ MemoryUse estimate_stage(const Program& program, OpRange ops, const StageOptions
 
 std::unique_ptr<Stage> make_stage(int device, const Program& program, OpRange ops,
                                   const StageOptions& options, const Settings& settings) {
-  const MemoryUse sizes = estimate_stage(program, ops, options, settings);
-  DeviceBuffer memory = allocate_device(sizes.total());
-  Arena arena(memory.get(), sizes);
+  Arena sized;
+  const Plan plan(program, ops, options, settings, sized, nullptr);
+  DeviceBuffer memory = allocate_device(sized.use().total());
+  Arena arena(memory.get(), sized);
   auto stage = std::make_unique<CudaStage>(device, program, ops, options, settings,
                                            std::move(memory), arena);
   upload(device, arena);

@@ -4,7 +4,6 @@
 #include "backends/cuda/upload.h"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <cstring>
 #include <future>
@@ -16,17 +15,24 @@ namespace kamerton::cuda {
 namespace {
 
 constexpr std::size_t preferred_slab_bytes = std::size_t{2} << 20;
-constexpr std::size_t slabs_per_thread = 16;
+constexpr std::size_t slabs_per_thread = 2;
 constexpr std::size_t max_threads = 8;
-constexpr std::size_t slots_per_thread = 2;
 
-struct Slab {
+}  // namespace
+
+struct Uploader::Slab {
   const Placement* placement;
   RowRange rows;
   std::span<const std::byte> bytes;
 };
 
-std::vector<Slab> cut_slabs(std::span<const Placement> placements) {
+struct Uploader::Job {
+  std::vector<Slab> slabs;
+  bool release;
+  std::atomic<std::size_t> next = 0;
+};
+
+std::vector<Uploader::Slab> Uploader::cut_slabs(std::span<const Placement> placements) {
   std::vector<Slab> slabs;
   for (const Placement& placement : placements) {
     const Matrix& matrix = placement.matrix;
@@ -43,63 +49,49 @@ std::vector<Slab> cut_slabs(std::span<const Placement> placements) {
   return slabs;
 }
 
-/// What the threads share.
-class Transfer {
- public:
-  Transfer(int device, std::vector<Slab> slabs) : device_(device), slabs_(std::move(slabs)) {
-    for (const Slab& slab : slabs_) {
-      slot_bytes_ = std::max(slot_bytes_, round_up(slab.bytes.size(), 256));
-    }
-    threads_ = std::min({divide_up(slabs_.size(), slabs_per_thread), max_threads,
-                         std::size_t{std::max(1U, std::thread::hardware_concurrency())}});
-    pinned_ = allocate_pinned(threads_ * slots_per_thread * slot_bytes_);
-    staging_ = allocate_device(threads_ * slot_bytes_);
+Uploader::Uploader(int device, std::span<const Placement> placements) : device_(device) {
+  const std::vector<Slab> slabs = cut_slabs(placements);
+  for (const Slab& slab : slabs) {
+    slot_bytes_ = std::max(slot_bytes_, round_up(slab.bytes.size(), 256));
   }
+  lanes_.resize(std::min({divide_up(slabs.size(), 8 * slabs_per_thread), max_threads,
+                          std::size_t{std::max(1U, std::thread::hardware_concurrency())}}));
+  pinned_ = allocate_pinned(lanes_.size() * 2 * slot_bytes_);
+  staging_ = allocate_device(lanes_.size() * slot_bytes_);
+}
 
-  void run() {
-    std::vector<std::future<void>> helpers;
-    for (std::size_t thread = 1; thread < threads_; ++thread) {
-      helpers.push_back(std::async(std::launch::async, &Transfer::work, this, thread));
-    }
-    work(0);
-    for (std::future<void>& helper : helpers) {
-      helper.get();
+void Uploader::send(std::span<const Placement> placements, bool release) {
+  Job job{cut_slabs(placements), release};
+  std::vector<std::future<void>> helpers;
+  for (std::size_t lane = 1; lane < std::min(lanes_.size(), job.slabs.size() / slabs_per_thread);
+       ++lane) {
+    helpers.push_back(std::async(std::launch::async, &Uploader::work, this, lane, std::ref(job)));
+  }
+  work(0, job);
+  for (std::future<void>& helper : helpers) {
+    helper.get();
+  }
+}
+
+void Uploader::work(std::size_t lane, Job& job) {
+  check(cudaSetDevice(device_), "select a device");
+  auto& [stream, sent] = lanes_[lane];
+  std::byte* staging = staging_.get() + lane * slot_bytes_;
+  for (std::size_t slot = 0, index = job.next++; index < job.slabs.size();
+       slot ^= 1, index = job.next++) {
+    const auto& [placement, rows, bytes] = job.slabs[index];
+    std::byte* pinned = pinned_.get() + (2 * lane + slot) * slot_bytes_;
+    check(cudaEventSynchronize(sent.at(slot).get()), "upload weights");
+    std::memcpy(pinned, bytes.data(), bytes.size());
+    stream.copy(staging, pinned, bytes.size());
+    stream.record(sent.at(slot));
+    repack(stream, placement->matrix, rows, staging);
+    if (job.release && placement->tensor->storage) {
+      placement->tensor->storage->release(bytes);
     }
   }
-
- private:
-  void work(std::size_t thread) {
-    check(cudaSetDevice(device_), "select a device");
-    Stream stream;
-    const std::array<Event, slots_per_thread> sent = {create_event(), create_event()};
-    std::byte* staging = staging_.get() + thread * slot_bytes_;
-    std::size_t slot = 0;
-    for (std::size_t index = next_++; index < slabs_.size(); index = next_++) {
-      const auto& [placement, rows, bytes] = slabs_[index];
-      std::byte* pinned = pinned_.get() + (thread * slots_per_thread + slot) * slot_bytes_;
-      check(cudaEventSynchronize(sent[slot].get()), "upload weights");
-      std::memcpy(pinned, bytes.data(), bytes.size());
-      stream.copy(staging, pinned, bytes.size());
-      stream.record(sent[slot]);
-      repack(stream, placement->matrix, rows, staging);
-      if (placement->tensor->storage) {
-        placement->tensor->storage->release(bytes);
-      }
-      slot = (slot + 1) % slots_per_thread;
-    }
-    stream.synchronize();
-  }
-
-  int device_;
-  std::vector<Slab> slabs_;
-  std::atomic<std::size_t> next_ = 0;
-  std::size_t threads_ = 0;
-  std::size_t slot_bytes_ = 0;
-  PinnedBuffer pinned_;
-  DeviceBuffer staging_;
-};
-
-}  // namespace
+  stream.synchronize();
+}
 
 void upload(int device, const Arena& arena) {
   Stream stream;
@@ -108,7 +100,7 @@ void upload(int device, const Arena& arena) {
   }
   stream.synchronize();
   if (!arena.placements().empty()) {
-    Transfer(device, cut_slabs(arena.placements())).run();
+    Uploader(device, arena.placements()).send(arena.placements(), true);
   }
 }
 

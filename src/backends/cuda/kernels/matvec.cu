@@ -359,7 +359,8 @@ __global__ void __launch_bounds__(max_warps* warp_size, 2)
 /// More warps finish a small product sooner. Fewer have deeper rings and leave shorter queues.
 int choose_warps(const Product& product) {
   const int row_tile_bytes = product.largest_tile_bytes() * product.parts[0].matrix.column_tiles();
-  return product.rows() / tile_rows >= (8 << 20) / row_tile_bytes ? 8 : 12;
+  const bool long_rows = product.parts[0].matrix.columns >= 4096;
+  return long_rows && product.rows() / tile_rows >= (8 << 20) / row_tile_bytes ? 8 : 12;
 }
 
 /// Shares the rows among at most `limit` blocks, each reading about as many bytes. Returns how
