@@ -1,6 +1,7 @@
 kamerton_library(cpu
-  SOURCES attention.cpp device.cpp experts.cpp instruction_sets.cpp kv_cache.cpp linear.cpp outputs.cpp
-          packed_weights.cpp rates.cpp rotations.cpp route.cpp stage.cpp
+  SOURCES attention.cpp device.cpp experts.cpp instruction_sets.cpp kv_cache.cpp linear.cpp
+          mixers.cpp outputs.cpp packed_weights.cpp rates.cpp rotations.cpp route.cpp stage.cpp
+          state_slots.cpp
           system/host_buffer.cpp system/thread_plan.cpp system/thread_pool.cpp system/topology.cpp
   PUBLIC kamerton::backend)
 set_source_files_properties(attention.cpp experts.cpp packed_weights.cpp rotations.cpp

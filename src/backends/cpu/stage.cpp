@@ -7,29 +7,13 @@
 #include "backends/cpu/attention.h"
 #include "backends/cpu/experts.h"
 #include "backends/cpu/linear.h"
+#include "backends/cpu/mixers.h"
 #include "backends/cpu/outputs.h"
 #include "backends/cpu/route.h"
 #include "base/error.h"
 #include "base/overloaded.h"
 
 namespace kamerton::cpu {
-namespace {
-
-/// Refuses the ops and options that this back end has no kernels for.
-void check_implemented(const Op& op) {
-  const bool implemented = std::visit(Overloaded{
-                                          [](const NormOp&) { return false; },
-                                          [](const ShortConvOp&) { return false; },
-                                          [](const DeltaNetOp&) { return false; },
-                                          [](const auto&) { return true; },
-                                      },
-                                      op);
-  if (!implemented) {
-    throw UnsupportedError("this model's {} op is not implemented on the CPU", op_name(op));
-  }
-}
-
-}  // namespace
 
 CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& options,
                    Settings settings)
@@ -59,7 +43,6 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
 }
 
 std::unique_ptr<Step> CpuStage::make_step(const Op& op, int max_rows) {
-  check_implemented(op);
   return std::visit(
       Overloaded{
           [&](const EmbedOp& embed) { return make_embed(embed, settings_, weights_); },
@@ -74,9 +57,11 @@ std::unique_ptr<Step> CpuStage::make_step(const Op& op, int max_rows) {
             const int used = program_.activations[experts.route].width / 2;
             return make_experts(experts, used, max_rows, settings_, weights_);
           },
+          [&](const NormOp& norm) { return make_norm(norm, settings_); },
+          [&](const ShortConvOp& conv) { return make_short_conv(conv, settings_, states_); },
+          [&](const DeltaNetOp& delta) { return make_delta_net(delta, settings_, states_); },
           [&](const KeepOutputsOp& keep) { return make_keep_outputs(keep); },
           [&](const SelectOp& select) { return make_select(select, settings_, predictions_); },
-          [](const auto&) { return std::unique_ptr<Step>(); },
       },
       op);
 }
@@ -94,11 +79,14 @@ std::size_t CpuStage::capacity(ActivationId activation) const {
 }
 
 MemoryUse CpuStage::memory_use() const {
-  return {.weights = weights_.bytes(), .cache = cache_.bytes(), .scratch = layout_.bytes()};
+  return {.weights = weights_.bytes(),
+          .cache = cache_.bytes() + states_.bytes(),
+          .scratch = layout_.bytes()};
 }
 
 void CpuStage::load(bool lock_memory) {
   cache_.allocate(lock_memory);
+  states_.allocate(lock_memory);
   scratch_ = HostBuffer(layout_.bytes(), "activations", lock_memory);
   for (ActivationId id = 0; id < std::ssize(activation_arrays_); ++id) {
     activations_.push_back(
@@ -174,9 +162,16 @@ void CpuStage::import_page(PageId page, std::span<const std::byte> bytes) {
   cache_.import_page(page, bytes);
 }
 
-// No implemented op has a recurrent state, so states are empty.
-void CpuStage::copy_state(StateId /*from*/, StateId /*to*/) {}
-void CpuStage::export_state(StateId /*state*/, std::span<std::byte> /*bytes*/) {}
-void CpuStage::import_state(StateId /*state*/, std::span<const std::byte> /*bytes*/) {}
+void CpuStage::copy_state(StateId from, StateId to) {
+  states_.copy_state(from, to);
+}
+
+void CpuStage::export_state(StateId state, std::span<std::byte> bytes) {
+  states_.export_state(state, bytes);
+}
+
+void CpuStage::import_state(StateId state, std::span<const std::byte> bytes) {
+  states_.import_state(state, bytes);
+}
 
 }  // namespace kamerton::cpu

@@ -8,6 +8,7 @@
 #include "backends/cpu/kv_cache.h"
 #include "backends/cpu/packed_weights.h"
 #include "backends/cpu/rotations.h"
+#include "backends/cpu/state_slots.h"
 #include "backends/cpu/step.h"
 
 namespace kamerton::cpu {
@@ -45,6 +46,7 @@ class CpuStage final : public Stage {
   Settings settings_;
   PackedWeights weights_;
   KvCache cache_;
+  StateSlots states_{settings_.limits.states};
   std::deque<Rotations> rotations_;
   std::vector<Prediction> predictions_;
   std::vector<std::unique_ptr<Step>> steps_;  ///< Null for absent ops.

@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels/elementwise.h"
 #include "backends/cpu/kernels/flash_attention.h"
 #include "backends/cpu/kernels/float_product.h"
+#include "backends/cpu/kernels/mixers.h"
 #include "backends/cpu/kernels/quantized_product.h"
 
 #ifdef KAMERTON_WINOGRAD
@@ -68,7 +69,8 @@ Kernels kernels() {
           .log_sum_exp = log_sum_exp,
           .find_above = find_above,
           .read_probe = read_probe,
-          .multiply_probe = multiply_probe};
+          .multiply_probe = multiply_probe,
+          .mixers = mixer_kernels};
 }
 
 }  // namespace kamerton::cpu::KAMERTON_ISA

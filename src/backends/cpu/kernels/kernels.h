@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "backends/backend.h"
+#include "backends/cpu/kernels/mixer_tasks.h"
 #include "backends/cpu/layout.h"
 
 /// The table of kernels that each instruction set fills in. Only plain data crosses it, and each
@@ -111,6 +112,7 @@ struct Kernels {
   std::uint32_t (*read_probe)(const Band& band, std::size_t bytes) = nullptr;
   /// Runs the multiplier flat out on registers, and returns how many operations that was.
   std::int64_t (*multiply_probe)(int rounds) = nullptr;
+  MixerKernels mixers;
 };
 
 /// Each is defined only where the build targets its architecture. Call one only on a CPU that has

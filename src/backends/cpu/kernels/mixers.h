@@ -1,0 +1,251 @@
+#pragma once
+
+#include "backends/cpu/kernels/elementwise.h"
+
+/// Convolutions, the gated delta rule and the Norm op.
+namespace kamerton::cpu::KAMERTON_ISA {
+
+/// Asks for the same floats a few rows on. Rows are too far apart for the hardware to foresee.
+inline void prefetch_later_row(const float* row, std::size_t stride, int count) {
+  for (int i = 0; i < count; i += cache_line_bytes / sizeof(float)) {
+    __builtin_prefetch(row + 4 * stride + i);
+  }
+}
+
+inline float dot(const float* left, const float* right, int width) {
+  Floats sums{};
+  for (int i = 0; i < width; i += lanes) {
+    sums += load_some(left + i, width - i) * load_some(right + i, width - i);
+  }
+  return sum_of(sums);
+}
+
+/// Takes the next input of the vector of channels from `first` on, and returns their convolution.
+[[gnu::always_inline]] inline Floats convolve(const ConvTask& task, int first, Floats input) {
+  const int left = task.count - first;
+  Floats sum = input * load_some(task.weights + (task.taps - 1) * task.channels + first, left);
+  for (int age = task.taps - 2; age >= 0; --age) {
+    const std::size_t index = age * task.channels + first;
+    const Floats older = load_some(task.history + index, left);
+    sum += older * load_some(task.weights + index, left);
+    store_some(task.history + index, left, input);
+    input = older;
+  }
+  return sum;
+}
+
+inline void convolve_gated(const ConvTask& task, float* output) {
+  for (int token = 0; token < task.tokens; ++token, output += task.channels) {
+    const float* row = task.input + token * task.input_stride;
+    for (int i = 0; i < task.count; i += lanes) {
+      const auto part = [&](int index) {
+        const float* address = row + index * task.channels + i;
+        prefetch_later_row(address, task.input_stride, 1);
+        return load_some(address, task.count - i);
+      };
+      store_some(output + i, task.count - i, part(1) * convolve(task, i, part(0) * part(2)));
+    }
+  }
+}
+
+inline void convolve_head(const ConvTask& task, float length, float epsilon) {
+  for (int token = 0; token < task.tokens; ++token) {
+    float* row = task.input + token * task.input_stride;
+    prefetch_later_row(row, task.input_stride, task.count);
+    Floats squares{};
+    for (int i = 0; i < task.count; i += lanes) {
+      const Floats sum = convolve(task, i, load_some(row + i, task.count - i));
+      const Floats value = sum * sigmoid(sum);
+      squares += value * value;
+      store_some(row + i, task.count - i, value);
+    }
+    if (length != 0) {
+      const float factor = length / __builtin_sqrtf(sum_of(squares) + epsilon);
+      for (int i = 0; i < task.count; i += lanes) {
+        store_some(row + i, task.count - i, load_some(row + i, task.count - i) * factor);
+      }
+    }
+  }
+}
+
+/// A few tokens of the delta rule, which read the matrix once and write it once between them. What
+/// each would have seen of the earlier ones' updates follows from the products of their keys.
+template <int Tokens>
+class DeltaChunk {
+ public:
+  DeltaChunk(const DeltaTask& task, int first_token)
+      : task_(task),
+        start_(first_token * task.input_stride),
+        output_(task.output + first_token * task.output_stride) {
+    for (int token = 0; token < Tokens; ++token) {
+      prefetch_later_row(row(task.queries, token), task.input_stride, task.key_width);
+      prefetch_later_row(row(task.keys, token), task.input_stride, task.key_width);
+      prefetch_later_row(row(task.values, token), task.input_stride, task.value_width);
+      prefetch_later_row(row(task.gates, token), task.input_stride, task.value_width);
+      prefetch_later_row(row(task.alphas, token), task.input_stride, 1);
+      prefetch_later_row(row(task.betas, token), task.input_stride, 1);
+      prefetch_later_row(output_ + token * task.output_stride, task.output_stride,
+                         task.value_width);
+      weigh(token);
+    }
+  }
+
+  void run() const {
+    constexpr int strips = Tokens == 1 ? 4 : vector_bytes == 32 ? 1 : 2;
+    int column = 0;
+    for (; column + strips * lanes <= task_.value_width; column += strips * lanes) {
+      advance<strips>(column, std::integral_constant<int, lanes>{});
+    }
+    for (; column < task_.value_width; column += lanes) {
+      advance<1>(column, task_.value_width - column);
+    }
+    for (int token = 0; token < Tokens; ++token) {
+      float* output = output_ + token * task_.output_stride;
+      normalize(output, task_.norm_weight, task_.norm_epsilon, task_.value_width, output);
+      for (int i = 0; i < task_.value_width; i += lanes) {
+        const int left = task_.value_width - i;
+        const Floats gate = load_some(row(task_.gates, token) + i, left);
+        store_some(output + i, left, load_some(output + i, left) * gate * sigmoid(gate));
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] const float* row(const float* first, int token) const {
+    return first + start_ + token * task_.input_stride;
+  }
+
+  /// Keeps the arithmetic that follows clear of slow subnormal numbers.
+  static float flushed(float decay) { return decay < 1e-18F ? 0 : decay; }
+
+  void weigh(int token) {
+    const float time = *row(task_.alphas, token) + task_.time_bias;
+    const float softplus = time > 20 ? time : __builtin_log1pf(__builtin_expf(time));
+    const float decay = flushed(__builtin_expf(task_.decay_rate * softplus));
+    strengths_[token] = 1 / (1 + __builtin_expf(-*row(task_.betas, token)));
+    kept_[token] = token == 0 ? decay : flushed(decay * kept_[token - 1]);
+    for (int source = 0; source <= token; ++source) {
+      lasting_[source] = source == token ? 1 : flushed(decay * lasting_[source]);
+      const auto overlap = [&](const float* first) {
+        return lasting_[source] * dot(row(first, token), row(task_.keys, source), task_.key_width);
+      };
+      query_overlaps_[token][source] = overlap(task_.queries);
+      key_overlaps_[token][source] = source < token ? overlap(task_.keys) : 0;
+    }
+  }
+
+  /// Columns of the matrix are independent. Each strip has `count` of them.
+  template <int Strips>
+  void advance(int column, auto count) const {
+    const float* keys = row(task_.keys, 0);
+    const float* queries = row(task_.queries, 0);
+    const std::size_t stride = task_.input_stride;
+    const std::size_t width = task_.value_width;
+    float* const matrix = task_.matrix + column;
+
+    Tile<Floats, Strips, Tokens> updates;
+    Tile<Floats, Strips, Tokens> answers;
+    clear(updates);
+    clear(answers);
+    for (int i = 0; i < task_.key_width; ++i) {
+      for_each_in(updates, [&](int token, int strip, Floats& update) {
+        const Floats state = load_some(matrix + i * width + strip * lanes, count);
+        update += state * keys[token * stride + i];
+        answers[token][strip] += state * queries[token * stride + i];
+      });
+    }
+
+    for_each_in(updates, [&](int token, int strip, Floats& update) {
+      const int first = column + strip * lanes;
+      Floats recalled = update * kept_[token];
+      Floats answer = answers[token][strip] * kept_[token];
+      KAMERTON_UNROLL
+      for (int source = 0; source < Tokens - 1 && source < token; ++source) {
+        recalled += updates[source][strip] * key_overlaps_[token][source];
+        answer += updates[source][strip] * query_overlaps_[token][source];
+      }
+      const Floats value = load_some(row(task_.values, token) + first, count);
+      update = (value - recalled) * strengths_[token];
+      store_some(output_ + token * task_.output_stride + first, count,
+                 answer + update * query_overlaps_[token][token]);
+    });
+
+    for_each_in(updates, [&](int token, int strip, Floats& update) { update *= lasting_[token]; });
+    const float kept = kept_[Tokens - 1];
+    for (int i = 0; i < task_.key_width; ++i) {
+      std::array<Floats, Strips> states;
+      for_each_in(updates, [&](int token, int strip, Floats& update) {
+        if (token == 0) {
+          states[strip] = load_some(matrix + i * width + strip * lanes, count) * kept;
+        }
+        states[strip] += update * keys[token * stride + i];
+      });
+      KAMERTON_UNROLL
+      for (int strip = 0; strip < Strips; ++strip) {
+        store_some(matrix + i * width + strip * lanes, count, states[strip]);
+      }
+    }
+  }
+
+  using PerToken = std::array<float, Tokens>;
+
+  const DeltaTask& task_;
+  std::size_t start_;
+  float* output_;
+  PerToken strengths_{};
+  PerToken kept_{};     ///< How much of the chunk's first matrix is left at each token.
+  PerToken lasting_{};  ///< How much of each token's update is left at the last one weighed.
+  /// [token][source]: a token's product with the source's key, times the decay between them.
+  std::array<PerToken, Tokens> key_overlaps_{};
+  std::array<PerToken, Tokens> query_overlaps_{};
+};
+
+inline void apply_delta_rule(const DeltaTask& task) {
+  constexpr int chunk_tokens = 4;
+  // The chunks go down the columns, which is no way to fetch the matrix from memory.
+  const int floats = task.key_width * task.value_width;
+  for (int i = 0; i < floats; i += cache_line_bytes / sizeof(float)) {
+    __builtin_prefetch(task.matrix + i, 1, 2);
+  }
+  int token = 0;
+  for (; token + chunk_tokens <= task.tokens; token += chunk_tokens) {
+    DeltaChunk<chunk_tokens>(task, token).run();
+  }
+  for (; token < task.tokens; ++token) {
+    DeltaChunk<1>(task, token).run();
+  }
+}
+
+inline void normalize_row(const NormTask& task) {
+  const int width = task.width;
+  Floats sums{};
+  for (int i = 0; i < width && task.centered; i += lanes) {
+    sums += load_some(task.input + i, width - i);
+  }
+  const float mean = sum_of(sums) / static_cast<float>(width);
+  const auto deviation = [&](int i) { return load_some(task.input + i, width - i, mean) - mean; };
+  Floats squares{};
+  for (int i = 0; i < width; i += lanes) {
+    squares += deviation(i) * deviation(i);
+  }
+  const float factor =
+      1 / __builtin_sqrtf(sum_of(squares) / static_cast<float>(width) + task.epsilon);
+  for (int i = 0; i < width; i += lanes) {
+    const int left = width - i;
+    Floats result = deviation(i) * factor * load_some(task.weight + i, left);
+    if (task.bias != nullptr) {
+      result += load_some(task.bias + i, left);
+    }
+    if (task.accumulates) {
+      result += load_some(task.output + i, left);
+    }
+    store_some(task.output + i, left, result);
+  }
+}
+
+inline constexpr MixerKernels mixer_kernels{.convolve_gated = convolve_gated,
+                                            .convolve_head = convolve_head,
+                                            .apply_delta_rule = apply_delta_rule,
+                                            .normalize_row = normalize_row};
+
+}  // namespace kamerton::cpu::KAMERTON_ISA
