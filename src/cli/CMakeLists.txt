@@ -7,6 +7,7 @@ kamerton_library(cli
   SOURCES bench/command.cpp bench/meters.cpp bench/report.cpp bench/sweep.cpp bench/workload.cpp
           perplexity/base_logits.cpp perplexity/command.cpp perplexity/scores.cpp
           run/command.cpp run/options.cpp run/reply_printer.cpp run/terminal.cpp
+          cache.cpp
           console.cpp convert.cpp devices.cpp flags.cpp inspect.cpp load_flags.cpp model_source.cpp
           progress.cpp pull.cpp text_input.cpp tokenize.cpp values.cpp
   PUBLIC kamerton::hub kamerton::service

@@ -6,6 +6,7 @@
 namespace kamerton::cli {
 
 void bench_command(Arguments arguments);
+void cache_command(Arguments arguments);
 void convert_command(Arguments arguments);
 void devices_command(Arguments arguments);
 void inspect_command(Arguments arguments);

@@ -34,6 +34,7 @@ constexpr std::array commands{
     Command{"inspect", "", "Describe a GGUF file", inspect_command},
     Command{"tokenize", "llama-tokenize", "Show a text's tokens", tokenize_command},
     Command{"perplexity", "llama-perplexity", "Measure accuracy on a text", perplexity_command},
+    Command{"cache", "", "List or clear the prompts kept on disk", cache_command},
     Command{"devices", "", "List the devices and their tunable choices", devices_command},
 };
 

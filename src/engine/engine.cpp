@@ -2,18 +2,41 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "base/error.h"
 
 namespace kamerton {
+namespace {
+
+bool runs_whole(const Model& model) {
+  return model.embedding && model.embedding->whole_sequences;
+}
+
+}  // namespace
 
 Engine::Engine(const Model& model, Placement placement)
     : model_(model),
       placement_(std::move(placement)),
       pipeline_(model.program, placement_),
       sequences_(limits().segments, limits().context, limits().pages),
-      scheduler_(sequences_, limits()),
-      step_rows_(limits().rows) {}
+      scheduler_(sequences_, limits(), runs_whole(model)),
+      page_bytes_(portable_page_bytes(model.program.ops, placement_.options.cache)),
+      state_bytes_(portable_state_bytes(model.program.ops)),
+      step_rows_(limits().rows) {
+  KAMERTON_ASSERT(state_bytes_ == 0 || limits().states >= limits().segments);
+  if (model.embedding) {
+    pooler_.emplace(model, limits());
+  }
+}
+
+SequenceId Engine::fork(SequenceId parent) {
+  const SequenceId child = sequences_.fork(parent);
+  if (state_bytes_ > 0 && sequences_.cached(child) > 0) {
+    pipeline_.copy_state(parent, child);
+  }
+  return child;
+}
 
 void Engine::release(SequenceId id) {
   scheduler_.cancel(id);
@@ -22,19 +45,50 @@ void Engine::release(SequenceId id) {
 
 void Engine::truncate(SequenceId id, int length) {
   scheduler_.cancel(id);
-  sequences_.truncate(id, std::min(length, sequences_.cached(id)));
+  const int cached = sequences_.cached(id);
+  const bool all_or_nothing = state_bytes_ > 0 || pooler_;
+  sequences_.truncate(id, all_or_nothing && length < cached ? 0 : std::min(length, cached));
 }
 
 void Engine::submit(SequenceId id, std::span<const Token> tokens, const Selection& selection,
                     int outputs) {
+  check_tokens(tokens);
+  if (runs_whole(model_) && !tokens.empty()) {
+    if (!sequences_.tokens(id).empty()) {
+      throw ArgumentError("a {} model embeds whole texts, and cannot continue one or generate",
+                          model_.family);
+    }
+    if (std::ssize(tokens) > step_rows_) {
+      throw ArgumentError("a {} model must see all {} tokens in one step of {}; raise -ub",
+                          model_.family, tokens.size(), step_rows_);
+    }
+  }
+  sequences_.append(id, tokens);
+  scheduler_.enqueue(id, pooler_ ? 0 : outputs, selection);
+}
+
+void Engine::check_tokens(std::span<const Token> tokens) const {
   for (const Token token : tokens) {
     if (token < 0 || token >= model_.vocabulary) {
       throw ArgumentError("token {} is outside the model's vocabulary of {}", token,
                           model_.vocabulary);
     }
   }
-  sequences_.append(id, tokens);
-  scheduler_.enqueue(id, outputs, selection);
+}
+
+int Engine::longest_sequence() const {
+  const auto longest = static_cast<int>(
+      std::min<std::int64_t>(limits().context, std::int64_t{limits().pages} * page_tokens));
+  return runs_whole(model_) ? std::min(longest, limits().rows) : longest;
+}
+
+void Engine::adopt(SequenceId id, std::span<const Token> tokens, std::span<const PageId> pages,
+                   std::span<const std::byte> state) {
+  KAMERTON_ASSERT(state.size() == state_bytes_);
+  sequences_.adopt(id, tokens, pages);
+  if (!state.empty()) {
+    pipeline_.import_state(id, state);
+  }
 }
 
 std::span<const Output> Engine::step() {
@@ -50,7 +104,31 @@ std::span<const Output> Engine::step() {
     pipeline_.copy_page(copy);
   }
   tally_.add(batch);
-  return scheduler_.commit(pipeline_.run(batch, op_seconds_));
+  const std::span<const Output> outputs = scheduler_.commit(pipeline_.run(batch, op_seconds_));
+  return pooler_ ? pooler_->pool(batch, pipeline_, sequences_) : outputs;
+}
+
+void Engine::warm_up() {
+  const auto run = [&](int sequences, int length) {
+    const std::vector<Token> tokens(length);
+    std::vector<SequenceId> ids(sequences);
+    for (SequenceId& id : ids) {
+      id = create();
+      submit(id, tokens);
+    }
+    while (!idle()) {
+      step();
+    }
+    for (const SequenceId id : ids) {
+      release(id);
+    }
+  };
+  // A whole step of rows would keep a CPU busy for seconds, and it has nothing to load.
+  const int rows = placement_.uses_gpu() ? step_rows_ : std::min(step_rows_, page_tokens / 4);
+  run(1, std::min(rows, longest_sequence()));
+  run(1, 1);
+  run(std::min({limits().segments, limits().pages, rows}), 1);
+  take_tally();
 }
 
 Tally Engine::take_tally() {

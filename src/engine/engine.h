@@ -1,9 +1,12 @@
 #pragma once
 
+#include <cstddef>
+#include <optional>
 #include <span>
 
 #include "engine/pipeline.h"
 #include "engine/placement.h"
+#include "engine/pooler.h"
 #include "engine/scheduler.h"
 #include "engine/sequences.h"
 #include "engine/work.h"
@@ -28,18 +31,22 @@ class Engine {
 
   /// Throws ResourceError if every sequence is in use.
   SequenceId create() { return sequences_.create(); }
-  /// A sequence that shares the parent's cached tokens, at no cost until one of the two grows.
-  SequenceId fork(SequenceId parent) { return sequences_.fork(parent); }
+  /// A sequence with the parent's cached tokens. They share pages until one of the two grows, but a
+  /// recurrent state is copied.
+  SequenceId fork(SequenceId parent);
   void release(SequenceId id);
-  /// Keeps at most `length` cached tokens, and drops any that have not run yet.
+  /// Keeps at most `length` cached tokens, and drops any that have not run yet. A recurrent state
+  /// cannot be wound back, so cutting one short keeps nothing; PromptCache restores snapshots.
   void truncate(SequenceId id, int length);
   /// Everything submitted and not truncated. The view stays valid while the sequence grows.
   [[nodiscard]] std::span<const Token> tokens(SequenceId id) const { return sequences_.tokens(id); }
-  [[nodiscard]] int free_pages() const { return sequences_.free_pages(); }
+  [[nodiscard]] int free_pages() const { return sequences_.pool().free(); }
+  [[nodiscard]] const Sequences& sequences() const { return sequences_; }
 
   /// Appends tokens for later steps to run. The last `outputs` of them each yield a prediction, so
   /// what `selection` views must last until then. Throws ArgumentError for a token outside the
-  /// vocabulary or the context.
+  /// vocabulary or the context. An embedding model takes a sequence's tokens all at once, and
+  /// yields one output for them.
   void submit(SequenceId id, std::span<const Token> tokens, const Selection& selection = {},
               int outputs = 1);
   [[nodiscard]] bool idle() const { return scheduler_.idle(); }
@@ -47,6 +54,34 @@ class Engine {
   /// Runs one batch. Its outputs, of which a chunk of a prompt may have none, are valid until the
   /// next step. Throws ResourceError if no waiting sequence can get a cache page.
   std::span<const Output> step();
+
+  /// Runs a short prompt, one generating sequence and then all of them, so that weights are paged
+  /// in and kernels loaded. No sequence may be in use.
+  void warm_up();
+
+  /// Throws ArgumentError for a token outside the vocabulary.
+  void check_tokens(std::span<const Token> tokens) const;
+  /// The most tokens that one sequence can reach, given the context, the pages and, where a
+  /// sequence must run whole, the step.
+  [[nodiscard]] int longest_sequence() const;
+  /// Overrides an embedding model's own pooling.
+  void set_pooling(Pooling pooling) { pooler_.value().set_pooling(pooling); }
+
+  // What a prompt cache needs. Bytes are in the device-neutral layouts.
+  [[nodiscard]] std::size_t page_bytes() const { return page_bytes_; }
+  /// 0 unless the model is recurrent.
+  [[nodiscard]] std::size_t state_bytes() const { return state_bytes_; }
+  [[nodiscard]] PagePool& pool() { return sequences_.pool(); }
+  void export_page(PageId page, std::span<std::byte> bytes) { pipeline_.export_page(page, bytes); }
+  void import_page(PageId page, std::span<const std::byte> bytes) {
+    pipeline_.import_page(page, bytes);
+  }
+  void export_state(SequenceId id, std::span<std::byte> bytes) {
+    pipeline_.export_state(id, bytes);
+  }
+  /// Makes an empty sequence hold `tokens`, given their pages and the state that follows them.
+  void adopt(SequenceId id, std::span<const Token> tokens, std::span<const PageId> pages,
+             std::span<const std::byte> state);
 
   /// Makes steps smaller than the limits allow.
   void set_step_rows(int rows) { step_rows_ = rows; }
@@ -62,6 +97,9 @@ class Engine {
   Pipeline pipeline_;
   Sequences sequences_;
   Scheduler scheduler_;
+  std::optional<Pooler> pooler_;
+  std::size_t page_bytes_;
+  std::size_t state_bytes_;
   int step_rows_;
   std::span<double> op_seconds_;
   Tally tally_;

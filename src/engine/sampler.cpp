@@ -137,7 +137,10 @@ double Sampler::apply_top_k(const Prediction& prediction, float lowest_logit) {
       return prediction.log_denominator;
     }
   } else {
-    candidates_.assign(prediction.candidates.begin(), prediction.candidates.end());
+    // The caller may have asked for more, to report their probabilities.
+    const auto kept =
+        prediction.candidates.first(std::min<std::size_t>(top_k_, prediction.candidates.size()));
+    candidates_.assign(kept.begin(), kept.end());
   }
   const float best = candidates_.front().logit;
   double sum = 0;

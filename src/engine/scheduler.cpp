@@ -7,8 +7,8 @@
 
 namespace kamerton {
 
-Scheduler::Scheduler(Sequences& sequences, const StageLimits& limits)
-    : sequences_(sequences), limits_(limits) {
+Scheduler::Scheduler(Sequences& sequences, const StageLimits& limits, bool whole)
+    : sequences_(sequences), limits_(limits), whole_(whole) {
   queue_.reserve(limits.segments);
   tokens_.reserve(limits.rows);
   segments_.reserve(limits.segments);
@@ -25,10 +25,13 @@ void Scheduler::enqueue(SequenceId id, int outputs, const Selection& selection) 
   KAMERTON_ASSERT(selection.candidates >= 1 && selection.candidates <= max_candidates);
   cancel(id);
   if (uncached > 0) {
-    queue_.push_back({.sequence = id,
-                      .first_output = sequences_.cached(id) + uncached - outputs,
-                      .selection = selection,
-                      .generating = uncached == 1});
+    const auto younger = std::ranges::find_if(queue_, [&](const Request& request) {
+      return sequences_.birth(request.sequence) > sequences_.birth(id);
+    });
+    queue_.insert(younger, {.sequence = id,
+                            .first_output = sequences_.cached(id) + uncached - outputs,
+                            .selection = selection,
+                            .generating = uncached == 1});
   }
 }
 
@@ -74,17 +77,21 @@ void Scheduler::add_segment(const Request& request, int max_rows) {
   const int silent_rows = std::max(request.first_output - position, 0);
   const int wanted = std::min({sequences_.uncached(id), max_rows - first_row,
                                silent_rows + output_room(request.selection)});
+  if (whole_ && (wanted < sequences_.uncached(id) ||
+                 sequences_.missing_pages(id, wanted) > sequences_.pool().free())) {
+    return;
+  }
   const int rows = wanted > 0 ? sequences_.reserve(id, wanted, copies_) : 0;
   if (rows == 0) {
     return;
   }
   const auto tokens = sequences_.tokens(id).subspan(position, rows);
   tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-  segments_.push_back(
-      {.first_row = first_row,
-       .rows = rows,
-       .position = position,
-       .pages = sequences_.pages(id).first(divide_up(position + rows, page_tokens))});
+  segments_.push_back({.first_row = first_row,
+                       .rows = rows,
+                       .position = position,
+                       .pages = sequences_.pages(id).first(divide_up(position + rows, page_tokens)),
+                       .state = id});
   owners_.push_back(id);
   for (int row = silent_rows; row < rows; ++row) {
     requests_.push_back({.row = first_row + row, .selection = request.selection});

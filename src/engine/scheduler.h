@@ -8,11 +8,13 @@
 
 namespace kamerton {
 
-/// The prediction of the token that follows `position` in a sequence.
+/// The prediction of the token that follows `position` in a sequence, or else the embedding of the
+/// sequence that ends there.
 struct Output {
   SequenceId sequence = 0;
   int position = 0;
   Prediction prediction;
+  std::span<const float> embedding;
 };
 
 /// Cuts the sequences' uncached tokens into batches. Sequences that are generating go first, so
@@ -20,7 +22,8 @@ struct Output {
 /// It allocates only when built.
 class Scheduler {
  public:
-  Scheduler(Sequences& sequences, const StageLimits& limits);
+  /// With `whole`, a sequence is never cut into chunks. A sequence's state slot is its id.
+  Scheduler(Sequences& sequences, const StageLimits& limits, bool whole);
 
   /// Queues a sequence's uncached tokens, of which the last `outputs` yield predictions. It
   /// replaces any earlier request for that sequence.
@@ -49,7 +52,8 @@ class Scheduler {
 
   Sequences& sequences_;
   StageLimits limits_;
-  std::vector<Request> queue_;
+  bool whole_;
+  std::vector<Request> queue_;  ///< Oldest sequence first.
 
   // The planned batch.
   std::vector<Token> tokens_;

@@ -9,9 +9,26 @@
 
 namespace kamerton {
 
+PagePool::PagePool(int pages) : references_(pages), free_(pages) {
+  std::iota(free_.rbegin(), free_.rend(), 0);
+}
+
+PageId PagePool::take() {
+  KAMERTON_ASSERT(!free_.empty());
+  const PageId page = free_.back();
+  free_.pop_back();
+  references_[page] = 1;
+  return page;
+}
+
+void PagePool::drop(PageId page) {
+  if (--references_[page] == 0) {
+    free_.push_back(page);
+  }
+}
+
 Sequences::Sequences(int sequences, int context, int pages)
-    : context_(context), sequences_(sequences), references_(pages), free_pages_(pages) {
-  std::iota(free_pages_.rbegin(), free_pages_.rend(), 0);
+    : context_(context), sequences_(sequences), pool_(pages) {
   for (Sequence& sequence : sequences_) {
     sequence.tokens.reserve(context);
     sequence.pages.reserve(divide_up(context, page_tokens));
@@ -25,21 +42,28 @@ SequenceId Sequences::create() {
                         sequences_.size());
   }
   unused->in_use = true;
+  unused->birth = ++births_;
   return static_cast<SequenceId>(unused - sequences_.begin());
 }
 
 SequenceId Sequences::fork(SequenceId parent) {
   const Sequence& source = at(parent);
   const SequenceId id = create();
-  Sequence& child = at(id);
-  child.cached = source.cached;
-  child.tokens.assign(source.tokens.begin(), source.tokens.begin() + source.cached);
-  child.pages.assign(source.pages.begin(),
-                     source.pages.begin() + divide_up(source.cached, page_tokens));
-  for (const PageId page : child.pages) {
-    ++references_[page];
-  }
+  adopt(id, std::span(source.tokens).first(source.cached),
+        std::span(source.pages).first(divide_up(source.cached, page_tokens)));
   return id;
+}
+
+void Sequences::adopt(SequenceId id, std::span<const Token> tokens, std::span<const PageId> pages) {
+  Sequence& sequence = at(id);
+  const auto length = static_cast<int>(tokens.size());
+  KAMERTON_ASSERT(sequence.tokens.empty() && std::ssize(pages) == divide_up(length, page_tokens));
+  append(id, tokens);
+  sequence.cached = length;
+  sequence.pages.assign(pages.begin(), pages.end());
+  for (const PageId page : pages) {
+    pool_.retain(page);
+  }
 }
 
 void Sequences::release(SequenceId id) {
@@ -62,7 +86,7 @@ void Sequences::truncate(SequenceId id, int length) {
   sequence.tokens.resize(length);
   sequence.cached = std::min(sequence.cached, length);
   while (std::ssize(sequence.pages) > divide_up(sequence.cached, page_tokens)) {
-    drop_page(sequence.pages.back());
+    pool_.drop(sequence.pages.back());
     sequence.pages.pop_back();
   }
 }
@@ -70,19 +94,17 @@ void Sequences::truncate(SequenceId id, int length) {
 int Sequences::reserve(SequenceId id, int rows, std::vector<PageCopy>& copies) {
   KAMERTON_ASSERT(rows > 0 && rows <= uncached(id));
   Sequence& sequence = at(id);
-  if (sequence.cached % page_tokens != 0) {
-    PageId& partial = sequence.pages[sequence.cached / page_tokens];
-    if (references_[partial] > 1) {
-      if (free_pages_.empty()) {
-        return 0;
-      }
-      copies.push_back({.from = partial, .to = take_page()});
-      drop_page(std::exchange(partial, copies.back().to));
+  if (must_copy(sequence)) {
+    if (pool_.free() == 0) {
+      return 0;
     }
+    PageId& partial = sequence.pages[sequence.cached / page_tokens];
+    copies.push_back({.from = partial, .to = pool_.take()});
+    pool_.drop(std::exchange(partial, copies.back().to));
   }
   const int needed = divide_up(sequence.cached + rows, page_tokens);
-  while (std::ssize(sequence.pages) < needed && !free_pages_.empty()) {
-    sequence.pages.push_back(take_page());
+  while (std::ssize(sequence.pages) < needed && pool_.free() > 0) {
+    sequence.pages.push_back(pool_.take());
   }
   return std::min(rows, static_cast<int>(sequence.pages.size()) * page_tokens - sequence.cached);
 }
@@ -97,6 +119,17 @@ int Sequences::uncached(SequenceId id) const {
   return static_cast<int>(sequence.tokens.size()) - sequence.cached;
 }
 
+int Sequences::missing_pages(SequenceId id, int rows) const {
+  const Sequence& sequence = at(id);
+  rows = std::min(rows, uncached(id));
+  if (rows == 0) {
+    return 0;
+  }
+  const int needed = divide_up(sequence.cached + rows, page_tokens);
+  return std::max(needed - static_cast<int>(sequence.pages.size()), 0) +
+         (must_copy(sequence) ? 1 : 0);
+}
+
 const Sequences::Sequence& Sequences::at(SequenceId id) const {
   KAMERTON_ASSERT(id >= 0 && id < std::ssize(sequences_) && sequences_[id].in_use);
   return sequences_[id];
@@ -106,17 +139,9 @@ Sequences::Sequence& Sequences::at(SequenceId id) {
   return const_cast<Sequence&>(std::as_const(*this).at(id));
 }
 
-PageId Sequences::take_page() {
-  const PageId page = free_pages_.back();
-  free_pages_.pop_back();
-  references_[page] = 1;
-  return page;
-}
-
-void Sequences::drop_page(PageId page) {
-  if (--references_[page] == 0) {
-    free_pages_.push_back(page);
-  }
+bool Sequences::must_copy(const Sequence& sequence) const {
+  return sequence.cached % page_tokens != 0 &&
+         pool_.shared(sequence.pages[sequence.cached / page_tokens]);
 }
 
 }  // namespace kamerton

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -14,8 +15,27 @@ struct PageCopy {
   PageId to = 0;
 };
 
-/// The tokens of every sequence and the cache pages that hold them. Pages are counted references:
-/// forks share them until one writes. This is bookkeeping alone, and allocates only when built.
+/// Counted references to the cache's pages.
+class PagePool {
+ public:
+  explicit PagePool(int pages);
+
+  /// A free page, of which there must be one, with one reference.
+  PageId take();
+  void retain(PageId page) { ++references_[page]; }
+  void drop(PageId page);
+
+  [[nodiscard]] bool shared(PageId page) const { return references_[page] > 1; }
+  [[nodiscard]] int free() const { return static_cast<int>(free_.size()); }
+
+ private:
+  std::vector<int> references_;  ///< By page.
+  std::vector<PageId> free_;     ///< A stack, so that memory already touched is reused first.
+};
+
+/// The tokens of every sequence and the cache pages that hold them. Sequences share pages with each
+/// other and with the prompt cache until one writes. This is bookkeeping alone, and allocates only
+/// when built.
 class Sequences {
  public:
   /// Room for `sequences` of up to `context` tokens, drawing on `pages` pages.
@@ -25,6 +45,8 @@ class Sequences {
   SequenceId create();
   /// A sequence with the cached tokens of `parent`. Throws as `create` does.
   SequenceId fork(SequenceId parent);
+  /// Makes an empty sequence hold `tokens`, which `pages` have cached already.
+  void adopt(SequenceId id, std::span<const Token> tokens, std::span<const PageId> pages);
   void release(SequenceId id);
 
   /// Adds tokens that are yet to be cached. Throws ArgumentError if they overflow the context.
@@ -43,11 +65,17 @@ class Sequences {
   /// How many of the tokens are in the cache.
   [[nodiscard]] int cached(SequenceId id) const { return at(id).cached; }
   [[nodiscard]] int uncached(SequenceId id) const;
-  [[nodiscard]] int free_pages() const { return static_cast<int>(free_pages_.size()); }
+  /// The free pages that reserving up to `rows` uncached tokens would take.
+  [[nodiscard]] int missing_pages(SequenceId id, int rows) const;
+  /// Lower for a sequence that was created earlier.
+  [[nodiscard]] std::int64_t birth(SequenceId id) const { return at(id).birth; }
+  [[nodiscard]] PagePool& pool() { return pool_; }
+  [[nodiscard]] const PagePool& pool() const { return pool_; }
 
  private:
   struct Sequence {
     bool in_use = false;
+    std::int64_t birth = 0;
     int cached = 0;
     std::vector<Token> tokens;
     std::vector<PageId> pages;
@@ -55,13 +83,12 @@ class Sequences {
 
   [[nodiscard]] const Sequence& at(SequenceId id) const;
   Sequence& at(SequenceId id);
-  PageId take_page();
-  void drop_page(PageId page);
+  [[nodiscard]] bool must_copy(const Sequence& sequence) const;
 
   int context_;
   std::vector<Sequence> sequences_;
-  std::vector<int> references_;     ///< By page.
-  std::vector<PageId> free_pages_;  ///< A stack, so that memory already touched is reused first.
+  PagePool pool_;
+  std::int64_t births_ = 0;
 };
 
 }  // namespace kamerton

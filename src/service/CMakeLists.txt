@@ -1,3 +1,6 @@
 kamerton_library(service
-  SOURCES generation.cpp model_defaults.cpp service.cpp stop_matcher.cpp
-  PUBLIC kamerton::chat kamerton::engine kamerton::grammar)
+  SOURCES batcher.cpp cache_key.cpp embedder.cpp generation.cpp model_defaults.cpp prefill_plan.cpp
+          preparer.cpp prompts.cpp service.cpp stop_matcher.cpp
+  PUBLIC kamerton::chat kamerton::engine kamerton::grammar kamerton::prompt_cache
+         kamerton::tools
+  PRIVATE PkgConfig::XXHASH)

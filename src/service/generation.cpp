@@ -1,5 +1,7 @@
 #include "service/generation.h"
 
+#include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "text/tokenizer/tokenizer.h"
@@ -12,15 +14,16 @@ constexpr std::size_t usual_piece_bytes = 1024;
 
 }  // namespace
 
-Generation::Generation(ReplyOptions options, const Setup& setup, Listener listener)
+Generation::Generation(ReplyOptions options, const Setup& setup,
+                       std::optional<ToolCallParser> tools, Listener listener)
     : options_(std::move(options)),
       tokenizer_(setup.tokenizer),
       context_(setup.context),
       listener_(std::move(listener)),
       sampler_(options_.sampling, tokenizer_.size(), context_),
+      tools_(std::move(tools)),
       stops_(options_.stops),
-      usage_{.prompt_tokens = static_cast<int>(setup.prompt.size()),
-             .cached_tokens = setup.cached_tokens} {
+      usage_{.prompt_tokens = static_cast<int>(setup.prompt.size())} {
   if (options_.grammar) {
     matcher_.emplace(*options_.grammar, *setup.trie);
   }
@@ -31,8 +34,17 @@ Generation::Generation(ReplyOptions options, const Setup& setup, Listener listen
   released_.reserve(usual_piece_bytes);
 }
 
+bool Generation::start() {
+  if (lap_start_) {
+    return false;
+  }
+  lap_start_ = Clock::now();
+  return true;
+}
+
 Selection Generation::selection(std::span<const Token> history, std::span<const Token> pending) {
   Selection selection = sampler_.selection(history, pending);
+  selection.candidates = std::max(selection.candidates, options_.probabilities.value_or(0));
   if (matcher_ && !reasoning()) {
     selection.allowed = matcher_->allowed();
     if (const auto opening = opening_token()) {
@@ -47,7 +59,8 @@ Selection Generation::selection(std::span<const Token> history, std::span<const 
 std::variant<Token, FinishReason> Generation::advance(const Prediction& prediction) {
   if (!std::exchange(prompt_done_, true)) {
     usage_.prompt_seconds = lap_seconds();
-    listener_(PromptDone{});
+    listener_(
+        PromptDone{.prompt_tokens = usage_.prompt_tokens, .cached_tokens = usage_.cached_tokens});
   }
   if (options_.max_tokens == 0) {
     return FinishReason::max_tokens;
@@ -57,6 +70,7 @@ std::variant<Token, FinishReason> Generation::advance(const Prediction& predicti
   if (tokenizer_.ends_generation(token)) {
     return FinishReason::end_token;
   }
+  report_probabilities(token, prediction);
 
   const ReplyPiece piece = piece_of(token);
   if (piece.reasoning != decoding_reasoning_) {
@@ -68,11 +82,17 @@ std::variant<Token, FinishReason> Generation::advance(const Prediction& predicti
   if (report_letters()) {
     return FinishReason::stop_string;
   }
+  if (tools_ && !options_.tool_choice.parallel && tools_->complete_calls() > 0) {
+    return FinishReason::tool_calls;
+  }
   if (options_.max_tokens == usage_.generated_tokens) {
     return FinishReason::max_tokens;
   }
   if (usage_.prompt_tokens + usage_.generated_tokens > context_) {
     return FinishReason::context_full;
+  }
+  if (out_of_time(piece.bytes)) {
+    return FinishReason::time_limit;
   }
   return token;
 }
@@ -81,11 +101,18 @@ void Generation::finish(FinishReason reason, std::exception_ptr error) {
   (prompt_done_ ? usage_.generation_seconds : usage_.prompt_seconds) = lap_seconds();
   if (reason != FinishReason::stop_string && !error) {
     decoder_.finish(letters_);
-    report_letters();
+    if (report_letters() || (tools_ && report_pieces(tools_->finish()))) {
+      reason = FinishReason::stop_string;
+    } else if (reason == FinishReason::end_token && tools_ && tools_->complete_calls() > 0) {
+      reason = FinishReason::tool_calls;
+    }
     stops_.finish(letters_);
     report(letters_, false);
   }
-  listener_(Finished{.reason = reason, .usage = usage_, .error = std::move(error)});
+  listener_(Finished{.reason = reason,
+                     .usage = usage_,
+                     .error = std::move(error),
+                     .stop_string = stops_.matched()});
 }
 
 std::optional<Token> Generation::opening_token() const {
@@ -95,8 +122,11 @@ std::optional<Token> Generation::opening_token() const {
 
 Token Generation::choose(const Prediction& prediction) {
   const Token token = sampler_.sample(prediction);
+  if (reasoning() && is_tool_marker(token) && tokenizer_.piece(token) == tools_->markers().open) {
+    splitter_->close();
+  }
   if (reasoning()) {
-    const bool spent = options_.reasoning_budget == reasoning_tokens_++;
+    const bool spent = options_.reasoning_budget == usage_.reasoning_tokens++;
     return spent ? splitter_->closing_token().value_or(token) : token;
   }
   if (matcher_ && token != opening_token()) {
@@ -105,7 +135,35 @@ Token Generation::choose(const Prediction& prediction) {
   return token;
 }
 
+void Generation::report_probabilities(Token token, const Prediction& prediction) {
+  if (!options_.probabilities) {
+    return;
+  }
+  // A token that was forced on the model may not be among its candidates.
+  float logit = prediction.logits.empty() ? -std::numeric_limits<float>::infinity()
+                                          : prediction.logits[token];
+  likeliest_.clear();
+  for (const Candidate& candidate : prediction.candidates) {
+    logit = candidate.token == token ? candidate.logit : logit;
+    if (std::ssize(likeliest_) < options_.probabilities) {
+      likeliest_.push_back({candidate.token, candidate.logit - prediction.log_denominator});
+    }
+  }
+  listener_(
+      TokenChosen{.chosen = {token, logit - prediction.log_denominator}, .likeliest = likeliest_});
+}
+
+bool Generation::out_of_time(std::string_view latest) const {
+  return options_.time_limit && latest.find('\n') != std::string_view::npos &&
+         Clock::now() - lap_start_.value() >= *options_.time_limit;
+}
+
 ReplyPiece Generation::piece_of(Token token) {
+  if (!reasoning() && is_tool_marker(token) && tokenizer_.is_control(token)) {
+    // The splitter would hide it.
+    splitter_->close();
+    return {.bytes = tokenizer_.piece(token)};
+  }
   if (splitter_) {
     const bool was_reasoning = reasoning();
     const ReplyPiece piece = splitter_->push(token);
@@ -120,11 +178,43 @@ ReplyPiece Generation::piece_of(Token token) {
   return {.bytes = tokenizer_.is_control(token) ? "" : tokenizer_.piece(token)};
 }
 
+bool Generation::is_tool_marker(Token token) const {
+  return tools_ && tools_->markers().contains(tokenizer_.piece(token));
+}
+
 bool Generation::report_letters() {
-  released_.clear();
-  const bool stopped = !decoding_reasoning_ && stops_.push(letters_, released_);
-  report(decoding_reasoning_ ? letters_ : released_, decoding_reasoning_);
+  bool stopped = false;
+  if (decoding_reasoning_) {
+    report(letters_, true);
+  } else {
+    stopped = tools_ ? report_pieces(tools_->push(letters_)) : report_content(letters_);
+  }
   letters_.clear();
+  return stopped;
+}
+
+bool Generation::report_pieces(const std::vector<ToolPiece>& pieces) {
+  for (const ToolPiece& piece : pieces) {
+    if (piece.call < 0) {
+      if (report_content(piece.text)) {
+        return true;
+      }
+    } else if (piece.call == 0 || options_.tool_choice.parallel) {
+      released_.clear();
+      stops_.finish(released_);
+      report(released_, false);
+      const std::string id = piece.name.empty() ? "" : make_tool_call_id();
+      listener_(ToolCallDelta{
+          .index = piece.call, .id = id, .name = piece.name, .arguments = piece.text});
+    }
+  }
+  return false;
+}
+
+bool Generation::report_content(std::string_view text) {
+  released_.clear();
+  const bool stopped = stops_.push(text, released_);
+  report(released_, false);
   return stopped;
 }
 
@@ -135,8 +225,8 @@ void Generation::report(std::string_view text, bool is_reasoning) const {
 }
 
 double Generation::lap_seconds() {
-  const Clock::time_point start = std::exchange(lap_start_, Clock::now());
-  return std::chrono::duration<double>(lap_start_ - start).count();
+  const Clock::time_point now = Clock::now();
+  return std::chrono::duration<double>(now - std::exchange(lap_start_, now).value_or(now)).count();
 }
 
 }  // namespace kamerton

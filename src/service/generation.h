@@ -14,6 +14,7 @@
 #include "service/stop_matcher.h"
 #include "text/chat/reasoning_splitter.h"
 #include "text/grammar/matcher.h"
+#include "text/tools/tool_call_parser.h"
 
 namespace kamerton {
 
@@ -27,11 +28,16 @@ class Generation {
     const TokenTrie* trie = nullptr;  ///< Needed for a grammar.
     int context = 0;
     std::span<const Token> prompt;
-    int cached_tokens = 0;
     bool is_chat = false;
   };
 
-  Generation(ReplyOptions options, const Setup& setup, Listener listener);
+  Generation(ReplyOptions options, const Setup& setup, std::optional<ToolCallParser> tools,
+             Listener listener);
+
+  [[nodiscard]] const ReplyOptions& options() const { return options_; }
+  /// Starts the prompt's clock. Returns false, and does nothing, if it has been called before.
+  bool start();
+  void set_cached_tokens(int count) { usage_.cached_tokens = count; }
 
   /// What to ask for the token that follows `history` and then `pending`. Valid until `advance`.
   Selection selection(std::span<const Token> history, std::span<const Token> pending);
@@ -47,9 +53,14 @@ class Generation {
   /// The token with which the reply may put off its grammar and reason first.
   [[nodiscard]] std::optional<Token> opening_token() const;
   Token choose(const Prediction& prediction);
+  void report_probabilities(Token token, const Prediction& prediction);
+  [[nodiscard]] bool out_of_time(std::string_view latest) const;
   ReplyPiece piece_of(Token token);
   /// Passes `letters_` on. Returns true at a stop string.
   bool report_letters();
+  bool report_pieces(const std::vector<ToolPiece>& pieces);
+  bool report_content(std::string_view text);
+  [[nodiscard]] bool is_tool_marker(Token token) const;
   void report(std::string_view text, bool is_reasoning) const;
   double lap_seconds();
 
@@ -62,17 +73,18 @@ class Generation {
   std::optional<GrammarMatcher> matcher_;
   std::vector<std::uint32_t> first_mask_;
   std::optional<ReasoningSplitter> splitter_;
-  int reasoning_tokens_ = 0;
+  std::vector<TokenProbability> likeliest_;
 
   Utf8Decoder decoder_;
   bool decoding_reasoning_ = false;
   std::string letters_;
+  std::optional<ToolCallParser> tools_;
   StopMatcher stops_;
   std::string released_;
 
   Usage usage_;
   bool prompt_done_ = false;
-  Clock::time_point lap_start_ = Clock::now();
+  std::optional<Clock::time_point> lap_start_;
 };
 
 }  // namespace kamerton

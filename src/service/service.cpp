@@ -1,173 +1,289 @@
 #include "service/service.h"
 
 #include <algorithm>
-#include <limits>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
 #include <utility>
 
-#include "base/error.h"
-#include "service/generation.h"
-#include "text/tokenizer/tokenizer.h"
+#include "service/batcher.h"
+#include "service/cache_key.h"
+#include "service/embedder.h"
+#include "service/preparer.h"
 
 namespace kamerton {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 /// Vocabularies have a handful.
 constexpr int max_end_tokens = 64;
+/// While requests run, copying pages out for the disk tier takes one part in this many of the time.
+constexpr int saving_parts = 50;
+/// How long an idle engine sleeps while the disk catches up.
+constexpr std::chrono::milliseconds disk_patience{10};
 
 }  // namespace
 
-Service::Service(Engine& engine, const Tokenizer& tokenizer,
-                 std::optional<ChatTemplate> chat_template, ServiceOptions /*options*/)
-    : engine_(engine),
-      tokenizer_(tokenizer),
-      chat_template_(std::move(chat_template)),
-      slots_(engine.limits().segments) {
-  KAMERTON_ASSERT(tokenizer.size() == engine.model().vocabulary);
-  for (std::size_t count = 0; count < slots_.size(); ++count) {
-    const SequenceId sequence = engine.create();
-    slots_.at(sequence).sequence = sequence;
+class Service::Implementation {
+ public:
+  Implementation(Engine& engine, const Tokenizer& tokenizer,
+                 std::optional<ChatTemplate> chat_template, const ServiceOptions& options)
+      : engine_(engine),
+        preparer_(engine, tokenizer, std::move(chat_template)),
+        cache_(engine, cache_options(engine, options)),
+        batcher_(engine, cache_, tokenizer, options.log_requests),
+        embedder_(engine),
+        runner_(engine.model().embedding ? static_cast<Runner&>(embedder_) : batcher_),
+        most_unfinished_(std::int64_t{engine.limits().segments} + options.max_queued) {
+    if (options.pooling && engine.model().embedding) {
+      engine.set_pooling(*options.pooling);
+    }
+    publish_state();
   }
-}
 
-Service::~Service() {
-  for (const Slot& slot : slots_) {
-    engine_.release(slot.sequence);
+  [[nodiscard]] Engine& engine() const { return engine_; }
+  [[nodiscard]] const Preparer& preparer() const { return preparer_; }
+
+  RequestId submit(const Request& request, Listener listener) {
+    {
+      const std::scoped_lock lock(mutex_);
+      require_room();  // Before the work of preparing, which a flood must not cause.
+    }
+    PreparedJob job =
+        preparer_.prepare(request, [this, listener = std::move(listener)](const Event& event) {
+          if (const auto* finished = std::get_if<Finished>(&event)) {
+            count(*finished);
+          }
+          listener(event);
+        });
+    const std::scoped_lock lock(mutex_);
+    require_room();
+    arrivals_.emplace_back(++latest_request_, std::move(job));
+    ++unfinished_;
+    changed_.notify_one();
+    return latest_request_;
   }
-}
+
+  void cancel(RequestId id) {
+    const std::scoped_lock lock(mutex_);
+    if (unfinished_ > 0) {
+      cancellations_.push_back(id);
+    }
+  }
+
+  void drain() {
+    const std::scoped_lock lock(mutex_);
+    draining_ = true;
+    changed_.notify_one();
+  }
+
+  [[nodiscard]] bool idle() const {
+    const std::scoped_lock lock(mutex_);
+    return unfinished_ == 0;
+  }
+
+  [[nodiscard]] ServiceCounters counters() const {
+    const std::scoped_lock lock(mutex_);
+    ServiceCounters counters = counters_;
+    counters.running = std::min(counters.running, unfinished_);
+    counters.queued = unfinished_ - counters.running;
+    counters.cache_disk_bytes = cache_.disk_bytes();
+    return counters;
+  }
+
+  void step() {
+    try {
+      take_messages();
+      runner_.step();
+      if (cache_.unsaved() && Clock::now() >= next_save_) {
+        const Clock::time_point start = Clock::now();
+        cache_.save_one();
+        next_save_ = start + (Clock::now() - start) * saving_parts;
+      }
+    } catch (...) {
+      drain();
+      take_arrivals();
+      runner_.fail_all(std::current_exception());
+      throw;
+    }
+    publish_state(1);
+  }
+
+  void run() {
+    while (wait_for_work()) {
+      step();
+    }
+    cache_.save_all();
+  }
+
+ private:
+  void require_room() {
+    if (draining_ || unfinished_ >= most_unfinished_) {
+      ++counters_.refused;
+      throw draining_
+          ? BusyError("the service is shutting down; send the request again once it is back")
+          : BusyError("the queue is full, with {} requests unfinished; try again shortly",
+                      unfinished_);
+    }
+  }
+
+  void count(const Finished& finished) {
+    const std::scoped_lock lock(mutex_);
+    --unfinished_;
+    ++counters_.requests;
+    counters_.cancelled += finished.reason == FinishReason::cancelled ? 1 : 0;
+    counters_.failed += finished.reason == FinishReason::failed ? 1 : 0;
+    counters_.prompt_tokens += finished.usage.prompt_tokens;
+    counters_.cached_tokens += finished.usage.cached_tokens;
+    counters_.generated_tokens += finished.usage.generated_tokens;
+    counters_.prompt_seconds += finished.usage.prompt_seconds;
+    counters_.generation_seconds += finished.usage.generation_seconds;
+  }
+
+  void publish_state(int steps = 0) {
+    const std::scoped_lock lock(mutex_);
+    counters_.steps += steps;
+    counters_.preemptions = batcher_.preemptions();
+    counters_.running = runner_.running();
+    counters_.pages = engine_.limits().pages;
+    counters_.free_pages = engine_.free_pages();
+    counters_.cached_pages = cache_.device_pages();
+    counters_.cache_ram_bytes = cache_.ram_bytes();
+  }
+
+  template <typename Messages>
+  Messages take(Messages& messages) {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(messages, {});
+  }
+
+  void take_arrivals() {
+    for (auto& [id, job] : take(arrivals_)) {
+      if (auto* reply = std::get_if<ReplyJob>(&job)) {
+        batcher_.add(id, std::move(reply->generation), std::move(reply->prompt));
+      } else {
+        embedder_.add(id, std::get<EmbeddingJob>(std::move(job)));
+      }
+    }
+  }
+
+  void take_messages() {
+    // In this order, every request that is cancelled has arrived.
+    const std::vector<RequestId> cancellations = take(cancellations_);
+    take_arrivals();
+    for (const RequestId id : cancellations) {
+      runner_.cancel(id);
+    }
+  }
+
+  /// Saves pages while there is no request. Returns false once drained.
+  bool wait_for_work() {
+    const auto has_news = [&] { return unfinished_ > 0 || draining_; };
+    std::unique_lock lock(mutex_);
+    while (!has_news()) {
+      lock.unlock();
+      const bool saved = cache_.save_one();
+      lock.lock();
+      if (!cache_.unsaved()) {
+        changed_.wait(lock, has_news);
+      } else if (!saved) {
+        changed_.wait_for(lock, disk_patience, has_news);
+      }
+    }
+    return unfinished_ > 0;
+  }
+
+  // The engine's thread alone changes these.
+  Engine& engine_;
+  Preparer preparer_;
+  PromptCache cache_;
+  Batcher batcher_;
+  Embedder embedder_;
+  Runner& runner_;
+  Clock::time_point next_save_;
+  std::int64_t most_unfinished_;
+
+  mutable std::mutex mutex_;  ///< Guards the rest.
+  std::condition_variable changed_;
+  std::vector<std::pair<RequestId, PreparedJob>> arrivals_;
+  std::vector<RequestId> cancellations_;
+  RequestId latest_request_ = 0;
+  int unfinished_ = 0;
+  bool draining_ = false;
+  ServiceCounters counters_;
+};
+
+Service::Service(Engine& engine, const Tokenizer& tokenizer,
+                 std::optional<ChatTemplate> chat_template, const ServiceOptions& options)
+    : implementation_(
+          std::make_unique<Implementation>(engine, tokenizer, std::move(chat_template), options)) {}
+
+Service::~Service() = default;
 
 int Service::adjustments_for(const ReplyOptions& options, int context) {
   return options.sampling.max_adjustments(context) + (options.ignore_end ? max_end_tokens : 0);
 }
 
 RequestId Service::submit(const Request& request, Listener listener) {
-  const std::vector<Token> prompt = encode(request);
-  ReplyOptions options = checked_options(request.reply);
-  if (options.grammar && !trie_) {
-    trie_.emplace(tokenizer_);
-  }
-  Slot& slot = choose_slot(prompt);
-  // The last token always runs, since its prediction is not cached.
-  const int cached = std::min(shared_length(slot, prompt), static_cast<int>(prompt.size()) - 1);
-  auto generation = std::make_unique<Generation>(
-      std::move(options),
-      Generation::Setup{.tokenizer = tokenizer_,
-                        .trie = trie_ ? &*trie_ : nullptr,
-                        .context = engine_.limits().context,
-                        .prompt = prompt,
-                        .cached_tokens = cached,
-                        .is_chat = std::holds_alternative<Conversation>(request.prompt)},
-      std::move(listener));
-  const Selection selection = generation->selection(prompt, {});
-  engine_.truncate(slot.sequence, cached);
-  engine_.submit(slot.sequence, std::span(prompt).subspan(cached), selection);
-  slot.generation = std::move(generation);
-  slot.request = ++latest_request_;
-  return slot.request;
+  return implementation_->submit(request, std::move(listener));
 }
 
 void Service::cancel(RequestId id) {
-  const auto slot = std::ranges::find(slots_, id, &Slot::request);
-  if (slot != slots_.end() && slot->generation) {
-    finish(*slot, FinishReason::cancelled);
+  implementation_->cancel(id);
+}
+
+MarkedText Service::render(const Conversation& conversation) const {
+  return implementation_->preparer().encoder().render(conversation);
+}
+
+std::vector<Token> Service::encode(const Prompt& prompt) const {
+  return implementation_->preparer().encoder().encode(prompt,
+                                                      implementation_->engine().longest_sequence());
+}
+
+int Service::embedding_width() const {
+  return implementation_->preparer().embedding_width();
+}
+
+ServiceCounters Service::counters() const {
+  return implementation_->counters();
+}
+
+void Service::warm_up() {
+  implementation_->engine().warm_up();
+}
+
+Usage Service::warm_prompt(const Prompt& prompt) {
+  std::optional<Finished> last;
+  submit({prompt, {.max_tokens = 0}}, [&](const Event& event) {
+    if (const auto* finished = std::get_if<Finished>(&event)) {
+      last = *finished;
+    }
+  });
+  while (!last) {
+    step();
   }
+  if (last->error) {
+    std::rethrow_exception(last->error);
+  }
+  return last->usage;
 }
 
 bool Service::idle() const {
-  return engine_.idle();
+  return implementation_->idle();
 }
 
 void Service::step() {
-  for (const Output& output : engine_.step()) {
-    Slot& slot = slots_[output.sequence];
-    std::optional<FinishReason> reason;
-    std::exception_ptr error;
-    try {
-      reason = advance(slot, output.prediction);
-    } catch (const Error&) {
-      reason = FinishReason::failed;
-      error = std::current_exception();
-    }
-    if (reason) {
-      finish(slot, *reason, error);
-    }
-  }
+  implementation_->step();
 }
 
-std::vector<Token> Service::encode(const Request& request) const {
-  const auto* conversation = std::get_if<Conversation>(&request.prompt);
-  if (conversation != nullptr && !chat_template_) {
-    throw ArgumentError("the model has no chat template; give one with --chat-template-file");
-  }
-  std::vector<Token> prompt =
-      tokenizer_.encode(conversation != nullptr ? chat_template_->render(*conversation)
-                                                : std::get<MarkedText>(request.prompt),
-                        Framing::prompt);
-  if (prompt.empty()) {
-    throw ArgumentError("the prompt is empty; give the model some text");
-  }
-  if (std::ssize(prompt) > engine_.limits().context) {
-    throw ArgumentError(
-        "the prompt of {} tokens exceeds the available context size of {}; shorten it, or raise -c "
-        "(the model takes {})",
-        prompt.size(), engine_.limits().context, engine_.model().trained_context);
-  }
-  return prompt;
+void Service::run() {
+  implementation_->run();
 }
 
-ReplyOptions Service::checked_options(ReplyOptions options) const {
-  if (options.ignore_end) {
-    if (options.grammar) {
-      throw ArgumentError("a grammar needs the end of text, which --ignore-eos bans; drop one");
-    }
-    for (const Token token : tokenizer_.end_tokens()) {
-      options.sampling.biases.push_back({token, -std::numeric_limits<float>::infinity()});
-    }
-  }
-  const StageLimits& limits = engine_.limits();
-  if (const int needed = options.sampling.max_adjustments(limits.context);
-      needed > limits.adjustments) {
-    throw ArgumentError(
-        "penalties and biases may touch {} tokens, but the model was loaded for {}; lower "
-        "--repeat-last-n, or bias fewer tokens",
-        needed, limits.adjustments);
-  }
-  return options;
-}
-
-int Service::shared_length(const Slot& slot, std::span<const Token> prompt) const {
-  const auto end = std::ranges::mismatch(prompt, engine_.tokens(slot.sequence)).in1;
-  return static_cast<int>(end - prompt.begin());
-}
-
-/// The idle slot that holds most of the prompt, or else the one idle for longest. A slot that would
-/// lose more than it gives does not count, so a short request spares a long conversation.
-Service::Slot& Service::choose_slot(std::span<const Token> prompt) {
-  Slot& best = *std::ranges::max_element(slots_, {}, [&](const Slot& slot) {
-    const int shared = shared_length(slot, prompt);
-    const int worth = 2 * shared >= std::ssize(engine_.tokens(slot.sequence)) ? shared : 0;
-    return std::pair(slot.generation ? -1 : worth, -slot.request);
-  });
-  if (best.generation) {
-    throw ResourceError("all {} sequences are busy; wait for a reply to finish", slots_.size());
-  }
-  return best;
-}
-
-std::optional<FinishReason> Service::advance(Slot& slot, const Prediction& prediction) {
-  const auto next = slot.generation->advance(prediction);
-  if (const auto* reason = std::get_if<FinishReason>(&next)) {
-    return *reason;
-  }
-  const std::span<const Token> token(&std::get<Token>(next), 1);
-  engine_.submit(slot.sequence, token,
-                 slot.generation->selection(engine_.tokens(slot.sequence), token));
-  return std::nullopt;
-}
-
-void Service::finish(Slot& slot, FinishReason reason, std::exception_ptr error) {
-  // Drops what has not run, so that a slot's tokens are exactly what is cached.
-  engine_.truncate(slot.sequence, engine_.limits().context);
-  std::exchange(slot.generation, nullptr)->finish(reason, std::move(error));
+void Service::drain() {
+  implementation_->drain();
 }
 
 }  // namespace kamerton

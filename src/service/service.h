@@ -9,11 +9,9 @@
 #include "service/options.h"
 #include "service/request.h"
 #include "text/chat/chat_template.h"
-#include "text/grammar/token_trie.h"
 
 namespace kamerton {
 
-class Generation;
 class Tokenizer;
 
 using RequestId = std::int64_t;
@@ -36,7 +34,7 @@ struct ServiceCounters {
   int queued = 0;
   int pages = 0;
   int free_pages = 0;
-  int cached_pages = 0;  ///< Held by the prompt cache alone. At rest, every page that is not free.
+  int cached_pages = 0;  ///< That the prompt cache holds. At rest, every page that is not free.
   std::uint64_t cache_ram_bytes = 0;  ///< Snapshots too.
   std::uint64_t cache_disk_bytes = 0;
 };
@@ -50,7 +48,7 @@ class Service {
  public:
   /// Takes the engine for itself. The engine and the tokenizer must outlive the service.
   Service(Engine& engine, const Tokenizer& tokenizer, std::optional<ChatTemplate> chat_template,
-          ServiceOptions options = {});
+          const ServiceOptions& options = {});
   Service(const Service&) = delete;
   Service& operator=(const Service&) = delete;
   /// Drops unfinished requests without a last event.
@@ -95,25 +93,9 @@ class Service {
   void drain();
 
  private:
-  struct Slot {
-    SequenceId sequence = 0;
-    RequestId request = 0;  ///< The latest, so a lower one has been idle for longer.
-    std::unique_ptr<Generation> generation;  ///< Null while idle.
-  };
+  class Implementation;
 
-  [[nodiscard]] std::vector<Token> encode(const Request& request) const;
-  [[nodiscard]] ReplyOptions checked_options(ReplyOptions options) const;
-  [[nodiscard]] int shared_length(const Slot& slot, std::span<const Token> prompt) const;
-  Slot& choose_slot(std::span<const Token> prompt);
-  std::optional<FinishReason> advance(Slot& slot, const Prediction& prediction);
-  void finish(Slot& slot, FinishReason reason, std::exception_ptr error = nullptr);
-
-  Engine& engine_;
-  const Tokenizer& tokenizer_;
-  std::optional<ChatTemplate> chat_template_;
-  std::optional<TokenTrie> trie_;  ///< Built for the first grammar.
-  std::vector<Slot> slots_;        ///< By sequence.
-  RequestId latest_request_ = 0;
+  std::unique_ptr<Implementation> implementation_;
 };
 
 }  // namespace kamerton

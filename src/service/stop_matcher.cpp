@@ -26,6 +26,7 @@ bool StopMatcher::push(std::string_view text, std::string& released) {
   for (const char byte : text) {
     held_ += byte;
     if (const auto stop = std::ranges::find_if(stops_, is_completed); stop != stops_.end()) {
+      matched_ = *stop;
       held_.resize(held_.size() - stop->size());
       finish(released);
       return true;

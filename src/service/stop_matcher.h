@@ -18,10 +18,13 @@ class StopMatcher {
   bool push(std::string_view text, std::string& released);
   /// Ends the stream, releasing what was held.
   void finish(std::string& released);
+  /// The stop string that `push` met, or nothing.
+  [[nodiscard]] std::string_view matched() const { return matched_; }
 
  private:
   std::vector<std::string> stops_;  ///< Longest first.
   std::string held_;
+  std::string_view matched_;
 };
 
 }  // namespace kamerton

@@ -13,6 +13,7 @@
 namespace kamerton {
 namespace {
 
+using test::digest;
 using test::TinyModel;
 using testing::ElementsAre;
 using testing::HasSubstr;
@@ -23,11 +24,6 @@ Tokens counting(int count, Token first = 0) {
   Tokens tokens(count);
   std::iota(tokens.begin(), tokens.end(), first);
   return tokens;
-}
-
-Token digest(std::span<const Token> tokens) {
-  return std::accumulate(tokens.begin(), tokens.end(), 0,
-                         [](Token sum, Token token) { return (sum * 31 + token + 1) % 1000003; });
 }
 
 class Bookkeeping : public testing::Test {
@@ -52,9 +48,9 @@ class Bookkeeping : public testing::Test {
 
   /// Each step's segment sizes.
   std::vector<std::vector<int>> steps_;
+  Model model_ = TinyModel().build();
 
  private:
-  Model model_ = TinyModel().build();
   test::FakeDevice device_;
   std::optional<Engine> engine_;
 };
@@ -115,6 +111,21 @@ TEST_F(Bookkeeping, AForkCostsOnePageWhenItFirstWrites) {
   engine.submit(parent, counting(1));
   drain();
   EXPECT_EQ(engine.free_pages(), 4);
+}
+
+TEST_F(Bookkeeping, ARecurrentStateIsCopiedByAForkAndLostByACut) {
+  test::add_recurrent_op(model_.program);
+  Engine& engine = load({.context = 128, .sequences = 2}, 16);
+  const SequenceId parent = engine.create();
+  engine.submit(parent, counting(70));
+  drain();
+  const SequenceId child = engine.fork(parent);
+  engine.truncate(parent, 69);
+  EXPECT_TRUE(engine.tokens(parent).empty());
+  engine.truncate(child, 70);
+  engine.submit(parent, counting(5));
+  engine.submit(child, counting(1, 70));
+  EXPECT_EQ(engine.step()[0].prediction.candidates[0].token, digest(counting(71)));
 }
 
 TEST_F(Bookkeeping, GenerationIsNotStalledByALongPrompt) {

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
+#include <numeric>
 #include <set>
 
 namespace kamerton::test {
@@ -12,11 +14,12 @@ namespace {
 
 class FakeStage : public Stage {
  public:
-  FakeStage(const FakeDevice& device, OpRange ops, const StageLimits& limits)
+  FakeStage(const FakeDevice& device, OpRange ops, const StageLimits& limits, bool recurrent)
       : Stage(ops),
         device_(device),
         limits_(limits),
         pages_(limits.pages),
+        states_(recurrent ? limits.states : 0),
         candidates_(limits.outputs) {}
 
   std::span<const Prediction> run(const Batch& batch, OpRange /*part*/) override {
@@ -40,6 +43,7 @@ class FakeStage : public Stage {
           predictions_.push_back({{&candidates_[next], 1}, token < 0 ? std::nanf("") : 0});
         }
       }
+      advance_state(segment, history);
     }
     return predictions_;
   }
@@ -52,13 +56,29 @@ class FakeStage : public Stage {
 
   void write(ActivationId /*activation*/, std::span<const float> /*rows*/) override { FAIL(); }
   void read(ActivationId /*activation*/, std::span<float> /*rows*/) override { FAIL(); }
-  void export_page(PageId /*page*/, std::span<std::byte> /*bytes*/) override { FAIL(); }
-  void import_page(PageId /*page*/, std::span<const std::byte> /*bytes*/) override { FAIL(); }
-  void copy_state(StateId /*from*/, StateId /*to*/) override { FAIL(); }
-  void export_state(StateId /*state*/, std::span<std::byte> /*bytes*/) override { FAIL(); }
-  void import_state(StateId /*state*/, std::span<const std::byte> /*bytes*/) override { FAIL(); }
+  void export_page(PageId page, std::span<std::byte> bytes) override {
+    std::memcpy(bytes.data(), &pages_.at(page), sizeof pages_[0]);
+  }
+  void import_page(PageId page, std::span<const std::byte> bytes) override {
+    std::memcpy(&pages_.at(page), bytes.data(), sizeof pages_[0]);
+  }
+  void copy_state(StateId from, StateId to) override { states_.at(to) = states_.at(from); }
+  void export_state(StateId state, std::span<std::byte> bytes) override {
+    std::memcpy(bytes.data(), &states_.at(state), sizeof(Token));
+  }
+  void import_state(StateId state, std::span<const std::byte> bytes) override {
+    std::memcpy(&states_.at(state), bytes.data(), sizeof(Token));
+  }
 
  private:
+  void advance_state(const Segment& segment, std::span<const Token> history) {
+    if (!states_.empty()) {
+      Token& state = states_.at(segment.state);
+      EXPECT_TRUE(segment.position == 0 || state == digest(history.first(segment.position)));
+      state = digest(history);
+    }
+  }
+
   void check_limits(const Batch& batch) const {
     EXPECT_EQ(batch.rows(), std::ssize(batch.tokens));
     EXPECT_LE(batch.rows(), limits_.rows);
@@ -86,11 +106,22 @@ class FakeStage : public Stage {
   const FakeDevice& device_;
   StageLimits limits_;
   std::vector<std::array<Token, page_tokens>> pages_;
+  std::vector<Token> states_;
   std::vector<Candidate> candidates_;
   std::vector<Prediction> predictions_;
 };
 
 }  // namespace
+
+Token digest(std::span<const Token> tokens) {
+  return std::accumulate(tokens.begin(), tokens.end(), 0,
+                         [](Token sum, Token token) { return (sum * 31 + token + 1) % 1000003; });
+}
+
+void add_recurrent_op(Program& program) {
+  program.ops.at(program.layers.front().end - 1) =
+      ShortConvOp{.conv = {.taps = 2, .weights = std::vector<float>(512)}};
+}
 
 FakeDevice::FakeDevice(const std::string& name, DeviceKind kind, std::uint64_t free_units)
     : info_{.name = name, .kind = kind, .streams_weights = kind == DeviceKind::gpu},
@@ -121,9 +152,10 @@ MemoryUse FakeDevice::estimate(const Program& program, OpRange ops,
   return use;
 }
 
-std::unique_ptr<Stage> FakeDevice::compile(const Program& /*program*/, OpRange ops,
+std::unique_ptr<Stage> FakeDevice::compile(const Program& program, OpRange ops,
                                            const StageOptions& options) const {
-  return std::make_unique<FakeStage>(*this, ops, options.limits);
+  return std::make_unique<FakeStage>(*this, ops, options.limits,
+                                     portable_state_bytes(program.ops) > 0);
 }
 
 }  // namespace kamerton::test

@@ -8,6 +8,12 @@
 
 namespace kamerton::test {
 
+/// A number that depends on every token and on their order.
+Token digest(std::span<const Token> tokens);
+
+/// Makes a program recurrent, as far as a FakeDevice can tell. Its state is a `digest`.
+void add_recurrent_op(Program& program);
+
 /// A device that does no arithmetic. Its cache pages hold the tokens themselves, and it fails the
 /// running test if a batch breaks a rule of program/batch.h or the stage's limits.
 class FakeDevice : public Device {

@@ -3,21 +3,20 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "base/error.h"
-#include "engine/fake_device.h"
-#include "models/tiny_model.h"
+#include "service/fixture.h"
 #include "service/model_defaults.h"
+#include "service/prompts.h"
 #include "service/stop_matcher.h"
 #include "text/tokenizer/tokenizer.h"
 
-namespace kamerton {
+namespace kamerton::test {
 namespace {
 
-using test::TinyModel;
 using testing::HasSubstr;
-using Tokens = std::vector<Token>;
 
 Tokens bytes(std::string_view text) {
   Tokens tokens;
@@ -26,32 +25,6 @@ Tokens bytes(std::string_view text) {
   }
   return tokens;
 }
-
-Tokens operator+(Tokens left, const Tokens& right) {
-  left.insert(left.end(), right.begin(), right.end());
-  return left;
-}
-
-Conversation say(std::string content) {
-  return {.messages = {{.content = std::move(content)}}};
-}
-
-struct Reply {
-  void operator()(const Event& event) {
-    EXPECT_FALSE(finished) << "an event came after the last";
-    if (const auto* delta = std::get_if<TextDelta>(&event)) {
-      (delta->reasoning ? reasoning : content) += delta->text;
-      deltas.emplace_back(delta->text);
-    } else if (const auto* last = std::get_if<Finished>(&event)) {
-      finished = *last;
-    }
-  }
-
-  std::string content;
-  std::string reasoning;
-  std::vector<std::string> deltas;
-  std::optional<Finished> finished;
-};
 
 /// The model plays `script_` after the template's "=", and then ends its turn.
 class Serving : public testing::Test {
@@ -70,22 +43,19 @@ class Serving : public testing::Test {
     };
   }
 
-  Reply run(const Request& request) {
-    Reply reply;
-    service_.submit(request, std::ref(reply));
-    drain();
-    return reply;
-  }
+  Reply run(const Request& request) { return answer(service_, request); }
 
   Reply play(Tokens script, ReplyOptions options = {}) {
     script_ = std::move(script);
     return run({say("hi"), std::move(options)});
   }
 
-  void drain() {
-    while (!service_.idle()) {
-      service_.step();
-    }
+  Reply play_with_tools(Tokens script, ReplyOptions options = {}) {
+    script_ = std::move(script);
+    selections_.clear();
+    Conversation chat = say("");
+    chat.tools = {R"({"name": "f"})", R"({"name": "g"})"};
+    return run({chat, std::move(options)});
   }
 
   struct Asked {
@@ -104,11 +74,13 @@ class Serving : public testing::Test {
   Tokenizer tokenizer_{file_.metadata};
   test::FakeDevice device_;
   Engine engine_{model_, place(model_.program, device_, {}, {.step_rows = 16},
-                               {.context = 100, .sequences = 2, .adjustments = 4})};
-  Service service_{engine_, tokenizer_,
+                               {.context = 150, .sequences = 2, .adjustments = 4})};
+  Service service_{engine_,
+                   tokenizer_,
                    ChatTemplate("{% for m in messages %}{{ m.content }}{{ '=' if m.role == 'user' "
                                 "else '<|im_end|>' }}{% endfor %}",
-                                "test", tokenizer_)};
+                                "test", tokenizer_),
+                   {.max_queued = 1}};
 };
 
 TEST_F(Serving, StreamsWholeLettersAndRepairsBadBytes) {
@@ -121,6 +93,7 @@ TEST_F(Serving, FlushesHeldTextButNeverSendsAStopString) {
   EXPECT_EQ(unfinished.finished->reason, FinishReason::end_token);
   const Reply stopped = play(Tokens{TinyModel::question_line} + bytes("more"), {.stops = {"\n"}});
   EXPECT_EQ(stopped.content, "?");
+  EXPECT_EQ(stopped.stop_string, "\n");
   EXPECT_EQ(stopped.finished->reason, FinishReason::stop_string);
 }
 
@@ -129,7 +102,7 @@ TEST_F(Serving, StopsAtTheTokenLimitAndAtTheContext) {
   EXPECT_EQ(play(bytes("abcdef"), {.max_tokens = 0}).content, "");
   const Reply full = play(Tokens(200, 'x'));
   EXPECT_EQ(full.finished->reason, FinishReason::context_full);
-  EXPECT_EQ(full.content, std::string(98, 'x'));
+  EXPECT_EQ(full.content, std::string(148, 'x'));
 }
 
 TEST_F(Serving, ReportsReasoningApartUnlessToldNotTo) {
@@ -162,6 +135,50 @@ TEST_F(Serving, AGrammarStartsAfterTheReasoning) {
   EXPECT_EQ(openings, "yyyy---");
 }
 
+Tokens call_of(const std::string& name) {
+  return bytes("<tool_call>\n{\"name\": \"" + name + "\", \"arguments\": {}}\n</tool_call>");
+}
+
+auto is_call_of(const std::string& name) {
+  return testing::FieldsAre(testing::SizeIs(9), name, "{}");
+}
+
+TEST_F(Serving, ReportsToolCallsApartFromContent) {
+  const Reply reply = play_with_tools(bytes("So:") + call_of("f"), {.stops = {":x", "name"}});
+  EXPECT_EQ(reply.content, "So:");
+  EXPECT_THAT(reply.calls, testing::ElementsAre(is_call_of("f")));
+  EXPECT_EQ(reply.finished->reason, FinishReason::tool_calls);
+  EXPECT_EQ(play_with_tools(bytes("<tool")).content, "<tool");
+  EXPECT_THAT(
+      play_with_tools(call_of("f"), {.tool_choice = {.mode = ToolChoice::Mode::none}}).calls,
+      testing::IsEmpty());
+  const Reply single =
+      play_with_tools(call_of("g") + call_of("f"), {.tool_choice = {.parallel = false}});
+  EXPECT_THAT(single.calls, testing::ElementsAre(is_call_of("g")));
+  EXPECT_EQ(single.finished->reason, FinishReason::tool_calls);
+}
+
+TEST_F(Serving, ARequiredCallStartsAsSoonAsReasoningEnds) {
+  const Tokens reasoning{TinyModel::think, 'h', TinyModel::end_think};
+  const ReplyOptions named{.tool_choice = {.mode = ToolChoice::Mode::required, .name = "g"}};
+  EXPECT_THAT(play_with_tools(reasoning + call_of("g"), named).calls,
+              testing::ElementsAre(is_call_of("g")));
+  EXPECT_TRUE(selections_[2].allows('h'));
+  EXPECT_FALSE(selections_[3].allows('h') || selections_[3].allows(TinyModel::end));
+  EXPECT_EQ(play_with_tools(call_of("f"), named).finished->reason, FinishReason::failed);
+  EXPECT_THROW(play({}, named), ArgumentError);
+  EXPECT_THROW(
+      play_with_tools({}, {.tool_choice = {.mode = ToolChoice::Mode::required, .name = "h"}}),
+      ArgumentError);
+}
+
+TEST_F(Serving, AGrammarLeavesToolsToChoose) {
+  const ReplyOptions digits{.grammar = Grammar::from_gbnf("root ::= [0-9]+")};
+  EXPECT_THAT(play_with_tools(call_of("f"), digits).calls, testing::ElementsAre(is_call_of("f")));
+  EXPECT_EQ(play_with_tools(bytes("42"), digits).content, "42");
+  EXPECT_FALSE(selections_[0].allows('h'));
+}
+
 TEST_F(Serving, BansTheEndOnRequest) {
   play(bytes("a"), {.max_tokens = 1, .ignore_end = true});
   EXPECT_THAT(selections_.back().adjustments,
@@ -181,16 +198,37 @@ TEST_F(Serving, KeepsAConversationCachedAcrossAnotherRequest) {
   EXPECT_EQ(run({chat}).finished->usage.cached_tokens, 15);
 }
 
-TEST_F(Serving, CancellingKeepsThePromptThatHasRun) {
-  const Request request{say(std::string(40, 'p'))};
-  Reply reply;
-  const RequestId id = service_.submit(request, std::ref(reply));
-  service_.step();
-  service_.cancel(id);
-  service_.cancel(id);
-  EXPECT_TRUE(service_.idle());
-  EXPECT_EQ(reply.finished->reason, FinishReason::cancelled);
-  EXPECT_EQ(run(request).finished->usage.cached_tokens, 16);
+TEST_F(Serving, StopsAtALineBreakOnceTimeIsUp) {
+  const Reply reply = play(bytes("ab\ncd\n"), {.time_limit = std::chrono::milliseconds(0)});
+  EXPECT_EQ(reply.content, "ab\n");
+  EXPECT_EQ(reply.finished->reason, FinishReason::time_limit);
+  EXPECT_EQ(play(bytes("ab\ncd"), {.time_limit = std::chrono::hours(1)}).content, "ab\ncd");
+}
+
+TEST_F(Serving, RefusesWhenTheQueueIsFullOrDraining) {
+  std::array<Reply, 3> replies;
+  for (Reply& reply : replies) {
+    service_.submit({say("hi")}, std::ref(reply));
+  }
+  EXPECT_THROW(run({say("fourth")}), BusyError);
+  EXPECT_EQ(service_.counters().queued, 3);
+  service_.drain();
+  service_.run();
+  EXPECT_THAT(replies, testing::Each(testing::Field(&Reply::finished, testing::Ne(std::nullopt))));
+  EXPECT_THROW(run({say("late")}), BusyError);
+  EXPECT_EQ(service_.counters().refused, 2);
+}
+
+TEST_F(Serving, ADevicesFailureReachesEveryRequest) {
+  device_.observe = [](const Batch&) { throw DeviceError("it fell off the bus"); };
+  std::array<Reply, 3> replies;
+  for (Reply& reply : replies) {
+    service_.submit({say("hi")}, std::ref(reply));
+  }
+  EXPECT_THROW(service_.run(), DeviceError);
+  for (const Reply& reply : replies) {
+    EXPECT_EQ(reply.finished.value().reason, FinishReason::failed);
+  }
 }
 
 TEST_F(Serving, OneRequestFailsAlone) {
@@ -199,8 +237,7 @@ TEST_F(Serving, OneRequestFailsAlone) {
   Reply sound;
   service_.submit({say("!")}, std::ref(broken));
   service_.submit({say("hi")}, std::ref(sound));
-  EXPECT_THROW(service_.submit({say("third")}, {}), ResourceError);
-  drain();
+  finish_all(service_);
   EXPECT_THROW(std::rethrow_exception(broken.finished->error), DeviceError);
   EXPECT_EQ(sound.content, "fine");
 }
@@ -211,13 +248,66 @@ TEST_F(Serving, AUsersControlTokenStaysText) {
 }
 
 TEST_F(Serving, RefusesWhatCannotRun) {
-  EXPECT_THAT([&] { run({say(std::string(100, 'p'))}); },
-              testing::ThrowsMessage<ArgumentError>(
-                  HasSubstr("101 tokens exceeds the available context size of 100")));
+  EXPECT_THAT([&] { run({say(std::string(150, 'p'))}); },
+              testing::ThrowsMessage<ContextOverflowError>(
+                  HasSubstr("151 tokens exceeds the available context size of 150")));
   EXPECT_THROW(run({MarkedText()}), ArgumentError);
+  EXPECT_THROW(run({Tokens{TinyModel::vocabulary}}), ArgumentError);
+  EXPECT_THROW(run({Infill{}}), UnsupportedError);
+  EXPECT_THROW(run({EmbeddingInputs{.inputs = {Tokens{1}}}}), UnsupportedError);
+  EXPECT_THROW(play({}, {.probabilities = max_candidates + 1}), ArgumentError);
   EXPECT_THROW(play({}, {.stops = {""}}), ArgumentError);
   EXPECT_THROW(play({}, {.sampling = {.repeat_penalty = 2}}), ArgumentError);
   EXPECT_EQ(play(bytes("still")).content, "still");
+}
+
+TEST(Infill, KeepsTheNearestFilesThatFitAndTheUsersTextAsText) {
+  TinyModel file;
+  const std::vector<std::string> spellings{
+      "a", "b", "\n", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<unk>"};
+  file.metadata.set_array("tokenizer.ggml.tokens", spellings);
+  file.metadata.set_array("tokenizer.ggml.token_type",
+                          std::vector<std::int32_t>{1, 1, 1, 3, 3, 3, 2});
+  file.metadata.set_array("tokenizer.ggml.scores", std::vector<float>(spellings.size()));
+  file.metadata.set<std::int32_t>("tokenizer.ggml.eos_token_id", 6);
+  const Tokenizer tokenizer(file.metadata);
+  const PromptEncoder encoder(tokenizer, std::nullopt);
+  const Infill infill{
+      .prefix = "aa", .suffix = "b", .middle = "a", .context = {{.text = "a"}, {.text = "b"}}};
+  EXPECT_EQ(encoder.encode(infill, 13), (Tokens{0, 2, 2, 1, 2, 2, 3, 0, 0, 4, 1, 5, 0}));
+  EXPECT_EQ(encoder.encode(infill, 12), (Tokens{1, 2, 2, 3, 0, 0, 4, 1, 5, 0}));
+  EXPECT_EQ(std::ranges::count(encoder.encode(Infill{.prefix = "<|fim_middle|>"}, 99), 5), 1);
+}
+
+TEST(Probabilities, AreTheSoftmaxOfTheLogitsAndLeaveTheChoiceAlone) {
+  const TinyModel file;
+  const Model model = file.build();
+  const Tokenizer tokenizer(file.metadata);
+  DeviceRegistry registry;
+  Engine engine(model, place(model.program, registry, {.devices = {"reference"}}, {.context = 32}));
+  const SequenceId id = engine.create();
+  engine.submit(id, bytes("abc"), {.all_logits = true});
+  const std::span<const float> view = engine.step()[0].prediction.logits;
+  const std::vector<float> logits(view.begin(), view.end());
+  engine.release(id);
+  double sum = 0;
+  for (const float logit : logits) {
+    sum += std::exp(logit);
+  }
+
+  Service service(engine, tokenizer, std::nullopt);
+  Request request{bytes("abc"),
+                  {.sampling = {.seed = 1, .temperature = 5, .top_k = 2, .top_p = 1, .min_p = 0},
+                   .max_tokens = 12}};
+  const std::string text = answer(service, request).content;
+  request.reply.probabilities = 9;
+  const Reply reply = answer(service, request);
+  EXPECT_EQ(reply.content, text);
+  ASSERT_EQ(reply.likeliest.at(0).size(), 9);
+  EXPECT_EQ(logits[reply.likeliest[0][0].token], std::ranges::max(logits));
+  for (const auto& [token, log_probability] : {reply.chosen[0], reply.likeliest[0][8]}) {
+    EXPECT_NEAR(log_probability, logits[token] - std::log(sum), 1e-4);
+  }
 }
 
 TEST(StopMatcher, GivesOneResultWhereverTheTextIsCut) {
@@ -251,4 +341,4 @@ TEST(SamplingDefaults, ComeFromTheModelWhereItHasThem) {
 }
 
 }  // namespace
-}  // namespace kamerton
+}  // namespace kamerton::test

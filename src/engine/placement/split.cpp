@@ -20,9 +20,18 @@ int checked_size(std::int64_t size) {
   return static_cast<int>(size);
 }
 
-StageLimits limits_for(const Capacity& capacity, int rows) {
+bool is_bidirectional(const Op& op) {
+  const auto* attention = std::get_if<AttentionOp>(&op);
+  return attention != nullptr && attention->bidirectional;
+}
+
+StageLimits limits_for(const Program& program, const Capacity& capacity, int rows) {
+  if (std::ranges::any_of(program.ops, is_bidirectional)) {
+    rows = std::max(rows, capacity.context);  // Its sequences cannot be cut into chunks.
+  }
   const std::int64_t sequences = capacity.sequences;
-  StageLimits limits{.segments = capacity.sequences, .context = capacity.context};
+  StageLimits limits{
+      .segments = capacity.sequences, .context = capacity.context, .states = capacity.sequences};
   limits.pages = capacity.pages > 0
                      ? capacity.pages
                      : checked_size(sequences * divide_up(capacity.context, page_tokens));
@@ -141,8 +150,8 @@ Placement lay_out(const Program& program, std::span<const Device* const> devices
   std::vector<Seat> seats = find_homes(program, split);
   if (split.streamer) {
     const bool gpu = devices[*split.streamer]->info().kind == DeviceKind::gpu;
-    plan_visits(program, options.stream_rows, limits_for(capacity, step_rows(options, gpu)).rows,
-                seats);
+    plan_visits(program, options.stream_rows,
+                limits_for(program, capacity, step_rows(options, gpu)).rows, seats);
   }
   Placement placement{.options = options.stage};
   std::vector<int> stage_of;
@@ -155,7 +164,8 @@ Placement lay_out(const Program& program, std::span<const Device* const> devices
     }
   }
   placement.routes = plan_routes(seats, stage_of, split.streamer.value_or(0));
-  placement.options.limits = limits_for(capacity, step_rows(options, placement.uses_gpu()));
+  placement.options.limits =
+      limits_for(program, capacity, step_rows(options, placement.uses_gpu()));
   return placement;
 }
 

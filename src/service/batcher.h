@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "engine/cache/prompt_cache.h"
+#include "service/generation.h"
+#include "service/runner.h"
+
+namespace kamerton {
+
+/// Continuous batching of replies. A request starts when a sequence and the pages for its prompt
+/// are to be had. If pages run out later, the youngest goes back to the head of the queue, and
+/// leaves its work in the cache.
+///
+/// A prompt's last token always runs in a step of its own, after the rest. Kernels for one row and
+/// for many round differently, and this way a cached prompt reaches its first logits just as it did
+/// cold.
+class Batcher : public Runner {
+ public:
+  Batcher(Engine& engine, PromptCache& cache, const Tokenizer& tokenizer, bool log_requests);
+  ~Batcher() override;
+
+  void add(RequestId id, std::unique_ptr<Generation> generation, std::vector<Token> prompt);
+  void cancel(RequestId id) override;
+  void step() override;
+  void fail_all(const std::exception_ptr& error) override;
+  [[nodiscard]] int running() const override { return static_cast<int>(running_.size()); }
+  [[nodiscard]] std::int64_t preemptions() const { return preemptions_; }
+
+ private:
+  struct Job {
+    RequestId id = 0;
+    std::unique_ptr<Generation> generation;
+    /// To evaluate before it can generate: the prompt, and after a pre-emption the reply so far.
+    std::vector<Token> tokens;
+
+    // While it runs:
+    SequenceId sequence = 0;
+    std::vector<int> pauses;  ///< Positions at which prefill has yet to pause, the next one last.
+    PositionRange computed;   ///< Of `tokens`, in this sequence's prefill.
+    int stored = 0;           ///< How many tokens it has given to the cache, or got from it.
+
+    [[nodiscard]] std::span<const Token> prefill() const {
+      return std::span(tokens).first(tokens.size() - 1);
+    }
+    [[nodiscard]] bool uses_cache() const { return generation->options().use_cache; }
+  };
+  using Running = std::vector<Job>::iterator;
+
+  void admit();
+  /// Whether a running request is about to cache a good part of this one's prompt.
+  [[nodiscard]] bool gains_by_waiting(const Job& job) const;
+  [[nodiscard]] bool fits(const Job& job);
+  void start(Job& job);
+  void report_hit(const Job& job, const CacheHit& hit) const;
+  /// Submits the tokens up to the next pause, or else the last one.
+  void feed(Job& job);
+  void continue_prefill(Job& job);
+  void secure_pages();
+  void advance(Running job, const Prediction& prediction);
+  /// Takes a job off the engine, with its work cached.
+  Job stop(Running job);
+
+  Engine& engine_;
+  PromptCache& cache_;
+  const Tokenizer& tokenizer_;
+  bool log_requests_;
+  std::deque<Job> waiting_;
+  std::vector<Job> running_;  ///< In the order in which they started.
+  std::int64_t preemptions_ = 0;
+};
+
+}  // namespace kamerton

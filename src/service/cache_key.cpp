@@ -1,0 +1,72 @@
+#include "service/cache_key.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/build_id.h"
+#include "base/error.h"
+
+namespace kamerton {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::size_t sample_bytes = 1024;
+
+std::uint64_t cache_key(const Engine& engine, const fs::path& model_file) {
+  std::uint64_t key = 0;
+  const auto mix = [&](std::span<const std::byte> bytes) {
+    key = XXH3_64bits_withSeed(bytes.data(), bytes.size(), key);
+  };
+  const auto mix_text = [&](std::string_view text) { mix(std::as_bytes(std::span(text))); };
+
+  std::error_code ignored;
+  const CacheFormats formats = engine.placement().options.cache;
+  mix_text(fmt::format("{} {} {} {} {} {} {} {}", build_id(), engine.model().family,
+                       fs::file_size(model_file, ignored),
+                       fs::last_write_time(model_file, ignored).time_since_epoch().count(),
+                       format_info(formats.keys).name, format_info(formats.values).name,
+                       engine.page_bytes(), engine.state_bytes()));
+  for (const Op& op : engine.model().program.ops) {
+    for (const Tensor* tensor : tensors_of(op)) {
+      mix(tensor->bytes.first(std::min(tensor->bytes.size(), sample_bytes)));
+    }
+    if (const auto* attention = std::get_if<AttentionOp>(&op)) {
+      mix(std::as_bytes(std::span(attention->rope.frequencies)));
+      mix_text(
+          fmt::format("{} {} {}", attention->rope.magnitude, attention->scale, attention->window));
+    }
+  }
+  return key;
+}
+
+}  // namespace
+
+fs::path default_cache_folder() {
+  for (const auto& [name, below] : {std::pair("XDG_CACHE_HOME", ""), std::pair("HOME", ".cache")}) {
+    if (const char* value = secure_getenv(name); value != nullptr && *value != '\0') {
+      return fs::path(value) / below / "kamerton" / "prompts";
+    }
+  }
+  return {};
+}
+
+PromptCacheOptions cache_options(const Engine& engine, const ServiceOptions& options) {
+  PromptCacheOptions cache{.ram_bytes = options.cache.ram_bytes,
+                           .snapshot_bytes = options.cache.snapshot_bytes};
+  if (!options.cache_folder.empty() && options.cache.disk_bytes > 0 && !engine.model().embedding) {
+    const CacheFormats formats = engine.placement().options.cache;
+    cache.disk = {
+        .folder = options.cache_folder,
+        .budget = options.cache.disk_bytes,
+        .key = cache_key(engine, options.model_file),
+        .description = fmt::format("{} ({}; K {}, V {})", options.model_file.filename().string(),
+                                   engine.model().family, format_info(formats.keys).name,
+                                   format_info(formats.values).name)};
+  }
+  return cache;
+}
+
+}  // namespace kamerton

@@ -1,0 +1,167 @@
+#include "service/preparer.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "formats/diagnosis.h"
+#include "text/grammar/automaton.h"
+#include "text/tokenizer/tokenizer.h"
+#include "text/tools/tool_grammar.h"
+
+namespace kamerton {
+namespace {
+
+Grammar calls_or_content(const Grammar& calls, const Grammar& content) {
+  grammar::Builder builder("the grammar with its tools");
+  const grammar::Pattern either =
+      grammar::choice(builder.include(calls.automaton()), builder.include(content.automaton()));
+  return {std::move(builder).finish(either), calls.markers()};
+}
+
+}  // namespace
+
+Preparer::Preparer(const Engine& engine, const Tokenizer& tokenizer,
+                   std::optional<ChatTemplate> chat_template)
+    : engine_(engine), tokenizer_(tokenizer), encoder_(tokenizer, std::move(chat_template)) {
+  KAMERTON_ASSERT(tokenizer.size() == engine.model().vocabulary);
+}
+
+int Preparer::embedding_width() const {
+  const Model& model = engine_.model();
+  return model.embedding ? model.program.activations[model.embedding->activation].width : 0;
+}
+
+PreparedJob Preparer::prepare(const Request& request, Listener listener) {
+  if (const auto* inputs = std::get_if<EmbeddingInputs>(&request.prompt)) {
+    return prepare_embeddings(*inputs, std::move(listener));
+  }
+  return prepare_reply(request, std::move(listener));
+}
+
+ReplyJob Preparer::prepare_reply(const Request& request, Listener listener) {
+  if (engine_.model().embedding) {
+    throw UnsupportedError(
+        "this {} model makes embeddings, and cannot generate text; ask `kamerton serve` for "
+        "/v1/embeddings",
+        engine_.model().family);
+  }
+  const int context = engine_.longest_sequence();
+  const int reply_room = std::clamp(request.reply.max_tokens.value_or(context), 0, context / 4);
+  std::vector<Token> prompt = encoder_.encode(request.prompt, context - reply_room);
+  check_prompt(prompt);
+  ReplyOptions options = request.reply;
+  std::optional<ToolCallParser> tools = prepare_tools(request.prompt, options);
+  options = checked_options(std::move(options));
+  const Generation::Setup setup{.tokenizer = tokenizer_,
+                                .trie = options.grammar ? &trie() : nullptr,
+                                .context = context,
+                                .prompt = prompt,
+                                .is_chat = std::holds_alternative<Conversation>(request.prompt)};
+  auto generation = std::make_unique<Generation>(std::move(options), setup, std::move(tools),
+                                                 std::move(listener));
+  // The first mask is among the slowest, and the grammar may fail on it.
+  generation->selection(prompt, {});
+  return {std::move(generation), std::move(prompt)};
+}
+
+EmbeddingJob Preparer::prepare_embeddings(const EmbeddingInputs& request, Listener listener) const {
+  const int width = embedding_width();
+  if (width == 0) {
+    throw UnsupportedError(
+        "this {} model generates text, and makes no embeddings; load an embedding model",
+        engine_.model().family);
+  }
+  EmbeddingJob job{.dimensions = request.dimensions.value_or(width),
+                   .normalize = request.normalize,
+                   .listener = std::move(listener)};
+  if (job.dimensions < 1 || job.dimensions > width) {
+    throw ArgumentError("dimensions is {}, but this model's embeddings have 1 to {}",
+                        job.dimensions, width);
+  }
+  if (request.inputs.empty()) {
+    throw ArgumentError("there is no input; give at least one text to embed");
+  }
+  for (const auto& input : request.inputs) {
+    const auto* text = std::get_if<MarkedText>(&input);
+    job.inputs.push_back(text != nullptr ? tokenizer_.encode(*text, Framing::document)
+                                         : std::get<std::vector<Token>>(input));
+    check_prompt(job.inputs.back());
+  }
+  return job;
+}
+
+void Preparer::check_prompt(std::span<const Token> tokens) const {
+  if (tokens.empty()) {
+    throw ArgumentError("the prompt is empty; give the model some text");
+  }
+  if (const int context = engine_.longest_sequence(); std::ssize(tokens) > context) {
+    throw ContextOverflowError(static_cast<int>(tokens.size()), context,
+                               fmt::format("shorten it, or raise -c (the model takes {})",
+                                           engine_.model().trained_context));
+  }
+  engine_.check_tokens(tokens);
+}
+
+ReplyOptions Preparer::checked_options(ReplyOptions options) const {
+  if (options.probabilities &&
+      (options.probabilities < 0 || options.probabilities > max_candidates)) {
+    throw ArgumentError("the probabilities of {} tokens were asked for; ask for 0 to {}",
+                        *options.probabilities, max_candidates);
+  }
+  if (options.ignore_end) {
+    if (options.grammar) {
+      throw ArgumentError("a grammar needs the end of text, which --ignore-eos bans; drop one");
+    }
+    for (const Token token : tokenizer_.end_tokens()) {
+      options.sampling.biases.push_back({token, -std::numeric_limits<float>::infinity()});
+    }
+  }
+  const StageLimits& limits = engine_.limits();
+  if (const int needed = options.sampling.max_adjustments(limits.context);
+      needed > limits.adjustments) {
+    throw ArgumentError(
+        "penalties and biases may touch {} tokens, but the model was loaded for {}; lower "
+        "--repeat-last-n, or bias fewer tokens",
+        needed, limits.adjustments);
+  }
+  return options;
+}
+
+std::optional<ToolCallParser> Preparer::prepare_tools(const Prompt& prompt,
+                                                      ReplyOptions& options) const {
+  const ToolChoice& choice = options.tool_choice;
+  const bool required = choice.mode == ToolChoice::Mode::required;
+  const auto* conversation = std::get_if<Conversation>(&prompt);
+  std::vector<Tool> tools =
+      conversation != nullptr ? read_tools(conversation->tools) : std::vector<Tool>();
+  if (required && tools.empty()) {
+    throw ArgumentError("tool_choice requires a call, but the request offers no tools; add one");
+  }
+  if (tools.empty() || choice.mode == ToolChoice::Mode::none) {
+    return std::nullopt;
+  }
+  const ToolFormat format =
+      detect_tool_format(encoder_.chat_template().value().source()).value_or(ToolFormat::hermes);
+  if (required && !choice.name.empty()) {
+    const Tool* named = find_tool(tools, choice.name);
+    if (named == nullptr) {
+      throw ArgumentError("tool_choice names {}, which is not among the tools; add it",
+                          quote(choice.name));
+    }
+    options.grammar = tool_call_grammar(format, {named, 1}, false);
+  } else if (required) {
+    options.grammar = tool_call_grammar(format, tools, choice.parallel);
+  } else if (options.grammar) {
+    options.grammar =
+        calls_or_content(tool_call_grammar(format, tools, choice.parallel), *options.grammar);
+  }
+  return ToolCallParser(format, std::move(tools));
+}
+
+const TokenTrie& Preparer::trie() {
+  const std::scoped_lock lock(trie_mutex_);
+  return trie_ ? *trie_ : trie_.emplace(tokenizer_);
+}
+
+}  // namespace kamerton

@@ -1,0 +1,133 @@
+#include "service/prompts.h"
+
+#include <algorithm>
+#include <array>
+#include <ranges>
+#include <utility>
+
+#include "base/log.h"
+#include "base/overloaded.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace kamerton {
+namespace {
+
+using Tokens = std::vector<Token>;
+
+/// Claude Code opens its system prompt with this line, and changes a value in it for each request.
+constexpr std::string_view billing_header = "x-anthropic-billing-header:";
+
+struct InfillSpellings {
+  std::string_view prefix;
+  std::string_view suffix;
+  std::string_view middle;
+  std::string_view repository;
+  std::string_view file;
+};
+
+constexpr std::array<InfillSpellings, 6> infill_spellings{{
+    {"<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"},
+    {"<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<repo_name>", "<file_sep>"},
+    {"<fim-prefix>", "<fim-suffix>", "<fim-middle>", "<fim-repo>", "<fim-file>"},
+    {"<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>", "", ""},
+    {"<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>", "", ""},
+    {" <PRE>", " <SUF>", " <MID>", "", ""},
+}};
+
+/// The bytes of the billing header that a conversation opens with, line breaks included.
+std::size_t billing_header_length(const Conversation& conversation) {
+  if (conversation.messages.empty() || conversation.messages.front().role != Role::system) {
+    return 0;
+  }
+  const std::string& text = conversation.messages.front().content;
+  return text.starts_with(billing_header)
+             ? std::min(text.find_first_not_of('\n', text.find('\n')), text.size())
+             : 0;
+}
+
+}  // namespace
+
+PromptEncoder::PromptEncoder(const Tokenizer& tokenizer, std::optional<ChatTemplate> chat_template)
+    : tokenizer_(tokenizer), chat_template_(std::move(chat_template)) {}
+
+MarkedText PromptEncoder::render(const Conversation& conversation) const {
+  if (!chat_template_) {
+    throw ArgumentError("the model has no chat template; give one with --chat-template-file");
+  }
+  if (const std::size_t length = billing_header_length(conversation); length > 0) {
+    Conversation steady = conversation;
+    steady.messages.front().content.erase(0, length);
+    return chat_template_->render(steady);
+  }
+  return chat_template_->render(conversation);
+}
+
+Tokens PromptEncoder::encode(const Prompt& prompt, int room) const {
+  return std::visit(
+      Overloaded{[&](const Conversation& chat) {
+                   return tokenizer_.encode(render(chat), Framing::prompt);
+                 },
+                 [&](const MarkedText& text) { return tokenizer_.encode(text, Framing::prompt); },
+                 [&](const Tokens& tokens) { return tokens; },
+                 [&](const Infill& infill) { return encode_infill(infill, room); },
+                 [](const EmbeddingInputs&) -> Tokens {
+                   throw ArgumentError("inputs to embed are not one prompt");
+                 }},
+      prompt);
+}
+
+Tokens PromptEncoder::encode_infill(const Infill& infill, int room) const {
+  const auto* spellings = std::ranges::find_if(infill_spellings, [&](const InfillSpellings& row) {
+    return tokenizer_.find(row.prefix) && tokenizer_.find(row.suffix) &&
+           tokenizer_.find(row.middle);
+  });
+  if (spellings == infill_spellings.end()) {
+    throw UnsupportedError(
+        "the model has no fill-in-the-middle tokens; use a code model, such as Qwen2.5-Coder");
+  }
+  const auto marker = [&](std::string_view spelling) {
+    return spelling.empty() ? std::nullopt : tokenizer_.find(spelling);
+  };
+  const auto append = [&](Tokens& tokens, std::optional<Token> opening, std::string_view text) {
+    if (opening) {
+      tokens.push_back(*opening);
+    }
+    const Tokens more = tokenizer_.encode(MarkedText(text, Origin::user), Framing::none);
+    tokens.insert(tokens.end(), more.begin(), more.end());
+  };
+
+  const std::optional<Token> separator = marker(spellings->file);
+  Tokens head;
+  Tokens gap;
+  append(head, tokenizer_.adds_bos() ? tokenizer_.bos() : std::nullopt, "");
+  if (separator && !infill.context.empty()) {
+    if (const auto repository = marker(spellings->repository)) {
+      append(head, repository, "project\n");
+    }
+    append(gap, separator, "current\n");
+  }
+  append(gap, marker(spellings->prefix), infill.prefix);
+  append(gap, marker(spellings->suffix), infill.suffix);
+  append(gap, marker(spellings->middle), infill.middle);
+
+  std::vector<Tokens> files;
+  std::ptrdiff_t length = std::ssize(head) + std::ssize(gap);
+  for (const Infill::File& file : std::views::reverse(infill.context)) {
+    Tokens tokens;
+    append(tokens, separator, separator ? file.name + "\n" + file.text : file.text + "\n\n");
+    length += std::ssize(tokens);
+    if (length > room) {
+      log::info("{} of an infill's {} other files do not fit in the context",
+                infill.context.size() - files.size(), infill.context.size());
+      break;
+    }
+    files.push_back(std::move(tokens));
+  }
+  for (const Tokens& tokens : std::views::reverse(files)) {
+    head.insert(head.end(), tokens.begin(), tokens.end());
+  }
+  head.insert(head.end(), gap.begin(), gap.end());
+  return head;
+}
+
+}  // namespace kamerton

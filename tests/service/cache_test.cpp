@@ -1,0 +1,416 @@
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <future>
+#include <random>
+#include <thread>
+
+#include "engine/cache/entry_file.h"
+#include "service/fixture.h"
+#include "service/prefill_plan.h"
+#include "support/files.h"
+
+namespace kamerton::test {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::ElementsAre;
+
+constexpr int reply_tokens = 6;
+
+Tokens noise(int count, unsigned seed) {
+  std::mt19937 random(seed);
+  Tokens tokens(count);
+  std::ranges::generate(tokens, [&] { return static_cast<Token>('0' + random() % 64); });
+  return tokens;
+}
+
+/// The fake model's reply depends on every token that its cache pages hold.
+Token letter_after(std::span<const Token> history) {
+  return 'a' + digest(history) % 26;
+}
+
+std::string right_reply(Tokens tokens, int length) {
+  std::string text;
+  while (std::ssize(text) < length) {
+    tokens.push_back(letter_after(tokens));
+    text += static_cast<char>(tokens.back());
+  }
+  return text;
+}
+
+/// Runs each test on a model with attention alone, and on one with recurrent state too.
+class Caching : public testing::TestWithParam<bool> {
+ protected:
+  Caching() {
+    if (recurrent()) {
+      add_recurrent_op(model_.program);
+    }
+    device_.predict = [](auto history, const Selection&) { return letter_after(history); };
+    device_.observe = [this](const Batch& batch) { rows_ += batch.rows(); };
+    start();
+  }
+
+  static bool recurrent() { return GetParam(); }
+
+  /// Starts afresh, but for what is on disk.
+  void start() {
+    if (service_) {
+      service_->drain();
+      service_->run();
+    }
+    service_.reset();
+    engine_.emplace(model_, place(model_.program, device_, {}, engine_options_, capacity_));
+    service_.emplace(
+        *engine_, tokenizer_,
+        ChatTemplate("{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}reply:", "test",
+                     tokenizer_),
+        options_);
+  }
+
+  void use_disk() {
+    options_.cache_folder = directory_.path() / "prompts";
+    start();
+  }
+
+  /// Checks the reply, and that what was not cached is exactly what ran. Returns the cached tokens.
+  int ask(const Prompt& prompt, ReplyOptions options = {.max_tokens = reply_tokens}) {
+    const Tokens tokens = service_->encode(prompt);
+    rows_ = 0;
+    const Reply reply = answer(*service_, {prompt, options});
+    EXPECT_EQ(reply.content, right_reply(tokens, *options.max_tokens));
+    EXPECT_EQ(rows_, std::ssize(tokens) - reply.cached() + *options.max_tokens - 1);
+    expect_no_leak();
+    return reply.cached();
+  }
+
+  void expect_no_leak() {
+    const ServiceCounters counters = service_->counters();
+    EXPECT_EQ(counters.free_pages + counters.cached_pages, counters.pages);
+    EXPECT_LE(counters.cache_ram_bytes, options_.cache.ram_bytes + options_.cache.snapshot_bytes);
+  }
+
+  [[nodiscard]] std::vector<EntryFile> files() const {
+    std::vector<EntryFile> all;
+    for (const CachedModel& model : list_cached_models(options_.cache_folder)) {
+      all.insert(all.end(), model.files.begin(), model.files.end());
+    }
+    std::ranges::sort(all, std::greater(), &EntryFile::used);
+    return all;
+  }
+
+  TemporaryDirectory directory_;
+  TinyModel file_;
+  Model model_ = file_.build();
+  Tokenizer tokenizer_{file_.metadata};
+  FakeDevice device_;
+  EngineOptions engine_options_{.step_rows = 100};
+  Capacity capacity_{.context = 1024, .sequences = 4, .pages = 16};
+  ServiceOptions options_;
+  std::optional<Engine> engine_;
+  std::optional<Service> service_;
+  int rows_ = 0;
+};
+
+INSTANTIATE_TEST_SUITE_P(Models, Caching, testing::Bool(),
+                         [](const auto& test) { return test.param ? "Recurrent" : "Attention"; });
+
+TEST_P(Caching, ARepeatRunsOneToken) {
+  for (const int length : {65, 128, 129, 700, 1024 - reply_tokens}) {
+    const Tokens prompt = noise(length, length);
+    EXPECT_LE(ask(prompt), 1);
+    EXPECT_EQ(ask(prompt), length - 1);
+    EXPECT_EQ(ask(prompt), length - 1);
+  }
+}
+
+TEST_P(Caching, RepeatsTakeNoMorePages) {
+  ask(noise(300, 1));
+  const int pages = service_->counters().cached_pages;
+  ask(noise(300, 1));
+  EXPECT_EQ(service_->counters().cached_pages, pages);
+}
+
+TEST_P(Caching, ARequestCanDoWithout) {
+  const ReplyOptions without{.max_tokens = 2, .use_cache = false};
+  ask(noise(300, 1), without);
+  EXPECT_EQ(ask(noise(300, 1)), 0);
+  EXPECT_EQ(ask(noise(300, 1), without), 0);
+}
+
+TEST_P(Caching, PromptsThatDifferNearTheEndShareTheRestAcrossARestart) {
+  use_disk();
+  const Tokens start = noise(700, 1);
+  const auto least = recurrent() ? 700 - page_tokens : 700;
+  ask(start + Tokens(20, 'x'));
+  EXPECT_GE(ask(start + Tokens(20, 'y')), least);
+  this->start();
+  EXPECT_GE(ask(start + Tokens(20, 'z')), least);
+  EXPECT_EQ(ask(start + Tokens(20, 'x')), 719);
+}
+
+TEST_P(Caching, AnAgentKeepsItsHistoryAcrossTitlesAndBillingHeaders) {
+  Conversation chat{.messages = {{.role = Role::system}, {.content = "task"}}};
+  int history = 0;
+  for (int turn = 0; turn < 5; ++turn) {
+    chat.messages[0].content =
+        "x-anthropic-billing-header: cch=" + std::to_string(turn) + ";\n" + std::string(500, 's');
+    EXPECT_GE(ask(chat), history);
+    // The template's opening of a reply is not part of the history.
+    history = static_cast<int>(service_->encode(chat).size() - std::string_view("reply:").size());
+    ask(say("a title" + std::string(100, static_cast<char>('a' + turn))));
+    chat.messages.push_back({.role = Role::assistant, .content = std::string(30, 'a')});
+    chat.messages.push_back({.role = Role::tool, .content = std::string(50, 't')});
+  }
+}
+
+TEST_P(Caching, PagesThatLeaveTheDeviceComeBackFromRamWithinItsBudget) {
+  ask(noise(900, 1));
+  ask(noise(900, 2));
+  EXPECT_EQ(ask(noise(900, 1)), 899);
+
+  options_.cache.ram_bytes = 8 * engine_->page_bytes();
+  start();
+  ask(noise(900, 1));
+  ask(noise(1000, 2));
+  EXPECT_LE(ask(noise(900, 1)), 8 * page_tokens);
+}
+
+TEST_P(Caching, SnapshotsStayWithinTheirBudget) {
+  options_.cache = {.ram_bytes = 0, .snapshot_bytes = 2 * engine_->state_bytes()};
+  start();
+  ask(noise(100, 1));
+  ask(noise(100, 2));
+  EXPECT_EQ(ask(noise(100, 2)), 99);
+  EXPECT_EQ(ask(noise(100, 1)), recurrent() ? 0 : 99);
+}
+
+TEST_P(Caching, AnyDamageToAFileIsAMiss) {
+  use_disk();
+  const Tokens prompt = noise(400, 1);
+  ask(prompt);
+  const auto overwrite = [](std::streamoff offset) {
+    return [=](const fs::path& path) {
+      std::fstream(path, std::ios::in | std::ios::out).seekp(offset).put('\x7F');
+    };
+  };
+  const std::vector<std::function<void(const fs::path&)>> harms{
+      overwrite(12),
+      overwrite(60),
+      overwrite(340),
+      [](const fs::path& path) { fs::resize_file(path, 1000); },
+      [](const fs::path& path) { fs::resize_file(path, 0); },
+      [](const fs::path& path) { fs::remove(path); }};
+  for (const auto& harm : harms) {
+    start();
+    EXPECT_EQ(ask(prompt), 399);
+    start();
+    harm(files().at(2).path);  // The third page.
+    start();
+    EXPECT_EQ(ask(prompt), recurrent() ? 0 : 2 * page_tokens);
+  }
+}
+
+TEST_P(Caching, ClearingTheDiskUnderARunningServiceCostsOnlyTime) {
+  use_disk();
+  ask(noise(400, 1));
+  start();
+  remove_cached_model(list_cached_models(options_.cache_folder).at(0));
+  EXPECT_EQ(ask(noise(400, 1)), 0);
+  start();
+  EXPECT_EQ(ask(noise(400, 1)), 399);
+}
+
+TEST_P(Caching, TheDiskIsKeyedByModelAndSettings) {
+  options_.model_file = directory_.write("model.gguf", "one");
+  use_disk();
+  const auto cached_after_restart = [&] {
+    start();
+    return ask(noise(300, 1));
+  };
+  EXPECT_EQ(cached_after_restart(), 0);
+  capacity_.context = 512;
+  EXPECT_EQ(cached_after_restart(), 299);
+  engine_options_.stage.cache.values = WeightFormat::q8_0;
+  EXPECT_EQ(cached_after_restart(), 0);
+  options_.model_file = directory_.write("model.gguf", "other");
+  EXPECT_EQ(cached_after_restart(), 0);
+  for (Op& op : model_.program.ops) {
+    if (auto* attention = std::get_if<AttentionOp>(&op)) {
+      attention->rope.frequencies.back() /= 2;
+    }
+  }
+  EXPECT_EQ(cached_after_restart(), 0);
+}
+
+TEST_P(Caching, TheDiskIsPrivateAndBoundedAndKeepsTheLatest) {
+  options_.cache.disk_bytes = 12 * engine_->page_bytes();
+  use_disk();
+  for (const unsigned seed : {1, 2, 3, 4}) {
+    ask(noise(300, seed));
+  }
+  start();
+  std::uint64_t bytes = 0;
+  for (const EntryFile& file : files()) {
+    bytes += file.bytes;
+    EXPECT_EQ(fs::status(file.path).permissions(), fs::perms::owner_read | fs::perms::owner_write);
+  }
+  EXPECT_EQ(fs::status(options_.cache_folder).permissions(), fs::perms::owner_all);
+  EXPECT_LE(bytes, options_.cache.disk_bytes);
+  EXPECT_EQ(ask(noise(300, 4)), 299);
+  EXPECT_EQ(ask(noise(300, 1)), 0);
+}
+
+TEST_P(Caching, AFolderThatCannotBeMadeLeavesTheOtherTiers) {
+  options_.cache_folder = directory_.write("file", "") / "prompts";
+  start();
+  ask(noise(300, 1));
+  EXPECT_EQ(ask(noise(300, 1)), 299);
+}
+
+TEST_P(Caching, ALeavingClientStopsAloneAndKeepsItsPrefill) {
+  capacity_.sequences = 1;
+  start();
+  std::array<Reply, 3> replies;
+  std::vector<RequestId> ids;
+  for (Reply& reply : replies) {
+    ids.push_back(service_->submit({noise(500, ids.size()), {.max_tokens = 2}}, std::ref(reply)));
+  }
+  service_->step();
+  service_->step();
+  service_->cancel(ids[0]);
+  service_->cancel(ids[1]);
+  service_->step();
+  EXPECT_EQ(replies[0].finished.value().reason, FinishReason::cancelled);
+  EXPECT_EQ(replies[1].finished.value().reason, FinishReason::cancelled);
+  finish_all(*service_);
+  EXPECT_EQ(replies[2].content, right_reply(noise(500, 2), 2));
+  EXPECT_EQ(ask(noise(500, 0)), 200);
+}
+
+TEST_P(Caching, RequestsThatArriveTogetherComputeTheirPrefixOnce) {
+  std::array<Reply, 4> replies;
+  for (Token last = 0; Reply & reply : replies) {
+    service_->submit({noise(640, 1) + Tokens{last++}, {.max_tokens = 1}}, std::ref(reply));
+  }
+  finish_all(*service_);
+  EXPECT_EQ(rows_, 640 + 4);
+}
+
+TEST_P(Caching, RunningOutOfPagesPausesARequest) {
+  for (const bool use_cache : {true, false}) {
+    start();
+    std::array<Reply, 3> replies;
+    for (unsigned seed = 0; Reply & reply : replies) {
+      service_->submit({noise(250, seed++), {.max_tokens = 200, .use_cache = use_cache}},
+                       std::ref(reply));
+    }
+    finish_all(*service_);
+    EXPECT_GT(service_->counters().preemptions, 0);
+    for (unsigned seed = 0; const Reply& reply : replies) {
+      EXPECT_EQ(reply.content, right_reply(noise(250, seed++), 200));
+    }
+    expect_no_leak();
+  }
+}
+
+TEST_P(Caching, ManyThreadsGetTheirOwnRepliesAndLeakNothing) {
+  options_.cache = {.ram_bytes = 6 * engine_->page_bytes(),
+                    .snapshot_bytes = 4 * engine_->state_bytes(),
+                    .disk_bytes = 30 * engine_->page_bytes()};
+  use_disk();
+  constexpr int clients = 6;
+  constexpr int requests = 25;
+  const auto client = [&](unsigned seed) {
+    std::mt19937 random(seed);
+    const auto below = [&](int count) { return static_cast<int>(random() % count); };
+    for (int round = 0; round < requests; ++round) {
+      const Tokens prompt = noise(1 + below(600), below(4)) + noise(below(3) * 40, below(3));
+      const int length = 1 + below(40);
+      Reply reply;
+      const auto done = std::make_shared<std::promise<void>>();
+      const std::future<void> finished = done->get_future();
+      const RequestId id =
+          service_->submit({prompt, {.max_tokens = length}}, [&reply, done](const Event& event) {
+            reply(event);
+            if (std::holds_alternative<Finished>(event)) {
+              done->set_value();
+            }
+          });
+      const bool leaves = below(8) == 0;
+      if (leaves) {
+        service_->cancel(id);
+      }
+      finished.wait();
+      EXPECT_EQ(reply.content,
+                right_reply(prompt, leaves ? static_cast<int>(reply.content.size()) : length));
+    }
+  };
+  std::jthread engine_thread([&] { service_->run(); });
+  {
+    std::vector<std::jthread> threads;
+    for (int seed = 0; seed < clients; ++seed) {
+      threads.emplace_back(client, seed);
+    }
+  }
+  service_->drain();
+  engine_thread.join();
+  const ServiceCounters counters = service_->counters();
+  EXPECT_EQ(counters.requests, clients * requests);
+  EXPECT_EQ(counters.failed, 0);
+  EXPECT_GT(counters.cached_tokens, 0);
+  expect_no_leak();
+  service_.reset();
+  EXPECT_EQ(engine_->free_pages(), capacity_.pages);
+}
+
+TEST(SnapshotPositions, AreAtBoundariesIntervalsTheDivergenceAndTheEnd) {
+  Tokens prompt(5000, 'a');
+  for (const int boundary : {300, 900, 1000, 4000, 4500, 4995}) {
+    prompt[boundary - 1] = TinyModel::end;
+  }
+  const Tokens ends{TinyModel::end};
+  EXPECT_THAT(snapshot_positions(prompt, ends, {}),
+              ElementsAre(300, 2048, 4000, 4500, 4935, 4995, 4999));
+  EXPECT_THAT(snapshot_positions(prompt, ends, {.shared = 4300, .restored = 4000}),
+              ElementsAre(4300, 4500, 4935, 4995, 4999));
+  EXPECT_THAT(snapshot_positions(prompt, ends, {.shared = 4999, .restored = 4999}), ElementsAre());
+}
+
+/// The CPU's kernels for one row and for many round differently.
+TEST(ExactRepeat, GivesTheSameProbabilitiesColdAndFromEveryTier) {
+  const TinyModel file;
+  const Model model = file.build();
+  const Tokenizer tokenizer(file.metadata);
+  const TemporaryDirectory directory;
+  DeviceRegistry registry;
+  std::vector<std::vector<float>> runs;
+  std::vector<int> cached;
+  for (const fs::path& folder : {fs::path(), directory.path(), directory.path()}) {
+    Engine engine(model, place(model.program, registry, {.devices = {"CPU"}, .step_rows = 100},
+                               {.context = 384, .adjustments = 1}));
+    Service service(engine, tokenizer, std::nullopt, {.cache_folder = folder});
+    service.warm_up();
+    for (int round = 0; round < 3; ++round) {
+      if (round == 2) {
+        service.warm_prompt(Tokens(380, '!'));
+      }
+      const Reply reply = answer(service, {noise(300, 1),
+                                           {.sampling = {.temperature = 0},
+                                            .max_tokens = 8,
+                                            .ignore_end = true,
+                                            .probabilities = 0}});
+      std::ranges::transform(reply.chosen, std::back_inserter(runs.emplace_back()),
+                             &TokenProbability::log_probability);
+      cached.push_back(reply.cached());
+    }
+    service.drain();
+    service.run();
+  }
+  EXPECT_THAT(cached, ElementsAre(0, 299, 299, 0, 299, 299, 299, 299, 299));
+  EXPECT_EQ(runs.front().size(), 8);
+  EXPECT_THAT(runs, testing::Each(runs.front()));
+}
+
+}  // namespace
+}  // namespace kamerton::test
