@@ -18,6 +18,10 @@ class CpuDevice final : public Device {
     for (const InstructionSet& set : sets_) {
       instruction_set_.candidates.emplace_back(set.name);
     }
+    // Only AMX is fast enough to wait for its input; elsewhere the larger tasks cost a little.
+    if (sets_.front().name == "amx") {
+      task_bands_.candidates = {"4", "1", "2", "8"};
+    }
   }
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
@@ -80,7 +84,7 @@ class CpuDevice final : public Device {
                          {"2048", "1024", "4096", "0"}};
   Choice task_bands_{"cpu.task_bands",
                      "the most bands of 64 rows that share a pass over a large batch",
-                     {"4", "1", "2", "8"}};
+                     {"1", "2", "4", "8"}};
   Choice large_tokens_{"cpu.large_tokens",
                        "the smallest batch for AMX, and for AVX2's 16-bit Q8_0 kernel",
                        {"32", "16", "64"}};
