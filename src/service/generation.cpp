@@ -18,6 +18,7 @@ Generation::Generation(ReplyOptions options, const Setup& setup,
                        std::optional<ToolCallParser> tools, Listener listener)
     : options_(std::move(options)),
       tokenizer_(setup.tokenizer),
+      matchers_(setup.matchers),
       context_(setup.context),
       listener_(std::move(listener)),
       sampler_(options_.sampling, tokenizer_.size(), context_),
@@ -25,7 +26,7 @@ Generation::Generation(ReplyOptions options, const Setup& setup,
       stops_(options_.stops),
       usage_{.prompt_tokens = static_cast<int>(setup.prompt.size())} {
   if (options_.grammar) {
-    matcher_.emplace(*options_.grammar, *setup.trie);
+    matcher_ = matchers_.take(*options_.grammar);
   }
   if (setup.is_chat) {
     splitter_.emplace(tokenizer_, setup.prompt);
@@ -108,6 +109,10 @@ void Generation::finish(FinishReason reason, std::exception_ptr error) {
     }
     stops_.finish(letters_);
     report(letters_, false);
+  }
+  if (matcher_ && !error) {
+    matchers_.give_back(std::move(*matcher_));
+    matcher_.reset();
   }
   listener_(Finished{.reason = reason,
                      .usage = usage_,

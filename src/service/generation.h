@@ -10,10 +10,10 @@
 
 #include "base/utf8.h"
 #include "engine/sampler.h"
+#include "service/matcher_pool.h"
 #include "service/request.h"
 #include "service/stop_matcher.h"
 #include "text/chat/reasoning_splitter.h"
-#include "text/grammar/matcher.h"
 #include "text/tools/tool_call_parser.h"
 
 namespace kamerton {
@@ -25,7 +25,7 @@ class Generation {
  public:
   struct Setup {
     const Tokenizer& tokenizer;
-    const TokenTrie* trie = nullptr;  ///< Needed for a grammar.
+    MatcherPool& matchers;
     int context = 0;
     std::span<const Token> prompt;
     bool is_chat = false;
@@ -66,6 +66,7 @@ class Generation {
 
   ReplyOptions options_;
   const Tokenizer& tokenizer_;
+  MatcherPool& matchers_;
   int context_;
   Listener listener_;
 

@@ -23,7 +23,10 @@ Grammar calls_or_content(const Grammar& calls, const Grammar& content) {
 
 Preparer::Preparer(const Engine& engine, const Tokenizer& tokenizer,
                    std::optional<ChatTemplate> chat_template)
-    : engine_(engine), tokenizer_(tokenizer), encoder_(tokenizer, std::move(chat_template)) {
+    : engine_(engine),
+      tokenizer_(tokenizer),
+      encoder_(tokenizer, std::move(chat_template)),
+      matchers_(tokenizer) {
   KAMERTON_ASSERT(tokenizer.size() == engine.model().vocabulary);
 }
 
@@ -54,7 +57,7 @@ ReplyJob Preparer::prepare_reply(const Request& request, Listener listener) {
   std::optional<ToolCallParser> tools = prepare_tools(request.prompt, options);
   options = checked_options(std::move(options));
   const Generation::Setup setup{.tokenizer = tokenizer_,
-                                .trie = options.grammar ? &trie() : nullptr,
+                                .matchers = matchers_,
                                 .context = context,
                                 .prompt = prompt,
                                 .is_chat = std::holds_alternative<Conversation>(request.prompt)};
@@ -157,11 +160,6 @@ std::optional<ToolCallParser> Preparer::prepare_tools(const Prompt& prompt,
         calls_or_content(tool_call_grammar(format, tools, choice.parallel), *options.grammar);
   }
   return ToolCallParser(format, std::move(tools));
-}
-
-const TokenTrie& Preparer::trie() {
-  const std::scoped_lock lock(trie_mutex_);
-  return trie_ ? *trie_ : trie_.emplace(tokenizer_);
 }
 
 }  // namespace kamerton

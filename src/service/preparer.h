@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -40,13 +39,11 @@ class Preparer {
   [[nodiscard]] ReplyOptions checked_options(ReplyOptions options) const;
   /// The parser for a reply that may call tools. Adds to `options` the grammar that they need.
   std::optional<ToolCallParser> prepare_tools(const Prompt& prompt, ReplyOptions& options) const;
-  const TokenTrie& trie();
 
   const Engine& engine_;
   const Tokenizer& tokenizer_;
   PromptEncoder encoder_;
-  std::mutex trie_mutex_;
-  std::optional<TokenTrie> trie_;  ///< Built for the first grammar.
+  MatcherPool matchers_;
 };
 
 }  // namespace kamerton

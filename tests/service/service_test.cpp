@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "service/fixture.h"
+#include "service/matcher_pool.h"
 #include "service/model_defaults.h"
 #include "service/prompts.h"
 #include "service/stop_matcher.h"
@@ -308,6 +309,22 @@ TEST(Probabilities, AreTheSoftmaxOfTheLogitsAndLeaveTheChoiceAlone) {
   for (const auto& [token, log_probability] : {reply.chosen[0], reply.likeliest[0][8]}) {
     EXPECT_NEAR(log_probability, logits[token] - std::log(sum), 1e-4);
   }
+}
+
+TEST_F(Serving, AMatcherKeepsItsMasksForTheSameGrammarAlone) {
+  MatcherPool pool(tokenizer_);
+  const auto take = [&](std::string_view source) { return pool.take(Grammar::from_gbnf(source)); };
+  GrammarMatcher first = take(R"(root ::= "ab")");
+  const std::uint32_t* mask = first.allowed().data();
+  first.accept('a');
+  pool.give_back(std::move(first));
+
+  GrammarMatcher other = take(R"(root ::= "ac")");
+  other.accept('a');
+  EXPECT_THROW(other.accept('b'), ArgumentError);
+  GrammarMatcher again = take(R"(root ::= "ab")");
+  EXPECT_EQ(again.allowed().data(), mask);
+  EXPECT_THROW(again.accept('b'), ArgumentError);
 }
 
 TEST(StopMatcher, GivesOneResultWhereverTheTextIsCut) {

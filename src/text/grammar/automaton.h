@@ -27,6 +27,8 @@ struct Automaton {
     NodeId other = 0;
     std::uint32_t least = 0;
     std::uint32_t most = 0;
+
+    bool operator==(const Node&) const = default;
   };
 
   static constexpr NodeId dead_node = 0;
@@ -37,6 +39,8 @@ struct Automaton {
   /// Bytes that no node tells apart share a class.
   std::array<std::uint8_t, 256> byte_classes{};
   std::size_t class_count = 0;
+
+  bool operator==(const Automaton&) const = default;
 };
 
 /// Every method throws ArgumentError once the grammar is too large.

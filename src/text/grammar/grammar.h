@@ -27,6 +27,8 @@ class Grammar {
 
   [[nodiscard]] const grammar::Automaton& automaton() const { return *automaton_; }
   [[nodiscard]] const std::vector<std::string_view>& markers() const { return markers_; }
+  /// True of grammars that were compiled from the same source.
+  bool operator==(const Grammar& other) const;
 
  private:
   std::shared_ptr<const grammar::Automaton> automaton_;

@@ -58,8 +58,8 @@ class GrammarMatcher::Implementation {
     }
     state_ = next;
     recognizer_.count_token();
-    const std::size_t mask_bytes = masks_.size() * mask_words_ * sizeof(std::uint32_t);
-    if (recognizer_.cached_bytes() + mask_bytes > most_cached_bytes) {
+    if (cached_bytes() > most_cached_bytes) {
+      forgotten_bytes_ = cached_bytes();
       masks_.clear();
       state_ = recognizer_.keep_only(state_);
     }
@@ -67,7 +67,18 @@ class GrammarMatcher::Implementation {
 
   [[nodiscard]] bool complete() const { return recognizer_.accepts(state_); }
 
+  void restart() { state_ = recognizer_.restart(); }
+  [[nodiscard]] const Grammar& grammar() const { return grammar_; }
+  [[nodiscard]] std::size_t peak_bytes() const {
+    return std::span(grammar_.automaton().nodes).size_bytes() +
+           std::max(cached_bytes(), forgotten_bytes_);
+  }
+
  private:
+  [[nodiscard]] std::size_t cached_bytes() const {
+    return recognizer_.cached_bytes() + masks_.size() * mask_words_ * sizeof(std::uint32_t);
+  }
+
   State state_after(Token token) {
     if (!tokens_->contains(token) && std::ranges::count(markers_, token) == 0) {
       return complete() && tokens_->tokenizer().ends_generation(token) ? state_
@@ -119,6 +130,7 @@ class GrammarMatcher::Implementation {
   State state_;
   std::size_t mask_words_;
   std::unordered_map<State, Mask> masks_;
+  std::size_t forgotten_bytes_ = 0;
 };
 
 GrammarMatcher::GrammarMatcher(Grammar grammar, const TokenTrie& tokens)
@@ -134,6 +146,18 @@ std::span<const std::uint32_t> GrammarMatcher::allowed() {
 
 void GrammarMatcher::accept(Token token) {
   implementation_->accept(token);
+}
+
+void GrammarMatcher::restart() {
+  implementation_->restart();
+}
+
+const Grammar& GrammarMatcher::grammar() const {
+  return implementation_->grammar();
+}
+
+std::size_t GrammarMatcher::peak_bytes() const {
+  return implementation_->peak_bytes();
 }
 
 bool GrammarMatcher::complete() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -29,6 +30,12 @@ class GrammarMatcher {
 
   /// Whether the text so far is a whole text of the grammar.
   [[nodiscard]] bool complete() const;
+
+  /// Goes back to the start of a text, and keeps the masks that it has found.
+  void restart();
+  [[nodiscard]] const Grammar& grammar() const;
+  /// The most that its grammar, states and masks have taken.
+  [[nodiscard]] std::size_t peak_bytes() const;
 
  private:
   class Implementation;

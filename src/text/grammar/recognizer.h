@@ -26,6 +26,11 @@ class Recognizer {
 
   /// All that make states throw ArgumentError when the work or the memory passes its limit.
   State start();
+  /// The same, with a new text's allowance of work.
+  State restart() {
+    work_ = 0;
+    return start();
+  }
 
   State step(State state, std::uint8_t byte) {
     const std::size_t index = state * automaton_->class_count + automaton_->byte_classes[byte];
