@@ -19,7 +19,7 @@
 namespace kamerton::cli {
 namespace {
 
-constexpr int usual_context = 4096;
+constexpr int usual_context = 8192;
 
 /// A name from the file, quoted only if it could disturb the terminal or the columns.
 std::string printable(std::string_view name) {
@@ -111,7 +111,7 @@ void inspect_command(Arguments arguments) {
   flags.add_switch("--tensors", "List every tensor too", tensors);
   flags.add_switch("--template", "Print the chat template and nothing else", chat_template);
   std::optional<int> context;
-  flags.add({"-c,--ctx-size", "N", "The context to fit; 0 is the model's (default: 4096)"},
+  flags.add({"-c,--ctx-size", "N", "The context to fit; 0 is the model's (default: 8192)"},
             [&](const std::string& value) { context = parse_int(value, 0); });
   source.add_flags(flags);
   LoadSettings settings;

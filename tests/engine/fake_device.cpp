@@ -54,8 +54,10 @@ class FakeStage : public Stage {
   }
   void copy_page(PageId from, PageId to) override { pages_.at(to) = pages_.at(from); }
 
-  void write(ActivationId /*activation*/, std::span<const float> /*rows*/) override { FAIL(); }
-  void read(ActivationId /*activation*/, std::span<float> /*rows*/) override { FAIL(); }
+  void write(ActivationId activation, std::span<const float> /*rows*/) override {
+    device_.receive(activation);
+  }
+  void read(ActivationId /*activation*/, std::span<float> /*rows*/) override { ASSERT_TRUE(device_.receive); }
   void export_page(PageId page, std::span<std::byte> bytes) override {
     std::memcpy(bytes.data(), &pages_.at(page), sizeof pages_[0]);
   }

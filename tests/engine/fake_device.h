@@ -40,6 +40,8 @@ class FakeDevice : public Device {
   std::function<Token(std::span<const Token> history, const Selection& selection)> predict;
   /// Sees each batch, if set.
   std::function<void(const Batch&)> observe;
+  /// Sees each activation that is handed to a stage. Unless it is set, none may be.
+  std::function<void(ActivationId)> receive;
   DeviceRates rates;
   std::uint64_t page_bytes = 0;     ///< What each layer needs for a cache page.
   std::uint64_t staging_units = 0;  ///< What streaming any weights needs.

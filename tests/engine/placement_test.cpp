@@ -7,37 +7,76 @@
 
 #include "base/error.h"
 #include "engine/fake_device.h"
+#include "engine/pipeline.h"
+#include "engine/placement/report.h"
 #include "models/tiny_model.h"
 
 namespace kamerton {
 namespace {
 
+using test::FakeDevice;
 using testing::AllOf;
+using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
+
+/// Replaces each layer's feed-forward block with two of eight experts. Fake devices never read them.
+Program with_experts(Program program) {
+  const auto stack = [](std::int64_t columns, std::int64_t rows) {
+    static const std::vector<std::byte> bytes(sizeof(float) * 8 * 64 * 96);
+    return Tensor{.shape = {columns, rows, 8}, .bytes = bytes};
+  };
+  const auto route = static_cast<ActivationId>(program.activations.size());
+  program.activations.push_back({"route", 5});
+  for (const OpRange layer : program.layers) {
+    const ActivationId residual = std::get<LinearOp>(program.ops[layer.end - 1]).output;
+    program.ops[layer.end - 2] =
+        RouteOp{.input = residual, .router = {.shape = {64, 8}}, .used = 2, .output = route};
+    program.ops[layer.end - 1] = ExpertsOp{.residual = residual,
+                                           .route = route,
+                                           .gate = stack(64, 96),
+                                           .up = stack(64, 96),
+                                           .down = stack(96, 64)};
+  }
+  return program;
+}
 
 /// The model has three layers and an output matrix, so it needs four units of memory.
 class Placing : public testing::Test {
  protected:
   Placement on_gpus(const std::vector<int>& free_units, EngineOptions options = {},
                     const Capacity& capacity = {.context = 4096}, int host_units = 100) {
-    const Device& host = devices_.emplace_back("CPU", DeviceKind::cpu, host_units);
+    const Device* host = add_device("CPU", DeviceKind::cpu, host_units);
     std::vector<const Device*> gpus(free_units.size());
     for (std::size_t index = 0; index < gpus.size(); ++index) {
-      gpus[index] =
-          &devices_.emplace_back("GPU" + std::to_string(index), DeviceKind::gpu, free_units[index]);
+      gpus[index] = add_device("GPU" + std::to_string(index), DeviceKind::gpu, free_units[index]);
     }
-    options.fit_margin = 0;
-    return place(model_.program, host, gpus, options, capacity);
+    options.fit_margin = margin_units * FakeDevice::unit_bytes;
+    return place(program, *host, gpus, options, capacity);
   }
 
   std::string layout(const std::vector<int>& free_units, const EngineOptions& options = {}) {
-    return on_gpus(free_units, options).describe(model_.program);
+    return on_gpus(free_units, options).describe(program);
   }
 
+  Program program = test::TinyModel().build().program;
+  int margin_units = 0;
+  std::function<void(FakeDevice&)> adjust = [](FakeDevice& /*device*/) {
+  };
+
  private:
-  Model model_ = test::TinyModel().build();
-  std::deque<test::FakeDevice> devices_;
+  const Device* add_device(const std::string& name, DeviceKind kind, int free_units) {
+    adjust(devices_.emplace_back(name, kind, free_units));
+    return &devices_.back();
+  }
+
+  std::deque<FakeDevice> devices_;
+};
+
+/// Each layer's experts need four more units, which makes sixteen.
+class PlacingExperts : public Placing {
+ protected:
+  PlacingExperts() { program = with_experts(program); }
 };
 
 TEST_F(Placing, TakesAsMuchOfAsFewGpusAsFits) {
@@ -88,6 +127,103 @@ TEST_F(Placing, RefusesAPickThatNoDeviceInUseOffers) {
   EXPECT_EQ(with_pick("GPU0.tile=16"), "GPU0");
   EXPECT_THROW(with_pick("GPU0.tile=17"), ArgumentError);
   EXPECT_THROW(with_pick("CPU.tile=16"), ArgumentError);
+}
+
+TEST_F(Placing, LeavesAMarginOnlyWhenItChooses) {
+  margin_units = 1;
+  EXPECT_EQ(layout({5}), "GPU0");
+  EXPECT_EQ(layout({4}), "CPU (1 layer) + GPU0 (2 layers)");
+  EXPECT_THAT(on_gpus({4}).warnings, ElementsAre(HasSubstr("only 3 of 4 layers")));
+  EXPECT_EQ(layout({4}, {.gpu_layers = all_layers}), "GPU0");
+}
+
+TEST_F(Placing, NamesTheContextOrFileTypeThatWouldFit) {
+  // Each page costs 3/8 of a unit, and 4 units are spare: room for 10 pages.
+  adjust = [](FakeDevice& device) { device.page_bytes = FakeDevice::unit_bytes / 8; };
+  EXPECT_THAT([&] { on_gpus({}, {}, {.context = 4096}, 8); },
+              ThrowsMessage<ResourceError>(AllOf(HasSubstr("needs 28.00 MiB on CPU"),
+                                                 testing::EndsWith("a context of 640 (-c)"))));
+  EXPECT_NO_THROW(on_gpus({}, {}, {.context = 640}, 8));
+  EXPECT_THROW(on_gpus({}, {}, {.context = 641}, 8), ResourceError);
+  // Two pages leave a quarter of a unit for four units of F32: 2 bits a weight, which no type has.
+  EXPECT_THAT([&] { on_gpus({}, {}, {.context = 128}, 1); },
+              ThrowsMessage<ResourceError>(HasSubstr("a smaller model")));
+  // One page leaves 5/8 of a unit: 5 bits.
+  EXPECT_THAT([&] { on_gpus({}, {}, {.context = 64}, 1); },
+              ThrowsMessage<ResourceError>(HasSubstr("fit with a file of type Q4_K_M or smaller")));
+}
+
+TEST_F(PlacingExperts, GivesUpExpertsBeforeLayers) {
+  EXPECT_EQ(layout({16}), "GPU0");
+  EXPECT_EQ(layout({15}), "CPU (experts of 1 layer) + GPU0 (3 layers)");
+  EXPECT_EQ(layout({8}), "CPU (experts of 2 layers) + GPU0 (3 layers)");
+  EXPECT_EQ(layout({4}), "CPU (experts of 3 layers) + GPU0 (3 layers)");
+  EXPECT_EQ(layout({3}), "CPU (1 layer, experts of 2) + GPU0 (2 layers)");
+  // By free memory alone, the second would get one layer and the first would overflow.
+  EXPECT_EQ(layout({6, 6}), "CPU (experts of 1 layer) + GPU0 (2 layers) + GPU1 (1 layer)");
+}
+
+TEST_F(PlacingExperts, FollowsTheFlags) {
+  EXPECT_EQ(layout({99}, {.cpu_expert_layers = 2}), "CPU (experts of 2 layers) + GPU0 (3 layers)");
+  EXPECT_EQ(layout({99}, {.cpu_expert_layers = all_layers}), layout({4}));
+  EXPECT_EQ(layout({11}, {.cpu_expert_layers = 0}), "CPU (1 layer) + GPU0 (2 layers)");
+  EXPECT_THAT([&] { layout({8}, {.gpu_layers = 99}); },
+              ThrowsMessage<ResourceError>(HasSubstr("would fit with -ngl 4 -ncmoe 2")));
+}
+
+TEST_F(PlacingExperts, StreamsExpertsOnlyForLargerBatches) {
+  const auto thresholds = [&](const EngineOptions& options) {
+    std::vector<int> rows;
+    for (const StageRoute& route : on_gpus({99}, options).routes) {
+      rows.push_back(route.min_rows);
+    }
+    return rows;
+  };
+  EXPECT_THAT(thresholds({}), ElementsAre(0));
+  EXPECT_THAT(thresholds({.gpu_layers = 3}), ElementsAre(0, 32, 128));
+  EXPECT_THAT(thresholds({.gpu_layers = 3, .step_rows = 127}), ElementsAre(0, 32));
+  EXPECT_THAT(thresholds({.gpu_layers = 3, .stream = false}), ElementsAre(0));
+  EXPECT_THAT(thresholds({.cpu_expert_layers = 1, .stream_rows = 8}), ElementsAre(0, 32));
+}
+
+TEST_F(PlacingExperts, SaysWhenItCannotStream) {
+  const EngineOptions options{.gpu_layers = all_layers, .cpu_expert_layers = 1};
+  const Placement small_host = on_gpus({12}, options, {.context = 4096}, 4);
+  EXPECT_EQ(small_host.routes.size(), 1);
+  EXPECT_THAT(small_host.warnings, ElementsAre(HasSubstr("another 576.00 KiB of host memory")));
+  adjust = [](FakeDevice& device) { device.staging_units = 1; };
+  EXPECT_THAT(on_gpus({12}, options).warnings, ElementsAre(HasSubstr("no room to stage")));
+  EXPECT_EQ(layout({12}), "CPU (experts of 2 layers) + GPU0 (3 layers)");
+}
+
+TEST_F(PlacingExperts, HandsOverOnlyWhatIsReadAndHasChanged) {
+  std::vector<std::string> handed;
+  adjust = [&](FakeDevice& device) {
+    device.receive = [&](ActivationId id) {
+      handed.push_back(device.info().name + " " + program.activations[id].name);
+    };
+  };
+  Pipeline pipeline(program, on_gpus({99}, {.cpu_expert_layers = 1}));
+  const auto run = [&](int rows) {
+    const std::vector<Token> tokens(rows);
+    const std::vector<PageId> pages{0, 1};
+    const Segment segment{.rows = rows, .pages = pages};
+    pipeline.run({tokens, {&segment, 1}}, {});
+    return std::exchange(handed, {});
+  };
+  EXPECT_THAT(run(127), ElementsAre("GPU0 residual", "CPU residual", "CPU route", "GPU0 residual"));
+  EXPECT_THAT(run(128), ElementsAre("GPU0 residual"));
+}
+
+TEST_F(PlacingExperts, ExpectsGenerationToReadOnlyTheChosenExperts) {
+  adjust = [](FakeDevice& device) {
+    device.rates.read_bytes_per_second = device.info().kind == DeviceKind::gpu ? 1e9 : 1e8;
+  };
+  const Placement placement = on_gpus({4});
+  const double experts = 4 * 3 * 2 * 3 * 64 * 96;
+  const double others = 4 * (3 * (2 * 64 * 64 + 2 * 64 * 32) + 64 * 260) + 3 * 10 * 2 * 32 * 2;
+  EXPECT_NEAR(decode_limit(program, placement, measure_rates(placement), 9),
+              1 / (experts / 1e8 + others / 1e9), 1e-6);
 }
 
 }  // namespace
