@@ -153,6 +153,19 @@ def test_a_vocabulary_only_file_tokenizes_and_does_not_run(kamerton, shared_data
     assert "no weights" in refusal(kamerton, "run", "-m", path, "-p", "Hello")
 
 
+def test_inspect_says_whether_a_model_fits_and_which_context_would(kamerton, tiny):
+    def inspect(context):
+        return kamerton("inspect", tiny, "-dev", "CPU", "-c", context).stdout
+
+    fitting = inspect(4096)
+    assert re.search(r"Fits +yes", fitting)
+    empty, full = re.search(r"up to ([\d.]+) tokens/s, and ([\d.]+)", fitting).groups()
+    assert float(empty) > float(full) > 0
+    largest = re.search(r"Fits +no: .* is free; .*a context of (\d+) \(-c\)", inspect(2_000_000_000))
+    # Other programs' memory comes and goes.
+    assert re.search(r"Fits +yes", inspect(int(largest[1]) // 2))
+
+
 def test_inspect_shows_every_key_and_tensor(kamerton, tiny):
     keys, tensors = read_gguf(tiny)
     words = kamerton("inspect", tiny, "--tensors").stdout.split()
