@@ -3,5 +3,5 @@ target_compile_options(kamerton_fake_device PRIVATE -O0)
 target_link_libraries(kamerton_fake_device PUBLIC kamerton::engine kamerton_tiny_model GTest::gmock)
 
 kamerton_test(engine
-  SOURCES engine_test.cpp placement_test.cpp sampler_test.cpp
-  LIBRARIES kamerton_fake_device)
+  SOURCES engine_test.cpp pipeline_test.cpp placement_test.cpp sampler_test.cpp
+  LIBRARIES kamerton_conformance kamerton_fake_device)

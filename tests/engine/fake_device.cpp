@@ -57,7 +57,9 @@ class FakeStage : public Stage {
   void write(ActivationId activation, std::span<const float> /*rows*/) override {
     device_.receive(activation);
   }
-  void read(ActivationId /*activation*/, std::span<float> /*rows*/) override { ASSERT_TRUE(device_.receive); }
+  void read(ActivationId /*activation*/, std::span<float> /*rows*/) override {
+    ASSERT_TRUE(device_.receive);
+  }
   void export_page(PageId page, std::span<std::byte> bytes) override {
     std::memcpy(bytes.data(), &pages_.at(page), sizeof pages_[0]);
   }

@@ -44,6 +44,7 @@ class FakeDevice : public Device {
   std::function<void(ActivationId)> receive;
   DeviceRates rates;
   std::uint64_t page_bytes = 0;     ///< What each layer needs for a cache page.
+  std::uint64_t table_units = 0;    ///< What the token table needs.
   std::uint64_t staging_units = 0;  ///< What streaming any weights needs.
 
  private:

@@ -20,7 +20,8 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-/// Replaces each layer's feed-forward block with two of eight experts. Fake devices never read them.
+/// Replaces each layer's feed-forward block with two of eight experts. Fake devices never read
+/// them.
 Program with_experts(Program program) {
   const auto stack = [](std::int64_t columns, std::int64_t rows) {
     static const std::vector<std::byte> bytes(sizeof(float) * 8 * 64 * 96);
@@ -61,8 +62,7 @@ class Placing : public testing::Test {
 
   Program program = test::TinyModel().build().program;
   int margin_units = 0;
-  std::function<void(FakeDevice&)> adjust = [](FakeDevice& /*device*/) {
-  };
+  std::function<void(FakeDevice&)> adjust = [](FakeDevice& /*device*/) {};
 
  private:
   const Device* add_device(const std::string& name, DeviceKind kind, int free_units) {
@@ -135,6 +135,16 @@ TEST_F(Placing, LeavesAMarginOnlyWhenItChooses) {
   EXPECT_EQ(layout({4}), "CPU (1 layer) + GPU0 (2 layers)");
   EXPECT_THAT(on_gpus({4}).warnings, ElementsAre(HasSubstr("only 3 of 4 layers")));
   EXPECT_EQ(layout({4}, {.gpu_layers = all_layers}), "GPU0");
+}
+
+TEST_F(Placing, GivesUpTheTokenTableBeforeALayer) {
+  adjust = [](FakeDevice& device) { device.table_units = 1; };
+  EXPECT_EQ(layout({4}), "CPU (1 layer) + GPU0 (2 layers)");  // It is the output matrix too.
+  test::TinyModel untied;
+  untied.set_tensor("output.weight", {test::TinyModel::width, test::TinyModel::vocabulary});
+  program = untied.build().program;
+  EXPECT_EQ(layout({5}), "GPU0");
+  EXPECT_EQ(layout({4}), "CPU (token table) + GPU0 (3 layers)");
 }
 
 TEST_F(Placing, NamesTheContextOrFileTypeThatWouldFit) {
@@ -211,8 +221,8 @@ TEST_F(PlacingExperts, HandsOverOnlyWhatIsReadAndHasChanged) {
     pipeline.run({tokens, {&segment, 1}}, {});
     return std::exchange(handed, {});
   };
-  EXPECT_THAT(run(127), ElementsAre("GPU0 residual", "CPU residual", "CPU route", "GPU0 residual"));
-  EXPECT_THAT(run(128), ElementsAre("GPU0 residual"));
+  EXPECT_THAT(run(127), ElementsAre("CPU residual", "CPU route", "GPU0 residual"));
+  EXPECT_THAT(run(128), testing::IsEmpty());
 }
 
 TEST_F(PlacingExperts, ExpectsGenerationToReadOnlyTheChosenExperts) {

@@ -363,6 +363,12 @@ class ModelTrial {
 
 }  // namespace
 
+Program make_hybrid_model(int width) {
+  Random random;
+  const ModelShape shape{.width = width, .common = f32, .precise = f32};
+  return HybridBuilder(shape, random).program;
+}
+
 void add_model_cases(std::vector<Case>& cases, Size size) {
   const auto add = [&](std::string name, ModelShape shape) {
     shape.size = size;

@@ -60,6 +60,9 @@ void add_row_cases(std::vector<Case>& cases);
 void add_select_cases(std::vector<Case>& cases, Size size);
 void add_model_cases(std::vector<Case>& cases, Size size);
 
+/// Three layers with F32 weights, which between them have every kind of op.
+Program make_hybrid_model(int width);
+
 std::vector<Case> all_cases(Size size);
 
 /// Limits for one segment of up to `rows` rows, all of which may be outputs.
