@@ -71,7 +71,8 @@ void read_shard(const fs::path& path, TensorSet& tensors) {
   };
   std::multimap<std::uint64_t, Placed> by_offset;
   for (const auto& [name, entry] : header.members()) {
-    if (name == "__metadata__") {
+    // Old BERT checkpoints store the integers from 0 up, which are not weights.
+    if (name == "__metadata__" || name.ends_with("embeddings.position_ids")) {
       continue;
     }
     Tensor tensor{std::string(name), read_format(entry["dtype"]), read_shape(entry["shape"])};

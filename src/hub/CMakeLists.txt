@@ -5,12 +5,16 @@ kamerton_library(hub
   SOURCES
     convert/checkpoint.cpp
     convert/convert.cpp
+    convert/decoder_mapper.cpp
     convert/file_type.cpp
+    convert/hybrid_families.cpp
     convert/model_config.cpp
     convert/sentence_piece_model.cpp
+    convert/tensor_mapper.cpp
     convert/tokenizer_files.cpp
     convert/tokenizer_json.cpp
     convert/transcode.cpp
+    convert/transformer_families.cpp
     download/cached_repository.cpp
     download/digest.cpp
     download/file_lock.cpp

@@ -169,7 +169,8 @@ def test_generation_settings_and_the_sliding_window_reach_the_file(convert, tmp_
         "general.sampling.top_p": 0.75,
         "general.sampling.penalty_repeat": 1.25,
         "tokenizer.ggml.eos_token_ids": [1, 0],
-        "llama.context_length": 100,
+        "llama.context_length": 256,
+        "llama.attention.sliding_window": 100,
     }
     keys = read_gguf(convert(folder))[0]
     assert {key: keys[key] for key in expected} == expected

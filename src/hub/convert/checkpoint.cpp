@@ -1,12 +1,9 @@
 #include <algorithm>
-#include <set>
+#include <array>
 #include <system_error>
 
-#include "base/log.h"
-#include "base/storage.h"
 #include "formats/diagnosis.h"
-#include "formats/safetensors.h"
-#include "hub/convert/model_config.h"
+#include "hub/convert/families.h"
 #include "hub/convert/source_model.h"
 #include "hub/convert/tokenizer_files.h"
 #include "hub/names.h"
@@ -16,128 +13,86 @@ namespace {
 
 namespace fs = std::filesystem;
 
-using Shape = std::vector<std::int64_t>;
-
-/// In PyTorch's order, slowest dimension first.
-std::string show(const Shape& shape) {
-  std::vector<std::string> lengths(shape.size());
-  std::transform(shape.rbegin(), shape.rend(), lengths.begin(),
-                 [](std::int64_t length) { return std::to_string(length); });
-  return fmt::format("[{}]", join(lengths));
-}
-
-SourceTensor float_vector(std::string name, std::span<const float> values) {
-  const auto bytes = std::as_bytes(values);
-  const auto storage = Storage::adopt({bytes.begin(), bytes.end()});
-  return {{std::move(name), WeightFormat::f32, {std::ssize(values)}, storage->bytes(), storage}};
-}
-
-/// Gives each tensor that config.json calls for its GGUF name, and accounts for all the others.
-class TensorMapper {
- public:
-  TensorMapper(const fs::path& folder, const ModelConfig& config)
-      : source_(folder.string()), config_(config), stored_(read_safetensors(folder)) {}
-
-  std::vector<SourceTensor> run() && {
-    const Shape table{config_.width, config_.tokens};
-    add("model.embed_tokens.weight", "token_embd.weight", table);
-    if (!config_.rope_divisors.empty()) {
-      tensors_.push_back(float_vector("rope_freqs.weight", config_.rope_divisors));
-    }
-    for (std::uint32_t layer = 0; layer < config_.layers; ++layer) {
-      add_layer(fmt::format("model.layers.{}.", layer), fmt::format("blk.{}.", layer));
-    }
-    add("model.norm.weight", "output_norm.weight", {config_.width});
-    if (config_.tied_output) {
-      // Some checkpoints store the shared matrix twice.
-      used_.emplace("lm_head.weight");
-    } else {
-      add("lm_head.weight", "output.weight", table);
-    }
-    reject_unused();
-    return std::move(tensors_);
-  }
-
- private:
-  void add_layer(const std::string& from, const std::string& to) {
-    const Family& family = config_.family;
-    const std::int64_t width = config_.width;
-    const std::int64_t hidden = config_.hidden_width;
-    const std::int64_t head = config_.head_width;
-    const std::int64_t queries = config_.heads * head;
-    const std::int64_t keys = config_.kv_heads * head;
-    const std::int64_t rotary_rows = family.adjacent_rope_pairs ? head : 0;
-    const bool qkv_bias = family.always_qkv_bias || config_.attention_bias;
-    const bool mlp_bias = config_.feed_forward_bias;
-
-    add(from + "input_layernorm.weight", to + "attn_norm.weight", {width});
-    add_linear(from + "self_attn.q_proj", to + "attn_q", {width, queries}, qkv_bias, rotary_rows);
-    add_linear(from + "self_attn.k_proj", to + "attn_k", {width, keys}, qkv_bias, rotary_rows);
-    add_linear(from + "self_attn.v_proj", to + "attn_v", {width, keys}, qkv_bias);
-    if (family.head_norms) {
-      add(from + "self_attn.q_norm.weight", to + "attn_q_norm.weight", {head});
-      add(from + "self_attn.k_norm.weight", to + "attn_k_norm.weight", {head});
-    }
-    add_linear(from + "self_attn.o_proj", to + "attn_output", {queries, width},
-               config_.attention_bias && !family.always_qkv_bias);
-    add(from + "post_attention_layernorm.weight", to + "ffn_norm.weight", {width});
-    add_linear(from + "mlp.gate_proj", to + "ffn_gate", {width, hidden}, mlp_bias);
-    add_linear(from + "mlp.up_proj", to + "ffn_up", {width, hidden}, mlp_bias);
-    add_linear(from + "mlp.down_proj", to + "ffn_down", {hidden, width}, mlp_bias);
-  }
-
-  void add_linear(const std::string& from, const std::string& to, const Shape& shape, bool has_bias,
-                  std::int64_t rotary_head_rows = 0) {
-    SourceTensor matrix{take(from + ".weight", shape), rotary_head_rows};
-    matrix.tensor.name = to + ".weight";
-    tensors_.push_back(matrix);
-    if (has_bias) {
-      const std::vector<float> stored = take(from + ".bias", {shape.back()}).to_floats();
-      std::vector<float> bias(stored.size());
-      for (std::int64_t row = 0; row < std::ssize(bias); ++row) {
-        bias[row] = stored[matrix.source_row(row)];
-      }
-      tensors_.push_back(float_vector(to + ".bias", bias));
-    }
-  }
-
-  void add(const std::string& from, std::string to, const Shape& shape) {
-    tensors_.push_back({take(from, shape)});
-    tensors_.back().tensor.name = std::move(to);
-  }
-
-  const Tensor& take(const std::string& name, const Shape& shape) {
-    const Tensor* tensor = stored_.find(name);
-    if (tensor == nullptr) {
-      throw FileError("{} lacks the tensor {}; download the whole model again", source_, name);
-    }
-    if (tensor->shape != shape) {
-      throw FileError(
-          "{}: tensor {} is {}, but config.json implies {}; use the weights' own config.json",
-          source_, name, show(tensor->shape), show(shape));
-    }
-    used_.insert(name);
-    return *tensor;
-  }
-
-  void reject_unused() const {
-    for (const Tensor& tensor : stored_.all()) {
-      // Old checkpoints store the RoPE frequencies, which follow from config.json.
-      if (!used_.contains(tensor.name) && !tensor.name.ends_with(".rotary_emb.inv_freq")) {
-        throw UnsupportedError(
-            "{}: tensor {} is no part of the {} model that config.json describes; use a GGUF of "
-            "the model",
-            source_, quote(tensor.name), config_.family.model_type);
-      }
-    }
-  }
-
-  std::string source_;
-  const ModelConfig& config_;
-  TensorSet stored_;
-  std::set<std::string> used_;
-  std::vector<SourceTensor> tensors_;
+/// How one `model_type` of `transformers` maps onto a GGUF architecture.
+struct Family {
+  std::string_view model_type;
+  std::string_view architecture;
+  void (*convert)(ModelConfig&, TensorMapper&);
+  std::string_view defaults = "{}";
 };
+
+/// Checkpoints with a vision tower leave out most of these.
+constexpr std::string_view gemma3_defaults = R"({
+  "vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
+  "max_position_embeddings": 131072, "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
+  "sliding_window": 4096, "sliding_window_pattern": 6, "rope_theta": 1e6,
+  "rope_local_base_freq": 1e4})";
+constexpr std::string_view lfm2_defaults = R"({
+  "tie_word_embeddings": true, "norm_eps": 1e-5, "rope_theta": 1e6, "block_multiple_of": 256})";
+constexpr std::string_view qwen35_defaults = R"({
+  "full_attention_interval": 4, "partial_rotary_factor": 0.25})";
+
+constexpr auto families = std::to_array<Family>({
+    {"bert", "bert", convert_bert},
+    {"gemma3_text", "gemma3", convert_gemma3, gemma3_defaults},
+    {"lfm2", "lfm2", convert_lfm2, lfm2_defaults},
+    {"lfm2_moe", "lfm2moe", convert_lfm2_moe, lfm2_defaults},
+    {"llama", "llama", convert_llama},
+    {"mistral", "llama", convert_mistral},
+    {"qwen2", "qwen2", convert_qwen2},
+    {"qwen3", "qwen3", convert_qwen3},
+    {"qwen3_moe", "qwen3moe", convert_qwen3_moe, R"({"norm_topk_prob": false})"},
+    {"qwen3_5_text", "qwen35", convert_qwen35, qwen35_defaults},
+    {"qwen3_5_moe_text", "qwen35moe", convert_qwen35_moe, qwen35_defaults},
+});
+
+const Family& find_family(const JsonView& model_type) {
+  const auto* found = std::ranges::find(families, model_type.text(), &Family::model_type);
+  if (found == families.end()) {
+    std::array<std::string, families.size()> names;
+    std::ranges::transform(families, names.begin(), &Family::model_type);
+    throw UnsupportedError("{}, and Kamerton converts {}; use a GGUF of the model",
+                           model_type.describe(), join(names));
+  }
+  return *found;
+}
+
+/// GGUF's number for the one way to pool that a sentence-transformers Pooling module names.
+std::uint32_t read_pooling_mode(const JsonView& settings) {
+  constexpr auto modes = std::to_array<std::pair<std::string_view, std::string_view>>(
+      {{"mean", "pooling_mode_mean_tokens"},
+       {"cls", "pooling_mode_cls_token"},
+       {"lasttoken", "pooling_mode_lasttoken"}});
+  std::vector<std::uint32_t> named;
+  for (const auto& [key, value] : settings.members()) {
+    if (key == "pooling_mode" || (key.starts_with("pooling_mode_") && value.flag_or(false))) {
+      const std::string_view name = key == "pooling_mode" ? value.text() : key;
+      const auto* mode = std::ranges::find_if(
+          modes, [name](const auto& names) { return names.first == name || names.second == name; });
+      require_supported(mode != modes.end() && named.empty(), value);
+      named.push_back(mode - modes.begin() + 1);
+    }
+  }
+  if (named.empty()) {
+    settings["pooling_mode"].reject("a way to pool");
+  }
+  return named.front();
+}
+
+/// A sentence-transformers model lists the steps that follow its text model.
+void convert_pooling(const fs::path& folder, ModelConfig& config) {
+  for (const JsonView& step : JsonView::read_optional(folder / "modules.json").items()) {
+    const std::string_view type = step["type"].text();
+    if (type.ends_with(".Pooling")) {
+      const fs::path name = fs::path(step["path"].text()).filename();
+      config.set("pooling_type", read_pooling_mode(JsonView::read(folder / name / "config.json")));
+      config.tied_output = true;
+    } else {
+      require_supported(type.ends_with(".Transformer") || type.ends_with(".Normalize"),
+                        step["type"]);
+    }
+  }
+}
 
 }  // namespace
 
@@ -147,18 +102,28 @@ SourceModel read_checkpoint(const fs::path& folder) {
                     folder.string());
   }
   SourceModel model{Metadata(folder.string())};
-  const JsonView json = JsonView::read(folder / "config.json");
+  const JsonView whole = JsonView::read(folder / "config.json");
   const JsonView generation = JsonView::read_optional(folder / "generation_config.json");
-  const ModelConfig config = convert_config(json, model.metadata);
-  if (config.limiting_window) {
-    log::info("the context length becomes {}, the model's sliding window", *config.limiting_window);
+  // A model that also sees or hears nests the settings of its text model.
+  const JsonView nested = whole["text_config"].or_else(whole["lfm"]);
+  const JsonView text = nested.or_else(whole);
+  const Family& family = find_family(text["model_type"]);
+  if (whole["quantization_config"]) {
+    throw UnsupportedError("{} describes quantised weights; use the model's F16 or BF16 original",
+                           whole.source());
   }
+  ModelConfig config(text, family.defaults, family.architecture, model.metadata);
+  config.tied_output = whole["tie_word_embeddings"].flag_or(config.tied_output);
+  convert_pooling(folder, config);
   std::error_code ignored;
   model.metadata.set("general.name", fs::canonical(folder, ignored).filename().string());
   convert_sampling(generation, model.metadata);
   // Tensors first: their shapes prove the vocabulary's size before memory is set aside for it.
-  model.tensors = TensorMapper(folder, config).run();
-  convert_tokenizer(folder, json, generation, config.tokens, model.metadata);
+  TensorMapper tensors(folder);
+  family.convert(config, tensors);
+  model.tensors = tensors.finish(family.model_type, static_cast<bool>(nested));
+  convert_tokenizer(folder, whole["eos_token_id"] ? whole : text, generation, config.tokens,
+                    model.metadata);
   return model;
 }
 

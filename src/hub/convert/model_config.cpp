@@ -10,62 +10,8 @@
 namespace kamerton::hub {
 namespace {
 
-constexpr auto families = std::to_array<Family>({
-    {.model_type = "llama", .architecture = "llama", .adjacent_rope_pairs = true},
-    {.model_type = "mistral", .architecture = "llama", .adjacent_rope_pairs = true},
-    {.model_type = "qwen2", .architecture = "qwen2", .always_qkv_bias = true},
-    {.model_type = "qwen3", .architecture = "qwen3", .head_norms = true},
-});
-
-/// Far beyond any real model. They bound what a damaged file can make us allocate.
 constexpr std::uint32_t most_layers = 1 << 12;
 constexpr std::uint32_t widest_head = 1 << 14;
-constexpr std::uint32_t largest_size = 1 << 24;
-constexpr std::uint32_t longest_context = 1 << 30;
-
-std::uint32_t size_of(const JsonView& value, std::uint32_t highest = largest_size) {
-  return static_cast<std::uint32_t>(value.integer(1, highest));
-}
-
-double positive(const JsonView& value) {
-  if (value.number() <= 0) {
-    value.reject("a positive number");
-  }
-  return value.number();
-}
-
-void require_supported(bool supported, const JsonView& value) {
-  if (!supported) {
-    throw UnsupportedError("{}, which Kamerton cannot convert; use a GGUF of the model",
-                           value.describe());
-  }
-}
-
-const Family& find_family(const JsonView& model_type) {
-  const auto* found = std::ranges::find(families, model_type.text(), &Family::model_type);
-  if (found == families.end()) {
-    throw UnsupportedError(
-        "{}, and Kamerton converts llama, mistral, qwen2 and qwen3; use a GGUF of the model",
-        model_type.describe());
-  }
-  return *found;
-}
-
-/// Sets keys under the architecture's name.
-class Keys {
- public:
-  Keys(Metadata& metadata, std::string_view architecture)
-      : metadata_(metadata), architecture_(architecture) {}
-
-  template <MetadataValue T>
-  void set(std::string_view key, const T& value) const {
-    metadata_.set(fmt::format("{}.{}", architecture_, key), value);
-  }
-
- private:
-  Metadata& metadata_;
-  std::string_view architecture_;
-};
 
 /// Llama 3 slows the pairs that turned only a few times over the original context by the full
 /// factor, leaves those that turned often, and blends between the two.
@@ -88,17 +34,18 @@ std::vector<float> llama3_divisors(const JsonView& rope, double base, std::uint3
 }
 
 /// Returns the context that the scaling reaches.
-std::uint32_t convert_yarn(const JsonView& rope, std::uint32_t context, const Keys& keys) {
+std::uint32_t convert_yarn(const JsonView& rope, std::uint32_t context, ModelConfig& config) {
   require_supported(rope["truncate"].flag_or(true), rope["truncate"]);
   const double factor = positive(rope["factor"]);
   const JsonView stated = rope["original_max_position_embeddings"];
   const std::uint32_t original = stated ? size_of(stated, longest_context) : context;
-  keys.set("rope.scaling.type", std::string_view("yarn"));
-  keys.set("rope.scaling.factor", static_cast<float>(factor));
-  keys.set("rope.scaling.original_context_length", original);
+  config.set("rope.scaling.type", std::string_view("yarn"));
+  config.set("rope.scaling.factor", static_cast<float>(factor));
+  config.set("rope.scaling.original_context_length", original);
   for (const std::string_view name : {"beta_fast", "beta_slow"}) {
     if (rope[name]) {
-      keys.set(fmt::format("rope.scaling.yarn_{}", name), static_cast<float>(positive(rope[name])));
+      config.set(fmt::format("rope.scaling.yarn_{}", name),
+                 static_cast<float>(positive(rope[name])));
     }
   }
 
@@ -113,91 +60,138 @@ std::uint32_t convert_yarn(const JsonView& rope, std::uint32_t context, const Ke
   }
   if (wanted != magnitude(1)) {
     // GGUF's factor multiplies YaRN's usual one, where config.json's replaces it.
-    keys.set("rope.scaling.attn_factor", static_cast<float>(wanted / magnitude(1)));
+    config.set("rope.scaling.attn_factor", static_cast<float>(wanted / magnitude(1)));
   }
   return static_cast<std::uint32_t>(
       std::clamp<double>(original * factor, context, longest_context));
 }
 
-/// Returns the model's context length.
-std::uint32_t convert_rope(const JsonView& json, ModelConfig& config, const Keys& keys) {
-  // Version 5 of `transformers` moved the base and the scaling into one object.
-  const JsonView rope = json["rope_scaling"].or_else(json["rope_parameters"]);
-  const JsonView stated_base = json["rope_parameters"]["rope_theta"].or_else(json["rope_theta"]);
-  const double base = stated_base ? positive(stated_base) : 10000;
-  const JsonView fraction = rope["partial_rotary_factor"].or_else(json["partial_rotary_factor"]);
-  require_supported(fraction.number_or(1) == 1, fraction);
-  keys.set("rope.freq_base", static_cast<float>(base));
-  keys.set("rope.dimension_count", config.head_width);
+}  // namespace
 
-  const std::uint32_t context = size_of(json["max_position_embeddings"], longest_context);
+std::uint32_t size_of(const JsonView& value, std::uint32_t highest) {
+  return static_cast<std::uint32_t>(value.integer(1, highest));
+}
+
+double positive(const JsonView& value) {
+  if (value.number() <= 0) {
+    value.reject("a positive number");
+  }
+  return value.number();
+}
+
+void require_supported(bool supported, const JsonView& value) {
+  if (!supported) {
+    throw UnsupportedError("{}, which Kamerton cannot convert; use a GGUF of the model",
+                           value.describe());
+  }
+}
+
+ModelConfig::ModelConfig(JsonView json, std::string_view defaults, std::string_view architecture,
+                         Metadata& metadata)
+    : json_(std::move(json)),
+      defaults_(JsonView::parse(json_.source(), defaults)),
+      architecture_(architecture),
+      metadata_(metadata) {
+  const ModelConfig& self = *this;
+  metadata.set("general.architecture", architecture);
+  layers = size_of(self["num_hidden_layers"], most_layers);
+  width = set_size("embedding_length", self["hidden_size"]);
+  heads = size_of(self["num_attention_heads"], width);
+  kv_heads = set_size("attention.head_count_kv",
+                      self["num_key_value_heads"].or_else(self["num_attention_heads"]));
+  head_width = self["head_dim"] ? size_of(self["head_dim"]) : width / heads;
+  tokens = set_size("vocab_size", self["vocab_size"]);
+  context = size_of(self["max_position_embeddings"], longest_context);
+  tied_output = self["tie_embedding"].or_else(self["tie_word_embeddings"]).flag_or(false);
+  if (heads % kv_heads != 0) {
+    self["num_key_value_heads"].reject("a divisor of num_attention_heads");
+  }
+  if (head_width % 2 != 0 || head_width > widest_head) {
+    self["head_dim"].reject(fmt::format("an even head width up to {}", widest_head));
+  }
+  set("block_count", layers);
+  set("context_length", context);
+  set("attention.head_count", heads);
+  set("attention.key_length", head_width);
+  set("attention.value_length", head_width);
+}
+
+JsonView ModelConfig::operator[](std::string_view name) const {
+  return json_[name].or_else(defaults_[name]);
+}
+
+std::vector<bool> ModelConfig::layers_of_type(std::string_view type, const JsonView& period) const {
+  const JsonView list = json_["layer_types"];
+  std::vector<bool> matches;
+  for (const JsonView& item : list.items()) {
+    require_supported(item.text() == type || item.text() == "full_attention", item);
+    matches.push_back(item.text() == type);
+  }
+  while (!list && matches.size() < layers) {
+    matches.push_back((matches.size() + 1) % size_of(period) != 0);
+  }
+  if (matches.size() != layers) {
+    list.reject("a type for each layer");
+  }
+  return matches;
+}
+
+std::string ModelConfig::key(std::string_view name) const {
+  return fmt::format("{}.{}", architecture_, name);
+}
+
+std::uint32_t ModelConfig::set_size(std::string_view name, const JsonView& value) {
+  set(name, size_of(value));
+  return size_of(value);
+}
+
+void ModelConfig::set_pattern(std::string_view period_name, std::string_view list_name,
+                              const std::vector<bool>& pattern) {
+  const auto period = static_cast<std::uint32_t>(std::find(pattern.begin(), pattern.end(), false) -
+                                                 pattern.begin() + 1);
+  for (std::size_t layer = 0; layer < pattern.size(); ++layer) {
+    if (pattern[layer] != ((layer + 1) % period != 0)) {
+      metadata_.set_array(key(list_name), pattern);
+      return;
+    }
+  }
+  set(period_name, period);
+}
+
+std::vector<float> convert_rope(ModelConfig& config, bool may_be_partial) {
+  // Version 5 of `transformers` moved the base and the scaling into one object, or one for each
+  // type of layer.
+  const JsonView parameters =
+      config["rope_parameters"]["full_attention"].or_else(config["rope_parameters"]);
+  const JsonView rope = config["rope_scaling"].or_else(parameters);
+  const JsonView stated_base = parameters["rope_theta"].or_else(config["rope_theta"]);
+  const double base = stated_base ? positive(stated_base) : 10000;
+  const JsonView fraction = rope["partial_rotary_factor"]
+                                .or_else(parameters["partial_rotary_factor"])
+                                .or_else(config["partial_rotary_factor"]);
+  const double share = fraction ? positive(fraction) : 1;
+  require_supported(share == 1 || (may_be_partial && share < 1), fraction);
+  const auto width = static_cast<std::uint32_t>(config.head_width * share);
+  require_supported(width > 0 && width % 2 == 0, fraction);
+  config.set("rope.freq_base", static_cast<float>(base));
+  config.set("rope.dimension_count", width);
+
   const JsonView type = rope["rope_type"].or_else(rope["type"]);
   const std::string_view name = type.text_or("default");
-  if (name == "yarn") {
-    return convert_yarn(rope, context, keys);
+  if (name == "llama3") {
+    return llama3_divisors(rope, base, width);
   }
-  if (name == "linear") {
-    keys.set("rope.scaling.type", name);
-    keys.set("rope.scaling.factor", static_cast<float>(positive(rope["factor"])));
-  } else if (name == "llama3") {
-    config.rope_divisors = llama3_divisors(rope, base, config.head_width);
+  if (name == "yarn") {
+    config.context = convert_yarn(rope, config.context, config);
+    config.set("context_length", config.context);
+  } else if (name == "linear") {
+    config.set("rope.scaling.type", name);
+    config.set("rope.scaling.factor", static_cast<float>(positive(rope["factor"])));
   } else {
     // Dynamic scaling changes nothing within the stated context.
     require_supported(name == "default" || name == "dynamic", type);
   }
-  return context;
-}
-
-/// These architectures have no sliding window in GGUF, but one changes nothing until it is full.
-std::uint32_t limit_to_window(const JsonView& json, ModelConfig& config, std::uint32_t context) {
-  const bool slides = json["use_sliding_window"].flag_or(config.family.model_type == "mistral");
-  const JsonView window = json["sliding_window"];
-  if (slides && window && size_of(window, longest_context) < context) {
-    config.limiting_window = size_of(window, longest_context);
-  }
-  return config.limiting_window.value_or(context);
-}
-
-}  // namespace
-
-ModelConfig convert_config(const JsonView& json, Metadata& metadata) {
-  ModelConfig config{.family = find_family(json["model_type"])};
-  if (json["quantization_config"]) {
-    throw UnsupportedError("{} describes quantised weights; use the model's F16 or BF16 original",
-                           json.source());
-  }
-  require_supported(json["hidden_act"].text_or("silu") == "silu", json["hidden_act"]);
-  config.layers = size_of(json["num_hidden_layers"], most_layers);
-  config.width = size_of(json["hidden_size"]);
-  config.hidden_width = size_of(json["intermediate_size"]);
-  config.heads = size_of(json["num_attention_heads"], config.width);
-  config.kv_heads = size_of(json["num_key_value_heads"].or_else(json["num_attention_heads"]));
-  config.head_width = json["head_dim"] ? size_of(json["head_dim"]) : config.width / config.heads;
-  config.tokens = size_of(json["vocab_size"]);
-  config.tied_output = json["tie_word_embeddings"].flag_or(false);
-  config.attention_bias = json["attention_bias"].flag_or(false);
-  config.feed_forward_bias = json["mlp_bias"].flag_or(false);
-  if (config.heads % config.kv_heads != 0) {
-    json["num_key_value_heads"].reject("a divisor of num_attention_heads");
-  }
-  if (config.head_width % 2 != 0 || config.head_width > widest_head) {
-    json["head_dim"].reject(fmt::format("an even head width up to {}", widest_head));
-  }
-
-  metadata.set("general.architecture", config.family.architecture);
-  const Keys keys(metadata, config.family.architecture);
-  keys.set("block_count", config.layers);
-  keys.set("embedding_length", config.width);
-  keys.set("feed_forward_length", config.hidden_width);
-  keys.set("vocab_size", config.tokens);
-  keys.set("attention.head_count", config.heads);
-  keys.set("attention.head_count_kv", config.kv_heads);
-  keys.set("attention.key_length", config.head_width);
-  keys.set("attention.value_length", config.head_width);
-  keys.set("attention.layer_norm_rms_epsilon",
-           static_cast<float>(json["rms_norm_eps"].number_or(1e-6)));
-  keys.set("context_length", limit_to_window(json, config, convert_rope(json, config, keys)));
-  return config;
+  return {};
 }
 
 void convert_sampling(const JsonView& json, Metadata& metadata) {

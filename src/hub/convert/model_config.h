@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -10,37 +10,62 @@
 
 namespace kamerton::hub {
 
-/// How one `model_type` of `transformers` maps onto a GGUF architecture.
-struct Family {
-  std::string_view model_type;
-  std::string_view architecture;
-  bool adjacent_rope_pairs = false;  ///< In GGUF. `transformers` pairs the halves of a head.
-  bool always_qkv_bias = false;
-  bool head_norms = false;
-};
+/// Far beyond any real model. They bound what a damaged file can make us allocate.
+inline constexpr std::uint32_t largest_size = 1 << 24;
+inline constexpr std::uint32_t longest_context = 1 << 30;
 
-/// What config.json says about a model's tensors.
-struct ModelConfig {
-  Family family;
+std::uint32_t size_of(const JsonView& value, std::uint32_t highest = largest_size);
+double positive(const JsonView& value);
+/// Throws UnsupportedError: the setting would change results, and GGUF's keys cannot express it.
+void require_supported(bool supported, const JsonView& value);
+
+/// A text model's settings in config.json, and the GGUF keys that they become.
+class ModelConfig {
+ public:
+  /// Reads the shapes that every family has, and sets their keys. `defaults` is a JSON object of
+  /// the settings that `transformers` assumes where the file has none.
+  ModelConfig(JsonView json, std::string_view defaults, std::string_view architecture,
+              Metadata& metadata);
+
+  JsonView operator[](std::string_view name) const;
+  /// Whether `layer_types` gives each layer this type rather than full attention. Without that
+  /// list, all but the last layer of each `period` have it.
+  [[nodiscard]] std::vector<bool> layers_of_type(std::string_view type,
+                                                 const JsonView& period) const;
+
+  [[nodiscard]] Metadata& metadata() const { return metadata_; }
+  /// "block_count" becomes "llama.block_count".
+  [[nodiscard]] std::string key(std::string_view name) const;
+  template <MetadataValue T>
+  void set(std::string_view name, const T& value) {
+    metadata_.set(key(name), value);
+  }
+  /// Returns the size that it has set.
+  std::uint32_t set_size(std::string_view name, const JsonView& value);
+  /// Sets a period if only the last layer of each is false, as most readers expect, or else the
+  /// list.
+  void set_pattern(std::string_view period_name, std::string_view list_name,
+                   const std::vector<bool>& pattern);
+
   std::uint32_t layers = 0;
   std::uint32_t width = 0;
-  std::uint32_t hidden_width = 0;
   std::uint32_t heads = 0;
   std::uint32_t kv_heads = 0;
   std::uint32_t head_width = 0;
   std::uint32_t tokens = 0;
+  std::uint32_t context = 0;
   bool tied_output = false;
-  bool attention_bias = false;
-  bool feed_forward_bias = false;
-  /// A sliding window that the context length has been cut down to.
-  std::optional<std::uint32_t> limiting_window;
-  /// For Llama 3's scaling, what each RoPE frequency is divided by. Otherwise empty.
-  std::vector<float> rope_divisors;
+
+ private:
+  JsonView json_;
+  JsonView defaults_;
+  std::string_view architecture_;
+  Metadata& metadata_;
 };
 
-/// Reads config.json and sets the architecture's keys in `metadata`. Throws UnsupportedError for a
-/// setting that would change the model's results and that the keys cannot express.
-ModelConfig convert_config(const JsonView& json, Metadata& metadata);
+/// Sets the `rope` keys, and lengthens the context to what their scaling reaches. For Llama 3's
+/// scaling, returns what each frequency is divided by.
+std::vector<float> convert_rope(ModelConfig& config, bool may_be_partial);
 
 /// Sets the `general.sampling` keys from generation_config.json.
 void convert_sampling(const JsonView& json, Metadata& metadata);

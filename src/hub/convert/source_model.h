@@ -9,21 +9,27 @@
 
 namespace kamerton::hub {
 
+/// For each index of the output, the input's index. Empty if they are the same.
+using Order = std::vector<std::int64_t>;
+
+inline std::vector<float> reordered(std::vector<float> values, const Order& order) {
+  if (order.empty()) {
+    return values;
+  }
+  std::vector<float> result(order.size());
+  for (std::size_t index = 0; index < order.size(); ++index) {
+    result[index] = values[order[index]];
+  }
+  return result;
+}
+
 /// A tensor under its GGUF name, with its bytes as the input has them.
 struct SourceTensor {
   Tensor tensor;
-  /// If not 0, each run of so many rows is a head whose RoPE pairs lie half a head apart, and the
-  /// output must have them side by side.
-  std::int64_t rotary_head_rows = 0;
-
-  /// The input's row that becomes row `index` of the output.
-  [[nodiscard]] std::int64_t source_row(std::int64_t index) const {
-    if (rotary_head_rows == 0) {
-      return index;
-    }
-    const std::int64_t within = index % rotary_head_rows;
-    return index - within + within / 2 + within % 2 * (rotary_head_rows / 2);
-  }
+  /// If there are any, the tensor has no bytes of its own: it is these equal matrices, stacked.
+  std::vector<Tensor> parts;
+  Order row_order;
+  Order column_order;
 };
 
 /// A model in GGUF's terms, before a file type is chosen.

@@ -30,8 +30,11 @@ inline ListedToken& token_at(TokenList& tokens, const JsonView& id) {
 /// Whether tokenizer.json spells bytes as GPT-2 does.
 bool is_byte_level(const JsonView& tokenizer);
 
+bool is_word_piece(const JsonView& tokenizer);
+
 /// Each of these fills `tokens` and sets the keys that name the algorithm and its rules.
 void read_byte_level_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata);
+void read_word_piece_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata);
 void read_sentence_piece_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata);
 void read_sentence_piece_model(const std::filesystem::path& path, TokenList& tokens,
                                Metadata& metadata);

@@ -118,8 +118,15 @@ void convert_special_tokens(const TokenizerFiles& files, const JsonView& config,
     return id.has_value();
   };
   const AddedEnds adds = read_added_ends(files);
-  metadata.set("tokenizer.ggml.add_bos_token", convert("bos", "bos") && adds.bos);
-  metadata.set("tokenizer.ggml.add_eos_token", convert("eos", "eos") && adds.eos);
+  const bool word_piece = is_word_piece(files.tokenizer);
+  metadata.set("tokenizer.ggml.add_bos_token",
+               convert(word_piece ? "cls" : "bos", "bos") && adds.bos);
+  metadata.set("tokenizer.ggml.add_eos_token",
+               convert(word_piece ? "sep" : "eos", "eos") && adds.eos);
+  if (word_piece) {
+    convert("sep", "seperator");
+    convert("mask", "mask");
+  }
   convert("unk", "unknown");
   convert("pad", "padding");
   const auto ends = read_ids(generation["eos_token_id"].or_else(config["eos_token_id"]), tokens);
@@ -196,7 +203,11 @@ void convert_tokenizer(const fs::path& folder, const JsonView& config, const Jso
   const TokenizerFiles files(folder);
   TokenList tokens(token_count);
   const bool byte_level = is_byte_level(files.tokenizer);
-  if (byte_level) {
+  const bool word_piece = is_word_piece(files.tokenizer);
+  const bool sentence_piece = !byte_level && !word_piece;
+  if (word_piece) {
+    read_word_piece_json(files.tokenizer, tokens, metadata);
+  } else if (byte_level) {
     read_byte_level_json(files.tokenizer, tokens, metadata);
   } else if (!is_absent(folder / "tokenizer.model")) {
     read_sentence_piece_model(folder / "tokenizer.model", tokens, metadata);
@@ -206,12 +217,12 @@ void convert_tokenizer(const fs::path& folder, const JsonView& config, const Jso
     throw FileError("{} has neither tokenizer.json nor tokenizer.model; download one into it",
                     folder.string());
   }
-  if (const JsonView prefix = files.settings["add_prefix_space"]; prefix && !byte_level) {
+  if (const JsonView prefix = files.settings["add_prefix_space"]; prefix && sentence_piece) {
     metadata.set("tokenizer.ggml.add_space_prefix", prefix.flag());
   }
   read_added_tokens(files, tokens);
   convert_special_tokens(files, config, generation, tokens, metadata);
-  set_token_arrays(tokens, !byte_level, metadata);
+  set_token_arrays(tokens, sentence_piece, metadata);
   convert_chat_templates(folder, files.settings, metadata);
   // A vocabulary that will not load should fail now, not after the weights are written.
   const Tokenizer check(metadata);

@@ -1,4 +1,4 @@
-// Reads the two kinds of BPE that a tokenizer.json can describe and a GGUF file can hold.
+// Reads the tokenizers that a tokenizer.json can describe and a GGUF file can hold.
 
 #include <algorithm>
 #include <array>
@@ -24,8 +24,8 @@ std::vector<JsonView> steps_of(const JsonView& stage, std::string_view key) {
   return stage ? std::vector{stage} : std::vector<JsonView>{};
 }
 
-void read_vocabulary(const JsonView& model, TokenList& tokens) {
-  if (model["type"].text_or("BPE") != "BPE") {
+void read_vocabulary(const JsonView& model, TokenList& tokens, std::string_view type = "BPE") {
+  if (model["type"].text_or(type) != type) {
     throw_unsupported(model["type"]);
   }
   const auto members = model["vocab"].members();
@@ -101,14 +101,22 @@ std::string_view name_pre_tokenizer(const JsonView& tokenizer) {
 /// Whether a space goes before the text, said by the normalizer or, in newer files, by Metaspace.
 bool adds_space_prefix(const JsonView& tokenizer) {
   bool adds = false;
+  bool replaces_spaces = false;
   for (const JsonView& step : steps_of(tokenizer["normalizer"], "normalizers")) {
     if (step["type"].text() == "Prepend") {
       adds = true;
     } else if (step["type"].text() != "Replace" || step["pattern"]["String"].text_or("") != " ") {
       throw_unsupported(step["type"]);
+    } else {
+      replaces_spaces = true;
     }
   }
   for (const JsonView& step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
+    // Gemma splits at spaces when none is left.
+    if (replaces_spaces && step["type"].text() == "Split" &&
+        step["pattern"]["String"].text_or("") == " ") {
+      continue;
+    }
     if (step["type"].text() != "Metaspace") {
       throw_unsupported(step["type"]);
     }
@@ -124,6 +132,42 @@ bool is_byte_level(const JsonView& tokenizer) {
   return std::ranges::any_of(
       steps_of(tokenizer["pre_tokenizer"], "pretokenizers"),
       [](const JsonView& step) { return step["type"].text() == "ByteLevel"; });
+}
+
+bool is_word_piece(const JsonView& tokenizer) {
+  // The oldest files do not name their model's type.
+  return static_cast<bool>(tokenizer["model"]["max_input_chars_per_word"]);
+}
+
+void read_word_piece_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata) {
+  const JsonView model = tokenizer["model"];
+  const JsonView normalizer = tokenizer["normalizer"];
+  const auto require = [](bool supported, const JsonView& value) {
+    if (!supported) {
+      throw_unsupported(value);
+    }
+  };
+  require(normalizer["type"].text_or("") == "BertNormalizer", normalizer["type"]);
+  require(normalizer["clean_text"].flag_or(true), normalizer["clean_text"]);
+  require(normalizer["handle_chinese_chars"].flag_or(true), normalizer["handle_chinese_chars"]);
+  require(tokenizer["pre_tokenizer"]["type"].text_or("") == "BertPreTokenizer",
+          tokenizer["pre_tokenizer"]["type"]);
+  require(model["max_input_chars_per_word"].number() == 100, model["max_input_chars_per_word"]);
+  read_vocabulary(model, tokens, "WordPiece");
+  // The file marks the tokens that continue a word, and GGUF those that start one.
+  const std::string_view mark = model["continuing_subword_prefix"].text_or("##");
+  for (ListedToken& token : tokens) {
+    if (token.spelling.size() > mark.size() && token.spelling.starts_with(mark)) {
+      token.spelling.erase(0, mark.size());
+    } else if (token.kind == TokenKind::normal) {
+      token.spelling.insert(0, "▁");
+    }
+  }
+  const bool lowers_case = normalizer["lowercase"].flag_or(true);
+  metadata.set("tokenizer.ggml.model", "bert");
+  metadata.set("tokenizer.ggml.normalizer.lowercase", lowers_case);
+  metadata.set("tokenizer.ggml.normalizer.strip_accents",
+               normalizer["strip_accents"].flag_or(lowers_case));
 }
 
 void read_byte_level_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata) {

@@ -30,13 +30,16 @@ class RowTranscoder {
     std::vector<float> weights(tensor.columns());
     const std::size_t row_bytes = packed_bytes(format_, weights.size());
     for (std::int64_t row = first; !packed.empty(); ++row) {
-      const auto stored = tensor.row(source_.source_row(row));
-      decode_weights(tensor.format, stored, weights);
+      const std::int64_t index = source_.row_order.empty() ? row : source_.row_order[row];
+      const Tensor& part = source_.parts.empty() ? tensor : source_.parts[index / tensor.shape[1]];
+      const auto stored = part.row(index % part.rows());
+      decode_weights(part.format, stored, weights);
+      weights = reordered(std::move(weights), source_.column_order);
       const float magnitude = largest_magnitude(weights);
       if (!std::isfinite(magnitude)) {
         throw_corrupt(input_, "tensor {} holds {}", quote(tensor.name), magnitude);
       }
-      if (tensor.format == format_) {
+      if (part.format == format_ && source_.column_order.empty()) {
         std::ranges::copy(stored, packed.begin());
       } else {
         encode(weights, magnitude, packed.first(row_bytes));
@@ -95,7 +98,9 @@ void transcode(const SourceTensor& source, WeightFormat format, int threads, std
       tasks.pop_front();
     }
   }
-  tensor.storage->release(tensor.bytes);
+  for (const Tensor& part : source.parts.empty() ? std::span(&tensor, 1) : source.parts) {
+    part.storage->release(part.bytes);
+  }
 }
 
 }  // namespace kamerton::hub

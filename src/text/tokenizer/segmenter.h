@@ -1,11 +1,18 @@
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
 #include "base/token.h"
 
 namespace kamerton {
+
+/// The tokens that open and close a text.
+struct Frame {
+  Token first = 0;
+  Token last = 0;
+};
 
 /// A tokenization algorithm: cuts the text between added tokens into tokens.
 class Segmenter {
@@ -22,6 +29,8 @@ class Segmenter {
   [[nodiscard]] virtual bool prefixes_space() const = 0;
   /// Whether models of this kind expect BOS, for a file that does not say.
   [[nodiscard]] virtual bool usually_adds_bos() const = 0;
+  /// Set if models of this kind always expect these as BOS and EOS.
+  [[nodiscard]] virtual std::optional<Frame> frame() const { return std::nullopt; }
 };
 
 }  // namespace kamerton

@@ -9,6 +9,7 @@
 #include "formats/gguf/metadata.h"
 #include "text/tokenizer/byte_level_bpe.h"
 #include "text/tokenizer/sentence_piece.h"
+#include "text/tokenizer/word_piece.h"
 
 namespace kamerton {
 namespace {
@@ -31,7 +32,8 @@ constexpr Algorithm algorithm(std::string_view name) {
           }};
 }
 
-constexpr std::array algorithms{algorithm<ByteLevelBpe>("gpt2"), algorithm<SentencePiece>("llama")};
+constexpr std::array algorithms{algorithm<ByteLevelBpe>("gpt2"), algorithm<SentencePiece>("llama"),
+                                algorithm<WordPiece>("bert")};
 
 const Algorithm& find_algorithm(const Metadata& metadata) {
   const auto name = metadata.get<std::string_view>("tokenizer.ggml.model");
@@ -41,8 +43,8 @@ const Algorithm& find_algorithm(const Metadata& metadata) {
     }
   }
   throw UnsupportedError(
-      "{}: tokenizer.ggml.model is {}; use a model with byte-level BPE (\"gpt2\") or "
-      "SentencePiece (\"llama\")",
+      "{}: tokenizer.ggml.model is {}; use a model with byte-level BPE (\"gpt2\"), "
+      "SentencePiece (\"llama\") or WordPiece (\"bert\")",
       metadata.source(), quote(name));
 }
 
@@ -88,10 +90,17 @@ Tokenizer::Tokenizer(const Metadata& metadata)
       added_tokens_(*vocabulary_),
       bos_(find_token(metadata, "tokenizer.ggml.bos_token_id", *vocabulary_)),
       eos_(find_token(metadata, "tokenizer.ggml.eos_token_id", *vocabulary_)),
-      adds_bos_(read_adds(metadata, "tokenizer.ggml.add_bos_token", bos_,
-                          segmenter_->usually_adds_bos())),
-      adds_eos_(read_adds(metadata, "tokenizer.ggml.add_eos_token", eos_, false)),
-      end_tokens_(read_end_tokens(metadata, *vocabulary_)) {}
+      end_tokens_(read_end_tokens(metadata, *vocabulary_)) {
+  if (const std::optional<Frame> frame = segmenter_->frame()) {
+    bos_ = frame->first;
+    eos_ = frame->last;
+    adds_bos_ = adds_eos_ = true;
+  } else {
+    adds_bos_ =
+        read_adds(metadata, "tokenizer.ggml.add_bos_token", bos_, segmenter_->usually_adds_bos());
+    adds_eos_ = read_adds(metadata, "tokenizer.ggml.add_eos_token", eos_, false);
+  }
+}
 
 Tokenizer::Tokenizer(Tokenizer&& other) noexcept = default;
 Tokenizer& Tokenizer::operator=(Tokenizer&& other) noexcept = default;

@@ -1,0 +1,118 @@
+#include "hub/convert/decoder_mapper.h"
+
+#include "base/error.h"
+
+namespace kamerton::hub {
+namespace {
+
+/// Puts side by side the elements of a RoPE pair, which lie half a head apart.
+Order adjacent_pairs(std::int64_t head_width, std::int64_t rows) {
+  Order order(rows);
+  for (std::int64_t row = 0; row < rows; ++row) {
+    const std::int64_t within = row % head_width;
+    order[row] = row - within + within / 2 + within % 2 * (head_width / 2);
+  }
+  return order;
+}
+
+}  // namespace
+
+DecoderMapper::DecoderMapper(ModelConfig& config, TensorMapper& tensors,
+                             const DecoderLayout& layout)
+    : config_(config),
+      tensors_(tensors),
+      layout_(layout),
+      rope_divisors_(convert_rope(config, layout.partial_rope)) {
+  const JsonView activation = config["hidden_activation"].or_else(config["hidden_act"]);
+  require_supported(activation.text_or(layout.activation) == layout.activation, activation);
+  config.set(
+      "attention.layer_norm_rms_epsilon",
+      static_cast<float>(config["rms_norm_eps"].or_else(config["norm_eps"]).number_or(1e-6)));
+}
+
+void DecoderMapper::run(const std::function<void(std::uint32_t)>& add_layer) {
+  const Shape table{config_.width, config_.tokens};
+  tensors_.add_token_table("embed_tokens.weight", table);
+  if (!rope_divisors_.empty()) {
+    tensors_.add_values("rope_freqs.weight", rope_divisors_);
+  }
+  for (layer_ = 0; layer_ < config_.layers; ++layer_) {
+    add_layer(layer_);
+  }
+  add_norm(std::string(layout_.final_norm), std::string(layout_.output_norm), config_.width);
+  tensors_.add_output(table, config_.tied_output);
+}
+
+std::string DecoderMapper::from(std::string_view name) const {
+  return fmt::format("layers.{}.{}", layer_, name);
+}
+
+std::string DecoderMapper::to(std::string_view name) const {
+  return fmt::format("blk.{}.{}", layer_, name);
+}
+
+void DecoderMapper::add_norm(std::string_view source, std::string_view target) {
+  add_norm(from(source), to(target), config_.width);
+}
+
+void DecoderMapper::add_norm(const std::string& source, const std::string& target,
+                             std::int64_t length) {
+  TensorMapper::Edits edits;
+  if (layout_.offset_norms) {
+    edits.value = [](float weight) { return weight + 1; };
+  }
+  tensors_.add(source + ".weight", target + ".weight", {length}, edits);
+}
+
+void DecoderMapper::add_attention() {
+  const std::int64_t width = config_.width;
+  const std::int64_t head = config_.head_width;
+  const std::int64_t queries = config_.heads * head;
+  const std::int64_t keys = config_.kv_heads * head;
+  const bool all_biases = config_["attention_bias"].flag_or(false) && !layout_.always_qkv_bias;
+  const bool bias = all_biases || layout_.always_qkv_bias;
+  TensorMapper::Edits rotary;
+  if (layout_.adjacent_rope_pairs) {
+    rotary.rows = std::bind_front(adjacent_pairs, head);
+  }
+  const std::string stem = from("self_attn.");
+  tensors_.add_linear(stem + "q_proj", to("attn_q"),
+                      {width, layout_.gated_attention ? 2 * queries : queries}, bias, rotary);
+  tensors_.add_linear(stem + "k_proj", to("attn_k"), {width, keys}, bias, rotary);
+  tensors_.add_linear(stem + "v_proj", to("attn_v"), {width, keys}, bias);
+  if (layout_.head_norms) {
+    add_norm((stem + "q_").append(layout_.head_norm), to("attn_q_norm"), head);
+    add_norm((stem + "k_").append(layout_.head_norm), to("attn_k_norm"), head);
+  }
+  tensors_.add_linear(stem + std::string(layout_.attention_output), to("attn_output"),
+                      {queries, width}, all_biases);
+}
+
+void DecoderMapper::add_feed_forward(std::int64_t hidden, std::string_view source,
+                                     std::string_view suffix) {
+  const auto add = [&](int part, std::string_view target, const Shape& shape) {
+    tensors_.add_linear(
+        from(layout_.feed_forward).append(source).append(layout_.gate_up_down[part]),
+        to(target).append(suffix), shape, config_["mlp_bias"].flag_or(false));
+  };
+  add(0, "ffn_gate", {config_.width, hidden});
+  add(1, "ffn_up", {config_.width, hidden});
+  add(2, "ffn_down", {hidden, config_.width});
+}
+
+void DecoderMapper::add_experts() {
+  const std::uint32_t experts = config_.set_size(
+      "expert_count", config_["num_experts"].or_else(config_["num_local_experts"]));
+  config_.set("expert_used_count", size_of(config_["num_experts_per_tok"], experts));
+  const std::uint32_t hidden =
+      config_.set_size("expert_feed_forward_length", config_["moe_intermediate_size"]);
+  if (!config_["norm_topk_prob"].flag_or(true)) {
+    config_.set("expert_weights_norm", false);
+  }
+  const std::string stem = from(layout_.feed_forward);
+  tensors_.add_linear(stem + "gate", to("ffn_gate_inp"), {config_.width, experts});
+  tensors_.add_experts(stem + "experts.", to(""), {config_.width, hidden, experts},
+                       layout_.gate_up_down);
+}
+
+}  // namespace kamerton::hub

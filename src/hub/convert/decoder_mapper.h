@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "hub/convert/model_config.h"
+#include "hub/convert/tensor_mapper.h"
+
+namespace kamerton::hub {
+
+/// How a family's checkpoint departs from Llama's.
+struct DecoderLayout {
+  bool adjacent_rope_pairs = false;  ///< In GGUF. `transformers` pairs the halves of a head.
+  bool always_qkv_bias = false;
+  bool head_norms = false;
+  bool gated_attention = false;
+  bool partial_rope = false;
+  /// Norms multiply by 1 + weight, which GGUF stores as their weight.
+  bool offset_norms = false;
+  std::string_view activation = "silu";
+  std::string_view attention_output = "o_proj";
+  std::string_view head_norm = "norm";
+  std::string_view feed_forward = "mlp.";
+  std::array<std::string_view, 3> gate_up_down{"gate_proj", "up_proj", "down_proj"};
+  std::string_view final_norm = "norm";
+  std::string_view output_norm = "output_norm";  ///< In GGUF.
+};
+
+/// Maps the blocks of a pre-norm transformer, one layer at a time.
+class DecoderMapper {
+ public:
+  /// Sets the keys for norms and RoPE.
+  DecoderMapper(ModelConfig& config, TensorMapper& tensors, const DecoderLayout& layout);
+
+  /// Maps the token table, each layer by way of `add_layer`, and the output.
+  void run(const std::function<void(std::uint32_t)>& add_layer);
+
+  /// Names in the current layer, in the checkpoint and in GGUF.
+  [[nodiscard]] std::string from(std::string_view name) const;
+  [[nodiscard]] std::string to(std::string_view name) const;
+
+  void add_norm(std::string_view source, std::string_view target);
+  void add_attention();
+  /// `source` leads the matrices' names, and `suffix` follows them in GGUF.
+  void add_feed_forward(std::int64_t hidden, std::string_view source = "",
+                        std::string_view suffix = "");
+  /// With the router and the keys.
+  void add_experts();
+
+ private:
+  void add_norm(const std::string& source, const std::string& target, std::int64_t length);
+
+  ModelConfig& config_;
+  TensorMapper& tensors_;
+  DecoderLayout layout_;
+  std::vector<float> rope_divisors_;
+  std::uint32_t layer_ = 0;
+};
+
+}  // namespace kamerton::hub

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "hub/convert/model_config.h"
+#include "hub/convert/tensor_mapper.h"
+
+/// One function per family, which sets its own keys and maps its tensors. checkpoint.cpp maps
+/// `model_type` to them.
+namespace kamerton::hub {
+
+void convert_llama(ModelConfig& config, TensorMapper& tensors);
+void convert_mistral(ModelConfig& config, TensorMapper& tensors);
+void convert_qwen2(ModelConfig& config, TensorMapper& tensors);
+void convert_qwen3(ModelConfig& config, TensorMapper& tensors);
+void convert_qwen3_moe(ModelConfig& config, TensorMapper& tensors);
+void convert_gemma3(ModelConfig& config, TensorMapper& tensors);
+void convert_qwen35(ModelConfig& config, TensorMapper& tensors);
+void convert_qwen35_moe(ModelConfig& config, TensorMapper& tensors);
+void convert_lfm2(ModelConfig& config, TensorMapper& tensors);
+void convert_lfm2_moe(ModelConfig& config, TensorMapper& tensors);
+void convert_bert(ModelConfig& config, TensorMapper& tensors);
+
+}  // namespace kamerton::hub

@@ -1,0 +1,208 @@
+// The families that mix recurrent layers with attention.
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "base/arithmetic.h"
+#include "hub/convert/decoder_mapper.h"
+#include "hub/convert/families.h"
+
+namespace kamerton::hub {
+namespace {
+
+struct DeltaHeads {
+  explicit DeltaHeads(ModelConfig& config)
+      : keys(config.set_size("ssm.group_count", config["linear_num_key_heads"])),
+        key_width(config.set_size("ssm.state_size", config["linear_key_head_dim"])),
+        values(config.set_size("ssm.time_step_rank", config["linear_num_value_heads"])),
+        value_width(size_of(config["linear_value_head_dim"], largest_size / values)),
+        taps(config.set_size("ssm.conv_kernel", config["linear_conv_kernel_dim"])) {
+    if (values % keys != 0) {
+      config["linear_num_key_heads"].reject("a divisor of linear_num_value_heads");
+    }
+    config.set("ssm.inner_size", static_cast<std::uint32_t>(values * value_width));
+  }
+
+  /// A checkpoint keeps together the value heads that share a key head, and GGUF cycles through the
+  /// key heads. This reorders the heads, of `width` elements each, that end a dimension.
+  [[nodiscard]] TensorMapper::Reorder cycled(std::int64_t width) const {
+    return [*this, width](std::int64_t length) {
+      Order order(length);
+      std::iota(order.begin(), order.end(), 0);
+      const std::int64_t first = length - values * width;
+      for (std::int64_t index = 0; index < values * width; ++index) {
+        const std::int64_t head = index / width;
+        order[first + index] =
+            first + (head % keys * (values / keys) + head / keys) * width + index % width;
+      }
+      return order;
+    };
+  }
+
+  std::int64_t keys;
+  std::int64_t key_width;
+  std::int64_t values;
+  std::int64_t value_width;
+  std::int64_t taps;
+};
+
+void add_delta_net(const DecoderMapper& mapper, TensorMapper& tensors, const DeltaHeads& heads,
+                   std::int64_t width) {
+  const auto add = [&](std::string_view from, std::string_view to, const Shape& shape,
+                       const TensorMapper::Edits& edits) {
+    tensors.add(mapper.from("linear_attn.").append(from), mapper.to(to), shape, edits);
+  };
+  const std::int64_t values = heads.values * heads.value_width;
+  const std::int64_t channels = 2 * heads.keys * heads.key_width + values;
+  const TensorMapper::Reorder whole_heads = heads.cycled(heads.value_width);
+  const TensorMapper::Reorder one_per_head = heads.cycled(1);
+  add("in_proj_qkv.weight", "attn_qkv.weight", {width, channels}, {whole_heads});
+  add("in_proj_z.weight", "attn_gate.weight", {width, values}, {whole_heads});
+  add("in_proj_a.weight", "ssm_alpha.weight", {width, heads.values}, {one_per_head});
+  add("in_proj_b.weight", "ssm_beta.weight", {width, heads.values}, {one_per_head});
+  add("conv1d.weight", "ssm_conv1d.weight", {heads.taps, channels}, {whole_heads});
+  add("A_log", "ssm_a", {heads.values},
+      {.rows = one_per_head, .value = [](float logarithm) { return -std::exp(logarithm); }});
+  add("dt_bias", "ssm_dt.bias", {heads.values}, {one_per_head});
+  add("norm.weight", "ssm_norm.weight", {heads.value_width}, {});
+  add("out_proj.weight", "ssm_out.weight", {values, width}, {.columns = whole_heads});
+}
+
+/// Only images need the sections, but other readers require all four.
+void convert_rope_sections(ModelConfig& config) {
+  std::vector<std::int32_t> sections;
+  for (const JsonView& section : config["rope_parameters"]["mrope_section"].items()) {
+    sections.push_back(static_cast<std::int32_t>(section.integer(0, config.head_width)));
+  }
+  if (sections.empty()) {
+    sections = {11, 11, 10};
+  }
+  sections.resize(4);
+  config.metadata().set_array(config.key("rope.dimension_sections"), sections);
+}
+
+void convert_qwen35_family(ModelConfig& config, TensorMapper& tensors, bool experts) {
+  const DeltaHeads heads(config);
+  const std::vector<bool> recurrent =
+      config.layers_of_type("linear_attention", config["full_attention_interval"]);
+  config.set_pattern("full_attention_interval", "attention.recurrent_layers", recurrent);
+  convert_rope_sections(config);
+  const std::uint32_t hidden =
+      experts ? config.set_size("expert_shared_feed_forward_length",
+                                config["shared_expert_intermediate_size"])
+              : config.set_size("feed_forward_length", config["intermediate_size"]);
+  DecoderMapper mapper(
+      config, tensors,
+      {.head_norms = true, .gated_attention = true, .partial_rope = true, .offset_norms = true});
+  mapper.run([&](std::uint32_t layer) {
+    mapper.add_norm("input_layernorm", "attn_norm");
+    if (recurrent[layer]) {
+      add_delta_net(mapper, tensors, heads, config.width);
+    } else {
+      mapper.add_attention();
+    }
+    mapper.add_norm("post_attention_layernorm", "post_attention_norm");
+    if (experts) {
+      mapper.add_experts();
+      mapper.add_feed_forward(hidden, "shared_expert.", "_shexp");
+      tensors.add_linear(mapper.from("mlp.shared_expert_gate"), mapper.to("ffn_gate_inp_shexp"),
+                         {config.width});
+    } else {
+      mapper.add_feed_forward(hidden);
+    }
+  });
+  tensors.leave_out("mtp.");
+}
+
+/// Older files list the attention layers instead of every layer's type.
+std::vector<bool> lfm2_conv_layers(const ModelConfig& config) {
+  if (config["layer_types"]) {
+    return config.layers_of_type("conv", config["layer_types"]);
+  }
+  std::vector<bool> conv(config.layers, static_cast<bool>(config["full_attn_idxs"]));
+  for (const JsonView& layer : config["full_attn_idxs"].items()) {
+    conv[layer.integer(0, config.layers - 1)] = false;
+  }
+  return conv;
+}
+
+void convert_lfm2_family(ModelConfig& config, TensorMapper& tensors, std::uint32_t hidden,
+                         std::uint32_t dense_layers) {
+  require_supported(!config["conv_bias"].flag_or(false), config["conv_bias"]);
+  const std::vector<bool> conv = lfm2_conv_layers(config);
+  std::vector<std::int32_t> kv_heads;
+  for (const bool is_conv : conv) {
+    kv_heads.push_back(is_conv ? 0 : static_cast<std::int32_t>(config.kv_heads));
+  }
+  config.metadata().set_array(config.key("attention.head_count_kv"), kv_heads);
+  config.set("feed_forward_length", hidden);
+  const std::int64_t taps = config.set_size("shortconv.l_cache", config["conv_L_cache"]);
+  const std::int64_t width = config.width;
+  DecoderMapper mapper(config, tensors,
+                       {.head_norms = true,
+                        .attention_output = "out_proj",
+                        .head_norm = "layernorm",
+                        .feed_forward = "feed_forward.",
+                        .gate_up_down = {"w1", "w3", "w2"},
+                        .final_norm = "embedding_norm",
+                        .output_norm = "token_embd_norm"});
+  mapper.run([&](std::uint32_t layer) {
+    mapper.add_norm("operator_norm", "attn_norm");
+    if (conv[layer]) {
+      tensors.add_linear(mapper.from("conv.in_proj"), mapper.to("shortconv.in_proj"),
+                         {width, 3 * width});
+      tensors.add_linear(mapper.from("conv.conv"), mapper.to("shortconv.conv"), {taps, width});
+      tensors.add_linear(mapper.from("conv.out_proj"), mapper.to("shortconv.out_proj"),
+                         {width, width});
+    } else {
+      mapper.add_attention();
+    }
+    mapper.add_norm("ffn_norm", "ffn_norm");
+    if (layer < dense_layers) {
+      mapper.add_feed_forward(hidden);
+    } else {
+      mapper.add_experts();
+      tensors.add(mapper.from("feed_forward.expert_bias"), mapper.to("exp_probs_b.bias"),
+                  {size_of(config["num_experts"])});
+    }
+  });
+}
+
+}  // namespace
+
+void convert_qwen35(ModelConfig& config, TensorMapper& tensors) {
+  convert_qwen35_family(config, tensors, false);
+}
+
+void convert_qwen35_moe(ModelConfig& config, TensorMapper& tensors) {
+  convert_qwen35_family(config, tensors, true);
+}
+
+void convert_lfm2(ModelConfig& config, TensorMapper& tensors) {
+  std::uint32_t hidden = size_of(config["block_ff_dim"].or_else(config["intermediate_size"]));
+  if (config["block_auto_adjust_ff_dim"].flag_or(true)) {
+    const std::uint32_t two_thirds = 2 * hidden / 3;
+    const double scaled = two_thirds * config["block_ffn_dim_multiplier"].number_or(1);
+    const std::uint32_t multiple = size_of(config["block_multiple_of"]);
+    hidden = divide_up(static_cast<std::uint32_t>(std::clamp<double>(scaled, 1, largest_size)),
+                       multiple) *
+             multiple;
+  }
+  convert_lfm2_family(config, tensors, hidden, config.layers);
+}
+
+void convert_lfm2_moe(ModelConfig& config, TensorMapper& tensors) {
+  constexpr std::uint32_t sigmoid_gating = 2;
+  require_supported(config["use_expert_bias"].flag_or(true), config["use_expert_bias"]);
+  const auto dense_layers =
+      static_cast<std::uint32_t>(config["num_dense_layers"].integer(0, config.layers));
+  config.set("leading_dense_block_count", dense_layers);
+  config.set("expert_gating_func", sigmoid_gating);
+  if (const JsonView scale = config["routed_scaling_factor"]; scale.number_or(1) != 1) {
+    config.set("expert_weights_scale", static_cast<float>(positive(scale)));
+  }
+  convert_lfm2_family(config, tensors, size_of(config["intermediate_size"]), dense_layers);
+}
+
+}  // namespace kamerton::hub

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <functional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "hub/convert/source_model.h"
+
+namespace kamerton::hub {
+
+/// Fastest dimension first.
+using Shape = std::vector<std::int64_t>;
+
+/// Gives each tensor that config.json calls for its GGUF name, and accounts for all the others.
+/// A checkpoint's names are given without the prefix of its text model, such as "model.".
+class TensorMapper {
+ public:
+  /// Makes an Order for a dimension of the given length, once a tensor has vouched for that length.
+  using Reorder = std::function<Order(std::int64_t length)>;
+
+  struct Edits {
+    Reorder rows;  ///< Of a vector, its elements.
+    Reorder columns;
+    /// For a vector: applied to each element.
+    std::function<float(float)> value;
+  };
+
+  explicit TensorMapper(const std::filesystem::path& folder);
+
+  /// Adds the token table, and learns the text model's prefix from where it is.
+  void add_token_table(const std::string& from, const Shape& shape);
+  /// A tied matrix is not added, although some checkpoints store it twice.
+  void add_output(const Shape& shape, bool tied);
+
+  /// The tensor may have further dimensions of one, which it loses.
+  void add(const std::string& from, std::string to, const Shape& shape, const Edits& edits = {});
+  /// The weight, and the bias if there should be one.
+  void add_linear(const std::string& from, const std::string& to, const Shape& shape,
+                  bool has_bias = false, const Edits& edits = {});
+  void add_values(std::string to, std::span<const float> values);
+  /// Stacks the experts' matrices, whether they are stored one by one under the three `names` (of
+  /// gate, up and down) or already stacked. `shape` is the gate stack's.
+  void add_experts(const std::string& from, const std::string& block, const Shape& shape,
+                   const std::array<std::string_view, 3>& names);
+
+  /// Marks the tensors whose names start with `prefix` as no part of the model.
+  void leave_out(std::string_view prefix);
+  /// Throws UnsupportedError for a tensor that is left over. If the text model is `one_part` of the
+  /// checkpoint, the other parts are left out.
+  std::vector<SourceTensor> finish(std::string_view model_type, bool one_part);
+
+ private:
+  Tensor take(const std::string& name, const Shape& shape);
+
+  std::string source_;
+  TensorSet stored_;
+  std::string prefix_;
+  std::set<std::string> used_;
+  std::size_t left_out_ = 0;
+  std::vector<SourceTensor> tensors_;
+};
+
+}  // namespace kamerton::hub
