@@ -20,9 +20,10 @@ include_directories("${PROJECT_SOURCE_DIR}/src")
 
 add_library(kamerton-cuda MODULE
   arena.cpp attention.cpp blas.cpp device.cpp experts.cpp linear.cpp module.cpp plan.cpp runtime.cpp
-  settings.cpp stage.cpp step_buffer.cpp tiling.cpp upload.cpp
+  mixers.cpp settings.cpp stage.cpp step_buffer.cpp tiling.cpp upload.cpp
   kernels/attention_prompt.cu kernels/attention_single.cu kernels/cache.cu kernels/matmul_int8.cu
   kernels/matrix.cu kernels/matvec.cu kernels/matvec_float.cu kernels/operand.cu kernels/probe.cu
+  kernels/delta_chunks.cu kernels/delta_single.cu kernels/mixers.cu
   kernels/experts.cu kernels/route.cu kernels/select.cu kernels/step.cu)
 target_link_libraries(kamerton-cuda PRIVATE kamerton::backend CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_link_options(kamerton-cuda PRIVATE -Wl,--no-undefined)

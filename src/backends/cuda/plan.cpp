@@ -4,25 +4,10 @@
 #include <set>
 
 #include "backends/cuda/step_buffer.h"
-#include "base/error.h"
 #include "base/overloaded.h"
 
 namespace kamerton::cuda {
 namespace {
-
-/// Refuses the ops and options that this back end has no kernels for.
-void check_implemented(const Op& op) {
-  const bool implemented = std::visit(Overloaded{
-                                          [](const NormOp&) { return false; },
-                                          [](const ShortConvOp&) { return false; },
-                                          [](const DeltaNetOp&) { return false; },
-                                          [](const auto&) { return true; },
-                                      },
-                                      op);
-  if (!implemented) {
-    throw UnsupportedError("this model's {} op is not implemented on CUDA", op_name(op));
-  }
-}
 
 std::set<ActivationId> activations_of(const Program& program, std::span<const int> ops) {
   std::set<ActivationId> used;
@@ -32,6 +17,11 @@ std::set<ActivationId> activations_of(const Program& program, std::span<const in
     used.insert(access.writes.begin(), access.writes.end());
   }
   return used;
+}
+
+template <typename... Kinds>
+bool is_any_of(const Plan::Entry& entry) {
+  return (std::holds_alternative<Kinds>(entry.op) || ...);
 }
 
 /// While one kernel ends, the next already holds its first weights, and the one after that is about
@@ -48,9 +38,8 @@ void plan_lookahead(std::span<Plan::Entry> entries, std::span<const std::size_t>
   std::size_t target = 0;
   std::size_t taken = 0;
   for (std::size_t index = 0; index < entries.size(); ++index) {
-    const bool attention = std::holds_alternative<Attention>(entries[index].op);
-    if (!attention && !std::holds_alternative<Linear>(entries[index].op) &&
-        !std::holds_alternative<Experts>(entries[index].op)) {
+    const bool mixer = is_any_of<Attention, ShortConv, DeltaNet>(entries[index]);
+    if (!mixer && !is_any_of<Linear, Experts, Norm>(entries[index])) {
       continue;
     }
     for (; target < entries.size() && (target < index + distance || taken == stride(target));
@@ -58,8 +47,8 @@ void plan_lookahead(std::span<Plan::Entry> entries, std::span<const std::size_t>
       taken = 0;
     }
     if (target < entries.size() && target < index + distance + 2) {
-      // Attention leaves memory idle for longer.
-      const std::size_t quota = attention ? 2 * settings.lookahead_bytes : settings.lookahead_bytes;
+      // A mixer leaves memory idle for longer.
+      const std::size_t quota = mixer ? 2 * settings.lookahead_bytes : settings.lookahead_bytes;
       const std::size_t bytes = std::min(quota / Lookahead::stripes, stride(target) - taken);
       entries[index].lookahead = {weights + first_weights[target] + taken, stride(target),
                                   static_cast<int>(bytes)};
@@ -104,7 +93,6 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
     : activations(program.activations.size()) {
   const StageLimits& limits = options.limits;
   const auto width = [&](ActivationId id) { return program.activations[id].width; };
-  std::ranges::for_each(program.slice(range), check_implemented);
   check_cache_formats(program.slice(range), options.cache);
   for (const ActivationId id : activations_of(program, present_ops(range, options))) {
     const std::size_t rows = activation_rows(program.activations[id], limits);
@@ -137,6 +125,18 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
                      attention.reserve(size, limits.rows);
                      add(attention);
                    },
+                   [&](const NormOp& op) { add(Norm(op, activations, arena)); },
+                   [&](const ShortConvOp& op) {
+                     const ShortConv conv(op, activations, limits, arena);
+                     states.push_back(conv.states());
+                     add(conv);
+                   },
+                   [&](const DeltaNetOp& op) {
+                     const DeltaNet delta(op, activations, limits, arena);
+                     delta.reserve(size, limits);
+                     states.push_back(delta.states());
+                     add(delta);
+                   },
                    [&](const RouteOp& op) {
                      const Route route(op, activations, most_rows, arena);
                      route.reserve(size, most_rows);
@@ -159,7 +159,6 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
                      add(Selector{activations[op.logits], width(op.logits),
                                   arena.scratch<ChunkSummary>(summaries), results});
                    },
-                   [](const auto&) {},
                },
                program.ops[index]);
     entries.back().streamed = arena.end_streamed();
@@ -198,6 +197,9 @@ void enqueue(const Plan::Entry& entry, const Context& context) {
                  [&](const Route& op) { op.enqueue(context, rows); },
                  [&](const Experts& op) { op.enqueue(context, rows); },
                  [&](const Attention& op) { op.enqueue(context); },
+                 [&](const Norm& op) { op.enqueue(context, rows); },
+                 [&](const ShortConv& op) { op.enqueue(context); },
+                 [&](const DeltaNet& op) { op.enqueue(context); },
                  [&](const KeepOutputs& op) {
                    if (step.outputs == 0 || step.outputs == step.rows) {
                      return;

@@ -8,6 +8,7 @@
 #include "backends/cuda/experts.h"
 #include "backends/cuda/kernels/select.h"
 #include "backends/cuda/linear.h"
+#include "backends/cuda/mixers.h"
 
 namespace kamerton::cuda {
 
@@ -28,7 +29,8 @@ struct KeepOutputs {
 struct Plan {
   struct Entry {
     /// Nothing for an absent op.
-    std::variant<std::monostate, Embed, Linear, Attention, Route, Experts, KeepOutputs, Selector>
+    std::variant<std::monostate, Embed, Linear, Attention, Norm, ShortConv, DeltaNet, Route,
+                 Experts, KeepOutputs, Selector>
         op;
     bool runs_on_outputs;
     Lookahead lookahead;
@@ -47,6 +49,7 @@ struct Plan {
 
   std::vector<Entry> entries;
   std::vector<float*> activations;  ///< Null where the stage has no use for one.
+  std::vector<StateSlots> states;   ///< Of each recurrent op, in order.
   Workspace workspace;
   std::byte* step = nullptr;
   std::byte* portable_page = nullptr;

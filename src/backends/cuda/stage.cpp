@@ -23,6 +23,7 @@ class CudaStage final : public Stage {
         limits_(options.limits),
         settings_(settings),
         portable_page_bytes_(portable_page_bytes(program, ops, options)),
+        portable_state_bytes_(portable_state_bytes(program, ops, options)),
         memory_(std::move(memory)),
         results_(allocate_pinned(std::max(1, limits_.outputs) * sizeof(SelectResult))),
         plan_(program, ops, options, settings, arena, results()),
@@ -128,10 +129,28 @@ class CudaStage final : public Stage {
     stream_.synchronize();
   }
 
-  // No implemented op has a recurrent state, so states are empty.
-  void copy_state(StateId /*from*/, StateId /*to*/) override {}
-  void export_state(StateId /*state*/, std::span<std::byte> /*bytes*/) override {}
-  void import_state(StateId /*state*/, std::span<const std::byte> /*bytes*/) override {}
+  void copy_state(StateId from, StateId to) override {
+    check_state(from);
+    if (from != to) {
+      for_each_part(to, [&](const StateSlots& slots, std::size_t /*offset*/) {
+        stream_.copy(slots[to], slots[from], slots.bytes());
+      });
+    }
+  }
+
+  void export_state(StateId state, std::span<std::byte> bytes) override {
+    KAMERTON_ASSERT(bytes.size() == portable_state_bytes_);
+    for_each_part(state, [&](const StateSlots& slots, std::size_t offset) {
+      stream_.copy(&bytes[offset], slots[state], slots.bytes());
+    });
+  }
+
+  void import_state(StateId state, std::span<const std::byte> bytes) override {
+    KAMERTON_ASSERT(bytes.size() == portable_state_bytes_);
+    for_each_part(state, [&](const StateSlots& slots, std::size_t offset) {
+      stream_.copy(slots[state], &bytes[offset], slots.bytes());
+    });
+  }
 
  private:
   [[nodiscard]] std::span<const Plan::Entry> entries(OpRange part) const {
@@ -163,6 +182,10 @@ class CudaStage final : public Stage {
     KAMERTON_ASSERT(page >= 0 && page < limits_.pages && bytes == portable_page_bytes_);
   }
 
+  void check_state(StateId state) const {
+    KAMERTON_ASSERT(plan_.states.empty() || (state >= 0 && state < limits_.states));
+  }
+
   void transfer(void* to, const void* from, std::size_t bytes) {
     activate();
     stream_.copy(to, from, bytes);
@@ -185,7 +208,24 @@ class CudaStage final : public Stage {
     }
   }
 
+  /// Calls `function(slots, offset in a portable state)` for each recurrent op, and waits for the
+  /// copies that it enqueues.
+  template <typename Function>
+  void for_each_part(StateId state, const Function& function) {
+    check_state(state);
+    activate();
+    std::size_t offset = 0;
+    for (const StateSlots& slots : plan_.states) {
+      function(slots, offset);
+      offset += slots.bytes();
+    }
+    stream_.synchronize();
+  }
+
   Step begin(const Batch& batch) {
+    for (const Segment& segment : batch.segments) {
+      check_state(segment.state);
+    }
     KAMERTON_ASSERT(batch.rows() <= limits_.rows &&
                     std::ssize(batch.segments) <= limits_.segments &&
                     std::ssize(batch.outputs) <= limits_.outputs);
@@ -242,6 +282,7 @@ class CudaStage final : public Stage {
   StageLimits limits_;
   Settings settings_;
   std::size_t portable_page_bytes_;
+  std::size_t portable_state_bytes_;
   DeviceBuffer memory_;
   PinnedBuffer results_;
   Plan plan_;

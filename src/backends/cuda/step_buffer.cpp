@@ -68,7 +68,7 @@ Step StepBuffer::pack(const Batch& batch) {
     SequenceList& list = rows == 1 ? step.single_rows : step.prompts;
     const std::size_t used_pages = divide_up(position + rows, page_tokens);
     const Sequence sequence{first_row, rows, position,
-                            append(pages.first(std::min(used_pages, pages.size())))};
+                            append(pages.first(std::min(used_pages, pages.size()))), state};
     store(sequences, (rows == 1 ? 0 : single_rows) + list.count++, sequence);
     for (int row = 0; row < rows; ++row) {
       store(positions, first_row + row, position + row);

@@ -15,6 +15,7 @@ struct Sequence {
   int rows;
   int position;
   int pages_offset;
+  StateId state;
 };
 
 /// An OutputRequest.

@@ -1,0 +1,123 @@
+// ShortConv and Norm. Both are a single pass, bound by latency in decode and by memory in prefill.
+
+#include "backends/cuda/kernels/mixers.cuh"
+#include "backends/cuda/kernels/piece.cuh"
+
+namespace kamerton::cuda {
+namespace {
+
+constexpr int warps = 8;
+constexpr int threads = warps * warp_size;
+
+struct ConvArguments {
+  ConvLayer layer;
+  SequenceList list;
+  int bands;  ///< Of channels, one for each thread of a block.
+  int runs;
+  Lookahead lookahead;
+};
+
+__global__ void __launch_bounds__(threads)
+    convolve_gated_kernel(const __grid_constant__ ConvArguments arguments) {
+  const ConvLayer& layer = arguments.layer;
+  start_next_kernel();
+  const int channel = blockIdx.x % arguments.bands * threads + threadIdx.x;
+  const int first = blockIdx.x / arguments.bands % arguments.runs * run_tokens;
+  const int index = blockIdx.x / arguments.bands / arguments.runs;
+  const Sequence sequence =
+      index < arguments.list.count ? arguments.list.sequences[index] : Sequence{};
+  if (first < sequence.rows && channel < layer.channels) {
+    const auto part = [&](int token, int which) {
+      return layer.input_row(sequence.first_row + token)[which * layer.channels + channel];
+    };
+    Window windows[] = {{layer, channel}};
+    convolve_run(
+        layer, sequence, first, windows,
+        [&](int token) {
+          return std::array{part(token, 0) * part(token, 2), part(token, 1)};
+        },
+        [&](int token, const std::array<float, 2>& values) {
+          layer.output_row(sequence.first_row + token)[channel] = values[0] * values[1];
+        });
+  }
+  await_inputs();
+  look_ahead(arguments.lookahead);
+}
+
+struct NormArguments {
+  NormLayer layer;
+  int rows;
+  Lookahead lookahead;
+};
+
+/// A block takes a row. Passes after the first find it in L1.
+__global__ void __launch_bounds__(threads)
+    normalize_kernel(const __grid_constant__ NormArguments arguments) {
+  __shared__ float sums[warps];
+  const NormLayer& layer = arguments.layer;
+  const int width = layer.width;
+  const auto for_each_piece = [&](const auto& function) {
+    for (int column = threadIdx.x * 8; column < width; column += threads * 8) {
+      function(column);
+    }
+  };
+  start_next_kernel();
+  if (blockIdx.x == 0 && warp_index() == 0) {
+    prefetch_to_l2(reinterpret_cast<const std::byte*>(layer.weight), width / 4 * 16);
+  }
+  await_inputs();
+  look_ahead(arguments.lookahead);
+  if (blockIdx.x >= arguments.rows) {
+    return;
+  }
+  const float* input = layer.input + std::size_t{blockIdx.x} * width;
+  float* output = layer.output + std::size_t{blockIdx.x} * width;
+
+  float mean = 0;
+  if (layer.centered) {
+    for_each_piece([&](int column) { mean += Piece::load(input, column, width).sum(); });
+    mean = sum_over_block(mean, sums) / static_cast<float>(width);
+  }
+  const auto deviations = [&](int column) {
+    Piece piece = Piece::load(input, column, width);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      piece.values[i] -= column + i < width ? mean : 0;
+    }
+    return piece;
+  };
+  float squares = 0;
+  for_each_piece([&](int column) { squares += deviations(column).sum_of_squares(); });
+  const float factor =
+      rsqrtf(sum_over_block(squares, sums) / static_cast<float>(width) + layer.epsilon);
+
+  for_each_piece([&](int column) {
+    const Piece weights = Piece::load(layer.weight, column, width);
+    const Piece bias = layer.bias != nullptr ? Piece::load(layer.bias, column, width) : Piece{};
+    const Piece before = layer.accumulates ? Piece::load(output, column, width) : Piece{};
+    Piece piece = deviations(column);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      piece.values[i] =
+          piece.values[i] * factor * weights.values[i] + bias.values[i] + before.values[i];
+    }
+    piece.store(output, column, width);
+  });
+}
+
+}  // namespace
+
+void convolve_gated(Stream& stream, const ConvLayer& layer, const SequenceList& list,
+                    const ChainLink& link) {
+  const int bands = divide_up(layer.channels, threads);
+  const int runs = divide_up(list.most_rows, run_tokens);
+  stream.launch(convolve_gated_kernel, link.pad({dim3(bands * runs * list.count), threads}),
+                {layer, list, bands, runs, link.lookahead});
+}
+
+void normalize_rows(Stream& stream, const NormLayer& layer, int rows, const ChainLink& link) {
+  stream.launch(normalize_kernel, link.pad({dim3(rows), threads}, warps * sizeof(float)),
+                {layer, rows, link.lookahead});
+}
+
+}  // namespace kamerton::cuda

@@ -1,0 +1,178 @@
+#pragma once
+
+#include <array>
+
+#include "backends/cuda/kernels/mixers.h"
+#include "backends/cuda/kernels/primitives.cuh"
+
+/// What the kernels of the recurrent ops share.
+namespace kamerton::cuda {
+
+__device__ inline float fast_silu(float x) {
+  return x * fast_sigmoid(x);
+}
+
+__device__ inline float dot(const float4& left, const float4& right) {
+  return (left.x * right.x + left.y * right.y) + (left.z * right.z + left.w * right.w);
+}
+
+__device__ inline const float4& four_at(const float* floats, int index) {
+  return *reinterpret_cast<const float4*>(floats + index);
+}
+
+__device__ inline float4& four_at(float* floats, int index) {
+  return *reinterpret_cast<float4*>(floats + index);
+}
+
+/// The whole block must call it, and every thread gets the result. `sums` has one for each warp.
+template <int Warps>
+__device__ inline float sum_over_block(float value, float (&sums)[Warps]) {
+  value = lanes_sum(value);
+  __syncthreads();
+  if (lane_index() == 0) {
+    sums[threadIdx.x / warp_size] = value;
+  }
+  __syncthreads();
+  return lanes_sum<Warps>(sums[lane_index() % Warps]);
+}
+
+/// Each warp of the grid asks for its share.
+__device__ inline void look_ahead(const Lookahead& lookahead) {
+  const int warps = blockDim.x / warp_size;
+  prefetch_share(lookahead, blockIdx.x * warps + warp_index(), gridDim.x * warps);
+}
+
+/// One channel of a convolution, as it slides along a sequence.
+class Window {
+ public:
+  static constexpr int memory = ChannelConv::max_taps - 1;
+
+  /// It starts with nothing behind it.
+  __device__ Window(const ConvLayer& layer, int channel)
+      : weights_(four_at(layer.weights, channel * ChannelConv::max_taps)), channel_(channel) {}
+
+  __device__ void load(const ConvLayer& layer, const Sequence& sequence) {
+    if (sequence.position > 0) {
+      for_each_age(layer, sequence, [](float& own, const float& stored) { own = stored; });
+    }
+  }
+
+  __device__ void store(const ConvLayer& layer, const Sequence& sequence) {
+    for_each_age(layer, sequence, [](const float& own, float& stored) { stored = own; });
+  }
+
+  /// Takes the next input, and returns the convolution there.
+  __device__ float advance(float input) {
+    const float sum = dot(weights_, {older_[0], older_[1], older_[2], input});
+    older_[0] = older_[1];
+    older_[1] = older_[2];
+    older_[2] = input;
+    return sum;
+  }
+
+ private:
+  template <typename Function>
+  __device__ void for_each_age(const ConvLayer& layer, const Sequence& sequence,
+                               const Function& function) {
+#pragma unroll
+    for (int age = 0; age < memory; ++age) {
+      if (const int row = age + layer.taps - ChannelConv::max_taps; row >= 0) {
+        function(older_[age], layer.states[sequence.state][row * layer.channels + channel_]);
+      }
+    }
+  }
+
+  float4 weights_;
+  int channel_;
+  float older_[memory] = {};
+};
+
+/// Convolutions are shared out in runs of this many tokens.
+inline constexpr int run_tokens = 16;
+
+/// Awaits the input, and slides windows over the run of a sequence from token `first`, calling
+/// `emit(token, values)` for each of its tokens. `read(token)` returns an array that starts with an
+/// input for each window, and `values` is that array with those replaced by their convolutions.
+/// Only the first run touches the history: it also replaces it, from the sequence's last inputs.
+template <std::size_t Count, typename Read, typename Emit>
+__device__ void convolve_run(const ConvLayer& layer, const Sequence& sequence, int first,
+                             Window (&windows)[Count], const Read& read, const Emit& emit) {
+  using Values = decltype(read(0));
+  const auto advance = [&](Values values) {
+#pragma unroll
+    for (std::size_t i = 0; i < Count; ++i) {
+      values[i] = windows[i].advance(values[i]);
+    }
+    return values;
+  };
+  if (first == 0) {
+#pragma unroll
+    for (Window& window : windows) {
+      window.load(layer, sequence);
+    }
+  }
+  await_inputs();
+
+  // Every load is under way before the first store.
+  Values inputs[Window::memory + run_tokens] = {};
+#pragma unroll
+  for (int i = 0; i < Window::memory + run_tokens; ++i) {
+    if (const int token = first - Window::memory + i; token >= 0 && token < sequence.rows) {
+      inputs[i] = read(token);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < Window::memory + run_tokens; ++i) {
+    const int token = first - Window::memory + i;
+    if (token >= sequence.rows) {
+      break;
+    }
+    if (i >= Window::memory) {
+      emit(token, advance(inputs[i]));
+    } else if (first > 0) {
+      advance(inputs[i]);
+    }
+  }
+
+  if (first == 0) {
+    for (int token = max(run_tokens, sequence.rows - Window::memory); token < sequence.rows;
+         ++token) {
+      advance(read(token));
+    }
+#pragma unroll
+    for (Window& window : windows) {
+      window.store(layer, sequence);
+    }
+  }
+}
+
+/// What turns a value head's alpha into the logarithm of its decay.
+class DecayGate {
+ public:
+  __device__ DecayGate(const DeltaLayer& layer, int head)
+      : rate_(layer.decay_rate[head]), bias_(layer.time_bias[head]) {}
+
+  __device__ float log_decay(float alpha) const {
+    const float time = alpha + bias_;
+    return rate_ * (fmaxf(time, 0) + log1pf(__expf(-fabsf(time))));
+  }
+
+ private:
+  float rate_;
+  float bias_;
+};
+
+/// A warp turns one head of the usual width into its output, four values in each lane.
+__device__ inline float4 normalize_and_gate(const float4& values, const float4& weights,
+                                            const float4& gates, float epsilon) {
+  const float factor = rsqrtf(lanes_sum(dot(values, values)) / DeltaLayer::usual_width + epsilon);
+  return {values.x * factor * weights.x * fast_silu(gates.x),
+          values.y * factor * weights.y * fast_silu(gates.y),
+          values.z * factor * weights.z * fast_silu(gates.z),
+          values.w * factor * weights.w * fast_silu(gates.w)};
+}
+
+/// 1 / sqrt(usual_width)
+inline constexpr float usual_query_scale = 0.0883883476F;
+
+}  // namespace kamerton::cuda

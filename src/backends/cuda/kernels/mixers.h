@@ -1,0 +1,133 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/kernels/step.h"
+#include "base/arithmetic.h"
+#include "program/ops.h"
+
+/// The kernels behind ShortConv, DeltaNet and Norm.
+namespace kamerton::cuda {
+
+/// One op's state for every slot, each in the device-neutral layout.
+struct StateSlots {
+  float* first = nullptr;
+  std::size_t floats = 0;  ///< In each slot.
+
+  [[nodiscard]] constexpr float* operator[](StateId state) const { return first + state * floats; }
+  [[nodiscard]] constexpr std::size_t bytes() const { return floats * sizeof(float); }
+};
+
+/// What both recurrent ops have: rows in and out, and a convolution whose history starts a slot.
+struct ConvLayer {
+  const float* input = nullptr;
+  std::size_t input_width = 0;
+  float* output = nullptr;
+  std::size_t output_width = 0;
+  int channels = 0;
+  int taps = 0;
+  const float* weights = nullptr;  ///< [channel][max_taps], with zeros for the oldest if unused.
+  StateSlots states;
+
+  [[nodiscard]] constexpr const float* input_row(int row) const {
+    return input + row * input_width;
+  }
+  [[nodiscard]] constexpr float* output_row(int row) const { return output + row * output_width; }
+};
+
+/// A kernel's part in the chain of a step with one row.
+struct ChainLink {
+  Lookahead lookahead;
+  /// The device, if the kernel is to take half of each multiprocessor.
+  const Hardware* shared_hardware = nullptr;
+
+  [[nodiscard]] LaunchShape pad(LaunchShape shape, int static_shared_bytes = 0) const {
+    if (shared_hardware != nullptr) {
+      take_half_of_each(*shared_hardware, shape, static_shared_bytes);
+    }
+    return shape;
+  }
+};
+
+void convolve_gated(Stream& stream, const ConvLayer& layer, const SequenceList& list,
+                    const ChainLink& link);
+
+struct DeltaLayer {
+  /// The width of keys and values that the fast kernels are written for.
+  static constexpr int usual_width = 128;
+  static constexpr int chunk_tokens = 64;
+
+  ConvLayer conv;
+  int key_heads = 0;
+  int key_width = 0;
+  int value_heads = 0;
+  int value_width = 0;
+  float l2_epsilon = 0;
+  const float* decay_rate = nullptr;
+  const float* time_bias = nullptr;
+  const float* norm_weight = nullptr;
+  float norm_epsilon = 0;
+  /// [segment][key head], zero between kernels.
+  std::uint32_t* arrivals = nullptr;
+
+  /// An even number of heads keeps the input's rows aligned.
+  [[nodiscard]] constexpr bool usual() const {
+    return key_width == usual_width && value_width == usual_width && value_heads % 2 == 0;
+  }
+
+  // Columns of the input.
+  [[nodiscard]] constexpr int query_column(int key_head) const { return key_head * key_width; }
+  [[nodiscard]] constexpr int key_column(int key_head) const {
+    return query_column(key_heads + key_head);
+  }
+  [[nodiscard]] constexpr int value_column(int head) const {
+    return key_column(key_heads) + head * value_width;
+  }
+  [[nodiscard]] constexpr int gate_column(int head) const {
+    return value_column(value_heads + head);
+  }
+  [[nodiscard]] constexpr int alpha_column(int head) const {
+    return gate_column(value_heads) + head;
+  }
+  [[nodiscard]] constexpr int beta_column(int head) const {
+    return alpha_column(value_heads + head);
+  }
+
+  [[nodiscard]] constexpr float* matrix(StateId state, int head) const {
+    const int offset = conv.channels * (conv.taps - 1) + head * key_width * value_width;
+    return conv.states[state] + offset;
+  }
+};
+
+/// For the usual shape, and sequences with one row.
+void advance_single_rows(Stream& stream, const DeltaLayer& layer, const SequenceList& list,
+                         const ChainLink& link);
+
+/// The scratch that `advance_prompts` needs.
+std::size_t chunk_scratch_bytes(const DeltaLayer& layer, int rows, int segments);
+/// For the usual shape, and sequences of any length.
+void advance_prompts(Stream& stream, const Hardware& hardware, const DeltaLayer& layer,
+                     const SequenceList& list, std::byte* scratch);
+
+/// The shared memory that `advance_token_by_token` needs.
+constexpr std::size_t token_by_token_bytes(const DeltaLayer& layer) {
+  return sizeof(float) * (std::size_t{2} * layer.key_width + layer.value_width);
+}
+/// For any shape, slowly.
+void advance_token_by_token(Stream& stream, const DeltaLayer& layer, const SequenceList& list);
+
+struct NormLayer {
+  const float* input = nullptr;
+  float* output = nullptr;
+  int width = 0;
+  const float* weight = nullptr;
+  const float* bias = nullptr;  ///< Null for none.
+  float epsilon = 0;
+  bool centered = false;
+  bool accumulates = false;
+};
+
+void normalize_rows(Stream& stream, const NormLayer& layer, int rows, const ChainLink& link);
+
+}  // namespace kamerton::cuda

@@ -1,0 +1,120 @@
+#include "backends/cuda/mixers.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace kamerton::cuda {
+namespace {
+
+/// Fits the shared memory of any card.
+constexpr int max_delta_width = 2048;
+
+/// `extra_floats` follow the convolution's history in each slot.
+ConvLayer make_conv(const ChannelConv& conv, std::size_t extra_floats, int slots, Arena& arena) {
+  const std::size_t channels = conv.channels();
+  std::vector<float> weights(channels * ChannelConv::max_taps);
+  for (std::size_t channel = 0; channel < channels; ++channel) {
+    std::copy_n(&conv.weights[channel * conv.taps], conv.taps,
+                &weights[(channel + 1) * ChannelConv::max_taps - conv.taps]);
+  }
+  const std::size_t floats = channels * (conv.taps - 1) + extra_floats;
+  return {
+      .channels = conv.channels(),
+      .taps = conv.taps,
+      .weights = arena.constant(weights),
+      .states = {reinterpret_cast<float*>(arena.cache(floats * slots * sizeof(float))), floats}};
+}
+
+ChainLink link_of(const Context& context) {
+  const bool shares = context.settings.overlap && context.step.rows == 1;
+  return {context.lookahead, shares ? &context.settings.hardware : nullptr};
+}
+
+}  // namespace
+
+ShortConv::ShortConv(const ShortConvOp& op, std::span<float* const> activations,
+                     const StageLimits& limits, Arena& arena)
+    : layer_(make_conv(op.conv, 0, limits.states, arena)) {
+  layer_.input = activations[op.input];
+  layer_.output = activations[op.output];
+  layer_.output_width = layer_.channels;
+  layer_.input_width = 3 * layer_.output_width;
+}
+
+void ShortConv::enqueue(const Context& context) const {
+  for (const SequenceList& list : {context.step.single_rows, context.step.prompts}) {
+    if (list.count > 0) {
+      convolve_gated(context.stream, layer_, list, link_of(context));
+    }
+  }
+}
+
+DeltaNet::DeltaNet(const DeltaNetOp& op, std::span<float* const> activations,
+                   const StageLimits& limits, Arena& arena) {
+  if (const int width = std::max(op.key_width, op.value_width); width > max_delta_width) {
+    throw UnsupportedError("CUDA needs DeltaNet heads of a width up to {}, not {}; use -dev CPU",
+                           max_delta_width, width);
+  }
+  const std::size_t output_width = static_cast<std::size_t>(op.value_heads) * op.value_width;
+  const std::size_t arrivals = static_cast<std::size_t>(limits.segments) * op.key_heads;
+  layer_ = {
+      .conv = make_conv(op.conv, output_width * op.key_width, limits.states, arena),
+      .key_heads = op.key_heads,
+      .key_width = op.key_width,
+      .value_heads = op.value_heads,
+      .value_width = op.value_width,
+      .l2_epsilon = op.l2_epsilon,
+      .decay_rate = arena.constant(op.decay_rate),
+      .time_bias = arena.constant(op.time_bias),
+      .norm_weight = arena.constant(op.output_norm.weight),
+      .norm_epsilon = op.output_norm.epsilon,
+      .arrivals = arena.constant(std::vector<std::uint32_t>(arrivals)),
+  };
+  layer_.conv.input = activations[op.input];
+  layer_.conv.input_width = layer_.beta_column(op.value_heads);
+  layer_.conv.output = activations[op.output];
+  layer_.conv.output_width = output_width;
+}
+
+void DeltaNet::reserve(WorkspaceSize& size, const StageLimits& limits) const {
+  if (layer_.usual()) {
+    size.operand_bytes =
+        std::max(size.operand_bytes, chunk_scratch_bytes(layer_, limits.rows, limits.segments));
+  }
+}
+
+void DeltaNet::enqueue(const Context& context) const {
+  const Step& step = context.step;
+  if (!layer_.usual()) {
+    for (const SequenceList& list : {step.single_rows, step.prompts}) {
+      if (list.count > 0) {
+        advance_token_by_token(context.stream, layer_, list);
+      }
+    }
+    return;
+  }
+  if (step.single_rows.count > 0) {
+    advance_single_rows(context.stream, layer_, step.single_rows, link_of(context));
+  }
+  if (step.prompts.count > 0) {
+    advance_prompts(context.stream, context.settings.hardware, layer_, step.prompts,
+                    context.workspace.operand);
+  }
+}
+
+Norm::Norm(const NormOp& op, std::span<float* const> activations, Arena& arena)
+    : layer_{.input = activations[op.input],
+             .output = activations[op.output],
+             .width = static_cast<int>(op.norm.weight.size()),
+             .weight = arena.constant(op.norm.weight),
+             .bias = arena.constant(op.bias),
+             .epsilon = op.norm.epsilon,
+             .centered = op.centered,
+             .accumulates = op.accumulates} {}
+
+void Norm::enqueue(const Context& context, int rows) const {
+  normalize_rows(context.stream, layer_, rows, link_of(context));
+}
+
+}  // namespace kamerton::cuda
