@@ -7,6 +7,8 @@ from formats_support import refusal
 
 ROUNDED = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
 SEARCHED = {"Q4_K": 4, "Q5_K": 5, "Q6_K": 6}
+CODED = ["Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"]
+CODED += ["IQ1_S", "IQ1_M", "MXFP4"]
 TYPES = gguf.GGMLQuantizationType
 
 
@@ -32,11 +34,11 @@ def awkward_blocks():
     return np.array(rows, np.float32)
 
 
-@pytest.mark.parametrize("name", [*ROUNDED, *SEARCHED])
+@pytest.mark.parametrize("name", [*ROUNDED, *SEARCHED, *CODED])
 def test_any_bytes_decode_as_the_package_decodes_them(recode, name):
     size = gguf.GGML_QUANT_SIZES[TYPES[name]][1]
     packed = np.random.default_rng(3).integers(0, 256, 2000 * size, np.uint8)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         expected = gguf.dequantize(packed, TYPES[name])
     np.testing.assert_array_equal(recode("decode", name, packed).view(np.float32), expected)
 

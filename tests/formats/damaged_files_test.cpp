@@ -166,7 +166,7 @@ TEST(DamagedGguf, NamesTheFault) {
   EXPECT_THAT(with(8, little_endian(1ULL << 40U)), HasSubstr("the tensor count"));
   EXPECT_THAT(with(shape, little_endian(255)), HasSubstr("needs a multiple of 256"));
   EXPECT_THAT(with(shape, little_endian(1ULL << 62U)), HasSubstr("dimension 0"));
-  EXPECT_THAT(with(type, "\x17"), HasSubstr(R"("second" is in IQ4_XS)"));
+  EXPECT_THAT(with(type, "\x22"), HasSubstr(R"("second" is in TQ1_0)"));
   EXPECT_THAT(with(offset, little_endian(16)), HasSubstr("overlaps"));
   EXPECT_THAT(with(offset, little_endian(40)), HasSubstr("not a multiple of 16"));
   EXPECT_THAT(gguf_file.complaint(sound_safetensors()), HasSubstr("kamerton convert"));

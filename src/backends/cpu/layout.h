@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "formats/quant/all.h"
+#include "formats/quant/coded_panel.h"
 
 /// How weights lie in memory, for every instruction set.
 ///
@@ -68,6 +69,10 @@ inline constexpr int group_scale_bits<quant::Q4_K> = 6;
 template <>
 inline constexpr int group_scale_bits<quant::Q5_K> = 6;
 
+/// What is added to a stored value. Bytes stay signed, and narrower values start at zero.
+template <typename Block>
+inline constexpr int stored_zero = Block::bits == 8 ? 0 : Block::zero;
+
 /// One block of each row of a panel. It is the size of the blocks it was made from.
 template <typename Block>
 struct PanelBlock {
@@ -75,8 +80,6 @@ struct PanelBlock {
   /// Scales, then offsets if the format has them.
   static constexpr int kinds = Block::has_offset ? 2 : 1;
   static constexpr int group_quads = Block::groups / 4;
-  /// What is added to a stored value. Bytes stay signed, and narrower values start at zero.
-  static constexpr int zero = Block::bits == 8 ? 0 : Block::zero;
 
   using GroupPlanes = BitPlanes<group_scale_bits<Block>, group_quads * kinds>;
   using ValuePlanes = BitPlanes<Block::bits, run_quads>;
@@ -91,7 +94,11 @@ struct PanelBlock {
       words;
 };
 
-/// A band of a repacked matrix. A quantised panel is a row of PanelBlocks, and a float panel is
+template <typename Block>
+using PanelOf = std::conditional_t<quant::CodedFormat<Block>,
+                                   quant::CodedPanel<Block, quant::ByteOrder>, PanelBlock<Block>>;
+
+/// A band of a repacked matrix. A quantised panel is a row of PanelOf<Block>, and a float panel is
 /// [column][panel_rows]. Each panel is followed in memory by the same panel of the next band, so a
 /// thread that walks through bands reads four unbroken streams.
 struct Band {

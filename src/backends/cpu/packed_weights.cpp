@@ -51,7 +51,7 @@ template <typename Block>
     insert_quads<typename Panel::GroupPlanes>(words.data(), groups);
   }
   for (std::int8_t& value : block.values) {
-    value = static_cast<std::int8_t>(value + Panel::zero);
+    value = static_cast<std::int8_t>(value + stored_zero<Block>);
   }
   for (int run = 0; run < Panel::runs; ++run) {
     insert_quads<typename Panel::ValuePlanes>(
@@ -70,7 +70,9 @@ void repack_panel(const std::byte* source, int rows, std::size_t blocks, std::by
     for (int row = 0; row < rows; ++row) {
       Block block;
       std::memcpy(&block, source + (row * blocks + index) * sizeof(Block), sizeof(Block));
-      if constexpr (Block::quantized) {
+      if constexpr (quant::CodedFormat<Block>) {
+        reinterpret_cast<PanelOf<Block>*>(panel)[index].store(row, block);
+      } else if constexpr (Block::quantized) {
         repack_block(block, row, reinterpret_cast<PanelBlock<Block>*>(panel)[index]);
       } else {
         reinterpret_cast<Block*>(panel)[index * panel_rows + row] = block;

@@ -151,11 +151,20 @@ MetadataEntry read_entry(Cursor& cursor) {
 /// The name of a GGUF tensor type that Kamerton does not run.
 std::string foreign_format_name(std::uint32_t type) {
   static constexpr auto names = std::to_array<std::pair<std::uint32_t, std::string_view>>({
-      {9, "Q8_1"},      {10, "Q2_K"},    {11, "Q3_K"},  {15, "Q8_K"},     {16, "IQ2_XXS"},
-      {17, "IQ2_XS"},   {18, "IQ3_XXS"}, {19, "IQ1_S"}, {20, "IQ4_NL"},   {21, "IQ3_S"},
-      {22, "IQ2_S"},    {23, "IQ4_XS"},  {24, "I8"},    {25, "I16"},      {26, "I32"},
-      {27, "I64"},      {28, "F64"},     {29, "IQ1_M"}, {31, "Q4_0_4_4"}, {32, "Q4_0_4_8"},
-      {33, "Q4_0_8_8"}, {34, "TQ1_0"},   {35, "TQ2_0"}, {39, "MXFP4"},    {40, "NVFP4"},
+      {9, "Q8_1"},
+      {15, "Q8_K"},
+
+      {24, "I8"},
+      {25, "I16"},
+      {26, "I32"},
+      {27, "I64"},
+      {28, "F64"},
+      {31, "Q4_0_4_4"},
+      {32, "Q4_0_4_8"},
+      {33, "Q4_0_8_8"},
+      {34, "TQ1_0"},
+      {35, "TQ2_0"},
+      {40, "NVFP4"},
       {41, "Q1_0"},
   });
   for (const auto& [id, name] : names) {

@@ -100,7 +100,10 @@ float largest_magnitude(std::span<const float> weights) {
 void encode_weights(WeightFormat format, std::span<const float> weights,
                     std::span<std::byte> packed) {
   KAMERTON_ASSERT(packed.size() == packed_bytes(format, weights.size()));
-  quant::AllFormats::visit(format, [&]<typename Block>(std::type_identity<Block>) {
+  if (format_info(format).coded) {
+    throw UnsupportedError("Kamerton runs {} but cannot write it", format_info(format).name);
+  }
+  quant::EncodableFormats::visit(format, [&]<typename Block>(std::type_identity<Block>) {
     for (std::size_t index = 0; index < packed.size() / sizeof(Block); ++index) {
       const auto part = weights.subspan(index * Block::block_weights);
       const Block block = encode_block<Block>(part.template first<Block::block_weights>());

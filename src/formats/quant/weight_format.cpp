@@ -13,7 +13,7 @@ namespace {
 template <typename... Blocks>
 constexpr auto describe(quant::FormatList<Blocks...> /*formats*/) {
   return std::array{FormatInfo{Blocks::format, Blocks::name, Blocks::block_weights, sizeof(Blocks),
-                               Blocks::quantized}...};
+                               Blocks::quantized, quant::CodedFormat<Blocks>}...};
 }
 
 constexpr auto format_table = describe(quant::AllFormats{});
@@ -32,6 +32,20 @@ void decode_block(const Block& block, float* weights) {
     }
   } else {
     *weights = block.to_float();
+  }
+}
+
+template <quant::CodedFormat Block>
+void decode_block(const Block& block, float* weights) {
+  const auto fields = block.split();
+  for (int group = 0; group < Block::groups; ++group) {
+    const float step = fields.scale.to_float() * Block::group_scale.of(fields.group_scales[group]);
+    const float minimum =
+        fields.minimum_scale.to_float() * static_cast<float>(fields.group_minima[group]);
+    for (int i = group * Block::group_weights; i < (group + 1) * Block::group_weights; ++i) {
+      weights[i] =
+          step * static_cast<float>(Block::levels[quant::code_of<Block>(fields, i)]) - minimum;
+    }
   }
 }
 

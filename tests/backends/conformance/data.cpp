@@ -7,6 +7,7 @@
 #include <numeric>
 #include <utility>
 
+#include "backends/conformance/compare.h"
 #include "base/storage.h"
 #include "formats/quant/all.h"
 
@@ -41,9 +42,30 @@ Block random_quantized_block(Random& random, float magnitude) {
   return Block::pack(block);
 }
 
+/// Any bytes make a block, so this draws until it finds one with about the right magnitude.
+template <typename Block>
+Block random_coded_block(Random& random, float magnitude) {
+  std::array<std::uint32_t, sizeof(Block) / 4 + 1> words{};
+  const auto bytes = std::as_bytes(std::span(words)).first(sizeof(Block));
+  std::array<float, Block::block_weights> weights{};
+  const auto draw = [&] {
+    std::ranges::generate(words, [&] { return random.next(); });
+    decode_weights(Block::format, bytes, weights);
+    return root_mean_square(weights) / magnitude;
+  };
+  for (float ratio = draw(); !(ratio > 0.4F && ratio < 1.5F);) {
+    ratio = draw();
+  }
+  Block block;
+  std::memcpy(&block, bytes.data(), sizeof(Block));
+  return block;
+}
+
 template <typename Block>
 Block random_block(Random& random, float magnitude) {
-  if constexpr (Block::quantized) {
+  if constexpr (quant::CodedFormat<Block>) {
+    return random_coded_block<Block>(random, magnitude);
+  } else if constexpr (Block::quantized) {
     return random_quantized_block<Block>(random, magnitude);
   } else {
     const float value = random.between(-uniform_peak, uniform_peak) * magnitude;
@@ -94,7 +116,7 @@ Tensor Random::matrix(WeightFormat format, int rows, int columns) {
   quant::AllFormats::visit(format, [&]<typename Block>(std::type_identity<Block>) {
     // Drawing from a stock of blocks is far quicker than packing each one.
     const std::size_t count = bytes.size() / sizeof(Block);
-    std::vector<Block> stock(std::min<std::size_t>(count, 2048));
+    std::vector<Block> stock(std::min<std::size_t>(count, quant::CodedFormat<Block> ? 256 : 2048));
     std::ranges::generate(stock, [&] { return random_block<Block>(*this, magnitude); });
     for (std::size_t index = 0; index < count; ++index) {
       const std::size_t pick = index < stock.size() ? index : below(static_cast<int>(stock.size()));

@@ -45,9 +45,9 @@ class Random {
   /// Without its activations.
   DeltaNetOp delta_net(const DeltaShape& shape, int taps);
 
- private:
   std::uint32_t next();
 
+ private:
   std::uint64_t state_ = 0;
 };
 

@@ -203,6 +203,9 @@ void add_linear_cases(std::vector<Case>& cases, Size size) {
                                {{format, 67, true}, {format, 33}, {format, 16, true}},
                                store,
                                true});
+    if (info.coded && size == Size::small) {
+      continue;
+    }
     add_case(name + "_gate", {wide_blocks ? 512 : 576, {{format, 99}, {format, 99}}, gate, true});
     add_case(name + "_add", {wide_blocks ? 1280 : 1120, {{format, 128}}, add});
     add_case(name + "_outlier",
@@ -212,6 +215,9 @@ void add_linear_cases(std::vector<Case>& cases, Size size) {
   constexpr Nonlinearity silu = Nonlinearity::silu;
   constexpr Nonlinearity gelu = Nonlinearity::gelu;
   add_case("mixed_k", {512, {{q4_k, 128}, {q5_k, 32}, {q6_k, 32}}, store, true});
+  add_case("mixed_coded", {512, {{iq2_s, 80}, {iq4_nl, 32}, {q2_k, 19}}, store, true});
+  add_case("mixed_kinds", {256, {{iq3_s, 48}, {q4_k, 32, true}, {mxfp4, 16}}, store, true});
+  add_case("mixed_coded_gate", {256, {{iq1_m, 77}, {iq4_xs, 77}}, gate, true});
   add_case("mixed_simple", {160, {{q5_0, 47, true}, {q8_0, 5, true}, {q4_1, 21, true}}});
   add_case("mixed_float", {256, {{f16, 35}, {q4_0, 64, true}, {bf16, 9}}, store, true});
   add_case("mixed_gate", {256, {{q4_k, 77}, {q6_k, 77}}, gate, true});
@@ -242,6 +248,7 @@ void add_linear_cases(std::vector<Case>& cases, Size size) {
   add_large("large_gate", {4096, {{q4_k, 14336}, {q4_k, 14336}}, gate, true});
   add_large("large_down", {14336, {{q6_k, 4096}}, add});
   add_large("large_down_Q4_0", {8960, {{q4_0, 1536}}, add});
+  add_large("large_down_IQ2_XS", {8960, {{iq2_xs, 1536}}, add});
   add_large("large_down_F16", {29568, {{f16, 136}}, add});
   add_large("large_vocabulary", {576, {{q8_0, 32003}}, store, true});
 }

@@ -13,8 +13,12 @@
 /// integer tile.
 namespace kamerton::cpu::KAMERTON_ISA {
 
-/// Narrow vectors are bound by arithmetic sooner, and then widening first is as fast.
-inline constexpr int max_streaming_tokens = lanes == panel_rows ? 4 : 2;
+/// Narrow vectors are bound by arithmetic sooner, and then widening first is as fast. The same
+/// holds for the coded formats.
+template <typename Block>
+inline constexpr int max_streaming_tokens = quant::CodedFormat<Block> ? 1
+                                            : lanes == panel_rows     ? 4
+                                                                      : 2;
 
 /// All that a tile needs to know of a format. Formats that agree on it share their code.
 template <int Bits, int GroupWeights, bool HasOffset>
@@ -42,9 +46,10 @@ template <typename Block>
 inline constexpr bool flips_sign = Block::bits == 8 && byte_product == ByteProduct::unsigned_quads;
 
 template <typename Block>
-[[gnu::always_inline]] inline Words multiplicands(const PackedSpan<Block>& span, int strip, int run,
+[[gnu::always_inline]] inline Words multiplicands(const PackedSpan<Block>& span,
+                                                  const SpanSteps& steps, int strip, int run,
                                                   int quad) {
-  return span.values(strip, run, quad) ^ (flips_sign<Block> ? 0x80808080U : 0U);
+  return span.values(steps, strip, run, quad) ^ (flips_sign<Block> ? 0x80808080U : 0U);
 }
 
 /// Sets the `scale` that takes a run's inputs to within ±`limit`, and returns its inverse.
@@ -85,7 +90,7 @@ template <typename Groups>
 template <typename Block>
 void quantize_input(const float* row, int columns, PreparedInput input) {
   using Groups = GroupingOf<Block>;
-  constexpr int zero = flips_sign<Block> ? 128 : PanelBlock<Block>::zero;
+  constexpr int zero = flips_sign<Block> ? 128 : stored_zero<Block>;
   for (int run = 0; run < columns / run_columns; ++run) {
     auto& span = *span_at<typename Groups::InputSpan>(input, run / span_runs);
     quantize_run<Groups>(row + run * run_columns, zero, span[run % span_runs]);
@@ -160,7 +165,7 @@ template <typename Block, int Tokens>
       for (int first_strip = 0; first_strip < band_strips; first_strip += tile_strips) {
         const auto weights = [&](int strip, int quad) {
           span.prefetch(first_strip + strip, run, quad, distance);
-          return multiplicands(span, first_strip + strip, run, quad);
+          return multiplicands(span, steps, first_strip + strip, run, quad);
         };
         add_run<Groups, Tokens>(weights, steps, inputs, run, first_strip, sums);
       }
@@ -190,7 +195,7 @@ template <typename Block>
       std::array<Words, run_quads> quads;
       KAMERTON_UNROLL
       for (int quad = 0; quad < run_quads; ++quad) {
-        quads[quad] = multiplicands(span, strip, run, quad);
+        quads[quad] = multiplicands(span, scratch.steps, strip, run, quad);
       }
       KAMERTON_UNROLL
       for (int quad = 0; quad < run_quads; ++quad) {
@@ -205,8 +210,8 @@ void multiply_quantized(const ProductTask& task) {
   using Groups = GroupingOf<Block>;
   auto& scratch = *new (task.scratch) ProductScratch;
   start_sums(task);
-  if (task.tokens <= max_streaming_tokens) {
-    with_constant<max_streaming_tokens>(task.tokens, [&](auto tokens) {
+  if (task.tokens <= max_streaming_tokens<Block>) {
+    with_constant<max_streaming_tokens<Block>>(task.tokens, [&](auto tokens) {
       multiply_streaming<Block, tokens()>(task, scratch.steps);
     });
     return;

@@ -159,7 +159,8 @@ void multiply_by_tiles(const ProductTask& task) {
 template <typename Tiles>
 ProductKernel tile_product(WeightFormat format) {
   ProductKernel result;
-  using Formats = decltype(quant::QuantizedFormats{} + quant::FormatList<quant::BF16>{});
+  using Formats = decltype(quant::QuantizedFormats{} + quant::CodedFormats{} +
+                           quant::FormatList<quant::BF16>{});
   Formats::visit(format, [&]<typename Block>(std::type_identity<Block>) {
     result = {sizeof(PairedSpan), pair_input, multiply_by_tiles<Tiles, Block>};
   });

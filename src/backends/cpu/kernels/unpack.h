@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/kernels/coded_strip.h"
 #include "backends/cpu/kernels/product_support.h"
 
 /// Reading a band of quantised weights, a span at a time.
@@ -13,6 +14,7 @@ struct SpanSteps {
 
   alignas(cache_line_bytes) std::array<std::array<float, band_rows>, max_groups> steps;
   std::array<std::array<float, band_rows>, max_groups> offsets;
+  std::array<StripEntries, band_strips> entries;  ///< For a format with a codebook.
 };
 
 /// Byte `index` of every lane.
@@ -28,7 +30,7 @@ template <bool Signed>
 template <typename Block>
 class PackedSpan {
  public:
-  using Panel = PanelBlock<Block>;
+  using Panel = PanelOf<Block>;
   static_assert(sizeof(Panel) == sizeof(Block) * panel_rows);
   static constexpr int run_bytes = sizeof(Panel) / Panel::runs;
 
@@ -45,11 +47,17 @@ class PackedSpan {
   }
 
   /// A quad of stored values for each row of a strip.
-  [[nodiscard, gnu::always_inline]] Words values(int strip, int run, int quad) const {
+  [[nodiscard, gnu::always_inline]] Words values(const SpanSteps& steps, int strip, int run,
+                                                 int quad) const {
     const Panel& panel = block(strip, run / unsigned{Panel::runs});
-    const auto* words = &panel.words[Panel::first_word_of(run % unsigned{Panel::runs})];
-    const auto word = [&](int index) { return load<Words>(&words[index][first_row(strip)]); };
-    return Panel::ValuePlanes::extract(word, quad);
+    if constexpr (quant::CodedFormat<Block>) {
+      return CodedStrip<Block>(panel, first_row(strip))
+          .values(steps.entries[strip], run % unsigned{Panel::runs}, quad);
+    } else {
+      const auto* words = &panel.words[Panel::first_word_of(run % unsigned{Panel::runs})];
+      const auto word = [&](int index) { return load<Words>(&words[index][first_row(strip)]); };
+      return Panel::ValuePlanes::extract(word, quad);
+    }
   }
 
   /// Over all the strips and quads of a run, asks for the memory `distance` bytes past it.
@@ -70,9 +78,15 @@ class PackedSpan {
     for (int index = 0; index < runs_ / Panel::runs; ++index) {
       KAMERTON_UNROLL
       for (int strip = 0; strip < band_strips; ++strip) {
-        unpack_kind<0>(strip, index, steps.steps.data());
-        if constexpr (Block::has_offset) {
-          unpack_kind<1>(strip, index, steps.offsets.data());
+        if constexpr (quant::CodedFormat<Block>) {
+          CodedStrip<Block>(block(strip, index), first_row(strip))
+              .unpack(&steps.steps[index][strip * lanes], &steps.offsets[index][strip * lanes],
+                      steps.entries[strip]);
+        } else {
+          unpack_kind<0>(strip, index, steps.steps.data());
+          if constexpr (Block::has_offset) {
+            unpack_kind<1>(strip, index, steps.offsets.data());
+          }
         }
       }
 
@@ -86,8 +100,9 @@ class PackedSpan {
   /// The weights of one column, as `decode_weights` gives them.
   [[nodiscard, gnu::always_inline]] Floats weights(const SpanSteps& steps, int strip, int run,
                                                    int column) const {
-    const Words quads = values(strip, run, column / 4);
-    const Floats value = to_floats(byte_of<Block::bits == 8>(quads, column % 4) - Panel::zero);
+    const Words quads = values(steps, strip, run, column / 4);
+    const Floats value =
+        to_floats(byte_of<Block::bits == 8>(quads, column % 4) - stored_zero<Block>);
     const int group = run * (run_columns / Block::group_weights) + column / Block::group_weights;
     const Floats scaled = value * load_floats(&steps.steps[group][strip * lanes]);
     if constexpr (Block::has_offset) {

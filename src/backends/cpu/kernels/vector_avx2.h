@@ -29,6 +29,11 @@ inline void store_bytes(void* address, Ints vector) {
   _mm_storeu_si64(address, _mm_packs_epi16(shorts, shorts));
 }
 
+inline Words look_up_bytes(const std::int8_t* table, Words indices) {
+  return as<Words>(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), as<__m256i>(indices)));
+}
+
 #ifdef __AVXVNNI__
 
 inline constexpr ByteProduct byte_product = ByteProduct::unsigned_quads;

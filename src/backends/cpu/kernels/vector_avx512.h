@@ -32,6 +32,26 @@ inline void store_bytes(void* address, Ints vector) {
   std::memcpy(address, &bytes, sizeof(bytes));
 }
 
+inline Words look_up_bytes(const std::int8_t* table, Words indices) {
+  return as<Words>(_mm512_shuffle_epi8(
+      _mm512_maskz_broadcast_i32x4(all_lanes, load<__m128i>(table)), as<__m512i>(indices)));
+}
+
+template <std::size_t Size>
+[[gnu::always_inline]] inline Words permute_shorts(const std::uint16_t* table, Words indices) {
+  const auto shorts = as<__m512i>(indices);
+  if constexpr (Size == 64) {
+    return as<Words>(
+        _mm512_permutex2var_epi16(load<__m512i>(table), shorts, load<__m512i>(table + 32)));
+  } else {
+    constexpr std::size_t half = Size / 2;
+    return as<Words>(
+        _mm512_mask_blend_epi16(_mm512_test_epi16_mask(shorts, _mm512_set1_epi16(half)),
+                                as<__m512i>(permute_shorts<half>(table, indices)),
+                                as<__m512i>(permute_shorts<half>(table + half, indices))));
+  }
+}
+
 inline Ints add_quads(Ints sums, Words weights, Words inputs) {
   // Given the intrinsic, GCC copies the sums to another register and back.
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));

@@ -29,6 +29,10 @@ inline void store_bytes(void* address, Ints vector) {
   std::memcpy(address, &bytes, lanes);
 }
 
+inline Words look_up_bytes(const std::int8_t* table, Words indices) {
+  return as<Words>(vqtbl1q_s8(vld1q_s8(table), as<uint8x16_t>(indices)));
+}
+
 #ifdef __ARM_FEATURE_DOTPROD
 
 inline constexpr ByteProduct byte_product = ByteProduct::signed_quads;

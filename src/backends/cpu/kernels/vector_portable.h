@@ -36,6 +36,15 @@ inline void store_bytes(void* address, Ints vector) {
   std::memcpy(address, &bytes, sizeof(bytes));
 }
 
+[[gnu::noinline]] inline Words look_up_bytes(const std::int8_t* table, Words indices) {
+  using Bytes [[gnu::vector_size(vector_bytes)]] = std::int8_t;
+  auto bytes = as<Bytes>(indices);
+  for (int i = 0; i < vector_bytes; ++i) {
+    bytes[i] = table[bytes[i]];
+  }
+  return as<Words>(bytes);
+}
+
 template <bool SignedWeights>
 inline Shorts multiply_pairs(Words weights, Words inputs) {
   const auto even = [](Words bytes) { return as<Shorts>(bytes << 8) >> 8; };

@@ -75,4 +75,10 @@ Shorts multiply_pairs(Words weights, Words inputs);
 Ints add_pairs(Ints sums, Shorts pairs);
 Ints add_quads(Ints sums, Words weights, Words inputs);
 
+/// Replaces each 16-bit number with that entry of a table, as every set's `look_up_bytes` does for
+/// bytes below 16. Only AVX-512 has it, and it only pays for short tables.
+template <std::size_t Size>
+Words permute_shorts(const std::uint16_t* table, Words indices);
+inline constexpr std::size_t most_permuted_shorts = vector_bytes == 64 ? 1024 : 0;
+
 }  // namespace kamerton::cpu::KAMERTON_ISA

@@ -141,7 +141,7 @@ LaunchShape decode_shape(const Matrix& matrix, int rows) {
 void repack(Stream& stream, const Matrix& matrix, RowRange rows, const std::byte* file_rows) {
   const RepackArguments arguments{matrix, rows, file_rows};
   stream.fence();
-  quant::AllFormats::visit(matrix.format, [&]<typename Block>(std::type_identity<Block>) {
+  quant::EncodableFormats::visit(matrix.format, [&]<typename Block>(std::type_identity<Block>) {
     if constexpr (Block::quantized) {
       const int blocks = matrix.column_tiles() * tile_columns / Block::block_weights;
       const dim3 grid(divide_up(rows.count, tile_rows), divide_up(blocks * tile_rows, threads));

@@ -1,0 +1,137 @@
+#pragma once
+
+#include <bit>
+#include <concepts>
+
+#include "formats/quant/block.h"
+
+/// In a *coded* format, a weight is its group's step times one of at most 16 `levels`, which a
+/// *code* picks. A block either lists its codes, or takes their low bits from a codebook and their
+/// top bits, the *signs*, from a list. Such a format says how its block `split`s into those fields,
+/// and every decoder and kernel is built on that.
+namespace kamerton::quant {
+
+/// Eight consecutive weights are an *octet*.
+enum class Signs {
+  none,
+  each_weight,
+  even,  ///< Each weight has one, and each octet has an even number set.
+  each_octet,
+  each_group,
+};
+
+/// The scale of a group with code `c` is `(first + c * stride) * unit`.
+struct GroupScales {
+  int bits = 0;
+  int first = 1;
+  int stride = 1;
+  float unit = 1;
+
+  [[nodiscard]] constexpr float of(int code) const {
+    return static_cast<float>(first + code * stride) * unit;
+  }
+};
+
+/// `Bits` is enough for any level, as an integer.
+template <int BlockWeights, int GroupWeights, int Bits, Range ValueRange = Range::centered,
+          typename ScaleType = Half>
+struct Coded : Quantized<BlockWeights, GroupWeights, Bits, ValueRange> {
+  using Scale = ScaleType;
+
+  /// A format fills in those that it has.
+  struct Fields {
+    std::array<std::uint8_t, BlockWeights> codes;
+    std::array<std::uint16_t, BlockWeights / 4> indices;
+    std::array<std::uint8_t, BlockWeights / 8> signs;  ///< A bit for each weight.
+    std::array<std::uint8_t, BlockWeights / GroupWeights> group_scales;
+    /// A weight is less by its group's minimum times `minimum_scale`.
+    std::array<std::uint8_t, BlockWeights / GroupWeights> group_minima;
+    Scale scale;
+    Half minimum_scale;
+  };
+
+  static constexpr Signs signs = Signs::none;
+  static constexpr GroupScales group_scale{};
+};
+
+template <typename Block>
+concept CodedFormat = requires {
+  Block::levels;
+};
+
+/// It has a `codebook`, whose entries are `entry_weights` long.
+template <typename Block>
+concept CodebookFormat = CodedFormat<Block> && requires {
+  Block::codebook;
+};
+
+template <CodedFormat Block>
+inline constexpr int code_bits = std::countr_zero(Block::levels.size());
+
+template <CodedFormat Block>
+constexpr int code_of(const typename Block::Fields& fields, int weight) {
+  if constexpr (CodebookFormat<Block>) {
+    constexpr int width = 16 / Block::entry_weights;
+    const int entry = Block::codebook[fields.indices[weight / Block::entry_weights]];
+    const int low = (entry >> (weight % Block::entry_weights * width)) & ((1 << width) - 1);
+    return low | ((fields.signs[weight / 8] >> (weight % 8)) & 1) << (code_bits<Block> - 1);
+  } else {
+    return fields.codes[weight];
+  }
+}
+
+/// Number `index` of those that are packed, `Bits` wide and lowest first, into `words`.
+template <int Bits, std::unsigned_integral Word, std::size_t Size>
+constexpr std::uint8_t packed_field(const std::array<Word, Size>& words, int index) {
+  constexpr int per_word = 8 * sizeof(Word) / Bits;
+  return (words[index / per_word] >> (index % per_word * Bits)) & ((1 << Bits) - 1);
+}
+
+/// The signs of an octet with Signs::even, of which files keep the low seven bits.
+constexpr std::uint8_t with_even_parity(unsigned bits) {
+  unsigned parity = bits & 127U;
+  parity ^= parity >> 4;
+  parity ^= parity >> 2;
+  parity ^= parity >> 1;
+  return static_cast<std::uint8_t>((bits & 127U) | parity << 7);
+}
+
+/// Each run of 32 codes has its first half in the low nibbles of 16 bytes, and its second above.
+template <std::size_t Size>
+constexpr std::array<std::uint8_t, 2 * Size> split_nibbles(
+    const std::array<std::uint8_t, Size>& nibbles) {
+  std::array<std::uint8_t, 2 * Size> codes{};
+  for (std::size_t first = 0; first < Size; first += 16) {
+    for (std::size_t i = 0; i < 16; ++i) {
+      codes[2 * first + i] = nibbles[first + i] & 15;
+      codes[2 * first + i + 16] = nibbles[first + i] >> 4;
+    }
+  }
+  return codes;
+}
+
+/// Each half of a block has 32 bytes: two bits for each of its four runs of 32 codes.
+constexpr std::array<std::uint8_t, 256> split_bit_pairs(const std::array<std::uint8_t, 64>& pairs) {
+  std::array<std::uint8_t, 256> codes{};
+  for (int run = 0; run < 8; ++run) {
+    for (int i = 0; i < 32; ++i) {
+      codes[run * 32 + i] = (pairs[run / 4 * 32 + i] >> (run % 4 * 2)) & 3;
+    }
+  }
+  return codes;
+}
+
+/// The even signs of a group's four octets, seven bits each, under its 4-bit scale.
+struct SignsAndScale {
+  std::array<std::uint16_t, 2> halves;
+
+  constexpr void split_into(auto& fields, int group) const {
+    const std::uint32_t word = halves[0] | std::uint32_t{halves[1]} << 16;
+    for (int octet = 0; octet < 4; ++octet) {
+      fields.signs[group * 4 + octet] = with_even_parity(word >> (7 * octet));
+    }
+    fields.group_scales[group] = word >> 28;
+  }
+};
+
+}  // namespace kamerton::quant
