@@ -7,10 +7,11 @@ kamerton_library(cli
   SOURCES bench/command.cpp bench/meters.cpp bench/report.cpp bench/sweep.cpp bench/workload.cpp
           perplexity/base_logits.cpp perplexity/command.cpp perplexity/scores.cpp
           run/command.cpp run/options.cpp run/reply_printer.cpp run/terminal.cpp
+          serve/command.cpp serve/environment.cpp serve/options.cpp reply_flags.cpp
           cache.cpp
           console.cpp convert.cpp devices.cpp flags.cpp inspect.cpp load_flags.cpp model_source.cpp
           progress.cpp pull.cpp text_input.cpp tokenize.cpp values.cpp
-  PUBLIC kamerton::hub kamerton::service
+  PUBLIC kamerton::hub kamerton::server
   PRIVATE CLI11::CLI11 Iconv::Iconv PkgConfig::LIBEDIT)
 # Optimising CLI11 takes far longer than any command line does to parse.
 set_source_files_properties(flags.cpp PROPERTIES COMPILE_OPTIONS -O0)

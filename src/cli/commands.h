@@ -13,6 +13,7 @@ void inspect_command(Arguments arguments);
 void perplexity_command(Arguments arguments);
 void pull_command(Arguments arguments);
 void run_command(Arguments arguments);
+void serve_command(Arguments arguments);
 void tokenize_command(Arguments arguments);
 
 }  // namespace kamerton::cli

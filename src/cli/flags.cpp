@@ -114,10 +114,20 @@ bool Flags::parse(Arguments arguments) const {
   return true;
 }
 
-const Flags::Flag& Flags::find(std::string_view name) const {
+const FlagSyntax* Flags::syntax_of(std::string_view name) const {
+  const Flag* flag = search(name);
+  return flag == nullptr ? nullptr : &flag->syntax;
+}
+
+const Flags::Flag* Flags::search(std::string_view name) const {
   const auto flag = std::ranges::find_if(
       flags_, [&](const Flag& known) { return std::ranges::count(known.names, name) > 0; });
-  if (flag == flags_.end()) {
+  return flag == flags_.end() ? nullptr : &*flag;
+}
+
+const Flags::Flag& Flags::find(std::string_view name) const {
+  const Flag* flag = search(name);
+  if (flag == nullptr) {
     throw ArgumentError("there is no flag {}; see `{} --help`", quote(name), command_);
   }
   if (!flag->refusal.empty()) {

@@ -38,6 +38,9 @@ class Flags {
   /// A flag of llama.cpp that Kamerton cannot honour: using it is an error with the reason.
   void add_refused(std::string names, std::string reason);
 
+  /// Null if there is no such flag.
+  [[nodiscard]] const FlagSyntax* syntax_of(std::string_view name) const;
+
   /// Runs the handlers. Returns false if it printed the help instead. Throws ArgumentError.
   [[nodiscard]] bool parse(Arguments arguments) const;
 
@@ -50,6 +53,7 @@ class Flags {
     std::string refusal;
   };
 
+  [[nodiscard]] const Flag* search(std::string_view name) const;
   [[nodiscard]] const Flag& find(std::string_view name) const;
   [[nodiscard]] std::vector<std::string> rewrite(Arguments arguments) const;
 

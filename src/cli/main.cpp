@@ -28,6 +28,7 @@ struct Command {
 
 constexpr std::array commands{
     Command{"run", "llama-cli", "Answer a prompt, or chat", run_command},
+    Command{"serve", "llama-server", "Serve a model over HTTP", serve_command},
     Command{"bench", "llama-bench", "Measure prompt and generation speed", bench_command},
     Command{"pull", "", "Download a model from Hugging Face", pull_command},
     Command{"convert", "", "Write a model as a GGUF file of a chosen type", convert_command},

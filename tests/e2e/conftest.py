@@ -161,3 +161,20 @@ def tiny(kamerton, tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("tiny"))
     kamerton("convert", folder, folder / "tiny.gguf", "F32")
     return folder / "tiny.gguf"
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """A GGUF file whose replies are those of `server_support.SCRIPTS`."""
+    from server_support import write_scripted_model
+
+    return write_scripted_model(tmp_path_factory.mktemp("scripted") / "scripted.gguf")
+
+
+@pytest.fixture(scope="module")
+def scripted_server(kamerton, scripted):
+    """That model, served with a context of 2,048 tokens."""
+    from server_support import Server
+
+    with Server(kamerton, "-m", scripted, "-c", 2048, "--metrics", "--no-disk-cache") as server:
+        yield server

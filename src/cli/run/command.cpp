@@ -16,7 +16,6 @@
 #include "cli/text_input.h"
 #include "cli/values.h"
 #include "formats/gguf/reader.h"
-#include "service/model_defaults.h"
 #include "service/service.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -91,9 +90,7 @@ int choose_context(const RunOptions& options, const Model& model) {
 struct TextParts {
   TextParts(const Metadata& metadata, const RunOptions& options) : tokenizer(metadata) {
     if (options.conversation != false) {
-      const std::string& file = options.template_file;
-      chat_template = file.empty() ? ChatTemplate::from_model(metadata, tokenizer)
-                                   : ChatTemplate(read_text(file), file, tokenizer);
+      chat_template = options.load_template(metadata, tokenizer);
     }
   }
 
@@ -183,10 +180,7 @@ void run_model(RunOptions& options) {
   const GgufFile file = GgufFile::open(options.source.resolve());
   const Model model = build_model(file.metadata(), file.tensors(), options.load.rope);
   gather_text(options);
-  options.reply.sampling = sampling_defaults(file.metadata());
-  for (const auto& change : options.sampling_changes) {
-    change(options.reply.sampling);
-  }
+  options.settle_sampling(file.metadata());
 
   auto building =
       std::async(std::launch::async, [&] { return TextParts(file.metadata(), options); });

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -8,12 +7,12 @@
 #include "cli/flags.h"
 #include "cli/load_flags.h"
 #include "cli/model_source.h"
-#include "service/request.h"
+#include "cli/reply_flags.h"
 
 namespace kamerton::cli {
 
 /// The flags of `run`.
-struct RunOptions {
+struct RunOptions : ReplySettings {
   ModelSource source;
   LoadSettings load;
   std::optional<int> context;  ///< 0: the model's.
@@ -26,13 +25,6 @@ struct RunOptions {
   std::optional<bool> conversation;  ///< Unset: if there is a chat template.
   bool single_turn = false;
   bool display_prompt = true;
-
-  std::string template_file;
-  std::string template_arguments;
-
-  /// All but the sampling settings, whose defaults depend on the model.
-  ReplyOptions reply;
-  std::vector<std::function<void(SamplingOptions&)>> sampling_changes;
 
   void add_flags(Flags& flags);
 };

@@ -1,0 +1,1 @@
+kamerton_test(server SOURCES guard_test.cpp LIBRARIES kamerton::server)
