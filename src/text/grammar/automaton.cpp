@@ -218,10 +218,10 @@ void check_source(std::string_view source, std::string_view subject) {
 
 }  // namespace kamerton::grammar
 
-kamerton::bool Grammar::operator==(const Grammar& other) const {
+bool kamerton::Grammar::operator==(const Grammar& other) const {
   return *automaton_ == *other.automaton_ && markers_ == other.markers_;
 }
 
-Grammar::Grammar(grammar::Automaton automaton, std::vector<std::string_view> markers)
+kamerton::Grammar::Grammar(grammar::Automaton automaton, std::vector<std::string_view> markers)
     : automaton_(std::make_shared<grammar::Automaton>(std::move(automaton))),
       markers_(std::move(markers)) {}

@@ -123,7 +123,7 @@ class DeltaChunk {
     const float softplus = time > 20 ? time : __builtin_log1pf(__builtin_expf(time));
     const float decay = flushed(__builtin_expf(task_.decay_rate * softplus));
     strengths_[token] = 1 / (1 + __builtin_expf(-*row(task_.betas, token)));
-    kept_[token] = token == 0 ? decay : flushed(decay * kept_[token - 1]);
+    kept_[token] = Tokens == 1 || token == 0 ? decay : flushed(decay * kept_[token - 1]);
     for (int source = 0; source <= token; ++source) {
       lasting_[source] = source == token ? 1 : flushed(decay * lasting_[source]);
       const auto overlap = [&](const float* first) {
@@ -170,7 +170,7 @@ class DeltaChunk {
                  answer + update * query_overlaps_[token][token]);
     });
 
-    for_each_in(updates, [&](int token, int strip, Floats& update) { update *= lasting_[token]; });
+    for_each_in(updates, [&](int token, int, Floats& update) { update *= lasting_[token]; });
     const float kept = kept_[Tokens - 1];
     for (int i = 0; i < task_.key_width; ++i) {
       std::array<Floats, Strips> states;

@@ -72,7 +72,7 @@ inline void prepare(const float* row, int columns, PreparedInput input) {
       WeightRun& result = scratch.weights[strip / tile_strips][run];
       Words terms{};
       for (int quad = 0; quad < run_quads; ++quad) {
-        const Words bytes = span.values(strip, run, quad);
+        const Words bytes = span.values(scratch.steps, strip, run, quad);
         const Quad<Shorts> weights{as<Shorts>(bytes << 8) >> 8, as<Shorts>(bytes) >> 8};
         result.quads[quad][strip % tile_strips] = weights;
         terms -= multiply_shorts(weights.even, weights.odd);
