@@ -79,7 +79,7 @@ void print_formats(const GgufFile& file) {
   }
   output("\nFormats\n");
   for (const auto& [name, total] : totals) {
-    output("  {:<6}{:>6} tensors{:>13}\n", name, total.first, format_bytes(total.second));
+    output("  {:<7}{:>6} tensors{:>13}\n", name, total.first, format_bytes(total.second));
   }
 }
 
@@ -93,7 +93,7 @@ void print_metadata(const Metadata& metadata) {
 void print_tensors(const GgufFile& file) {
   output("\nTensors\n");
   for (const Tensor& tensor : file.tensors()) {
-    output("  {:<44} {:<6} {}\n", printable(tensor.name), format_info(tensor.format).name,
+    output("  {:<44} {:<7} {}\n", printable(tensor.name), format_info(tensor.format).name,
            format_shape(tensor.shape));
   }
 }

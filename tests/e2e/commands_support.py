@@ -8,7 +8,8 @@ def rewrite(source, target, keys=None, edit_tensors=None):
     """Copies a model with the `gguf` package. A key set to None is dropped."""
     reader = gguf.GGUFReader(source)
     keys = dict(keys or {})
-    writer = gguf.GGUFWriter(target, keys.pop("general.architecture", "llama"))
+    family = keys.pop("general.architecture", reader.fields["general.architecture"].contents())
+    writer = gguf.GGUFWriter(target, family)
     for name, field in reader.fields.items():
         if not name.startswith(("GGUF.", "general.architecture")) and name not in keys:
             element = field.types[1] if len(field.types) > 1 else None

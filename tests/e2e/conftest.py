@@ -27,7 +27,7 @@ def unavailable(reason):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "smollm2_dir" in item.fixturenames:
+        if {"smollm2_dir", "minilm_dir"} & set(item.fixturenames):
             item.add_marker("real_model")
 
 
@@ -151,6 +151,13 @@ def smollm2(smollm2_dir, kamerton, tmp_path_factory):
 
     yield convert
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def minilm_dir(download):
+    """A small real embedding model, as sentence-transformers ships it."""
+    patterns = ["*config.json", "modules.json", "model.safetensors", "tokenizer.json"]
+    return download("sentence-transformers/all-MiniLM-L6-v2", patterns)
 
 
 @pytest.fixture(scope="session")

@@ -5,8 +5,9 @@ import random
 
 import gguf
 import pytest
+from formats_support import edit_json, write_checkpoint
 from text_support import ask
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 AWKWARD = [
     "",
@@ -38,8 +39,8 @@ def load(folder):
     return Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
-def assert_agrees(driver, model, oracle):
-    texts = AWKWARD + random_texts()
+def assert_agrees(driver, model, oracle, more_texts=()):
+    texts = [*AWKWARD, *random_texts(), *more_texts]
     for text, answer in zip(texts, ask(driver, model, texts), strict=True):
         ids = oracle.encode(text, add_special_tokens=False).ids
         assert answer == {"ids": ids, "decoded": oracle.decode(ids, skip_special_tokens=False)}, (
@@ -47,7 +48,7 @@ def assert_agrees(driver, model, oracle):
         )
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "bert-bge"])
 def test_published_ids(built, shared_data, name):
     model = shared_data / "tokenizers" / f"ggml-vocab-{name}.gguf"
     texts = (
@@ -111,3 +112,60 @@ def test_pre_tokenizers_agree_with_transformers(built, greedy_model, tmp_path, n
     writer.close()
     oracle = family_oracle(name, vocabulary, merges)
     assert_agrees(built("tokenizer_driver"), tmp_path / "vocabulary.gguf", oracle)
+
+
+@pytest.fixture
+def convert(kamerton, tmp_path):
+    """The GGUF file of a small model with that tokenizer."""
+
+    def run(tokenizer, **special_tokens):
+        size = tokenizer.get_vocab_size()
+        folder = write_checkpoint(tmp_path / "model", num_hidden_layers=1, vocab_size=size)
+        tokenizer.save(str(folder / "tokenizer.json"))
+        edit_json(folder / "tokenizer_config.json", **special_tokens)
+        kamerton("convert", folder, tmp_path / "model.gguf", "F16")
+        return tmp_path / "model.gguf"
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen35", "llama-bpe"])
+def test_byte_level_families_agree_once_converted(built, convert, greedy_model, name):
+    """Qwen3 has Qwen2's rules, and LFM2 has Llama 3's."""
+    oracle = family_oracle(name, *greedy_model)
+    oracle.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    assert_agrees(built("tokenizer_driver"), convert(oracle), oracle)
+
+
+def test_gemma_agrees_once_converted(built, convert):
+    from transformers import GemmaTokenizer
+
+    specials = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
+    trained = Tokenizer(models.BPE())
+    trained.normalizer = normalizers.Replace(" ", "▁")
+    trainer = trainers.BpeTrainer(
+        vocab_size=3000,
+        limit_alphabet=110,  # The other letters fall back to bytes.
+        special_tokens=specials + [f"<0x{byte:02X}>" for byte in range(256)],
+        show_progress=False,
+    )
+    trained.train_from_iterator([text.replace("<|", "") for text in random_texts()], trainer)
+    model = json.loads(trained.to_str())["model"]
+    merges = [tuple(pair) for pair in model["merges"]]
+    oracle = GemmaTokenizer(vocab=model["vocab"], merges=merges).backend_tokenizer
+    oracle.add_special_tokens(["<start_of_turn>", "<end_of_turn>"])
+    chat = "<bos><start_of_turn>user\n hi <end_of_turn>\n"
+    assert_agrees(built("tokenizer_driver"), convert(oracle, eos_token="<eos>"), oracle, [chat])
+
+
+@pytest.mark.parametrize(("lowercase", "strip"), [(True, None), (False, None), (True, False)])
+def test_word_piece_agrees_once_converted(built, convert, minilm_dir, lowercase, strip):
+    oracle = load(minilm_dir)
+    oracle.no_padding()
+    oracle.no_truncation()
+    oracle.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip)
+    model = convert(oracle, cls_token="[CLS]", sep_token="[SEP]", unk_token="[UNK]")
+    texts = [*AWKWARD, *random_texts(), "a" * 100, "a" * 101, "is [MASK] ##ing [mask] ▁the ΟΔΟΣ"]
+    # Only ids are compared, since this tokenizer loses the text's spaces.
+    for text, answer in zip(texts, ask(built("tokenizer_driver"), model, texts), strict=True):
+        assert answer["ids"] == oracle.encode(text, add_special_tokens=False).ids, text

@@ -1,9 +1,14 @@
 """Every weight format against the `gguf` package's decoders and encoders."""
 
+import runpy
+
 import gguf
 import numpy as np
 import pytest
-from formats_support import refusal
+from commands_support import rewrite
+from conftest import ROOT
+from formats_support import finish_gguf, read_gguf, refusal
+from scores_support import score
 
 ROUNDED = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
 SEARCHED = {"Q4_K": 4, "Q5_K": 5, "Q6_K": 6}
@@ -41,6 +46,35 @@ def test_any_bytes_decode_as_the_package_decodes_them(recode, name):
     with np.errstate(invalid="ignore", over="ignore"):
         expected = gguf.dequantize(packed, TYPES[name])
     np.testing.assert_array_equal(recode("decode", name, packed).view(np.float32), expected)
+
+
+@pytest.mark.parametrize(
+    "name", [kind.name for kind in TYPES if kind.name not in [*ROUNDED, *SEARCHED, *CODED]]
+)
+def test_every_other_format_is_refused_by_name(kamerton, tmp_path, name):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    block = np.zeros((1, gguf.GGML_QUANT_SIZES[TYPES[name]][1]), np.uint8)
+    writer.add_tensor("output.weight", block, raw_dtype=TYPES[name])
+    finish_gguf(writer)
+    assert f'"output.weight" is in {name}' in kamerton.error("run", "-m", writer.path, "-p", "the")
+
+
+def test_a_file_that_mixes_every_format_runs_each_as_its_own(kamerton, llama_cpp, tmp_path):
+    synth = runpy.run_path(ROOT / "scripts" / "synth_gguf.py")
+    shape = synth["Shape"]("qwen3", 3, 256, 256, 4, 2, 64, 512, 256, 1e4)
+    mixed, plain = tmp_path / "mixed.gguf", tmp_path / "plain.gguf"
+    with mixed.open("wb") as file:
+        synth["write"](file, "mixed", synth["Model"](shape, "mixed"), 1)
+    packed = read_gguf(mixed)[1]
+    assert {t.tensor_type.name for t in packed.values()} >= {*SEARCHED, *CODED}
+    decoded = {name: gguf.dequantize(t.data, t.tensor_type) for name, t in packed.items()}
+    rewrite(mixed, plain, edit_tensors=lambda tensors: tensors.update(decoded))
+
+    flags = ["-c", 64, "--chunks", 1, "-t", 1]
+    exact = score(llama_cpp("llama-perplexity"), "-m", plain, *flags, "-b", 64, "-fa", "off")
+    for device, rows, limit in [("reference", 64, 1e-5), ("CPU", 64, 2e-3), ("CPU", 1, 2e-3)]:
+        ours = score(kamerton, "perplexity", "-m", mixed, *flags, "-dev", device, "-ub", rows)
+        assert abs(ours.divergence_from(exact)) < limit, (device, rows)
 
 
 @pytest.mark.parametrize("name", ROUNDED)

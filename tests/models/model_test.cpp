@@ -1,4 +1,4 @@
-// What the programs compute is compared with `transformers` in tests/e2e/test_accuracy.py.
+// What the programs compute is compared with `transformers` in tests/e2e/test_families.py.
 
 #include "models/model.h"
 

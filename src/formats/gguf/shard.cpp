@@ -153,7 +153,6 @@ std::string foreign_format_name(std::uint32_t type) {
   static constexpr auto names = std::to_array<std::pair<std::uint32_t, std::string_view>>({
       {9, "Q8_1"},
       {15, "Q8_K"},
-
       {24, "I8"},
       {25, "I16"},
       {26, "I32"},
@@ -166,6 +165,7 @@ std::string foreign_format_name(std::uint32_t type) {
       {35, "TQ2_0"},
       {40, "NVFP4"},
       {41, "Q1_0"},
+      {42, "Q2_0"},
   });
   for (const auto& [id, name] : names) {
     if (id == type) {

@@ -82,7 +82,6 @@ class CaseTest : public testing::Test {
   void TestBody() override {
     constexpr int most_named = 3;
     const Check check = case_.prepare();
-    bool missing = false;
     int failures = 0;
     std::string labels;
     std::string first_fault;
@@ -90,18 +89,12 @@ class CaseTest : public testing::Test {
       try {
         check(variant);
       } catch (const std::exception& error) {
-        if (std::string_view(error.what()).find("is not implemented") != std::string_view::npos) {
-          missing = true;
-          continue;
-        }
         first_fault = failures == 0 ? error.what() : first_fault;
         labels += ++failures <= most_named ? " " + variant.label : "";
       }
     }
     if (failures > 0) {
       ADD_FAILURE() << fmt::format("[{}/{}{}] {}", failures, variants_.size(), labels, first_fault);
-    } else if (missing) {
-      GTEST_SKIP();
     }
   }
 
@@ -126,9 +119,6 @@ class TersePrinter : public testing::EmptyTestEventListener {
   void OnTestSuiteEnd(const testing::TestSuite& suite) override {
     fmt::print("{}: {} of {} passed in {} ms\n", suite.name(), suite.successful_test_count(),
                suite.test_to_run_count(), suite.elapsed_time());
-    if (suite.skipped_test_count() > 0) {
-      fmt::print("{}: {} not implemented\n", suite.name(), suite.skipped_test_count());
-    }
   }
 
   void OnTestProgramEnd(const testing::UnitTest& tests) override {

@@ -1,0 +1,230 @@
+"""Every family through `convert`, against `transformers` and llama.cpp.
+
+Errors are relative to the root mean square of the right values. What there is comes from the KV
+cache, which rounds to 11 bits.
+"""
+
+import functools
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+from commands_support import refusal, rewrite
+from families_support import DECODERS, MODELS, VOCABULARY, nest, save_model
+from formats_support import read_gguf
+from scores_support import PROSE, score
+from server_support import Server
+
+LIMIT = 1e-3
+DEVICES = ["reference", "CPU"]
+# Longer than every window, and than two pages of the cache.
+TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 150)
+SENTENCES = [
+    "A tuning fork rings at 440 hertz.",
+    "Naïve CAFÉ owners don't re-use unaffordable 音叉!",
+    "x",
+    PROSE.read_text()[:900],
+]
+
+
+@dataclass(frozen=True)
+class Converted:
+    folder: Path
+    path: Path
+    oracle: object
+
+    def expected(self, tokens):
+        """Each token's logits, or its row of an embedding model."""
+        import torch
+
+        with torch.no_grad():
+            return self.oracle(torch.tensor(tokens)[None], use_cache=False)[0][0].numpy()
+
+
+@pytest.fixture(scope="module")
+def converted(kamerton, tmp_path_factory):
+    @functools.cache
+    def convert(name):
+        folder = tmp_path_factory.mktemp("family")
+        oracle = save_model(folder, name)
+        kamerton("convert", folder, folder / "model.gguf", "F32")
+        return Converted(folder, folder / "model.gguf", oracle)
+
+    return convert
+
+
+@pytest.fixture
+def run_steps(built):
+    """A step maps each of its sequences to that one's next tokens. Returns each one's rows."""
+
+    def run(path, device, steps):
+        lines = [
+            ",".join(" ".join(map(str, [sequence, *tokens])) for sequence, tokens in step.items())
+            for step in steps
+        ]
+        output = built("models_driver")(path, device, input="\n".join(lines).encode()).stdout
+        owners = np.array([s for step in steps for s, tokens in step.items() for _ in tokens])
+        rows = np.frombuffer(output, np.float32).reshape(len(owners), -1)
+        return [rows[owners == sequence] for sequence in range(owners.max() + 1)]
+
+    return run
+
+
+def assert_close(label, ours, theirs, limit=LIMIT):
+    assert ours.shape == theirs.shape
+    error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+    print(f"{label}: {error:.1e}")
+    assert error < limit, label
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_results_match_transformers(converted, run_steps, name):
+    model = converted(name)
+    expected = model.expected(TOKENS)
+    for device in DEVICES:
+        assert_close(device, run_steps(model.path, device, [{0: TOKENS}])[0], expected)
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_predictions_match_llama_cpp(kamerton, llama_cpp, converted, name):
+    def logits(*command):
+        scores = score(*command, "-m", converted(name).path, "-c", 150, "--chunks", 1, "-t", 1)
+        return scores.log_probabilities - scores.log_probabilities.mean(1, keepdims=True)
+
+    ours = logits(kamerton, "perplexity", "-dev", "CPU", "-ub", 40)
+    exact = ["-b", 150, "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+    assert_close(name, ours, logits(llama_cpp("llama-perplexity"), *exact))
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "lfm2", "lfm2moe", "gemma3"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_steps_and_neighbours_do_not_change_a_result(converted, run_steps, name, device):
+    model = converted(name)
+    whole = run_steps(model.path, device, [{0: TOKENS}])[0]
+    singly = run_steps(model.path, device, [{0: [token]} for token in TOKENS])[0]
+    other = TOKENS[::-1].copy()
+    batched = run_steps(
+        model.path,
+        device,
+        [
+            {1: other[:70], 0: TOKENS[:1]},
+            {0: TOKENS[1:3], 2: TOKENS[:5], 1: other[70:71]},
+            {2: TOKENS[5:6], 1: other[71:72], 0: TOKENS[3:4]},
+            {1: other[72:], 0: TOKENS[4:], 2: TOKENS[6:7]},
+        ],
+    )
+    # The CPU's kernels sum in different orders, which can change how the cache rounds a value.
+    limit = 1e-6 if device == "reference" else LIMIT / 4
+    assert_close("token by token", singly, whole, limit)
+    assert_close("batched", batched[0], whole, limit)
+    assert_close("a short neighbour", batched[2], whole[:7], limit)
+    assert_close("a long neighbour", batched[1], model.expected(other))
+
+
+def tensor_bytes(path):
+    return {name: tensor.data.tobytes() for name, tensor in read_gguf(path)[1].items()}
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe", "lfm2moe"])
+def test_experts_convert_alike_stacked_or_apart(kamerton, converted, tmp_path, name):
+    save_model(tmp_path, name, save_original_format=False)
+    assert b"experts.gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()
+    assert b"experts.5." in (converted(name).folder / "model.safetensors").read_bytes()
+    kamerton("convert", tmp_path, tmp_path / "model.gguf", "F32")
+    assert tensor_bytes(tmp_path / "model.gguf") == tensor_bytes(converted(name).path)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "prefix", "others"),
+    [
+        ("lfm2", "lfm", "lfm.", ["conformer.pre_encode.out.weight", "depth_linear.weight"]),
+        ("qwen35", "text_config", "model.language_model.", ["model.visual.a", "mtp.fc.weight"]),
+        ("gemma3", "text_config", "language_model.model.", ["vision_tower.a", "vision_tower.b"]),
+    ],
+    ids=["LFM2.5-Audio", "Qwen3.5", "Gemma 3"],
+)
+def test_a_model_that_hears_or_sees_gives_its_text_model(
+    kamerton, converted, run_steps, tmp_path, name, key, prefix, others
+):
+    model = converted(name)
+    folder = shutil.copytree(model.folder, tmp_path / "whole")
+    nest(folder, key, prefix, others)
+    assert "2 tensors play no part" in kamerton("convert", folder, tmp_path / "m.gguf", "F32").stderr
+    ours = run_steps(tmp_path / "m.gguf", "CPU", [{0: TOKENS}])[0]
+    assert_close(name, ours, model.expected(TOKENS))
+
+
+def as_ollama_saves_it(tensors):
+    for name in [name for name in tensors if name.endswith("ssm_dt.bias")]:
+        tensors[name.removesuffix(".bias")] = tensors.pop(name)
+    tensors["v.blk.0.attn_q.weight"] = tensors["mtp.fc.weight"] = np.ones((4, 32), np.float32)
+
+
+def with_prediction_block(tensors):
+    for name in [name for name in tensors if name.startswith("blk.3.")]:
+        tensors[name.replace("3", "4", 1)] = tensors[name]
+    tensors["blk.4.nextn.enorm.weight"] = tensors["output_norm.weight"]
+
+
+OLLAMA = {"rope.dimension_sections": [3, 3, 2], "attention.head_count_kv": [0, 0, 0, 2]}
+DECLARED = {"block_count": 5, "nextn_predict_layers": 1}
+OTHER_WRITERS = {
+    "Ollama": (OLLAMA, as_ollama_saves_it),
+    "a prediction block": (DECLARED, with_prediction_block),
+    "an undeclared prediction block": ({"block_count": 5}, with_prediction_block),
+    "a missing prediction block": (DECLARED, None),
+    "a missing undeclared prediction block": ({"block_count": 5}, None),
+}
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
+@pytest.mark.parametrize(("keys", "edit"), OTHER_WRITERS.values(), ids=OTHER_WRITERS)
+def test_qwen35_from_other_writers(kamerton, converted, run_steps, tmp_path, name, keys, edit):
+    model = converted(name)
+    keys = {f"{name}.{key}": value for key, value in keys.items()}
+    path = rewrite(model.path, tmp_path / "m.gguf", keys, edit)
+    assert_close(name, run_steps(path, "CPU", [{0: TOKENS}])[0], model.expected(TOKENS))
+
+    needed = "blk.3.attn_output.weight"
+    path = rewrite(path, tmp_path / "bad.gguf", edit_tensors=lambda tensors: tensors.pop(needed))
+    assert f"lacks the tensor {needed}" in refusal(kamerton, "run", "-m", path, "-p", "the")
+
+
+def served_embeddings(kamerton, path, texts):
+    with Server(kamerton, "-m", path, "-dev", "CPU", "--embeddings") as server:
+        rows = server.json("/v1/embeddings", {"input": texts})["data"]
+    return np.array([row["embedding"] for row in rows])
+
+
+def peer_embeddings(llama_cpp, path, texts):
+    flags = ["-p", "<#>".join(texts), "--embd-separator", "<#>", "--embd-output-format", "array"]
+    flags += ["-t", 1, "-fa", "off"]
+    return np.array(json.loads(llama_cpp("llama-embedding")("-m", path, *flags).stdout))
+
+
+def test_bert_matches_llama_cpp(kamerton, llama_cpp, converted):
+    path, texts = converted("bert").path, SENTENCES[:3]
+    ours = served_embeddings(kamerton, path, texts)
+    assert_close("bert", ours, peer_embeddings(llama_cpp, path, texts))
+
+
+@pytest.mark.parametrize("file_type", ["F32", "Q8_0"])
+def test_minilm_embeds_as_transformers_does(kamerton, minilm_dir, tmp_path, file_type):
+    from transformers import AutoModel
+
+    model = Converted(minilm_dir, tmp_path / "m.gguf", AutoModel.from_pretrained(minilm_dir))
+    kamerton("convert", model.folder, model.path, file_type)
+    tokenizer = tokenizers.Tokenizer.from_file(str(minilm_dir / "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    ours = served_embeddings(kamerton, model.path, SENTENCES)
+    for text, embedding in zip(SENTENCES, ours, strict=True):
+        mean = model.expected(tokenizer.encode(text).ids).mean(0)
+        cosine = embedding @ mean / np.linalg.norm(mean)
+        print(f"cosine {cosine:.6f}")
+        assert cosine > 0.999
+        assert np.linalg.norm(embedding) == pytest.approx(1, abs=1e-5)
