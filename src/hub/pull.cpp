@@ -10,7 +10,7 @@
 #include "formats/safetensors.h"
 #include "hub/convert/convert.h"
 #include "hub/convert/file_type.h"
-#include "hub/convert/model_config.h"
+#include "hub/convert/source_model.h"
 #include "hub/download/cached_repository.h"
 #include "hub/download/digest.h"
 #include "hub/download/file_lock.h"
@@ -137,8 +137,7 @@ class Pull {
     }
     // Refuse a model that cannot be converted before downloading gigabytes of it.
     fetch(revision, files.first(1));
-    Metadata scratch;
-    convert_config(JsonView::read(cache_.snapshot(revision) / files.front().path), scratch);
+    check_family(cache_.snapshot(revision) / files.front().path);
     fetch(revision, files);
 
     const Descriptor lock = lock_file(path.string() + ".lock", "converting " + name_.repository);

@@ -371,6 +371,13 @@ def test_safetensors_are_converted_once(hub, driver, pull, cache, tmp_path, shar
     assert not any(file.endswith(".safetensors") for file, _ in hub.downloads)
 
 
+def test_an_embedding_model_brings_its_way_to_pool(hub, pull, tmp_path):
+    publish_checkpoint(hub, tmp_path / "model")
+    hub.files["modules.json"] = b'[{"type": "models.Pooling", "path": "1_Pooling"}]'
+    hub.files["1_Pooling/config.json"] = b'{"pooling_mode_cls_token": true}'
+    assert read_gguf(pull())[0]["llama.pooling_type"] == 2
+
+
 def test_new_weights_are_converted_again(hub, pull, tmp_path):
     publish_checkpoint(hub, tmp_path / "old")
     pull()

@@ -46,7 +46,17 @@ constexpr auto families = std::to_array<Family>({
     {"qwen3_5_moe_text", "qwen35moe", convert_qwen35_moe, qwen35_defaults},
 });
 
-const Family& find_family(const JsonView& model_type) {
+/// A model that also sees or hears nests the settings of its text model.
+JsonView nested_settings(const JsonView& whole) {
+  return whole["text_config"].or_else(whole["lfm"]);
+}
+
+const Family& find_family(const JsonView& whole) {
+  if (whole["quantization_config"]) {
+    throw UnsupportedError("{} describes quantised weights; use the model's F16 or BF16 original",
+                           whole.source());
+  }
+  const JsonView model_type = nested_settings(whole).or_else(whole)["model_type"];
   const auto* found = std::ranges::find(families, model_type.text(), &Family::model_type);
   if (found == families.end()) {
     std::array<std::string, families.size()> names;
@@ -96,6 +106,10 @@ void convert_pooling(const fs::path& folder, ModelConfig& config) {
 
 }  // namespace
 
+void check_family(const fs::path& config) {
+  find_family(JsonView::read(config));
+}
+
 SourceModel read_checkpoint(const fs::path& folder) {
   if (is_absent(folder / "config.json")) {
     throw FileError("{} has no config.json; give a GGUF file or the folder of a Hugging Face model",
@@ -104,14 +118,9 @@ SourceModel read_checkpoint(const fs::path& folder) {
   SourceModel model{Metadata(folder.string())};
   const JsonView whole = JsonView::read(folder / "config.json");
   const JsonView generation = JsonView::read_optional(folder / "generation_config.json");
-  // A model that also sees or hears nests the settings of its text model.
-  const JsonView nested = whole["text_config"].or_else(whole["lfm"]);
+  const JsonView nested = nested_settings(whole);
   const JsonView text = nested.or_else(whole);
-  const Family& family = find_family(text["model_type"]);
-  if (whole["quantization_config"]) {
-    throw UnsupportedError("{} describes quantised weights; use the model's F16 or BF16 original",
-                           whole.source());
-  }
+  const Family& family = find_family(whole);
   ModelConfig config(text, family.defaults, family.architecture, model.metadata);
   config.tied_output = whole["tie_word_embeddings"].flag_or(config.tied_output);
   convert_pooling(folder, config);

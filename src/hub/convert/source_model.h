@@ -38,6 +38,9 @@ struct SourceModel {
   std::vector<SourceTensor> tensors;
 };
 
+/// Throws if a config.json is that of a family, or of quantised weights, that cannot be converted.
+void check_family(const std::filesystem::path& config);
+
 /// Reads a folder that `transformers` saved.
 SourceModel read_checkpoint(const std::filesystem::path& folder);
 

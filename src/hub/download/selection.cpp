@@ -151,7 +151,7 @@ std::vector<RepositoryFile> select_checkpoint(const Revision& revision) {
   const auto names = std::to_array<std::string_view>(
       {"config.json", "generation_config.json", "tokenizer.json", "tokenizer.model",
        "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-       "chat_template.jinja", "chat_template.json",
+       "chat_template.jinja", "chat_template.json", "modules.json", "1_Pooling/config.json",
        is_whole ? safetensors_name : safetensors_index_name});
   std::vector<RepositoryFile> files;
   for (const std::string_view name : names) {

@@ -123,9 +123,9 @@ class DeltaChunk {
     const float softplus = time > 20 ? time : __builtin_log1pf(__builtin_expf(time));
     const float decay = flushed(__builtin_expf(task_.decay_rate * softplus));
     strengths_[token] = 1 / (1 + __builtin_expf(-*row(task_.betas, token)));
-    kept_[token] = Tokens == 1 || token == 0 ? decay : flushed(decay * kept_[token - 1]);
+    kept_[token] = token == 0 ? decay : flushed(decay * kept_[token - 1]);
     for (int source = 0; source <= token; ++source) {
-      lasting_[source] = source == token ? 1 : flushed(decay * lasting_[source]);
+      lasting_[source] = Tokens == 1 || source == token ? 1 : flushed(decay * lasting_[source]);
       const auto overlap = [&](const float* first) {
         return lasting_[source] * dot(row(first, token), row(task_.keys, source), task_.key_width);
       };
