@@ -17,6 +17,7 @@ Matrix Arena::matrix(const Tensor& tensor) {
                 .columns = static_cast<int>(tensor.columns())};
   if (format_info(tensor.format).quantized) {
     matrix.tile_bytes = tile_rows * static_cast<int>(packed_bytes(tensor.format, tile_columns));
+    matrix.coded = format_info(tensor.format).coded;
   }
   matrix.data = streamed_ ? take(stored_bytes(matrix), streamed_bytes_, sizes_.total())
                           : take(stored_bytes(matrix), use_.weights);

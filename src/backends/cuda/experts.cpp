@@ -146,8 +146,7 @@ void Experts::enqueue_batch(const Context& context, int tokens) const {
   const int pairs = tokens * choice_.used;
   const int rows = ExpertOrder::most_rows(pairs, experts_);
   const ExpertOrder order = lay_out_order(workspace.order, pairs, experts_);
-  const int tile_bytes = std::max(up_.largest_tile_bytes(), down_.largest_tile_bytes());
-  const Tiling tiling = choose_expert_tiling(context.settings, up_, tile_bytes, pairs, experts_);
+  const Tiling tiling = choose_expert_tiling(context.settings, up_, down_, pairs, experts_);
   sort_by_expert(stream, choice_, tokens, experts_, tiling.shape.tokens, order);
 
   const Operand operand{workspace.operand,

@@ -21,7 +21,8 @@ inline bool fusable(const Product& product) {
   const Matrix& first = product.parts[0].matrix;
   return std::ranges::all_of(parts_of(product), [&](const Part& part) {
     return part.matrix.format == first.format ||
-           (!product.gated() && first.quantized() && part.matrix.quantized());
+           (!product.gated() && first.quantized() && part.matrix.quantized() &&
+            first.coded == part.matrix.coded);
   });
 }
 

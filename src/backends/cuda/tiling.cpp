@@ -29,13 +29,14 @@ constexpr double partial_floats_per_cycle = 300;
 struct Problem {
   const Product& product;
   int tile_bytes;
+  bool coded;
   int tokens;
   int groups;
   int most_splits;
 };
 
 double estimate_cycles(const Hardware& hardware, const Problem& problem, const Tiling& tiling) {
-  const auto& [product, tile_bytes, tokens, groups, most_splits] = problem;
+  const auto& [product, tile_bytes, coded, tokens, groups, most_splits] = problem;
   const auto& [layout, shape, splits] = tiling;
   const KernelCosts& costs = layout == OperandLayout::int8 ? int8_costs : wgmma_costs;
   const int blocks =
@@ -53,13 +54,17 @@ double estimate_cycles(const Hardware& hardware, const Problem& problem, const T
   return cycles;
 }
 
-/// The quickest tiling with one of the shapes, unless none fits the shared memory.
+/// The quickest tiling with one of the shapes, unless none suits the formats and the shared memory.
 std::optional<Tiling> search(const Hardware& hardware, const Problem& problem, OperandLayout layout,
                              std::span<const BlockShape> shapes) {
   const bool int8 = layout == OperandLayout::int8;
   std::optional<Tiling> best;
   double least_cycles = 0;
+  const auto offered = int8 ? int8_shapes(problem.coded) : wgmma_shapes(problem.coded);
   for (const BlockShape shape : shapes) {
+    if (std::ranges::find(offered, shape) == offered.end()) {
+      continue;
+    }
     if (int8 && int8_stage_bytes(shape, problem.tile_bytes) > hardware.block_shared_bytes) {
       continue;
     }
@@ -99,14 +104,17 @@ Tiling choose_tiling(const Settings& settings, const Product& product, int token
   const auto room = static_cast<int>(split_floats(settings.hardware) / tokens / product.rows());
   const int most_splits =
       std::clamp(std::min(room, product.parts[0].matrix.column_tiles()), 1, max_splits);
-  return choose(settings, {product, product.largest_tile_bytes(), tokens, 1, most_splits});
+  return choose(settings,
+                {product, product.largest_tile_bytes(), product.coded(), tokens, 1, most_splits});
 }
 
-Tiling choose_expert_tiling(const Settings& settings, const Product& product, int tile_bytes,
+Tiling choose_expert_tiling(const Settings& settings, const Product& up, const Product& down,
                             int pairs, int experts) {
+  const int tile_bytes = std::max(up.largest_tile_bytes(), down.largest_tile_bytes());
+  const bool coded = up.coded() || up.parts[1].matrix.coded || down.coded();
   // Experts differ in popularity, so a block should have room for more than the mean.
   const int groups = std::min(pairs, experts);
-  return choose(settings, {product, tile_bytes, divide_up(pairs + pairs / 4, groups), groups, 1});
+  return choose(settings, {up, tile_bytes, coded, divide_up(pairs + pairs / 4, groups), groups, 1});
 }
 
 }  // namespace kamerton::cuda

@@ -19,9 +19,8 @@ constexpr std::size_t split_floats(const Hardware& hardware) {
 /// The tiling with the least estimated time among those that the settings allow.
 Tiling choose_tiling(const Settings& settings, const Product& product, int tokens);
 
-/// The same for `pairs` rows shared among experts, for `product` and others with tiles of up to
-/// `tile_bytes`. It has no splits.
-Tiling choose_expert_tiling(const Settings& settings, const Product& product, int tile_bytes,
+/// The same for `pairs` rows shared among experts, and both their products. It has no splits.
+Tiling choose_expert_tiling(const Settings& settings, const Product& up, const Product& down,
                             int pairs, int experts);
 
 }  // namespace kamerton::cuda

@@ -15,7 +15,7 @@ namespace {
 
 }  // namespace
 
-std::span<const BlockShape> wgmma_shapes() {
+std::span<const BlockShape> wgmma_shapes(bool /*coded*/) {
   return {};
 }
 

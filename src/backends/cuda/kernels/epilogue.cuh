@@ -4,6 +4,7 @@
 
 #include "backends/cuda/kernels/primitives.cuh"
 #include "backends/cuda/kernels/product.h"
+#include "formats/quant/all.h"
 
 namespace kamerton::cuda {
 
@@ -124,6 +125,16 @@ template <typename Configs, typename Function>
 void with_config(BlockShape shape, const Function& function) {
   std::apply([&](auto... configs) { ((configs.shape == shape ? function(configs) : void()), ...); },
              Configs{});
+}
+
+/// Calls `function(config, formats)` for the kernel that has this shape and the product's formats.
+template <typename Configs, typename CodedConfigs, typename Function>
+void with_kernel(BlockShape shape, const Product& product, const Function& function) {
+  if (product.coded()) {
+    with_config<CodedConfigs>(shape, [&](auto config) { function(config, quant::CodedFormats{}); });
+  } else {
+    with_config<Configs>(shape, [&](auto config) { function(config, quant::QuantizedFormats{}); });
+  }
 }
 
 }  // namespace kamerton::cuda

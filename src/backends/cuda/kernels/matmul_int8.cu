@@ -13,9 +13,9 @@
 #include <algorithm>
 #include <tuple>
 
+#include "backends/cuda/kernels/coded_tile.cuh"
 #include "backends/cuda/kernels/epilogue.cuh"
 #include "backends/cuda/kernels/operand.cuh"
-#include "backends/cuda/kernels/tile.cuh"
 
 namespace kamerton::cuda {
 namespace {
@@ -51,6 +51,7 @@ struct Config {
 
 using Configs = std::tuple<Config<2, 1, 1, 1>, Config<2, 1, 1, 2>, Config<2, 1, 1, 4>,
                            Config<4, 1, 1, 4>, Config<4, 2, 2, 4>>;
+using CodedConfigs = std::tuple<Config<2, 1, 1, 1>, Config<4, 2, 2, 4>>;
 
 struct Arguments {
   Operand operand;
@@ -106,15 +107,22 @@ __device__ void multiply_quad(float (&sums)[Fragments][Groups][4],
                                                 word_of(weights, 2 * part + 1),
                                                 part == 0 ? first : second);
             }
+            // The operand has only the sums of whole blocks, so those of halves are made here.
+            int inputs_sum[4] = {};
+            if constexpr (Block::has_offset && scale_groups == 2) {
+              multiply_bytes<true>(inputs_sum, byte_ones, byte_ones, part == 0 ? first : second);
+            }
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
               const float step = steps[i / 2];
               const float dot = fmaf(__int_as_float(dots[i]), step, -sum_origin * step);
               float& sum = sums[fragment][group][i];
-              sum += dot * (i % 2 == 0 ? scales[group].x : scales[group].y);
+              const float scale = i % 2 == 0 ? scales[group].x : scales[group].y;
+              sum += dot * scale;
               if constexpr (Block::has_offset) {
+                const float whole = i % 2 == 0 ? scales[group].z : scales[group].w;
                 sum += rows[fragment][i / 2].offset(index) *
-                       (i % 2 == 0 ? scales[group].z : scales[group].w);
+                       (scale_groups == 1 ? whole : scale * static_cast<float>(inputs_sum[i % 2]));
               }
             }
           }
@@ -205,7 +213,7 @@ __device__ void accumulate(float (&sums)[Shape::fragments][Shape::groups][4],
   }
 }
 
-template <typename Shape>
+template <typename Shape, typename Formats>
 __global__ void __launch_bounds__(threads, 2)
     multiply_int8_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(16) std::byte shared[];
@@ -221,7 +229,7 @@ __global__ void __launch_bounds__(threads, 2)
   const WarpRole<Shape> role;
 
   float sums[Shape::fragments][Shape::groups][4] = {};
-  with_format(quant::QuantizedFormats{}, band.format(), [&]<typename Block>(Block) {
+  with_format(Formats{}, band.format(), [&]<typename Block>(Block) {
     accumulate<Shape, Block>(sums, arguments, band, tokens, shared);
   });
 
@@ -258,8 +266,8 @@ __global__ void __launch_bounds__(threads, 2)
 
 }  // namespace
 
-std::span<const BlockShape> int8_shapes() {
-  return shapes_of<Configs>();
+std::span<const BlockShape> int8_shapes(bool coded) {
+  return coded ? shapes_of<CodedConfigs>() : shapes_of<Configs>();
 }
 
 int int8_stage_bytes(BlockShape shape, int tile_bytes) {
@@ -274,9 +282,9 @@ void multiply_int8(Stream& stream, const Hardware& hardware, BlockShape shape,
   const int stage_bytes = int8_stage_bytes(shape, product.largest_tile_bytes());
   // Two resident blocks hide each other's barriers, which is worth more than a deeper ring.
   const int stages = std::clamp(hardware.half_shared_bytes() / stage_bytes, 1, max_copy_stages);
-  with_config<Configs>(shape, [&]<typename Shape>(Shape) {
-    stream.launch(multiply_int8_kernel<Shape>, {dim3(blocks), threads, stages * stage_bytes},
-                  {operand, product, stages});
+  with_kernel<Configs, CodedConfigs>(shape, product, [&](auto config, auto formats) {
+    stream.launch(multiply_int8_kernel<decltype(config), decltype(formats)>,
+                  {dim3(blocks), threads, stages * stage_bytes}, {operand, product, stages});
   });
 }
 

@@ -12,10 +12,10 @@
 #include <algorithm>
 #include <tuple>
 
+#include "backends/cuda/kernels/coded_tile.cuh"
 #include "backends/cuda/kernels/epilogue.cuh"
 #include "backends/cuda/kernels/hopper.cuh"
 #include "backends/cuda/kernels/operand.cuh"
-#include "backends/cuda/kernels/tile.cuh"
 
 namespace kamerton::cuda {
 namespace {
@@ -36,6 +36,7 @@ struct Config {
 
 using Configs = std::tuple<Config<4, 16>, Config<4, 32>, Config<4, 64>, Config<2, 64>,
                            Config<2, 128>, Config<2, 192>, Config<2, 256>>;
+using CodedConfigs = std::tuple<Config<4, 32>, Config<2, 256>>;
 
 struct Arguments {
   Operand operand;
@@ -146,13 +147,13 @@ __device__ __forceinline__ void accumulate(float (&sums)[Groups][4], const Band<
   pin(sums);
 }
 
-template <typename Shape>
+template <typename Shape, typename Formats>
 __device__ __forceinline__ void consume(const Arguments& arguments, const Job& job,
                                         RingCursor& weights, RingCursor& operand) {
   const Band<Shape::band_tiles> band(arguments.product, job.band);
   float sums[Shape::tokens / 8][4] = {};
   pin(sums);
-  with_format(quant::QuantizedFormats{}, band.format(), [&]<typename Block>(Block) {
+  with_format(Formats{}, band.format(), [&]<typename Block>(Block) {
     accumulate<Block>(sums, band, job.tiles, weights, operand);
   });
 
@@ -208,7 +209,7 @@ __device__ void produce_operand(const Operand& operand, const Job& job, RingCurs
   }
 }
 
-template <typename Shape>
+template <typename Shape, typename Formats>
 __global__ void __launch_bounds__(Shape::threads, 1)
     multiply_wgmma_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte shared[];
@@ -243,12 +244,13 @@ __global__ void __launch_bounds__(Shape::threads, 1)
     }
     await_inputs();
     for (int job = blockIdx.x; job < jobs; job += gridDim.x) {
-      consume<Shape>(arguments, {arguments, token_blocks, Shape::tokens, job}, weights, operand);
+      consume<Shape, Formats>(arguments, {arguments, token_blocks, Shape::tokens, job}, weights,
+                              operand);
     }
   }
 }
 
-template <typename Shape>
+template <typename Shape, typename Formats>
 void launch(Stream& stream, const Hardware& hardware, Arguments arguments) {
   // Leaves room for a block of the kernel that prepares the next operand.
   const int room = hardware.block_shared_bytes - 4096;
@@ -267,21 +269,22 @@ void launch(Stream& stream, const Hardware& hardware, Arguments arguments) {
   const int jobs = arguments.bands * token_blocks * arguments.splits;
   const int shared_bytes = arguments.operand_stages * Shape::slice_bytes + weight_bytes +
                            2 * static_cast<int>(sizeof(RingBarriers));
-  stream.launch(multiply_wgmma_kernel<Shape>,
+  stream.launch(multiply_wgmma_kernel<Shape, Formats>,
                 {dim3(std::min(jobs, hardware.multiprocessors)), Shape::threads, shared_bytes},
                 arguments);
 }
 
 }  // namespace
 
-std::span<const BlockShape> wgmma_shapes() {
-  return shapes_of<Configs>();
+std::span<const BlockShape> wgmma_shapes(bool coded) {
+  return coded ? shapes_of<CodedConfigs>() : shapes_of<Configs>();
 }
 
 void multiply_wgmma(Stream& stream, const Hardware& hardware, BlockShape shape, int splits,
                     const Operand& operand, const Product& product) {
-  with_config<Configs>(shape, [&]<typename Shape>(Shape) {
-    launch<Shape>(stream, hardware, {.operand = operand, .product = product, .splits = splits});
+  with_kernel<Configs, CodedConfigs>(shape, product, [&](auto config, auto formats) {
+    launch<decltype(config), decltype(formats)>(
+        stream, hardware, {.operand = operand, .product = product, .splits = splits});
   });
 }
 

@@ -1,6 +1,6 @@
 // Kernels that turn a matrix from one layout into another.
 
-#include "backends/cuda/kernels/tile.cuh"
+#include "backends/cuda/kernels/coded_tile.cuh"
 
 namespace kamerton::cuda {
 namespace {
@@ -26,17 +26,12 @@ __global__ void repack_tiles(const RepackArguments arguments) {
   if (index >= matrix.column_tiles() * blocks_per_tile) {
     return;
   }
-  typename Block::Unpacked block{};
+  Block block{};  // In every format, all zeros are weights of zero.
   if (row < rows.count && index < blocks_per_row) {
-    block = reinterpret_cast<const Block*>(file_rows)[row * blocks_per_row + index].unpack();
+    block = reinterpret_cast<const Block*>(file_rows)[row * blocks_per_row + index];
   }
-  std::byte* tile = matrix.tile((rows.first + row) / tile_rows, index / blocks_per_tile);
-  const int index_in_tile = index % blocks_per_tile;
-  Tile<Block>::Scales::store(tile + Tile<Block>::scale_planes, row_in_tile, index_in_tile, block);
-#pragma unroll 1
-  for (int run = 0; run < Block::block_weights / 32; ++run) {
-    store_values<Block>(tile, row_in_tile, index_in_tile + run, &block.values[run * 32]);
-  }
+  Tile<Block>::store(matrix.tile((rows.first + row) / tile_rows, index / blocks_per_tile),
+                     row_in_tile, index % blocks_per_tile, block);
 }
 
 template <typename Block>
@@ -68,7 +63,8 @@ __device__ void decode_row(const Matrix& matrix, int row, int thread, const Emit
     emit(thread * 8, float4{values[0], values[1], values[2], values[3]});
     emit(thread * 8 + 4, float4{values[4], values[5], values[6], values[7]});
   });
-  with_format(quant::QuantizedFormats{}, matrix.format, [&]<typename Block>(Block) {
+  constexpr auto tiled_formats = quant::QuantizedFormats{} + quant::CodedFormats{};
+  with_format(tiled_formats, matrix.format, [&]<typename Block>(Block) {
     const Quad<Block> quad(matrix.tile(row / tile_rows, thread / 16), row % tile_rows,
                            thread / 8 % 2);
     const int word = thread % 4;
@@ -80,10 +76,12 @@ __device__ void decode_row(const Matrix& matrix, int row, int thread, const Emit
           second_half ? quad.values(block, 1, word) : quad.values(block, 0, word);
       const float step =
           second_half ? quad.step(quad.group_of(block, 1)) : quad.step(quad.group_of(block, 0));
+      const float offset =
+          second_half ? quad.offset(quad.group_of(block, 1)) : quad.offset(quad.group_of(block, 0));
       const auto weight = [&](int index) {
         using Byte = std::conditional_t<Tile<Block>::is_signed, std::int8_t, std::uint8_t>;
         const auto value = static_cast<float>(static_cast<Byte>(bytes >> (8 * index)));
-        return step * (value * Tile<Block>::unit) + quad.offset(block);
+        return step * (value * Tile<Block>::unit) + offset;
       };
       if (column < matrix.columns) {
         emit(column, float4{weight(0), weight(1), weight(2), weight(3)});
@@ -141,7 +139,7 @@ LaunchShape decode_shape(const Matrix& matrix, int rows) {
 void repack(Stream& stream, const Matrix& matrix, RowRange rows, const std::byte* file_rows) {
   const RepackArguments arguments{matrix, rows, file_rows};
   stream.fence();
-  quant::EncodableFormats::visit(matrix.format, [&]<typename Block>(std::type_identity<Block>) {
+  quant::AllFormats::visit(matrix.format, [&]<typename Block>(std::type_identity<Block>) {
     if constexpr (Block::quantized) {
       const int blocks = matrix.column_tiles() * tile_columns / Block::block_weights;
       const dim3 grid(divide_up(rows.count, tile_rows), divide_up(blocks * tile_rows, threads));

@@ -27,6 +27,7 @@ struct Matrix {
   int rows = 0;
   int columns = 0;
   int tile_bytes = 0;  ///< 0 for a float matrix.
+  bool coded = false;  ///< Its tiles are those of coded_tile.cuh.
 
   [[nodiscard]] constexpr bool quantized() const { return tile_bytes != 0; }
   [[nodiscard]] constexpr int row_tiles() const { return divide_up(rows, tile_rows); }

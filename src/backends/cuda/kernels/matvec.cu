@@ -16,9 +16,9 @@
 #include <algorithm>
 #include <climits>
 
+#include "backends/cuda/kernels/coded_tile.cuh"
 #include "backends/cuda/kernels/epilogue.cuh"
 #include "backends/cuda/kernels/operand.cuh"
-#include "backends/cuda/kernels/tile.cuh"
 #include "backends/cuda/kernels/tile_stream.cuh"
 
 namespace kamerton::cuda {
@@ -129,15 +129,21 @@ __device__ float dot_quad(const Quad<Block>& quad, const std::byte* bytes, const
 #pragma unroll
   for (int block = 0; block < quad_blocks; ++block) {
     int sums[2] = {};
+    int first_inputs = 0;  // The sum of the first half of the input's bytes.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint4 weights =
-          half == 0 && Layout::plain_nibbles ? quad.low_nibbles(block) : quad.values(block, half);
+      uint4 weights = quad.values(block, half);
+      if constexpr (Layout::plain_nibbles) {
+        weights = half == 0 ? quad.low_nibbles(block) : weights;
+      }
       const uint4 x = at<uint4>(bytes, block * 32 + half * 16);
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         sums[half] =
             dot_bytes<Layout::is_signed>(word_of(weights, word), word_of(x, word), sums[half]);
+        if (half == 0 && Block::has_offset && Layout::groups_per_block == 2) {
+          first_inputs = dot_bytes<true>(byte_ones, word_of(x, word), first_inputs);
+        }
       }
     }
     float sum = 0;
@@ -149,10 +155,15 @@ __device__ float dot_quad(const Quad<Block>& quad, const std::byte* bytes, const
             static_cast<float>(sums[0] * (Layout::plain_nibbles ? 16 : 1) + sums[1]);
     }
     const float4 pair = scales[block / 2];
-    scaled += sum * (block % 2 == 0 ? pair.x : pair.z);
     if constexpr (Block::has_offset) {
-      offsets += quad.offset(block) * (block % 2 == 0 ? pair.y : pair.w);
+      // The last group's offset goes to the whole block, and is corrected for any group before it.
+      const float last = quad.offset(quad.group_of(block, 1));
+      offsets += last * (block % 2 == 0 ? pair.y : pair.w);
+      if constexpr (Layout::groups_per_block == 2) {
+        sum += (quad.offset(2 * block) - last) * static_cast<float>(first_inputs);
+      }
     }
+    scaled += sum * (block % 2 == 0 ? pair.x : pair.z);
   }
   return scaled * Layout::unit + offsets;
 }
@@ -278,7 +289,7 @@ class Output {
   float other_ = 0;   ///< A gate's second bias, or what the output is added to.
 };
 
-template <MatvecLoads Loads>
+template <typename Formats, MatvecLoads Loads>
 __global__ void __launch_bounds__(max_warps* warp_size, 2)
     multiply_vector_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
@@ -337,7 +348,7 @@ __global__ void __launch_bounds__(max_warps* warp_size, 2)
   const bool finishes = warp * warp_size < work.rows;
   const Output first_output = finishes ? Output(arguments, work, threadIdx.x) : Output(arguments);
   const int first_column = team * arguments.team_columns;
-  with_format(quant::QuantizedFormats{}, part.matrix.format, [&]<typename Block>(Block) {
+  with_format(Formats{}, part.matrix.format, [&]<typename Block>(Block) {
     multiply_run<Block>(arguments, run, tiles,
                         {input.bytes + first_column, input.scales + first_column / 32});
   });
@@ -356,8 +367,18 @@ __global__ void __launch_bounds__(max_warps* warp_size, 2)
   }
 }
 
+template <typename Formats>
+auto kernel_for(MatvecLoads loads) {
+  return loads == MatvecLoads::bulk     ? multiply_vector_kernel<Formats, MatvecLoads::bulk>
+         : loads == MatvecLoads::staged ? multiply_vector_kernel<Formats, MatvecLoads::staged>
+                                        : multiply_vector_kernel<Formats, MatvecLoads::direct>;
+}
+
 /// More warps finish a small product sooner. Fewer have deeper rings and leave shorter queues.
 int choose_warps(const Product& product) {
+  if (product.coded()) {
+    return max_warps;  // Decoding them takes longer than reading them.
+  }
   const int row_tile_bytes = product.largest_tile_bytes() * product.parts[0].matrix.column_tiles();
   const bool long_rows = product.parts[0].matrix.columns >= 4096;
   return long_rows && product.rows() / tile_rows >= (8 << 20) / row_tile_bytes ? 8 : 12;
@@ -443,10 +464,9 @@ void multiply_vector(Stream& stream, const Hardware& hardware, const MatvecTunin
   const int budget = direct                        ? 0
                      : tuning.share_multiprocessor ? hardware.half_shared_bytes()
                                                    : hardware.block_shared_bytes;
-  const auto kernel = !lay_out(arguments, budget) ? multiply_vector_kernel<MatvecLoads::direct>
-                      : tuning.loads == MatvecLoads::bulk
-                          ? multiply_vector_kernel<MatvecLoads::bulk>
-                          : multiply_vector_kernel<MatvecLoads::staged>;
+  const MatvecLoads loads = lay_out(arguments, budget) ? tuning.loads : MatvecLoads::direct;
+  const auto kernel = product.coded() ? kernel_for<quant::CodedFormats>(loads)
+                                      : kernel_for<quant::QuantizedFormats>(loads);
   const int warps = teams * team_warps;
   LaunchShape shape{dim3(arguments.working_blocks), warps * warp_size,
                     arguments.rings_offset + warps * arguments.ring_bytes};

@@ -70,8 +70,8 @@ __device__ inline QuantizedPiece quantize(const Piece& piece) {
   }
   const uint2 bytes = {pack_bytes(rounded[0], rounded[1], rounded[2], rounded[3]),
                        pack_bytes(rounded[4], rounded[5], rounded[6], rounded[7])};
-  constexpr uint32_t ones = 0x01010101U;
-  const int sum = lanes_sum<4>(dot_bytes<true>(ones, bytes.x, dot_bytes<true>(ones, bytes.y, 0)));
+  const int sum =
+      lanes_sum<4>(dot_bytes<true>(byte_ones, bytes.x, dot_bytes<true>(byte_ones, bytes.y, 0)));
   const float scale = largest * (1.0F / 127);
   return {bytes, scale, scale * static_cast<float>(sum)};
 }

@@ -16,6 +16,7 @@ using std::uint32_t;
 
 inline constexpr int warp_size = 32;
 inline constexpr uint32_t all_lanes = 0xFFFFFFFFU;
+inline constexpr uint32_t byte_ones = 0x01010101U;
 
 __device__ inline int lane_index() {
   return static_cast<int>(threadIdx.x % warp_size);

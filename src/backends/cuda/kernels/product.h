@@ -41,9 +41,9 @@ struct ExpertChoice {
   }
 };
 
-/// Matrices that one launch applies to one input. They are all quantised, or all of one float
-/// format; the two parts of a gate share their format. Only `finish_products` has the activate
-/// epilogue and gelu_erf.
+/// Matrices that one launch applies to one input. They are all of coded formats, all of other
+/// quantised ones, or all of one float format; the two parts of a gate share their format. Only
+/// `finish_products` has the activate epilogue and gelu_erf.
 struct Product {
   std::array<Part, LinearOp::max_projections> parts;
   int part_count = 0;
@@ -53,6 +53,7 @@ struct Product {
   int output_width = 0;
 
   [[nodiscard]] constexpr bool gated() const { return epilogue == Epilogue::gate; }
+  [[nodiscard]] constexpr bool coded() const { return parts[0].matrix.coded; }
 
   [[nodiscard]] constexpr int rows() const {
     int count = 0;
@@ -153,14 +154,15 @@ struct BlockShape {
   bool operator==(const BlockShape&) const = default;
 };
 
-std::span<const BlockShape> int8_shapes();
+/// Coded formats have only some of the shapes, since each multiplies their dozen decoders.
+std::span<const BlockShape> int8_shapes(bool coded = false);
 /// The shared memory that a shape cannot run without.
 int int8_stage_bytes(BlockShape shape, int tile_bytes);
 void multiply_int8(Stream& stream, const Hardware& hardware, BlockShape shape,
                    const Operand& operand, const Product& product);
 
 /// Empty unless the module holds code for sm_90a.
-std::span<const BlockShape> wgmma_shapes();
+std::span<const BlockShape> wgmma_shapes(bool coded = false);
 /// With several `splits` of the columns, each stores its products after those of the one before.
 void multiply_wgmma(Stream& stream, const Hardware& hardware, BlockShape shape, int splits,
                     const Operand& operand, const Product& product);

@@ -178,6 +178,9 @@ struct Tile {
   /// What a widened byte is worth.
   static constexpr float unit = 1.0F / (1 << (8 - Block::bits));
   static constexpr int groups_per_block = 32 / Block::group_weights;
+
+  /// Stores a row's block number `index`.
+  __device__ static void store(std::byte* tile, int row, int index, const Block& block);
 };
 
 /// One row's 128 columns of a tile. Block and half indices must be known at compile time.
@@ -312,6 +315,16 @@ __device__ void store_values(std::byte* tile, int row, int block, const std::int
     const int index = block * extra_bits + part;
     at<uint32_t>(tile, Layout::extra_planes + index / 4 * plane_bytes + row * 16 + index % 4 * 4) =
         extra[part];
+  }
+}
+
+template <typename Block>
+__device__ void Tile<Block>::store(std::byte* tile, int row, int index, const Block& block) {
+  const typename Block::Unpacked unpacked = block.unpack();
+  Scales::store(tile + scale_planes, row, index, unpacked);
+#pragma unroll 1
+  for (int run = 0; run < Block::block_weights / 32; ++run) {
+    store_values<Block>(tile, row, index + run, &unpacked.values[run * 32]);
   }
 }
 

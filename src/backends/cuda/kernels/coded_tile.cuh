@@ -1,0 +1,150 @@
+#pragma once
+
+#include "backends/cuda/kernels/tile.cuh"
+#include "formats/quant/coded_panel.h"
+
+/// Tiles of the coded formats: one panel (formats/quant/coded_panel.h), or eight side by side.
+///
+/// A panel yields four codes as the four nibbles of a short, which is what the byte permutation
+/// instruction takes as its selector. So the levels stay in registers, and one instruction looks up
+/// four of eight. Codebooks are at most 4 KB, and stay in L1.
+namespace kamerton::cuda {
+
+template <quant::CodebookFormat Block>
+static __device__ const auto codebook = quant::arrange_codebook<Block>({0, 1, 2, 3});
+
+/// Four consecutive levels of a format, as signed bytes.
+template <quant::CodedFormat Block, int First>
+inline constexpr uint32_t level_word = [] {
+  uint32_t word = 0;
+  for (int i = 0; i < 4 && First + i < std::ssize(Block::levels); ++i) {
+    word |= uint32_t{static_cast<std::uint8_t>(Block::levels[First + i])} << (8 * i);
+  }
+  return word;
+}();
+
+template <quant::CodedFormat Block>
+struct Tile<Block> {
+  using Panel = quant::CodedPanel<Block, quant::NibbleOrder>;
+
+  static constexpr int bytes = tile_columns / Block::block_weights * sizeof(Panel);
+  static constexpr bool is_signed = true;
+  static constexpr bool plain_nibbles = false;
+  static constexpr float unit = 1;
+  static constexpr int groups_per_block = 32 / Block::group_weights;
+
+  __device__ static void store(std::byte* tile, int row, int index, const Block& block) {
+    reinterpret_cast<Panel*>(tile)[index].store(row, block);
+  }
+};
+
+template <quant::CodedFormat Block>
+class Quad<Block> {
+  using Layout = Tile<Block>;
+  using Panel = typename Layout::Panel;
+  static constexpr bool whole_tile = Block::block_weights == tile_columns;
+
+ public:
+  Quad() = default;
+  __device__ Quad(const std::byte* tile, int row, int quad)
+      : panels_(reinterpret_cast<const Panel*>(tile) + (whole_tile ? 0 : quad * quad_blocks)),
+        row_(row),
+        first_run_(whole_tile ? (quad & 1U) * quad_blocks : 0) {}
+
+  __device__ uint4 values(int block, int half) const {
+    return {values(block, half, 0), values(block, half, 1), values(block, half, 2),
+            values(block, half, 3)};
+  }
+
+  __device__ uint32_t values(int block, int half, int word) const {
+    const uint32_t selector = codes(block, half * 4 | (word & 3U));
+    const uint32_t low = __byte_perm(level_word<Block, 0>, level_word<Block, 4>, selector);
+    if constexpr (quant::code_bits<Block> < 4) {
+      return low;
+    } else {
+      const uint32_t high = __byte_perm(level_word<Block, 8>, level_word<Block, 12>, selector);
+      return __byte_perm(low, high, mask_and_flip(selector >> 1, 0x4444, 0x3210));
+    }
+  }
+
+  /// Levels become 128ths, so that a step times 128 is far from the least half.
+  __device__ uint2 weights(int block, int half, int word) const {
+    const int group = group_of(block, half);
+    const __half2 factor = __float2half2_rn(step(group) * 128);
+    const __half2 addend = __float2half2_rn(offset(group));
+    const uint32_t bytes = values(block, half, word);
+    const auto convert = [&](int odd) {
+      const __half2 biased = as_halves(mask_and_flip(bytes >> 8 * odd, 0x00FF00FFU, 0x48804880U));
+      return as_word(__hfma2(__hsub2(biased, __float2half2_rn(9)), factor, addend));
+    };
+    return {convert(0), convert(1)};
+  }
+
+  __device__ float step(int group) const {
+    constexpr quant::GroupScales rule = Block::group_scale;
+    const int block = group / Layout::groups_per_block;
+    const float scale = widen(*panel(block).scale(row_));
+    if constexpr (rule.bits == 0) {
+      return scale;
+    } else {
+      const uint32_t code =
+          Panel::scale_code(row(block), run(block), group % Layout::groups_per_block);
+      return fmaf(static_cast<float>(code), scale * (rule.stride * rule.unit),
+                  scale * (rule.first * rule.unit));
+    }
+  }
+
+  __device__ float offset(int group) const {
+    if constexpr (Block::has_offset) {
+      const uint32_t code =
+          Panel::minimum_code(row(0), first_run_ * Layout::groups_per_block | group);
+      return -widen(*panels_->minimum_scale(row_)) * static_cast<float>(code);
+    }
+    return 0;
+  }
+
+  __device__ static constexpr int group_of(int block, int half) {
+    return Layout::groups_per_block == 1 ? block : block * 2 + half;
+  }
+
+ private:
+  /// What a panel's readers take.
+  struct Row {
+    const Panel* panel;
+    unsigned index;
+
+    constexpr uint32_t word(unsigned number) const { return *panel->word(number, index); }
+    constexpr uint32_t tail() const { return *panel->tail(index); }
+  };
+
+  __device__ static float widen(Half scale) { return __half2float(__ushort_as_half(scale.bits)); }
+  __device__ static float widen(quant::PowerOfTwo scale) { return scale.to_float(); }
+
+  __device__ const Panel& panel(int block) const { return panels_[whole_tile ? 0 : block]; }
+  __device__ Row row(int block) const { return {&panel(block), row_}; }
+  __device__ unsigned run(int block) const { return whole_tile ? first_run_ | block : 0; }
+
+  /// Four of a block's 32 codes, in the low half of a word.
+  __device__ uint32_t codes(int block, unsigned four) const {
+    const unsigned index = run(block) * Panel::run_words + four / Panel::word_quads;
+    uint32_t found = 0;
+    if constexpr (quant::CodebookFormat<Block>) {
+      constexpr unsigned entry_quads = Block::entry_weights / 4;
+      const uint32_t pair = Panel::index_pair(row(block), index);
+      const uint32_t entry = four / entry_quads % 2 == 0 ? pair & 0xFFFFU : pair >> 16;
+      found = Panel::low_codes(uint32_t{__ldg(codebook<Block>.data() + entry)}, four % entry_quads);
+    } else {
+      found = Panel::low_codes(row(block).word(index), four);
+    }
+    if constexpr (Panel::signs != quant::Signs::none) {
+      found |= Panel::template sign_codes<Panel::low_bits>(row(block), run(block), four);
+    }
+    return found;
+  }
+
+  const Panel* panels_;
+  unsigned row_;
+  unsigned first_run_;
+};
+
+}  // namespace kamerton::cuda
