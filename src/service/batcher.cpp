@@ -176,7 +176,7 @@ void Batcher::secure_pages() {
       pages += sequences.missing_pages(job.sequence, std::max(rows, 1));
       rows -= sequences.uncached(job.sequence) > 1 ? sequences.uncached(job.sequence) : 0;
     }
-    return cache_.make_room(pages);
+    return cache_.make_room(pages, rows == engine_.limits().rows ? Haste::generation : Haste::none);
   };
   while (!room_is_made()) {
     if (running_.size() == 1) {

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <utility>
 
+#include "engine/time_share.h"
 #include "service/batcher.h"
 #include "service/cache_key.h"
 #include "service/embedder.h"
@@ -96,10 +97,9 @@ class Service::Implementation {
     try {
       take_messages();
       runner_.step();
-      if (cache_.unsaved() && Clock::now() >= next_save_) {
-        const Clock::time_point start = Clock::now();
+      if (const auto start = Clock::now(); cache_.unsaved() && saving_.allows(start)) {
         cache_.save_one();
-        next_save_ = start + (Clock::now() - start) * saving_parts;
+        saving_.spend(start, Clock::now());
       }
     } catch (...) {
       drain();
@@ -201,7 +201,7 @@ class Service::Implementation {
   Batcher batcher_;
   Embedder embedder_;
   Runner& runner_;
-  Clock::time_point next_save_;
+  TimeShare saving_{saving_parts};
   std::int64_t most_unfinished_;
 
   mutable std::mutex mutex_;  ///< Guards the rest.

@@ -10,6 +10,9 @@
 namespace kamerton {
 namespace {
 
+constexpr int hasty_copying_parts = 50;
+constexpr std::chrono::milliseconds hasty_copying_burst{50};
+
 std::mt19937_64 seeded_generator() {
   std::random_device source;
   std::seed_seq seeds{source(), source(), source(), source()};
@@ -56,6 +59,7 @@ PromptCache::PromptCache(Engine& engine, const PromptCacheOptions& options)
       owners_(engine.limits().pages),
       pages_{.limit = options.ram_bytes},
       snapshots_{.limit = options.snapshot_bytes},
+      hasty_copying_(hasty_copying_parts, hasty_copying_burst),
       random_(seeded_generator()) {
   if (options.disk) {
     open_disk(*options.disk);
@@ -263,7 +267,7 @@ void PromptCache::touch(CacheEntry& entry) {
 
 // Moving between the tiers.
 
-bool PromptCache::make_room(int pages) {
+bool PromptCache::make_room(int pages, Haste haste) {
   while (engine_.free_pages() < pages) {
     CacheEntry* oldest = nullptr;
     for (PageId page = 0; page < std::ssize(owners_); ++page) {
@@ -276,14 +280,18 @@ bool PromptCache::make_room(int pages) {
     if (oldest == nullptr) {
       return false;
     }
-    leave_device(*oldest);
+    const auto start = TimeShare::Clock::now();
+    leave_device(*oldest, haste == Haste::none || hasty_copying_.allows(start));
+    if (haste == Haste::generation) {
+      hasty_copying_.spend(start, TimeShare::Clock::now());
+    }
   }
   return true;
 }
 
 void PromptCache::disown(PageId page) {
   if (owners_[page] != nullptr) {
-    leave_device(*owners_[page]);
+    leave_device(*owners_[page], true);
   }
 }
 
@@ -358,9 +366,9 @@ void PromptCache::write_to_disk(CacheEntry& entry, SharedBytes bytes) {
   entry.awaits_disk = false;
 }
 
-void PromptCache::leave_device(CacheEntry& entry) {
+void PromptCache::leave_device(CacheEntry& entry, bool keep) {
   // A page that is on disk is not copied again: the system keeps recent files in RAM by itself.
-  if (entry.lasting && !entry.on_disk && (pages_.limit > 0 || disk_)) {
+  if (keep && entry.lasting && !entry.on_disk && (pages_.limit > 0 || disk_)) {
     set_ram(entry, bytes_of(entry));
   }
   set_page(entry, std::nullopt);

@@ -10,6 +10,7 @@
 #include "engine/cache/disk_tier.h"
 #include "engine/cache/prefix_tree.h"
 #include "engine/engine.h"
+#include "engine/time_share.h"
 
 namespace kamerton {
 
@@ -27,6 +28,11 @@ struct CacheHit {
   int restored = 0;  ///< Less than that if a recurrent model has no snapshot there.
   CacheTier tier = CacheTier::device;  ///< The furthest that had to be read.
 };
+
+/// On a fast GPU, copying a page to RAM takes as long as a step, and a large batch fills a page
+/// every few steps. So with `generation` waiting, pages are copied out for only a small share of
+/// the time, and beyond that dropped.
+enum class Haste { none, generation };
 
 /// The positions [begin, end).
 struct PositionRange {
@@ -58,7 +64,7 @@ class PromptCache {
   void store(SequenceId id, int length, PositionRange exact);
 
   /// Gives up pages that no sequence uses until `pages` are free. Returns whether they are.
-  bool make_room(int pages);
+  bool make_room(int pages, Haste haste = Haste::none);
   /// Gives up the cache's share of a page, so that a sequence can write to it without a copy.
   void disown(PageId page);
   /// The pages that `make_room` could free.
@@ -105,7 +111,8 @@ class PromptCache {
   void set_ram(CacheEntry& entry, SharedBytes bytes);
   [[nodiscard]] SharedBytes bytes_of(const CacheEntry& entry);
   void write_to_disk(CacheEntry& entry, SharedBytes bytes);
-  void leave_device(CacheEntry& entry);
+  /// Without `keep`, a page that is nowhere else is lost.
+  void leave_device(CacheEntry& entry, bool keep);
   void trim_ram();
   void note_lost_files();
   void forget_if_nowhere(CacheEntry& entry);
@@ -117,6 +124,7 @@ class PromptCache {
   int device_pages_ = 0;
   Budget pages_;
   Budget snapshots_;
+  TimeShare hasty_copying_;
   std::unique_ptr<DiskTier> disk_;
   std::deque<EntryId> unsaved_;  ///< Parents first.
   std::vector<std::byte> read_buffer_;
