@@ -114,15 +114,6 @@ void read_stops(const Field& field, std::vector<std::string>& stops) {
   }
 }
 
-/// Claude Code opens its system prompt with a line for Anthropic's accounts. It changes with every
-/// request, and so would make the whole cache miss.
-void drop_billing_line(ChatMessage& message) {
-  std::string& text = message.content;
-  if (message.role == Role::system && text.starts_with("x-anthropic-billing-header:")) {
-    text.erase(0, text.find_first_not_of('\n', text.find('\n')));
-  }
-}
-
 /// Some templates show which tool a result came from, but clients give only the call's id.
 void name_tool_results(std::vector<ChatMessage>& messages) {
   std::map<std::string_view, std::string_view> tools;
@@ -288,7 +279,6 @@ void complete_conversation(const Call& call, std::optional<bool> thinking,
   if (messages.empty()) {
     throw ArgumentError("the request has no messages; send at least one");
   }
-  drop_billing_line(messages.front());
   name_tool_results(messages);
   if (!call.body["add_generation_prompt"].boolean_or(true)) {
     conversation.end = PromptEnd::closed;

@@ -12,6 +12,8 @@
 namespace kamerton {
 namespace {
 
+constexpr float ban = -std::numeric_limits<float>::infinity();
+
 Grammar calls_or_content(const Grammar& calls, const Grammar& content) {
   grammar::Builder builder("the grammar with its tools");
   const grammar::Pattern either =
@@ -117,7 +119,7 @@ ReplyOptions Preparer::checked_options(ReplyOptions options) const {
       throw ArgumentError("a grammar needs the end of text, which --ignore-eos bans; drop one");
     }
     for (const Token token : tokenizer_.end_tokens()) {
-      options.sampling.biases.push_back({token, -std::numeric_limits<float>::infinity()});
+      options.sampling.biases.push_back({token, ban});
     }
   }
   const StageLimits& limits = engine_.limits();
@@ -141,11 +143,17 @@ std::optional<ToolCallParser> Preparer::prepare_tools(const Prompt& prompt,
   if (required && tools.empty()) {
     throw ArgumentError("tool_choice requires a call, but the request offers no tools; add one");
   }
-  if (tools.empty() || choice.mode == ToolChoice::Mode::none) {
+  if (tools.empty()) {
     return std::nullopt;
   }
-  const ToolFormat format =
-      detect_tool_format(encoder_.chat_template().value().source()).value_or(ToolFormat::hermes);
+  const ToolFormat format = encoder_.tool_format();
+  if (choice.mode == ToolChoice::Mode::none) {
+    // The tools stay in the prompt, for the cache's sake, and would tempt the model.
+    if (const std::optional<Token> marker = tokenizer_.find(tool_markers(format).open)) {
+      options.sampling.biases.push_back({*marker, ban});
+    }
+    return std::nullopt;
+  }
   if (required && !choice.name.empty()) {
     const Tool* named = find_tool(tools, choice.name);
     if (named == nullptr) {

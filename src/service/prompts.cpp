@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/overloaded.h"
 #include "text/tokenizer/tokenizer.h"
+#include "text/tools/plain_tools.h"
 
 namespace kamerton {
 namespace {
@@ -57,9 +58,22 @@ MarkedText PromptEncoder::render(const Conversation& conversation) const {
   if (const std::size_t length = billing_header_length(conversation); length > 0) {
     Conversation steady = conversation;
     steady.messages.front().content.erase(0, length);
-    return chat_template_->render(steady);
+    return render_steady(steady);
   }
-  return chat_template_->render(conversation);
+  return render_steady(conversation);
+}
+
+MarkedText PromptEncoder::render_steady(const Conversation& conversation) const {
+  const ChatTemplate& chat = chat_template_.value();
+  if (!chat.tool_source() && involves_tools(conversation)) {
+    return chat.render(spell_out_tools(conversation));
+  }
+  return chat.render(conversation);
+}
+
+ToolFormat PromptEncoder::tool_format() const {
+  const auto source = chat_template_ ? chat_template_->tool_source() : std::nullopt;
+  return detect_tool_format(source.value_or("")).value_or(ToolFormat::hermes);
 }
 
 Tokens PromptEncoder::encode(const Prompt& prompt, int room) const {

@@ -5,6 +5,7 @@
 
 #include "service/request.h"
 #include "text/chat/chat_template.h"
+#include "text/tools/tool_set.h"
 
 namespace kamerton {
 
@@ -16,7 +17,8 @@ class PromptEncoder {
   /// Keeps a reference to `tokenizer`.
   PromptEncoder(const Tokenizer& tokenizer, std::optional<ChatTemplate> chat_template);
 
-  [[nodiscard]] const std::optional<ChatTemplate>& chat_template() const { return chat_template_; }
+  /// How prompts ask the model to write its calls.
+  [[nodiscard]] ToolFormat tool_format() const;
   /// Throws ArgumentError.
   [[nodiscard]] MarkedText render(const Conversation& conversation) const;
   /// An Infill's other files are left out as far as needed to stay within `room` tokens. Throws
@@ -24,6 +26,8 @@ class PromptEncoder {
   [[nodiscard]] std::vector<Token> encode(const Prompt& prompt, int room) const;
 
  private:
+  /// For a conversation without a billing header.
+  [[nodiscard]] MarkedText render_steady(const Conversation& conversation) const;
   [[nodiscard]] std::vector<Token> encode_infill(const Infill& infill, int room) const;
 
   const Tokenizer& tokenizer_;

@@ -103,6 +103,11 @@ def test_chat_tool_calls(server):
     assert json.loads("".join(part["function"]["arguments"] for part in parts)) == ARGUMENTS
 
 
+def test_tool_choice_none_bans_the_marker(server):
+    body = cued("@call@", tools=TOOLS, tool_choice="none", max_tokens=3)
+    assert chat_text(server, body | {"logit_bias": {"z": 1}, "temperature": 0}) == "Looking.za"
+
+
 def test_awkward_histories_render(server):
     call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"path":"a'}}
     messages = [
@@ -117,6 +122,20 @@ def test_awkward_histories_render(server):
     late = [*messages, {"role": "system", "content": "Late"}, {"role": "assistant", "content": "I"}]
     rest = "<|im_start|>user\nLate<|im_end|>\n<|im_start|>assistant\nI"
     assert prompt_of(server, late) == start + rest
+
+
+def test_a_template_without_tools_gets_them_as_text(kamerton, scripted, shared_data):
+    template = shared_data / "templates" / "google-gemma-2-2b-it.jinja"
+    with Server(kamerton, "-m", scripted, "--chat-template-file", template) as server:
+        turns = prompt_of(server, history("Be brief"), tools=TOOLS).split("<start_of_turn>")[1:]
+    assert turns[0].startswith("user\nBe brief\n\nYou can call these tools:\n")
+    assert WEATHER["description"] in turns[0] and turns[0].endswith("Weather?<end_of_turn>\n")
+    call = json.dumps({"name": "weather", "arguments": ARGUMENTS})
+    assert turns[1:] == [
+        f"model\nWait\n\n<tool_call>\n{call}\n</tool_call><end_of_turn>\n",
+        "user\n<tool_response>\nRain\n</tool_response>\n\nThanks<end_of_turn>\n",
+        "model\n",
+    ]
 
 
 def test_a_users_text_stays_text(server):

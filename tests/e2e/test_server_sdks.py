@@ -7,10 +7,11 @@ import json
 from typing import Literal
 
 import anthropic
+import numpy as np
 import openai
 import pydantic
 import pytest
-from server_support import TEMPLATE, Server, cued, user
+from server_support import Server, cued, user
 
 QUESTION = [user("What is the capital of France?")]
 GREEDY = {"model": "any", "extra_body": {"temperature": 0}}
@@ -41,11 +42,8 @@ def anthropic_client(server):
 
 
 @pytest.fixture(scope="module")
-def server(kamerton, smollm2, tmp_path_factory):
-    """SmolLM2's own template leaves tools out, so it gets one that shows them."""
-    template = tmp_path_factory.mktemp("template") / "tools.jinja"
-    template.write_text(TEMPLATE)
-    flags = ["-a", "smol", "--api-key", "key", "-n", 100, "--chat-template-file", template]
+def server(kamerton, smollm2):
+    flags = ["-a", "smol", "--api-key", "key", "-n", 100]
     with Server(kamerton, "-m", smollm2("Q8_0"), "-c", 1024, *flags) as running:
         yield running
 
@@ -64,10 +62,10 @@ def claude(server):
 
 def test_openai_chat_is_the_same_cold_cached_and_streamed(gpt):
     assert [model.id for model in gpt.models.list()] == ["smol"]
-    cold = gpt.chat.completions.create(messages=QUESTION, **GREEDY)
+    options = {"messages": QUESTION, "stop": "."} | GREEDY
+    cold = gpt.chat.completions.create(**options)
     assert "Paris" in cold.choices[0].message.content
-    usage = {"include_usage": True}
-    with gpt.chat.completions.stream(messages=QUESTION, stream_options=usage, **GREEDY) as stream:
+    with gpt.chat.completions.stream(stream_options={"include_usage": True}, **options) as stream:
         cached = stream.get_final_completion()
     assert cached.choices[0].message.content == cold.choices[0].message.content
     assert cached.usage.prompt_tokens_details.cached_tokens >= cold.usage.prompt_tokens - 1
@@ -150,6 +148,28 @@ def test_anthropic_counts_continues_and_overflows(claude):
     assert count == reply.usage.input_tokens + reply.usage.cache_read_input_tokens
     with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 1024"):
         claude.messages.create(messages=[user("word " * 2000)], max_tokens=1, **GREEDY)
+
+
+@pytest.mark.real_model
+def test_embeddings(kamerton, download, tmp_path):
+    patterns = ["*.json", "model.safetensors", "vocab.txt"]
+    folder = download("sentence-transformers/all-MiniLM-L6-v2", patterns)
+    kamerton("convert", folder, tmp_path / "model.gguf", "F16")
+    texts = ["A cat sleeps.", "The kitten is napping.", "Interest rates rose."]
+    with Server(kamerton, "-m", tmp_path / "model.gguf") as server:
+        # The package asks for base64, which its own types do not allow.
+        with openai.OpenAI(base_url=f"{server.url}/v1", api_key="key", max_retries=0) as client:
+
+            def embed(**options):
+                reply = client.embeddings.create(model="any", input=texts, **options)
+                return np.array([item.embedding for item in reply.data])
+
+            packed, plain, short = embed(), embed(encoding_format="float"), embed(dimensions=8)
+        assert "embeddings" in server.refusal("/completion", {"prompt": "Hi"})
+    assert packed.shape == (3, 384) and np.allclose(packed, plain)
+    assert packed[0] @ packed[1] > 0.5 > packed[0] @ packed[2]
+    start = packed[:, :8]
+    assert np.allclose(short, start / np.linalg.norm(start, axis=1, keepdims=True), atol=1e-6)
 
 
 def test_the_packages_assemble_streamed_reasoning(scripted_server):

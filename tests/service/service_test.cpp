@@ -78,7 +78,9 @@ class Serving : public testing::Test {
                                {.context = 150, .sequences = 2, .adjustments = 4})};
   Service service_{engine_,
                    tokenizer_,
-                   ChatTemplate("{% for m in messages %}{{ m.content }}{{ '=' if m.role == 'user' "
+                   ChatTemplate("{% for t in tools or [] %}{{ t.name or t.function.name }}"
+                                "{% endfor %}"
+                                "{% for m in messages %}{{ m.content }}{{ '=' if m.role == 'user' "
                                 "else '<|im_end|>' }}{% endfor %}",
                                 "test", tokenizer_),
                    {.max_queued = 1}};

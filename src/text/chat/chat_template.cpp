@@ -125,9 +125,11 @@ class ChatTemplate::Renderer {
         takes_leading_system_(shows({Role::system, Role::user})),
         takes_late_system_(shows({Role::user, Role::assistant, Role::system, Role::user})),
         takes_developer_(source.find("'developer'") != std::string_view::npos ||
-                         source.find("\"developer\"") != std::string_view::npos) {}
+                         source.find("\"developer\"") != std::string_view::npos),
+        takes_tools_(shows_tools()) {}
 
   [[nodiscard]] const std::string& source() const { return source_; }
+  [[nodiscard]] bool takes_tools() const { return takes_tools_; }
 
   [[nodiscard]] MarkedText render(const Conversation& conversation) const {
     std::vector<ChatMessage> messages = adapt_roles(conversation.messages);
@@ -192,6 +194,16 @@ class ChatTemplate::Renderer {
     return false;
   }
 
+  /// A template that raises an error for tools tells the client so itself.
+  [[nodiscard]] bool shows_tools() const {
+    try {
+      const MarkedText prompt = render({{Role::user, "Hello"}}, {.tools = {probe_tool}});
+      return prompt.text().find("probe") != std::string::npos;
+    } catch (const ArgumentError&) {
+      return true;
+    }
+  }
+
   /// Instructions that the template would reject or drop become a user's words where they stand,
   /// so that the prompt before them, and its cache, stay as they were.
   [[nodiscard]] std::vector<ChatMessage> adapt_roles(
@@ -228,6 +240,7 @@ class ChatTemplate::Renderer {
   bool takes_leading_system_;
   bool takes_late_system_;
   bool takes_developer_;
+  bool takes_tools_;
 };
 
 ChatTemplate::ChatTemplate(std::string_view source, std::string name, const Tokenizer& tokenizer)
@@ -254,6 +267,11 @@ MarkedText ChatTemplate::render(const Conversation& conversation) const {
 
 const std::string& ChatTemplate::source() const {
   return renderer_->source();
+}
+
+std::optional<std::string_view> ChatTemplate::tool_source() const {
+  const Renderer& renderer = tool_renderer_ ? *tool_renderer_ : *renderer_;
+  return renderer.takes_tools() ? std::optional<std::string_view>(renderer.source()) : std::nullopt;
 }
 
 }  // namespace kamerton

@@ -31,6 +31,9 @@ class ChatTemplate {
   [[nodiscard]] MarkedText render(const Conversation& conversation) const;
 
   [[nodiscard]] const std::string& source() const;
+  /// The source of the template that renders a conversation with tools, or nothing if it would
+  /// leave the tools out of the prompt.
+  [[nodiscard]] std::optional<std::string_view> tool_source() const;
 
  private:
   class Renderer;

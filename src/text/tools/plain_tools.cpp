@@ -1,0 +1,76 @@
+#include "text/tools/plain_tools.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "text/tools/values.h"
+
+namespace kamerton {
+namespace {
+
+void append_paragraph(std::string& text, std::string_view more) {
+  text.append(text.empty() ? "" : "\n\n").append(more);
+}
+
+std::string spell_call(std::string_view quoted_name, std::string_view arguments) {
+  return fmt::format("<tool_call>\n{{\"name\": {}, \"arguments\": {}}}\n</tool_call>", quoted_name,
+                     arguments.empty() ? "{}" : arguments);
+}
+
+std::string describe(std::span<const std::string> tools) {
+  std::string text = "You can call these tools:\n";
+  for (const std::string& tool : tools) {
+    text += tool + '\n';
+  }
+  return text + "\nTo call one, write this, and wait for its <tool_response>:\n" +
+         spell_call("\"the tool's name\"", R"({"a parameter": "its value"})");
+}
+
+ChatMessage spell_message(const ChatMessage& message) {
+  if (message.role == Role::tool) {
+    return {.role = Role::user,
+            .content = fmt::format("<tool_response>\n{}\n</tool_response>", message.content)};
+  }
+  ChatMessage plain = message;
+  for (const ToolCall& call : std::exchange(plain.tool_calls, {})) {
+    append_paragraph(plain.content, spell_call(tools::quote(call.name), call.arguments));
+  }
+  return plain;
+}
+
+}  // namespace
+
+bool involves_tools(const Conversation& conversation) {
+  return !conversation.tools.empty() ||
+         std::ranges::any_of(conversation.messages, [](const ChatMessage& message) {
+           return message.role == Role::tool || !message.tool_calls.empty();
+         });
+}
+
+Conversation spell_out_tools(const Conversation& conversation) {
+  Conversation plain{.template_arguments = conversation.template_arguments,
+                     .end = conversation.end};
+  std::vector<ChatMessage>& messages = plain.messages;
+  for (const ChatMessage& original : conversation.messages) {
+    ChatMessage message = spell_message(original);
+    // Such templates often insist that the user and the assistant take turns.
+    if (message.role == Role::user && !messages.empty() && messages.back().role == Role::user) {
+      append_paragraph(messages.back().content, message.content);
+    } else {
+      messages.push_back(std::move(message));
+    }
+  }
+  if (!conversation.tools.empty()) {
+    const Role first = messages.empty() ? Role::user : messages.front().role;
+    if (first != Role::system && first != Role::developer) {
+      messages.insert(messages.begin(), {.role = Role::system});
+    }
+    append_paragraph(messages.front().content, describe(conversation.tools));
+  }
+  return plain;
+}
+
+}  // namespace kamerton
