@@ -76,6 +76,13 @@ install_test_packages() {
   install_packages libgmock-dev libgtest-dev librapidcheck-dev
 }
 
+# For the chat page's tests, which are skipped without it. Ubuntu has Chromium only as a snap.
+install_browser() {
+  if ! has chromium && ! has chromium-browser && grep -qs '^ID=debian' /etc/os-release; then
+    install_packages chromium
+  fi
+}
+
 # configure PRESET [CMAKE ARGUMENTS]: sets $build to the preset's folder and configures it.
 configure() {
   local preset=$1 generator=()

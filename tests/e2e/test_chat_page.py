@@ -6,7 +6,7 @@ import shutil
 import pytest
 from conftest import unavailable
 from playwright.sync_api import expect, sync_playwright
-from server_support import CHAT, PATIENCE, Server, write_scripted_model
+from server_support import CHAT, PATIENCE, Server
 
 MARKDOWN = """# Title
 Some **bold**, *slanted* and `a < b` text, 2 * 3 * 4, snake_case_name and [a link](https://a.test/).
@@ -40,15 +40,10 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_scripted_model(tmp_path_factory.mktemp("page") / "scripted.gguf")
-
-
-@pytest.fixture(scope="module")
-def server(kamerton, model):
+def server(kamerton, scripted):
     cue = json.dumps({"cue": "@think@"})
     flags = ["-c", 4096, "-a", "Scripted", "--no-disk-cache", "--chat-template-kwargs", cue]
-    with Server(kamerton, "-m", model, *flags) as running:
+    with Server(kamerton, "-m", scripted, *flags) as running:
         yield running
 
 
@@ -111,8 +106,9 @@ def test_history_survives_a_reload_and_a_damaged_entry(page, server):
     expect(page.locator("article")).to_have_count(0)
 
 
-def test_the_key_is_asked_for_and_stop_keeps_the_text(page, kamerton, model):
-    with Server(kamerton, "-m", model, "-c", 500000, "--no-disk-cache", "--api-key", "k") as server:
+def test_the_key_is_asked_for_and_stop_keeps_the_text(page, kamerton, scripted):
+    flags = ["-c", 500000, "--no-disk-cache", "--api-key", "k"]
+    with Server(kamerton, "-m", scripted, *flags) as server:
         page.goto(server.url)
         say(page, "Hi")
         expect(page.get_by_role("alert")).to_contain_text("API key")
@@ -138,6 +134,19 @@ def test_markdown_fits_a_phone(page, server):
     expect(page.get_by_text("New chat")).to_be_hidden()
     page.get_by_role("button", name="Chats").click()
     expect(page.get_by_text("New chat")).to_be_visible()
+    page.mouse.click(350, 300)
+    expect(page.get_by_text("New chat")).to_be_hidden()
+
+
+def test_retry_replaces_the_last_reply_unless_it_fails(page, server):
+    content = answer_with(page, server, "Wrong")
+    page.route(f"**{CHAT}", lambda route: route.abort())
+    page.get_by_role("button", name="Retry").click()
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    expect(content).to_have_text("Wrong")
+    page.unroute(f"**{CHAT}")
+    page.get_by_role("button", name="Retry").click()
+    expect(content).to_have_text("It is four")
 
 
 def test_a_reply_is_never_html(page, server):

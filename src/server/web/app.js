@@ -7,6 +7,8 @@ const page = (id) => document.getElementById(id);
 let chat = newChat();
 /** Aborts the reply in progress, if there is one. */
 let replying = null;
+/** The ids of chats that a reply in progress must not save again. */
+const deleted = new Set();
 
 function notify(text) {
   page("notice").textContent = text;
@@ -18,8 +20,9 @@ function showHistory() {
     const title = stored.messages[0]?.content.slice(0, 80) ?? "";
     const remove = () => {
       if (confirm(`Delete the chat "${title}"?`)) {
+        deleted.add(stored.id);
         deleteChat(stored);
-        stored.id === chat.id ? open(newChat(), "deleted") : showHistory();
+        stored.id === chat.id ? open(newChat()) : showHistory();
       }
     };
     return element(
@@ -33,15 +36,15 @@ function showHistory() {
 }
 
 function showChat() {
-  page("messages").replaceChildren(...chat.messages.map((message) => messageView(message).node));
+  page("messages").replaceChildren(...chat.messages.map((message) => messageView(message, retry).node));
   page("messages").scrollTop = page("messages").scrollHeight;
   showHistory();
 }
 
-function open(other, reason = "stopped") {
+function open(other) {
   page("menu").ariaExpanded = "false";
   if (other.id !== chat.id) {
-    replying?.abort(reason);
+    replying?.abort();
     chat = other;
     notify("");
     showChat();
@@ -50,7 +53,7 @@ function open(other, reason = "stopped") {
 
 function save(changed) {
   try {
-    changed.messages.length > 0 ? saveChat(changed) : deleteChat(changed);
+    changed.messages.length > 0 && !deleted.has(changed.id) ? saveChat(changed) : deleteChat(changed);
   } catch {
     notify("The browser's storage is full, so this chat is not saved. Delete some older chats.");
   }
@@ -66,8 +69,10 @@ function setReplying(controller) {
 /** Fills in `reply` as it streams, and draws it at most once a frame. */
 async function receive(messages, reply, signal) {
   const log = page("messages");
-  const view = messageView(reply);
+  const view = messageView(reply, retry);
+  view.node.ariaBusy = "true";
   log.append(view.node);
+  log.scrollTop = log.scrollHeight;
   let frame = null;
   const draw = () => {
     const following = log.scrollHeight - log.scrollTop - log.clientHeight < 80;
@@ -90,31 +95,48 @@ async function receive(messages, reply, signal) {
     }
   }
   cancelAnimationFrame(frame);
+  view.node.ariaBusy = null;
   draw();
+}
+
+/** Answers the chat's last message. Returns false, and adds no reply, if nothing came. */
+async function answer(own) {
+  notify("");
+  showChat();
+  const system = loadSetting("system");
+  const turns = own.messages.map(({ role, content, reasoning_content }) => ({ role, content, reasoning_content }));
+  const reply = { role: "assistant", content: "", reasoning_content: "" };
+  const controller = new AbortController();
+  own.messages.push(reply);
+  setReplying(controller);
+  await receive(system ? [{ role: "system", content: system }, ...turns] : turns, reply, controller.signal);
+  setReplying(null);
+  const answered = Boolean(reply.ending !== "stopped" || reply.content || reply.reasoning_content);
+  if (!answered) {
+    own.messages.pop();
+  }
+  return answered;
 }
 
 async function send(text) {
   const own = chat;
   own.messages.push({ role: "user", content: text });
-  notify("");
   save(own);
-  showChat();
-
-  const system = loadSetting("system");
-  const history = own.messages.map(({ role, content, reasoning_content }) => ({ role, content, reasoning_content }));
-  const reply = { role: "assistant", content: "", reasoning_content: "" };
-  const controller = new AbortController();
-  own.messages.push(reply);
-  setReplying(controller);
-  await receive(system ? [{ role: "system", content: system }, ...history] : history, reply, controller.signal);
-  setReplying(null);
-  if (controller.signal.reason === "deleted") {
-    return;
-  }
-  if (reply.ending === "stopped" && !reply.content && !reply.reasoning_content) {
-    // Nothing came, so the message goes back to be changed or sent again.
-    own.messages.length -= 2;
+  if (!(await answer(own))) {
+    // The message goes back, to be changed or sent again.
+    own.messages.pop();
     page("prompt").value = [text, page("prompt").value].filter(Boolean).join("\n");
+    showChat();
+  }
+  save(own);
+}
+
+/** Replaces the last reply, unless no other comes. */
+async function retry() {
+  const own = chat;
+  const earlier = own.messages.pop();
+  if (!(await answer(own))) {
+    own.messages.push(earlier);
     showChat();
   }
   save(own);
@@ -142,9 +164,10 @@ page("prompt").onkeydown = (event) => {
     page("composer").requestSubmit();
   }
 };
-page("stop").onclick = () => replying?.abort("stopped");
+page("stop").onclick = () => replying?.abort();
 page("new").onclick = () => open(newChat());
 page("menu").onclick = () => (page("menu").ariaExpanded = String(page("menu").ariaExpanded !== "true"));
+page("backdrop").onclick = () => (page("menu").ariaExpanded = "false");
 page("open-settings").onclick = () => page("settings").showModal();
 page("close-settings").onclick = () => page("settings").close();
 page("settings").onclose = () => {

@@ -6,3 +6,14 @@ export function element(tag, properties = {}, ...children) {
   }
   return node;
 }
+
+/** Browsers offer the clipboard only on localhost and over TLS. Elsewhere the button is hidden. */
+export function copyButton(text) {
+  const copy = async () => {
+    await navigator.clipboard.writeText(text());
+    button.classList.add("done");
+  };
+  const onanimationend = () => button.classList.remove("done");
+  const button = element("button", { className: "quiet", hidden: !navigator.clipboard, onclick: copy, onanimationend }, "Copy");
+  return button;
+}

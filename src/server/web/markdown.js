@@ -1,7 +1,7 @@
 // The part of Markdown that models write, as DOM nodes. HTML stays text, and images become links,
 // so a reply can neither run nor fetch anything.
 
-import { element } from "./dom.js";
+import { copyButton, element } from "./dom.js";
 
 const MOST_DEPTH = 12;
 const FENCE = /^(\s*)(`{3,}|~{3,})\s*([^\s`]*)[^`]*$/;
@@ -119,12 +119,10 @@ class Blocks {
     const lines = this.takeWhile((line) => !closer.test(line));
     this.take();
     const text = lines.map((line) => dedent(line, indent.length)).join("\n");
-    // Browsers offer the clipboard only on localhost and over TLS.
-    const copy = { hidden: !navigator.clipboard, onclick: () => navigator.clipboard.writeText(text) };
     return element(
       "figure",
       { className: "code" },
-      element("figcaption", {}, element("span", {}, language), element("button", copy, "Copy")),
+      element("figcaption", {}, element("span", {}, language), copyButton(() => text)),
       element("pre", {}, element("code", {}, text)),
     );
   }
