@@ -1,15 +1,17 @@
 #!/usr/bin/env python3
 """Measure how fast `kamerton serve` generates, as clients see it over HTTP.
 
-    serve.py build/bin/kamerton model.gguf [--clients 32] [-- SERVER FLAGS]
+    serve.py build/bin/kamerton model.gguf [--clients 32] [-- DEVICE FLAGS]
 
-It starts a server on a free loopback port and streams chat completions from it. Every prompt is
-different and uncached. Needs only the Python standard library.
+It runs `kamerton bench` for the rates without a server, then starts one on a free loopback port and
+streams chat completions from it. Every prompt is different and uncached, and the disk cache is on,
+in a temporary folder. Needs only the Python standard library.
 """
 
 import argparse
 import bisect
 import json
+import os
 import random
 import re
 import selectors
@@ -20,7 +22,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,22 +32,19 @@ Json = dict[str, Any]
 
 HOST = "127.0.0.1"
 STALL_SECONDS = 600
-# Both a real model and random weights fill it for as long as they are allowed to.
-SCHEMA = {
-    "type": "array",
-    "minItems": 50,
-    "items": {
-        "type": "object",
-        "properties": {
-            "kind": {"enum": ["city", "river", "mountain"]},
-            "visited": {"type": "boolean"},
-            "rating": {"type": "integer", "minimum": 0, "maximum": 100},
-            "description": {"type": "string"},
-        },
-        "required": ["kind", "visited", "rating", "description"],
-        "additionalProperties": False,
-    },
-}
+
+
+def schema_format(first_key: str) -> Json:
+    """Both a real model and random weights fill it for as long as they are allowed to."""
+    properties = {
+        first_key: {"enum": ["city", "river", "mountain"]},
+        "visited": {"type": "boolean"},
+        "rating": {"type": "integer", "minimum": 0, "maximum": 100},
+        "description": {"type": "string"},
+    }
+    item = {"type": "object", "properties": properties, "required": list(properties)}
+    schema = {"type": "array", "minItems": 50, "items": item}
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
 @dataclass
@@ -74,10 +73,11 @@ class Stream:
 
 
 @contextmanager
-def running_server(command: list[str]) -> Iterator[int]:
-    """Yields the port of a server that is ready."""
+def running_server(kamerton: Path, flags: list[str], cache: str) -> Iterator[int]:
+    """Yields the port of a server that is ready, and keeps its cache in that folder."""
+    command = [str(kamerton.resolve()), "serve", "--host", HOST, "--port", "0", *flags]
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(command, stderr=log)
+        process = subprocess.Popen(command, stderr=log, env=os.environ | {"XDG_CACHE_HOME": cache})
         try:
             while not (found := re.search(r"listening on .*:(\d+)\n", Path(log.name).read_text())):
                 if process.poll() is not None:
@@ -152,14 +152,15 @@ class Case:
     name: str
     clients: int
     prompt_tokens: int
-    settings: Json
+    settings: Callable[[], Json]
+    baseline: float
 
 
 def measure(port: int, case: Case, reply_tokens: int) -> tuple[float, float, float]:
     """The decode rate, the end-to-end rate of generated tokens, and the mean prompt length."""
     common = {"max_tokens": reply_tokens, "stream": True, "stream_options": {"include_usage": True}}
     bodies = [
-        {"messages": make_messages(port, case.prompt_tokens), **common, **case.settings}
+        {"messages": make_messages(port, case.prompt_tokens), **common, **case.settings()}
         for _ in range(case.clients)
     ]
     start, streams = stream_all(port, bodies)
@@ -170,6 +171,20 @@ def measure(port: int, case: Case, reply_tokens: int) -> tuple[float, float, flo
     return decode_rate(streams), generated / seconds, prompt
 
 
+def bench_rate(kamerton: Path, flags: list[str]) -> float:
+    command = [str(kamerton.resolve()), "bench", "-o", "json", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        sys.exit(f"kamerton bench failed:\n{result.stderr}")
+    return float(json.loads(result.stdout)[-1]["avg_ts"])
+
+
+def split_flags(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The script's own arguments, and those after `--`."""
+    cut = arguments.index("--") if "--" in arguments else len(arguments)
+    return arguments[:cut], arguments[cut + 1 :]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure `kamerton serve` over HTTP.")
     parser.add_argument("kamerton", type=Path)
@@ -178,26 +193,33 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=256, help="tokens in, for each client")
     parser.add_argument("--generate", type=int, default=128, help="tokens out, for each client")
     parser.add_argument("--repetitions", type=int, default=3, help="after one that is not counted")
-    parser.add_argument("flags", nargs="*", help="for the server, after --")
-    options = parser.parse_intermixed_args()
+    own, device_flags = split_flags(sys.argv[1:])
+    options = parser.parse_args(own)
+    clients, prompt, generate = options.clients, options.prompt, options.generate
+    flags = ["-m", str(options.model), *device_flags]
 
-    endless = {"ignore_eos": True}
-    schema = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
+    common = [*flags, "-n", str(generate), "-r", str(options.repetitions)]
+    alone = bench_rate(options.kamerton, [*common, "-p", "0"])
+    together = bench_rate(options.kamerton, [*common, "-p", str(prompt), "-npl", str(clients)])
     cases = [
-        Case("one stream", 1, 1, endless),
-        Case(f"{options.clients} clients", options.clients, options.prompt, endless),
-        Case("one stream, JSON schema", 1, 1, schema),
+        Case("one stream", 1, 1, lambda: {"ignore_eos": True}, alone),
+        Case("one stream, the same schema", 1, 1, lambda: schema_format("kind"), alone),
+        Case("one stream, a new schema", 1, 1, lambda: schema_format(f"{time.time_ns()}"), alone),
+        Case(f"{clients} clients", clients, prompt, lambda: {"ignore_eos": True}, together),
     ]
-    context = options.clients * (options.prompt + options.generate + 64)
-    command = [str(options.kamerton.resolve()), "serve", "-m", str(options.model)]
-    command += ["--host", HOST, "--port", "0", "-np", str(options.clients), "-c", str(context)]
-    with running_server([*command, "--no-disk-cache", *options.flags]) as port:
-        print(f"Median tokens/s of {options.repetitions} runs, {options.generate} tokens out")
-        print(f"{'':<26}{'tokens in':>10}{'decode':>10}{'end to end':>12}")
+    flags += ["-np", str(clients), "-c", str(clients * (prompt + generate + 64))]
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        running_server(options.kamerton, flags, cache) as port,
+    ):
+        print(f"Median tokens/s of {options.repetitions} runs, {generate} tokens out")
+        print(f"{'':<28}{'tokens in':>10}{'end to end':>12}{'decode':>10}{'bench':>10}{'ratio':>8}")
         for case in cases:
-            runs = [measure(port, case, options.generate) for _ in range(options.repetitions + 1)]
-            decode, overall, prompt = map(statistics.median, zip(*runs[1:], strict=True))
-            print(f"{case.name:<26}{prompt:>10.0f}{decode:>10.1f}{overall:>12.1f}", flush=True)
+            runs = [measure(port, case, generate) for _ in range(options.repetitions + 1)]
+            decode, overall, length = map(statistics.median, zip(*runs[1:], strict=True))
+            rates = f"{overall:>12.1f}{decode:>10.1f}{case.baseline:>10.1f}"
+            ratio = decode / case.baseline
+            print(f"{case.name:<28}{length:>10.0f}{rates}{ratio:>8.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import tempfile
@@ -167,6 +168,7 @@ class Server:
 
     def __init__(self, program, *arguments, env=None):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._status = 0
         words = [] if program.path.name == "llama-server" else ["serve"]
         self.process = subprocess.Popen(
             [program.path, *words, "--port", "0", "-t", "1", *map(str, arguments)],
@@ -186,11 +188,15 @@ class Server:
     def __exit__(self, kind, *_):
         try:
             self.process.terminate()
-            assert kind or self.process.wait(PATIENCE) == 0, self.log[-8000:]
+            assert kind or self.process.wait(PATIENCE) == self._status, self.log[-8000:]
         finally:
             self.process.kill()
             self.process.wait()
             self._log.close()
+
+    def kill(self):
+        self._status = -signal.SIGKILL
+        self.process.kill()
 
     @property
     def log(self):

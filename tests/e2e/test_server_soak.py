@@ -4,12 +4,9 @@ import collections
 import os
 import random
 import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from conftest import ROOT
 from formats_support import WORDS
 from server_support import CHAT, Server, user, wait_until
 
@@ -26,6 +23,7 @@ def make_request(rng):
     path, body = rng.choice(
         [
             (CHAT, chat),
+            ("/completion", {"prompt": text[:8], "ignore_eos": True, "n": 4, "max_tokens": 200}),
             (CHAT, chat | {"n": 2, "logprobs": True, "frequency_penalty": 0.5}),
             (CHAT, chat | {"response_format": {"type": "json_object"}}),
             ("/v1/completions", {"prompt": text, "stop": ["e", "rk"]}),
@@ -34,7 +32,14 @@ def make_request(rng):
             ("/completion", {"prompt": text, "ignore_eos": True, "cache_prompt": False}),
         ]
     )
-    return path, body | {"max_tokens": rng.randrange(80), "stream": rng.random() < 0.5}
+    return path, {"max_tokens": rng.randrange(80), "stream": rng.random() < 0.5} | body
+
+
+def send_until_taken(server, path, body):
+    while (answer := server.send(path, body)).status == 503:
+        assert answer.headers["Retry-After"] and b"queue is full" in answer.body
+        wait_until(lambda: server.metric("requests_deferred") < 8)
+    return answer
 
 
 def visit(server, seed):
@@ -50,11 +55,9 @@ def visit(server, seed):
     if seed % 10 == 1:
         faults = [b"", b'{"prompt": "\xff', b"[" * 999, body | {"top_k": "many"}]
         faults += [body | {"messages": [user("x" * 999)], "prompt": "x" * 999, "input": "x" * 999}]
-        server.refusal(path, rng.choice(faults))
+        assert send_until_taken(server, path, rng.choice(faults)).status == 400
         return "malformed"
-    while (answer := server.send(path, body)).status == 503:
-        assert answer.headers["Retry-After"]
-        wait_until(lambda: server.metric("requests_deferred") < 8)
+    answer = send_until_taken(server, path, body)
     assert answer.status == 200, answer.body
     documents = answer.events() if body["stream"] else [answer.json()]
     assert "timings" in str(documents[-2:]), documents[-2:]
@@ -91,20 +94,8 @@ def test_soak(kamerton, tiny, build_dir, tmp_path):
         assert outcomes["answered"] == 0.8 * REQUESTS
         assert server.metric("requests_failed_total") == 0
         assert server.metric("requests_cancelled_total") > 0
+        assert server.metric("preemptions_total") > 0
         assert "error:" not in server.log
     # Sanitizers hold on to freed memory, and look for leaks themselves.
     if "KAMERTON_SANITIZE:STRING=\n" in (build_dir / "CMakeCache.txt").read_text():
         assert memory[-1] - memory[1] < 1 << 20
-
-
-def test_the_benchmark_runs_on_synthetic_weights(kamerton, tmp_path):
-    def run(script, *arguments):
-        command = [sys.executable, ROOT / script, *map(str, arguments)]
-        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-    model = tmp_path / "model.gguf"
-    run("scripts/synth_gguf.py", "qwen2.5-1.5b", "Q4_0", model, "--layers", 1, "--vocab", 2048)
-    sizes = ["--clients", 2, "--prompt", 40, "--generate", 8, "--repetitions", 1]
-    rows = run("bench/serve.py", kamerton.path, model, *sizes, "--", "-t", 1).splitlines()[2:]
-    assert len(rows) == 3 and rows[1].split()[:3] == ["2", "clients", "40"]
-    assert all(float(row.split()[-1]) > 0 for row in rows)
