@@ -82,7 +82,8 @@ class Relay : public std::enable_shared_from_this<Relay> {
   void receive(int index, const Event& event) {
     const std::scoped_lock lock(mutex_);
     inbox_.emplace_back(index, copy_of(event));
-    if (!std::exchange(delivery_due_, true)) {
+    const bool urgent = streams_ || std::holds_alternative<Finished>(event);
+    if (urgent && !std::exchange(delivery_due_, true)) {
       exchange_->defer([self = shared_from_this()] { self->deliver(); });
     }
   }

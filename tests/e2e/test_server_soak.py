@@ -13,6 +13,8 @@ from server_support import CHAT, Server, user, wait_until
 CLIENTS = 32
 REQUESTS = int(os.environ.get("KAMERTON_SOAK_REQUESTS", "1000"))
 ROUNDS = 4
+# Its states are few. Any JSON would keep adding masks to their cache, which has its own bound.
+SCHEMA = {"type": "array", "items": {"type": ["boolean", "string"]}}
 
 
 def make_request(rng):
@@ -25,7 +27,7 @@ def make_request(rng):
             (CHAT, chat),
             ("/completion", {"prompt": text[:8], "ignore_eos": True, "n": 4, "max_tokens": 200}),
             (CHAT, chat | {"n": 2, "logprobs": True, "frequency_penalty": 0.5}),
-            (CHAT, chat | {"response_format": {"type": "json_object"}}),
+            (CHAT, chat | {"response_format": {"type": "json_schema", "schema": SCHEMA}}),
             ("/v1/completions", {"prompt": text, "stop": ["e", "rk"]}),
             ("/v1/responses", {"input": text}),
             ("/v1/messages", chat),

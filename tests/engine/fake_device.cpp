@@ -61,6 +61,9 @@ class FakeStage : public Stage {
     ASSERT_TRUE(device_.receive);
   }
   void export_page(PageId page, std::span<std::byte> bytes) override {
+    if (device_.on_export) {
+      device_.on_export();
+    }
     std::memcpy(bytes.data(), &pages_.at(page), sizeof pages_[0]);
   }
   void import_page(PageId page, std::span<const std::byte> bytes) override {

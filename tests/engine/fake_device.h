@@ -40,6 +40,8 @@ class FakeDevice : public Device {
   std::function<Token(std::span<const Token> history, const Selection& selection)> predict;
   /// Sees each batch, if set.
   std::function<void(const Batch&)> observe;
+  /// Called for each page that is copied out, if set.
+  std::function<void()> on_export;
   /// Sees each activation that is handed to a stage. Unless it is set, none may be.
   std::function<void(ActivationId)> receive;
   DeviceRates rates;

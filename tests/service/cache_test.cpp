@@ -176,6 +176,19 @@ TEST_P(Caching, PagesThatLeaveTheDeviceComeBackFromRamWithinItsBudget) {
   EXPECT_LE(ask(noise(900, 1)), 8 * page_tokens);
 }
 
+TEST_P(Caching, GenerationDropsPagesThatAreSlowToCopy) {
+  ask(noise(900, 1));
+  int copies = 0;
+  device_.on_export = [&] {
+    ++copies;
+    std::this_thread::sleep_for(std::chrono::milliseconds(300));
+  };
+  ask(noise(10, 2), {.max_tokens = 500});
+  EXPECT_THAT(copies, testing::AllOf(testing::Ge(1), testing::Le(3))) << "of 7 pages";
+  device_.on_export = nullptr;
+  EXPECT_LE(ask(noise(900, 1)), 899 - page_tokens);
+}
+
 TEST_P(Caching, SnapshotsStayWithinTheirBudget) {
   options_.cache = {.ram_bytes = 0, .snapshot_bytes = 2 * engine_->state_bytes()};
   start();
