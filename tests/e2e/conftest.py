@@ -7,6 +7,7 @@ reason, and fails under CI=true.
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -61,6 +62,17 @@ class Program:
         return result.stderr
 
 
+class PeerPerplexity(Program):
+    """llama.cpp exits without flushing its log, so a busy machine can lose the result's line."""
+
+    def __call__(self, *arguments, **options):
+        for _ in range(3):
+            result = super().__call__(*arguments, **options)
+            if re.search("Final estimate|Same top p", result.stdout + result.stderr):
+                break
+        return result
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Keeps what Kamerton caches out of the user's folders, while downloads are still shared."""
@@ -102,7 +114,7 @@ def llama_cpp():
         path = shutil.which(name, path=os.environ.get("KAMERTON_LLAMA_CPP"))
         if path is None:
             unavailable(f"{name} is not installed; set KAMERTON_LLAMA_CPP to its folder")
-        return Program(Path(path))
+        return (PeerPerplexity if name == "llama-perplexity" else Program)(Path(path))
 
     return find
 

@@ -87,7 +87,7 @@ VARIATIONS = {
         "qwen3_5_text",
         QWEN35
         | {
-            "layer_types": ["full_attention"] + ["linear_attention"] * 3,
+            "layer_types": ["linear_attention"] * 2 + ["full_attention"] * 2,
             "linear_value_head_dim": 64,
             "linear_conv_kernel_dim": 3,
             "tie_word_embeddings": True,

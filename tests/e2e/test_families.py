@@ -118,7 +118,7 @@ def test_steps_and_neighbours_do_not_change_a_result(converted, run_steps, name,
         ],
     )
     # The CPU's kernels sum in different orders, which can change how the cache rounds a value.
-    limit = 1e-6 if device == "reference" else LIMIT / 4
+    limit = 1e-7 if device == "reference" else 1e-4
     assert_close("token by token", singly, whole, limit)
     assert_close("batched", batched[0], whole, limit)
     assert_close("a short neighbour", batched[2], whole[:7], limit)
