@@ -6,6 +6,7 @@ import json
 import re
 from pathlib import Path
 
+import gguf
 import pytest
 import tokenizers
 from commands_support import refusal, rewrite
@@ -164,6 +165,12 @@ def test_inspect_says_whether_a_model_fits_and_which_context_would(kamerton, tin
     largest = re.search(r"Fits +no: .* is free; .*a context of (\d+) \(-c\)", inspect(2_000_000_000))
     # Other programs' memory comes and goes.
     assert re.search(r"Fits +yes", inspect(int(largest[1]) // 2))
+
+
+def test_inspect_names_the_file_type(kamerton, tiny, tmp_path):
+    for name in ["Q2_K", "Q3_K_M", "IQ4_XS", "IQ3_XXS", "IQ2_M", "IQ1_S", "MXFP4_MOE"]:
+        keys = {"general.file_type": gguf.LlamaFileType[f"MOSTLY_{name}"].value}
+        assert f" {name}, " in kamerton("inspect", rewrite(tiny, tmp_path / "m.gguf", keys)).stdout
 
 
 def test_inspect_shows_every_key_and_tensor(kamerton, tiny):

@@ -150,6 +150,8 @@ MemoryUse FakeDevice::estimate(const Program& program, OpRange ops,
     if (std::holds_alternative<AttentionOp>(op)) {
       use.weights += unit_bytes;
       use.cache += page_bytes * options.limits.pages;
+    } else if (std::holds_alternative<EmbedOp>(op)) {
+      use.weights += table_units * unit_bytes;
     } else if (std::holds_alternative<SelectOp>(op)) {
       use.weights += unit_bytes;
     } else if (std::holds_alternative<ExpertsOp>(op) && !options.is_streamed(index)) {
