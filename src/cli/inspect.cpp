@@ -48,7 +48,8 @@ std::optional<Model> print_summary(const GgufFile& file, const RopeOverrides& ro
 }
 
 /// Plans the model and probes the devices, but reads none of its matrices.
-void print_fit(const Program& program, const EngineOptions& options, int context) {
+void print_fit(const Model& model, const EngineOptions& options, int context) {
+  const Program& program = model.program;
   DeviceRegistry registry;
   const std::vector<const Device*> targets = find_targets(registry, options);
   Placement placement;
@@ -63,6 +64,10 @@ void print_fit(const Program& program, const EngineOptions& options, int context
     for (const std::string& line : lines) {
       output("            {}\n", line);
     }
+  }
+  if (model.embedding) {
+    output("Generation  none: it makes embeddings\n");
+    return;
   }
   const std::vector<DeviceRates> rates = measure_rates(placement);
   output("Generation  up to {:.1f} tokens/s, and {:.1f} with the context full\n",
@@ -135,7 +140,7 @@ void inspect_command(Arguments arguments) {
   const GgufFile file = GgufFile::open(path);
   if (const std::optional<Model> model = print_summary(file, settings.rope)) {
     const int usual = std::min(usual_context, model->trained_context);
-    print_fit(model->program, settings.engine,
+    print_fit(*model, settings.engine,
               context == 0 ? model->trained_context : context.value_or(usual));
   }
   print_formats(file);

@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 #include <vector>
 
@@ -11,6 +12,12 @@ namespace {
 
 bool runs_whole(const Model& model) {
   return model.embedding && model.embedding->whole_sequences;
+}
+
+/// A model that has learnt its positions has none beyond them.
+std::int64_t count_positions(const Model& model) {
+  const auto& positions = std::get<EmbedOp>(model.program.ops.front()).positions;
+  return positions ? positions->rows() : std::numeric_limits<int>::max();
 }
 
 }  // namespace
@@ -53,6 +60,11 @@ void Engine::truncate(SequenceId id, int length) {
 void Engine::submit(SequenceId id, std::span<const Token> tokens, const Selection& selection,
                     int outputs) {
   check_tokens(tokens);
+  if (const auto length = std::ssize(sequences_.tokens(id)) + std::ssize(tokens);
+      length > count_positions(model_)) {
+    throw ArgumentError("this {} model has positions for {} tokens, not {}; use a shorter text",
+                        model_.family, count_positions(model_), length);
+  }
   if (runs_whole(model_) && !tokens.empty()) {
     if (!sequences_.tokens(id).empty()) {
       throw ArgumentError("a {} model embeds whole texts, and cannot continue one or generate",
@@ -77,8 +89,8 @@ void Engine::check_tokens(std::span<const Token> tokens) const {
 }
 
 int Engine::longest_sequence() const {
-  const auto longest = static_cast<int>(
-      std::min<std::int64_t>(limits().context, std::int64_t{limits().pages} * page_tokens));
+  const auto longest = static_cast<int>(std::min<std::int64_t>(
+      {limits().context, std::int64_t{limits().pages} * page_tokens, count_positions(model_)}));
   return runs_whole(model_) ? std::min(longest, limits().rows) : longest;
 }
 

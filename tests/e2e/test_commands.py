@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 from commands_support import refusal, rewrite
 from conftest import Program
-from formats_support import TEXT, read_gguf
+from formats_support import TEXT, read_gguf, write_checkpoint
 from mock_hub import REPOSITORY
 from test_pull import hub  # noqa: F401
 
@@ -154,15 +154,23 @@ def test_a_vocabulary_only_file_tokenizes_and_does_not_run(kamerton, shared_data
     assert "no weights" in refusal(kamerton, "run", "-m", path, "-p", "Hello")
 
 
-def test_inspect_says_whether_a_model_fits_and_which_context_would(kamerton, tiny):
-    def inspect(context):
-        return kamerton("inspect", tiny, "-dev", "CPU", "-c", context).stdout
+def test_inspect_says_whether_a_model_fits_and_which_context_would(kamerton, tmp_path):
+    model = tmp_path / "model.gguf"
+    kamerton(
+        "convert", write_checkpoint(tmp_path, num_hidden_layers=16, head_dim=128), model, "F32"
+    )
+    token_bytes = 16 * 2 * 128 * 2 * 2  # Layers x heads x width x key and value x F16.
 
-    fitting = inspect(4096)
-    assert re.search(r"Fits +yes", fitting)
+    def inspect(context):
+        return kamerton("inspect", model, "-dev", "CPU", "-c", context).stdout
+
+    fitting = inspect(1024)
+    assert re.search(r"Fits +yes", fitting) and "16.00 MiB of cache" in fitting
     empty, full = re.search(r"up to ([\d.]+) tokens/s, and ([\d.]+)", fitting).groups()
-    assert float(empty) > float(full) > 0
-    largest = re.search(r"Fits +no: .* is free; .*a context of (\d+) \(-c\)", inspect(2_000_000_000))
+    weights = sum(t.n_bytes for n, t in read_gguf(model)[1].items() if "embd" not in n)
+    assert float(empty) / float(full) == pytest.approx(1 + 1024 * token_bytes / weights, rel=0.02)
+    remedy = r"Fits +no: .*4.00 TiB of cache.* is free; .*a context of (\d+) \(-c\)"
+    largest = re.search(remedy, inspect(2**42 // token_bytes))
     # Other programs' memory comes and goes.
     assert re.search(r"Fits +yes", inspect(int(largest[1]) // 2))
 

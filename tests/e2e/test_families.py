@@ -153,7 +153,9 @@ def test_a_model_that_hears_or_sees_gives_its_text_model(
     model = converted(name)
     folder = shutil.copytree(model.folder, tmp_path / "whole")
     nest(folder, key, prefix, others)
-    assert "2 tensors play no part" in kamerton("convert", folder, tmp_path / "m.gguf", "F32").stderr
+    assert (
+        "2 tensors play no part" in kamerton("convert", folder, tmp_path / "m.gguf", "F32").stderr
+    )
     ours = run_steps(tmp_path / "m.gguf", "CPU", [{0: TOKENS}])[0]
     assert_close(name, ours, model.expected(TOKENS))
 
@@ -210,6 +212,24 @@ def test_bert_matches_llama_cpp(kamerton, llama_cpp, converted):
     path, texts = converted("bert").path, SENTENCES[:3]
     ours = served_embeddings(kamerton, path, texts)
     assert_close("bert", ours, peer_embeddings(llama_cpp, path, texts))
+
+
+def test_bert_takes_no_more_tokens_than_it_has_positions(kamerton, converted):
+    path = converted("bert").path
+    with Server(kamerton, "-m", path, "-c", 1024, "-ub", 1024) as server:
+        assert server.json("/v1/embeddings", {"input": [7] * 256})["usage"]["total_tokens"] == 256
+        assert "256" in server.refusal("/v1/embeddings", {"input": [7] * 257})
+    message = refusal(kamerton, "bench", "-m", path, "-p", 257, "-n", 0)
+    assert "has positions for 256 tokens" in message
+
+
+def test_commands_do_not_expect_an_embedding_model_to_generate(kamerton, converted):
+    path = converted("bert").path
+    for command in (["run", "-p", "the"], ["perplexity", "-f", PROSE], ["bench", "-p", 8]):
+        assert "makes embeddings" in refusal(kamerton, *command, "-m", path)
+    assert "makes embeddings" in kamerton("inspect", path).stdout
+    (result,) = json.loads(kamerton("bench", "-m", path, "-p", 8, "-n", 0, "-o", "json").stdout)
+    assert result["embeddings"] and result["avg_ts"] > 0
 
 
 @pytest.mark.parametrize("file_type", ["F32", "Q8_0"])

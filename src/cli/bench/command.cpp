@@ -120,6 +120,12 @@ class Bench {
     for (const std::filesystem::path& path : source_.resolve_all()) {
       const GgufFile file = GgufFile::open(path);
       const Model model = build_model(file.metadata(), file.tensors(), sweep_.base().rope);
+      const auto continues = [](const BenchTest& test) { return test.generated + test.depth > 0; };
+      if (model.embedding && std::ranges::any_of(tests_, continues)) {
+        throw ArgumentError(
+            "{} makes embeddings, so only prompts can be timed; give -n 0 and no -d",
+            path.string());
+      }
       const BenchResult blank{.model_path = path,
                               .model_type = describe_model(model, file.metadata()),
                               .cpu = &registry_.cpu()};

@@ -129,7 +129,7 @@ std::vector<Field> fields_of(const BenchResult& result) {
                            : fmt::format("{:.2f}", fmt::join(options.tensor_split, "/"))},
       {"tensor_buft_overrides", "none"},
       {"load_mode", load_modes.at((stage.copy_weights ? 1 : 0) + (stage.lock_memory ? 2 : 0))},
-      {"embeddings", false},
+      {"embeddings", result.engine->model().embedding.has_value()},
       {"no_op_offload", options.stream ? 0 : 1},
       {"no_host", false},
       {"fit_target", options.gpu_layers ? 0 : options.fit_margin >> 20U},

@@ -64,6 +64,9 @@ double Workload::run(const BenchTest& test) {
   }
   while (!engine_.idle()) {
     for (const Output& output : engine_.step()) {
+      if (!output.embedding.empty()) {
+        continue;
+      }
       const Token next = sampler_.sample(output.prediction);
       if (output.position + 1 < test.length()) {
         engine_.submit(output.sequence, {&next, 1}, selection);

@@ -53,6 +53,10 @@ class Perplexity {
     }
     const GgufFile file = GgufFile::open(source_.resolve());
     const Model model = build_model(file.metadata(), file.tensors(), settings_.rope);
+    if (model.embedding) {
+      throw ArgumentError("this {} model makes embeddings, and predicts no tokens; use another",
+                          model.family);
+    }
     const Tokenizer tokenizer(file.metadata());
     ChunkedText text = compare_ ? open_base(model) : tokenize(tokenizer);
     if (max_chunks_ > 0 && max_chunks_ < text.chunks()) {
