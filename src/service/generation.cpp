@@ -132,7 +132,9 @@ Token Generation::choose(const Prediction& prediction) {
   }
   if (reasoning()) {
     const bool spent = options_.reasoning_budget == usage_.reasoning_tokens++;
-    return spent ? splitter_->closing_token().value_or(token) : token;
+    // A reply that ended inside its reasoning would never meet its grammar.
+    const bool quits = matcher_ && tokenizer_.ends_generation(token);
+    return spent || quits ? splitter_->closing_token().value_or(token) : token;
   }
   if (matcher_ && token != opening_token()) {
     matcher_->accept(token);

@@ -374,7 +374,7 @@ def test_tokenize_and_detokenize(server):
 def test_warm_prompts_are_cached_before_the_first_request(kamerton, scripted, tmp_path, form):
     system = {"role": "system", "content": "rule " * 100 + "end"}
     request = json.dumps({"system": system["content"], "messages": [user("x")]})
-    (tmp_path / "p").write_text(request if form == "request" else system["content"])
+    (tmp_path / "p").write_text(f"\n {request}" if form == "request" else system["content"])
     with Server(kamerton, "-m", scripted, "--warm-prompt", tmp_path / "p", "--no-disk-cache") as s:
         usage = s.json(CHAT, cued("@count@", messages=[system, user("Hi")]))["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] >= 500

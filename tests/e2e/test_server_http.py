@@ -1,6 +1,8 @@
 """The HTTP layer: framing, guards, limits, leaving clients and stopping."""
 
+import contextlib
 import json
+import os
 import re
 import signal
 import socket
@@ -133,7 +135,7 @@ def test_other_origins_and_names_by_opt_in(serve):
 
 
 def test_api_keys(serve):
-    with serve("--api-key", "first,second") as server:
+    with serve("--api-key", "first, second") as server:
         for headers in [{"Authorization": "Bearer first"}, {"X-Api-Key": "second"}]:
             assert server.send("/props", None, headers).status == 200
         for key in ["", "firs", "first,second", "first2"]:
@@ -141,6 +143,21 @@ def test_api_keys(serve):
             assert "API key" in server.refusal(CHAT, cued("@count@"), 401, headers=headers)
         assert server.send("/metrics").status == 401
         assert server.json("/health") == {"status": "ok"}
+
+
+def test_health_says_loading_until_the_model_is_warm(serve, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        port = placeholder.getsockname()[1]
+    os.mkfifo(tmp_path / "prompt")
+    with contextlib.ExitStack() as stack:
+        server = serve("--port", port, "--warm-prompt", tmp_path / "prompt")
+        stack.push(server)
+        server.port = port
+        # Opening a pipe waits for its reader, which then waits for its end.
+        with (tmp_path / "prompt").open("w") as prompt:
+            assert "loading" in server.refusal("/health", None, 503)
+            prompt.write("Be brief")
+        wait_until(lambda: server.send("/health").status == 200)
 
 
 def test_the_log_holds_no_prompts(serve):

@@ -138,6 +138,13 @@ TEST_F(Serving, AGrammarStartsAfterTheReasoning) {
   EXPECT_EQ(openings, "yyyy---");
 }
 
+TEST_F(Serving, AReplyWithAGrammarCannotEndInsideItsReasoning) {
+  const Reply reply = play({TinyModel::think, 'h', TinyModel::end, '4'},
+                           {.grammar = Grammar::from_gbnf("root ::= [0-9]+")});
+  EXPECT_EQ(reply.reasoning, "h");
+  EXPECT_EQ(reply.content, "4");
+}
+
 Tokens call_of(const std::string& name) {
   return bytes("<tool_call>\n{\"name\": \"" + name + "\", \"arguments\": {}}\n</tool_call>");
 }

@@ -62,7 +62,9 @@ Prompt read_warm_prompt(const std::string& path, const server::ServedModel& mode
   }
   const server::Array messages{Object{{"role", "system"}, {"content", text}},
                                Object{{"role", "user"}, {"content", ""}}};
-  const std::string body = text.starts_with('{') ? text : Object{{"messages", messages}}.text();
+  const std::size_t start = text.find_first_not_of(" \t\n");
+  const bool is_request = start != std::string::npos && text[start] == '{';
+  const std::string body = is_request ? text : Object{{"messages", messages}}.text();
   const server::Call call{model, server::Field::parse(body)};
   return call.body["system"] ? server::anthropic::read_conversation(call)
                              : server::openai::read_chat(call);

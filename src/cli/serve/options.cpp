@@ -13,6 +13,11 @@ using Value = const std::string&;
 
 std::vector<std::string> parse_list(std::string_view text, std::string_view separators = ",") {
   std::vector<std::string> items = split(text, separators);
+  for (std::string& item : items) {
+    // HTTP drops the space around a header's value, so a key that kept it would never match.
+    item.erase(0, item.find_first_not_of(" \t"));
+    item.erase(item.find_last_not_of(" \t") + 1);
+  }
   std::erase(items, "");
   if (items.empty()) {
     throw ArgumentError("it must not be empty");
