@@ -176,11 +176,30 @@ def test_conversations_render_as_in_transformers(templates, chat_driver):
         answers = chat_driver([request(source, *case) for case in cases])
         rendered = 0
         for case, answer in zip(cases, answers, strict=True):
+            if name == "LFM2.5-Instruct" and any("tool_calls" in m for m in case[0]):
+                continue  # It would lose the calls; see the next test.
             expected = oracle(source, *case)
             rendered += expected is not None
             if expected is not None or case[0][0]["role"] != "system":
                 assert answer.get("text") == expected, (name, case, answer)
         assert rendered >= len(cases) // 4, name
+
+
+def test_lfm_gets_its_calls_as_its_later_template_writes_them(templates, chat_driver):
+    calls = [call("a", "edit", {"limit": 2, "options": {"a": 0.5}}), call("b", "weather", {})]
+    messages = [QUESTION, say("assistant", "Wait.", tool_calls=calls), FIRST_RESULT]
+    answer = chat_driver([request(templates["LFM2.5-Instruct"], messages, [EDIT])])[0]
+    assert answer["text"] == oracle(templates["LFM2.5-8B-A1B"], messages, [EDIT], {}, "new_reply")
+
+
+def test_a_user_may_speak_out_of_turn(templates, chat_driver):
+    messages = [say("user", "First"), *ONE_CALL, say("user", "Second"), say("user", "Third")]
+    messages += [*ONE_CALL[1:], say("system", "Fourth")]
+    names = [name for name in templates if "gemma-2" not in name]  # It has no tool role.
+    answers = chat_driver([request(templates[name], messages, [WEATHER]) for name in names])
+    for name, answer in zip(names, answers, strict=True):
+        assert re.search("First.*東京.*Second.*Third", answer.get("text", ""), re.S), (name, answer)
+        assert "Fourth" in answer["text"], name
 
 
 def test_other_messages_render_or_fail_as_in_jinja2(templates, chat_driver):

@@ -28,6 +28,14 @@ constexpr const char* probe_tool =
     R"({"type": "function", "function": {"name": "probe", "description": "",)"
     R"( "parameters": {"type": "object", "properties": {}}}})";
 
+/// LFM's earlier templates list the tools, but expect a message's calls in its content.
+constexpr std::string_view lfm_tool_list = "List of tools: [";
+constexpr std::string_view lfm_calls =
+    "<|tool_call_start|>[{% for call in tool_calls %}{{ call.function.name }}("
+    "{% for key, value in call.function.arguments.items() %}"
+    "{{ key }}={{ value | tojson }}{{ '' if loop.last else ', ' }}{% endfor %})"
+    "{{ '' if loop.last else ', ' }}{% endfor %}]<|tool_call_end|>";
+
 Value users(std::string_view text) {
   return Value::string(text, Origin::user);
 }
@@ -70,7 +78,7 @@ Value call_value(const ToolCall& call) {
   return Value(std::move(dict));
 }
 
-Value message_value(const ChatMessage& message) {
+Value message_value(const ChatMessage& message, bool calls_in_content) {
   Dict dict;
   dict.set("role", Value::string(role_names.at(static_cast<std::size_t>(message.role))));
   dict.set("content", users(message.content));
@@ -84,6 +92,11 @@ Value message_value(const ChatMessage& message) {
       calls.push(call_value(call));
     }
     dict.set("tool_calls", Value(std::move(calls)));
+    if (calls_in_content) {
+      MarkedText content(message.content, Origin::user);
+      content.append(jinja::Template(lfm_calls, "the template for LFM's calls").render(dict));
+      dict.set("content", Value::string(content));
+    }
   }
   return Value(std::move(dict));
 }
@@ -122,6 +135,9 @@ class ChatTemplate::Renderer {
         template_(source, std::move(name)),
         bos_(spelling(tokenizer, tokenizer.bos())),
         eos_(spelling(tokenizer, tokenizer.eos())),
+        calls_in_content_(source.find(lfm_tool_list) != std::string_view::npos &&
+                          source.find("tool_calls") == std::string_view::npos),
+        insists_on_turns_(shows({Role::user}) && !shows({Role::user, Role::user})),
         takes_leading_system_(shows({Role::system, Role::user})),
         takes_late_system_(shows({Role::user, Role::assistant, Role::system, Role::user})),
         takes_developer_(source.find("'developer'") != std::string_view::npos ||
@@ -148,7 +164,7 @@ class ChatTemplate::Renderer {
                                   const Conversation& conversation) const {
     List list;
     for (const ChatMessage& message : messages) {
-      list.push(message_value(message));
+      list.push(message_value(message, calls_in_content_));
     }
     Dict variables;
     variables.set("messages", Value(std::move(list)));
@@ -205,7 +221,8 @@ class ChatTemplate::Renderer {
   }
 
   /// Instructions that the template would reject or drop become a user's words where they stand,
-  /// so that the prompt before them, and its cache, stay as they were.
+  /// so that the prompt before them, and its cache, stay as they were. A user who speaks out of
+  /// turn is given one.
   [[nodiscard]] std::vector<ChatMessage> adapt_roles(
       const std::vector<ChatMessage>& messages) const {
     std::vector<ChatMessage> adapted;
@@ -220,8 +237,12 @@ class ChatTemplate::Renderer {
       if (folded) {
         message.role = leading ? adapted.front().role : Role::user;
       }
+      const bool needs_turn = insists_on_turns_ && message.role == Role::user;
+      if (needs_turn && !adapted.empty() && adapted.back().role == Role::tool) {
+        adapted.push_back({Role::assistant, "OK."});
+      }
       const bool joins = !adapted.empty() && adapted.back().role == message.role;
-      if (joins && (folded || last_was_folded)) {
+      if (joins && (folded || last_was_folded || needs_turn)) {
         adapted.back().content += "\n\n" + message.content;
       } else {
         adapted.push_back(std::move(message));
@@ -237,6 +258,8 @@ class ChatTemplate::Renderer {
   jinja::Template template_;
   std::string bos_;
   std::string eos_;
+  bool calls_in_content_;
+  bool insists_on_turns_;
   bool takes_leading_system_;
   bool takes_late_system_;
   bool takes_developer_;
