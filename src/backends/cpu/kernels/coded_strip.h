@@ -5,22 +5,40 @@
 /// Reading the coded formats: see formats/quant/coded_panel.h.
 namespace kamerton::cpu::KAMERTON_ISA {
 
-/// The codebook entries of one block of a strip, a pair to a lane.
+/// The codebook entries of one block of a strip, a pair to a lane. Each byte is a column, with the
+/// first entry in its low nibble and the second in its high one.
 using StripEntries = std::array<Words, span_runs * run_quads / 2>;
 
-/// Replaces each 16-bit index with its entry. Plain loads are faster at this than any gather.
-template <std::size_t Size>
-[[gnu::noinline]] void look_up_entries(const std::array<std::uint16_t, Size>& codebook,
-                                       Words* pairs, int count) {
+/// What a codebook's entries add to a pair, as its first and as its second.
+template <quant::CodebookFormat Block>
+inline constexpr auto spread_codebook = [] {
+  const auto entries = quant::arrange_codebook<Block>({0, 2, 1, 3});
+  std::array<std::array<std::uint32_t, Block::codebook.size()>, 2> tables{};
+  for (std::size_t index = 0; index < entries.size(); ++index) {
+    tables[0][index] = (entries[index] | std::uint32_t{entries[index]} << 12) & 0x0F0F0F0FU;
+    tables[1][index] = tables[0][index] << 4;
+  }
+  return tables;
+}();
+
+/// Replaces each pair of 16-bit indices with its entries.
+template <quant::CodebookFormat Block>
+[[gnu::noinline]] void look_up_entries(Words* pairs, int count) {
+  constexpr std::size_t size = Block::codebook.size();
   for (Words* vector = pairs; vector < pairs + count; ++vector) {
-    if constexpr (Size <= most_permuted_shorts) {
-      *vector = permute_shorts<Size>(codebook.data(), *vector);
+    if constexpr (size <= most_permuted_shorts) {
+      static constexpr auto codebook = quant::arrange_codebook<Block>({0, 2, 1, 3});
+      const Words halves = permute_shorts<size>(codebook.data(), *vector);
+      const Words changes = (halves ^ halves >> 12) & 0x0000F0F0U;
+      *vector = halves ^ changes ^ changes << 12;
     } else {
+      // Plain loads are faster at this than any gather.
+      const auto& [first, second] = spread_codebook<Block>;
       auto* bytes = reinterpret_cast<std::byte*>(vector);
       KAMERTON_UNROLL
       for (int offset = 0; offset < vector_bytes; offset += 4) {
         const auto indices = load<std::uint32_t>(bytes + offset);
-        std::uint32_t entries = codebook[indices & 0xFFFFU] | codebook[indices >> 16] << 16;
+        std::uint32_t entries = first[indices & 0xFFFFU] | second[indices >> 16];
         asm("" : "+r"(entries));  // Or the compiler builds a vector, lane by lane.
         std::memcpy(bytes + offset, &entries, sizeof(entries));
       }
@@ -56,8 +74,8 @@ class CodedStrip {
   [[nodiscard, gnu::always_inline]] Words values(const StripEntries& entries, unsigned run,
                                                  unsigned quad) const {
     const unsigned index = run * Panel::run_words + quad / Panel::word_quads;
-    Words codes = Panel::low_codes(
-        quant::CodebookFormat<Block> ? interleave(entries[index]) : word(index), quad);
+    Words codes =
+        Panel::low_codes(quant::CodebookFormat<Block> ? entries[index] : word(index), quad);
     if constexpr (Panel::signs != quant::Signs::none) {
       codes |= Panel::template sign_codes<Panel::low_bits>(*this, run, quad);
     }
@@ -86,8 +104,7 @@ class CodedStrip {
       for (int index = 0; index < pairs; ++index) {
         entries[index] = Panel::index_pair(strip, index);
       }
-      static constexpr auto codebook = quant::arrange_codebook<Block>({0, 2, 1, 3});
-      look_up_entries(codebook, entries.data(), pairs);
+      look_up_entries<Block>(entries.data(), pairs);
     }
     const Floats scale = strip.block_scale();
     constexpr int run_groups = Block::groups / Panel::runs;
@@ -105,12 +122,6 @@ class CodedStrip {
               minimum * to_floats(as<Ints>(Panel::minimum_code(strip, group))));
       }
     }
-  }
-
-  /// Moves a pair's first entry to the low nibbles, and its second to the high ones.
-  [[gnu::always_inline]] static Words interleave(Words pair) {
-    const Words changes = (pair ^ pair >> 12) & 0x0000F0F0U;
-    return pair ^ changes ^ changes << 12;
   }
 
   [[nodiscard, gnu::always_inline]] Floats block_scale() const {
