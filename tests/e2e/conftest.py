@@ -17,6 +17,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PEER_ENDINGS = {"llama-perplexity": "Final estimate|Same top p", "llama-embedding": r"\]\]"}
 
 
 def unavailable(reason):
@@ -62,13 +63,14 @@ class Program:
         return result.stderr
 
 
-class PeerPerplexity(Program):
-    """llama.cpp exits without flushing its log, so a busy machine can lose the result's line."""
+class PeerProgram(Program):
+    """llama.cpp exits without flushing its log, so a busy machine can lose the end of a result."""
 
     def __call__(self, *arguments, **options):
-        for _ in range(3):
+        ending = PEER_ENDINGS.get(self.path.name)
+        for _ in range(10):
             result = super().__call__(*arguments, **options)
-            if re.search("Final estimate|Same top p", result.stdout + result.stderr):
+            if ending is None or re.search(ending, result.stdout + result.stderr):
                 break
         return result
 
@@ -114,7 +116,7 @@ def llama_cpp():
         path = shutil.which(name, path=os.environ.get("KAMERTON_LLAMA_CPP"))
         if path is None:
             unavailable(f"{name} is not installed; set KAMERTON_LLAMA_CPP to its folder")
-        return (PeerPerplexity if name == "llama-perplexity" else Program)(Path(path))
+        return PeerProgram(Path(path))
 
     return find
 
