@@ -1,4 +1,5 @@
-kamerton_library(backend SOURCES backend.cpp PUBLIC kamerton::program kamerton::tuning)
+kamerton_library(backend SOURCES backend.cpp energy_meter.cpp
+  PUBLIC kamerton::program kamerton::tuning)
 add_subdirectory(reference)
 add_subdirectory(cpu)
 add_subdirectory(registry)

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/energy_meter.h"
 #include "program/batch.h"
 #include "program/program.h"
 #include "tuning/choices.h"
@@ -34,6 +35,10 @@ struct ThreadOptions {
   int prefill = 0;        ///< Threads for larger batches; 0 means `decode`, or its own choice.
   std::vector<int> cpus;  ///< The CPUs to run on; empty means any.
   bool strict = false;    ///< Pin each thread to one of them.
+
+  [[nodiscard]] bool any_given() const {
+    return decode > 0 || prefill > 0 || !cpus.empty() || strict;
+  }
 };
 
 struct StageOptions {
@@ -131,6 +136,12 @@ struct DeviceRates {
   double operations_per_second = 0;
 };
 
+/// Something that `kamerton doctor` shows.
+struct Fact {
+  std::string name;
+  std::string value;
+};
+
 /// One device of one back end. It outlives its stages.
 class Device {
  public:
@@ -143,6 +154,11 @@ class Device {
   [[nodiscard]] virtual DeviceMemory memory() const = 0;
   /// The decisions that this device leaves to tuning.
   [[nodiscard]] virtual std::vector<Choice> choices() const = 0;
+  /// Whatever decides those besides the description, such as the driver's version. It is cheap.
+  [[nodiscard]] virtual std::string fingerprint() const { return {}; }
+  [[nodiscard]] virtual std::vector<Fact> facts() const { return {}; }
+  /// Null if the device's power cannot be read.
+  [[nodiscard]] virtual std::unique_ptr<EnergyMeter> open_energy_meter() const { return nullptr; }
   /// Takes well under a second.
   [[nodiscard]] virtual DeviceRates measure_rates(const StageOptions& options) const = 0;
 

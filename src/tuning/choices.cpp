@@ -40,4 +40,18 @@ int Picks::get_number(const Choice& choice) const {
   return std::stoi(get(choice));
 }
 
+Picks Picks::overridden_by(const Picks& others) const {
+  Picks merged = others;
+  merged.picks_.insert(picks_.begin(), picks_.end());
+  return merged;
+}
+
+std::string Picks::describe() const {
+  std::string text;
+  for (const auto& [name, candidate] : picks_) {
+    text += fmt::format("{}{}={}", text.empty() ? "" : " ", name, candidate);
+  }
+  return text;
+}
+
 }  // namespace kamerton

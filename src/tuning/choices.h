@@ -8,6 +8,16 @@
 
 namespace kamerton {
 
+/// The work that a choice matters for, and so is raced on.
+enum class Course {
+  none,  ///< It is only ever forced.
+  decode,
+  long_decode,  ///< With thousands of tokens in the cache.
+  small_batches,
+  prompt,
+  long_prompt,  ///< Several steps' worth.
+};
+
 /// A decision whose best answer depends on the device: a kernel variant, a tile size, a crossover
 /// point. Every candidate computes the same thing.
 struct Choice {
@@ -15,6 +25,9 @@ struct Choice {
   std::string description;
   /// Those that this device can run. The first is the untuned default, which is always sound.
   std::vector<std::string> candidates;
+  Course course = Course::none;
+  /// Its candidates seldom win or are slow to prepare, so only a thorough race tries them.
+  bool long_shot = false;
 };
 
 /// The candidates picked for some choices. The others keep their defaults.
@@ -33,6 +46,9 @@ class Picks {
   [[nodiscard]] int get_number(const Choice& choice) const;
 
   [[nodiscard]] const Map& all() const { return picks_; }
+  [[nodiscard]] Picks overridden_by(const Picks& others) const;
+  /// "name=candidate name=candidate".
+  [[nodiscard]] std::string describe() const;
 
  private:
   Map picks_;

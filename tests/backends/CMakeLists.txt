@@ -1,2 +1,5 @@
 add_subdirectory(conformance)
 add_subdirectory(cpu)
+if(TARGET kamerton::throttling)
+  add_subdirectory(cuda)
+endif()

@@ -18,14 +18,35 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--ftz=true>")
 include_directories("${PROJECT_SOURCE_DIR}/src")
 
+set(kernels
+  attention_prompt attention_single cache delta_chunks delta_single experts matmul_half2
+  matmul_int8 matrix matvec matvec_float mixers operand probe route select step)
+list(TRANSFORM kernels REPLACE "(.+)" "kernels/\\1.cu")
+
+# The same kernels as text, for throttled cards: see throttling/ptx.h.
+add_library(kamerton_cuda_ptx OBJECT ${kernels})
+set_target_properties(kamerton_cuda_ptx PROPERTIES
+  CUDA_PTX_COMPILATION ON CUDA_ARCHITECTURES 75-virtual)
+target_compile_definitions(kamerton_cuda_ptx PRIVATE KAMERTON_MAY_LOSE_FMA)
+add_custom_command(OUTPUT kernels.ptx
+  COMMAND "${CMAKE_COMMAND}" -E cat $<TARGET_OBJECTS:kamerton_cuda_ptx> > kernels.ptx
+  DEPENDS kamerton_cuda_ptx $<TARGET_OBJECTS:kamerton_cuda_ptx>
+  COMMAND_EXPAND_LISTS)
+# ccache leaves alone any file that includes binary data.
+set_source_files_properties(throttling/embedded_ptx.cpp PROPERTIES
+  OBJECT_DEPENDS "${CMAKE_CURRENT_BINARY_DIR}/kernels.ptx"
+  COMPILE_OPTIONS "-Wa,-I${CMAKE_CURRENT_BINARY_DIR}")
+kamerton_library(throttling
+  SOURCES throttling/embedded_ptx.cpp throttling/instructions.cpp throttling/ptx_index.cpp
+          throttling/ptx_rewriter.cpp
+  PUBLIC kamerton::base)
+
 add_library(kamerton-cuda MODULE
-  arena.cpp attention.cpp blas.cpp device.cpp experts.cpp linear.cpp module.cpp plan.cpp runtime.cpp
-  mixers.cpp settings.cpp stage.cpp step_buffer.cpp tiling.cpp upload.cpp
-  kernels/attention_prompt.cu kernels/attention_single.cu kernels/cache.cu kernels/matmul_int8.cu
-  kernels/matrix.cu kernels/matvec.cu kernels/matvec_float.cu kernels/operand.cu kernels/probe.cu
-  kernels/delta_chunks.cu kernels/delta_single.cu kernels/mixers.cu
-  kernels/experts.cu kernels/route.cu kernels/select.cu kernels/step.cu)
-target_link_libraries(kamerton-cuda PRIVATE kamerton::backend CUDA::cudart_static ${CMAKE_DL_LIBS})
+  arena.cpp attention.cpp blas.cpp device.cpp diagnosis.cpp energy.cpp experts.cpp linear.cpp
+  mixers.cpp module.cpp plan.cpp restricted_kernels.cpp runtime.cpp settings.cpp stage.cpp
+  step_buffer.cpp tiling.cpp upload.cpp kernels/probe_instructions.cu ${kernels})
+target_link_libraries(kamerton-cuda PRIVATE
+  kamerton::backend kamerton::throttling CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_link_options(kamerton-cuda PRIVATE -Wl,--no-undefined)
 set_target_properties(kamerton-cuda PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${KAMERTON_MODULE_DIRECTORY}"

@@ -2,8 +2,9 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 
-#include "backends/cuda/runtime.h"
+#include "backends/cuda/kernels/matmul_half2.h"
 
 struct cublasContext;
 
@@ -17,24 +18,23 @@ class Blas {
   /// Opens the library, if it has not been tried yet.
   static bool installed();
 
-  /// Throws DeviceError if the library is absent.
-  Blas(Stream& stream, std::byte* workspace);
+  /// Its file and version, or what its absence costs.
+  static std::string describe();
 
-  /// Rows of halves, `width` long.
-  struct Halves {
-    const std::byte* data;
-    int rows;
-    int width;
-  };
+  /// Throws DeviceError if the library is absent. Pedantic products use no tensor cores, and sum in
+  /// halves: see `largest_summed_half`.
+  Blas(Stream& stream, std::byte* workspace, bool pedantic);
 
-  /// output[token * stride + row] = weights[row] . inputs[token], summed in float.
-  void multiply(const Halves& weights, const Halves& inputs, float* output, int stride);
+  /// sums[token][row] = weights[row] . inputs[token]
+  void multiply(const Halves& weights, const Halves& inputs, Sums sums);
 
  private:
   static void destroy(cublasContext* handle);
+  void multiply_pedantically(const Halves& weights, const Halves& inputs, Sums sums);
 
   Stream& stream_;
   Owned<cublasContext*, destroy> handle_;
+  std::byte* partials_;  ///< Half of the workspace if pedantic, or else null.
 };
 
 }  // namespace kamerton::cuda

@@ -1,12 +1,19 @@
 #include "backends/cuda/device.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <cstdlib>
+#include <mutex>
 #include <string>
 
 #include "backends/cuda/blas.h"
+#include "backends/cuda/diagnosis.h"
+#include "backends/cuda/energy.h"
 #include "backends/cuda/kernels/probe.h"
 #include "backends/cuda/stage.h"
 #include "base/error.h"
+#include "base/log.h"
 
 namespace kamerton::cuda {
 namespace {
@@ -52,18 +59,46 @@ class CudaDevice final : public Device {
   [[nodiscard]] std::vector<Choice> choices() const override {
     std::vector<Choice> choices = list_choices(activate());
     // Only a caller that lists the choices pays for opening cuBLAS.
+    const bool half2 = !hardware_.instructions.f16_mma;
     for (Choice& choice : choices) {
-      std::erase_if(choice.candidates,
-                    [](const std::string& name) { return name == "blas" && !Blas::installed(); });
+      std::erase_if(choice.candidates, [&](const std::string& name) {
+        return (name == "pedantic" || (name == "blas" && !half2)) &&
+               name != choice.candidates.front() && !Blas::installed();
+      });
     }
     return choices;
+  }
+
+  [[nodiscard]] std::string fingerprint() const override {
+    const Hardware& hardware = activate();
+    return fmt::format("{}; sm_{} code; {}", driver_path(), hardware.architecture,
+                       hardware.instructions.list_replacements());
+  }
+
+  [[nodiscard]] std::vector<Fact> facts() const override {
+    const Hardware& hardware = activate();
+    std::vector<Fact> facts = describe_libraries();
+    facts.push_back(
+        {"kernels", fmt::format("sm_{} code on {} multiprocessors of sm_{}", hardware.architecture,
+                                hardware.multiprocessors, hardware.capability)});
+    for (std::size_t index = 0; index < instruction_names.size(); ++index) {
+      facts.push_back(
+          {std::string(instruction_names.at(index)),
+           fmt::format("{:.2f}x the time on a healthy card", slowdowns_.factors.at(index))});
+    }
+    facts.push_back({"throttling", describe_throttling()});
+    return facts;
+  }
+
+  [[nodiscard]] std::unique_ptr<EnergyMeter> open_energy_meter() const override {
+    return cuda::open_energy_meter(index_);
   }
 
   [[nodiscard]] DeviceRates measure_rates(const StageOptions& options) const override {
     const Settings settings = resolve_settings(activate(), options.picks);
     const std::size_t bytes = std::min<std::size_t>(memory().free / 32 * 16, std::size_t{2} << 30);
     const DeviceBuffer buffer = allocate_device(bytes);
-    Stream stream;
+    Stream stream(false, settings.hardware.instructions);
     const auto read = [&] {
       probe_reading(stream, settings.hardware, buffer.get(), bytes);
       return static_cast<double>(bytes);
@@ -88,45 +123,36 @@ class CudaDevice final : public Device {
   }
 
  private:
-  /// Makes this the calling thread's device, which creates its context the first time.
-  Hardware activate() const {  // NOLINT(modernize-use-nodiscard)
+  /// Makes this the calling thread's device. The first time, that creates its context and probes
+  /// it.
+  const Hardware& activate() const {  // NOLINT(modernize-use-nodiscard)
     check(cudaSetDevice(index_), "select a device");
-    Hardware hardware = hardware_;
-    hardware.architecture = loaded_architecture();
-    return hardware;
+    const std::scoped_lock lock(probing_);
+    if (hardware_.architecture == 0) {
+      const int architecture = loaded_architecture();
+      slowdowns_ = probe_instructions();
+      // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing in Kamerton changes the environment.
+      const char* mode = std::getenv("GGML_CUDA_CMP_MODE");
+      hardware_.instructions = choose_instructions(slowdowns_, mode != nullptr ? mode : "");
+      hardware_.architecture = architecture;
+      log::info("{}: {}", info_.name, describe_throttling());
+    }
+    return hardware_;
+  }
+
+  [[nodiscard]] std::string describe_throttling() const {
+    const std::string slow = slowdowns_.list_throttled();
+    const std::string replacements = hardware_.instructions.list_replacements();
+    return (slow.empty() ? "no instruction is throttled" : "throttled: " + slow) +
+           (replacements.empty() ? "" : "; kernels are compiled on first use with " + replacements);
   }
 
   int index_;
   DeviceInfo info_;
-  Hardware hardware_;
+  mutable std::mutex probing_;
+  mutable Hardware hardware_;
+  mutable Slowdowns slowdowns_;
 };
-
-std::string version_name(int version) {
-  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
-}
-
-int count_devices() {
-  int count = 0;
-  int driver = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  cudaDriverGetVersion(&driver);
-  if (driver == 0) {
-    throw DeviceError("no NVIDIA driver is installed; install one to use a CUDA device");
-  }
-  if (status == cudaErrorInsufficientDriver) {
-    throw DeviceError(
-        "the NVIDIA driver supports CUDA {}, but this build needs {}; update the driver, or "
-        "rebuild "
-        "with an older toolkit",
-        version_name(driver), version_name(CUDART_VERSION));
-  }
-  if (status == cudaErrorNoDevice) {
-    throw DeviceError(
-        "the NVIDIA driver shows no device; check nvidia-smi and CUDA_VISIBLE_DEVICES");
-  }
-  check(status, "list its devices");
-  return count;
-}
 
 }  // namespace
 

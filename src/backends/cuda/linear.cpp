@@ -15,7 +15,7 @@ constexpr std::size_t expanded_slab_bytes = std::size_t{64} << 20;
 bool uses_blas(const Settings& settings, const Matrix& matrix, int tokens) {
   return matrix.quantized()
              ? settings.prefill == PrefillKernel::blas && tokens >= settings.prefill_from
-             : tokens > few_float_tokens && Blas::installed();
+             : tokens > few_float_tokens && (settings.gemm == Gemm::half2 || Blas::installed());
 }
 
 /// How many rows cuBLAS takes at once. Any format but f16 is expanded first, a slab at a time.
@@ -28,7 +28,10 @@ int slab_rows(const Matrix& matrix) {
 void multiply_with_blas(const Context& context, const Input& input, const Product& product,
                         int tokens) {
   const Workspace& workspace = context.workspace;
-  const Operand operand{workspace.operand, workspace.token_scales, tokens};
+  Operand operand{workspace.operand, workspace.token_scales, tokens};
+  if (context.settings.gemm != Gemm::cublas) {
+    operand.scale_per_largest = 1 / largest_summed_half;
+  }
   prepare_operand(context.stream, input, {}, OperandLayout::plain, operand);
 
   // Products that are only stored are finished in place.
@@ -41,12 +44,17 @@ void multiply_with_blas(const Context& context, const Input& input, const Produc
   for (const Part& part : parts_of(product)) {
     const Matrix& matrix = part.matrix;
     for (int first = 0; first < matrix.rows; first += slab_rows(matrix)) {
-      Blas::Halves weights{matrix.data, std::min(slab_rows(matrix), matrix.rows - first), width};
+      Halves weights{matrix.data, std::min(slab_rows(matrix), matrix.rows - first), width};
       if (matrix.format != WeightFormat::f16) {
         expand_to_halves(context.stream, matrix, {first, weights.rows}, workspace.expanded);
         weights.data = workspace.expanded;
       }
-      context.blas->multiply(weights, {operand.data, tokens, width}, output, raw.stride);
+      const Halves inputs{operand.data, tokens, width};
+      if (context.settings.gemm == Gemm::half2) {
+        multiply_half2(context.stream, weights, inputs, {output, raw.stride});
+      } else {
+        context.blas->multiply(weights, inputs, {output, raw.stride});
+      }
       output += weights.rows;
     }
   }
@@ -131,7 +139,7 @@ void Linear::reserve(WorkspaceSize& size, const Settings& settings, int most_tok
   bool needs_raw = product_.gated() && !fusable(product_);
   for (const Part& part : parts_of(product_)) {
     if (uses_blas(settings, part.matrix, most_tokens)) {
-      size.blas = true;
+      size.blas = settings.gemm != Gemm::half2;
       needs_raw |= product_.gated() || product_.epilogue == Epilogue::add;
       if (part.matrix.format != WeightFormat::f16) {
         const std::size_t row_bytes = padded_width(input_.width) * std::size_t{2};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backends/cuda/restricted_kernels.h"
 #include "base/error.h"
 #include "base/units.h"
 
@@ -15,6 +16,10 @@ void check(cudaError_t status, const char* action) {
   cudaGetLastError();  // Clears it, so that a later call is not blamed.
   if (status == cudaErrorMemoryAllocation) {
     throw ResourceError("CUDA cannot {}: out of memory; lower -c, -ub or -ngl", action);
+  }
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    throw DeviceError(
+        "this build has no code for the GPU; rebuild with -DCMAKE_CUDA_ARCHITECTURES=native");
   }
   throw DeviceError("CUDA cannot {}: {} ({})", action, cudaGetErrorString(status),
                     cudaGetErrorName(status));
@@ -50,7 +55,9 @@ void take_half_of_each(const Hardware& hardware, LaunchShape& shape, int static_
       std::max(shape.shared_bytes, hardware.half_shared_bytes() - static_shared_bytes);
 }
 
-Stream::Stream(bool overlap) : overlap_(overlap) {
+Stream::Stream(bool overlap, InstructionSet instructions)
+    : overlap_(overlap), instructions_(instructions) {
+  KAMERTON_ASSERT(!overlap || instructions.complete());
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
   handle_.reset(stream);
@@ -82,6 +89,10 @@ void Stream::replay(const Graph& graph) {
 }
 
 void Stream::launch(const void* kernel, const LaunchShape& shape, void* arguments) {
+  if (!instructions_.complete()) {
+    launch_restricted(kernel, instructions_, shape, get(), arguments);
+    return;
+  }
   configure(kernel);
   cudaLaunchAttribute attribute{};
   attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -7,6 +7,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "backends/cuda/throttling/instructions.h"
+
 /// Ownership and error handling over the CUDA runtime.
 namespace kamerton::cuda {
 
@@ -41,6 +43,7 @@ struct Hardware {
   int architecture = 0;
   int block_shared_bytes = 0;           ///< The most that one block can have.
   int multiprocessor_shared_bytes = 0;  ///< What resident blocks share.
+  InstructionSet instructions;          ///< Those that run at full speed.
 
   /// The shared memory that lets two blocks be resident at once; each has 1 KiB of overhead.
   [[nodiscard]] int half_shared_bytes() const { return multiprocessor_shared_bytes / 2 - 1024; }
@@ -73,8 +76,8 @@ class Stream {
  public:
   /// With `overlap`, a kernel starts while the one before it still runs (programmatic dependent
   /// launch). Every kernel therefore calls `await_inputs` before it reads an activation or writes
-  /// anything.
-  explicit Stream(bool overlap = false);
+  /// anything. Kernels that keep to fewer than all instructions cannot overlap.
+  explicit Stream(bool overlap = false, InstructionSet instructions = {});
 
   [[nodiscard]] cudaStream_t get() const { return handle_.get(); }
 
@@ -116,6 +119,7 @@ class Stream {
   Owned<cudaStream_t, cudaStreamDestroy> handle_;
   std::vector<const void*> configured_kernels_;
   bool overlap_;
+  InstructionSet instructions_;
   bool fenced_ = true;
 };
 

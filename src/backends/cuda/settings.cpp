@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <string>
 
 #include "base/error.h"
@@ -48,36 +49,100 @@ Candidates shared_candidates(const Hardware& hardware) {
   return sizes;
 }
 
-}  // namespace
+/// The same candidates, with number `usual` first.
+Candidates prefer(Candidates candidates, int usual) {
+  std::rotate(candidates.begin(), candidates.begin() + usual, candidates.begin() + usual + 1);
+  return candidates;
+}
 
-std::vector<Choice> list_choices(const Hardware& hardware) {
+const Candidates dot_names{"dp4a", "dp2a", "multiply_add"};
+const Candidates gemm_names{"cublas", "pedantic", "half2"};
+
+template <typename Enum>
+Enum named(const Candidates& names, const std::string& name) {
+  return static_cast<Enum>(std::ranges::find(names, name) - names.begin());
+}
+
+/// The probes decide these. Only where they have found throttling is it worth racing the others.
+std::array<Choice, 4> instruction_choices(const InstructionSet& usual) {
+  const auto on = [&](Course course) { return usual.complete() ? Course::none : course; };
+  const auto on_first_if = [](bool allowed) { return prefer({"on", "off"}, allowed ? 0 : 1); };
+  return {{
+      {"cuda.fma", "Fused multiply-add", on_first_if(usual.fma), on(Course::decode), true},
+      {"cuda.dot", "What multiplies bytes", prefer(dot_names, static_cast<int>(usual.dot)),
+       on(Course::decode), true},
+      {"cuda.int8_mma", "Tensor cores for bytes, or else cuda.dot", on_first_if(usual.int8_mma),
+       on(Course::small_batches), true},
+      {"cuda.f16_mma", "Tensor cores for attention and the delta rule, or else half2",
+       on_first_if(usual.f16_mma), on(Course::long_decode), true},
+  }};
+}
+
+/// Kernels that avoid any instruction are made from Turing's.
+Hardware restrict_hardware(Hardware hardware, const Picks& picks) {
+  const auto [fma, dot, int8_mma, f16_mma] = instruction_choices(hardware.instructions);
+  hardware.instructions = {picks.get(fma) == "on", named<Dot>(dot_names, picks.get(dot)),
+                           picks.get(int8_mma) == "on", picks.get(f16_mma) == "on"};
+  if (!hardware.instructions.complete()) {
+    hardware.architecture = hardware.capability = 75;
+  }
+  return hardware;
+}
+
+std::vector<Choice> kernel_choices(const Hardware& hardware) {
+  using enum Course;
   const bool hopper = hardware.architecture >= 90;
   const bool wgmma = hardware.capability == 90 && !wgmma_shapes().empty();
+  const bool int8_mma = hardware.instructions.int8_mma;
+  const bool f16_mma = hardware.instructions.f16_mma;
   return {
-      {"cuda.graphs", "Replay decode steps as captured graphs", on_if(true)},
-      {"cuda.overlap", "Start each kernel before the last has ended", on_if(hopper)},
+      {"cuda.graphs", "Replay decode steps as captured graphs", on_if(true), decode, true},
+      {"cuda.overlap", "Start each kernel before the last has ended", on_if(hopper), decode, true},
       {"cuda.shared_kib", "Shared memory that a block may use", shared_candidates(hardware)},
-      {"cuda.matvec", "How one-token products load weights", matvec_candidates(hardware)},
+      {"cuda.matvec", "How one-token products load weights", matvec_candidates(hardware), decode},
       {"cuda.matvec_warps", "Warps in a block of a one-token product",
-       hopper ? Candidates{"auto", "8", "12", "16"} : Candidates{"16", "8", "12", "auto"}},
+       prefer({"auto", "8", "12", "16"}, hopper ? 0 : 3), decode},
       {"cuda.lookahead_mib", "Later weights that a decode kernel requests into L2 as it ends",
-       hopper ? Candidates{"4", "0", "2", "6"} : Candidates{"0", "1", "2", "4"}},
-      {"cuda.split_blocks", "Decode attention blocks for each multiprocessor", {"1", "2"}},
-      {"cuda.split_keys", "The fewest keys for a decode attention block", {"512", "128", "256"}},
+       hopper ? Candidates{"4", "0", "2", "6"} : Candidates{"0", "1", "2", "4"}, decode},
+      {"cuda.split_blocks",
+       "Decode attention blocks for each multiprocessor",
+       {"1", "2"},
+       long_decode},
+      {"cuda.split_keys",
+       "The fewest keys for a decode attention block",
+       {"512", "128", "256"},
+       long_decode},
       {"cuda.prefill", "The kernel for large batches",
-       wgmma ? Candidates{"wgmma", "int8", "blas"} : Candidates{"int8", "blas"}},
-      {"cuda.prefill_from", "The fewest tokens in a large batch", {"2", "17", "65", "129"}},
+       wgmma ? Candidates{"wgmma", "int8", "blas"} : prefer({"int8", "blas"}, int8_mma ? 0 : 1),
+       prompt, wgmma},
+      {"cuda.gemm", "What multiplies float weights, and others for cuda.prefill=blas",
+       prefer(gemm_names, f16_mma ? 0 : 2), f16_mma ? none : prompt},
+      {"cuda.prefill_from", "The fewest tokens in a large batch",
+       prefer({"2", "17", "65", "129"}, wgmma      ? 0
+                                        : int8_mma ? 2
+                                                   : 1),
+       small_batches},
       {"cuda.attention", "The tensor-core instructions for attention over prompts",
-       wgmma ? Candidates{"wgmma", "mma"} : Candidates{"mma"}},
+       wgmma ? Candidates{"wgmma", "mma"} : Candidates{"mma"}, prompt, true},
       {"cuda.int8_tile", "Rows by tokens in a block of the int8 kernel",
-       shape_candidates(int8_shapes())},
+       shape_candidates(int8_shapes()), small_batches, true},
       {"cuda.wgmma_tile", "Rows by tokens in a block of the wgmma kernel",
-       shape_candidates(wgmma ? wgmma_shapes() : std::span<const BlockShape>())},
+       shape_candidates(wgmma ? wgmma_shapes() : std::span<const BlockShape>()), long_prompt, true},
   };
 }
 
+}  // namespace
+
+std::vector<Choice> list_choices(const Hardware& hardware) {
+  std::vector<Choice> choices = kernel_choices(restrict_hardware(hardware, {}));
+  const auto instructions = instruction_choices(hardware.instructions);
+  choices.insert(choices.begin(), instructions.begin(), instructions.end());
+  return choices;
+}
+
 Settings resolve_settings(const Hardware& hardware, const Picks& picks) {
-  const std::vector<Choice> choices = list_choices(hardware);
+  Settings settings{restrict_hardware(hardware, picks)};
+  const std::vector<Choice> choices = kernel_choices(settings.hardware);
   const auto text = [&](std::string_view name) {
     const auto choice = std::ranges::find(choices, "cuda." + std::string(name), &Choice::name);
     KAMERTON_ASSERT(choice != choices.end());
@@ -85,7 +150,6 @@ Settings resolve_settings(const Hardware& hardware, const Picks& picks) {
   };
   const auto number = [&](std::string_view name) { return std::stoi(text(name)); };
 
-  Settings settings{hardware};
   const bool all_shared = text("shared_kib") == "all";
   if (!all_shared) {
     settings.hardware.block_shared_bytes = number("shared_kib") * 1024;
@@ -106,6 +170,7 @@ Settings resolve_settings(const Hardware& hardware, const Picks& picks) {
   settings.prefill = text("prefill") == "blas"                  ? PrefillKernel::blas
                      : text("prefill") == "wgmma" && all_shared ? PrefillKernel::wgmma
                                                                 : PrefillKernel::int8;
+  settings.gemm = named<Gemm>(gemm_names, text("gemm"));
   settings.prefill_from = number("prefill_from");
   settings.wgmma_attention = text("attention") == "wgmma" && all_shared;
   settings.int8_shape = find_shape(int8_shapes(), text("int8_tile"));

@@ -12,6 +12,9 @@ namespace kamerton::cuda {
 /// What multiplies quantised weights by a large batch.
 enum class PrefillKernel { wgmma, int8, blas };
 
+/// What multiplies halves: float weights, and quantised ones expanded for PrefillKernel::blas.
+enum class Gemm { cublas, pedantic, half2 };
+
 /// A device's hardware with every choice made.
 struct Settings {
   Hardware hardware;
@@ -21,6 +24,7 @@ struct Settings {
   int lookahead_bytes = 0;
   SplitTuning split;
   PrefillKernel prefill = PrefillKernel::int8;
+  Gemm gemm = Gemm::cublas;
   int prefill_from = 0;  ///< The fewest tokens that make a large batch.
   bool wgmma_attention = false;
   /// Empty to choose by the shape of each product.

@@ -28,13 +28,13 @@ class CudaStage final : public Stage {
         results_(allocate_pinned(std::max(1, limits_.outputs) * sizeof(SelectResult))),
         plan_(program, ops, options, settings, arena, results()),
         steps_(limits_, plan_.vocabulary(), plan_.step),
-        stream_(settings.overlap),
+        stream_(settings.overlap, settings.hardware.instructions),
         predictions_(limits_.outputs),
         // Left untouched, this takes no memory until a caller asks for all the logits.
         logits_(std::make_unique_for_overwrite<float[]>(  // NOLINT(modernize-avoid-c-arrays)
             static_cast<std::size_t>(limits_.outputs) * plan_.vocabulary())) {
     if (plan_.workspace.blas != nullptr) {
-      blas_.emplace(stream_, plan_.workspace.blas);
+      blas_.emplace(stream_, plan_.workspace.blas, settings.gemm == Gemm::pedantic);
     }
     std::vector<Placement> streamed;
     for (const Plan::Entry& entry : plan_.entries) {

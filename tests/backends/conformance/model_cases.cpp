@@ -378,7 +378,7 @@ void add_model_cases(std::vector<Case>& cases, Size size) {
   add("Q4_0_tied_Q8_0_cache", {192, q4_0, q8_0, {q8_0, q8_0}, true, 3});
   add("F16_tied", {128, f16, f16, {}, true, 1});
   add("hybrid_Q4_K_M", {.width = 256, .common = q4_k, .precise = q6_k, .hybrid = true});
-  add("hybrid_Q8_0", {.width = 128, .common = q8_0, .precise = q8_0, .threads = 3, .hybrid = true});
+  add("hybrid_Q8_0", {.width = 192, .common = q8_0, .precise = q8_0, .threads = 3, .hybrid = true});
 }
 
 }  // namespace kamerton::conformance

@@ -115,7 +115,7 @@ __device__ void multiply_quad(float (&sums)[Fragments][Groups][4],
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
               const float step = steps[i / 2];
-              const float dot = fmaf(__int_as_float(dots[i]), step, -sum_origin * step);
+              const float dot = scale_biased(__int_as_float(dots[i]), sum_origin, step);
               float& sum = sums[fragment][group][i];
               const float scale = i % 2 == 0 ? scales[group].x : scales[group].y;
               sum += dot * scale;

@@ -10,9 +10,6 @@ namespace {
 
 constexpr int max_threads = 1024;
 constexpr int held_pieces = 4;
-/// Halves are scaled so that a row's largest is this: an outlier cannot overflow, and values a
-/// hundred million times smaller are still normal numbers.
-constexpr float largest_half = 16384;
 
 __device__ float4 operator+(const float4& left, const float4& right) {
   return {left.x + right.x, left.y + right.y, left.z + right.z, left.w + right.w};
@@ -133,7 +130,7 @@ __global__ void __launch_bounds__(max_threads) prepare_rows(const PrepareArgumen
   const float2 other = lane_index() * warp_size < blockDim.x ? statistics[lane_index()] : float2{};
   float factor = rms_factor(input, lanes_sum(other.x));
   if constexpr (Layout != OperandLayout::int8) {
-    const float scale = fmaxf(lanes_max(other.y), 1e-30F) * (1 / largest_half);
+    const float scale = fmaxf(lanes_max(other.y), 1e-30F) * arguments.operand.scale_per_largest;
     if (threadIdx.x == 0) {
       arguments.operand.token_scales[token] = scale * factor;
     }

@@ -65,6 +65,15 @@ __device__ inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t 
   return word;
 }
 
+/// (biased - bias) * factor, rounded once, where the bias times the factor is exact.
+__device__ inline float scale_biased(float biased, float bias, float factor) {
+#ifdef KAMERTON_MAY_LOSE_FMA
+  return (biased - bias) * factor;
+#else
+  return fmaf(biased, factor, -bias * factor);
+#endif
+}
+
 __device__ inline float fast_sigmoid(float x) {
   return __fdividef(1, 1 + __expf(-x));
 }

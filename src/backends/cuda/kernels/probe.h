@@ -10,6 +10,9 @@ namespace kamerton::cuda {
 /// See Hardware::architecture. Throws DeviceError if the module has no code for the device.
 int loaded_architecture();
 
+/// Takes about a millisecond.
+Slowdowns probe_instructions();
+
 /// Reads a buffer of whole 16-byte vectors once.
 void probe_reading(Stream& stream, const Hardware& hardware, std::byte* buffer, std::size_t bytes);
 

@@ -134,6 +134,9 @@ struct Operand {
   float* token_scales = nullptr;  ///< What each token's products must be multiplied by (halves).
   int tokens = 0;
   TokenBlocks listed;  ///< Without a list, blocks take the tokens in order.
+  /// Halves are scaled so that a row's largest is the inverse of this: an outlier cannot overflow,
+  /// and values a hundred million times smaller are still normal numbers.
+  float scale_per_largest = 1.0F / 16384;
 
   [[nodiscard]] constexpr int most_blocks(int block_tokens) const {
     return listed.blocks != nullptr ? listed.most : divide_up(tokens, block_tokens);

@@ -28,7 +28,7 @@ inline constexpr int quad_blocks = 4;
 template <int Zero>
 __device__ float scale_byte(uint32_t bytes, int index, float factor) {
   const float biased = __uint_as_float(__byte_perm(bytes, 0x47000000U, 0x7404 + index * 16));
-  return fmaf(biased, factor, -(32768 + Zero) * factor);
+  return scale_biased(biased, 32768 + Zero, factor);
 }
 
 /// The same for bytes 2 * pair and 2 * pair + 1, rounded to halves.

@@ -1,0 +1,4 @@
+kamerton_test(throttling SOURCES throttling_test.cpp LIBRARIES kamerton::throttling)
+
+add_executable(ptx_driver ptx_driver.cpp)
+target_link_libraries(ptx_driver PRIVATE kamerton::throttling)
