@@ -9,11 +9,13 @@ void bench_command(Arguments arguments);
 void cache_command(Arguments arguments);
 void convert_command(Arguments arguments);
 void devices_command(Arguments arguments);
+void doctor_command(Arguments arguments);
 void inspect_command(Arguments arguments);
 void perplexity_command(Arguments arguments);
 void pull_command(Arguments arguments);
 void run_command(Arguments arguments);
 void serve_command(Arguments arguments);
 void tokenize_command(Arguments arguments);
+void tune_command(Arguments arguments);
 
 }  // namespace kamerton::cli

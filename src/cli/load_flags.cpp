@@ -1,6 +1,7 @@
 #include "cli/load_flags.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 #include <vector>
 
@@ -141,6 +142,10 @@ void add_load_switches(Flags& flags, LoadSettings& settings) {
   flags.add_switch("--mlock", "Keep the model out of swap", stage.lock_memory);
   flags.add({"-cmoe,--cpu-moe", "", "Keep every layer's experts on the CPU"},
             [&](const auto& /*value*/) { settings.engine.cpu_expert_layers = all_layers; });
+  const char* no_tune = secure_getenv("KAMERTON_NO_TUNE");
+  settings.engine.tune = no_tune == nullptr || std::string_view(no_tune) != "1";
+  flags.add_switch("--no-tune", "Use the default kernels, with no race and no profile",
+                   settings.engine.tune, false);
   flags.add_switch("--op-offload", "", settings.engine.stream);
   flags.add_switch("--list-devices", "Do what `kamerton devices` does", settings.list_devices);
   add_rope_flags(flags, settings);

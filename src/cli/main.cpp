@@ -37,6 +37,8 @@ constexpr std::array commands{
     Command{"perplexity", "llama-perplexity", "Measure accuracy on a text", perplexity_command},
     Command{"cache", "", "List or clear the prompts kept on disk", cache_command},
     Command{"devices", "", "List the devices and their tunable choices", devices_command},
+    Command{"tune", "", "Find the fastest choices for a model", tune_command},
+    Command{"doctor", "", "Describe, measure and check every device", doctor_command},
 };
 
 void print_usage() {

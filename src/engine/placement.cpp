@@ -9,6 +9,7 @@
 #include "engine/placement/fit.h"
 #include "engine/placement/remedies.h"
 #include "engine/placement/report.h"
+#include "engine/tuner/tuner.h"
 
 namespace kamerton {
 namespace {
@@ -48,6 +49,9 @@ void check_picks(const Placement& placement) {
 
 StageOptions Placement::options_for(const StagePlan& stage) const {
   StageOptions own = options;
+  if (const auto found = tuned.find(stage.device); found != tuned.end()) {
+    own.picks = found->second.overridden_by(options.picks);
+  }
   own.absent = stage.absent;
   own.streamed = stage.streamed;
   return own;
@@ -114,6 +118,10 @@ Placement place(const Program& program, DeviceRegistry& registry, const EngineOp
                 const Capacity& capacity) {
   const std::vector<const Device*> targets = find_targets(registry, options);
   Placement placement = place(program, registry.cpu(), targets, options, capacity);
+  if (options.tune) {
+    placement = tuner::retune(program, registry.cpu(), targets, options, capacity,
+                              std::move(placement), tuner::default_store());
+  }
   for (const std::string& line : format_plan(program, placement)) {
     // With one device to choose from, there is no decision to show.
     log::write(targets.empty() ? log::Level::debug : log::Level::info, line);

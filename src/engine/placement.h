@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -22,6 +23,9 @@ struct Capacity {
 
 /// A value of EngineOptions::gpu_layers that no model reaches.
 inline constexpr int all_layers = 999;
+
+/// Each device's picks, where StageOptions::picks do not force others.
+using TunedPicks = std::map<const Device*, Picks>;
 
 /// The user's say in where and how a model runs.
 struct EngineOptions {
@@ -47,6 +51,10 @@ struct EngineOptions {
   int batch_rows = 0;  ///< An upper bound on that (-b); 0 means none.
   /// Everything but `limits`, `absent` and `streamed`, which placement works out.
   StageOptions stage;
+
+  bool tune =
+      true;  ///< Use each device's profile, after a race if it has none (--no-tune clears it).
+  TunedPicks tuned;  ///< What that has found.
 };
 
 struct StagePlan {
@@ -77,6 +85,8 @@ struct Placement {
   /// By rising `min_rows`. The first, for any batch, runs each op where its weights are.
   std::vector<StageRoute> routes;
   StageOptions options;
+  TunedPicks tuned;
+  int step_rows = 0;  ///< As asked for or tuned; the limits may be lower.
   /// Where it falls short of what the options asked for, and why.
   std::vector<std::string> warnings;
 
@@ -99,7 +109,7 @@ Placement place(const Program& program, const Device& host, std::span<const Devi
 /// The devices that `options` name, or else this machine's GPUs.
 std::vector<const Device*> find_targets(DeviceRegistry& registry, const EngineOptions& options);
 
-/// Places a program on the CPU and `find_targets`, and logs the plan.
+/// Places a program on the CPU and `find_targets`, tunes it, and logs the plan.
 Placement place(const Program& program, DeviceRegistry& registry, const EngineOptions& options,
                 const Capacity& capacity);
 

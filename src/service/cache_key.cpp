@@ -3,9 +3,9 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "base/build_id.h"
+#include "base/cache_folder.h"
 #include "base/error.h"
 
 namespace kamerton {
@@ -45,12 +45,8 @@ std::uint64_t cache_key(const Engine& engine, const fs::path& model_file) {
 }  // namespace
 
 fs::path default_cache_folder() {
-  for (const auto& [name, below] : {std::pair("XDG_CACHE_HOME", ""), std::pair("HOME", ".cache")}) {
-    if (const char* value = secure_getenv(name); value != nullptr && *value != '\0') {
-      return fs::path(value) / below / "kamerton" / "prompts";
-    }
-  }
-  return {};
+  const fs::path caches = cache_folder();
+  return caches.empty() ? caches : caches / "prompts";
 }
 
 PromptCacheOptions cache_options(const Engine& engine, const ServiceOptions& options) {

@@ -83,6 +83,8 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(cache / "huggingface")))
         patch.setenv("XDG_CACHE_HOME", str(private))
+        # A race takes seconds, and its result varies. test_tuning.py turns it back on.
+        patch.setenv("KAMERTON_NO_TUNE", "1")
         yield private
 
 

@@ -30,7 +30,7 @@ class AttentionStep final : public Step {
         max_queries_(static_cast<std::size_t>(block_rows_) * group_),
         partial_floats_(round_up(max_queries_ * (padded_width_ + 2), panel_rows)) {
     blocks_.reserve(settings.limits.rows / block_rows_ + 2 * settings.limits.segments);
-    parts_ = shared().add<float>(partial_floats_ * 2 * wanted_tasks(settings.threads.threads()));
+    parts_ = shared().add<float>(partial_floats_ * 2 * wanted_tasks(settings.most_threads()));
     whole_ = per_thread().add<float>(partial_floats_);
     queries_ = per_thread().add<float>(max_queries_ * op.head_width);
     scores_ = per_thread().add<float>(max_queries_ * page_tokens);

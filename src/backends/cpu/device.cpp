@@ -1,10 +1,14 @@
 #include "backends/cpu/device.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "backends/cpu/rates.h"
 #include "backends/cpu/stage.h"
+#include "backends/cpu/system/core_sets.h"
+#include "backends/cpu/system/power.h"
 #include "backends/cpu/system/topology.h"
 #include "base/error.h"
 #include "base/units.h"
@@ -28,7 +32,23 @@ class CpuDevice final : public Device {
   [[nodiscard]] DeviceMemory memory() const override { return read_memory(); }
 
   [[nodiscard]] std::vector<Choice> choices() const override {
-    return {instruction_set_, task_tokens_, task_bands_, prefetch_bytes_, large_tokens_};
+    return {decode_cores_, prefetch_bytes_, instruction_set_, prefill_cores_,
+            task_tokens_,  task_bands_,     large_tokens_};
+  }
+
+  [[nodiscard]] std::string fingerprint() const override {
+    return fmt::format("{}; {} cores; {}", sets_.front().name, info_.default_threads,
+                       fmt::join(decode_cores_.candidates, " "));
+  }
+
+  [[nodiscard]] std::vector<Fact> facts() const override {
+    return {{"instruction sets", fmt::to_string(fmt::join(instruction_set_.candidates, ", "))},
+            {"threads", fmt::format("{} by default, of {} that can run at once",
+                                    info_.default_threads, topology_.concurrency())}};
+  }
+
+  [[nodiscard]] std::unique_ptr<EnergyMeter> open_energy_meter() const override {
+    return cpu::open_energy_meter();
   }
 
   [[nodiscard]] DeviceRates measure_rates(const StageOptions& options) const override {
@@ -59,8 +79,18 @@ class CpuDevice final : public Device {
  private:
   [[nodiscard]] Settings resolve(const StageOptions& options) const {
     const std::string name = options.picks.get(instruction_set_);
+    ThreadPlan threads = plan_threads(options.threads, topology_);
+    const auto plan = [&](const Choice& cores, int usual) {
+      return plan_core_set(options.picks.get(cores), usual, options.threads, topology_);
+    };
+    std::optional<ThreadPlan> decode_threads;
+    if (options.picks.get(decode_cores_) != "auto" || options.picks.get(prefill_cores_) != "auto") {
+      decode_threads = plan(decode_cores_, threads.decode);
+      threads = plan(prefill_cores_, threads.prefill);
+    }
     return {.kernels = std::ranges::find(sets_, name, &InstructionSet::name)->kernels(),
-            .threads = plan_threads(options.threads, topology_),
+            .threads = std::move(threads),
+            .decode_threads = std::move(decode_threads),
             .limits = options.limits,
             .task_tokens = options.picks.get_number(task_tokens_),
             .task_bands = options.picks.get_number(task_bands_),
@@ -75,19 +105,28 @@ class CpuDevice final : public Device {
                    .description = read_cpu_name(),
                    .kind = DeviceKind::cpu,
                    .default_threads = topology_.default_threads()};
-  Choice instruction_set_{"cpu.isa", "the instruction set of the kernels", {}};
+  Choice instruction_set_{"cpu.isa", "the instruction set of the kernels", {}, Course::prompt};
+  Choice decode_cores_{"cpu.decode_cores",
+                       "generation's number of threads, or @ and the CPUs to pin them to",
+                       list_core_sets(topology_), Course::decode};
+  Choice prefill_cores_{"cpu.prefill_cores", "the same for prompts", decode_cores_.candidates,
+                        Course::prompt};
   Choice task_tokens_{"cpu.task_tokens",
                       "the most tokens that pass over unpacked weights at a time",
-                      {"512", "256", "128"}};
+                      {"512", "256", "128"},
+                      Course::prompt};
   Choice prefetch_bytes_{"cpu.prefetch_bytes",
                          "how far ahead generation asks for weights; 0 leaves it to the hardware",
-                         {"2048", "1024", "4096", "0"}};
+                         {"2048", "1024", "4096", "0"},
+                         Course::decode};
   Choice task_bands_{"cpu.task_bands",
                      "the most bands of 64 rows that share a pass over a large batch",
-                     {"1", "2", "4", "8"}};
+                     {"1", "2", "4", "8"},
+                     Course::prompt};
   Choice large_tokens_{"cpu.large_tokens",
                        "the smallest batch for AMX, and for AVX2's 16-bit Q8_0 kernel",
-                       {"32", "16", "64"}};
+                       {"32", "16", "64"},
+                       Course::small_batches};
 };
 
 }  // namespace

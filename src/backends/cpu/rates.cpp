@@ -31,13 +31,13 @@ double read_rate(const Settings& settings, ThreadPool& pool) {
   const auto tasks = static_cast<int>(std::max<std::size_t>(1, bytes / band_panels / task_bytes));
   const std::size_t panel_stride = tasks * task_bytes + 1024;
   const HostBuffer memory(panel_stride * band_panels, "memory to time");
-  pool.run(settings.threads.decode, tasks, [&](int task, int /*thread*/) {
+  pool.run(pool.plan().decode, tasks, [&](int task, int /*thread*/) {
     for (int panel = 0; panel < band_panels; ++panel) {
       std::memset(memory.data() + panel * panel_stride + task * task_bytes, 1, task_bytes);
     }
   });
   return best_rate([&] {
-    pool.run(settings.threads.decode, tasks, [&](int task, int /*thread*/) {
+    pool.run(pool.plan().decode, tasks, [&](int task, int /*thread*/) {
       settings.kernels.read_probe({memory.data() + task * task_bytes, panel_stride}, task_bytes);
     });
     return static_cast<double>(tasks * task_bytes * band_panels);
@@ -48,10 +48,9 @@ double multiply_rate(const Settings& settings, ThreadPool& pool) {
   constexpr int rounds = 20'000;
   return best_rate([&] {
     std::atomic<std::int64_t> operations = 0;
-    pool.run(settings.threads.prefill, 16 * settings.threads.prefill,
-             [&](int /*task*/, int /*thread*/) {
-               operations += settings.kernels.multiply_probe(rounds);
-             });
+    pool.run(pool.plan().prefill, 16 * pool.plan().prefill, [&](int /*task*/, int /*thread*/) {
+      operations += settings.kernels.multiply_probe(rounds);
+    });
     return static_cast<double>(operations);
   });
 }
@@ -59,9 +58,12 @@ double multiply_rate(const Settings& settings, ThreadPool& pool) {
 }  // namespace
 
 DeviceRates measure_rates(const Settings& settings) {
-  ThreadPool pool(settings.threads);
-  const ScopedAffinity affinity(settings.threads.cpus.front());
-  return {read_rate(settings, pool), multiply_rate(settings, pool)};
+  const auto measure = [&](bool generating, const auto& rate) {
+    ThreadPool pool(settings.plan(generating));
+    const ScopedAffinity affinity(pool.plan().cpus.front());
+    return rate(settings, pool);
+  };
+  return {measure(true, read_rate), measure(false, multiply_rate)};
 }
 
 }  // namespace kamerton::cpu

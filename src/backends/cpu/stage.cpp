@@ -39,7 +39,7 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
     activation_arrays_.push_back(layout_.add<float>(capacity(id)));
   }
   shared_scratch_ = layout_.add<std::byte>(shared_bytes);
-  thread_scratch_ = layout_.add<std::byte>(thread_scratch_bytes_ * settings_.threads.threads());
+  thread_scratch_ = layout_.add<std::byte>(thread_scratch_bytes_ * settings_.most_threads());
 }
 
 std::unique_ptr<Step> CpuStage::make_step(const Op& op, int max_rows) {
@@ -93,6 +93,9 @@ void CpuStage::load(bool lock_memory) {
         {activation_arrays_[id].in(scratch_.data()), program_.activations[id].width});
   }
   pool_ = std::make_unique<ThreadPool>(settings_.threads);
+  if (settings_.decode_threads) {
+    decode_pool_ = std::make_unique<ThreadPool>(*settings_.decode_threads);
+  }
   const ScopedAffinity affinity(settings_.threads.cpus.front());
   weights_.load(*pool_, lock_memory);
 }
@@ -123,13 +126,13 @@ std::span<const Prediction> CpuStage::run_steps(const Batch& batch, OpRange part
   const auto outputs = static_cast<int>(batch.outputs.size());
   KAMERTON_ASSERT(batch.rows() <= settings_.limits.rows && outputs <= settings_.limits.outputs);
   KAMERTON_ASSERT(ops().begin <= part.begin && part.end <= ops().end);
-  const ThreadPlan& threads = settings_.threads;
-  const ScopedAffinity affinity(threads.cpus.front());
   const bool generating = batch.rows() == std::ssize(batch.segments);
+  const ThreadPlan& threads = settings_.plan(generating);
+  const ScopedAffinity affinity(threads.cpus.front());
   Context context{.batch = batch,
                   .rows = 0,
                   .activations = activations_,
-                  .pool = *pool_,
+                  .pool = generating && decode_pool_ ? *decode_pool_ : *pool_,
                   .threads = generating ? threads.decode : threads.prefill,
                   .shared_scratch = shared_scratch_.in(scratch_.data()),
                   .thread_scratch = thread_scratch_.in(scratch_.data()),

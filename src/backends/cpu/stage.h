@@ -61,6 +61,7 @@ class CpuStage final : public Stage {
   HostBuffer scratch_;
   std::vector<Rows> activations_;
   std::unique_ptr<ThreadPool> pool_;
+  std::unique_ptr<ThreadPool> decode_pool_;  ///< Null without Settings::decode_threads.
 };
 
 }  // namespace kamerton::cpu

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -14,11 +16,20 @@ namespace kamerton::cpu {
 struct Settings {
   Kernels kernels;
   ThreadPlan threads;
+  /// For generation, if it runs on other CPUs than `threads` do.
+  std::optional<ThreadPlan> decode_threads;
   StageLimits limits;
   int task_tokens = 0;     ///< The most tokens that one band is multiplied by at a time.
   int task_bands = 0;      ///< The most bands that share a pass over a large batch.
   int prefetch_bytes = 0;  ///< See ProductTask.
   int large_tokens = 0;    ///< The fewest tokens for Kernels::large_product.
+
+  [[nodiscard]] const ThreadPlan& plan(bool generating) const {
+    return generating && decode_threads ? *decode_threads : threads;
+  }
+  [[nodiscard]] int most_threads() const {
+    return std::max(plan(true).threads(), threads.threads());
+  }
 };
 
 /// An array's place in scratch memory.

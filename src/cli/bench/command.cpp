@@ -149,17 +149,22 @@ class Bench {
     const MemoryMeter memory(placement);
     Engine engine(model, placement);
     Workload workload(engine);
+    PowerMeter power(placement);
     result.engine = &engine;
     for (const SweepPoint& point : points) {
-      engine.set_step_rows(step_rows(point.settings.engine, placement.uses_gpu()));
       result.options = point.settings.engine;
+      if (result.options.step_rows == 0) {
+        result.options.step_rows = placement.step_rows;
+      }
+      engine.set_step_rows(step_rows(result.options, placement.uses_gpu()));
       result.varied = point.labels;
       for (const BenchTest& test : tests_) {
         result.test = test;
         if (progress_) {
           log::info("running {}", result.title());
         }
-        result.seconds = time(workload, test);
+        warm_up(workload, test);
+        measure(workload, power, result);
         const Tally tally = engine.take_tally();
         result.work = engine.work(tally, model.program.all());
         result.limit_seconds = limit_seconds(model.program, placement, rates, tally);
@@ -171,7 +176,7 @@ class Bench {
     }
   }
 
-  std::vector<double> time(Workload& workload, const BenchTest& test) const {
+  void warm_up(Workload& workload, const BenchTest& test) const {
     std::this_thread::sleep_for(std::chrono::seconds(delay_));
     if (warm_up_) {
       BenchTest shortened = test;
@@ -179,12 +184,24 @@ class Bench {
       workload.prepare(shortened);
       workload.run(shortened);
     }
-    std::vector<double> seconds;
-    for (int repetition = 0; repetition < repetitions_; ++repetition) {
-      workload.prepare(test);
-      seconds.push_back(workload.run(test));
+  }
+
+  /// Sensors update a few times a second, so a short test runs on, untimed, until they have.
+  void measure(Workload& workload, PowerMeter& power, BenchResult& result) const {
+    constexpr double least_metered_seconds = 0.6;
+    result.seconds.clear();
+    workload.prepare(result.test);
+    power.take_watts();
+    for (double total = 0; std::ssize(result.seconds) < repetitions_ ||
+                           (power.works() && total < least_metered_seconds);) {
+      workload.prepare(result.test);
+      const double seconds = workload.run(result.test);
+      total += seconds;
+      if (std::ssize(result.seconds) < repetitions_) {
+        result.seconds.push_back(seconds);
+      }
     }
-    return seconds;
+    result.watts = power.take_watts();
   }
 
   static std::string profile(Engine& engine, Workload& workload, const BenchTest& test) {

@@ -1,6 +1,7 @@
 #include "cli/bench/meters.h"
 
 #include <algorithm>
+#include <cmath>
 #include <fstream>
 #include <numeric>
 #include <utility>
@@ -57,6 +58,23 @@ std::uint64_t MemoryMeter::device_free() const {
     bytes += gpu->memory().free;
   }
   return bytes;
+}
+
+PowerMeter::PowerMeter(const Placement& placement) {
+  for (const StagePlan& stage : placement.stages) {
+    if (!meters_.emplace_back(stage.device->open_energy_meter())) {
+      meters_.clear();
+      break;
+    }
+  }
+}
+
+std::optional<double> PowerMeter::take_watts() {
+  double total = 0;
+  for (const auto& meter : meters_) {
+    total += meter->take_watts().value_or(NAN);
+  }
+  return total > 0 ? std::optional(total) : std::nullopt;
 }
 
 std::string format_profile(const Engine& engine, std::span<const double> op_seconds,

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -25,6 +27,20 @@ class MemoryMeter {
 
   std::vector<const Device*> gpus_;
   std::uint64_t free_at_start_ = 0;
+};
+
+/// The power of all a placement's devices together.
+class PowerMeter {
+ public:
+  explicit PowerMeter(const Placement& placement);
+
+  /// False unless every device has a sensor.
+  [[nodiscard]] bool works() const { return !meters_.empty(); }
+  /// The mean since the last call.
+  std::optional<double> take_watts();
+
+ private:
+  std::vector<std::unique_ptr<EnergyMeter>> meters_;
 };
 
 /// A Markdown table of `op_seconds`, with the ops that play one role in every layer summed.

@@ -65,12 +65,19 @@ std::string list_devices(const BenchResult& result, std::string DeviceInfo::*pro
   return fmt::to_string(fmt::join(items, separator));
 }
 
-std::string list_picks(const Picks& picks) {
-  std::string text;
-  for (const auto& [name, candidate] : picks.all()) {
-    text += fmt::format("{}{}={}", text.empty() ? "" : " ", name, candidate);
+/// Forced or tuned.
+std::string list_picks(const Placement& placement) {
+  Picks picks;
+  for (const StagePlan& stage : placement.stages) {
+    picks = picks.overridden_by(placement.options_for(stage).picks);
   }
-  return text;
+  return picks.describe();
+}
+
+std::optional<double> joules_per_token(const BenchResult& result) {
+  return result.watts ? std::optional(*result.watts * Spread(result.seconds).mean /
+                                      result.test.timed_tokens())
+                      : std::nullopt;
 }
 
 struct Field {
@@ -82,6 +89,8 @@ struct Field {
       : name(field_name), text(value ? "1" : "0"), json(value ? "true" : "false") {}
   Field(std::string_view field_name, double value)
       : name(field_name), text(std::to_string(value)), json(text) {}
+  Field(std::string_view field_name, std::optional<double> value)
+      : name(field_name), text(value ? std::to_string(*value) : ""), json(value ? text : "null") {}
   Field(std::string_view field_name, std::integral auto value)
       : name(field_name), text(std::to_string(value)), json(text) {}
 
@@ -148,7 +157,9 @@ std::vector<Field> fields_of(const BenchResult& result) {
       {"share_of_limit", result.limit_seconds / seconds.mean},
       {"peak_host_bytes", result.host_memory},
       {"device_bytes", result.device_memory},
-      {"choices", list_picks(stage.picks)},
+      {"choices", list_picks(result.engine->placement())},
+      {"watts", result.watts},
+      {"joules_per_token", joules_per_token(result)},
   };
 }
 
@@ -244,6 +255,9 @@ class MarkdownReport : public Report {
                   {"TFLOP/s", 7, fmt::format("{:.3f}", result.work.operations / seconds / 1e12)},
                   {"of limit", 8, fmt::format("{:.0f}%", 100 * result.limit_seconds / seconds)},
                   {"memory", 10, format_bytes(gpu ? result.device_memory : result.host_memory)}});
+    const std::optional<double> joules = joules_per_token(result);
+    cells.push_back({"W", 5, result.watts ? fmt::format("{:.1f}", *result.watts) : ""});
+    cells.push_back({"J/token", 7, joules ? fmt::format("{:.4f}", *joules) : ""});
     return cells;
   }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,6 +26,7 @@ struct BenchResult {
   std::vector<double> seconds;  ///< By repetition.
   Work work;                    ///< Of one repetition.
   double limit_seconds = 0;     ///< The same work at the devices' measured rates.
+  std::optional<double> watts;  ///< Of the devices in use, if they all have sensors.
   std::uint64_t host_memory = 0;
   std::uint64_t device_memory = 0;
   std::string profile;  ///< Empty, or a Markdown table.

@@ -77,7 +77,7 @@ std::vector<DeviceRates> measure_rates(const Placement& placement) {
   std::vector<DeviceRates> rates;
   rates.reserve(placement.stages.size());
   for (const StagePlan& stage : placement.stages) {
-    rates.push_back(stage.device->measure_rates(placement.options));
+    rates.push_back(stage.device->measure_rates(placement.options_for(stage)));
   }
   return rates;
 }

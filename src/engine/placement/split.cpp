@@ -164,8 +164,9 @@ Placement lay_out(const Program& program, std::span<const Device* const> devices
     }
   }
   placement.routes = plan_routes(seats, stage_of, split.streamer.value_or(0));
-  placement.options.limits =
-      limits_for(program, capacity, step_rows(options, placement.uses_gpu()));
+  placement.tuned = options.tuned;
+  placement.step_rows = step_rows(options, placement.uses_gpu());
+  placement.options.limits = limits_for(program, capacity, placement.step_rows);
   return placement;
 }
 

@@ -5,6 +5,8 @@
 #include <fstream>
 #include <numeric>
 
+#include "backends/cpu/system/core_sets.h"
+#include "backends/cpu/system/power.h"
 #include "backends/cpu/system/thread_plan.h"
 #include "base/error.h"
 #include "support/files.h"
@@ -44,6 +46,7 @@ class Machine : public testing::Test {
   }
 
   [[nodiscard]] DeviceMemory memory() const { return read_memory(root_.path()); }
+  [[nodiscard]] auto energy_meter() const { return open_energy_meter(root_.path()); }
 
  private:
   test::TemporaryDirectory root_;
@@ -125,6 +128,49 @@ TEST_F(Machine, AContainersLimitBoundsMemory) {
   write("sys/fs/cgroup/memory.stat", "anon_thp 7\nanon 20000\nfile 25000");
   EXPECT_EQ(memory().total, 50000U);
   EXPECT_EQ(memory().free, 30000U);
+}
+
+TEST_F(Machine, APhoneOffersEachOfItsClusters) {
+  for (int cpu = 0; cpu < 8; ++cpu) {
+    write_cpu(cpu, "cpu_capacity", cpu < 3 ? "300" : cpu < 7 ? "850" : "1024");
+  }
+  EXPECT_THAT(list_core_sets(topology()),
+              ElementsAre("auto", "8", "3", "2", "@0-2", "@0-7", "@3-6", "@3-7"));
+  const std::vector<std::vector<int>> pinned{{3}, {4}, {5}, {6}};
+  EXPECT_EQ(plan_core_set("@3-6", 5, {}, topology()).cpus, pinned);
+  EXPECT_EQ(plan_core_set("2", 5, {}, topology()).decode, 2);
+  EXPECT_EQ(plan_core_set("auto", 5, {}, topology()).prefill, 5);
+}
+
+TEST_F(Machine, PinnedSetsTakeOneThreadOfEachCoreWithinTheQuota) {
+  describe_laptop();
+  EXPECT_THAT(list_core_sets(topology()),
+              ElementsAre("auto", "8", "6", "1", "@0+2", "@0+2+4-7", "@4-7"));
+  write("proc/self/cgroup", "0::/");
+  write("sys/fs/cgroup/cpu.max", "200000 100000");
+  EXPECT_THAT(list_core_sets(topology()), ElementsAre("auto", "1", "@0+2"));
+}
+
+TEST_F(Machine, PowerComesFromRaplsPackagesOrElseHwmon) {
+  write("sys/class/hwmon/hwmon0/name", "nvme");
+  write("sys/class/hwmon/hwmon0/power1_input", "5000000");
+  EXPECT_EQ(energy_meter(), nullptr);
+  write("sys/class/hwmon/hwmon1/name", "zenpower");
+  write("sys/class/hwmon/hwmon1/power1_input", "40500000");
+  write("sys/class/hwmon/hwmon1/power2_input", "10000000");
+  EXPECT_EQ(energy_meter()->take_watts(), 50.5);
+
+  const std::string package = "sys/class/powercap/intel-rapl:0";
+  write(package + "/name", "package-0");
+  write(package + "/max_energy_range_uj", "9000000");
+  write(package + "/energy_uj", "8000000");
+  write(package + ":0/name", "core");
+  write(package + ":0/energy_uj", "1");
+  const auto meter = energy_meter();
+  write(package + ":0/energy_uj", "7000000");
+  EXPECT_EQ(meter->take_watts(), std::nullopt) << "only a part of the package has counted";
+  write(package + "/energy_uj", "1000000");
+  EXPECT_GT(meter->take_watts(), 0) << "the counter has wrapped";
 }
 
 }  // namespace

@@ -150,7 +150,8 @@ Topology read_topology(std::span<const int> allowed, const fs::path& root) {
         {.number = cpu,
          .efficiency = lists(atom_cpus, cpu) || capacity(cpu) < efficiency_share * best_capacity,
          .sibling = std::ranges::any_of(
-             allowed, [&](int other) { return other < cpu && lists(siblings, other); })});
+             allowed, [&](int other) { return other < cpu && lists(siblings, other); }),
+         .capacity = static_cast<int>(capacity(cpu))});
   }
   std::ranges::stable_sort(topology.cpus, {}, [](const LogicalCpu& cpu) {
     return std::pair(cpu.sibling, cpu.efficiency);

@@ -16,6 +16,7 @@ struct LogicalCpu {
   int number = 0;
   bool efficiency = false;  ///< On a core much slower than the machine's fastest.
   bool sibling = false;     ///< Shares its core with an allowed CPU of a lower number.
+  int capacity = 0;         ///< Its speed against the others, where the system says.
 };
 
 struct Topology {

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <filesystem>
+
+namespace kamerton {
+
+/// Where Kamerton keeps what it can make again: under XDG_CACHE_HOME, or else HOME. Empty if
+/// neither is set.
+std::filesystem::path cache_folder();
+
+}  // namespace kamerton

@@ -1,0 +1,174 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iterator>
+
+#include "backends/registry/registry.h"
+#include "base/build_id.h"
+#include "base/error.h"
+#include "base/units.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/values.h"
+#include "engine/tuner/self_check.h"
+
+namespace kamerton::cli {
+namespace {
+
+/// What was learnt of a device before any failure.
+struct Examination {
+  DeviceInfo info;
+  DeviceMemory memory;
+  std::vector<Fact> facts;
+  DeviceRates rates;
+  std::vector<tuner::Verdict> verdicts;
+  std::string failure;
+
+  [[nodiscard]] bool healthy() const {
+    return failure.empty() && std::ranges::all_of(verdicts, &tuner::Verdict::passed);
+  }
+};
+
+Examination examine(const Device& device, const tuner::SelfCheck& check, const Picks& picks) {
+  Examination found{device.info()};
+  try {
+    found.memory = device.memory();
+    found.facts = device.facts();
+    found.verdicts = check.run(device, {.picks = picks});
+    found.rates = device.measure_rates({.picks = picks});
+  } catch (const ArgumentError&) {
+    throw;
+  } catch (const Error& error) {
+    found.failure = error.what();
+  }
+  return found;
+}
+
+void print_text(const Examination& found) {
+  const auto line = [](std::string_view name, const std::string& value) {
+    output("  {:<23}{}\n", name, value);
+  };
+  output("\n{}: {}\n", found.info.name, found.info.description);
+  for (const auto& [name, value] : found.facts) {
+    line(name, value);
+  }
+  if (!found.failure.empty()) {
+    line("FAILED", found.failure);
+    return;
+  }
+  line("memory", fmt::format("{} free of {}", format_bytes(found.memory.free),
+                             format_bytes(found.memory.total)));
+  line("reading", fmt::format("{:.1f} GB/s", found.rates.read_bytes_per_second / 1e9));
+  if (found.rates.operations_per_second > 0) {
+    line("multiplying", fmt::format("{:.2f} TOP/s", found.rates.operations_per_second / 1e12));
+  }
+  line("known answers",
+       fmt::format("{} of {} right", std::ranges::count_if(found.verdicts, &tuner::Verdict::passed),
+                   found.verdicts.size()));
+  for (const tuner::Verdict& verdict : found.verdicts) {
+    if (!verdict.passed()) {
+      line("WRONG", fmt::format("{} is off by {:.0f}%", verdict.op, 100 * verdict.error));
+    }
+  }
+}
+
+/// The items' JSON texts, between commas.
+std::string join_json(const auto& items, const auto& text_of) {
+  std::vector<std::string> texts;
+  std::ranges::transform(items, std::back_inserter(texts), text_of);
+  return fmt::to_string(fmt::join(texts, ", "));
+}
+
+std::string json_of(const Examination& found) {
+  const auto fact = [](const Fact& item) {
+    return json_string(item.name) + ": " + json_string(item.value);
+  };
+  const auto verdict = [](const tuner::Verdict& item) {
+    return fmt::format(R"({{"op": {}, "passed": {}, "error": {}}})", json_string(item.op),
+                       item.passed(),
+                       std::isfinite(item.error) ? fmt::format("{:.6f}", item.error) : "null");
+  };
+  return fmt::format(
+      R"({{"name": {}, "backend": {}, "description": {}, "healthy": {}, "failure": {}, )"
+      R"("free_bytes": {}, "total_bytes": {}, "read_bytes_per_second": {:.0f}, )"
+      R"("operations_per_second": {:.0f}, "facts": {{{}}}, "checks": [{}]}})",
+      json_string(found.info.name), json_string(found.info.backend),
+      json_string(found.info.description), found.healthy(),
+      found.failure.empty() ? "null" : json_string(found.failure), found.memory.free,
+      found.memory.total, found.rates.read_bytes_per_second, found.rates.operations_per_second,
+      join_json(found.facts, fact), join_json(found.verdicts, verdict));
+}
+
+std::vector<ModuleFailure> list_unusable(DeviceRegistry& registry) {
+  std::vector<ModuleFailure> unusable(registry.failures().begin(), registry.failures().end());
+  const auto is_cuda = [](const Device* device) { return device->info().backend == "CUDA"; };
+  if (std::ranges::none_of(registry.all(), is_cuda) &&
+      std::ranges::count(unusable, "cuda", &ModuleFailure::module) == 0) {
+    unusable.push_back(
+        {"cuda", "its module is not installed; install the CUDA toolkit and rebuild"});
+  }
+  return unusable;
+}
+
+void check_picks(std::span<const Device* const> devices, const Picks& picks) {
+  Picks::Map unknown = picks.all();
+  for (const Device* device : devices) {
+    for (const Choice& choice : unknown.empty() ? std::vector<Choice>() : device->choices()) {
+      unknown.erase(choice.name);
+    }
+  }
+  if (!unknown.empty()) {
+    throw ArgumentError("no device has a choice '{}'; `kamerton devices` lists them",
+                        unknown.begin()->first);
+  }
+}
+
+}  // namespace
+
+void doctor_command(Arguments arguments) {
+  Flags flags("doctor", "Describes, measures and checks every device.");
+  bool json = false;
+  Picks picks;
+  flags.add_switch("--json", "Print one JSON object", json);
+  flags.add({"--set", "NAME=VALUE", "Force one of the choices that `kamerton devices` lists"},
+            [&](const auto& value) { picks.parse(value); });
+  if (!flags.parse(arguments)) {
+    return;
+  }
+  DeviceRegistry registry;
+  std::vector<const Device*> devices = registry.all();
+  std::erase(devices, &registry.find("reference"));
+  check_picks(devices, picks);
+  std::vector<WeightFormat> formats;
+  std::ranges::transform(weight_formats(), std::back_inserter(formats), &FormatInfo::format);
+  const tuner::SelfCheck check(formats);
+
+  std::vector<Examination> examinations;
+  write_output(json ? "" : fmt::format("Kamerton {}\n", build_id()));
+  for (const Device* device : devices) {
+    examinations.push_back(examine(*device, check, picks));
+    if (!json) {
+      print_text(examinations.back());
+    }
+  }
+  const std::vector<ModuleFailure> unusable = list_unusable(registry);
+  if (json) {
+    const auto failure = [](const ModuleFailure& item) {
+      return json_string(item.module) + ": " + json_string(item.reason);
+    };
+    output("{{\"build\": {}, \"devices\": [{}], \"unusable_backends\": {{{}}}}}\n",
+           json_string(build_id()), join_json(examinations, json_of), join_json(unusable, failure));
+  } else {
+    for (const auto& [module, reason] : unusable) {
+      output("\nThe {} back end is not usable: {}\n", module, reason);
+    }
+  }
+  if (const auto sick = std::ranges::find_if_not(examinations, &Examination::healthy);
+      sick != examinations.end()) {
+    throw DeviceError("{} {}; leave it out with -dev", sick->info.name,
+                      sick->failure.empty() ? "gives wrong answers" : "does not work");
+  }
+}
+
+}  // namespace kamerton::cli

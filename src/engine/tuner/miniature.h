@@ -1,0 +1,15 @@
+#pragma once
+
+#include <span>
+
+#include "program/program.h"
+
+namespace kamerton::tuner {
+
+inline constexpr int miniature_width = 256;
+
+/// A small program with random weights that has every kind of op, and a Linear for each format.
+/// Its other matrices take turns at the formats.
+Program make_miniature(std::span<const WeightFormat> formats);
+
+}  // namespace kamerton::tuner

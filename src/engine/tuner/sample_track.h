@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <vector>
+
+#include "engine/tuner/self_check.h"
+#include "tuning/race.h"
+
+namespace kamerton::tuner {
+
+/// The tokens in one step of a prompt. The engine cuts prompts, so this is not the device's choice.
+Choice chunk_choice(DeviceKind kind);
+
+std::size_t weight_bytes(const Program& program, OpRange ops);
+
+/// The layers of a range that can be run by themselves.
+std::vector<OpRange> sample_layers(const Program& program, OpRange ops);
+
+/// Races on the first few of those layers, with the model's own weights: enough of them that
+/// decoding reads from memory and not from a cache. A runner must pass the self-check, and agree on
+/// the model's first layer with the first runner of its course.
+class SampleTrack {
+ public:
+  /// `chunk` is the size of a prompt's steps, unless the picks name one.
+  SampleTrack(const Device& device, const Program& program, std::span<const OpRange> layers,
+              StageOptions options, int chunk);
+
+  std::unique_ptr<Runner> operator()(const Picks& picks, Course course);
+
+ private:
+  [[nodiscard]] OpRange sample_for(Course course) const;
+
+  const Device& device_;
+  const Program& program_;
+  std::span<const OpRange> layers_;
+  StageOptions options_;
+  int chunk_;
+  SelfCheck self_check_;
+  std::vector<float> inputs_;
+  std::map<Course, std::vector<float>> first_outputs_;
+};
+
+}  // namespace kamerton::tuner

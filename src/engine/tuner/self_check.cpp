@@ -1,0 +1,103 @@
+#include "engine/tuner/self_check.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "backends/reference/device.h"
+#include "base/error.h"
+#include "engine/tuner/miniature.h"
+#include "engine/tuner/trial.h"
+
+namespace kamerton::tuner {
+namespace {
+
+/// More than a cache page or a chunk of the delta rule, and enough for most large-batch kernels.
+constexpr int prompt_rows = 67;
+
+StageOptions with_limits(StageOptions options) {
+  options.limits = LoneBatch::limits(prompt_rows, prompt_rows + 1);
+  return options;
+}
+
+std::string label_of(const Op& op) {
+  const std::string name(op_name(op));
+  return std::holds_alternative<LinearOp>(op) ? name + " " + tensors_of(op).front()->name : name;
+}
+
+}  // namespace
+
+SelfCheck::SelfCheck(std::span<const WeightFormat> formats) : program_(make_miniature(formats)) {
+  const std::unique_ptr<Device> device = reference::make_device();
+  const std::unique_ptr<Stage> stage = device->compile(program_, program_.all(), with_limits({}));
+  for (const auto& [position, rows] : {std::pair(0, prompt_rows), std::pair(prompt_rows, 1)}) {
+    for (int op = 0; op < program_.all().end; ++op) {
+      Example example{op, position, rows,
+                      read(*stage, op, rows, access_of(program_.ops[op]).reads)};
+      work_through(*stage, example);
+      examples_.push_back(std::move(example));
+    }
+  }
+}
+
+SelfCheck::Rows SelfCheck::read(Stage& stage, int op, int rows,
+                                std::span<const ActivationId> ids) const {
+  Rows values;
+  for (const ActivationId id : ids) {
+    const std::size_t count = program_.runs_on_outputs(op) ? 1 : rows;
+    values[id].resize(count * program_.activations[id].width);
+    stage.read(id, values[id]);
+  }
+  return values;
+}
+
+void SelfCheck::work_through(Stage& stage, Example& example) const {
+  for (const auto& [id, values] : example.inputs) {
+    stage.write(id, values);
+  }
+  std::vector<Token> tokens(example.rows);
+  std::iota(tokens.begin(), tokens.end(), example.position);
+  const LoneBatch batch(example.position, example.rows, tokens);
+  const int op = example.op;
+  for (const Prediction& prediction : stage.run(batch.get(), {op, op + 1})) {
+    const Candidate best = prediction.candidates.empty() ? Candidate{-1} : prediction.candidates[0];
+    example.prediction = {static_cast<float>(best.token), best.logit, prediction.log_denominator};
+  }
+  const int next = std::min(op + 1, program_.all().end - 1);
+  example.outputs = read(stage, next, example.rows, access_of(program_.ops[op]).writes);
+}
+
+std::vector<Verdict> SelfCheck::run(const Device& device, const StageOptions& options) const {
+  const std::unique_ptr<Stage> stage = device.compile(
+      program_, program_.all(), with_limits({.threads = options.threads, .picks = options.picks}));
+  std::vector<Verdict> verdicts;
+  for (const Example& expected : examples_) {
+    Example answer{expected.op, expected.position, expected.rows, expected.inputs};
+    answer.prediction.resize(expected.prediction.size());
+    work_through(*stage, answer);
+    double error = worst_row_error(answer.prediction, expected.prediction, 1);
+    for (const auto& [id, values] : expected.outputs) {
+      const int width = program_.activations[id].width;
+      error = std::max(error, worst_row_error(answer.outputs[id], values, width));
+    }
+    const std::string label = label_of(program_.ops[expected.op]);
+    if (const auto same = std::ranges::find(verdicts, label, &Verdict::op);
+        same != verdicts.end()) {
+      same->error = std::max(same->error, error);
+    } else {
+      verdicts.push_back({label, error});
+    }
+  }
+  return verdicts;
+}
+
+void SelfCheck::require(const Device& device, const StageOptions& options) const {
+  for (const Verdict& verdict : run(device, options)) {
+    if (!verdict.passed()) {
+      throw DeviceError("{} gives a wrong answer in {}; see `kamerton doctor`, or use another -dev",
+                        device.info().name, verdict.op);
+    }
+  }
+}
+
+}  // namespace kamerton::tuner

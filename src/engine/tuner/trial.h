@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <random>
+#include <span>
+#include <vector>
+
+#include "backends/backend.h"
+
+/// What the self-check and the race share: made-up work for a stage, and judging its output.
+namespace kamerton::tuner {
+
+/// Consecutive rows of one sequence, with one output if `tokens` are given.
+class LoneBatch {
+ public:
+  LoneBatch(int position, int rows, std::span<const Token> tokens = {});
+  LoneBatch(const LoneBatch&) = delete;
+  LoneBatch& operator=(const LoneBatch&) = delete;
+  ~LoneBatch() = default;
+
+  [[nodiscard]] const Batch& get() const { return batch_; }
+
+  /// Enough for any such batch of `rows` within `context`.
+  static StageLimits limits(int rows, int context);
+
+ private:
+  std::vector<PageId> pages_;
+  Segment segment_;
+  OutputRequest output_;
+  Batch batch_;
+};
+
+/// Uniform, with a root mean square of 1.
+std::vector<float> random_values(std::size_t count, std::minstd_rand& random);
+
+/// The distance between the worst row and its expected values, over their length. It is infinite
+/// if a value is not finite.
+double worst_row_error(std::span<const float> values, std::span<const float> expected,
+                       std::size_t width);
+
+}  // namespace kamerton::tuner

@@ -1,0 +1,178 @@
+#include "engine/tuner/tuner.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "base/build_id.h"
+#include "base/cache_folder.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "engine/tuner/sample_track.h"
+
+namespace kamerton::tuner {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// Less than this fits in a cache, and runs faster than anyone reads.
+constexpr std::size_t least_bytes = std::size_t{32} << 20U;
+
+/// "Q4_0 1536x256, Q4_0 1536x8960": the same for a model and its fine-tunes.
+std::string describe_shapes(const Program& program, std::span<const OpRange> layers) {
+  std::set<std::string> shapes;
+  for (const OpRange layer : layers) {
+    for (const Op& op : program.slice(layer)) {
+      for (const Tensor* tensor : tensors_of(op)) {
+        shapes.insert(
+            fmt::format("{} {}", format_info(tensor->format).name, fmt::join(tensor->shape, "x")));
+      }
+    }
+  }
+  return fmt::to_string(fmt::join(shapes, ", "));
+}
+
+/// The user's settings that a race must respect.
+std::string describe_settings(const StageOptions& options, DeviceKind kind, bool chooses_chunk) {
+  std::string text = fmt::format("{} keys, {} values", format_info(options.cache.keys).name,
+                                 format_info(options.cache.values).name);
+  const auto& [decode, prefill, cpus, strict] = options.threads;
+  if (kind == DeviceKind::cpu && options.threads.any_given()) {
+    text += fmt::format(", -t {} -tb {} on [{}]{}", decode, prefill, fmt::join(cpus, " "),
+                        strict ? " strictly" : "");
+  }
+  if (!options.picks.all().empty()) {
+    text += ", " + options.picks.describe();
+  }
+  return chooses_chunk ? text : text + ", a given chunk";
+}
+
+std::optional<Picks> load_or_race(const Tuner& tuner, const ProfileStore& store) {
+  if (std::optional<Picks> stored = store.load(tuner.key())) {
+    return stored;
+  }
+  const Descriptor turn = store.take_turn();
+  if (std::optional<Picks> stored = store.load(tuner.key())) {
+    return stored;
+  }
+  try {
+    const RaceResult result = tuner.run(RaceRules::quick());
+    store.save(tuner.key(), result);
+    return result.picks;
+  } catch (const ResourceError& error) {
+    log::warning("there is no room to tune, so the defaults stay: {}", error.what());
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+Tuner::Tuner(const Program& program, const Placement& placement, const StagePlan& stage,
+             const EngineOptions& options)
+    : program_(program),
+      device_(*stage.device),
+      layers_(sample_layers(program, stage.ops)),
+      options_(options.stage),
+      chunk_(step_rows(options, device_.info().kind == DeviceKind::gpu)),
+      // A sample shows nothing of what larger steps save between devices.
+      chooses_chunk_(options.step_rows == 0 && placement.stages.size() == 1),
+      key_{.device = device_.info().description,
+           .model = describe_shapes(program, layers_),
+           .settings = describe_settings(options_, device_.info().kind, chooses_chunk_),
+           .fingerprint = device_.fingerprint(),
+           .build = build_id()} {}
+
+bool Tuner::worthwhile() const {
+  std::size_t bytes = 0;
+  for (const OpRange layer : layers_) {
+    bytes += weight_bytes(program_, layer);
+  }
+  return device_.info().kind != DeviceKind::reference && bytes >= least_bytes;
+}
+
+std::vector<Choice> Tuner::choices() const {
+  std::vector<Choice> choices = device_.choices();
+  if (options_.threads.any_given()) {
+    std::erase_if(choices, [](const Choice& choice) { return choice.name.ends_with("_cores"); });
+  }
+  if (chooses_chunk_) {
+    choices.push_back(chunk_choice(device_.info().kind));
+  }
+  return choices;
+}
+
+RaceResult Tuner::run(const RaceRules& rules) const {
+  const std::string& name = device_.info().name;
+  log::info("tuning {} for this model; later starts reuse the result, and --no-tune skips it",
+            name);
+  const Clock::time_point start = Clock::now();
+  const auto seconds = [&] { return std::chrono::duration<double>(Clock::now() - start).count(); };
+  double last_report = 0;
+  const auto report = [&](const Choice& choice, int done, int total) {
+    if (seconds() >= last_report + 1) {
+      last_report = seconds();
+      log::info("tuning {}: {} ({} of {})", name, choice.name, done + 1, total);
+    }
+  };
+  SampleTrack track(device_, program_, layers_, options_, chunk_);
+  RaceResult result = race(std::ref(track), choices(), options_.picks, rules, report);
+  for (const Heat& heat : result.heats) {
+    if (!heat.fault.empty()) {
+      log::warning("dropped {}={}: {}", heat.choice, heat.candidate, heat.fault);
+    }
+  }
+  log::info("tuned {} in {:.1f} s: {}", name, seconds(),
+            result.picks.all().empty() ? "the defaults are best" : result.picks.describe());
+  return result;
+}
+
+double Tuner::gain(const Picks& picks, Course course) const {
+  SampleTrack track(device_, program_, layers_, options_, chunk_);
+  const std::unique_ptr<Runner> tuned = track(picks.overridden_by(options_.picks), course);
+  return compare(*track(options_.picks, course), *tuned, RaceRules::thorough().laps);
+}
+
+ProfileStore default_store() {
+  const std::filesystem::path caches = cache_folder();
+  return ProfileStore(caches.empty() ? caches : caches / "tuning");
+}
+
+Placement retune(const Program& program, const Device& host, std::span<const Device* const> targets,
+                 const EngineOptions& options, const Capacity& capacity, Placement untuned,
+                 const ProfileStore& store) {
+  EngineOptions tuned = options;
+  for (const StagePlan& stage : untuned.stages) {
+    const Tuner tuner(program, untuned, stage, options);
+    const Picks picks = tuner.worthwhile() ? load_or_race(tuner, store).value_or(Picks()) : Picks();
+    if (!picks.all().empty()) {
+      tuned.tuned[stage.device] = picks;
+    }
+    if (const Choice chunks = chunk_choice(stage.device->info().kind);
+        picks.all().contains(chunks.name)) {
+      tuned.step_rows = picks.get_number(chunks);
+    }
+  }
+  if (tuned.tuned.empty()) {
+    return untuned;
+  }
+  // Picks may need more memory, which is never worth a layer's place or a failure to load.
+  for (const int rows : {tuned.step_rows, options.step_rows}) {
+    tuned.step_rows = rows;
+    try {
+      Placement placement = place(program, host, targets, tuned, capacity);
+      if (placement.describe(program) == untuned.describe(program)) {
+        return placement;
+      }
+    } catch (const ResourceError& error) {
+      log::debug("with the tuned picks, {}", error.what());
+    }
+  }
+  log::warning("the tuned picks need more memory than is free, so the defaults stay");
+  return untuned;
+}
+
+}  // namespace kamerton::tuner

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "engine/placement.h"
+#include "tuning/profile.h"
+
+namespace kamerton::tuner {
+
+/// One stage of a placement, as something to tune.
+class Tuner {
+ public:
+  Tuner(const Program& program, const Placement& placement, const StagePlan& stage,
+        const EngineOptions& options);
+
+  /// False for the reference, and for a stage without layers to sample or with too few weights for
+  /// tuning to repay its time.
+  [[nodiscard]] bool worthwhile() const;
+  [[nodiscard]] const ProfileKey& key() const { return key_; }
+  [[nodiscard]] std::vector<Choice> choices() const;
+
+  /// Logs its progress, and each candidate that it drops.
+  [[nodiscard]] RaceResult run(const RaceRules& rules) const;
+  /// How many times faster than the defaults some picks run a course.
+  [[nodiscard]] double gain(const Picks& picks, Course course) const;
+
+ private:
+  const Program& program_;
+  const Device& device_;
+  std::vector<OpRange> layers_;
+  StageOptions options_;
+  int chunk_;
+  bool chooses_chunk_;
+  ProfileKey key_;
+};
+
+/// In the user's cache folder.
+ProfileStore default_store();
+
+/// Places a program again, with the picks that each stage's profile holds. A stage without a
+/// profile has a quick race first.
+Placement retune(const Program& program, const Device& host, std::span<const Device* const> targets,
+                 const EngineOptions& options, const Capacity& capacity, Placement untuned,
+                 const ProfileStore& store);
+
+}  // namespace kamerton::tuner

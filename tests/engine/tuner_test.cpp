@@ -1,0 +1,161 @@
+#include "engine/tuner/tuner.h"
+
+#include <gmock/gmock.h>
+
+#include <array>
+
+#include "backends/cpu/device.h"
+#include "engine/tuner/miniature.h"
+#include "engine/tuner/self_check.h"
+#include "models/tiny_model.h"
+
+namespace kamerton::tuner {
+namespace {
+
+using testing::Contains;
+using testing::ElementsAre;
+using testing::Field;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+/// Says whether a fault shows in an op, for a batch of that many rows and a program that wide.
+using Fault = std::function<bool(const Op& op, int rows, int width)>;
+
+/// A real stage, but for one wrong row after each op in which the fault shows.
+class FaultyStage : public Stage {
+ public:
+  FaultyStage(std::unique_ptr<Stage> real, const Program& program, Fault fault)
+      : Stage(real->ops()), real_(std::move(real)), program_(program), fault_(std::move(fault)) {}
+
+  void write(ActivationId id, std::span<const float> rows) override { real_->write(id, rows); }
+  void read(ActivationId id, std::span<float> rows) override { real_->read(id, rows); }
+
+  std::span<const Prediction> run(const Batch& batch, OpRange part) override {
+    std::span<const Prediction> predictions;
+    for (int index = part.begin; index < part.end; ++index) {
+      predictions = real_->run(batch, {index, index + 1});
+      const Op& op = program_.ops[index];
+      if (fault_ && fault_(op, batch.rows(), program_.activations.front().width)) {
+        predictions = {};
+        for (const ActivationId id : access_of(op).writes) {
+          write(id, std::vector<float>(program_.activations[id].width, id == 0 ? 1e4F : 1.0F));
+        }
+      }
+    }
+    return predictions;
+  }
+
+  std::span<const Prediction> profile(const Batch& batch, OpRange part,
+                                      std::span<double> /*seconds*/) override {
+    return run(batch, part);
+  }
+  void copy_page(PageId /*from*/, PageId /*to*/) override { FAIL(); }
+  void export_page(PageId /*page*/, std::span<std::byte> /*bytes*/) override { FAIL(); }
+  void import_page(PageId /*page*/, std::span<const std::byte> /*bytes*/) override { FAIL(); }
+  void copy_state(StateId /*from*/, StateId /*to*/) override { FAIL(); }
+  void export_state(StateId /*state*/, std::span<std::byte> /*bytes*/) override { FAIL(); }
+  void import_state(StateId /*state*/, std::span<const std::byte> /*bytes*/) override { FAIL(); }
+
+ private:
+  std::unique_ptr<Stage> real_;
+  const Program& program_;
+  Fault fault_;
+};
+
+/// The CPU, with one choice, whose candidate "planted" has a fault.
+class FaultyDevice : public Device {
+ public:
+  FaultyDevice(std::vector<std::string> candidates, Fault fault)
+      : choice_{"kernel", "", std::move(candidates), Course::small_batches},
+        fault_(std::move(fault)) {}
+
+  [[nodiscard]] const DeviceInfo& info() const override { return real_->info(); }
+  [[nodiscard]] DeviceMemory memory() const override { return real_->memory(); }
+  [[nodiscard]] std::vector<Choice> choices() const override { return {choice_}; }
+  [[nodiscard]] DeviceRates measure_rates(const StageOptions& /*options*/) const override {
+    return {};
+  }
+  [[nodiscard]] MemoryUse estimate(const Program& program, OpRange ops,
+                                   const StageOptions& options) const override {
+    return real_->estimate(program, ops, options);
+  }
+  [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
+                                               const StageOptions& options) const override {
+    return std::make_unique<FaultyStage>(
+        real_->compile(program, ops, options), program,
+        options.picks.get(choice_) == "planted" ? fault_ : Fault());
+  }
+
+ private:
+  std::unique_ptr<Device> real_ = cpu::make_device();
+  Choice choice_;
+  Fault fault_;
+};
+
+std::vector<std::string> failed_ops(const SelfCheck& check, const Device& device) {
+  std::vector<std::string> ops;
+  for (const Verdict& verdict : check.run(device, {})) {
+    if (!verdict.passed()) {
+      ops.push_back(verdict.op);
+    }
+  }
+  return ops;
+}
+
+TEST(SelfCheck, NamesTheOneOpThatIsWrong) {
+  const SelfCheck check(std::array{WeightFormat::q4_k});
+  EXPECT_THAT(failed_ops(check, *cpu::make_device()), IsEmpty());
+  for (const std::string_view name : {"Embed", "Linear", "Attention", "Norm", "Route", "Experts",
+                                      "ShortConv", "DeltaNet", "KeepOutputs", "Select"}) {
+    for (const bool in_prompts : {false, true}) {
+      const FaultyDevice device({"planted"}, [&](const Op& op, int rows, int /*width*/) {
+        return op_name(op) == name && (rows > 1) == in_prompts;
+      });
+      EXPECT_THAT(failed_ops(check, device), ElementsAre(testing::StartsWith(std::string(name))));
+    }
+  }
+}
+
+TEST(SelfCheck, LeavesRoundingAWideMarginInEveryFormat) {
+  const std::unique_ptr<Device> device = cpu::make_device();
+  for (const FormatInfo& format : weight_formats()) {
+    for (Verdict verdict : SelfCheck({&format.format, 1}).run(*device, {})) {
+      verdict.error *= 2;
+      EXPECT_TRUE(verdict.passed()) << format.name << " " << verdict.op << " " << verdict.error;
+    }
+  }
+}
+
+RaceResult race_on(const Device& device) {
+  const Model model = test::TinyModel().build();
+  const EngineOptions options{.step_rows = 128};
+  const Placement placement = place(model.program, device, {}, options, {.context = 128});
+  return Tuner(model.program, placement, placement.stages.front(), options).run(RaceRules::quick());
+}
+
+bool in_attention(const Op& op, int /*rows*/, int /*width*/) {
+  return std::holds_alternative<AttentionOp>(op);
+}
+
+TEST(Tuner, DropsACandidateThatFailsTheSelfCheck) {
+  const RaceResult result = race_on(FaultyDevice({"sound", "planted"}, in_attention));
+  EXPECT_THAT(result.picks.all(), IsEmpty());
+  EXPECT_THAT(result.heats, Contains(Field(&Heat::fault, HasSubstr("wrong answer in Attention"))));
+}
+
+TEST(Tuner, DropsACandidateThatIsWrongOnlyForTheModelsShapes) {
+  const auto fault = [](const Op& op, int rows, int width) {
+    return std::holds_alternative<LinearOp>(op) && rows == 24 && width != miniature_width;
+  };
+  const RaceResult result = race_on(FaultyDevice({"sound", "planted"}, fault));
+  EXPECT_THAT(result.picks.all(), IsEmpty());
+  EXPECT_THAT(result.heats, Contains(Field(&Heat::fault, HasSubstr("first layer"))));
+}
+
+TEST(Tuner, ReplacesAWrongDefault) {
+  const RaceResult result = race_on(FaultyDevice({"planted", "sound"}, in_attention));
+  EXPECT_THAT(result.picks.all(), ElementsAre(testing::Pair("kernel", "sound")));
+}
+
+}  // namespace
+}  // namespace kamerton::tuner
