@@ -25,7 +25,8 @@ def figure(value: float) -> str:
 
 
 def table(rows: list[Row]) -> str:
-    lines = ["| Model | Test | Kamerton | llama.cpp | Ratio |", "| --- | --- | ---: | ---: | ---: |"]
+    lines = ["| Model | Test | Kamerton | llama.cpp | Ratio |"]
+    lines.append("| --- | --- | ---: | ---: | ---: |")
     for row in rows:
         cells = [row.model, row.test, figure(row.ours), figure(row.theirs), f"{row.ratio:.2f}x"]
         lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")

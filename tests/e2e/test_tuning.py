@@ -1,4 +1,4 @@
-"""First-use tuning, `tune` and `doctor`, as a user meets them. Which candidate wins is left open."""
+"""First-use tuning, `tune` and `doctor`, as a user meets them. Any candidate may win."""
 
 import json
 import subprocess

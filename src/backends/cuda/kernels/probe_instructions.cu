@@ -22,8 +22,6 @@ struct Sample {
   uint32_t digest;
 };
 
-/// A probe advances a chain by one instruction. `healthy_cost` is that instruction's time on the
-/// slowest healthy card, in integer multiply-adds.
 struct Chain {
   int integers[4];
   float floats[4];
@@ -35,6 +33,8 @@ struct MultiplyAdd {
   }
 };
 
+/// A probe advances a chain by one instruction. `healthy_cost` is that instruction's time on the
+/// slowest healthy card, in integer multiply-adds.
 template <Instruction>
 struct Probe;
 
@@ -104,8 +104,10 @@ __global__ void __launch_bounds__(threads) time_chains(Sample* sample) {
   for (int i = 0; i < chains; ++i) {
     all[i] = {{static_cast<int>(input) + i}, {__uint_as_float(input + i)}};
   }
-  __syncthreads();
+  // No warp may begin before the first one has read the clock, nor keep it waiting for its input.
+  __syncthreads_count(input == 1);
   const long long start = clock64();
+  __syncthreads();
 #pragma unroll 8
   for (int round = 0; round < rounds; ++round) {
 #pragma unroll
