@@ -45,6 +45,7 @@ class Race {
       }
     }
     course_ = course;
+    start_ = Clock::now();  // The first runner may have had to compile kernels.
   }
 
   void settle(const Choice& choice) {
@@ -76,7 +77,7 @@ class Race {
     try {
       return track_(picks, course);
     } catch (const ArgumentError&) {
-      // It does not go with another pick, which is no fault.
+      return nullptr;  // It does not go with another pick, which is no fault.
     } catch (const Error& error) {
       fault = error.what();
     }
@@ -85,10 +86,13 @@ class Race {
 
   bool repair(std::span<const Choice> choices, Course course, const std::string& fault) {
     for (const Choice& choice : choices) {
+      if (forced_.all().contains(choice.name)) {
+        continue;
+      }
       for (const std::string& candidate : std::span(choice.candidates).subspan(1)) {
         std::string ignored;
-        if (!forced_.all().contains(choice.name) &&
-            (leader_ = enter(choice, candidate, course, ignored))) {
+        leader_ = enter(choice, candidate, course, ignored);
+        if (leader_) {
           result_.heats.push_back({choice.name, choice.candidates.front(), 0, fault});
           result_.picks.set(choice.name, candidate);
           result_.repaired = true;
@@ -124,7 +128,7 @@ class Race {
   const Track& track_;
   const Picks& forced_;
   const RaceRules& rules_;
-  Clock::time_point start_ = Clock::now();
+  Clock::time_point start_;
   RaceResult result_;
   std::unique_ptr<Runner> leader_;
   Course course_ = Course::none;

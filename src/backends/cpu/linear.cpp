@@ -41,7 +41,7 @@ class EmbedStep final : public Step {
 
  private:
   static void add(std::span<const float> values, float* sums) {
-    std::transform(values.begin(), values.end(), sums, sums, std::plus());
+    std::ranges::transform(values, std::span(sums, values.size()), sums, std::plus());
   }
 
   std::span<const float> read_position(const Batch& batch, int row, float* values) const {

@@ -20,6 +20,7 @@ constexpr ActivationId residual = 0;
 
 class Builder {
  public:
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): every check is to be the same.
   explicit Builder(std::span<const WeightFormat> formats) : formats_(formats) {
     add(EmbedOp{.table = matrix({width, width}), .output = activation(width)});
     add_attention();
@@ -173,7 +174,7 @@ class Builder {
 
   std::span<const WeightFormat> formats_;
   std::size_t turn_ = 0;
-  std::minstd_rand random_;  // NOLINT(bugprone-random-generator-seed): it must repeat.
+  std::minstd_rand random_;
   std::map<WeightFormat, std::vector<std::byte>> blocks_;
 };
 

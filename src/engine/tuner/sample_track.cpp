@@ -16,8 +16,9 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 /// Several times the last-level cache of most devices.
-constexpr std::size_t cpu_sample_bytes = std::size_t{192} << 20U;
-constexpr std::size_t gpu_sample_bytes = std::size_t{384} << 20U;
+constexpr std::size_t sample_bytes = std::size_t{192} << 20U;
+/// A GPU reads that so quickly that starting and ending the step would decide a decode race.
+constexpr std::size_t gpu_decode_bytes = std::size_t{2} << 30U;
 constexpr int long_context = 4096;
 /// Shorter laps would mostly time waking up.
 constexpr std::chrono::milliseconds shortest_lap(4);
@@ -148,14 +149,16 @@ SampleTrack::SampleTrack(const Device& device, const Program& program,
       layers_(layers),
       options_{.cache = options.cache, .threads = std::move(options.threads)},
       chunk_(chunk),
+      free_bytes_(device.memory().free),
       self_check_(formats_in(program)) {}
 
 OpRange SampleTrack::sample_for(Course course) const {
   const bool gpu = device_.info().kind == DeviceKind::gpu;
   // On a CPU, one layer takes long enough over a batch, and where its weights lie hardly matters.
-  const std::size_t wanted = gpu                        ? gpu_sample_bytes
-                             : course == Course::decode ? cpu_sample_bytes
-                                                        : 0;
+  std::size_t wanted = gpu || course == Course::decode ? sample_bytes : 0;
+  if (gpu && course == Course::decode) {
+    wanted = std::min<std::size_t>(gpu_decode_bytes, free_bytes_ / 4);
+  }
   OpRange sample{layers_.front().begin};
   std::size_t bytes = 0;
   for (const OpRange layer : layers_) {

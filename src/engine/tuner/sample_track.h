@@ -36,6 +36,7 @@ class SampleTrack {
   std::span<const OpRange> layers_;
   StageOptions options_;
   int chunk_;
+  std::uint64_t free_bytes_;  ///< Before any runner. Two must fit at once.
   SelfCheck self_check_;
   std::vector<float> inputs_;
   std::map<Course, std::vector<float>> first_outputs_;

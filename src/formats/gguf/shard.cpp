@@ -277,6 +277,7 @@ std::vector<Tensor> Shard::read_tensors() const {
   }
   std::vector<TableRow> rows;
   for (std::uint64_t index = 0; index < tensor_count_; ++index) {
+    // NOLINTNEXTLINE(performance-inefficient-vector-operation): the count may be a lie.
     rows.push_back(read_row(cursor));
   }
   const std::size_t data_start = round_up(cursor.position(), alignment);

@@ -257,6 +257,7 @@ class CodedPanel {
     }
   }
 
+  // NOLINTBEGIN(bugprone-casting-through-void): CUDA calls these only if they are constexpr.
   /// The column of values that starts `offset` bytes into each row.
   template <typename Value>
   [[nodiscard]] constexpr const Value* at(int offset) const {
@@ -266,6 +267,7 @@ class CodedPanel {
   constexpr Value* at(int offset) {
     return static_cast<Value*>(static_cast<void*>(&bytes_[offset * rows]));
   }
+  // NOLINTEND(bugprone-casting-through-void)
 
   alignas(16) std::array<std::byte, sizeof(Block) * rows> bytes_;
 };

@@ -106,7 +106,7 @@ void encode_weights(WeightFormat format, std::span<const float> weights,
   quant::EncodableFormats::visit(format, [&]<typename Block>(std::type_identity<Block>) {
     for (std::size_t index = 0; index < packed.size() / sizeof(Block); ++index) {
       const auto part = weights.subspan(index * Block::block_weights);
-      const Block block = encode_block<Block>(part.template first<Block::block_weights>());
+      const auto block = encode_block<Block>(part.template first<Block::block_weights>());
       std::memcpy(&packed[index * sizeof(Block)], &block, sizeof(Block));
     }
   });

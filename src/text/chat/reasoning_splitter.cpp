@@ -31,7 +31,7 @@ ReasoningSplitter::ReasoningSplitter(const Tokenizer& tokenizer, std::span<const
     }
   }
   // A marker further back may be part of a user's message.
-  const auto last = std::find_if(prompt.rbegin(), prompt.rend(), [&](Token token) {
+  const auto last = std::ranges::find_if(prompt.rbegin(), prompt.rend(), [&](Token token) {
     return tokenizer.piece(token).find_first_not_of(white_space) != std::string_view::npos;
   });
   if (last != prompt.rend() && *last == open_) {

@@ -133,7 +133,7 @@ Schemas items_of(const Json& list) {
 /// Equality as JSON Schema has it, where the order of keys does not count.
 bool same(const Json& left, const Json& right) {
   if (left.is_array() && right.is_array()) {
-    return std::equal(left.begin(), left.end(), right.begin(), right.end(), same);
+    return std::ranges::equal(left, right, same);
   }
   if (!left.is_object() || !right.is_object() || left.size() != right.size()) {
     return left == right;

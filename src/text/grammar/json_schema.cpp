@@ -2,6 +2,7 @@
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <ranges>
 #include <set>
 
 #include "base/error.h"
@@ -264,9 +265,9 @@ class SchemaCompiler {
       rest = builder_.share(repeat(sequence(comma_, other), 0, unbounded));
       first = sequence(other, rest);
     }
-    for (auto name = names.rbegin(); name != names.rend(); ++name) {
-      const Pattern entry = builder_.share(member(*name, rule_for(schema.property(*name))));
-      const bool optional = !required.contains(*name);
+    for (const auto& name : std::views::reverse(names)) {
+      const Pattern entry = builder_.share(member(name, rule_for(schema.property(name))));
+      const bool optional = !required.contains(name);
       first = builder_.share(choice(sequence(entry, rest), optional ? first : choice()));
       rest = builder_.share(choice(sequence(comma_, entry, rest), optional ? rest : choice()));
     }

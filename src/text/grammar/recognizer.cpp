@@ -45,7 +45,7 @@ std::size_t Recognizer::Hash::operator()(const Items& items) const {
 std::uint32_t Recognizer::Sets::intern(Items items) {
   constexpr std::size_t overhead_bytes = 96;
   std::ranges::sort(items);
-  items.erase(std::unique(items.begin(), items.end()), items.end());
+  items.erase(std::ranges::unique(items).begin(), items.end());
   const auto [entry, added] =
       ids_.try_emplace(std::move(items), static_cast<std::uint32_t>(sets_.size()));
   if (added) {

@@ -141,8 +141,8 @@ std::optional<std::int64_t> read_integer(std::string_view text, int base) {
   text = strip_left(strip_right(text));
   text.remove_prefix(text.starts_with('+') ? 1 : 0);
   std::int64_t number = 0;
-  const char* const end = text.data() + text.size();
-  const auto read = std::from_chars(text.data(), end, number, base);
+  const char* const end = std::to_address(text.end());
+  const auto read = std::from_chars(std::to_address(text.begin()), end, number, base);
   return read.ec == std::errc() && read.ptr == end ? std::optional(number) : std::nullopt;
 }
 

@@ -68,7 +68,7 @@ std::vector<Token> read_end_tokens(const Metadata& metadata, const Vocabulary& v
     }
   }
   std::ranges::sort(tokens);
-  tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
+  tokens.erase(std::ranges::unique(tokens).begin(), tokens.end());
   return tokens;
 }
 

@@ -166,7 +166,7 @@ std::optional<Token> find_token(const Metadata& metadata, std::string_view key,
                                 const Vocabulary& vocabulary) {
   const auto id = metadata.find<std::int64_t>(key);
   // Converters have written "none" as -1, signed or not.
-  if (!id || *id == -1 || *id == std::numeric_limits<std::uint32_t>::max()) {
+  if (!id || *id == -1 || *id == std::int64_t{UINT32_MAX}) {
     return std::nullopt;
   }
   return checked_token(metadata, key, *id, vocabulary);

@@ -108,7 +108,7 @@ class ToolCallParser::Implementation {
       const int next = co_await text_.peek();
       if (next == ',' || next == ';') {
         text_.take();
-      } else if (next != '{' && !(next == '<' && format_ == ToolFormat::qwen_xml)) {
+      } else if (next != '{' && (next != '<' || format_ != ToolFormat::qwen_xml)) {
         text_.rewind(after_call);
         break;
       }

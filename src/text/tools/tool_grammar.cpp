@@ -1,6 +1,7 @@
 #include "text/tools/tool_grammar.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/error.h"
 #include "text/grammar/automaton.h"
@@ -106,13 +107,12 @@ class CallGrammar {
     // first.
     Pattern rest = sequence();
     Pattern first = sequence();
-    for (auto parameter = tool.parameters.rbegin(); parameter != tool.parameters.rend();
-         ++parameter) {
+    for (const auto& parameter : std::views::reverse(tool.parameters)) {
       const Pattern entry =
-          builder_.share(sequence(literal(parameter->name + "="), value(parameter->schema, "{}")));
-      first = builder_.share(choice(sequence(entry, rest), parameter->required ? choice() : first));
+          builder_.share(sequence(literal(parameter.name + "="), value(parameter.schema, "{}")));
+      first = builder_.share(choice(sequence(entry, rest), parameter.required ? choice() : first));
       rest = builder_.share(
-          choice(sequence(literal(", "), entry, rest), parameter->required ? choice() : rest));
+          choice(sequence(literal(", "), entry, rest), parameter.required ? choice() : rest));
     }
     return sequence(literal(tool.name + "("), first, literal(")"));
   }

@@ -53,7 +53,8 @@ ToolParameter read_parameter(const std::string& name, Json schema, const Json& a
 Tool read_tool(const std::string& definition, std::size_t index) {
   const Json outer = Json::parse(definition, nullptr, false);
   const Json& function = member(outer, "function").is_object() ? outer["function"] : outer;
-  if (!member(function, "name").is_string() || function["name"] == "") {
+  if (!member(function, "name").is_string() ||
+      function["name"].get_ref<const std::string&>().empty()) {
     throw ArgumentError("tool {} has no name; give each tool as a JSON object with one", index);
   }
   Json arguments = member(function, "parameters");
