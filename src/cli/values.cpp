@@ -18,8 +18,8 @@ constexpr std::size_t max_list_length = 4096;
 
 std::optional<std::int64_t> read_integer(std::string_view text, int base) {
   std::int64_t value = 0;
-  const char* end = text.data() + text.size();
-  const auto result = std::from_chars(text.data(), end, value, base);
+  const char* end = std::to_address(text.end());
+  const auto result = std::from_chars(std::to_address(text.begin()), end, value, base);
   return result.ec == std::errc() && result.ptr == end ? std::optional(value) : std::nullopt;
 }
 

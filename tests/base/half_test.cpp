@@ -18,7 +18,7 @@ float defined_value(int bits) {
 }
 
 TEST(Half, EveryFiniteValueConvertsBothWays) {
-  for (std::uint16_t bits = 0; bits < half_infinity; ++bits) {
+  for (std::uint16_t bits = 0; bits < int{half_infinity}; ++bits) {
     ASSERT_EQ(Half{bits}.to_float(), defined_value(bits));
     ASSERT_EQ(Half::from_float(defined_value(bits)).bits, bits);
     ASSERT_EQ(Half::from_float(-defined_value(bits)).bits, bits | 0x8000);
@@ -26,7 +26,7 @@ TEST(Half, EveryFiniteValueConvertsBothWays) {
 }
 
 TEST(Half, RoundsToNearestAndTiesToEven) {
-  for (int bits = 0; bits < half_infinity; ++bits) {
+  for (int bits = 0; bits < int{half_infinity}; ++bits) {
     const float tie = (defined_value(bits) + defined_value(bits + 1)) / 2;
     ASSERT_EQ(Half::from_float(tie).bits, bits + bits % 2);
     ASSERT_EQ(Half::from_float(std::nextafter(tie, 0.0F)).bits, bits);

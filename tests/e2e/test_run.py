@@ -6,6 +6,8 @@ import pty
 import re
 import select
 import subprocess
+import termios
+import time
 
 import pytest
 from commands_support import refusal, rewrite
@@ -151,6 +153,11 @@ class Terminal:
         while not re.search(until, text := seen.decode(errors="replace")):
             assert select.select([self.screen], [], [], 60)[0], text
             seen += os.read(self.screen, 4096)
+        # The line editor shows its prompt just before it takes the terminal over, and until then
+        # the terminal itself would act on control keys.
+        while text.endswith("\n> ") and termios.tcgetattr(self.screen)[3] & termios.ICANON:
+            assert self.process.poll() is None
+            time.sleep(0.01)
         return text
 
 

@@ -13,7 +13,7 @@ namespace kamerton::test {
 namespace {
 
 void report_missing(const std::filesystem::path& folder) {
-  const char* ci = std::getenv("CI");
+  const char* ci = secure_getenv("CI");
   if (ci != nullptr && std::string_view(ci) == "true") {
     FAIL() << "the public test data is missing from " << folder;
   }
@@ -23,7 +23,7 @@ void report_missing(const std::filesystem::path& folder) {
 }  // namespace
 
 std::filesystem::path source_directory() {
-  const char* folder = std::getenv("KAMERTON_SOURCE_DIR");
+  const char* folder = secure_getenv("KAMERTON_SOURCE_DIR");
   return folder != nullptr ? std::filesystem::path(folder) : std::filesystem::current_path();
 }
 

@@ -151,6 +151,9 @@ std::vector<Field> fields_of(const BenchResult& result) {
       {"stddev_ns", std::llround(seconds.deviation * 1e9)},
       {"avg_ts", rate.mean},
       {"stddev_ts", rate.deviation},
+      // Until llama-bench had load_mode, it had these.
+      {"use_mmap", !stage.copy_weights},
+      {"use_direct_io", false},
       {"n_parallel", result.test.sequences},
       {"gb_per_second", result.work.bytes / seconds.mean / 1e9},
       {"tflop_per_second", result.work.operations / seconds.mean / 1e12},

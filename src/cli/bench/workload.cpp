@@ -30,6 +30,7 @@ Capacity capacity_for(std::span<const BenchTest> tests) {
   return capacity;
 }
 
+// NOLINTNEXTLINE(bugprone-random-generator-seed): every run is to have the same prompts.
 Workload::Workload(Engine& engine)
     : engine_(engine), sampler_({.seed = 0}, engine.model().vocabulary, engine.limits().context) {}
 

@@ -132,6 +132,7 @@ void convert_lfm2_family(ModelConfig& config, TensorMapper& tensors, std::uint32
   require_supported(!config["conv_bias"].flag_or(false), config["conv_bias"]);
   const std::vector<bool> conv = lfm2_conv_layers(config);
   std::vector<std::int32_t> kv_heads;
+  kv_heads.reserve(conv.size());
   for (const bool is_conv : conv) {
     kv_heads.push_back(is_conv ? 0 : static_cast<std::int32_t>(config.kv_heads));
   }

@@ -147,8 +147,8 @@ std::uint32_t ModelConfig::set_size(std::string_view name, const JsonView& value
 
 void ModelConfig::set_pattern(std::string_view period_name, std::string_view list_name,
                               const std::vector<bool>& pattern) {
-  const auto period = static_cast<std::uint32_t>(std::find(pattern.begin(), pattern.end(), false) -
-                                                 pattern.begin() + 1);
+  const auto period =
+      static_cast<std::uint32_t>(std::ranges::find(pattern, false) - pattern.begin() + 1);
   for (std::size_t layer = 0; layer < pattern.size(); ++layer) {
     if (pattern[layer] != ((layer + 1) % period != 0)) {
       metadata_.set_array(key(list_name), pattern);

@@ -14,8 +14,8 @@ namespace {
 /// In PyTorch's order, slowest dimension first.
 std::string show(const Shape& shape) {
   std::vector<std::string> lengths(shape.size());
-  std::transform(shape.rbegin(), shape.rend(), lengths.begin(),
-                 [](std::int64_t length) { return std::to_string(length); });
+  std::ranges::transform(shape, lengths.rbegin(),
+                         [](std::int64_t length) { return std::to_string(length); });
   return fmt::format("[{}]", join(lengths));
 }
 

@@ -26,7 +26,7 @@ std::string variable(std::initializer_list<const char*> names) {
 }
 
 fs::path home() {
-  const std::string folder = variable({"HOME"});
+  fs::path folder = variable({"HOME"});
   if (folder.empty()) {
     throw ArgumentError("there is no place for downloads; set HOME or XDG_CACHE_HOME");
   }

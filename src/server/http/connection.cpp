@@ -54,7 +54,7 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
     const auto self = shared_from_this();
     phase_ = Phase::closed;
     ErrorCode ignored;
-    socket_.close(ignored);
+    socket_.close(ignored);  // NOLINT(*-unused-return-value)
     input_timer_.cancel();
     output_timer_.cancel();
     if (const auto task = std::exchange(on_abandon_, nullptr)) {
@@ -297,7 +297,7 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
       phase_ = Phase::lingering;
       input_.clear();
       ErrorCode ignored;
-      socket_.shutdown(Socket::shutdown_send, ignored);
+      socket_.shutdown(Socket::shutdown_send, ignored);  // NOLINT(*-unused-return-value)
       expire_after(input_timer_, linger_time, &Session::close);
     }
     read();

@@ -29,9 +29,8 @@ Acceptor listen(asio::io_context& context, const Settings& settings) {
     const auto found = resolver.resolve(settings.host, std::to_string(settings.port),
                                         asio::ip::resolver_base::passive);
     // Every client reaches "localhost" over IPv4, and only some over IPv6.
-    const auto ipv4 = std::find_if(found.begin(), found.end(), [](const auto& entry) {
-      return entry.endpoint().address().is_v4();
-    });
+    const auto ipv4 = std::ranges::find_if(
+        found, [](const auto& entry) { return entry.endpoint().address().is_v4(); });
     return {context.get_executor(), (ipv4 == found.end() ? found.begin() : ipv4)->endpoint()};
   } catch (const boost::system::system_error& error) {
     throw ArgumentError("cannot listen on {} port {}: {}; change --host or --port", settings.host,
@@ -127,7 +126,7 @@ class Server::Listener {
                              limit)};
     }
     ErrorCode ignored;
-    socket.set_option(asio::ip::tcp::no_delay(true), ignored);
+    socket.set_option(asio::ip::tcp::no_delay(true), ignored);  // NOLINT(*-unused-return-value)
     const auto connection = Connection::open(std::move(socket), owner_, refusal);
     connections_.emplace(connection.get(), connection);
   }

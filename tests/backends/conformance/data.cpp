@@ -53,7 +53,7 @@ Block random_coded_block(Random& random, float magnitude) {
     decode_weights(Block::format, bytes, weights);
     return root_mean_square(weights) / magnitude;
   };
-  for (float ratio = draw(); !(ratio > 0.4F && ratio < 1.5F);) {
+  for (float ratio = draw(); !std::isfinite(ratio) || ratio <= 0.4F || ratio >= 1.5F;) {
     ratio = draw();
   }
   Block block;

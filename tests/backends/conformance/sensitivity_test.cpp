@@ -158,16 +158,18 @@ bool swap_norms(AttentionOp& op) {
 }
 
 TEST(Sensitivity, Attention) {
-  expect_caught(
-      "Attention",
-      {fault<AttentionOp>("the scale", change_scale),
-       fault<AttentionOp>("a frequency", change_one_frequency),
-       fault<AttentionOp>("the magnitude", drop_magnitude),
-       fault<AttentionOp>("swapped norms", swap_norms),
-       fault<AttentionOp>("a wider window",
-                          [](AttentionOp& op) { return op.window > 0 && ++op.window > 0; }),
-       fault<AttentionOp>("a causal mask",
-                          [](AttentionOp& op) { return std::exchange(op.bidirectional, false); })});
+  expect_caught("Attention", {fault<AttentionOp>("the scale", change_scale),
+                              fault<AttentionOp>("a frequency", change_one_frequency),
+                              fault<AttentionOp>("the magnitude", drop_magnitude),
+                              fault<AttentionOp>("swapped norms", swap_norms),
+                              fault<AttentionOp>("a wider window",
+                                                 [](AttentionOp& op) {
+                                                   op.window += op.window > 0 ? 1 : 0;
+                                                   return op.window > 0;
+                                                 }),
+                              fault<AttentionOp>("a causal mask", [](AttentionOp& op) {
+                                return std::exchange(op.bidirectional, false);
+                              })});
 }
 
 /// Multiplies one number of an op, which `find` picks, by `factor`.

@@ -69,7 +69,7 @@ TEST_P(Published, GivesThePublishedIdsAndDecodesThem) {
 
 TEST_P(Published, AnyBytesRoundTrip) {
   const Tokenizer tokenizer = load();
-  std::mt19937 random(1);  // NOLINT(cert-msc51-cpp): a failure must repeat.
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   for (int round = 0; round < 500; ++round) {
     std::string text;
     for (auto parts = random() % 24; parts > 0; --parts) {

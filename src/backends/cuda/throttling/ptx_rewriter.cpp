@@ -45,11 +45,19 @@ class Rewriter {
     if (allowed_.dot != Dot::dp4a && opcode.starts_with("dp4a.")) {
       replace_dp4a(statement);
     } else if (!allowed_.int8_mma && opcode.starts_with("mma.sync.aligned.m8n8k16.")) {
-      replace_int8_mma(statement);
+      call(opcode.ends_with(".s8.s8.s32") ? "multiply_s32" : "multiply_u32", 4, 2, statement);
     } else if (!allowed_.f16_mma && opcode.starts_with("mma.sync.aligned.m16n8k8.")) {
-      replace_f16_mma(statement);
+      call("multiply_f16", 7, 4, statement);
     } else {
       (text_ += line) += '\n';
+    }
+    const bool ends_header = opcode == ".address_size";
+    if (ends_header && !allowed_.int8_mma) {
+      define_int8_mma("s32");
+      define_int8_mma("u32");
+    }
+    if (ends_header && !allowed_.f16_mma) {
+      define_f16_mma();
     }
   }
 
@@ -137,41 +145,64 @@ class Rewriter {
     }
   }
 
-  void replace_int8_mma(const Statement& statement) {
-    const auto& operands = statement.operands;
-    const bool is_signed = statement.opcode.ends_with(".s8.s8.s32");
-    emit("{{ .reg .b32 dot<2>;");
-    gather_factors({operands[2]}, operands[3], [&](int quarter, int /*row*/, int column) {
-      const std::string sum = fmt::format("dot{}", column);
-      emit("dp4a.{}.s32 {}, left0, right, {};", is_signed ? "s32" : "u32", sum,
-           quarter == 0 ? operands[4 + column] : sum);
+  /// Stand-ins for mma are functions, since the assembler takes many minutes over a kernel with
+  /// thousands of shuffles. Each takes the instruction's sources as `in0` onwards, and `body`
+  /// leaves its results in `out0` onwards.
+  void define(std::string_view name, int sources, int results, const auto& body) {
+    emit(".func (.param .align 4 .b8 results[{}]) {}(.param .align 4 .b8 sources[{}])", 4 * results,
+         name, 4 * sources);
+    emit("{{ .reg .b32 in<{}>, out<{}>;", sources, results);
+    for (int index = 0; index < sources; ++index) {
+      emit("ld.param.b32 in{}, [sources+{}];", index, 4 * index);
+    }
+    body();
+    for (int index = 0; index < results; ++index) {
+      emit("st.param.b32 [results+{}], out{};", 4 * index, index);
+    }
+    emit("ret; }}");
+  }
+
+  void call(std::string_view name, int sources, int results, const Statement& statement) {
+    emit("{{ .param .align 4 .b8 sources[{}];", 4 * sources);
+    emit(".param .align 4 .b8 results[{}];", 4 * results);
+    for (int index = 0; index < sources; ++index) {
+      emit("st.param.b32 [sources+{}], {};", 4 * index, statement.operands.at(results + index));
+    }
+    emit("call.uni (results), {}, (sources);", name);
+    for (int index = 0; index < results; ++index) {
+      emit("ld.param.b32 {}, [results+{}];", statement.operands.at(index), 4 * index);
+    }
+    emit("}}");
+  }
+
+  void define_int8_mma(std::string_view type) {
+    define(fmt::format("multiply_{}", type), 4, 2, [&] {
+      gather_factors({"in0"}, "in1", [&](int quarter, int /*row*/, int column) {
+        emit("dp4a.{0}.s32 out{1}, left0, right, {2}{3};", type, column,
+             quarter == 0 ? "in" : "out", quarter == 0 ? 2 + column : column);
+      });
     });
-    emit("mov.b32 {}, dot0;", operands[0]);
-    emit("mov.b32 {}, dot1; }}", operands[1]);
   }
 
   /// Only four products are summed as halves, so little precision or range is lost.
-  void replace_f16_mma(const Statement& statement) {
-    const auto& operands = statement.operands;
-    emit("{{ .reg .b32 pair<4>; .reg .b16 low, high; .reg .f32 total<4>, widened;");
-    gather_factors({operands[4], operands[5]}, operands[6], [&](int quarter, int row, int column) {
-      if (quarter == 0) {
-        emit("mul.f16x2 pair{}, left{}, right;", 2 * row + column, row);
-      } else {
-        emit("fma.rn.f16x2 pair{0}, left{1}, right, pair{0};", 2 * row + column, row);
+  void define_f16_mma() {
+    define("multiply_f16", 7, 4, [&] {
+      emit(".reg .b32 pair<4>, widened; .reg .b16 low, high;");
+      gather_factors({"in0", "in1"}, "in2", [&](int quarter, int row, int column) {
+        if (quarter == 0) {
+          emit("mul.f16x2 pair{}, left{}, right;", 2 * row + column, row);
+        } else {
+          emit("fma.rn.f16x2 pair{0}, left{1}, right, pair{0};", 2 * row + column, row);
+        }
+      });
+      for (int sum = 0; sum < 4; ++sum) {
+        emit("mov.b32 {{low, high}}, pair{};", sum);
+        emit("cvt.f32.f16 widened, low;");
+        emit("add.rn.f32 out{}, in{}, widened;", sum, 3 + sum);
+        emit("cvt.f32.f16 widened, high;");
+        emit("add.rn.f32 out{0}, out{0}, widened;", sum);
       }
     });
-    for (int sum = 0; sum < 4; ++sum) {
-      emit("mov.b32 {{low, high}}, pair{};", sum);
-      emit("cvt.f32.f16 widened, low;");
-      emit("add.rn.f32 total{}, {}, widened;", sum, operands.at(7 + sum));
-      emit("cvt.f32.f16 widened, high;");
-      emit("add.rn.f32 total{0}, total{0}, widened;", sum);
-    }
-    for (int sum = 0; sum < 4; ++sum) {
-      emit("mov.b32 {}, total{};", operands.at(sum), sum);
-    }
-    emit("}}");
   }
 
   template <std::size_t Count>
