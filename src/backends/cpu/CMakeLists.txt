@@ -18,9 +18,14 @@ function(kamerton_cpu_kernels isa source)
   target_link_libraries(${target} PRIVATE kamerton::backend)
   target_compile_definitions(${target} PRIVATE KAMERTON_ISA=${isa})
   target_compile_options(${target} PRIVATE -O3 -ffp-contract=fast -fno-math-errno ${ARGN})
-  # Every set is the same source, and instrumenting one takes minutes.
-  if(KAMERTON_SANITIZE AND NOT isa MATCHES "^(avx2|neon)$")
-    target_compile_options(${target} PRIVATE -fno-sanitize=all -g0)
+  # Fully instrumented, each set would take over ten minutes to compile. They are all one source, so
+  # one has its memory accesses checked, by calls, and the others are left alone.
+  if(KAMERTON_SANITIZE MATCHES address AND isa MATCHES "^(avx2|neon)$")
+    target_compile_options(${target} PRIVATE
+      -O1 -g0 -fno-sanitize=undefined -fno-sanitize-address-use-after-scope
+      $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
+  elseif(KAMERTON_SANITIZE)
+    target_compile_options(${target} PRIVATE -O1 -g0 -fno-sanitize=all)
   endif()
   target_sources(kamerton_cpu PRIVATE $<TARGET_OBJECTS:${target}>)
   set_property(TARGET kamerton_cpu APPEND PROPERTY KAMERTON_INSTRUCTION_SETS ${isa})

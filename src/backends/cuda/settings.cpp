@@ -99,7 +99,9 @@ std::vector<Choice> kernel_choices(const Hardware& hardware) {
       {"cuda.graphs", "Replay decode steps as captured graphs", on_if(true), decode, true},
       {"cuda.overlap", "Start each kernel before the last has ended", on_if(hopper), decode, true},
       {"cuda.shared_kib", "Shared memory that a block may use", shared_candidates(hardware)},
-      {"cuda.matvec", "How one-token products load weights", matvec_candidates(hardware), decode},
+      // Bulk copies win on whole models on Hopper, though a sample of layers can say otherwise.
+      {"cuda.matvec", "How one-token products load weights", matvec_candidates(hardware),
+       wgmma ? none : decode},
       {"cuda.matvec_warps", "Warps in a block of a one-token product",
        prefer({"auto", "8", "12", "16"}, hopper ? 0 : 3), decode},
       {"cuda.lookahead_mib", "Later weights that a decode kernel requests into L2 as it ends",

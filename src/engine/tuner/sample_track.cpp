@@ -43,7 +43,7 @@ struct Run {
   int tokens;
 };
 
-std::vector<Run> runs_of(Course course, int usual_chunk) {
+std::vector<Run> runs_of(Course course, int usual_chunk, bool gpu) {
   switch (course) {
     case Course::long_decode:
       return {{long_context / 8, 1}, {long_context - 1, 1}};
@@ -54,7 +54,8 @@ std::vector<Run> runs_of(Course course, int usual_chunk) {
     case Course::long_prompt:
       return {{0, 2 * usual_chunk}};
     default:
-      return {{0, 1}};
+      // A GPU fetches weights while it attends, so that must take its usual time.
+      return {{gpu ? long_context / 32 : 0, 1}};
   }
 }
 
@@ -175,7 +176,8 @@ std::unique_ptr<Runner> SampleTrack::operator()(const Picks& picks, Course cours
   const Choice chunks = chunk_choice(device_.info().kind);
   const int chunk = picks.all().contains(chunks.name) ? picks.get_number(chunks) : chunk_;
   const int usual_chunk = Picks().get_number(chunks);
-  const std::vector<Run> runs = runs_of(course, usual_chunk);
+  const std::vector<Run> runs =
+      runs_of(course, usual_chunk, device_.info().kind == DeviceKind::gpu);
   const int context = runs.back().position + runs.back().tokens;
   StageOptions options = options_;
   options.picks = picks;
@@ -205,7 +207,7 @@ std::unique_ptr<Runner> SampleTrack::operator()(const Picks& picks, Course cours
     throw DeviceError("{} gives a wrong answer in this model's first layer; see `kamerton doctor`",
                       device_.info().name);
   }
-  if (context == 1 || course == Course::long_decode) {
+  if (runs.back().tokens == 1) {
     runner->lap();  // A device may prepare a step that it sees repeated.
   }
   return runner;
