@@ -50,7 +50,8 @@ install_packages() {
   fi
   # Standard input may be a prompt for the model, which apt-get must not consume.
   "${as_root[@]}" apt-get update -qq </dev/null >&2 || say "Using the package lists as they are"
-  "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" </dev/null >&2 ||
+  "${as_root[@]}" apt-get install -y -qq --no-install-recommends -o DPkg::Lock::Timeout=900 \
+    "${missing[@]}" </dev/null >&2 ||
     fail "the packages could not be installed; $remedy"
 }
 
