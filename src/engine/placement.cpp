@@ -103,9 +103,7 @@ std::vector<const Device*> find_targets(DeviceRegistry& registry, const EngineOp
   if (!options.devices.empty() || (options.gpu_layers == 0 && !options.stream)) {
     return targets;
   }
-  targets = registry.all();
-  std::erase_if(targets,
-                [](const Device* device) { return device->info().kind != DeviceKind::gpu; });
+  targets = registry.default_gpus();
   if (targets.empty() && options.gpu_layers > 0) {
     log::warning(
         "-ngl asks for a GPU, but none is usable, so the CPU runs the model; see "

@@ -22,6 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view module_prefix = "libkamerton-";
+constexpr std::string_view default_module = "cuda";
 
 std::vector<fs::path> default_module_folders() {
   std::vector<fs::path> folders;
@@ -86,6 +87,14 @@ std::vector<std::unique_ptr<Device>> open_module(const fs::path& path) {
   return devices;
 }
 
+/// "CUDA0" comes from "cuda".
+std::string module_of(std::string_view device) {
+  std::string name(device.substr(0, device.find_first_of("0123456789")));
+  std::ranges::transform(name, name.begin(),
+                         [](unsigned char letter) { return std::tolower(letter); });
+  return name;
+}
+
 bool equal_ignoring_case(std::string_view left, std::string_view right) {
   const auto lower = [](unsigned char letter) { return std::tolower(letter); };
   return std::ranges::equal(left, right, {}, lower, lower);
@@ -116,7 +125,21 @@ std::span<const ModuleFailure> DeviceRegistry::failures() {
   return failures_;
 }
 
+std::vector<const Device*> DeviceRegistry::default_gpus() {
+  load_modules(default_module);
+  std::vector<const Device*> gpus;
+  for (const auto& device : devices_) {
+    if (module_of(device->info().name) == default_module) {
+      gpus.push_back(device.get());
+    }
+  }
+  return gpus;
+}
+
 const Device& DeviceRegistry::find(std::string_view name) {
+  if (find_loaded(name) == nullptr) {
+    load_modules(module_of(name));
+  }
   if (find_loaded(name) == nullptr) {
     load_modules();
   }
@@ -142,11 +165,11 @@ const Device* DeviceRegistry::find_loaded(std::string_view name) const {
   return found == devices_.end() ? nullptr : found->get();
 }
 
-void DeviceRegistry::load_modules() {
-  if (std::exchange(modules_loaded_, true)) {
-    return;
-  }
+void DeviceRegistry::load_modules(std::string_view only) {
   for (const auto& [name, path] : find_modules(module_folders_)) {
+    if ((!only.empty() && name != only) || !opened_.insert(name).second) {
+      continue;
+    }
     try {
       std::ranges::move(open_module(path), std::back_inserter(devices_));
     } catch (const Error& error) {

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -31,6 +32,9 @@ class DeviceRegistry {
   /// Every usable device: the CPU, the reference, then those of the modules.
   [[nodiscard]] std::vector<const Device*> all();
   [[nodiscard]] std::span<const ModuleFailure> failures();
+  /// The GPUs that take a model when no device is named. They come from one back end, since
+  /// another may offer the same cards again, and its driver would slow every start.
+  [[nodiscard]] std::vector<const Device*> default_gpus();
 
   /// Looks a device up by name, in any letter case. Throws DeviceError, with the reason, if there
   /// is no such usable device.
@@ -38,10 +42,11 @@ class DeviceRegistry {
 
  private:
   [[nodiscard]] const Device* find_loaded(std::string_view name) const;
-  void load_modules();
+  /// Opens the module of that name, or else every one.
+  void load_modules(std::string_view only = {});
 
   std::vector<std::filesystem::path> module_folders_;
-  bool modules_loaded_ = false;
+  std::set<std::string> opened_;
   std::vector<std::unique_ptr<Device>> devices_;
   std::vector<ModuleFailure> failures_;
 };
