@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -257,6 +258,10 @@ class ModelTrial {
     }
 
     expect_near_reference("two stages, ", play_in_two_stages(variant));
+    expect_near_reference("ops dealt out, ", play_dealt_out(variant));
+    if (variant.device->info().streams_weights) {
+      expect_near_reference("streamed, ", play_streamed(variant));
+    }
     check_estimate(variant);
   }
 
@@ -298,6 +303,54 @@ class ModelTrial {
       }
       return back->run({{}, batch.segments, batch.outputs});
     });
+  }
+
+  /// The ops whose weights placement may leave in host memory.
+  [[nodiscard]] bool is_movable(int index) const {
+    const Op& op = program_.ops[index];
+    return index < program_.layers.back().end &&
+           (std::holds_alternative<LinearOp>(op) || std::holds_alternative<ExpertsOp>(op));
+  }
+
+  /// Two stages span the model, and each op is absent from one of them.
+  [[nodiscard]] Transcript play_dealt_out(const Variant& variant) const {
+    std::array options{options_, options_};
+    for (int index = 0; index < program_.all().end; ++index) {
+      options[is_movable(index) ? 0 : 1].absent.push_back(index);
+    }
+    const std::array stages{variant.compile(program_, options[0]),
+                            variant.compile(program_, options[1])};
+    std::vector<Stage*> writers(program_.activations.size());
+    return play([&](const Batch& batch) {
+      std::span<const Prediction> predictions;
+      for (int index = 0; index < program_.all().end; ++index) {
+        Stage& stage = *stages[is_movable(index) ? 1 : 0];
+        const int rows =
+            program_.runs_on_outputs(index) ? static_cast<int>(batch.outputs.size()) : batch.rows();
+        if (rows == 0) {
+          break;
+        }
+        const Access access = access_of(program_.ops[index]);
+        for (const ActivationId id : access.reads) {
+          stage.write(id, read_rows(*writers[id], id, rows, program_.activations[id].width));
+        }
+        predictions = stage.run(batch, {index, index + 1});
+        for (const ActivationId id : access.writes) {
+          writers[id] = &stage;
+        }
+      }
+      return predictions;
+    });
+  }
+
+  [[nodiscard]] Transcript play_streamed(const Variant& variant) const {
+    StageOptions options = options_;
+    for (int index = 0; index < program_.all().end; ++index) {
+      if (is_movable(index)) {
+        options.streamed.push_back(index);
+      }
+    }
+    return play(*variant.compile(program_, options));
   }
 
   [[nodiscard]] std::string describe(std::string_view what, int step) const {
