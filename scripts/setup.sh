@@ -58,7 +58,8 @@ install_packages() {
 install_build_packages() {
   local packages=(
     ca-certificates ccache g++ libcli11-dev libedit-dev libfmt-dev libpcre2-dev libspdlog-dev
-    libssl-dev libutf8proc-dev libxxhash-dev ninja-build nlohmann-json3-dev pkg-config
+    libssl-dev libutf8proc-dev libxxhash-dev ninja-build nlohmann-json3-dev opencl-c-headers
+    pkg-config
   )
   # Debian 12's default Boost is too old, and later systems no longer carry 1.81.
   if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then
@@ -125,6 +126,11 @@ provide() {
 conda_create() {
   micromamba create --quiet --yes --override-channels --channel conda-forge \
     --prefix "${*: -1}" "${@:1:$#-1}"
+}
+
+# Sets $prefix to a folder with PoCL, which runs OpenCL on the CPU, and a loader that finds it.
+provide_pocl() {
+  provide pocl pocl-cpu=7.1 conda_create pocl-cpu=7.1
 }
 
 create_python() {

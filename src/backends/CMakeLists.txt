@@ -8,3 +8,8 @@ kamerton_optional_part(KAMERTON_CUDA "the CUDA back end" CUDAToolkit "the CUDA t
 if(KAMERTON_CUDA_ENABLED)
   add_subdirectory(cuda)
 endif()
+
+kamerton_optional_part(KAMERTON_OPENCL "the OpenCL back end" OpenCLHeaders opencl-c-headers)
+if(KAMERTON_OPENCL_ENABLED)
+  add_subdirectory(opencl)
+endif()

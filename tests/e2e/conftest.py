@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"smollm2_dir", "minilm_dir"} & set(item.fixturenames):
             item.add_marker("real_model")
+        if "opencl" in item.fixturenames:
+            item.add_marker("opencl")
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,15 @@ def llama_cpp():
         return PeerProgram(Path(path))
 
     return find
+
+
+@pytest.fixture
+def opencl(monkeypatch):
+    """Gives the programs that a test runs the device OpenCL0."""
+    library = os.environ.get("KAMERTON_TEST_OPENCL")
+    if not library:
+        unavailable("set KAMERTON_TEST_OPENCL to an OpenCL library that has a device")
+    monkeypatch.setenv("KAMERTON_OPENCL_LIBRARY", library)
 
 
 @pytest.fixture(scope="session")

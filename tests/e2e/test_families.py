@@ -89,6 +89,14 @@ def test_results_match_transformers(converted, run_steps, name):
         assert_close(device, run_steps(model.path, device, [{0: TOKENS}])[0], expected)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_opencl_matches_transformers(opencl, converted, run_steps, name):
+    model = converted(name)
+    steps = [{0: TOKENS[:140]}, {0: TOKENS[140:149]}, {0: TOKENS[149:]}]
+    rows = run_steps(model.path, "OpenCL0", steps if name in DECODERS else [{0: TOKENS}])[0]
+    assert_close("OpenCL0", rows, model.expected(TOKENS))
+
+
 @pytest.mark.parametrize("name", DECODERS)
 def test_predictions_match_llama_cpp(kamerton, llama_cpp, converted, name):
     def logits(*command):

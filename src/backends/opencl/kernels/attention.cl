@@ -1,0 +1,163 @@
+// Attention a page at a time, with a running softmax, so that scores never leave local memory.
+//
+// A work-group takes QUERIES queries that share a KV head: a segment's rows, each with the heads of
+// its group. So a key or value is read once for all of them. For scores, a lane takes one slot of
+// the page; for sums, one quad of the head. A lone row has too few queries to fill a device, so its
+// pages are dealt among `splits` work-groups, and `merge_splits` joins them.
+
+#define TEAMS (group_lanes / page_slots)
+#define SCORED (QUERIES / TEAMS)
+#define CREWS (group_lanes / HEAD_QUADS)
+#define SUMMED DIVIDE_UP(QUERIES, CREWS)
+// A split's sums, then its largest score and its total.
+#define PARTIAL_QUADS (HEAD_QUADS + 1)
+
+INLINE void store_output(struct AttentionShape shape, global const float* input,
+                         global float4* output, size_t row, int head, int quad, float4 result) {
+  if (shape.gated) {
+    result /= 1 + exp(-vload4(HEAD_QUADS + quad, input + input_offset(shape, row, head)));
+  }
+  output[(row * shape.heads + head) * HEAD_QUADS + quad] = result;
+}
+
+// It takes only the segments of one row, or only the others.
+kernel WORK_GROUP(group_lanes, 1) void attend(global const float* input, global const uchar* keys,
+                                              global const uchar* values, global float4* output,
+                                              global float4* partials, global const int* step,
+                                              const struct AttentionShape shape, int lone_rows,
+                                              int splits) {
+  local float4 queries[QUERIES][HEAD_QUADS];
+  local float scores[QUERIES][page_slots + 1];
+  local float largest[QUERIES];
+  local float rescale[QUERIES];
+
+  const struct StepSegment segment = step_segment(step, get_group_id(2));
+  const int group = shape.heads / shape.kv_heads;
+  const int first = get_group_id(0) * QUERIES;
+  const int last = min(first + QUERIES, segment.rows * group) - 1;
+  const bool idle = (segment.rows == 1) != lone_rows || last < first;
+  const int lane = get_local_id(0);
+  const int kv_head = get_group_id(1) / splits;
+  const int split = get_group_id(1) % splits;
+  const int reach = shape.window > 0 ? shape.window : INT_MAX;
+  const int begin = max(0, segment.position + first / group + 1 - reach);
+  const int end = shape.bidirectional ? segment.rows : segment.position + last / group + 1;
+
+  for (int item = lane; !idle && item < QUERIES * HEAD_QUADS; item += group_lanes) {
+    const int query = min(first + item / HEAD_QUADS, last);
+    const size_t offset =
+        input_offset(shape, segment.first_row + query / group, kv_head * group + query % group);
+    queries[item / HEAD_QUADS][item % HEAD_QUADS] = vload4(item % HEAD_QUADS, input + offset);
+  }
+  if (lane < QUERIES) {
+    largest[lane] = -FLT_MAX;
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+
+  const int own_slot = lane % page_slots;
+  const int first_scored = lane / page_slots * SCORED;
+  const int own_quad = lane % HEAD_QUADS;
+  const int first_summed = lane / HEAD_QUADS * SUMMED;
+  float4 sums[SUMMED] = {0};
+  float totals[SUMMED] = {0};
+
+  for (int index = begin / page_slots + split; !idle && index * page_slots < end; index += splits) {
+    const int page = step[segment.pages + index];
+    // The other slots may hold anything.
+    const int first_slot = max(0, begin - index * page_slots);
+    const int end_slot = min((int)page_slots, end - index * page_slots);
+
+    const int read_slot = clamp(own_slot, first_slot, end_slot - 1);
+    global const uchar* key =
+        keys + head_offset(KEY_BITS, shape.kv_heads, page, kv_head, read_slot);
+    float dots[SCORED] = {0};
+    _Pragma("unroll 4") for (int quad = 0; quad < HEAD_QUADS; ++quad) {
+      const float4 part = load_cached(KEY_BITS, key, quad);
+      UNROLLED for (int own = 0; own < SCORED; ++own) {
+        dots[own] = add_products(dots[own], part, queries[first_scored + own][quad]);
+      }
+    }
+    UNROLLED for (int own = 0; own < SCORED; ++own) {
+      const int position = segment.position + min(first + first_scored + own, last) / group;
+      const int age = position - (index * page_slots + own_slot);
+      const bool seen = own_slot == read_slot && (shape.bidirectional || (age >= 0 && age < reach));
+      scores[first_scored + own][own_slot] = seen ? dots[own] : -INFINITY;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    if (lane < QUERIES) {
+      float top = largest[lane];
+      for (int slot = 0; slot < page_slots; ++slot) {
+        top = fmax(top, scores[lane][slot]);
+      }
+      rescale[lane] = exp(largest[lane] - top);
+      largest[lane] = top;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    for (int query = first_scored; query < first_scored + SCORED; ++query) {
+      scores[query][own_slot] = exp(scores[query][own_slot] - largest[query]);
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    UNROLLED for (int own = 0; own < SUMMED; ++own) {
+      const float factor = rescale[min(first_summed + own, QUERIES - 1)];
+      sums[own] *= factor;
+      totals[own] *= factor;
+    }
+    for (int slot = first_slot; slot < end_slot; ++slot) {
+      const float4 part = load_cached(
+          VALUE_BITS, values + head_offset(VALUE_BITS, shape.kv_heads, page, kv_head, slot),
+          own_quad);
+      UNROLLED for (int own = 0; own < SUMMED; ++own) {
+        const float weight = scores[min(first_summed + own, QUERIES - 1)][slot];
+        sums[own] += weight * part;
+        totals[own] += weight;
+      }
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+  }
+
+  UNROLLED for (int own = 0; own < SUMMED; ++own) {
+    const int query = first + first_summed + own;
+    const int head = kv_head * group + query % group;
+    if (!idle && query <= last && splits == 1) {
+      store_output(shape, input, output, segment.first_row + query / group, head, own_quad,
+                   sums[own] / totals[own]);
+    } else if (!idle && query <= last) {
+      global float4* partial =
+          partials + ((get_group_id(2) * shape.heads + head) * splits + split) * PARTIAL_QUADS;
+      partial[own_quad] = sums[own];
+      if (own_quad == 0) {
+        partial[HEAD_QUADS] = (float4)(largest[query - first], totals[own], 0, 0);
+      }
+    }
+  }
+}
+
+// A lane for each quad of each head of a segment.
+kernel WORK_GROUP(group_lanes,
+                  1) void merge_splits(global const float* input, global float4* output,
+                                       global const float4* partials, global const int* step,
+                                       const struct AttentionShape shape, int splits) {
+  const struct StepSegment segment = step_segment(step, get_group_id(1));
+  const int head = get_global_id(0) / HEAD_QUADS;
+  const int quad = get_global_id(0) % HEAD_QUADS;
+  if (segment.rows != 1 || head >= shape.heads) {
+    return;
+  }
+  partials += (get_group_id(1) * shape.heads + head) * splits * PARTIAL_QUADS;
+  float top = -FLT_MAX;
+  for (int split = 0; split < splits; ++split) {
+    top = fmax(top, partials[split * PARTIAL_QUADS + HEAD_QUADS].x);
+  }
+  float4 sum = 0;
+  float total = 0;
+  for (int split = 0; split < splits; ++split) {
+    const float4 summary = partials[split * PARTIAL_QUADS + HEAD_QUADS];
+    const float weight = exp(summary.x - top);
+    sum += weight * partials[split * PARTIAL_QUADS + quad];
+    total += weight * summary.y;
+  }
+  store_output(shape, input, output, segment.first_row, head, quad, sum / total);
+}

@@ -1,0 +1,59 @@
+// The KV cache, in the device-neutral layout: [page][KV head][slot], then a head in GGUF blocks.
+// KEY_BITS and VALUE_BITS are 16, 8 or 4, for F16, Q8_0 and Q4_0.
+
+#define HEAD_QUADS (HEAD_WIDTH / 4)
+#define BLOCK_BYTES(bits) (2 + 4 * (bits))
+#define HEAD_BYTES(bits) ((bits) == 16 ? 2 * HEAD_WIDTH : HEAD_WIDTH / 32 * BLOCK_BYTES(bits))
+
+INLINE size_t head_offset(int bits, int kv_heads, int page, int kv_head, int slot) {
+  return (((size_t)page * kv_heads + kv_head) * page_slots + slot) * HEAD_BYTES(bits);
+}
+
+INLINE float4 load_cached(int bits, global const uchar* head, int quad) {
+  if (bits == 16) {
+    return vloada_half4(quad, (global const half*)head);
+  }
+  global const uchar* block = head + quad / 8 * BLOCK_BYTES(bits);
+  const uchar4 bytes = vload4(quad % bits, block + 2);
+  const float4 levels =
+      bits == 8 ? convert_float4(as_char4(bytes))
+                : convert_float4((quad % 8 < 4 ? bytes : bytes >> (uchar)4) & (uchar)15) - 8;
+  return levels * vload_half(0, (global const half*)block);
+}
+
+// Rounds as formats/quant/encode.cpp does. A value that is not finite makes the scale NaN.
+INLINE void store_block(int bits, global uchar* block, local const float* values) {
+  float extreme = 0;
+  float poison = 0;
+  ROLLED for (int i = 0; i < 32; ++i) {
+    extreme = fabs(values[i]) > fabs(extreme) ? values[i] : extreme;
+    poison += values[i] * 0;
+  }
+  const float scale = bits == 8 ? fabs(extreme) / 127 : extreme / -8;
+  const float inverse = fabs(scale) > 0x1p-126f ? 1 / scale : 0;
+  vstore_half(scale + poison, 0, (global half*)block);
+  ROLLED for (int i = 0; i < 4 * bits; ++i) {
+    if (bits == 8) {
+      block[2 + i] = convert_char_sat(round(values[i] * inverse));
+    } else {
+      const uint2 levels = convert_uint2_sat((float2)(values[i], values[i + 16]) * inverse + 8.5f);
+      block[2 + i] = min(levels.x, 15u) | min(levels.y, 15u) << 4;
+    }
+  }
+}
+
+INLINE void store_cached(int bits, global uchar* head, local const float* values) {
+  for (int i = get_local_id(0); i < (bits == 16 ? HEAD_WIDTH : HEAD_WIDTH / 32); i += group_lanes) {
+    if (bits == 16) {
+      vstore_half(values[i], i, (global half*)head);
+    } else {
+      store_block(bits, head + i * BLOCK_BYTES(bits), values + 32 * i);
+    }
+  }
+}
+
+// Where a head starts in the op's input. Heads count queries, then keys, then values.
+INLINE size_t input_offset(struct AttentionShape shape, size_t row, int head) {
+  const int gates = shape.gated ? shape.heads : 0;
+  return (row * (shape.heads + gates + 2 * shape.kv_heads) + head + min(head, gates)) * HEAD_WIDTH;
+}

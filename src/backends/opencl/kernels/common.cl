@@ -1,0 +1,82 @@
+// What every program starts with, after shared.h. All of it is OpenCL C 1.2 with no extension.
+//
+// No kernel returns before a barrier, even as a whole work-group: PoCL then miscompiles lane 0.
+
+#define INLINE static inline __attribute__((always_inline))
+#define WORK_GROUP(x, y) __attribute__((reqd_work_group_size(x, y, 1)))
+#define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")  // For cold loops, to compile quickly.
+#define DIVIDE_UP(value, divisor) (((value) + (divisor)-1) / (divisor))
+
+INLINE struct StepRow step_row(global const int* step, int row) {
+  return ((global const struct StepRow*)((global const struct StepHeader*)step + 1))[row];
+}
+
+INLINE struct StepSegment step_segment(global const int* step, int index) {
+  const int offset = ((global const struct StepHeader*)step)->segments;
+  return ((global const struct StepSegment*)(step + offset))[index];
+}
+
+INLINE struct StepOutput step_output(global const int* step, int index) {
+  const int offset = ((global const struct StepHeader*)step)->outputs;
+  return ((global const struct StepOutput*)(step + offset))[index];
+}
+
+INLINE float sigmoid(float x) {
+  return 1 / (1 + exp(-x));
+}
+
+INLINE float sum_of(float4 values) {
+  return (values.x + values.y) + (values.z + values.w);
+}
+
+// As one chain of multiply-adds, which `dot` does not promise.
+INLINE float add_products(float sum, float4 left, float4 right) {
+  return sum + left.x * right.x + left.y * right.y + left.z * right.z + left.w * right.w;
+}
+
+INLINE float add(float left, float right) {
+  return left + right;
+}
+
+// A reduction over a work-group of `group_lanes` takes two barriers, and every lane gets the
+// result. Its `room` can be used for the next one at once.
+#define LEADERS 8
+#define REDUCTION_ROOM (group_lanes + LEADERS)
+#define DEFINE_REDUCTION(name, Type, combine)                            \
+  INLINE Type name(local Type* room, Type value) {                       \
+    const int lane = get_local_id(0);                                    \
+    room[lane] = value;                                                  \
+    barrier(CLK_LOCAL_MEM_FENCE);                                        \
+    if (lane < LEADERS) {                                                \
+      for (int other = LEADERS; other < group_lanes; other += LEADERS) { \
+        value = combine(value, room[lane + other]);                      \
+      }                                                                  \
+      room[group_lanes + lane] = value;                                  \
+    }                                                                    \
+    barrier(CLK_LOCAL_MEM_FENCE);                                        \
+    value = room[group_lanes];                                           \
+    for (int leader = 1; leader < LEADERS; ++leader) {                   \
+      value = combine(value, room[group_lanes + leader]);                \
+    }                                                                    \
+    return value;                                                        \
+  }
+
+DEFINE_REDUCTION(group_sum, float, add)
+DEFINE_REDUCTION(group_largest, float, fmax)
+DEFINE_REDUCTION(group_best, ulong, max)
+
+// A rank orders values as floats, and equal ones by the lower index. No rank is 0.
+INLINE ulong rank_of(float value, int index) {
+  const uint bits = as_uint(value + 0.0f);
+  return upsample(bits >> 31 ? ~bits : bits | 0x80000000u, ~(uint)index);
+}
+
+INLINE int index_of(ulong rank) {
+  return ~(uint)rank;
+}
+
+INLINE float value_of(ulong rank) {
+  const uint bits = rank >> 32;
+  return as_float(bits >> 31 ? bits & 0x7FFFFFFFu : ~bits);
+}

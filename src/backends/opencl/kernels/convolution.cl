@@ -1,0 +1,69 @@
+// Causal convolutions of TAPS taps. A lane follows one channel through one segment, with the last
+// inputs in registers.
+
+typedef struct {
+  float weights[TAPS];
+  float inputs[TAPS];
+} Window;
+
+INLINE Window open_window(global const float* weights, global const float* history, int channels,
+                          bool fresh) {
+  const int channel = get_global_id(0);
+  Window window;
+  UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
+    window.weights[tap] = weights[channel * TAPS + tap];
+    window.inputs[tap] = tap == 0 || fresh ? 0 : history[(tap - 1) * channels + channel];
+  }
+  return window;
+}
+
+INLINE float slide(Window* window, float input) {
+  float sum = 0;
+  UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
+    window->inputs[tap] = tap + 1 < TAPS ? window->inputs[tap + 1] : input;
+    sum += window->weights[tap] * window->inputs[tap];
+  }
+  return sum;
+}
+
+INLINE void close_window(const Window* window, global float* history, int channels) {
+  UNROLLED for (int tap = 1; tap < TAPS; ++tap) {
+    history[(tap - 1) * channels + get_global_id(0)] = window->inputs[tap];
+  }
+}
+
+kernel WORK_GROUP(group_lanes, 1) void short_conv(global const float* input, global float* output,
+                                                  global const float* weights, global float* states,
+                                                  global const int* step, int channels) {
+  const struct StepSegment segment = step_segment(step, get_group_id(1));
+  const int channel = get_global_id(0);
+  if (channel >= channels) {
+    return;
+  }
+  global float* history = states + (size_t)segment.state * (TAPS - 1) * channels;
+  Window window = open_window(weights, history, channels, segment.position == 0);
+  for (size_t row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
+    global const float* parts = input + row * 3 * channels + channel;
+    output[row * channels + channel] =
+        parts[channels] * slide(&window, parts[0] * parts[2 * channels]);
+  }
+  close_window(&window, history, channels);
+}
+
+// Replaces the first `channels` columns with silu(conv()).
+kernel WORK_GROUP(group_lanes, 1) void delta_conv(global float* input, global const float* weights,
+                                                  global float* states, global const int* step,
+                                                  int channels, const struct DeltaShape shape) {
+  const struct StepSegment segment = step_segment(step, get_group_id(1));
+  if (get_global_id(0) >= channels) {
+    return;
+  }
+  global float* history = states + (size_t)segment.state * shape.state_floats;
+  Window window = open_window(weights, history, channels, segment.position == 0);
+  for (size_t row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
+    global float* value = input + row * shape.input_width + get_global_id(0);
+    const float sum = slide(&window, *value);
+    *value = sum * sigmoid(sum);
+  }
+  close_window(&window, history, channels);
+}

@@ -1,0 +1,76 @@
+// What matvec.cl and matmul.cl share. A product takes one piece of a matrix, or of a stack of
+// experts. The input's norm is fused: its weights scale the input, and its divisor the results.
+
+// `bias`, `norm`, `tiles` and `order` may be null.
+#define PRODUCT_ARGUMENTS                                                                      \
+  global const uint *restrict matrix, global const float *restrict bias,                       \
+      global const float *restrict norm, global const float *restrict input,                   \
+      global float *restrict output, global const struct Tile *tiles, global const int *order, \
+      const struct ProductShape shape
+
+INLINE struct Tile find_tile(global const struct Tile* tiles, int tokens, int size) {
+  const int index = get_group_id(1);
+  const struct Tile dense = {0, index * size, min(size, tokens - index * size)};
+  return tiles ? tiles[index] : dense;
+}
+
+INLINE int runs_for(struct ProductShape shape, struct Tile tile) {
+  return tile.count > 0 ? shape.width / run_weights : 0;
+}
+
+// Past the tile's end, it repeats the last one.
+INLINE int token_of(global const int* order, struct Tile tile, int index) {
+  const int entry = tile.first + max(0, min(index, tile.count - 1));
+  return order ? order[entry] : entry;
+}
+
+INLINE global const float4* input_of(global const float* input, struct ProductShape shape,
+                                     int token) {
+  return (global const float4*)(input + (size_t)(token / shape.tokens_per_input) * shape.width);
+}
+
+INLINE Row row_of(global const uint* matrix, struct ProductShape shape, struct Tile tile, int row) {
+  const int padded_rows = DIVIDE_UP(shape.rows, PANEL) * PANEL;
+  return find_row(matrix, shape.width, tile.expert * padded_rows + min(row, padded_rows - 1));
+}
+
+INLINE float4 weigh(float4 values, global const float* norm, int quad) {
+  return norm ? values * ((global const float4*)norm)[quad] : values;
+}
+
+INLINE float norm_factor(global const float* norm, struct ProductShape shape, float squares) {
+  return norm ? rsqrt(squares / shape.width + shape.epsilon) : 1;
+}
+
+INLINE float activate(int curve, float x) {
+  if (curve == curve_gelu_erf) {
+    return x / 2 * (1 + erf(x * M_SQRT1_2_F));
+  }
+  // (1 + tanh(y)) / 2 is sigmoid(2y).
+  const float inner = 2 * M_2_SQRTPI_F * M_SQRT1_2_F * (x + 0.044715f * x * x * x);
+  return x * sigmoid(curve == curve_silu ? x : inner);
+}
+
+// `next` is the result of the following row, which only a gate uses.
+INLINE void finish(struct ProductShape shape, global const float* bias, global float* output,
+                   int token, int row, float value, float next) {
+  const bool gates = shape.finish == finish_gate;
+  if (row >= shape.rows || (gates && row % 2 == 1)) {
+    return;
+  }
+  row += shape.first_row;
+  global float* target =
+      output + (size_t)token * shape.output_width + shape.first_column + (gates ? row / 2 : row);
+  value += bias ? bias[row] : 0;
+  if (gates || shape.finish == finish_activate) {
+    value = activate(shape.curve, value);
+  }
+  if (gates) {
+    value *= next + (bias ? bias[row + 1] : 0);
+  } else if (shape.finish == finish_add) {
+    value += *target;
+  } else if (shape.finish == finish_multiply) {
+    value *= *target;
+  }
+  *target = value;
+}

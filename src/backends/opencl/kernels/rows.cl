@@ -1,0 +1,37 @@
+// Ops that treat each row by itself.
+
+// A work-group for each row. `bias` may be null, and the input may be the output.
+kernel WORK_GROUP(group_lanes,
+                  1) void normalize_rows(global const float* input, global float* output,
+                                         global const float* weight, global const float* bias,
+                                         int width, float epsilon, int centered, int accumulates) {
+  local float room[REDUCTION_ROOM];
+  const int lane = get_local_id(0);
+  input += get_group_id(0) * width;
+  output += get_group_id(0) * width;
+
+  float sum = 0;
+  for (int column = lane; centered && column < width; column += group_lanes) {
+    sum += input[column];
+  }
+  const float mean = group_sum(room, sum) / width;
+  float squares = 0;
+  for (int column = lane; column < width; column += group_lanes) {
+    squares += (input[column] - mean) * (input[column] - mean);
+  }
+  const float factor = rsqrt(group_sum(room, squares) / width + epsilon);
+  for (int column = lane; column < width; column += group_lanes) {
+    output[column] = (input[column] - mean) * factor * weight[column] + (bias ? bias[column] : 0) +
+                     (accumulates ? output[column] : 0);
+  }
+}
+
+// A lane for each column. Rows only move towards the front, so none is lost before its turn.
+kernel WORK_GROUP(group_lanes, 1) void keep_outputs(global uint* rows, global const int* step,
+                                                    int width, int outputs) {
+  const size_t column = get_global_id(0);
+  for (int kept = 0; column < width && kept < outputs; ++kept) {
+    rows[(size_t)kept * width + column] =
+        rows[(size_t)step_output(step, kept).row * width + column];
+  }
+}

@@ -1,0 +1,125 @@
+// What the host and the kernels must agree on. It is both C++ and OpenCL C.
+#ifndef KAMERTON_OPENCL_SHARED_H
+#define KAMERTON_OPENCL_SHARED_H
+
+#ifdef __cplusplus
+namespace kamerton::opencl {
+#endif
+
+enum {
+  group_lanes = 128,  ///< The size of a work-group, in all kernels but the product of a vector.
+  run_weights = 32,   ///< A row of a matrix decodes this many weights at a time.
+  tile_rows = 128,    ///< Of the matrix, in one work-group of `matmul`.
+  tile_tokens = 64,
+  page_slots = 64,
+  most_candidates = 128,
+  probe_loads = 16,
+};
+
+/// A step is one buffer of ints: this, then a StepRow for each row, then the rest. Offsets count
+/// ints from its start.
+struct StepHeader {
+  int segments;
+  int outputs;
+};
+
+struct StepRow {
+  int token;
+  int position;
+  int page;
+};
+
+struct StepSegment {
+  int first_row;
+  int rows;
+  int position;
+  int state;
+  int pages;
+};
+
+struct StepOutput {
+  int row;
+  int candidates;
+  int adjustments;
+  int adjustment_count;
+  int mask;  ///< 0 if there is none.
+};
+
+struct StepAdjustment {
+  int token;
+  float bias;
+  float repeat_penalty;
+  float penalty;
+};
+
+/// What a product does with each result.
+enum Finish {
+  finish_store,
+  finish_add,
+  finish_activate,
+  finish_multiply,
+  finish_gate,  ///< Rows come in pairs: the first is activated, and multiplies the second.
+};
+
+enum Curve { curve_silu, curve_gelu, curve_gelu_erf };
+
+struct ProductShape {
+  int width;
+  int first_row;  ///< The piece's, in its matrix.
+  int rows;       ///< The piece's.
+  int first_column;
+  int output_width;
+  int tokens;
+  int tokens_per_input;  ///< Consecutive tokens that share an input row.
+  int finish;
+  int curve;
+  float epsilon;
+};
+
+/// The tokens of one work-group: entries `first` on of a list, all for one expert.
+struct Tile {
+  int expert;
+  int first;
+  int count;
+};
+
+struct AttentionShape {
+  int heads;
+  int kv_heads;
+  int gated;
+  int window;
+  int bidirectional;
+  int rope_pairs;
+  int rope_adjacent;
+  float rope_magnitude;
+  float query_epsilon;
+  float key_epsilon;
+  float scale;
+};
+
+struct RouteShape {
+  int experts;
+  int used;
+  int softmax;
+  int shared;  ///< The shared expert's logit follows the others.
+  int normalizes;
+  float sum_epsilon;
+  float scale;
+};
+
+struct DeltaShape {
+  int key_heads;
+  int value_heads;
+  int value_width;
+  int input_width;
+  int history_floats;
+  int state_floats;
+  float l2_epsilon;
+  float norm_epsilon;
+};
+
+#ifdef __cplusplus
+}  // namespace kamerton::opencl
+#endif
+
+#endif

@@ -1,0 +1,79 @@
+// The ops that are one matrix's work: Embed and Linear.
+
+#include "backends/opencl/layout.h"
+#include "backends/opencl/operation.h"
+#include "backends/opencl/product.h"
+#include "base/error.h"
+
+namespace kamerton::opencl {
+namespace {
+
+class Embed final : public Operation {
+ public:
+  Embed(const Workshop& shop, const EmbedOp& op)
+      : bias_(shop.resources.upload(op.bias)), output_(shop.resources.activation(op.output)) {
+    add_table(shop, op.table, op.scale);
+    if (op.positions) {
+      add_table(shop, *op.positions, 1);
+    }
+  }
+
+  void enqueue(Queue& queue, const Step& step, int rows) const override {
+    KAMERTON_ASSERT(std::ssize(step.batch.tokens) == rows);
+    for (const Table& table : tables_) {
+      const int width = table.matrix->width;
+      for (const Matrix::Piece& piece : table.matrix->pieces) {
+        queue.launch(table.kernel, {groups_for(width / run_weights), rows}, *piece.buffer, bias_,
+                     output_, step.buffer, width, piece.first_row, piece.rows,
+                     flag(&table != &tables_.front()), table.scale);
+      }
+    }
+  }
+
+ private:
+  struct Table {
+    const Matrix* matrix;
+    Kernel kernel;
+    float scale;
+  };
+
+  void add_table(const Workshop& shop, const Tensor& table, float scale) {
+    Recipe recipe = weights_recipe(table.format, shop.resources.settings().panel_rows);
+    recipe.files.emplace_back("embed.cl");
+    tables_.push_back(
+        {&shop.matrices.add({{table}}), shop.resources.kernel(recipe, "embed"), scale});
+  }
+
+  const Buffer& bias_;
+  const Buffer& output_;
+  std::vector<Table> tables_;
+};
+
+class Linear final : public Operation {
+ public:
+  Linear(const Workshop& shop, const LinearOp& op)
+      : products_(shop.resources, shop.matrices, op, shop.most_rows),
+        input_(shop.resources.activation(op.input)),
+        output_(shop.resources.activation(op.output)) {}
+
+  void enqueue(Queue& queue, const Step& /*step*/, int rows) const override {
+    products_.enqueue(queue, input_, output_, rows);
+  }
+
+ private:
+  Products products_;
+  const Buffer& input_;
+  const Buffer& output_;
+};
+
+}  // namespace
+
+std::unique_ptr<Operation> prepare(const Workshop& shop, const EmbedOp& op) {
+  return std::make_unique<Embed>(shop, op);
+}
+
+std::unique_ptr<Operation> prepare(const Workshop& shop, const LinearOp& op) {
+  return std::make_unique<Linear>(shop, op);
+}
+
+}  // namespace kamerton::opencl

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "backends/opencl/resources.h"
+
+namespace kamerton::opencl {
+
+/// Tensors of one format and row length that make one matrix, or one stack of experts.
+struct MatrixParts {
+  std::vector<Tensor> tensors;
+  /// The rows of two tensors take turns, instead of following each other.
+  bool paired = false;
+};
+
+/// A matrix on the device. Its rows lie in *panels*: the first word of each of a panel's rows, then
+/// the second of each, and so on. layout.h gives a row's words.
+struct Matrix {
+  /// A run of rows, of every expert, that fits one buffer. Each expert's are padded to whole
+  /// panels.
+  struct Piece {
+    const Buffer* buffer;
+    int first_row;
+    int rows;
+  };
+
+  WeightFormat format;
+  int width;
+  std::vector<Piece> pieces;
+};
+
+/// Repacks and uploads matrices, each once however many ops use it.
+class MatrixStore {
+ public:
+  explicit MatrixStore(Resources& resources) : resources_(resources) {}
+
+  /// Throws UnsupportedError unless rows are whole runs.
+  const Matrix& add(const MatrixParts& parts);
+
+ private:
+  using Key = std::pair<bool, std::vector<std::pair<const std::byte*, std::size_t>>>;
+
+  Resources& resources_;
+  std::map<Key, Matrix> matrices_;
+};
+
+}  // namespace kamerton::opencl

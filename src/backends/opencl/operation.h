@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+
+#include "backends/opencl/kernels/shared.h"
+#include "backends/opencl/matrix.h"
+#include "backends/opencl/step.h"
+#include "base/arithmetic.h"
+
+namespace kamerton::opencl {
+
+/// An op made ready on the device.
+class Operation {
+ public:
+  Operation() = default;
+  Operation(const Operation&) = delete;
+  Operation& operator=(const Operation&) = delete;
+  virtual ~Operation() = default;
+
+  /// `rows` is never 0. After KeepOutputs, it counts the outputs.
+  virtual void enqueue(Queue& queue, const Step& step, int rows) const = 0;
+};
+
+/// What an op is built from.
+struct Workshop {
+  Resources& resources;
+  MatrixStore& matrices;
+  int most_rows;
+};
+
+std::unique_ptr<Operation> prepare(const Workshop& shop, const EmbedOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const LinearOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const AttentionOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const NormOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const RouteOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const ExpertsOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const ShortConvOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const DeltaNetOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const KeepOutputsOp& op);
+
+/// The work-groups that give each of `lanes` a work-item.
+constexpr int groups_for(int lanes) {
+  return divide_up(lanes, group_lanes);
+}
+
+/// Kernels take no `bool`.
+constexpr int flag(bool value) {
+  return value ? 1 : 0;
+}
+
+}  // namespace kamerton::opencl

@@ -1,0 +1,135 @@
+#include "backends/opencl/product.h"
+
+#include <algorithm>
+
+#include "backends/opencl/layout.h"
+#include "base/arithmetic.h"
+
+namespace kamerton::opencl {
+namespace {
+
+constexpr int few_tokens = 4;
+
+/// Projections that one launch takes.
+struct Bundle {
+  std::span<const Projection> projections;
+  Finish finish;
+};
+
+std::vector<Bundle> bundle(const LinearOp& op) {
+  const auto unlike = [](const Projection& left, const Projection& right) {
+    return left.weights.format != right.weights.format;
+  };
+  std::span<const Projection> rest = op.projections;
+  if (op.epilogue == Epilogue::gate) {
+    return unlike(rest[0], rest[1]) ? std::vector<Bundle>{{rest.first(1), finish_activate},
+                                                          {rest.last(1), finish_multiply}}
+                                    : std::vector<Bundle>{{rest, finish_gate}};
+  }
+  if (op.epilogue != Epilogue::store) {
+    return {{rest, op.epilogue == Epilogue::add ? finish_add : finish_activate}};
+  }
+  std::vector<Bundle> bundles;
+  while (!rest.empty()) {
+    const std::size_t last = std::ranges::adjacent_find(rest, unlike) - rest.begin();
+    bundles.push_back({rest.first(std::min(last + 1, rest.size())), finish_store});
+    rest = rest.subspan(bundles.back().projections.size());
+  }
+  return bundles;
+}
+
+/// One for each row of the bundle's matrix, or none if all are zero.
+std::vector<float> join_biases(const Bundle& bundle) {
+  const bool paired = bundle.finish == finish_gate;
+  std::vector<float> joined;
+  std::size_t rows = 0;
+  for (const auto& [weights, bias] : bundle.projections) {
+    rows += weights.shape[1];
+  }
+  std::size_t first = 0;
+  for (const auto& [weights, bias] : bundle.projections) {
+    joined.resize(bias.empty() ? joined.size() : rows);
+    for (std::size_t row = 0; row < bias.size(); ++row) {
+      joined[first + (paired ? 2 * row : row)] = bias[row];
+    }
+    first += paired ? 1 : weights.shape[1];
+  }
+  return joined;
+}
+
+Kernel create_kernel(const Resources& resources, WeightFormat format, int tile_size) {
+  Recipe recipe = weights_recipe(format, resources.settings().panel_rows);
+  recipe.files.emplace_back("product.cl");
+  if (tile_size == tile_tokens) {
+    recipe.files.emplace_back("matmul.cl");
+    return resources.kernel(recipe, "matmul");
+  }
+  recipe.files.emplace_back("matvec.cl");
+  recipe.macros.insert({{"TOKENS", tile_size}, {"SLICES", resources.settings().slices}});
+  return resources.kernel(recipe, "matvec");
+}
+
+Curve curve_of(Nonlinearity nonlinearity) {
+  return nonlinearity == Nonlinearity::silu   ? curve_silu
+         : nonlinearity == Nonlinearity::gelu ? curve_gelu
+                                              : curve_gelu_erf;
+}
+
+}  // namespace
+
+int tile_size_for(int tokens, const Settings& settings) {
+  return tokens <= 1 ? 1 : tokens < settings.matmul_from ? few_tokens : int{tile_tokens};
+}
+
+Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& op, int most_tokens)
+    : settings_(resources.settings()), norm_(resources.upload(op.norm)) {
+  shape_.width = static_cast<int>(op.projections.front().weights.columns());
+  shape_.curve = curve_of(op.nonlinearity);
+  shape_.epsilon = op.norm ? op.norm->epsilon : 0;
+  for (const Bundle& part : bundle(op)) {
+    const int first_column = part.finish == finish_store ? shape_.output_width : 0;
+    MatrixParts parts{.paired = part.finish == finish_gate};
+    for (const Projection& projection : part.projections) {
+      parts.tensors.push_back(projection.weights);
+      shape_.output_width = (part.finish == finish_store ? shape_.output_width : 0) +
+                            static_cast<int>(projection.weights.shape[1]);
+    }
+    Launch launch{&matrices.add(parts), &resources.upload(join_biases(part)), part.finish,
+                  first_column};
+    for (const int size : {1, few_tokens, int{tile_tokens}}) {
+      if (size <= tile_size_for(most_tokens, settings_)) {
+        launch.kernels[size] = create_kernel(resources, launch.matrix->format, size);
+      }
+    }
+    launches_.push_back(std::move(launch));
+  }
+}
+
+void Products::enqueue(Queue& queue, const Buffer& input, const Buffer& output,
+                       const Workload& work) const {
+  const Buffer none;
+  const int group_rows = work.tile_size == tile_tokens ? tile_rows : settings_.panel_rows;
+  ProductShape shape = shape_;
+  shape.tokens = work.tokens;
+  shape.tokens_per_input = work.tokens_per_input;
+  for (const Launch& launch : launches_) {
+    shape.finish = launch.finish;
+    shape.first_column = launch.first_column;
+    for (const Matrix::Piece& piece : launch.matrix->pieces) {
+      shape.first_row = piece.first_row;
+      shape.rows = piece.rows;
+      queue.launch(launch.kernels.at(work.tile_size),
+                   {divide_up(piece.rows, group_rows), work.tile_count}, *piece.buffer,
+                   *launch.bias, norm_, input, output, work.tiles != nullptr ? *work.tiles : none,
+                   work.order != nullptr ? *work.order : none, shape);
+    }
+  }
+}
+
+void Products::enqueue(Queue& queue, const Buffer& input, const Buffer& output, int tokens) const {
+  const int size = tile_size_for(tokens, settings_);
+  enqueue(queue, input, output,
+          {.tokens = tokens, .tile_size = size, .tile_count = divide_up(tokens, size)});
+}
+
+}  // namespace kamerton::opencl

@@ -1,0 +1,83 @@
+#include "backends/opencl/resources.h"
+
+#include <algorithm>
+
+namespace kamerton::opencl {
+
+Resources::Resources(Context& context, Queue* queue, const Program& program,
+                     const StageOptions& options)
+    : context_(context),
+      queue_(queue),
+      program_(program),
+      limits_(options.limits),
+      cache_formats_(options.cache),
+      settings_(resolve_settings(context, options.picks)) {}
+
+const Buffer& Resources::allocate(std::size_t bytes, std::uint64_t MemoryUse::*kind) {
+  return buffers_.emplace_back(create_buffer(bytes, kind));
+}
+
+const Buffer& Resources::upload(std::span<const float> values) {
+  const Buffer& buffer = allocate(values.size_bytes(), &MemoryUse::weights);
+  if (queue_ != nullptr && !values.empty()) {
+    queue_->write(buffer, 0, std::as_bytes(values));
+    queue_->finish();
+  }
+  return buffer;
+}
+
+const Buffer& Resources::upload(const std::optional<RmsNorm>& norm) {
+  return upload(norm ? std::span(norm->weight) : std::span<const float>());
+}
+
+const Buffer& Resources::activation(ActivationId id) {
+  const Buffer*& buffer = activations_[id];
+  if (buffer == nullptr) {
+    const Activation& shape = program_.activations.at(id);
+    buffer = &allocate(sizeof(float) * shape.width * activation_rows(shape, limits_),
+                       &MemoryUse::scratch);
+  }
+  return *buffer;
+}
+
+const Buffer& Resources::scratch(Scratch which, std::size_t bytes) {
+  SharedBuffer& shared = scratch_[which];
+  shared.bytes = std::max(shared.bytes, bytes);
+  return shared.buffer;
+}
+
+void Resources::allocate_scratch() {
+  for (auto& [which, shared] : scratch_) {
+    shared.buffer = create_buffer(shared.bytes, &MemoryUse::scratch);
+  }
+}
+
+const Buffer& Resources::add_pages(std::size_t page_bytes) {
+  pages_.push_back({&allocate(page_bytes * limits_.pages, &MemoryUse::cache), page_bytes});
+  return *pages_.back().buffer;
+}
+
+const Buffer& Resources::add_states(std::size_t state_floats) {
+  const std::size_t bytes = state_floats * sizeof(float);
+  states_.push_back({&allocate(bytes * limits_.states, &MemoryUse::cache), bytes});
+  return *states_.back().buffer;
+}
+
+Kernel Resources::kernel(const Recipe& recipe, const char* name) const {
+  return queue_ != nullptr ? context_.create_kernel(recipe, name) : Kernel();
+}
+
+Buffer Resources::create_buffer(std::size_t bytes, std::uint64_t MemoryUse::*kind) {
+  use_.*kind += bytes;
+  if (queue_ == nullptr || bytes == 0) {
+    return {};
+  }
+  Buffer buffer = context_.allocate(bytes);
+  if (kind != &MemoryUse::weights) {
+    // Drivers find the memory at first use, and a lack of it must show while loading.
+    queue_->clear(buffer, bytes);
+  }
+  return buffer;
+}
+
+}  // namespace kamerton::opencl

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "backends/backend.h"
+#include "backends/opencl/queue.h"
+#include "backends/opencl/settings.h"
+
+namespace kamerton::opencl {
+
+/// One op's part of every cache page, or of every recurrent state.
+struct Slots {
+  const Buffer* buffer;
+  std::size_t bytes;  ///< In one slot.
+};
+
+/// Buffers that an op has to itself while it runs.
+enum class Scratch { hidden, results, order, tiles };
+
+/// Owns what a stage's ops ask for as they are built. Without a queue it only adds up their sizes,
+/// and hands out empty buffers and kernels, so an estimate cannot differ from the real thing.
+class Resources {
+ public:
+  Resources(Context& context, Queue* queue, const Program& program, const StageOptions& options);
+
+  [[nodiscard]] const Program& program() const { return program_; }
+  [[nodiscard]] const StageLimits& limits() const { return limits_; }
+  [[nodiscard]] CacheFormats cache_formats() const { return cache_formats_; }
+  [[nodiscard]] const Settings& settings() const { return settings_; }
+  [[nodiscard]] int width(ActivationId id) const { return program_.activations[id].width; }
+  /// Null in an estimate.
+  [[nodiscard]] Queue* queue() const { return queue_; }
+  [[nodiscard]] const MemoryUse& use() const { return use_; }
+
+  const Buffer& allocate(std::size_t bytes, std::uint64_t MemoryUse::*kind);
+  /// An empty buffer for no values.
+  const Buffer& upload(std::span<const float> values);
+  const Buffer& upload(const std::optional<RmsNorm>& norm);
+  const Buffer& activation(ActivationId id);
+  /// It stays empty until `allocate_scratch`, when every op has said how much it needs.
+  const Buffer& scratch(Scratch which, std::size_t bytes);
+  void allocate_scratch();
+
+  /// Ops add their slots in the order of the device-neutral layouts.
+  const Buffer& add_pages(std::size_t page_bytes);
+  const Buffer& add_states(std::size_t state_floats);
+  [[nodiscard]] std::span<const Slots> pages() const { return pages_; }
+  [[nodiscard]] std::span<const Slots> states() const { return states_; }
+
+  [[nodiscard]] Kernel kernel(const Recipe& recipe, const char* name) const;
+
+ private:
+  struct SharedBuffer {
+    Buffer buffer;
+    std::size_t bytes = 0;
+  };
+
+  Buffer create_buffer(std::size_t bytes, std::uint64_t MemoryUse::*kind);
+
+  Context& context_;
+  Queue* queue_;
+  const Program& program_;
+  StageLimits limits_;
+  CacheFormats cache_formats_;
+  Settings settings_;
+  MemoryUse use_;
+  std::deque<Buffer> buffers_;
+  std::map<ActivationId, const Buffer*> activations_;
+  std::map<Scratch, SharedBuffer> scratch_;
+  std::vector<Slots> pages_;
+  std::vector<Slots> states_;
+};
+
+}  // namespace kamerton::opencl

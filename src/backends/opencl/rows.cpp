@@ -1,0 +1,68 @@
+// The ops of kernels/rows.cl: Norm and KeepOutputs.
+
+#include "backends/opencl/operation.h"
+
+namespace kamerton::opencl {
+namespace {
+
+class Norm final : public Operation {
+ public:
+  Norm(Resources& resources, const NormOp& op)
+      : op_(op),
+        kernel_(resources.kernel({{"rows.cl"}}, "normalize_rows")),
+        input_(resources.activation(op.input)),
+        output_(resources.activation(op.output)),
+        weight_(resources.upload(op.norm.weight)),
+        bias_(resources.upload(op.bias)),
+        width_(resources.width(op.input)) {}
+
+  void enqueue(Queue& queue, const Step& /*step*/, int rows) const override {
+    queue.launch(kernel_, {rows}, input_, output_, weight_, bias_, width_, op_.norm.epsilon,
+                 flag(op_.centered), flag(op_.accumulates));
+  }
+
+ private:
+  const NormOp& op_;
+  Kernel kernel_;
+  const Buffer& input_;
+  const Buffer& output_;
+  const Buffer& weight_;
+  const Buffer& bias_;
+  int width_;
+};
+
+class KeepOutputs final : public Operation {
+ public:
+  KeepOutputs(Resources& resources, const KeepOutputsOp& op)
+      : kernel_(resources.kernel({{"rows.cl"}}, "keep_outputs")) {
+    for (const ActivationId id : op.activations) {
+      activations_.emplace_back(&resources.activation(id), resources.width(id));
+    }
+  }
+
+  void enqueue(Queue& queue, const Step& step, int /*rows*/) const override {
+    const auto outputs = static_cast<int>(step.batch.outputs.size());
+    if (outputs == 0 || step.batch.outputs.back().row == outputs - 1) {
+      return;
+    }
+    for (const auto& [buffer, width] : activations_) {
+      queue.launch(kernel_, {groups_for(width)}, *buffer, step.buffer, width, outputs);
+    }
+  }
+
+ private:
+  Kernel kernel_;
+  std::vector<std::pair<const Buffer*, int>> activations_;
+};
+
+}  // namespace
+
+std::unique_ptr<Operation> prepare(const Workshop& shop, const NormOp& op) {
+  return std::make_unique<Norm>(shop.resources, op);
+}
+
+std::unique_ptr<Operation> prepare(const Workshop& shop, const KeepOutputsOp& op) {
+  return std::make_unique<KeepOutputs>(shop.resources, op);
+}
+
+}  // namespace kamerton::opencl

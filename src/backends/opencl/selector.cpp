@@ -1,0 +1,52 @@
+#include "backends/opencl/selector.h"
+
+#include <algorithm>
+
+namespace kamerton::opencl {
+namespace {
+
+static_assert(most_candidates == max_candidates);
+
+constexpr int part_tokens = 1024;
+/// A Part in kernels/select.cl.
+constexpr std::size_t part_bytes = sizeof(cl_ulong) * most_candidates + 2 * sizeof(float);
+
+}  // namespace
+
+Selector::Selector(Resources& resources, const SelectOp& op)
+    : vocabulary_(resources.width(op.logits)),
+      part_count_(std::min<int>(group_lanes, divide_up(vocabulary_, part_tokens))),
+      list_parts_(resources.kernel({{"select.cl"}}, "select_parts")),
+      merge_(resources.kernel({{"select.cl"}}, "select_best")),
+      logits_(resources.activation(op.logits)),
+      parts_(resources.scratch(Scratch::hidden,
+                               part_bytes * part_count_ * resources.limits().outputs)),
+      results_(resources.scratch(Scratch::results, sizeof(Result) * resources.limits().outputs)),
+      host_results_(resources.limits().outputs),
+      predictions_(resources.limits().outputs),
+      host_logits_(std::make_unique_for_overwrite<float[]>(predictions_.size() * vocabulary_)) {}
+
+void Selector::enqueue(Queue& queue, const Step& step, int rows) const {
+  queue.launch(list_parts_, {part_count_, rows}, logits_, parts_, step.buffer, vocabulary_);
+  queue.launch(merge_, {rows}, parts_, results_, step.buffer, part_count_);
+}
+
+std::span<const Prediction> Selector::collect(Queue& queue, const Batch& batch) {
+  const std::size_t outputs = batch.outputs.size();
+  queue.read(results_, 0, std::as_writable_bytes(std::span(host_results_).first(outputs)));
+  for (std::size_t index = 0; index < outputs; ++index) {
+    const std::span<float> logits(&host_logits_[index * vocabulary_],
+                                  batch.outputs[index].selection.all_logits ? vocabulary_ : 0);
+    queue.read(logits_, index * vocabulary_ * sizeof(float), std::as_writable_bytes(logits));
+    predictions_[index].logits = logits;
+  }
+  queue.finish();
+  for (std::size_t index = 0; index < outputs; ++index) {
+    const Result& result = host_results_[index];
+    predictions_[index].candidates = std::span(result.candidates).first(result.count);
+    predictions_[index].log_denominator = result.log_denominator;
+  }
+  return std::span(predictions_).first(outputs);
+}
+
+}  // namespace kamerton::opencl

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "backends/opencl/operation.h"
+
+namespace kamerton::opencl {
+
+/// The Select op, and the host's copy of its results.
+class Selector final : public Operation {
+ public:
+  Selector(Resources& resources, const SelectOp& op);
+
+  [[nodiscard]] int vocabulary() const { return vocabulary_; }
+
+  void enqueue(Queue& queue, const Step& step, int rows) const override;
+  /// Waits for the step. The predictions are valid until the next one.
+  std::span<const Prediction> collect(Queue& queue, const Batch& batch);
+
+ private:
+  /// As in kernels/select.cl.
+  struct Result {
+    int count;
+    float log_denominator;
+    std::array<Candidate, max_candidates> candidates;
+  };
+
+  int vocabulary_;
+  int part_count_;
+  Kernel list_parts_;
+  Kernel merge_;
+  const Buffer& logits_;
+  const Buffer& parts_;
+  const Buffer& results_;
+  std::vector<Result> host_results_;
+  std::vector<Prediction> predictions_;
+  /// Left untouched, this takes no memory until a caller asks for all the logits.
+  std::unique_ptr<float[]> host_logits_;
+};
+
+}  // namespace kamerton::opencl
