@@ -70,6 +70,7 @@ def answer_with(page, server, text):
     page.route(f"**{CHAT}", lambda route: route.fulfill(body=f"data: {chunk}\n\ndata: [DONE]\n\n"))
     page.goto(server.url)
     say(page, "Hi")
+    expect(page.get_by_role("button", name="Retry")).to_be_visible()
     return page.locator(".content")
 
 
