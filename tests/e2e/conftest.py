@@ -7,7 +7,6 @@ reason, and fails under CI=true.
 
 import functools
 import os
-import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -17,7 +16,6 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PEER_ENDINGS = {"llama-perplexity": "Final estimate|Same top p", "llama-embedding": r"\]\]"}
 
 
 def unavailable(reason):
@@ -65,16 +63,15 @@ class Program:
         return result.stderr
 
 
+@dataclass(frozen=True)
 class PeerProgram(Program):
-    """llama.cpp exits without flushing its log, so a busy machine can lose the end of a result."""
+    """llama.cpp exits without waiting for its log's thread, which loses the end of a result."""
 
-    def __call__(self, *arguments, **options):
-        ending = PEER_ENDINGS.get(self.path.name)
-        for _ in range(10):
-            result = super().__call__(*arguments, **options)
-            if ending is None or re.search(ending, result.stdout + result.stderr):
-                break
-        return result
+    lingering: Path
+
+    def __call__(self, *arguments, env=None, **options):
+        env = (env or {}) | {"LD_PRELOAD": self.lingering}
+        return super().__call__(*arguments, env=env, **options)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -113,14 +110,14 @@ def kamerton(built):
 
 
 @pytest.fixture(scope="session")
-def llama_cpp():
+def llama_cpp(build_dir):
     """`llama_cpp("llama-perplexity")` is that Program."""
 
     def find(name):
         path = shutil.which(name, path=os.environ.get("KAMERTON_LLAMA_CPP"))
         if path is None:
             unavailable(f"{name} is not installed; set KAMERTON_LLAMA_CPP to its folder")
-        return PeerProgram(Path(path))
+        return PeerProgram(Path(path), build_dir / "lib" / "liblinger.so")
 
     return find
 
