@@ -18,7 +18,8 @@ float defined_value(int bits) {
 }
 
 TEST(Half, EveryFiniteValueConvertsBothWays) {
-  for (std::uint16_t bits = 0; bits < int{half_infinity}; ++bits) {
+  for (int value = 0; value < half_infinity; ++value) {
+    const auto bits = static_cast<std::uint16_t>(value);
     ASSERT_EQ(Half{bits}.to_float(), defined_value(bits));
     ASSERT_EQ(Half::from_float(defined_value(bits)).bits, bits);
     ASSERT_EQ(Half::from_float(-defined_value(bits)).bits, bits | 0x8000);

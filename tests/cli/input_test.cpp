@@ -23,7 +23,7 @@ Words parse(const Words& words) {
                                                           {"-fa,--flash-attn", "MODE", "", "bare"},
                                                           {"-no-cnv,--no-conversation"}}) {
     flags.add(syntax, [&seen, name = split(syntax.names, ",").front()](const std::string& value) {
-      seen.push_back(name + ":" + value);
+      seen.push_back(fmt::format("{}:{}", name, value));
     });
   }
   EXPECT_TRUE(flags.parse(words));

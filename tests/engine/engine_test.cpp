@@ -60,7 +60,7 @@ TEST_F(Bookkeeping, EveryPredictionSeesItsOwnHistoryWhateverForksAndTruncates) {
   constexpr int sequences = 5;
   Engine& engine = load({.context = context, .sequences = sequences, .outputs = 7}, 50);
   const int all_pages = engine.free_pages();
-  std::minstd_rand random;
+  std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   const auto below = [&](std::size_t count) { return static_cast<int>(random() % count); };
 
   std::map<SequenceId, Tokens> truth{{engine.create(), {}}};

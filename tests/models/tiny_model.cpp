@@ -9,6 +9,7 @@
 
 namespace kamerton::test {
 
+// NOLINTNEXTLINE(bugprone-random-generator-seed): every run is to have the same weights.
 TinyModel::TinyModel(const std::string& family) : family_(family) {
   metadata.set("general.architecture", family);
   metadata.set(family + ".block_count", layers);

@@ -286,6 +286,7 @@ TEST_P(Caching, ALeavingClientStopsAloneAndKeepsItsPrefill) {
   start();
   std::array<Reply, 3> replies;
   std::vector<RequestId> ids;
+  ids.reserve(replies.size());
   for (Reply& reply : replies) {
     ids.push_back(service_->submit({noise(500, ids.size()), {.max_tokens = 2}}, std::ref(reply)));
   }
@@ -362,6 +363,7 @@ TEST_P(Caching, ManyThreadsGetTheirOwnRepliesAndLeakNothing) {
   std::jthread engine_thread([&] { service_->run(); });
   {
     std::vector<std::jthread> threads;
+    threads.reserve(clients);
     for (int seed = 0; seed < clients; ++seed) {
       threads.emplace_back(client, seed);
     }

@@ -35,8 +35,8 @@ class Serving : public testing::Test {
       selections_.push_back(
           {.allowed = {selection.allowed.begin(), selection.allowed.end()},
            .adjustments = {selection.adjustments.begin(), selection.adjustments.end()}});
-      const std::size_t played =
-          std::find(history.rbegin(), history.rend(), '=') - history.rbegin();
+      const auto backwards = std::ranges::subrange(history.rbegin(), history.rend());
+      const std::size_t played = std::ranges::find(backwards, '=') - backwards.begin();
       if (history.front() == '!') {
         return -1;
       }
