@@ -103,8 +103,9 @@ inline void update_softmax(const AttentionTask& task, int query, int first, int 
   if (first > 0 || end < page_tokens) {
     for (int token = 0; token < page_tokens; token += lanes) {
       const Ints tokens = lane_numbers() + token;
-      store(scores + token, (tokens >= first) & (tokens < end) ? load_floats(scores + token)
-                                                               : broadcast<Floats>(minus_infinity));
+      store(scores + token, ((tokens >= first) & (tokens < end))
+                                ? load_floats(scores + token)
+                                : broadcast<Floats>(minus_infinity));
     }
   }
   float& peak = task.result.peaks[query];
