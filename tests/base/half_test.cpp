@@ -18,7 +18,7 @@ float defined_value(int bits) {
 }
 
 TEST(Half, EveryFiniteValueConvertsBothWays) {
-  for (int value = 0; value < half_infinity; ++value) {
+  for (int value = 0; value < int{half_infinity}; ++value) {
     const auto bits = static_cast<std::uint16_t>(value);
     ASSERT_EQ(Half{bits}.to_float(), defined_value(bits));
     ASSERT_EQ(Half::from_float(defined_value(bits)).bits, bits);
