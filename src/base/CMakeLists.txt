@@ -3,7 +3,8 @@ find_package(spdlog REQUIRED)
 find_package(Threads REQUIRED GLOBAL)
 
 kamerton_library(base
-  SOURCES atomic_file.cpp cache_folder.cpp error.cpp log.cpp storage.cpp units.cpp utf8.cpp
+  SOURCES atomic_file.cpp cache_folder.cpp error.cpp log.cpp parallel_for.cpp storage.cpp units.cpp
+    utf8.cpp
   PUBLIC fmt::fmt Threads::Threads
   PRIVATE spdlog::spdlog)
 

@@ -4,15 +4,7 @@ find_package(OpenSSL REQUIRED)
 find_package(Threads REQUIRED)
 
 # The chat page's files become string literals, so that the program needs nothing beside it.
-file(GLOB web_paths CONFIGURE_DEPENDS web/*.html web/*.css web/*.js web/*.svg)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${web_paths})
-set(web_entries "")
-foreach(path IN LISTS web_paths)
-  cmake_path(GET path FILENAME name)
-  file(READ "${path}" content HEX)
-  string(REGEX REPLACE "(..)" "\\\\x\\1" content "${content}")
-  string(APPEND web_entries "\n      {\"/${name}\", \"${content}\"sv},")
-endforeach()
+kamerton_embed(web_entries / web/*.html web/*.css web/*.js web/*.svg)
 configure_file(web_files.cpp.in web_files.cpp @ONLY)
 
 kamerton_library(server

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "backends/cuda/library.h"
+#include "backends/library.h"
 #include "base/error.h"
 #include "base/half.h"
 

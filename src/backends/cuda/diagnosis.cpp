@@ -5,7 +5,7 @@
 #include <cerrno>
 
 #include "backends/cuda/blas.h"
-#include "backends/cuda/library.h"
+#include "backends/library.h"
 #include "base/error.h"
 
 namespace kamerton::cuda {

@@ -8,6 +8,8 @@
 /// What is installed, and why it might not work.
 namespace kamerton::cuda {
 
+inline constexpr const char* driver_library = "libcuda.so.1";
+
 /// Throws DeviceError, with the reason and the remedy, unless the driver shows a device.
 int count_devices();
 

@@ -5,7 +5,7 @@
 #include <array>
 #include <optional>
 
-#include "backends/cuda/library.h"
+#include "backends/library.h"
 
 namespace kamerton::cuda {
 namespace {

@@ -6,8 +6,9 @@
 #include <mutex>
 #include <tuple>
 
-#include "backends/cuda/library.h"
+#include "backends/cuda/diagnosis.h"
 #include "backends/cuda/throttling/ptx.h"
+#include "backends/library.h"
 #include "base/error.h"
 
 namespace kamerton::cuda {

@@ -1,15 +1,11 @@
 # Kernels travel as source, which the device's driver compiles.
-file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*)
-set(embed_script "${PROJECT_SOURCE_DIR}/cmake/EmbedKernels.cmake")
-add_custom_command(OUTPUT sources.cpp
-  COMMAND "${CMAKE_COMMAND}" -DOUTPUT=sources.cpp "-DFILES=${kernel_sources}" -P "${embed_script}"
-  DEPENDS ${kernel_sources} "${embed_script}"
-  VERBATIM)
+kamerton_embed(source_entries "" kernels/*)
+configure_file(sources.cpp.in sources.cpp @ONLY)
 
 add_library(kamerton-opencl MODULE
   attention.cpp binary_cache.cpp context.cpp device.cpp driver.cpp experts.cpp layout.cpp
   linear.cpp matrix.cpp module.cpp product.cpp queue.cpp recurrent.cpp resources.cpp rows.cpp
-  selector.cpp settings.cpp sources.cpp stage.cpp step.cpp)
+  selector.cpp settings.cpp stage.cpp step.cpp "${CMAKE_CURRENT_BINARY_DIR}/sources.cpp")
 target_compile_definitions(kamerton-opencl PRIVATE CL_TARGET_OPENCL_VERSION=120)
 target_link_libraries(kamerton-opencl PRIVATE
   kamerton::backend OpenCL::Headers PkgConfig::XXHASH ${CMAKE_DL_LIBS})

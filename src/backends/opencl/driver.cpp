@@ -1,23 +1,15 @@
 #include "backends/opencl/driver.h"
 
-#include <dlfcn.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdlib>
 
+#include "backends/library.h"
 #include "base/error.h"
 
 namespace kamerton::opencl {
 namespace {
-
-template <typename Function>
-void find_function(void* library, const char* name, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(library, name));
-  if (function == nullptr) {
-    throw DeviceError("it lacks {}", name);
-  }
-}
 
 /// What `clGetPlatformIDs` or `clGetDeviceIDs` lists. Both report an empty list as a failure.
 template <typename Item, typename Function, typename... Arguments>
@@ -32,20 +24,18 @@ std::vector<Item> list(Function function, Arguments... arguments) {
 }
 
 Driver open_driver(const std::string& name) {
-  // Never closed: drivers leave threads and exit handlers behind.
-  void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) {
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): the C library keeps this message per thread.
-    const std::string_view message = dlerror();
-    throw DeviceError("{}", message.substr(message.starts_with(name + ": ") ? name.size() + 2 : 0));
+  const Library library(name, RTLD_NOW);
+  if (const std::string_view failure = library.failure(); !failure.empty()) {
+    throw DeviceError("{}", failure.substr(failure.starts_with(name + ": ") ? name.size() + 2 : 0));
   }
   Driver opened;
-#define KAMERTON_FIND(function) find_function(library, #function, opened.function);
+#define KAMERTON_FIND(function)                    \
+  if (!library.find(opened.function, #function)) { \
+    throw DeviceError("it lacks {}", #function);   \
+  }
   KAMERTON_OPENCL_FUNCTIONS(KAMERTON_FIND)
 #undef KAMERTON_FIND
-  Dl_info mapped{};
-  dladdr(reinterpret_cast<void*>(opened.clFinish), &mapped);
-  opened.path = mapped.dli_fname != nullptr ? mapped.dli_fname : name;
+  opened.path = library.path_of("clFinish");
 
   // GPUs get the lowest numbers, whichever platform lists them.
   const auto platforms = list<cl_platform_id>(opened.clGetPlatformIDs);

@@ -53,13 +53,13 @@ constexpr Layout describe() {
   } else {
     layout.groups = run_weights / Block::group_weights;
     layout.block_runs = Block::block_weights / run_weights;
-    layout.scale_bits = Block::has_offset ? 32 : 16;
     if constexpr (CodedFormat<Block>) {
       describe_codes<Block>(layout);
       layout.scale_bits = Block::has_offset ? 32 : 8 * sizeof(typename Block::Scale);
     } else {
       set_planes(layout, Block::bits);
       layout.zero = Block::zero;
+      layout.scale_bits = Block::has_offset ? 32 : 16;
       layout.step_bits = Block::groups > 1 ? 8 : 0;
       layout.step_first = Block::groups > 1 ? -128 : 1;
     }

@@ -1,13 +1,13 @@
 #include "backends/opencl/matrix.h"
 
 #include <algorithm>
-#include <future>
 #include <thread>
 
 #include "backends/opencl/kernels/shared.h"
 #include "backends/opencl/layout.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/parallel_for.h"
 #include "base/storage.h"
 
 namespace kamerton::opencl {
@@ -95,17 +95,9 @@ class MatrixBuilder {
     std::vector<std::uint32_t> staging(batch * panel_words);
     for (int first = 0; first < panels; first += batch) {
       const int count = std::min(batch, panels - first);
-      const auto repack_share = [&](int thread) {
-        for (int index = thread; index < count; index += threads) {
-          repack_panel(piece, first + index, &staging[index * panel_words]);
-        }
-      };
-      std::vector<std::future<void>> helpers;
-      for (int thread = 1; thread < threads; ++thread) {
-        helpers.push_back(std::async(std::launch::async, repack_share, thread));
-      }
-      repack_share(0);
-      std::ranges::for_each(helpers, &std::future<void>::get);
+      parallel_for(count, threads, [&](int index) {
+        repack_panel(piece, first + index, &staging[index * panel_words]);
+      });
       queue.write(*piece.buffer, codebook_bytes_ + first * panel_bytes_,
                   std::as_bytes(std::span(staging).first(count * panel_words)));
       queue.finish();

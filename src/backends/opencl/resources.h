@@ -27,7 +27,6 @@ class Resources {
  public:
   Resources(Context& context, Queue* queue, const Program& program, const StageOptions& options);
 
-  [[nodiscard]] const Program& program() const { return program_; }
   [[nodiscard]] const StageLimits& limits() const { return limits_; }
   [[nodiscard]] CacheFormats cache_formats() const { return cache_formats_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/parallel_for.h"
 #include "formats/quant/encode.h"
 
 namespace kamerton::reference {

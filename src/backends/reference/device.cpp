@@ -11,6 +11,7 @@
 #include "backends/reference/numerics.h"
 #include "backends/reference/stage.h"
 #include "base/error.h"
+#include "base/parallel_for.h"
 #include "base/units.h"
 
 namespace kamerton::reference {

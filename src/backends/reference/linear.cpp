@@ -7,6 +7,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/parallel_for.h"
 
 namespace kamerton::reference {
 namespace {

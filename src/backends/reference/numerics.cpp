@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cmath>
-#include <future>
 #include <numeric>
 
 namespace kamerton::reference {
@@ -62,23 +60,6 @@ std::vector<double> decoded(WeightFormat format, std::span<const std::byte> pack
   std::vector<float> values(count);
   decode_weights(format, packed, values);
   return {values.begin(), values.end()};
-}
-
-void parallel_for(int count, int threads, const std::function<void(int)>& body) {
-  std::atomic<int> next = 0;
-  const auto work = [&] {
-    for (int index = next++; index < count; index = next++) {
-      body(index);
-    }
-  };
-  std::vector<std::future<void>> workers;
-  for (int worker = 1; worker < std::min(threads, count); ++worker) {
-    workers.push_back(std::async(std::launch::async, work));
-  }
-  work();
-  for (std::future<void>& worker : workers) {
-    worker.get();
-  }
 }
 
 }  // namespace kamerton::reference

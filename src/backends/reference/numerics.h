@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -33,8 +32,5 @@ std::vector<double> normalized(std::span<const float> values, const std::optiona
 Matrix normalized(Rows rows, const std::optional<RmsNorm>& norm);
 
 std::vector<double> decoded(WeightFormat format, std::span<const std::byte> packed, int count);
-
-/// Calls `body` once for each index below `count`, on up to `threads` threads.
-void parallel_for(int count, int threads, const std::function<void(int)>& body);
 
 }  // namespace kamerton::reference

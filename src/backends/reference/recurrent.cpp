@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/parallel_for.h"
+
 namespace kamerton::reference {
 namespace {
 

@@ -12,6 +12,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/overloaded.h"
+#include "base/parallel_for.h"
 
 namespace kamerton::reference {
 namespace {

@@ -6,7 +6,6 @@
 
 #define ROW_QUADS (tile_rows / 4)
 #define TOKEN_QUADS (tile_tokens / 4)
-#define HALF_QUADS (RUN_QUADS / 2)
 
 INLINE void store_column(local float* column, int stride, float4 values) {
   column[0] = values.x;

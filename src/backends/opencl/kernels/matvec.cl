@@ -8,7 +8,6 @@
 #define STAGED_FLOATS 4096
 #define CHUNK_RUNS (STAGED_FLOATS / TOKENS / run_weights)
 #define CHUNK_HALVES (2 * CHUNK_RUNS)
-#define HALF_QUADS (RUN_QUADS / 2)
 
 kernel WORK_GROUP(PANEL, SLICES) void matvec(PRODUCT_ARGUMENTS) {
   local float4 inputs[TOKENS][CHUNK_HALVES][HALF_QUADS];

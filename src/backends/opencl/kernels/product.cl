@@ -1,6 +1,8 @@
 // What matvec.cl and matmul.cl share. A product takes one piece of a matrix, or of a stack of
 // experts. The input's norm is fused: its weights scale the input, and its divisor the results.
 
+#define HALF_QUADS (RUN_QUADS / 2)
+
 // `bias`, `norm`, `tiles` and `order` may be null.
 #define PRODUCT_ARGUMENTS                                                                      \
   global const uint *restrict matrix, global const float *restrict bias,                       \

@@ -5,13 +5,19 @@
 #include <filesystem>
 #include <string>
 
-namespace kamerton::cuda {
+namespace kamerton {
 
-/// One of NVIDIA's libraries, opened by name so that the module loads without it. It stays open.
+/// A vendor's library, opened by name so that a module loads without it. It stays open, since
+/// drivers leave threads and exit handlers behind.
 class Library {
  public:
-  explicit Library(const std::string& name)
-      : handle_(dlopen(name.c_str(), RTLD_LAZY | RTLD_LOCAL)) {}
+  explicit Library(const std::string& name, int binding = RTLD_LAZY)
+      : handle_(dlopen(name.c_str(), binding | RTLD_LOCAL)),
+        // NOLINTNEXTLINE(concurrency-mt-unsafe): the C library keeps this message per thread.
+        failure_(handle_ == nullptr ? dlerror() : "") {}
+
+  /// Why it could not be opened, or nothing.
+  [[nodiscard]] const std::string& failure() const { return failure_; }
 
   /// Returns false if the library or the function is absent.
   template <typename Function>
@@ -32,8 +38,7 @@ class Library {
 
  private:
   void* handle_;
+  std::string failure_;
 };
 
-inline constexpr const char* driver_library = "libcuda.so.1";
-
-}  // namespace kamerton::cuda
+}  // namespace kamerton
