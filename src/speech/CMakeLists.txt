@@ -1,0 +1,3 @@
+kamerton_library(speech
+  SOURCES languages.cpp
+  PUBLIC kamerton::engine)
