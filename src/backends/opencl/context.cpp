@@ -1,8 +1,7 @@
 #include "backends/opencl/context.h"
 
 #include <fmt/format.h>
-
-#include <utility>
+#include <fmt/ranges.h>
 
 #include "backends/opencl/binary_cache.h"
 #include "backends/opencl/sources.h"
@@ -13,39 +12,34 @@
 namespace kamerton::opencl {
 namespace {
 
-constexpr const char* build_options = "-cl-std=CL1.2 -cl-mad-enable -w";
-
-std::string binary_of(cl_program program) {
-  std::size_t size = 0;
-  driver().clGetProgramInfo(program, CL_PROGRAM_BINARY_SIZES, sizeof(size), &size, nullptr);
-  std::string binary(size, '\0');
-  char* target = binary.data();
-  const cl_int status = driver().clGetProgramInfo(program, CL_PROGRAM_BINARIES, sizeof(target),
-                                                  static_cast<void*>(&target), nullptr);
-  return status == CL_SUCCESS ? binary : "";
+std::uint64_t next_serial() {
+  static std::atomic<std::uint64_t> last = 0;
+  return ++last;
 }
 
-/// The first line of a compiler's log that tells of an error, or else its first line.
-std::string_view first_error(std::string_view log) {
-  if (const std::size_t error = log.find("error"); error != std::string_view::npos) {
-    log.remove_prefix(log.rfind('\n', error) + 1);
+std::string version_name(int language_version) {
+  return fmt::format("{}.{}", language_version / 100, language_version / 10 % 10);
+}
+
+Source assemble(const Recipe& recipe, const std::string& macros) {
+  std::vector<std::string_view> files{"shared.h", "common.cl"};
+  files.insert(files.end(), recipe.files.begin(), recipe.files.end());
+  Source source{
+      files.back(), macros,
+      fmt::format("-cl-std=CL{} -cl-mad-enable -w", version_name(recipe.language_version))};
+  for (const std::string_view file : files) {
+    source.text += fmt::format("#line 1 \"{}\"\n{}", file, source_of(file));
   }
-  return log.substr(0, log.find('\n'));
+  return source;
 }
 
 }  // namespace
 
-Buffer::Buffer(Owned<cl_mem> memory, std::size_t bytes, std::atomic<std::uint64_t>& tally)
-    : memory_(std::move(memory)), charge_(&tally, Refund{bytes}) {
+Memory::Memory(Handle handle) : handle_(std::move(handle)), serial_(next_serial()) {}
+
+Buffer::Buffer(Handle memory, std::size_t bytes, std::atomic<std::uint64_t>& tally)
+    : Memory(std::move(memory)), charge_(&tally, Refund{bytes}) {
   tally += bytes;
-}
-
-std::string Context::describe(cl_device_info name) const {
-  return query_text(driver().clGetDeviceInfo, device_, name);
-}
-
-std::size_t Context::largest_buffer() const {
-  return query<cl_ulong>(CL_DEVICE_MAX_MEM_ALLOC_SIZE);
 }
 
 Buffer Context::allocate(std::size_t bytes) {
@@ -54,16 +48,18 @@ Buffer Context::allocate(std::size_t bytes) {
   }
   if (bytes > largest_buffer()) {
     throw ResourceError("{} allows buffers of {}, and one of {} is needed; lower -c, -ub or -np",
-                        describe(CL_DEVICE_NAME), format_bytes(largest_buffer()),
-                        format_bytes(bytes));
+                        traits().name, format_bytes(largest_buffer()), format_bytes(bytes));
   }
-  return {create("allocate " + format_bytes(bytes), driver().clCreateBuffer, handle(),
-                 CL_MEM_READ_WRITE, bytes, nullptr),
-          bytes, allocated_};
+  return {launcher_->allocate(bytes), bytes, allocated_};
 }
 
-Owned<cl_command_queue> Context::create_queue() {
-  return create("create a queue", driver().clCreateCommandQueue, handle(), device_, 0);
+Image Context::create_image(const Buffer& buffer) {
+  const std::size_t texels = buffer.size() / Image::texel_bytes;
+  if (texels > traits().largest_image) {
+    throw DeviceError("{} allows images of {} texels, and one of {} is needed", traits().name,
+                      traits().largest_image, texels);
+  }
+  return texels == 0 ? Image() : Image(launcher_->create_image(buffer.get(), texels));
 }
 
 Kernel Context::create_kernel(const Recipe& recipe, const char* name) {
@@ -72,73 +68,38 @@ Kernel Context::create_kernel(const Recipe& recipe, const char* name) {
     macros += fmt::format("#define {} ({})\n", macro, value);
   }
   const std::scoped_lock lock(compiling_);
-  Owned<cl_program>& program = programs_[fmt::format("{}{}", macros, recipe.files.back())];
-  if (!program) {
-    program = load_or_compile(recipe, macros);
+  Build& build = builds_[fmt::format("{}{} {}", macros, fmt::join(recipe.files, " "),
+                                     recipe.language_version)];
+  if (!build.program && !build.failure) {
+    try {
+      build.program = load_or_compile(recipe, macros);
+    } catch (const DeviceError&) {
+      build.failure = std::current_exception();
+    }
   }
-  Kernel kernel{create("create a kernel", driver().clCreateKernel, program.get(), name),
-                {},
-                fmt::format("run {}", name)};
-  check(driver().clGetKernelWorkGroupInfo(
-            kernel.handle.get(), device_, CL_KERNEL_COMPILE_WORK_GROUP_SIZE,
-            sizeof(kernel.group_size), kernel.group_size.data(), nullptr),
-        "describe a kernel");
-  return kernel;
+  if (build.failure) {
+    std::rethrow_exception(build.failure);
+  }
+  return Kernel(launcher_->create_function(build.program.get(), name));
 }
 
-cl_context Context::handle() {
-  std::call_once(created_, [&] {
-    handle_ =
-        create("open a device", driver().clCreateContext, nullptr, 1, &device_, nullptr, nullptr);
-  });
-  return handle_.get();
-}
-
-Owned<cl_program> Context::load_or_compile(const Recipe& recipe, const std::string& macros) {
-  std::vector<std::string_view> files{"shared.h", "common.cl"};
-  files.insert(files.end(), recipe.files.begin(), recipe.files.end());
-  std::string source = macros;
-  for (const std::string_view file : files) {
-    source += fmt::format("#line 1 \"{}\"\n{}", file, source_of(file));
+Handle Context::load_or_compile(const Recipe& recipe, const std::string& macros) {
+  const Source source = assemble(recipe, macros);
+  if (recipe.language_version > traits().language_version) {
+    throw DeviceError("{} needs OpenCL C {}, and {} has {}", source.name,
+                      version_name(recipe.language_version), traits().name,
+                      version_name(traits().language_version));
   }
-  const CachedBinary cached(fmt::format("{}\n{}\n{}\n{}\n{}", describe(CL_DEVICE_NAME),
-                                        describe(CL_DEVICE_VERSION), describe(CL_DRIVER_VERSION),
-                                        build_options, source));
-  if (Owned<cl_program> program = load(cached.load())) {
-    return program;
+  const CachedBinary cached(
+      fmt::format("{}\n{}\n{}\n{}", traits().name, traits().driver, source.options, source.text));
+  if (const std::string binary = cached.load(); !binary.empty()) {
+    if (Handle program = launcher_->load(binary, source)) {
+      return program;
+    }
   }
-  log::debug("compiling {} for {}", files.back(), describe(CL_DEVICE_NAME));
-  Owned<cl_program> program = compile(source, files.back());
-  cached.store(binary_of(program.get()));
-  return program;
-}
-
-Owned<cl_program> Context::load(const std::string& binary) {
-  if (binary.empty()) {
-    return nullptr;
-  }
-  const std::size_t size = binary.size();
-  const auto* bytes = reinterpret_cast<const unsigned char*>(binary.data());
-  Owned<cl_program> program(
-      driver().clCreateProgramWithBinary(handle(), 1, &device_, &size, &bytes, nullptr, nullptr));
-  const bool built = program && driver().clBuildProgram(program.get(), 1, &device_, build_options,
-                                                        nullptr, nullptr) == CL_SUCCESS;
-  return built ? std::move(program) : nullptr;
-}
-
-Owned<cl_program> Context::compile(const std::string& source, std::string_view name) {
-  const char* text = source.c_str();
-  Owned<cl_program> program =
-      create("create a program", driver().clCreateProgramWithSource, handle(), 1, &text, nullptr);
-  const cl_int status =
-      driver().clBuildProgram(program.get(), 1, &device_, build_options, nullptr, nullptr);
-  if (status != CL_SUCCESS) {
-    const std::string log =
-        query_text(driver().clGetProgramBuildInfo, program.get(), device_, CL_PROGRAM_BUILD_LOG);
-    log::debug("{}", log);
-    throw DeviceError("{} cannot compile {} (error {}): {}; update its driver, or use another -dev",
-                      describe(CL_DEVICE_NAME), name, status, first_error(log));
-  }
+  log::debug("compiling {} for {}", source.name, traits().name);
+  Handle program = launcher_->compile(source);
+  cached.store(launcher_->binary_of(program.get()));
   return program;
 }
 

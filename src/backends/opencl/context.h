@@ -3,23 +3,42 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "backends/opencl/driver.h"
+#include "backends/opencl/launcher.h"
 
 namespace kamerton::opencl {
 
-/// Device memory. An empty one reaches a kernel as a null pointer.
-class Buffer {
+/// What a kernel can be given by reference. An empty one reaches it as a null pointer.
+class Memory {
+ public:
+  Memory() = default;
+  explicit Memory(Handle handle);
+  Memory(Memory&&) = default;
+  Memory& operator=(Memory&&) = default;
+
+  [[nodiscard]] void* get() const { return handle_.get(); }
+  /// Unlike a driver's handle, it is never used again for other memory.
+  [[nodiscard]] std::uint64_t serial() const { return handle_ ? serial_ : 0; }
+
+ private:
+  Handle handle_;
+  std::uint64_t serial_ = 0;
+};
+
+/// Device memory.
+class Buffer : public Memory {
  public:
   Buffer() = default;
   /// Its size counts in `tally` for as long as it lives.
-  Buffer(Owned<cl_mem> memory, std::size_t bytes, std::atomic<std::uint64_t>& tally);
+  Buffer(Handle memory, std::size_t bytes, std::atomic<std::uint64_t>& tally);
 
-  [[nodiscard]] cl_mem get() const { return memory_.get(); }
+  [[nodiscard]] std::size_t size() const { return charge_ ? charge_.get_deleter().bytes : 0; }
 
  private:
   struct Refund {
@@ -27,58 +46,73 @@ class Buffer {
     void operator()(std::atomic<std::uint64_t>* tally) const { *tally -= bytes; }
   };
 
-  Owned<cl_mem> memory_;
   std::unique_ptr<std::atomic<std::uint64_t>, Refund> charge_;
 };
 
-/// One thread at a time may launch it.
-struct Kernel {
-  Owned<cl_kernel> handle;
-  std::array<std::size_t, 3> group_size{};
-  std::string action;  ///< "run matvec", for errors.
+/// A buffer seen as a `read_only image1d_buffer_t`, whose texels `read_imageui` gives as `uint4`.
+/// The buffer must outlive it.
+class Image : public Memory {
+ public:
+  using Memory::Memory;
+
+  static constexpr std::size_t texel_bytes = 16;
+};
+
+/// One thread at a time may launch it, always with arguments of the same types.
+class Kernel {
+ public:
+  Kernel() = default;
+  explicit Kernel(Function function) : function_(std::move(function)) {}
+  Kernel(Kernel&&) = default;
+  Kernel& operator=(Kernel&&) = default;
+
+ private:
+  friend class Queue;
+
+  static constexpr std::size_t argument_bytes = 256;
+
+  Function function_;
+  /// The arguments that the driver holds, end to end, of which `known_bytes_` have been set.
+  mutable std::array<std::byte, argument_bytes> arguments_{};
+  mutable std::size_t known_bytes_ = 0;
 };
 
 /// A program to compile: files of kernels/, which follow shared.h and common.cl, and their macros.
 struct Recipe {
   std::vector<std::string_view> files;
   std::map<std::string_view, std::int64_t> macros;
+  int language_version = 120;  ///< As in Traits.
 };
 
 /// One device's memory and compiled programs. Any thread may use it.
 class Context {
  public:
-  explicit Context(cl_device_id device) : device_(device) {}
+  explicit Context(std::unique_ptr<Launcher> launcher) : launcher_(std::move(launcher)) {}
 
-  template <typename Value>
-  [[nodiscard]] Value query(cl_device_info name) const {
-    Value value{};
-    check(driver().clGetDeviceInfo(device_, name, sizeof(value), &value, nullptr),
-          "describe a device");
-    return value;
-  }
-  [[nodiscard]] std::string describe(cl_device_info name) const;
-
-  [[nodiscard]] std::size_t largest_buffer() const;
+  [[nodiscard]] const Traits& traits() const { return launcher_->traits(); }
+  [[nodiscard]] std::size_t largest_buffer() const { return traits().largest_buffer; }
   [[nodiscard]] std::uint64_t allocated() const { return allocated_; }
   /// Throws ResourceError.
   [[nodiscard]] Buffer allocate(std::size_t bytes);
-  [[nodiscard]] Owned<cl_command_queue> create_queue();
-  /// Compiles the program, unless this run or an earlier one has. Throws DeviceError.
+  /// Empty for an empty buffer. Throws DeviceError if it exceeds Traits::largest_image.
+  [[nodiscard]] Image create_image(const Buffer& buffer);
+  [[nodiscard]] std::unique_ptr<Commands> create_queue() { return launcher_->create_queue(); }
+  /// Compiles the program, unless this run or an earlier one has. Throws DeviceError if it cannot
+  /// be built, and then again at once for the same recipe.
   [[nodiscard]] Kernel create_kernel(const Recipe& recipe, const char* name);
 
  private:
-  /// Drivers are slow to create it, so listing devices does not.
-  cl_context handle();
-  Owned<cl_program> load_or_compile(const Recipe& recipe, const std::string& macros);
-  Owned<cl_program> load(const std::string& binary);
-  Owned<cl_program> compile(const std::string& source, std::string_view name);
+  struct Build {
+    Handle program;
+    std::exception_ptr failure;
+  };
 
-  cl_device_id device_;
+  Handle load_or_compile(const Recipe& recipe, const std::string& macros);
+
+  std::unique_ptr<Launcher> launcher_;
   std::atomic<std::uint64_t> allocated_ = 0;
-  std::once_flag created_;
-  Owned<cl_context> handle_;
   std::mutex compiling_;
-  std::map<std::string, Owned<cl_program>> programs_;
+  std::map<std::string, Build> builds_;
 };
 
 }  // namespace kamerton::opencl

@@ -4,6 +4,8 @@
 #include <chrono>
 #include <string>
 
+#include "backends/opencl/cl/driver.h"
+#include "backends/opencl/cl/launcher.h"
 #include "backends/opencl/kernels/shared.h"
 #include "backends/opencl/queue.h"
 #include "backends/opencl/settings.h"
@@ -18,46 +20,41 @@ constexpr std::size_t least_local_bytes = std::size_t{32} << 10U;
 
 class OpenClDevice final : public Device {
  public:
-  OpenClDevice(std::size_t index, cl_device_id device)
-      : context_(device),
+  OpenClDevice(std::size_t index, std::unique_ptr<Launcher> launcher)
+      : context_(std::move(launcher)),
         info_{.name = "OpenCL" + std::to_string(index),
               .backend = "OpenCL",
-              .description = context_.describe(CL_DEVICE_NAME),
-              .kind = (context_.query<cl_device_type>(CL_DEVICE_TYPE) & CL_DEVICE_TYPE_GPU) != 0
-                          ? DeviceKind::gpu
-                          : DeviceKind::cpu} {}
+              .description = context_.traits().name,
+              .kind = context_.traits().is_gpu ? DeviceKind::gpu : DeviceKind::cpu} {}
 
   /// Whether the kernels' work-groups fit.
   [[nodiscard]] bool large_enough() const {
-    return context_.query<std::size_t>(CL_DEVICE_MAX_WORK_GROUP_SIZE) >= group_lanes &&
-           context_.query<cl_ulong>(CL_DEVICE_LOCAL_MEM_SIZE) >= least_local_bytes;
+    return context_.traits().largest_work_group >= group_lanes &&
+           context_.traits().local_bytes >= least_local_bytes;
   }
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
 
   /// OpenCL does not tell what other programs hold.
   [[nodiscard]] DeviceMemory memory() const override {
-    const auto total = context_.query<cl_ulong>(CL_DEVICE_GLOBAL_MEM_SIZE);
+    const auto total = context_.traits().global_bytes;
     return {total - std::min(total, context_.allocated()), total};
   }
 
   [[nodiscard]] std::vector<Choice> choices() const override { return list_choices(context_); }
 
-  [[nodiscard]] std::string fingerprint() const override {
-    return context_.describe(CL_DEVICE_VERSION) + "; " + context_.describe(CL_DRIVER_VERSION);
-  }
+  [[nodiscard]] std::string fingerprint() const override { return context_.traits().driver; }
 
   [[nodiscard]] std::vector<Fact> facts() const override {
-    return {{"library", driver().path},
-            {"version", context_.describe(CL_DEVICE_VERSION)},
-            {"driver", context_.describe(CL_DRIVER_VERSION)},
-            {"compute units", std::to_string(context_.query<cl_uint>(CL_DEVICE_MAX_COMPUTE_UNITS))},
+    return {{"library", cl::driver().path},
+            {"driver", context_.traits().driver},
+            {"compute units", std::to_string(context_.traits().compute_units)},
             {"largest buffer", format_bytes(context_.largest_buffer())}};
   }
 
   [[nodiscard]] DeviceRates measure_rates(const StageOptions& /*options*/) const override {
     using Clock = std::chrono::steady_clock;
-    constexpr std::size_t group_bytes = sizeof(cl_uint4) * group_lanes * probe_loads;
+    constexpr std::size_t group_bytes = 4 * sizeof(std::uint32_t) * group_lanes * probe_loads;
     constexpr std::uint64_t most_bytes = std::uint64_t{1} << 30U;
     const std::uint64_t room =
         std::min({memory().free / 16, std::uint64_t{context_.largest_buffer()}, most_bytes});
@@ -97,8 +94,9 @@ class OpenClDevice final : public Device {
 
 std::vector<std::unique_ptr<Device>> find_devices() {
   std::vector<std::unique_ptr<Device>> devices;
-  for (cl_device_id id : driver().devices) {
-    if (auto device = std::make_unique<OpenClDevice>(devices.size(), id); device->large_enough()) {
+  for (std::unique_ptr<Launcher>& launcher : cl::find_launchers()) {
+    if (auto device = std::make_unique<OpenClDevice>(devices.size(), std::move(launcher));
+        device->large_enough()) {
       devices.push_back(std::move(device));
     }
   }

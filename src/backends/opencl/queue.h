@@ -1,7 +1,8 @@
 #pragma once
 
-#include <array>
+#include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <span>
 #include <type_traits>
 
@@ -9,24 +10,19 @@
 
 namespace kamerton::opencl {
 
-/// How many work-groups a launch has.
-struct Grid {
-  int x = 1;
-  int y = 1;
-  int z = 1;
-};
-
 /// Runs commands in order. They only start work, so host memory that they name must last until
 /// `finish`.
 class Queue {
  public:
-  explicit Queue(Context& context) : handle_(context.create_queue()) {}
+  explicit Queue(Context& context) : commands_(context.create_queue()) {}
 
+  /// Allocates nothing, and tells the driver only of the arguments that have changed.
   template <typename... Arguments>
   void launch(const Kernel& kernel, Grid grid, const Arguments&... arguments) {
-    cl_uint index = 0;
-    (set_argument(kernel, index++, arguments), ...);
-    enqueue(kernel, grid);
+    static_assert((sizeof(identity_of(arguments)) + ...) <= Kernel::argument_bytes);
+    Position position;
+    (set_argument(kernel, position, arguments), ...);
+    commands_->launch(kernel.function_, grid);
   }
 
   void write(const Buffer& buffer, std::size_t offset, std::span<const std::byte> bytes);
@@ -34,26 +30,48 @@ class Queue {
   /// The two parts must not overlap.
   void copy(const Buffer& buffer, std::size_t from, std::size_t to, std::size_t bytes);
   void clear(const Buffer& buffer, std::size_t bytes);
-  void finish();
-  /// Waits as `finish` does, and ignores any failure.
-  void drain() { driver().clFinish(handle_.get()); }
+  void finish() { commands_->finish(); }
+  /// Waits as `finish` does, and only logs a failure.
+  void drain();
 
  private:
+  struct Position {
+    std::uint32_t index = 0;
+    std::size_t offset = 0;  ///< In Kernel::arguments_.
+  };
+
   template <typename Value>
-  static void set_argument(const Kernel& kernel, cl_uint index, const Value& value) {
-    if constexpr (std::is_same_v<Value, Buffer>) {
-      cl_mem memory = value.get();
-      set_bytes(kernel, index, std::as_bytes(std::span(&memory, 1)));
+  static auto identity_of(const Value& value) {
+    if constexpr (std::is_base_of_v<Memory, Value>) {
+      return value.serial();
     } else {
       static_assert(alignof(Value) == 4, "kernels take ints, floats and structs of them");
-      set_bytes(kernel, index, std::as_bytes(std::span(&value, 1)));
+      return value;
     }
   }
 
-  static void set_bytes(const Kernel& kernel, cl_uint index, std::span<const std::byte> bytes);
-  void enqueue(const Kernel& kernel, Grid grid);
+  template <typename Value>
+  void set_argument(const Kernel& kernel, Position& position, const Value& value) {
+    const auto identity = identity_of(value);
+    const auto bytes = std::as_bytes(std::span(&identity, 1));
+    std::byte* held = kernel.arguments_.data() + position.offset;
+    position.offset += bytes.size();
+    if (position.offset > kernel.known_bytes_ ||
+        std::memcmp(held, bytes.data(), bytes.size()) != 0) {
+      if constexpr (std::is_base_of_v<Memory, Value>) {
+        void* const memory = value.get();
+        commands_->set_argument(kernel.function_, position.index,
+                                std::as_bytes(std::span(&memory, 1)));
+      } else {
+        commands_->set_argument(kernel.function_, position.index, bytes);
+      }
+      std::memcpy(held, bytes.data(), bytes.size());
+      kernel.known_bytes_ = std::max(kernel.known_bytes_, position.offset);
+    }
+    ++position.index;
+  }
 
-  Owned<cl_command_queue> handle_;
+  std::unique_ptr<Commands> commands_;
 };
 
 }  // namespace kamerton::opencl

@@ -9,7 +9,7 @@ static_assert(most_candidates == max_candidates);
 
 constexpr int part_tokens = 1024;
 /// A Part in kernels/select.cl.
-constexpr std::size_t part_bytes = sizeof(cl_ulong) * most_candidates + 2 * sizeof(float);
+constexpr std::size_t part_bytes = sizeof(std::uint64_t) * most_candidates + 2 * sizeof(float);
 
 }  // namespace
 

@@ -21,7 +21,7 @@ Choice matvec_choice(const Context& context) {
                 "The work-group for one token: rows side by side, by slices of their length",
                 {},
                 Course::decode};
-  const auto largest = context.query<std::size_t>(CL_DEVICE_MAX_WORK_GROUP_SIZE);
+  const std::size_t largest = context.traits().largest_work_group;
   for (const auto shape : matvec_shapes) {
     if (std::cmp_less_equal(shape[0] * shape[1], largest)) {
       choice.candidates.push_back(shape_name(shape));

@@ -8,13 +8,14 @@
 #include <type_traits>
 #include <vector>
 
-namespace kamerton::opencl {
+namespace kamerton::opencl::cl {
 
 #define KAMERTON_OPENCL_FUNCTIONS(X) \
   X(clBuildProgram)                  \
   X(clCreateBuffer)                  \
   X(clCreateCommandQueue)            \
   X(clCreateContext)                 \
+  X(clCreateImage)                   \
   X(clCreateKernel)                  \
   X(clCreateProgramWithBinary)       \
   X(clCreateProgramWithSource)       \
@@ -86,4 +87,4 @@ std::string query_text(Function function, Arguments... arguments) {
   return text;
 }
 
-}  // namespace kamerton::opencl
+}  // namespace kamerton::opencl::cl

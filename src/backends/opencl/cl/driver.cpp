@@ -1,4 +1,4 @@
-#include "backends/opencl/driver.h"
+#include "backends/opencl/cl/driver.h"
 
 #include <fmt/format.h>
 
@@ -8,7 +8,7 @@
 #include "backends/library.h"
 #include "base/error.h"
 
-namespace kamerton::opencl {
+namespace kamerton::opencl::cl {
 namespace {
 
 /// What `clGetPlatformIDs` or `clGetDeviceIDs` lists. Both report an empty list as a failure.
@@ -91,4 +91,4 @@ void check(cl_int status, std::string_view action) {
   }
 }
 
-}  // namespace kamerton::opencl
+}  // namespace kamerton::opencl::cl
