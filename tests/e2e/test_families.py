@@ -241,8 +241,7 @@ def test_commands_do_not_expect_an_embedding_model_to_generate(kamerton, convert
 
 
 @pytest.mark.parametrize("file_type", ["F32", "Q8_0"])
-def test_minilm_embeds_as_transformers_does(kamerton, llama_cpp, minilm_dir, tmp_path, file_type):
-    """A cosine above 0.999 or, when quantised, at most 1.25 times as far from 1 as llama.cpp's."""
+def test_minilm_embeds_as_transformers_does(kamerton, minilm_dir, tmp_path, file_type):
     from transformers import AutoModel
 
     model = Converted(minilm_dir, tmp_path / "m.gguf", AutoModel.from_pretrained(minilm_dir))
@@ -255,11 +254,5 @@ def test_minilm_embeds_as_transformers_does(kamerton, llama_cpp, minilm_dir, tmp
         mean = model.expected(tokenizer.encode(text).ids).mean(0)
         expected = mean / np.linalg.norm(mean)
         print(f"cosine {embedding @ expected:.6f}")
-        limit = 0.001
-        if file_type != "F32" and 1 - embedding @ expected >= limit:
-            # Alone, since a build with BLAS would run a larger batch in floats.
-            [theirs] = peer_embeddings(llama_cpp, model.path, [text])
-            print(f"llama.cpp's {theirs @ expected:.6f}")
-            limit = 1.25 * (1 - theirs @ expected)
-        assert 1 - embedding @ expected < limit
+        assert embedding @ expected > 0.999
         assert np.linalg.norm(embedding) == pytest.approx(1, abs=1e-5)

@@ -1,6 +1,7 @@
 #include "backends/cpu/linear.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "backends/cpu/products.h"
 #include "base/error.h"
@@ -62,13 +63,29 @@ class EmbedStep final : public Step {
   ScratchArray<float> position_row_;
 };
 
+/// Splits values into what survives the kernels' rounding to bytes, and the rest.
+void split_at_rounding(std::span<const float> values, float* rounded, float* rest) {
+  for (std::size_t first = 0; first < values.size(); first += run_columns) {
+    const float step = std::abs(std::ranges::max(values.subspan(first, run_columns), {},
+                                                 [](float value) { return std::abs(value); })) /
+                       127;
+    for (std::size_t index = first; index < first + run_columns; ++index) {
+      const float value = values[index];
+      rounded[index] = step > 0 ? std::nearbyint(value / step) * step : 0;
+      rest[index] = value - rounded[index];
+    }
+  }
+}
+
 /// Runs in two rounds. The first normalises each input row and converts it for each format. In the
 /// second a task is a few bands by a range of tokens, from the product through to the output.
 class LinearStep final : public Step {
  public:
-  LinearStep(const LinearOp& op, int max_rows, const Settings& settings, PackedWeights& weights)
+  LinearStep(const LinearOp& op, int max_rows, const Settings& settings, PackedWeights& weights,
+             bool pooled)
       : op_(op),
         settings_(settings),
+        refines_(pooled && format_info(op.projections.front().weights.format).quantized),
         columns_(static_cast<int>(op.projections.front().weights.columns())) {
     const std::size_t padded_rows = round_up(max_rows, token_padding);
     int first_output = 0;
@@ -81,6 +98,7 @@ class LinearStep final : public Step {
       first_output += matrix.rows();
     }
     normalized_ = per_thread().add<float>(columns_);
+    split_ = per_thread().add<float>(refines_ ? 2 * columns_ : 0);
     kernel_scratch_ = per_thread().add<std::byte>(product_scratch_bytes);
     band_sums_ = std::min<std::size_t>(padded_rows, settings.task_tokens) * band_rows;
     for (ScratchArray<float>& sums : sums_) {
@@ -122,7 +140,7 @@ class LinearStep final : public Step {
   struct Input {
     WeightFormat format;
     Products products;
-    ScratchArray<std::byte> memory;
+    std::array<ScratchArray<std::byte>, 2> passes;
   };
 
   struct Part {
@@ -146,8 +164,11 @@ class LinearStep final : public Step {
       return found - inputs_.begin();
     }
     const Products products(settings_, format);
+    const std::size_t bytes = products.row_bytes(columns_) * padded_rows;
     inputs_.push_back(
-        {format, products, shared().add<std::byte>(products.row_bytes(columns_) * padded_rows)});
+        {format,
+         products,
+         {shared().add<std::byte>(bytes), shared().add<std::byte>(refines_ ? bytes : 0)}});
     return inputs_.size() - 1;
   }
 
@@ -155,8 +176,16 @@ class LinearStep final : public Step {
     return input.products.kernel(context.rows);
   }
 
-  [[nodiscard]] static PreparedInput prepared(const Input& input, const Context& context, int row) {
-    return input.products.input(input.memory.in(context.shared_scratch), context.rows, row);
+  [[nodiscard]] static PreparedInput prepared(const Input& input, const Context& context, int row,
+                                              int pass) {
+    return input.products.input(input.passes[pass].in(context.shared_scratch), context.rows, row);
+  }
+
+  /// Pooling averages the inputs' rounding away, except in a text of a few tokens. A batch with one
+  /// takes a second pass, over what the first rounded off.
+  [[nodiscard]] int passes(const Context& context) const {
+    const auto is_short = [](const Segment& segment) { return segment.rows < 8; };
+    return refines_ && std::ranges::any_of(context.batch.segments, is_short) ? 2 : 1;
   }
 
   /// For one range of tokens.
@@ -195,16 +224,25 @@ class LinearStep final : public Step {
                                   normalized_.in(scratch));
       values = normalized_.in(scratch);
     }
-    for (const Input& input : inputs_) {
-      kernel_of(input, context).prepare(values, columns_, prepared(input, context, row));
+    const int count = passes(context);
+    if (count == 2) {
+      split_at_rounding({values, values + columns_}, split_.in(scratch),
+                        split_.in(scratch) + columns_);
+      values = split_.in(scratch);
+    }
+    for (int pass = 0; pass < count; ++pass) {
+      for (const Input& input : inputs_) {
+        kernel_of(input, context)
+            .prepare(values + pass * columns_, columns_, prepared(input, context, row, pass));
+      }
     }
   }
 
   /// Several bands advance together, a span at a time, so that they share one fetch of the input.
-  void multiply(const Context& context, const Task& task, const Part& part, float* sums,
+  void multiply(const Context& context, const Task& task, const Part& part, int pass, float* sums,
                 std::byte* scratch) const {
     const ProductKernel& kernel = kernel_of(inputs_[part.input], context);
-    const PreparedInput input = prepared(inputs_[part.input], context, task.first_token);
+    const PreparedInput input = prepared(inputs_[part.input], context, task.first_token, pass);
     const int spans = divide_up(columns_, span_columns);
     const int stride = task.tokens < token_padding && task.bands == 1 ? spans : 1;
     const auto share = static_cast<int>(kernel.span_bytes * task.tokens / task.bands);
@@ -215,7 +253,7 @@ class LinearStep final : public Step {
                          .input = {input.bytes + span * input.span_stride, input.span_stride},
                          .tokens = task.tokens,
                          .sums = sums + band * band_sums_,
-                         .accumulate = span > 0,
+                         .accumulate = span > 0 || pass > 0,
                          .scratch = kernel_scratch_.in(scratch),
                          .prefetch_bytes = settings_.prefetch_bytes,
                          .upcoming = upcoming + band * share,
@@ -227,7 +265,9 @@ class LinearStep final : public Step {
   void run_task(const Context& context, const Task& task, std::byte* scratch) const {
     const int products = op_.epilogue == Epilogue::gate ? 2 : 1;
     for (int index = 0; index < products; ++index) {
-      multiply(context, task, task.part[index], sums_[index].in(scratch), scratch);
+      for (int pass = 0; pass < passes(context); ++pass) {
+        multiply(context, task, task.part[index], pass, sums_[index].in(scratch), scratch);
+      }
     }
     const Rows output = context.activations[op_.output];
     for (int band = 0; band < task.bands; ++band) {
@@ -249,11 +289,13 @@ class LinearStep final : public Step {
 
   const LinearOp& op_;
   const Settings& settings_;
+  bool refines_;  ///< See `passes`.
   int columns_;
   std::size_t band_sums_ = 0;  ///< The floats that one band of a task needs.
   std::vector<Input> inputs_;
   std::vector<Part> parts_;
   ScratchArray<float> normalized_;
+  ScratchArray<float> split_;
   ScratchArray<std::byte> kernel_scratch_;
   std::array<ScratchArray<float>, 2> sums_;
 };
@@ -266,8 +308,8 @@ std::unique_ptr<Step> make_embed(const EmbedOp& op, const Settings& settings,
 }
 
 std::unique_ptr<Step> make_linear(const LinearOp& op, int max_rows, const Settings& settings,
-                                  PackedWeights& weights) {
-  return std::make_unique<LinearStep>(op, max_rows, settings, weights);
+                                  PackedWeights& weights, bool pooled) {
+  return std::make_unique<LinearStep>(op, max_rows, settings, weights, pooled);
 }
 
 }  // namespace kamerton::cpu

@@ -10,7 +10,8 @@ namespace kamerton::cpu {
 std::unique_ptr<Step> make_embed(const EmbedOp& op, const Settings& settings,
                                  PackedWeights& weights);
 
+/// `pooled` says that the program turns tokens into embeddings.
 std::unique_ptr<Step> make_linear(const LinearOp& op, int max_rows, const Settings& settings,
-                                  PackedWeights& weights);
+                                  PackedWeights& weights, bool pooled);
 
 }  // namespace kamerton::cpu

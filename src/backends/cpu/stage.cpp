@@ -14,6 +14,14 @@
 #include "base/overloaded.h"
 
 namespace kamerton::cpu {
+namespace {
+
+bool makes_embeddings(const Program& program) {
+  return std::holds_alternative<EmbedOp>(program.ops.front()) &&
+         !std::holds_alternative<SelectOp>(program.ops.back());
+}
+
+}  // namespace
 
 CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& options,
                    Settings settings)
@@ -47,7 +55,7 @@ std::unique_ptr<Step> CpuStage::make_step(const Op& op, int max_rows) {
       Overloaded{
           [&](const EmbedOp& embed) { return make_embed(embed, settings_, weights_); },
           [&](const LinearOp& linear) {
-            return make_linear(linear, max_rows, settings_, weights_);
+            return make_linear(linear, max_rows, settings_, weights_, makes_embeddings(program_));
           },
           [&](const AttentionOp& attention) {
             return make_attention(attention, settings_, cache_, rotations_for(attention.rope));
