@@ -1,6 +1,7 @@
 """First-use tuning, `tune` and `doctor`, as a user meets them. Any candidate may win."""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -61,6 +62,23 @@ def test_the_first_start_races_and_later_ones_read(start, tmp_path):
     path.write_text(json.dumps(profile))
     assert "tuned CPU in" in start()[0]
     assert "nonsense" not in path.read_text()
+
+
+def test_a_busy_machine_does_not_lose_threads_for_good(kamerton, flags, tmp_path):
+    threads = flags.index("-t")
+    forced = flags[:threads] + flags[threads + 2 :]
+    forced += ["--set", "cpu.prefetch_bytes=0", "--set", "cpu.large_tokens=32"]
+    busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(os.cpu_count())]
+    try:
+        environment = {"XDG_CACHE_HOME": tmp_path, "KAMERTON_NO_TUNE": ""}
+        log = kamerton("bench", *forced, "-p", 0, "-n", 1, "-r", 1, env=environment).stderr
+    finally:
+        for process in busy:
+            process.kill()
+            process.wait()
+    [path] = profiles(tmp_path)
+    assert "other programs are using the cores" in log
+    assert "_cores" not in path.read_text()
 
 
 def test_an_unwritable_cache_costs_only_a_race(start, tmp_path):

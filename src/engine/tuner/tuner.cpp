@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/tuner/sample_track.h"
+#include "tuning/contention.h"
 
 namespace kamerton::tuner {
 namespace {
@@ -49,6 +50,20 @@ std::string describe_settings(const StageOptions& options, DeviceKind kind, bool
     text += ", " + options.picks.describe();
   }
   return chooses_chunk ? text : text + ", a given chunk";
+}
+
+bool chooses_cores(const Choice& choice) {
+  return choice.name.ends_with("_cores");
+}
+
+/// On a busy machine fewer threads win, and the profile would keep them after it has gone quiet.
+void drop_cores_if_shared(std::vector<Choice>& choices, const DeviceInfo& device) {
+  if (std::ranges::any_of(choices, chooses_cores) && cores_are_shared(device.default_threads)) {
+    log::warning(
+        "other programs are using the cores, so the threads stay at their default; run `kamerton "
+        "tune` when the machine is idle");
+    std::erase_if(choices, chooses_cores);
+  }
 }
 
 std::optional<Picks> load_or_race(const Tuner& tuner, const ProfileStore& store) {
@@ -97,7 +112,7 @@ bool Tuner::worthwhile() const {
 std::vector<Choice> Tuner::choices() const {
   std::vector<Choice> choices = device_.choices();
   if (options_.threads.any_given()) {
-    std::erase_if(choices, [](const Choice& choice) { return choice.name.ends_with("_cores"); });
+    std::erase_if(choices, chooses_cores);
   }
   if (chooses_chunk_) {
     choices.push_back(chunk_choice(device_.info().kind));
@@ -119,7 +134,9 @@ RaceResult Tuner::run(const RaceRules& rules) const {
     }
   };
   SampleTrack track(device_, program_, layers_, options_, chunk_);
-  RaceResult result = race(std::ref(track), choices(), options_.picks, rules, report);
+  std::vector<Choice> open = choices();
+  drop_cores_if_shared(open, device_.info());
+  RaceResult result = race(std::ref(track), open, options_.picks, rules, report);
   for (const Heat& heat : result.heats) {
     if (!heat.fault.empty()) {
       log::warning("dropped {}={}: {}", heat.choice, heat.candidate, heat.fault);

@@ -1,0 +1,9 @@
+#pragma once
+
+namespace kamerton {
+
+/// Whether other programs keep that many threads from running at once. It takes a tenth of a
+/// second.
+bool cores_are_shared(int threads);
+
+}  // namespace kamerton
