@@ -5,7 +5,8 @@ configure_file(sources.cpp.in sources.cpp @ONLY)
 add_library(kamerton-opencl MODULE
   attention.cpp binary_cache.cpp context.cpp device.cpp experts.cpp layout.cpp
   linear.cpp matrix.cpp module.cpp product.cpp queue.cpp recurrent.cpp resources.cpp rows.cpp
-  selector.cpp settings.cpp stage.cpp step.cpp "${CMAKE_CURRENT_BINARY_DIR}/sources.cpp")
+  known_answer.cpp selector.cpp settings.cpp stage.cpp step.cpp variants.cpp
+  "${CMAKE_CURRENT_BINARY_DIR}/sources.cpp")
 target_sources(kamerton-opencl PRIVATE launcher.cpp
   cl/driver.cpp cl/launcher.cpp cl/traits.cpp)
 # Only OpenCL 1.2's functions are called. The later headers name what newer drivers can be asked.

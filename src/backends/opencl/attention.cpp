@@ -42,7 +42,7 @@ class Attention final : public Operation {
         head_width_(op.head_width),
         group_(op.heads / op.kv_heads),
         most_splits_(resources.settings().attention_splits),
-        lone_queries_(group_ <= 4 ? 4 : 8),
+        lone_queries_(group_ <= 4 || op.head_width > 2 * group_lanes ? 4 : 8),
         prompt_queries_(std::min(32, query_floats / op.head_width / 2 * 2)),
         input_(resources.activation(op.input)),
         output_(resources.activation(op.output)),
@@ -54,8 +54,8 @@ class Attention final : public Operation {
         partials_(resources.scratch(Scratch::results,
                                     sizeof(float) * (op.head_width + 4) * op.heads * most_splits_)),
         prepare_(create_kernel(resources, "heads.cl", 0, "prepare_heads")),
-        attend_lone_(create_kernel(resources, "attention.cl", lone_queries_, "attend")),
-        merge_(create_kernel(resources, "attention.cl", lone_queries_, "merge_splits")),
+        attend_lone_(create_kernel(resources, "attention_lone.cl", lone_queries_, "attend_lone")),
+        merge_(create_kernel(resources, "attention_lone.cl", lone_queries_, "merge_splits")),
         attend_prompt_(create_kernel(resources, "attention.cl", prompt_queries_, "attend")) {}
 
   void enqueue(Queue& queue, const Step& step, int rows) const override {
@@ -66,21 +66,21 @@ class Attention final : public Operation {
       lone_context = std::max(lone_context, segment.rows == 1 ? segment.position + 1 : 0);
     }
     const auto segments = static_cast<int>(step.batch.segments.size());
-    const auto attend = [&](const Kernel& kernel, int tiles, bool lone_rows, int splits) {
-      queue.launch(kernel, {tiles, shape_.kv_heads * splits, segments}, input_, keys_, values_,
-                   output_, partials_, step.buffer, shape_, flag(lone_rows), splits);
-    };
 
     queue.launch(prepare_, {shape_.heads + 2 * shape_.kv_heads, rows}, input_, keys_, values_,
                  step.buffer, query_norm_, key_norm_, frequencies_, shape_);
     if (longest > 1) {
-      attend(attend_prompt_, divide_up(longest * group_, prompt_queries_), false, 1);
+      queue.launch(attend_prompt_,
+                   {divide_up(longest * group_, prompt_queries_), shape_.kv_heads, segments},
+                   input_, keys_, values_, output_, step.buffer, shape_);
     }
     if (lone_context > 0) {
       const int seen = shape_.window > 0 ? std::min(lone_context, shape_.window) : lone_context;
       const int splits = std::max(
           1, std::min(most_splits_ / segments, divide_up(seen, pages_per_split * page_tokens)));
-      attend(attend_lone_, divide_up(group_, lone_queries_), true, splits);
+      queue.launch(attend_lone_,
+                   {divide_up(group_, lone_queries_), shape_.kv_heads * splits, segments}, input_,
+                   keys_, values_, output_, step.buffer, shape_, partials_, splits);
       if (splits > 1) {
         queue.launch(merge_, {groups_for(shape_.heads * head_width_ / 4), segments}, input_,
                      output_, partials_, step.buffer, shape_, splits);

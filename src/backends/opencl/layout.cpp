@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "backends/opencl/kernels/shared.h"
 #include "base/arithmetic.h"
@@ -188,6 +189,11 @@ int Layout::row_words(int width) const {
          divide_up(runs / block_runs * scale_bits, 32);
 }
 
+int Layout::load_words(const Settings& settings) const {
+  // A block read deals words out one to a lane.
+  return settings.vector_kernel == VectorKernel::block_reads ? 1 : std::gcd(run_words(), 4);
+}
+
 Layout layout_of(WeightFormat format) {
   Layout layout;
   quant::AllFormats::visit(
@@ -227,12 +233,13 @@ void repack_row(WeightFormat format, std::span<const std::byte> row,
   });
 }
 
-Recipe weights_recipe(WeightFormat format, int panel_rows) {
+Recipe weights_recipe(WeightFormat format, const Settings& settings) {
   const Layout layout = layout_of(format);
   const auto [low_levels, high_levels] = std::bit_cast<std::array<std::int64_t, 2>>(layout.levels);
   const int entries = layout.entry_quads > 0 ? 256 << layout.index_bits : 0;
   return {{"weights.cl"},
-          {{"PANEL", panel_rows},
+          {{"PANEL", settings.panel_rows},
+           {"LOAD_WORDS", layout.load_words(settings)},
            {"LOW_BITS", layout.low_bits},
            {"HIGH_BITS", layout.high_bits},
            {"BRAIN_FLOATS", layout.brain_floats},

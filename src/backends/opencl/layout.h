@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "backends/opencl/context.h"
+#include "backends/opencl/settings.h"
 #include "formats/quant/weight_format.h"
 
 namespace kamerton::opencl {
@@ -59,6 +59,8 @@ struct Layout {
   }
 
   [[nodiscard]] int row_words(int width) const;
+  /// How many of a run's words a work-item fetches at a time.
+  [[nodiscard]] int load_words(const Settings& settings) const;
 };
 
 Layout layout_of(WeightFormat format);
@@ -71,6 +73,6 @@ void repack_row(WeightFormat format, std::span<const std::byte> row,
                 std::span<std::uint32_t> words);
 
 /// A recipe for kernels/weights.cl, to which the caller adds its own files.
-Recipe weights_recipe(WeightFormat format, int panel_rows);
+Recipe weights_recipe(WeightFormat format, const Settings& settings);
 
 }  // namespace kamerton::opencl

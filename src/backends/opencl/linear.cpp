@@ -38,7 +38,7 @@ class Embed final : public Operation {
   };
 
   void add_table(const Workshop& shop, const Tensor& table, float scale) {
-    Recipe recipe = weights_recipe(table.format, shop.resources.settings().panel_rows);
+    Recipe recipe = weights_recipe(table.format, shop.resources.settings());
     recipe.files.emplace_back("embed.cl");
     tables_.push_back(
         {&shop.matrices.add({{table}}), shop.resources.kernel(recipe, "embed"), scale});

@@ -47,6 +47,7 @@ class MatrixBuilder {
       matrix.pieces.push_back({&resources_.allocate(bytes, &MemoryUse::weights), row, count});
       if (Queue* queue = resources_.queue()) {
         upload(*queue, matrix.pieces.back());
+        add_image(matrix.pieces.back());
       }
     }
     for (const Tensor& tensor : parts_.tensors) {
@@ -60,27 +61,27 @@ class MatrixBuilder {
  private:
   [[nodiscard]] int panels_of(int rows) const { return experts_ * divide_up(rows, panel_rows_); }
 
-  [[nodiscard]] std::span<const std::byte> source_row(int expert, std::int64_t row) const {
-    auto tensor = parts_.tensors.begin();
-    if (parts_.paired) {
-      tensor += row % 2;
-      row /= 2;
+  void add_image(Matrix::Piece& piece) const {
+    if (resources_.settings().vector_kernel == VectorKernel::images) {
+      piece.image = resources_.context().create_image(*piece.buffer);
     }
-    for (; row >= tensor->shape[1]; ++tensor) {
-      row -= tensor->shape[1];
-    }
-    return tensor->row(expert * tensor->shape[1] + row);
   }
 
   /// The padding repeats the last row.
   void repack_panel(const Matrix::Piece& piece, int panel, std::uint32_t* target) const {
     const int expert_panels = divide_up(piece.rows, panel_rows_);
+    const Layout layout = layout_of(first_.format);
+    const int run_words = width_ / run_weights * layout.run_words();
+    const int load_words = layout.load_words(resources_.settings());
     std::vector<std::uint32_t> words(row_words_);
     for (int lane = 0; lane < panel_rows_; ++lane) {
       const int row = std::min(panel % expert_panels * panel_rows_ + lane, piece.rows - 1);
-      repack_row(first_.format, source_row(panel / expert_panels, piece.first_row + row), words);
+      repack_row(first_.format, parts_.row(panel / expert_panels, piece.first_row + row), words);
       for (int word = 0; word < row_words_; ++word) {
-        target[word * panel_rows_ + lane] = words[word];
+        // Details and scales are fetched a word at a time. A load's size is a power of two.
+        const int load = word < run_words ? load_words : 1;
+        const int within = word & (load - 1);
+        target[(word - within) * panel_rows_ + lane * load + within] = words[word];
       }
     }
   }
@@ -119,6 +120,18 @@ class MatrixBuilder {
 };
 
 }  // namespace
+
+std::span<const std::byte> MatrixParts::row(int expert, std::int64_t index) const {
+  auto tensor = tensors.begin();
+  if (paired) {
+    tensor += index % 2;
+    index /= 2;
+  }
+  for (; index >= tensor->shape[1]; ++tensor) {
+    index -= tensor->shape[1];
+  }
+  return tensor->row(expert * tensor->shape[1] + index);
+}
 
 const Matrix& MatrixStore::add(const MatrixParts& parts) {
   Key key{parts.paired, {}};

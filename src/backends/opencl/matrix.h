@@ -13,10 +13,13 @@ struct MatrixParts {
   std::vector<Tensor> tensors;
   /// The rows of two tensors take turns, instead of following each other.
   bool paired = false;
+
+  /// As the file holds it.
+  [[nodiscard]] std::span<const std::byte> row(int expert, std::int64_t index) const;
 };
 
-/// A matrix on the device. Its rows lie in *panels*: the first word of each of a panel's rows, then
-/// the second of each, and so on. layout.h gives a row's words.
+/// A matrix on the device. Its rows lie in *panels*: the first load of each of a panel's rows, then
+/// the second of each, and so on. layout.h gives a row's words, and how many make a load.
 struct Matrix {
   /// A run of rows, of every expert, that fits one buffer. Each expert's are padded to whole
   /// panels.
@@ -24,6 +27,7 @@ struct Matrix {
     const Buffer* buffer;
     int first_row;
     int rows;
+    Image image;  ///< Of the buffer, where kernels read through one.
   };
 
   WeightFormat format;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/opencl/layout.h"
+#include "backends/opencl/variants.h"
 #include "base/arithmetic.h"
 
 namespace kamerton::opencl {
@@ -57,18 +57,6 @@ std::vector<float> join_biases(const Bundle& bundle) {
   return joined;
 }
 
-Kernel create_kernel(const Resources& resources, WeightFormat format, int tile_size) {
-  Recipe recipe = weights_recipe(format, resources.settings().panel_rows);
-  recipe.files.emplace_back("product.cl");
-  if (tile_size == tile_tokens) {
-    recipe.files.emplace_back("matmul.cl");
-    return resources.kernel(recipe, "matmul");
-  }
-  recipe.files.emplace_back("matvec.cl");
-  recipe.macros.insert({{"TOKENS", tile_size}, {"SLICES", resources.settings().slices}});
-  return resources.kernel(recipe, "matvec");
-}
-
 Curve curve_of(Nonlinearity nonlinearity) {
   return nonlinearity == Nonlinearity::silu   ? curve_silu
          : nonlinearity == Nonlinearity::gelu ? curve_gelu
@@ -98,7 +86,7 @@ Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& 
                   first_column};
     for (const int size : {1, few_tokens, int{tile_tokens}}) {
       if (size <= tile_size_for(most_tokens, settings_)) {
-        launch.kernels[size] = create_kernel(resources, launch.matrix->format, size);
+        launch.kernels.emplace(size, choose_kernel(resources, parts, *launch.matrix, size));
       }
     }
     launches_.push_back(std::move(launch));
@@ -107,8 +95,6 @@ Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& 
 
 void Products::enqueue(Queue& queue, const Buffer& input, const Buffer& output,
                        const Workload& work) const {
-  const Buffer none;
-  const int group_rows = work.tile_size == tile_tokens ? tile_rows : settings_.panel_rows;
   ProductShape shape = shape_;
   shape.tokens = work.tokens;
   shape.tokens_per_input = work.tokens_per_input;
@@ -118,10 +104,8 @@ void Products::enqueue(Queue& queue, const Buffer& input, const Buffer& output,
     for (const Matrix::Piece& piece : launch.matrix->pieces) {
       shape.first_row = piece.first_row;
       shape.rows = piece.rows;
-      queue.launch(launch.kernels.at(work.tile_size),
-                   {divide_up(piece.rows, group_rows), work.tile_count}, *piece.buffer,
-                   *launch.bias, norm_, input, output, work.tiles != nullptr ? *work.tiles : none,
-                   work.order != nullptr ? *work.order : none, shape);
+      launch.kernels.at(work.tile_size)
+          .launch(queue, piece, {*launch.bias, norm_, input, output}, work, shape);
     }
   }
 }

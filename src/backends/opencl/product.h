@@ -3,20 +3,9 @@
 #include <map>
 #include <vector>
 
-#include "backends/opencl/kernels/shared.h"
-#include "backends/opencl/matrix.h"
+#include "backends/opencl/product_kernel.h"
 
 namespace kamerton::opencl {
-
-/// The tokens of a product. For experts they are pairs, which `tiles` and `order` sort by expert.
-struct Workload {
-  int tokens = 0;
-  int tokens_per_input = 1;
-  int tile_size = 0;  ///< From `tile_size_for`.
-  int tile_count = 0;
-  const Buffer* tiles = nullptr;
-  const Buffer* order = nullptr;
-};
 
 /// How many tokens a work-group takes, when a matrix has this many.
 int tile_size_for(int tokens, const Settings& settings);
@@ -38,7 +27,7 @@ class Products {
     const Buffer* bias;
     Finish finish;
     int first_column;
-    std::map<int, Kernel> kernels;  ///< By tile size.
+    std::map<int, ProductKernel> kernels;  ///< By tile size.
   };
 
   const Settings& settings_;

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "backends/backend.h"
@@ -31,6 +32,7 @@ class Resources {
   [[nodiscard]] CacheFormats cache_formats() const { return cache_formats_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] int width(ActivationId id) const { return program_.activations[id].width; }
+  [[nodiscard]] Context& context() const { return context_; }
   /// Null in an estimate.
   [[nodiscard]] Queue* queue() const { return queue_; }
   [[nodiscard]] const MemoryUse& use() const { return use_; }
@@ -51,6 +53,8 @@ class Resources {
   [[nodiscard]] std::span<const Slots> states() const { return states_; }
 
   [[nodiscard]] Kernel kernel(const Recipe& recipe, const char* name) const;
+  /// Whether the variant of that name is right. It is empty until someone has checked.
+  std::optional<bool>& verdict(const std::string& variant) { return verdicts_[variant]; }
 
  private:
   struct SharedBuffer {
@@ -72,6 +76,7 @@ class Resources {
   std::map<Scratch, SharedBuffer> scratch_;
   std::vector<Slots> pages_;
   std::vector<Slots> states_;
+  std::map<std::string, std::optional<bool>> verdicts_;
 };
 
 }  // namespace kamerton::opencl

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string_view>
 #include <vector>
 
 #include "backends/opencl/context.h"
@@ -8,10 +9,20 @@
 
 namespace kamerton::opencl {
 
+enum class VectorKernel { portable, subgroups, images, block_reads };
+enum class PromptKernel { floats, bytes, halves, xmx8, xmx16 };
+
+std::string_view name_of(VectorKernel kernel);
+std::string_view name_of(PromptKernel kernel);
+
 /// The picks for `list_choices`, which describes them.
 struct Settings {
+  VectorKernel vector_kernel = VectorKernel::portable;
+  PromptKernel prompt_kernel = PromptKernel::floats;
+  int subgroup_size = 0;  ///< For the vector kernel. 0 leaves it to the driver.
   int panel_rows = 0;
-  int slices = 0;
+  int device_lanes = 0;  ///< How many work-items fill the device.
+  int words_ahead = 0;
   int matmul_from = 0;
   int attention_splits = 0;
   std::size_t piece_bytes = 0;

@@ -2,30 +2,15 @@
 //
 // A work-group takes QUERIES queries that share a KV head: a segment's rows, each with the heads of
 // its group. So a key or value is read once for all of them. For scores, a lane takes one slot of
-// the page; for sums, one quad of the head. A lone row has too few queries to fill a device, so its
-// pages are dealt among `splits` work-groups, and `merge_splits` joins them.
+// the page; for sums, one quad of the head. Segments of one row are left to
+// attention_lone.cl.
 
 #define TEAMS (group_lanes / page_slots)
 #define SCORED (QUERIES / TEAMS)
 #define CREWS (group_lanes / HEAD_QUADS)
 #define SUMMED DIVIDE_UP(QUERIES, CREWS)
-// A split's sums, then its largest score and its total.
-#define PARTIAL_QUADS (HEAD_QUADS + 1)
 
-INLINE void store_output(struct AttentionShape shape, global const float* input,
-                         global float4* output, size_t row, int head, int quad, float4 result) {
-  if (shape.gated) {
-    result /= 1 + exp(-vload4(HEAD_QUADS + quad, input + input_offset(shape, row, head)));
-  }
-  output[(row * shape.heads + head) * HEAD_QUADS + quad] = result;
-}
-
-// It takes only the segments of one row, or only the others.
-kernel WORK_GROUP(group_lanes, 1) void attend(global const float* input, global const uchar* keys,
-                                              global const uchar* values, global float4* output,
-                                              global float4* partials, global const int* step,
-                                              const struct AttentionShape shape, int lone_rows,
-                                              int splits) {
+kernel WORK_GROUP(group_lanes, 1) void attend(ATTENTION_ARGUMENTS) {
   local float4 queries[QUERIES][HEAD_QUADS];
   local float scores[QUERIES][page_slots + 1];
   local float largest[QUERIES];
@@ -35,10 +20,9 @@ kernel WORK_GROUP(group_lanes, 1) void attend(global const float* input, global 
   const int group = shape.heads / shape.kv_heads;
   const int first = get_group_id(0) * QUERIES;
   const int last = min(first + QUERIES, segment.rows * group) - 1;
-  const bool idle = (segment.rows == 1) != lone_rows || last < first;
+  const bool idle = segment.rows == 1 || last < first;
   const int lane = get_local_id(0);
-  const int kv_head = get_group_id(1) / splits;
-  const int split = get_group_id(1) % splits;
+  const int kv_head = get_group_id(1);
   const int reach = shape.window > 0 ? shape.window : INT_MAX;
   const int begin = max(0, segment.position + first / group + 1 - reach);
   const int end = shape.bidirectional ? segment.rows : segment.position + last / group + 1;
@@ -61,7 +45,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend(global const float* input, global 
   float4 sums[SUMMED] = {0};
   float totals[SUMMED] = {0};
 
-  for (int index = begin / page_slots + split; !idle && index * page_slots < end; index += splits) {
+  for (int index = begin / page_slots; !idle && index * page_slots < end; ++index) {
     const int page = step[segment.pages + index];
     // The other slots may hold anything.
     const int first_slot = max(0, begin - index * page_slots);
@@ -105,7 +89,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend(global const float* input, global 
       sums[own] *= factor;
       totals[own] *= factor;
     }
-    for (int slot = first_slot; slot < end_slot; ++slot) {
+    _Pragma("unroll 8") for (int slot = first_slot; slot < end_slot; ++slot) {
       const float4 part = load_cached(
           VALUE_BITS, values + head_offset(VALUE_BITS, shape.kv_heads, page, kv_head, slot),
           own_quad);
@@ -121,43 +105,9 @@ kernel WORK_GROUP(group_lanes, 1) void attend(global const float* input, global 
   UNROLLED for (int own = 0; own < SUMMED; ++own) {
     const int query = first + first_summed + own;
     const int head = kv_head * group + query % group;
-    if (!idle && query <= last && splits == 1) {
+    if (!idle && query <= last) {
       store_output(shape, input, output, segment.first_row + query / group, head, own_quad,
                    sums[own] / totals[own]);
-    } else if (!idle && query <= last) {
-      global float4* partial =
-          partials + ((get_group_id(2) * shape.heads + head) * splits + split) * PARTIAL_QUADS;
-      partial[own_quad] = sums[own];
-      if (own_quad == 0) {
-        partial[HEAD_QUADS] = (float4)(largest[query - first], totals[own], 0, 0);
-      }
     }
   }
-}
-
-// A lane for each quad of each head of a segment.
-kernel WORK_GROUP(group_lanes,
-                  1) void merge_splits(global const float* input, global float4* output,
-                                       global const float4* partials, global const int* step,
-                                       const struct AttentionShape shape, int splits) {
-  const struct StepSegment segment = step_segment(step, get_group_id(1));
-  const int head = get_global_id(0) / HEAD_QUADS;
-  const int quad = get_global_id(0) % HEAD_QUADS;
-  if (segment.rows != 1 || head >= shape.heads) {
-    return;
-  }
-  partials += (get_group_id(1) * shape.heads + head) * splits * PARTIAL_QUADS;
-  float top = -FLT_MAX;
-  for (int split = 0; split < splits; ++split) {
-    top = fmax(top, partials[split * PARTIAL_QUADS + HEAD_QUADS].x);
-  }
-  float4 sum = 0;
-  float total = 0;
-  for (int split = 0; split < splits; ++split) {
-    const float4 summary = partials[split * PARTIAL_QUADS + HEAD_QUADS];
-    const float weight = exp(summary.x - top);
-    sum += weight * partials[split * PARTIAL_QUADS + quad];
-    total += weight * summary.y;
-  }
-  store_output(shape, input, output, segment.first_row, head, quad, sum / total);
 }

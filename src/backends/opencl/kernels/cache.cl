@@ -57,3 +57,15 @@ INLINE size_t input_offset(struct AttentionShape shape, size_t row, int head) {
   const int gates = shape.gated ? shape.heads : 0;
   return (row * (shape.heads + gates + 2 * shape.kv_heads) + head + min(head, gates)) * HEAD_WIDTH;
 }
+
+#define ATTENTION_ARGUMENTS                                                        \
+  global const float *input, global const uchar *keys, global const uchar *values, \
+      global float4 *output, global const int *step, const struct AttentionShape shape
+
+INLINE void store_output(struct AttentionShape shape, global const float* input,
+                         global float4* output, size_t row, int head, int quad, float4 result) {
+  if (shape.gated) {
+    result /= 1 + exp(-vload4(HEAD_QUADS + quad, input + input_offset(shape, row, head)));
+  }
+  output[(row * shape.heads + head) * HEAD_QUADS + quad] = result;
+}

@@ -30,6 +30,10 @@ INLINE float sum_of(float4 values) {
   return (values.x + values.y) + (values.z + values.w);
 }
 
+INLINE float largest_of(float4 values) {
+  return fmax(fmax(values.x, values.y), fmax(values.z, values.w));
+}
+
 // As one chain of multiply-adds, which `dot` does not promise.
 INLINE float add_products(float sum, float4 left, float4 right) {
   return sum + left.x * right.x + left.y * right.y + left.z * right.z + left.w * right.w;

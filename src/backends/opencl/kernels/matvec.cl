@@ -1,91 +1,83 @@
 // A matrix times TOKENS vectors, for which memory sets the pace.
 //
-// A work-group takes one panel: a lane for each row, in SLICES slices that take turns along it.
 // Lanes never exchange weights, and all of a slice reads the same input from local memory, which is
-// a broadcast. Each run is fetched while the one before it is multiplied. Scales apply to a
-// half-run's sum, not to its weights.
+// a broadcast. Each lane keeps DEPTH runs in flight, and asks for the first ones before it waits
+// for the input.
 
-#define STAGED_FLOATS 4096
-#define CHUNK_RUNS (STAGED_FLOATS / TOKENS / run_weights)
-#define CHUNK_HALVES (2 * CHUNK_RUNS)
+#define STAGED_QUADS 1024
+#define CHUNK_QUADS (STAGED_QUADS / TOKENS)
+#define CHUNK_RUNS (CHUNK_QUADS / RUN_QUADS)
+#define SLICE_RUNS (CHUNK_RUNS / SLICES)
+#define DEPTH (RUNS_AHEAD < SLICE_RUNS ? RUNS_AHEAD : SLICE_RUNS)
+
+INLINE void add_run(float2* partials, Row row, const Run* run, local const float4* inputs,
+                    local const float4* quad_sums) {
+  UNROLLED for (int side = 0; side < 2; ++side) {
+    const int start = side * HALF_QUADS;
+    float dots[TOKENS] = {0};
+    UNROLLED for (int quad = start; quad < start + HALF_QUADS; ++quad) {
+      const float4 levels = levels_of(row, run, quad);
+      UNROLLED for (int token = 0; token < TOKENS; ++token) {
+        dots[token] = add_products(dots[token], levels, inputs[token * CHUNK_QUADS + quad]);
+      }
+    }
+    UNROLLED for (int token = 0; token < TOKENS; ++token) {
+      partials[token].x += dots[token] * step_of(run, start);
+      if (SCALE_BITS == 32) {
+        partials[token].x +=
+            sum_of(quad_sums[token * CHUNK_QUADS / 4 + side]) * offset_of(run, start);
+      }
+    }
+  }
+}
 
 kernel WORK_GROUP(PANEL, SLICES) void matvec(PRODUCT_ARGUMENTS) {
-  local float4 inputs[TOKENS][CHUNK_HALVES][HALF_QUADS];
-  local float input_sums[TOKENS][CHUNK_HALVES];
-  local float squares[TOKENS][CHUNK_HALVES];
+  local float4 inputs[STAGED_QUADS > JOINING_QUADS ? STAGED_QUADS : JOINING_QUADS];
+  local float4 quad_sums[STAGED_QUADS / 4];
 
   const struct Tile tile = find_tile(tiles, shape.tokens, TOKENS);
-  const int lane = get_local_id(0);
   const int slice = get_local_id(1);
   const int runs = runs_for(shape, tile);
   const Row row = row_of(matrix, shape, tile, get_global_id(0));
-  Run next = fetch_run(row, slice < runs ? slice : 0);
-  float sums[TOKENS] = {0};
+  Run ahead[DEPTH];
+  UNROLLED for (int turn = 0; turn < DEPTH; ++turn) {
+    ahead[turn] = fetch_run(row, slice + turn * SLICES < runs ? slice + turn * SLICES : 0);
+  }
+  float2 partials[TOKENS] = {0};
 
   for (int first = 0; first < runs; first += CHUNK_RUNS) {
     const int count = min(CHUNK_RUNS, runs - first);
-    for (int item = slice * PANEL + lane; item < TOKENS * CHUNK_HALVES; item += SLICES * PANEL) {
-      const int token = item / CHUNK_HALVES;
-      const int part = item % CHUNK_HALVES;
-      float4 sum = 0;
-      float4 square = 0;
-      if (part < 2 * count) {
-        global const float4* source = input_of(input, shape, token_of(order, tile, token));
-        UNROLLED for (int quad = 0; quad < HALF_QUADS; ++quad) {
-          const int index = first * RUN_QUADS + part * HALF_QUADS + quad;
-          const float4 values = weigh(source[index], norm, index);
-          inputs[token][part][quad] = values;
-          sum += values;
-          square += source[index] * source[index];
-        }
-      }
-      input_sums[token][part] = sum_of(sum);
-      squares[token][part] = (first == 0 ? 0 : squares[token][part]) + sum_of(square);
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-
-    for (int index = slice; index < count; index += SLICES) {
-      const Run run = next;
-      next = fetch_run(row, min(first + index + SLICES, runs - 1));
-      UNROLLED for (int side = 0; side < 2; ++side) {
-        const int part = 2 * index + side;
-        const int start = side * HALF_QUADS;
-        float dots[TOKENS] = {0};
-        UNROLLED for (int quad = 0; quad < HALF_QUADS; ++quad) {
-          const float4 levels = levels_of(row, &run, start + quad);
-          UNROLLED for (int token = 0; token < TOKENS; ++token) {
-            dots[token] = add_products(dots[token], levels, inputs[token][part][quad]);
-          }
-        }
-        UNROLLED for (int token = 0; token < TOKENS; ++token) {
-          sums[token] += dots[token] * step_of(&run, start);
+    UNROLLED for (int token = 0; token < TOKENS; ++token) {
+      global const float4* source = input_of(input, shape, token_of(order, tile, token));
+      UNROLLED for (int start = 0; start < CHUNK_QUADS; start += SLICES * PANEL) {
+        const int quad = start + slice * PANEL + get_local_id(0);
+        // No branch comes before the loads, so that they all leave together.
+        const int place = first * RUN_QUADS + min(quad, count * RUN_QUADS - 1);
+        const float4 raw = source[place];
+        const float4 values = weigh(raw, norm, place);
+        if (quad < count * RUN_QUADS) {
+          partials[token].y = add_products(partials[token].y, raw, raw);
+          inputs[token * CHUNK_QUADS + quad] = values;
           if (SCALE_BITS == 32) {
-            sums[token] += input_sums[token][part] * offset_of(&run, start);
+            ((local float*)quad_sums)[token * CHUNK_QUADS + quad] = sum_of(values);
           }
         }
       }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-  }
 
-  local float* partial_sums = (local float*)inputs;
-  UNROLLED for (int token = 0; token < TOKENS; ++token) {
-    partial_sums[(token * SLICES + slice) * PANEL + lane] = sums[token];
-  }
-  barrier(CLK_LOCAL_MEM_FENCE);
-
-  const int token = slice;
-  if (token < tile.count) {
-    float2 pair = 0;
-    for (int other = 0; other < SLICES; ++other) {
-      local const float* results = partial_sums + (token * SLICES + other) * PANEL;
-      pair += (float2)(results[lane], results[lane | 1]);
+    ROLLED for (int start = slice; start < count; start += DEPTH * SLICES) {
+      UNROLLED for (int turn = 0; turn < DEPTH; ++turn) {
+        const int index = start + turn * SLICES;
+        if (index < count) {
+          add_run(partials, row, &ahead[turn], inputs + index * RUN_QUADS, quad_sums + index * 2);
+        }
+        if (first + index + DEPTH * SLICES < runs) {
+          ahead[turn] = fetch_run(row, first + index + DEPTH * SLICES);
+        }
+      }
     }
-    float4 square = 0;
-    for (int quad = 0; quad < (norm ? CHUNK_HALVES / 4 : 0); ++quad) {
-      square += vload4(quad, squares[token]);
-    }
-    pair *= norm_factor(norm, shape, sum_of(square));
-    finish(shape, bias, output, token_of(order, tile, token), get_global_id(0), pair.x, pair.y);
+    barrier(CLK_LOCAL_MEM_FENCE);
   }
+  join_slices((local float2*)inputs, partials, tile, bias, norm, output, order, shape);
 }

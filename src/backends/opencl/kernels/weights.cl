@@ -3,6 +3,14 @@
 
 #define RUN_QUADS (run_weights / 4)
 
+#if LOAD_WORDS == 4
+typedef uint4 Load;
+#elif LOAD_WORDS == 2
+typedef uint2 Load;
+#else
+typedef uint Load;
+#endif
+
 typedef struct {
   global const uint* codebook;
   global const uint* words;
@@ -23,9 +31,10 @@ INLINE Row find_row(global const uint* matrix, int width, int row) {
   const int details = runs * RUN_WORDS;
   const int scales = details + DIVIDE_UP(runs * DETAIL_BITS, 32);
   const int row_words = scales + DIVIDE_UP(runs / BLOCK_RUNS * SCALE_BITS, 32);
-  global const uint* words =
-      matrix + CODEBOOK_WORDS + (size_t)(row / PANEL) * row_words * PANEL + row % PANEL;
-  const Row result = {matrix, words, words + details * PANEL, words + scales * PANEL};
+  global const uint* panel = matrix + CODEBOOK_WORDS + (size_t)(row / PANEL) * row_words * PANEL;
+  const int lane = row % PANEL;
+  const Row result = {matrix, panel + lane * LOAD_WORDS, panel + details * PANEL + lane,
+                      panel + scales * PANEL + lane};
   return result;
 }
 
@@ -36,8 +45,18 @@ INLINE uint fetch_field(global const uint* words, uint index, uint bits) {
 
 INLINE Run fetch_run(Row row, uint index) {
   Run run;
-  UNROLLED for (int word = 0; word < RUN_WORDS; ++word) {
-    run.words[word] = row.words[(index * RUN_WORDS + word) * PANEL];
+  UNROLLED for (int word = 0; word < RUN_WORDS; word += LOAD_WORDS) {
+    const Load loaded = *(global const Load*)(row.words + (index * RUN_WORDS + word) * PANEL);
+#if LOAD_WORDS == 1
+    run.words[word] = loaded;
+#else
+    run.words[word] = loaded.x;
+    run.words[word + 1] = loaded.y;
+#endif
+#if LOAD_WORDS == 4
+    run.words[word + 2] = loaded.z;
+    run.words[word + 3] = loaded.w;
+#endif
   }
   run.details = fetch_field(row.details, index, DETAIL_BITS);
   run.scales = fetch_field(row.scales, index / BLOCK_RUNS, SCALE_BITS);

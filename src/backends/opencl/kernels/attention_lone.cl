@@ -1,0 +1,199 @@
+// Attention for segments of one row, a page at a time with a running softmax. Waiting for memory
+// sets the pace, so a lane asks for all of its part of a page at once.
+//
+// A work-group takes QUERIES heads that share a KV head. For scores, 8 neighbouring lanes share a
+// key. For sums, a lane takes one quad of the head, and crews of lanes divide the slots. One row is
+// too little to fill a device, so its pages are dealt among `splits` work-groups, which
+// `merge_splits` joins.
+
+#define KEY_LANES 8
+#define KEYS_AT_ONCE (group_lanes / KEY_LANES)
+#define KEY_PASSES (page_slots / KEYS_AT_ONCE)
+#define TEAMS (group_lanes / page_slots)
+#define CREWS (group_lanes / HEAD_QUADS)
+// A split's sums, then its largest score and its total.
+#define PARTIAL_QUADS (HEAD_QUADS + 1)
+
+// The slots of a page that a row sees. The others may hold anything, and are never read.
+typedef struct {
+  int first;
+  int last;
+} Slots;
+
+// Leaves each lane's share of each score in shares[query][slot][KEY_LANES].
+INLINE void score_keys(local float* shares, local const float4* queries, global const uchar* keys,
+                       Slots seen) {
+  const int lane = get_local_id(0);
+  float dots[KEY_PASSES][QUERIES] = {{0}};
+  UNROLLED for (int start = 0; start < HEAD_QUADS; start += KEY_LANES) {
+    const int quad = start + lane % KEY_LANES;
+    if (HEAD_QUADS % KEY_LANES == 0 || quad < HEAD_QUADS) {
+      UNROLLED for (int pass = 0; pass < KEY_PASSES; ++pass) {
+        const int slot = clamp(pass * KEYS_AT_ONCE + lane / KEY_LANES, seen.first, seen.last);
+        const float4 part = load_cached(KEY_BITS, keys + slot * HEAD_BYTES(KEY_BITS), quad);
+        UNROLLED for (int query = 0; query < QUERIES; ++query) {
+          dots[pass][query] =
+              add_products(dots[pass][query], part, queries[query * HEAD_QUADS + quad]);
+        }
+      }
+    }
+  }
+  UNROLLED for (int query = 0; query < QUERIES; ++query) {
+    UNROLLED for (int pass = 0; pass < KEY_PASSES; ++pass) {
+      shares[(query * KEY_PASSES + pass) * group_lanes + lane] = dots[pass][query];
+    }
+  }
+}
+
+// `weights` is [slot][query].
+INLINE void sum_values(float4* sums, local const float* weights, global const uchar* values,
+                       Slots seen) {
+  const int lane = get_local_id(0);
+  _Pragma("unroll 16") for (int start = 0; start < page_slots; start += CREWS) {
+    const int slot = start + lane / HEAD_QUADS;
+    const int read_slot = clamp(slot, seen.first, seen.last);
+    const float4 part =
+        load_cached(VALUE_BITS, values + read_slot * HEAD_BYTES(VALUE_BITS), lane % HEAD_QUADS);
+    UNROLLED for (int query = 0; query < QUERIES; ++query) {
+      sums[query] += (slot == read_slot ? weights[read_slot * QUERIES + query] : 0) * part;
+    }
+  }
+}
+
+kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, global float4* partials,
+                                                   int splits) {
+  local float4 queries[QUERIES * HEAD_QUADS];
+  local float4 shares[QUERIES][group_lanes];
+  local float4 scores[QUERIES][page_slots / 4];
+  local float4 weights[page_slots * QUERIES / 4];
+  local float2 softmax[QUERIES];  // The largest score, and what the last page scaled the sums by.
+
+  const struct StepSegment segment = step_segment(step, get_group_id(2));
+  const int group = shape.heads / shape.kv_heads;
+  const int lane = get_local_id(0);
+  const int kv_head = get_group_id(1) / splits;
+  const int split = get_group_id(1) % splits;
+  const int first_head = kv_head * group + get_group_id(0) * QUERIES;
+  const int heads = segment.rows == 1 ? min(QUERIES, (kv_head + 1) * group - first_head) : 0;
+  const int begin = shape.window > 0 ? max(0, segment.position + 1 - shape.window) : 0;
+  const int end = heads > 0 ? segment.position + 1 : 0;
+
+  for (int item = lane; item < QUERIES * HEAD_QUADS; item += group_lanes) {
+    const int head = min(first_head + item / HEAD_QUADS, shape.heads - 1);
+    queries[item] = vload4(item % HEAD_QUADS, input + input_offset(shape, segment.first_row, head));
+  }
+  if (lane < QUERIES) {
+    softmax[lane] = -FLT_MAX;
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+
+  // For the softmax, a lane takes one slot of a few queries.
+  const int own_slot = lane % page_slots;
+  const int first_own = lane / page_slots * (QUERIES / TEAMS);
+  float largest[QUERIES / TEAMS];
+  float totals[QUERIES / TEAMS] = {0};
+  UNROLLED for (int own = 0; own < QUERIES / TEAMS; ++own) {
+    largest[own] = -FLT_MAX;
+  }
+  float4 sums[QUERIES] = {0};
+
+  for (int index = begin / page_slots + split; index * page_slots < end; index += splits) {
+    const int page = step[segment.pages + index];
+    const Slots seen = {max(0, begin - index * page_slots),
+                        min((int)page_slots, end - index * page_slots) - 1};
+    score_keys((local float*)shares, queries,
+               keys + head_offset(KEY_BITS, shape.kv_heads, page, kv_head, 0), seen);
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    UNROLLED for (int own = 0; own < QUERIES / TEAMS; ++own) {
+      local const float4* parts = shares[first_own + own] + 2 * own_slot;
+      ((local float*)scores[first_own + own])[own_slot] =
+          own_slot >= seen.first && own_slot <= seen.last ? sum_of(parts[0] + parts[1]) : -INFINITY;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    UNROLLED for (int own = 0; own < QUERIES / TEAMS; ++own) {
+      const int query = first_own + own;
+      float4 tops = largest[own];
+      UNROLLED for (int quad = 0; quad < page_slots / 4; ++quad) {
+        tops = fmax(tops, scores[query][quad]);
+      }
+      const float top = largest_of(tops);
+      const float rescale = exp(largest[own] - top);
+      const float weight = exp(((local float*)scores[query])[own_slot] - top);
+      ((local float*)weights)[own_slot * QUERIES + query] = weight;
+      totals[own] = totals[own] * rescale + weight;
+      largest[own] = top;
+      if (own_slot == 0) {
+        softmax[query] = (float2)(top, rescale);
+      }
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    UNROLLED for (int query = 0; query < QUERIES; ++query) {
+      sums[query] *= softmax[query].y;
+    }
+    sum_values(sums, (local float*)weights,
+               values + head_offset(VALUE_BITS, shape.kv_heads, page, kv_head, 0), seen);
+  }
+
+  UNROLLED for (int query = 0; query < QUERIES; ++query) {
+    shares[query][lane] = sums[query];
+  }
+  UNROLLED for (int own = 0; own < QUERIES / TEAMS; ++own) {
+    ((local float*)scores[first_own + own])[own_slot] = totals[own];
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+
+  for (int item = lane; item < heads * HEAD_QUADS; item += group_lanes) {
+    const int query = item / HEAD_QUADS;
+    const int quad = item % HEAD_QUADS;
+    float4 sum = 0;
+    float4 total = 0;
+    UNROLLED for (int crew = 0; crew < CREWS; ++crew) {
+      sum += shares[query][crew * HEAD_QUADS + quad];
+    }
+    UNROLLED for (int slots = 0; slots < page_slots / 4; ++slots) {
+      total += scores[query][slots];
+    }
+    if (splits == 1) {
+      store_output(shape, input, output, segment.first_row, first_head + query, quad,
+                   sum / sum_of(total));
+    } else {
+      global float4* partial =
+          partials +
+          ((get_group_id(2) * shape.heads + first_head + query) * splits + split) * PARTIAL_QUADS;
+      partial[quad] = sum;
+      if (quad == 0) {
+        partial[HEAD_QUADS] = (float4)(softmax[query].x, sum_of(total), 0, 0);
+      }
+    }
+  }
+}
+
+// A lane for each quad of each head of a segment.
+kernel WORK_GROUP(group_lanes,
+                  1) void merge_splits(global const float* input, global float4* output,
+                                       global const float4* partials, global const int* step,
+                                       const struct AttentionShape shape, int splits) {
+  const struct StepSegment segment = step_segment(step, get_group_id(1));
+  const int head = get_global_id(0) / HEAD_QUADS;
+  const int quad = get_global_id(0) % HEAD_QUADS;
+  if (segment.rows != 1 || head >= shape.heads) {
+    return;
+  }
+  partials += (get_group_id(1) * shape.heads + head) * splits * PARTIAL_QUADS;
+  float top = -FLT_MAX;
+  _Pragma("unroll 8") for (int split = 0; split < splits; ++split) {
+    top = fmax(top, partials[split * PARTIAL_QUADS + HEAD_QUADS].x);
+  }
+  float4 sum = 0;
+  float total = 0;
+  _Pragma("unroll 8") for (int split = 0; split < splits; ++split) {
+    const float4 summary = partials[split * PARTIAL_QUADS + HEAD_QUADS];
+    const float weight = exp(summary.x - top);
+    sum += weight * partials[split * PARTIAL_QUADS + quad];
+    total += weight * summary.y;
+  }
+  store_output(shape, input, output, segment.first_row, head, quad, sum / total);
+}

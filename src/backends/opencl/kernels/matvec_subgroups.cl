@@ -1,0 +1,91 @@
+// matvec.cl for devices whose local memory is slow. Each lane of a subgroup holds a quad of the
+// input in registers, and broadcasts it when its turn comes, so the loop has no barrier. A subgroup
+// has at least 8 lanes, and lies within a slice.
+//
+// With IMAGES, a run's codes come through the texture cache, which is the fast way into Adreno's
+// memory. With BLOCK_READS, a subgroup is a panel, and fetches them in one message, as Arc likes.
+
+#if IMAGES
+#define TEXELS , read_only image1d_buffer_t texels
+#else
+#define TEXELS
+#endif
+
+INLINE Run fetch_for_subgroup(Row row, uint index TEXELS) {
+  Run run = fetch_run(row, index);  // The loads that are replaced below are never made.
+#if IMAGES
+  const int first = (row.words - row.codebook) / 4 + index * (RUN_WORDS / 4) * PANEL;
+  UNROLLED for (int texel = 0; texel < RUN_WORDS / 4; ++texel) {
+    vstore4(read_imageui(texels, first + texel * PANEL), texel, run.words);
+  }
+#elif BLOCK_READS
+  global const uint* block = row.words - get_sub_group_local_id() + index * RUN_WORDS * PANEL;
+  UNROLLED for (int four = 0; four < RUN_WORDS / 4; ++four) {
+    vstore4(intel_sub_group_block_read4(block + 4 * four * PANEL), four, run.words);
+  }
+  UNROLLED for (int word = RUN_WORDS / 4 * 4; word < RUN_WORDS; ++word) {
+    run.words[word] = intel_sub_group_block_read(block + word * PANEL);
+  }
+#endif
+  return run;
+}
+
+INLINE float4 quad_from(float4 held, uint lane) {
+  return (float4)(sub_group_broadcast(held.x, lane), sub_group_broadcast(held.y, lane),
+                  sub_group_broadcast(held.z, lane), sub_group_broadcast(held.w, lane));
+}
+
+// The run's input is what the lanes from `first_lane` on hold.
+INLINE void add_run(float2* partials, Row row, const Run* run, const float4* held,
+                    uint first_lane) {
+  UNROLLED for (int side = 0; side < 2; ++side) {
+    const int start = side * HALF_QUADS;
+    float dots[TOKENS] = {0};
+    float sums[TOKENS] = {0};
+    UNROLLED for (int quad = start; quad < start + HALF_QUADS; ++quad) {
+      const float4 levels = levels_of(row, run, quad);
+      UNROLLED for (int token = 0; token < TOKENS; ++token) {
+        dots[token] = add_products(dots[token], levels, quad_from(held[token], first_lane + quad));
+        if (SCALE_BITS == 32) {
+          sums[token] += sub_group_broadcast(sum_of(held[token]), first_lane + quad);
+        }
+      }
+    }
+    UNROLLED for (int token = 0; token < TOKENS; ++token) {
+      partials[token].x += dots[token] * step_of(run, start) + sums[token] * offset_of(run, start);
+    }
+  }
+}
+
+kernel WORK_GROUP(PANEL, SLICES)
+SUBGROUP_SIZE void matvec_subgroups(PRODUCT_ARGUMENTS TEXELS) {
+  local float4 room[JOINING_QUADS];
+
+  const struct Tile tile = find_tile(tiles, shape.tokens, TOKENS);
+  const int size = SUBGROUP > 0 ? SUBGROUP : get_max_sub_group_size();
+  const int runs = runs_for(shape, tile);
+  const int end = runs * (get_local_id(1) + 1) / SLICES;
+  const Row row = row_of(matrix, shape, tile, get_global_id(0));
+  float2 partials[TOKENS] = {0};
+
+  for (int first = runs * get_local_id(1) / SLICES; first < end; first += size / RUN_QUADS) {
+    const int quad = first * RUN_QUADS + get_sub_group_local_id();
+    const int place = min(quad, end * RUN_QUADS - 1);
+    float4 held[TOKENS];
+    UNROLLED for (int token = 0; token < TOKENS; ++token) {
+      const float4 raw = input_of(input, shape, token_of(order, tile, token))[place];
+      held[token] = weigh(raw, norm, place);
+      // Every subgroup of the slice sees the same input, and only the first counts it.
+      partials[token].y += quad == place && get_local_id(0) < size ? add_products(0, raw, raw) : 0;
+    }
+    for (int index = first; index < min(end, first + size / RUN_QUADS); ++index) {
+#if IMAGES
+      const Run run = fetch_for_subgroup(row, index, texels);
+#else
+      const Run run = fetch_for_subgroup(row, index);
+#endif
+      add_run(partials, row, &run, held, (index - first) * RUN_QUADS);
+    }
+  }
+  join_slices((local float2*)room, partials, tile, bias, norm, output, order, shape);
+}
