@@ -57,9 +57,9 @@ install_packages() {
 
 install_build_packages() {
   local packages=(
-    ca-certificates ccache g++ libcli11-dev libedit-dev libfmt-dev libpcre2-dev libspdlog-dev
-    libssl-dev libutf8proc-dev libxxhash-dev ninja-build nlohmann-json3-dev opencl-c-headers
-    pkg-config
+    ca-certificates ccache g++ libcli11-dev libedit-dev libfmt-dev libpcre2-dev libsndfile1-dev
+    libsoxr-dev libspdlog-dev libssl-dev libutf8proc-dev libxxhash-dev ninja-build
+    nlohmann-json3-dev opencl-c-headers pkg-config
   )
   # Debian 12's default Boost is too old, and later systems no longer carry 1.81.
   if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then
@@ -75,7 +75,7 @@ install_build_packages() {
 
 install_test_packages() {
   install_build_packages
-  install_packages libgmock-dev libgtest-dev librapidcheck-dev
+  install_packages ffmpeg libgmock-dev libgtest-dev librapidcheck-dev
 }
 
 # For the chat page's tests, which are skipped without it. Ubuntu has Chromium only as a snap.
