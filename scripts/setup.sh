@@ -95,6 +95,11 @@ configure() {
   if [[ ! -f $build/CMakeCache.txt ]] && has ninja; then
     generator=(-G Ninja)
   fi
+  # Other presets use the system's XRT, if it has one, since only that can reach an NPU.
+  if [[ $preset == ci ]]; then
+    find_xrt
+    set -- -DKAMERTON_XDNA=ON "-DXRT_ROOT=$xrt" "$@"
+  fi
   cmake -S "$root" --preset "$preset" "${generator[@]}" "$@" >&2
 }
 
@@ -131,6 +136,41 @@ conda_create() {
 # Sets $prefix to a folder with PoCL, which runs OpenCL on the CPU, and a loader that finds it.
 provide_pocl() {
   provide pocl pocl-cpu=7.1 conda_create pocl-cpu=7.1
+}
+
+# Takes XRT from the next Debian's backports, through this system's mirror. It is only unpacked, and
+# has package lists of its own, so the system's packages stay as they are.
+unpack_xrt() {
+  local folder=$1 release mirror
+  release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
+  # shellcheck disable=SC2016
+  mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' \
+    "Release: $release" "Component: main" | sed -n 1p)
+  mkdir -p "$folder/apt/lists/partial"
+  (
+    cd "$folder/apt" || exit
+    local keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+    echo "deb [signed-by=$keyring] $mirror trixie-backports main" >sources.list
+    local apt=(apt-get -qq -o "Dir::Etc::SourceList=$PWD/sources.list" -o Dir::Etc::SourceParts=-
+      -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD")
+    "${apt[@]}" update </dev/null
+    "${apt[@]}" download libxrt-dev libxrt2 </dev/null
+    for package in ./*.deb; do
+      dpkg-deb --extract "$package" "$folder"
+    done
+  )
+  rm -r "$folder/apt"
+}
+
+# Sets $xrt to a prefix with XRT's headers and library.
+find_xrt() {
+  install_packages uuid-dev
+  xrt=${XRT_ROOT:-}
+  if [[ -z $xrt ]]; then
+    grep -qs '^ID=debian' /etc/os-release || fail "install XRT, and set XRT_ROOT to its prefix"
+    provide xrt trixie-backports unpack_xrt
+    xrt=$prefix/usr
+  fi
 }
 
 create_python() {

@@ -1,7 +1,8 @@
-kamerton_library(backend SOURCES backend.cpp energy_meter.cpp
+kamerton_library(backend SOURCES backend.cpp energy_meter.cpp offload_request.cpp
   PUBLIC kamerton::program kamerton::tuning)
 add_subdirectory(reference)
 add_subdirectory(cpu)
+add_subdirectory(xdna)
 add_subdirectory(registry)
 
 kamerton_optional_part(KAMERTON_CUDA "the CUDA back end" CUDAToolkit "the CUDA toolkit (nvcc)")

@@ -10,7 +10,8 @@ kamerton_library(base
 
 # Only this one generated file is recompiled when a header that modules share with the core changes.
 file(GLOB shared_headers CONFIGURE_DEPENDS
-  *.h ../formats/tensor.h ../formats/quant/*.h ../program/*.h ../tuning/*.h ../backends/*.h)
+  *.h ../formats/tensor.h ../formats/quant/*.h ../program/*.h ../tuning/*.h ../backends/*.h
+  ../backends/xdna/design.h ../backends/xdna/module.h)
 set(build_id_script "${PROJECT_SOURCE_DIR}/cmake/WriteBuildId.cmake")
 add_custom_command(OUTPUT build_id.cpp
   COMMAND "${CMAKE_COMMAND}" -DOUTPUT=build_id.cpp "-DVERSION=${PROJECT_VERSION}"

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <iterator>
 
+#include "backends/registry/npu.h"
 #include "backends/registry/registry.h"
 #include "base/build_id.h"
 #include "base/error.h"
@@ -45,10 +46,11 @@ Examination examine(const Device& device, const tuner::SelfCheck& check, const P
   return found;
 }
 
+void line(std::string_view name, const std::string& value) {
+  output("  {:<23}{}\n", name, value);
+}
+
 void print_text(const Examination& found) {
-  const auto line = [](std::string_view name, const std::string& value) {
-    output("  {:<23}{}\n", name, value);
-  };
   output("\n{}: {}\n", found.info.name, found.info.description);
   for (const auto& [name, value] : found.facts) {
     line(name, value);
@@ -80,10 +82,11 @@ std::string join_json(const auto& items, const auto& text_of) {
   return fmt::to_string(fmt::join(texts, ", "));
 }
 
+std::string json_member(const Fact& fact) {
+  return json_string(fact.name) + ": " + json_string(fact.value);
+}
+
 std::string json_of(const Examination& found) {
-  const auto fact = [](const Fact& item) {
-    return json_string(item.name) + ": " + json_string(item.value);
-  };
   const auto verdict = [](const tuner::Verdict& item) {
     return fmt::format(R"({{"op": {}, "passed": {}, "error": {}}})", json_string(item.op),
                        item.passed(),
@@ -97,7 +100,7 @@ std::string json_of(const Examination& found) {
       json_string(found.info.description), found.healthy(),
       found.failure.empty() ? "null" : json_string(found.failure), found.memory.free,
       found.memory.total, found.rates.read_bytes_per_second, found.rates.operations_per_second,
-      join_json(found.facts, fact), join_json(found.verdicts, verdict));
+      join_json(found.facts, json_member), join_json(found.verdicts, verdict));
 }
 
 std::vector<ModuleFailure> list_unusable(DeviceRegistry& registry) {
@@ -152,14 +155,20 @@ void doctor_command(Arguments arguments) {
       print_text(examinations.back());
     }
   }
+  const std::vector<Fact> npu = examine_npu();
   const std::vector<ModuleFailure> unusable = list_unusable(registry);
   if (json) {
     const auto failure = [](const ModuleFailure& item) {
       return json_string(item.module) + ": " + json_string(item.reason);
     };
-    output("{{\"build\": {}, \"devices\": [{}], \"unusable_backends\": {{{}}}}}\n",
-           json_string(build_id()), join_json(examinations, json_of), join_json(unusable, failure));
+    output("{{\"build\": {}, \"devices\": [{}], \"npu\": {{{}}}, \"unusable_backends\": {{{}}}}}\n",
+           json_string(build_id()), join_json(examinations, json_of), join_json(npu, json_member),
+           join_json(unusable, failure));
   } else {
+    output("\nAMD XDNA2 NPU, for --xdna-offload-layers\n");
+    for (const auto& [name, value] : npu) {
+      line(name, value);
+    }
     for (const auto& [module, reason] : unusable) {
       output("\nThe {} back end is not usable: {}\n", module, reason);
     }

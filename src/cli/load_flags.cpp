@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "backends/offload_request.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/values.h"
@@ -40,6 +41,17 @@ void set_gpu_layers(LoadSettings& settings, const std::string& value) {
   } else {
     settings.engine.gpu_layers = value == "all" ? all_layers : parse_int(value, 0);
   }
+}
+
+void set_npu_layers(LoadSettings& settings, const std::string& value) {
+  const auto count = [&] { return value == "all" ? all_layers : parse_int(value, 0); };
+  settings.engine.stage.picks.set(OffloadRequest::layers_pick,
+                                  value == "auto" ? value : std::to_string(count()));
+}
+
+void set_npu_min_tokens(LoadSettings& settings, const std::string& value) {
+  settings.engine.stage.picks.set(OffloadRequest::min_tokens_pick,
+                                  std::to_string(parse_int(value, 1)));
 }
 
 void set_tensor_split(LoadSettings& settings, const std::string& value) {
@@ -109,6 +121,10 @@ std::span<const LoadFlag> load_flags() {
       {{"-ts,--tensor-split", "SHARES", "Each GPU's share of the layers: 3/1"}, set_tensor_split},
       {{"-mg,--main-gpu", "N", "The GPU to prefer (default: 0)"},
        [](Settings& to, Value value) { to.engine.main_device = parse_int(value, 0); }},
+      {{"--xdna-offload-layers", "N", "Layers whose products go to an AMD NPU, all, or auto"},
+       set_npu_layers},
+      {{"--xdna-min-tokens", "N", "The smallest batch for the NPU (default: half a tile)"},
+       set_npu_min_tokens},
       {{"-t,--threads", "N", "CPU threads (default: one per core)"},
        [](Settings& to, Value value) { to.engine.stage.threads.decode = parse_threads(value); }},
       {{"-tb,--threads-batch", "N", "CPU threads for prompts (default: -t)"},
@@ -152,7 +168,6 @@ void add_load_switches(Flags& flags, LoadSettings& settings) {
 
   flags.add_inert("--poll", "N", "threads spin briefly, then sleep");
   flags.add_inert("--prio", "N", "start the program under `nice` instead");
-  flags.add_refused("--xdna-offload-layers", "this build has no NPU back end; leave it out");
   flags.add_refused("-nkvo,--no-kv-offload", "a layer's cache stays on its device; lower -ngl");
   flags.add_refused("-ot,--override-tensor",
                     "layers and experts are placed whole; use -ngl and -ncmoe");

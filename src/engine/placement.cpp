@@ -4,6 +4,7 @@
 #include <iterator>
 #include <utility>
 
+#include "backends/offload_request.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/placement/fit.h"
@@ -30,7 +31,7 @@ void check_device_options(const EngineOptions& options, std::size_t devices) {
 
 /// A pick that no device in use knows would be ignored in silence.
 void check_picks(const Placement& placement) {
-  const Picks& picks = placement.options.picks;
+  const Picks picks = without_offload(placement.options.picks);
   for (const auto& [name, candidate] : picks.all()) {
     bool known = false;
     for (const StagePlan& stage : placement.stages) {
@@ -115,6 +116,11 @@ std::vector<const Device*> find_targets(DeviceRegistry& registry, const EngineOp
 Placement place(const Program& program, DeviceRegistry& registry, const EngineOptions& options,
                 const Capacity& capacity) {
   const std::vector<const Device*> targets = find_targets(registry, options);
+  if (OffloadRequest::read(options.stage.picks).given() && !targets.empty()) {
+    log::warning(
+        "xdna2: the NPU takes only what {} leaves to the CPU; add -dev CPU to give it more",
+        targets.front()->info().name);
+  }
   Placement placement = place(program, registry.cpu(), targets, options, capacity);
   if (options.tune) {
     placement = tuner::retune(program, registry.cpu(), targets, options, capacity,

@@ -1,5 +1,6 @@
 add_subdirectory(conformance)
 add_subdirectory(cpu)
+add_subdirectory(xdna)
 if(TARGET kamerton::throttling)
   add_subdirectory(cuda)
 endif()

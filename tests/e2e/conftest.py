@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker("real_model")
         if "opencl" in item.fixturenames:
             item.add_marker("opencl")
+        if "xrt_double" in item.fixturenames:
+            item.add_marker("npu")
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,10 @@
 namespace kamerton::cpu {
 namespace {
 
-class CpuDevice final : public Device {
+class CpuDevice final : public Device, public Offloading {
  public:
-  explicit CpuDevice(std::vector<InstructionSet> sets) : sets_(std::move(sets)) {
+  CpuDevice(std::vector<InstructionSet> sets, OffloadOpener open_npu)
+      : sets_(std::move(sets)), npu_(std::move(open_npu)) {
     for (const InstructionSet& set : sets_) {
       instruction_set_.candidates.emplace_back(set.name);
     }
@@ -30,6 +31,8 @@ class CpuDevice final : public Device {
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
   [[nodiscard]] DeviceMemory memory() const override { return read_memory(); }
+
+  [[nodiscard]] MatrixOffload* offload() const override { return npu_.get(); }
 
   [[nodiscard]] std::vector<Choice> choices() const override {
     return {decode_cores_, prefetch_bytes_, instruction_set_, prefill_cores_,
@@ -65,13 +68,15 @@ class CpuDevice final : public Device {
     auto stage = std::make_unique<CpuStage>(program, ops, options, resolve(options));
     // The system would grant more than it has, and end the process once that was touched.
     const MemoryUse use = stage->memory_use();
-    if (const std::uint64_t total = memory().total; use.total() > total) {
+    const auto [free, total] = memory();
+    if (use.total() > total) {
       throw ResourceError(
           "the CPU needs {} for weights, {} for the KV cache and {} for activations, but has {} of "
           "memory; lower -c or -ub, or use a smaller file type",
           format_bytes(use.weights), format_bytes(use.cache), format_bytes(use.scratch),
           format_bytes(total));
     }
+    stage->offload(npu_, free - std::min(free, use.total()));
     stage->load(options.lock_memory);
     return stage;
   }
@@ -99,6 +104,7 @@ class CpuDevice final : public Device {
   }
 
   std::vector<InstructionSet> sets_;
+  mutable OffloadLink npu_;
   Topology topology_ = read_topology(allowed_cpus());
   DeviceInfo info_{.name = "CPU",
                    .backend = "CPU",
@@ -131,8 +137,8 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-std::unique_ptr<Device> make_device(std::vector<InstructionSet> sets) {
-  return std::make_unique<CpuDevice>(std::move(sets));
+std::unique_ptr<Device> make_device(std::vector<InstructionSet> sets, OffloadOpener open_npu) {
+  return std::make_unique<CpuDevice>(std::move(sets), std::move(open_npu));
 }
 
 }  // namespace kamerton::cpu

@@ -28,6 +28,7 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
     : Stage(ops),
       program_(program),
       settings_(std::move(settings)),
+      offloaded_(program, options.picks, settings_),
       cache_(options.cache, settings_.limits.pages) {
   check_cache_formats(program.slice(ops), options.cache);
   std::size_t shared_bytes = 0;
@@ -39,7 +40,8 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
       continue;
     }
     const int max_rows = on_outputs ? settings_.limits.outputs : settings_.limits.rows;
-    const Step& step = *steps_.emplace_back(make_step(program.ops[index], max_rows));
+    const Step& step = *steps_.emplace_back(
+        offloaded_.wrap(index, max_rows, make_step(program.ops[index], max_rows)));
     shared_bytes = std::max(shared_bytes, step.shared_scratch_bytes());
     thread_scratch_bytes_ = std::max(thread_scratch_bytes_, step.thread_scratch_bytes());
   }

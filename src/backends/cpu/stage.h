@@ -6,6 +6,7 @@
 
 #include "backends/backend.h"
 #include "backends/cpu/kv_cache.h"
+#include "backends/cpu/offloaded_layers.h"
 #include "backends/cpu/packed_weights.h"
 #include "backends/cpu/rotations.h"
 #include "backends/cpu/state_slots.h"
@@ -19,6 +20,8 @@ class CpuStage final : public Stage {
   CpuStage(const Program& program, OpRange ops, const StageOptions& options, Settings settings);
 
   [[nodiscard]] MemoryUse memory_use() const;
+  /// See OffloadedLayers::load. It comes before `load`, which releases the file's pages.
+  void offload(OffloadLink& npu, std::uint64_t spare_bytes) { offloaded_.load(npu, spare_bytes); }
   /// Starts the threads, allocates, and repacks the weights. It comes before any other use.
   void load(bool lock_memory);
 
@@ -45,6 +48,7 @@ class CpuStage final : public Stage {
   const Program& program_;
   Settings settings_;
   PackedWeights weights_;
+  OffloadedLayers offloaded_;
   KvCache cache_;
   StateSlots states_{settings_.limits.states};
   std::deque<Rotations> rotations_;

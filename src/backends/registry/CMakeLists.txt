@@ -1,4 +1,4 @@
 kamerton_library(registry
-  SOURCES registry.cpp
+  SOURCES modules.cpp npu.cpp registry.cpp
   PUBLIC kamerton::backend
-  PRIVATE kamerton::cpu kamerton::reference ${CMAKE_DL_LIBS})
+  PRIVATE kamerton::cpu kamerton::reference kamerton::xdna ${CMAKE_DL_LIBS})

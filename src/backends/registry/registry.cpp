@@ -1,19 +1,17 @@
 #include "backends/registry/registry.h"
 
-#include <dlfcn.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cctype>
-#include <cstdlib>
 #include <iterator>
-#include <map>
 #include <utility>
 
 #include "backends/cpu/device.h"
 #include "backends/module.h"
 #include "backends/reference/device.h"
-#include "base/build_id.h"
+#include "backends/registry/modules.h"
+#include "backends/registry/npu.h"
 #include "base/error.h"
 
 namespace kamerton {
@@ -21,69 +19,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view module_prefix = "libkamerton-";
 constexpr std::string_view default_module = "cuda";
 
-std::vector<fs::path> default_module_folders() {
-  std::vector<fs::path> folders;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing in Kamerton changes the environment.
-  if (const char* variable = std::getenv("KAMERTON_MODULE_PATH")) {
-    for (std::string_view rest = variable; !rest.empty();) {
-      const std::string_view folder = rest.substr(0, rest.find(':'));
-      folders.emplace_back(folder);
-      rest.remove_prefix(std::min(rest.size(), folder.size() + 1));
-    }
-    return folders;
-  }
-  std::error_code error;
-  const fs::path executable = fs::read_symlink("/proc/self/exe", error);
-  if (!error) {
-    folders.push_back(executable.parent_path().parent_path() / "lib" / "kamerton");
-  }
-  return folders;
-}
-
-/// Module files by name. An earlier folder hides a later one's module of the same name.
-std::map<std::string, fs::path> find_modules(std::span<const fs::path> folders) {
-  std::map<std::string, fs::path> modules;
-  for (const fs::path& folder : folders) {
-    std::error_code absent;
-    for (const fs::directory_entry& entry : fs::directory_iterator(folder, absent)) {
-      const std::string stem = entry.path().stem().string();
-      if (stem.starts_with(module_prefix) && entry.path().extension() == ".so") {
-        modules.try_emplace(stem.substr(module_prefix.size()), entry.path());
-      }
-    }
-  }
-  return modules;
-}
-
-template <typename Function>
-Function* find_function(void* library, const char* name, const fs::path& path) {
-  void* address = dlsym(library, name);
-  if (address == nullptr) {
-    throw DeviceError("{} is not a Kamerton module: it lacks {}; remove it", path.string(), name);
-  }
-  return reinterpret_cast<Function*>(address);
-}
-
-std::vector<std::unique_ptr<Device>> open_module(const fs::path& path) {
-  // Never closed: drivers leave threads and exit handlers behind, and errors thrown by a module
-  // point into its code.
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) {
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): the C library keeps this message per thread.
-    throw DeviceError("{}; install the device's driver and run-time libraries", dlerror());
-  }
-  const std::string_view module_id = find_function<decltype(kamerton_module_build_id)>(
-      library, "kamerton_module_build_id", path)();
-  if (module_id != build_id()) {
-    throw DeviceError("{} is from build {}, but this program is {}; rebuild or reinstall both",
-                      path.string(), module_id, build_id());
-  }
+std::vector<std::unique_ptr<Device>> open_devices(const fs::path& path) {
   std::vector<std::unique_ptr<Device>> devices;
-  find_function<decltype(kamerton_module_devices)>(library, "kamerton_module_devices",
-                                                   path)(devices);
+  Module(path).function<decltype(kamerton_module_devices)>("kamerton_module_devices")(devices);
   return devices;
 }
 
@@ -106,7 +46,8 @@ DeviceRegistry::DeviceRegistry() : DeviceRegistry(default_module_folders()) {}
 
 DeviceRegistry::DeviceRegistry(std::vector<fs::path> module_folders)
     : module_folders_(std::move(module_folders)) {
-  devices_.push_back(cpu::make_device());
+  devices_.push_back(cpu::make_device(cpu::usable_instruction_sets(),
+                                      [folders = module_folders_] { return open_npu(folders); }));
   devices_.push_back(reference::make_device());
 }
 
@@ -167,11 +108,11 @@ const Device* DeviceRegistry::find_loaded(std::string_view name) const {
 
 void DeviceRegistry::load_modules(std::string_view only) {
   for (const auto& [name, path] : find_modules(module_folders_)) {
-    if ((!only.empty() && name != only) || !opened_.insert(name).second) {
+    if (name == npu_module || (!only.empty() && name != only) || !opened_.insert(name).second) {
       continue;
     }
     try {
-      std::ranges::move(open_module(path), std::back_inserter(devices_));
+      std::ranges::move(open_devices(path), std::back_inserter(devices_));
     } catch (const Error& error) {
       failures_.push_back({name, error.what()});
     }

@@ -8,6 +8,7 @@
 #include <set>
 #include <utility>
 
+#include "backends/offload_request.h"
 #include "base/build_id.h"
 #include "base/cache_folder.h"
 #include "base/error.h"
@@ -52,6 +53,18 @@ std::string describe_settings(const StageOptions& options, DeviceKind kind, bool
   return chooses_chunk ? text : text + ", a given chunk";
 }
 
+const MatrixOffload* npu_to_race(const Device& device, const Picks& forced) {
+  const auto* offloading = dynamic_cast<const Offloading*>(&device);
+  return offloading != nullptr && OffloadRequest::read(forced).automatic ? offloading->offload()
+                                                                         : nullptr;
+}
+
+/// With a forced number of layers on the NPU, what is left to tune is the CPU by itself.
+StageOptions options_to_race(StageOptions options, bool races_npu) {
+  options.picks = races_npu ? for_offload_race(options.picks) : without_offload(options.picks);
+  return options;
+}
+
 bool chooses_cores(const Choice& choice) {
   return choice.name.ends_with("_cores");
 }
@@ -91,14 +104,16 @@ Tuner::Tuner(const Program& program, const Placement& placement, const StagePlan
     : program_(program),
       device_(*stage.device),
       layers_(sample_layers(program, stage.ops)),
-      options_(options.stage),
+      npu_(npu_to_race(device_, options.stage.picks)),
+      options_(options_to_race(options.stage, npu_ != nullptr)),
       chunk_(step_rows(options, device_.info().kind == DeviceKind::gpu)),
       // A sample shows nothing of what larger steps save between devices.
       chooses_chunk_(options.step_rows == 0 && placement.stages.size() == 1),
       key_{.device = device_.info().description,
            .model = describe_shapes(program, layers_),
            .settings = describe_settings(options_, device_.info().kind, chooses_chunk_),
-           .fingerprint = device_.fingerprint(),
+           .fingerprint =
+               device_.fingerprint() + (npu_ != nullptr ? "; " + npu_->info().fingerprint : ""),
            .build = build_id()} {}
 
 bool Tuner::worthwhile() const {
@@ -113,6 +128,11 @@ std::vector<Choice> Tuner::choices() const {
   std::vector<Choice> choices = device_.choices();
   if (options_.threads.any_given()) {
     std::erase_if(choices, chooses_cores);
+  }
+  if (npu_ != nullptr) {
+    // They go first, since a quick race may not reach its last choices.
+    const std::vector<Choice> own = offload_choices(npu_->info(), options_.picks);
+    choices.insert(choices.begin(), own.begin(), own.end());
   }
   if (chooses_chunk_) {
     choices.push_back(chunk_choice(device_.info().kind));

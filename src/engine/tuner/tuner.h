@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <vector>
 
+#include "backends/offload.h"
 #include "engine/placement.h"
 #include "tuning/profile.h"
 
@@ -29,6 +30,7 @@ class Tuner {
   const Program& program_;
   const Device& device_;
   std::vector<OpRange> layers_;
+  const MatrixOffload* npu_;  ///< Null unless the race is to decide on its use.
   StageOptions options_;
   int chunk_;
   bool chooses_chunk_;

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace kamerton {
+
+/// See DeviceRegistry's constructor.
+std::vector<std::filesystem::path> default_module_folders();
+
+/// Module files by name. An earlier folder hides a later one's module of the same name.
+std::map<std::string, std::filesystem::path> find_modules(
+    std::span<const std::filesystem::path> folders);
+
+/// A module of this build. It is never closed: drivers leave threads and exit handlers behind, and
+/// errors thrown by a module point into its code. Its functions throw DeviceError.
+class Module {
+ public:
+  explicit Module(std::filesystem::path path);
+
+  template <typename Function>
+  [[nodiscard]] Function* function(const char* name) const {
+    return reinterpret_cast<Function*>(address_of(name));
+  }
+
+ private:
+  [[nodiscard]] void* address_of(const char* name) const;
+
+  std::filesystem::path path_;
+  void* library_;
+};
+
+}  // namespace kamerton
