@@ -1,10 +1,26 @@
 #include "backends/backend.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/error.h"
 
 namespace kamerton {
+namespace {
+
+/// What an op adds to a page. `shared` holds the shared caches that are counted already.
+std::size_t added_page_bytes(const Op& op, CacheFormats cache, std::set<int>& shared) {
+  const auto* attention = std::get_if<AttentionOp>(&op);
+  if (attention == nullptr ||
+      (attention->shared_cache && !shared.insert(*attention->shared_cache).second)) {
+    return 0;
+  }
+  const std::size_t position = packed_bytes(cache.keys, attention->head_width) +
+                               packed_bytes(cache.values, attention->head_width);
+  return position * attention->kv_heads * page_tokens;
+}
+
+}  // namespace
 
 bool StageOptions::is_absent(int op) const {
   return std::ranges::binary_search(absent, op);
@@ -16,12 +32,9 @@ bool StageOptions::is_streamed(int op) const {
 
 std::size_t portable_page_bytes(std::span<const Op> ops, CacheFormats cache) {
   std::size_t bytes = 0;
+  std::set<int> shared;
   for (const Op& op : ops) {
-    if (const auto* attention = std::get_if<AttentionOp>(&op)) {
-      const std::size_t position = packed_bytes(cache.keys, attention->head_width) +
-                                   packed_bytes(cache.values, attention->head_width);
-      bytes += position * attention->kv_heads * page_tokens;
-    }
+    bytes += added_page_bytes(op, cache, shared);
   }
   return bytes;
 }
@@ -54,8 +67,9 @@ std::vector<int> present_ops(OpRange ops, const StageOptions& options) {
 
 std::size_t portable_page_bytes(const Program& program, OpRange ops, const StageOptions& options) {
   std::size_t bytes = 0;
+  std::set<int> shared;
   for (const int index : present_ops(ops, options)) {
-    bytes += portable_page_bytes(program.slice({index, index + 1}), options.cache);
+    bytes += added_page_bytes(program.ops[index], options.cache, shared);
   }
   return bytes;
 }

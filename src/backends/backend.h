@@ -172,8 +172,9 @@ class Device {
                                                        const StageOptions& options) const = 0;
 };
 
-/// The size of a page in the device-neutral layout. For each Attention op in order it holds the
-/// keys, then the values, each as [kv head][page_tokens][head_width] in its format's GGUF blocks.
+/// The size of a page in the device-neutral layout. For each Attention op in order, but for
+/// those that share an earlier one's cache, it holds the keys, then the values, each as
+/// [kv head][page_tokens][head_width] in its format's GGUF blocks.
 std::size_t portable_page_bytes(std::span<const Op> ops, CacheFormats cache);
 
 /// The size of a state in the device-neutral layout: that of each recurrent op in order, as ops.h

@@ -64,6 +64,10 @@ struct Batch {
   std::span<const Segment> segments;
   /// In ascending row order, at most one per row.
   std::span<const OutputRequest> outputs;
+  /// For cross attention: the same rows, cut by what they attend to, so that neighbouring sequences
+  /// can share an entry. An entry's rows see the `position` tokens that a store op wrote to its
+  /// pages. There are no more entries than segments.
+  std::span<const Segment> memories;
 
   [[nodiscard]] int rows() const {
     return segments.empty() ? 0 : segments.back().first_row + segments.back().rows;

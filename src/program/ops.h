@@ -29,6 +29,19 @@ struct EmbedOp {
   std::optional<Tensor> positions;  ///< [context, width]
   std::vector<float> bias;          ///< Empty, or [width].
   ActivationId output = 0;
+  bool accumulates = false;  ///< The result is added to the output.
+};
+
+/// Widens each row with the last `before` values of the row above it and the first `after` of the
+/// row below, so that a Linear can convolve over time. A segment is a whole sequence, with zeros
+/// beyond its ends.
+struct UnfoldOp {
+  static constexpr std::string_view name = "Unfold";
+
+  ActivationId input = 0;
+  int before = 0;
+  int after = 0;
+  ActivationId output = 0;  ///< [before + input width + after]
 };
 
 /// weights * x + bias.
@@ -77,7 +90,15 @@ struct Rope {
   float magnitude = 1;
 };
 
-/// Normalises each query and key head, applies RoPE, writes keys and values to this op's own paged
+/// `store` and `cross` are the halves of attention over another sequence. They share a cache, and
+/// have no norms, RoPE, window or gates.
+enum class AttentionRole {
+  self,
+  store,  ///< It has no query heads and no output, and only writes keys and values.
+  cross,  ///< The input is the queries alone. They see Batch::memories, and nothing is written.
+};
+
+/// Normalises each query and key head, applies RoPE, writes keys and values to this op's paged
 /// cache, and attends causally over the cache. Query head h uses KV head h / (heads / kv_heads).
 /// A token sees its own key and value as the cache rounds them.
 struct AttentionOp {
@@ -98,6 +119,10 @@ struct AttentionOp {
   /// Each query head in the input is followed by as many gates, whose sigmoids multiply its output.
   bool gated = false;
   ActivationId output = 0;  ///< [heads * head_width]
+  AttentionRole role = AttentionRole::self;
+  /// If set, the ops of a stage that have this number use one cache, so a page holds what the last
+  /// of them wrote. They have the same KV heads and head width.
+  std::optional<int> shared_cache;
 };
 
 /// A norm that no Linear can absorb. Unless it accumulates, the input may be the output.
@@ -212,7 +237,7 @@ struct SelectOp {
   ActivationId logits = 0;
 };
 
-using Op = std::variant<EmbedOp, LinearOp, AttentionOp, NormOp, RouteOp, ExpertsOp, ShortConvOp,
-                        DeltaNetOp, KeepOutputsOp, SelectOp>;
+using Op = std::variant<EmbedOp, UnfoldOp, LinearOp, AttentionOp, NormOp, RouteOp, ExpertsOp,
+                        ShortConvOp, DeltaNetOp, KeepOutputsOp, SelectOp>;
 
 }  // namespace kamerton

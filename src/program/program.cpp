@@ -11,7 +11,16 @@ namespace kamerton {
 Access access_of(const Op& op) {
   return std::visit(Overloaded{
                         [](const EmbedOp& embed) -> Access {
+                          if (embed.accumulates) {
+                            return {{embed.output}, {embed.output}};
+                          }
                           return {{}, {embed.output}};
+                        },
+                        [](const AttentionOp& attention) -> Access {
+                          if (attention.role == AttentionRole::store) {
+                            return {{attention.input}, {}};
+                          }
+                          return {{attention.input}, {attention.output}};
                         },
                         [](const LinearOp& linear) -> Access {
                           if (linear.epilogue == Epilogue::add) {
@@ -82,6 +91,14 @@ class OpChecker {
     check_optional("the bias length", op.bias, width(op.output));
   }
 
+  void operator()(const UnfoldOp& op) const {
+    check_mixer(op.input, op.output);
+    require(std::min(op.before, op.after) >= 0 && std::max(op.before, op.after) <= width(op.input),
+            "it must take from none to all of a neighbouring row");
+    expect("the output width", width(op.output),
+           std::int64_t{op.before} + width(op.input) + op.after);
+  }
+
   void operator()(const LinearOp& op) const {
     const auto count = std::ssize(op.projections);
     require(count >= 1 && count <= LinearOp::max_projections, "too few or too many projections");
@@ -104,6 +121,18 @@ class OpChecker {
   }
 
   void operator()(const AttentionOp& op) const {
+    check_shared_cache(op);
+    if (op.role != AttentionRole::self) {
+      require(op.shared_cache && !op.query_norm && !op.key_norm && op.rope.frequencies.empty() &&
+                  op.window == 0 && !op.bidirectional && !op.gated,
+              "store and cross need a shared cache, and have no norms, RoPE, window or gates");
+    }
+    if (op.role == AttentionRole::store) {
+      require(!on_outputs_, "it must precede KeepOutputs");
+      require(op.heads == 0 && op.kv_heads > 0, "it must have KV heads alone");
+      expect("the input width", width(op.input), std::int64_t{2} * op.kv_heads * op.head_width);
+      return;
+    }
     check_mixer(op.input, op.output);
     require(op.window >= 0, "the window must not be negative");
     require(op.window == 0 || !op.bidirectional, "bidirectional attention has no window");
@@ -111,8 +140,8 @@ class OpChecker {
             "the KV head count must divide the head count");
     require(2 * std::ssize(op.rope.frequencies) <= op.head_width, "RoPE is wider than a head");
     const std::int64_t head_width = op.head_width;
-    const std::int64_t input_heads =
-        std::int64_t{op.heads} * (op.gated ? 2 : 1) + std::int64_t{2} * op.kv_heads;
+    const std::int64_t own_heads = op.role == AttentionRole::cross ? 0 : op.kv_heads;
+    const std::int64_t input_heads = std::int64_t{op.heads} * (op.gated ? 2 : 1) + 2 * own_heads;
     expect("the input width", width(op.input), input_heads * head_width);
     expect("the output width", width(op.output), op.heads * head_width);
     check_norm(op.query_norm, op.head_width);
@@ -230,6 +259,16 @@ class OpChecker {
   void check_mixer(ActivationId input, ActivationId output) const {
     require(!on_outputs_, "it must precede KeepOutputs");
     require(input != output, "its input and output must differ");
+  }
+
+  void check_shared_cache(const AttentionOp& op) const {
+    for (const Op& earlier : program_.slice({0, op.shared_cache ? index_ : 0})) {
+      const auto* other = std::get_if<AttentionOp>(&earlier);
+      if (other != nullptr && other->shared_cache == op.shared_cache) {
+        require(other->kv_heads == op.kv_heads && other->head_width == op.head_width,
+                "it shares the cache of an op with other heads");
+      }
+    }
   }
 
   void check_conv(const ChannelConv& conv, std::int64_t channels) const {

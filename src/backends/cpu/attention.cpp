@@ -25,7 +25,7 @@ class AttentionStep final : public Step {
         layer_(cache.add_layer(op)),
         query_stride_(op.gated ? 2 : 1),
         group_(op.heads / op.kv_heads),
-        block_rows_(std::max(1, block_queries / group_)),
+        block_rows_(std::max(1, block_queries / std::max(1, group_))),
         padded_width_(round_up(op.head_width, panel_rows)),
         max_queries_(static_cast<std::size_t>(block_rows_) * group_),
         partial_floats_(round_up(max_queries_ * (padded_width_ + 2), panel_rows)) {
@@ -45,7 +45,12 @@ class AttentionStep final : public Step {
     // A lone token is stored sooner than other threads could be told about it.
     Context storing = context;
     storing.threads = context.rows == 1 && op_.kv_heads <= 2 ? 1 : context.threads;
-    storing.for_each(units, [&](int unit, std::byte* scratch) { store(context, unit, scratch); });
+    if (!cross()) {
+      storing.for_each(units, [&](int unit, std::byte* scratch) { store(context, unit, scratch); });
+    }
+    if (op_.role == AttentionRole::store) {
+      return;
+    }
 
     const int splits = count_splits(units, context.threads);
     if (splits == 1) {
@@ -78,15 +83,23 @@ class AttentionStep final : public Step {
 
   static int wanted_tasks(int threads) { return threads == 1 ? 1 : 2 * threads; }
 
+  [[nodiscard]] bool cross() const { return op_.role == AttentionRole::cross; }
+
+  /// The positions that all of a segment's rows see alike, or 0 where they attend causally.
+  [[nodiscard]] int common_length(const Segment& segment) const {
+    return cross() ? segment.position : op_.bidirectional ? segment.position + segment.rows : 0;
+  }
+
   /// Later rows cost more. They come first, so that the tasks left to even things out are small.
   void list_blocks(const Batch& batch) {
     blocks_.clear();
-    for (const Segment& segment : batch.segments) {
+    for (const Segment& segment : cross() ? batch.memories : batch.segments) {
+      const int common = common_length(segment);
       for (int end = segment.rows; end > 0; end -= block_rows_) {
         const int first = std::max(0, end - block_rows_);
         const int position = segment.position + first;
         const int oldest = op_.window > 0 ? std::max(0, position + 1 - op_.window) : 0;
-        const int length = segment.position + (op_.bidirectional ? segment.rows : end);
+        const int length = common > 0 ? common : segment.position + end;
         blocks_.push_back({.segment = &segment,
                            .first_row = segment.first_row + first,
                            .rows = end - first,
@@ -159,21 +172,20 @@ class AttentionStep final : public Step {
       std::transform(head, head + op_.head_width, head,
                      [scale = op_.scale](float value) { return value * scale; });
     }
-    kernels_.attend(
-        {.cache = cache_.view(layer_, kv_head),
-         .pages = block.segment->pages.data(),
-         .first_page = block.first_page + block.pages * split / splits,
-         .end_page = block.first_page + block.pages * (split + 1) / splits,
-         .queries = queries.first,
-         .query_count = block.rows * group_,
-         .first_position = block.position,
-         .queries_per_position = group_,
-         .window = op_.window,
-         .length = op_.bidirectional ? block.segment->position + block.segment->rows : 0,
-         .result = partial_at(result),
-         .scores = scores_.in(scratch),
-         .lane_totals = lane_totals_.in(scratch),
-         .expanded = expanded_.in(scratch)});
+    kernels_.attend({.cache = cache_.view(layer_, kv_head),
+                     .pages = block.segment->pages.data(),
+                     .first_page = block.first_page + block.pages * split / splits,
+                     .end_page = block.first_page + block.pages * (split + 1) / splits,
+                     .queries = queries.first,
+                     .query_count = block.rows * group_,
+                     .first_position = block.position,
+                     .queries_per_position = group_,
+                     .window = op_.window,
+                     .length = common_length(*block.segment),
+                     .result = partial_at(result),
+                     .scores = scores_.in(scratch),
+                     .lane_totals = lane_totals_.in(scratch),
+                     .expanded = expanded_.in(scratch)});
   }
 
   /// Writes a unit's output from its `splits` consecutive partial results.

@@ -1,5 +1,6 @@
 #include "backends/cpu/kv_cache.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/arithmetic.h"
@@ -9,13 +10,18 @@
 namespace kamerton::cpu {
 
 int KvCache::add_layer(const AttentionOp& op) {
+  if (const auto shared = std::ranges::find(layers_, op.shared_cache, &Layer::shared_cache);
+      op.shared_cache && shared != layers_.end()) {
+    return static_cast<int>(shared - layers_.begin());
+  }
   const Layer& layer = layers_.emplace_back(
       Layer{.offset = page_bytes_,
             .heads = op.kv_heads,
             .head_width = op.head_width,
             .key_bytes = packed_bytes(formats_.keys, op.head_width),
             .value_bytes = packed_bytes(formats_.values, op.head_width),
-            .value_stride = packed_bytes(formats_.values, round_up(op.head_width, panel_rows))});
+            .value_stride = packed_bytes(formats_.values, round_up(op.head_width, panel_rows)),
+            .shared_cache = op.shared_cache});
   page_bytes_ += (layer.key_bytes + layer.value_stride) * page_tokens * layer.heads;
   portable_bytes_ += (layer.key_bytes + layer.value_bytes) * page_tokens * layer.heads;
   return static_cast<int>(layers_.size()) - 1;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -26,7 +27,8 @@ class KvCache {
 
   KvCache(CacheFormats formats, int pages) : formats_(formats), pages_(pages) {}
 
-  /// Returns the layer's number. Every layer is added before `allocate`.
+  /// Returns the layer's number, which ops that share a cache have in common. Every layer is added
+  /// before `allocate`.
   int add_layer(const AttentionOp& op);
   [[nodiscard]] std::size_t bytes() const { return page_bytes_ * pages_; }
   void allocate(bool lock_memory);
@@ -48,6 +50,7 @@ class KvCache {
     std::size_t key_bytes = 0;  ///< Of one token.
     std::size_t value_bytes = 0;
     std::size_t value_stride = 0;
+    std::optional<int> shared_cache;
   };
 
   [[nodiscard]] std::byte* page_at(PageId page) const;

@@ -16,6 +16,9 @@ class EmbedStep final : public Step {
       : op_(op),
         table_(weights.add(op.table)),
         kernels_(settings.kernels.for_format(op.table.format)) {
+    if (op.accumulates) {
+      earlier_row_ = per_thread().add<float>(op.table.columns());
+    }
     if (op.positions) {
       positions_ = &weights.add(*op.positions);
       position_kernels_ = settings.kernels.for_format(op.positions->format);
@@ -29,6 +32,8 @@ class EmbedStep final : public Step {
     context.for_each(context.rows, [&](int row, std::byte* scratch) {
       const Token token = context.batch.tokens[row];
       KAMERTON_ASSERT(token >= 0 && token < table_.rows());
+      const std::span earlier(earlier_row_.in(scratch), op_.accumulates ? output.width : 0);
+      std::copy_n(output[row], earlier.size(), earlier.begin());
       kernels_.read_row(table_.band(token / band_rows), token % band_rows, output[row]);
       for (float& value : std::span(output[row], output.width)) {
         value *= op_.scale;
@@ -37,6 +42,7 @@ class EmbedStep final : public Step {
         add(read_position(context.batch, row, position_row_.in(scratch)), output[row]);
       }
       add(op_.bias, output[row]);
+      add(earlier, output[row]);
     });
   }
 
@@ -61,6 +67,7 @@ class EmbedStep final : public Step {
   const PackedMatrix* positions_ = nullptr;
   FormatKernels position_kernels_;
   ScratchArray<float> position_row_;
+  ScratchArray<float> earlier_row_;
 };
 
 /// Splits values into what survives the kernels' rounding to bytes, and the rest.

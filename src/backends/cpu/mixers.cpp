@@ -160,6 +160,30 @@ class DeltaNetStep final : public Step {
   std::size_t offset_;
 };
 
+class UnfoldStep final : public Step {
+ public:
+  explicit UnfoldStep(const UnfoldOp& op) : op_(op) {}
+
+  void run(const Context& context) override {
+    const Rows input = context.activations[op_.input];
+    const Rows output = context.activations[op_.output];
+    for (const Segment& segment : context.batch.segments) {
+      with_threads_for(context, output.width).for_each(segment.rows, [&](int index, std::byte*) {
+        const int row = segment.first_row + index;
+        const int leading = index == 0 ? op_.before : 0;
+        const int trailing = index + 1 == segment.rows ? op_.after : 0;
+        float* next = std::fill_n(output[row], leading, 0.0F);
+        next = std::copy_n(input[row] + (leading - op_.before), output.width - leading - trailing,
+                           next);
+        std::fill_n(next, trailing, 0.0F);
+      });
+    }
+  }
+
+ private:
+  const UnfoldOp& op_;
+};
+
 class NormStep final : public Step {
  public:
   NormStep(const NormOp& op, const Settings& settings)
@@ -194,6 +218,10 @@ std::unique_ptr<Step> make_short_conv(const ShortConvOp& op, const Settings& set
 std::unique_ptr<Step> make_delta_net(const DeltaNetOp& op, const Settings& settings,
                                      StateSlots& states) {
   return std::make_unique<DeltaNetStep>(op, settings, states);
+}
+
+std::unique_ptr<Step> make_unfold(const UnfoldOp& op) {
+  return std::make_unique<UnfoldStep>(op);
 }
 
 std::unique_ptr<Step> make_norm(const NormOp& op, const Settings& settings) {

@@ -13,6 +13,7 @@ std::unique_ptr<Step> make_short_conv(const ShortConvOp& op, const Settings& set
 std::unique_ptr<Step> make_delta_net(const DeltaNetOp& op, const Settings& settings,
                                      StateSlots& states);
 
+std::unique_ptr<Step> make_unfold(const UnfoldOp& op);
 std::unique_ptr<Step> make_norm(const NormOp& op, const Settings& settings);
 
 }  // namespace kamerton::cpu

@@ -67,6 +67,7 @@ std::unique_ptr<Step> CpuStage::make_step(const Op& op, int max_rows) {
             const int used = program_.activations[experts.route].width / 2;
             return make_experts(experts, used, max_rows, settings_, weights_);
           },
+          [&](const UnfoldOp& unfold) { return make_unfold(unfold); },
           [&](const NormOp& norm) { return make_norm(norm, settings_); },
           [&](const ShortConvOp& conv) { return make_short_conv(conv, settings_, states_); },
           [&](const DeltaNetOp& delta) { return make_delta_net(delta, settings_, states_); },

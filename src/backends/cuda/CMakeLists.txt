@@ -19,7 +19,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--ftz=t
 include_directories("${PROJECT_SOURCE_DIR}/src")
 
 set(kernels
-  attention_prompt attention_single cache delta_chunks delta_single experts matmul_half2
+  attention_prompt attention_single bridge cache delta_chunks delta_single experts matmul_half2
   matmul_int8 matrix matvec matvec_float mixers operand probe route select step)
 list(TRANSFORM kernels REPLACE "(.+)" "kernels/\\1.cu")
 

@@ -55,7 +55,8 @@ Cache make_cache(const AttentionOp& op, WeightFormat format, int pages, Arena& a
 }  // namespace
 
 Attention::Attention(const AttentionOp& op, std::span<float* const> activations,
-                     const StageOptions& options, Arena& arena) {
+                     const StageOptions& options, const Attention* owner, Arena& arena)
+    : owns_cache_(owner == nullptr) {
   if (op.head_width > max_head_width || op.head_width % 2 != 0) {
     throw UnsupportedError(
         "CUDA needs attention heads of an even width up to {}, not {}; use -dev CPU",
@@ -63,7 +64,7 @@ Attention::Attention(const AttentionOp& op, std::span<float* const> activations,
   }
   layer_ = {
       .input = activations[op.input],
-      .output = activations[op.output],
+      .output = op.role == AttentionRole::store ? nullptr : activations[op.output],
       .heads = op.heads,
       .kv_heads = op.kv_heads,
       .head_width = op.head_width,
@@ -75,8 +76,12 @@ Attention::Attention(const AttentionOp& op, std::span<float* const> activations,
       .window = op.window > 0 ? op.window : std::numeric_limits<int>::max(),
       .bidirectional = op.bidirectional,
       .gated = op.gated,
-      .keys = make_cache(op, options.cache.keys, options.limits.pages, arena),
-      .values = make_cache(op, options.cache.values, options.limits.pages, arena),
+      .cross = op.role == AttentionRole::cross,
+      .keys = owner != nullptr ? owner->layer_.keys
+                               : make_cache(op, options.cache.keys, options.limits.pages, arena),
+      .values = owner != nullptr
+                    ? owner->layer_.values
+                    : make_cache(op, options.cache.values, options.limits.pages, arena),
   };
 }
 
@@ -86,14 +91,53 @@ void Attention::reserve(WorkspaceSize& size, int most_rows) const {
   size.attention = true;
 }
 
+UnfinishedInput Attention::take_input(const Context& context) const {
+  const std::optional<DeferredSums>& sums = context.deferred.sums;
+  const int first_role = layer_.heads == 0 ? key_role : query_role;
+  const int roles = (layer_.cross ? query_role : value_role) + 1 - first_role;
+  bool suits = sums && !context.deferred.norm && sums->raw.values == layer_.input &&
+               sums->product.epilogue == Epilogue::store && sums->product.part_count == roles &&
+               layer_.pairs == 0 && !layer_.gated && context.step.single_rows.count == 0;
+  UnfinishedInput input;
+  for (int index = 0; suits && index < roles; ++index) {
+    const Part& part = sums->product.parts[index];
+    const int heads = first_role + index == query_role ? layer_.heads : layer_.kv_heads;
+    suits = part.matrix.rows == heads * layer_.head_width;
+    input.biases[first_role + index] = part.bias;
+  }
+  if (!suits) {
+    context.finish_deferred();
+    return {};
+  }
+  input.token_scales = sums->token_scales;
+  context.deferred.sums.reset();
+  return input;
+}
+
 void Attention::enqueue(const Context& context) const {
-  const auto& [stream, settings, workspace, blas, step, lookahead, deferred] = context;
+  const UnfinishedInput unfinished = take_input(context);
+  const auto& [stream, settings, workspace, blas, whole, lookahead, deferred] = context;
+  Step step = whole;
+  if (layer_.heads == 0) {
+    // The prompts follow the single rows in memory, and one kernel stores both.
+    step.prompts = {step.single_rows.sequences, step.single_rows.count + step.prompts.count,
+                    std::max(step.single_rows.most_rows, step.prompts.most_rows)};
+    prepare_prompts(stream, layer_, step, unfinished, nullptr);
+    // Later kernels read the cache before they await their inputs.
+    stream.fence();
+    return;
+  }
+  if (layer_.cross) {
+    const bool decodes = step.prompts.count == 0;
+    step.single_rows = decodes ? step.memories : SequenceList();
+    step.prompts = decodes ? SequenceList() : step.memories;
+  }
   if (step.single_rows.count > 0) {
     attend_single_rows(stream, settings.hardware, settings.split, layer_, step, workspace.split,
                        lookahead);
   }
   if (step.prompts.count > 0) {
-    prepare_prompts(stream, layer_, step, workspace.operand);
+    prepare_prompts(stream, layer_, step, unfinished, workspace.operand);
     const bool wgmma = settings.wgmma_attention && suits_wgmma(layer_);
     (wgmma ? attend_prompts_wgmma : attend_prompts)(stream, layer_, step, workspace.operand);
   }

@@ -1,7 +1,9 @@
 #include "backends/cuda/linear.h"
 
 #include <algorithm>
+#include <vector>
 
+#include "backends/cuda/kernels/bridge.h"
 #include "backends/cuda/launches.h"
 #include "backends/cuda/tiling.h"
 
@@ -25,24 +27,70 @@ int slab_rows(const Matrix& matrix) {
                                             : std::min(matrix.rows, round_up(rows + 1, 256));
 }
 
-void multiply_with_blas(const Context& context, const Input& input, const Product& product,
-                        int tokens) {
+/// Converts the input, and in the same pass does as much of the deferred work as leads to it.
+void prepare_halves(const Context& context, const Input& input, bool spent,
+                    const Operand& operand) {
+  auto& [sums, norm] = context.deferred;
+  if (input.norm_weight != nullptr || !suits_bridge(input.width) ||
+      (norm && norm->layer.output != input.rows)) {
+    context.finish_deferred();
+  }
+  const float* source = norm ? norm->layer.input : input.rows;
+  if (sums && (sums->token_scales == nullptr || sums->product.output != source ||
+               sums->product.gated() || sums->product.epilogue == Epilogue::store)) {
+    context.finish_sums();
+  }
+  if (!sums && !norm) {
+    prepare_operand(context.stream, input, {}, OperandLayout::plain, operand);
+    return;
+  }
+  Bridge bridge{.width = input.width, .operand = operand};
+  if (sums) {
+    bridge.raw = sums->raw;
+    bridge.product = sums->product;
+    bridge.stores_product = norm || !spent;
+  }
+  if (norm) {
+    bridge.norm = norm->layer;
+    bridge.stores_norm = !spent;
+  }
+  context.deferred = {};
+  cross_bridge(context.stream, bridge);
+}
+
+/// Makes one matrix of parts whose halves follow each other in memory, which is quicker to
+/// multiply.
+std::vector<Matrix> join_matrices(const Product& product) {
+  std::vector<Matrix> matrices;
+  for (const Part& part : parts_of(product)) {
+    if (!matrices.empty() && part.matrix.format == WeightFormat::f16 &&
+        matrices.back().format == WeightFormat::f16 &&
+        matrices.back().data + stored_bytes(matrices.back()) == part.matrix.data) {
+      matrices.back().rows += part.matrix.rows;
+    } else {
+      matrices.push_back(part.matrix);
+    }
+  }
+  return matrices;
+}
+
+void multiply_with_blas(const Context& context, const Input& input, bool spent,
+                        const Product& product, int tokens) {
   const Workspace& workspace = context.workspace;
   Operand operand{workspace.operand, workspace.token_scales, tokens};
   if (context.settings.gemm != Gemm::cublas) {
     operand.scale_per_largest = 1 / largest_summed_half;
   }
-  prepare_operand(context.stream, input, {}, OperandLayout::plain, operand);
+  prepare_halves(context, input, spent, operand);
 
-  // Products that are only stored are finished in place.
+  // Products that are only stored or activated are finished in place.
   const RawProducts raw =
-      product.epilogue == Epilogue::store
+      product.epilogue == Epilogue::store || product.epilogue == Epilogue::activate
           ? RawProducts{product.output + product.parts[0].first_output, product.output_width}
           : RawProducts{workspace.raw, product.rows()};
   const int width = padded_width(input.width);
   float* output = raw.values;
-  for (const Part& part : parts_of(product)) {
-    const Matrix& matrix = part.matrix;
+  for (const Matrix& matrix : join_matrices(product)) {
     for (int first = 0; first < matrix.rows; first += slab_rows(matrix)) {
       Halves weights{matrix.data, std::min(slab_rows(matrix), matrix.rows - first), width};
       if (matrix.format != WeightFormat::f16) {
@@ -58,16 +106,16 @@ void multiply_with_blas(const Context& context, const Input& input, const Produc
       output += weights.rows;
     }
   }
-  finish_products(context.stream, raw, operand.token_scales, tokens, product);
+  context.deferred.sums = {raw, product, tokens, operand.token_scales};
 }
 
 /// The deferred sums, if adding them to this input is all that they need. Otherwise finishes them.
 RawProducts take_addends(const Context& context, const Input& input) {
-  if (context.deferred) {
-    const auto [raw, product, tokens] = *context.deferred;
-    if (product.epilogue == Epilogue::add && product.output == input.rows &&
-        product.parts[0].bias == nullptr) {
-      context.deferred.reset();
+  if (context.deferred.sums && !context.deferred.norm) {
+    const auto [raw, product, tokens, token_scales] = *context.deferred.sums;
+    if (token_scales == nullptr && product.epilogue == Epilogue::add &&
+        product.output == input.rows && product.parts[0].bias == nullptr) {
+      context.deferred.sums.reset();
       return raw;
     }
   }
@@ -88,22 +136,23 @@ void multiply_batch(const Context& context, const Input& input, const Product& p
   } else {
     const RawProducts raw{context.workspace.splits, product.rows(), splits};
     multiply_wgmma(context.stream, hardware, shape, splits, operand, unfinished(product, raw));
-    context.deferred = {raw, product, tokens};
+    context.deferred.sums = {raw, product, tokens};
   }
 }
 
 void multiply(const Context& context, const Input& input, const Product& product, int tokens) {
   const Settings& settings = context.settings;
   const Matrix& matrix = product.parts[0].matrix;
-  const bool blas = uses_blas(settings, matrix, tokens);
-  if (!blas && matrix.quantized() && tokens > 1) {
+  if (uses_blas(settings, matrix, tokens)) {
+    multiply_with_blas(context, input, false, product, tokens);
+    return;
+  }
+  if (matrix.quantized() && tokens > 1) {
     multiply_batch(context, input, product, tokens);
     return;
   }
   context.finish_deferred();
-  if (blas) {
-    multiply_with_blas(context, input, product, tokens);
-  } else if (matrix.quantized()) {
+  if (matrix.quantized()) {
     multiply_vector(context.stream, settings.hardware, settings.matvec, input, product,
                     context.lookahead);
   } else {
@@ -113,7 +162,9 @@ void multiply(const Context& context, const Input& input, const Product& product
 
 }  // namespace
 
-Linear::Linear(const LinearOp& op, std::span<float* const> activations, Arena& arena) {
+Linear::Linear(const LinearOp& op, std::span<float* const> activations, bool spent_input,
+               Arena& arena)
+    : spent_input_(spent_input) {
   input_.rows = activations[op.input];
   input_.width = static_cast<int>(op.projections.front().weights.columns());
   if (op.norm) {
@@ -126,8 +177,12 @@ Linear::Linear(const LinearOp& op, std::span<float* const> activations, Arena& a
   for (const Projection& projection : op.projections) {
     const int first_output = product_.gated() ? 0 : product_.rows();
     const Matrix matrix = arena.matrix(projection.weights);
-    product_.parts[product_.part_count++] = {matrix, arena.constant(projection.bias), first_output};
+    product_.parts[product_.part_count++] = {matrix, nullptr, first_output};
     product_.output_width = first_output + matrix.rows;
+  }
+  // Biases come after all the matrices, so that those can be joined.
+  for (int index = 0; index < product_.part_count; ++index) {
+    product_.parts[index].bias = arena.constant(op.projections[index].bias);
   }
 }
 
@@ -154,6 +209,12 @@ void Linear::reserve(WorkspaceSize& size, const Settings& settings, int most_tok
 }
 
 void Linear::enqueue(const Context& context, int tokens) const {
+  if (std::ranges::all_of(parts_of(product_), [&](const Part& part) {
+        return uses_blas(context.settings, part.matrix, tokens);
+      })) {
+    multiply_with_blas(context, input_, spent_input_, product_, tokens);
+    return;
+  }
   for_each_launch(context, product_, tokens,
                   [&](const Product& product) { multiply(context, input_, product, tokens); });
 }

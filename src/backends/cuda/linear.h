@@ -10,8 +10,9 @@ namespace kamerton::cuda {
 /// A Linear op on the device.
 class Linear {
  public:
-  /// `activations` are the addresses of a program's activations.
-  Linear(const LinearOp& op, std::span<float* const> activations, Arena& arena);
+  /// `activations` are the addresses of a program's activations. No later op reads a
+  /// `spent_input`, so deferred work need not store it.
+  Linear(const LinearOp& op, std::span<float* const> activations, bool spent_input, Arena& arena);
 
   void reserve(WorkspaceSize& size, const Settings& settings, int most_tokens) const;
   void enqueue(const Context& context, int tokens) const;
@@ -19,6 +20,7 @@ class Linear {
  private:
   Input input_;
   Product product_;
+  bool spent_input_;
 };
 
 }  // namespace kamerton::cuda

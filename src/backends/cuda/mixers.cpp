@@ -114,6 +114,14 @@ Norm::Norm(const NormOp& op, std::span<float* const> activations, Arena& arena)
              .accumulates = op.accumulates} {}
 
 void Norm::enqueue(const Context& context, int rows) const {
+  if (context.deferred.norm) {
+    context.finish_deferred();
+  }
+  if (rows > 1 && !layer_.accumulates && layer_.input != layer_.output) {
+    context.deferred.norm = {layer_, rows};
+    return;
+  }
+  context.finish_deferred();
   normalize_rows(context.stream, layer_, rows, link_of(context));
 }
 

@@ -1,6 +1,7 @@
 #include "backends/cuda/plan.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "backends/cuda/step_buffer.h"
@@ -17,6 +18,20 @@ std::set<ActivationId> activations_of(const Program& program, std::span<const in
     used.insert(access.writes.begin(), access.writes.end());
   }
   return used;
+}
+
+/// Whether a later op overwrites the activation before any reads it.
+bool is_spent(const Program& program, int index, ActivationId id) {
+  for (const Op& op : program.slice({index + 1, program.all().end})) {
+    const auto [reads, writes] = access_of(op);
+    if (std::ranges::count(reads, id) > 0) {
+      return false;
+    }
+    if (std::ranges::count(writes, id) > 0) {
+      return true;
+    }
+  }
+  return false;
 }
 
 template <typename... Kinds>
@@ -59,7 +74,7 @@ void plan_lookahead(std::span<Plan::Entry> entries, std::span<const std::size_t>
 
 Embed bind_embed(const EmbedOp& op, std::span<float* const> activations, Arena& arena) {
   float* output = activations[op.output];
-  Embed embed{{arena.matrix(op.table), op.scale, arena.constant(op.bias), false, output}};
+  Embed embed{{arena.matrix(op.table), op.scale, arena.constant(op.bias), op.accumulates, output}};
   if (op.positions) {
     embed.positions = {.table = arena.matrix(*op.positions), .accumulates = true, .output = output};
   }
@@ -100,6 +115,7 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
   }
 
   WorkspaceSize size;
+  std::map<std::optional<int>, Attention> cache_owners;
   std::vector<std::size_t> first_weights;
   for (int index = range.begin; index < range.end; ++index) {
     const bool runs_on_outputs = program.runs_on_outputs(index);
@@ -113,54 +129,65 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
     if (options.is_streamed(index)) {
       arena.begin_streamed();
     }
-    std::visit(Overloaded{
-                   [&](const EmbedOp& op) { add(bind_embed(op, activations, arena)); },
-                   [&](const LinearOp& op) {
-                     const Linear linear(op, activations, arena);
-                     linear.reserve(size, settings, most_rows);
-                     add(linear);
-                   },
-                   [&](const AttentionOp& op) {
-                     const Attention attention(op, activations, options, arena);
-                     attention.reserve(size, limits.rows);
-                     add(attention);
-                   },
-                   [&](const NormOp& op) { add(Norm(op, activations, arena)); },
-                   [&](const ShortConvOp& op) {
-                     const ShortConv conv(op, activations, limits, arena);
-                     states.push_back(conv.states());
-                     add(conv);
-                   },
-                   [&](const DeltaNetOp& op) {
-                     const DeltaNet delta(op, activations, limits, arena);
-                     delta.reserve(size, limits);
-                     states.push_back(delta.states());
-                     add(delta);
-                   },
-                   [&](const RouteOp& op) {
-                     const Route route(op, activations, most_rows, arena);
-                     route.reserve(size, most_rows);
-                     add(route);
-                   },
-                   [&](const ExpertsOp& op) {
-                     const Experts experts(op, activations, width(op.route) / 2, arena);
-                     experts.reserve(size, most_rows);
-                     add(experts);
-                   },
-                   [&](const KeepOutputsOp& op) {
-                     KeepOutputs keep;
-                     for (const ActivationId id : op.activations) {
-                       keep.activations.push_back({activations[id], width(id)});
-                     }
-                     add(std::move(keep));
-                   },
-                   [&](const SelectOp& op) {
-                     const std::size_t summaries = std::size_t{select_chunks} * limits.outputs;
-                     add(Selector{activations[op.logits], width(op.logits),
-                                  arena.scratch<ChunkSummary>(summaries), results});
-                   },
-               },
-               program.ops[index]);
+    std::visit(
+        Overloaded{
+            [&](const EmbedOp& op) { add(bind_embed(op, activations, arena)); },
+            [&](const LinearOp& op) {
+              const Linear linear(op, activations, is_spent(program, index, op.input), arena);
+              linear.reserve(size, settings, most_rows);
+              add(linear);
+            },
+            [&](const AttentionOp& op) {
+              const auto owner = cache_owners.find(op.shared_cache);
+              const Attention attention(op, activations, options,
+                                        owner != cache_owners.end() ? &owner->second : nullptr,
+                                        arena);
+              if (op.shared_cache) {
+                cache_owners.emplace(op.shared_cache, attention);
+              }
+              attention.reserve(size, limits.rows);
+              add(attention);
+            },
+            [&](const UnfoldOp& op) {
+              add(Unfolding{activations[op.input], activations[op.output], width(op.input),
+                            op.before, op.after});
+            },
+            [&](const NormOp& op) { add(Norm(op, activations, arena)); },
+            [&](const ShortConvOp& op) {
+              const ShortConv conv(op, activations, limits, arena);
+              states.push_back(conv.states());
+              add(conv);
+            },
+            [&](const DeltaNetOp& op) {
+              const DeltaNet delta(op, activations, limits, arena);
+              delta.reserve(size, limits);
+              states.push_back(delta.states());
+              add(delta);
+            },
+            [&](const RouteOp& op) {
+              const Route route(op, activations, most_rows, arena);
+              route.reserve(size, most_rows);
+              add(route);
+            },
+            [&](const ExpertsOp& op) {
+              const Experts experts(op, activations, width(op.route) / 2, arena);
+              experts.reserve(size, most_rows);
+              add(experts);
+            },
+            [&](const KeepOutputsOp& op) {
+              KeepOutputs keep;
+              for (const ActivationId id : op.activations) {
+                keep.activations.push_back({activations[id], width(id)});
+              }
+              add(std::move(keep));
+            },
+            [&](const SelectOp& op) {
+              const std::size_t summaries = std::size_t{select_chunks} * limits.outputs;
+              add(Selector{activations[op.logits], width(op.logits),
+                           arena.scratch<ChunkSummary>(summaries), results});
+            },
+        },
+        program.ops[index]);
     entries.back().streamed = arena.end_streamed();
   }
   first_weights.push_back(arena.use().weights);
@@ -182,7 +209,7 @@ void enqueue(const Plan::Entry& entry, const Context& context) {
   if (rows == 0) {
     return;
   }
-  if (!std::holds_alternative<Linear>(entry.op)) {
+  if (!is_any_of<Linear, Attention, Norm>(entry)) {
     context.finish_deferred();
   }
   std::visit(Overloaded{
@@ -193,6 +220,7 @@ void enqueue(const Plan::Entry& entry, const Context& context) {
                      embed(context.stream, *op.positions, step.positions, rows);
                    }
                  },
+                 [&](const Unfolding& op) { unfold_rows(context.stream, step, op); },
                  [&](const Linear& op) { op.enqueue(context, rows); },
                  [&](const Route& op) { op.enqueue(context, rows); },
                  [&](const Experts& op) { op.enqueue(context, rows); },

@@ -29,8 +29,8 @@ struct KeepOutputs {
 struct Plan {
   struct Entry {
     /// Nothing for an absent op.
-    std::variant<std::monostate, Embed, Linear, Attention, Norm, ShortConv, DeltaNet, Route,
-                 Experts, KeepOutputs, Selector>
+    std::variant<std::monostate, Embed, Unfolding, Linear, Attention, Norm, ShortConv, DeltaNet,
+                 Route, Experts, KeepOutputs, Selector>
         op;
     bool runs_on_outputs;
     Lookahead lookahead;

@@ -198,7 +198,8 @@ class CudaStage final : public Stage {
     activate();
     std::byte* portable = plan_.portable_page;
     for (const Plan::Entry& entry : plan_.entries) {
-      if (const auto* attention = std::get_if<Attention>(&entry.op)) {
+      const auto* attention = std::get_if<Attention>(&entry.op);
+      if (attention != nullptr && attention->owns_cache()) {
         const AttentionLayer& layer = attention->layer();
         for (const Cache& cache : {layer.keys, layer.values}) {
           function(layer, cache, portable);
@@ -236,13 +237,14 @@ class CudaStage final : public Stage {
   /// Calls `mark` before the first op and after each. With `apart`, no op does work of another's.
   template <typename Function>
   void enqueue_ops(const Step& step, OpRange part, const Function& mark, bool apart) {
-    std::optional<DeferredSums> deferred;
+    Deferred deferred;
     Context context{stream_, settings_, plan_.workspace, blas_ ? &*blas_ : nullptr,
                     step,    {},        deferred};
     steps_.enqueue_fetch(stream_);
     mark();
     for (const Plan::Entry& entry : entries(part)) {
       if (uploader_ && !entry.streamed.empty() && (!entry.runs_on_outputs || step.outputs > 0)) {
+        context.finish_deferred();
         stream_.synchronize();  // The last streamed op's weights are about to be overwritten.
         uploader_->send(entry.streamed, false);
       }

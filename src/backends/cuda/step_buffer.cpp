@@ -14,8 +14,9 @@ constexpr std::size_t word_bytes = sizeof(std::int32_t);
 }  // namespace
 
 std::size_t StepBuffer::bytes(const StageLimits& limits, int vocabulary) {
+  // Each may bring a memory.
   const std::size_t segment =
-      sizeof(Sequence) + divide_up(limits.context, page_tokens) * word_bytes;
+      2 * (sizeof(Sequence) + divide_up(limits.context, page_tokens) * word_bytes);
   const std::size_t output = sizeof(Request) + divide_up(vocabulary, 32) * word_bytes;
   return round_up(word_bytes + limits.rows * (sizeof(Token) + word_bytes) +
                       limits.segments * segment + limits.outputs * output +
@@ -51,6 +52,7 @@ void StepBuffer::store(int offset, int index, const Value& value) {
 Step StepBuffer::pack(const Batch& batch) {
   length_ = 1;
   const int sequences = reserve<Sequence>(batch.segments.size());
+  const int memories = reserve<Sequence>(batch.memories.empty() ? 0 : batch.segments.size());
   const int requests = reserve<Request>(batch.outputs.size());
   const int positions = reserve<std::int32_t>(batch.rows());
   const auto* words = reinterpret_cast<const std::int32_t*>(device_);
@@ -74,6 +76,15 @@ Step StepBuffer::pack(const Batch& batch) {
       store(positions, first_row + row, position + row);
     }
     list.most_rows = std::max(list.most_rows, rows);
+  }
+  step.memories.sequences = reinterpret_cast<const Sequence*>(words + memories);
+  for (const auto& [first_row, rows, length, pages, state] : batch.memories) {
+    const int pages_offset = append(pages.first(divide_up(length, page_tokens)));
+    const int together = step.prompts.count == 0 ? 1 : rows;
+    for (int row = first_row; row < first_row + rows; row += together) {
+      store(memories, step.memories.count++, Sequence{row, together, length, pages_offset, state});
+    }
+    step.memories.most_rows = std::max(step.memories.most_rows, together);
   }
   for (int index = 0; const auto& [row, selection] : batch.outputs) {
     const Request request{row, selection.candidates, static_cast<int>(selection.adjustments.size()),

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backends/cuda/blas.h"
+#include "backends/cuda/kernels/mixers.h"
 #include "backends/cuda/settings.h"
 
 namespace kamerton::cuda {
@@ -34,12 +35,24 @@ struct Workspace {
   SplitScratch split;
 };
 
-/// A split product whose sums are still to be added to its output. The next op can do that as it
-/// prepares its operand, which saves a kernel.
+/// A product, split or from cuBLAS, whose sums still await their epilogue.
 struct DeferredSums {
   RawProducts raw;
   Product product;
   int tokens;
+  const float* token_scales = nullptr;  ///< Those of cuBLAS's operand.
+};
+
+struct DeferredNorm {
+  NormLayer layer;
+  int rows;
+};
+
+/// What earlier ops have left undone, in order. The next op may do it as it reads its input, which
+/// saves kernels and passes over memory.
+struct Deferred {
+  std::optional<DeferredSums> sums;
+  std::optional<DeferredNorm> norm;
 };
 
 /// What an op needs to enqueue its kernels.
@@ -50,11 +63,18 @@ struct Context {
   Blas* blas;
   const Step& step;
   Lookahead lookahead;
-  std::optional<DeferredSums>& deferred;
+  Deferred& deferred;
+
+  void finish_sums() const {
+    if (const auto sums = std::exchange(deferred.sums, std::nullopt)) {
+      finish_products(stream, sums->raw, sums->token_scales, sums->tokens, sums->product);
+    }
+  }
 
   void finish_deferred() const {
-    if (const auto sums = std::exchange(deferred, std::nullopt)) {
-      finish_products(stream, sums->raw, nullptr, sums->tokens, sums->product);
+    finish_sums();
+    if (const auto norm = std::exchange(deferred.norm, std::nullopt)) {
+      normalize_rows(stream, norm->layer, norm->rows, {});
     }
   }
 };

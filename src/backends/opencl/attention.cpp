@@ -22,7 +22,7 @@ AttentionShape shape_of(const AttentionOp& op) {
           .kv_heads = op.kv_heads,
           .gated = flag(op.gated),
           .window = op.window,
-          .bidirectional = flag(op.bidirectional),
+          .bidirectional = flag(op.bidirectional || op.role == AttentionRole::cross),
           .rope_pairs = static_cast<int>(op.rope.frequencies.size()),
           .rope_adjacent = flag(op.rope.pairing == RopePairing::adjacent),
           .rope_magnitude = op.rope.magnitude,
@@ -39,15 +39,16 @@ class Attention final : public Operation {
  public:
   Attention(Resources& resources, const AttentionOp& op)
       : shape_(shape_of(op)),
+        cross_(op.role == AttentionRole::cross),
         head_width_(op.head_width),
         group_(op.heads / op.kv_heads),
         most_splits_(resources.settings().attention_splits),
         lone_queries_(group_ <= 4 || op.head_width > 2 * group_lanes ? 4 : 8),
         prompt_queries_(std::min(32, query_floats / op.head_width / 2 * 2)),
         input_(resources.activation(op.input)),
-        output_(resources.activation(op.output)),
-        keys_(add_cache(resources, resources.cache_formats().keys)),
-        values_(add_cache(resources, resources.cache_formats().values)),
+        output_(resources.activation(op.role == AttentionRole::store ? op.input : op.output)),
+        keys_(resources.add_pages(op, &CacheFormats::keys)),
+        values_(resources.add_pages(op, &CacheFormats::values)),
         query_norm_(resources.upload(op.query_norm)),
         key_norm_(resources.upload(op.key_norm)),
         frequencies_(resources.upload(op.rope.frequencies)),
@@ -59,20 +60,26 @@ class Attention final : public Operation {
         attend_prompt_(create_kernel(resources, "attention.cl", prompt_queries_, "attend")) {}
 
   void enqueue(Queue& queue, const Step& step, int rows) const override {
+    // On the device, the memories follow the segments.
+    const int first = cross_ ? static_cast<int>(step.batch.segments.size()) : 0;
+    const std::span<const Segment> attending = cross_ ? step.batch.memories : step.batch.segments;
     int longest = 0;
     int lone_context = 0;
-    for (const Segment& segment : step.batch.segments) {
+    for (const Segment& segment : attending) {
       longest = std::max(longest, segment.rows);
       lone_context = std::max(lone_context, segment.rows == 1 ? segment.position + 1 : 0);
     }
-    const auto segments = static_cast<int>(step.batch.segments.size());
+    const auto segments = static_cast<int>(attending.size());
 
-    queue.launch(prepare_, {shape_.heads + 2 * shape_.kv_heads, rows}, input_, keys_, values_,
-                 step.buffer, query_norm_, key_norm_, frequencies_, shape_);
+    queue.launch(prepare_, {shape_.heads + (cross_ ? 0 : 2 * shape_.kv_heads), rows}, input_, keys_,
+                 values_, step.buffer, query_norm_, key_norm_, frequencies_, shape_);
+    if (shape_.heads == 0) {
+      return;
+    }
     if (longest > 1) {
       queue.launch(attend_prompt_,
                    {divide_up(longest * group_, prompt_queries_), shape_.kv_heads, segments},
-                   input_, keys_, values_, output_, step.buffer, shape_);
+                   input_, keys_, values_, output_, step.buffer, shape_, first);
     }
     if (lone_context > 0) {
       const int seen = shape_.window > 0 ? std::min(lone_context, shape_.window) : lone_context;
@@ -80,30 +87,28 @@ class Attention final : public Operation {
           1, std::min(most_splits_ / segments, divide_up(seen, pages_per_split * page_tokens)));
       queue.launch(attend_lone_,
                    {divide_up(group_, lone_queries_), shape_.kv_heads * splits, segments}, input_,
-                   keys_, values_, output_, step.buffer, shape_, partials_, splits);
+                   keys_, values_, output_, step.buffer, shape_, first, partials_, splits);
       if (splits > 1) {
         queue.launch(merge_, {groups_for(shape_.heads * head_width_ / 4), segments}, input_,
-                     output_, partials_, step.buffer, shape_, splits);
+                     output_, partials_, step.buffer, shape_, first, splits);
       }
     }
   }
 
  private:
-  const Buffer& add_cache(Resources& resources, WeightFormat format) const {
-    return resources.add_pages(packed_bytes(format, head_width_) * shape_.kv_heads * page_tokens);
-  }
-
   Kernel create_kernel(const Resources& resources, std::string_view file, int queries,
                        const char* name) const {
     return resources.kernel({{"cache.cl", file},
                              {{"HEAD_WIDTH", head_width_},
                               {"KEY_BITS", bits_of(resources.cache_formats().keys)},
                               {"VALUE_BITS", bits_of(resources.cache_formats().values)},
+                              {"CROSS", flag(cross_)},
                               {"QUERIES", queries}}},
                             name);
   }
 
   AttentionShape shape_;
+  bool cross_;
   int head_width_;
   int group_;
   int most_splits_;

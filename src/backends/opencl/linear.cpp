@@ -11,7 +11,9 @@ namespace {
 class Embed final : public Operation {
  public:
   Embed(const Workshop& shop, const EmbedOp& op)
-      : bias_(shop.resources.upload(op.bias)), output_(shop.resources.activation(op.output)) {
+      : bias_(shop.resources.upload(op.bias)),
+        output_(shop.resources.activation(op.output)),
+        accumulates_(op.accumulates) {
     add_table(shop, op.table, op.scale);
     if (op.positions) {
       add_table(shop, *op.positions, 1);
@@ -25,7 +27,7 @@ class Embed final : public Operation {
       for (const Matrix::Piece& piece : table.matrix->pieces) {
         queue.launch(table.kernel, {groups_for(width / run_weights), rows}, *piece.buffer, bias_,
                      output_, step.buffer, width, piece.first_row, piece.rows,
-                     flag(&table != &tables_.front()), table.scale);
+                     flag(&table != &tables_.front()), flag(accumulates_), table.scale);
       }
     }
   }
@@ -46,6 +48,7 @@ class Embed final : public Operation {
 
   const Buffer& bias_;
   const Buffer& output_;
+  bool accumulates_;
   std::vector<Table> tables_;
 };
 

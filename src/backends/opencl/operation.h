@@ -29,6 +29,7 @@ struct Workshop {
 };
 
 std::unique_ptr<Operation> prepare(const Workshop& shop, const EmbedOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const UnfoldOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const LinearOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const AttentionOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const NormOp& op);

@@ -52,9 +52,17 @@ void Resources::allocate_scratch() {
   }
 }
 
-const Buffer& Resources::add_pages(std::size_t page_bytes) {
-  pages_.push_back({&allocate(page_bytes * limits_.pages, &MemoryUse::cache), page_bytes});
-  return *pages_.back().buffer;
+const Buffer& Resources::add_pages(const AttentionOp& op, WeightFormat CacheFormats::*part) {
+  const Buffer* own = nullptr;
+  const Buffer*& buffer =
+      op.shared_cache ? shared_pages_[{*op.shared_cache, part == &CacheFormats::keys}] : own;
+  if (buffer == nullptr) {
+    const std::size_t page_bytes =
+        packed_bytes(cache_formats_.*part, op.head_width) * op.kv_heads * page_tokens;
+    buffer = &allocate(page_bytes * limits_.pages, &MemoryUse::cache);
+    pages_.push_back({buffer, page_bytes});
+  }
+  return *buffer;
 }
 
 const Buffer& Resources::add_states(std::size_t state_floats) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "backends/backend.h"
@@ -46,8 +47,9 @@ class Resources {
   const Buffer& scratch(Scratch which, std::size_t bytes);
   void allocate_scratch();
 
-  /// Ops add their slots in the order of the device-neutral layouts.
-  const Buffer& add_pages(std::size_t page_bytes);
+  /// Ops add their slots in the order of the device-neutral layouts. `part` is the keys or the
+  /// values, which an op that shares a cache may find there already.
+  const Buffer& add_pages(const AttentionOp& op, WeightFormat CacheFormats::*part);
   const Buffer& add_states(std::size_t state_floats);
   [[nodiscard]] std::span<const Slots> pages() const { return pages_; }
   [[nodiscard]] std::span<const Slots> states() const { return states_; }
@@ -75,6 +77,7 @@ class Resources {
   std::map<ActivationId, const Buffer*> activations_;
   std::map<Scratch, SharedBuffer> scratch_;
   std::vector<Slots> pages_;
+  std::map<std::pair<int, bool>, const Buffer*> shared_pages_;  ///< By cache, and keys or not.
   std::vector<Slots> states_;
   std::map<std::string, std::optional<bool>> verdicts_;
 };

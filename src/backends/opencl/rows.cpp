@@ -1,4 +1,4 @@
-// The ops of kernels/rows.cl: Norm and KeepOutputs.
+// The ops of kernels/rows.cl: Norm, Unfold and KeepOutputs.
 
 #include "backends/opencl/operation.h"
 
@@ -31,6 +31,28 @@ class Norm final : public Operation {
   int width_;
 };
 
+class Unfold final : public Operation {
+ public:
+  Unfold(Resources& resources, const UnfoldOp& op)
+      : op_(op),
+        kernel_(resources.kernel({{"rows.cl"}}, "unfold_rows")),
+        input_(resources.activation(op.input)),
+        output_(resources.activation(op.output)),
+        width_(resources.width(op.input)) {}
+
+  void enqueue(Queue& queue, const Step& step, int rows) const override {
+    queue.launch(kernel_, {rows}, input_, output_, step.buffer, rows, width_, op_.before,
+                 op_.after);
+  }
+
+ private:
+  const UnfoldOp& op_;
+  Kernel kernel_;
+  const Buffer& input_;
+  const Buffer& output_;
+  int width_;
+};
+
 class KeepOutputs final : public Operation {
  public:
   KeepOutputs(Resources& resources, const KeepOutputsOp& op)
@@ -59,6 +81,10 @@ class KeepOutputs final : public Operation {
 
 std::unique_ptr<Operation> prepare(const Workshop& shop, const NormOp& op) {
   return std::make_unique<Norm>(shop.resources, op);
+}
+
+std::unique_ptr<Operation> prepare(const Workshop& shop, const UnfoldOp& op) {
+  return std::make_unique<Unfold>(shop.resources, op);
 }
 
 std::unique_ptr<Operation> prepare(const Workshop& shop, const KeepOutputsOp& op) {

@@ -18,7 +18,8 @@ template <typename Item>
 constexpr int words_in = sizeof(Item) / word_bytes;
 
 std::size_t most_words(const StageLimits& limits, std::size_t mask_words) {
-  const std::size_t segment = words_in<StepSegment> + divide_up(limits.context, page_tokens);
+  // Each may bring a memory.
+  const std::size_t segment = 2 * (words_in<StepSegment> + divide_up(limits.context, page_tokens));
   return words_in<StepHeader> + limits.rows * words_in<StepRow> + limits.segments * segment +
          limits.outputs * (words_in<StepOutput> + mask_words) +
          limits.adjustments * words_in<StepAdjustment>;
@@ -54,7 +55,8 @@ Step StepWriter::write(Queue& queue, const Batch& batch) {
                   outputs <= limits_.outputs);
   StepHeader header{};
   header.segments = words_in<StepHeader> + batch.rows() * words_in<StepRow>;
-  header.outputs = header.segments + segments * words_in<StepSegment>;
+  const auto memories = static_cast<int>(batch.memories.size());
+  header.outputs = header.segments + (segments + memories) * words_in<StepSegment>;
   size_ = header.outputs + outputs * words_in<StepOutput>;
   put(0, 0, header);
 
@@ -71,6 +73,12 @@ Step StepWriter::write(Queue& queue, const Batch& batch) {
           StepRow{batch.tokens.empty() ? 0 : batch.tokens[row], own_position,
                   page < std::ssize(pages) ? pages[page] : 0});
     }
+  }
+  for (int index = 0; index < memories; ++index) {
+    const auto& [first_row, rows, length, pages, state] = batch.memories[index];
+    put(header.segments, segments + index,
+        StepSegment{first_row, rows, length, state,
+                    append(pages.first(divide_up(length, page_tokens)))});
   }
   for (int index = 0; index < outputs; ++index) {
     const auto& [row, selection] = batch.outputs[index];

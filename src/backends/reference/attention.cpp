@@ -67,9 +67,9 @@ class CachedHeads {
     }
   }
 
-  /// Every position up to the segment's last.
-  [[nodiscard]] std::vector<Head> load() const {
-    std::vector<Head> heads(segment_.position + segment_.rows);
+  /// The first `count` positions.
+  [[nodiscard]] std::vector<Head> load(int count) const {
+    std::vector<Head> heads(count);
     for (int position = 0; position < std::ssize(heads); ++position) {
       heads[position] = decoded(cache_.format, slot(position), head_width_);
     }
@@ -98,7 +98,9 @@ void attention(const AttentionOp& op, std::span<const Segment> segments, Rows in
   const std::size_t width = op.head_width;
   const int query_stride = op.gated ? 2 : 1;
   const int first_key = op.heads * query_stride;
+  const bool cross = op.role == AttentionRole::cross;
   for (const Segment& segment : segments) {
+    const int length = segment.position + (cross ? 0 : segment.rows);
     KAMERTON_ASSERT(!op.bidirectional || segment.position == 0);
     const auto input_head = [&](int row, int head, const std::optional<RmsNorm>& norm) {
       return normalized(input[segment.first_row + row].subspan(head * width, width), norm);
@@ -106,19 +108,19 @@ void attention(const AttentionOp& op, std::span<const Segment> segments, Rows in
     for (int kv_head = 0; kv_head < op.kv_heads; ++kv_head) {
       const CachedHeads key_cache(keys, segment, kv_head, op.head_width);
       const CachedHeads value_cache(values, segment, kv_head, op.head_width);
-      for (int row = 0; row < segment.rows; ++row) {
+      for (int row = 0; row < length - segment.position; ++row) {
         const int position = segment.position + row;
         const Head key = input_head(row, first_key + kv_head, op.key_norm);
         key_cache.store(position, rotated(key, op.rope, position));
         value_cache.store(position, input_head(row, first_key + op.kv_heads + kv_head, {}));
       }
 
-      const std::vector<Head> all_keys = key_cache.load();
-      const std::vector<Head> all_values = value_cache.load();
+      const std::vector<Head> all_keys = key_cache.load(length);
+      const std::vector<Head> all_values = value_cache.load(length);
       parallel_for(segment.rows, threads, [&](int row) {
         const int position = segment.position + row;
         const int first = op.window > 0 ? std::max(0, position + 1 - op.window) : 0;
-        const int count = (op.bidirectional ? segment.rows : position + 1) - first;
+        const int count = (op.bidirectional || cross ? length : position + 1) - first;
         for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
           const Head query =
               rotated(input_head(row, head * query_stride, op.query_norm), op.rope, position);

@@ -77,7 +77,23 @@ void embed(const EmbedOp& op, const Batch& batch, Rows output) {
                                                : std::vector<double>(output.width);
       for (int i = 0; i < output.width; ++i) {
         const double bias = op.bias.empty() ? 0 : op.bias[i];
-        output[row][i] = static_cast<float>(token[i] * op.scale + position[i] + bias);
+        const double earlier = op.accumulates ? output[row][i] : 0;
+        output[row][i] = static_cast<float>(token[i] * op.scale + position[i] + bias + earlier);
+      }
+    }
+  }
+}
+
+void unfold(const UnfoldOp& op, const Batch& batch, Rows input, Rows output) {
+  for (const Segment& segment : batch.segments) {
+    KAMERTON_ASSERT(segment.position == 0);
+    const std::ptrdiff_t width = input.width;
+    const auto values = input.values.subspan(segment.first_row * width, segment.rows * width);
+    for (int row = 0; row < segment.rows; ++row) {
+      for (int column = 0; column < output.width; ++column) {
+        const std::ptrdiff_t index = row * width - op.before + column;
+        output[segment.first_row + row][column] =
+            index >= 0 && index < std::ssize(values) ? values[index] : 0;
       }
     }
   }

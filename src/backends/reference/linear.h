@@ -9,6 +9,7 @@ namespace kamerton::reference {
 Matrix project(const Projection& projection, const Matrix& inputs, int threads);
 
 void embed(const EmbedOp& op, const Batch& batch, Rows output);
+void unfold(const UnfoldOp& op, const Batch& batch, Rows input, Rows output);
 void norm(const NormOp& op, Rows input, Rows output);
 void linear(const LinearOp& op, Rows input, Rows output, int threads);
 

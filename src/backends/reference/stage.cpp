@@ -38,8 +38,19 @@ void check_batch(const Batch& batch, const StageLimits& limits) {
   KAMERTON_ASSERT(adjustments <= limits.adjustments);
 }
 
-void check_pages(const Segment& segment, const StageLimits& limits) {
-  const int needed = divide_up(segment.position + segment.rows, page_tokens);
+void check_memories(const Batch& batch, const StageLimits& limits) {
+  KAMERTON_ASSERT(batch.memories.size() <= batch.segments.size());
+  int next_row = 0;
+  for (const Segment& memory : batch.memories) {
+    KAMERTON_ASSERT(memory.first_row == next_row && memory.rows > 0);
+    KAMERTON_ASSERT(memory.position > 0 && memory.position <= limits.context);
+    next_row += memory.rows;
+  }
+  KAMERTON_ASSERT(next_row == batch.rows());
+}
+
+void check_pages(const Segment& segment, int tokens, const StageLimits& limits) {
+  const int needed = divide_up(tokens, page_tokens);
   KAMERTON_ASSERT(std::ssize(segment.pages) >= needed);
   for (const PageId page : segment.pages.first(needed)) {
     KAMERTON_ASSERT(page >= 0 && page < limits.pages);
@@ -138,9 +149,11 @@ class ReferenceStage final : public Stage {
     std::visit(
         Overloaded{
             [&](const EmbedOp& op) { embed(op, batch, rows(op.output)); },
+            [&](const UnfoldOp& op) { unfold(op, batch, rows(op.input), rows(op.output)); },
             [&](const LinearOp& op) { linear(op, rows(op.input), rows(op.output), threads_); },
             [&](const AttentionOp& op) {
-              run_attention(index, op, batch, rows(op.input), rows(op.output));
+              const bool stores = op.role == AttentionRole::store;
+              run_attention(index, op, batch, rows(op.input), stores ? Rows() : rows(op.output));
             },
             [&](const KeepOutputsOp& op) {
               for (const ActivationId id : op.activations) {
@@ -163,15 +176,32 @@ class ReferenceStage final : public Stage {
 
   void run_attention(int index, const AttentionOp& op, const Batch& batch, Rows input,
                      Rows output) {
-    for (const Segment& segment : batch.segments) {
-      check_pages(segment, limits_);
+    const bool cross = op.role == AttentionRole::cross;
+    if (cross) {
+      check_memories(batch, limits_);
     }
-    const std::size_t offset = portable_page_bytes(program_, {ops().begin, index}, options_);
+    const std::span<const Segment> segments = cross ? batch.memories : batch.segments;
+    for (const Segment& segment : segments) {
+      check_pages(segment, segment.position + (cross ? 0 : segment.rows), limits_);
+    }
+    const std::size_t offset =
+        portable_page_bytes(program_, {ops().begin, cache_owner(index, op)}, options_);
     const std::size_t key_bytes =
         packed_bytes(formats_.keys, op.head_width) * op.kv_heads * page_tokens;
     const CacheView keys{pages_, page_bytes_, offset, formats_.keys};
     const CacheView values{pages_, page_bytes_, offset + key_bytes, formats_.values};
-    attention(op, batch.segments, input, output, keys, values, threads_);
+    attention(op, segments, input, output, keys, values, threads_);
+  }
+
+  /// The first op of the stage that uses the cache of op `index`.
+  [[nodiscard]] int cache_owner(int index, const AttentionOp& op) const {
+    for (const int earlier : present_ops({ops().begin, index}, options_)) {
+      const auto* other = std::get_if<AttentionOp>(&program_.ops[earlier]);
+      if (other != nullptr && op.shared_cache && other->shared_cache == op.shared_cache) {
+        return earlier;
+      }
+    }
+    return index;
   }
 
   template <typename Recurrent>

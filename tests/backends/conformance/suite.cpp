@@ -33,6 +33,7 @@ std::vector<Case> all_cases(Size size) {
   add_norm_cases(cases, size);
   add_expert_cases(cases, size);
   add_recurrent_cases(cases, size);
+  add_encoder_cases(cases, size);
   add_model_cases(cases, size);
   return cases;
 }

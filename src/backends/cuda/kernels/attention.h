@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "backends/cuda/kernels/step.h"
@@ -54,6 +55,8 @@ struct AttentionLayer {
   int window = 0;  ///< Never 0: with no window, it is longer than any sequence.
   bool bidirectional = false;
   bool gated = false;
+  /// The input is queries alone, and a sequence's position is the number of keys that it sees.
+  bool cross = false;
   Cache keys;
   Cache values;
 
@@ -90,8 +93,14 @@ constexpr std::size_t query_bytes(int rows, int heads, int head_width) {
   return static_cast<std::size_t>(rows) * heads * padded_head_width(head_width) * 2;
 }
 
+/// What the product before has left undone to the input of a layer without RoPE or gates.
+struct UnfinishedInput {
+  const float* token_scales = nullptr;                ///< Null if the input is finished.
+  std::array<const float*, value_role + 1> biases{};  ///< By role. Any may be null.
+};
+
 void prepare_prompts(Stream& stream, const AttentionLayer& layer, const Step& step,
-                     std::byte* queries);
+                     const UnfinishedInput& unfinished, std::byte* queries);
 void attend_prompts(Stream& stream, const AttentionLayer& layer, const Step& step,
                     const std::byte* queries);
 

@@ -289,7 +289,7 @@ __device__ void prepare_heads(const AttentionLayer& layer, const Assignment& wor
                               Shared<Width>& shared) {
   constexpr int pieces = Width / 8;
   const int position = work.sequence.position;
-  const PageId page = work.pages[position / page_tokens];
+  const PageId page = layer.cross ? 0 : work.pages[position / page_tokens];
   const int piece = threadIdx.x % pieces;
 #pragma unroll
   for (int first = 0; first < block_heads + 2; first += threads / pieces) {
@@ -297,7 +297,9 @@ __device__ void prepare_heads(const AttentionLayer& layer, const Assignment& wor
     if (first + warp_index() * warp_size / pieces >= block_heads + 2) {
       break;
     }
-    const int role = slot < block_heads ? query_role : min(slot - block_heads + 1, +value_role);
+    // Cross attention has no new token, so queries fill its slots, and count for nothing.
+    const int role =
+        slot < block_heads || layer.cross ? query_role : min(slot - block_heads + 1, +value_role);
     const int head =
         role == query_role ? work.first_head + min(slot, work.heads - 1) : work.kv_head;
     const PieceTransform<Width> transform(layer, role, piece, position);
@@ -315,9 +317,9 @@ __device__ void prepare_heads(const AttentionLayer& layer, const Assignment& wor
   }
 }
 
-/// Merges the warps' results, and in a sequence's first block the new token too.
+/// Merges the warps' results, and if asked the new token too.
 template <int Width>
-__device__ Mean merge_warps(const Shared<Width>& shared, int split, int head, int piece) {
+__device__ Mean merge_warps(const Shared<Width>& shared, bool with_new_token, int head, int piece) {
   Piece pieces[warps + 1];
   float logs[warps + 1];
 #pragma unroll
@@ -328,7 +330,7 @@ __device__ Mean merge_warps(const Shared<Width>& shared, int split, int head, in
   const auto load = [&](int slot) { return Piece::from_halves(shared.heads[slot][piece]); };
   const float score = lanes_sum<Width / 8>(load(head).dot(load(block_heads)));
   pieces[warps] = load(block_heads + 1);
-  logs[warps] = split == 0 ? score : -INFINITY;
+  logs[warps] = with_new_token ? score : -INFINITY;
   Mean mean;
   mean.add(pieces, logs);
   return mean;
@@ -385,7 +387,7 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
   }
   Mean mean;
   if (head < block_heads) {
-    mean = merge_warps(shared, work.split, head, piece);
+    mean = merge_warps(shared, work.split == 0 && !layer.cross, head, piece);
   }
   if (work.splits > 1) {
     float* partials = arguments.scratch.partials +

@@ -11,6 +11,7 @@ constexpr int threads = 128;
 struct PrepareArguments {
   AttentionLayer layer;
   Step step;
+  UnfinishedInput unfinished;
   std::byte* queries;
 };
 
@@ -35,7 +36,8 @@ __global__ void prepare_kernel(const __grid_constant__ PrepareArguments argument
   const int heads = role == query_role ? layer.heads : layer.kv_heads;
   const Cache& cache = role == key_role ? layer.keys : layer.values;
   const WeightFormat format = role == query_role ? WeightFormat::f16 : cache.format;
-  const PageId page = step.words[sequence.pages_offset + position / page_tokens];
+  const PageId page =
+      role == query_role ? 0 : step.words[sequence.pages_offset + position / page_tokens];
   const PieceTransform<Width> transform(layer, role, piece, position);
 
   await_inputs();
@@ -43,8 +45,15 @@ __global__ void prepare_kernel(const __grid_constant__ PrepareArguments argument
     const int head = first + threadIdx.x / pieces;
     StoredPiece stored{};
     if (!padding) {
-      const float* input = find_head(layer, row, role, min(head, heads - 1));
-      stored = encode<Quantized>(transform.apply(input), format);
+      const int own_head = min(head, heads - 1);
+      const float* input = find_head(layer, row, role, own_head);
+      Piece values = Piece::load(input, piece * 8, layer.head_width);
+      if (const float* scales = arguments.unfinished.token_scales; scales != nullptr) {
+        const float* bias = arguments.unfinished.biases[role];
+        values.finish(scales[row], bias != nullptr ? bias + own_head * layer.head_width : nullptr,
+                      piece * 8, layer.head_width);
+      }
+      stored = encode<Quantized>(transform.apply(input, values), format);
     }
     if (head < heads && role == query_role) {
       std::byte* group =
@@ -145,10 +154,12 @@ void convert(Stream& stream, const AttentionLayer& layer, const ConvertArguments
 }  // namespace
 
 void prepare_prompts(Stream& stream, const AttentionLayer& layer, const Step& step,
-                     std::byte* queries) {
-  const dim3 grid(step.prompts.most_rows + page_tokens - 1, value_role + 1, step.prompts.count);
+                     const UnfinishedInput& unfinished, std::byte* queries) {
+  const dim3 grid(step.prompts.most_rows + page_tokens - 1,
+                  (layer.cross ? query_role : value_role) + 1, step.prompts.count);
   with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
-    stream.launch(prepare_kernel<Width, Quantized>, {grid, threads}, {layer, step, queries});
+    stream.launch(prepare_kernel<Width, Quantized>, {grid, threads},
+                  {layer, step, unfinished, queries});
   });
 }
 

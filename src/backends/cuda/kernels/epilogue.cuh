@@ -15,6 +15,11 @@ __device__ inline float apply(Nonlinearity nonlinearity, float x) {
   return __fdividef(x, 1 + __expf(-argument));
 }
 
+/// `apply`, for every nonlinearity.
+__device__ inline float activate(Nonlinearity nonlinearity, float x) {
+  return nonlinearity == Nonlinearity::gelu_erf ? x * normcdff(x) : apply(nonlinearity, x);
+}
+
 __device__ inline float bias_of(const Part& part, int row) {
   return part.bias != nullptr ? __ldg(part.bias + row) : 0;
 }

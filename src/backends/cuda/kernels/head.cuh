@@ -12,7 +12,8 @@ __device__ inline const float* find_head(const AttentionLayer& layer, std::size_
   const int queries = layer.heads * query_stride;
   const int index = role == query_role ? head * query_stride
                                        : queries + (role - key_role) * layer.kv_heads + head;
-  return layer.input + (row * (queries + 2 * layer.kv_heads) + index) * layer.head_width;
+  return layer.input +
+         (row * (queries + (layer.cross ? 0 : 2 * layer.kv_heads)) + index) * layer.head_width;
 }
 
 /// The gates of a query head, in a layer that has them.
@@ -45,7 +46,11 @@ class PieceTransform {
 
   /// Neighbouring lanes hold the pieces of a head, and the whole warp must call it.
   __device__ Piece apply(const float* head) const {
-    const Piece input = Piece::load(head, column_, layer_.head_width);
+    return apply(head, Piece::load(head, column_, layer_.head_width));
+  }
+
+  /// The same, where the lane has its piece of the head already.
+  __device__ Piece apply(const float* head, const Piece& input) const {
     const Piece partners = load_partners(head, input);
     float factor = 1;
     if (layer_.query.normalized || layer_.key.normalized) {

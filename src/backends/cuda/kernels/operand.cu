@@ -181,8 +181,7 @@ __global__ void finish_rows(const __grid_constant__ FinishArguments arguments) {
   const float earlier = product.epilogue == Epilogue::add ? output : 0;
   float value = finish(raw, *part);
   if (product.gated() || product.epilogue == Epilogue::activate) {
-    value = product.nonlinearity == Nonlinearity::gelu_erf ? value * normcdff(value)
-                                                           : apply(product.nonlinearity, value);
+    value = activate(product.nonlinearity, value);
   }
   output =
       product.gated() ? value * finish(raw + part->matrix.rows, product.parts[1]) : earlier + value;

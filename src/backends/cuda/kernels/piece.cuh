@@ -98,6 +98,15 @@ struct Piece {
     }
   }
 
+  /// A product's epilogue. `bias` is a row, of which this piece starts at `column`, or null.
+  __device__ void finish(float factor, const float* bias, int column, int width) {
+    const Piece addends = bias != nullptr ? load(bias, column, width) : Piece{};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      values[i] = fmaf(values[i], factor, addends.values[i]);
+    }
+  }
+
   __device__ void multiply(const Piece& factors) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {

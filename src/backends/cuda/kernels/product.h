@@ -43,7 +43,7 @@ struct ExpertChoice {
 
 /// Matrices that one launch applies to one input. They are all of coded formats, all of other
 /// quantised ones, or all of one float format; the two parts of a gate share their format. Only
-/// `finish_products` has the activate epilogue and gelu_erf.
+/// `finish_products` and `cross_bridge` have the activate epilogue and gelu_erf.
 struct Product {
   std::array<Part, LinearOp::max_projections> parts;
   int part_count = 0;

@@ -36,7 +36,9 @@ struct QueryTile {
   __device__ int token(int row) const { return (first + min(row, rows - 1)) / layer.group(); }
   /// The keys that a row sees.
   __device__ int last_key(int row) const {
-    return sequence.position + (layer.bidirectional ? sequence.rows - 1 : token(row));
+    return sequence.position + (layer.cross           ? -1
+                                : layer.bidirectional ? sequence.rows - 1
+                                                      : token(row));
   }
   __device__ int first_key(int row) const { return max(0, last_key(row) - layer.window + 1); }
 

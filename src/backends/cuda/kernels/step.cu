@@ -44,7 +44,31 @@ __global__ void keep_rows(const KeepArguments arguments) {
   }
 }
 
+struct UnfoldArguments {
+  Unfolding unfolding;
+  const std::int32_t* positions;
+};
+
+/// A block takes a row. A sequence starts where the position is 0.
+__global__ void unfold_kernel(const UnfoldArguments arguments) {
+  const auto& [input, output, width, before, after] = arguments.unfolding;
+  const std::ptrdiff_t row = blockIdx.x;
+  const int first = arguments.positions[row] == 0 ? 0 : -before;
+  const int end = row + 1 == gridDim.x || arguments.positions[row + 1] == 0 ? width : width + after;
+  start_next_kernel();
+  await_inputs();
+  for (int column = static_cast<int>(threadIdx.x) - before; column < width + after;
+       column += threads) {
+    output[row * (before + width + after) + before + column] =
+        column >= first && column < end ? input[row * width + column] : 0;
+  }
+}
+
 }  // namespace
+
+void unfold_rows(Stream& stream, const Step& step, const Unfolding& unfolding) {
+  stream.launch(unfold_kernel, {dim3(step.rows), threads}, {unfolding, step.positions});
+}
 
 void fetch_step(Stream& stream, const std::byte* pinned, std::byte* device) {
   stream.fence();

@@ -40,6 +40,8 @@ struct Step {
   const Request* requests = nullptr;
   SequenceList single_rows;
   SequenceList prompts;  ///< The sequences with several rows.
+  /// Batch::memories: one for each row if there are no prompts, or else as the batch has them.
+  SequenceList memories;
   int rows = 0;
   int outputs = 0;
 };
@@ -50,6 +52,17 @@ inline constexpr int step_granule_bytes = 4096;
 /// Copies a step from pinned memory; its first word is its length in words. Later kernels may read
 /// the copy before they await their inputs.
 void fetch_step(Stream& stream, const std::byte* pinned, std::byte* device);
+
+/// An Unfold op.
+struct Unfolding {
+  const float* input = nullptr;
+  float* output = nullptr;
+  int width = 0;  ///< Of the input.
+  int before = 0;
+  int after = 0;
+};
+
+void unfold_rows(Stream& stream, const Step& step, const Unfolding& unfolding);
 
 /// Moves the rows that need output to the front.
 void keep_outputs(Stream& stream, const Step& step, float* rows, int width);

@@ -16,7 +16,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend(ATTENTION_ARGUMENTS) {
   local float largest[QUERIES];
   local float rescale[QUERIES];
 
-  const struct StepSegment segment = step_segment(step, get_group_id(2));
+  const struct StepSegment segment = step_segment(step, first_segment + get_group_id(2));
   const int group = shape.heads / shape.kv_heads;
   const int first = get_group_id(0) * QUERIES;
   const int last = min(first + QUERIES, segment.rows * group) - 1;
@@ -25,7 +25,9 @@ kernel WORK_GROUP(group_lanes, 1) void attend(ATTENTION_ARGUMENTS) {
   const int kv_head = get_group_id(1);
   const int reach = shape.window > 0 ? shape.window : INT_MAX;
   const int begin = max(0, segment.position + first / group + 1 - reach);
-  const int end = shape.bidirectional ? segment.rows : segment.position + last / group + 1;
+  const int end = CROSS                 ? segment.position
+                  : shape.bidirectional ? segment.rows
+                                        : segment.position + last / group + 1;
 
   for (int item = lane; !idle && item < QUERIES * HEAD_QUADS; item += group_lanes) {
     const int query = min(first + item / HEAD_QUADS, last);

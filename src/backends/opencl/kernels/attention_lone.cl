@@ -68,7 +68,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, global f
   local float4 weights[page_slots * QUERIES / 4];
   local float2 softmax[QUERIES];  // The largest score, and what the last page scaled the sums by.
 
-  const struct StepSegment segment = step_segment(step, get_group_id(2));
+  const struct StepSegment segment = step_segment(step, first_segment + get_group_id(2));
   const int group = shape.heads / shape.kv_heads;
   const int lane = get_local_id(0);
   const int kv_head = get_group_id(1) / splits;
@@ -76,7 +76,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, global f
   const int first_head = kv_head * group + get_group_id(0) * QUERIES;
   const int heads = segment.rows == 1 ? min(QUERIES, (kv_head + 1) * group - first_head) : 0;
   const int begin = shape.window > 0 ? max(0, segment.position + 1 - shape.window) : 0;
-  const int end = heads > 0 ? segment.position + 1 : 0;
+  const int end = heads > 0 ? segment.position + (CROSS ? 0 : 1) : 0;
 
   for (int item = lane; item < QUERIES * HEAD_QUADS; item += group_lanes) {
     const int head = min(first_head + item / HEAD_QUADS, shape.heads - 1);
@@ -175,8 +175,9 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, global f
 kernel WORK_GROUP(group_lanes,
                   1) void merge_splits(global const float* input, global float4* output,
                                        global const float4* partials, global const int* step,
-                                       const struct AttentionShape shape, int splits) {
-  const struct StepSegment segment = step_segment(step, get_group_id(1));
+                                       const struct AttentionShape shape, int first_segment,
+                                       int splits) {
+  const struct StepSegment segment = step_segment(step, first_segment + get_group_id(1));
   const int head = get_global_id(0) / HEAD_QUADS;
   const int quad = get_global_id(0) % HEAD_QUADS;
   if (segment.rows != 1 || head >= shape.heads) {

@@ -1,5 +1,5 @@
 // The KV cache, in the device-neutral layout: [page][KV head][slot], then a head in GGUF blocks.
-// KEY_BITS and VALUE_BITS are 16, 8 or 4, for F16, Q8_0 and Q4_0.
+// KEY_BITS and VALUE_BITS are 16, 8 or 4, for F16, Q8_0 and Q4_0. CROSS is 1 for cross attention.
 
 #define HEAD_QUADS (HEAD_WIDTH / 4)
 #define BLOCK_BYTES(bits) (2 + 4 * (bits))
@@ -55,12 +55,14 @@ INLINE void store_cached(int bits, global uchar* head, local const float* values
 // Where a head starts in the op's input. Heads count queries, then keys, then values.
 INLINE size_t input_offset(struct AttentionShape shape, size_t row, int head) {
   const int gates = shape.gated ? shape.heads : 0;
-  return (row * (shape.heads + gates + 2 * shape.kv_heads) + head + min(head, gates)) * HEAD_WIDTH;
+  const int keys_and_values = CROSS ? 0 : 2 * shape.kv_heads;
+  return (row * (shape.heads + gates + keys_and_values) + head + min(head, gates)) * HEAD_WIDTH;
 }
 
-#define ATTENTION_ARGUMENTS                                                        \
-  global const float *input, global const uchar *keys, global const uchar *values, \
-      global float4 *output, global const int *step, const struct AttentionShape shape
+#define ATTENTION_ARGUMENTS                                                             \
+  global const float *input, global const uchar *keys, global const uchar *values,      \
+      global float4 *output, global const int *step, const struct AttentionShape shape, \
+      int first_segment
 
 INLINE void store_output(struct AttentionShape shape, global const float* input,
                          global float4* output, size_t row, int head, int quad, float4 result) {

@@ -2,7 +2,7 @@
 kernel WORK_GROUP(group_lanes, 1) void embed(global const uint* table, global const float4* bias,
                                              global float4* output, global const int* step,
                                              int width, int first_row, int rows, int by_position,
-                                             float scale) {
+                                             int accumulates, float scale) {
   const struct StepRow batch_row = step_row(step, get_group_id(1));
   const int index = (by_position ? batch_row.position : batch_row.token) - first_row;
   const int place = get_global_id(0);
@@ -14,7 +14,8 @@ kernel WORK_GROUP(group_lanes, 1) void embed(global const uint* table, global co
   output += get_group_id(1) * (width / 4);
   UNROLLED for (int quad = 0; quad < RUN_QUADS; ++quad) {
     const int column = place * RUN_QUADS + quad;
-    const float4 before = by_position ? output[column] : bias ? bias[column] : 0;
+    const float4 before = (by_position || accumulates ? output[column] : 0) +
+                          (bias && !by_position ? bias[column] : 0);
     output[column] = weights_of(row, &run, quad) * scale + before;
   }
 }

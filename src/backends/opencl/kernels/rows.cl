@@ -1,4 +1,4 @@
-// Ops that treat each row by itself.
+// Ops that work a row at a time.
 
 // A work-group for each row. `bias` may be null, and the input may be the output.
 kernel WORK_GROUP(group_lanes,
@@ -23,6 +23,20 @@ kernel WORK_GROUP(group_lanes,
   for (int column = lane; column < width; column += group_lanes) {
     output[column] = (input[column] - mean) * factor * weight[column] + (bias ? bias[column] : 0) +
                      (accumulates ? output[column] : 0);
+  }
+}
+
+// A work-group for each row. A sequence starts where the position is 0.
+kernel WORK_GROUP(group_lanes, 1) void unfold_rows(global const float* input, global float* output,
+                                                   global const int* step, int rows, int width,
+                                                   int before, int after) {
+  const int row = get_group_id(0);
+  const int first = step_row(step, row).position == 0 ? 0 : -before;
+  const int end = row + 1 == rows || step_row(step, row + 1).position == 0 ? width : width + after;
+  input += (size_t)row * width;
+  output += (size_t)row * (before + width + after) + before;
+  for (int column = (int)get_local_id(0) - before; column < width + after; column += group_lanes) {
+    output[column] = column >= first && column < end ? input[column] : 0;
   }
 }
 
