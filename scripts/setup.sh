@@ -59,7 +59,7 @@ install_build_packages() {
   local packages=(
     ca-certificates ccache g++ libcli11-dev libedit-dev libfmt-dev libpcre2-dev libsndfile1-dev
     libsoxr-dev libspdlog-dev libssl-dev libutf8proc-dev libxxhash-dev ninja-build
-    nlohmann-json3-dev opencl-c-headers pkg-config
+    nlohmann-json3-dev opencl-c-headers pkg-config zlib1g-dev
   )
   # Debian 12's default Boost is too old, and later systems no longer carry 1.81.
   if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then

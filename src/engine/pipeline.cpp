@@ -53,6 +53,11 @@ Pipeline::Course Pipeline::chart(const StageRoute& route) const {
 }
 
 std::span<const Prediction> Pipeline::run(const Batch& batch, std::span<double> op_seconds) {
+  return run(batch, program_.all(), op_seconds);
+}
+
+std::span<const Prediction> Pipeline::run(const Batch& batch, OpRange part,
+                                          std::span<double> op_seconds) {
   last_course_ = courses_.size() - 1;
   while (courses_[last_course_].min_rows > batch.rows()) {
     --last_course_;
@@ -63,18 +68,27 @@ std::span<const Prediction> Pipeline::run(const Batch& batch, std::span<double> 
     if (rows == 0) {
       break;
     }
-    for (const auto& [activation, from] : hop.handovers) {
+    const OpRange ops{std::max(hop.ops.begin, part.begin), std::min(hop.ops.end, part.end)};
+    if (ops.begin >= ops.end) {
+      continue;
+    }
+    // A hop that starts before the part is handed only what its earlier ops read.
+    for (const auto& [activation, from] :
+         std::span(hop.handovers).first(ops.begin == hop.ops.begin ? hop.handovers.size() : 0)) {
       const auto values = std::span(transfer_).first(rows * program_.activations[activation].width);
       from->read(activation, values);
       hop.stage->write(activation, values);
     }
     predictions =
         op_seconds.empty()
-            ? hop.stage->run(batch, hop.ops)
-            : hop.stage->profile(batch, hop.ops,
-                                 op_seconds.subspan(hop.ops.begin, hop.ops.end - hop.ops.begin));
+            ? hop.stage->run(batch, ops)
+            : hop.stage->profile(batch, ops, op_seconds.subspan(ops.begin, ops.end - ops.begin));
   }
   return predictions;
+}
+
+void Pipeline::write(ActivationId activation, std::span<const float> rows) {
+  courses_.front().hops.front().stage->write(activation, rows);
 }
 
 void Pipeline::read(ActivationId activation, std::span<float> rows) {

@@ -19,6 +19,11 @@ class Pipeline {
   /// The predictions are valid until the next call. Unless `op_seconds` is empty, it has an element
   /// for each op of the program, and the op's time is added to it.
   std::span<const Prediction> run(const Batch& batch, std::span<double> op_seconds);
+  /// The same, for a part of the program that reads nothing that other parts have left.
+  std::span<const Prediction> run(const Batch& batch, OpRange part,
+                                  std::span<double> op_seconds = {});
+  /// Sets the first rows of the first op's input.
+  void write(ActivationId activation, std::span<const float> rows);
   /// Fetches the first rows of an activation as the last `run` left it.
   void read(ActivationId activation, std::span<float> rows);
 

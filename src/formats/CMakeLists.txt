@@ -7,7 +7,7 @@ kamerton_library(quant
 target_compile_options(kamerton_quant PRIVATE -O3 -ffp-contract=off -fno-trapping-math)
 
 kamerton_library(gguf
-  SOURCES gguf/metadata.cpp gguf/reader.cpp gguf/shard.cpp gguf/writer.cpp
+  SOURCES gguf/metadata.cpp gguf/reader.cpp gguf/shard.cpp gguf/writer.cpp whisper_bin.cpp
   PUBLIC kamerton::quant)
 
 kamerton_library(safetensors

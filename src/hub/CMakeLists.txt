@@ -15,6 +15,7 @@ kamerton_library(hub
     convert/tokenizer_json.cpp
     convert/transcode.cpp
     convert/transformer_families.cpp
+    convert/whisper.cpp
     download/cached_repository.cpp
     download/digest.cpp
     download/file_lock.cpp

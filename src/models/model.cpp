@@ -31,6 +31,11 @@ const Family& find_family(const Metadata& metadata) {
   if (found != families.end()) {
     return *found;
   }
+  if (name == "whisper") {
+    throw UnsupportedError(
+        "{} is a speech model; give it to `kamerton transcribe`, `serve` or `bench`",
+        metadata.source());
+  }
   std::string known;
   for (const Family& family : families) {
     known.append(known.empty() ? "" : ", ").append(family.name);

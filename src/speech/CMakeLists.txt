@@ -1,6 +1,12 @@
 add_subdirectory(audio)
 add_subdirectory(output)
 
+find_package(ZLIB REQUIRED)
+
 kamerton_library(speech
-  SOURCES languages.cpp
-  PUBLIC kamerton::engine)
+  SOURCES languages.cpp lexicon.cpp log_mel.cpp model_file.cpp reading.cpp recording.cpp runner.cpp
+    search.cpp silence.cpp token_rules.cpp transcriber.cpp transcription.cpp
+  PUBLIC kamerton::engine kamerton::tokenizer
+  PRIVATE ZLIB::ZLIB)
+# Its loops are written to vectorise.
+set_source_files_properties(log_mel.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -132,15 +132,17 @@ std::size_t weight_bytes(const Program& program, OpRange ops) {
 std::vector<OpRange> sample_layers(const Program& program, OpRange ops) {
   std::vector<OpRange> layers;
   std::ranges::copy_if(program.layers, std::back_inserter(layers), [&](OpRange layer) {
-    const auto needs_whole_sequences = [](const Op& op) {
-      const auto* attention = std::get_if<AttentionOp>(&op);
-      return attention != nullptr && attention->bidirectional;
-    };
     return ops.begin <= layer.begin && layer.end <= ops.end &&
-           !program.runs_on_outputs(layer.end - 1) && program.live_at(layer.begin).size() == 1 &&
-           std::ranges::none_of(program.slice(layer), needs_whole_sequences);
+           !program.runs_on_outputs(layer.end - 1) && program.live_at(layer.begin).size() == 1;
   });
   return layers;
+}
+
+bool is_encoder_layer(const Program& program, OpRange layer) {
+  return std::ranges::any_of(program.slice(layer), [](const Op& op) {
+    const auto* attention = std::get_if<AttentionOp>(&op);
+    return attention != nullptr && attention->bidirectional;
+  });
 }
 
 SampleTrack::SampleTrack(const Device& device, const Program& program,
@@ -177,7 +179,9 @@ std::unique_ptr<Runner> SampleTrack::operator()(const Picks& picks, Course cours
   const int chunk = picks.all().contains(chunks.name) ? picks.get_number(chunks) : chunk_;
   const int usual_chunk = Picks().get_number(chunks);
   const std::vector<Run> runs =
-      runs_of(course, usual_chunk, device_.info().kind == DeviceKind::gpu);
+      is_encoder_layer(program_, layers_.front())
+          ? std::vector{Run{0, std::min(chunk, usual_chunk)}}
+          : runs_of(course, usual_chunk, device_.info().kind == DeviceKind::gpu);
   const int context = runs.back().position + runs.back().tokens;
   StageOptions options = options_;
   options.picks = picks;

@@ -124,6 +124,10 @@ bool Tuner::worthwhile() const {
   return device_.info().kind != DeviceKind::reference && bytes >= least_bytes;
 }
 
+bool Tuner::encodes() const {
+  return !layers_.empty() && is_encoder_layer(program_, layers_.front());
+}
+
 std::vector<Choice> Tuner::choices() const {
   std::vector<Choice> choices = device_.choices();
   if (options_.threads.any_given()) {
@@ -136,6 +140,9 @@ std::vector<Choice> Tuner::choices() const {
   }
   if (chooses_chunk_) {
     choices.push_back(chunk_choice(device_.info().kind));
+  }
+  if (encodes()) {
+    std::erase_if(choices, [](const Choice& choice) { return choice.course != Course::prompt; });
   }
   return choices;
 }

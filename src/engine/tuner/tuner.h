@@ -18,6 +18,8 @@ class Tuner {
   /// False for the reference, and for a stage without layers to sample or with too few weights for
   /// tuning to repay its time.
   [[nodiscard]] bool worthwhile() const;
+  /// Its layers are an encoder's, so it runs prompts alone.
+  [[nodiscard]] bool encodes() const;
   [[nodiscard]] const ProfileKey& key() const { return key_; }
   [[nodiscard]] std::vector<Choice> choices() const;
 

@@ -9,6 +9,7 @@
 #include "base/storage.h"
 #include "formats/diagnosis.h"
 #include "formats/gguf/layout.h"
+#include "formats/whisper_bin.h"
 
 namespace kamerton::gguf {
 namespace {
@@ -83,6 +84,11 @@ class Cursor {
   reject_failed_download(source, bytes);
   const std::string_view text = as_text(bytes);
   const std::string_view start = text.substr(0, 4);
+  if (WhisperBin::recognizes(source)) {
+    throw FileError(
+        "{} is a whisper.cpp model, not GGUF; give it to `kamerton transcribe`, `serve` or `bench`",
+        source);
+  }
   if (start == "lmgg" || start == "fmgg" || start == "tjgg") {
     throw FileError("{} is in the old GGML format, not GGUF; download a GGUF of the model", source);
   }

@@ -6,6 +6,7 @@
 #include "hub/convert/families.h"
 #include "hub/convert/source_model.h"
 #include "hub/convert/tokenizer_files.h"
+#include "hub/convert/whisper.h"
 #include "hub/names.h"
 
 namespace kamerton::hub {
@@ -17,7 +18,7 @@ namespace fs = std::filesystem;
 struct Family {
   std::string_view model_type;
   std::string_view architecture;
-  void (*convert)(ModelConfig&, TensorMapper&);
+  void (*convert)(ModelConfig&, TensorMapper&);  ///< Null for Whisper, which is no text model.
   std::string_view defaults = "{}";
 };
 
@@ -44,6 +45,7 @@ constexpr auto families = std::to_array<Family>({
     {"qwen3_moe", "qwen3moe", convert_qwen3_moe, R"({"norm_topk_prob": false})"},
     {"qwen3_5_text", "qwen35", convert_qwen35, qwen35_defaults},
     {"qwen3_5_moe_text", "qwen35moe", convert_qwen35_moe, qwen35_defaults},
+    {"whisper", "whisper", nullptr},
 });
 
 /// A model that also sees or hears nests the settings of its text model.
@@ -121,11 +123,20 @@ SourceModel read_checkpoint(const fs::path& folder) {
   const JsonView nested = nested_settings(whole);
   const JsonView text = nested.or_else(whole);
   const Family& family = find_family(whole);
+  std::error_code ignored;
+  const std::string name = fs::canonical(folder, ignored).filename().string();
+  if (family.convert == nullptr) {
+    TensorMapper tensors(folder);
+    convert_whisper(whole, tensors, model.metadata);
+    model.metadata.set("general.name", name);
+    model.tensors = tensors.finish(family.model_type, false);
+    convert_tokenizer(folder, whole, generation, size_of(whole["vocab_size"]), model.metadata);
+    return model;
+  }
   ModelConfig config(text, family.defaults, family.architecture, model.metadata);
   config.tied_output = whole["tie_word_embeddings"].flag_or(config.tied_output);
   convert_pooling(folder, config);
-  std::error_code ignored;
-  model.metadata.set("general.name", fs::canonical(folder, ignored).filename().string());
+  model.metadata.set("general.name", name);
   convert_sampling(generation, model.metadata);
   // Tensors first: their shapes prove the vocabulary's size before memory is set aside for it.
   TensorMapper tensors(folder);

@@ -44,6 +44,10 @@ SourceModel read_gguf(const fs::path& input, const fs::path& output) {
 void keep_first_layers(SourceModel& model, int kept) {
   Metadata& metadata = model.metadata;
   const std::string prefix = metadata.get<std::string>("general.architecture") + ".";
+  if (prefix == "whisper.") {
+    throw ArgumentError("the layers of a speech model cannot be cut; convert all of {}",
+                        metadata.source());
+  }
   const auto layers = metadata.get<std::uint32_t>(prefix + "block_count");
   if (kept < 1 || std::cmp_greater(kept, layers)) {
     throw ArgumentError("cannot keep {} layers of {}; choose from 1 to {}", kept, metadata.source(),

@@ -117,9 +117,12 @@ ModelName ModelName::parse(std::string_view text, std::string_view file) {
   }
   const std::string type = colon == absent ? "" : upper_case(text.substr(colon + 1));
   ModelName name{std::string(repository), type == "LATEST" ? "" : type, std::string(file)};
-  if (!name.file.empty() && !upper_case(name.file).ends_with(".GGUF")) {
-    throw ArgumentError("-hff is {}; name a .gguf file, or leave -hff out to convert safetensors",
-                        quote(file));
+  const bool for_whisper = file.find("ggml") != absent && file.ends_with(".bin");
+  if (!file.empty() && !upper_case(name.file).ends_with(".GGUF") && !for_whisper) {
+    throw ArgumentError(
+        "-hff is {}; name a .gguf file or whisper.cpp's ggml-*.bin, or leave -hff out to convert "
+        "safetensors",
+        quote(file));
   }
   return name;
 }

@@ -1,0 +1,159 @@
+#include "speech/reading.h"
+
+#include <zlib.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <optional>
+#include <tuple>
+
+#include "base/error.h"
+#include "base/utf8.h"
+#include "speech/silence.h"
+
+namespace kamerton::speech {
+namespace {
+
+constexpr std::size_t entropy_tokens = 32;
+/// Natural text stays under this.
+constexpr float looping_ratio = 2.4F;
+/// A window that gains less than this would be heard again nearly as it was.
+constexpr std::int64_t least_advance = sample_rate;
+/// More speech than this after the last timestamp means that the model stopped early.
+constexpr double overlooked_seconds = 1;
+
+float compression_ratio_of(std::string_view text) {
+  uLongf size = compressBound(text.size());
+  std::vector<Bytef> packed(size);
+  if (compress(packed.data(), &size, reinterpret_cast<const Bytef*>(text.data()), text.size()) !=
+      Z_OK) {
+    throw ResourceError("there is too little memory to compress a transcript");
+  }
+  return static_cast<float>(text.size()) / static_cast<float>(size);
+}
+
+/// In nats.
+double entropy_of(std::span<const Token> tokens) {
+  std::map<Token, double> shares;
+  for (const Token token : tokens) {
+    shares[token] += 1 / static_cast<double>(tokens.size());
+  }
+  double entropy = 0;
+  for (const auto& [token, share] : shares) {
+    entropy -= share * std::log(share);
+  }
+  return entropy;
+}
+
+/// The tokens [first, end) of a reading: text, and the timestamps around it. Times are in samples
+/// from the window's start.
+struct Phrase {
+  std::size_t first = 0;
+  std::size_t end = 0;
+  std::int64_t start = 0;
+  std::optional<std::int64_t> stop;  ///< Unset if no timestamp closes it.
+};
+
+std::vector<Phrase> find_phrases(const SpecialTokens& specials, std::span<const Token> tokens) {
+  std::vector<Phrase> phrases;
+  Phrase phrase;
+  for (std::size_t index = 0; index < tokens.size(); ++index) {
+    phrase.end = index + 1;
+    if (specials.is_text(tokens[index])) {
+      continue;
+    }
+    const std::int64_t time =
+        samples_in(std::int64_t{timestamp_ms} * (tokens[index] - specials.first_timestamp));
+    if (index > 0 && specials.is_text(tokens[index - 1])) {
+      phrase.stop = time;
+      phrases.push_back(phrase);
+    }
+    phrase = {.first = index, .start = time};
+  }
+  if (!tokens.empty() && specials.is_text(tokens.back())) {
+    phrases.push_back(phrase);
+  }
+  return phrases;
+}
+
+/// Drops a last phrase that is better heard again, and returns how many samples the rest cover.
+std::int64_t settle(std::vector<Phrase>& phrases, const Hypothesis& text,
+                    std::span<const float> samples, bool ends_in_speech) {
+  const std::int64_t length = std::ssize(samples);
+  const auto can_resume_at = [&](std::optional<std::int64_t> sample) {
+    return sample >= least_advance && sample < length;
+  };
+  if (phrases.size() > 1 && can_resume_at(phrases[phrases.size() - 2].stop) &&
+      (ends_in_speech || (!text.ended && !phrases.back().stop))) {
+    phrases.pop_back();
+    return *phrases.back().stop;
+  }
+  if (!phrases.empty() && can_resume_at(phrases.back().stop) &&
+      (!text.ended || loud_seconds(samples, *phrases.back().stop) > overlooked_seconds)) {
+    return *phrases.back().stop;
+  }
+  return length;
+}
+
+}  // namespace
+
+Reading::Reading(const Lexicon& lexicon, const TranscribeOptions& options, Hypothesis best,
+                 float no_speech_probability, float search_temperature)
+    : text(std::move(best)),
+      temperature(search_temperature),
+      no_speech(no_speech_probability),
+      compression_ratio(compression_ratio_of(lexicon.text(text.tokens))),
+      doubts_speech(no_speech > options.no_speech_threshold),
+      unlikely(text.mean() < options.logprob_threshold) {
+  std::vector<Token> words = text.tokens;
+  std::erase_if(words, [&](Token token) { return !lexicon.specials().is_text(token); });
+  loops = (!text.ended && compression_ratio > looping_ratio) ||
+          (words.size() > entropy_tokens &&
+           entropy_of(std::span(words).last(entropy_tokens)) < options.entropy_threshold);
+}
+
+bool Reading::better_than(const Reading& other) const {
+  return std::tuple(!loops, text.mean()) > std::tuple(!other.loops, other.text.mean());
+}
+
+Harvest harvest(const Lexicon& lexicon, const Reading& reading, const Window& window,
+                std::span<const float> samples, bool may_resume) {
+  if (reading.silent()) {
+    return {.resume = window.end};
+  }
+  const std::span<const Token> tokens = reading.text.tokens;
+  std::vector<Phrase> phrases = find_phrases(lexicon.specials(), tokens);
+  Harvest result{.resume = window.begin + settle(phrases, reading.text, samples,
+                                                 may_resume && !window.ends_clearly)};
+  const auto milliseconds = [&](std::int64_t sample) {
+    return milliseconds_in(std::min(window.begin + sample, window.end));
+  };
+  for (const Phrase& phrase : phrases) {
+    const std::span<const Token> own = tokens.subspan(phrase.first, phrase.end - phrase.first);
+    TranscriptSegment segment{.start_ms = milliseconds(phrase.start),
+                              .end_ms = milliseconds(phrase.stop.value_or(std::ssize(samples))),
+                              .text = repair_utf8(lexicon.text(own)),
+                              .window_ms = milliseconds(0),
+                              .temperature = reading.temperature,
+                              .average_logprob = static_cast<float>(reading.text.mean()),
+                              .no_speech_probability = reading.no_speech,
+                              .compression_ratio = reading.compression_ratio};
+    // Whatever starts after the audio has ended is invented.
+    if (phrase.start >= std::ssize(samples) ||
+        segment.text.find_first_not_of(' ') == std::string::npos) {
+      continue;
+    }
+    for (std::size_t index = phrase.first; index < phrase.end; ++index) {
+      if (lexicon.specials().is_text(tokens[index])) {
+        segment.tokens.push_back({tokens[index], std::string(lexicon.piece(tokens[index])),
+                                  std::exp(reading.text.logprobs[index])});
+      }
+    }
+    result.segments.push_back(std::move(segment));
+    result.tokens.insert(result.tokens.end(), own.begin(), own.end());
+  }
+  return result;
+}
+
+}  // namespace kamerton::speech

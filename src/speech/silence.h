@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+/// What the signal alone says about where speech is.
+namespace kamerton::speech {
+
+/// Whether the first `frames` of a window's features are silence, or a steady hum or hiss. The
+/// model would invent words for those.
+bool is_steady(std::span<const float> features, int frames);
+
+struct Pause {
+  std::size_t sample = 0;  ///< Its middle.
+  bool clear = false;      ///< It is so much quieter than the rest that no word can lie across it.
+};
+
+/// The best place to cut in the last third of a full window.
+Pause find_pause(std::span<const float> samples);
+
+/// For how many seconds, from the sample `first` on, the signal is about as loud as its speech.
+double loud_seconds(std::span<const float> samples, std::size_t first);
+
+}  // namespace kamerton::speech

@@ -1,0 +1,182 @@
+#include "speech/transcriber.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/error.h"
+#include "engine/tuner/trial.h"
+#include "formats/diagnosis.h"
+#include "speech/languages.h"
+#include "speech/model_file.h"
+#include "speech/stopwatch.h"
+#include "speech/transcription.h"
+
+namespace kamerton::speech {
+namespace {
+
+/// More would take longer to start than they save.
+constexpr int most_feature_threads = 4;
+
+/// OpenAI's name for a shape.
+std::string size_name(const WhisperModel& model, bool multilingual) {
+  static const std::map<int, std::string> names{
+      {384, "tiny"}, {512, "base"}, {768, "small"}, {1024, "medium"}, {1280, "large"}};
+  const auto found = names.find(model.width);
+  std::string name = found != names.end() ? found->second : fmt::format("{}-wide", model.width);
+  name += model.mel_bands == 128 ? "-v3" : "";
+  if (model.decoder_layers < model.encoder_layers) {
+    name += model.decoder_layers == 4 && model.encoder_layers == 32 ? "-turbo" : "-distilled";
+  }
+  return multilingual ? name : name + ".en";
+}
+
+int prefill_threads(const ThreadOptions& threads, const Device& cpu) {
+  return threads.prefill > 0  ? threads.prefill
+         : threads.decode > 0 ? threads.decode
+                              : cpu.info().default_threads;
+}
+
+SpeechModelInfo describe(const ModelFile& file, const Placement& placement) {
+  const WhisperModel& model = file.model;
+  const bool multilingual = file.lexicon.specials().multilingual;
+  const std::string size = size_name(model, multilingual);
+  const std::span<const Op> layer = model.program.slice(model.program.layers.front());
+  const WeightFormat format = tensors_of(layer.back()).front()->format;
+  const Device& first = *placement.stages.front().device;
+  return {.description = fmt::format("whisper {} {}", size, format_info(format).name),
+          .size = size,
+          .placement = placement.describe(model.program),
+          .backend = placement.stages.back().device->info().backend,
+          .threads = first.info().kind == DeviceKind::gpu
+                         ? 0
+                         : prefill_threads(placement.options.threads, first),
+          .multilingual = multilingual,
+          .parameters = model.parameters,
+          .weight_bytes = model.weight_bytes,
+          .file_type = file.file_type,
+          .vocabulary = model.vocabulary,
+          .mel_bands = model.mel_bands,
+          .width = model.width,
+          .heads = model.heads,
+          .audio_context = WhisperModel::audio_context,
+          .encoder_layers = model.encoder_layers,
+          .text_context = model.text_context,
+          .decoder_layers = model.decoder_layers};
+}
+
+void check_language(const SpecialTokens& specials, const TranscribeOptions& options) {
+  const std::optional<int> language =
+      options.language == "auto" ? 0 : find_language(options.language);
+  if (!language) {
+    throw ArgumentError(
+        "{} is not a language that Whisper knows; give a code such as en or de, or auto",
+        quote(options.language));
+  }
+  if (!specials.multilingual && (*language != 0 || options.translate || options.detect_only)) {
+    throw ArgumentError(
+        "this model knows only English, so it cannot {}; use one without .en in its name",
+        options.translate     ? "translate"
+        : options.detect_only ? "detect a language"
+                              : "transcribe " + options.language);
+  }
+  if (*language >= specials.languages()) {
+    throw ArgumentError("this model does not know the language {}; use large-v3 or its turbo",
+                        quote(options.language));
+  }
+}
+
+template <typename Number>
+void check_range(std::string_view what, Number value, Number lowest, Number highest) {
+  if (const bool within = value >= lowest && value <= highest; !within) {
+    throw ArgumentError("{} is {}, but must be from {} to {}", what, value, lowest, highest);
+  }
+}
+
+}  // namespace
+
+struct Transcriber::Parts {
+  Parts(const std::filesystem::path& path, DeviceRegistry& registry, const EngineOptions& options,
+        SpeechCapacity limits)
+      : capacity(limits),
+        file(ModelFile::open(path)),
+        runner(file.model, registry, options, capacity),
+        log_mel(
+            file.model.mel_bands,
+            std::min(most_feature_threads, prefill_threads(options.stage.threads, registry.cpu()))),
+        info(describe(file, runner.placement())) {}
+
+  SpeechCapacity capacity;
+  ModelFile file;
+  Runner runner;
+  LogMel log_mel;
+  SpeechModelInfo info;
+  /// Some features to time the encoder on, once it has run on them.
+  std::vector<float> test_features;
+};
+
+Transcriber::Transcriber(const std::filesystem::path& path, DeviceRegistry& registry,
+                         const EngineOptions& options, SpeechCapacity capacity)
+    : parts_(std::make_unique<Parts>(path, registry, options, capacity)) {}
+
+Transcriber::~Transcriber() = default;
+
+const SpeechModelInfo& Transcriber::info() const {
+  return parts_->info;
+}
+
+void Transcriber::check(const TranscribeOptions& options) const {
+  constexpr std::int64_t longest_ms = std::int64_t{1} << 40;
+  check_language(parts_->file.lexicon.specials(), options);
+  if (const int decoders = std::max(options.beam_size, options.best_of);
+      decoders > parts_->capacity.decoders) {
+    throw ArgumentError(
+        "a beam size or best-of of {} is more than the {} that the model was loaded for; lower it, "
+        "or load it with a larger -bs",
+        decoders, parts_->capacity.decoders);
+  }
+  check_range("the temperature", options.temperature, 0.0F, 2.0F);
+  if (options.temperature_step != 0) {
+    check_range("the temperature's step", options.temperature_step, 0.01F, 1.0F);
+  }
+  check_range("the offset in milliseconds", options.offset_ms, std::int64_t{0}, longest_ms);
+  check_range("the duration in milliseconds", options.duration_ms, std::int64_t{0}, longest_ms);
+}
+
+Transcript Transcriber::transcribe(SampleSource& source, const TranscribeOptions& options,
+                                   const TranscribeCallbacks& callbacks) {
+  check(options);
+  return speech::transcribe(
+      {parts_->file.lexicon, parts_->log_mel, parts_->runner, parts_->capacity.windows}, source,
+      options, callbacks);
+}
+
+double Transcriber::time(const SpeechTest& test) {
+  Runner& runner = parts_->runner;
+  std::vector<float>& features = parts_->test_features;
+  if (features.empty()) {
+    std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): it must repeat.
+    features =
+        tuner::random_values(static_cast<std::size_t>(window_frames) * info().mel_bands, random);
+    runner.encode(0, features);
+  }
+  if (test.kind == SpeechTest::Kind::encode) {
+    return seconds_of([&] { runner.encode(0, features); });
+  }
+  const bool prompt = test.kind == SpeechTest::Kind::prompt;
+  check_range("the number of tokens", test.tokens, 1, info().text_context);
+  check_range("the number of sequences", test.sequences, 1,
+              prompt ? 1 : parts_->capacity.decoders * parts_->capacity.windows);
+  const std::vector<Token> tokens(prompt ? test.tokens : 1);
+  std::vector<TextSequence> sequences;
+  std::vector<Turn> turns;
+  while (std::ssize(turns) < test.sequences) {
+    turns.push_back({sequences.emplace_back(runner.sequences()).id(), 0, tokens});
+  }
+  return seconds_of([&] {
+    for (int step = 0; step < (prompt ? 1 : test.tokens); ++step) {
+      runner.decode(turns);
+    }
+  });
+}
+
+}  // namespace kamerton::speech

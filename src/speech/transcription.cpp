@@ -1,0 +1,312 @@
+#include "speech/transcription.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <limits>
+
+#include "base/log.h"
+#include "speech/languages.h"
+#include "speech/reading.h"
+#include "speech/silence.h"
+#include "speech/stopwatch.h"
+
+namespace kamerton::speech {
+namespace {
+
+/// Earlier text is dropped above this temperature, since it may be what the model is stuck on.
+constexpr float hottest_with_context = 0.5F;
+
+/// A window in hand, which has the slot of its place among them.
+struct Job {
+  Window window;  ///< What is left of it.
+  int slot = 0;
+  bool timestamps = true;
+  std::optional<Reading> reading;
+  std::vector<TranscriptSegment> segments;
+};
+
+class Transcription {
+ public:
+  Transcription(const Instruments& instruments, SampleSource& source,
+                const TranscribeOptions& options, const TranscribeCallbacks& callbacks)
+      : lexicon_(instruments.lexicon),
+        specials_(lexicon_.specials()),
+        log_mel_(instruments.log_mel),
+        runner_(instruments.runner),
+        slots_(instruments.windows),
+        options_(options),
+        callbacks_(callbacks),
+        first_(samples_in(options.offset_ms)),
+        recording_(source, options.duration_ms > 0 ? first_ + samples_in(options.duration_ms)
+                                                   : std::numeric_limits<std::int64_t>::max()),
+        rules_(lexicon_, options.suppress_non_speech),
+        prompt_(encode_prompt()) {}
+
+  Transcript run() {
+    if (!specials_.multilingual || (options_.language != "auto" && !options_.detect_only)) {
+      set_language(specials_.multilingual ? *find_language(options_.language) : 0, 1);
+    }
+    for (std::int64_t next = first_; !finished();) {
+      recording_.discard_before(next);
+      std::vector<Job> jobs = cut(next);
+      if (jobs.empty()) {
+        break;
+      }
+      // A lone window leaves its rest to the next. Among several, each must finish its own.
+      do {
+        work_on(jobs);
+      } while (slots_ > 1 && !finished() &&
+               !std::ranges::all_of(jobs, &Window::empty, &Job::window));
+      next = jobs.back().window.begin;
+      deliver(jobs);
+    }
+    if (!language_) {
+      set_language(0, 0);
+    }
+    transcript_.duration_ms = milliseconds_in(recording_.end());
+    return std::move(transcript_);
+  }
+
+ private:
+  [[nodiscard]] std::size_t context_room() const {
+    const int most = runner_.model().text_context / 2 - 1;
+    return options_.max_context < 0 ? most : std::min(most, options_.max_context);
+  }
+
+  [[nodiscard]] std::vector<Token> encode_prompt() const {
+    constexpr std::string_view spaces = " \t\r\n";
+    const std::string& text = options_.prompt;
+    const std::size_t first = text.find_first_not_of(spaces);
+    if (first == std::string::npos) {
+      return {};
+    }
+    std::vector<Token> tokens =
+        lexicon_.encode(" " + text.substr(first, text.find_last_not_of(spaces) + 1 - first));
+    if (tokens.size() > context_room()) {
+      log::warning("the prompt has {} tokens, and the model sees only its last {}", tokens.size(),
+                   context_room());
+      keep_last(tokens, context_room());
+    }
+    return tokens;
+  }
+
+  static void keep_last(std::vector<Token>& tokens, std::size_t count) {
+    tokens.erase(tokens.begin(),
+                 tokens.end() - static_cast<std::ptrdiff_t>(std::min(count, tokens.size())));
+  }
+
+  bool finished() {
+    transcript_.cancelled =
+        transcript_.cancelled || (callbacks_.cancelled && callbacks_.cancelled());
+    return transcript_.cancelled || (options_.detect_only && language_);
+  }
+
+  std::vector<Job> cut(std::int64_t begin) {
+    std::vector<Job> jobs;
+    for (int slot = 0; slot < slots_; ++slot) {
+      const Window window = recording_.cut(begin);
+      if (window.empty()) {
+        break;
+      }
+      // Only timestamps can tell how much of a longer recording a window has covered.
+      jobs.push_back({window, slot, !options_.no_timestamps || !window.last || begin != first_});
+      begin = window.end;
+    }
+    return jobs;
+  }
+
+  /// Moves each window's start on.
+  void work_on(std::span<Job> jobs) {
+    std::vector<Job*> heard;
+    for (Job& job : jobs) {
+      if (!job.window.empty() && !finished() && listen(job)) {
+        heard.push_back(&job);
+      }
+    }
+    transcript_.timings.decode_seconds += seconds_of([&] { decode(heard); });
+    for (Job* job : finished() ? std::span<Job*>() : heard) {
+      const Reading reading = *std::exchange(job->reading, std::nullopt);
+      Harvest crop =
+          harvest(lexicon_, reading, job->window, recording_.samples(job->window), slots_ == 1);
+      job->window.begin = crop.resume;
+      std::ranges::move(crop.segments, std::back_inserter(job->segments));
+      if (slots_ == 1) {
+        remember(reading, crop.tokens);
+      }
+    }
+  }
+
+  /// Encodes a window, or uses it up and returns false if it holds nothing to transcribe.
+  bool listen(Job& job) {
+    TranscribeTimings& timings = transcript_.timings;
+    const std::span<const float> samples = recording_.samples(job.window);
+    std::span<const float> features;
+    timings.features_seconds += seconds_of([&] { features = log_mel_.compute(samples); });
+    if (is_steady(features, static_cast<int>(samples.size()) / frame_samples)) {
+      job.window.begin = job.window.end;
+      return false;
+    }
+    timings.encode_seconds += seconds_of([&] { runner_.encode(job.slot, features); });
+    ++timings.windows;
+    if (!language_) {
+      detect_language(job.slot);
+    }
+    return true;
+  }
+
+  void detect_language(int slot) {
+    TokenMask mask(specials_.size);
+    mask.set(specials_.first_language, specials_.translate, true);
+    const TextSequence sequence(runner_.sequences());
+    const Turn turn{sequence.id(), slot, {&specials_.start, 1}, {.allowed = mask.words()}};
+    const Prediction prediction = runner_.decode({&turn, 1}).front();
+    const auto [token, logit] = prediction.candidates.front();
+    set_language(token - specials_.first_language, std::exp(logit - prediction.log_denominator));
+  }
+
+  void set_language(int index, float probability) {
+    language_ = index;
+    transcript_.language = languages()[index].code;
+    transcript_.language_probability = probability;
+    if (callbacks_.on_language) {
+      callbacks_.on_language(transcript_.language, probability);
+    }
+  }
+
+  /// Gives each job its reading, trying the doubtful ones again at rising temperatures.
+  void decode(std::vector<Job*> jobs) {
+    for (int attempt = 0; !jobs.empty() && !finished(); ++attempt) {
+      const float temperature =
+          options_.temperature + options_.temperature_step * static_cast<float>(attempt);
+      if (attempt > 0 && (options_.temperature_step == 0 || temperature > 1.001F)) {
+        return;
+      }
+      transcript_.timings.fallbacks += attempt > 0 ? static_cast<int>(jobs.size()) : 0;
+      std::deque<Search> searches;
+      for (const Job* job : jobs) {
+        searches.emplace_back(runner_, rules_, plan(*job, temperature));
+      }
+      if (!run_together(searches)) {
+        return;
+      }
+      std::vector<Job*> doubtful;
+      for (std::size_t index = 0; index < jobs.size(); ++index) {
+        Reading reading(lexicon_, options_, searches[index].best(),
+                        searches[index].no_speech_probability(), temperature);
+        std::optional<Reading>& kept = jobs[index]->reading;
+        if (reading.needs_fallback()) {
+          doubtful.push_back(jobs[index]);
+        }
+        if (!kept || !reading.needs_fallback() || reading.better_than(*kept)) {
+          kept = std::move(reading);
+        }
+      }
+      jobs = std::move(doubtful);
+    }
+  }
+
+  /// False if it was cancelled.
+  bool run_together(std::deque<Search>& searches) {
+    std::vector<Turn> turns;
+    while (!std::ranges::all_of(searches, &Search::done)) {
+      if (finished()) {
+        return false;
+      }
+      turns.clear();
+      for (Search& search : searches) {
+        search.add_turns(turns);
+      }
+      std::span<const Prediction> predictions = runner_.decode(turns);
+      for (Search& search : searches) {
+        search.advance(predictions);
+      }
+    }
+    return true;
+  }
+
+  [[nodiscard]] SearchPlan plan(const Job& job, float temperature) const {
+    SearchPlan result{.slot = job.slot,
+                      .timestamps = job.timestamps,
+                      .width = std::max(1, temperature > 0 ? options_.best_of : options_.beam_size),
+                      .temperature = temperature,
+                      .seed = options_.seed + static_cast<std::uint32_t>(job.window.begin)};
+    std::vector<Token>& context = result.context;
+    if (temperature <= hottest_with_context) {
+      context = history_;
+    }
+    // Unless it is carried, the prompt is the oldest of the earlier text, and the first to go.
+    if (options_.carry_prompt) {
+      keep_last(context, context_room() - prompt_.size());
+    }
+    if (options_.carry_prompt || !prompt_forgotten_) {
+      context.insert(context.begin(), prompt_.begin(), prompt_.end());
+    }
+    keep_last(context, context_room());
+    if (!context.empty()) {
+      context.insert(context.begin(), specials_.previous_text);
+    }
+    context.push_back(specials_.start);
+    if (specials_.multilingual) {
+      result.task = {specials_.first_language + *language_,
+                     options_.translate ? specials_.translate : specials_.transcribe};
+    }
+    if (!job.timestamps) {
+      result.task.push_back(specials_.no_timestamps);
+    }
+    return result;
+  }
+
+  void remember(const Reading& reading, std::span<const Token> tokens) {
+    history_.insert(history_.end(), tokens.begin(), tokens.end());
+    const bool misleads = reading.loops || reading.temperature > hottest_with_context;
+    prompt_forgotten_ = prompt_forgotten_ || misleads;
+    keep_last(history_, misleads ? 0 : context_room());
+  }
+
+  /// Hands over the segments, up to the first window that a cancellation left unfinished.
+  void deliver(std::span<Job> jobs) {
+    for (Job& job : jobs) {
+      for (TranscriptSegment& segment : job.segments) {
+        transcript_.segments.push_back(std::move(segment));
+        if (callbacks_.on_segment) {
+          callbacks_.on_segment(transcript_.segments.back());
+        }
+      }
+      if (callbacks_.on_progress) {
+        const std::optional<std::int64_t> length = recording_.length();
+        callbacks_.on_progress(
+            milliseconds_in(job.window.begin - first_),
+            length ? std::optional(milliseconds_in(*length - first_)) : std::nullopt);
+      }
+      if (!job.window.empty()) {
+        return;
+      }
+    }
+  }
+
+  const Lexicon& lexicon_;
+  const SpecialTokens& specials_;
+  LogMel& log_mel_;
+  Runner& runner_;
+  int slots_;
+  const TranscribeOptions& options_;
+  const TranscribeCallbacks& callbacks_;
+  std::int64_t first_;  ///< The first sample to transcribe.
+  Recording recording_;
+  TokenRules rules_;
+  std::vector<Token> prompt_;
+  bool prompt_forgotten_ = false;
+  std::vector<Token> history_;
+  std::optional<int> language_;
+  Transcript transcript_;
+};
+
+}  // namespace
+
+Transcript transcribe(const Instruments& instruments, SampleSource& source,
+                      const TranscribeOptions& options, const TranscribeCallbacks& callbacks) {
+  return Transcription(instruments, source, options, callbacks).run();
+}
+
+}  // namespace kamerton::speech
