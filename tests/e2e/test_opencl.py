@@ -48,7 +48,7 @@ def test_the_driver_is_opened_only_on_request(opencl, kamerton, tiny):
 
     assert not opens_module()
     assert opens_module("-dev", "OpenCL0")
-    assert "opencl.matvec = " in kamerton("devices").stdout
+    assert "opencl.vector_kernel = " in kamerton("devices").stdout
 
 
 @pytest.mark.parametrize(

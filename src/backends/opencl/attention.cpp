@@ -11,6 +11,8 @@ constexpr int query_floats = 4096;
 /// Fewer are not worth the launch that merges the splits.
 constexpr int pages_per_split = 2;
 
+const std::vector<std::string_view> lone_files{"heads.cl", "attention_lone.cl"};
+
 AttentionShape shape_of(const AttentionOp& op) {
   if (op.head_width % 4 != 0 || op.head_width > 4 * group_lanes) {
     throw UnsupportedError(
@@ -54,10 +56,10 @@ class Attention final : public Operation {
         frequencies_(resources.upload(op.rope.frequencies)),
         partials_(resources.scratch(Scratch::results,
                                     sizeof(float) * (op.head_width + 4) * op.heads * most_splits_)),
-        prepare_(create_kernel(resources, "heads.cl", 0, "prepare_heads")),
-        attend_lone_(create_kernel(resources, "attention_lone.cl", lone_queries_, "attend_lone")),
-        merge_(create_kernel(resources, "attention_lone.cl", lone_queries_, "merge_splits")),
-        attend_prompt_(create_kernel(resources, "attention.cl", prompt_queries_, "attend")) {}
+        prepare_(create_kernel(resources, lone_files, lone_queries_, "prepare_heads")),
+        attend_lone_(create_kernel(resources, lone_files, lone_queries_, "attend_lone")),
+        merge_(create_kernel(resources, lone_files, lone_queries_, "merge_splits")),
+        attend_prompt_(create_kernel(resources, {"attention.cl"}, prompt_queries_, "attend")) {}
 
   void enqueue(Queue& queue, const Step& step, int rows) const override {
     // On the device, the memories follow the segments.
@@ -70,9 +72,13 @@ class Attention final : public Operation {
       lone_context = std::max(lone_context, segment.rows == 1 ? segment.position + 1 : 0);
     }
     const auto segments = static_cast<int>(attending.size());
+    const int tiles = divide_up(group_, lone_queries_);
+    const bool fused = longest == 1 && tiles == 1;
 
-    queue.launch(prepare_, {shape_.heads + (cross_ ? 0 : 2 * shape_.kv_heads), rows}, input_, keys_,
-                 values_, step.buffer, query_norm_, key_norm_, frequencies_, shape_);
+    if (!fused) {
+      queue.launch(prepare_, {std::max(1, tiles), shape_.kv_heads, rows}, input_, keys_, values_,
+                   step.buffer, shape_, query_norm_, key_norm_, frequencies_);
+    }
     if (shape_.heads == 0) {
       return;
     }
@@ -85,9 +91,9 @@ class Attention final : public Operation {
       const int seen = shape_.window > 0 ? std::min(lone_context, shape_.window) : lone_context;
       const int splits = std::max(
           1, std::min(most_splits_ / segments, divide_up(seen, pages_per_split * page_tokens)));
-      queue.launch(attend_lone_,
-                   {divide_up(group_, lone_queries_), shape_.kv_heads * splits, segments}, input_,
-                   keys_, values_, output_, step.buffer, shape_, first, partials_, splits);
+      queue.launch(attend_lone_, {tiles, shape_.kv_heads * splits, segments}, input_, keys_,
+                   values_, output_, step.buffer, shape_, first, query_norm_, key_norm_,
+                   frequencies_, partials_, splits, flag(fused));
       if (splits > 1) {
         queue.launch(merge_, {groups_for(shape_.heads * head_width_ / 4), segments}, input_,
                      output_, partials_, step.buffer, shape_, first, splits);
@@ -96,9 +102,10 @@ class Attention final : public Operation {
   }
 
  private:
-  Kernel create_kernel(const Resources& resources, std::string_view file, int queries,
+  Kernel create_kernel(const Resources& resources, std::vector<std::string_view> files, int queries,
                        const char* name) const {
-    return resources.kernel({{"cache.cl", file},
+    files.insert(files.begin(), "cache.cl");
+    return resources.kernel({std::move(files),
                              {{"HEAD_WIDTH", head_width_},
                               {"KEY_BITS", bits_of(resources.cache_formats().keys)},
                               {"VALUE_BITS", bits_of(resources.cache_formats().values)},

@@ -58,7 +58,13 @@ class Designer {
   }
 
   [[nodiscard]] int group_rows() const {
-    return tile_size_ == tile_tokens ? tile_rows : settings_.panel_rows;
+    if (tile_size_ == tile_tokens) {
+      return tile_rows;
+    }
+    // Several panels share one copy of the input, where they have few slices.
+    const int shared =
+        settings_.vector_kernel == VectorKernel::portable ? settings_.group_lanes / slices() : 0;
+    return std::max(settings_.panel_rows, shared);
   }
 
  private:
@@ -85,7 +91,8 @@ class Designer {
   [[nodiscard]] Recipe vector_recipe(std::initializer_list<std::string_view> files) const {
     Recipe result = recipe({"slices.cl"});
     result.files.insert(result.files.end(), files);
-    result.macros.insert({{"TOKENS", tile_size_}, {"SLICES", slices()}});
+    result.macros.insert(
+        {{"TOKENS", tile_size_}, {"SLICES", slices()}, {"GROUP_ROWS", group_rows()}});
     return result;
   }
 
@@ -117,7 +124,7 @@ class Designer {
     const int subgroup = kind == PromptKernel::xmx8 ? 8 : kind == PromptKernel::xmx16 ? 16 : 0;
     Design design{recipe({"subgroups.cl", "rounding.cl", arithmetic, "matmul_rounded.cl"}),
                   "matmul_rounded"};
-    design.recipe.macros.insert({{"SUBGROUP", subgroup}, {"EMULATES_XMX", !traits_.is_gpu}});
+    design.recipe.macros.insert({{"SUBGROUP", subgroup}, {"ON_CPU", !traits_.is_gpu}});
     return design;
   }
 

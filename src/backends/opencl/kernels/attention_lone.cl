@@ -60,32 +60,38 @@ INLINE void sum_values(float4* sums, local const float* weights, global const uc
   }
 }
 
-kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, global float4* partials,
-                                                   int splits) {
-  local float4 queries[QUERIES * HEAD_QUADS];
+// With `fused`, it does the work of `prepare_heads` too, which saves a launch. That needs the only
+// reader of a new key to be the work-group that writes it.
+kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARGUMENTS,
+                                                   global float4* partials, int splits, int fused) {
+  local Heads held;
   local float4 shares[QUERIES][group_lanes];
   local float4 scores[QUERIES][page_slots / 4];
   local float4 weights[page_slots * QUERIES / 4];
   local float2 softmax[QUERIES];  // The largest score, and what the last page scaled the sums by.
 
   const struct StepSegment segment = step_segment(step, first_segment + get_group_id(2));
-  const int group = shape.heads / shape.kv_heads;
   const int lane = get_local_id(0);
   const int kv_head = get_group_id(1) / splits;
   const int split = get_group_id(1) % splits;
-  const int first_head = kv_head * group + get_group_id(0) * QUERIES;
-  const int heads = segment.rows == 1 ? min(QUERIES, (kv_head + 1) * group - first_head) : 0;
+  const HeadTile tile = find_tile(shape, segment.first_row, kv_head);
+  const struct StepRow row = step_row(step, tile.row);
+  const int heads = segment.rows == 1 ? tile.count : 0;
   const int begin = shape.window > 0 ? max(0, segment.position + 1 - shape.window) : 0;
   const int end = heads > 0 ? segment.position + (CROSS ? 0 : 1) : 0;
 
-  for (int item = lane; item < QUERIES * HEAD_QUADS; item += group_lanes) {
-    const int head = min(first_head + item / HEAD_QUADS, shape.heads - 1);
-    queries[item] = vload4(item % HEAD_QUADS, input + input_offset(shape, segment.first_row, head));
+  struct AttentionShape changes = shape;
+  changes.rope_pairs *= fused;
+  changes.scale = fused ? shape.scale : 1;
+  load_heads(&held, input, shape, tile);
+  transform_heads(&held, changes, row.position, fused ? query_norm : 0, key_norm, frequencies);
+  if (fused && !CROSS && (row.position / page_slots - begin / page_slots) % splits == split) {
+    cache_heads(&held, keys, values, shape, row, kv_head);
   }
   if (lane < QUERIES) {
     softmax[lane] = -FLT_MAX;
   }
-  barrier(CLK_LOCAL_MEM_FENCE);
+  barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
 
   // For the softmax, a lane takes one slot of a few queries.
   const int own_slot = lane % page_slots;
@@ -101,7 +107,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, global f
     const int page = step[segment.pages + index];
     const Slots seen = {max(0, begin - index * page_slots),
                         min((int)page_slots, end - index * page_slots) - 1};
-    score_keys((local float*)shares, queries,
+    score_keys((local float*)shares, held.quads,
                keys + head_offset(KEY_BITS, shape.kv_heads, page, kv_head, 0), seen);
     barrier(CLK_LOCAL_MEM_FENCE);
 
@@ -157,12 +163,12 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, global f
       total += scores[query][slots];
     }
     if (splits == 1) {
-      store_output(shape, input, output, segment.first_row, first_head + query, quad,
+      store_output(shape, input, output, segment.first_row, tile.first + query, quad,
                    sum / sum_of(total));
     } else {
       global float4* partial =
           partials +
-          ((get_group_id(2) * shape.heads + first_head + query) * splits + split) * PARTIAL_QUADS;
+          ((get_group_id(2) * shape.heads + tile.first + query) * splits + split) * PARTIAL_QUADS;
       partial[quad] = sum;
       if (quad == 0) {
         partial[HEAD_QUADS] = (float4)(softmax[query].x, sum_of(total), 0, 0);

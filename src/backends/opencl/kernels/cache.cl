@@ -59,10 +59,9 @@ INLINE size_t input_offset(struct AttentionShape shape, size_t row, int head) {
   return (row * (shape.heads + gates + keys_and_values) + head + min(head, gates)) * HEAD_WIDTH;
 }
 
-#define ATTENTION_ARGUMENTS                                                             \
-  global const float *input, global const uchar *keys, global const uchar *values,      \
-      global float4 *output, global const int *step, const struct AttentionShape shape, \
-      int first_segment
+#define ATTENTION_ARGUMENTS                                                                   \
+  global const float *input, global uchar *keys, global uchar *values, global float4 *output, \
+      global const int *step, const struct AttentionShape shape, int first_segment
 
 INLINE void store_output(struct AttentionShape shape, global const float* input,
                          global float4* output, size_t row, int head, int quad, float4 result) {

@@ -1,55 +1,112 @@
-// Normalises and rotates one head of one row in each work-group. Queries go back where they were,
-// and keys and values go to the cache. The norms may be null.
-kernel WORK_GROUP(group_lanes, 1) void prepare_heads(global float* input, global uchar* keys,
-                                                     global uchar* values, global const int* step,
-                                                     global const float* query_norm,
-                                                     global const float* key_norm,
-                                                     global const float* frequencies,
-                                                     const struct AttentionShape shape) {
-  local float room[REDUCTION_ROOM];
-  local float head[HEAD_WIDTH];
-  const int lane = get_local_id(0);
-  const int index = get_group_id(0);
-  const struct StepRow row = step_row(step, get_group_id(1));
-  const bool is_query = index < shape.heads;
-  const bool is_value = index >= shape.heads + shape.kv_heads;
-  global float* source = input + input_offset(shape, get_group_id(1), index);
-  global const float* norm = is_value ? 0 : is_query ? query_norm : key_norm;
+// Normalises and rotates one row's heads: up to QUERIES queries, then the key and the value that
+// they share. A work-group holds them in local memory, so that each angle is worked out once.
 
-  float squares = 0;
-  for (int i = lane; i < HEAD_WIDTH; i += group_lanes) {
-    squares += source[i] * source[i];
+#define HELD_HEADS (QUERIES + 2)
+// The norms may be null.
+#define HEAD_ARGUMENTS \
+  global const float *query_norm, global const float *key_norm, global const float *frequencies
+
+typedef struct {
+  float4 quads[HELD_HEADS * HEAD_QUADS];
+  float factors[QUERIES + 1];
+} Heads;
+
+// The queries of one work-group.
+typedef struct {
+  int row;
+  int kv_head;
+  int first;
+  int count;
+} HeadTile;
+
+INLINE HeadTile find_tile(struct AttentionShape shape, int row, int kv_head) {
+  const int group = shape.heads / shape.kv_heads;
+  const int skipped = get_group_id(0) * QUERIES;
+  const HeadTile tile = {row, kv_head, kv_head * group + skipped, min(QUERIES, group - skipped)};
+  return tile;
+}
+
+INLINE void load_heads(local Heads* heads, global const float* input, struct AttentionShape shape,
+                       HeadTile tile) {
+  for (int item = get_local_id(0); item < HELD_HEADS * HEAD_QUADS; item += group_lanes) {
+    const int held = item / HEAD_QUADS;
+    const int head = held < QUERIES
+                         ? tile.first + held
+                         : shape.heads + (held - QUERIES) * shape.kv_heads + tile.kv_head;
+    const bool present = held < QUERIES ? held < tile.count : !CROSS;
+    heads->quads[item] =
+        present ? vload4(item % HEAD_QUADS, input + input_offset(shape, tile.row, head)) : 0;
   }
-  const float epsilon = is_query ? shape.query_epsilon : shape.key_epsilon;
-  const float factor = rsqrt(group_sum(room, squares) / HEAD_WIDTH + epsilon);
-  for (int i = lane; i < HEAD_WIDTH; i += group_lanes) {
-    head[i] = norm ? source[i] * factor * norm[i] : source[i];
+  barrier(CLK_LOCAL_MEM_FENCE);
+}
+
+// Queries are scaled too.
+INLINE void transform_heads(local Heads* heads, struct AttentionShape shape, int position,
+                            HEAD_ARGUMENTS) {
+  const int lane = get_local_id(0);
+  if (lane <= QUERIES) {
+    const bool is_key = lane == QUERIES;
+    float factor = is_key ? 1 : shape.scale;
+    if (is_key ? key_norm != 0 : query_norm != 0) {
+      float4 squares = 0;
+      for (int quad = lane * HEAD_QUADS; quad < (lane + 1) * HEAD_QUADS; ++quad) {
+        squares += heads->quads[quad] * heads->quads[quad];
+      }
+      factor *=
+          rsqrt(sum_of(squares) / HEAD_WIDTH + (is_key ? shape.key_epsilon : shape.query_epsilon));
+    }
+    heads->factors[lane] = factor;
   }
   barrier(CLK_LOCAL_MEM_FENCE);
 
-  for (int pair = lane; !is_value && pair < shape.rope_pairs; pair += group_lanes) {
-    const float angle = row.position * frequencies[pair];
+  for (int item = lane; item < (QUERIES + 1) * HEAD_QUADS; item += group_lanes) {
+    global const float* norm = item < QUERIES * HEAD_QUADS ? query_norm : key_norm;
+    heads->quads[item] *=
+        heads->factors[item / HEAD_QUADS] * (norm ? vload4(item % HEAD_QUADS, norm) : 1);
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+
+  for (int pair = lane; pair < shape.rope_pairs; pair += group_lanes) {
+    const float angle = position * frequencies[pair];
     const float cosine = cos(angle) * shape.rope_magnitude;
     const float sine = sin(angle) * shape.rope_magnitude;
-    const int first = shape.rope_adjacent ? 2 * pair : pair;
-    const int second = first + (shape.rope_adjacent ? 1 : shape.rope_pairs);
-    const float turned = head[first] * cosine - head[second] * sine;
-    head[second] = head[first] * sine + head[second] * cosine;
-    head[first] = turned;
+    local float* first = (local float*)heads->quads + (shape.rope_adjacent ? 2 * pair : pair);
+    local float* second = first + (shape.rope_adjacent ? 1 : shape.rope_pairs);
+    UNROLLED for (int at = 0; at <= QUERIES * HEAD_WIDTH; at += HEAD_WIDTH) {
+      const float turned = first[at] * cosine - second[at] * sine;
+      second[at] = first[at] * sine + second[at] * cosine;
+      first[at] = turned;
+    }
   }
   barrier(CLK_LOCAL_MEM_FENCE);
+}
 
-  const int kv_head = (index - shape.heads) % shape.kv_heads;
+INLINE void cache_heads(local const Heads* heads, global uchar* keys, global uchar* values,
+                        struct AttentionShape shape, struct StepRow row, int kv_head) {
+  local const float* key = (local const float*)(heads->quads + QUERIES * HEAD_QUADS);
   const int slot = row.position % page_slots;
-  if (is_query) {
-    for (int i = lane; i < HEAD_WIDTH; i += group_lanes) {
-      source[i] = head[i] * shape.scale;
-    }
-  } else if (is_value) {
-    store_cached(VALUE_BITS,
-                 values + head_offset(VALUE_BITS, shape.kv_heads, row.page, kv_head, slot), head);
-  } else {
-    store_cached(KEY_BITS, keys + head_offset(KEY_BITS, shape.kv_heads, row.page, kv_head, slot),
-                 head);
+  store_cached(KEY_BITS, keys + head_offset(KEY_BITS, shape.kv_heads, row.page, kv_head, slot),
+               key);
+  store_cached(VALUE_BITS,
+               values + head_offset(VALUE_BITS, shape.kv_heads, row.page, kv_head, slot),
+               key + HEAD_WIDTH);
+}
+
+// Queries go back where they were, and keys and values go to the cache.
+kernel WORK_GROUP(group_lanes, 1) void prepare_heads(global float* input, global uchar* keys,
+                                                     global uchar* values, global const int* step,
+                                                     const struct AttentionShape shape,
+                                                     HEAD_ARGUMENTS) {
+  local Heads heads;
+  const HeadTile tile = find_tile(shape, get_group_id(2), get_group_id(1));
+  const struct StepRow row = step_row(step, tile.row);
+  load_heads(&heads, input, shape, tile);
+  transform_heads(&heads, shape, row.position, query_norm, key_norm, frequencies);
+  for (int item = get_local_id(0); item < tile.count * HEAD_QUADS; item += group_lanes) {
+    vstore4(heads.quads[item], item % HEAD_QUADS,
+            input + input_offset(shape, tile.row, tile.first + item / HEAD_QUADS));
+  }
+  if (get_group_id(0) == 0 && !CROSS) {
+    cache_heads(&heads, keys, values, shape, row, tile.kv_head);
   }
 }

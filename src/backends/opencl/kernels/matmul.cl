@@ -38,7 +38,7 @@ kernel WORK_GROUP(group_lanes, 1) void matmul(PRODUCT_ARGUMENTS) {
   const int row_quad = lane % (ROW_QUADS / 2);
   const int token_quad = lane / (ROW_QUADS / 2);
 
-  Run run = fetch_run(row, 0);
+  Run next = request_run(row, 0);
   float4 values[HALF_QUADS];
   UNROLLED for (int quad = 0; quad < HALF_QUADS; ++quad) {
     values[quad] = source[own_side * HALF_QUADS + quad];
@@ -47,11 +47,12 @@ kernel WORK_GROUP(group_lanes, 1) void matmul(PRODUCT_ARGUMENTS) {
   float square = 0;
 
   for (int index = 0; index < runs; ++index) {
+    const Run run = unwrap_run(next, index);
     const int following = min(index + 1, runs - 1);
     UNROLLED for (int quad = 0; quad < RUN_QUADS; ++quad) {
       store_column((local float*)weights[4 * quad] + lane, tile_rows, weights_of(row, &run, quad));
     }
-    run = fetch_run(row, following);
+    next = request_run(row, following);
     UNROLLED for (int own = 0; own < HALF_QUADS; ++own) {
       const int quad = own_side * HALF_QUADS + own;
       square = add_products(square, values[own], values[own]);

@@ -40,7 +40,7 @@ kernel WORK_GROUP(group_lanes, 1) SUBGROUP_SIZE void matmul_rounded(PRODUCT_ARGU
   // A gate needs its neighbour's result, so eight tokens at a time pass through local memory.
   squares[own_turn][own_token] = square;
   ROLLED for (int first = 0; first < tile.count; first += 8) {
-    UNROLLED for (int token = 0; token < tile_tokens; ++token) {
+    OVER_TOKENS for (int token = 0; token < tile_tokens; ++token) {
       if (token / 8 == first / 8) {
         results[token % 8][lane] = sums[token];
       }

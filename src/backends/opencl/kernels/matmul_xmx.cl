@@ -31,7 +31,7 @@ INLINE void to_halves(Halves* halves, const float4* values) {
   }
 }
 
-#if EMULATES_XMX
+#if ON_CPU
 // The engine's instruction as its specification defines it, for runtimes on the CPU.
 static float8 multiply_tiles(Shares inputs, int8 weights, float8 sums) {
   union {
@@ -72,7 +72,7 @@ INLINE void add_run(float* sums, Row row, const Run* run, local const Operand* o
   const float scale = fit_weights(weights, row, run, HALF_LIMIT);
   Halves halves;
   to_halves(&halves, weights);
-  UNROLLED for (int octet = 0; octet < OCTETS; ++octet) {
+  OVER_TOKENS for (int octet = 0; octet < OCTETS; ++octet) {
     float8 products = 0;
     UNROLLED for (int side = 0; side < 2; ++side) {
       products = multiply_tiles(operand->shares[side][octet][get_sub_group_local_id()],

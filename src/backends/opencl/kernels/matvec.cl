@@ -31,7 +31,7 @@ INLINE void add_run(float2* partials, Row row, const Run* run, local const float
   }
 }
 
-kernel WORK_GROUP(PANEL, SLICES) void matvec(PRODUCT_ARGUMENTS) {
+kernel WORK_GROUP(GROUP_ROWS, SLICES) void matvec(PRODUCT_ARGUMENTS) {
   local float4 inputs[STAGED_QUADS > JOINING_QUADS ? STAGED_QUADS : JOINING_QUADS];
   local float4 quad_sums[STAGED_QUADS / 4];
 
@@ -41,7 +41,7 @@ kernel WORK_GROUP(PANEL, SLICES) void matvec(PRODUCT_ARGUMENTS) {
   const Row row = row_of(matrix, shape, tile, get_global_id(0));
   Run ahead[DEPTH];
   UNROLLED for (int turn = 0; turn < DEPTH; ++turn) {
-    ahead[turn] = fetch_run(row, slice + turn * SLICES < runs ? slice + turn * SLICES : 0);
+    ahead[turn] = request_run(row, slice + turn * SLICES < runs ? slice + turn * SLICES : 0);
   }
   float2 partials[TOKENS] = {0};
 
@@ -49,8 +49,8 @@ kernel WORK_GROUP(PANEL, SLICES) void matvec(PRODUCT_ARGUMENTS) {
     const int count = min(CHUNK_RUNS, runs - first);
     UNROLLED for (int token = 0; token < TOKENS; ++token) {
       global const float4* source = input_of(input, shape, token_of(order, tile, token));
-      UNROLLED for (int start = 0; start < CHUNK_QUADS; start += SLICES * PANEL) {
-        const int quad = start + slice * PANEL + get_local_id(0);
+      UNROLLED for (int start = 0; start < CHUNK_QUADS; start += SLICES * GROUP_ROWS) {
+        const int quad = start + slice * GROUP_ROWS + get_local_id(0);
         // No branch comes before the loads, so that they all leave together.
         const int place = first * RUN_QUADS + min(quad, count * RUN_QUADS - 1);
         const float4 raw = source[place];
@@ -70,10 +70,11 @@ kernel WORK_GROUP(PANEL, SLICES) void matvec(PRODUCT_ARGUMENTS) {
       UNROLLED for (int turn = 0; turn < DEPTH; ++turn) {
         const int index = start + turn * SLICES;
         if (index < count) {
-          add_run(partials, row, &ahead[turn], inputs + index * RUN_QUADS, quad_sums + index * 2);
+          const Run run = unwrap_run(ahead[turn], first + index);
+          add_run(partials, row, &run, inputs + index * RUN_QUADS, quad_sums + index * 2);
         }
         if (first + index + DEPTH * SLICES < runs) {
-          ahead[turn] = fetch_run(row, first + index + DEPTH * SLICES);
+          ahead[turn] = request_run(row, first + index + DEPTH * SLICES);
         }
       }
     }

@@ -28,12 +28,16 @@ INLINE int token_of(global const int* order, struct Tile tile, int index) {
 
 INLINE global const float4* input_of(global const float* input, struct ProductShape shape,
                                      int token) {
-  return (global const float4*)(input + (size_t)(token / shape.tokens_per_input) * shape.width);
+  // Division is slow, and only experts need it.
+  const int row = shape.tokens_per_input == 1 ? token : token / shape.tokens_per_input;
+  return (global const float4*)(input + (size_t)row * shape.width);
 }
 
 INLINE Row row_of(global const uint* matrix, struct ProductShape shape, struct Tile tile, int row) {
   const int padded_rows = DIVIDE_UP(shape.rows, PANEL) * PANEL;
-  return find_row(matrix, shape.width, tile.expert * padded_rows + min(row, padded_rows - 1));
+  Row result = find_row(matrix, shape.width, tile.expert * padded_rows + min(row, padded_rows - 1));
+  result.exponent += shape.zero;
+  return result;
 }
 
 INLINE float4 weigh(float4 values, global const float* norm, int quad) {

@@ -74,6 +74,7 @@ struct ProductShape {
   int finish;
   int curve;
   float epsilon;
+  int zero;  ///< A 0 that the compiler cannot see: see Row in weights.cl.
 };
 
 /// The tokens of one work-group: entries `first` on of a list, all for one expert.

@@ -16,6 +16,9 @@ typedef struct {
   global const uint* words;
   global const uint* details;
   global const uint* scales;
+  // The bits of 0x1p23f. Where the compiler cannot know them, it masks a code and sets its exponent
+  // in one instruction, which has room for only one constant.
+  uint exponent;
 } Row;
 
 // A run as it is stored, so that it can be fetched well before it is decoded.
@@ -34,16 +37,16 @@ INLINE Row find_row(global const uint* matrix, int width, int row) {
   global const uint* panel = matrix + CODEBOOK_WORDS + (size_t)(row / PANEL) * row_words * PANEL;
   const int lane = row % PANEL;
   const Row result = {matrix, panel + lane * LOAD_WORDS, panel + details * PANEL + lane,
-                      panel + scales * PANEL + lane};
+                      panel + scales * PANEL + lane, as_uint(0x1p23f)};
   return result;
 }
 
-// Field `index` is in the low bits of the result.
 INLINE uint fetch_field(global const uint* words, uint index, uint bits) {
-  return bits == 0 ? 0 : words[index * bits / 32 * PANEL] >> (index * bits % 32);
+  return bits == 0 ? 0 : words[index * bits / 32 * PANEL];
 }
 
-INLINE Run fetch_run(Row row, uint index) {
+// It only loads, so that nothing waits until `unwrap_run`.
+INLINE Run request_run(Row row, uint index) {
   Run run;
   UNROLLED for (int word = 0; word < RUN_WORDS; word += LOAD_WORDS) {
     const Load loaded = *(global const Load*)(row.words + (index * RUN_WORDS + word) * PANEL);
@@ -61,6 +64,17 @@ INLINE Run fetch_run(Row row, uint index) {
   run.details = fetch_field(row.details, index, DETAIL_BITS);
   run.scales = fetch_field(row.scales, index / BLOCK_RUNS, SCALE_BITS);
   return run;
+}
+
+// Brings the run's own details and scales to the low bits.
+INLINE Run unwrap_run(Run run, uint index) {
+  run.details >>= index * DETAIL_BITS % 32;
+  run.scales >>= index / BLOCK_RUNS * SCALE_BITS % 32;
+  return run;
+}
+
+INLINE Run fetch_run(Row row, uint index) {
+  return unwrap_run(request_run(row, index), index);
 }
 
 INLINE float2 unpack_halves(uint word) {
@@ -137,17 +151,26 @@ INLINE float look_up(uint code) {
   return (char)((code & 8 ? HIGH_LEVELS : LOW_LEVELS) >> (code & 7) * 8);
 }
 
+// The `bits` from bit `first` of each byte. GPUs convert integers slowly, but under the right
+// exponent a field is a float where it lies.
+INLINE float4 convert_fields(Row row, uint word, int first, int bits) {
+  const uint4 places = (uint4)(0, 8, 4, 12) + first;
+  const uint4 fields = (uint4)(word, word, word >> 12, word >> 12) & (uint4)((1u << bits) - 1)
+                                                                         << places;
+  const float4 ones = as_float4(as_uint(0x1p23f) - (places << 23));
+  return as_float4(fields | (row.exponent - (places << 23))) - (ones + ZERO);
+}
+
 INLINE float4 levels_of(Row row, const Run* run, int quad) {
+  if (LOW_LEVELS == 0 && ENTRY_QUADS == 0 && HIGH_BITS == 0) {
+    return convert_fields(row, run->words[quad * LOW_BITS / 8], quad * LOW_BITS % 8, LOW_BITS);
+  }
   const uint codes = codes_of(row, run, quad);
   if (LOW_LEVELS != 0) {
     return (float4)(look_up(codes), look_up(codes >> 8), look_up(codes >> 16),
                     look_up(codes >> 24));
   }
-  // GPUs convert integers slowly. Under the right exponent, a byte is a float where it lies.
-  const float4 ones = (float4)(0x1p23f, 0x1p15f, 0x1p23f, 0x1p15f);
-  const uint4 bytes =
-      (uint4)(codes, codes, codes >> 16, codes >> 16) & (uint4)(255, 65280, 255, 65280);
-  return as_float4(bytes | as_uint4(ones)) - (ones + ZERO);
+  return convert_fields(row, codes, 0, 8);
 }
 
 #endif
