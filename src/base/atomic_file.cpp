@@ -19,6 +19,13 @@ namespace fs = std::filesystem;
 
 constexpr mode_t usual_mode = 0666;
 
+/// Android lets an app create a nameless file, but forbids the hard link that would name it.
+#ifdef __ANDROID__
+constexpr bool can_link = false;
+#else
+constexpr bool can_link = true;
+#endif
+
 /// The only way for an unprivileged process to give a nameless file a name.
 std::string link_source(const Descriptor& file) {
   return fmt::format("/proc/self/fd/{}", file.get());
@@ -38,7 +45,7 @@ AtomicFile::AtomicFile(fs::path path, std::uint64_t expected_bytes) : path_(std:
   temporary_path_ = folder / fmt::format(".kamerton-{:08x}{:08x}.tmp", random(), random());
 
   file_ = Descriptor(open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, usual_mode));
-  if (file_.get() < 0 || access(link_source(file_).c_str(), F_OK) != 0) {
+  if (!can_link || file_.get() < 0 || access(link_source(file_).c_str(), F_OK) != 0) {
     const int number =
         open(temporary_path_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, usual_mode);
     if (number < 0) {

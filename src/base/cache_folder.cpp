@@ -1,13 +1,14 @@
 #include "base/cache_folder.h"
 
-#include <cstdlib>
 #include <utility>
+
+#include "base/environment.h"
 
 namespace kamerton {
 
 std::filesystem::path cache_folder() {
   for (const auto& [name, below] : {std::pair("XDG_CACHE_HOME", ""), std::pair("HOME", ".cache")}) {
-    if (const char* value = secure_getenv(name); value != nullptr && *value != '\0') {
+    if (const std::string_view value = environment_variable(name); !value.empty()) {
       return std::filesystem::path(value) / below / "kamerton";
     }
   }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backends/offload_request.h"
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/values.h"
@@ -158,8 +159,7 @@ void add_load_switches(Flags& flags, LoadSettings& settings) {
   flags.add_switch("--mlock", "Keep the model out of swap", stage.lock_memory);
   flags.add({"-cmoe,--cpu-moe", "", "Keep every layer's experts on the CPU"},
             [&](const auto& /*value*/) { settings.engine.cpu_expert_layers = all_layers; });
-  const char* no_tune = secure_getenv("KAMERTON_NO_TUNE");
-  settings.engine.tune = no_tune == nullptr || std::string_view(no_tune) != "1";
+  settings.engine.tune = environment_variable("KAMERTON_NO_TUNE") != "1";
   flags.add_switch("--no-tune", "Use the default kernels, with no race and no profile",
                    settings.engine.tune, false);
   flags.add_switch("--op-offload", "", settings.engine.stream);

@@ -4,11 +4,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <cstring>
 #include <sstream>
 #include <string_view>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/storage.h"
 #include "formats/json_view.h"
@@ -116,10 +116,7 @@ std::string Design::describe() const {
 }
 
 fs::path manifest_path() {
-  const auto variable = [](const char* name) {
-    const char* value = secure_getenv(name);
-    return fs::path(value != nullptr ? value : "");
-  };
+  const auto variable = [](const char* name) { return fs::path(environment_variable(name)); };
   if (fs::path named = variable("KAMERTON_XDNA_DESIGN"); !named.empty()) {
     return named;
   }

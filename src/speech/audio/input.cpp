@@ -1,8 +1,9 @@
 #include "speech/audio/input.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
+#include <linux/memfd.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "base/atomic_file.h"
+#include "base/environment.h"
 #include "base/error.h"
 
 namespace kamerton::speech {
@@ -77,8 +79,8 @@ void AudioInput::spool() {
     return;
   }
   KAMERTON_ASSERT(consumed_ == kept_.size());
-  const char* folder = secure_getenv("TMPDIR");
-  std::string path = fmt::format("{}/kamerton-XXXXXX", folder != nullptr ? folder : P_tmpdir);
+  const std::string_view folder = environment_variable("TMPDIR");
+  std::string path = fmt::format("{}/kamerton-XXXXXX", folder.empty() ? P_tmpdir : folder);
   Descriptor copy(mkostemp(path.data(), O_CLOEXEC));
   if (copy.get() < 0) {
     throw_write_error(path, errno);
@@ -122,7 +124,8 @@ std::size_t AudioInput::read_next(std::span<char> bytes) {
 }
 
 Descriptor create_memory_file() {
-  Descriptor file(memfd_create("kamerton-audio", MFD_CLOEXEC));
+  // Termux builds for an Android whose C library has no function for it.
+  Descriptor file(static_cast<int>(syscall(SYS_memfd_create, "kamerton-audio", MFD_CLOEXEC)));
   if (file.get() < 0) {
     throw ResourceError("cannot create a file in memory: {}", system_message(errno));
   }
