@@ -19,10 +19,15 @@ has() {
   command -v "$1" >/dev/null
 }
 
-# Installs those of the given Debian packages that are missing. Asks first, unless it runs as root
-# or unattended.
+# Termux, on Android, has no root, no /usr and packages of its own.
+in_termux() {
+  [[ ${PREFIX:-} == */com.termux*/usr || -n ${TERMUX_VERSION:-} ]] && has pkg
+}
+
+# Installs those of the given Debian or Termux packages that are missing. Asks first, if that takes
+# sudo and someone can answer.
 install_packages() {
-  if ! has apt-get; then
+  if ! in_termux && ! has apt-get; then
     say "This system has no apt-get. If the next step fails, install its equivalents of: $*"
     return
   fi
@@ -35,6 +40,11 @@ install_packages() {
   ((${#missing[@]} > 0)) || return 0
 
   say "These system packages are missing: ${missing[*]}"
+  if in_termux; then
+    pkg install -y "${missing[@]}" </dev/null >&2 ||
+      fail "the packages could not be installed; run: pkg upgrade && pkg install ${missing[*]}"
+    return
+  fi
   local remedy="as root, run: apt-get install ${missing[*]}"
   local as_root=(env DEBIAN_FRONTEND=noninteractive)
   if ((EUID != 0)); then
@@ -56,6 +66,12 @@ install_packages() {
 }
 
 install_build_packages() {
+  if in_termux; then
+    install_packages boost boost-headers ca-certificates ccache clang cli11 cmake fmt \
+      libandroid-spawn libcurl libedit libiconv libsndfile libsoxr libspdlog ninja nlohmann-json \
+      opencl-headers openssl pcre2 pkg-config utf8proc xxhash zlib
+    return
+  fi
   local packages=(
     ca-certificates ccache g++ libcli11-dev libedit-dev libfmt-dev libpcre2-dev libsndfile1-dev
     libsoxr-dev libspdlog-dev libssl-dev libutf8proc-dev libxxhash-dev ninja-build
@@ -71,11 +87,19 @@ install_build_packages() {
   has cmake || packages+=(cmake)
   has curl-config || packages+=(libcurl4-openssl-dev)
   install_packages "${packages[@]}"
+  # An Intel GPU gets the Level Zero launcher too.
+  if grep -qsx 0x8086 /sys/class/drm/renderD*/device/vendor; then
+    install_packages libze-dev spirv-tools
+  fi
 }
 
 install_test_packages() {
   install_build_packages
-  install_packages ffmpeg libgmock-dev libgtest-dev librapidcheck-dev
+  install_packages ffmpeg libgmock-dev libgtest-dev librapidcheck-dev runit
+  if [[ $(uname -m) == x86_64 ]]; then
+    install_packages libze-dev spirv-tools
+    has ocloc || install_packages intel-opencl-icd
+  fi
 }
 
 # For the chat page's tests, which are skipped without it. Ubuntu has Chromium only as a snap.
@@ -103,9 +127,20 @@ configure() {
   cmake -S "$root" --preset "$preset" "${generator[@]}" "$@" >&2
 }
 
-# compile TARGET
+# A phone has many cores, but Android ends an app that fills the memory.
+count_jobs() {
+  local cores gibibytes
+  cores=$(nproc)
+  if in_termux; then
+    gibibytes=$(awk '/^MemAvailable:/ { print int($2 / 1048576) }' /proc/meminfo)
+    ((cores <= gibibytes)) || cores=$((gibibytes > 0 ? gibibytes : 1))
+  fi
+  echo "$cores"
+}
+
+# compile TARGET...
 compile() {
-  cmake --build "$build" --target "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" \
+  cmake --build "$build" --target "$@" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(count_jobs)}" \
     </dev/null >&2
 }
 
@@ -136,6 +171,11 @@ conda_create() {
 # Sets $prefix to a folder with PoCL, which runs OpenCL on the CPU, and a loader that finds it.
 provide_pocl() {
   provide pocl pocl-cpu=7.1 conda_create pocl-cpu=7.1
+}
+
+# Sets $prefix to a folder with Intel's OpenCL runtime for the CPU, and a loader that finds it.
+provide_intel_opencl() {
+  provide intel-opencl intel-opencl-rt=2026.2 conda_create intel-opencl-rt=2026.2
 }
 
 # Takes XRT from the next Debian's backports, through this system's mirror. It is only unpacked, and

@@ -12,7 +12,10 @@ namespace kamerton {
 class Library {
  public:
   explicit Library(const std::string& name, int binding = RTLD_LAZY)
-      : handle_(dlopen(name.c_str(), binding | RTLD_LOCAL)),
+      : Library(dlopen(name.c_str(), binding | RTLD_LOCAL)) {}
+  /// Takes what a function like `dlopen` has just returned.
+  explicit Library(void* handle)
+      : handle_(handle),
         // NOLINTNEXTLINE(concurrency-mt-unsafe): the C library keeps this message per thread.
         failure_(handle_ == nullptr ? dlerror() : "") {}
 
@@ -28,7 +31,11 @@ class Library {
 
   /// The file that a function was really loaded from. Empty if it is absent.
   [[nodiscard]] std::string path_of(const char* name) const {
-    void* address = handle_ != nullptr ? dlsym(handle_, name) : nullptr;
+    return path_at(handle_ != nullptr ? dlsym(handle_, name) : nullptr);
+  }
+
+  /// The file that is mapped at an address. Empty if none is.
+  static std::string path_at(const void* address) {
     Dl_info info{};
     std::error_code unknown;
     return address != nullptr && dladdr(address, &info) != 0

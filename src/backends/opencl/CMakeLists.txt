@@ -2,18 +2,32 @@
 kamerton_embed(source_entries "" kernels/*)
 configure_file(sources.cpp.in sources.cpp @ONLY)
 
-add_library(kamerton-opencl MODULE
-  attention.cpp binary_cache.cpp context.cpp device.cpp experts.cpp layout.cpp
-  linear.cpp matrix.cpp module.cpp product.cpp queue.cpp recurrent.cpp resources.cpp rows.cpp
-  known_answer.cpp selector.cpp settings.cpp stage.cpp step.cpp variants.cpp
+add_library(kamerton_portable OBJECT
+  attention.cpp binary_cache.cpp context.cpp device.cpp experts.cpp known_answer.cpp launcher.cpp
+  layout.cpp linear.cpp matrix.cpp oneapi_selector.cpp product.cpp queue.cpp recurrent.cpp
+  resources.cpp rows.cpp selector.cpp settings.cpp stage.cpp step.cpp variants.cpp
   "${CMAKE_CURRENT_BINARY_DIR}/sources.cpp")
-target_sources(kamerton-opencl PRIVATE launcher.cpp
-  cl/driver.cpp cl/launcher.cpp cl/traits.cpp)
+target_link_libraries(kamerton_portable PUBLIC kamerton::backend PkgConfig::XXHASH)
+
+# Each launcher is a module of its own, so that neither opens the other's driver.
+function(kamerton_launcher name)
+  add_library(kamerton-${name} MODULE ${ARGN})
+  target_link_libraries(kamerton-${name} PRIVATE kamerton_portable ${CMAKE_DL_LIBS})
+  target_link_options(kamerton-${name} PRIVATE -Wl,--no-undefined)
+  set_target_properties(kamerton-${name} PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${KAMERTON_MODULE_DIRECTORY}")
+endfunction()
+
+kamerton_launcher(opencl cl/driver.cpp cl/launcher.cpp cl/module.cpp cl/search.cpp cl/traits.cpp)
 # Only OpenCL 1.2's functions are called. The later headers name what newer drivers can be asked.
 target_compile_definitions(kamerton-opencl PRIVATE
   CL_TARGET_OPENCL_VERSION=300 CL_USE_DEPRECATED_OPENCL_1_2_APIS)
-target_link_libraries(kamerton-opencl PRIVATE
-  kamerton::backend OpenCL::Headers PkgConfig::XXHASH ${CMAKE_DL_LIBS})
-target_link_options(kamerton-opencl PRIVATE -Wl,--no-undefined)
-set_target_properties(kamerton-opencl PROPERTIES
-  LIBRARY_OUTPUT_DIRECTORY "${KAMERTON_MODULE_DIRECTORY}")
+target_link_libraries(kamerton-opencl PRIVATE OpenCL::Headers)
+
+kamerton_optional_part(KAMERTON_LEVEL_ZERO "the Level Zero launcher" LevelZero
+  "libze-dev and spirv-tools")
+if(KAMERTON_LEVEL_ZERO_ENABLED)
+  kamerton_launcher(levelzero level_zero/driver.cpp level_zero/launcher.cpp level_zero/module.cpp
+    level_zero/spirv.cpp level_zero/stream.cpp level_zero/traits.cpp)
+  target_link_libraries(kamerton-levelzero PRIVATE LevelZero::Headers LevelZero::Validator)
+endif()

@@ -1,15 +1,18 @@
 #include "backends/opencl/device.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <chrono>
 #include <string>
 
-#include "backends/opencl/cl/driver.h"
-#include "backends/opencl/cl/launcher.h"
 #include "backends/opencl/kernels/shared.h"
+#include "backends/opencl/oneapi_selector.h"
 #include "backends/opencl/queue.h"
 #include "backends/opencl/settings.h"
 #include "backends/opencl/stage.h"
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/units.h"
 
@@ -18,24 +21,24 @@ namespace {
 
 constexpr std::size_t least_local_bytes = std::size_t{32} << 10U;
 
+bool can_run_kernels(const Traits& traits) {
+  return traits.compiles_source && traits.largest_work_group >= group_lanes &&
+         traits.local_bytes >= least_local_bytes;
+}
+
 class OpenClDevice final : public Device {
  public:
-  OpenClDevice(std::size_t index, std::unique_ptr<Launcher> launcher)
-      : context_(std::move(launcher)),
-        info_{.name = "OpenCL" + std::to_string(index),
-              .backend = "OpenCL",
-              .description = context_.traits().name,
+  OpenClDevice(const Api& api, std::size_t index, Offer offer)
+      : context_(std::move(offer.launcher)),
+        facts_(std::move(offer.facts)),
+        info_{.name = fmt::format("{}{}", api.name, index),
+              .backend = std::string(api.name),
+              .description = fmt::format("{}{}", context_.traits().name, api.suffix),
               .kind = context_.traits().is_gpu ? DeviceKind::gpu : DeviceKind::cpu} {}
-
-  /// Whether the kernels' work-groups fit.
-  [[nodiscard]] bool large_enough() const {
-    return context_.traits().largest_work_group >= group_lanes &&
-           context_.traits().local_bytes >= least_local_bytes;
-  }
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
 
-  /// OpenCL does not tell what other programs hold.
+  /// Neither API tells what other programs hold.
   [[nodiscard]] DeviceMemory memory() const override {
     const auto total = context_.traits().global_bytes;
     return {total - std::min(total, context_.allocated()), total};
@@ -46,10 +49,15 @@ class OpenClDevice final : public Device {
   [[nodiscard]] std::string fingerprint() const override { return context_.traits().driver; }
 
   [[nodiscard]] std::vector<Fact> facts() const override {
-    return {{"library", cl::driver().path},
-            {"driver", context_.traits().driver},
-            {"compute units", std::to_string(context_.traits().compute_units)},
-            {"largest buffer", format_bytes(context_.largest_buffer())}};
+    const Traits& traits = context_.traits();
+    std::vector<Fact> facts = facts_;
+    facts.push_back({"driver", traits.driver});
+    facts.push_back({"compute units", std::to_string(traits.compute_units)});
+    facts.push_back({"largest buffer", format_bytes(traits.largest_buffer)});
+    if (!traits.subgroup_sizes.empty()) {
+      facts.push_back({"subgroup sizes", fmt::to_string(fmt::join(traits.subgroup_sizes, ", "))});
+    }
+    return facts;
   }
 
   [[nodiscard]] DeviceRates measure_rates(const StageOptions& /*options*/) const override {
@@ -87,25 +95,37 @@ class OpenClDevice final : public Device {
 
  private:
   mutable Context context_;
+  std::vector<Fact> facts_;
   DeviceInfo info_;
 };
 
 }  // namespace
 
-std::vector<std::unique_ptr<Device>> find_devices() {
-  std::vector<std::unique_ptr<Device>> devices;
-  for (std::unique_ptr<Launcher>& launcher : cl::find_launchers()) {
-    if (auto device = std::make_unique<OpenClDevice>(devices.size(), std::move(launcher));
-        device->large_enough()) {
-      devices.push_back(std::move(device));
+void add_devices(const Api& api, std::vector<std::unique_ptr<Device>>& devices) {
+  const std::string_view selection = environment_variable("ONEAPI_DEVICE_SELECTOR");
+  const OneApiSelector selector(selection, api.selector_name);
+  std::vector<Offer> offers = selector.admits_any() ? api.find_offers() : std::vector<Offer>();
+  bool any_admitted = false;
+  std::size_t added = 0;
+  for (int index = 0; Offer & offer : offers) {
+    const Traits& traits = offer.launcher->traits();
+    if (selector.admits(index++, traits.is_gpu)) {
+      any_admitted = true;
+      if (can_run_kernels(traits)) {
+        devices.push_back(std::make_unique<OpenClDevice>(api, added++, std::move(offer)));
+      }
     }
   }
-  if (devices.empty()) {
+  if (!any_admitted) {
     throw DeviceError(
-        "no OpenCL device has work-groups of {} with {} of local memory; use -dev CPU",
-        int{group_lanes}, format_bytes(least_local_bytes));
+        "ONEAPI_DEVICE_SELECTOR is '{}', which leaves no {} device; change or unset it", selection,
+        api.selector_name);
   }
-  return devices;
+  if (added == 0) {
+    throw DeviceError(
+        "no {} device has a compiler, and work-groups of {} with {} of local memory; use -dev CPU",
+        api.name, int{group_lanes}, format_bytes(least_local_bytes));
+  }
 }
 
 }  // namespace kamerton::opencl

@@ -1,12 +1,15 @@
 #include "backends/opencl/cl/driver.h"
 
+#include <CL/cl_icd.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cstdlib>
+#include <optional>
 
-#include "backends/library.h"
+#include "backends/opencl/cl/search.h"
 #include "base/error.h"
+#include "base/log.h"
 
 namespace kamerton::opencl::cl {
 namespace {
@@ -23,27 +26,62 @@ std::vector<Item> list(Function function, Arguments... arguments) {
   return items;
 }
 
-Driver open_driver(const std::string& name) {
-  const Library library(name, RTLD_NOW);
-  if (const std::string_view failure = library.failure(); !failure.empty()) {
-    throw DeviceError("{}", failure.substr(failure.starts_with(name + ": ") ? name.size() + 2 : 0));
+/// Every object of an installable driver starts with the address of that driver's functions.
+const cl_icd_dispatch* dispatch_of(cl_platform_id platform) {
+  return *reinterpret_cast<const cl_icd_dispatch* const*>(platform);
+}
+
+/// Does a loader's work, for a driver that exports nothing but its way in.
+void bind_installable(const Library& library, Driver& opened) {
+  void* (*find_extension)(const char*) = nullptr;
+  decltype(&::clGetPlatformIDs) list_platforms = nullptr;
+  if (!library.find(list_platforms, "clIcdGetPlatformIDsKHR") &&
+      library.find(find_extension, "clGetExtensionFunctionAddress")) {
+    list_platforms =
+        reinterpret_cast<decltype(list_platforms)>(find_extension("clIcdGetPlatformIDsKHR"));
   }
+  if (list_platforms == nullptr) {
+    return;
+  }
+  const auto platforms = list<cl_platform_id>(list_platforms);
+  if (platforms.empty()) {
+    throw DeviceError("it finds no device");
+  }
+  const cl_icd_dispatch* dispatch = dispatch_of(platforms.front());
+#define KAMERTON_COPY(function) opened.function = dispatch->function;
+  KAMERTON_OPENCL_FUNCTIONS(KAMERTON_COPY)
+#undef KAMERTON_COPY
+  opened.clGetPlatformIDs = list_platforms;
+}
+
+Driver bind(const Library& library) {
   Driver opened;
-#define KAMERTON_FIND(function)                    \
-  if (!library.find(opened.function, #function)) { \
-    throw DeviceError("it lacks {}", #function);   \
-  }
+  bool complete = true;
+#define KAMERTON_FIND(function) complete = library.find(opened.function, #function) && complete;
   KAMERTON_OPENCL_FUNCTIONS(KAMERTON_FIND)
 #undef KAMERTON_FIND
-  opened.path = library.path_of("clFinish");
+  if (!complete) {
+    bind_installable(library, opened);
+  }
+#define KAMERTON_REQUIRE(function)               \
+  if (opened.function == nullptr) {              \
+    throw DeviceError("it lacks {}", #function); \
+  }
+  KAMERTON_OPENCL_FUNCTIONS(KAMERTON_REQUIRE)
+#undef KAMERTON_REQUIRE
+  opened.path = Library::path_at(reinterpret_cast<void*>(opened.clGetPlatformIDs));
+  return opened;
+}
 
+Driver open_driver(const Location& location) {
+  Driver opened = bind(location.open());
   // GPUs get the lowest numbers, whichever platform lists them.
   const auto platforms = list<cl_platform_id>(opened.clGetPlatformIDs);
   for (const cl_device_type type : {CL_DEVICE_TYPE_GPU, CL_DEVICE_TYPE_CPU}) {
     for (cl_platform_id platform : platforms) {
       for (cl_device_id device : list<cl_device_id>(opened.clGetDeviceIDs, platform, type)) {
-        if (std::ranges::count(opened.devices, device) == 0) {
-          opened.devices.push_back(device);
+        if (std::ranges::count(opened.devices, device, &Driver::Device::id) == 0) {
+          opened.devices.push_back({device, platform, type == CL_DEVICE_TYPE_GPU});
         }
       }
     }
@@ -54,24 +92,47 @@ Driver open_driver(const std::string& name) {
   return opened;
 }
 
+/// Why the search should go on past a driver, or nothing.
+std::string_view shortcoming(const Driver& opened) {
+  if (!opened.devices.front().is_gpu) {
+    return "it finds no GPU";
+  }
+  const auto is_native_gpu = [&](const Driver::Device& device) {
+    return device.is_gpu &&
+           query_text(opened.clGetPlatformInfo, device.platform, CL_PLATFORM_NAME) != "clvk";
+  };
+  return std::ranges::any_of(opened.devices, is_native_gpu)
+             ? ""
+             : "it finds only clvk, which goes by way of Vulkan";
+}
+
 Driver find_driver() {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing in Kamerton changes the environment.
-  const char* named = std::getenv("KAMERTON_OPENCL_LIBRARY");
-  using Names = std::vector<std::string>;
-  std::vector<std::string> faults;
-  for (const std::string& name : named != nullptr && *named != '\0'
-                                     ? Names{named}
-                                     : Names{"libOpenCL.so.1", "libOpenCL.so"}) {
+  std::optional<Driver> best;
+  std::vector<std::string> attempts;
+  for (const Location& location : search_order()) {
     try {
-      return open_driver(name);
+      Driver opened = open_driver(location);
+      const std::string_view lack = shortcoming(opened);
+      attempts.push_back(
+          fmt::format("{}: {}", location.describe(), lack.empty() ? "it finds a GPU" : lack));
+      if (!best || lack.empty()) {
+        best = std::move(opened);
+      }
+      if (lack.empty()) {
+        break;
+      }
     } catch (const DeviceError& error) {
-      faults.push_back(fmt::format("{}: {}", name, error.what()));
+      attempts.push_back(fmt::format("{}: {}", location.describe(), error.what()));
     }
   }
-  throw DeviceError(
-      "{}; install ocl-icd-libopencl1 and the device's OpenCL driver, or name the driver's library "
-      "in KAMERTON_OPENCL_LIBRARY",
-      fmt::join(faults, "; "));
+  for (const std::string& attempt : attempts) {
+    log::debug("looking for OpenCL in {}", attempt);
+  }
+  if (!best) {
+    throw DeviceError("{}; {}", fmt::join(attempts, "; "), search_remedy());
+  }
+  best->attempts = std::move(attempts);
+  return std::move(*best);
 }
 
 }  // namespace
@@ -79,6 +140,15 @@ Driver find_driver() {
 const Driver& driver() {
   static const Driver found = find_driver();
   return found;
+}
+
+std::string vendor_path(cl_platform_id platform) {
+  const bool installable =
+      query_text(driver().clGetPlatformInfo, platform, CL_PLATFORM_EXTENSIONS).find("cl_khr_icd") !=
+      std::string::npos;
+  const cl_icd_dispatch* dispatch = installable ? dispatch_of(platform) : nullptr;
+  return dispatch != nullptr ? Library::path_at(reinterpret_cast<void*>(dispatch->clGetDeviceIDs))
+                             : "";
 }
 
 void check(cl_int status, std::string_view action) {

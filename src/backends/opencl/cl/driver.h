@@ -29,6 +29,7 @@ namespace kamerton::opencl::cl {
   X(clGetDeviceInfo)                 \
   X(clGetKernelWorkGroupInfo)        \
   X(clGetPlatformIDs)                \
+  X(clGetPlatformInfo)               \
   X(clGetProgramBuildInfo)           \
   X(clGetProgramInfo)                \
   X(clReleaseCommandQueue)           \
@@ -45,13 +46,23 @@ struct Driver {
   KAMERTON_OPENCL_FUNCTIONS(KAMERTON_DECLARE)
 #undef KAMERTON_DECLARE
 
+  struct Device {
+    cl_device_id id;
+    cl_platform_id platform;
+    bool is_gpu;
+  };
+
   std::string path;                   ///< The file that is really mapped.
-  std::vector<cl_device_id> devices;  ///< At least one.
+  std::vector<Device> devices;        ///< At least one, and GPUs first.
+  std::vector<std::string> attempts;  ///< Each library that was tried, and what came of it.
 };
 
-/// Opens $KAMERTON_OPENCL_LIBRARY if that is set, and otherwise the system's loader. Throws
-/// DeviceError, with each attempt's fault, if no device is found.
+/// The first of `search_order` that has a GPU, or else any device. Throws DeviceError, with each
+/// attempt's fault, if none has.
 const Driver& driver();
+
+/// The vendor's file that serves a platform, behind any loader. Empty if it is not known.
+std::string vendor_path(cl_platform_id platform);
 
 /// Throws ResourceError if memory ran out, and DeviceError for any other failure to do `action`.
 void check(cl_int status, std::string_view action);

@@ -156,12 +156,21 @@ class ClLauncher final : public Launcher {
 
 }  // namespace
 
-std::vector<std::unique_ptr<Launcher>> find_launchers() {
-  std::vector<std::unique_ptr<Launcher>> launchers;
-  for (cl_device_id device : driver().devices) {
-    launchers.push_back(std::make_unique<ClLauncher>(device));
+std::vector<Offer> find_offers() {
+  std::vector<Offer> offers;
+  for (const Driver::Device& device : driver().devices) {
+    std::vector<Fact> facts;
+    for (const std::string& attempt : driver().attempts) {
+      facts.push_back({fmt::format("attempt {}", facts.size() + 1), attempt});
+    }
+    facts.push_back({"library", driver().path});
+    if (const std::string path = vendor_path(device.platform);
+        !path.empty() && path != driver().path) {
+      facts.push_back({"vendor's library", path});
+    }
+    offers.push_back({std::make_unique<ClLauncher>(device.id), std::move(facts)});
   }
-  return launchers;
+  return offers;
 }
 
 }  // namespace kamerton::opencl::cl

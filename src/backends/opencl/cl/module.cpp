@@ -1,9 +1,6 @@
 #include "backends/module.h"
 
-#include <algorithm>
-#include <iterator>
-
-#include "backends/opencl/device.h"
+#include "backends/opencl/cl/launcher.h"
 #include "base/build_id.h"
 
 const char* kamerton_module_build_id() {
@@ -11,5 +8,6 @@ const char* kamerton_module_build_id() {
 }
 
 void kamerton_module_devices(std::vector<std::unique_ptr<kamerton::Device>>& devices) {
-  std::ranges::move(kamerton::opencl::find_devices(), std::back_inserter(devices));
+  using namespace kamerton::opencl;
+  add_devices({"OpenCL", "opencl", "", cl::find_offers}, devices);
 }
