@@ -11,6 +11,7 @@
 #include "cli/model_source.h"
 #include "cli/values.h"
 #include "engine/placement/report.h"
+#include "engine/tuner/device_race.h"
 #include "formats/diagnosis.h"
 #include "formats/gguf/reader.h"
 #include "models/model.h"
@@ -51,7 +52,8 @@ std::optional<Model> print_summary(const GgufFile& file, const RopeOverrides& ro
 void print_fit(const Model& model, const EngineOptions& options, int context) {
   const Program& program = model.program;
   DeviceRegistry registry;
-  const std::vector<const Device*> targets = find_targets(registry, options);
+  const std::vector<const Device*> targets =
+      tuner::choose_targets(program, registry, options, tuner::Racing::never);
   Placement placement;
   try {
     placement = place(program, registry.cpu(), targets, options, {.context = context});

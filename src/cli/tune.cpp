@@ -5,6 +5,7 @@
 #include "cli/console.h"
 #include "cli/load_flags.h"
 #include "cli/model_source.h"
+#include "engine/tuner/device_race.h"
 #include "engine/tuner/tuner.h"
 #include "formats/gguf/reader.h"
 #include "models/model.h"
@@ -66,6 +67,7 @@ void tune_command(Arguments arguments) {
   const GgufFile file = GgufFile::open(source.resolve());
   const Model model = build_model(file.metadata(), file.tensors(), settings.rope);
   DeviceRegistry registry;
+  tuner::choose_targets(model.program, registry, settings.engine, tuner::Racing::always);
   settings.engine.tune = false;
   const Placement placement = place(model.program, registry, settings.engine,
                                     {.context = std::min(model.trained_context, placed_context)});

@@ -10,6 +10,7 @@
 #include "engine/placement/fit.h"
 #include "engine/placement/remedies.h"
 #include "engine/placement/report.h"
+#include "engine/tuner/device_race.h"
 #include "engine/tuner/tuner.h"
 
 namespace kamerton {
@@ -104,18 +105,14 @@ std::vector<const Device*> find_targets(DeviceRegistry& registry, const EngineOp
   if (!options.devices.empty() || (options.gpu_layers == 0 && !options.stream)) {
     return targets;
   }
-  targets = registry.default_gpus();
-  if (targets.empty() && options.gpu_layers > 0) {
-    log::warning(
-        "-ngl asks for a GPU, but none is usable, so the CPU runs the model; see "
-        "`kamerton devices`");
-  }
-  return targets;
+  return registry.default_gpus();
 }
 
 Placement place(const Program& program, DeviceRegistry& registry, const EngineOptions& options,
                 const Capacity& capacity) {
-  const std::vector<const Device*> targets = find_targets(registry, options);
+  const std::vector<const Device*> targets =
+      tuner::choose_targets(program, registry, options,
+                            options.tune ? tuner::Racing::unless_stored : tuner::Racing::never);
   if (OffloadRequest::read(options.stage.picks).given() && !targets.empty()) {
     log::warning(
         "xdna2: the NPU takes only what {} leaves to the CPU; add -dev CPU to give it more",

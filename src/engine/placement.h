@@ -106,10 +106,10 @@ int step_rows(const EngineOptions& options, bool gpu);
 Placement place(const Program& program, const Device& host, std::span<const Device* const> targets,
                 const EngineOptions& options, const Capacity& capacity);
 
-/// The devices that `options` name, or else this machine's GPUs.
+/// The devices that `options` name, or else this machine's CUDA cards.
 std::vector<const Device*> find_targets(DeviceRegistry& registry, const EngineOptions& options);
 
-/// Places a program on the CPU and `find_targets`, tunes it, and logs the plan.
+/// Places a program on the CPU and `tuner::choose_targets`, tunes it, and logs the plan.
 Placement place(const Program& program, DeviceRegistry& registry, const EngineOptions& options,
                 const Capacity& capacity);
 

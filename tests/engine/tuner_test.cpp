@@ -3,8 +3,11 @@
 #include <gmock/gmock.h>
 
 #include <array>
+#include <thread>
 
 #include "backends/cpu/device.h"
+#include "base/error.h"
+#include "engine/tuner/device_race.h"
 #include "engine/tuner/miniature.h"
 #include "engine/tuner/self_check.h"
 #include "models/tiny_model.h"
@@ -155,6 +158,57 @@ TEST(Tuner, DropsACandidateThatIsWrongOnlyForTheModelsShapes) {
 TEST(Tuner, ReplacesAWrongDefault) {
   const RaceResult result = race_on(FaultyDevice({"planted", "sound"}, in_attention));
   EXPECT_THAT(result.picks.all(), ElementsAre(testing::Pair("kernel", "sound")));
+}
+
+/// The CPU as some driver shows it.
+class Card : public FaultyDevice {
+ public:
+  Card(const std::string& name, const std::string& backend, Fault fault = {})
+      : FaultyDevice({"planted"}, std::move(fault)),
+        info_{name, backend, "Card", DeviceKind::gpu} {}
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+
+ private:
+  DeviceInfo info_;
+};
+
+/// A fault that never shows, and takes far longer than a tiny layer does.
+bool dawdle(const Op& op, int /*rows*/, int width) {
+  if (std::holds_alternative<AttentionOp>(op) && width != miniature_width) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(60));
+  }
+  return false;
+}
+
+DeviceRace race_among(std::initializer_list<const Device*> devices) {
+  return race_devices(test::TinyModel().build().program, devices, {.threads = {.decode = 1}});
+}
+
+TEST(DeviceRace, TakesTheCardsOfTheFasterDriverAndRacesTwinsOnce) {
+  const Card slow_first("A0", "A", dawdle);
+  const Card slow_second("A1", "A", dawdle);
+  const Card first("B0", "B");
+  const Card second("B1", "B");
+  const DeviceRace race = race_among({&slow_first, &slow_second, &first, &second});
+  EXPECT_THAT(race.winners, ElementsAre(&first, &second));
+  EXPECT_THAT(race.heats, ElementsAre(Field(&Heat::candidate, "A0"), Field(&Heat::speed, 1)));
+}
+
+TEST(DeviceRace, PrefersASlowCardToAWrongOne) {
+  const Card wrong("A0", "A", in_attention);
+  const Card slow("B0", "B", dawdle);
+  const DeviceRace race = race_among({&wrong, &slow});
+  EXPECT_THAT(race.winners, ElementsAre(&slow));
+  EXPECT_THAT(race.heats.front().fault, HasSubstr("wrong answer in Attention"));
+  EXPECT_TRUE(race.conclusive);
+}
+
+TEST(DeviceRace, IsNotFinalIfACardLacksMemory) {
+  const Card full("A0", "A", [](auto&&...) -> bool { throw ResourceError("it is full"); });
+  const DeviceRace race = race_among({&full});
+  EXPECT_THAT(race.winners, IsEmpty());
+  EXPECT_FALSE(race.conclusive);
 }
 
 }  // namespace

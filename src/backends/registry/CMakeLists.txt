@@ -1,4 +1,7 @@
 kamerton_library(registry
-  SOURCES modules.cpp npu.cpp registry.cpp
+  SOURCES gpu_signs.cpp modules.cpp npu.cpp registry.cpp
   PUBLIC kamerton::backend
   PRIVATE kamerton::cpu kamerton::reference kamerton::xdna ${CMAKE_DL_LIBS})
+# libc++ matches an exception's type by address, so modules must share the program's error types.
+target_link_options(kamerton_registry INTERFACE
+  "LINKER:--export-dynamic-symbol=_ZT*N8kamerton*ErrorE")

@@ -113,6 +113,8 @@ void DeviceRegistry::load_modules(std::string_view only) {
     }
     try {
       std::ranges::move(open_devices(path), std::back_inserter(devices_));
+    } catch (const ArgumentError&) {
+      throw;
     } catch (const Error& error) {
       failures_.push_back({name, error.what()});
     }

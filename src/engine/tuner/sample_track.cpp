@@ -119,6 +119,14 @@ Choice chunk_choice(DeviceKind kind) {
           Course::long_prompt};
 }
 
+int small_batch_tokens() {
+  int tokens = 0;
+  for (const Run& run : runs_of(Course::small_batches, 0, false)) {
+    tokens += run.tokens;
+  }
+  return tokens;
+}
+
 std::size_t weight_bytes(const Program& program, OpRange ops) {
   std::size_t bytes = 0;
   for (const Op& op : program.slice(ops)) {

@@ -12,6 +12,9 @@ namespace kamerton::tuner {
 /// The tokens in one step of a prompt. The engine cuts prompts, so this is not the device's choice.
 Choice chunk_choice(DeviceKind kind);
 
+/// In one lap of Course::small_batches.
+int small_batch_tokens();
+
 std::size_t weight_bytes(const Program& program, OpRange ops);
 
 /// The layers of a range that can be run by themselves.

@@ -1,0 +1,245 @@
+#include "engine/tuner/device_race.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <iterator>
+#include <optional>
+
+#include "backends/offload_request.h"
+#include "backends/registry/gpu_signs.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "engine/tuner/sample_track.h"
+#include "engine/tuner/trial.h"
+#include "engine/tuner/tuner.h"
+
+namespace kamerton::tuner {
+namespace {
+
+using Devices = std::vector<const Device*>;
+
+/// The request that decides.
+constexpr int prompt_tokens = 512;
+constexpr int reply_tokens = 128;
+/// More than a cache holds, and less than SampleTrack takes on any device, so that all run the
+/// same.
+constexpr std::size_t decode_bytes = std::size_t{96} << 20U;
+constexpr int laps = 3;
+
+/// The same for cards of one model under one driver, which never lists a card twice.
+std::string kind_of(const Device* device) {
+  return fmt::format("{}; {}; {}", device->info().backend, device->info().description,
+                     device->fingerprint());
+}
+
+Devices all_like(const Device* example, std::span<const Device* const> devices) {
+  Devices alike;
+  std::ranges::copy_if(devices, std::back_inserter(alike),
+                       [&](const Device* device) { return kind_of(device) == kind_of(example); });
+  return alike;
+}
+
+/// Throws UnsupportedError if the device lacks an op or a shape.
+void require_support(const Device& device, const Program& program, StageOptions options) {
+  options.limits = LoneBatch::limits(1, 1);
+  static_cast<void>(device.estimate(program, program.all(), options));
+}
+
+double best_lap(SampleTrack track, const Picks& picks, Course course) {
+  const std::unique_ptr<Runner> runner = track(picks, course);
+  double best = runner->lap();
+  for (int lap = 1; lap < laps; ++lap) {
+    best = std::min(best, runner->lap());
+  }
+  return best;
+}
+
+/// The seconds that one layer adds to the request.
+double time_request(const Device& device, const Program& program, const StageOptions& options) {
+  require_support(device, program, options);
+  const std::vector<OpRange> layers = sample_layers(program, program.all());
+  std::size_t count = 0;
+  for (std::size_t bytes = 0; count < layers.size() && bytes < decode_bytes; ++count) {
+    bytes += weight_bytes(program, layers[count]);
+  }
+  const auto lap = [&](std::size_t sampled, Course course) {
+    return best_lap({device, program, std::span(layers).first(sampled), options, prompt_tokens},
+                    options.picks, course);
+  };
+  if (is_encoder_layer(program, layers.front())) {
+    return lap(1, Course::prompt);
+  }
+  return lap(1, Course::small_batches) * prompt_tokens / small_batch_tokens() +
+         lap(count, Course::decode) * reply_tokens / static_cast<double>(count);
+}
+
+Devices gpus_of(DeviceRegistry& registry) {
+  Devices gpus = registry.all();
+  std::erase_if(gpus, [](const Device* device) { return device->info().kind != DeviceKind::gpu; });
+  return gpus;
+}
+
+/// One start's choice among the GPUs that CUDA does not reach. A stored result opens only the
+/// winner's driver, and none if that is the CPU.
+class Chooser {
+ public:
+  Chooser(const Program& program, DeviceRegistry& registry, const EngineOptions& options,
+          std::string_view signs)
+      : program_(program),
+        registry_(registry),
+        options_(options.stage),
+        wants_gpu_(options.gpu_layers.has_value()) {
+    const Tuner host(program, {}, {.device = &registry.cpu(), .ops = program.all()}, options);
+    worth_racing_ = host.worthwhile();
+    key_ = host.key();
+    key_.device = wants_gpu_ ? "any GPU" : key_.device + " or any GPU";
+    key_.fingerprint += fmt::format("; {}", signs);
+  }
+
+  Devices choose(Racing racing) {
+    if (!worth_racing_) {
+      return wants_gpu_ ? first_gpus() : Devices();
+    }
+    if (std::optional<Devices> stored = racing == Racing::always ? std::nullopt : load()) {
+      return *stored;
+    }
+    if (racing == Racing::never) {
+      return first_gpus();
+    }
+    const Descriptor turn = store_.take_turn();
+    const std::optional<Devices> stored = racing == Racing::always ? std::nullopt : load();
+    return stored ? *stored : race_and_store();
+  }
+
+ private:
+  Devices first_gpus() {
+    const Devices gpus = gpus_of(registry_);
+    for (const Device* gpu : gpus) {
+      try {
+        require_support(*gpu, program_, options_);
+        return all_like(gpu, gpus);
+      } catch (const UnsupportedError& error) {
+        log::warning("{} is not used: {}", gpu->info().name, error.what());
+      }
+    }
+    return {};
+  }
+
+  std::optional<Devices> load() {
+    const std::optional<Picks> stored = store_.load(key_);
+    if (!stored) {
+      return std::nullopt;
+    }
+    Devices winners;
+    for (const auto& [name, kind] : stored->all()) {
+      try {
+        winners.push_back(&registry_.find(name));
+      } catch (const DeviceError&) {
+        return std::nullopt;
+      }
+      if (kind_of(winners.back()) != kind) {
+        return std::nullopt;
+      }
+    }
+    return without_cpu(std::move(winners));
+  }
+
+  Devices race_and_store() {
+    Devices devices = gpus_of(registry_);
+    DeviceRace race;
+    if (!devices.empty()) {
+      if (!wants_gpu_) {
+        devices.insert(devices.begin(), &registry_.cpu());
+      }
+      race = race_devices(program_, devices, options_);
+    }
+    if (race.conclusive && !(wants_gpu_ && race.winners.empty())) {
+      RaceResult result{.heats = race.heats};
+      for (const Device* winner : race.winners) {
+        result.picks.set(winner->info().name, kind_of(winner));
+      }
+      store_.save(key_, result);
+    }
+    return without_cpu(std::move(race.winners));
+  }
+
+  [[nodiscard]] Devices without_cpu(Devices winners) const {
+    if (std::erase(winners, &registry_.cpu()) > 0) {
+      log::info("no GPU beat the CPU on this model; -ngl 99 or -dev asks for one anyway");
+    }
+    return winners;
+  }
+
+  const Program& program_;
+  DeviceRegistry& registry_;
+  const StageOptions& options_;
+  bool wants_gpu_;
+  bool worth_racing_ = false;
+  ProfileKey key_;
+  ProfileStore store_ = default_store();
+};
+
+}  // namespace
+
+DeviceRace race_devices(const Program& program, std::span<const Device* const> devices,
+                        const StageOptions& options) {
+  log::info("racing the devices on this model; later starts reuse the result, and -dev skips it");
+  DeviceRace race;
+  double best = 0;
+  for (const Device* device : devices) {
+    Devices alike = all_like(device, devices);
+    if (alike.front() != device) {
+      continue;
+    }
+    Heat& heat = race.heats.emplace_back(Heat{"device", device->info().name});
+    try {
+      heat.speed = 1 / time_request(*device, program, options);
+    } catch (const ArgumentError&) {
+      throw;
+    } catch (const Error& error) {
+      race.conclusive = race.conclusive && dynamic_cast<const ResourceError*>(&error) == nullptr;
+      heat.fault = error.what();
+      log::warning("dropped {}: {}", heat.candidate, heat.fault);
+    }
+    if (heat.speed > best) {
+      best = heat.speed;
+      race.winners = std::move(alike);
+    }
+  }
+  std::vector<std::string> speeds;
+  for (Heat& heat : race.heats) {
+    if (heat.fault.empty()) {
+      heat.speed /= best;
+      speeds.push_back(fmt::format("{} {:.2f}x", heat.candidate, heat.speed));
+    }
+  }
+  if (!speeds.empty()) {
+    log::info("raced the devices: {}", fmt::join(speeds, ", "));
+  }
+  return race;
+}
+
+std::vector<const Device*> choose_targets(const Program& program, DeviceRegistry& registry,
+                                          const EngineOptions& options, Racing racing) {
+  Devices targets = find_targets(registry, options);
+  if (!targets.empty() || !options.devices.empty() || options.gpu_layers == 0) {
+    return targets;
+  }
+  // An NPU always has an integrated GPU beside it, which must not take its work unasked.
+  if (!options.gpu_layers && OffloadRequest::read(options.stage.picks).given()) {
+    return {};
+  }
+  if (const std::string signs = gpu_signs(); !signs.empty()) {
+    targets = Chooser(program, registry, options, signs).choose(racing);
+  }
+  if (targets.empty() && options.gpu_layers) {
+    log::warning(
+        "-ngl asks for a GPU, but none is usable, so the CPU runs the model; see "
+        "`kamerton devices`");
+  }
+  return targets;
+}
+
+}  // namespace kamerton::tuner
