@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -29,9 +30,21 @@ struct BenchResult {
   std::optional<double> watts;  ///< Of the devices in use, if they all have sensors.
   std::uint64_t host_memory = 0;
   std::uint64_t device_memory = 0;
+  /// How much faster than the first of -dev's list, in percent, with all else the same.
+  std::optional<double> device_gain;
   std::string profile;  ///< Empty, or a Markdown table.
 
   [[nodiscard]] std::string title() const;
+};
+
+/// Remembers each test's first device.
+class DeviceComparison {
+ public:
+  /// The result's `device_gain`. Nothing unless -dev has several values.
+  std::optional<double> add(const BenchResult& result);
+
+ private:
+  std::map<std::string, double> first_rates_;
 };
 
 /// Prints results as they arrive.
