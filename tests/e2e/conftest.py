@@ -86,6 +86,7 @@ def private_cache(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(private))
         # A race takes seconds, and its result varies. test_tuning.py turns it back on.
         patch.setenv("KAMERTON_NO_TUNE", "1")
+        patch.delenv("ONEAPI_DEVICE_SELECTOR", raising=False)
         yield private
 
 
@@ -131,6 +132,9 @@ def opencl(monkeypatch):
     if not library:
         unavailable("set KAMERTON_TEST_OPENCL to an OpenCL library that has a device")
     monkeypatch.setenv("KAMERTON_OPENCL_LIBRARY", library)
+    # The driver behind that loader, for the stand-in that shows it as a GPU.
+    for entry in Path(library).parents[1].glob("etc/OpenCL/vendors/*.icd"):
+        monkeypatch.setenv("KAMERTON_TEST_ICD", entry.read_text().strip())
 
 
 @pytest.fixture(scope="session")
