@@ -1,8 +1,8 @@
 // A Level Zero driver, for ZE_ENABLE_ALT_DRIVERS, that runs SPIR-V on the CPU device of the OpenCL
 // library in $KAMERTON_TEST_OPENCL. It has no way to compile source. It poses as an Iris Xe.
 //
-// With $KAMERTON_TEST_XMX set to dg2 or pvc, it poses as that chip instead, matrix engine and all,
-// and keeps each module in $KAMERTON_TEST_SPIRV_FOLDER, since only a compiler can judge some.
+// With $KAMERTON_TEST_XMX set to dg2 or pvc, it poses as an Arc with that chip's matrix engine. It
+// keeps each module in $KAMERTON_TEST_SPIRV_FOLDER, if that is set, for a compiler to judge.
 //
 // It takes the liberties that the specification gives a driver. Nothing runs until the host waits,
 // and commands that no barrier separates run backwards. Freeing memory, or resetting a list, while
@@ -137,7 +137,8 @@ ze_result_t initialise(ze_init_flags_t /*flags*/) {
 ze_result_t describe_device(ze_device_handle_t /*device*/, ze_device_properties_t* properties) {
   properties->type = ZE_DEVICE_TYPE_GPU;
   properties->vendorId = 0x8086;
-  properties->deviceId = xmx_chip().empty() ? 0x9a49 : xmx_chip() == "dg2" ? 0x56a0 : 0x0bd5;
+  // Release 22 of the compiler cannot read its own OpenCL C 3.0 header for pvc.
+  properties->deviceId = xmx_chip().empty() ? 0x9a49 : 0x56a0;
   properties->maxMemAllocSize = query<cl_ulong>(CL_DEVICE_MAX_MEM_ALLOC_SIZE);
   properties->numSlices = properties->numSubslicesPerSlice = 1;
   properties->numEUsPerSubslice = query<cl_uint>(CL_DEVICE_MAX_COMPUTE_UNITS);

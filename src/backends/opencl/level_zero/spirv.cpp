@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <cstring>
 #include <mutex>
 #include <span>
 #include <spirv-tools/libspirv.hpp>
 
 #include "backends/library.h"
+#include "base/descriptor.h"
 #include "base/error.h"
 
 namespace kamerton::opencl::level_zero {
@@ -62,6 +64,26 @@ struct Outputs {
   char** contents = nullptr;
   std::uint64_t* sizes = nullptr;
   char** names = nullptr;
+};
+
+/// Sends stdout to stderr while it lives. The compiler prints to it after a failure, which the back
+/// end may well survive, and stdout is for results.
+class DivertedOutput {
+ public:
+  DivertedOutput() : original_(dup(STDOUT_FILENO)) { point_at(STDERR_FILENO); }
+  DivertedOutput(const DivertedOutput&) = delete;
+  DivertedOutput& operator=(const DivertedOutput&) = delete;
+  ~DivertedOutput() { point_at(original_.get()); }
+
+ private:
+  void point_at(int target) const {
+    if (original_.get() >= 0) {
+      std::fflush(stdout);
+      dup2(target, STDOUT_FILENO);
+    }
+  }
+
+  Descriptor original_;
 };
 
 /// From SPIR-V 1.4 on, an entry point must list every global variable that it uses. The translator
@@ -139,6 +161,7 @@ std::vector<std::uint32_t> compile_to_spirv(const Source& source, const Traits& 
   // It swaps the process's signal handlers while it runs.
   static std::mutex one_at_a_time;
   const std::scoped_lock lock(one_at_a_time);
+  const DivertedOutput diverted;
   Outputs outputs;
   const int status = ocloc().invoke(arguments.size(), arguments.data(), 1, &text, &size, &name, 0,
                                     nullptr, nullptr, nullptr, &outputs.count, &outputs.contents,
