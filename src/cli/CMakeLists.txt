@@ -8,6 +8,8 @@ kamerton_library(cli
           perplexity/base_logits.cpp perplexity/command.cpp perplexity/scores.cpp
           run/command.cpp run/options.cpp run/reply_printer.cpp run/terminal.cpp
           serve/command.cpp serve/environment.cpp serve/options.cpp reply_flags.cpp
+          bench/speech.cpp bench/table.cpp serve/language_model.cpp
+          speech/flags.cpp speech/outputs.cpp speech/progress_bar.cpp speech/transcribe.cpp
           cache.cpp doctor.cpp tune.cpp
           console.cpp convert.cpp devices.cpp flags.cpp inspect.cpp load_flags.cpp model_source.cpp
           progress.cpp pull.cpp text_input.cpp tokenize.cpp values.cpp

@@ -16,6 +16,12 @@ void pull_command(Arguments arguments);
 void run_command(Arguments arguments);
 void serve_command(Arguments arguments);
 void tokenize_command(Arguments arguments);
+void transcribe_command(Arguments arguments);
 void tune_command(Arguments arguments);
+
+// whisper.cpp's programs, whose flags and defaults differ from those of the commands above.
+void whisper_bench_command(Arguments arguments);
+void whisper_cli_command(Arguments arguments);
+void whisper_server_command(Arguments arguments);
 
 }  // namespace kamerton::cli

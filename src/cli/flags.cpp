@@ -139,9 +139,15 @@ const Flags::Flag& Flags::find(std::string_view name) const {
 /// CLI11 would read -ngl as -n with the value "gl". So each flag becomes two words: its last name
 /// and a value.
 std::vector<std::string> Flags::rewrite(Arguments arguments) const {
+  const auto collector = std::ranges::find_if(
+      flags_, [](const Flag& flag) { return flag.syntax.placeholder.ends_with("..."); });
   std::vector<std::string> words;
   for (auto next = arguments.begin(); next != arguments.end();) {
     const std::string& word = *next++;
+    if (collector != flags_.end() && (word == "-" || !word.starts_with('-'))) {
+      words.insert(words.end(), {collector->names.back(), word});
+      continue;
+    }
     if (!word.starts_with('-') || word == "-h" || word == "--help") {
       words.push_back(word);
       continue;

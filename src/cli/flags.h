@@ -12,10 +12,11 @@ using Arguments = std::span<const std::string>;
 
 /// How a flag is typed and described.
 struct FlagSyntax {
-  std::string names;        ///< "-ngl,--gpu-layers". A name with no dash is a positional argument.
-  std::string placeholder;  ///< "N". Empty for a flag that takes no value.
-  std::string help;         ///< Empty hides the flag.
-  std::string bare_value;   ///< If not empty, the value may be left out, and is then this.
+  std::string names;  ///< "-ngl,--gpu-layers". A name with no dash is a positional argument.
+  /// "N". Empty for a flag that takes no value. With "...", the flag also takes every bare word.
+  std::string placeholder;
+  std::string help;        ///< Empty hides the flag.
+  std::string bare_value;  ///< If not empty, the value may be left out, and is then this.
 };
 
 /// One command's flags. Names may be llama.cpp's, with several letters after one dash.

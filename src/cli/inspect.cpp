@@ -14,8 +14,11 @@
 #include "engine/tuner/device_race.h"
 #include "formats/diagnosis.h"
 #include "formats/gguf/reader.h"
+#include "formats/whisper_bin.h"
 #include "models/model.h"
 #include "models/model_reader.h"
+#include "speech/model_file.h"
+#include "speech/transcriber.h"
 
 namespace kamerton::cli {
 namespace {
@@ -77,9 +80,23 @@ void print_fit(const Model& model, const EngineOptions& options, int context) {
          decode_limit(program, placement, rates, context - 1));
 }
 
-void print_formats(const GgufFile& file) {
+void print_speech_summary(const std::filesystem::path& path) {
+  const speech::ModelFile file = speech::ModelFile::open(path);
+  const WhisperModel& model = file.model;
+  output("File        {}\n", path.string());
+  output("Model       whisper, a speech model for `kamerton transcribe`\n");
+  output("Layers      {} in the encoder and {} in the decoder, {} wide\n", model.encoder_layers,
+         model.decoder_layers, model.width);
+  output("Weights     {} for {} parameters\n", format_bytes(model.weight_bytes), model.parameters);
+  output("Vocabulary  {} tokens, for {}\n", model.vocabulary,
+         file.lexicon.specials().multilingual ? "many languages" : "English only");
+  output("Context     30 s of audio in {} mel bands, and {} tokens of text\n", model.mel_bands,
+         model.text_context);
+}
+
+void print_formats(std::span<const Tensor> tensors) {
   std::map<std::string_view, std::pair<int, std::uint64_t>> totals;
-  for (const Tensor& tensor : file.tensors()) {
+  for (const Tensor& tensor : tensors) {
     auto& [count, bytes] = totals[format_info(tensor.format).name];
     ++count;
     bytes += tensor.bytes.size();
@@ -97,9 +114,9 @@ void print_metadata(const Metadata& metadata) {
   }
 }
 
-void print_tensors(const GgufFile& file) {
+void print_tensors(std::span<const Tensor> tensors) {
   output("\nTensors\n");
-  for (const Tensor& tensor : file.tensors()) {
+  for (const Tensor& tensor : tensors) {
     output("  {:<44} {:<7} {}\n", printable(tensor.name), format_info(tensor.format).name,
            format_shape(tensor.shape));
   }
@@ -109,11 +126,11 @@ void print_tensors(const GgufFile& file) {
 
 void inspect_command(Arguments arguments) {
   Flags flags("inspect",
-              "Describes a GGUF file, and says whether it fits and how fast it may run.");
+              "Describes a model's file, and says whether it fits and how fast it may run.");
   ModelSource source;
   bool tensors = false;
   bool chat_template = false;
-  flags.add({"FILE", "TEXT", "A GGUF file"},
+  flags.add({"FILE", "TEXT", "A GGUF file, or a Whisper .bin"},
             [&](const std::string& path) { source.add_path(path); });
   flags.add_switch("--tensors", "List every tensor too", tensors);
   flags.add_switch("--template", "Print the chat template and nothing else", chat_template);
@@ -139,17 +156,28 @@ void inspect_command(Arguments arguments) {
     write_output(metadata.get<std::string_view>("tokenizer.chat_template"));
     return;
   }
+  const auto print_contents = [&](const Metadata& metadata, std::span<const Tensor> all) {
+    print_formats(all);
+    print_metadata(metadata);
+    if (tensors) {
+      print_tensors(all);
+    }
+  };
+  if (WhisperBin::recognizes(path)) {
+    print_speech_summary(path);
+    const WhisperBin file = WhisperBin::open(path);
+    print_contents(file.metadata, file.tensors.all());
+    return;
+  }
   const GgufFile file = GgufFile::open(path);
-  if (const std::optional<Model> model = print_summary(file, settings.rope)) {
+  if (speech::is_speech_model(path)) {
+    print_speech_summary(path);
+  } else if (const std::optional<Model> model = print_summary(file, settings.rope)) {
     const int usual = std::min(usual_context, model->trained_context);
     print_fit(*model, settings.engine,
               context == 0 ? model->trained_context : context.value_or(usual));
   }
-  print_formats(file);
-  print_metadata(file.metadata());
-  if (tensors) {
-    print_tensors(file);
-  }
+  print_contents(file.metadata(), file.tensors());
 }
 
 }  // namespace kamerton::cli

@@ -1,7 +1,6 @@
 #include "cli/load_flags.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 #include <vector>
 
@@ -153,17 +152,26 @@ std::span<const LoadFlag> load_flags() {
   return flags;
 }
 
-void add_load_switches(Flags& flags, LoadSettings& settings) {
+void add_common_switches(Flags& flags, LoadSettings& settings) {
   StageOptions& stage = settings.engine.stage;
   flags.add_switch("--no-mmap", "Copy the weights out of the file", stage.copy_weights);
   flags.add_switch("--mlock", "Keep the model out of swap", stage.lock_memory);
-  flags.add({"-cmoe,--cpu-moe", "", "Keep every layer's experts on the CPU"},
-            [&](const auto& /*value*/) { settings.engine.cpu_expert_layers = all_layers; });
   settings.engine.tune = environment_variable("KAMERTON_NO_TUNE") != "1";
   flags.add_switch("--no-tune", "Use the default kernels, with no race and no profile",
                    settings.engine.tune, false);
-  flags.add_switch("--op-offload", "", settings.engine.stream);
   flags.add_switch("--list-devices", "Do what `kamerton devices` does", settings.list_devices);
+}
+
+void add_choice_flag(Flags& flags, LoadSettings& settings) {
+  flags.add({"--set", "NAME=VALUE", "Force one of the choices that `kamerton devices` lists"},
+            [&](const auto& value) { settings.engine.stage.picks.parse(value); });
+}
+
+void add_load_switches(Flags& flags, LoadSettings& settings) {
+  add_common_switches(flags, settings);
+  flags.add({"-cmoe,--cpu-moe", "", "Keep every layer's experts on the CPU"},
+            [&](const auto& /*value*/) { settings.engine.cpu_expert_layers = all_layers; });
+  flags.add_switch("--op-offload", "", settings.engine.stream);
   add_rope_flags(flags, settings);
 
   flags.add_inert("--poll", "N", "threads spin briefly, then sleep");
@@ -187,8 +195,7 @@ void add_load_flags(Flags& flags, LoadSettings& settings) {
   for (const LoadFlag& flag : load_flags()) {
     flags.add(flag.syntax, [&](const auto& value) { flag.apply(settings, value); });
   }
-  flags.add({"--set", "NAME=VALUE", "Force one of the choices that `kamerton devices` lists"},
-            [&](const auto& value) { settings.engine.stage.picks.parse(value); });
+  add_choice_flag(flags, settings);
   add_load_switches(flags, settings);
 }
 

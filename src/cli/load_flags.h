@@ -27,6 +27,10 @@ std::span<const LoadFlag> load_flags();
 
 /// Adds the flags that are not in `load_flags`, and take no list even in `bench`.
 void add_load_switches(Flags& flags, LoadSettings& settings);
+/// Adds only those of them that bear on every kind of model.
+void add_common_switches(Flags& flags, LoadSettings& settings);
+/// Adds --set, with a single value.
+void add_choice_flag(Flags& flags, LoadSettings& settings);
 
 /// Logs a warning if a context is longer than the model, as these settings stretch it, can use.
 void warn_if_untrained(int context, int trained_context, const LoadSettings& settings);

@@ -21,30 +21,37 @@ namespace {
 
 struct Command {
   std::string_view name;
-  std::string_view alias;  ///< Started under this name, the program is this command.
-  std::string_view summary;
+  std::string_view alias;    ///< Started under this name, the program is this command.
+  std::string_view summary;  ///< Empty leaves it out of the usage.
   void (*run)(Arguments);
 };
 
 constexpr std::array commands{
     Command{"run", "llama-cli", "Answer a prompt, or chat", run_command},
+    Command{"transcribe", "", "Turn recordings into text", transcribe_command},
     Command{"serve", "llama-server", "Serve a model over HTTP", serve_command},
     Command{"bench", "llama-bench", "Measure prompt and generation speed", bench_command},
     Command{"pull", "", "Download a model from Hugging Face", pull_command},
     Command{"convert", "", "Write a model as a GGUF file of a chosen type", convert_command},
-    Command{"inspect", "", "Describe a GGUF file", inspect_command},
+    Command{"inspect", "", "Describe a model's file", inspect_command},
     Command{"tokenize", "llama-tokenize", "Show a text's tokens", tokenize_command},
     Command{"perplexity", "llama-perplexity", "Measure accuracy on a text", perplexity_command},
     Command{"cache", "", "List or clear the prompts kept on disk", cache_command},
     Command{"devices", "", "List the devices and their tunable choices", devices_command},
     Command{"tune", "", "Find the fastest choices for a model", tune_command},
     Command{"doctor", "", "Describe, measure and check every device", doctor_command},
+    Command{"whisper-cli", "whisper-cli", "", whisper_cli_command},
+    Command{"whisper-server", "whisper-server", "", whisper_server_command},
+    Command{"whisper-bench", "whisper-bench", "", whisper_bench_command},
 };
 
 void print_usage() {
-  output("Kamerton runs GGUF language models.\n\nUsage: kamerton COMMAND [OPTIONS]\n\n");
+  output(
+      "Kamerton runs GGUF language models and Whisper.\n\nUsage: kamerton COMMAND [OPTIONS]\n\n");
   for (const Command& command : commands) {
-    output("  {:<12}{}\n", command.name, command.summary);
+    if (!command.summary.empty()) {
+      output("  {:<12}{}\n", command.name, command.summary);
+    }
   }
   output("\n`kamerton COMMAND --help` lists a command's options.\n");
 }

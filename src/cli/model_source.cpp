@@ -5,8 +5,10 @@
 #include "base/error.h"
 #include "cli/progress.h"
 #include "cli/values.h"
-#include "formats/gguf/metadata.h"
+#include "formats/diagnosis.h"
+#include "formats/gguf/reader.h"
 #include "models/model.h"
+#include "speech/transcriber.h"
 
 namespace kamerton::cli {
 
@@ -22,14 +24,14 @@ void ModelSource::add_flags(Flags& flags, bool lists) {
     };
   };
   flags.section("Model");
-  flags.add({"-m,--model", "FILE", "A GGUF file"}, append_to(paths_));
+  flags.add({"-m,--model", "FILE", "A model's file"}, append_to(paths_));
   flags.add({"-hf,-hfr,--hf-repo", "OWNER/NAME[:TYPE]", "A Hugging Face model, downloaded once"},
             append_to(repositories_));
   add_pull_flags(flags, pull_);
 }
 
 std::vector<std::filesystem::path> ModelSource::resolve_all() const {
-  if (paths_.empty() && repositories_.empty()) {
+  if (empty()) {
     throw ArgumentError("no model was named; give -m FILE or -hf OWNER/NAME");
   }
   if (repositories_.empty() && !pull_.file.empty()) {
@@ -51,12 +53,30 @@ std::filesystem::path ModelSource::resolve() const {
   return resolve_all().front();
 }
 
+std::filesystem::path ModelSource::pull_other(const std::string& repository) const {
+  hub::PullOptions options = pull_;
+  options.model = repository;
+  options.file.clear();
+  return hub::pull_model(options);
+}
+
 void add_pull_flags(Flags& flags, hub::PullOptions& options) {
   options.progress = show_progress();
   flags.add_text({"-hff,--hf-file", "FILE", "A GGUF file in that repository"}, options.file);
   flags.add_text({"-hft,--hf-token", "TOKEN", "An access token (default: HF_TOKEN)"},
                  options.token);
   flags.add_switch("--offline", "Use only what is already downloaded", options.offline);
+}
+
+void require_speech_model(const std::filesystem::path& path) {
+  if (!speech::is_speech_model(path)) {
+    // Reading it explains a file that is no model at all.
+    const Metadata metadata = GgufFile::read_metadata(path);
+    throw ArgumentError(
+        "{} is a model of the family {}, not a speech model; use `kamerton run`, or a Whisper "
+        "model such as -hf openai/whisper-base",
+        path.string(), quote(metadata.get<std::string_view>("general.architecture", "")));
+  }
 }
 
 std::string describe_model(const Model& model, const Metadata& metadata) {

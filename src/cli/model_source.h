@@ -24,6 +24,9 @@ class ModelSource {
   /// Downloads what is not cached. Throws ArgumentError if the flags name no model.
   [[nodiscard]] std::vector<std::filesystem::path> resolve_all() const;
   [[nodiscard]] std::filesystem::path resolve() const;
+  [[nodiscard]] bool empty() const { return paths_.empty() && repositories_.empty(); }
+  /// Downloads a further repository, with the same token and cache.
+  [[nodiscard]] std::filesystem::path pull_other(const std::string& repository) const;
 
  private:
   std::vector<std::string> paths_;
@@ -33,6 +36,9 @@ class ModelSource {
 
 /// Adds the flags that qualify a download.
 void add_pull_flags(Flags& flags, hub::PullOptions& options);
+
+/// Throws ArgumentError, naming the right command, for another kind of model.
+void require_speech_model(const std::filesystem::path& path);
 
 /// "qwen2 1.5B Q4_K_M".
 std::string describe_model(const Model& model, const Metadata& metadata);

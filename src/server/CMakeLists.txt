@@ -11,8 +11,10 @@ kamerton_library(server
   SOURCES dialects/anthropic.cpp dialects/llama_completion.cpp dialects/llama_operators.cpp
           dialects/openai_chat.cpp dialects/openai_choices.cpp dialects/openai_completions.cpp
           dialects/openai_embeddings.cpp dialects/openai_models.cpp dialects/openai_responses.cpp
+          dialects/llama_metrics.cpp dialects/openai_audio.cpp dialects/transcription.cpp
+          dialects/whisper_inference.cpp
           http/connection.cpp http/guard.cpp http/message.cpp http/server.cpp
-          call.cpp fields.cpp json.cpp reading.cpp relay.cpp reply.cpp router.cpp
+          call.cpp fields.cpp form.cpp json.cpp reading.cpp relay.cpp reply.cpp router.cpp
           "${CMAKE_CURRENT_BINARY_DIR}/web_files.cpp"
   PUBLIC kamerton::service
   PRIVATE Boost::headers nlohmann_json::nlohmann_json OpenSSL::Crypto Threads::Threads)

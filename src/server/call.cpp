@@ -10,6 +10,21 @@
 
 namespace kamerton::server {
 
+const ServedModel& Served::require_language() const {
+  if (language == nullptr) {
+    throw ArgumentError(
+        "the server has only a speech model; send recordings to /v1/audio/transcriptions");
+  }
+  return *language;
+}
+
+const ServedSpeech& Served::require_speech() const {
+  if (speech == nullptr) {
+    throw ArgumentError("the server has no speech model; start it with --speech-model FILE");
+  }
+  return *speech;
+}
+
 http::Fault fault_from(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
@@ -38,6 +53,12 @@ void note_unused(std::string_view kind, std::string_view name) {
   const std::scoped_lock lock(mutex);
   if (noted.size() < max_notes && noted.insert(note).second) {
     log::write(log::Level::info, note);
+  }
+}
+
+void note_unread(const Field& body) {
+  for (const std::string& key : body.unread()) {
+    note_unused("the request field", key);
   }
 }
 

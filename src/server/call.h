@@ -9,16 +9,18 @@
 #include "server/fields.h"
 #include "server/http/message.h"
 #include "service/request.h"
+#include "speech/transcript.h"
 
 namespace kamerton {
 class Engine;
 class Service;
+class SpeechService;
 class Tokenizer;
 }  // namespace kamerton
 
 namespace kamerton::server {
 
-/// A loaded model, as clients see it.
+/// A loaded language model, as clients see it.
 struct ServedModel {
   Service& service;
   const Tokenizer& tokenizer;
@@ -30,7 +32,33 @@ struct ServedModel {
   std::string template_arguments;  ///< Likewise: empty, or a JSON object.
 };
 
-/// One request to a route. The route answers it, or throws.
+struct ServedSpeech {
+  SpeechService& service;
+  std::string name;
+  speech::TranscribeOptions defaults;
+  speech::TranscribeOptions inference_defaults;  ///< For whisper-server's route.
+};
+
+/// A server's models, of which it has one or both.
+struct Served {
+  const ServedModel* language = nullptr;
+  const ServedSpeech* speech = nullptr;
+
+  /// These throw ArgumentError if the server has no such model.
+  [[nodiscard]] const ServedModel& require_language() const;
+  [[nodiscard]] const ServedSpeech& require_speech() const;
+};
+
+/// One request to a route that takes no JSON, or needs no language model.
+struct RawCall {
+  const Served& served;
+  const http::Request& request;
+  std::shared_ptr<http::Exchange> exchange;
+
+  void respond(const Json& json) const { exchange->respond({.body = json.text()}); }
+};
+
+/// One request to a route of the language model. The route answers it, or throws.
 struct Call {
   const ServedModel& model;
   Field body;
@@ -44,6 +72,8 @@ http::Fault fault_from(const std::exception_ptr& error);
 
 /// Logs that a part of requests has no effect, the first time that it is seen.
 void note_unused(std::string_view kind, std::string_view name);
+/// Does so for each of a body's fields that nothing has asked for.
+void note_unread(const Field& body);
 
 /// `prefix` and 24 random letters.
 std::string new_id(std::string_view prefix);

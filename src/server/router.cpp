@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <variant>
 
 #include "base/log.h"
+#include "base/overloaded.h"
 #include "formats/diagnosis.h"
 #include "server/dialects/routes.h"
 #include "server/web_files.h"
@@ -17,7 +19,7 @@ using http::Status;
 struct Route {
   std::string_view method;
   std::string_view path;  ///< One that ends with a slash takes anything after it.
-  void (*run)(const Call&);
+  std::variant<void (*)(const Call&), void (*)(const RawCall&)> run;
 };
 
 constexpr std::array routes{
@@ -27,6 +29,8 @@ constexpr std::array routes{
     Route{"POST", "/v1/embeddings", openai::embeddings},
     Route{"POST", "/v1/responses", openai::responses},
     Route{"POST", "/responses", openai::responses},
+    Route{"POST", "/v1/audio/transcriptions", openai::transcriptions},
+    Route{"POST", "/v1/audio/translations", openai::translations},
     Route{"GET", "/v1/models", openai::models},
     Route{"GET", "/models", openai::models},
     Route{"GET", "/v1/models/", openai::model},
@@ -42,6 +46,7 @@ constexpr std::array routes{
     Route{"POST", "/tokenize", llama::tokenize},
     Route{"POST", "/detokenize", llama::detokenize},
     Route{"POST", "/apply-template", llama::apply_template},
+    Route{"POST", "/inference", whisper::inference},
 };
 
 /// The page may load nothing from elsewhere, send nothing there, and be framed by nobody.
@@ -80,22 +85,24 @@ http::Response wrong_method(const http::Request& request, std::string_view metho
   return response;
 }
 
-void run(const Route& route, const ServedModel& model, const http::Request& request,
-         const std::shared_ptr<http::Exchange>& exchange) {
-  try {
-    const Call call{model, Field::parse(route.method == "GET" ? "{}" : request.body), exchange};
-    // There is one model, and it answers to any name.
+void run(const Route& route, const RawCall& raw) {
+  const auto with_json = [&](void (*answer)(const Call&)) {
+    const Call call{raw.served.require_language(),
+                    Field::parse(route.method == "GET" ? "{}" : raw.request.body), raw.exchange};
+    // There is one language model, and it answers to any name.
     call.body["model"];
-    route.run(call);
-    for (const std::string& key : call.body.unread()) {
-      note_unused("the request field", key);
-    }
+    answer(call);
+    note_unread(call.body);
+  };
+  try {
+    std::visit(Overloaded{with_json, [&](void (*answer)(const RawCall&)) { answer(raw); }},
+               route.run);
   } catch (const std::exception&) {
     const Fault fault = fault_from(std::current_exception());
     // The message may quote the request, so it stays out of the log.
     log::info("{} {} was refused with status {}", route.method, route.path,
               static_cast<int>(fault.status));
-    exchange->respond(fault.response());
+    raw.exchange->respond(fault.response());
   }
 }
 
@@ -106,7 +113,8 @@ void Router::handle(const http::Request& request,
   const std::string_view method =
       request.method == "HEAD" ? std::string_view("GET") : request.method;
   const WebFile* file = options_.web_page ? find_file(request.path) : nullptr;
-  const Route* route = find_route(request.path);
+  const Route* route = find_route(
+      request.path == options_.inference_path ? "/inference" : std::string_view(request.path));
   const auto refuse = [&](Status status, std::string message) {
     exchange->respond(Fault{status, std::move(message)}.response());
   };
@@ -116,10 +124,10 @@ void Router::handle(const http::Request& request,
     refuse(Status::not_found, fmt::format("there is no route {}", quote(request.path)));
   } else if (method != route->method) {
     exchange->respond(wrong_method(request, route->method));
-  } else if (route->run == llama::metrics && !options_.metrics) {
+  } else if (route->path == "/metrics" && !options_.metrics) {
     refuse(Status::not_found, "metrics are off; start the server with --metrics");
-  } else if (const ServedModel* served = model()) {
-    run(*route, *served, request, exchange);
+  } else if (const Served* models = served()) {
+    run(*route, {*models, request, exchange});
   } else {
     refuse(Status::unavailable, "the model is loading; try again");
   }
@@ -127,7 +135,7 @@ void Router::handle(const http::Request& request,
 
 bool Router::is_public(std::string_view path) {
   const Route* route = find_route(path);
-  return find_file(path) != nullptr || (route != nullptr && route->run == llama::health);
+  return find_file(path) != nullptr || (route != nullptr && route->path.ends_with("/health"));
 }
 
 }  // namespace kamerton::server

@@ -2,7 +2,9 @@
 
 #include <atomic>
 #include <memory>
+#include <string>
 #include <string_view>
+#include <utility>
 
 #include "server/call.h"
 
@@ -15,14 +17,15 @@ class Router {
   struct Options {
     bool metrics = false;
     bool web_page = true;
+    std::string inference_path;  ///< Another path for /inference.
   };
 
-  explicit Router(Options options) : options_(options) {}
+  explicit Router(Options options) : options_(std::move(options)) {}
 
   /// Until this is called, every route answers that the model is loading.
-  void open(const ServedModel& model) { model_ = &model; }
+  void open(const Served& served) { served_ = &served; }
   /// Null while it is loading.
-  [[nodiscard]] const ServedModel* model() const { return model_; }
+  [[nodiscard]] const Served* served() const { return served_; }
 
   void handle(const http::Request& request, const std::shared_ptr<http::Exchange>& exchange) const;
 
@@ -31,7 +34,7 @@ class Router {
 
  private:
   Options options_;
-  std::atomic<const ServedModel*> model_ = nullptr;
+  std::atomic<const Served*> served_ = nullptr;
 };
 
 }  // namespace kamerton::server

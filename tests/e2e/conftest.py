@@ -27,7 +27,7 @@ def unavailable(reason):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"smollm2_dir", "minilm_dir"} & set(item.fixturenames):
+        if {"smollm2_dir", "minilm_dir", "whisper_tiny_dir"} & set(item.fixturenames):
             item.add_marker("real_model")
         if "opencl" in item.fixturenames:
             item.add_marker("opencl")
@@ -188,6 +188,27 @@ def minilm_dir(download):
     """A small real embedding model, as sentence-transformers ships it."""
     patterns = ["*config.json", "modules.json", "model.safetensors", "tokenizer.json"]
     return download("sentence-transformers/all-MiniLM-L6-v2", patterns)
+
+
+@pytest.fixture(scope="session")
+def whisper_tiny_dir(download):
+    """A small real speech model."""
+    return download("openai/whisper-tiny", ["*config.json", "model.safetensors", "tokenizer.json"])
+
+
+@pytest.fixture(scope="session")
+def whisper_tiny(whisper_tiny_dir, kamerton, tmp_path_factory):
+    """That model as a GGUF file in Q8_0."""
+    path = tmp_path_factory.mktemp("whisper") / "whisper-tiny.gguf"
+    kamerton("convert", whisper_tiny_dir, path, "Q8_0")
+    yield path
+    path.unlink()
+
+
+@pytest.fixture(scope="session")
+def jfk(shared_data):
+    """Eleven seconds of speech, at 16 kHz."""
+    return shared_data / "audio" / "jfk.wav"
 
 
 @pytest.fixture(scope="session")

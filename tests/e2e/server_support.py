@@ -169,7 +169,7 @@ class Server:
     def __init__(self, program, *arguments, env=None):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._status = 0
-        words = [] if program.path.name == "llama-server" else ["serve"]
+        words = [] if program.path.name.endswith("-server") else ["serve"]
         self.process = subprocess.Popen(
             [program.path, *words, "--port", "0", "-t", "1", *map(str, arguments)],
             stderr=self._log,

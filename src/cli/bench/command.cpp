@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "cli/bench/meters.h"
 #include "cli/bench/report.h"
+#include "cli/bench/speech.h"
 #include "cli/bench/sweep.h"
 #include "cli/bench/workload.h"
 #include "cli/commands.h"
@@ -53,6 +54,13 @@ class TestFlags {
                           parallel_.empty() ? "-p or -n" : "-n");
     }
     return tests;
+  }
+
+  [[nodiscard]] SpeechBench speech_tests() const {
+    if (!depths_.empty() || !pairs_.empty()) {
+      throw ArgumentError("-d and -pg are for language models; use -p, -n and -npl");
+    }
+    return {.prompts = prompts_, .steps = generated_, .sequences = parallel_};
   }
 
  private:
@@ -116,8 +124,40 @@ class Bench {
       devices_command({});
       return;
     }
+    const std::vector<std::filesystem::path> paths = source_.resolve_all();
+    const auto speech_models = std::ranges::count_if(paths, speech::is_speech_model);
+    if (speech_models == 0) {
+      run_language_models(paths);
+    } else if (speech_models == std::ssize(paths)) {
+      run_speech_models(paths);
+    } else {
+      throw ArgumentError("speech and language models have different tests; time them apart");
+    }
+    report_->finish();
+  }
+
+ private:
+  void run_speech_models(std::span<const std::filesystem::path> paths) {
+    if (profile_) {
+      throw ArgumentError("--profile is for language models; leave it out");
+    }
+    SpeechBench bench = test_flags_.speech_tests();
+    bench.repetitions = repetitions_;
+    bench.delay_seconds = delay_;
+    bench.warm_up = warm_up_;
+    bench.progress = progress_;
+    for (const std::filesystem::path& path : paths) {
+      for (const std::vector<SweepPoint>& group : sweep_.groups()) {
+        for (const SweepPoint& point : group) {
+          bench.run(path, point, registry_, *report_);
+        }
+      }
+    }
+  }
+
+  void run_language_models(std::span<const std::filesystem::path> paths) {
     tests_ = test_flags_.tests();
-    for (const std::filesystem::path& path : source_.resolve_all()) {
+    for (const std::filesystem::path& path : paths) {
       const GgufFile file = GgufFile::open(path);
       const Model model = build_model(file.metadata(), file.tensors(), sweep_.base().rope);
       const auto continues = [](const BenchTest& test) { return test.generated + test.depth > 0; };
@@ -133,10 +173,8 @@ class Bench {
         run_group(model, group, blank);
       }
     }
-    report_->finish();
   }
 
- private:
   /// Loads the weights once, with room for the largest step of any point.
   void run_group(const Model& model, std::span<const SweepPoint> points, BenchResult result) {
     EngineOptions widest = points.front().settings.engine;
@@ -172,7 +210,7 @@ class Bench {
         result.device_memory = memory.device_use();
         result.profile = profile_ ? profile(engine, workload, test) : "";
         result.device_gain = comparison_.add(result);
-        report_->add(result);
+        report_->add(result.row());
       }
     }
   }
@@ -232,7 +270,10 @@ class Bench {
 }  // namespace
 
 void bench_command(Arguments arguments) {
-  Flags flags("bench", "Measures prompt and generation speed, with llama-bench's flags.");
+  Flags flags(
+      "bench",
+      "Measures prompt and generation speed, with llama-bench's flags, or a Whisper model's "
+      "encoder and decoder.");
   Bench bench;
   bench.add_flags(flags);
   if (flags.parse(arguments)) {

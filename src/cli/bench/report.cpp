@@ -6,8 +6,6 @@
 #include <array>
 #include <cctype>
 #include <cmath>
-#include <ctime>
-#include <numeric>
 #include <utility>
 
 #include "base/build_id.h"
@@ -17,20 +15,6 @@
 
 namespace kamerton::cli {
 namespace {
-
-struct Spread {
-  explicit Spread(const std::vector<double>& samples)
-      : mean(std::accumulate(samples.begin(), samples.end(), 0.0) /
-             static_cast<double>(samples.size())) {
-    for (const double sample : samples) {
-      deviation += (sample - mean) * (sample - mean);
-    }
-    deviation = std::sqrt(deviation / std::max(static_cast<double>(samples.size()) - 1, 1.0));
-  }
-
-  double mean;
-  double deviation = 0;
-};
 
 std::vector<double> token_rates(const BenchResult& result) {
   std::vector<double> rates = result.seconds;
@@ -44,13 +28,6 @@ std::string lower_case(std::string_view text) {
   std::string lower(text);
   std::ranges::transform(lower, lower.begin(), [](unsigned char c) { return std::tolower(c); });
   return lower;
-}
-
-std::string utc_now() {
-  const std::time_t now = std::time(nullptr);
-  std::tm parts{};
-  std::array<char, 32> text{};
-  return {text.data(), std::strftime(text.data(), text.size(), "%FT%TZ", gmtime_r(&now, &parts))};
 }
 
 /// One property of each device in use, or of each GPU.
@@ -79,25 +56,6 @@ std::optional<double> joules_per_token(const BenchResult& result) {
                                       result.test.timed_tokens())
                       : std::nullopt;
 }
-
-struct Field {
-  Field(std::string_view field_name, std::string_view value)
-      : name(field_name), text(value), json(json_string(value)) {}
-  Field(std::string_view field_name, const char* value)
-      : Field(field_name, std::string_view(value)) {}
-  Field(std::string_view field_name, bool value)
-      : name(field_name), text(value ? "1" : "0"), json(value ? "true" : "false") {}
-  Field(std::string_view field_name, double value)
-      : name(field_name), text(std::to_string(value)), json(text) {}
-  Field(std::string_view field_name, std::optional<double> value)
-      : name(field_name), text(value ? std::to_string(*value) : ""), json(value ? text : "null") {}
-  Field(std::string_view field_name, std::integral auto value)
-      : name(field_name), text(std::to_string(value)), json(text) {}
-
-  std::string_view name;
-  std::string text;
-  std::string json;
-};
 
 /// llama-bench's columns in its order, then ours.
 std::vector<Field> fields_of(const BenchResult& result) {
@@ -167,119 +125,31 @@ std::vector<Field> fields_of(const BenchResult& result) {
   };
 }
 
-std::string titled_profile(const BenchResult& result) {
-  return result.profile.empty() ? "" : fmt::format("\n{}\n\n{}", result.title(), result.profile);
+std::vector<Cell> cells_of(const BenchResult& result) {
+  const double seconds = Spread(result.seconds).mean;
+  const Spread rate(token_rates(result));
+  std::vector<Cell> cells{{"model", 18, result.model_type},
+                          {"device", 9, list_devices(result, &DeviceInfo::name, "/")}};
+  for (const auto& [name, value] : result.varied) {
+    cells.push_back({name, 6, value});
+  }
+  const bool gpu = result.engine->placement().uses_gpu();
+  cells.insert(cells.end(),
+               {{"test", 16, result.test.name()},
+                {"t/s", 18, fmt::format("{:.2f} ± {:.2f}", rate.mean, rate.deviation)},
+                {"GB/s", 7, fmt::format("{:.1f}", result.work.bytes / seconds / 1e9)},
+                {"TFLOP/s", 7, fmt::format("{:.3f}", result.work.operations / seconds / 1e12)},
+                {"of limit", 8, fmt::format("{:.0f}%", 100 * result.limit_seconds / seconds)},
+                {"memory", 10, format_bytes(gpu ? result.device_memory : result.host_memory)}});
+  if (result.device_gain) {
+    const auto rates = std::ranges::find(cells, "t/s", &Cell::title);
+    cells.insert(rates + 1, {"vs first", 8, fmt::format("{:+.1f}%", *result.device_gain)});
+  }
+  const std::optional<double> joules = joules_per_token(result);
+  cells.push_back({"W", 5, result.watts ? fmt::format("{:.1f}", *result.watts) : ""});
+  cells.push_back({"J/token", 7, joules ? fmt::format("{:.4f}", *joules) : ""});
+  return cells;
 }
-
-class CsvReport : public Report {
- public:
-  void add(const BenchResult& result) override {
-    std::vector<std::string_view> names;
-    std::vector<std::string> values;
-    for (const Field& field : fields_of(result)) {
-      names.push_back(field.name);
-      values.push_back(fmt::format("\"{}\"", fmt::join(split(field.text, "\""), "\"\"")));
-    }
-    if (!std::exchange(started_, true)) {
-      output("{}\n", fmt::join(names, ","));
-    }
-    output("{}\n", fmt::join(values, ","));
-    write_status(titled_profile(result));
-  }
-
- private:
-  bool started_ = false;
-};
-
-class JsonReport : public Report {
- public:
-  explicit JsonReport(bool lines) : lines_(lines) {}
-
-  void add(const BenchResult& result) override {
-    std::vector<std::string> members;
-    for (const Field& field : fields_of(result)) {
-      members.push_back(fmt::format("\"{}\": {}", field.name, field.json));
-    }
-    std::vector<double> nanoseconds = result.seconds;
-    std::ranges::for_each(nanoseconds, [](double& time) { time *= 1e9; });
-    members.push_back(fmt::format("\"samples_ns\": [{:.0f}]", fmt::join(nanoseconds, ", ")));
-    members.push_back(fmt::format("\"samples_ts\": [{:f}]", fmt::join(token_rates(result), ", ")));
-    if (lines_) {
-      output("{{{}}}\n", fmt::join(members, ", "));
-    } else {
-      output("{}\n  {{\n    {}\n  }}", std::exchange(started_, true) ? "," : "[",
-             fmt::join(members, ",\n    "));
-    }
-    write_status(titled_profile(result));
-  }
-
-  void finish() override { write_output(started_ ? "\n]\n" : ""); }
-
- private:
-  bool lines_;
-  bool started_ = false;
-};
-
-class MarkdownReport : public Report {
- public:
-  void add(const BenchResult& result) override {
-    const std::vector<Cell> cells = cells_of(result);
-    if (!std::exchange(started_, true)) {
-      print_row(cells, [](const Cell& cell) { return cell.title; });
-      print_row(cells, [](const Cell& cell) { return std::string(cell.columns() - 1, '-') + ':'; });
-    }
-    print_row(cells, [](const Cell& cell) { return cell.text; });
-    profiles_ += titled_profile(result);
-  }
-
-  void finish() override { write_output(profiles_); }
-
- private:
-  struct Cell {
-    std::string title;
-    std::size_t width;
-    std::string text;
-
-    [[nodiscard]] std::size_t columns() const { return std::max(width, title.size()); }
-  };
-
-  static std::vector<Cell> cells_of(const BenchResult& result) {
-    const double seconds = Spread(result.seconds).mean;
-    const Spread rate(token_rates(result));
-    std::vector<Cell> cells{{"model", 18, result.model_type},
-                            {"device", 9, list_devices(result, &DeviceInfo::name, "/")}};
-    for (const auto& [name, value] : result.varied) {
-      cells.push_back({name, 6, value});
-    }
-    const bool gpu = result.engine->placement().uses_gpu();
-    cells.insert(cells.end(),
-                 {{"test", 16, result.test.name()},
-                  {"t/s", 18, fmt::format("{:.2f} ± {:.2f}", rate.mean, rate.deviation)},
-                  {"GB/s", 7, fmt::format("{:.1f}", result.work.bytes / seconds / 1e9)},
-                  {"TFLOP/s", 7, fmt::format("{:.3f}", result.work.operations / seconds / 1e12)},
-                  {"of limit", 8, fmt::format("{:.0f}%", 100 * result.limit_seconds / seconds)},
-                  {"memory", 10, format_bytes(gpu ? result.device_memory : result.host_memory)}});
-    if (result.device_gain) {
-      const auto rates = std::ranges::find(cells, "t/s", &Cell::title);
-      cells.insert(rates + 1, {"vs first", 8, fmt::format("{:+.1f}%", *result.device_gain)});
-    }
-    const std::optional<double> joules = joules_per_token(result);
-    cells.push_back({"W", 5, result.watts ? fmt::format("{:.1f}", *result.watts) : ""});
-    cells.push_back({"J/token", 7, joules ? fmt::format("{:.4f}", *joules) : ""});
-    return cells;
-  }
-
-  static void print_row(const std::vector<Cell>& cells, std::string (*text_of)(const Cell&)) {
-    std::string line = "|";
-    for (const Cell& cell : cells) {
-      line += fmt::format(" {:>{}} |", text_of(cell), cell.columns());
-    }
-    output("{}\n", line);
-  }
-
-  bool started_ = false;
-  std::string profiles_;
-};
 
 }  // namespace
 
@@ -302,15 +172,12 @@ std::optional<double> DeviceComparison::add(const BenchResult& result) {
   return 100 * (rate / first - 1);
 }
 
-std::unique_ptr<Report> Report::create(std::string_view format) {
-  parse_word(format, {"md", "csv", "json", "jsonl"});
-  if (format == "md") {
-    return std::make_unique<MarkdownReport>();
-  }
-  if (format == "csv") {
-    return std::make_unique<CsvReport>();
-  }
-  return std::make_unique<JsonReport>(format == "jsonl");
+Row BenchResult::row() const {
+  return {.fields = fields_of(*this),
+          .cells = cells_of(*this),
+          .seconds = seconds,
+          .rates = token_rates(*this),
+          .note = profile.empty() ? "" : fmt::format("\n{}\n\n{}", title(), profile)};
 }
 
 }  // namespace kamerton::cli

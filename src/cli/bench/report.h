@@ -2,12 +2,11 @@
 
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "cli/bench/table.h"
 #include "cli/bench/workload.h"
 #include "engine/placement.h"
 
@@ -35,6 +34,7 @@ struct BenchResult {
   std::string profile;  ///< Empty, or a Markdown table.
 
   [[nodiscard]] std::string title() const;
+  [[nodiscard]] Row row() const;
 };
 
 /// Remembers each test's first device.
@@ -45,21 +45,6 @@ class DeviceComparison {
 
  private:
   std::map<std::string, double> first_rates_;
-};
-
-/// Prints results as they arrive.
-class Report {
- public:
-  /// For "md", "csv", "json" or "jsonl". Throws ArgumentError for anything else.
-  static std::unique_ptr<Report> create(std::string_view format);
-
-  Report() = default;
-  Report(const Report&) = delete;
-  Report& operator=(const Report&) = delete;
-  virtual ~Report() = default;
-
-  virtual void add(const BenchResult& result) = 0;
-  virtual void finish() {}
 };
 
 }  // namespace kamerton::cli

@@ -1,145 +1,133 @@
-#include <algorithm>
+#include <atomic>
 #include <cstdlib>
-#include <future>
 #include <memory>
+#include <optional>
 
-#include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/commands.h"
+#include "cli/serve/language_model.h"
 #include "cli/serve/options.h"
-#include "cli/text_input.h"
-#include "formats/gguf/reader.h"
-#include "server/dialects/routes.h"
-#include "service/service.h"
-#include "text/tokenizer/tokenizer.h"
+#include "service/speech_service.h"
 
 namespace kamerton::cli {
 namespace {
 
-/// A coding agent's instructions alone can take 20,000 tokens.
-constexpr int default_context = 32768;
-constexpr int least_default_context = 4096;
-/// Room for the penalties and biases that one request brings.
-constexpr int request_adjustments = 4096;
+/// A request may ask for whisper-cli's beam size, whatever the server's own is.
+constexpr int least_decoders = 5;
 
-Placement place_with(const ServeOptions& options, const Model& model, DeviceRegistry& registry,
-                     int context) {
-  // Each sequence may leave a page part filled.
-  const Capacity capacity{
-      .context = context,
-      .sequences = options.sequences,
-      .pages = divide_up(context, page_tokens) + options.sequences,
-      .adjustments = Service::adjustments_for(options.reply, context) + request_adjustments};
-  return place(model.program, registry, options.load.engine, capacity);
-}
+/// Each is empty if there is no such model.
+struct ModelPaths {
+  std::filesystem::path language;
+  std::filesystem::path speech;
+};
 
-/// Without -c, the context shrinks until it fits.
-Placement place_model(const ServeOptions& options, const Model& model, DeviceRegistry& registry) {
-  if (options.context) {
-    warn_if_untrained(*options.context, model.trained_context, options.load);
-    return place_with(options, model, registry,
-                      options.context == 0 ? model.trained_context : *options.context);
-  }
-  for (int context = std::min(default_context, model.trained_context);; context /= 2) {
-    try {
-      return place_with(options, model, registry, context);
-    } catch (const ResourceError&) {
-      if (context / 2 < least_default_context) {
-        throw;
-      }
-      log::warning("a context of {} does not fit in memory; trying half of it", context);
+ModelPaths find_models(const ServeOptions& options) {
+  ModelPaths paths{.speech = options.speech_repository.empty()
+                                 ? std::filesystem::path(options.speech_path)
+                                 : options.source.pull_other(options.speech_repository)};
+  if (!paths.speech.empty()) {
+    require_speech_model(paths.speech);
+    if (options.source.empty()) {
+      return paths;
     }
   }
-}
-
-/// A file that holds a JSON object is a request's body. Any other holds a system prompt.
-Prompt read_warm_prompt(const std::string& path, const server::ServedModel& model) {
-  using server::Object;
-  const std::string text = read_prompt(path);
-  if (model.chat_template.empty()) {
-    return MarkedText(text, Origin::markup);
-  }
-  const server::Array messages{Object{{"role", "system"}, {"content", text}},
-                               Object{{"role", "user"}, {"content", ""}}};
-  const std::size_t start = text.find_first_not_of(" \t\n");
-  const bool is_request = start != std::string::npos && text[start] == '{';
-  const std::string body = is_request ? text : Object{{"messages", messages}}.text();
-  const server::Call call{model, server::Field::parse(body)};
-  return call.body["system"] ? server::anthropic::read_conversation(call)
-                             : server::openai::read_chat(call);
-}
-
-void warm(const ServeOptions& options, const server::ServedModel& model) {
-  if (options.warm_up) {
-    model.service.warm_up();
-  }
-  for (const std::string& path : options.warm_prompt_files) {
-    try {
-      const Usage usage = model.service.warm_prompt(read_warm_prompt(path, model));
-      log::info("the {} tokens of {} are cached", usage.prompt_tokens, path);
-    } catch (const ArgumentError& error) {
-      throw ArgumentError("--warm-prompt {}: {}", path, error.what());
-    }
-  }
-}
-
-void check_template_arguments(const std::string& arguments) {
-  try {
-    server::Field::parse(arguments.empty() ? "{}" : arguments);
-  } catch (const ArgumentError&) {
-    throw ArgumentError(R"(--chat-template-kwargs must be a JSON object, such as {{"a": 1}})");
-  }
-}
-
-void serve(ServeOptions& options) {
-  check_template_arguments(options.template_arguments);
   const std::filesystem::path path = options.source.resolve();
-  const GgufFile file = GgufFile::open(path);
-  const Model model = build_model(file.metadata(), file.tensors(), options.load.rope);
-  if ((options.embeddings || options.service.pooling) && !model.embedding) {
-    throw ArgumentError("{} is not an embedding model; leave out --embeddings and --pooling",
-                        path.string());
+  if (!speech::is_speech_model(path)) {
+    paths.language = path;
+  } else if (paths.speech.empty()) {
+    paths.speech = path;
+  } else {
+    throw ArgumentError("{} is a second speech model, and a server holds one", path.string());
   }
-  options.settle_sampling(file.metadata());
-  options.service.model_file = path;
+  return paths;
+}
+
+/// Beside a language model, the flags that share layers out or shrink the cache are for that alone.
+EngineOptions speech_engine_options(EngineOptions options) {
+  if (options.gpu_layers != 0) {
+    options.gpu_layers.reset();
+  }
+  options.cpu_expert_layers.reset();
+  options.tensor_split.clear();
+  options.step_rows = 0;
+  options.batch_rows = 0;
+  options.stage.cache = {};
+  return options;
+}
+
+struct SpeechModel {
+  SpeechModel(const std::filesystem::path& path, const ServeOptions& options, std::string name)
+      : transcriber(path, registry, speech_engine_options(options.load.engine),
+                    options.speech.capacity(least_decoders)),
+        service(transcriber, options.service.max_queued),
+        served{.service = service,
+               .name = std::move(name),
+               .defaults = options.speech.options,
+               .inference_defaults = options.speech.options} {
+    transcriber.check(served.defaults);
+    // OpenAI's routes detect the language unless they are told it.
+    if (!options.speech.language_given) {
+      served.defaults.language = "auto";
+    }
+    if (options.warm_up) {
+      transcriber.time({.kind = speech::SpeechTest::Kind::encode});
+    }
+    log::info("{} is on {}", transcriber.info().description, transcriber.info().placement);
+  }
+
+  /// Its own, because it runs on another thread than the language model.
+  DeviceRegistry registry;
+  speech::Transcriber transcriber;
+  SpeechService service;
+  server::ServedSpeech served;
+};
+
+void serve(ServeOptions& options, const ModelPaths& paths) {
+  std::unique_ptr<LanguageModel> opened;
+  if (paths.language.empty()) {
+    options.routes.web_page = false;
+  } else {
+    opened = std::make_unique<LanguageModel>(paths.language, options);
+  }
   options.http.access.is_public = server::Router::is_public;
 
   // Listening comes first, so that a taken port fails at once and /health can say "loading".
   server::Router router(options.routes);
+  std::atomic<bool> drained = false;
   server::http::Server http(options.http, std::bind_front(&server::Router::handle, &router), [&] {
-    if (router.model() == nullptr) {
+    if (router.served() == nullptr) {
       std::_Exit(EXIT_SUCCESS);  // Loading cannot be interrupted, and has nothing to save.
     }
-    router.model()->service.drain();
+    if (const server::ServedModel* model = router.served()->language) {
+      model->service.drain();
+    }
+    drained = true;
+    drained.notify_one();
   });
 
-  auto building = std::async(std::launch::async, [&] { return Tokenizer(file.metadata()); });
-  DeviceRegistry registry;
-  Engine engine(model, place_model(options, model, registry));
-  const Tokenizer tokenizer = building.get();
-  const std::optional<ChatTemplate> chat = options.load_template(file.metadata(), tokenizer);
-  Service service(engine, tokenizer, chat, options.service);
-  const server::ServedModel served{
-      .service = service,
-      .tokenizer = tokenizer,
-      .engine = engine,
-      .name = options.alias.empty() ? path.filename().string() : options.alias,
-      .path = path.string(),
-      .chat_template = chat ? chat->source() : "",
-      .defaults = options.reply,
-      .template_arguments = options.template_arguments};
-  warm(options, served);
+  // The speech model loads first, so that the language model is fitted into what is left.
+  server::Served served;
+  std::optional<SpeechModel> speech;
+  if (!paths.speech.empty()) {
+    const bool takes_alias = !opened && !options.alias.empty();
+    speech.emplace(paths.speech, options,
+                   takes_alias ? options.alias : paths.speech.filename().string());
+    served.speech = &speech->served;
+  }
+  // Requests hold their exchanges, so both models must go before the server does.
+  const std::unique_ptr<LanguageModel> language = std::move(opened);
+  served.language = language ? &language->load() : nullptr;
 
   // The server's threads use all of the above, so they stop first, even if the engine throws.
   const std::unique_ptr<server::http::Server, void (*)(server::http::Server*)> stopper(
       &http, [](server::http::Server* running) { running->stop(); });
   router.open(served);
-  log::info("{} is on {}, with a context of {} for up to {} requests at once",
-            describe_model(model, file.metadata()), engine.placement().describe(model.program),
-            engine.limits().context, options.sequences);
   log::info("listening on {}", http.url());
-  service.run();
+  if (language) {
+    served.language->service.run();
+  }
+  drained.wait(false);
 }
 
 }  // namespace
@@ -156,9 +144,30 @@ void serve_command(Arguments arguments) {
   }
   if (options.load.list_devices) {
     devices_command({});
-  } else {
-    serve(options);
+    return;
   }
+  const ModelPaths paths = find_models(options);
+  if (paths.language.empty()) {
+    log::info("there is no language model, so flags for sampling, chat and context have no effect");
+  }
+  serve(options, paths);
+}
+
+void whisper_server_command(Arguments arguments) {
+  Flags flags("whisper-server", "Serves a Whisper model, with whisper-server's flags.");
+  ServeOptions options;
+  options.speech.options.language = "en";
+  options.add_whisper_flags(flags);
+  if (!flags.parse(arguments)) {
+    return;
+  }
+  if (options.load.list_devices) {
+    devices_command({});
+    return;
+  }
+  const std::filesystem::path path = options.source.resolve();
+  require_speech_model(path);
+  serve(options, {.speech = path});
 }
 
 }  // namespace kamerton::cli

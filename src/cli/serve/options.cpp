@@ -55,6 +55,10 @@ void add_network_flags(Flags& flags, ServeOptions& options) {
             });
   flags.add_number({"--max-connections", "N", "Open connections (default: 512)"},
                    http.max_connections, 1);
+  flags.add({"--max-body", "MIB", "The largest request, such as a recording (default: 32)"},
+            [&](Value value) { http.max_body_bytes = parse_integer(value, 1, 4096) << 20U; });
+  flags.add_number({"--max-queue", "N", "Requests that may wait for their turn (default: 256)"},
+                   options.service.max_queued, 0);
   flags.add_switch("--metrics", "Serve /metrics", options.routes.metrics);
   flags.add_switch("--no-webui,--no-ui", "Do not serve the chat page", options.routes.web_page,
                    false);
@@ -73,8 +77,6 @@ void add_serving_flags(Flags& flags, ServeOptions& options) {
       options.sequences = static_cast<int>(parse_integer(value, 1, most));
     }
   });
-  flags.add_number({"--max-queue", "N", "Requests that may wait for their turn (default: 256)"},
-                   service.max_queued, 0);
   flags.add_switch("--embedding,--embeddings", "Fail unless the model is an embedding model",
                    options.embeddings);
   flags.add({"--pooling", "KIND", "mean, cls or last (default: the model's)"}, [&](Value value) {
@@ -92,6 +94,39 @@ void add_serving_flags(Flags& flags, ServeOptions& options) {
             [&](Value) { service.cache_folder.clear(); });
   flags.add({"--warm-prompt", "FILE", "Cache this system prompt or chat request; may be repeated"},
             [&](Value path) { options.warm_prompt_files.push_back(path); });
+}
+
+void add_speech_flags(Flags& flags, ServeOptions& options) {
+  flags.section("Speech (-m and -hf may name a Whisper model too)");
+  flags.add_text({"--speech-model", "FILE", "A Whisper model, beside the language model"},
+                 options.speech_path);
+  flags.add({"--speech-hf", "OWNER/NAME[:TYPE]", "The same, from Hugging Face"}, [&](Value name) {
+    if (!options.speech_path.empty()) {
+      throw ArgumentError("--speech-model names the speech model already; give one of them");
+    }
+    options.speech_repository = name;
+  });
+  flags.add({"--speech-language", "CODE", "The spoken language (default: auto)"},
+            [&](Value language) { options.speech.set_language(language); });
+  flags.add({"--speech-beam-size", "N", "Beams; 1 is greedy (default: 1)"}, [&](Value value) {
+    options.speech.options.beam_size = static_cast<int>(parse_integer(value, 1, max_decoders));
+  });
+}
+
+void add_other_whisper_flags(Flags& flags, ServeOptions& options) {
+  flags.add({"--inference-path", "PATH", "Another path for /inference"}, [&](Value path) {
+    if (!path.starts_with('/')) {
+      throw ArgumentError("it must start with a slash");
+    }
+    options.routes.inference_path = path;
+  });
+  flags.add_inert("--convert", "", "ffmpeg is used whenever it is needed and installed");
+  flags.add_inert("--tmp-dir", "PATH", "recordings stay in memory");
+  flags.add_inert("-nc,--no-context", "", "a request never sees the text of another");
+  flags.add_inert("-nlp,--no-language-probabilities", "", "only the likeliest language is given");
+  flags.add_inert("-pr,--print-realtime,-pp,--print-progress", "", "the log holds no transcripts");
+  flags.add_refused("--public,--request-path", "put a reverse proxy in front");
+  flags.add_refused("-on,--offset-n", "send the field offset_n");
 }
 
 void add_other_llama_flags(Flags& flags) {
@@ -115,9 +150,18 @@ void ServeOptions::add_flags(Flags& flags) {
   source.add_flags(flags);
   add_network_flags(flags, *this);
   add_serving_flags(flags, *this);
+  add_speech_flags(flags, *this);
   add_reply_flags(flags);
   add_load_flags(flags, load);
   add_other_llama_flags(flags);
+}
+
+void ServeOptions::add_whisper_flags(Flags& flags) {
+  source.add_flags(flags);
+  add_network_flags(flags, *this);
+  add_other_whisper_flags(flags, *this);
+  speech.add_flags(flags);
+  add_speech_load_flags(flags, load);
 }
 
 }  // namespace kamerton::cli

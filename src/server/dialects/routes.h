@@ -10,9 +10,12 @@ namespace openai {
 void chat_completions(const Call& call);
 void completions(const Call& call);
 void embeddings(const Call& call);
-void models(const Call& call);
-void model(const Call& call);
 void responses(const Call& call);
+
+void models(const RawCall& call);
+void model(const RawCall& call);
+void transcriptions(const RawCall& call);
+void translations(const RawCall& call);
 
 /// The conversation in a body like that of `chat_completions`.
 Conversation read_chat(const Call& call);
@@ -29,9 +32,9 @@ namespace llama {
 void completion(const Call& call);
 void infill(const Call& call);
 
-void health(const Call& call);
+void health(const RawCall& call);
 void props(const Call& call);
-void metrics(const Call& call);
+void metrics(const RawCall& call);
 void tokenize(const Call& call);
 void detokenize(const Call& call);
 void apply_template(const Call& call);
@@ -39,5 +42,9 @@ void apply_template(const Call& call);
 /// Reply options under llama.cpp's names.
 Object describe_options(const ReplyOptions& options);
 }  // namespace llama
+
+namespace whisper {
+void inference(const RawCall& call);
+}  // namespace whisper
 
 }  // namespace kamerton::server

@@ -1,0 +1,121 @@
+#include "cli/bench/table.h"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <cmath>
+#include <ctime>
+#include <numeric>
+#include <utility>
+
+#include "cli/values.h"
+
+namespace kamerton::cli {
+namespace {
+
+class CsvReport : public Report {
+ public:
+  void add(const Row& row) override {
+    std::vector<std::string_view> names;
+    std::vector<std::string> values;
+    for (const Field& field : row.fields) {
+      names.push_back(field.name);
+      values.push_back(fmt::format("\"{}\"", fmt::join(split(field.text, "\""), "\"\"")));
+    }
+    if (!std::exchange(started_, true)) {
+      output("{}\n", fmt::join(names, ","));
+    }
+    output("{}\n", fmt::join(values, ","));
+    write_status(row.note);
+  }
+
+ private:
+  bool started_ = false;
+};
+
+class JsonReport : public Report {
+ public:
+  explicit JsonReport(bool lines) : lines_(lines) {}
+
+  void add(const Row& row) override {
+    std::vector<std::string> members;
+    for (const Field& field : row.fields) {
+      members.push_back(fmt::format("\"{}\": {}", field.name, field.json));
+    }
+    std::vector<double> nanoseconds = row.seconds;
+    std::ranges::for_each(nanoseconds, [](double& time) { time *= 1e9; });
+    members.push_back(fmt::format("\"samples_ns\": [{:.0f}]", fmt::join(nanoseconds, ", ")));
+    members.push_back(fmt::format("\"samples_ts\": [{:f}]", fmt::join(row.rates, ", ")));
+    if (lines_) {
+      output("{{{}}}\n", fmt::join(members, ", "));
+    } else {
+      output("{}\n  {{\n    {}\n  }}", std::exchange(started_, true) ? "," : "[",
+             fmt::join(members, ",\n    "));
+    }
+    write_status(row.note);
+  }
+
+  void finish() override { write_output(started_ ? "\n]\n" : ""); }
+
+ private:
+  bool lines_;
+  bool started_ = false;
+};
+
+class MarkdownReport : public Report {
+ public:
+  void add(const Row& row) override {
+    if (!std::exchange(started_, true)) {
+      print_row(row.cells, [](const Cell& cell) { return cell.title; });
+      print_row(row.cells,
+                [](const Cell& cell) { return std::string(cell.columns() - 1, '-') + ':'; });
+    }
+    print_row(row.cells, [](const Cell& cell) { return cell.text; });
+    notes_ += row.note;
+  }
+
+  void finish() override { write_output(notes_); }
+
+ private:
+  static void print_row(const std::vector<Cell>& cells, std::string (*text_of)(const Cell&)) {
+    std::string line = "|";
+    for (const Cell& cell : cells) {
+      line += fmt::format(" {:>{}} |", text_of(cell), cell.columns());
+    }
+    output("{}\n", line);
+  }
+
+  bool started_ = false;
+  std::string notes_;
+};
+
+}  // namespace
+
+Spread::Spread(const std::vector<double>& samples)
+    : mean(std::accumulate(samples.begin(), samples.end(), 0.0) /
+           static_cast<double>(samples.size())) {
+  for (const double sample : samples) {
+    deviation += (sample - mean) * (sample - mean);
+  }
+  deviation = std::sqrt(deviation / std::max(static_cast<double>(samples.size()) - 1, 1.0));
+}
+
+std::unique_ptr<Report> Report::create(std::string_view format) {
+  parse_word(format, {"md", "csv", "json", "jsonl"});
+  if (format == "md") {
+    return std::make_unique<MarkdownReport>();
+  }
+  if (format == "csv") {
+    return std::make_unique<CsvReport>();
+  }
+  return std::make_unique<JsonReport>(format == "jsonl");
+}
+
+std::string utc_now() {
+  const std::time_t now = std::time(nullptr);
+  std::tm parts{};
+  std::array<char, 32> text{};
+  return {text.data(), std::strftime(text.data(), text.size(), "%FT%TZ", gmtime_r(&now, &parts))};
+}
+
+}  // namespace kamerton::cli

@@ -1,0 +1,136 @@
+#include "cli/speech/flags.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "cli/values.h"
+#include "speech/languages.h"
+
+namespace kamerton::cli {
+namespace {
+
+using Value = const std::string&;
+
+/// A number whose only value here is 0, whisper.cpp's default.
+void add_zero_only(Flags& flags, std::string names, const char* reason) {
+  flags.add({.names = std::move(names), .placeholder = "N"}, [reason](Value value) {
+    if (parse_int(value, 0) != 0) {
+      throw ArgumentError("it must be 0: {}", reason);
+    }
+  });
+}
+
+void add_search_flags(Flags& flags, speech::TranscribeOptions& options) {
+  flags.add(
+      {"-bs,--beam-size", "N", fmt::format("Beams; 1 is greedy (default: {})", options.beam_size)},
+      [&](Value value) {
+        options.beam_size = static_cast<int>(parse_integer(value, -1, max_decoders));
+      });
+  flags.add({"-bo,--best-of", "N",
+             fmt::format("Samples above temperature 0 (default: {})", options.best_of)},
+            [&](Value value) {
+              options.best_of = static_cast<int>(parse_integer(value, 1, max_decoders));
+            });
+  flags.add({"-tp,--temperature", "X", "The first temperature, from 0 to 1 (default: 0)"},
+            [&](Value value) { options.temperature = parse_float(value, 0, 1); });
+  flags.add({"-et,--entropy-thold", "X", "Retry a window whose entropy is lower (default: 2.4)"},
+            [&](Value value) { options.entropy_threshold = parse_float(value); });
+  flags.add({"-lpt,--logprob-thold", "X", "Or whose mean log probability is (default: -1)"},
+            [&](Value value) { options.logprob_threshold = parse_float(value); });
+  flags.add({"-nth,--no-speech-thold", "X", "The probability that means silence (default: 0.6)"},
+            [&](Value value) { options.no_speech_threshold = parse_float(value); });
+  flags.add({"-s,--seed", "N", "For sampling above temperature 0 (default: 0)"},
+            [&](Value value) { options.seed = parse_integer(value, 0, UINT32_MAX); });
+}
+
+void add_missing_features(Flags& flags) {
+  constexpr const char* no_word_times = "words have no timestamps of their own";
+  add_zero_only(flags, "-ml,--max-len", no_word_times);
+  add_zero_only(flags, "-ac,--audio-ctx", "the encoder always takes a whole window");
+  flags.add_inert("-sow,--split-on-word", "", "segments are never split");
+  flags.add_inert("-wt,--word-thold", "N", no_word_times);
+  flags.add_inert("-debug,--debug-mode", "", "-v logs more");
+  flags.add_inert("-pc,--print-colors,--print-confidence", "", "-ojf has each token's probability");
+  flags.add_refused("-dtw,--dtw", no_word_times);
+  flags.add_refused("-di,--diarize,-tdrz,--tinydiarize", "speakers are not told apart");
+  flags.add_refused("-ps,--print-special", "only text is kept; -ojf lists its tokens");
+  flags.add_refused("--vad,-vm,--vad-model", "the model finds silence itself; see -nth");
+  flags.add_refused("--grammar,--grammar-rule,--grammar-penalty,--suppress-regex",
+                    "speech follows no grammar; see --prompt and -sns");
+}
+
+}  // namespace
+
+void DecodingSettings::add_flags(Flags& flags) {
+  flags.section("Transcribing");
+  flags.add({"-l,--language", "CODE",
+             fmt::format("The spoken language, or auto (default: {})", options.language)},
+            [this](Value language) { set_language(language); });
+  flags.add_switch("-dl,--detect-language", "Only detect the language", options.detect_only);
+  flags.add_switch("-tr,--translate", "Translate into English", options.translate);
+  flags.add_text({"--prompt", "TEXT", "Text that the recording is taken to continue"},
+                 options.prompt);
+  flags.add_switch("--carry-initial-prompt", "Put that before every window", options.carry_prompt);
+  flags.add_number({"-mc,--max-context", "N", "Tokens of earlier text that a window sees"},
+                   options.max_context, -1);
+  flags.add({"-ot,--offset-t", "MS", "Audio to skip"},
+            [this](Value value) { options.offset_ms = parse_int(value, 0); });
+  flags.add({"-d,--duration", "MS", "Audio to take after that (default: all)"},
+            [this](Value value) { options.duration_ms = parse_int(value, 0); });
+  flags.add_switch("-nt,--no-timestamps", "Give the text alone", options.no_timestamps);
+  flags.add_switch("-sns,--suppress-nst", "Forbid brackets, notes and other marks of sounds",
+                   options.suppress_non_speech);
+  flags.add({"-p,--processors", "N", "Windows that run together, cut at pauses (default: 1)"},
+            [this](Value value) { windows = static_cast<int>(parse_integer(value, 1, 64)); });
+
+  flags.section("Search");
+  add_search_flags(flags, options);
+  flags.add({"-tpi,--temperature-inc", "X", "How much hotter each retry is (default: 0.2)"},
+            [this](Value value) { options.temperature_step = parse_float(value, 0, 1); });
+  // Handlers run in the order that they were added, so this one has the last word.
+  flags.add({"-nf,--no-fallback", "", "Never retry a window"},
+            [this](Value) { options.temperature_step = 0; });
+  add_missing_features(flags);
+}
+
+void DecodingSettings::set_language(const std::string& language) {
+  if (language != "auto" && !speech::find_language(language)) {
+    throw ArgumentError("it must be auto, or one of Whisper's languages, such as de or german");
+  }
+  options.language = language;
+  language_given = true;
+}
+
+speech::SpeechCapacity DecodingSettings::capacity(int least_decoders) const {
+  return {.decoders = std::max({least_decoders, options.beam_size, options.best_of}),
+          .windows = windows};
+}
+
+void add_speech_load_flags(Flags& flags, LoadSettings& settings) {
+  constexpr std::array shared{"-dev,", "-t,", "-C,", "-Cr,", "--cpu-strict", "-mg,"};
+  flags.section("Devices and memory");
+  for (const LoadFlag& flag : load_flags()) {
+    const auto names_it = [&](const char* name) { return flag.syntax.names.starts_with(name); };
+    if (std::ranges::none_of(shared, names_it)) {
+      continue;
+    }
+    flags.add(flag.syntax, [&, is_device = names_it("-dev,")](Value value) {
+      // whisper.cpp numbers its GPUs.
+      if (is_device && value.find_first_not_of("0123456789") == std::string::npos) {
+        settings.engine.main_device = parse_int(value, 0);
+      } else {
+        flag.apply(settings, value);
+      }
+    });
+  }
+  flags.add({"-ng,--no-gpu", "", "Run on the CPU"},
+            [&](Value) { settings.engine.devices = {"CPU"}; });
+  add_choice_flag(flags, settings);
+  add_common_switches(flags, settings);
+  flags.add({.names = "-fa,--flash-attn"}, [](Value) {});
+  flags.add_inert("-nfa,--no-flash-attn", "", "attention is always flash attention");
+  flags.add_inert("-oved,--ov-e-device", "NAME", "there is no OpenVINO; choose a device with -dev");
+}
+
+}  // namespace kamerton::cli

@@ -1,0 +1,111 @@
+#include "cli/speech/outputs.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/console.h"
+#include "speech/output/text.h"
+
+namespace kamerton::cli {
+namespace {
+
+std::string format_as(std::string_view extension, const OutputSettings& settings,
+                      const speech::Transcript& transcript,
+                      const speech::TranscriptOrigin& origin) {
+  if (extension == "json") {
+    return speech::format_json(transcript, origin, settings.json_tokens);
+  }
+  if (extension == "srt") {
+    return speech::format_srt(transcript, settings.skipped_cues + 1);
+  }
+  if (extension == "vtt") {
+    return speech::format_vtt(transcript);
+  }
+  if (extension == "lrc") {
+    return speech::format_lrc(transcript);
+  }
+  return extension == "csv" ? speech::format_csv(transcript) : speech::format_txt(transcript);
+}
+
+}  // namespace
+
+void OutputSettings::add_flags(Flags& flags) {
+  const auto ask_for = [this](const char* extension, bool with_tokens = false) {
+    return [this, extension, with_tokens](const std::string& /*value*/) {
+      json_tokens = json_tokens || with_tokens;
+      if (std::ranges::count(extensions, extension) == 0) {
+        extensions.emplace_back(extension);
+      }
+    };
+  };
+  flags.section("Output");
+  flags.add({"-otxt,--output-txt", "", "Write FILE.txt, a line for each segment"}, ask_for("txt"));
+  flags.add({"-osrt,--output-srt", "", "Write SubRip subtitles"}, ask_for("srt"));
+  flags.add({"-ovtt,--output-vtt", "", "Write WebVTT subtitles"}, ask_for("vtt"));
+  flags.add({"-olrc,--output-lrc", "", "Write LRC lyrics"}, ask_for("lrc"));
+  flags.add({"-ocsv,--output-csv", "", "Write a CSV table"}, ask_for("csv"));
+  flags.add({"-oj,--output-json", "", "Write JSON"}, ask_for("json"));
+  flags.add({"-ojf,--output-json-full", "", "Write JSON with tokens"}, ask_for("json", true));
+  flags.add({"-of,--output-file", "PATH", "Their name less the extension, or - for stdout"},
+            [this](const std::string& stem) { stems.push_back(stem); });
+  flags.add_number({"-on,--offset-n", "N", "Number SubRip's cues from N + 1"}, skipped_cues, 0);
+  flags.add_refused("-owts,--output-words,-fp,--font-path",
+                    "words have no timestamps of their own");
+  flags.add_refused("-ls,--log-score", "-ojf has each token's probability");
+}
+
+const std::string& OutputSettings::stem_for(const std::vector<std::string>& recordings,
+                                            std::size_t index) const {
+  return index < stems.size() && !stems[index].empty() ? stems[index] : recordings[index];
+}
+
+void OutputSettings::check(const std::vector<std::string>& recordings) const {
+  if (stems.size() > recordings.size()) {
+    throw ArgumentError("-of is given {} times, for {} recording(s); give it once for each",
+                        stems.size(), recordings.size());
+  }
+  if (extensions.empty()) {
+    if (!stems.empty()) {
+      log::warning("-of has no effect without a format, such as -otxt");
+    }
+    return;
+  }
+  std::set<std::string_view> taken;
+  for (std::size_t index = 0; index < recordings.size(); ++index) {
+    const std::string& stem = stem_for(recordings, index);
+    if (stem == "-" && extensions.size() > 1) {
+      throw ArgumentError("stdout takes one format; choose one, or name the files with -of");
+    }
+    if (stem != "-" && !taken.insert(stem).second) {
+      throw ArgumentError("two recordings would both write {}.{}; give each its own -of", stem,
+                          extensions.front());
+    }
+  }
+}
+
+Outputs::Outputs(const OutputSettings& settings, const std::string& stem)
+    : settings_(settings), stem_(stem) {
+  if (!takes_stdout()) {
+    for (const std::string& extension : settings.extensions) {
+      files_.push_back(std::make_unique<AtomicFile>(fmt::format("{}.{}", stem, extension), 0));
+    }
+  }
+}
+
+void Outputs::write(const speech::Transcript& transcript, const speech::TranscriptOrigin& origin) {
+  for (std::size_t index = 0; index < settings_.extensions.size(); ++index) {
+    const std::string& extension = settings_.extensions[index];
+    const std::string text = format_as(extension, settings_, transcript, origin);
+    if (takes_stdout()) {
+      write_output(text);
+    } else {
+      files_[index]->write(std::as_bytes(std::span(text)));
+      files_[index]->commit();
+      log::info("wrote {}.{}", stem_, extension);
+    }
+  }
+}
+
+}  // namespace kamerton::cli

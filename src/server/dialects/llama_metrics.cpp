@@ -1,0 +1,72 @@
+#include "server/dialects/routes.h"
+#include "service/service.h"
+#include "service/speech_service.h"
+
+namespace kamerton::server::llama {
+namespace {
+
+/// Prometheus's text format.
+struct Page {
+  std::string text;
+
+  void add(std::string_view name, auto value, std::string_view help) {
+    text += fmt::format("# HELP {0} {1}.\n# TYPE {0} {2}\n{0} {3}\n", name, help,
+                        name.ends_with("_total") ? "counter" : "gauge", value);
+  }
+};
+
+/// Figures that llama.cpp also has keep its names, so that dashboards go on working.
+void add_figures(Page& page, const ServiceCounters& now) {
+  const auto rate = [](std::int64_t tokens, double seconds) {
+    return seconds > 0 ? static_cast<double>(tokens) / seconds : 0.0;
+  };
+  const std::int64_t evaluated = now.prompt_tokens - now.cached_tokens;
+  page.add("llamacpp:prompt_tokens_total", evaluated, "Prompt tokens evaluated");
+  page.add("llamacpp:prompt_seconds_total", now.prompt_seconds,
+           "Time that requests spent on prompts");
+  page.add("llamacpp:prompt_tokens_seconds", rate(evaluated, now.prompt_seconds),
+           "Mean prompt rate");
+  page.add("llamacpp:tokens_predicted_total", now.generated_tokens, "Tokens generated");
+  page.add("llamacpp:tokens_predicted_seconds_total", now.generation_seconds,
+           "Time that requests spent generating");
+  page.add("llamacpp:predicted_tokens_seconds", rate(now.generated_tokens, now.generation_seconds),
+           "Mean generation rate of one request");
+  page.add("llamacpp:n_decode_total", now.steps, "Batches run");
+  page.add("llamacpp:requests_processing", now.running, "Requests running");
+  page.add("llamacpp:requests_deferred", now.queued, "Requests queued");
+  page.add("kamerton:requests_total", now.requests, "Requests finished, for any reason");
+  page.add("kamerton:requests_cancelled_total", now.cancelled, "Requests whose client left");
+  page.add("kamerton:requests_failed_total", now.failed, "Requests that failed while running");
+  page.add("kamerton:requests_refused_total", now.refused, "Requests that found the queue full");
+  page.add("kamerton:preemptions_total", now.preemptions, "Requests put back for want of pages");
+  page.add("kamerton:cached_tokens_total", now.cached_tokens, "Prompt tokens found in the cache");
+  page.add("kamerton:pages", now.pages, "Cache pages on the devices");
+  page.add("kamerton:pages_free", now.free_pages, "Pages that hold nothing");
+  page.add("kamerton:pages_cached", now.cached_pages, "Pages that only the prompt cache holds");
+  page.add("kamerton:cache_ram_bytes", now.cache_ram_bytes, "Size of the prompt cache in RAM");
+  page.add("kamerton:cache_disk_bytes", now.cache_disk_bytes, "Size of the prompt cache on disk");
+}
+
+void add_figures(Page& page, const SpeechCounters& now) {
+  page.add("kamerton:recordings_total", now.requests, "Recordings finished, for any reason");
+  page.add("kamerton:recordings_cancelled_total", now.cancelled, "Recordings whose client left");
+  page.add("kamerton:recordings_failed_total", now.failed, "Recordings that failed");
+  page.add("kamerton:recordings_unfinished", now.unfinished, "Recordings running or queued");
+  page.add("kamerton:audio_seconds_total", now.audio_seconds, "Audio read");
+  page.add("kamerton:transcribing_seconds_total", now.busy_seconds, "Time spent transcribing");
+}
+
+}  // namespace
+
+void metrics(const RawCall& call) {
+  Page page;
+  if (call.served.language != nullptr) {
+    add_figures(page, call.served.language->service.counters());
+  }
+  if (call.served.speech != nullptr) {
+    add_figures(page, call.served.speech->service.counters());
+  }
+  call.exchange->respond({.content_type = "text/plain; version=0.0.4", .body = page.text});
+}
+
+}  // namespace kamerton::server::llama

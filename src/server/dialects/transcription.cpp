@@ -1,0 +1,159 @@
+#include "server/dialects/transcription.h"
+
+#include <atomic>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "service/speech_service.h"
+#include "speech/languages.h"
+#include "speech/output/text.h"
+
+namespace kamerton::server {
+namespace {
+
+using speech::Transcript;
+using speech::TranscriptSegment;
+
+double seconds(std::int64_t milliseconds) {
+  return static_cast<double>(milliseconds) / 1000;
+}
+
+Object usage(const Transcript& transcript) {
+  return {{"type", "duration"}, {"seconds", divide_up<std::int64_t>(transcript.duration_ms, 1000)}};
+}
+
+Object describe(const TranscriptSegment& segment, int id) {
+  Array tokens;
+  for (const speech::TranscriptToken& token : segment.tokens) {
+    tokens.add(token.id);
+  }
+  return {{"id", id},
+          {"seek", segment.window_ms / 10},
+          {"start", seconds(segment.start_ms)},
+          {"end", seconds(segment.end_ms)},
+          {"text", segment.text},
+          {"tokens", tokens},
+          {"temperature", segment.temperature},
+          {"avg_logprob", segment.average_logprob},
+          {"compression_ratio", segment.compression_ratio},
+          {"no_speech_prob", segment.no_speech_probability}};
+}
+
+/// How a finished transcript is worded.
+struct Wording {
+  std::string format;
+  Transcription::Joiner join;
+  int first_cue;
+  bool translate;
+  bool detects_language;
+
+  [[nodiscard]] http::Response response(const Transcript& transcript) const {
+    if (format == "json") {
+      return {.body = Object{{"text", join(transcript)}, {"usage", usage(transcript)}}.text()};
+    }
+    if (format == "verbose_json") {
+      return {.body = verbose(transcript).text()};
+    }
+    if (format == "srt") {
+      return {.content_type = "application/x-subrip; charset=utf-8",
+              .body = speech::format_srt(transcript, first_cue)};
+    }
+    if (format == "vtt") {
+      return {.content_type = "text/vtt; charset=utf-8", .body = speech::format_vtt(transcript)};
+    }
+    const std::string text = join(transcript);
+    return {.content_type = "text/plain; charset=utf-8",
+            .body = text.ends_with('\n') ? text : text + '\n'};
+  }
+
+  [[nodiscard]] Object verbose(const Transcript& transcript) const {
+    const auto index = speech::find_language(transcript.language);
+    const std::string_view language = index ? speech::languages()[*index].name : "";
+    Array segments;
+    for (int id = 0; const TranscriptSegment& segment : transcript.segments) {
+      segments.add(describe(segment, id++));
+    }
+    Object object{{"task", translate ? "translate" : "transcribe"},
+                  {"language", translate ? "english" : language},
+                  {"duration", seconds(transcript.duration_ms)},
+                  {"text", join(transcript)},
+                  {"segments", segments},
+                  {"usage", usage(transcript)}};
+    if (detects_language) {
+      object.add("detected_language", language)
+          .add("detected_language_probability", transcript.language_probability);
+    }
+    return object;
+  }
+};
+
+/// The stream starts with the first segment, so audio that cannot be read at all still gets a 400.
+void stream_to(const std::shared_ptr<http::Exchange>& exchange, SpeechRequest& request) {
+  const auto sent = std::make_shared<std::string>();
+  request.on_segment = [exchange, sent](const TranscriptSegment& segment) {
+    std::string delta = speech::one_line(segment.text);
+    delta.erase(0, sent->empty() ? delta.find_first_not_of(' ') : 0);
+    if (!delta.empty()) {
+      *sent += delta;
+      exchange->stream(http::event(Object{{"type", "transcript.text.delta"}, {"delta", delta}}));
+    }
+  };
+  const auto end_with = [exchange](const Object& event) {
+    exchange->stream(http::event(event));
+    exchange->end_stream();
+  };
+  request.on_done = [end_with, sent](const Transcript& /*transcript*/) {
+    end_with({{"type", "transcript.text.done"}, {"text", *sent}});
+  };
+  request.on_error = [end_with, sent, refuse = request.on_error](const std::exception_ptr& error) {
+    sent->empty() ? refuse(error) : end_with(fault_from(error).json());
+  };
+}
+
+}  // namespace
+
+Transcription::Transcription(const RawCall& call, speech::TranscribeOptions defaults)
+    : call_(call),
+      model_(call.served.require_speech()),
+      form_(Form::parse(call.request, {"model", "prompt"})),
+      options_(std::move(defaults)) {
+  if (!form_.file) {
+    throw ArgumentError("`file` is missing; send the recording as `curl -F file=@speech.wav` does");
+  }
+  // There is one speech model, and it answers to any name.
+  fields()["model"];
+  options_.language = fields()["language"].text_or(options_.language);
+  options_.prompt = fields()["prompt"].text_or(options_.prompt);
+  if (const Field temperature = fields()["temperature"]) {
+    options_.temperature = temperature.number(0, 1);
+  }
+  const Field format = fields()["response_format"];
+  format_ = format ? format.word({"json", "text", "srt", "vtt", "verbose_json"}) : "json";
+}
+
+void Transcription::answer(Joiner join, bool stream, int first_cue) const {
+  if (stream && format_ != "json" && format_ != "text") {
+    throw ArgumentError("a stream has only text, so `response_format` cannot be {}", format_);
+  }
+  const Wording wording{format_, join, first_cue, options_.translate, options_.language == "auto"};
+  const auto exchange = call_.exchange;
+  const auto left = std::make_shared<std::atomic<bool>>(false);
+  SpeechRequest request{
+      .audio = speech::AudioInput::copy_of(*form_.file, "`file`"),
+      .options = options_,
+      .cancelled = [left] { return left->load(); },
+      .on_done = [=](const Transcript& done) { exchange->respond(wording.response(done)); },
+      .on_error =
+          [=](const std::exception_ptr& error) {
+            exchange->respond(fault_from(error).response());
+          }};
+  if (stream) {
+    stream_to(exchange, request);
+  }
+  exchange->on_abandon([left] { *left = true; });
+  model_.service.submit(std::move(request));
+  note_unread(fields());
+}
+
+}  // namespace kamerton::server

@@ -1,0 +1,161 @@
+#include "server/form.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "base/error.h"
+#include "base/units.h"
+#include "base/utf8.h"
+#include "formats/diagnosis.h"
+
+namespace kamerton::server {
+namespace {
+
+constexpr std::string_view line_end = "\r\n";
+constexpr std::size_t absent = std::string_view::npos;
+
+std::string_view trim(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
+  return text.substr(0, text.find_last_not_of(" \t") + 1);
+}
+
+/// The value of `name` in a header such as `form-data; name="file"; filename="a;b.wav"`.
+std::optional<std::string_view> find_parameter(std::string_view header, std::string_view name) {
+  for (std::size_t start = header.find(';'); start != absent; start = header.find(';')) {
+    const std::size_t equals = header.find('=', start);
+    if (equals == absent) {
+      break;
+    }
+    const std::string key = http::lower_case(trim(header.substr(start + 1, equals - start - 1)));
+    header = trim(header.substr(equals + 1));
+    const bool quoted = header.starts_with('"');
+    header.remove_prefix(quoted ? 1 : 0);
+    const std::string_view value = header.substr(0, header.find(quoted ? '"' : ';'));
+    if (key == name) {
+      return quoted ? value : trim(value);
+    }
+    header.remove_prefix(value.size());
+  }
+  return std::nullopt;
+}
+
+std::string read_boundary(const http::Request& request) {
+  constexpr std::size_t longest = 200;
+  const std::string_view type = request.header("content-type").value_or("");
+  if (http::lower_case(trim(type.substr(0, type.find(';')))) != "multipart/form-data") {
+    throw ArgumentError("the body's type is {}; send multipart/form-data, as `curl -F` does",
+                        quote(type));
+  }
+  const std::string_view boundary = find_parameter(type, "boundary").value_or("");
+  if (boundary.empty() || boundary.size() > longest) {
+    throw ArgumentError("Content-Type must name a boundary of 1 to {} characters", longest);
+  }
+  return std::string(boundary);
+}
+
+struct Part {
+  std::string_view name;
+  std::string_view content;
+};
+
+/// `text` starts with the line end that follows a boundary.
+Part read_part(std::string_view text) {
+  constexpr std::size_t max_header_bytes = std::size_t{8} << 10;
+  constexpr std::string_view disposition = "\r\ncontent-disposition:";
+  const std::size_t header_end = text.substr(0, max_header_bytes).find("\r\n\r\n");
+  if (header_end == absent) {
+    throw ArgumentError("a part of the form has no blank line after its header");
+  }
+  const std::size_t start = http::lower_case(text.substr(0, header_end)).find(disposition);
+  const std::string_view line = start == absent ? "" : text.substr(start + line_end.size());
+  const auto name = find_parameter(line.substr(0, line.find(line_end)), "name");
+  if (!name) {
+    throw ArgumentError("a part of the form has no Content-Disposition with a name");
+  }
+  return {*name, text.substr(header_end + 2 * line_end.size())};
+}
+
+std::vector<Part> split_parts(std::string_view body, const std::string& boundary) {
+  const std::string delimiter = "\r\n--" + boundary;
+  const std::boyer_moore_horspool_searcher searcher(delimiter.begin(), delimiter.end());
+  // The first delimiter needs no line end before it.
+  const std::string_view opening = std::string_view(delimiter).substr(line_end.size());
+  const std::size_t first = body.find(opening);
+  if (first == absent) {
+    throw ArgumentError("the body lacks the boundary that Content-Type names");
+  }
+  body.remove_prefix(first + opening.size());
+  std::vector<Part> parts;
+  while (!body.starts_with("--")) {
+    const std::size_t size = std::search(body.begin(), body.end(), searcher) - body.begin();
+    if (size == body.size()) {
+      throw ArgumentError("the form is cut off before its last boundary");
+    }
+    if (parts.size() == Form::max_parts) {
+      throw ArgumentError("the form has over {} parts", Form::max_parts);
+    }
+    parts.push_back(read_part(body.substr(0, size)));
+    body.remove_prefix(size + delimiter.size());
+  }
+  return parts;
+}
+
+/// Less a byte-order mark and the CRs that browsers and Windows put before line ends.
+std::string read_text(const Part& part) {
+  if (part.content.size() > Form::max_field_bytes) {
+    throw ArgumentError("the field {} is over {}; a recording goes in `file`", quote(part.name),
+                        format_bytes(Form::max_field_bytes));
+  }
+  std::string text(part.content.substr(part.content.starts_with("\xEF\xBB\xBF") ? 3 : 0));
+  if (valid_utf8_length(text) < text.size() || text.find('\0') != absent) {
+    throw ArgumentError("the field {} is not UTF-8 text", quote(part.name));
+  }
+  for (std::size_t at = 0; (at = text.find(line_end, at)) != absent;) {
+    text.erase(at, 1);
+  }
+  return text;
+}
+
+Json typed(const std::string& text) {
+  const std::string word = http::lower_case(trim(text));
+  if (word == "true" || word == "false") {
+    return word == "true";
+  }
+  char* end = nullptr;
+  const double number = std::strtod(word.c_str(), &end);
+  return !word.empty() && *end == '\0' && std::isfinite(number) ? Json(number) : Json(text);
+}
+
+}  // namespace
+
+Form Form::parse(const http::Request& request, std::initializer_list<std::string_view> text_names) {
+  std::optional<std::string_view> file;
+  std::map<std::string_view, Json> values;
+  std::map<std::string_view, Array> lists;
+  for (const Part& part : split_parts(request.body, read_boundary(request))) {
+    if (part.name == "file") {
+      if (file) {
+        throw ArgumentError("the form has two parts named `file`; send one in each request");
+      }
+      file = part.content;
+    } else if (const std::string text = read_text(part); part.name.ends_with("[]")) {
+      lists[part.name.substr(0, part.name.size() - 2)].add(text);
+    } else if (!text.empty()) {
+      values[part.name] = std::ranges::count(text_names, part.name) > 0 ? Json(text) : typed(text);
+    }
+  }
+  for (const auto& [name, list] : lists) {
+    values[name] = list;
+  }
+  Object fields;
+  for (const auto& [name, value] : values) {
+    fields.add(name, value);
+  }
+  return {Field::parse_own(fields.text()), file};
+}
+
+}  // namespace kamerton::server
