@@ -17,8 +17,11 @@ add_subdirectory(src/engine)
 add_subdirectory(src/speech)
 add_subdirectory(src/hub)
 add_subdirectory(src/service)
+add_subdirectory(src/api)
 add_subdirectory(src/server)
 add_subdirectory(src/cli)
+
+add_subdirectory(packaging)
 
 kamerton_optional_part(KAMERTON_TESTS "the tests" GTest libgtest-dev)
 if(KAMERTON_TESTS_ENABLED)

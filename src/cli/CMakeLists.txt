@@ -21,7 +21,7 @@ set_source_files_properties(flags.cpp PROPERTIES COMPILE_OPTIONS -O0)
 add_executable(kamerton main.cpp)
 target_link_libraries(kamerton PRIVATE kamerton::cli)
 # The program opens its modules at run time, so building it alone must bring them too.
-foreach(module kamerton-cuda kamerton-levelzero kamerton-opencl kamerton-xdna)
+foreach(module IN LISTS KAMERTON_MODULES)
   if(TARGET ${module})
     add_dependencies(kamerton ${module})
   endif()

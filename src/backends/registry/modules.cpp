@@ -18,6 +18,15 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view module_prefix = "libkamerton-";
 
+/// The file that this code is in: the C library in lib/, or else a program in bin/.
+fs::path own_file(std::error_code& error) {
+  Dl_info info{};
+  const bool in_library = dladdr(&module_prefix, &info) != 0 &&
+                          fs::path(info.dli_fname).filename().string().starts_with("libkamerton.");
+  return in_library ? fs::canonical(info.dli_fname, error)
+                    : fs::read_symlink("/proc/self/exe", error);
+}
+
 }  // namespace
 
 std::vector<fs::path> default_module_folders() {
@@ -32,9 +41,9 @@ std::vector<fs::path> default_module_folders() {
     return folders;
   }
   std::error_code error;
-  const fs::path executable = fs::read_symlink("/proc/self/exe", error);
+  const fs::path file = own_file(error);
   if (!error) {
-    folders.push_back(executable.parent_path().parent_path() / "lib" / "kamerton");
+    folders.push_back(file.parent_path().parent_path() / "lib" / "kamerton");
   }
   return folders;
 }

@@ -1,0 +1,147 @@
+#include "api/model.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <memory>
+#include <new>
+
+#include "base/build_id.h"
+#include "base/environment.h"
+#include "base/log.h"
+#include "service/model_defaults.h"
+
+namespace kamerton::api {
+namespace {
+
+constexpr int usual_context = 8192;
+
+/// Of fixed size, so that running out of memory can be reported too.
+thread_local std::array<char, 2048> last_error{};
+
+kamerton_status report(kamerton_status status, const char* message) {
+  std::snprintf(last_error.data(), last_error.size(), "%s", message);
+  return status;
+}
+
+Placement place_model(const Model& model, const SamplingOptions& sampling, DeviceRegistry& registry,
+                      const EngineOptions& options, int context) {
+  context = context > 0 ? context : std::min(usual_context, model.trained_context);
+  return place(model.program, registry, options,
+               {.context = context,
+                .adjustments = Service::adjustments_for({.sampling = sampling}, context)});
+}
+
+}  // namespace
+
+TextModel::TextModel(const std::filesystem::path& path, DeviceRegistry& registry,
+                     const EngineOptions& options, int context)
+    : file(GgufFile::open(path)),
+      model(build_model(file.metadata(), file.tensors())),
+      tokenizer(file.metadata()),
+      sampling(sampling_defaults(file.metadata())),
+      engine(model, place_model(model, sampling, registry, options, context)),
+      service(engine, tokenizer, ChatTemplate::from_model(file.metadata(), tokenizer)) {}
+
+kamerton_status report_exception() noexcept {
+  try {
+    throw;
+  } catch (const ArgumentError& error) {
+    return report(KAMERTON_ERROR_ARGUMENT, error.what());
+  } catch (const FileError& error) {
+    return report(KAMERTON_ERROR_FILE, error.what());
+  } catch (const UnsupportedError& error) {
+    return report(KAMERTON_ERROR_UNSUPPORTED, error.what());
+  } catch (const ResourceError& error) {
+    return report(KAMERTON_ERROR_RESOURCE, error.what());
+  } catch (const std::bad_alloc&) {
+    return report(KAMERTON_ERROR_RESOURCE, "out of memory");
+  } catch (const DeviceError& error) {
+    return report(KAMERTON_ERROR_DEVICE, error.what());
+  } catch (const std::exception& error) {
+    return report(KAMERTON_ERROR_INTERNAL, error.what());
+  } catch (...) {
+    return report(KAMERTON_ERROR_INTERNAL, "a callback threw an exception");
+  }
+}
+
+void acquire(kamerton_model* model, kamerton_model_kind kind) {
+  constexpr std::array names{"", "a text", "an embedding", "a speech"};
+  if (const kamerton_model_kind own = kamerton_kind(require(model, "model")); own != kind) {
+    throw ArgumentError("the call needs {} model, but this is {} model", names[kind], names[own]);
+  }
+  auto idle = kamerton_model::State::idle;
+  if (!model->state.compare_exchange_strong(idle, kamerton_model::State::running)) {
+    throw ArgumentError("the model is running another call; wait for it, or load a second model");
+  }
+}
+
+}  // namespace kamerton::api
+
+using namespace kamerton;
+
+const char* kamerton_version() {
+  return version();
+}
+
+const char* kamerton_last_error() {
+  return api::last_error.data();
+}
+
+kamerton_status kamerton_set_log_level(kamerton_log_level level) {
+  return api::guard([&] {
+    if (static_cast<unsigned>(level) > KAMERTON_LOG_OFF) {
+      throw ArgumentError("there is no log level {}", static_cast<int>(level));
+    }
+    log::set_level(static_cast<log::Level>(level));
+  });
+}
+
+kamerton_status kamerton_load(const char* path, const kamerton_load_options* options,
+                              kamerton_model** model) {
+  return api::guard([&] {
+    *api::require(model, "model") = nullptr;
+    const kamerton_load_options chosen = options != nullptr ? *options : kamerton_load_options{};
+    constexpr int most_threads = 1024;
+    constexpr int longest_context = 1 << 24;
+    if (chosen.threads < 0 || chosen.threads > most_threads || chosen.context < 0 ||
+        chosen.context > longest_context) {
+      throw ArgumentError("`threads` must be from 0 to {}, and `context` from 0 to {}",
+                          most_threads, longest_context);
+    }
+    EngineOptions engine{.tune =
+                             !chosen.no_tune && environment_variable("KAMERTON_NO_TUNE") != "1"};
+    engine.stage.threads.decode = chosen.threads;
+    if (chosen.device != nullptr) {
+      engine.devices = {chosen.device};
+    }
+    auto loaded = std::make_unique<kamerton_model>();
+    if (speech::is_speech_model(api::require(path, "path"))) {
+      loaded->speech.emplace(path, loaded->registry, engine);
+    } else {
+      loaded->text.emplace(path, loaded->registry, engine, chosen.context);
+    }
+    *model = loaded.release();
+  });
+}
+
+void kamerton_free(kamerton_model* model) {
+  delete model;
+}
+
+kamerton_model_kind kamerton_kind(const kamerton_model* model) {
+  if (model == nullptr) {
+    return KAMERTON_MODEL_NONE;
+  }
+  if (model->speech) {
+    return KAMERTON_MODEL_SPEECH;
+  }
+  return model->text->model.embedding ? KAMERTON_MODEL_EMBEDDING : KAMERTON_MODEL_TEXT;
+}
+
+void kamerton_cancel(kamerton_model* model) {
+  auto running = kamerton_model::State::running;
+  if (model != nullptr) {
+    model->state.compare_exchange_strong(running, kamerton_model::State::cancelled);
+  }
+}

@@ -1,0 +1,79 @@
+#include <algorithm>
+#include <cmath>
+#include <span>
+#include <string>
+
+#include "api/model.h"
+#include "speech/audio/reader.h"
+
+namespace kamerton::api {
+namespace {
+
+class Samples final : public speech::SampleSource {
+ public:
+  explicit Samples(std::span<const float> samples) : left_(samples) {
+    if (!std::ranges::all_of(samples, [](float sample) { return std::isfinite(sample); })) {
+      throw ArgumentError("some of the samples are not finite numbers");
+    }
+  }
+
+  std::size_t read(std::span<float> samples) override {
+    const std::size_t count = std::min(samples.size(), left_.size());
+    std::ranges::copy(left_.first(count), samples.begin());
+    left_ = left_.subspan(count);
+    return count;
+  }
+
+ private:
+  std::span<const float> left_;
+};
+
+void transcribe(kamerton_model& model, speech::SampleSource& source,
+                const kamerton_speech_options* given, kamerton_segment_callback callback,
+                void* context) {
+  require(callback, "callback");
+  speech::TranscribeOptions options;
+  if (given != nullptr) {
+    options.language = given->language != nullptr ? given->language : options.language;
+    options.prompt = given->prompt != nullptr ? given->prompt : "";
+    options.translate = given->translate;
+    options.beam_size = given->beam_size != 0 ? given->beam_size : options.beam_size;
+  }
+  model.speech->check(options);
+  std::string language;
+  const auto deliver = [&](const speech::TranscriptSegment& segment) {
+    const kamerton_segment view{segment.start_ms, segment.end_ms, segment.text.c_str(),
+                                language.c_str()};
+    if (!model.cancelled() && !callback(&view, context)) {
+      kamerton_cancel(&model);
+    }
+  };
+  model.speech->transcribe(source, options,
+                           {.on_language = [&](const std::string& code, float) { language = code; },
+                            .on_segment = deliver,
+                            .cancelled = [&] { return model.cancelled(); }});
+}
+
+}  // namespace
+}  // namespace kamerton::api
+
+using namespace kamerton;
+
+kamerton_status kamerton_transcribe_file(kamerton_model* model, const char* path,
+                                         const kamerton_speech_options* options,
+                                         kamerton_segment_callback callback, void* context) {
+  return api::run(model, KAMERTON_MODEL_SPEECH, [&] {
+    speech::AudioReader reader(speech::AudioInput::open(api::require(path, "path")));
+    api::transcribe(*model, reader, options, callback, context);
+    reader.check_whole();
+  });
+}
+
+kamerton_status kamerton_transcribe(kamerton_model* model, const float* samples, size_t count,
+                                    const kamerton_speech_options* options,
+                                    kamerton_segment_callback callback, void* context) {
+  return api::run(model, KAMERTON_MODEL_SPEECH, [&] {
+    api::Samples source({api::require(samples, "samples"), count});
+    api::transcribe(*model, source, options, callback, context);
+  });
+}
