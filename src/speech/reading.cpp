@@ -20,8 +20,10 @@ constexpr std::size_t entropy_tokens = 32;
 constexpr float looping_ratio = 2.4F;
 /// A window that gains less than this would be heard again nearly as it was.
 constexpr std::int64_t least_advance = sample_rate;
-/// More speech than this after the last timestamp means that the model stopped early.
-constexpr double overlooked_seconds = 1;
+/// More speech than this after the last timestamp means that the model stopped early. Less may be
+/// the timestamp's own error, unless the model has opened another segment.
+constexpr double overlooked_seconds = 0.5;
+constexpr double announced_seconds = 0.1;
 
 float compression_ratio_of(std::string_view text) {
   uLongf size = compressBound(text.size());
@@ -31,6 +33,12 @@ float compression_ratio_of(std::string_view text) {
     throw ResourceError("there is too little memory to compress a transcript");
   }
   return static_cast<float>(text.size()) / static_cast<float>(size);
+}
+
+/// "[BLANK_AUDIO]", "(wind blowing)".
+bool is_remark(std::string_view text) {
+  return (text.starts_with(" [") && text.ends_with(']')) ||
+         (text.starts_with(" (") && text.ends_with(')'));
 }
 
 /// In nats.
@@ -89,8 +97,13 @@ std::int64_t settle(std::vector<Phrase>& phrases, const Hypothesis& text,
     phrases.pop_back();
     return *phrases.back().stop;
   }
-  if (!phrases.empty() && can_resume_at(phrases.back().stop) &&
-      (!text.ended || loud_seconds(samples, *phrases.back().stop) > overlooked_seconds)) {
+  if (phrases.empty()) {
+    return length;
+  }
+  const bool announced = phrases.back().end < text.tokens.size();
+  if (can_resume_at(phrases.back().stop) &&
+      (!text.ended || loud_seconds(samples, *phrases.back().stop) >
+                          (announced ? announced_seconds : overlooked_seconds))) {
     return *phrases.back().stop;
   }
   return length;
@@ -103,9 +116,10 @@ Reading::Reading(const Lexicon& lexicon, const TranscribeOptions& options, Hypot
     : text(std::move(best)),
       temperature(search_temperature),
       no_speech(no_speech_probability),
-      compression_ratio(compression_ratio_of(lexicon.text(text.tokens))),
-      doubts_speech(no_speech > options.no_speech_threshold),
       unlikely(text.mean() < options.logprob_threshold) {
+  const std::string bytes = lexicon.text(text.tokens);
+  compression_ratio = compression_ratio_of(bytes);
+  silent = no_speech > options.no_speech_threshold && (unlikely || is_remark(bytes));
   std::vector<Token> words = text.tokens;
   std::erase_if(words, [&](Token token) { return !lexicon.specials().is_text(token); });
   loops = (!text.ended && compression_ratio > looping_ratio) ||
@@ -119,7 +133,7 @@ bool Reading::better_than(const Reading& other) const {
 
 Harvest harvest(const Lexicon& lexicon, const Reading& reading, const Window& window,
                 std::span<const float> samples, bool may_resume) {
-  if (reading.silent()) {
+  if (reading.silent) {
     return {.resume = window.end};
   }
   const std::span<const Token> tokens = reading.text.tokens;

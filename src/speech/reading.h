@@ -15,17 +15,15 @@ struct Reading {
   Reading(const Lexicon& lexicon, const TranscribeOptions& options, Hypothesis best,
           float no_speech_probability, float search_temperature);
 
-  /// The model hears no speech, and has no confident text either.
-  [[nodiscard]] bool silent() const { return doubts_speech && unlikely; }
-  [[nodiscard]] bool needs_fallback() const { return !silent() && (loops || unlikely); }
+  [[nodiscard]] bool needs_fallback() const { return !silent && (loops || unlikely); }
   [[nodiscard]] bool better_than(const Reading& other) const;
 
   Hypothesis text;
   float temperature;
   float no_speech;
   float compression_ratio = 0;
-  bool doubts_speech;
   bool unlikely;
+  bool silent = false;  ///< The model hears no speech, and has no confident words either.
   bool loops = false;
 };
 

@@ -1,6 +1,7 @@
 #include "speech/silence.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <vector>
 
@@ -72,10 +73,19 @@ bool is_steady(std::span<const float> features, int frames) {
   return true;
 }
 
+std::size_t dead_air(std::span<const float> samples) {
+  // A few of the last bits of 16.
+  constexpr float faintest = 1e-4F;
+  constexpr std::ptrdiff_t margin = sample_rate / 2;
+  const auto first =
+      std::ranges::find_if(samples, [](float value) { return std::abs(value) > faintest; });
+  const std::ptrdiff_t count = first - samples.begin();
+  return count > 2 * margin ? (count - margin) / frame_samples * frame_samples : 0;
+}
+
 Pause find_pause(std::span<const float> samples) {
   // Longer than the closure of any consonant.
   constexpr int pause_frames = 24;
-  constexpr float clear_share = 0.02F;
   const std::vector<float> powers = frame_powers(samples);
   const float speech = speech_power(powers);
   const auto frames = static_cast<int>(powers.size());
@@ -95,8 +105,10 @@ Pause find_pause(std::span<const float> samples) {
       lowest = cost;
     }
   }
+  // The quietest frames show the background, unless that is nearly as loud as the speech.
+  const float background = std::min(1.25F * quantile(powers, 0.05), speech / 4);
   return {static_cast<std::size_t>(best) * frame_samples,
-          mean_before(best + pause_frames / 2, pause_frames) <= clear_share * speech};
+          mean_before(best + pause_frames / 2, pause_frames) <= background + speech / 50};
 }
 
 double loud_seconds(std::span<const float> samples, std::size_t first) {
@@ -105,7 +117,7 @@ double loud_seconds(std::span<const float> samples, std::size_t first) {
   if (first / frame_samples >= powers.size()) {
     return 0;
   }
-  const float least = loud_share * speech_power(powers);
+  const float least = 2 * quantile(powers, 0.05) + loud_share * speech_power(powers);
   const auto count = std::ranges::count_if(std::span(powers).subspan(first / frame_samples),
                                            [&](float power) { return power > least; });
   return static_cast<double>(count) * frame_samples / sample_rate;

@@ -10,9 +10,13 @@ namespace kamerton::speech {
 /// model would invent words for those.
 bool is_steady(std::span<const float> features, int frames);
 
+/// The samples at the start that hold no signal at all, less a margin. The model takes its first
+/// segment to start with its window.
+std::size_t dead_air(std::span<const float> samples);
+
 struct Pause {
   std::size_t sample = 0;  ///< Its middle.
-  bool clear = false;      ///< It is so much quieter than the rest that no word can lie across it.
+  bool clear = false;      ///< It holds only the background, so no word lies across it.
 };
 
 /// The best place to cut in the last third of a full window.

@@ -140,6 +140,7 @@ class Transcription {
   /// Encodes a window, or uses it up and returns false if it holds nothing to transcribe.
   bool listen(Job& job) {
     TranscribeTimings& timings = transcript_.timings;
+    job.window.begin += static_cast<std::int64_t>(dead_air(recording_.samples(job.window)));
     const std::span<const float> samples = recording_.samples(job.window);
     std::span<const float> features;
     timings.features_seconds += seconds_of([&] { features = log_mel_.compute(samples); });
