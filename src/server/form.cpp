@@ -104,7 +104,7 @@ std::vector<Part> split_parts(std::string_view body, const std::string& boundary
   return parts;
 }
 
-/// Less a byte-order mark and the CRs that browsers and Windows put before line ends.
+/// With LF line ends, which browsers send as CRLF, and no byte-order mark.
 std::string read_text(const Part& part) {
   if (part.content.size() > Form::max_field_bytes) {
     throw ArgumentError("the field {} is over {}; a recording goes in `file`", quote(part.name),
@@ -117,6 +117,7 @@ std::string read_text(const Part& part) {
   for (std::size_t at = 0; (at = text.find(line_end, at)) != absent;) {
     text.erase(at, 1);
   }
+  std::ranges::replace(text, '\r', '\n');
   return text;
 }
 

@@ -18,7 +18,9 @@ SUBGROUPS = ["-dev", "OpenCL0", "--set", "opencl.vector_kernel=subgroups"]
     ],
     ids=["sound", "unbuildable", "wrong"],
 )
-def test_the_reply_is_right_whatever_the_variant_does(opencl, kamerton, tiny, tmp_path, flags, reason):
+def test_the_reply_is_right_whatever_the_variant_does(
+    opencl, kamerton, tiny, tmp_path, flags, reason
+):
     env = {"XDG_CACHE_HOME": tmp_path, "POCL_EXTRA_BUILD_FLAGS": flags}
     result = kamerton("run", "-m", tiny, *GREEDY, *SUBGROUPS, env=env)
 

@@ -1,11 +1,13 @@
 """The audio routes, with the official `openai` package and with forms written by hand."""
 
 import signal
+import subprocess
+import sys
 
 import openai
 import pytest
 from audio_support import JFK, cues, ffmpeg, words
-from conftest import Program
+from conftest import ROOT, Program
 from server_support import CHAT, Server, cued, wait_until
 
 TRANSCRIBE = "/v1/audio/transcriptions"
@@ -26,7 +28,7 @@ def part(parameters, content):
 
 @pytest.fixture(scope="module")
 def both(kamerton, scripted, whisper_tiny):
-    flags = ["-c", 256, "--no-disk-cache", "--metrics", "--max-body", 2, "--max-queue", 1]
+    flags = ["-c", 256, "--no-disk-cache", "--metrics", "--max-queue", 1]
     with Server(kamerton, "-m", scripted, "--speech-model", whisper_tiny, *flags) as server:
         yield server
 
@@ -69,15 +71,37 @@ def test_both_models_are_listed(client, both, whisper_tiny):
     assert client.models.retrieve(whisper_tiny.name).id == whisper_tiny.name
 
 
-def test_mistakes_get_a_4xx_that_names_the_cause(both, jfk):
+def test_a_recording_that_is_cut_off_is_refused(both, jfk):
+    body = form(jfk.read_bytes()[:32078], language="en")
+    assert "cut off after 1.0 s" in both.refusal(TRANSCRIBE, body, headers=FORM)
+
+
+def test_a_prompt_may_be_saved_in_any_usual_way(both, jfk):
+    def score(prompt):
+        fields = {"language": "en", "response_format": "verbose_json", "duration": 2600}
+        answer = both.send("/inference", form(jfk.read_bytes(), prompt=prompt, **fields), FORM)
+        return answer.json()["segments"][0]["avg_logprob"]
+
+    assert score("\ufeffHello,\r\nall\rof you.") == score("Hello,\nall\nof you.") != score("1961")
+
+
+@pytest.fixture
+def idle(kamerton, tmp_path):
+    """A server whose model never runs, so that it is quick under sanitizers too."""
+    model = tmp_path / "random.bin"
+    script = [sys.executable, ROOT / "scripts/synth_whisper.py"]
+    subprocess.run([*script, "tiny", "F16", model, "--layers=1"], check=True)
+    with Server(kamerton, "-m", model, "--no-warmup", "--max-body", 2) as server:
+        yield server
+
+
+def test_mistakes_get_a_4xx_that_names_the_cause(idle, jfk):
     audio = jfk.read_bytes()
-    second = audio[:32078]
     for path, body, message in [
         (TRANSCRIBE, form(model="x"), "`file` is missing"),
         (TRANSCRIBE, form(b""), "`file` is empty"),
         (TRANSCRIBE, form(b"", stream="true"), "`file` is empty"),
         (TRANSCRIBE, form(b"Dear Sir"), "not a recording"),
-        (TRANSCRIBE, form(second, language="en"), "cut off after 1.0 s"),
         (TRANSCRIBE, form(audio)[:-20], "cut off before its last boundary"),
         (TRANSCRIBE, b"", "lacks the boundary"),
         (TRANSCRIBE, b"--edge\r\nno header\r\n--edge--", "no blank line"),
@@ -95,9 +119,9 @@ def test_mistakes_get_a_4xx_that_names_the_cause(both, jfk):
         ("/inference", form(audio, beam_size=99), "99"),
         ("/inference", form(audio, diarize=1), "`diarize` is not supported"),
     ]:
-        assert message in both.refusal(path, body, headers=FORM)
-    assert "multipart/form-data" in both.refusal(TRANSCRIBE, {"file": "a.wav"})
-    assert "over 2.00 MiB" in both.refusal(TRANSCRIBE, form(audio * 6), 413, headers=FORM)
+        assert message in idle.refusal(path, body, headers=FORM)
+    assert "multipart/form-data" in idle.refusal(TRANSCRIBE, {"file": "a.wav"})
+    assert "over 2.00 MiB" in idle.refusal(TRANSCRIBE, form(audio * 6), 413, headers=FORM)
 
 
 def test_a_long_recording_holds_up_no_chat_and_stops_when_its_client_leaves(both, jfk):

@@ -20,7 +20,7 @@ COPIES = {
     "48k floats.wav": ["-ar", 48000, "-ac", 2, "-c:a", "pcm_f32le"],
     "vorbis.ogg": ["-c:a", "libvorbis"],
     "voice.opus": ["-c:a", "libopus", "-compression_level", 0],
-    # With no header that gives its length, and loud first frames that make an estimate short.
+    # With no header that gives its length.
     "variable.mp3": ["-q:a", 0, "-write_xing", 0],
     # Only ffmpeg reads these. An MP4 file has its index at the end.
     "aac.m4a": ["-c:a", "aac"],

@@ -39,6 +39,7 @@ class JsonReport : public Report {
 
   void add(const Row& row) override {
     std::vector<std::string> members;
+    members.reserve(row.fields.size() + 2);
     for (const Field& field : row.fields) {
       members.push_back(fmt::format("\"{}\": {}", field.name, field.json));
     }

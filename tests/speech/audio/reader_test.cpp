@@ -121,7 +121,9 @@ Reading from_pipe(std::string_view bytes) {
     const Descriptor end = std::move(pipe.write_end);
     write_all(end, "pipe", std::as_bytes(std::span(bytes)));
   });
-  return read_all(std::move(*pipe.input));
+  Reading reading = read_all(std::move(*pipe.input));
+  writing.wait();
+  return reading;
 }
 
 std::string with_sizes(std::string bytes, std::uint32_t riff, std::uint32_t data) {
