@@ -109,11 +109,9 @@ Choice lanes_choice(const Traits& device) {
   return choice;
 }
 
-const Choice group_choice{"opencl.group_lanes", "", {"128", "256", "512"}, Course::decode};
-
 const Choice ahead_choice{"opencl.words_ahead",
                           "The words of weights that each of them keeps in flight",
-                          {"16", "8", "4", "32"},
+                          {"8", "16", "4"},
                           Course::decode};
 
 const Choice matmul_choice{"opencl.matmul_from",
@@ -155,9 +153,8 @@ std::string_view name_of(PromptKernel kernel) {
 
 std::vector<Choice> list_choices(const Context& context) {
   const Traits& device = context.traits();
-  return {vector_choice(device), prompt_choice(device), lanes_choice(device),
-          panel_choice(device),  group_choice,          ahead_choice,
-          matmul_choice,         splits_choice,         piece_choice};
+  return {vector_choice(device), prompt_choice(device), lanes_choice(device), panel_choice(device),
+          ahead_choice,          matmul_choice,         splits_choice,        piece_choice};
 }
 
 Settings resolve_settings(const Context& context, const Picks& picks) {
@@ -167,7 +164,6 @@ Settings resolve_settings(const Context& context, const Picks& picks) {
       .prompt_kernel = named<PromptKernel>(picks.get(prompt_choice(device)), prompt_names),
       .panel_rows = picks.get_number(panel_choice(device)),
       .device_lanes = device.compute_units * picks.get_number(lanes_choice(device)),
-      .group_lanes = picks.get_number(group_choice),
       .words_ahead = picks.get_number(ahead_choice),
       .matmul_from = picks.get_number(matmul_choice),
       .attention_splits = picks.get_number(splits_choice),

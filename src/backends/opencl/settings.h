@@ -22,7 +22,6 @@ struct Settings {
   int subgroup_size = 0;  ///< For the vector kernel. 0 leaves it to the driver.
   int panel_rows = 0;
   int device_lanes = 0;  ///< How many work-items fill the device.
-  int group_lanes = 0;
   int words_ahead = 0;
   int matmul_from = 0;
   int attention_splits = 0;

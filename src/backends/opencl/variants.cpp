@@ -34,9 +34,10 @@ class Designer {
     if (tile_size_ == tile_tokens) {
       return {recipe({"matmul.cl"}), "matmul"};
     }
-    const auto runs_ahead = std::bit_floor<unsigned>(settings_.words_ahead / layout_.run_words());
+    const auto runs_ahead =
+        std::bit_floor<unsigned>(divide_up(settings_.words_ahead, layout_.run_words()));
     Design design{vector_recipe({"matvec.cl"}), "matvec"};
-    design.recipe.macros["RUNS_AHEAD"] = std::max(1U, runs_ahead);
+    design.recipe.macros.insert({{"RUNS_AHEAD", runs_ahead}, {"STAGED_QUADS", staged_quads()}});
     return design;
   }
 
@@ -58,13 +59,7 @@ class Designer {
   }
 
   [[nodiscard]] int group_rows() const {
-    if (tile_size_ == tile_tokens) {
-      return tile_rows;
-    }
-    // Several panels share one copy of the input, where they have few slices.
-    const int shared =
-        settings_.vector_kernel == VectorKernel::portable ? settings_.group_lanes / slices() : 0;
-    return std::max(settings_.panel_rows, shared);
+    return tile_size_ == tile_tokens ? tile_rows : settings_.panel_rows;
   }
 
  private:
@@ -81,6 +76,18 @@ class Designer {
     return static_cast<int>(std::bit_floor<unsigned>(std::max(wanted, fewest)));
   }
 
+  /// A work-group that has a compute unit to itself idles between chunks of the input, so it takes
+  /// longer ones.
+  [[nodiscard]] int staged_quads() const {
+    constexpr int usual = 1024;
+    constexpr std::size_t room_for_twice = std::size_t{44} << 10U;
+    const bool alone =
+        slices() * settings_.panel_rows * traits_.compute_units >= settings_.device_lanes;
+    const bool longer = traits_.is_gpu && alone && matrix_.width * tile_size_ > 4 * usual &&
+                        traits_.local_bytes >= room_for_twice;
+    return longer ? 2 * usual : usual;
+  }
+
   [[nodiscard]] Recipe recipe(std::initializer_list<std::string_view> files) const {
     Recipe result = weights_recipe(matrix_.format, settings_);
     result.files.emplace_back("product.cl");
@@ -91,8 +98,7 @@ class Designer {
   [[nodiscard]] Recipe vector_recipe(std::initializer_list<std::string_view> files) const {
     Recipe result = recipe({"slices.cl"});
     result.files.insert(result.files.end(), files);
-    result.macros.insert(
-        {{"TOKENS", tile_size_}, {"SLICES", slices()}, {"GROUP_ROWS", group_rows()}});
+    result.macros.insert({{"TOKENS", tile_size_}, {"SLICES", slices()}});
     return result;
   }
 

@@ -4,7 +4,6 @@
 // a broadcast. Each lane keeps DEPTH runs in flight, and asks for the first ones before it waits
 // for the input.
 
-#define STAGED_QUADS 1024
 #define CHUNK_QUADS (STAGED_QUADS / TOKENS)
 #define CHUNK_RUNS (CHUNK_QUADS / RUN_QUADS)
 #define SLICE_RUNS (CHUNK_RUNS / SLICES)
@@ -12,10 +11,9 @@
 
 INLINE void add_run(float2* partials, Row row, const Run* run, local const float4* inputs,
                     local const float4* quad_sums) {
-  UNROLLED for (int side = 0; side < 2; ++side) {
-    const int start = side * HALF_QUADS;
+  UNROLLED for (int start = 0; start < RUN_QUADS; start += GROUP_QUADS) {
     float dots[TOKENS] = {0};
-    UNROLLED for (int quad = start; quad < start + HALF_QUADS; ++quad) {
+    UNROLLED for (int quad = start; quad < start + GROUP_QUADS; ++quad) {
       const float4 levels = levels_of(row, run, quad);
       UNROLLED for (int token = 0; token < TOKENS; ++token) {
         dots[token] = add_products(dots[token], levels, inputs[token * CHUNK_QUADS + quad]);
@@ -24,14 +22,15 @@ INLINE void add_run(float2* partials, Row row, const Run* run, local const float
     UNROLLED for (int token = 0; token < TOKENS; ++token) {
       partials[token].x += dots[token] * step_of(run, start);
       if (SCALE_BITS == 32) {
+        local const float4* sums = quad_sums + (token * CHUNK_QUADS + start) / 4;
         partials[token].x +=
-            sum_of(quad_sums[token * CHUNK_QUADS / 4 + side]) * offset_of(run, start);
+            sum_of(GROUPS == 1 ? sums[0] + sums[1] : sums[0]) * offset_of(run, start);
       }
     }
   }
 }
 
-kernel WORK_GROUP(GROUP_ROWS, SLICES) void matvec(PRODUCT_ARGUMENTS) {
+kernel WORK_GROUP(PANEL, SLICES) void matvec(PRODUCT_ARGUMENTS) {
   local float4 inputs[STAGED_QUADS > JOINING_QUADS ? STAGED_QUADS : JOINING_QUADS];
   local float4 quad_sums[STAGED_QUADS / 4];
 
@@ -49,8 +48,8 @@ kernel WORK_GROUP(GROUP_ROWS, SLICES) void matvec(PRODUCT_ARGUMENTS) {
     const int count = min(CHUNK_RUNS, runs - first);
     UNROLLED for (int token = 0; token < TOKENS; ++token) {
       global const float4* source = input_of(input, shape, token_of(order, tile, token));
-      UNROLLED for (int start = 0; start < CHUNK_QUADS; start += SLICES * GROUP_ROWS) {
-        const int quad = start + slice * GROUP_ROWS + get_local_id(0);
+      UNROLLED for (int start = 0; start < CHUNK_QUADS; start += SLICES * PANEL) {
+        const int quad = start + slice * PANEL + get_local_id(0);
         // No branch comes before the loads, so that they all leave together.
         const int place = first * RUN_QUADS + min(quad, count * RUN_QUADS - 1);
         const float4 raw = source[place];

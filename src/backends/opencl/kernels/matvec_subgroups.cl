@@ -38,11 +38,10 @@ INLINE float4 quad_from(float4 held, uint lane) {
 // The run's input is what the lanes from `first_lane` on hold.
 INLINE void add_run(float2* partials, Row row, const Run* run, const float4* held,
                     uint first_lane) {
-  UNROLLED for (int side = 0; side < 2; ++side) {
-    const int start = side * HALF_QUADS;
+  UNROLLED for (int start = 0; start < RUN_QUADS; start += GROUP_QUADS) {
     float dots[TOKENS] = {0};
     float sums[TOKENS] = {0};
-    UNROLLED for (int quad = start; quad < start + HALF_QUADS; ++quad) {
+    UNROLLED for (int quad = start; quad < start + GROUP_QUADS; ++quad) {
       const float4 levels = levels_of(row, run, quad);
       UNROLLED for (int token = 0; token < TOKENS; ++token) {
         dots[token] = add_products(dots[token], levels, quad_from(held[token], first_lane + quad));

@@ -1,8 +1,9 @@
-// What the products of a few vectors share. A work-group takes GROUP_ROWS rows: a lane for each, in
-// SLICES slices that divide its length. Scales apply to a half-run's sum, not to its weights.
+// What the products of a few vectors share. A work-group takes one panel: a lane for each row, in
+// SLICES slices that divide its length. Scales apply to a group's sum, not to its weights.
 
+#define GROUP_QUADS (RUN_QUADS / GROUPS)
 // A float2 for each token of each lane.
-#define JOINING_QUADS (TOKENS * (SLICES + 1) * GROUP_ROWS / 2)
+#define JOINING_QUADS (TOKENS * (SLICES + 1) * PANEL / 2)
 
 // `partials` has, for each token, this lane's sum and its share of the squares of the input.
 INLINE void join_slices(local float2* room, const float2* partials, struct Tile tile,
@@ -10,9 +11,9 @@ INLINE void join_slices(local float2* room, const float2* partials, struct Tile 
                         global const int* order, struct ProductShape shape) {
   const int lane = get_local_id(0);
   const int slice = get_local_id(1);
-  local float2* totals = room + (TOKENS * SLICES + min(slice, TOKENS - 1)) * GROUP_ROWS;
+  local float2* totals = room + (TOKENS * SLICES + min(slice, TOKENS - 1)) * PANEL;
   UNROLLED for (int token = 0; token < TOKENS; ++token) {
-    room[(token * SLICES + slice) * GROUP_ROWS + lane] = partials[token];
+    room[(token * SLICES + slice) * PANEL + lane] = partials[token];
   }
   barrier(CLK_LOCAL_MEM_FENCE);
 
@@ -20,7 +21,7 @@ INLINE void join_slices(local float2* room, const float2* partials, struct Tile 
   if (slice < tile.count) {
     float2 total = 0;
     UNROLLED for (int other = 0; other < SLICES; ++other) {
-      total += room[(slice * SLICES + other) * GROUP_ROWS + lane];
+      total += room[(slice * SLICES + other) * PANEL + lane];
     }
     totals[lane] = total;
   }
@@ -29,7 +30,7 @@ INLINE void join_slices(local float2* room, const float2* partials, struct Tile 
   if (slice < tile.count) {
     float squares = 0;
     if (norm) {
-      UNROLLED for (int other = 0; other < GROUP_ROWS; ++other) {
+      UNROLLED for (int other = 0; other < PANEL; ++other) {
         squares += totals[other].y;
       }
     }
