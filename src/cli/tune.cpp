@@ -9,6 +9,8 @@
 #include "engine/tuner/tuner.h"
 #include "formats/gguf/reader.h"
 #include "models/model.h"
+#include "speech/model_file.h"
+#include "speech/runner.h"
 
 namespace kamerton::cli {
 namespace {
@@ -40,9 +42,35 @@ void print_gains(const tuner::Tuner& tuner, const RaceResult& result) {
            result.repaired ? "The defaults give wrong answers." : "The defaults are best.");
     return;
   }
+  if (tuner.encodes()) {
+    output("\n  Tuned against default: encoder {:.2f}x\n",
+           tuner.gain(result.picks, Course::prompt));
+    return;
+  }
   output("\n  Tuned against default: decode {:.2f}x, small batches {:.2f}x, prompts {:.2f}x\n",
          tuner.gain(result.picks, Course::decode), tuner.gain(result.picks, Course::small_batches),
          tuner.gain(result.picks, Course::long_prompt));
+}
+
+void tune_stages(const Program& program, const Placement& placement, const EngineOptions& options) {
+  const ProfileStore store = tuner::default_store();
+  const Descriptor turn = store.take_turn();
+  for (const StagePlan& stage : placement.stages) {
+    const DeviceInfo& device = stage.device->info();
+    const tuner::Tuner tuner(program, placement, stage, options);
+    if (!tuner.worthwhile()) {
+      output("{}: nothing to tune for this model\n", device.name);
+      continue;
+    }
+    const RaceResult result = tuner.run(RaceRules::thorough());
+    const bool saved = store.save(tuner.key(), result);
+    output("{}: {}\n\n", device.name, device.description);
+    print_choices(tuner, result, options.stage.picks);
+    print_gains(tuner, result);
+    if (saved) {
+      output("  Stored in {}\n", store.path_of(tuner.key()).string());
+    }
+  }
 }
 
 }  // namespace
@@ -64,32 +92,22 @@ void tune_command(Arguments arguments) {
   if (!settings.engine.tune) {
     throw ArgumentError("--no-tune leaves `kamerton tune` nothing to do; leave it out");
   }
-  const GgufFile file = GgufFile::open(source.resolve());
-  const Model model = build_model(file.metadata(), file.tensors(), settings.rope);
+  const std::filesystem::path path = source.resolve();
   DeviceRegistry registry;
-  tuner::choose_targets(model.program, registry, settings.engine, tuner::Racing::always);
   settings.engine.tune = false;
-  const Placement placement = place(model.program, registry, settings.engine,
-                                    {.context = std::min(model.trained_context, placed_context)});
-
-  const ProfileStore store = tuner::default_store();
-  const Descriptor turn = store.take_turn();
-  for (const StagePlan& stage : placement.stages) {
-    const DeviceInfo& device = stage.device->info();
-    const tuner::Tuner tuner(model.program, placement, stage, settings.engine);
-    if (!tuner.worthwhile()) {
-      output("{}: nothing to tune for this model\n", device.name);
-      continue;
-    }
-    const RaceResult result = tuner.run(RaceRules::thorough());
-    const bool saved = store.save(tuner.key(), result);
-    output("{}: {}\n\n", device.name, device.description);
-    print_choices(tuner, result, settings.engine.stage.picks);
-    print_gains(tuner, result);
-    if (saved) {
-      output("  Stored in {}\n", store.path_of(tuner.key()).string());
-    }
+  if (speech::is_speech_model(path)) {
+    const speech::ModelFile file = speech::ModelFile::open(path);
+    const EngineOptions options = speech::with_whole_windows(settings.engine);
+    const Program& program = file.model.program;
+    tune_stages(program, place(program, registry, options, speech::capacity_for(file.model, {})),
+                options);
+    return;
   }
+  const GgufFile file = GgufFile::open(path);
+  const Model model = build_model(file.metadata(), file.tensors(), settings.rope);
+  const Capacity capacity{.context = std::min(model.trained_context, placed_context)};
+  tune_stages(model.program, place(model.program, registry, settings.engine, capacity),
+              settings.engine);
 }
 
 }  // namespace kamerton::cli

@@ -50,7 +50,10 @@ class Parser {
   std::span<const std::byte> take(std::size_t count) {
     const std::span<const std::byte> bytes = storage_->bytes();
     if (count > bytes.size() - position_) {
-      throw_truncated(source_, bytes.size(), position_ + count);
+      throw FileError(
+          "{} is truncated: it ends at byte {}, inside a part that runs to byte {}; download it "
+          "again",
+          source_, bytes.size(), position_ + count);
     }
     return bytes.subspan(std::exchange(position_, position_ + count), count);
   }

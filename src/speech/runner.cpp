@@ -16,8 +16,15 @@ constexpr int slot_pages = divide_up(audio_context, page_tokens);
 
 }  // namespace
 
-Placement place_whisper(const WhisperModel& model, DeviceRegistry& registry, EngineOptions options,
-                        SpeechCapacity capacity) {
+EngineOptions with_whole_windows(EngineOptions options) {
+  if (options.step_rows > 0 || options.batch_rows > 0) {
+    log::info("-b and -ub change nothing: a speech model takes a whole window in each step");
+  }
+  options.step_rows = options.batch_rows = audio_context;
+  return options;
+}
+
+Capacity capacity_for(const WhisperModel& model, SpeechCapacity capacity) {
   const auto [decoders, windows] = capacity;
   if (decoders < 1 || decoders > max_candidates || windows < 1 ||
       windows > audio_context / decoders) {
@@ -25,21 +32,17 @@ Placement place_whisper(const WhisperModel& model, DeviceRegistry& registry, Eng
         "cannot hold {} windows of {} decoders each; use 1 to {} decoders, and up to {} in all",
         windows, decoders, max_candidates, audio_context);
   }
-  if (options.step_rows > 0 || options.batch_rows > 0) {
-    log::info("-b and -ub change nothing: a speech model takes a whole window in each step");
-  }
-  options.step_rows = options.batch_rows = audio_context;
   const int text_pages = divide_up(model.text_context, page_tokens);
-  return place(model.program, registry, options,
-               {.context = audio_context,
-                .sequences = windows * decoders,
-                .pages = windows * (slot_pages + decoders * text_pages)});
+  return {.context = audio_context,
+          .sequences = windows * decoders,
+          .pages = windows * (slot_pages + decoders * text_pages)};
 }
 
 Runner::Runner(const WhisperModel& model, DeviceRegistry& registry, const EngineOptions& options,
                SpeechCapacity capacity)
     : model_(model),
-      placement_(place_whisper(model, registry, options, capacity)),
+      placement_(place(model.program, registry, with_whole_windows(options),
+                       capacity_for(model, capacity))),
       pipeline_(model.program, placement_),
       sequences_(placement_.options.limits.segments, model.text_context,
                  placement_.options.limits.pages),

@@ -19,10 +19,10 @@ struct Turn {
   Selection selection;
 };
 
-/// Places and tunes a model, with room for whole windows. Throws as `place` does, and ArgumentError
-/// for a capacity that no step can hold.
-Placement place_whisper(const WhisperModel& model, DeviceRegistry& registry, EngineOptions options,
-                        SpeechCapacity capacity);
+/// These two are what `place` needs for a speech model. The second throws ArgumentError for a
+/// capacity that no step can hold.
+EngineOptions with_whole_windows(EngineOptions options);
+Capacity capacity_for(const WhisperModel& model, SpeechCapacity capacity);
 
 /// Whisper's two entry points on their devices. It has a *slot* of cache pages for each window.
 class Runner {
