@@ -8,9 +8,11 @@ constexpr ActivationId residual = ProgramBuilder::residual;
 
 void add_layer_norm(ProgramBuilder& builder, const std::string& stem) {
   ModelReader& reader = builder.reader();
+  // In nested braces, g++ 12 would free this twice if reading the bias threw.
+  const RmsNorm norm{reader.vector(stem + ".weight", builder.width()),
+                     reader.number("attention.layer_norm_epsilon")};
   builder.add(NormOp{.input = residual,
-                     .norm = {reader.vector(stem + ".weight", builder.width()),
-                              reader.number("attention.layer_norm_epsilon")},
+                     .norm = norm,
                      .centered = true,
                      .bias = reader.vector(stem + ".bias", builder.width()),
                      .output = residual});

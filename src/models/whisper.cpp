@@ -125,8 +125,9 @@ class WhisperBuilder {
 
   ActivationId add_norm(const std::string& stem) {
     const ActivationId output = builder_.activation("normalized", width_);
+    const RmsNorm norm{reader_.vector(stem + ".weight", width_), epsilon};
     builder_.add(NormOp{.input = residual,
-                        .norm = {reader_.vector(stem + ".weight", width_), epsilon},
+                        .norm = norm,
                         .centered = true,
                         .bias = reader_.vector(stem + ".bias", width_),
                         .output = output});

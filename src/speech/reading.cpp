@@ -20,6 +20,10 @@ constexpr std::size_t entropy_tokens = 32;
 constexpr float looping_ratio = 2.4F;
 /// A window that gains less than this would be heard again nearly as it was.
 constexpr std::int64_t least_advance = sample_rate;
+/// How far from a timestamp its pause may lie.
+constexpr std::int64_t timestamp_error = sample_rate / 5;
+/// A longer last phrase costs too much to hear again.
+constexpr std::int64_t longest_fragment = 8 * sample_rate;
 /// More speech than this after the last timestamp means that the model stopped early. Less may be
 /// the timestamp's own error, unless the model has opened another segment.
 constexpr double overlooked_seconds = 0.5;
@@ -86,27 +90,31 @@ std::vector<Phrase> find_phrases(const SpecialTokens& specials, std::span<const 
 }
 
 /// Drops a last phrase that is better heard again, and returns how many samples the rest cover.
-std::int64_t settle(std::vector<Phrase>& phrases, const Hypothesis& text,
-                    std::span<const float> samples, bool ends_in_speech) {
+std::int64_t settle(std::vector<Phrase>& phrases, const Hypothesis& text, const Window& window,
+                    std::span<const float> samples, bool may_resume) {
   const std::int64_t length = std::ssize(samples);
   const auto can_resume_at = [&](std::optional<std::int64_t> sample) {
     return sample >= least_advance && sample < length;
   };
-  if (phrases.size() > 1 && can_resume_at(phrases[phrases.size() - 2].stop) &&
-      (ends_in_speech || (!text.ended && !phrases.back().stop))) {
-    phrases.pop_back();
-    return *phrases.back().stop;
+  if (phrases.size() > 1 && can_resume_at(phrases[phrases.size() - 2].stop)) {
+    const std::int64_t boundary = *phrases[phrases.size() - 2].stop;
+    const Pause pause = find_pause(samples, boundary - timestamp_error, boundary + timestamp_error);
+    // The window may have ended inside a sentence, which the model is apt to finish by guessing.
+    const bool fragment = pause.clear && length - boundary < longest_fragment;
+    const bool cut_off = may_resume && !window.last && (fragment || !window.ends_clearly);
+    if (cut_off || (!text.ended && !phrases.back().stop)) {
+      phrases.pop_back();
+      phrases.back().stop = std::clamp<std::int64_t>(pause.sample, phrases.back().start, boundary);
+      return static_cast<std::int64_t>(pause.sample);
+    }
   }
-  if (phrases.empty()) {
+  if (phrases.empty() || !can_resume_at(phrases.back().stop)) {
     return length;
   }
   const bool announced = phrases.back().end < text.tokens.size();
-  if (can_resume_at(phrases.back().stop) &&
-      (!text.ended || loud_seconds(samples, *phrases.back().stop) >
-                          (announced ? announced_seconds : overlooked_seconds))) {
-    return *phrases.back().stop;
-  }
-  return length;
+  const double most_left = announced ? announced_seconds : overlooked_seconds;
+  const std::int64_t stop = *phrases.back().stop;
+  return !text.ended || loud_seconds(samples, stop) > most_left ? stop : length;
 }
 
 }  // namespace
@@ -138,8 +146,8 @@ Harvest harvest(const Lexicon& lexicon, const Reading& reading, const Window& wi
   }
   const std::span<const Token> tokens = reading.text.tokens;
   std::vector<Phrase> phrases = find_phrases(lexicon.specials(), tokens);
-  Harvest result{.resume = window.begin + settle(phrases, reading.text, samples,
-                                                 may_resume && !window.ends_clearly)};
+  Harvest result{.resume =
+                     window.begin + settle(phrases, reading.text, window, samples, may_resume)};
   const auto milliseconds = [&](std::int64_t sample) {
     return milliseconds_in(std::min(window.begin + sample, window.end));
   };

@@ -35,7 +35,7 @@ struct Harvest {
 };
 
 /// Cuts a reading into segments. If `may_resume`, the last is left for the next window where the
-/// window's end may have cut a word of it. The harvest always advances.
+/// window's end may have cut it short. The harvest always advances.
 Harvest harvest(const Lexicon& lexicon, const Reading& reading, const Window& window,
                 std::span<const float> samples, bool may_resume);
 

@@ -13,7 +13,8 @@ Window Recording::cut(std::int64_t begin) {
   if (end() <= begin + window_samples) {
     return {begin, std::max(begin, end()), true, true};
   }
-  const Pause pause = find_pause(samples({begin, begin + window_samples}));
+  const Pause pause =
+      find_pause(samples({begin, begin + window_samples}), window_samples * 2 / 3, window_samples);
   return {begin, begin + static_cast<std::int64_t>(pause.sample), false, pause.clear};
 }
 

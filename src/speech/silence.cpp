@@ -83,7 +83,7 @@ std::size_t dead_air(std::span<const float> samples) {
   return count > 2 * margin ? (count - margin) / frame_samples * frame_samples : 0;
 }
 
-Pause find_pause(std::span<const float> samples) {
+Pause find_pause(std::span<const float> samples, std::size_t first, std::size_t last) {
   // Longer than the closure of any consonant.
   constexpr int pause_frames = 24;
   const std::vector<float> powers = frame_powers(samples);
@@ -97,7 +97,11 @@ Pause find_pause(std::span<const float> samples) {
   // A long pause is likelier to end a sentence than a short one. Among equals, the last is best.
   int best = 0;
   float lowest = 0;
-  for (int middle = frames * 2 / 3; middle + pause_frames <= frames; ++middle) {
+  const auto frame_of = [&](std::size_t sample) {
+    return std::clamp(static_cast<int>(sample / frame_samples), pause_frames,
+                      frames - pause_frames);
+  };
+  for (int middle = frame_of(first); middle <= frame_of(last); ++middle) {
     const float cost = mean_before(middle + pause_frames / 2, pause_frames) +
                        mean_before(middle + pause_frames, 2 * pause_frames) / 16;
     if (best == 0 || cost <= lowest) {

@@ -19,8 +19,8 @@ struct Pause {
   bool clear = false;      ///< It holds only the background, so no word lies across it.
 };
 
-/// The best place to cut in the last third of a full window.
-Pause find_pause(std::span<const float> samples);
+/// The best place to cut from the sample `first` to `last`, in at least half a second of samples.
+Pause find_pause(std::span<const float> samples, std::size_t first, std::size_t last);
 
 /// For how many seconds, from the sample `first` on, the signal is about as loud as its speech.
 double loud_seconds(std::span<const float> samples, std::size_t first);

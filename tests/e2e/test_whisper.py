@@ -217,9 +217,9 @@ def test_opencl_transcribes(opencl, segments, whisper_tiny, samples):
 def test_silence_gives_no_text(segments, whisper_tiny, samples):
     time = np.arange(31 * RATE) / RATE
     noise = np.random.default_rng(0).normal(0, 1, len(time))
-    clicks = np.where(np.arange(len(time)) % 50000 == 0, 0.5, noise * 1e-4)
+    crowd = np.tile(samples[36000:50000], 20)  # From a pause in the speech.
     hum = 0.1 * np.sin(2 * np.pi * 50 * time) + noise * 1e-3
-    for silence in (0 * time, 0.01 * noise, hum, clicks, 0.003 * noise[: RATE // 2]):
+    for silence in (0 * time, 0.01 * noise, hum, crowd, 0.003 * noise[: RATE // 2]):
         assert segments(whisper_tiny, silence, *GREEDY) == []
 
     spoken = segments(whisper_tiny, np.concatenate([0 * time, samples, 0.002 * noise]), *GREEDY)
