@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <tuple>
+#include <utility>
 
 #include "base/error.h"
 #include "base/utf8.h"
@@ -89,6 +90,15 @@ std::vector<Phrase> find_phrases(const SpecialTokens& specials, std::span<const 
   return phrases;
 }
 
+/// Whether the audio from a phrase's start on is too short for anyone to say it.
+bool is_invented(const Phrase& phrase, std::size_t bytes, std::int64_t length) {
+  // Fast speech, in a script of three bytes to a letter, with slack for the timestamp.
+  constexpr std::int64_t bytes_per_second = 60;
+  constexpr std::int64_t slack = 20;
+  const std::int64_t left = length - phrase.start;
+  return left <= 0 || std::cmp_greater(bytes, slack + left * bytes_per_second / sample_rate);
+}
+
 /// Drops a last phrase that is better heard again, and returns how many samples the rest cover.
 std::int64_t settle(std::vector<Phrase>& phrases, const Hypothesis& text, const Window& window,
                     std::span<const float> samples, bool may_resume) {
@@ -146,13 +156,27 @@ Harvest harvest(const Lexicon& lexicon, const Reading& reading, const Window& wi
   }
   const std::span<const Token> tokens = reading.text.tokens;
   std::vector<Phrase> phrases = find_phrases(lexicon.specials(), tokens);
-  Harvest result{.resume =
-                     window.begin + settle(phrases, reading.text, window, samples, may_resume)};
+  const auto tokens_of = [&](const Phrase& phrase) {
+    return tokens.subspan(phrase.first, phrase.end - phrase.first);
+  };
+  const auto invented = [&](const Phrase& phrase, std::int64_t length) {
+    return is_invented(phrase, lexicon.text(tokens_of(phrase)).size(), length);
+  };
+  std::erase_if(phrases,
+                [&](const Phrase& phrase) { return invented(phrase, std::ssize(samples)); });
+  std::int64_t covered = settle(phrases, reading.text, window, samples, may_resume);
+  // What is crowded in before the place to resume at is heard again too.
+  while (phrases.size() > 1 && invented(phrases.back(), covered) &&
+         phrases.back().start >= least_advance) {
+    covered = std::min(covered, phrases.back().start);
+    phrases.pop_back();
+  }
+  Harvest result{.resume = window.begin + covered};
   const auto milliseconds = [&](std::int64_t sample) {
     return milliseconds_in(std::min(window.begin + sample, window.end));
   };
   for (const Phrase& phrase : phrases) {
-    const std::span<const Token> own = tokens.subspan(phrase.first, phrase.end - phrase.first);
+    const std::span<const Token> own = tokens_of(phrase);
     TranscriptSegment segment{.start_ms = milliseconds(phrase.start),
                               .end_ms = milliseconds(phrase.stop.value_or(std::ssize(samples))),
                               .text = repair_utf8(lexicon.text(own)),
@@ -161,9 +185,7 @@ Harvest harvest(const Lexicon& lexicon, const Reading& reading, const Window& wi
                               .average_logprob = static_cast<float>(reading.text.mean()),
                               .no_speech_probability = reading.no_speech,
                               .compression_ratio = reading.compression_ratio};
-    // Whatever starts after the audio has ended is invented.
-    if (phrase.start >= std::ssize(samples) ||
-        segment.text.find_first_not_of(' ') == std::string::npos) {
+    if (segment.text.find_first_not_of(' ') == std::string::npos) {
       continue;
     }
     for (std::size_t index = phrase.first; index < phrase.end; ++index) {

@@ -35,7 +35,7 @@ class Recording {
   Recording(SampleSource& source, std::int64_t end) : source_(source), limit_(end) {}
 
   /// The window that starts at `begin`, which is empty at the end. Unless it is the last, it ends
-  /// at a pause.
+  /// at the best pause in the last third of what the model can hear.
   Window cut(std::int64_t begin);
   /// Valid until the next cut.
   [[nodiscard]] std::span<const float> samples(const Window& window) const;
