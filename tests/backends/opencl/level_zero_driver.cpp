@@ -167,21 +167,25 @@ ze_result_t describe_modules(ze_device_handle_t /*device*/,
   return success;
 }
 
-void keep_module(const ze_module_desc_t& request) {
+void keep_module(std::string_view bytes) {
   const std::string folder(kamerton::environment_variable("KAMERTON_TEST_SPIRV_FOLDER"));
   if (!folder.empty()) {
-    const std::string_view bytes(reinterpret_cast<const char*>(request.pInputModule),
-                                 request.inputSize);
     std::ofstream(folder + "/" + std::to_string(std::hash<std::string_view>()(bytes)) + ".spv")
         << bytes;
   }
 }
 
+/// Optimising takes most of a test's time, but Intel's runtime needs it for subgroups.
+const char* options_for(std::string_view bytes) {
+  return bytes.find("Subgroup") == std::string_view::npos ? "-cl-opt-disable" : "";
+}
+
 ze_result_t create_module(ze_context_handle_t /*context*/, ze_device_handle_t /*device*/,
                           const ze_module_desc_t* request, ze_module_handle_t* module,
                           ze_module_build_log_handle_t* log) {
-  keep_module(*request);
   const std::uint8_t* bytes = request->pInputModule;
+  const std::string_view contents(reinterpret_cast<const char*>(bytes), request->inputSize);
+  keep_module(contents);
   cl_int status = CL_SUCCESS;
   cl_program program =
       request->format == ZE_MODULE_FORMAT_IL_SPIRV
@@ -190,7 +194,8 @@ ze_result_t create_module(ze_context_handle_t /*context*/, ze_device_handle_t /*
                                           &bytes, nullptr, &status);
   std::array<char, 1U << 16U> text{};
   if (status == CL_SUCCESS) {
-    status = CL(clBuildProgram)(program, 1, &runtime.device, "", nullptr, nullptr);
+    status =
+        CL(clBuildProgram)(program, 1, &runtime.device, options_for(contents), nullptr, nullptr);
     CL(clGetProgramBuildInfo)
     (program, runtime.device, CL_PROGRAM_BUILD_LOG, text.size(), text.data(), nullptr);
   }
