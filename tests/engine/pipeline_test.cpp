@@ -37,7 +37,8 @@ class SplitRun {
       std::iota(tokens.begin(), tokens.end(), position_);
       const Segment segment{.rows = rows, .position = position_, .pages = pages_, .state = state_};
       const OutputRequest output{rows - 1, {.all_logits = true}};
-      const Prediction prediction = pipeline_->run({tokens, {&segment, 1}, {&output, 1}}, {})[0];
+      const Prediction prediction =
+          pipeline_->run({tokens, {&segment, 1}, {&output, 1}}, std::span<double>())[0];
       logits.insert(logits.end(), prediction.logits.begin(), prediction.logits.end());
       position_ += rows;
     }

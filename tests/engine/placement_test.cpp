@@ -218,7 +218,7 @@ TEST_F(PlacingExperts, HandsOverOnlyWhatIsReadAndHasChanged) {
     const std::vector<Token> tokens(rows);
     const std::vector<PageId> pages{0, 1};
     const Segment segment{.rows = rows, .pages = pages};
-    pipeline.run({tokens, {&segment, 1}}, {});
+    pipeline.run({tokens, {&segment, 1}}, std::span<double>());
     return std::exchange(handed, {});
   };
   EXPECT_THAT(run(127), ElementsAre("CPU residual", "CPU route", "GPU0 residual"));
