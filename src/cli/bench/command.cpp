@@ -209,7 +209,6 @@ class Bench {
         result.host_memory = MemoryMeter::host_peak();
         result.device_memory = memory.device_use();
         result.profile = profile_ ? profile(engine, workload, test) : "";
-        result.device_gain = comparison_.add(result);
         report_->add(result.row());
       }
     }
@@ -263,7 +262,6 @@ class Bench {
   std::unique_ptr<Report> report_ = Report::create("md");
 
   DeviceRegistry registry_;
-  DeviceComparison comparison_;
   std::vector<BenchTest> tests_;
 };
 

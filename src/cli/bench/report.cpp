@@ -121,7 +121,6 @@ std::vector<Field> fields_of(const BenchResult& result) {
       {"choices", list_picks(result.engine->placement())},
       {"watts", result.watts},
       {"joules_per_token", joules_per_token(result)},
-      {"percent_over_first_device", result.device_gain},
   };
 }
 
@@ -141,10 +140,6 @@ std::vector<Cell> cells_of(const BenchResult& result) {
                 {"TFLOP/s", 7, fmt::format("{:.3f}", result.work.operations / seconds / 1e12)},
                 {"of limit", 8, fmt::format("{:.0f}%", 100 * result.limit_seconds / seconds)},
                 {"memory", 10, format_bytes(gpu ? result.device_memory : result.host_memory)}});
-  if (result.device_gain) {
-    const auto rates = std::ranges::find(cells, "t/s", &Cell::title);
-    cells.insert(rates + 1, {"vs first", 8, fmt::format("{:+.1f}%", *result.device_gain)});
-  }
   const std::optional<double> joules = joules_per_token(result);
   cells.push_back({"W", 5, result.watts ? fmt::format("{:.1f}", *result.watts) : ""});
   cells.push_back({"J/token", 7, joules ? fmt::format("{:.4f}", *joules) : ""});
@@ -159,17 +154,6 @@ std::string BenchResult::title() const {
     text += fmt::format(", {}={}", name, value);
   }
   return text;
-}
-
-std::optional<double> DeviceComparison::add(const BenchResult& result) {
-  BenchResult others = result;
-  if (std::erase_if(others.varied, [](const auto& flag) { return flag.first == "dev"; }) == 0) {
-    return std::nullopt;
-  }
-  const double rate = Spread(token_rates(result)).mean;
-  const double first =
-      first_rates_.try_emplace(result.model_path + others.title(), rate).first->second;
-  return 100 * (rate / first - 1);
 }
 
 Row BenchResult::row() const {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -29,22 +28,10 @@ struct BenchResult {
   std::optional<double> watts;  ///< Of the devices in use, if they all have sensors.
   std::uint64_t host_memory = 0;
   std::uint64_t device_memory = 0;
-  /// How much faster than the first of -dev's list, in percent, with all else the same.
-  std::optional<double> device_gain;
   std::string profile;  ///< Empty, or a Markdown table.
 
   [[nodiscard]] std::string title() const;
   [[nodiscard]] Row row() const;
-};
-
-/// Remembers each test's first device.
-class DeviceComparison {
- public:
-  /// The result's `device_gain`. Nothing unless -dev has several values.
-  std::optional<double> add(const BenchResult& result);
-
- private:
-  std::map<std::string, double> first_rates_;
 };
 
 }  // namespace kamerton::cli

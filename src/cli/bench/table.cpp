@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <ctime>
+#include <map>
 #include <numeric>
 #include <utility>
 
@@ -90,6 +91,53 @@ class MarkdownReport : public Report {
   std::string notes_;
 };
 
+/// Where -dev has several values, adds how much faster each row is than the first device's.
+class DeviceComparison : public Report {
+ public:
+  explicit DeviceComparison(std::unique_ptr<Report> report) : report_(std::move(report)) {}
+
+  void add(const Row& measured) override {
+    Row row = measured;
+    std::optional<double> percent;
+    if (std::ranges::count(row.cells, "dev", &Cell::title) > 0) {
+      const double rate = Spread(row.rates).mean;
+      percent = 100 * (rate / first_rates_.try_emplace(conditions_of(row), rate).first->second - 1);
+      row.cells.insert(std::ranges::find(row.cells, "t/s", &Cell::title) + 1,
+                       {"vs first", 8, fmt::format("{:+.1f}%", *percent)});
+    }
+    row.fields.emplace_back("percent_over_first_device", percent);
+    report_->add(row);
+  }
+
+  void finish() override { report_->finish(); }
+
+ private:
+  /// The file, the settings and the test, which end with the column "test".
+  static std::string conditions_of(const Row& row) {
+    std::string text = std::ranges::find(row.fields, "model_filename", &Field::name)->text;
+    for (const Cell& cell : row.cells) {
+      text += cell.title == "dev" || cell.title == "device" ? "" : "|" + cell.text;
+      if (cell.title == "test") {
+        break;
+      }
+    }
+    return text;
+  }
+
+  std::unique_ptr<Report> report_;
+  std::map<std::string, double> first_rates_;
+};
+
+std::unique_ptr<Report> create_printer(std::string_view format) {
+  if (format == "md") {
+    return std::make_unique<MarkdownReport>();
+  }
+  if (format == "csv") {
+    return std::make_unique<CsvReport>();
+  }
+  return std::make_unique<JsonReport>(format == "jsonl");
+}
+
 }  // namespace
 
 Spread::Spread(const std::vector<double>& samples)
@@ -103,13 +151,7 @@ Spread::Spread(const std::vector<double>& samples)
 
 std::unique_ptr<Report> Report::create(std::string_view format) {
   parse_word(format, {"md", "csv", "json", "jsonl"});
-  if (format == "md") {
-    return std::make_unique<MarkdownReport>();
-  }
-  if (format == "csv") {
-    return std::make_unique<CsvReport>();
-  }
-  return std::make_unique<JsonReport>(format == "jsonl");
+  return std::make_unique<DeviceComparison>(create_printer(format));
 }
 
 std::string utc_now() {
