@@ -27,6 +27,8 @@ constexpr int reply_tokens = 128;
 /// same.
 constexpr std::size_t decode_bytes = std::size_t{96} << 20U;
 constexpr int laps = 3;
+/// A lap this long is not changed much by noise.
+constexpr double decisive_seconds = 0.25;
 
 /// The same for cards of one model under one driver, which never lists a card twice.
 std::string kind_of(const Device* device) {
@@ -50,7 +52,7 @@ void require_support(const Device& device, const Program& program, StageOptions 
 double best_lap(SampleTrack track, const Picks& picks, Course course) {
   const std::unique_ptr<Runner> runner = track(picks, course);
   double best = runner->lap();
-  for (int lap = 1; lap < laps; ++lap) {
+  for (int lap = 1; lap < laps && best < decisive_seconds; ++lap) {
     best = std::min(best, runner->lap());
   }
   return best;

@@ -175,9 +175,10 @@ void keep_module(std::string_view bytes) {
   }
 }
 
-/// Optimising takes most of a test's time, but Intel's runtime needs it for subgroups.
+/// Optimising takes most of the time on Intel's runtime, which needs it only for subgroups.
 const char* options_for(std::string_view bytes) {
-  return bytes.find("Subgroup") == std::string_view::npos ? "-cl-opt-disable" : "";
+  const bool is_intels = std::strstr(query<Text>(CL_DEVICE_VERSION).data(), "PoCL") == nullptr;
+  return is_intels && bytes.find("Subgroup") == std::string_view::npos ? "-cl-opt-disable" : "";
 }
 
 ze_result_t create_module(ze_context_handle_t /*context*/, ze_device_handle_t /*device*/,
