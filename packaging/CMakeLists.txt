@@ -16,6 +16,24 @@ install(FILES ../README.md DESTINATION share/doc/kamerton)
 install(FILES ../LICENSE DESTINATION share/doc/kamerton RENAME copyright)
 install(DIRECTORY ../docs ../examples DESTINATION share/doc/kamerton)
 
+# The page is written from what the program says of itself, so the program must run here.
+if(NOT CMAKE_CROSSCOMPILING)
+  set(manual "${CMAKE_CURRENT_SOURCE_DIR}/manual")
+  add_custom_command(OUTPUT kamerton.1
+    COMMAND sh "${manual}/write" "$<TARGET_FILE:kamerton>" kamerton.1
+    DEPENDS kamerton manual/write manual/ending.man VERBATIM)
+  add_custom_target(manual_page ALL DEPENDS kamerton.1)
+  install(FILES "${CMAKE_CURRENT_BINARY_DIR}/kamerton.1" DESTINATION share/man/man1)
+endif()
+install(FILES completion/kamerton.bash DESTINATION share/bash-completion/completions
+  RENAME kamerton)
+install(FILES completion/kamerton.fish DESTINATION share/fish/vendor_completions.d)
+# Zsh looks in the first under /usr/local, and Debian's in the second under /usr.
+foreach(folder site-functions vendor-completions)
+  install(FILES completion/kamerton.zsh DESTINATION share/zsh/${folder} RENAME _kamerton)
+endforeach()
+install(FILES systemd/kamerton.service DESTINATION lib/systemd/system)
+
 install(TARGETS kamerton_api EXPORT kamerton DESTINATION lib INCLUDES DESTINATION include)
 install(DIRECTORY ../include/kamerton DESTINATION include)
 install(EXPORT kamerton NAMESPACE kamerton:: FILE kamerton-config.cmake

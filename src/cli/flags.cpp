@@ -17,6 +17,10 @@
 namespace kamerton::cli {
 namespace {
 
+/// Prints the help as a table, from which the manual page and the shell completions are made. Each
+/// line has a flag's names, placeholder, section and help, with tabs between them.
+constexpr const char* list_flag = "--list-flags";
+
 /// Shows a flag's own names, which its type name carries, in place of the one that CLI11 knows.
 class HelpFormatter : public CLI::Formatter {
  public:
@@ -82,6 +86,7 @@ bool Flags::parse(Arguments arguments) const {
   app.formatter(std::make_shared<HelpFormatter>());
   app.get_formatter()->column_width(36);
   app.get_help_ptr()->type_name("-h, --help");
+  app.set_help_all_flag(list_flag)->group("");
   for (const Flag& flag : flags_) {
     const auto handle = [&flag](const CLI::results_t& values) {
       for (const std::string& value : values) {
@@ -107,6 +112,14 @@ bool Flags::parse(Arguments arguments) const {
     app.parse(words);
   } catch (const CLI::CallForHelp&) {
     write_output(app.help());
+    return false;
+  } catch (const CLI::CallForAllHelp&) {
+    for (const Flag& flag : flags_) {
+      if (!flag.syntax.help.empty()) {
+        output("{}\t{}\t{}\t{}\n", flag.syntax.names, flag.syntax.placeholder, flag.section,
+               flag.syntax.help);
+      }
+    }
     return false;
   } catch (const CLI::ParseError& error) {
     throw ArgumentError("{}; see `{} --help`", error.what(), command_);
@@ -148,7 +161,7 @@ std::vector<std::string> Flags::rewrite(Arguments arguments) const {
       words.insert(words.end(), {collector->names.back(), word});
       continue;
     }
-    if (!word.starts_with('-') || word == "-h" || word == "--help") {
+    if (!word.starts_with('-') || word == "-h" || word == "--help" || word == list_flag) {
       words.push_back(word);
       continue;
     }

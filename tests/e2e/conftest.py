@@ -76,6 +76,14 @@ class PeerProgram(Program):
         return super().__call__(*arguments, env=env, **options)
 
 
+def tool(name):
+    """One of the system's programs."""
+    path = shutil.which(name)
+    if path is None:
+        unavailable(f"{name} is not installed")
+    return Program(path)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Keeps what Kamerton caches out of the user's folders, while downloads are still shared."""

@@ -4,14 +4,7 @@ import re
 import shutil
 
 import pytest
-from conftest import Program, unavailable
-
-
-def tool(name):
-    path = shutil.which(name)
-    if path is None:
-        unavailable(f"{name} is not installed")
-    return Program(path)
+from conftest import Program, tool
 
 
 def run_suite(built, suite, **paths):
@@ -47,6 +40,17 @@ def installed(build_dir, tmp_path_factory):
 
 def test_installed_programs_find_their_modules(installed, opencl):
     assert "OpenCL0" in Program(installed / "bin" / "llama-cli")("--list-devices").stdout
+
+
+def test_installed_files_lie_where_man_shells_and_systemd_look(installed):
+    for path in [
+        "share/man/man1/kamerton.1",
+        "share/bash-completion/completions/kamerton",
+        "share/zsh/site-functions/_kamerton",
+        "share/fish/vendor_completions.d/kamerton.fish",
+        "lib/systemd/system/kamerton.service",
+    ]:
+        assert "kamerton" in (installed / path).read_text()
 
 
 def test_installed_library_exports_the_header_and_nothing_else(installed):
