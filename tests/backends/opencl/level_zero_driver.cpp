@@ -263,8 +263,9 @@ ze_result_t synchronize(ze_command_queue_handle_t /*queue*/, std::uint64_t /*tim
   bool failed = false;
   for (ze_command_list_handle_t list : std::exchange(runtime.waiting, {})) {
     for (const std::vector<Command>& commands : list->between_barriers) {
-      std::for_each(commands.rbegin(), commands.rend(),
-                    [&](const Command& command) { failed = failed || command() != CL_SUCCESS; });
+      std::ranges::for_each(commands.rbegin(), commands.rend(), [&](const Command& command) {
+        failed = failed || command() != CL_SUCCESS;
+      });
     }
   }
   return CL(clFinish)(runtime.queue) != CL_SUCCESS || failed ? ZE_RESULT_ERROR_DEVICE_LOST

@@ -49,7 +49,7 @@ struct Outputs {
   Outputs() = default;
   Outputs(const Outputs&) = delete;
   Outputs& operator=(const Outputs&) = delete;
-  ~Outputs() { ocloc().free_outputs(&count, &contents, &sizes, &names); }
+  ~Outputs() { compiler.free_outputs(&count, &contents, &sizes, &names); }
 
   [[nodiscard]] std::string_view ending_in(std::string_view suffix) const {
     for (std::uint32_t index = 0; index < count; ++index) {
@@ -60,6 +60,7 @@ struct Outputs {
     return {};
   }
 
+  const Ocloc& compiler = ocloc();
   std::uint32_t count = 0;
   char** contents = nullptr;
   std::uint64_t* sizes = nullptr;

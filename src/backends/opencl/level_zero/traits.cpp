@@ -19,6 +19,7 @@ struct DotProducts {
 template <typename Properties, typename Object>
 Properties query(ze_result_t (*function)(Object, Properties*), Object object,
                  ze_structure_type_t type, void* extension = nullptr) {
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the driver fills it in.
   Properties properties{type, extension};
   check(function(object, &properties), "describe a device");
   return properties;
