@@ -1,5 +1,4 @@
 find_package(CLI11 REQUIRED)
-find_package(Iconv REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBEDIT REQUIRED IMPORTED_TARGET libedit)
 
@@ -13,8 +12,8 @@ kamerton_library(cli
           cache.cpp doctor.cpp tune.cpp
           console.cpp convert.cpp devices.cpp flags.cpp inspect.cpp load_flags.cpp model_source.cpp
           progress.cpp pull.cpp text_input.cpp tokenize.cpp values.cpp
-  PUBLIC kamerton::hub kamerton::server
-  PRIVATE CLI11::CLI11 Iconv::Iconv PkgConfig::LIBEDIT)
+  PUBLIC kamerton::hub kamerton::server kamerton::text_encoding
+  PRIVATE CLI11::CLI11 PkgConfig::LIBEDIT)
 # Optimising CLI11 takes far longer than any command line does to parse.
 set_source_files_properties(flags.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

@@ -138,8 +138,14 @@ void ReplySettings::settle_sampling(const Metadata& metadata) {
 
 std::optional<ChatTemplate> ReplySettings::load_template(const Metadata& metadata,
                                                          const Tokenizer& tokenizer) const {
-  return template_file.empty() ? ChatTemplate::from_model(metadata, tokenizer)
-                               : ChatTemplate(read_text(template_file), template_file, tokenizer);
+  if (template_file.empty()) {
+    return ChatTemplate::from_model(metadata, tokenizer);
+  }
+  const std::string source = read_text(template_file);
+  if (source.find_first_not_of(" \t\n") == std::string::npos) {
+    throw FileError("{} is empty; give --chat-template-file a Jinja template", template_file);
+  }
+  return ChatTemplate(source, template_file, tokenizer);
 }
 
 }  // namespace kamerton::cli

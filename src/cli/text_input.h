@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 
 /// The one reader of users' text: prompts, templates, grammars and test texts.
 namespace kamerton::cli {
@@ -9,10 +8,7 @@ namespace kamerton::cli {
 /// A file's or a pipe's bytes, as they are. The path "-" is stdin. Throws FileError.
 std::string read_bytes(const std::string& path);
 
-/// UTF-8 with LF line ends, from UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and
-/// any line ends. Throws FileError, naming `source`, for anything else.
-std::string decode_text(std::string_view bytes, std::string_view source);
-
+/// Those bytes after `decode_text`.
 std::string read_text(const std::string& path);
 
 /// The same, less the line end that editors put after the last line.

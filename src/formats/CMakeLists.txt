@@ -1,3 +1,4 @@
+find_package(Iconv REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 kamerton_library(quant
@@ -10,7 +11,9 @@ kamerton_library(gguf
   SOURCES gguf/metadata.cpp gguf/reader.cpp gguf/shard.cpp gguf/writer.cpp whisper_bin.cpp
   PUBLIC kamerton::quant)
 
+kamerton_library(text_encoding SOURCES text_encoding.cpp PUBLIC kamerton::base PRIVATE Iconv::Iconv)
+
 kamerton_library(safetensors
   SOURCES json_view.cpp safetensors.cpp
-  PUBLIC kamerton::quant
+  PUBLIC kamerton::quant kamerton::text_encoding
   PRIVATE nlohmann_json::nlohmann_json)

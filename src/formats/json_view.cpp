@@ -4,6 +4,7 @@
 
 #include "base/storage.h"
 #include "formats/diagnosis.h"
+#include "formats/text_encoding.h"
 
 namespace kamerton {
 namespace {
@@ -63,7 +64,12 @@ JsonView JsonView::parse(const std::string& source, std::string_view text) {
 JsonView JsonView::read(const std::filesystem::path& path) {
   const auto file = Storage::map(path);
   reject_failed_download(path.string(), file->bytes());
-  return parse(path.string(), as_text(file->bytes()));
+  const std::string_view text = as_text(file->bytes());
+  // The parser itself takes UTF-8's byte-order mark and any line ends.
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
+    return parse(path.string(), decode_text(text, path.string()));
+  }
+  return parse(path.string(), text);
 }
 
 JsonView JsonView::read_optional(const std::filesystem::path& path) {

@@ -4,6 +4,7 @@
 #include "cli/flags.h"
 #include "cli/text_input.h"
 #include "cli/values.h"
+#include "formats/text_encoding.h"
 
 namespace kamerton::cli {
 namespace {

@@ -6,6 +6,7 @@
 
 #include "base/storage.h"
 #include "formats/diagnosis.h"
+#include "formats/text_encoding.h"
 #include "hub/convert/token_list.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -140,7 +141,7 @@ void convert_chat_templates(const fs::path& folder, const JsonView& settings, Me
   if (const fs::path path = folder / "chat_template.jinja"; !is_absent(path)) {
     const auto file = Storage::map(path);
     reject_failed_download(path.string(), file->bytes());
-    metadata.set(key, as_text(file->bytes()));
+    metadata.set(key, decode_text(as_text(file->bytes()), path.string()));
     return;
   }
   const JsonView templates = settings["chat_template"].or_else(
