@@ -215,6 +215,10 @@ def test_an_overflow_is_recognisable(server, path, body):
     assert error["message"].startswith("prompt is too long") == (path == MESSAGES)
 
 
+def test_an_endless_word_is_refused_before_it_fills_the_memory(server):
+    assert "a word of over 4194304 bytes" in server.refusal("/tokenize", {"content": "a" * 4194305})
+
+
 def test_a_template_that_runs_away_is_a_400(kamerton, scripted, tmp_path):
     loops = "{% for a in range(turns) %}{% for b in range(turns) %}{% endfor %}{% endfor %}"
     (tmp_path / "t").write_text("{% if turns %}" + loops + "{% endif %}{{ messages[0].content }}")

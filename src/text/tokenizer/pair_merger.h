@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/error.h"
 #include "base/token.h"
 
 namespace kamerton {
@@ -24,8 +25,15 @@ struct Merge {
 /// Reuse one merger for many words, and it stops allocating.
 class PairMerger {
  public:
-  /// Adds the next `length` bytes of the word as a symbol.
+  /// A symbol takes about 40 bytes, so with no bound one request could take gigabytes.
+  static constexpr std::size_t most_symbols = std::size_t{1} << 22U;
+
+  /// Adds the next `length` bytes of the word as a symbol. Throws ArgumentError for one too many.
   void add(std::size_t length, Token token) {
+    if (symbols_.size() == most_symbols) {
+      throw ArgumentError("the text has a word of over {} bytes; break it up with spaces",
+                          most_symbols);
+    }
     const auto index = static_cast<std::uint32_t>(symbols_.size());
     const std::uint32_t begin = symbols_.empty() ? 0 : symbols_.back().end;
     symbols_.push_back(
