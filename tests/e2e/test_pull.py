@@ -142,6 +142,7 @@ def test_the_cache_is_where_the_environment_says(pull, tmp_path):
         (":UD-Q4_K_XL", [], ["m-UD-Q4_K_XL.gguf"]),
         (":Q8_0", [], ["Q8_0/m-00001-of-00002.gguf", "Q8_0/m-00002-of-00002.gguf"]),
         ("", ["file=odd name #1%?.gguf"], ["odd name #1%?.gguf"]),
+        ("", ["file=ggml-base.bin"], ["ggml-base.bin"]),
     ],
 )
 def test_a_file_type_or_a_name_selects_the_files(hub, pull, tag, settings, expected):
