@@ -231,9 +231,9 @@ Check prepare_layers(WeightFormat format, int width) {
     }
     return outputs;
   };
-  // Each of eight products may round its input, to 8 bits (of about three deviations) or to 16.
-  const float rounding = format_info(format).quantized ? 3 * eight_bit_noise : 0x1p-10F;
-  return compare_plays(play, width, std::sqrt(8.0F) * rounding);
+  // Each of eight products may round its input to 8 bits, of which the largest is about three
+  // deviations, or sum in halves.
+  return compare_plays(play, width, std::sqrt(8.0F) * 3 * eight_bit_noise);
 }
 
 }  // namespace
