@@ -120,7 +120,7 @@ class Transcribe {
     speech::TranscribeCallbacks callbacks;
     callbacks.on_progress = std::bind_front(&ProgressBar::show, &bar);
     callbacks.on_language = [&](const std::string& code, float probability) {
-      if (options.language == "auto") {
+      if (options.language == "auto" && probability > 0) {  // Silence has no language.
         bar.clear();
         log::info("auto-detected language: {} (p = {:.3f})", code, probability);
       }

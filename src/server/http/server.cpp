@@ -1,5 +1,6 @@
 #include "server/http/server.h"
 
+#include <algorithm>
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/signal_set.hpp>
 #include <csignal>
@@ -89,6 +90,7 @@ class Server::Listener {
   void stop() {
     handlers_.stop();
     network_.stop();
+    std::ranges::for_each(threads_, &std::thread::join);
     threads_.clear();
     drop_connections();
   }
@@ -198,7 +200,7 @@ class Server::Listener {
                              stop_if_drained();
                            }};
   Connections connections_;
-  std::vector<std::jthread> threads_;
+  std::vector<std::thread> threads_;  ///< Before version 20, libc++ has no std::jthread.
 };
 
 Server::Server(Settings settings, Handler handler, std::function<void()> on_stop)
