@@ -23,7 +23,7 @@ std::string unquote(const std::string& json) {
 /// Arguments are an object, which some models put inside a string.
 std::string as_object(const std::string& json) {
   const std::string inner = json.starts_with('"') ? unquote(json) : json;
-  return nlohmann::json::parse(inner, nullptr, false).is_object() ? inner : "{}";
+  return tools::is_json(inner) && nlohmann::json::parse(inner).is_object() ? inner : "{}";
 }
 
 /// XML gives every value as bare text, so only the schema tells the string "1" from the number.
@@ -37,7 +37,7 @@ std::string typed_value(const std::string& text, const ToolParameter* parameter)
     return parameter != nullptr && std::ranges::count(parameter->types, type) > 0;
   };
   const bool fits = allows(value.type_name()) || (value.is_number_integer() && allows("integer"));
-  return value.is_discarded() || (allows("string") && (!fits || value.is_string()))
+  return !tools::is_json(json) || (allows("string") && (!fits || value.is_string()))
              ? tools::quote(text)
              : json;
 }
@@ -210,6 +210,8 @@ class ToolCallParser::Implementation {
   /// `f(x=1)` or `f[ARGS]{"x": 1}`.
   Parse read_named_call() {
     std::string name;
+    co_await accept_offered_name(tools_, markers_.arguments.empty() ? "(" : markers_.arguments,
+                                 name);
     if (!co_await tools::read_name(text_, name)) {
       co_return false;
     }
@@ -227,6 +229,7 @@ class ToolCallParser::Implementation {
   /// After `<function=`.
   Parse read_xml_call() {
     std::string name;
+    co_await accept_offered_name(tools_, ">", name);
     if (!co_await read_tag_name(name)) {
       co_return false;
     }
@@ -235,6 +238,9 @@ class ToolCallParser::Implementation {
     arguments_ += '{';
     for (std::string_view separator; co_await accept_after_space("<parameter=");) {
       std::string key;
+      if (tool != nullptr) {
+        co_await accept_offered_name(tool->parameters, ">", key);
+      }
       co_await read_tag_name(key);
       arguments_.append(std::exchange(separator, ", ")).append(tools::quote(key)).append(": ");
       if (!co_await read_xml_value(tool != nullptr ? tool->find(key) : nullptr)) {
@@ -246,6 +252,24 @@ class ToolCallParser::Implementation {
     arguments_ += goes_on ? "}" : "";
     close_call(goes_on);
     co_return true;
+  }
+
+  /// A client's name may hold letters that would end any other. Takes one that `follower` follows.
+  template <typename Named>
+  Parse accept_offered_name(const std::vector<Named>& offered, std::string_view follower,
+                            std::string& name) {
+    const std::size_t start = text_.position();
+    for (const Named& each : offered) {
+      if (co_await text_.accept(each.name)) {
+        const bool followed = co_await text_.accept(follower);
+        text_.rewind(followed ? start + each.name.size() : start);
+        if (followed) {
+          name = each.name;
+          co_return true;
+        }
+      }
+    }
+    co_return false;
   }
 
   Parse read_tag_name(std::string& name) {

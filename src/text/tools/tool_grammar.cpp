@@ -54,12 +54,23 @@ class CallGrammar {
       case ToolFormat::lfm:
         return python_call(tool);
       case ToolFormat::mistral_args:
-        return sequence(literal(tool.name), literal(markers_.arguments), arguments(tool));
+        return sequence(literal(bare_name(tool)), literal(markers_.arguments), arguments(tool));
       default:
         const std::string key = format_ == ToolFormat::llama3 ? "parameters" : "arguments";
         return sequence(literal("{\"name\": " + tools::quote(tool.name) + ", \"" + key + "\": "),
                         arguments(tool), literal("}"));
     }
+  }
+
+  /// With no quotes or tag around it, a name must not pass for the start of something else.
+  static const std::string& bare_name(const Tool& tool) {
+    if (tool.name.find_first_of(" \t\r\n[{<") == 0) {
+      throw ArgumentError(
+          "this model cannot call the tool {}, whose name starts with a space or a bracket; "
+          "rename it",
+          tools::quote(tool.name));
+    }
+    return tool.name;
   }
 
   Pattern xml_call(const Tool& tool) {
@@ -108,13 +119,15 @@ class CallGrammar {
     Pattern rest = sequence();
     Pattern first = sequence();
     for (const auto& parameter : std::views::reverse(tool.parameters)) {
+      const std::string key =
+          tools::is_name(parameter.name) ? parameter.name : tools::quote(parameter.name);
       const Pattern entry =
-          builder_.share(sequence(literal(parameter.name + "="), value(parameter.schema, "{}")));
+          builder_.share(sequence(literal(key + "="), value(parameter.schema, "{}")));
       first = builder_.share(choice(sequence(entry, rest), parameter.required ? choice() : first));
       rest = builder_.share(
           choice(sequence(literal(", "), entry, rest), parameter.required ? choice() : rest));
     }
-    return sequence(literal(tool.name + "("), first, literal(")"));
+    return sequence(literal(bare_name(tool) + "("), first, literal(")"));
   }
 
   Pattern arguments(const Tool& tool) { return value(tool.schema, R"({"type": "object"})"); }

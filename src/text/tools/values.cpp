@@ -15,21 +15,56 @@ bool is_one_of(int byte, std::string_view bytes) {
   return byte != TextStream::end && bytes.find(static_cast<char>(byte)) != std::string_view::npos;
 }
 
+bool is_name_byte(int byte) {
+  return std::isalnum(byte) != 0 || byte >= 0x80 || is_one_of(byte, "_-./");
+}
+
+/// Takes nothing unless it finds all the hexadecimal digits.
+Parse read_code(TextStream& text, std::size_t digits, int& code) {
+  const std::size_t start = text.position();
+  while (text.since(start).size() < digits) {
+    const int next = co_await text.peek();
+    if (std::isxdigit(next) == 0) {
+      text.rewind(start);
+      co_return false;
+    }
+    text.take();
+  }
+  code = std::stoi(std::string(text.since(start)), nullptr, 16);
+  co_return true;
+}
+
+/// At the `u` or `x` of an escape. Half of a surrogate pair, which many readers of JSON refuse,
+/// becomes U+FFFD.
+Parse read_coded_letter(TextStream& text, std::string& json) {
+  constexpr int half_mask = 0xFC00;
+  constexpr int first_half = 0xD800;
+  constexpr int second_half = 0xDC00;
+  const char kind = text.take();
+  const std::size_t start = text.position();
+  int code = 0;
+  if (!co_await read_code(text, kind == 'u' ? 4 : 2, code)) {
+    json += {'\\', '\\', kind};
+    co_return false;
+  }
+  bool whole = (code & half_mask) != second_half;
+  if ((code & half_mask) == first_half) {
+    const std::size_t after_first = text.position();
+    if (co_await text.accept("\\u")) {
+      co_await read_code(text, 4, code);
+    }
+    whole = (code & half_mask) == second_half;
+    text.rewind(whole ? text.position() : after_first);
+  }
+  json += fmt::format("\\u{:0>4}", whole ? text.since(start) : "fffd");
+  co_return true;
+}
+
 /// After a backslash.
 Parse read_escape(TextStream& text, std::string& json) {
-  int next = co_await text.peek();
+  const int next = co_await text.peek();
   if (next == 'u' || next == 'x') {
-    const std::size_t start = text.position();
-    const std::size_t length = text.take() == 'u' ? 5 : 3;
-    while (text.since(start).size() < length) {
-      next = co_await text.peek();
-      if (std::isxdigit(next) == 0) {
-        json.append("\\\\").append(text.since(start));
-        co_return true;
-      }
-      text.take();
-    }
-    json += fmt::format("\\u{:0>4}", text.since(start + 1));
+    co_await read_coded_letter(text, json);
   } else if (is_one_of(next, "\"\\/bfnrt")) {
     json += {'\\', text.take()};
   } else if (next != TextStream::end) {
@@ -83,7 +118,7 @@ Parse read_word(TextStream& text, std::string& json) {
   } else if (word == "None" || word.empty()) {
     json += "null";
   } else {
-    json += nlohmann::json::accept(word) ? word : quote(word);
+    json += is_json(word) ? word : quote(word);
   }
   co_return next != TextStream::end;
 }
@@ -144,12 +179,15 @@ Parse skip_space(TextStream& text) {
 }
 
 Parse read_name(TextStream& text, std::string& name) {
-  int next = co_await text.peek();
-  for (; std::isalnum(next) != 0 || next >= 0x80 || is_one_of(next, "_-./");
-       next = co_await text.peek()) {
+  for (int next = co_await text.peek(); is_name_byte(next); next = co_await text.peek()) {
     name += text.take();
   }
   co_return !name.empty();
+}
+
+bool is_name(std::string_view text) {
+  return !text.empty() &&
+         std::ranges::all_of(text, [](unsigned char byte) { return is_name_byte(byte); });
 }
 
 Parse read_value(TextStream& text, std::string& json, int depth) {
@@ -171,6 +209,12 @@ Parse read_value(TextStream& text, std::string& json, int depth) {
 
 Parse read_members(TextStream& text, std::string& json, char closer) {
   return read_items(text, json, closer, true, 0);
+}
+
+bool is_json(std::string_view text) {
+  // The library skips a byte-order mark, and stops at a null.
+  return !text.starts_with("\xEF\xBB\xBF") && text.find('\0') == std::string_view::npos &&
+         nlohmann::json::accept(text);
 }
 
 void append_escaped(std::string& json, char byte) {

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "base/error.h"
 #include "formats/gguf/metadata.h"
 #include "support/files.h"
 #include "text/chat/chat_template.h"
@@ -49,8 +50,9 @@ struct Reply {
   }
 };
 
-Reply parse(ToolFormat format, const std::vector<std::string_view>& chunks) {
-  ToolCallParser parser(format, read_tools(definitions()));
+Reply parse(ToolFormat format, const std::vector<std::string_view>& chunks,
+            const std::vector<std::string>& offered = definitions()) {
+  ToolCallParser parser(format, read_tools(offered));
   Reply reply;
   const auto take = [&](const std::vector<ToolPiece>& pieces) {
     for (const auto& [call, name, text] : pieces) {
@@ -145,6 +147,21 @@ TEST(ToolCallParser, ForgivesCommonSlips) {
       ToolFormat::lfm,
       "<|tool_call_start|>[write(path='it's \\d\\x41\n', x=[1, (None,)])]<|tool_call_end|>Done",
       R"(["Done", "write", {"path": "it's \\dA\n", "x": [1, [null]]}])");
+}
+
+TEST(ToolCallParser, ReplacesHalfOfASurrogatePair) {
+  expect_reply(ToolFormat::mistral_args,
+               R"([TOOL_CALLS]write[ARGS]{"path": "\ud83d\ude00 \ud83d\u0041 \ude00 \ud83d"})",
+               R"(["", "write", {"path": "😀 \ufffdA \ufffd \ufffd"}])");
+}
+
+TEST(ToolCallParser, AValueWithANullOrAByteOrderMarkIsAString) {
+  using std::string_literals::operator""s;
+  expect_reply(ToolFormat::lfm, "<|tool_call_start|>[write(count=1\0x, force=\uFEFFtrue)]"s,
+               R"(["", "write", {"count": "1\u0000x", "force": "\ufefftrue"}])");
+  expect_reply(ToolFormat::qwen_xml,
+               "<function=write><parameter=count>1\0x</parameter></function>"s,
+               R"(["", "write", {"count": "1\u0000x"}])");
 }
 
 TEST(ToolCallParser, XmlValuesTakeTheirTypeFromTheSchema) {
@@ -277,6 +294,28 @@ TEST(ToolCallGrammar, HoldsCallsToTheirSchemas) {
         "<tool_call>\n<function=write>\n<parameter=path>\n{}\n</parameter>\n</function>\n</"
         "tool_call>",
         "<</p> </param<", "a</parameter>b");
+}
+
+TEST(ToolCallGrammar, ANameMayHoldAnyLetters) {
+  const std::vector<std::string> offered{
+      R"x({"name": "web: a>b (new)", "parameters": {"properties": {"x > y": {"const": 1}}}})x"};
+  for (const auto& [format, call] : std::vector<std::pair<ToolFormat, std::string>>{
+           {ToolFormat::lfm, R"(<|tool_call_start|>[web: a>b (new)("x > y"=1)]<|tool_call_end|>)"},
+           {ToolFormat::mistral_args, R"([TOOL_CALLS]web: a>b (new)[ARGS]{"x > y": 1})"},
+           {ToolFormat::qwen_xml,
+            "<tool_call>\n<function=web: a>b (new)>\n<parameter=x > y>\n1\n</parameter>\n"
+            "</function>\n</tool_call>"}}) {
+    EXPECT_TRUE(matches(tool_call_grammar(format, read_tools(offered), false), call)) << call;
+    EXPECT_EQ(parse(format, {call}, offered).summary(),
+              json::parse(R"x(["", "web: a>b (new)", {"x > y": 1}])x"));
+  }
+}
+
+TEST(ToolCallGrammar, RefusesABareNameThatStartsLikeAList) {
+  const std::vector<Tool> tools = read_tools(std::vector<std::string>{R"({"name": "[f]"})"});
+  EXPECT_THAT([&] { tool_call_grammar(ToolFormat::mistral_args, tools, false); },
+              testing::ThrowsMessage<ArgumentError>(testing::HasSubstr("\"[f]\"")));
+  EXPECT_NO_THROW(tool_call_grammar(ToolFormat::hermes, tools, false));
 }
 
 TEST(ToolCallGrammar, AllowsSeveralCallsOnlyInParallel) {
