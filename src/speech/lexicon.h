@@ -31,7 +31,6 @@ struct SpecialTokens {
 
   [[nodiscard]] int languages() const { return translate - first_language; }
   [[nodiscard]] bool is_text(Token token) const { return token < end; }
-  [[nodiscard]] bool is_timestamp(Token token) const { return token >= first_timestamp; }
 };
 
 /// Whisper's tokens. It is byte-level BPE whose merges rank as the tokens that they make, so it
