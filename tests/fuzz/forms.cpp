@@ -1,0 +1,55 @@
+// Multipart forms. An input is a Content-Type, a line break and a body.
+
+#include "fuzz/target.h"
+#include "server/form.h"
+
+namespace kamerton::fuzz {
+namespace {
+
+using server::Form;
+
+server::http::Request make_request(std::string_view type, std::string_view body) {
+  return {.headers = {{"content-type", std::string(type)}}, .body = std::string(body)};
+}
+
+std::string part(std::string_view name, std::string_view content) {
+  return fmt::format("--edge\r\nContent-Disposition: form-data; name=\"{}\"\r\n\r\n{}\r\n", name,
+                     content);
+}
+
+void check_upload(std::string_view bytes) {
+  if (bytes.find("--edge") == std::string_view::npos) {
+    const auto request =
+        make_request("multipart/form-data; boundary=edge", part("file", bytes) + "--edge--");
+    require(Form::parse(request, {}).file == bytes, "a file arrives as it was sent");
+  }
+}
+
+bool check_form(std::string_view input) {
+  check_upload(input);
+  const std::string_view type = input.substr(0, input.find('\n'));
+  const auto request = make_request(type, input.substr(std::min(type.size() + 1, input.size())));
+  return accepts<ArgumentError>([&] {
+    const Form form = Form::parse(request, {"prompt"});
+    require(!form.file || request.body.find(*form.file) != std::string::npos,
+            "a file is a part of the body");
+    const server::Field prompt = form.fields["prompt"];
+    require(!prompt || prompt.is_text() || prompt.is_list(), "a text field stays text");
+    require(is_json(form.fields.dump()), "the fields are JSON");
+  });
+}
+
+Inputs form_seeds() {
+  return {"multipart/form-data; boundary=edge\n" + part("file", "RIFF\r\n--") +
+              part("prompt", "12") + part("temperature", " 0.5") + part("stream", "True") +
+              part("units[]", "\xEF\xBB\xBFé\r\nb") + part("language", "") + "--edge--\r\n",
+          "Multipart/Form-Data; charset=utf-8; boundary=\"a;b\"\npreamble\r\n--a;b\r\n"
+          "Content-Type: audio/wav\r\ncontent-disposition: form-data; filename=\"a;b\"; name=file"
+          "\r\n\r\n\xFF\r\n--a;b--"};
+}
+
+}  // namespace
+
+const Target form_target{"form", check_form, form_seeds};
+
+}  // namespace kamerton::fuzz
