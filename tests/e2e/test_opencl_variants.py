@@ -28,3 +28,4 @@ def test_the_reply_is_right_whatever_the_variant_does(
     warnings = [line for line in result.stderr.splitlines() if "falls back to the portable" in line]
     assert bool(warnings) == bool(reason)
     assert all("the subgroups kernel" in line and reason in line for line in warnings)
+    assert "another -dev" not in result.stderr

@@ -1,6 +1,5 @@
 #include "backends/opencl/launcher.h"
 
-#include "base/error.h"
 #include "base/log.h"
 
 namespace kamerton::opencl {
@@ -10,8 +9,8 @@ void fail_to_compile(const Traits& device, const Source& source, std::string_vie
   if (const std::size_t error = log.find("error"); error != std::string_view::npos) {
     log.remove_prefix(log.rfind('\n', error) + 1);
   }
-  throw DeviceError("{} cannot compile {}: {}; update its driver, or use another -dev", device.name,
-                    source.name, log.substr(0, log.find('\n')));
+  throw CompileError(fmt::format("{} cannot compile {}: {}", device.name, source.name,
+                                 log.substr(0, log.find('\n'))));
 }
 
 }  // namespace kamerton::opencl

@@ -10,6 +10,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/error.h"
+
 namespace kamerton::opencl {
 
 /// What a device offers to kernels, whichever API reaches it.
@@ -101,7 +103,22 @@ class Launcher {
   [[nodiscard]] virtual Function create_function(void* program, const char* name) = 0;
 };
 
-/// Logs a compiler's whole `log`, and throws DeviceError with its first error.
+/// A device's compiler rejected a kernel.
+class CompileError : public DeviceError {
+ public:
+  explicit CompileError(std::string_view cause) : DeviceError("{}{}", cause, remedy) {}
+
+  /// The message without its remedy, for a caller that has another kernel to use.
+  [[nodiscard]] std::string_view cause() const {
+    const std::string_view message = what();
+    return message.substr(0, message.size() - remedy.size());
+  }
+
+ private:
+  static constexpr std::string_view remedy = "; update its driver, or use another -dev";
+};
+
+/// Logs a compiler's whole `log`, and throws CompileError with its first error.
 [[noreturn]] void fail_to_compile(const Traits& device, const Source& source, std::string_view log);
 
 }  // namespace kamerton::opencl

@@ -155,6 +155,10 @@ ProductKernel choose_kernel(Resources& resources, const MatrixParts& parts, cons
   };
   if (const std::optional<Design> variant = designer.variant()) {
     std::optional<bool>& right = resources.verdict(designer.name());
+    const auto reject = [&](std::string_view reason) {
+      log::warning("{} falls back to the portable one: {}", designer.name(), reason);
+      right = false;
+    };
     try {
       if (right.value_or(true)) {
         ProductKernel kernel = build(*variant);
@@ -164,9 +168,10 @@ ProductKernel choose_kernel(Resources& resources, const MatrixParts& parts, cons
         right = true;
         return kernel;
       }
+    } catch (const CompileError& error) {
+      reject(error.cause());
     } catch (const DeviceError& error) {
-      log::warning("{} falls back to the portable one: {}", designer.name(), error.what());
-      right = false;
+      reject(error.what());
     }
   }
   return build(designer.portable());
