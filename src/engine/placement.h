@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "backends/backend.h"
@@ -19,6 +20,8 @@ struct Capacity {
   int pages = 0;        ///< Shared by all sequences; 0 gives each a full context.
   int outputs = 0;      ///< Predictions in one step; 0 means one per sequence.
   int adjustments = 0;  ///< Logit adjustments for one prediction.
+  /// What sets the context, for the message when it does not fit. Empty if nothing can.
+  std::string_view context_flags = "-c";
 };
 
 /// A value of EngineOptions::gpu_layers that no model reaches.

@@ -35,7 +35,8 @@ Capacity capacity_for(const WhisperModel& model, SpeechCapacity capacity) {
   const int text_pages = divide_up(model.text_context, page_tokens);
   return {.context = audio_context,
           .sequences = windows * decoders,
-          .pages = windows * (slot_pages + decoders * text_pages)};
+          .pages = windows * (slot_pages + decoders * text_pages),
+          .context_flags = ""};
 }
 
 Runner::Runner(const WhisperModel& model, DeviceRegistry& registry, const EngineOptions& options,

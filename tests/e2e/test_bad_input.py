@@ -107,7 +107,7 @@ def test_too_little_memory(kamerton, tiny):
     message = refusal(kamerton, "bench", "-m", tiny, "-p", 2_000_000, "-npl", 1000, "-dev", "CPU")
     # 2,000,128 tokens for each sequence, of 2 layers x 2 heads x 16 x 2 x 2 bytes.
     assert "476.87 GiB of cache" in message and "is free" in message
-    assert "it would fit with a context of" in message
+    assert "it would fit with a context of" in message and "(-p, -n and -d)" in message
 
 
 def test_too_little_disk_leaves_no_file(kamerton, tiny, tmp_path):

@@ -155,6 +155,8 @@ TEST_F(Placing, NamesTheContextOrFileTypeThatWouldFit) {
                                                  testing::EndsWith("a context of 640 (-c)"))));
   EXPECT_NO_THROW(on_gpus({}, {}, {.context = 640}, 8));
   EXPECT_THROW(on_gpus({}, {}, {.context = 641}, 8), ResourceError);
+  EXPECT_THAT([&] { on_gpus({}, {}, {.context = 4096, .context_flags = ""}, 8); },
+              ThrowsMessage<ResourceError>(testing::EndsWith("is free; choose a smaller model")));
   // Two pages leave a quarter of a unit for four units of F32: 2 bits a weight, which no type has.
   EXPECT_THAT([&] { on_gpus({}, {}, {.context = 128}, 1); },
               ThrowsMessage<ResourceError>(HasSubstr("a smaller model")));

@@ -17,7 +17,7 @@ std::string BenchTest::name() const {
 }
 
 Capacity capacity_for(std::span<const BenchTest> tests) {
-  Capacity capacity;
+  Capacity capacity{.context_flags = "-p, -n and -d"};
   for (const BenchTest& test : tests) {
     const auto pages = std::int64_t{test.sequences} * divide_up(test.length(), page_tokens);
     if (pages > std::numeric_limits<int>::max() / page_tokens) {

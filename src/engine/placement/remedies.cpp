@@ -48,6 +48,9 @@ std::string other_flags(const Program& program, const Machine& machine, EngineOp
 /// The largest context that fits, in whole pages.
 std::string smaller_context(const Program& program, const Machine& machine,
                             const EngineOptions& options, const Capacity& capacity) {
+  if (capacity.context_flags.empty()) {
+    return {};
+  }
   const int wanted = divide_up(capacity.context, page_tokens);
   const auto counts = std::views::iota(1, wanted);
   const auto too_many = std::ranges::partition_point(counts, [&](int pages) {
@@ -57,7 +60,9 @@ std::string smaller_context(const Program& program, const Machine& machine,
     return !find_fit(program, machine, options, smaller).overfull;
   });
   const auto pages = static_cast<int>(too_many - counts.begin());
-  return pages > 0 ? fmt::format("a context of {} (-c)", pages * page_tokens) : "";
+  return pages > 0
+             ? fmt::format("a context of {} ({})", pages * page_tokens, capacity.context_flags)
+             : "";
 }
 
 /// The largest file type whose weights would make up the stage's shortfall.
@@ -95,14 +100,19 @@ std::string explain_misfit(const Program& program, const Machine& machine,
       remedies += (remedies.empty() ? "it would fit with " : ", or with ") + remedy;
     }
   }
+  if (remedies.empty()) {
+    remedies = capacity.context_flags.empty()
+                   ? "choose a smaller model"
+                   : fmt::format("lower {} and use a smaller file, or choose a smaller model",
+                                 capacity.context_flags);
+  }
   const MemoryUse& memory = stage.memory;
   return fmt::format(
       "the model needs {} on {} ({} of weights, {} of cache for a context of {}, {} of scratch), "
       "but {} is free; {}",
       format_bytes(memory.total()), stage.device->info().name, format_bytes(memory.weights),
       format_bytes(memory.cache), capacity.context, format_bytes(memory.scratch),
-      format_bytes(stage.free_bytes),
-      remedies.empty() ? "lower -c and use a smaller file, or choose a smaller model" : remedies);
+      format_bytes(stage.free_bytes), remedies);
 }
 
 }  // namespace kamerton
