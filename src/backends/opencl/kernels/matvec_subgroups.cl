@@ -63,27 +63,33 @@ SUBGROUP_SIZE void matvec_subgroups(PRODUCT_ARGUMENTS TEXELS) {
   const struct Tile tile = find_tile(tiles, shape.tokens, TOKENS);
   const int size = SUBGROUP > 0 ? SUBGROUP : get_max_sub_group_size();
   const int runs = runs_for(shape, tile);
-  const int end = runs * (get_local_id(1) + 1) / SLICES;
+  const int share = DIVIDE_UP(runs, SLICES);
+  const int start = get_local_id(1) * share;
+  const int end = min(start + share, runs);
   const Row row = row_of(matrix, shape, tile, get_global_id(0));
   float2 partials[TOKENS] = {0};
 
-  for (int first = runs * get_local_id(1) / SLICES; first < end; first += size / RUN_QUADS) {
-    const int quad = first * RUN_QUADS + get_sub_group_local_id();
+  // Every slice makes as many turns, and those past its end multiply by zero: some drivers, such as
+  // PoCL, make a broadcast wait for the whole work-group.
+  for (int done = 0; done < share; done += size / RUN_QUADS) {
+    const int quad = (start + done) * RUN_QUADS + get_sub_group_local_id();
     const int place = min(quad, end * RUN_QUADS - 1);
     float4 held[TOKENS];
     UNROLLED for (int token = 0; token < TOKENS; ++token) {
-      const float4 raw = input_of(input, shape, token_of(order, tile, token))[place];
+      const float4 stored = input_of(input, shape, token_of(order, tile, token))[place];
+      const float4 raw = quad == place ? stored : 0;
       held[token] = weigh(raw, norm, place);
       // Every subgroup of the slice sees the same input, and only the first counts it.
-      partials[token].y += quad == place && get_local_id(0) < size ? add_products(0, raw, raw) : 0;
+      partials[token].y += get_local_id(0) < size ? add_products(0, raw, raw) : 0;
     }
-    for (int index = first; index < min(end, first + size / RUN_QUADS); ++index) {
+    for (int turn = 0; turn < min(share - done, size / RUN_QUADS); ++turn) {
+      const int index = min(start + done + turn, end - 1);
 #if IMAGES
       const Run run = fetch_for_subgroup(row, index, texels);
 #else
       const Run run = fetch_for_subgroup(row, index);
 #endif
-      add_run(partials, row, &run, held, (index - first) * RUN_QUADS);
+      add_run(partials, row, &run, held, turn * RUN_QUADS);
     }
   }
   join_slices((local float2*)room, partials, tile, bias, norm, output, order, shape);
