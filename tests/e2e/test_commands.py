@@ -160,9 +160,10 @@ def test_a_vocabulary_only_file_tokenizes_and_does_not_run(kamerton, shared_data
 
 def test_inspect_says_whether_a_model_fits_and_which_context_would(kamerton, tmp_path):
     model = tmp_path / "model.gguf"
-    kamerton(
-        "convert", write_checkpoint(tmp_path, num_hidden_layers=16, head_dim=128), model, "F32"
-    )
+    # With F16 weights and a key head for each query head, weights and cache both take one operation
+    # a byte. The ratio of the speeds then holds whether bandwidth or arithmetic limits this CPU.
+    shape = {"num_hidden_layers": 16, "num_attention_heads": 2, "head_dim": 128}
+    kamerton("convert", write_checkpoint(tmp_path, **shape), model, "F16")
     token_bytes = 16 * 2 * 128 * 2 * 2  # Layers x heads x width x key and value x F16.
 
     def inspect(context):
