@@ -1,4 +1,4 @@
-"""The C API, and what `cmake --install` makes of a build."""
+"""The C API, and what `cmake --install` and CPack make of a build."""
 
 import re
 import shutil
@@ -79,3 +79,20 @@ def test_installed_library_finds_its_modules(built, installed, scripted, opencl)
     env |= {"KAMERTON_TEST_MODEL": scripted, "KAMERTON_TEST_DEVICE": "OpenCL99"}
     log = built("api_driver").error("--gtest_filter=Text.Tokenize*", env=env)
     assert f"{installed}/lib/kamerton/libkamerton-opencl.so" in log
+
+
+def test_installed_modules_find_their_libraries(installed):
+    for binary in [installed / "bin" / "kamerton", *(installed / "lib").rglob("*.so")]:
+        assert "=> not found" not in tool("ldd")(binary).stdout, binary
+
+
+def test_installed_debian_packages_answer(build_dir, scripted, tmp_path):
+    dpkg_deb = tool("dpkg-deb")
+    tool("cpack")("--config", build_dir / "CPackConfig.cmake", "-B", tmp_path)
+    (main,), (names,) = tmp_path.glob("kamerton_*.deb"), tmp_path.glob("kamerton-names_*.deb")
+    needs = dpkg_deb("--field", main, "Depends").stdout
+    assert "libsndfile1" in needs and not re.search("cuda|nvidia|opencl|libze", needs)
+    for package in [main, names]:
+        dpkg_deb("--extract", package, tmp_path / "root")
+    llama_cli = Program(tmp_path / "root" / "usr" / "bin" / "llama-cli")
+    assert "aaaa" in llama_cli("-m", scripted, "-p", "Hi", "-n", 4, "-st").stdout

@@ -18,5 +18,7 @@ add_library(kamerton-xdna MODULE module.cpp)
 target_link_libraries(kamerton-xdna PRIVATE kamerton::npu XRT::coreutil)
 # Every function that it calls must be in the real library, which LD_LIBRARY_PATH may replace.
 target_link_options(kamerton-xdna PRIVATE -Wl,--no-undefined,--enable-new-dtags)
+# AMD's XRT lies outside the loader's folders, so the installed module remembers where.
 set_target_properties(kamerton-xdna PROPERTIES
+  INSTALL_RPATH_USE_LINK_PATH ON
   LIBRARY_OUTPUT_DIRECTORY "${KAMERTON_MODULE_DIRECTORY}")
