@@ -14,7 +14,8 @@ SUBGROUPS = ["-dev", "OpenCL0", "--set", "opencl.vector_kernel=subgroups"]
     [
         ("", None),
         ("-Dmatvec_subgroups=0", "cannot compile"),
-        ("-DSUBGROUP=32 -Dintel_reqd_sub_group_size(n)=unused", "where the answer is"),
+        # Gives all lanes of a subgroup one number. PoCL puts _cl_ before its built-ins' names.
+        ("-D_cl_get_sub_group_local_id=_cl_get_sub_group_id", "where the answer is"),
     ],
     ids=["sound", "unbuildable", "wrong"],
 )
