@@ -46,7 +46,7 @@ bool may_satisfy_keyword(const json& value, const std::string& keyword, const js
     return value == rule;
   }
   if (keyword == "enum") {
-    return std::find(rule.begin(), rule.end(), value) != rule.end();
+    return std::ranges::find(rule, value) != rule.end();
   }
   if (keyword == "allOf") {
     return std::ranges::all_of(rule, satisfied);
@@ -105,13 +105,13 @@ bool check_schema(std::string_view source) {
 
 Inputs schema_seeds() {
   return {
-      R"({"type":"object","properties":{"a":{"type":"integer","minimum":-5,"maximum":120},)"
-      R"("b\"é":{"type":["string","null"],"minLength":1,"maxLength":3}},"required":["a"],)"
-      R"("additionalProperties":{"type":"boolean"}})",
-      R"({"type":"array","prefixItems":[{"const":{"a":[1.5]}},true],"items":{"enum":["x",2,null]},)"
-      R"("minItems":1,"maxItems":4})",
-      R"({"$ref":"#/$defs/list","$defs":{"list":{"anyOf":[{"type":"null"},)"
-      R"({"type":"array","items":{"$ref":"#/$defs/list"}}]}}})",
+      (R"({"type":"object","properties":{"a":{"type":"integer","minimum":-5,"maximum":120},)"
+       R"("b\"é":{"type":["string","null"],"minLength":1,"maxLength":3}},"required":["a"],)"
+       R"("additionalProperties":{"type":"boolean"}})"),
+      (R"({"type":"array","prefixItems":[{"const":{"a":[1.5]}},true],"items":{"enum":["x",2,null]},)"
+       R"("minItems":1,"maxItems":4})"),
+      (R"({"$ref":"#/$defs/list","$defs":{"list":{"anyOf":[{"type":"null"},)"
+       R"({"type":"array","items":{"$ref":"#/$defs/list"}}]}}})"),
       R"({"type":"string","pattern":"^(?:[a-f\\d]{2,3}|\\w+?\\.\\u00e9)[^\\s\"]*$"})",
       R"({"allOf":[{"type":"number","exclusiveMinimum":0.25},{"maximum":1e3}]})",
       R"({"oneOf":[{"type":"string","format":"date-time"},{"type":"integer","exclusiveMaximum":0}]})",

@@ -2,8 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <deque>
+#include <ranges>
 #include <sstream>
 
 #include "engine/fake_device.h"
@@ -85,7 +87,8 @@ Token predict(std::span<const Token> history, const Selection& selection) {
   const auto allowed = [&](Token token) {
     return selection.allowed.empty() || (selection.allowed[token / 32] >> (token % 32) & 1U) != 0;
   };
-  const std::size_t said = std::find(history.rbegin(), history.rend(), '=') - history.rbegin();
+  const auto newest_first = std::views::reverse(history);
+  const std::size_t said = std::ranges::find(newest_first, '=') - newest_first.begin();
   const Token next =
       said < script.size() ? static_cast<unsigned char>(script[said]) : Token{TinyModel::end};
   for (const Token token : std::initializer_list<Token>{next, TinyModel::end, '}', '"', ']'}) {
