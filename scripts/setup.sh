@@ -95,7 +95,7 @@ install_build_packages() {
 
 install_test_packages() {
   install_build_packages
-  install_packages dpkg-dev ffmpeg file fish groff-base libgmock-dev libgtest-dev \
+  install_packages curl dpkg-dev ffmpeg file fish groff-base libgmock-dev libgtest-dev \
     librapidcheck-dev runit zsh
   if [[ $(uname -m) == x86_64 ]]; then
     install_packages libze-dev spirv-tools
