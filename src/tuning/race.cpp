@@ -9,8 +9,11 @@
 namespace kamerton {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
 using namespace std::chrono_literals;
+
+/// Noise would too often win every one of fewer.
+constexpr int fewest_laps = 3;
 
 /// The challenger's speed in each lap. `hopeless(speeds)` ends the laps early.
 std::vector<double> take_turns(Runner& leader, Runner& challenger, int laps, const auto& hopeless) {
@@ -34,7 +37,7 @@ double median(std::vector<double> values) {
 class Race {
  public:
   Race(const Track& track, const Picks& forced, const RaceRules& rules)
-      : track_(track), forced_(forced), rules_(rules) {}
+      : track_(track), forced_(forced), rules_(rules), began_(rules.now()) {}
 
   void start(std::span<const Choice> choices, Course course) {
     try {
@@ -44,20 +47,25 @@ class Race {
         throw;
       }
     }
-    course_ = course;
-    start_ = Clock::now();  // The first runner may have had to compile kernels.
+    set_pace(course);
+    // The first runner may have had to compile kernels, which must leave time to race.
+    deadline_ = std::max(rules_.time_limit, elapsed() + rules_.time_limit / 2);
   }
 
   void settle(const Choice& choice) {
-    if (choice.course != course_ && has_time()) {
+    if (choice.course != course_) {
+      // Its pace is not known until it has run, so the last course's stands in for it.
+      if (laps_that_fit() < fewest_laps) {
+        return;
+      }
       leader_.reset();
       leader_ = track_(leading_picks(), choice.course);
-      course_ = choice.course;
+      set_pace(choice.course);
     }
     const std::string usual = leading_picks().get(choice);
     for (const std::string& candidate : choice.candidates) {
-      if (candidate != usual && has_time()) {
-        challenge(choice, candidate);
+      if (const int laps = laps_that_fit(); candidate != usual && laps >= fewest_laps) {
+        challenge(choice, candidate, laps);
       }
     }
   }
@@ -65,7 +73,25 @@ class Race {
   RaceResult finish() { return std::move(result_); }
 
  private:
-  [[nodiscard]] bool has_time() const { return Clock::now() - start_ < rules_.time_limit; }
+  [[nodiscard]] Seconds elapsed() const { return rules_.now() - began_; }
+
+  void set_pace(Course course) {
+    const Seconds before = elapsed();
+    leader_->lap();
+    lap_time_ = elapsed() - before;
+    entry_time_ = lap_time_;  // An entry rehearses the course.
+    course_ = course;
+  }
+
+  /// For a candidate that starts now and keeps the leader's pace.
+  [[nodiscard]] int laps_that_fit() const {
+    const Seconds left = deadline_ - elapsed() - entry_time_;
+    int laps = rules_.laps;
+    while (laps > 0 && 2 * laps * lap_time_ >= left) {
+      --laps;
+    }
+    return laps;
+  }
 
   [[nodiscard]] Picks leading_picks() const { return result_.picks.overridden_by(forced_); }
 
@@ -103,17 +129,19 @@ class Race {
     return false;
   }
 
-  void challenge(const Choice& choice, const std::string& candidate) {
+  void challenge(const Choice& choice, const std::string& candidate, int laps) {
     Heat heat{choice.name, candidate};
+    const Seconds before = elapsed();
     if (std::unique_ptr<Runner> challenger = enter(choice, candidate, course_, heat.fault)) {
+      entry_time_ = std::max(entry_time_, elapsed() - before);
       const double winning_speed = 1 / (1 - rules_.margin);
       const auto hopeless = [&](const std::vector<double>& speeds) {
         const auto losses =
             std::ranges::count_if(speeds, [&](double speed) { return speed < winning_speed; });
         // Noise passes for a win now and then, but not in three laps of four.
-        return losses > rules_.laps / 4;
+        return losses > laps / 4;
       };
-      const std::vector<double> speeds = take_turns(*leader_, *challenger, rules_.laps, hopeless);
+      const std::vector<double> speeds = take_turns(*leader_, *challenger, laps, hopeless);
       heat.speed = median(speeds);
       if (!hopeless(speeds)) {
         result_.picks.set(choice.name, candidate);
@@ -128,7 +156,10 @@ class Race {
   const Track& track_;
   const Picks& forced_;
   const RaceRules& rules_;
-  Clock::time_point start_;
+  std::chrono::steady_clock::time_point began_;
+  Seconds deadline_{};
+  Seconds lap_time_{};    ///< The leader's, on this course.
+  Seconds entry_time_{};  ///< The longest that a candidate has taken to get ready for it.
   RaceResult result_;
   std::unique_ptr<Runner> leader_;
   Course course_ = Course::none;
@@ -137,7 +168,7 @@ class Race {
 }  // namespace
 
 RaceRules RaceRules::quick() {
-  return {.laps = 7, .margin = 0.015, .time_limit = 7s};
+  return {.laps = 7, .margin = 0.015, .time_limit = 9s};
 }
 
 RaceRules RaceRules::thorough() {

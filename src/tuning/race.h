@@ -28,11 +28,12 @@ class Runner {
 using Track = std::function<std::unique_ptr<Runner>(const Picks& picks, Course course)>;
 
 struct RaceRules {
-  int laps = 0;       ///< For a candidate that keeps up.
+  int laps = 0;       ///< For a candidate that keeps up, if there is time for them.
   double margin = 0;  ///< The share of the time that a candidate must save to take the lead.
-  /// No candidate starts after this. Those that are left keep their defaults.
+  /// A candidate starts only if it is expected to finish within this. The rest keep their defaults.
   std::chrono::duration<double> time_limit{};
   bool long_shots = false;
+  std::function<std::chrono::steady_clock::time_point()> now = std::chrono::steady_clock::now;
 
   static RaceRules quick();
   static RaceRules thorough();

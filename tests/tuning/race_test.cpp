@@ -10,27 +10,37 @@
 namespace kamerton {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+using namespace std::chrono_literals;
 using testing::Contains;
 using testing::ElementsAre;
 using testing::Field;
 using testing::IsEmpty;
 using testing::Pair;
 
-/// A machine with a made-up clock: a lap takes the product of its picks' costs.
+/// A machine with a made-up clock: a lap takes the product of its picks' costs, in `unit_`s.
 class Races : public testing::Test {
  protected:
-  RaceResult run(const RaceRules& rules = RaceRules::quick(), const Picks& forced = {}) {
+  RaceResult run(RaceRules rules = RaceRules::quick(), const Picks& forced = {}) {
+    elapsed_ = {};
+    rules.now = [&] {
+      return Clock::time_point(std::chrono::duration_cast<Clock::duration>(elapsed_));
+    };
     const Track track = [&](const Picks& picks, Course /*course*/) {
       double cost = 1;
       for (const Choice& choice : choices_) {
         const std::string candidate = picks.get(choice);
-        entered_.insert(candidate);
+        if (entered_.insert(candidate).second && compile_times_.contains(candidate)) {
+          elapsed_ += compile_times_.at(candidate);
+        }
         if (wrong_.contains(candidate)) {
           throw DeviceError("{} is wrong", candidate);
         }
         cost *= costs_.contains(candidate) ? costs_.at(candidate) : 1;
       }
-      return std::make_unique<MadeUpRunner>(cost, disturbance_);
+      elapsed_ += cost * unit_;
+      return std::make_unique<MadeUpRunner>(cost, *this);
     };
     return race(track, choices_, forced, rules);
   }
@@ -40,6 +50,9 @@ class Races : public testing::Test {
                                {"rare", "", {"usual", "exotic"}, Course::prompt, true},
                                {"fixed", "", {"sound", "spare"}}};
   std::map<std::string, double> costs_;
+  std::map<std::string, Seconds> compile_times_;
+  Seconds unit_ = 1ms;
+  Seconds elapsed_{};
   std::set<std::string> wrong_;
   std::set<std::string> entered_;
   std::function<double()> disturbance_ = [] { return 1.0; };
@@ -47,13 +60,16 @@ class Races : public testing::Test {
  private:
   class MadeUpRunner : public Runner {
    public:
-    MadeUpRunner(double cost, const std::function<double()>& disturbance)
-        : cost_(cost), disturbance_(disturbance) {}
-    double lap() override { return cost_ * disturbance_(); }
+    MadeUpRunner(double cost, Races& machine) : cost_(cost), machine_(machine) {}
+    double lap() override {
+      const Seconds taken = cost_ * machine_.disturbance_() * machine_.unit_;
+      machine_.elapsed_ += taken;
+      return taken.count();
+    }
 
    private:
     double cost_;
-    const std::function<double()>& disturbance_;
+    Races& machine_;
   };
 };
 
@@ -105,6 +121,33 @@ TEST_F(Races, WithNoTimeLeftTheDefaultsAreOnlyChecked) {
   costs_ = {{"clever", 0.5}};
   EXPECT_THAT(run({.laps = 7}).picks.all(), IsEmpty());
   EXPECT_THAT(entered_, ElementsAre("plain", "small", "sound", "usual"));
+}
+
+TEST_F(Races, AQuickRaceEndsWithinTenSecondsAtAnyPace) {
+  costs_ = {{"clever", 0.9}, {"odd", 2}, {"large", 0.9}};
+  for (int milliseconds = 50; milliseconds <= 3000; milliseconds += 50) {
+    unit_ = milliseconds * 1ms;
+    run();
+    EXPECT_LT(elapsed_.count(), 10) << milliseconds;
+  }
+}
+
+TEST_F(Races, ASlowMachineRacesOverFewerLaps) {
+  costs_ = {{"clever", 0.9}};
+  unit_ = 900ms;
+  EXPECT_THAT(run().picks.all(), ElementsAre(Pair("kernel", "clever")));
+}
+
+TEST_F(Races, NoCandidateStartsToCompileWithoutTheTimeForIt) {
+  compile_times_ = {{"plain", 3s}, {"clever", 4s}, {"odd", 4s}, {"large", 4s}};
+  run();
+  EXPECT_THAT(entered_, ElementsAre("clever", "plain", "small", "sound", "usual"));
+}
+
+TEST_F(Races, DefaultsThatAreSlowToCompileAreStillRaced) {
+  costs_ = {{"clever", 0.9}};
+  compile_times_ = {{"plain", 40s}};
+  EXPECT_THAT(run().picks.all(), ElementsAre(Pair("kernel", "clever")));
 }
 
 TEST_F(Races, AMachineThatSpeedsUpFavoursNobody) {

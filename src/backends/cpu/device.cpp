@@ -111,7 +111,11 @@ class CpuDevice final : public Device, public Offloading {
                    .description = read_cpu_name(),
                    .kind = DeviceKind::cpu,
                    .default_threads = topology_.default_threads()};
-  Choice instruction_set_{"cpu.isa", "the instruction set of the kernels", {}, Course::prompt};
+  // A narrower set seldom wins, and its slow laps would use up a quick race.
+  Choice instruction_set_{.name = "cpu.isa",
+                          .description = "the instruction set of the kernels",
+                          .course = Course::prompt,
+                          .long_shot = true};
   Choice decode_cores_{"cpu.decode_cores",
                        "generation's number of threads, or @ and the CPUs to pin them to",
                        list_core_sets(topology_), Course::decode};
