@@ -44,10 +44,10 @@ PrefixTree::Match PrefixTree::match(std::span<const Token> tokens, bool needs_sn
       if (child->label.begin() > reach) {
         continue;
       }
-      if (child->label.is_snapshot()) {
-        consider(child, child->label.end);
-      } else {
+      if (!child->label.is_snapshot()) {
         open.push_back(child);
+      } else if (needs_snapshot) {
+        consider(child, child->label.end);
       }
     }
   }
