@@ -1,6 +1,10 @@
 """Helpers for the tests of the command line."""
 
+import subprocess
+import sys
+
 import gguf
+from conftest import ROOT
 from formats_support import finish_gguf
 
 
@@ -32,3 +36,11 @@ def refusal(program, *arguments, **options):
     errors = [line for line in lines if not line.startswith(("info: ", "warning: "))]
     assert len(errors) == 1 and errors[0].startswith("error: "), lines
     return errors[0]
+
+
+def run_script(script, *arguments):
+    """The words of each line that one of the project's Python scripts prints."""
+    command = [sys.executable, ROOT / script, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return [line.split() for line in result.stdout.splitlines()]

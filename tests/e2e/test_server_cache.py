@@ -2,21 +2,12 @@
 
 import re
 import stat
-import subprocess
-import sys
 
 import pytest
-from conftest import ROOT
+from commands_support import run_script
 from server_support import Server, wait_until
 
 PROMPT = {"prompt": "x" * 640 + "@count@"}
-
-
-def run_script(script, *arguments):
-    command = [sys.executable, ROOT / script, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    return [line.split() for line in result.stdout.splitlines()]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from commands_support import refusal
+from commands_support import refusal, run_script
 from conftest import ROOT
 
 # With these forced, only the prefetch distance and the size for large batches are left to race.
@@ -102,6 +102,16 @@ def test_tune_shows_its_race_and_later_starts_use_it(kamerton, flags, start, tmp
     log, picks = start()
     assert "tuning" not in log
     assert (f"cpu.prefetch_bytes={tuned}" in picks) == (tuned != default)
+
+
+def test_the_sweep_covers_every_combination(kamerton, model):
+    grid = ["pp8", "cpu.task_tokens", "chunk=4,8", "--leaders", 2, "--turns", 2]
+    tuned, count, best, share = run_script(
+        "bench/sweep.py", kamerton.path, model, *grid, "--", "-dev", "CPU", "-t", 1
+    )
+    assert tuned == ["tuned:", "chunk=512"] and count[:2] == ["6", "combinations:"]
+    assert best[1] in {f"cpu.task_tokens={tokens}" for tokens in (128, 256, 512)}
+    assert best[2] in {"chunk=4", "chunk=8"} and float(share[3].rstrip("%,")) > 0
 
 
 def test_small_models_are_not_tuned(kamerton, tiny):
