@@ -6,7 +6,7 @@
 After the test come the choices: a name alone takes every candidate that `kamerton devices` lists,
 and `chunk` is -ub. Flags after `--` go to every run. Each combination is timed once, and the
 leaders again until one is left. Since luck helped to pick it, it is then timed afresh, in turns
-with the stored profile's picks. Needs only the Python standard library.
+of three repetitions with the stored profile's picks. Needs only the Python standard library.
 """
 
 import argparse
@@ -43,11 +43,11 @@ def forcing(picks: Picks) -> list[str]:
     return flags
 
 
-def rates(bench: list[str], flags: list[str]) -> dict[Picks, float]:
+def rates(bench: list[str], flags: list[str], repetitions: int = 1) -> dict[Picks, float]:
     """The rate of each combination that the flags ask for."""
     return {
         (*str(row["choices"]).split(), f"chunk={row['n_ubatch']}"): row["avg_ts"]
-        for row in json_lines([*bench, *flags])
+        for row in json_lines([*bench, *flags, "-r", str(repetitions)])
     }
 
 
@@ -67,7 +67,7 @@ def shares(bench: list[str], best: Picks, turns: int) -> list[float]:
     found = []
     for turn in range(turns):
         order = [[], forcing(best)][:: -1 if turn % 2 else 1]
-        rate = {bool(flags): max(rates(bench, flags).values()) for flags in order}
+        rate = {bool(flags): max(rates(bench, flags, 3).values()) for flags in order}
         found.append(rate[False] / rate[True])
     return found
 
@@ -89,7 +89,7 @@ def main() -> None:
         parser.error("a sweep takes one sequence, two turns or more, and a leader or more")
 
     prompt, reply = (0, test.tokens) if test.generates else (test.tokens, 0)
-    bench = [str(options.kamerton), "bench", "-m", str(options.model), "-r", "1", "-o", "jsonl"]
+    bench = [str(options.kamerton), "bench", "-m", str(options.model), "-o", "jsonl"]
     bench += ["-p", str(prompt), "-n", str(reply), "-d", str(test.depth), *flags]
     (tuned,) = rates(bench, [])
     print("tuned:", *tuned, flush=True)
