@@ -28,7 +28,7 @@ def list_candidates(kamerton: Path, choice: str) -> str:
     """The choice as name=a,b,c."""
     if "=" in choice:
         return choice
-    listing = subprocess.check_output([kamerton, "devices"], text=True)
+    listing = subprocess.check_output([kamerton, "devices"], text=True, stderr=subprocess.DEVNULL)
     match = re.search(rf"^\s+{re.escape(choice)} = (.*)$", listing, re.MULTILINE)
     if not match:
         sys.exit(f"`kamerton devices` lists no choice '{choice}'")
@@ -43,12 +43,15 @@ def forcing(picks: Picks) -> list[str]:
     return flags
 
 
+def picks_of(row: dict[str, float]) -> Picks:
+    """A row's choices name the chunk only when tuning has picked it."""
+    return tuple(sorted({*str(row["choices"]).split(), f"chunk={row['n_ubatch']}"}))
+
+
 def rates(bench: list[str], flags: list[str], repetitions: int = 1) -> dict[Picks, float]:
     """The rate of each combination that the flags ask for."""
-    return {
-        (*str(row["choices"]).split(), f"chunk={row['n_ubatch']}"): row["avg_ts"]
-        for row in json_lines([*bench, *flags, "-r", str(repetitions)])
-    }
+    rows = json_lines([*bench, *flags, "-r", str(repetitions)])
+    return {picks_of(row): row["avg_ts"] for row in rows}
 
 
 def find_best(bench: list[str], grid: dict[Picks, float], leaders: int) -> Picks:

@@ -110,8 +110,8 @@ def test_the_sweep_covers_every_combination(kamerton, model):
         "bench/sweep.py", kamerton.path, model, *grid, "--", "-dev", "CPU", "-t", 1
     )
     assert tuned == ["tuned:", "chunk=512"] and count[:2] == ["6", "combinations:"]
-    assert best[1] in {f"cpu.task_tokens={tokens}" for tokens in (128, 256, 512)}
-    assert best[2] in {"chunk=4", "chunk=8"} and float(share[3].rstrip("%,")) > 0
+    assert best[2] in {f"cpu.task_tokens={tokens}" for tokens in (128, 256, 512)}
+    assert best[1] in {"chunk=4", "chunk=8"} and float(share[3].rstrip("%,")) > 0
 
 
 def test_small_models_are_not_tuned(kamerton, tiny):
