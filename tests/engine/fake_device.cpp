@@ -6,21 +6,31 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <numeric>
 #include <set>
 
 namespace kamerton::test {
 namespace {
 
+/// Zero for a program that predicts no token.
+int vocabulary_of(const Program& program) {
+  const auto* select = std::get_if<SelectOp>(&program.ops.back());
+  return select != nullptr ? program.activations[select->logits].width : 0;
+}
+
 class FakeStage : public Stage {
  public:
-  FakeStage(const FakeDevice& device, OpRange ops, const StageLimits& limits, bool recurrent)
+  FakeStage(const FakeDevice& device, const Program& program, OpRange ops,
+            const StageLimits& limits)
       : Stage(ops),
         device_(device),
         limits_(limits),
         pages_(limits.pages),
-        states_(recurrent ? limits.states : 0),
-        candidates_(limits.outputs) {}
+        states_(portable_state_bytes(program.ops) > 0 ? limits.states : 0),
+        vocabulary_(vocabulary_of(program)),
+        candidates_(limits.outputs),
+        logits_(limits.outputs) {}
 
   std::span<const Prediction> run(const Batch& batch, OpRange /*part*/) override {
     check_limits(batch);
@@ -38,9 +48,7 @@ class FakeStage : public Stage {
         history.push_back(slot);
         const std::size_t next = predictions_.size();
         if (next < batch.outputs.size() && batch.outputs[next].row == row) {
-          const Token token = device_.predict(history, batch.outputs[next].selection);
-          candidates_.at(next) = {.token = token};
-          predictions_.push_back({{&candidates_[next], 1}, token < 0 ? std::nanf("") : 0});
+          predict(history, batch.outputs[next].selection);
         }
       }
       advance_state(segment, history);
@@ -78,6 +86,18 @@ class FakeStage : public Stage {
   }
 
  private:
+  void predict(std::span<const Token> history, const Selection& selection) {
+    const Token token = device_.predict(history, selection);
+    Candidate& candidate = candidates_.at(predictions_.size());
+    candidate = {.token = token};
+    std::vector<float>& logits = logits_.at(predictions_.size());
+    logits.assign(selection.all_logits ? vocabulary_ : 0, -std::numeric_limits<float>::infinity());
+    if (token >= 0 && token < std::ssize(logits)) {
+      logits[token] = candidate.logit;
+    }
+    predictions_.push_back({{&candidate, 1}, token < 0 ? std::nanf("") : 0, logits});
+  }
+
   void advance_state(const Segment& segment, std::span<const Token> history) {
     if (!states_.empty()) {
       Token& state = states_.at(segment.state);
@@ -114,7 +134,9 @@ class FakeStage : public Stage {
   StageLimits limits_;
   std::vector<std::array<Token, page_tokens>> pages_;
   std::vector<Token> states_;
+  int vocabulary_;
   std::vector<Candidate> candidates_;
+  std::vector<std::vector<float>> logits_;
   std::vector<Prediction> predictions_;
 };
 
@@ -163,8 +185,7 @@ MemoryUse FakeDevice::estimate(const Program& program, OpRange ops,
 
 std::unique_ptr<Stage> FakeDevice::compile(const Program& program, OpRange ops,
                                            const StageOptions& options) const {
-  return std::make_unique<FakeStage>(*this, ops, options.limits,
-                                     portable_state_bytes(program.ops) > 0);
+  return std::make_unique<FakeStage>(*this, program, ops, options.limits);
 }
 
 }  // namespace kamerton::test
