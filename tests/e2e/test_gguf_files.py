@@ -1,12 +1,9 @@
 """The GGUF reader and writer against files from the `gguf` package and llama-gguf-split."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import gguf
 import numpy as np
 import pytest
+from commands_support import run_script
 from formats_support import finish_gguf, read_gguf, refusal
 
 VALUES = {
@@ -104,10 +101,9 @@ def test_a_missing_renamed_or_foreign_shard_is_named(driver, tmp_path):
 
 
 def test_synthetic_models_have_the_published_shapes_and_sane_weights(driver, tmp_path):
-    script = Path(__file__).resolve().parents[2] / "scripts" / "synth_gguf.py"
     model = tmp_path / "model.gguf"
     options = ["qwen2.5-1.5b", "Q4_K_M", model, "--layers=1", "--vocab=512"]
-    subprocess.run([sys.executable, script, *options], check=True, capture_output=True)
+    run_script("scripts/synth_gguf.py", *options)
     driver("copy", model, tmp_path / "copy.gguf")
     assert (tmp_path / "copy.gguf").read_bytes() == model.read_bytes()
     keys = read_gguf(model)[1]["blk.0.attn_k.weight"]

@@ -2,13 +2,11 @@
 that run on the CPU, so any of them may win a race. `.ci/opencl` runs the conformance suite."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from commands_support import refusal
-from conftest import ROOT, unavailable
+from commands_support import refusal, run_script
+from conftest import unavailable
 
 GREEDY = ["-p", "abc", "-n", 8, "--temp", 0, "--ignore-eos"]
 
@@ -31,7 +29,7 @@ def model(tmp_path_factory):
     """Just large enough to be raced."""
     path = tmp_path_factory.mktemp("race") / "model.gguf"
     arguments = ["qwen2.5-1.5b", "Q8_0", path, "--layers", "2", "--vocab", "512"]
-    subprocess.run([sys.executable, ROOT / "scripts/synth_gguf.py", *arguments], check=True)
+    run_script("scripts/synth_gguf.py", *arguments)
     yield path
     path.unlink()
 

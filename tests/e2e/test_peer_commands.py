@@ -3,11 +3,10 @@
 import csv
 import os
 import shlex
-import subprocess
-import sys
 
 import pytest
-from conftest import ROOT, Program
+from commands_support import run_script
+from conftest import Program
 from server_support import Server
 
 NAMES = ["llama-cli", "llama-server", "llama-bench", "whisper-cli"]
@@ -72,8 +71,7 @@ def test_llama_bench_as_csv():
 @pytest.mark.real_model
 def test_whisper_cli(folder, jfk):
     """The file has whisper.cpp's format and random weights, so the words are noise."""
-    synthesize = [sys.executable, ROOT / "scripts" / "synth_whisper.py", "tiny", "Q8_0"]
-    subprocess.run([*synthesize, "ggml-large-v3-turbo.bin", "--layers", "1"], check=True)
+    run_script("scripts/synth_whisper.py", "tiny", "Q8_0", "ggml-large-v3-turbo.bin", "--layers=1")
     (folder / "jfk.wav").symlink_to(jfk)
     result = typed("whisper-cli -m ggml-large-v3-turbo.bin -f jfk.wav")
     assert "[00:00:" in result.stdout and "11.0 s of audio" in result.stderr

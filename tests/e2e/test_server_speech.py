@@ -1,13 +1,12 @@
 """The audio routes, with the official `openai` package and with forms written by hand."""
 
 import signal
-import subprocess
-import sys
 
 import openai
 import pytest
 from audio_support import JFK, cues, ffmpeg, words
-from conftest import ROOT, Program
+from commands_support import run_script
+from conftest import Program
 from server_support import CHAT, Server, cued, wait_until
 
 TRANSCRIBE = "/v1/audio/transcriptions"
@@ -89,8 +88,7 @@ def test_a_prompt_may_be_saved_in_any_usual_way(both, jfk):
 def idle(kamerton, tmp_path):
     """A server whose model never runs, so that it is quick under sanitizers too."""
     model = tmp_path / "random.bin"
-    script = [sys.executable, ROOT / "scripts/synth_whisper.py"]
-    subprocess.run([*script, "tiny", "F16", model, "--layers=1"], check=True)
+    run_script("scripts/synth_whisper.py", "tiny", "F16", model, "--layers=1")
     with Server(kamerton, "-m", model, "--no-warmup", "--max-body", 2) as server:
         yield server
 

@@ -3,12 +3,10 @@
 import json
 import os
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from commands_support import refusal, run_script
-from conftest import ROOT
 
 # With these forced, only the prefetch distance and the size for large batches are left to race.
 FORCED = ["-dev", "CPU", "-t", 2, "-ub", 64, "--set", "cpu.task_tokens=512"]
@@ -18,9 +16,8 @@ FORCED += ["--set", "cpu.task_bands=1"]
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     path = tmp_path_factory.mktemp("tuning") / "model.gguf"
-    script = ROOT / "scripts/synth_gguf.py"
     arguments = ["qwen2.5-1.5b", "Q4_0", path, "--layers", "3", "--vocab", "512"]
-    subprocess.run([sys.executable, script, *arguments], check=True)
+    run_script("scripts/synth_gguf.py", *arguments)
     yield path
     path.unlink()
 

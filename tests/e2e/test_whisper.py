@@ -5,13 +5,12 @@ import json
 import re
 import struct
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from audio_support import GREEDY, JFK, words
-from commands_support import refusal
+from commands_support import refusal, run_script
 from conftest import ROOT
 from whisper_support import RATE, as_wav, read_samples, write_bin
 
@@ -258,8 +257,7 @@ def test_an_hour_takes_no_more_memory_than_minutes(kamerton, whisper_tiny):
 
 
 def synthesize(path, shape):
-    script = ROOT / "scripts/synth_whisper.py"
-    subprocess.run([sys.executable, script, shape, "Q4_0", path, "--layers=1"], check=True)
+    run_script("scripts/synth_whisper.py", shape, "Q4_0", path, "--layers=1")
     return path
 
 
