@@ -3,6 +3,7 @@ project(kamerton VERSION 0.1.0 LANGUAGES CXX)
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(KamertonSettings)
+include(KamertonPrecompiledHeaders)
 include(KamertonTargets)
 
 # A folder may include only the folders above it.

@@ -1,13 +1,25 @@
 # Helpers that declare the project's libraries, tests and optional parts.
 
-# kamerton_library(<name> SOURCES ... [PUBLIC <libraries>] [PRIVATE <libraries>])
-# Declares the static library kamerton::<name>.
+# kamerton_library(<name> SOURCES ... [PUBLIC <libraries>] [PRIVATE <libraries>] [OWN_FLAGS])
+# Declares the static library kamerton::<name>. OWN_FLAGS marks one whose compiler flags rule out the
+# precompiled headers.
 function(kamerton_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "OWN_FLAGS" "" "SOURCES;PUBLIC;PRIVATE")
   add_library(kamerton_${name} STATIC ${arg_SOURCES})
   add_library(kamerton::${name} ALIAS kamerton_${name})
   target_include_directories(kamerton_${name} PUBLIC "${PROJECT_SOURCE_DIR}/src")
   target_link_libraries(kamerton_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+  if(NOT arg_OWN_FLAGS)
+    kamerton_use_headers(kamerton_${name} library)
+  endif()
+endfunction()
+
+# kamerton_test_code(<target>)
+# Optimising assertion macros takes far longer than running them.
+function(kamerton_test_code target)
+  target_compile_options(${target} PRIVATE -O0)
+  target_link_libraries(${target} PRIVATE fmt::fmt GTest::gmock)
+  kamerton_use_headers(${target} test)
 endfunction()
 
 # kamerton_test(<name> SOURCES ... LIBRARIES ...)
@@ -15,8 +27,7 @@ endfunction()
 function(kamerton_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name}_test ${arg_SOURCES})
-  # Optimising assertion macros takes far longer than running them.
-  target_compile_options(${name}_test PRIVATE -O0)
+  kamerton_test_code(${name}_test)
   target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} kamerton_test_support
                                              GTest::gmock_main)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)

@@ -1,3 +1,6 @@
+kamerton_header_set(test
+  HEADERS ${KAMERTON_LIBRARY_HEADERS} <gmock/gmock.h> OPTIONS -O0 LIBRARIES GTest::gmock)
+
 add_subdirectory(support)
 
 add_subdirectory(base)

@@ -1,6 +1,4 @@
-find_package(fmt REQUIRED GLOBAL)
 find_package(spdlog REQUIRED)
-find_package(Threads REQUIRED GLOBAL)
 
 kamerton_library(base
   SOURCES atomic_file.cpp cache_folder.cpp error.cpp log.cpp parallel_for.cpp storage.cpp units.cpp

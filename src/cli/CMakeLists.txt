@@ -15,7 +15,7 @@ kamerton_library(cli
   PUBLIC kamerton::hub kamerton::server kamerton::text_encoding
   PRIVATE CLI11::CLI11 PkgConfig::LIBEDIT)
 # Optimising CLI11 takes far longer than any command line does to parse.
-set_source_files_properties(flags.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(flags.cpp PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 
 add_executable(kamerton main.cpp)
 target_link_libraries(kamerton PRIVATE kamerton::cli)

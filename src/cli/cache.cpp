@@ -28,9 +28,10 @@ std::uint64_t size_of(const CachedModel& model) {
 void print_row(const CachedModel& model) {
   const std::chrono::nanoseconds used(std::ranges::max(model.files, {}, &EntryFile::used).used);
   const std::time_t seconds = std::chrono::duration_cast<std::chrono::seconds>(used).count();
+  std::tm local{};
+  localtime_r(&seconds, &local);
   output("{}  {:>7}  {:>10}  {:%Y-%m-%d %H:%M}  {}\n", model.folder.filename().string(),
-         model.files.size(), format_bytes(size_of(model)), fmt::localtime(seconds),
-         repair_utf8(model.description));
+         model.files.size(), format_bytes(size_of(model)), local, repair_utf8(model.description));
 }
 
 }  // namespace

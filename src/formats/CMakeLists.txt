@@ -1,7 +1,7 @@
 find_package(Iconv REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-kamerton_library(quant
+kamerton_library(quant OWN_FLAGS
   SOURCES diagnosis.cpp quant/encode.cpp quant/search.cpp quant/weight_format.cpp tensor.cpp
   PUBLIC kamerton::base)
 # The block loops are written to vectorise, and must round as the formats define.

@@ -1,6 +1,6 @@
 #include "server/json.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

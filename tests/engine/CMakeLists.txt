@@ -1,5 +1,5 @@
 add_library(kamerton_fake_device STATIC fake_device.cpp)
-target_compile_options(kamerton_fake_device PRIVATE -O0)
+kamerton_test_code(kamerton_fake_device)
 target_link_libraries(kamerton_fake_device PUBLIC kamerton::engine kamerton_tiny_model GTest::gmock)
 
 kamerton_test(engine

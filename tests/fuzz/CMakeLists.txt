@@ -20,5 +20,5 @@ if(KAMERTON_SANITIZE MATCHES fuzzer)
     LINK_LIBRARIES kamerton::backend
     INTERFACE_LINK_LIBRARIES kamerton::backend)
 else()
-  target_compile_options(kamerton_fuzz_targets PRIVATE -O0)
+  kamerton_test_code(kamerton_fuzz_targets)
 endif()

@@ -1,3 +1,3 @@
 add_executable(hub_driver driver.cpp)
-target_compile_options(hub_driver PRIVATE -O0)
+kamerton_test_code(hub_driver)
 target_link_libraries(hub_driver PRIVATE kamerton::gguf kamerton::hub)

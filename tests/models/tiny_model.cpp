@@ -1,6 +1,6 @@
 #include "models/tiny_model.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <utility>

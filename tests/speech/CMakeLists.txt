@@ -1,3 +1,3 @@
 add_executable(whisper_driver driver.cpp)
-target_compile_options(whisper_driver PRIVATE -O0)
+kamerton_test_code(whisper_driver)
 target_link_libraries(whisper_driver PRIVATE kamerton::speech)

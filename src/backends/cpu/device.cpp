@@ -1,6 +1,6 @@
 #include "backends/cpu/device.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <utility>

@@ -8,11 +8,13 @@ add_library(kamerton_portable OBJECT
   resources.cpp rows.cpp selector.cpp settings.cpp stage.cpp step.cpp variants.cpp
   "${CMAKE_CURRENT_BINARY_DIR}/sources.cpp")
 target_link_libraries(kamerton_portable PUBLIC kamerton::backend PkgConfig::XXHASH)
+kamerton_use_headers(kamerton_portable library)
 
 # Each launcher is a module of its own, so that neither opens the other's driver.
 function(kamerton_launcher name)
   add_library(kamerton-${name} MODULE ${ARGN})
   target_link_libraries(kamerton-${name} PRIVATE kamerton_portable ${CMAKE_DL_LIBS})
+  kamerton_use_headers(kamerton-${name} library)
   target_link_options(kamerton-${name} PRIVATE -Wl,--no-undefined)
   set_target_properties(kamerton-${name} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${KAMERTON_MODULE_DIRECTORY}")

@@ -1,6 +1,6 @@
 #include "backends/xdna/design.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

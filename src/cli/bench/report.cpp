@@ -1,6 +1,6 @@
 #include "cli/bench/report.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

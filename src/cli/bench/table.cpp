@@ -1,6 +1,6 @@
 #include "cli/bench/table.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <array>
 #include <cmath>

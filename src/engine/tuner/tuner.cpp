@@ -1,6 +1,6 @@
 #include "engine/tuner/tuner.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <chrono>

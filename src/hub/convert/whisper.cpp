@@ -1,6 +1,6 @@
 #include "hub/convert/whisper.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "hub/convert/model_config.h"
 

@@ -1,6 +1,6 @@
 #include "server/http/connection.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <boost/asio/dispatch.hpp>
 #include <boost/beast/core/flat_buffer.hpp>

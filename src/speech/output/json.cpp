@@ -1,6 +1,6 @@
 #include "speech/output/json.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 

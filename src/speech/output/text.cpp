@@ -1,6 +1,6 @@
 #include "speech/output/text.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <initializer_list>

@@ -1,6 +1,6 @@
 #include "text/grammar/json_text.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <map>
 

@@ -1,6 +1,6 @@
 #include "text/grammar/pattern_reader.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

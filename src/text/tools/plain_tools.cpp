@@ -1,6 +1,6 @@
 #include "text/tools/plain_tools.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <span>

@@ -1,6 +1,6 @@
 #include "text/tools/values.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cctype>
 #include <nlohmann/json.hpp>

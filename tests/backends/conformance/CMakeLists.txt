@@ -5,6 +5,7 @@ add_library(kamerton_conformance STATIC
   sequences.cpp stock_trial.cpp suite.cpp)
 target_include_directories(kamerton_conformance PUBLIC "${PROJECT_SOURCE_DIR}/tests")
 target_link_libraries(kamerton_conformance PUBLIC kamerton::backend kamerton::reference)
+kamerton_use_headers(kamerton_conformance library)
 
 kamerton_test(conformance SOURCES main.cpp LIBRARIES kamerton_conformance kamerton::registry)
 kamerton_test(sensitivity SOURCES sensitivity_test.cpp LIBRARIES kamerton_conformance)

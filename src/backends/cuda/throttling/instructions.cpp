@@ -1,6 +1,6 @@
 #include "backends/cuda/throttling/instructions.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <vector>
 
