@@ -14,7 +14,8 @@ kamerton_library(server
           dialects/llama_metrics.cpp dialects/openai_audio.cpp dialects/transcription.cpp
           dialects/whisper_inference.cpp
           http/connection.cpp http/guard.cpp http/message.cpp http/server.cpp
-          call.cpp fields.cpp form.cpp json.cpp reading.cpp relay.cpp reply.cpp router.cpp
+          call.cpp chat_reading.cpp fields.cpp form.cpp json.cpp reading.cpp relay.cpp reply.cpp
+          router.cpp
           "${CMAKE_CURRENT_BINARY_DIR}/web_files.cpp"
   PUBLIC kamerton::service
   PRIVATE Boost::headers nlohmann_json::nlohmann_json OpenSSL::Crypto Threads::Threads)

@@ -37,8 +37,6 @@ class Preparer {
                                                 Listener listener) const;
   void check_prompt(std::span<const Token> tokens) const;
   [[nodiscard]] ReplyOptions checked_options(ReplyOptions options) const;
-  /// The parser for a reply that may call tools. Adds to `options` the grammar that they need.
-  std::optional<ToolCallParser> prepare_tools(const Prompt& prompt, ReplyOptions& options) const;
 
   const Engine& engine_;
   const Tokenizer& tokenizer_;

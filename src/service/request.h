@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <exception>
 #include <functional>
 #include <optional>
@@ -11,10 +12,12 @@
 #include <vector>
 
 #include "base/error.h"
+#include "engine/cache/scope.h"
 #include "engine/sampler.h"
 #include "text/chat/conversation.h"
 #include "text/grammar/grammar.h"
 #include "text/marked_text.h"
+#include "text/tools/tool_choice.h"
 
 /// What every front end sends to the service, and what it gets back.
 namespace kamerton {
@@ -43,15 +46,6 @@ struct EmbeddingInputs {
 /// model wants one. Token ids are taken exactly.
 using Prompt = std::variant<Conversation, MarkedText, std::vector<Token>, Infill, EmbeddingInputs>;
 
-/// Whether a reply to a conversation with tools calls one.
-struct ToolChoice {
-  enum class Mode { automatic, none, required };
-
-  Mode mode = Mode::automatic;
-  std::string name;      ///< With `required`: the one tool to call, or empty for any.
-  bool parallel = true;  ///< The reply may hold more than one call.
-};
-
 struct ReplyOptions {
   SamplingOptions sampling;
   std::optional<int> max_tokens;   ///< Unset: until the model stops or the context is full.
@@ -68,6 +62,9 @@ struct ReplyOptions {
   std::optional<std::chrono::milliseconds> time_limit;
   /// False evaluates the whole prompt, and keeps none of it (cache_prompt).
   bool use_cache = true;
+  CacheScope cache_scope;
+  /// Names the caller. When requests must queue, callers take turns.
+  std::uint64_t caller = 0;
 };
 
 struct Request {

@@ -1,3 +1,4 @@
+#include "server/chat_reading.h"
 #include "server/dialects/routes.h"
 #include "server/reading.h"
 #include "server/reply.h"

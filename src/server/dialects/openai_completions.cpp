@@ -1,6 +1,7 @@
 #include <set>
 
 #include "base/utf8.h"
+#include "server/chat_reading.h"
 #include "server/dialects/openai_choices.h"
 #include "server/dialects/routes.h"
 #include "server/reading.h"

@@ -1,6 +1,7 @@
 #include <array>
 #include <map>
 
+#include "server/chat_reading.h"
 #include "server/dialects/routes.h"
 #include "server/reading.h"
 #include "server/reply.h"

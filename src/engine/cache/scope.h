@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+namespace kamerton {
+
+/// Whose prompts a request may reuse. Reuse shows in a reply's timing and counts, so whoever shares
+/// a scope can test guesses at the others' prompts.
+struct CacheScope {
+  std::string api_key;  ///< The key that the server accepted. Empty if it asks for none.
+  std::string salt;     ///< Narrows the key's scope (cache_salt).
+
+  bool operator==(const CacheScope&) const = default;
+};
+
+}  // namespace kamerton
