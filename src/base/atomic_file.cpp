@@ -1,6 +1,7 @@
 #include "base/atomic_file.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <sys/statvfs.h>
 
 #include <cerrno>
@@ -18,6 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr mode_t usual_mode = 0666;
+constexpr mode_t access_bits = 0777;
 
 /// Android lets an app create a nameless file, but forbids the hard link that would name it.
 #ifdef __ANDROID__
@@ -31,33 +33,64 @@ std::string link_source(const Descriptor& file) {
   return fmt::format("/proc/self/fd/{}", file.get());
 }
 
+/// Where the links from `path` end, whether or not a file is there.
+fs::path follow_links(fs::path path) {
+  // The system's own limit, which `stat` has applied, unless the links have changed since.
+  constexpr int most_links = 40;
+  std::error_code error;
+  for (int count = 0; count < most_links; ++count) {
+    const fs::path target = fs::read_symlink(path, error);
+    if (error) {
+      break;
+    }
+    path = path.parent_path() / target;
+  }
+  return path;
+}
+
+/// Gives `file` the owner and the mode of `old`, as far as this user and this file system can.
+void inherit_access(const Descriptor& file, const struct stat& old) {
+  const bool same_group = fchown(file.get(), old.st_uid, old.st_gid) == 0 ||
+                          fchown(file.get(), static_cast<uid_t>(-1), old.st_gid) == 0;
+  // Another group gets no more than everyone has.
+  const mode_t withheld = same_group ? 0 : S_IRWXG & ~((old.st_mode & S_IRWXO) << 3U);
+  fchmod(file.get(), old.st_mode & access_bits & ~withheld);
+}
+
 }  // namespace
 
 AtomicFile::AtomicFile(fs::path path, std::uint64_t expected_bytes) : path_(std::move(path)) {
-  std::error_code ignored;
-  const fs::file_status status = fs::status(path_, ignored);
-  if (!path_.has_filename() || (fs::exists(status) && !fs::is_regular_file(status))) {
+  struct stat old {};
+  const bool replaces = stat(path_.c_str(), &old) == 0;
+  if (!replaces && errno != ENOENT) {
+    throw_write_error(path_, errno);
+  }
+  target_ = follow_links(path_);
+  if (!target_.has_filename() || (replaces && !S_ISREG(old.st_mode))) {
     throw FileError("cannot write {}: it is not a regular file; give the path of a file",
                     path_.string());
   }
-  const fs::path folder = path_.has_parent_path() ? path_.parent_path() : ".";
+  const fs::path folder = target_.has_parent_path() ? target_.parent_path() : ".";
   std::random_device random;
   temporary_path_ = folder / fmt::format(".kamerton-{:08x}{:08x}.tmp", random(), random());
 
-  file_ = Descriptor(open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, usual_mode));
+  const mode_t mode = replaces ? old.st_mode & S_IRWXU : usual_mode;
+  file_ = Descriptor(open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, mode));
   if (!can_link || file_.get() < 0 || access(link_source(file_).c_str(), F_OK) != 0) {
-    const int number =
-        open(temporary_path_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, usual_mode);
+    const int number = open(temporary_path_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode);
     if (number < 0) {
       throw_write_error(path_, errno);
     }
     file_ = Descriptor(number);
     has_temporary_name_ = true;
   }
+  if (replaces) {
+    inherit_access(file_, old);
+  }
   try {
     require_disk_space(file_, path_, expected_bytes);
   } catch (...) {
-    fs::remove(temporary_path_, ignored);
+    unlink(temporary_path_.c_str());
     throw;
   }
 }
@@ -82,7 +115,7 @@ void AtomicFile::commit() {
     throw_write_error(path_, errno);
   }
   has_temporary_name_ = true;
-  if (std::rename(temporary_path_.c_str(), path_.c_str()) != 0) {
+  if (std::rename(temporary_path_.c_str(), target_.c_str()) != 0) {
     throw_write_error(path_, errno);
   }
   has_temporary_name_ = false;
@@ -93,6 +126,16 @@ void write_atomically(const fs::path& path, std::string_view text) {
   AtomicFile file(path, text.size());
   file.write(std::as_bytes(std::span(text)));
   file.commit();
+}
+
+void require_not_input(const fs::path& output, std::span<const fs::path> inputs) {
+  for (const fs::path& input : inputs) {
+    if (std::error_code ignored;
+        fs::equivalent(input == "-" ? "/dev/stdin" : input, output, ignored)) {
+      throw ArgumentError("{} is the input {}; give the output another name", output.string(),
+                          input == "-" ? "on stdin" : input.string());
+    }
+  }
 }
 
 void create_folders(const fs::path& folder) {

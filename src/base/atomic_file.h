@@ -10,7 +10,8 @@
 
 namespace kamerton {
 
-/// A file that appears under its name whole or not at all, and replaces what was there. Until
+/// A file that appears under its name whole or not at all. It takes the mode of a file that it
+/// replaces, and a symbolic link stays a link: the file that it points to is replaced. Until
 /// `commit` it has no name where the file system allows that, so even a killed process leaves
 /// nothing behind. Throws ResourceError for a full disk, and otherwise FileError.
 class AtomicFile {
@@ -27,12 +28,18 @@ class AtomicFile {
 
  private:
   std::filesystem::path path_;
+  std::filesystem::path target_;  ///< Where the links from `path_` end.
   std::filesystem::path temporary_path_;
   Descriptor file_;
   bool has_temporary_name_ = false;
 };
 
 void write_atomically(const std::filesystem::path& path, std::string_view text);
+
+/// Throws ArgumentError if writing `output` would replace one of `inputs`, by whatever name or
+/// link. The input "-" is stdin, which may be a redirected file.
+void require_not_input(const std::filesystem::path& output,
+                       std::span<const std::filesystem::path> inputs);
 
 /// Creates a folder and its parents, unless they exist.
 void create_folders(const std::filesystem::path& folder);
