@@ -191,6 +191,9 @@ struct ShortConvOp {
   ActivationId input = 0;
   ChannelConv conv;
   ActivationId output = 0;
+  /// The middle tap, of an odd number, multiplies the current token. A segment is then a whole
+  /// sequence with zeros beyond its ends, and the state plays no part.
+  bool centered = false;
 };
 
 /// The gated delta rule. The input, which the op may overwrite, holds side by side: queries and

@@ -194,6 +194,7 @@ class OpChecker {
     check_mixer(op.input, op.output);
     expect("the input width", width(op.input), std::int64_t{3} * width(op.output));
     check_conv(op.conv, width(op.output));
+    require(!op.centered || op.conv.taps % 2 == 1, "an even number of taps has no centre");
   }
 
   void operator()(const DeltaNetOp& op) const {
@@ -328,6 +329,16 @@ void Program::validate() const {
 
 std::string_view op_name(const Op& op) {
   return std::visit([]<typename Kind>(const Kind&) { return Kind::name; }, op);
+}
+
+bool needs_whole_sequences(const Op& op) {
+  return std::visit(Overloaded{
+                        [](const UnfoldOp& /*unfold*/) { return true; },
+                        [](const AttentionOp& attention) { return attention.bidirectional; },
+                        [](const ShortConvOp& conv) { return conv.centered; },
+                        [](const auto& /*other*/) { return false; },
+                    },
+                    op);
 }
 
 std::vector<const Tensor*> tensors_of(const Op& op) {

@@ -55,6 +55,9 @@ Access access_of(const Op& op);
 
 std::string_view op_name(const Op& op);
 
+/// Whether an op reads later rows, so that a sequence must be one segment, from position 0.
+bool needs_whole_sequences(const Op& op);
+
 /// The matrices and tables of an op.
 std::vector<const Tensor*> tensors_of(const Op& op);
 

@@ -20,13 +20,8 @@ int checked_size(std::int64_t size) {
   return static_cast<int>(size);
 }
 
-bool is_bidirectional(const Op& op) {
-  const auto* attention = std::get_if<AttentionOp>(&op);
-  return attention != nullptr && attention->bidirectional;
-}
-
 StageLimits limits_for(const Program& program, const Capacity& capacity, int rows) {
-  if (std::ranges::any_of(program.ops, is_bidirectional)) {
+  if (std::ranges::any_of(program.ops, needs_whole_sequences)) {
     rows = std::max(rows, capacity.context);  // Its sequences cannot be cut into chunks.
   }
   const std::int64_t sequences = capacity.sequences;

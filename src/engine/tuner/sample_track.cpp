@@ -147,10 +147,7 @@ std::vector<OpRange> sample_layers(const Program& program, OpRange ops) {
 }
 
 bool is_encoder_layer(const Program& program, OpRange layer) {
-  return std::ranges::any_of(program.slice(layer), [](const Op& op) {
-    const auto* attention = std::get_if<AttentionOp>(&op);
-    return attention != nullptr && attention->bidirectional;
-  });
+  return std::ranges::any_of(program.slice(layer), needs_whole_sequences);
 }
 
 SampleTrack::SampleTrack(const Device& device, const Program& program,
