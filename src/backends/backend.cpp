@@ -39,6 +39,24 @@ std::size_t portable_page_bytes(std::span<const Op> ops, CacheFormats cache) {
   return bytes;
 }
 
+void clear_page_tail(std::span<const Op> ops, CacheFormats cache, int tokens,
+                     std::span<std::byte> page) {
+  std::set<int> shared;
+  for (const Op& op : ops) {
+    if (added_page_bytes(op, cache, shared) == 0) {
+      continue;
+    }
+    const auto& attention = std::get<AttentionOp>(op);
+    for (const WeightFormat format : {cache.keys, cache.values}) {
+      const std::size_t row = packed_bytes(format, attention.head_width);
+      for (int head = 0; head < attention.kv_heads; ++head) {
+        std::ranges::fill(page.first(row * page_tokens).subspan(row * tokens), std::byte{});
+        page = page.subspan(row * page_tokens);
+      }
+    }
+  }
+}
+
 std::size_t portable_state_bytes(std::span<const Op> ops) {
   const auto history = [](const ChannelConv& conv) {
     return conv.weights.size() - conv.channels();

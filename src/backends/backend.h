@@ -73,6 +73,10 @@ struct MemoryUse {
 /// A run of ops made ready on one device, with its weights, activations and cache pages. One thread
 /// at a time may use it. Its calls return when their work is done, and `run` allocates no memory
 /// for tensors, caches or results.
+///
+/// Exports and imports are the exception: a second thread may make them, one at a time, while the
+/// first runs batches. Nothing else may write that page or state meanwhile, or read it during an
+/// import.
 class Stage {
  public:
   explicit Stage(OpRange ops) : ops_(ops) {}
@@ -122,6 +126,8 @@ struct DeviceInfo {
   DeviceKind kind = DeviceKind::cpu;
   int default_threads = 0;  ///< What a ThreadOptions count of 0 means; 0 where threads are unused.
   bool streams_weights = false;  ///< It honours StageOptions::streamed.
+  /// Its memory is the host's, as on a phone, so what either allocates is lost to the other.
+  bool shares_host_memory = false;
 };
 
 struct DeviceMemory {
@@ -176,6 +182,10 @@ class Device {
 /// those that share an earlier one's cache, it holds the keys, then the values, each as
 /// [kv head][page_tokens][head_width] in its format's GGUF blocks.
 std::size_t portable_page_bytes(std::span<const Op> ops, CacheFormats cache);
+
+/// Zeroes what such a page holds past its first `tokens`, which may be left from another sequence.
+void clear_page_tail(std::span<const Op> ops, CacheFormats cache, int tokens,
+                     std::span<std::byte> page);
 
 /// The size of a state in the device-neutral layout: that of each recurrent op in order, as ops.h
 /// gives it.

@@ -56,6 +56,12 @@ struct OutputRequest {
   Selection selection;
 };
 
+/// Asks for the recurrent state that follows a row, which its segment's later rows then change.
+struct Snapshot {
+  int row = 0;
+  StateId state = 0;  ///< Receives the copy. No segment or other snapshot of the batch uses it.
+};
+
 /// The rows of any number of sequences, prompt and generation mixed.
 struct Batch {
   /// One per row. A stage without an Embed op takes float rows instead: see Stage::write.
@@ -68,6 +74,8 @@ struct Batch {
   /// can share an entry. An entry's rows see the `position` tokens that a store op wrote to its
   /// pages. There are no more entries than segments.
   std::span<const Segment> memories;
+  /// In ascending row order, at most one per row.
+  std::span<const Snapshot> snapshots;
 
   [[nodiscard]] int rows() const {
     return segments.empty() ? 0 : segments.back().first_row + segments.back().rows;

@@ -9,6 +9,8 @@ namespace kamerton {
 struct CacheScope {
   std::string api_key;  ///< The key that the server accepted. Empty if it asks for none.
   std::string salt;     ///< Narrows the key's scope (cache_salt).
+  /// Its prompts are open to every scope, and it reuses no other's (--warm-prompt).
+  bool shared = false;
 
   bool operator==(const CacheScope&) const = default;
 };
