@@ -18,6 +18,13 @@ using Tokens = std::vector<Token>;
 /// Claude Code opens its system prompt with this line, and changes a value in it for each request.
 constexpr std::string_view billing_header = "x-anthropic-billing-header:";
 
+constexpr std::string_view chatml_turn_end = "<|im_end|>";
+constexpr std::string_view chatml =
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
 struct InfillSpellings {
   std::string_view prefix;
   std::string_view suffix;
@@ -49,11 +56,23 @@ std::size_t billing_header_length(const Conversation& conversation) {
 }  // namespace
 
 PromptEncoder::PromptEncoder(const Tokenizer& tokenizer, std::optional<ChatTemplate> chat_template)
-    : tokenizer_(tokenizer), chat_template_(std::move(chat_template)) {}
+    : tokenizer_(tokenizer),
+      lacks_template_(!chat_template),
+      chat_template_(chat_template ? std::move(*chat_template)
+                                   : ChatTemplate(chatml, "ChatML", tokenizer)) {}
+
+std::vector<std::string> PromptEncoder::turn_ends(const Prompt& prompt) const {
+  if (lacks_template_ && std::holds_alternative<Conversation>(prompt)) {
+    return {std::string(chatml_turn_end)};
+  }
+  return {};
+}
 
 MarkedText PromptEncoder::render(const Conversation& conversation) const {
-  if (!chat_template_) {
-    throw ArgumentError("the model has no chat template; give one with --chat-template-file");
+  if (lacks_template_) {
+    std::call_once(lack_logged_, [] {
+      log::warning("the model has no chat template, so chats are written in ChatML");
+    });
   }
   if (const std::size_t length = billing_header_length(conversation); length > 0) {
     Conversation steady = conversation;
@@ -64,15 +83,14 @@ MarkedText PromptEncoder::render(const Conversation& conversation) const {
 }
 
 MarkedText PromptEncoder::render_steady(const Conversation& conversation) const {
-  const ChatTemplate& chat = chat_template_.value();
-  if (!chat.tool_source() && involves_tools(conversation)) {
-    return chat.render(spell_out_tools(conversation));
+  if (!chat_template_.tool_source() && involves_tools(conversation)) {
+    return chat_template_.render(spell_out_tools(conversation));
   }
-  return chat.render(conversation);
+  return chat_template_.render(conversation);
 }
 
 ToolFormat PromptEncoder::tool_format() const {
-  const auto source = chat_template_ ? chat_template_->tool_source() : std::nullopt;
+  const auto source = chat_template_.tool_source();
   return detect_tool_format(source.value_or("")).value_or(ToolFormat::hermes);
 }
 

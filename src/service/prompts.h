@@ -1,6 +1,8 @@
 #pragma once
 
+#include <mutex>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "service/request.h"
@@ -14,11 +16,13 @@ class Tokenizer;
 /// Turns prompts into tokens. Immutable, so any number of threads may share one.
 class PromptEncoder {
  public:
-  /// Keeps a reference to `tokenizer`.
+  /// Keeps a reference to `tokenizer`. With no template, conversations are written in ChatML.
   PromptEncoder(const Tokenizer& tokenizer, std::optional<ChatTemplate> chat_template);
 
   /// How prompts ask the model to write its calls.
   [[nodiscard]] ToolFormat tool_format() const;
+  /// The texts that end a reply to `prompt`, where the model has no token that ends its turn.
+  [[nodiscard]] std::vector<std::string> turn_ends(const Prompt& prompt) const;
   /// Throws ArgumentError.
   [[nodiscard]] MarkedText render(const Conversation& conversation) const;
   /// An Infill's other files are left out as far as needed to stay within `room` tokens. Throws
@@ -31,7 +35,9 @@ class PromptEncoder {
   [[nodiscard]] std::vector<Token> encode_infill(const Infill& infill, int room) const;
 
   const Tokenizer& tokenizer_;
-  std::optional<ChatTemplate> chat_template_;
+  bool lacks_template_;
+  ChatTemplate chat_template_;
+  mutable std::once_flag lack_logged_;
 };
 
 }  // namespace kamerton

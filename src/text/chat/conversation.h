@@ -38,6 +38,16 @@ struct Conversation {
   /// Empty, or a JSON object of further template variables: {"enable_thinking": false}.
   std::string template_arguments;
   PromptEnd end = PromptEnd::new_reply;
+
+  /// Whether the prompt ends inside the last message's reasoning, which is all that it has so far.
+  [[nodiscard]] bool continues_reasoning() const {
+    if (end != PromptEnd::continuation || messages.empty()) {
+      return false;
+    }
+    const ChatMessage& last = messages.back();
+    return last.role == Role::assistant && !last.reasoning.empty() && last.content.empty() &&
+           last.tool_calls.empty();
+  }
 };
 
 }  // namespace kamerton

@@ -20,15 +20,22 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 4> marker_sp
 
 }  // namespace
 
-ReasoningSplitter::ReasoningSplitter(const Tokenizer& tokenizer, std::span<const Token> prompt)
-    : tokenizer_(&tokenizer) {
+std::optional<ReasoningMarkers> find_reasoning_markers(const Tokenizer& tokenizer) {
   for (const auto& [open, close] : marker_spellings) {
     if (tokenizer.find(open) && tokenizer.find(close)) {
-      open_ = tokenizer.find(open);
-      close_ = tokenizer.find(close);
-      phase_ = Phase::start;
-      break;
+      return ReasoningMarkers{*tokenizer.find(open), *tokenizer.find(close)};
     }
+  }
+  return std::nullopt;
+}
+
+ReasoningSplitter::ReasoningSplitter(const Tokenizer& tokenizer, std::span<const Token> prompt,
+                                     bool continues_reasoning)
+    : tokenizer_(&tokenizer) {
+  if (const auto markers = find_reasoning_markers(tokenizer)) {
+    open_ = markers->open;
+    close_ = markers->close;
+    phase_ = continues_reasoning ? Phase::reasoning : Phase::start;
   }
   // A marker further back may be part of a user's message.
   const auto last = std::ranges::find_if(prompt.rbegin(), prompt.rend(), [&](Token token) {

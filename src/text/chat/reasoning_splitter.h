@@ -11,6 +11,15 @@ namespace kamerton {
 
 class Tokenizer;
 
+/// The tokens that a model puts around its reasoning.
+struct ReasoningMarkers {
+  Token open = 0;
+  Token close = 0;
+};
+
+/// Nothing if the vocabulary has no pair that we know.
+std::optional<ReasoningMarkers> find_reasoning_markers(const Tokenizer& tokenizer);
+
 /// What one token adds to a reply. The bytes may end inside a UTF-8 letter, and are valid until
 /// the next call.
 struct ReplyPiece {
@@ -23,9 +32,10 @@ struct ReplyPiece {
 /// open reasoning. The markers, the white space around them and control tokens yield no bytes.
 class ReasoningSplitter {
  public:
-  /// `prompt` tells whether the template has already opened the reasoning. Keeps a reference to
-  /// `tokenizer`.
-  ReasoningSplitter(const Tokenizer& tokenizer, std::span<const Token> prompt);
+  /// `prompt` tells whether the template has just opened the reasoning, and `continues_reasoning`
+  /// whether it ends further inside it. Keeps a reference to `tokenizer`.
+  ReasoningSplitter(const Tokenizer& tokenizer, std::span<const Token> prompt,
+                    bool continues_reasoning = false);
 
   ReplyPiece push(Token token);
 
