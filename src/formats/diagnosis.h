@@ -29,10 +29,21 @@ void reject_failed_download(std::string_view source, std::span<const std::byte> 
 [[noreturn]] void throw_truncated(std::string_view source, std::uint64_t size,
                                   std::uint64_t needed);
 
+/// For bytes that break their container's format, as a failed download's do.
 template <typename... Arguments>
 [[noreturn]] void throw_corrupt(std::string_view source, fmt::format_string<Arguments...> format,
                                 Arguments&&... arguments) {
   throw FileError("{} is corrupt: {}; download it again", source,
+                  fmt::format(format, std::forward<Arguments>(arguments)...));
+}
+
+/// For a well-formed file whose contents make no model. It was most likely written so, and another
+/// download would be the same.
+template <typename... Arguments>
+[[noreturn]] void throw_inconsistent(std::string_view source,
+                                     fmt::format_string<Arguments...> format,
+                                     Arguments&&... arguments) {
+  throw FileError("{}: {}; get the model from another source", source,
                   fmt::format(format, std::forward<Arguments>(arguments)...));
 }
 

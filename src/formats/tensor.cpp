@@ -12,12 +12,19 @@ std::int64_t Tensor::rows() const {
   return std::accumulate(shape.begin() + 1, shape.end(), std::int64_t{1}, std::multiplies<>());
 }
 
-std::span<const std::byte> Tensor::row(std::int64_t index) const {
+std::span<const std::byte> Tensor::row_range(std::int64_t first, std::int64_t count) const {
   const std::size_t row_bytes = packed_bytes(format, columns());
-  return bytes.subspan(index * row_bytes, row_bytes);
+  KAMERTON_ASSERT(gap == 0 || first % shape[1] + count <= shape[1]);
+  const std::size_t skipped = gap == 0 ? 0 : first / shape[1] * gap;
+  return bytes.subspan(first * row_bytes + skipped, count * row_bytes);
+}
+
+Tensor Tensor::slice(std::int64_t first, std::int64_t count) const {
+  return {name, format, {columns(), count}, row_range(first, count), storage};
 }
 
 std::vector<float> Tensor::to_floats() const {
+  KAMERTON_ASSERT(gap == 0);
   std::vector<float> values(elements());
   decode_weights(format, bytes, values);
   return values;

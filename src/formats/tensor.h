@@ -23,6 +23,11 @@ struct Tensor {
   std::vector<std::int64_t> shape;  ///< Fastest dimension first, as in GGUF.
   std::span<const std::byte> bytes;
   std::shared_ptr<const Storage> storage;
+  /// Bytes of another tensor that lie after each matrix of a stack, where a file interleaves two
+  /// stacks. `bytes` then spans the gaps too, and `shape[1]` is a multiple of `rows_between_gaps`.
+  std::size_t gap = 0;
+
+  static constexpr int rows_between_gaps = 32;
 
   /// The length of a row: a matrix's input width.
   [[nodiscard]] std::int64_t columns() const { return shape.front(); }
@@ -30,7 +35,16 @@ struct Tensor {
   [[nodiscard]] std::int64_t rows() const;
   [[nodiscard]] std::int64_t elements() const { return rows() * columns(); }
 
-  [[nodiscard]] std::span<const std::byte> row(std::int64_t index) const;
+  /// The size of the weights, without any gaps.
+  [[nodiscard]] std::size_t size_bytes() const { return packed_bytes(format, elements()); }
+
+  [[nodiscard]] std::span<const std::byte> row(std::int64_t index) const {
+    return row_range(index, 1);
+  }
+  /// Consecutive rows, which must have no gap among them.
+  [[nodiscard]] std::span<const std::byte> row_range(std::int64_t first, std::int64_t count) const;
+  /// Those rows as a matrix.
+  [[nodiscard]] Tensor slice(std::int64_t first, std::int64_t count) const;
   [[nodiscard]] std::vector<float> to_floats() const;
 };
 
