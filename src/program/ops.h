@@ -238,6 +238,8 @@ struct SelectOp {
   static constexpr std::string_view name = "Select";
 
   ActivationId logits = 0;
+  /// Unless it is 0, each logit x first becomes soft_cap * tanh(x / soft_cap).
+  float soft_cap = 0;
 };
 
 using Op = std::variant<EmbedOp, UnfoldOp, LinearOp, AttentionOp, NormOp, RouteOp, ExpertsOp,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <limits>
 
 #include "base/error.h"
@@ -105,6 +106,11 @@ class SelectStep final : public Step {
       const Selection& selection = context.batch.outputs[row].selection;
       KAMERTON_ASSERT(selection.candidates >= 1 && selection.candidates <= max_candidates);
       const std::span logits(rows[row], rows.width);
+      if (const float cap = op_.soft_cap; cap != 0) {
+        for (float& logit : logits) {
+          logit = cap * std::tanh(logit / cap);
+        }
+      }
       apply_adjustments(selection.adjustments, logits);
       if (!selection.allowed.empty()) {
         apply_mask(selection.allowed, logits);

@@ -184,7 +184,7 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
             [&](const SelectOp& op) {
               const std::size_t summaries = std::size_t{select_chunks} * limits.outputs;
               add(Selector{activations[op.logits], width(op.logits),
-                           arena.scratch<ChunkSummary>(summaries), results});
+                           arena.scratch<ChunkSummary>(summaries), results, op.soft_cap});
             },
         },
         program.ops[index]);

@@ -15,6 +15,7 @@ constexpr std::size_t part_bytes = sizeof(std::uint64_t) * most_candidates + 2 *
 
 Selector::Selector(Resources& resources, const SelectOp& op)
     : vocabulary_(resources.width(op.logits)),
+      soft_cap_(op.soft_cap),
       part_count_(std::min<int>(group_lanes, divide_up(vocabulary_, part_tokens))),
       list_parts_(resources.kernel({{"select.cl"}}, "select_parts")),
       merge_(resources.kernel({{"select.cl"}}, "select_best")),
@@ -27,7 +28,8 @@ Selector::Selector(Resources& resources, const SelectOp& op)
       host_logits_(std::make_unique_for_overwrite<float[]>(predictions_.size() * vocabulary_)) {}
 
 void Selector::enqueue(Queue& queue, const Step& step, int rows) const {
-  queue.launch(list_parts_, {part_count_, rows}, logits_, parts_, step.buffer, vocabulary_);
+  queue.launch(list_parts_, {part_count_, rows}, logits_, parts_, step.buffer, vocabulary_,
+               soft_cap_);
   queue.launch(merge_, {rows}, parts_, results_, step.buffer, part_count_);
 }
 

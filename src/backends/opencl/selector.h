@@ -28,6 +28,7 @@ class Selector final : public Operation {
   };
 
   int vocabulary_;
+  float soft_cap_;
   int part_count_;
   Kernel list_parts_;
   Kernel merge_;

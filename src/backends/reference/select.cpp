@@ -44,6 +44,14 @@ double log_sum_exp(std::span<const float> logits) {
 
 }  // namespace
 
+void apply_soft_cap(double cap, std::span<float> logits) {
+  if (cap != 0) {
+    for (float& logit : logits) {
+      logit = static_cast<float>(cap * std::tanh(logit / cap));
+    }
+  }
+}
+
 Prediction select(const Selection& selection, std::span<float> logits,
                   std::span<Candidate, max_candidates> room) {
   KAMERTON_ASSERT(selection.candidates >= 1 && selection.candidates <= max_candidates);

@@ -160,7 +160,7 @@ class ReferenceStage final : public Stage {
                 keep_outputs(batch, rows(id));
               }
             },
-            [&](const SelectOp& op) { run_select(batch, rows(op.logits)); },
+            [&](const SelectOp& op) { run_select(op, batch, rows(op.logits)); },
             [&](const NormOp& op) { norm(op, rows(op.input), rows(op.output)); },
             [&](const RouteOp& op) { route(op, rows(op.input), rows(op.output), threads_); },
             [&](const ExpertsOp& op) {
@@ -234,9 +234,10 @@ class ReferenceStage final : public Stage {
     }
   }
 
-  void run_select(const Batch& batch, Rows logits) {
+  void run_select(const SelectOp& op, const Batch& batch, Rows logits) {
     predictions_.resize(logits.count());
     parallel_for(logits.count(), threads_, [&](int row) {
+      apply_soft_cap(op.soft_cap, logits[row]);
       predictions_[row] = select(batch.outputs[row].selection, logits[row], candidates_[row]);
     });
   }

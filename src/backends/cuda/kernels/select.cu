@@ -76,6 +76,11 @@ __global__ void summarize_chunks(const Arguments arguments) {
   start_next_kernel();
   await_inputs();
 
+  if (const float cap = selector.soft_cap; cap != 0) {
+    scan_chunk(logits, selector.vocabulary, chunk,
+               [&](int token, float logit) { logits[token] = cap * tanhf(logit / cap); });
+    __syncwarp();
+  }
   for (int index = lane_index(); index < request.adjustments; index += warp_size) {
     const auto [token, bias, repeat_penalty, penalty] = adjustments[index];
     if (token / warp_size % select_chunks == chunk) {

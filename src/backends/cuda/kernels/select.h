@@ -28,6 +28,7 @@ struct Selector {
   int vocabulary = 0;
   ChunkSummary* summaries = nullptr;  ///< [output][select_chunks]
   SelectResult* results = nullptr;    ///< One per output, in pinned memory.
+  float soft_cap = 0;
 };
 
 void select(Stream& stream, const Selector& selector, const Step& step);

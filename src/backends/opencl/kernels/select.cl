@@ -24,7 +24,8 @@ INLINE ulong best_below(ulong ceiling, global const float* logits, int begin, in
 }
 
 kernel WORK_GROUP(group_lanes, 1) void select_parts(global float* logits, global struct Part* parts,
-                                                    global const int* step, int vocabulary) {
+                                                    global const int* step, int vocabulary,
+                                                    float soft_cap) {
   local float room[REDUCTION_ROOM];
   local ulong ranks[REDUCTION_ROOM];
   const struct StepOutput request = step_output(step, get_group_id(1));
@@ -34,6 +35,11 @@ kernel WORK_GROUP(group_lanes, 1) void select_parts(global float* logits, global
   const int end = min(vocabulary, begin + length);
   global struct Part* part = parts + get_group_id(1) * get_num_groups(0) + get_group_id(0);
   logits += get_group_id(1) * vocabulary;
+
+  for (int token = begin + lane; soft_cap != 0 && token < end; token += group_lanes) {
+    logits[token] = soft_cap * tanh(logits[token] / soft_cap);
+  }
+  barrier(CLK_GLOBAL_MEM_FENCE);
 
   for (int index = lane; index < request.adjustment_count; index += group_lanes) {
     const struct StepAdjustment change =
