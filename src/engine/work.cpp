@@ -14,7 +14,7 @@ Work product(double factor_bytes, std::int64_t reads, double factor_elements, st
 /// `steps` multiply `rows` rows in all by the share of a tensor that each needs.
 Work product(const Tensor& tensor, std::int64_t steps, std::int64_t rows, double step_share = 1,
              double row_share = 1) {
-  return product(step_share * static_cast<double>(tensor.bytes.size()), steps,
+  return product(step_share * static_cast<double>(tensor.size_bytes()), steps,
                  row_share * static_cast<double>(tensor.elements()), rows);
 }
 

@@ -77,7 +77,11 @@ class OpChecker {
       expect(tensor->name + "'s number of dimensions", std::ssize(tensor->shape), dimensions);
       require(tensor->elements() > 0, "weights must not be empty");
       expect(tensor->name + "'s size in bytes", std::ssize(tensor->bytes),
-             static_cast<std::int64_t>(packed_bytes(tensor->format, tensor->elements())));
+             static_cast<std::int64_t>(tensor->size_bytes() +
+                                       tensor->gap * (tensor->shape.back() - 1)));
+      require(tensor->gap == 0 ||
+                  (dimensions == 3 && tensor->shape[1] % Tensor::rows_between_gaps == 0),
+              "gaps must lie between experts of whole panels");
     }
     std::visit(*this, op);
   }

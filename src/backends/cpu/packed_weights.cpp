@@ -94,24 +94,25 @@ PackedMatrix::PackedMatrix(const Tensor& source)
 
 void PackedMatrix::fill(std::byte* memory, ThreadPool& pool) {
   data_ = memory;
-  const std::span<const std::byte> bytes = source_->bytes;
+  static_assert(Tensor::rows_between_gaps % panel_rows == 0);
   const int panels = divide_up(rows_, panel_rows);
   const auto slice_panels = static_cast<int>(divide_up(slice_bytes, panel_bytes_));
   for (int first = 0; first < panels; first += slice_panels) {
     const int count = std::min(slice_panels, panels - first);
     pool.run(pool.plan().threads(), count, [&](int task, int /*thread*/) {
       const int panel = first + task;
+      const int row = panel * panel_rows;
+      const int rows = std::min(panel_rows, rows_ - row);
       quant::AllFormats::visit(source_->format, [&]<typename Block>(std::type_identity<Block>) {
         repack_panel<Block>(
-            &bytes[panel * panel_bytes_], std::min(panel_rows, rows_ - panel * panel_rows),
-            columns_ / Block::block_weights,
+            source_->row_range(row, rows).data(), rows, columns_ / Block::block_weights,
             data_ + panel % band_panels * panel_stride_ + panel / band_panels * panel_bytes_);
       });
     });
     if (source_->storage) {
       // From the start, since the system maps in the neighbours of a page that is read.
-      source_->storage->release(
-          bytes.first(std::min(bytes.size(), (first + count) * panel_bytes_)));
+      const auto last = source_->row(std::min(rows_, (first + count) * panel_rows) - 1);
+      source_->storage->release({source_->bytes.data(), last.data() + last.size()});
     }
   }
 }

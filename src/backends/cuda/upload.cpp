@@ -39,11 +39,13 @@ std::vector<Uploader::Slab> Uploader::cut_slabs(std::span<const Placement> place
     const std::size_t row_bytes = packed_bytes(matrix.format, matrix.columns);
     const int step =
         round_up(static_cast<int>(divide_up(preferred_slab_bytes, row_bytes)), tile_rows);
-    for (int first = 0; first < matrix.rows; first += step) {
-      const int count = std::min(step, matrix.rows - first);
-      slabs.push_back({&placement,
-                       {first, count},
-                       placement.tensor->bytes.subspan(first * row_bytes, count * row_bytes)});
+    static_assert(Tensor::rows_between_gaps % tile_rows == 0);
+    const Tensor& tensor = *placement.tensor;
+    const int unbroken = tensor.gap == 0 ? matrix.rows : static_cast<int>(tensor.shape[1]);
+    for (int first = 0; first < matrix.rows;) {
+      const int count = std::min(step, unbroken - first % unbroken);
+      slabs.push_back({&placement, {first, count}, tensor.row_range(first, count)});
+      first += count;
     }
   }
   return slabs;

@@ -53,7 +53,7 @@ class ReferenceDevice final : public Device {
         continue;
       }
       for (const Tensor* tensor : tensors_of(program.ops[index])) {
-        distinct_tensors[tensor->bytes.data()] = tensor->bytes.size();
+        distinct_tensors[tensor->bytes.data()] = tensor->size_bytes();
       }
     }
     for (const auto& [address, bytes] : distinct_tensors) {

@@ -44,11 +44,7 @@ std::vector<int> choose(const RouteOp& op, std::span<const double> scores) {
 }
 
 Projection expert_of(const Tensor& stack, int expert) {
-  const std::size_t bytes = stack.bytes.size() / stack.shape[2];
-  Tensor matrix = stack;
-  matrix.shape.pop_back();
-  matrix.bytes = stack.bytes.subspan(expert * bytes, bytes);
-  return {matrix};
+  return {stack.slice(expert * stack.shape[1], stack.shape[1])};
 }
 
 Matrix run_expert(const ExpertsOp& op, int expert, const Matrix& inputs, int threads) {

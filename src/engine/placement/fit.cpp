@@ -235,7 +235,7 @@ std::uint64_t streamed_bytes(const Program& program, const StagePlan& stage) {
   std::uint64_t bytes = 0;
   for (const int index : stage.streamed) {
     for (const Tensor* tensor : tensors_of(program.ops[index])) {
-      bytes += tensor->bytes.size();
+      bytes += tensor->size_bytes();
     }
   }
   return bytes;

@@ -76,7 +76,7 @@ std::string smaller_file(const Program& program, const StagePlan& stage) {
   double bits = 0;
   double weights = 0;
   for (const auto& [address, tensor] : distinct) {
-    bits += 8 * static_cast<double>(tensor->bytes.size());
+    bits += 8 * static_cast<double>(tensor->size_bytes());
     weights += static_cast<double>(tensor->elements());
   }
   const double room = static_cast<double>(stage.free_bytes) -

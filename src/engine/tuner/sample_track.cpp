@@ -131,7 +131,7 @@ std::size_t weight_bytes(const Program& program, OpRange ops) {
   std::size_t bytes = 0;
   for (const Op& op : program.slice(ops)) {
     for (const Tensor* tensor : tensors_of(op)) {
-      bytes += tensor->bytes.size();
+      bytes += tensor->size_bytes();
     }
   }
   return bytes;
