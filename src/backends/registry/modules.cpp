@@ -62,11 +62,11 @@ std::map<std::string, fs::path> find_modules(std::span<const fs::path> folders) 
   return modules;
 }
 
-Module::Module(fs::path path)
+Module::Module(fs::path path, std::string_view needs)
     : path_(std::move(path)), library_(dlopen(path_.c_str(), RTLD_NOW | RTLD_LOCAL)) {
   if (library_ == nullptr) {
     // NOLINTNEXTLINE(concurrency-mt-unsafe): the C library keeps this message per thread.
-    throw DeviceError("{}; install the device's driver and run-time libraries", dlerror());
+    throw DeviceError("{}; install {}", dlerror(), needs);
   }
   const std::string_view id =
       function<decltype(kamerton_module_build_id)>("kamerton_module_build_id")();

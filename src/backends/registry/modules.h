@@ -4,6 +4,7 @@
 #include <map>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace kamerton {
@@ -19,7 +20,9 @@ std::map<std::string, std::filesystem::path> find_modules(
 /// errors thrown by a module point into its code. Its functions throw DeviceError.
 class Module {
  public:
-  explicit Module(std::filesystem::path path);
+  /// `needs` is what to install if the libraries that the module links are missing.
+  explicit Module(std::filesystem::path path,
+                  std::string_view needs = "the device's driver and run-time libraries");
 
   template <typename Function>
   [[nodiscard]] Function* function(const char* name) const {
