@@ -86,12 +86,13 @@ def tool(name):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keeps what Kamerton caches out of the user's folders, while downloads are still shared."""
+    """Keeps what Kamerton stores out of the user's folders, while downloads are still shared."""
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     private = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(cache / "huggingface")))
         patch.setenv("XDG_CACHE_HOME", str(private))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         # A race takes seconds, and its result varies. test_tuning.py turns it back on.
         patch.setenv("KAMERTON_NO_TUNE", "1")
         patch.delenv("ONEAPI_DEVICE_SELECTOR", raising=False)
