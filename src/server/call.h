@@ -63,6 +63,7 @@ struct Call {
   const ServedModel& model;
   Field body;
   std::shared_ptr<http::Exchange> exchange;
+  std::string_view api_key;  ///< As in http::Request.
 
   void respond(const Json& json) const { exchange->respond({.body = json.text()}); }
 };

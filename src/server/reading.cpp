@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <charconv>
 
 #include "formats/diagnosis.h"
@@ -133,7 +134,11 @@ Prompt read_prompt(const Call& call, const Field& prompt) {
 
 ReplyOptions read_options(const Call& call) {
   const Field& body = call.body;
+  static std::atomic<std::uint64_t> calls = 0;
   ReplyOptions options = call.model.defaults;
+  options.caller = ++calls;
+  options.cache_scope = {.api_key = std::string(call.api_key),
+                         .salt = body["cache_salt"].text_or("")};
   read_sampling(call, options.sampling);
   read_stops(body.first_of({"stop", "stop_sequences"}), options.stops);
   const Field limit =

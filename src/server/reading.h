@@ -8,7 +8,8 @@
 namespace kamerton::server {
 
 /// Sampling, limits, stop strings and llama.cpp's `grammar` and `json_schema`, over the server's
-/// defaults. Every dialect takes them, under any dialect's names.
+/// defaults. Every dialect takes them, under any dialect's names. The options also say who asks:
+/// they name the call as their caller, and its key and `cache_salt` as their cache's scope.
 ReplyOptions read_options(const Call& call);
 
 /// How many rivals to show beside each token.

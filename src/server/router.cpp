@@ -88,7 +88,8 @@ http::Response wrong_method(const http::Request& request, std::string_view metho
 void run(const Route& route, const RawCall& raw) {
   const auto with_json = [&](void (*answer)(const Call&)) {
     const Call call{raw.served.require_language(),
-                    Field::parse(route.method == "GET" ? "{}" : raw.request.body), raw.exchange};
+                    Field::parse(route.method == "GET" ? "{}" : raw.request.body), raw.exchange,
+                    raw.request.api_key};
     // There is one language model, and it answers to any name.
     call.body["model"];
     answer(call);

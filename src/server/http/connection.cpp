@@ -177,6 +177,7 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
       respond(*response);
       return;
     }
+    request_.api_key = owner_.guard.accepted_key(request_);
     phase_ = Phase::body;
     expire_after(input_timer_, owner_.settings.timeout, &Session::time_out);
     if (lower_case(request_.header("expect").value_or("")) == "100-continue") {

@@ -77,7 +77,8 @@ std::optional<Response> Guard::intercept(const Request& request) const {
                                 {"Access-Control-Allow-Headers", asked},
                                 {"Access-Control-Max-Age", "600"}}};
   }
-  if (!access_.api_keys.empty() && !access_.is_public(request.path) && !has_key(request)) {
+  if (!access_.api_keys.empty() && !access_.is_public(request.path) &&
+      accepted_key(request).empty()) {
     return Fault{
         .status = Status::unauthorized,
         .message = "the API key is missing or wrong; send it as a Bearer token or X-Api-Key",
@@ -106,15 +107,17 @@ bool Guard::allows_foreign(std::string_view origin) const {
          std::ranges::count(access_.origins, lower_case(origin)) > 0;
 }
 
-bool Guard::has_key(const Request& request) const {
+std::string_view Guard::accepted_key(const Request& request) const {
   constexpr std::string_view scheme = "bearer ";
   const std::string_view authorization = request.header("authorization").value_or("");
   const bool is_bearer = lower_case(authorization.substr(0, scheme.size())) == scheme;
-  bool found = false;
+  std::string_view found;
   for (const std::string_view offered : {is_bearer ? authorization.substr(scheme.size()) : "",
                                          request.header("x-api-key").value_or("")}) {
     for (const std::string& key : access_.api_keys) {
-      found |= same_secret(offered, key);
+      if (same_secret(offered, key) && found.empty()) {
+        found = key;
+      }
     }
   }
   return found;

@@ -30,13 +30,14 @@ class Guard {
 
   /// The answer to a request that goes no further: a refusal, or the answer to a CORS preflight.
   [[nodiscard]] std::optional<Response> intercept(const Request& request) const;
+  /// The one of the server's keys that a request offers, or else nothing.
+  [[nodiscard]] std::string_view accepted_key(const Request& request) const;
   /// The headers that let a page on an allowed origin read the answer.
   [[nodiscard]] Headers cors_headers(const Request& request) const;
 
  private:
   [[nodiscard]] bool allows_host(std::string_view authority) const;
   [[nodiscard]] bool allows_foreign(std::string_view origin) const;
-  [[nodiscard]] bool has_key(const Request& request) const;
 
   Access access_;
   bool loopback_;

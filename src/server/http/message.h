@@ -36,6 +36,7 @@ struct Request {
   std::string path;  ///< Without the query.
   Headers headers;   ///< Names are in lower case.
   std::string body;
+  std::string api_key;  ///< The server's key that it came with. Empty if the server has none.
 
   [[nodiscard]] std::optional<std::string_view> header(std::string_view name) const;
 };
