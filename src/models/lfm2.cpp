@@ -17,7 +17,10 @@ void add_short_conv(Decoder& decoder, int layer) {
                                                               std::int64_t{3} * width, width)}},
                            "projected"),
       .conv = reader.conv(in_block(layer, "shortconv.conv.weight"), "shortconv.l_cache", width),
-      .output = decoder.activation("attended", width)};
+      .output = decoder.activation("attended", width),
+      .centered = !reader.flag("attention.causal", true)};
+  reader.require(!op.centered || (reader.pooling() && op.conv.taps % 2 == 1), "attention.causal",
+                 "true unless the model has a pooling type and an odd shortconv.l_cache");
   decoder.add(op);
   decoder.finish_mixer(layer, op.output, "shortconv.out_proj");
 }

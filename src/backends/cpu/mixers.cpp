@@ -60,15 +60,16 @@ class ShortConvStep final : public Step {
       : op_(op), kernels_(settings.kernels.mixers), conv_(op.conv, states) {}
 
   void run(const Context& context) override {
+    const auto convolve = op_.centered ? kernels_.convolve_centered : kernels_.convolve_gated;
     const int channels = conv_.channels();
     const int runs = divide_up(channels, task_channels);
     const int tasks = runs * static_cast<int>(context.batch.segments.size());
     with_threads_for(context, channels).for_each(tasks, [&](int task, std::byte* /*scratch*/) {
       const Segment& segment = context.batch.segments[task / runs];
       const int first = task % runs * task_channels;
-      kernels_.convolve_gated(conv_.begin(segment, context.activations[op_.input], first,
-                                          std::min(task_channels, channels - first)),
-                              context.activations[op_.output][segment.first_row] + first);
+      convolve(conv_.begin(segment, context.activations[op_.input], first,
+                           std::min(task_channels, channels - first)),
+               context.activations[op_.output][segment.first_row] + first);
     });
   }
 

@@ -2,13 +2,15 @@
 
 #include <algorithm>
 
+#include "backends/cuda/kernels/limits.h"
 #include "base/error.h"
 
 namespace kamerton::cuda {
 namespace {
 
-/// Fits the shared memory of any card.
 constexpr int max_delta_width = 2048;
+static_assert(token_by_token_bytes({.key_width = max_delta_width, .value_width = max_delta_width}) <
+              least_block_shared_bytes);
 
 /// `extra_floats` follow the convolution's history in each slot.
 ConvLayer make_conv(const ChannelConv& conv, std::size_t extra_floats, int slots, Arena& arena) {
@@ -35,7 +37,7 @@ ChainLink link_of(const Context& context) {
 
 ShortConv::ShortConv(const ShortConvOp& op, std::span<float* const> activations,
                      const StageLimits& limits, Arena& arena)
-    : layer_(make_conv(op.conv, 0, limits.states, arena)) {
+    : layer_(make_conv(op.conv, 0, limits.states, arena)), centered_(op.centered) {
   layer_.input = activations[op.input];
   layer_.output = activations[op.output];
   layer_.output_width = layer_.channels;
@@ -45,7 +47,7 @@ ShortConv::ShortConv(const ShortConvOp& op, std::span<float* const> activations,
 void ShortConv::enqueue(const Context& context) const {
   for (const SequenceList& list : {context.step.single_rows, context.step.prompts}) {
     if (list.count > 0) {
-      convolve_gated(context.stream, layer_, list, link_of(context));
+      convolve_gated(context.stream, layer_, centered_, list, link_of(context));
     }
   }
 }

@@ -20,6 +20,7 @@ class ShortConv {
 
  private:
   ConvLayer layer_;
+  bool centered_;
 };
 
 /// A DeltaNet op on the device, with its state.

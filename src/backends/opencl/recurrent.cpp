@@ -5,8 +5,8 @@
 namespace kamerton::opencl {
 namespace {
 
-Recipe recipe_for(const ChannelConv& conv) {
-  return {{"convolution.cl"}, {{"TAPS", conv.taps}}};
+Recipe recipe_for(const ChannelConv& conv, bool centered = false) {
+  return {{"convolution.cl"}, {{"TAPS", conv.taps}, {"LEAD", centered ? conv.taps / 2 : 0}}};
 }
 
 int history_floats(const ChannelConv& conv) {
@@ -17,7 +17,7 @@ class ShortConv final : public Operation {
  public:
   ShortConv(Resources& resources, const ShortConvOp& op)
       : channels_(op.conv.channels()),
-        kernel_(resources.kernel(recipe_for(op.conv), "short_conv")),
+        kernel_(resources.kernel(recipe_for(op.conv, op.centered), "short_conv")),
         input_(resources.activation(op.input)),
         output_(resources.activation(op.output)),
         weights_(resources.upload(op.conv.weights)),

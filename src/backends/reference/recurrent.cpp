@@ -25,6 +25,22 @@ std::vector<double> convolve(const ChannelConv& conv, std::span<const float> inp
   return result;
 }
 
+/// The convolution at one row of a whole sequence, with the middle tap on that row.
+std::vector<double> convolve_centered(const ChannelConv& conv, Rows sequence, int row) {
+  std::vector<double> result(sequence.width);
+  for (int tap = 0; tap < conv.taps; ++tap) {
+    const int source = row + tap - conv.taps / 2;
+    if (source < 0 || source >= sequence.count()) {
+      continue;
+    }
+    for (int channel = 0; channel < sequence.width; ++channel) {
+      result[channel] +=
+          double{sequence[source][channel]} * conv.weights[channel * conv.taps + tap];
+    }
+  }
+  return result;
+}
+
 double softplus(double x) {
   return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x)));
 }
@@ -88,12 +104,16 @@ void delta_step(const DeltaNetOp& op, std::size_t head, std::span<const float> i
 
 void advance(const ShortConvOp& op, Rows input, Rows output, std::span<float> state,
              int /*threads*/) {
-  std::vector<float> product(output.width);
+  const auto parts = [&](int row) { return Rows{input[row], output.width}; };
+  std::vector<float> values(output.values.size());
+  const Rows products{values, output.width};
   for (int row = 0; row < input.count(); ++row) {
-    const Rows parts{input[row], output.width};
-    std::ranges::transform(parts[0], parts[2], product.begin(), std::multiplies());
-    std::ranges::transform(parts[1], convolve(op.conv, product, state), output[row].begin(),
-                           std::multiplies());
+    std::ranges::transform(parts(row)[0], parts(row)[2], products[row].begin(), std::multiplies());
+  }
+  for (int row = 0; row < input.count(); ++row) {
+    const std::vector<double> sums = op.centered ? convolve_centered(op.conv, products, row)
+                                                 : convolve(op.conv, products[row], state);
+    std::ranges::transform(parts(row)[1], sums, output[row].begin(), std::multiplies());
   }
 }
 

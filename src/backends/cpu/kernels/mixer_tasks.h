@@ -53,6 +53,8 @@ struct NormTask {
 struct MixerKernels {
   /// ShortConv, whose output rows are `channels` wide.
   void (*convolve_gated)(const ConvTask& task, float* output) = nullptr;
+  /// The same with a centred window, which needs no history.
+  void (*convolve_centered)(const ConvTask& task, float* output) = nullptr;
   /// Replaces the input with silu(conv(input)), and scales each row to `length` unless that is 0.
   void (*convolve_head)(const ConvTask& task, float length, float epsilon) = nullptr;
   void (*apply_delta_rule)(const DeltaTask& task) = nullptr;

@@ -48,6 +48,27 @@ inline void convolve_gated(const ConvTask& task, float* output) {
   }
 }
 
+inline void convolve_centered(const ConvTask& task, float* output) {
+  for (int token = 0; token < task.tokens; ++token, output += task.channels) {
+    for (int i = 0; i < task.count; i += lanes) {
+      const int left = task.count - i;
+      const auto part = [&](int row, int index) {
+        const float* address = task.input + row * task.input_stride + index * task.channels + i;
+        prefetch_later_row(address, task.input_stride, 1);
+        return load_some(address, left);
+      };
+      Floats sum{};
+      for (int tap = 0; tap < task.taps; ++tap) {
+        if (const int row = token + tap - task.taps / 2; row >= 0 && row < task.tokens) {
+          sum +=
+              part(row, 0) * part(row, 2) * load_some(task.weights + tap * task.channels + i, left);
+        }
+      }
+      store_some(output + i, left, part(token, 1) * sum);
+    }
+  }
+}
+
 inline void convolve_head(const ConvTask& task, float length, float epsilon) {
   for (int token = 0; token < task.tokens; ++token) {
     float* row = task.input + token * task.input_stride;
@@ -244,6 +265,7 @@ inline void normalize_row(const NormTask& task) {
 }
 
 inline constexpr MixerKernels mixer_kernels{.convolve_gated = convolve_gated,
+                                            .convolve_centered = convolve_centered,
                                             .convolve_head = convolve_head,
                                             .apply_delta_rule = apply_delta_rule,
                                             .normalize_row = normalize_row};

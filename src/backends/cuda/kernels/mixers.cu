@@ -17,6 +17,26 @@ struct ConvArguments {
   Lookahead lookahead;
 };
 
+/// `convolve_run` for a centred window, which is a causal one that has read half its taps ahead.
+template <typename Read, typename Emit>
+__device__ void convolve_centered_run(const ConvLayer& layer, const Sequence& sequence, int first,
+                                      Window& window, const Read& read, const Emit& emit) {
+  const int lead = layer.taps / 2;
+  const int end = min(first + run_tokens, sequence.rows);
+  await_inputs();
+  for (int token = first - 2 * lead; token < end; ++token) {
+    const int newest = token + lead;
+    const float sum =
+        window.advance(newest >= 0 && newest < sequence.rows ? read(newest)[0] : 0.0F);
+    if (token >= first) {
+      auto values = read(token);
+      values[0] = sum;
+      emit(token, values);
+    }
+  }
+}
+
+template <bool Centered>
 __global__ void __launch_bounds__(threads)
     convolve_gated_kernel(const __grid_constant__ ConvArguments arguments) {
   const ConvLayer& layer = arguments.layer;
@@ -30,15 +50,18 @@ __global__ void __launch_bounds__(threads)
     const auto part = [&](int token, int which) {
       return layer.input_row(sequence.first_row + token)[which * layer.channels + channel];
     };
+    const auto read = [&](int token) {
+      return std::array{part(token, 0) * part(token, 2), part(token, 1)};
+    };
+    const auto emit = [&](int token, const std::array<float, 2>& values) {
+      layer.output_row(sequence.first_row + token)[channel] = values[0] * values[1];
+    };
     Window windows[] = {{layer, channel}};
-    convolve_run(
-        layer, sequence, first, windows,
-        [&](int token) {
-          return std::array{part(token, 0) * part(token, 2), part(token, 1)};
-        },
-        [&](int token, const std::array<float, 2>& values) {
-          layer.output_row(sequence.first_row + token)[channel] = values[0] * values[1];
-        });
+    if constexpr (Centered) {
+      convolve_centered_run(layer, sequence, first, windows[0], read, emit);
+    } else {
+      convolve_run(layer, sequence, first, windows, read, emit);
+    }
   }
   await_inputs();
   look_ahead(arguments.lookahead);
@@ -107,11 +130,12 @@ __global__ void __launch_bounds__(threads)
 
 }  // namespace
 
-void convolve_gated(Stream& stream, const ConvLayer& layer, const SequenceList& list,
+void convolve_gated(Stream& stream, const ConvLayer& layer, bool centered, const SequenceList& list,
                     const ChainLink& link) {
   const int bands = divide_up(layer.channels, threads);
   const int runs = divide_up(list.most_rows, run_tokens);
-  stream.launch(convolve_gated_kernel, link.pad({dim3(bands * runs * list.count), threads}),
+  stream.launch(centered ? convolve_gated_kernel<true> : convolve_gated_kernel<false>,
+                link.pad({dim3(bands * runs * list.count), threads}),
                 {layer, list, bands, runs, link.lookahead});
 }
 

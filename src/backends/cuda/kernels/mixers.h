@@ -50,7 +50,7 @@ struct ChainLink {
   }
 };
 
-void convolve_gated(Stream& stream, const ConvLayer& layer, const SequenceList& list,
+void convolve_gated(Stream& stream, const ConvLayer& layer, bool centered, const SequenceList& list,
                     const ChainLink& link);
 
 struct DeltaLayer {

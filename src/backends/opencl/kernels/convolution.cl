@@ -1,5 +1,5 @@
-// Causal convolutions of TAPS taps. A lane follows one channel through one segment, with the last
-// inputs in registers.
+// Convolutions of TAPS taps. A lane follows one channel through one segment, with the last inputs
+// in registers. A centred window is a causal one that has read LEAD tokens ahead, from no history.
 
 typedef struct {
   float weights[TAPS];
@@ -42,10 +42,17 @@ kernel WORK_GROUP(group_lanes, 1) void short_conv(global const float* input, glo
   }
   global float* history = states + (size_t)segment.state * (TAPS - 1) * channels;
   Window window = open_window(weights, history, channels, segment.position == 0);
-  for (size_t row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
-    global const float* parts = input + row * 3 * channels + channel;
-    output[row * channels + channel] =
-        parts[channels] * slide(&window, parts[0] * parts[2 * channels]);
+  const size_t stride = 3 * (size_t)channels;
+  input += segment.first_row * stride + channel;
+  output += (size_t)segment.first_row * channels + channel;
+  for (int newest = 0; newest < segment.rows + LEAD; ++newest) {
+    const float product =
+        newest < segment.rows ? input[newest * stride] * input[newest * stride + 2 * channels] : 0;
+    const float sum = slide(&window, product);
+    if (newest >= LEAD) {
+      const size_t token = newest - LEAD;
+      output[token * channels] = input[token * stride + channels] * sum;
+    }
   }
   close_window(&window, history, channels);
 }
