@@ -12,6 +12,14 @@ namespace kamerton::cuda {
 #define KAMERTON_SM90(...) __trap()
 #endif
 
+// Before CUDA 12.8 a copy could name only its cluster's shared memory. That is one instruction on
+// Hopper, but a call into the driver on sm_120, which is reported to take 3.5 GB.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define KAMERTON_OWN_SHARED "shared::cta"
+#else
+#define KAMERTON_OWN_SHARED "shared::cluster"
+#endif
+
 /// True in one lane of a whole warp. Unlike a test of the lane's index, it lets the compiler keep a
 /// copy's operands in uniform registers.
 __device__ inline bool elect_lane() {
@@ -53,11 +61,11 @@ class Barrier {
 
   /// Starts a copy whose bytes this barrier counts.
   __device__ void copy(std::byte* shared, const std::byte* global, int bytes, Reuse reuse) {
-    KAMERTON_SM90(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-        "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
-        "l"(global), "r"(bytes), "r"(address()), "l"(cache_policy(reuse))
-        : "memory");
+    KAMERTON_SM90("cp.async.bulk." KAMERTON_OWN_SHARED
+                  ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                  "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+                  "l"(global), "r"(bytes), "r"(address()), "l"(cache_policy(reuse))
+                  : "memory");
   }
 
  private:
@@ -71,6 +79,7 @@ __device__ inline void publish_shared_writes() {
   KAMERTON_SM90("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+#undef KAMERTON_OWN_SHARED
 #undef KAMERTON_SM90
 
 }  // namespace kamerton::cuda
