@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/kernels/matvec_plan.h"
 #include "backends/cuda/launches.h"
 #include "backends/cuda/tiling.h"
 #include "base/error.h"
@@ -119,8 +120,10 @@ void Experts::reserve(WorkspaceSize& size, int most_tokens) const {
 }
 
 void Experts::enqueue(const Context& context, int tokens) const {
+  const int widest = std::max(input_.width, choice_.used * round_up(hidden_width(), tile_columns));
   if (tokens == 1 && fusable(up_) && up_.parts[0].matrix.quantized() &&
-      down_.parts[0].matrix.quantized()) {
+      down_.parts[0].matrix.quantized() &&
+      matvec_holds(widest, context.settings.hardware.block_shared_bytes)) {
     enqueue_token(context);
   } else {
     enqueue_batch(context, tokens);

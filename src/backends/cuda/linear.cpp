@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/cuda/kernels/bridge.h"
+#include "backends/cuda/kernels/matvec_plan.h"
 #include "backends/cuda/launches.h"
 #include "backends/cuda/tiling.h"
 
@@ -147,7 +148,8 @@ void multiply(const Context& context, const Input& input, const Product& product
     multiply_with_blas(context, input, false, product, tokens);
     return;
   }
-  if (matrix.quantized() && tokens > 1) {
+  if (matrix.quantized() &&
+      (tokens > 1 || !matvec_holds(input.width, settings.hardware.block_shared_bytes))) {
     multiply_batch(context, input, product, tokens);
     return;
   }

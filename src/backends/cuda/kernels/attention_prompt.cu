@@ -20,6 +20,8 @@ struct Config {
   static constexpr int keys = Width <= 128 ? page_tokens : page_tokens / 2;
   static constexpr int query_bytes = rows * Width * 2;
   static constexpr int key_bytes = keys * Width * 2;
+  static constexpr int shared_bytes = query_bytes + 2 * key_bytes;
+  static_assert(shared_bytes <= least_block_shared_bytes);
 };
 
 /// Four 8 x 8 matrices from 16 swizzled rows and two pieces: down the rows first, or along them.
@@ -141,7 +143,7 @@ void attend_prompts(Stream& stream, const AttentionLayer& layer, const Step& ste
   with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
     using Shape = Config<Width>;
     const LaunchShape shape{QueryTile<Width, Shape::rows>::grid(layer, step), threads,
-                            Shape::query_bytes + 2 * Shape::key_bytes};
+                            Shape::shared_bytes};
     stream.launch(attend_kernel<Width, Quantized>, shape, {layer, step, queries});
   });
 }

@@ -204,6 +204,7 @@ struct ScanStage {
   ChunkWeights weights;
   ChunkValues values;
 };
+static_assert(sizeof(ScanStage) <= least_block_shared_bytes);
 
 /// sums += left * the transpose of a lower triangle.
 __device__ void add_triangle_product(Square (&sums)[token_blocks],

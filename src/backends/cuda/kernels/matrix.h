@@ -3,14 +3,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cuda/kernels/limits.h"
 #include "backends/cuda/runtime.h"
 #include "base/arithmetic.h"
 #include "formats/quant/weight_format.h"
 
 namespace kamerton::cuda {
-
-inline constexpr int tile_rows = 16;
-inline constexpr int tile_columns = 256;
 
 /// Rows of halves or floats are padded with zeros to whole 16-byte loads.
 constexpr int padded_width(int columns) {

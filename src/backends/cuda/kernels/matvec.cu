@@ -18,13 +18,14 @@
 
 #include "backends/cuda/kernels/coded_tile.cuh"
 #include "backends/cuda/kernels/epilogue.cuh"
+#include "backends/cuda/kernels/matvec_plan.h"
 #include "backends/cuda/kernels/operand.cuh"
 #include "backends/cuda/kernels/tile_stream.cuh"
 
 namespace kamerton::cuda {
 namespace {
 
-constexpr int max_warps = 16;
+constexpr int max_warps = matvec_warps;
 
 /// Divides numbers below a million in three instructions.
 class Divisor {
@@ -42,11 +43,11 @@ class Divisor {
   float inverse_ = 0;
 };
 
-/// How a part's tiles are shared out.
+/// A MatvecPlan::Share, as the kernel wants it.
 struct Sharing {
   int first_block = INT_MAX;
-  int band_tiles = 0;  ///< Rows of tiles for each block.
-  Divisor run_tiles;   ///< Tiles for each warp.
+  int band_tiles = 0;
+  Divisor run_tiles;
   int stages = 0;
 };
 
@@ -59,8 +60,7 @@ struct Arguments {
   ExpertChoice choice;
   /// A gate's experts each have their own blocks. Without experts, these are all the blocks.
   Divisor expert_blocks;
-  /// A team of warps shares a block's rows of one matrix: a gate has two, and a sum one per expert.
-  int teams;
+  int teams;  ///< See MatvecProblem.
   Divisor team_warps;
   int team_partials;
   int team_columns;    ///< From one team's input to the next one's.
@@ -77,6 +77,7 @@ struct Header {
   Barrier barriers[max_warps][max_copy_stages];
   float squares[max_warps];  ///< Each warp's sum of the input's squares.
 };
+static_assert(sizeof(Header) == matvec_header_bytes);
 
 /// The input as the block sees it.
 struct SharedInput {
@@ -384,56 +385,6 @@ int choose_warps(const Product& product) {
   return long_rows && product.rows() / tile_rows >= (8 << 20) / row_tile_bytes ? 8 : 12;
 }
 
-/// Shares the rows among at most `limit` blocks, each reading about as many bytes. Returns how
-/// many blocks that takes.
-int share_rows(Arguments& arguments, int limit) {
-  const Product& product = arguments.product;
-  const int parts = product.gated() ? 1 : product.part_count;
-  long total = 0;
-  for (int part = 0; part < parts; ++part) {
-    total += long{product.parts[part].matrix.row_tiles()} * product.parts[part].matrix.tile_bytes;
-  }
-  for (long share = total / limit;; share += 256) {
-    int blocks = 0;
-    for (int part = 0; part < parts; ++part) {
-      const Matrix& matrix = product.parts[part].matrix;
-      arguments.sharing[part] = {blocks, std::max(1, static_cast<int>(share / matrix.tile_bytes))};
-      blocks += divide_up(matrix.row_tiles(), arguments.sharing[part].band_tiles);
-    }
-    if (blocks <= std::max(limit, parts)) {
-      return blocks;
-    }
-  }
-}
-
-/// Shares each block's tiles among its warps, and lays out its shared memory. Returns false if the
-/// budget has no room for a tile in each ring.
-bool lay_out(Arguments& arguments, int budget) {
-  const Product& product = arguments.product;
-  const auto parts = std::span(arguments.sharing).first(product.gated() ? 1 : product.part_count);
-  const int team_warps = arguments.team_warps.value();
-  const int warps = arguments.teams * team_warps;
-  const int columns = round_up(arguments.input.width, tile_columns);
-  const int band_tiles = std::ranges::max(parts, {}, &Sharing::band_tiles).band_tiles;
-  arguments.team_partials = (band_tiles + team_warps) * tile_rows;
-  const int partials = arguments.teams * arguments.team_partials;
-  arguments.scales_offset = sizeof(Header) + columns;
-  arguments.partials_offset = arguments.scales_offset + columns / 32 * sizeof(float2);
-  arguments.rings_offset = round_up<int>(arguments.partials_offset + partials * sizeof(float), 128);
-
-  const int room = std::max(0, budget - arguments.rings_offset) / warps;
-  arguments.ring_bytes = 0;
-  for (int part = 0; Sharing & sharing : parts) {
-    const int tile_bytes = product.parts[part++].matrix.tile_bytes;
-    const int run_tiles =
-        divide_up(sharing.band_tiles * arguments.column_tiles.value(), team_warps);
-    sharing.run_tiles = Divisor(run_tiles);
-    sharing.stages = std::min({room / tile_bytes, run_tiles, max_copy_stages});
-    arguments.ring_bytes = std::max(arguments.ring_bytes, sharing.stages * tile_bytes);
-  }
-  return room >= product.largest_tile_bytes();
-}
-
 }  // namespace
 
 void multiply_vector(Stream& stream, const Hardware& hardware, const MatvecTuning& tuning,
@@ -445,31 +396,48 @@ void multiply_vector(Stream& stream, const Hardware& hardware, const MatvecTunin
   const int teams = product.gated() ? 2 : routed_sum ? choice.used : 1;
   const int team_warps =
       std::max(1, (tuning.warps > 0 ? tuning.warps : choose_warps(product)) / teams);
+  const int part_count = product.gated() ? 1 : product.part_count;
+  std::array<MatvecProblem::Part, LinearOp::max_projections> parts;
+  for (int part = 0; part < part_count; ++part) {
+    parts[part] = {product.parts[part].matrix.row_tiles(), product.parts[part].matrix.tile_bytes};
+  }
+
+  const bool direct = tuning.loads == MatvecLoads::direct;
+  const int ranks = routed_gate ? choice.used : 1;
+  const MatvecPlan plan = plan_matvec(
+      {std::span(parts).first(part_count), column_tiles, input.width, teams, team_warps},
+      {.blocks = std::max(1, hardware.multiprocessors * (direct ? 2 : 1) / ranks),
+       .shared_bytes = hardware.block_shared_bytes,
+       .ring_limit = direct                        ? 0
+                     : tuning.share_multiprocessor ? hardware.half_shared_bytes()
+                                                   : hardware.block_shared_bytes});
   Arguments arguments{.input = input,
                       .product = product,
                       .column_tiles = Divisor(column_tiles),
                       .lookahead = lookahead,
                       .choice = choice,
+                      .expert_blocks = Divisor(plan.blocks),
                       .teams = teams,
                       .team_warps = Divisor(team_warps),
+                      .team_partials = plan.team_partials,
                       .team_columns = routed_sum ? column_tiles * tile_columns : 0,
-                      .paced = tuning.share_multiprocessor && !routed_gate};
+                      .working_blocks = plan.blocks * ranks,
+                      .paced = tuning.share_multiprocessor && !routed_gate,
+                      .ring_bytes = plan.ring_bytes,
+                      .scales_offset = plan.scales_offset,
+                      .partials_offset = plan.partials_offset,
+                      .rings_offset = plan.rings_offset};
+  for (int part = 0; part < part_count; ++part) {
+    const MatvecPlan::Share& share = plan.shares[part];
+    arguments.sharing[part] = {share.first_block, share.band_tiles, Divisor(share.run_tiles),
+                               share.stages};
+  }
 
-  const bool direct = tuning.loads == MatvecLoads::direct;
-  const int ranks = routed_gate ? choice.used : 1;
-  const int blocks =
-      share_rows(arguments, std::max(1, hardware.multiprocessors * (direct ? 2 : 1) / ranks));
-  arguments.expert_blocks = Divisor(blocks);
-  arguments.working_blocks = blocks * ranks;
-  const int budget = direct                        ? 0
-                     : tuning.share_multiprocessor ? hardware.half_shared_bytes()
-                                                   : hardware.block_shared_bytes;
-  const MatvecLoads loads = lay_out(arguments, budget) ? tuning.loads : MatvecLoads::direct;
+  const MatvecLoads loads = plan.ring_bytes > 0 ? tuning.loads : MatvecLoads::direct;
   const auto kernel = product.coded() ? kernel_for<quant::CodedFormats>(loads)
                                       : kernel_for<quant::QuantizedFormats>(loads);
-  const int warps = teams * team_warps;
-  LaunchShape shape{dim3(arguments.working_blocks), warps * warp_size,
-                    arguments.rings_offset + warps * arguments.ring_bytes};
+  LaunchShape shape{dim3(arguments.working_blocks), teams * team_warps * warp_size,
+                    plan.shared_bytes};
   if (tuning.share_multiprocessor && !direct) {
     take_half_of_each(hardware, shape);
   }

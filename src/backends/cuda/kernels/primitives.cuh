@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cuda/kernels/limits.h"
 #include "backends/cuda/runtime.h"
 #include "base/arithmetic.h"
 
@@ -194,8 +195,6 @@ __device__ inline void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
-
-inline constexpr int max_copy_stages = 6;
 
 /// Waits until at most `pending` of this thread's groups are in flight.
 template <int Most = max_copy_stages - 1>

@@ -98,6 +98,7 @@ struct MatvecTuning {
 
 /// With a choice of experts, a gate stores each expert's row, times its weight, `output_width`
 /// after the last. Any other product takes those rows as its input, and sums the experts' results.
+/// The input must pass `matvec_holds`.
 void multiply_vector(Stream& stream, const Hardware& hardware, const MatvecTuning& tuning,
                      const Input& input, const Product& product, Lookahead lookahead,
                      const ExpertChoice& choice = {});
