@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <mutex>
 #include <string>
 
@@ -12,6 +11,7 @@
 #include "backends/cuda/energy.h"
 #include "backends/cuda/kernels/probe.h"
 #include "backends/cuda/stage.h"
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -38,7 +38,12 @@ class CudaDevice final : public Device {
  public:
   CudaDevice(int index, const cudaDeviceProp& properties)
       : index_(index),
-        info_{"CUDA" + std::to_string(index), "CUDA", properties.name, DeviceKind::gpu, 0, true},
+        info_{.name = "CUDA" + std::to_string(index),
+              .backend = "CUDA",
+              .description = properties.name,
+              .kind = DeviceKind::gpu,
+              .streams_weights = true,
+              .shares_host_memory = properties.integrated != 0},
         hardware_{
             .multiprocessors = properties.multiProcessorCount,
             .capability = properties.major * 10 + properties.minor,
@@ -131,11 +136,14 @@ class CudaDevice final : public Device {
     if (hardware_.architecture == 0) {
       const int architecture = loaded_architecture();
       slowdowns_ = probe_instructions();
-      // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing in Kamerton changes the environment.
-      const char* mode = std::getenv("GGML_CUDA_CMP_MODE");
-      hardware_.instructions = choose_instructions(slowdowns_, mode != nullptr ? mode : "");
+      const std::string_view mode = environment_variable("GGML_CUDA_CMP_MODE");
+      hardware_.instructions = choose_instructions(slowdowns_, mode, cuda_versions().can_replace());
       hardware_.architecture = architecture;
       log::info("{}: {}", info_.name, describe_throttling());
+      if (hardware_.instructions != choose_instructions(slowdowns_, mode)) {
+        log::warning("{} runs the usual kernels, which are slower on it: {}", info_.name,
+                     describe_old_driver());
+      }
     }
     return hardware_;
   }

@@ -57,6 +57,18 @@ int count_devices() {
   return 0;
 }
 
+CudaVersions cuda_versions() {
+  return {driver_version(), CUDART_VERSION};
+}
+
+std::string describe_old_driver() {
+  const CudaVersions versions = cuda_versions();
+  return fmt::format(
+      "avoiding slow instructions needs an NVIDIA driver for CUDA {} or later, and this one is for "
+      "{}; update it",
+      version_name(versions.needed_to_replace()), version_name(versions.driver));
+}
+
 std::string driver_path() {
   return Library(driver_library).path_of("cuInit");
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/backend.h"
+#include "backends/cuda/throttling/instructions.h"
 
 /// What is installed, and why it might not work.
 namespace kamerton::cuda {
@@ -18,5 +19,10 @@ std::string driver_path();
 
 /// The driver, the runtime and cuBLAS.
 std::vector<Fact> describe_libraries();
+
+CudaVersions cuda_versions();
+
+/// The cause and the remedy, where those versions cannot replace instructions.
+std::string describe_old_driver();
 
 }  // namespace kamerton::cuda

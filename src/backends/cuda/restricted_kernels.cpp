@@ -14,6 +14,12 @@
 namespace kamerton::cuda {
 namespace {
 
+/// Only a replacement that the user has forced comes this far.
+[[noreturn]] void refuse_old_driver() {
+  throw DeviceError("{}, or force no replacement with --set or GGML_CUDA_CMP_MODE",
+                    describe_old_driver());
+}
+
 /// The runtime has these only from CUDA 12.8 on.
 struct Driver {
   Driver() {
@@ -23,17 +29,13 @@ struct Driver {
         !library.find(get_attribute, "cuFuncGetAttribute") ||
         !library.find(set_attribute, "cuFuncSetAttribute") ||
         !library.find(launch, "cuLaunchKernel") || !library.find(describe, "cuGetErrorString")) {
-      throw DeviceError(
-          "avoiding throttled instructions needs NVIDIA's driver 545 or later; update it, or set "
-          "GGML_CUDA_CMP_MODE=0");
+      refuse_old_driver();
     }
   }
 
   void check(CUresult status, const char* action) const {
     if (status == CUDA_ERROR_UNSUPPORTED_PTX_VERSION) {
-      throw DeviceError(
-          "avoiding throttled instructions needs a driver as new as this build's CUDA toolkit; "
-          "update it, or set GGML_CUDA_CMP_MODE=0");
+      refuse_old_driver();
     }
     if (const char* reason = "unknown error"; status != CUDA_SUCCESS) {
       describe(status, &reason);

@@ -67,7 +67,8 @@ void Uploader::send(std::span<const Placement> placements, bool release) {
   std::vector<std::future<void>> helpers;
   for (std::size_t lane = 1; lane < std::min(lanes_.size(), job.slabs.size() / slabs_per_thread);
        ++lane) {
-    helpers.push_back(std::async(std::launch::async, &Uploader::work, this, lane, std::ref(job)));
+    helpers.push_back(std::async(std::launch::async | std::launch::deferred, &Uploader::work, this,
+                                 lane, std::ref(job)));
   }
   work(0, job);
   for (std::future<void>& helper : helpers) {

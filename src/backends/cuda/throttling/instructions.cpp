@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "base/error.h"
@@ -45,8 +46,14 @@ std::string InstructionSet::list_replacements() const {
   return fmt::to_string(fmt::join(items, ", "));
 }
 
-InstructionSet choose_instructions(const Slowdowns& slowdowns, std::string_view mode) {
-  if (mode == "0") {
+int CudaVersions::needed_to_replace() const {
+  constexpr int names_kernels = 12030;  // Driver 545, which added cuFuncGetName.
+  return std::max(names_kernels, toolkit);
+}
+
+InstructionSet choose_instructions(const Slowdowns& slowdowns, std::string_view mode,
+                                   bool can_replace) {
+  if (mode == "0" || (mode.empty() && !can_replace)) {
     return {};
   }
   if (mode == "1") {

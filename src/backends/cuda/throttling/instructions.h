@@ -49,9 +49,20 @@ struct InstructionSet {
   [[nodiscard]] std::string list_replacements() const;
 };
 
-/// Gives up each throttled instruction whose replacement is not as slow. `mode` is the value of
-/// GGML_CUDA_CMP_MODE: "0" keeps everything, and "1" gives up what a CMP 50HX should. Throws
-/// ArgumentError for any other that is not empty.
-InstructionSet choose_instructions(const Slowdowns& slowdowns, std::string_view mode = "");
+/// Versions of CUDA, as it numbers them: 12030 is 12.3.
+struct CudaVersions {
+  int driver = 0;
+  int toolkit = 0;  ///< The one that built the kernels.
+
+  /// The oldest driver that can name a kernel and compile the toolkit's PTX, as replacing takes.
+  [[nodiscard]] int needed_to_replace() const;
+  [[nodiscard]] bool can_replace() const { return driver >= needed_to_replace(); }
+};
+
+/// Gives up each throttled instruction whose replacement is not as slow, or none unless the driver
+/// `can_replace` them. `mode` is the value of GGML_CUDA_CMP_MODE: "0" keeps everything, and "1"
+/// gives up what a CMP 50HX should. Throws ArgumentError for any other that is not empty.
+InstructionSet choose_instructions(const Slowdowns& slowdowns, std::string_view mode = "",
+                                   bool can_replace = true);
 
 }  // namespace kamerton::cuda
