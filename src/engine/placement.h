@@ -83,6 +83,7 @@ struct StageRoute {
 
 /// A program cut into stages that fit their devices.
 struct Placement {
+  const Device* host = nullptr;  ///< The CPU, whether or not it has a stage.
   /// At most one for each device, in the order of their layers.
   std::vector<StagePlan> stages;
   /// By rising `min_rows`. The first, for any batch, runs each op where its weights are.

@@ -108,6 +108,39 @@ TEST_F(Placing, SaysWhatIsNeededAndWhatIsFree) {
               ThrowsMessage<ResourceError>(HasSubstr("needs 3.00 MiB on CPU")));
 }
 
+/// Its driver calls none of its `total_units` free, as one does that counts cached files.
+class IntegratedGpu : public FakeDevice {
+ public:
+  explicit IntegratedGpu(int total_units)
+      : FakeDevice("GPU0", DeviceKind::gpu, total_units), info_(FakeDevice::info()) {
+    info_.shares_host_memory = true;
+  }
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  [[nodiscard]] DeviceMemory memory() const override { return {0, FakeDevice::memory().total}; }
+
+ private:
+  DeviceInfo info_;
+};
+
+TEST_F(Placing, CountsSharedMemoryOnce) {
+  const auto shared = [&](int host_units, int gpu_units, EngineOptions options = {}) {
+    const FakeDevice host("CPU", DeviceKind::cpu, host_units);
+    const IntegratedGpu gpu(gpu_units);
+    options.fit_margin = 0;
+    options.stream = false;
+    return place(program, host, {{&gpu}}, options, {.context = 64}).describe(program);
+  };
+  EXPECT_EQ(shared(4, 9), "GPU0");
+  EXPECT_EQ(shared(4, 3), "CPU (1 layer) + GPU0 (2 layers)");
+  EXPECT_THAT([&] { shared(3, 3); },
+              ThrowsMessage<ResourceError>(HasSubstr("needs 4.00 MiB on CPU")));
+  EXPECT_THAT([&] { shared(3, 9, {.gpu_layers = 99}); },
+              ThrowsMessage<ResourceError>(HasSubstr("3.00 MiB is free")));
+  EXPECT_THAT([&] { shared(3, 9, {.gpu_layers = 2}); },
+              ThrowsMessage<ResourceError>(HasSubstr("1.00 MiB is free")));
+}
+
 TEST_F(Placing, SizesTheLimitsTightly) {
   EXPECT_EQ(on_gpus({}).options.limits.rows, 512);
   EXPECT_EQ(on_gpus({9}).options.limits.rows, 2048);
@@ -233,7 +266,9 @@ TEST_F(PlacingExperts, ExpectsGenerationToReadOnlyTheChosenExperts) {
   };
   const Placement placement = on_gpus({4});
   const double experts = 4 * 3 * 2 * 3 * 64 * 96;
-  const double others = 4 * (3 * (2 * 64 * 64 + 2 * 64 * 32) + 64 * 260) + 3 * 10 * 2 * 32 * 2;
+  const double routers = 4 * 3 * 8 * 64;
+  const double others =
+      routers + 4 * (3 * (2 * 64 * 64 + 2 * 64 * 32) + 64 * 260) + 3 * 10 * 2 * 32 * 2;
   EXPECT_NEAR(decode_limit(program, placement, measure_rates(placement), 9),
               1 / (experts / 1e8 + others / 1e9), 1e-6);
 }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -26,6 +27,12 @@ bool can_run_kernels(const Traits& traits) {
          traits.local_bytes >= least_local_bytes;
 }
 
+/// An integrated GPU with more memory than the system sees was given it by the firmware, for good.
+bool shares_host_memory(const Traits& traits) {
+  const auto host = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  return traits.integrated && traits.global_bytes <= host;
+}
+
 class OpenClDevice final : public Device {
  public:
   OpenClDevice(const Api& api, std::size_t index, Offer offer)
@@ -34,7 +41,8 @@ class OpenClDevice final : public Device {
         info_{.name = fmt::format("{}{}", api.name, index),
               .backend = std::string(api.name),
               .description = fmt::format("{}{}", context_.traits().name, api.suffix),
-              .kind = context_.traits().is_gpu ? DeviceKind::gpu : DeviceKind::cpu} {}
+              .kind = context_.traits().is_gpu ? DeviceKind::gpu : DeviceKind::cpu,
+              .shares_host_memory = shares_host_memory(context_.traits())} {}
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
 

@@ -24,6 +24,7 @@ struct Traits {
   std::size_t largest_work_group = 0;
   std::size_t local_bytes = 0;
   std::uint64_t global_bytes = 0;
+  bool integrated = false;  ///< Its memory is on the host's chips.
   std::size_t largest_buffer = 0;
   std::size_t largest_image = 0;  ///< In texels of 16 bytes; 0 if there are no images.
   bool compiles_source = true;    ///< If not, only programs that an earlier run built are on offer.

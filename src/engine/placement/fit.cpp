@@ -169,12 +169,34 @@ class Fitter {
 
   /// Fills in the stage's memory, and says whether its device has that much.
   bool weigh_stage(const Placement& placement, StagePlan& stage) const {
+    stage.memory = estimate(placement, stage);
+    stage.free_bytes = room_for(placement, stage);
+    const std::uint64_t margin = stage.device == machine_.devices.front() ? 0 : margin_;
+    return stage.memory.total() + margin <= stage.free_bytes;
+  }
+
+  [[nodiscard]] MemoryUse estimate(const Placement& placement, const StagePlan& stage) const {
+    return stage.device->estimate(program_, stage.ops, placement.options_for(stage));
+  }
+
+  [[nodiscard]] bool uses_host_memory(const StagePlan& stage) const {
+    return stage.device == machine_.devices.front() || stage.device->info().shares_host_memory;
+  }
+
+  /// What its device has free. Of the host's memory, it can have only what other stages leave.
+  [[nodiscard]] std::uint64_t room_for(const Placement& placement, const StagePlan& stage) const {
     const auto device =
         std::ranges::find(machine_.devices, stage.device) - machine_.devices.begin();
-    stage.memory = stage.device->estimate(program_, stage.ops, placement.options_for(stage));
-    stage.free_bytes = machine_.free_bytes[device];
-    const std::uint64_t margin = device == 0 ? 0 : margin_;
-    return stage.memory.total() + margin <= stage.free_bytes;
+    if (!uses_host_memory(stage)) {
+      return machine_.free_bytes[device];
+    }
+    std::uint64_t left = machine_.free_bytes.front();
+    for (const StagePlan& other : placement.stages) {
+      if (&other != &stage && uses_host_memory(other)) {
+        left -= std::min(left, estimate(placement, other).total());
+      }
+    }
+    return std::min(left, machine_.free_bytes[device]);
   }
 
   [[nodiscard]] bool fits(const Split& split, int device) const {
@@ -219,10 +241,16 @@ class Fitter {
 
 }  // namespace
 
-Machine::Machine(const Device& host, std::span<const Device* const> targets) : devices{&host} {
-  devices.insert(devices.end(), targets.begin(), targets.end());
-  for (const Device* device : devices) {
-    free_bytes.push_back(device->memory().free);
+Machine::Machine(const Device& host, std::span<const Device* const> targets)
+    : devices{&host}, free_bytes{host.memory().free} {
+  for (const Device* device : targets) {
+    devices.push_back(device);
+    // Where memory is shared, a driver's figure counts cached files as taken, or other programs as
+    // absent. Only the host's is right, and the device's total is a limit on its share.
+    const DeviceMemory memory = device->memory();
+    free_bytes.push_back(device->info().shares_host_memory
+                             ? std::min(memory.total, free_bytes.front())
+                             : memory.free);
   }
 }
 

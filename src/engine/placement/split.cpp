@@ -148,7 +148,7 @@ Placement lay_out(const Program& program, std::span<const Device* const> devices
     plan_visits(program, options.stream_rows,
                 limits_for(program, capacity, step_rows(options, gpu)).rows, seats);
   }
-  Placement placement{.options = options.stage};
+  Placement placement{.host = devices.front(), .options = options.stage};
   std::vector<int> stage_of;
   for (int device = 0; device < std::ssize(devices); ++device) {
     stage_of.push_back(static_cast<int>(placement.stages.size()));

@@ -130,6 +130,21 @@ TEST_F(Machine, AContainersLimitBoundsMemory) {
   EXPECT_EQ(memory().free, 30000U);
 }
 
+TEST_F(Machine, TheProcesssLimitsBoundFreeMemory) {
+  write("proc/meminfo", "MemTotal:    8000 kB\nMemAvailable:  6000 kB");
+  write("proc/self/status", "VmSize:\t    100 kB\nVmData:\t     10 kB");
+  const auto free_under = [&](std::string_view data, std::string_view address_space) {
+    write("proc/self/limits", fmt::format("Max data size  {}  unlimited  bytes\n"
+                                          "Max address space  {}  unlimited  bytes",
+                                          data, address_space));
+    return memory().free;
+  };
+  EXPECT_EQ(free_under("unlimited", "unlimited"), 6000U * 1024);
+  EXPECT_EQ(free_under("unlimited", "102500"), 100U);
+  EXPECT_EQ(free_under("10290", "102500"), 50U);
+  EXPECT_EQ(free_under("unlimited", "1"), 0U);
+}
+
 TEST_F(Machine, APhoneOffersEachOfItsClusters) {
   for (int cpu = 0; cpu < 8; ++cpu) {
     write_cpu(cpu, "cpu_capacity", cpu < 3 ? "300" : cpu < 7 ? "850" : "1024");

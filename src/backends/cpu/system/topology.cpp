@@ -177,6 +177,15 @@ DeviceMemory read_memory(const fs::path& root) {
     limit_by("memory.max", "anon ");
     limit_by("memory.limit_in_bytes", "total_rss ");
   }
+  // `ulimit -v` and `ulimit -d` count all that is mapped, whether or not it has been touched.
+  for (const auto& [limit_key, mapped_key] :
+       {std::pair("Max address space", "VmSize"), std::pair("Max data size", "VmData")}) {
+    if (const auto limit = read_number(root / "proc/self/limits", limit_key)) {
+      const std::uint64_t mapped =
+          read_number(root / "proc/self/status", mapped_key).value_or(0) * 1024;
+      memory.free = std::min(memory.free, *limit - std::min(*limit, mapped));
+    }
+  }
   return memory;
 }
 

@@ -32,6 +32,7 @@ struct Topology {
 };
 
 Topology read_topology(std::span<const int> allowed, const std::filesystem::path& root = "/");
+/// What is free stays within a container's limit and the process's own.
 DeviceMemory read_memory(const std::filesystem::path& root = "/");
 std::string read_cpu_name(const std::filesystem::path& root = "/");
 

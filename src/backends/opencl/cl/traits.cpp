@@ -32,6 +32,12 @@ std::string describe(cl_device_id device, cl_device_info name) {
   return query_text(driver().clGetDeviceInfo, device, name);
 }
 
+/// OpenCL 2.0 deprecated the question, so a driver may refuse it.
+bool is_integrated(cl_device_id device) {
+  const auto answer = query_list<cl_bool>(device, CL_DEVICE_HOST_UNIFIED_MEMORY);
+  return !answer.empty() && answer.front() != CL_FALSE;
+}
+
 int language_version(cl_device_id device) {
   // A device with OpenCL C 3.0 names only the latest version that it has in full.
   const std::string named = describe(device, CL_DEVICE_OPENCL_C_VERSION);
@@ -65,6 +71,7 @@ Traits traits_of(cl_device_id device) {
       .largest_work_group = query<std::size_t>(device, CL_DEVICE_MAX_WORK_GROUP_SIZE),
       .local_bytes = query<cl_ulong>(device, CL_DEVICE_LOCAL_MEM_SIZE),
       .global_bytes = query<cl_ulong>(device, CL_DEVICE_GLOBAL_MEM_SIZE),
+      .integrated = is_integrated(device),
       .largest_buffer = query<cl_ulong>(device, CL_DEVICE_MAX_MEM_ALLOC_SIZE),
       .compiles_source = query<cl_bool>(device, CL_DEVICE_COMPILER_AVAILABLE) != CL_FALSE,
       .language_version = language_version(device),

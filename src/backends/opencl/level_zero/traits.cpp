@@ -65,6 +65,7 @@ Traits traits_of(ze_driver_handle_t driver, ze_device_handle_t device) {
                                                   general.numEUsPerSubslice),
                 .largest_work_group = compute.maxTotalGroupSize,
                 .local_bytes = compute.maxSharedLocalMemory,
+                .integrated = (general.flags & ZE_DEVICE_PROPERTY_FLAG_INTEGRATED) != 0,
                 .largest_buffer = general.maxMemAllocSize,
                 .language_version = 300,
                 .extensions = extensions(device)};
