@@ -16,7 +16,8 @@ void parallel_for(int count, int threads, const std::function<void(int)>& body) 
   };
   std::vector<std::future<void>> workers;
   for (int worker = 1; worker < std::min(threads, count); ++worker) {
-    workers.push_back(std::async(std::launch::async, work));
+    // If the system refuses a thread, the others take its share.
+    workers.push_back(std::async(std::launch::async | std::launch::deferred, work));
   }
   work();
   for (std::future<void>& worker : workers) {

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <chrono>
 #include <ctime>
-#include <thread>
+#include <future>
+#include <system_error>
 #include <vector>
+
+#include "base/error.h"
 
 namespace kamerton {
 namespace {
@@ -27,17 +30,18 @@ bool cores_are_shared(int threads) {
   constexpr std::chrono::nanoseconds window = 80ms;
   // New threads may start on one core, and the system takes a while to spread them.
   const Clock::time_point start = Clock::now() + 20ms;
-  std::vector<std::chrono::nanoseconds> times(threads);
-  std::vector<std::thread> spinners;
-  spinners.reserve(threads);
-  for (std::chrono::nanoseconds& time : times) {
-    spinners.emplace_back([&] {
-      const std::chrono::nanoseconds before = spin_until(start);
-      time = spin_until(start + window) - before;
-    });
+  const auto spin = [=] {
+    const std::chrono::nanoseconds before = spin_until(start);
+    return spin_until(start + window) - before;
+  };
+  std::vector<std::future<std::chrono::nanoseconds>> times(threads);
+  try {
+    std::ranges::generate(times, [&] { return std::async(std::launch::async, spin); });
+  } catch (const std::system_error& error) {
+    throw ResourceError("cannot start {} threads: {}; set fewer with -t", threads,
+                        error.code().message());
   }
-  std::ranges::for_each(spinners, &std::thread::join);
-  return std::ranges::any_of(times, [&](auto time) { return time < window * 4 / 5; });
+  return std::ranges::any_of(times, [&](auto& time) { return time.get() < window * 4 / 5; });
 }
 
 }  // namespace kamerton

@@ -15,11 +15,15 @@
 namespace kamerton::tuner {
 namespace {
 
+using testing::AllOf;
 using testing::Contains;
+using testing::Each;
 using testing::ElementsAre;
 using testing::Field;
 using testing::HasSubstr;
 using testing::IsEmpty;
+using testing::Not;
+using testing::StartsWith;
 
 /// Says whether a fault shows in an op, for a batch of that many rows and a program that wide.
 using Fault = std::function<bool(const Op& op, int rows, int width)>;
@@ -105,18 +109,48 @@ std::vector<std::string> failed_ops(const SelfCheck& check, const Device& device
   return ops;
 }
 
-TEST(SelfCheck, NamesTheOneOpThatIsWrong) {
-  const SelfCheck check(std::array{WeightFormat::q4_k});
-  EXPECT_THAT(failed_ops(check, *cpu::make_device()), IsEmpty());
-  for (const std::string_view name : {"Embed", "Linear", "Attention", "Norm", "Route", "Experts",
-                                      "ShortConv", "DeltaNet", "KeepOutputs", "Select"}) {
-    for (const bool in_prompts : {false, true}) {
-      const FaultyDevice device({"planted"}, [&](const Op& op, int rows, int /*width*/) {
-        return op_name(op) == name && (rows > 1) == in_prompts;
-      });
-      EXPECT_THAT(failed_ops(check, device), ElementsAre(testing::StartsWith(std::string(name))));
-    }
+/// Plants a fault in the ops that `is_wrong` picks, in prompts and then in single tokens. Returns
+/// the ops that the check blames each time.
+std::array<std::vector<std::string>, 2> blamed_for(const std::function<bool(const Op&)>& is_wrong) {
+  static const SelfCheck check(std::array{WeightFormat::q4_k});
+  const auto blamed = [&](bool in_prompts) {
+    return failed_ops(check, FaultyDevice({"planted"}, [&](const Op& op, int rows, int /*width*/) {
+                        return is_wrong(op) && (rows > 1) == in_prompts;
+                      }));
+  };
+  return {blamed(true), blamed(false)};
+}
+
+template <typename... Kinds>
+std::vector<std::string_view> names_of(const std::variant<Kinds...>& /*op*/) {
+  return {Kinds::name...};
+}
+
+TEST(SelfCheck, CatchesAFaultInEveryOpAndBlamesThatOpAlone) {
+  EXPECT_THAT(blamed_for([](const Op& /*op*/) { return false; }), Each(IsEmpty()));
+  for (const std::string_view name : names_of(Op())) {
+    EXPECT_THAT(blamed_for([&](const Op& op) { return op_name(op) == name; }),
+                Each(AllOf(Not(IsEmpty()), Each(StartsWith(std::string(name))))))
+        << name;
   }
+}
+
+template <typename Kind>
+void expect_blamed(const std::string& label, bool (*is_wrong)(const Kind&)) {
+  const auto in_op = [&](const Op& op) {
+    return std::holds_alternative<Kind>(op) && is_wrong(std::get<Kind>(op));
+  };
+  EXPECT_THAT(blamed_for(in_op), Each(ElementsAre(label)));
+}
+
+TEST(SelfCheck, CatchesAFaultInEachKindOfAttentionAndConvolution) {
+  expect_blamed<AttentionOp>("Attention windowed", [](auto& op) { return op.window > 0; });
+  expect_blamed<AttentionOp>("Attention gated", [](auto& op) { return op.gated; });
+  expect_blamed<AttentionOp>("Attention bidirectional", [](auto& op) { return op.bidirectional; });
+  expect_blamed<AttentionOp>("Attention cross",
+                             [](auto& op) { return op.role == AttentionRole::cross; });
+  expect_blamed<ShortConvOp>("ShortConv", [](auto& op) { return !op.centered; });
+  expect_blamed<ShortConvOp>("ShortConv centered", [](auto& op) { return op.centered; });
 }
 
 TEST(SelfCheck, LeavesRoundingAWideMarginInEveryFormat) {
@@ -153,6 +187,11 @@ TEST(Tuner, DropsACandidateThatIsWrongOnlyForTheModelsShapes) {
   const RaceResult result = race_on(FaultyDevice({"sound", "planted"}, fault));
   EXPECT_THAT(result.picks.all(), IsEmpty());
   EXPECT_THAT(result.heats, Contains(Field(&Heat::fault, HasSubstr("first layer"))));
+}
+
+TEST(Tuner, ReportsAFailedAllocationAsALackOfRoom) {
+  const FaultyDevice device({"planted"}, [](auto&&...) -> bool { throw std::bad_alloc(); });
+  EXPECT_THROW(race_on(device), ResourceError);
 }
 
 TEST(Tuner, ReplacesAWrongDefault) {
@@ -206,7 +245,8 @@ TEST(DeviceRace, PrefersASlowCardToAWrongOne) {
 
 TEST(DeviceRace, IsNotFinalIfACardLacksMemory) {
   const Card full("A0", "A", [](auto&&...) -> bool { throw ResourceError("it is full"); });
-  const DeviceRace race = race_among({&full});
+  const Card hungry("B0", "B", [](auto&&...) -> bool { throw std::bad_alloc(); });
+  const DeviceRace race = race_among({&full, &hungry});
   EXPECT_THAT(race.winners, IsEmpty());
   EXPECT_FALSE(race.conclusive);
 }

@@ -197,7 +197,7 @@ DeviceRace race_devices(const Program& program, std::span<const Device* const> d
     }
     Heat& heat = race.heats.emplace_back(Heat{"device", device->info().name});
     try {
-      heat.speed = 1 / time_request(*device, program, options);
+      heat.speed = 1 / within_memory([&] { return time_request(*device, program, options); });
     } catch (const ArgumentError&) {
       throw;
     } catch (const Error& error) {

@@ -24,6 +24,7 @@ class Builder {
   explicit Builder(std::span<const WeightFormat> formats) : formats_(formats) {
     add(EmbedOp{.table = matrix({width, width}), .output = activation(width)});
     add_attention();
+    add_encoder();
     add_delta_net();
     add_short_conv();
     add_experts();
@@ -98,9 +99,8 @@ class Builder {
 
   RmsNorm norm(int columns) { return {random_values(columns, random_), 1e-6F}; }
 
-  ChannelConv conv(int channels) {
-    constexpr int taps = ChannelConv::max_taps;
-    return {taps, random_values(std::size_t{taps} * channels, random_)};
+  ChannelConv conv(int channels, int taps = ChannelConv::max_taps) {
+    return {taps, random_values(static_cast<std::size_t>(taps) * channels, random_)};
   }
 
   ActivationId project(int rows) {
@@ -112,26 +112,64 @@ class Builder {
     return output;
   }
 
+  /// A decoder's: plain, windowed and gated.
   void add_attention() {
-    Rope rope{RopePairing::halves};
+    AttentionOp op{.input = project((heads + 2) * head_width),
+                   .heads = heads,
+                   .kv_heads = 1,
+                   .head_width = head_width,
+                   .query_norm = norm(head_width),
+                   .key_norm = norm(head_width),
+                   .rope = {RopePairing::halves},
+                   .scale = 0.1F,
+                   .output = activation(width)};
     for (int pair = 0; pair < head_width / 2; ++pair) {
-      rope.frequencies.push_back(std::pow(0.9F, static_cast<float>(pair)));
+      op.rope.frequencies.push_back(std::pow(0.9F, static_cast<float>(pair)));
     }
-    const ActivationId input = project((heads + 2) * head_width);
-    const ActivationId output = activation(width);
-    add(AttentionOp{.input = input,
-                    .heads = heads,
-                    .kv_heads = 1,
-                    .head_width = head_width,
-                    .query_norm = norm(head_width),
-                    .key_norm = norm(head_width),
-                    .rope = std::move(rope),
-                    .scale = 0.1F,
-                    .output = output});
-    add(LinearOp{.input = output,
+    add(op);
+    add(LinearOp{.input = op.output,
                  .projections = {{matrix({width, width})}},
                  .epilogue = Epilogue::add,
                  .output = residual});
+
+    AttentionOp windowed = op;
+    windowed.input = project((heads + 2) * head_width);
+    windowed.rope.pairing = RopePairing::adjacent;
+    windowed.window = 9;
+    add(std::move(windowed));
+
+    op.input = project((2 * heads + 2) * head_width);
+    op.gated = true;
+    add(std::move(op));
+  }
+
+  /// What Whisper adds: Unfold, and bidirectional and cross attention.
+  void add_encoder() {
+    constexpr int narrow_width = 64;
+    constexpr int narrow_heads = width / narrow_width;
+    add(UnfoldOp{.input = residual, .before = 24, .after = 8, .output = activation(width + 32)});
+    const auto attention = [&](int input_width) {
+      return AttentionOp{.input = project(input_width),
+                         .heads = narrow_heads,
+                         .kv_heads = narrow_heads,
+                         .head_width = narrow_width,
+                         .scale = 0.1F,
+                         .output = activation(width)};
+    };
+    AttentionOp bidirectional = attention(3 * width);
+    bidirectional.bidirectional = true;
+    add(std::move(bidirectional));
+
+    AttentionOp store = attention(2 * width);
+    store.heads = 0;
+    store.role = AttentionRole::store;
+    store.shared_cache = 0;
+    add(std::move(store));
+
+    AttentionOp cross = attention(width);
+    cross.role = AttentionRole::cross;
+    cross.shared_cache = 0;
+    add(std::move(cross));
   }
 
   void add_delta_net() {
@@ -150,7 +188,10 @@ class Builder {
   }
 
   void add_short_conv() {
-    add(ShortConvOp{.input = project(3 * 32), .conv = conv(32), .output = activation(32)});
+    const ActivationId input = project(3 * 32);
+    add(ShortConvOp{.input = input, .conv = conv(32), .output = activation(32)});
+    add(ShortConvOp{
+        .input = input, .conv = conv(32, 3), .output = activation(32), .centered = true});
   }
 
   void add_experts() {

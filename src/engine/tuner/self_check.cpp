@@ -6,6 +6,7 @@
 
 #include "backends/reference/device.h"
 #include "base/error.h"
+#include "base/overloaded.h"
 #include "engine/tuner/miniature.h"
 #include "engine/tuner/trial.h"
 
@@ -20,9 +21,30 @@ StageOptions with_limits(StageOptions options) {
   return options;
 }
 
+bool has_role(const Op& op, AttentionRole role) {
+  const auto* attention = std::get_if<AttentionOp>(&op);
+  return attention != nullptr && attention->role == role;
+}
+
+/// A store has no output, so its faults show in the cross attention that it shares a label with.
+std::string kind_of(const AttentionOp& op) {
+  return op.role != AttentionRole::self ? "cross"
+         : op.bidirectional             ? "bidirectional"
+         : op.window > 0                ? "windowed"
+         : op.gated                     ? "gated"
+                                        : "";
+}
+
 std::string label_of(const Op& op) {
-  const std::string name(op_name(op));
-  return std::holds_alternative<LinearOp>(op) ? name + " " + tensors_of(op).front()->name : name;
+  const std::string kind = std::visit(
+      Overloaded{
+          [](const LinearOp& linear) { return linear.projections.front().weights.name; },
+          [](const AttentionOp& attention) { return kind_of(attention); },
+          [](const ShortConvOp& conv) { return std::string(conv.centered ? "centered" : ""); },
+          [](const auto& /*other*/) { return std::string(); },
+      },
+      op);
+  return fmt::format("{}{}{}", op_name(op), kind.empty() ? "" : " ", kind);
 }
 
 }  // namespace
@@ -32,7 +54,10 @@ SelfCheck::SelfCheck(std::span<const WeightFormat> formats) : program_(make_mini
   const std::unique_ptr<Stage> stage = device->compile(program_, program_.all(), with_limits({}));
   for (const auto& [position, rows] : {std::pair(0, prompt_rows), std::pair(prompt_rows, 1)}) {
     for (int op = 0; op < program_.all().end; ++op) {
-      Example example{op, position, rows,
+      if (position > 0 && has_role(program_.ops[op], AttentionRole::store)) {
+        continue;  // The token attends to the memory that the prompt stored.
+      }
+      Example example{op, needs_whole_sequences(program_.ops[op]) ? 0 : position, rows,
                       read(*stage, op, rows, access_of(program_.ops[op]).reads)};
       work_through(*stage, example);
       examples_.push_back(std::move(example));
@@ -57,8 +82,9 @@ void SelfCheck::work_through(Stage& stage, Example& example) const {
   }
   std::vector<Token> tokens(example.rows);
   std::iota(tokens.begin(), tokens.end(), example.position);
-  const LoneBatch batch(example.position, example.rows, tokens);
   const int op = example.op;
+  const LoneBatch batch(example.position, example.rows, tokens,
+                        has_role(program_.ops[op], AttentionRole::cross) ? prompt_rows : 0);
   for (const Prediction& prediction : stage.run(batch.get(), {op, op + 1})) {
     const Candidate best = prediction.candidates.empty() ? Candidate{-1} : prediction.candidates[0];
     example.prediction = {static_cast<float>(best.token), best.logit, prediction.log_denominator};

@@ -10,7 +10,7 @@
 namespace kamerton::tuner {
 
 struct Verdict {
-  std::string op;    ///< "Attention", or "Linear Q4_K".
+  std::string op;    ///< "Attention", "Attention gated" or "Linear Q4_K".
   double error = 0;  ///< See `worst_row_error`.
 
   /// Rounding to 8 bits stays under half of this, and a wrong term or index goes far over it.

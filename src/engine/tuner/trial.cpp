@@ -9,11 +9,15 @@
 
 namespace kamerton::tuner {
 
-LoneBatch::LoneBatch(int position, int rows, std::span<const Token> tokens)
-    : pages_(divide_up(position + rows, page_tokens)),
+LoneBatch::LoneBatch(int position, int rows, std::span<const Token> tokens, int memory)
+    : pages_(divide_up(std::max(position + rows, memory), page_tokens)),
       segment_{.rows = rows, .position = position, .pages = pages_},
+      memory_{.rows = rows, .position = memory, .pages = pages_},
       output_{.row = rows - 1},
-      batch_{tokens, {&segment_, 1}, {&output_, tokens.empty() ? 0U : 1U}} {
+      batch_{tokens,
+             {&segment_, 1},
+             {&output_, tokens.empty() ? 0U : 1U},
+             {&memory_, memory == 0 ? 0U : 1U}} {
   std::iota(pages_.begin(), pages_.end(), 0);
 }
 

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <new>
 #include <random>
 #include <span>
 #include <vector>
 
 #include "backends/backend.h"
+#include "base/error.h"
 
 /// What the self-check and the race share: made-up work for a stage, and judging its output.
 namespace kamerton::tuner {
@@ -13,7 +15,8 @@ namespace kamerton::tuner {
 /// Consecutive rows of one sequence, with one output if `tokens` are given.
 class LoneBatch {
  public:
-  LoneBatch(int position, int rows, std::span<const Token> tokens = {});
+  /// Cross attention sees the sequence's first `memory` positions, unless that is 0.
+  LoneBatch(int position, int rows, std::span<const Token> tokens = {}, int memory = 0);
   LoneBatch(const LoneBatch&) = delete;
   LoneBatch& operator=(const LoneBatch&) = delete;
   ~LoneBatch() = default;
@@ -26,9 +29,21 @@ class LoneBatch {
  private:
   std::vector<PageId> pages_;
   Segment segment_;
+  Segment memory_;
   OutputRequest output_;
   Batch batch_;
 };
+
+/// Returns `work()`. It turns std::bad_alloc into ResourceError, since a model may well fit where
+/// the race's extra stages do not.
+template <typename Work>
+auto within_memory(const Work& work) {
+  try {
+    return work();
+  } catch (const std::bad_alloc&) {
+    throw ResourceError("the race ran out of memory; free some, or raise `ulimit -v`");
+  }
+}
 
 /// Uniform, with a root mean square of 1.
 std::vector<float> random_values(std::size_t count, std::minstd_rand& random);

@@ -14,6 +14,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/tuner/sample_track.h"
+#include "engine/tuner/trial.h"
 #include "tuning/contention.h"
 
 namespace kamerton::tuner {
@@ -160,10 +161,12 @@ RaceResult Tuner::run(const RaceRules& rules) const {
       log::info("tuning {}: {} ({} of {})", name, choice.name, done + 1, total);
     }
   };
-  SampleTrack track(device_, program_, layers_, options_, chunk_);
-  std::vector<Choice> open = choices();
-  drop_cores_if_shared(open, device_.info());
-  RaceResult result = race(std::ref(track), open, options_.picks, rules, report);
+  RaceResult result = within_memory([&] {
+    SampleTrack track(device_, program_, layers_, options_, chunk_);
+    std::vector<Choice> open = choices();
+    drop_cores_if_shared(open, device_.info());
+    return race(std::ref(track), open, options_.picks, rules, report);
+  });
   for (const Heat& heat : result.heats) {
     if (!heat.fault.empty()) {
       log::warning("dropped {}={}: {}", heat.choice, heat.candidate, heat.fault);

@@ -80,6 +80,9 @@ ThreadPool::ThreadPool(ThreadPlan plan) : plan_(std::move(plan)), slots_(plan_.t
     stop();
     throw ResourceError("cannot start {} threads: {}; lower -t and -tb", plan_.threads(),
                         error.code().message());
+  } catch (...) {
+    stop();
+    throw;
   }
 }
 
