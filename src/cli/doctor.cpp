@@ -114,6 +114,25 @@ std::vector<ModuleFailure> list_unusable(DeviceRegistry& registry) {
   return unusable;
 }
 
+/// The devices of those names, or else the usual ones.
+std::vector<const Device*> choose_devices(DeviceRegistry& registry,
+                                          std::span<const std::string> names) {
+  std::vector<const Device*> devices;
+  for (const std::string& name : names) {
+    devices.push_back(&registry.find(name));
+  }
+  return names.empty() ? registry.usual() : devices;
+}
+
+/// The runtimes for the CPU, which take minutes to compile every kernel.
+std::vector<const Device*> list_unchecked(DeviceRegistry& registry) {
+  std::vector<const Device*> devices = registry.all();
+  std::erase_if(devices, [&](const Device* device) {
+    return device == &registry.cpu() || device->info().kind != DeviceKind::cpu;
+  });
+  return devices;
+}
+
 void check_picks(std::span<const Device* const> devices, const Picks& picks) {
   Picks::Map unknown = picks.all();
   for (const Device* device : devices) {
@@ -130,9 +149,12 @@ void check_picks(std::span<const Device* const> devices, const Picks& picks) {
 }  // namespace
 
 void doctor_command(Arguments arguments) {
-  Flags flags("doctor", "Describes, measures and checks every device.");
+  Flags flags("doctor", "Describes, measures and checks the CPU and every GPU.");
   bool json = false;
+  std::vector<std::string> names;
   Picks picks;
+  flags.add({"-dev,--device", "NAMES", "Check these devices instead"},
+            [&](const auto& value) { names = split(value, ",/"); });
   flags.add_switch("--json", "Print one JSON object", json);
   flags.add({"--set", "NAME=VALUE", "Force one of the choices that `kamerton devices` lists"},
             [&](const auto& value) { picks.parse(value); });
@@ -140,8 +162,7 @@ void doctor_command(Arguments arguments) {
     return;
   }
   DeviceRegistry registry;
-  std::vector<const Device*> devices = registry.all();
-  std::erase(devices, &registry.find("reference"));
+  const std::vector<const Device*> devices = choose_devices(registry, names);
   check_picks(devices, picks);
   std::vector<WeightFormat> formats;
   std::ranges::transform(weight_formats(), std::back_inserter(formats), &FormatInfo::format);
@@ -156,15 +177,26 @@ void doctor_command(Arguments arguments) {
     }
   }
   const std::vector<Fact> npu = examine_npu();
-  const std::vector<ModuleFailure> unusable = list_unusable(registry);
+  // Naming devices keeps the other drivers closed.
+  const auto unusable = names.empty() ? list_unusable(registry) : std::vector<ModuleFailure>();
+  const auto unchecked = names.empty() ? list_unchecked(registry) : std::vector<const Device*>();
   if (json) {
     const auto failure = [](const ModuleFailure& item) {
       return json_string(item.module) + ": " + json_string(item.reason);
     };
-    output("{{\"build\": {}, \"devices\": [{}], \"npu\": {{{}}}, \"unusable_backends\": {{{}}}}}\n",
-           json_string(build_id()), join_json(examinations, json_of), join_json(npu, json_member),
-           join_json(unusable, failure));
+    const auto name = [](const Device* device) { return json_string(device->info().name); };
+    output(R"({{"build": {}, "devices": [{}], "unchecked_devices": [{}], "npu": {{{}}}, )"
+           R"("unusable_backends": {{{}}}}})"
+           "\n",
+           json_string(build_id()), join_json(examinations, json_of), join_json(unchecked, name),
+           join_json(npu, json_member), join_json(unusable, failure));
   } else {
+    for (const Device* device : unchecked) {
+      const DeviceInfo& info = device->info();
+      output("\n{}: {}\n", info.name, info.description);
+      line("not checked",
+           fmt::format("a runtime for the CPU is used only with -dev {}", info.name));
+    }
     output("\nAMD XDNA2 NPU, for --xdna-offload-layers\n");
     for (const auto& [name, value] : npu) {
       line(name, value);

@@ -61,6 +61,14 @@ std::vector<const Device*> DeviceRegistry::all() {
   return devices;
 }
 
+std::vector<const Device*> DeviceRegistry::usual() {
+  std::vector<const Device*> devices = all();
+  std::erase_if(devices, [&](const Device* device) {
+    return device != &cpu() && device->info().kind != DeviceKind::gpu;
+  });
+  return devices;
+}
+
 std::span<const ModuleFailure> DeviceRegistry::failures() {
   load_modules();
   return failures_;

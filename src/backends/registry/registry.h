@@ -31,6 +31,9 @@ class DeviceRegistry {
 
   /// Every usable device: the CPU, the reference, then those of the modules.
   [[nodiscard]] std::vector<const Device*> all();
+  /// The CPU and every GPU. The reference, and a runtime for the CPU such as PoCL, are slow and are
+  /// used only by name.
+  [[nodiscard]] std::vector<const Device*> usual();
   [[nodiscard]] std::span<const ModuleFailure> failures();
   /// The GPUs that take a model when no device is named. They come from one back end, since
   /// another may offer the same cards again, and its driver would slow every start.

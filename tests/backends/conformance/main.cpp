@@ -1,5 +1,6 @@
-// Holds every device, with its defaults and then with each other candidate of each choice, to the
-// reference. It needs no files. --gtest_filter selects cases, and the environment selects variants:
+// Holds the CPU and every GPU to the reference, with their defaults and then with each other
+// candidate of each choice. It needs no files. --gtest_filter selects cases, and the environment
+// selects variants:
 //
 //   KAMERTON_TEST_DEVICE=CUDA0       this device alone; fails if it is absent
 //   KAMERTON_TEST_PICKS=a=x,b=y      these picks in every variant
@@ -33,14 +34,10 @@ std::vector<const Device*> chosen_devices(DeviceRegistry& registry) {
   if (const std::string name = variable("KAMERTON_TEST_DEVICE"); !name.empty()) {
     return {&registry.find(name)};
   }
-  std::vector<const Device*> devices = registry.all();
   for (const auto& [module, reason] : registry.failures()) {
     fmt::print("not testing {}: {}\n", module, reason);
   }
-  if (devices.size() > 1) {
-    std::erase(devices, &registry.find("reference"));
-  }
-  return devices;
+  return registry.usual();
 }
 
 std::vector<Variant> chosen_variants(DeviceRegistry& registry) {
