@@ -14,11 +14,14 @@ namespace {
 using enum WeightFormat;
 using Play = std::function<std::vector<float>(const Variant&)>;
 
-/// Holds what `play` yields to the reference's, within `noise` of each run of `width` values.
-Check compare_plays(const Play& play, int width, float noise) {
-  const std::vector<float> values = play(reference_variant());
-  return [=, expected = Expected{width, values, relative_noise(values, width, noise)}](
-             const Variant& variant) { expect_close("all steps", play(variant), expected); };
+/// Holds what `play` yields to the reference's, within a variant's `noise` of each run of `width`
+/// values.
+Check compare_plays(const Play& play, int width,
+                    const std::function<float(const Variant&)>& noise) {
+  return [=, values = play(reference_variant())](const Variant& variant) {
+    expect_close("all steps", play(variant),
+                 {width, values, relative_noise(values, width, noise(variant))});
+  };
 }
 
 /// Each value is its place in its sequence, so the answer needs no reference.
@@ -63,7 +66,7 @@ Check prepare_accumulated_embed() {
     run_rows(*stage, rows, {}, tokens);
     return read_rows(*stage, 0, rows, width);
   };
-  return compare_plays(play, width, 0x1p-21F);
+  return compare_plays(play, width, [](const Variant& /*variant*/) { return 0x1p-21F; });
 }
 
 struct CrossShape {
@@ -231,9 +234,12 @@ Check prepare_layers(WeightFormat format, int width) {
     }
     return outputs;
   };
-  // Each of eight products may round its input to 8 bits, of which the largest is about three
-  // deviations, or sum in halves.
-  return compare_plays(play, width, std::sqrt(8.0F) * 3 * eight_bit_noise);
+  // Each of eight products may round its input: to 8 bits, of which the largest is about three
+  // deviations, or to 16. Summing in halves may cost as much as 8 bits do.
+  return compare_plays(play, width, [=](const Variant& variant) {
+    const bool coarse = format_info(format).quantized || variant.sums_in_halves();
+    return std::sqrt(8.0F) * (coarse ? 3 * eight_bit_noise : 0x1p-10F);
+  });
 }
 
 }  // namespace

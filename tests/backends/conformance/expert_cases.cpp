@@ -202,6 +202,8 @@ void add_expert_cases(std::vector<Case>& cases, Size size) {
   if (size == Size::full) {
     add("hidden_512", {512, 512, 16, 8, {q4_k, q4_k, q6_k}, true}, {1, 2, 9, 130});
     add("hidden_1792", {2048, 1792, 6, 4, {q8_0, q8_0, q8_0}}, {1, 3, 33});
+    // A token's hidden rows are more than the 64 KiB of shared memory that some GPUs give a block.
+    add("hidden_6656", {64, 6656, 8, 8, {q8_0, q8_0, q8_0}}, {1, 2});
   }
 }
 

@@ -251,6 +251,8 @@ void add_linear_cases(std::vector<Case>& cases, Size size) {
   add_large("large_down_IQ2_XS", {8960, {{iq2_xs, 1536}}, add});
   add_large("large_down_F16", {29568, {{f16, 136}}, add});
   add_large("large_vocabulary", {576, {{q8_0, 32003}}, store, true});
+  // Its input is more than the 64 KiB of shared memory that some GPUs give a block.
+  add_large("large_input", {53248, {{q4_k, 48}}, add});
 }
 
 }  // namespace kamerton::conformance

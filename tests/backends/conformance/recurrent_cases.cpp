@@ -151,6 +151,43 @@ class RecurrentTrial {
   std::vector<Expected> last_states_;
 };
 
+/// Whole sequences that lie side by side in a batch, on states that are NaN.
+class CenteredTrial {
+ public:
+  explicit CenteredTrial(int channels)
+      : program_{{{"input", 3 * channels}, {"output", channels}},
+                 {ShortConvOp{input_id, random_.conv(channels, 3), output_id, true}}},
+        schedule_(
+            random_, std::vector<int>(9),
+            {{{0, 1}}, {{1, 1}}, {{2, 70}}, {{3, 16}, {4, 1}, {5, 2}, {6, 17}, {7, 1}, {8, 33}}}) {
+    const std::vector<float> values = play(reference_variant());
+    expected_ = {channels, values, relative_noise(values, channels, 4 * float_noise)};
+  }
+
+  void check(const Variant& variant) const { expect_close("all steps", play(variant), expected_); }
+
+ private:
+  [[nodiscard]] std::vector<float> play(const Variant& variant) const {
+    const auto stage = variant.compile(program_, {schedule_.limits()});
+    for (StateId state = 0; state < schedule_.limits().states; ++state) {
+      stage->import_state(state, stale_page(portable_state_bytes(program_.ops)));
+    }
+    Random random;
+    std::vector<float> outputs;
+    for (int step = 0; step < schedule_.steps(); ++step) {
+      const Batch batch = schedule_.batch(step);
+      const std::size_t width = program_.activations[input_id].width;
+      append(outputs, run_mixer(*stage, program_, batch, random.values(batch.rows() * width)));
+    }
+    return outputs;
+  }
+
+  Random random_;
+  Program program_;
+  Schedule schedule_;
+  Expected expected_;
+};
+
 /// States of three unlike layers come back exactly, and a copy changes no other state.
 void check_state_slots(const Variant& variant) {
   constexpr int states = 4;
@@ -216,6 +253,9 @@ void add_recurrent_cases(std::vector<Case>& cases, Size size) {
   add_conv("taps_4", 100, 4, ragged);
   add_conv("crowded", 96, 3, crowded);
   add_conv("long", 128, 3, lengthy);
+  cases.push_back(make_case<CenteredTrial>("ShortConv", "centered", 100));
+  cases.push_back(
+      make_case<CenteredTrial>("ShortConv", "centered_wide", size == Size::full ? 1024 : 288));
 
   const auto add_delta = [&](std::string_view kind, const Traffic& traffic, DeltaShape shape,
                              int taps = 4) {

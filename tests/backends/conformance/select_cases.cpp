@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 
+#include "backends/conformance/compare.h"
 #include "backends/conformance/data.h"
 #include "backends/conformance/predictions.h"
 #include "backends/conformance/suite.h"
@@ -163,6 +164,27 @@ class SelectTrial {
   std::vector<SavedPrediction> expected_;
 };
 
+/// The cap has a closed form, so the answer needs no reference. A bias comes after it.
+void check_soft_cap(const Variant& variant, int vocabulary) {
+  constexpr float cap = 12;
+  const Program program{{{"logits", vocabulary}}, {KeepOutputsOp{{0}}, SelectOp{0, cap}}};
+  StageOptions options = options_for_rows(1);
+  options.limits.adjustments = 1;
+  const auto stage = variant.compile(program, options);
+  std::vector<float> logits = Random().values(vocabulary, cap);
+  stage->write(0, logits);
+  const LogitAdjustment favor{.token = vocabulary - 1, .bias = 3 * cap};
+  const OutputRequest output{0, {.all_logits = true, .adjustments = {&favor, 1}}};
+  const Prediction prediction = run_rows(*stage, 1, {&output, 1}).front();
+
+  for (float& logit : logits) {
+    logit = static_cast<float>(cap * std::tanh(double{logit} / cap));
+  }
+  logits.back() += favor.bias;
+  expect_close("logits", prediction.logits,
+               {vocabulary, logits, relative_noise(logits, vocabulary, 0x1p-21F)});
+}
+
 }  // namespace
 
 void add_select_cases(std::vector<Case>& cases, Size size) {
@@ -180,6 +202,9 @@ void add_select_cases(std::vector<Case>& cases, Size size) {
   add("masked_not_finite", {1024, mask_spoiled});
   add("tiny_vocabulary", {7, adjust_and_mask});
   add("many_outputs", {1001, adjust_and_mask, 70});
+  cases.push_back({"Select", "soft_cap", [=]() -> Check {
+                     return [=](const Variant& variant) { check_soft_cap(variant, medium); };
+                   }});
   if (size == Size::full) {
     add("large_vocabulary", {151936, add_offset, 4});
     add("largest_vocabulary", {262147, adjust_and_mask, 3});

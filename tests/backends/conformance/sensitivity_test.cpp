@@ -209,9 +209,12 @@ TEST(Sensitivity, Experts) {
 }
 
 TEST(Sensitivity, ShortConv) {
-  expect_caught("ShortConv", {scaled<ShortConvOp>("a tap", 1.01F, [](ShortConvOp& op) -> float& {
-                  return op.conv.weights.front();
-                })});
+  expect_caught(
+      "ShortConv",
+      {scaled<ShortConvOp>("a tap", 1.01F,
+                           [](ShortConvOp& op) -> float& { return op.conv.weights.front(); }),
+       fault<ShortConvOp>("a causal window",
+                          [](ShortConvOp& op) { return std::exchange(op.centered, false); })});
 }
 
 TEST(Sensitivity, DeltaNet) {
@@ -225,6 +228,31 @@ TEST(Sensitivity, DeltaNet) {
          op.decay_rate.front() -= 0.02F;
          return op.decay_rate.front() > -1;
        })});
+}
+
+/// Scales the first product that adds to the residual, if its weights have that format.
+NamedFault gain_fault(std::string name, WeightFormat format, float gain) {
+  return fault<LinearOp>(std::move(name), [=](LinearOp& op) {
+    Tensor& weights = op.projections.front().weights;
+    return op.epilogue == Epilogue::add && weights.format == format &&
+           edit_weights(weights, [=](std::span<float> values, int /*columns*/) {
+             std::ranges::for_each(values, [=](float& value) { value *= gain; });
+           });
+  });
+}
+
+TEST(Sensitivity, Encoder) {
+  // The bound for summing in halves would let the first pass.
+  expect_caught("Encoder", {gain_fault("2% of an F16 product", WeightFormat::f16, 1.02F),
+                            gain_fault("15% of a Q8_0 product", WeightFormat::q8_0, 1.15F),
+                            fault<LinearOp>("the bias", drop_bias)});
+}
+
+TEST(Sensitivity, Select) {
+  expect_caught("Select", {fault<SelectOp>("the soft cap", [](SelectOp& op) {
+                  op.soft_cap *= 1.01F;
+                  return op.soft_cap != 0;
+                })});
 }
 
 TEST(Sensitivity, Model) {

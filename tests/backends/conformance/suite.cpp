@@ -1,11 +1,21 @@
 #include "backends/conformance/suite.h"
 
+#include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "backends/reference/device.h"
 #include "base/arithmetic.h"
 
 namespace kamerton::conformance {
+
+bool Variant::sums_in_halves() const {
+  static const std::set<std::string> in_halves{"cuda.f16_mma=off", "cuda.gemm=half2",
+                                               "cuda.gemm=pedantic", "opencl.prompt_kernel=halves"};
+  return std::ranges::any_of(device->choices(), [&](const Choice& choice) {
+    return in_halves.contains(choice.name + "=" + picks.get(choice));
+  });
+}
 
 std::unique_ptr<Stage> Variant::compile(const Program& program, StageOptions options) const {
   return compile(program, program.all(), std::move(options));

@@ -18,6 +18,9 @@ struct Variant {
   Picks picks;
   std::string label;
 
+  /// Whether some of its products keep partial sums in 16-bit floats.
+  [[nodiscard]] bool sums_in_halves() const;
+
   [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, StageOptions options) const;
   [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
                                                StageOptions options) const;

@@ -1,4 +1,8 @@
-kamerton_test(throttling SOURCES throttling_test.cpp LIBRARIES kamerton::throttling)
+kamerton_test(matvec_plan SOURCES matvec_plan_test.cpp LIBRARIES kamerton::base)
 
-add_executable(ptx_driver ptx_driver.cpp)
-target_link_libraries(ptx_driver PRIVATE kamerton::throttling)
+if(TARGET kamerton::throttling)
+  kamerton_test(throttling SOURCES throttling_test.cpp LIBRARIES kamerton::throttling)
+
+  add_executable(ptx_driver ptx_driver.cpp)
+  target_link_libraries(ptx_driver PRIVATE kamerton::throttling)
+endif()

@@ -55,6 +55,19 @@ TEST(Throttling, Cmp170Hx) {
   EXPECT_EQ(card(slow).list_throttled(), "FMA 28x, dp4a 25x, int8 mma 32x, f16 mma 32x");
 }
 
+TEST(Throttling, AGtx16OnAnOldDriverKeepsTheUsualKernels) {
+  const Slowdowns gtx16 = card({{int8_mma, 8}, {f16_mma, 8}});  // It has no tensor cores.
+  const auto complete = [&](CudaVersions versions, std::string_view mode = "") {
+    return choose_instructions(gtx16, mode, versions.can_replace()).complete();
+  };
+  EXPECT_TRUE(complete({.driver = 12020, .toolkit = 12000}));
+  EXPECT_TRUE(complete({.driver = 12040, .toolkit = 12080}));
+  EXPECT_FALSE(complete({.driver = 12030, .toolkit = 12000}));
+  EXPECT_FALSE(complete({.driver = 13000, .toolkit = 13000}));
+  // What the user forces is refused at its first launch, and not dropped.
+  EXPECT_FALSE(complete({.driver = 12020, .toolkit = 12000}, "1"));
+}
+
 TEST(Throttling, TheEnvironmentOverridesTheProbes) {
   EXPECT_EQ(replacements({{fma, 32}}, "0"), "");
   EXPECT_EQ(replacements({}, "1"), "no FMA, multiply-add for dp4a, half2 for f16 mma");

@@ -16,6 +16,7 @@ function(kamerton_stand_in name)
 endfunction()
 
 kamerton_stand_in(android_linker android_linker.cpp)
+kamerton_stand_in(no_device_nodes no_device_nodes.cpp)
 kamerton_stand_in(vendor_support vendor_support.cpp)
 kamerton_stand_in(vendor_driver vendor_driver.cpp)
 target_link_libraries(vendor_driver PRIVATE vendor_support)
