@@ -166,7 +166,8 @@ std::string JsonView::describe() const {
 }
 
 void JsonView::reject(std::string_view wanted) const {
-  throw FileError("{} where {} is needed; download it again", describe(), wanted);
+  throw FileError("{} where {} is needed; correct it, or get the model from another source",
+                  describe(), wanted);
 }
 
 }  // namespace kamerton

@@ -27,9 +27,10 @@ AttentionOp project_attention(ProgramBuilder& builder, int layer, std::optional<
   reader.require(op.kv_heads > 0 && op.heads % op.kv_heads == 0, "attention.head_count_kv",
                  fmt::format("a divisor of the head count, {}", op.heads));
   reader.require(op.head_width > 0, "attention.head_count", "at most the embedding length");
-  reader.require(reader.count("attention.value_length", op.head_width) == op.head_width,
-                 "attention.value_length", fmt::format("the keys' length, {}", op.head_width));
-  op.scale = 1 / std::sqrt(static_cast<float>(op.head_width));
+  op.scale = reader.number_or_zero("attention.scale");
+  if (op.scale == 0) {
+    op.scale = 1 / std::sqrt(static_cast<float>(op.head_width));
+  }
 
   const std::int64_t output_width = std::int64_t{op.heads} * op.head_width;
   const std::int64_t query_width = gated ? 2 * output_width : output_width;
@@ -44,6 +45,8 @@ AttentionOp project_attention(ProgramBuilder& builder, int layer, std::optional<
     linear.projections = {projection("attn_q", query_width), projection("attn_k", kv_width),
                           projection("attn_v", kv_width)};
   }
+  reader.require_supported(reader.count("attention.value_length", op.head_width) == op.head_width,
+                           "attention.value_length");
   op.input = builder.add(std::move(linear), "projected");
   op.output = builder.activation("attended", output_width);
   return op;

@@ -1,5 +1,6 @@
 #include "models/attention.h"
 #include "models/families.h"
+#include "models/keys.h"
 
 namespace kamerton {
 namespace {
@@ -34,6 +35,8 @@ std::vector<float> first_token_type(ModelReader& reader, int width) {
 
 /// The post-norm encoder with learned positions, for embeddings.
 Program build_bert(ModelReader& reader) {
+  check_activation(reader, Nonlinearity::gelu_erf);
+  reader.require_supported(read_window(reader) == 0, "attention.sliding_window");
   ProgramBuilder builder(reader);
   const int width = builder.width();
   builder.add(EmbedOp{

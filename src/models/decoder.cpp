@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "models/attention.h"
+#include "models/keys.h"
 
 namespace kamerton {
 
@@ -11,7 +12,12 @@ Decoder::Decoder(ModelReader& reader, const DecoderStyle& style)
     : ProgramBuilder(reader),
       style_(style),
       layers_(reader.layers()),
-      embeds_(reader.pooling().has_value()) {}
+      embeds_(reader.pooling().has_value()) {
+  check_activation(reader, style.nonlinearity);
+  // Ollama keeps a model's vision tower and projector in the same file.
+  reader.leave_out("v.");
+  reader.leave_out("mm.");
+}
 
 Program Decoder::build(const std::function<void(int)>& add_layer) {
   const Tensor table = reader().token_table("token_embd.weight", width());
@@ -28,7 +34,8 @@ Program Decoder::build(const std::function<void(int)>& add_layer) {
       tied ? Projection{table} : reader().projection("output", table.rows(), width());
   return finish_with_logits(
       add({.input = residual, .norm = std::move(output_norm), .projections = {std::move(output)}},
-          "logits"));
+          "logits"),
+      reader().number_or_zero("final_logit_softcapping"));
 }
 
 Program Decoder::build_dense() {
@@ -48,10 +55,21 @@ void Decoder::add_attention(int layer, const std::function<void(AttentionOp&)>& 
                                      style_.gated_attention);
   // Read only now that real matrices vouch for the head width, which sizes the frequencies.
   op.rope = read_rope(reader(), op.head_width, style_.rope_pairing, style_.default_rope_base);
-  op.window = read_window(reader());
+  if (has_window(layer)) {
+    op.window = read_window(reader());
+    if (const float base = reader().number("rope.freq_base_swa", style_.default_window_rope_base);
+        base != 0) {
+      op.rope = plain_rope(op.rope, base);
+    }
+  }
   op.bidirectional = !reader().flag("attention.causal", true);
-  reader().require(!op.bidirectional || (embeds_ && op.window == 0), "attention.causal",
-                   "true unless the model has a pooling type and no window");
+  reader().require_supported(!op.bidirectional || op.window == 0, "attention.causal");
+  if (op.bidirectional && !embeds_) {
+    throw UnsupportedError(
+        "{}: {} is false, so it makes embeddings, but it has no pooling type; give it to "
+        "`kamerton serve` with --pooling",
+        reader().metadata().source(), reader().key("attention.causal"));
+  }
   if (style_.head_norms) {
     op.query_norm = norm(in_block(layer, "attn_q_norm"), op.head_width);
     op.key_norm = norm(in_block(layer, "attn_k_norm"), op.head_width);
@@ -61,6 +79,18 @@ void Decoder::add_attention(int layer, const std::function<void(AttentionOp&)>& 
   }
   add(op);
   finish_mixer(layer, op.output, "attn_output");
+}
+
+bool Decoder::has_window(int layer) const {
+  constexpr std::string_view name = "attention.sliding_window_pattern";
+  if (read_window(reader()) == 0) {
+    return false;
+  }
+  if (reader().is_list(name)) {
+    return reader().in_layer(name, layer) != 0;
+  }
+  const int period = reader().count(name, style_.default_window_period);
+  return period == 0 || (layer + 1) % period != 0;
 }
 
 void Decoder::finish_mixer(int layer, ActivationId mixed, std::string_view stem) {
@@ -79,11 +109,6 @@ void Decoder::add_feed_forward(int layer) {
 void Decoder::add_experts(int layer, RouteOp route) {
   ModelReader& file = reader();
   const auto name = [&](std::string_view stem) { return in_block(layer, stem); };
-  if (file.has_tensor(name("ffn_gate_up_exps.weight"))) {
-    throw UnsupportedError(
-        "{} fuses its experts' gate and up matrices; use a file that keeps them apart",
-        file.metadata().source());
-  }
   const int experts = file.count("expert_count");
   const int hidden = file.count("expert_feed_forward_length");
   route.input = residual;
@@ -92,19 +117,24 @@ void Decoder::add_experts(int layer, RouteOp route) {
   route.used = file.count("expert_used_count");
   file.require(route.used <= experts, "expert_used_count", "at most the expert count");
   route.output = activation("route", 2 * route.used + 1);
-  if (!file.flag("expert_weights_norm", true)) {
+  const int function = file.count_or_zero("expert_gating_func");
+  file.require_supported(
+      function == 0 || function == (route.scores == RouteScores::softmax ? 1 : 2),
+      "expert_gating_func");
+  if (!file.flag("expert_weights_norm", file.flag("norm_top_k_prob", true))) {
     route.sum_epsilon.reset();
   }
-  // Some files write 0 to mean no scale.
-  if (file.metadata().get<float>(file.key("expert_weights_scale"), 0) != 0) {
-    route.scale = file.number("expert_weights_scale");
+  if (const float scale = file.number_or_zero("expert_weights_scale"); scale != 0) {
+    route.scale = scale;
   }
 
+  const auto [gate, up] = file.stacks(name("ffn_gate_up_exps"), name("ffn_gate_exps"),
+                                      name("ffn_up_exps"), {width(), hidden, experts});
   ExpertsOp op{.residual = residual,
                .norm = route.norm,
                .route = route.output,
-               .gate = file.tensor(name("ffn_gate_exps.weight"), {width(), hidden, experts}),
-               .up = file.tensor(name("ffn_up_exps.weight"), {width(), hidden, experts}),
+               .gate = gate,
+               .up = up,
                .down = file.tensor(name("ffn_down_exps.weight"), {hidden, width(), experts})};
   if (!route.shared_gate.empty()) {
     const ActivationId gated =
@@ -117,12 +147,12 @@ void Decoder::add_experts(int layer, RouteOp route) {
 }
 
 ActivationId Decoder::add_gated(int layer, std::string_view suffix, int hidden) {
-  const auto projection = [&](std::string_view stem) {
-    return reader().projection(in_block(layer, stem).append(suffix), hidden, width());
-  };
+  const auto name = [&](std::string_view stem) { return in_block(layer, stem).append(suffix); };
+  const auto [gate, up] = reader().projections(name("ffn_gate_up"), {name("ffn_gate"), hidden},
+                                               {name("ffn_up"), hidden}, width());
   return add({.input = residual,
               .norm = norm(in_block(layer, style_.feed_forward_norm), width()),
-              .projections = {projection("ffn_gate"), projection("ffn_up")},
+              .projections = {gate, up},
               .epilogue = Epilogue::gate,
               .nonlinearity = style_.nonlinearity},
              "gated");

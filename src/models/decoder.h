@@ -19,6 +19,11 @@ struct DecoderStyle {
   bool post_norms = false;
   float embedding_scale = 1;
   float default_rope_base = 10000;
+  /// Unless the file says otherwise, the last of every so many layers has no window. 0: all have
+  /// it.
+  int default_window_period = 0;
+  /// Unless it is 0, layers with a window have a RoPE of their own, which is never scaled.
+  float default_window_rope_base = 0;
   std::string_view feed_forward_norm = "ffn_norm";
   std::string_view output_norm = "output_norm";
 };
@@ -47,6 +52,7 @@ class Decoder : public ProgramBuilder {
   void add_experts(int layer, RouteOp route);
 
  private:
+  [[nodiscard]] bool has_window(int layer) const;
   ActivationId add_gated(int layer, std::string_view suffix, int hidden);
   void finish_block(ActivationId input, const std::string& stem, const std::string& post_norm);
 

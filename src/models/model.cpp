@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "formats/diagnosis.h"
 #include "models/families.h"
+#include "models/keys.h"
 
 namespace kamerton {
 namespace {
@@ -25,7 +26,28 @@ constexpr std::array families{
     Family{"qwen35", build_qwen35}, Family{"qwen35moe", build_qwen35_moe},
 };
 
+/// Explains the GGUF files that lie beside a model in its repository.
+void reject_companion(const Metadata& metadata) {
+  constexpr auto companions = std::to_array<std::pair<std::string_view, std::string_view>>({
+      {"adapter", "a LoRA adapter"},
+      {"clip", "a projector for images or sound"},
+      {"controlvector", "a control vector"},
+      {"dflash", "a drafter"},
+      {"dspark", "a drafter"},
+      {"eagle3", "a drafter"},
+      {"imatrix", "an importance matrix"},
+  });
+  for (const auto& [name, what] : companions) {
+    if (metadata.get<std::string_view>("general.type", "") == name ||
+        metadata.get<std::string_view>("general.architecture", "") == name) {
+      throw UnsupportedError("{} is {}, not a model; give the model that it belongs to",
+                             metadata.source(), what);
+    }
+  }
+}
+
 const Family& find_family(const Metadata& metadata) {
+  reject_companion(metadata);
   const auto name = metadata.get<std::string_view>("general.architecture");
   const auto* found = std::ranges::find(families, name, &Family::name);
   if (found != families.end()) {
@@ -46,11 +68,6 @@ const Family& find_family(const Metadata& metadata) {
       metadata.source(), quote(name), known);
 }
 
-bool is_bidirectional(const Op& op) {
-  const auto* attention = std::get_if<AttentionOp>(&op);
-  return attention != nullptr && attention->bidirectional;
-}
-
 }  // namespace
 
 Model build_model(const Metadata& metadata, std::span<const Tensor> tensors,
@@ -61,6 +78,7 @@ Model build_model(const Metadata& metadata, std::span<const Tensor> tensors,
                     metadata.source());
   }
   ModelReader reader(metadata, tensors, family.name, rope);
+  check_keys(reader);
   Model model{.family = std::string(family.name), .program = family.build(reader)};
   reader.check_all_used();
   model.program.validate();
@@ -71,7 +89,7 @@ Model build_model(const Metadata& metadata, std::span<const Tensor> tensors,
   if (const auto* last = std::get_if<NormOp>(&ops.back())) {
     model.embedding = {.activation = last->output,
                        .pooling = reader.pooling().value_or(Pooling::mean),
-                       .whole_sequences = std::ranges::any_of(ops, is_bidirectional)};
+                       .whole_sequences = std::ranges::any_of(ops, needs_whole_sequences)};
   }
   for (const Tensor& tensor : tensors) {
     if (reader.has_tensor(tensor.name)) {

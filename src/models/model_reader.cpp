@@ -19,6 +19,33 @@ bool same_shape(std::vector<std::int64_t> left, std::vector<std::int64_t> right)
   return left == right;
 }
 
+Projection rows_of(const Projection& whole, std::int64_t first, std::int64_t count) {
+  Projection part{whole.weights.slice(first, count)};
+  if (!whole.bias.empty()) {
+    part.bias.assign(whole.bias.begin() + first, whole.bias.begin() + first + count);
+  }
+  return part;
+}
+
+/// Half `index` of each matrix in a stack. It stays in the file unless its shape allows no gaps.
+Tensor half_of(const Tensor& merged, int index) {
+  Tensor half = merged;
+  const std::int64_t rows = half.shape[1] /= 2;
+  half.gap = packed_bytes(half.format, half.columns()) * rows;
+  half.bytes = merged.bytes.subspan(index * half.gap, merged.bytes.size() - half.gap);
+  if (rows % Tensor::rows_between_gaps == 0) {
+    return half;
+  }
+  std::vector<std::byte> bytes;
+  bytes.reserve(half.size_bytes());
+  for (std::int64_t row = 0; row < half.rows(); row += rows) {
+    const auto matrix = half.row_range(row, rows);
+    bytes.insert(bytes.end(), matrix.begin(), matrix.end());
+  }
+  const auto storage = Storage::adopt(std::move(bytes));
+  return {half.name, half.format, half.shape, storage->bytes(), storage};
+}
+
 }  // namespace
 
 ModelReader::ModelReader(const Metadata& metadata, std::span<const Tensor> tensors,
@@ -89,11 +116,24 @@ float ModelReader::number(std::string_view name, std::optional<float> fallback) 
   return value;
 }
 
+float ModelReader::number_or_zero(std::string_view name) const {
+  return metadata_.get<float>(key(name), 0) == 0 ? 0 : number(name);
+}
+
 void ModelReader::require(bool condition, std::string_view name, std::string_view must_be) const {
   if (!condition) {
     const MetadataEntry* entry = metadata_.entry(key(name));
-    throw_corrupt(metadata_.source(), "{} is {}, but must be {}", key(name),
-                  entry != nullptr ? entry->summary() : "absent", must_be);
+    throw_inconsistent(metadata_.source(), "{} is {}, but must be {}", key(name),
+                       entry != nullptr ? entry->summary() : "absent", must_be);
+  }
+}
+
+void ModelReader::require_supported(bool condition, std::string_view name) const {
+  if (!condition) {
+    const MetadataEntry* entry = metadata_.entry(key(name));
+    throw UnsupportedError(
+        "{}: {} is {}, which Kamerton does not run in a {} model; choose another model",
+        metadata_.source(), key(name), entry != nullptr ? entry->summary() : "absent", family_);
   }
 }
 
@@ -132,7 +172,7 @@ Tensor ModelReader::token_table(std::string_view name, int width) {
   const std::int64_t rows =
       tokens != nullptr ? static_cast<std::int64_t>(tokens->count) : find(name).rows();
   if (rows < 1 || rows > max_count) {
-    throw_corrupt(metadata_.source(), "its vocabulary has {} tokens", rows);
+    throw_inconsistent(metadata_.source(), "its vocabulary has {} tokens", rows);
   }
   return matrix(name, rows, width);
 }
@@ -156,9 +196,9 @@ Tensor ModelReader::float_matrix(std::string_view name, std::int64_t rows, std::
 ChannelConv ModelReader::conv(std::string_view name, std::string_view taps_key,
                               std::int64_t channels) {
   const int taps = count(taps_key);
-  require(taps >= 2 && taps <= ChannelConv::max_taps, taps_key,
-          fmt::format("from 2 to {}", ChannelConv::max_taps));
-  return {taps, take(name, {taps, channels}).to_floats()};
+  const Tensor& weights = take(name, {taps, channels});
+  require_supported(taps >= 2 && taps <= ChannelConv::max_taps, taps_key);
+  return {taps, weights.to_floats()};
 }
 
 std::vector<float> ModelReader::vector(std::string_view name, std::int64_t length) {
@@ -174,6 +214,29 @@ Projection ModelReader::projection(const std::string& stem, std::int64_t rows,
   return result;
 }
 
+std::array<Projection, 2> ModelReader::projections(const std::string& merged, const Part& first,
+                                                   const Part& second, std::int64_t columns) {
+  if (!has_tensor(merged + ".weight")) {
+    Projection front = projection(first.stem, first.rows, columns);
+    Projection back = projection(second.stem, second.rows, columns);
+    return {std::move(front), std::move(back)};
+  }
+  const Projection whole = projection(merged, first.rows + second.rows, columns);
+  return {rows_of(whole, 0, first.rows), rows_of(whole, first.rows, second.rows)};
+}
+
+std::array<Tensor, 2> ModelReader::stacks(const std::string& merged, const std::string& first,
+                                          const std::string& second,
+                                          const std::vector<std::int64_t>& shape) {
+  if (!has_tensor(merged + ".weight")) {
+    Tensor front = tensor(first + ".weight", shape);
+    Tensor back = tensor(second + ".weight", shape);
+    return {std::move(front), std::move(back)};
+  }
+  const Tensor whole = tensor(merged + ".weight", {shape[0], 2 * shape[1], shape[2]});
+  return {half_of(whole, 0), half_of(whole, 1)};
+}
+
 void ModelReader::check_all_used() const {
   if (!unused_.empty()) {
     throw UnsupportedError(
@@ -186,8 +249,8 @@ void ModelReader::check_all_used() const {
 const Tensor& ModelReader::find(std::string_view name) const {
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) {
-    throw FileError("{} lacks the tensor {}, which a {} model needs; download or convert it again",
-                    metadata_.source(), name, family_);
+    throw_inconsistent(metadata_.source(), "it lacks the tensor {}, which a {} model needs", name,
+                       family_);
   }
   return *found->second;
 }
@@ -195,8 +258,9 @@ const Tensor& ModelReader::find(std::string_view name) const {
 const Tensor& ModelReader::take(std::string_view name, const std::vector<std::int64_t>& shape) {
   const Tensor& tensor = find(name);
   if (!same_shape(tensor.shape, shape)) {
-    throw_corrupt(metadata_.source(), "the tensor {} has the shape {}, but the metadata implies {}",
-                  name, format_shape(tensor.shape), format_shape(shape));
+    throw_inconsistent(metadata_.source(),
+                       "the tensor {} has the shape {}, but the metadata implies {}", name,
+                       format_shape(tensor.shape), format_shape(shape));
   }
   unused_.erase(name);
   return tensor;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <limits>
 #include <map>
@@ -48,8 +49,12 @@ class ModelReader {
   [[nodiscard]] std::optional<Pooling> pooling() const;
   /// A positive finite number.
   [[nodiscard]] float number(std::string_view name, std::optional<float> fallback = {}) const;
+  /// 0 if the key is absent, which some files also write to mean that it is unset.
+  [[nodiscard]] float number_or_zero(std::string_view name) const;
   /// Throws FileError, saying what the key's value must be, unless `condition` holds.
   void require(bool condition, std::string_view name, std::string_view must_be) const;
+  /// Throws UnsupportedError, naming the key and its value, unless `condition` holds.
+  void require_supported(bool condition, std::string_view name) const;
 
   [[nodiscard]] bool has_tensor(std::string_view name) const { return tensors_.contains(name); }
   [[nodiscard]] bool has_tensors(std::string_view prefix) const;
@@ -72,6 +77,18 @@ class ModelReader {
   std::vector<float> vector(std::string_view name, std::int64_t length);
   /// `stem`.weight, and `stem`.bias if the file has it.
   Projection projection(const std::string& stem, std::int64_t rows, std::int64_t columns);
+
+  /// One of two matrices that a file may merge.
+  struct Part {
+    std::string stem;
+    std::int64_t rows;
+  };
+  /// The two parts' projections. If the file has `merged`, they are its rows, in that order.
+  std::array<Projection, 2> projections(const std::string& merged, const Part& first,
+                                        const Part& second, std::int64_t columns);
+  /// The same for two stacks of `shape`, whose merged form has both parts within each matrix.
+  std::array<Tensor, 2> stacks(const std::string& merged, const std::string& first,
+                               const std::string& second, const std::vector<std::int64_t>& shape);
 
   /// Throws UnsupportedError if a tensor was never read: the program would not be the file's model.
   void check_all_used() const;

@@ -15,7 +15,7 @@ ProgramBuilder::ProgramBuilder(ModelReader& reader)
 
 ActivationId ProgramBuilder::activation(std::string_view name, std::int64_t width) {
   if (width > ModelReader::max_count) {
-    throw_corrupt(reader_.metadata().source(), "a layer has {} outputs", width);
+    throw_inconsistent(reader_.metadata().source(), "a layer has {} outputs", width);
   }
   std::vector<Activation>& activations = program_.activations;
   const auto id =
@@ -63,9 +63,9 @@ void ProgramBuilder::add_layers(int count, const std::function<void(int)>& add_l
   }
 }
 
-Program ProgramBuilder::finish_with_logits(ActivationId logits) {
+Program ProgramBuilder::finish_with_logits(ActivationId logits, float soft_cap) {
   program_.activations[logits].outputs_only = true;
-  add(SelectOp{.logits = logits});
+  add(SelectOp{.logits = logits, .soft_cap = soft_cap});
   return finish();
 }
 

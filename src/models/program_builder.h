@@ -35,7 +35,7 @@ class ProgramBuilder {
   /// Calls `add_layer` with each layer's number, and marks the ops that it adds as one layer.
   void add_layers(int count, const std::function<void(int)>& add_layer);
   /// Adds Select, and yields the program.
-  Program finish_with_logits(ActivationId logits);
+  Program finish_with_logits(ActivationId logits, float soft_cap = 0);
   Program finish();
 
  private:

@@ -8,8 +8,9 @@ Program build_qwen2(ModelReader& reader) {
   Decoder decoder(reader, {});
   return decoder.build([&](int layer) {
     decoder.add_attention(layer);
+    const bool merged = reader.has_tensor(in_block(layer, "attn_qkv.weight"));
     for (const std::string_view bias : {"attn_q.bias", "attn_k.bias", "attn_v.bias"}) {
-      reader.require_tensor(in_block(layer, bias));
+      reader.require_tensor(in_block(layer, merged ? "attn_qkv.bias" : bias));
     }
     decoder.add_feed_forward(layer);
   });

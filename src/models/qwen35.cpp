@@ -40,7 +40,6 @@ void leave_out_extras(ModelReader& reader) {
   }
   reader.leave_out_last_blocks(extra);
   reader.leave_out("mtp.");
-  reader.leave_out("v.");
 }
 
 void add_delta_net(Decoder& decoder, int layer) {
@@ -54,26 +53,27 @@ void add_delta_net(Decoder& decoder, int layer) {
   reader.require(op.value_heads % op.key_heads == 0 && values % op.value_heads == 0,
                  "ssm.time_step_rank", "a multiple of ssm.group_count that divides ssm.inner_size");
   if (op.value_heads != op.key_heads && !reader.flag("ssm.v_head_reordered", true)) {
-    throw UnsupportedError("{} keeps its value heads in the checkpoint's order; convert it again",
-                           reader.metadata().source());
+    throw UnsupportedError(
+        "{} keeps its value heads in the checkpoint's order; run `kamerton convert` on the "
+        "checkpoint",
+        reader.metadata().source());
   }
   op.value_width = values / op.value_heads;
   const std::int64_t channels = std::int64_t{2} * op.key_heads * op.key_width + values;
-  const auto projection = [&](std::string_view stem, std::int64_t rows) {
-    return reader.projection(name(stem), rows, decoder.width());
-  };
-  op.input = decoder.add(
-      {.input = Decoder::residual,
-       .norm = decoder.norm(name("attn_norm"), decoder.width()),
-       .projections = {projection("attn_qkv", channels), projection("attn_gate", values),
-                       projection("ssm_alpha", op.value_heads),
-                       projection("ssm_beta", op.value_heads)}},
-      "projected");
+  const auto [qkv, gate] = reader.projections(name("attn_qkv_gate"), {name("attn_qkv"), channels},
+                                              {name("attn_gate"), values}, decoder.width());
+  const auto [beta, alpha] =
+      reader.projections(name("ssm_beta_alpha"), {name("ssm_beta"), op.value_heads},
+                         {name("ssm_alpha"), op.value_heads}, decoder.width());
+  op.input = decoder.add({.input = Decoder::residual,
+                          .norm = decoder.norm(name("attn_norm"), decoder.width()),
+                          .projections = {qkv, gate, alpha, beta}},
+                         "projected");
   op.conv = reader.conv(name("ssm_conv1d.weight"), "ssm.conv_kernel", channels);
   op.decay_rate = reader.vector(name("ssm_a"), op.value_heads);
   if (!std::ranges::all_of(op.decay_rate, [](float rate) { return rate <= 0; })) {
-    throw_corrupt(reader.metadata().source(), "{} holds a value that is not negative",
-                  name("ssm_a"));
+    throw_inconsistent(reader.metadata().source(), "{} holds a value that is not negative",
+                       name("ssm_a"));
   }
   op.time_bias = reader.vector(name(reader.has_tensor(name("ssm_dt")) ? "ssm_dt" : "ssm_dt.bias"),
                                op.value_heads);

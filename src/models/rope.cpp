@@ -18,15 +18,15 @@ RopeScaling read_scaling(const ModelReader& reader) {
   if (const auto scaling = find_rope_scaling(name)) {
     return *scaling;
   }
-  throw UnsupportedError("{}: {} is {}; Kamerton runs models with none, linear or yarn",
+  throw UnsupportedError("{}: {} is {}; choose a model with none, linear or yarn",
                          reader.metadata().source(), key, quote(name));
 }
 
 /// Older files use the second key, and some write 0 to mean no scaling.
 float read_factor(const ModelReader& reader) {
   for (const std::string_view name : {"rope.scaling.factor", "rope.scale_linear"}) {
-    if (reader.metadata().get<float>(reader.key(name), 0) != 0) {
-      return reader.number(name);
+    if (const float factor = reader.number_or_zero(name); factor != 0) {
+      return factor;
     }
   }
   return 1;
@@ -38,7 +38,7 @@ std::vector<float> read_divisors(ModelReader& reader, int pairs) {
   std::vector<float> divisors =
       reader.has_tensor(name) ? reader.vector(name, pairs) : std::vector<float>(pairs, 1);
   if (!std::ranges::all_of(divisors, [](float divisor) { return divisor > 0; })) {
-    throw_corrupt(reader.metadata().source(), "{} holds a value that is not positive", name);
+    throw_inconsistent(reader.metadata().source(), "{} holds a value that is not positive", name);
   }
   return divisors;
 }
@@ -86,6 +86,8 @@ Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing, float d
   const int width = reader.count("rope.dimension_count", head_width);
   reader.require(width % 2 == 0 && width <= head_width, "rope.dimension_count",
                  fmt::format("even and at most the head's width of {}", head_width));
+  reader.require_supported(reader.count("rope.dimension_count_swa", width) == width,
+                           "rope.dimension_count_swa");
   const double base = overrides.base.value_or(reader.number("rope.freq_base", default_base));
   reader.require(base > 1, "rope.freq_base", "above 1");
 

@@ -143,6 +143,44 @@ TEST(Models, RefuseWhatTheyWouldRunWrongly) {
   expect_refusal<UnsupportedError>(TinyModel("mamba"), "mamba");
 }
 
+TEST_P(Family, RefusesAKeyThatItDoesNotApplyUnlessItIsNeutral) {
+  for (const auto& [name, neutral] : {std::pair{".attn_logit_softcapping", 0.0F},
+                                      {".attention.max_alibi_bias", 0.0F},
+                                      {".residual_scale", 1.0F},
+                                      {".rope.scaling.yarn_log_multiplier", 0.0F}}) {
+    TinyModel file(GetParam());
+    file.metadata.set(GetParam() + name, neutral);
+    EXPECT_NO_THROW((void)file.build()) << name;
+    file.metadata.set(GetParam() + name, 2.5F);
+    expect_refusal<UnsupportedError>(file, name);
+  }
+  TinyModel rotated(GetParam());
+  rotated.metadata.set("prism.hadamard.version", 1);
+  expect_refusal<UnsupportedError>(rotated, "prism.hadamard.version");
+  TinyModel clamped(GetParam());
+  clamped.metadata.set_array(GetParam() + ".swiglu_clamp_exp", std::vector{0.0F, 7.0F, 0.0F});
+  expect_refusal<UnsupportedError>(clamped, "swiglu_clamp_exp");
+  TinyModel relu(GetParam());
+  relu.metadata.set(GetParam() + ".hidden_activation", "relu");
+  expect_refusal<UnsupportedError>(relu, "hidden_activation");
+}
+
+TEST(Models, AnyDecoderAppliesAScaleACapAndAPatternOfWindows) {
+  TinyModel file;
+  file.metadata.set("llama.attention.scale", 0.5F);
+  file.metadata.set("llama.final_logit_softcapping", 30.0F);
+  file.metadata.set("llama.attention.sliding_window", 128);
+  file.metadata.set("llama.attention.sliding_window_pattern", 2);
+  const Program program = file.build().program;
+  const auto attention = [&](int layer) {
+    return std::get<AttentionOp>(program.ops[program.layers[layer].begin + 1]);
+  };
+  EXPECT_EQ(attention(0).scale, 0.5F);
+  EXPECT_EQ(attention(0).window, 128);
+  EXPECT_EQ(attention(1).window, 0);
+  EXPECT_EQ(std::get<SelectOp>(program.ops.back()).soft_cap, 30);
+}
+
 TEST(Models, RefuseNumbersThatDoNotFitTheTensors) {
   for (const std::string key :
        {"block_count", "embedding_length", "feed_forward_length", "attention.head_count",

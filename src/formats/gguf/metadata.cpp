@@ -127,9 +127,8 @@ std::optional<T> convert(Stored value) {
 
 [[noreturn]] void throw_mismatch(std::string_view source, const MetadataEntry& entry,
                                  std::string_view value, std::string_view wanted) {
-  throw FileError(
-      "{}: key {} holds {} ({}) where {} is needed; convert or download the model again", source,
-      entry.key, value, value_type_name(entry.type), wanted);
+  throw_inconsistent(source, "key {} holds {} ({}) where {} is needed", entry.key, value,
+                     value_type_name(entry.type), wanted);
 }
 
 template <typename T>
@@ -190,7 +189,7 @@ const MetadataEntry* Metadata::entry(std::string_view key) const {
 const MetadataEntry& Metadata::require(std::string_view key) const {
   const MetadataEntry* found = entry(key);
   if (found == nullptr) {
-    throw FileError("{} lacks the key {}; convert or download the model again", source_, key);
+    throw FileError("{} lacks the key {}; get the model from another source", source_, key);
   }
   return *found;
 }

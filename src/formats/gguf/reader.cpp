@@ -1,8 +1,11 @@
 #include "formats/gguf/reader.h"
 
+#include <algorithm>
+#include <iterator>
 #include <system_error>
 
 #include "formats/diagnosis.h"
+#include "formats/gguf/ollama.h"
 #include "formats/gguf/shard.h"
 
 namespace kamerton {
@@ -35,6 +38,14 @@ struct Split {
   bool operator==(const Split&) const = default;
 };
 
+gguf::Shard open_given(const fs::path& path) {
+  if (std::error_code ignored; !path.empty() && fs::exists(path / "config.json", ignored)) {
+    throw FileError("{} is a checkpoint's folder, not a GGUF file; run `kamerton convert` on it",
+                    path.string());
+  }
+  return gguf::Shard(path);
+}
+
 /// Opens shard `index` of the model that `given` belongs to.
 gguf::Shard open_sibling(const gguf::Shard& given, std::uint32_t index) {
   const std::string& name = given.metadata().source();
@@ -66,9 +77,10 @@ gguf::Shard open_sibling(const gguf::Shard& given, std::uint32_t index) {
 }  // namespace
 
 GgufFile GgufFile::open(const fs::path& path) {
-  const gguf::Shard given(path);
+  const gguf::Shard given = open_given(path);
   const Split split = Split::of(given.metadata());
   GgufFile file;
+  std::vector<Tensor> tensors;
   for (std::uint32_t index = 0; index < split.count; ++index) {
     const gguf::Shard shard = open_sibling(given, index);
     if (index == 0) {
@@ -76,9 +88,11 @@ GgufFile GgufFile::open(const fs::path& path) {
       file.version_ = shard.version();
     }
     file.paths_.emplace_back(shard.metadata().source());
-    for (Tensor& tensor : shard.read_tensors()) {
-      file.tensors_.add(std::move(tensor), shard.metadata().source());
-    }
+    std::ranges::move(shard.read_tensors(), std::back_inserter(tensors));
+  }
+  gguf::adapt_ollama_file(file.metadata_, tensors);
+  for (Tensor& tensor : tensors) {
+    file.tensors_.add(std::move(tensor), path.string());
   }
   if (split.count > 1 && file.tensors().size() != split.tensors) {
     throw FileError(
@@ -90,7 +104,10 @@ GgufFile GgufFile::open(const fs::path& path) {
 }
 
 Metadata GgufFile::read_metadata(const fs::path& path) {
-  return open_sibling(gguf::Shard(path), 0).metadata();
+  Metadata metadata = open_sibling(open_given(path), 0).metadata();
+  std::vector<Tensor> no_tensors;
+  gguf::adapt_ollama_file(metadata, no_tensors);
+  return metadata;
 }
 
 }  // namespace kamerton

@@ -172,6 +172,8 @@ std::string foreign_format_name(std::uint32_t type) {
       {40, "NVFP4"},
       {41, "Q1_0"},
       {42, "Q2_0"},
+      {142, "PQ2_0"},
+      {143, "PTQ1_0"},
   });
   for (const auto& [id, name] : names) {
     if (id == type) {

@@ -1,0 +1,160 @@
+#include "models/keys.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/log.h"
+#include "formats/diagnosis.h"
+
+namespace kamerton {
+namespace {
+
+/// A step that leaves no trace among a file's tensors, so that only its key tells of it.
+struct UnappliedKey {
+  std::string_view name;
+  double neutral = 0;  ///< The value that changes nothing. A single 0 also means that it is unset.
+};
+
+constexpr auto unapplied_keys = std::to_array<UnappliedKey>({
+    {"attention.clamp_kqv"},
+    {"attention.max_alibi_bias"},
+    {"attention.output_scale", 1},
+    {"attention.rope_pattern", 1},
+    {"attention.shared_kv_layers"},
+    {"attention.temperature_scale"},
+    {"attention.value_scale", 1},
+    {"attn_logit_softcapping"},
+    {"embedding_scale", 1},
+    {"expert_group_count", 1},
+    {"logit_scale", 1},
+    {"num_loops", 1},
+    {"residual_scale", 1},
+    {"rope.scaling.alpha", 1},
+    {"rope.scaling.extrapolation_factor", 1},
+    {"rope.scaling.yarn_attn_factor", 1},
+    {"rope.scaling.yarn_ext_factor", 1},
+    {"rope.scaling.yarn_log_multiplier"},
+    {"router_logit_softcapping"},
+    {"ssm.dt_b_c_rms"},
+    {"swiglu_clamp_exp"},
+    {"swiglu_clamp_shexp"},
+    {"swin_norm"},
+    {"use_parallel_residual"},
+});
+
+/// The starts of the keys that families apply, that only repeat what the tensors say, or that
+/// belong to a part for images or sound.
+constexpr auto understood_keys =
+    std::to_array<std::string_view>({"attention.causal",
+                                     "attention.head_",
+                                     "attention.key_length",
+                                     "attention.layer_norm_",
+                                     "attention.recurrent_layers",
+                                     "attention.scale",
+                                     "attention.sliding_window",
+                                     "attention.value_length",
+                                     "audio.",
+                                     "block_count",
+                                     "classifier.",
+                                     "context_length",
+                                     "embedding_length",
+                                     "expert_count",
+                                     "expert_feed_forward_length",
+                                     "expert_gating_func",
+                                     "expert_group_used_count",
+                                     "expert_shared_",
+                                     "expert_used_count",
+                                     "expert_weights_",
+                                     "feed_forward_length",
+                                     "final_logit_softcapping",
+                                     "full_attention_interval",
+                                     "hidden_activation",
+                                     "image_token_id",
+                                     "leading_dense_block_count",
+                                     "mm.",
+                                     "mrope_sections",
+                                     "nextn_predict_layers",
+                                     "norm_top_k_prob",
+                                     "normalize_embeddings",
+                                     "pooling_type",
+                                     "rope.dimension_",
+                                     "rope.freq_base",
+                                     "rope.mrope_",
+                                     "rope.scale_linear",
+                                     "rope.scaling.attn_factor",
+                                     "rope.scaling.factor",
+                                     "rope.scaling.finetuned",
+                                     "rope.scaling.original_context_length",
+                                     "rope.scaling.type",
+                                     "rope.scaling.yarn_beta_",
+                                     "shortconv.l_cache",
+                                     "ssm.conv_kernel",
+                                     "ssm.group_count",
+                                     "ssm.inner_size",
+                                     "ssm.state_size",
+                                     "ssm.time_step_rank",
+                                     "ssm.v_head_reordered",
+                                     "tensor_data_layout",
+                                     "vision",
+                                     "vocab_size"});
+
+bool is_neutral(const Metadata& metadata, const MetadataEntry& entry, double neutral) {
+  const auto holds_only = [&]<typename Value>(Value wanted) {
+    if (!entry.is_array) {
+      const auto value = metadata.get<Value>(entry.key);
+      return value == wanted || value == Value{};
+    }
+    const std::vector<Value> values = metadata.get_array<Value>(entry.key);
+    return std::cmp_equal(std::ranges::count(values, wanted), values.size());
+  };
+  return entry.type == ValueType::boolean ? holds_only(neutral != 0) : holds_only(neutral);
+}
+
+}  // namespace
+
+void check_keys(const ModelReader& reader) {
+  const Metadata& metadata = reader.metadata();
+  const std::string prefix = reader.key("");
+  std::vector<std::string_view> unknown;
+  for (const MetadataEntry& entry : metadata.entries()) {
+    if (entry.key.starts_with("prism.hadamard.")) {
+      throw UnsupportedError(
+          "{} has the key {}: its weights need a Hadamard transform, which Kamerton does not "
+          "apply; choose another model",
+          metadata.source(), quote(entry.key));
+    }
+    if (!entry.key.starts_with(prefix)) {
+      continue;
+    }
+    const std::string_view name = std::string_view(entry.key).substr(prefix.size());
+    if (const auto* key = std::ranges::find(unapplied_keys, name, &UnappliedKey::name);
+        key != unapplied_keys.end()) {
+      reader.require_supported(is_neutral(metadata, entry, key->neutral), name);
+    } else if (std::ranges::none_of(understood_keys, [&](std::string_view start) {
+                 return name.starts_with(start);
+               })) {
+      unknown.push_back(entry.key);
+    }
+  }
+  if (const MetadataEntry* banned = metadata.entry("tokenizer.ggml.suppress_tokens");
+      banned != nullptr && banned->count > 0) {
+    throw UnsupportedError("{} has the key {}, which Kamerton does not apply; choose another model",
+                           metadata.source(), banned->key);
+  }
+  if (!unknown.empty()) {
+    log::warning("{} has {} key(s) that Kamerton does not know and does not apply, such as {}",
+                 metadata.source(), unknown.size(), quote(unknown.front()));
+  }
+}
+
+void check_activation(const ModelReader& reader, Nonlinearity nonlinearity) {
+  constexpr std::string_view key = "hidden_activation";
+  if (const auto name = reader.metadata().find<std::string_view>(reader.key(key))) {
+    reader.require_supported(nonlinearity == Nonlinearity::silu
+                                 ? name == "silu" || name == "swish" || name == "swiglu"
+                                 : name->starts_with("gelu") || name == "geglu",
+                             key);
+  }
+}
+
+}  // namespace kamerton

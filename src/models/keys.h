@@ -1,0 +1,14 @@
+#pragma once
+
+#include "models/model_reader.h"
+
+namespace kamerton {
+
+/// Throws UnsupportedError for a key that changes the computation in a way that no family here
+/// applies, unless its value is the neutral one. Warns of keys that it does not know.
+void check_keys(const ModelReader& reader);
+
+/// Throws UnsupportedError if the file names another activation function than the family's.
+void check_activation(const ModelReader& reader, Nonlinearity nonlinearity);
+
+}  // namespace kamerton
