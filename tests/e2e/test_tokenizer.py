@@ -70,17 +70,20 @@ def test_smollm2_agrees_with_tokenizers(built, smollm2, smollm2_dir):
     assert_agrees(built("tokenizer_driver"), smollm2("F16"), load(smollm2_dir))
 
 
-@pytest.fixture(scope="module")
-def greedy_model():
+def train_greedily(texts, size):
     """A BPE model trained on unsplit text, so that a word boundary in a wrong place changes ids."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=8000, initial_alphabet=alphabet, show_progress=False)
-    # A token spelled like an end marker would be taken for one.
-    tokenizer.train_from_iterator([text.replace("<|", "") for text in random_texts()], trainer)
+    trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(texts, trainer)
     model = json.loads(tokenizer.to_str())["model"]
     return model["vocab"], [tuple(pair) for pair in model["merges"]]
+
+
+@pytest.fixture(scope="module")
+def greedy_model():
+    return train_greedily(random_texts(), 8000)
 
 
 def family_oracle(name, vocabulary, merges):
@@ -99,10 +102,8 @@ def family_oracle(name, vocabulary, merges):
     return oracle
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen35", "llama-bpe", "dbrx", "tekken", "gpt-4o"])
-def test_pre_tokenizers_agree_with_transformers(built, greedy_model, tmp_path, name):
-    vocabulary, merges = greedy_model
-    writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "llama")
+def write_vocabulary(path, name, vocabulary, merges):
+    writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(name)
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
@@ -110,8 +111,47 @@ def test_pre_tokenizers_agree_with_transformers(built, greedy_model, tmp_path, n
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
-    oracle = family_oracle(name, vocabulary, merges)
-    assert_agrees(built("tokenizer_driver"), tmp_path / "vocabulary.gguf", oracle)
+    return path
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen35", "llama-bpe", "dbrx", "tekken", "gpt-4o"])
+def test_pre_tokenizers_agree_with_transformers(built, greedy_model, tmp_path, name):
+    model = write_vocabulary(tmp_path / "vocabulary.gguf", name, *greedy_model)
+    assert_agrees(built("tokenizer_driver"), model, family_oracle(name, *greedy_model))
+
+
+PEER_NAMES = """
+    gigachat a.x-4.0 mellum trillion roberta-bpe modern-bert jina-es jina-de jina-v1-en jina-v2-es
+    jina-v2-de jina-v2-code command-r minerva-7b mellum2 midm-2.0 jina-v5-nano f2llmv2 stablelm2
+    hunyuan megrez kormo solar-open grok-2 bailingmoe bailingmoe2 llada-moe minicpm5 seed-coder
+    ufakzeka poro-chat bloom gpt3-finnish viking granite-embed-multi-97m kanana2 talkie minimax-m2
+    deepseek-v3 hunyuan-dense joyai-llm default
+"""
+
+
+@pytest.fixture(scope="module")
+def mixed_text():
+    """Less what llama.cpp knowingly gets wrong: NFC, and the case of letters beyond ASCII."""
+    parts = " ".join([*AWKWARD[2:4], *AWKWARD[5:7], AWKWARD[11], "你好，世界。 (aB|Cd) é… a/\n/"])
+    fragments = [*parts.split(), *parts]
+    return "".join(random.Random(2).choices(fragments, k=3000))
+
+
+@pytest.fixture(scope="module")
+def mixed_model(mixed_text):
+    """Its last merges are dropped, so that it matters whether a whole word is looked up."""
+    vocabulary, merges = train_greedily([mixed_text], 1500)
+    return vocabulary, merges[:-300]
+
+
+@pytest.mark.parametrize("name", PEER_NAMES.split())
+def test_pre_tokenizers_agree_with_llama_cpp(
+    built, llama_cpp, mixed_model, mixed_text, tmp_path, name
+):
+    model = write_vocabulary(tmp_path / "vocabulary.gguf", name, *mixed_model)
+    flags = ["--ids", "--stdin", "--log-disable", "--no-bos", "--no-escape"]
+    peer = llama_cpp("llama-tokenize")("-m", model, *flags, input=mixed_text.encode())
+    assert ask(built("tokenizer_driver"), model, [mixed_text])[0]["ids"] == json.loads(peer.stdout)
 
 
 @pytest.fixture

@@ -28,22 +28,24 @@ constexpr auto alphabet = [] {
   return bytes;
 }();
 
-const PreTokenizerRules& read_rules(const Metadata& metadata) {
+PreTokenizerRules read_rules(const Metadata& metadata) {
   const auto name = metadata.get<std::string_view>("tokenizer.ggml.pre", "default");
   const PreTokenizerRules* rules = find_pre_tokenizer_rules(name);
   if (rules == nullptr) {
     throw UnsupportedError(
         "{}: tokenizer.ggml.pre is {}, a pre-tokenizer that Kamerton does not have; "
-        "docs/tokenizers.md lists those it has",
+        "choose a model with one that docs/tokenizers.md lists",
         metadata.source(), quote(name));
   }
   if (name == "default") {
     log::warning(
         "{} does not name its pre-tokenizer, so text may be cut differently than in training; "
-        "convert the model again",
+        "run `kamerton convert` on its checkpoint",
         metadata.source());
   }
-  return *rules;
+  PreTokenizerRules result = *rules;
+  result.nfc = metadata.get<bool>("tokenizer.ggml.normalizer.nfc", result.nfc);
+  return result;
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ class ByteLevelBpe final : public Segmenter {
   ByteLevelBpe(const Metadata& metadata, const Vocabulary& vocabulary);
 
   void segment(std::string_view text, std::vector<Token>& tokens) const override;
-  [[nodiscard]] bool prefixes_space() const override { return false; }
+  [[nodiscard]] SpacePrefix space_prefix() const override { return SpacePrefix::none; }
   [[nodiscard]] bool usually_adds_bos() const override { return rules_.adds_bos; }
 
  private:
@@ -43,7 +43,7 @@ class ByteLevelBpe final : public Segmenter {
   [[nodiscard]] bool has_token(char byte) const;
 
   const Vocabulary& vocabulary_;
-  const PreTokenizerRules& rules_;
+  PreTokenizerRules rules_;
   PreTokenizer pre_tokenizer_;
   std::array<Token, 256> byte_tokens_{};    ///< -1 where the vocabulary has none.
   std::vector<Split> splits_;               ///< By rank.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 #include <string_view>
 
 namespace kamerton {
@@ -19,6 +20,8 @@ struct PreTokenizerRules {
   /// For a file that does not say.
   bool adds_bos = false;
 };
+
+std::span<const PreTokenizerRules> all_pre_tokenizer_rules();
 
 /// Null for an unknown name.
 const PreTokenizerRules* find_pre_tokenizer_rules(std::string_view name);

@@ -14,6 +14,9 @@ struct Frame {
   Token last = 0;
 };
 
+/// Which of the stretches of text between added tokens get a space in front.
+enum class SpacePrefix { none, first, each };
+
 /// A tokenization algorithm: cuts the text between added tokens into tokens.
 class Segmenter {
  public:
@@ -22,11 +25,11 @@ class Segmenter {
   Segmenter& operator=(const Segmenter&) = delete;
   virtual ~Segmenter() = default;
 
-  /// Appends the tokens of `text`, which is not empty and need not be valid UTF-8. Thread-safe.
+  /// Appends the tokens of `text`, which is not empty and need not be valid UTF-8, to those of
+  /// all that came before it. Thread-safe.
   virtual void segment(std::string_view text, std::vector<Token>& tokens) const = 0;
 
-  /// Whether `segment` puts a space in front of its text.
-  [[nodiscard]] virtual bool prefixes_space() const = 0;
+  [[nodiscard]] virtual SpacePrefix space_prefix() const = 0;
   /// Whether models of this kind expect BOS, for a file that does not say.
   [[nodiscard]] virtual bool usually_adds_bos() const = 0;
   /// Set if models of this kind always expect these as BOS and EOS.

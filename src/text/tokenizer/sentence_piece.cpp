@@ -13,11 +13,23 @@ namespace kamerton {
 namespace {
 
 constexpr std::string_view scores_key = "tokenizer.ggml.scores";
+constexpr std::string_view scheme_key = "tokenizer.metaspace.prepend_scheme";
 
 /// An integer that rises as the score falls.
 std::uint32_t rank_of(float score) {
   const auto bits = std::bit_cast<std::uint32_t>(score);
   return score < 0 ? bits : ~bits & 0x7FFFFFFFU;
+}
+
+SpacePrefix read_space_prefix(const Metadata& metadata) {
+  const auto scheme = metadata.get<std::string_view>(scheme_key, "always");
+  if (scheme != "always" && scheme != "first") {
+    fail_vocabulary(metadata, scheme_key, R"(is neither "always" nor "first")");
+  }
+  if (!metadata.get<bool>("tokenizer.ggml.add_space_prefix", true)) {
+    return SpacePrefix::none;
+  }
+  return scheme == "first" ? SpacePrefix::first : SpacePrefix::each;
 }
 
 }  // namespace
@@ -34,7 +46,9 @@ void SentencePiece::unescape(std::string_view spelling, std::string& bytes) {
 
 SentencePiece::SentencePiece(const Metadata& metadata, const Vocabulary& vocabulary)
     : vocabulary_(vocabulary),
-      prefixes_space_(metadata.get<bool>("tokenizer.ggml.add_space_prefix", true)),
+      space_prefix_(read_space_prefix(metadata)),
+      shares_prefix_(metadata.contains(scheme_key)),
+      splits_at_spaces_(metadata.get<bool>("tokenizer.metaspace.split", false)),
       unknown_(find_token(metadata, "tokenizer.ggml.unknown_token_id", vocabulary).value_or(0)) {
   const auto scores = metadata.get_array<float>(scores_key);
   check_one_per_token(metadata, scores_key, scores.size(),
@@ -51,7 +65,7 @@ SentencePiece::SentencePiece(const Metadata& metadata, const Vocabulary& vocabul
     if (vocabulary.kind(token) == TokenKind::byte) {
       byte_tokens_[static_cast<unsigned char>(piece.front())] = token;
     }
-    for (std::size_t index = 1; index < piece.size(); ++index) {
+    for (std::size_t index = 1; index < piece.size() && !splits_at_spaces_; ++index) {
       if (piece[index] == ' ') {
         precedes_space_.set(static_cast<unsigned char>(piece[index - 1]));
       }
@@ -60,7 +74,10 @@ SentencePiece::SentencePiece(const Metadata& metadata, const Vocabulary& vocabul
 }
 
 void SentencePiece::segment(std::string_view text, std::vector<Token>& tokens) const {
-  std::string spaced = prefixes_space_ ? " " : "";
+  const bool wants_space =
+      space_prefix_ == SpacePrefix::each || (space_prefix_ == SpacePrefix::first && tokens.empty());
+  const bool has_space = shares_prefix_ && (text.starts_with(' ') || text.starts_with("▁"));
+  std::string spaced = wants_space && !has_space ? " " : "";
   unescape(text, spaced);
   // Merging word by word gives the same tokens as merging all at once, from a heap that stays tiny.
   PairMerger merger;

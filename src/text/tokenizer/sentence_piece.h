@@ -24,7 +24,7 @@ class SentencePiece final : public Segmenter {
   SentencePiece(const Metadata& metadata, const Vocabulary& vocabulary);
 
   void segment(std::string_view text, std::vector<Token>& tokens) const override;
-  [[nodiscard]] bool prefixes_space() const override { return prefixes_space_; }
+  [[nodiscard]] SpacePrefix space_prefix() const override { return space_prefix_; }
   [[nodiscard]] bool usually_adds_bos() const override { return true; }
 
  private:
@@ -34,7 +34,10 @@ class SentencePiece final : public Segmenter {
   void fall_back(std::string_view letter, std::vector<Token>& tokens) const;
 
   const Vocabulary& vocabulary_;
-  bool prefixes_space_;
+  SpacePrefix space_prefix_;
+  /// As Metaspace in `tokenizers` has it: a text that starts with a space gets no other.
+  bool shares_prefix_;
+  bool splits_at_spaces_;
   Token unknown_;
   std::vector<std::uint32_t> ranks_;      ///< By token.
   std::array<Token, 256> byte_tokens_{};  ///< -1 where the vocabulary has none.

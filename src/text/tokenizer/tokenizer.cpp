@@ -55,8 +55,8 @@ std::vector<Token> read_end_tokens(const Metadata& metadata, const Vocabulary& v
   if (std::ranges::find(tokens, "<|return|>", piece) != tokens.end()) {
     std::erase_if(tokens, [&](Token token) { return piece(token) == "<|end|>"; });
   }
-  for (const std::string_view key : {"tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id",
-                                     "tokenizer.ggml.eom_token_id"}) {
+  for (const std::string_view role : {"eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"}) {
+    const std::string key = fmt::format("tokenizer.ggml.{}_token_id", role);
     if (const std::optional<Token> token = find_token(metadata, key, vocabulary)) {
       tokens.push_back(*token);
     }
@@ -154,16 +154,21 @@ std::vector<Token> Tokenizer::encode_unframed(const MarkedText& text) const {
 
 std::string Tokenizer::decode(std::span<const Token> tokens, ControlTokens control) const {
   std::string text;
+  const SpacePrefix prefix = segmenter_->space_prefix();
+  bool at_start = true;
   bool starts_segment = true;
   for (const Token token : tokens) {
     std::string_view bytes = piece(token);
     const bool added = vocabulary_->is_added(token);
-    if (starts_segment && !added && segmenter_->prefixes_space() && bytes.starts_with(' ')) {
+    const bool prefixed =
+        prefix == SpacePrefix::first ? at_start : prefix == SpacePrefix::each && starts_segment;
+    if (prefixed && !added && bytes.starts_with(' ')) {
       bytes.remove_prefix(1);
     }
     starts_segment = added;
     if (control == ControlTokens::show || !is_control(token)) {
       text += bytes;
+      at_start = false;
     }
   }
   return text;

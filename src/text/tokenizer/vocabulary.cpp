@@ -4,7 +4,6 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <charconv>
 #include <limits>
@@ -12,6 +11,7 @@
 #include "base/error.h"
 #include "formats/diagnosis.h"
 #include "formats/gguf/metadata.h"
+#include "text/tokenizer/end_markers.h"
 
 namespace kamerton {
 namespace {
@@ -19,29 +19,6 @@ namespace {
 constexpr std::string_view tokens_key = "tokenizer.ggml.tokens";
 constexpr std::string_view kinds_key = "tokenizer.ggml.token_type";
 constexpr std::size_t most_tokens = std::size_t{1} << 24U;
-
-/// Many files name only one of their model's end markers as EOS.
-constexpr std::array<std::string_view, 13> end_marker_spellings{"<|im_end|>",
-                                                                "<|endoftext|>",
-                                                                "<|end_of_text|>",
-                                                                "<|eot_id|>",
-                                                                "<|eom_id|>",
-                                                                "<|end|>",
-                                                                "<|return|>",
-                                                                "<|call|>",
-                                                                "</s>",
-                                                                "<eos>",
-                                                                "<end_of_utterance>",
-                                                                "<end_of_turn>",
-                                                                "<｜end▁of▁sentence｜>"};
-
-/// Some files give their end marker the wrong kind. But "</s>" as a normal token is a piece of
-/// HTML, as it is in Qwen's vocabulary.
-bool is_end_marker(std::string_view spelling, TokenKind kind) {
-  const bool added = kind == TokenKind::control || kind == TokenKind::user_defined;
-  return spelling.starts_with(added ? "<" : "<|") &&
-         std::ranges::find(end_marker_spellings, spelling) != end_marker_spellings.end();
-}
 
 /// Reads "<0x0A>".
 std::optional<char> parse_byte(std::string_view spelling) {
@@ -78,23 +55,26 @@ Vocabulary::Vocabulary(const Metadata& metadata, Unescape unescape) {
   kinds_.reserve(spellings.size());
   offsets_.reserve(spellings.size() + 1);
   offsets_.push_back(0);
+  const EndMarkers end_markers(metadata);
   for (std::size_t index = 0; index < spellings.size(); ++index) {
     if (kinds[index] < static_cast<int>(TokenKind::normal) ||
         kinds[index] > static_cast<int>(TokenKind::byte)) {
       fail_vocabulary(metadata, kinds_key,
                       fmt::format("gives token {} the unknown type {}", index, kinds[index]));
     }
-    append(spellings[index], static_cast<TokenKind>(kinds[index]), unescape, metadata);
+    auto kind = static_cast<TokenKind>(kinds[index]);
+    if (end_markers.includes(size(), spellings[index], kind)) {
+      end_markers_.push_back(size());
+      kind = TokenKind::control;
+    }
+    append(spellings[index], kind, unescape, metadata);
   }
   build_index();
 }
 
 void Vocabulary::append(std::string_view spelling, TokenKind kind, Unescape unescape,
                         const Metadata& metadata) {
-  if (is_end_marker(spelling, kind)) {
-    end_markers_.push_back(size());
-    kind = TokenKind::control;
-  } else if (kind == TokenKind::unknown) {
+  if (kind == TokenKind::unknown) {
     kind = TokenKind::control;
   }
   if (kind == TokenKind::normal) {
@@ -143,7 +123,7 @@ std::optional<Token> Vocabulary::find(std::string_view bytes) const {
 }
 
 void fail_vocabulary(const Metadata& metadata, std::string_view key, std::string_view fault) {
-  throw_corrupt(metadata.source(), "{} {}", key, fault);
+  throw_inconsistent(metadata.source(), "{} {}", key, fault);
 }
 
 void check_one_per_token(const Metadata& metadata, std::string_view key, std::size_t count,

@@ -20,7 +20,7 @@ class WordPiece final : public Segmenter {
   WordPiece(const Metadata& metadata, const Vocabulary& vocabulary);
 
   void segment(std::string_view text, std::vector<Token>& tokens) const override;
-  [[nodiscard]] bool prefixes_space() const override { return true; }
+  [[nodiscard]] SpacePrefix space_prefix() const override { return SpacePrefix::each; }
   [[nodiscard]] bool usually_adds_bos() const override { return true; }
   [[nodiscard]] std::optional<Frame> frame() const override { return frame_; }
 

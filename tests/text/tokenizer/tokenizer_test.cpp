@@ -115,8 +115,9 @@ TEST(PreTokenizer, SplitsMegabyteLongRuns) {
   // The last run is of marks that NFC must reorder.
   for (const char* unit : {" ", " \n", "A", "1", "!", "中", "\xFF", "\u0305\u0316"}) {
     const std::string text = megabyte_of(unit);
-    for (const char* name : {"smollm", "llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o",
-                             "deepseek-llm", "deepseek-coder", "deepseek-v3", "falcon"}) {
+    for (const char* name :
+         {"smollm", "llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o", "deepseek-llm",
+          "deepseek-coder", "deepseek-v3", "falcon", "minicpm5", "seed-coder", "viking"}) {
       std::size_t bytes = 0;
       const PreTokenizer pre_tokenizer(*find_pre_tokenizer_rules(name));
       pre_tokenizer.split(text, [&](std::string_view word) { bytes += word.size(); });
@@ -144,6 +145,7 @@ Metadata small_bpe() {
 Metadata small_sentence_piece() {
   Metadata metadata = small_bpe();
   metadata.set("tokenizer.ggml.model", "llama");
+  metadata.erase("tokenizer.ggml.merges");
   metadata.set_array("tokenizer.ggml.scores", std::vector<float>(s_s + 1));
   metadata.set("tokenizer.ggml.add_space_prefix", false);
   metadata.set<std::int32_t>("tokenizer.ggml.unknown_token_id", padding);
@@ -199,6 +201,40 @@ TEST(Tokenizer, DescribesTokens) {
   EXPECT_EQ(tokenizer.decode(tokens, ControlTokens::hide), "<< ");
   EXPECT_THROW((void)tokenizer.piece(-1), ArgumentError);
   EXPECT_THROW((void)tokenizer.piece(tokenizer.size()), ArgumentError);
+}
+
+/// Whether `spelling` ends generation as the token "ss" of a vocabulary, with that kind.
+bool ends_as(Metadata metadata, const std::string& spelling, TokenKind kind) {
+  auto tokens = metadata.get_array<std::string>("tokenizer.ggml.tokens");
+  auto kinds = metadata.get_array<std::int32_t>("tokenizer.ggml.token_type");
+  tokens[s_s] = spelling;
+  kinds[s_s] = static_cast<std::int32_t>(kind);
+  metadata.set_array("tokenizer.ggml.tokens", tokens);
+  metadata.set_array("tokenizer.ggml.token_type", kinds);
+  return Tokenizer(metadata).ends_generation(s_s);
+}
+
+TEST(Tokenizer, EndsGenerationByATokensKindAndUse) {
+  using enum TokenKind;
+  for (const char* marker : {"<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<|eot_id|>"}) {
+    EXPECT_TRUE(ends_as(small_bpe(), marker, control)) << marker;
+    EXPECT_TRUE(ends_as(small_bpe(), marker, user_defined)) << marker;
+    EXPECT_FALSE(ends_as(small_sentence_piece(), marker, normal)) << marker;
+  }
+  EXPECT_FALSE(ends_as(small_bpe(), "<|fim_middle|>", control));
+  // Gemma keeps HTML's tags whole, and Qwen has this one as a word.
+  EXPECT_TRUE(ends_as(small_bpe(), "</s>", control));
+  EXPECT_FALSE(ends_as(small_bpe(), "</s>", user_defined));
+  EXPECT_FALSE(ends_as(small_bpe(), "</s>", normal));
+
+  Metadata metadata = small_bpe();
+  metadata.set_array("tokenizer.ggml.merges", Strings{"<| end|>"});
+  EXPECT_FALSE(ends_as(metadata, "<|end|>", normal));
+  metadata = small_bpe();
+  metadata.set("tokenizer.chat_template", "{{ text }}<end_of_turn>");
+  EXPECT_TRUE(ends_as(metadata, "<end_of_turn>", user_defined));
+  metadata.set<std::int32_t>("tokenizer.ggml.fim_pad_token_id", s_s);
+  EXPECT_TRUE(ends_as(metadata, "<gap>", control));
 }
 
 TEST(Tokenizer, TakesAWholeWordOnlyWhereMergesAreIgnored) {
