@@ -19,6 +19,7 @@
 #include "models/model_reader.h"
 #include "speech/model_file.h"
 #include "speech/transcriber.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace kamerton::cli {
 namespace {
@@ -31,24 +32,18 @@ std::string printable(std::string_view name) {
   return quoted.size() == name.size() + 2 ? std::string(name) : quoted;
 }
 
-/// Returns the model, if it can run.
-std::optional<Model> print_summary(const GgufFile& file, const RopeOverrides& rope) {
+/// Throws if the model cannot run.
+Model print_summary(const GgufFile& file, const RopeOverrides& rope) {
   output("File        {} (GGUF v{}, {} shard(s))\n", file.paths().front().string(), file.version(),
          file.paths().size());
-  try {
-    Model model = build_model(file.metadata(), file.tensors(), rope);
-    output("Model       {}, {} layers\n", describe_model(model, file.metadata()),
-           model.program.layers.size());
-    output("Weights     {} for {} parameters\n", format_bytes(model.weight_bytes),
-           model.parameters);
-    output("Vocabulary  {} tokens\n", model.vocabulary);
-    output("Context     {} tokens, at {} of f16 KV cache each\n", model.trained_context,
-           format_bytes(portable_page_bytes(model.program.ops, {}) / page_tokens));
-    return model;
-  } catch (const Error& error) {
-    output("Cannot run  {}\n", error.what());
-    return std::nullopt;
-  }
+  Model model = build_model(file.metadata(), file.tensors(), rope);
+  output("Model       {}, {} layers\n", describe_model(model, file.metadata()),
+         model.program.layers.size());
+  output("Weights     {} for {} parameters\n", format_bytes(model.weight_bytes), model.parameters);
+  output("Vocabulary  {} tokens\n", Tokenizer(file.metadata()).size());
+  output("Context     {} tokens, at {} of f16 KV cache each\n", model.trained_context,
+         format_bytes(portable_page_bytes(model.program.ops, {}) / page_tokens));
+  return model;
 }
 
 /// Plans the model and probes the devices, but reads none of its matrices.
@@ -170,12 +165,20 @@ void inspect_command(Arguments arguments) {
     return;
   }
   const GgufFile file = GgufFile::open(path);
-  if (speech::is_speech_model(path)) {
-    print_speech_summary(path);
-  } else if (const std::optional<Model> model = print_summary(file, settings.rope)) {
-    const int usual = std::min(usual_context, model->trained_context);
-    print_fit(*model, settings.engine,
-              context == 0 ? model->trained_context : context.value_or(usual));
+  try {
+    if (speech::is_speech_model(path)) {
+      print_speech_summary(path);
+    } else {
+      const Model model = print_summary(file, settings.rope);
+      const int usual = std::min(usual_context, model.trained_context);
+      print_fit(model, settings.engine,
+                context == 0 ? model.trained_context : context.value_or(usual));
+    }
+  } catch (const Error& error) {
+    // The contents help most when something is wrong with them.
+    output("Cannot run  {}\n", error.what());
+    print_contents(file.metadata(), file.tensors());
+    throw;
   }
   print_contents(file.metadata(), file.tensors());
 }

@@ -1,5 +1,6 @@
 #include "cli/model_source.h"
 
+#include <algorithm>
 #include <map>
 
 #include "base/error.h"
@@ -15,11 +16,10 @@ namespace kamerton::cli {
 void ModelSource::add_flags(Flags& flags, bool lists) {
   const auto append_to = [lists](std::vector<std::string>& names) {
     return [lists, &names](const std::string& value) {
-      if (!lists) {
-        names.clear();
-      }
       for (std::string& name : split(value, lists ? "," : "")) {
-        names.push_back(std::move(name));
+        if (lists || std::ranges::count(names, name) == 0) {
+          names.push_back(std::move(name));
+        }
       }
     };
   };

@@ -57,6 +57,11 @@ std::vector<std::int64_t> read_shape(const JsonView& lengths) {
   return shape.empty() ? std::vector<std::int64_t>{1} : std::vector(shape.rbegin(), shape.rend());
 }
 
+/// Old BERT checkpoints store the integers from 0 up.
+bool is_weight(std::string_view name) {
+  return name != "__metadata__" && !name.ends_with("embeddings.position_ids");
+}
+
 void read_shard(const fs::path& path, TensorSet& tensors) {
   const std::string source = path.string();
   const auto storage = Storage::map(path);
@@ -71,8 +76,7 @@ void read_shard(const fs::path& path, TensorSet& tensors) {
   };
   std::multimap<std::uint64_t, Placed> by_offset;
   for (const auto& [name, entry] : header.members()) {
-    // Old BERT checkpoints store the integers from 0 up, which are not weights.
-    if (name == "__metadata__" || name.ends_with("embeddings.position_ids")) {
+    if (!is_weight(name)) {
       continue;
     }
     Tensor tensor{std::string(name), read_format(entry["dtype"]), read_shape(entry["shape"])};
@@ -119,6 +123,17 @@ TensorSet read_safetensors(const fs::path& folder) {
   } else {
     throw FileError("{} has neither {} nor {}; download the model's safetensors weights into it",
                     folder.string(), safetensors_name, safetensors_index_name);
+  }
+  return tensors;
+}
+
+TensorSet list_safetensors(const fs::path& folder) {
+  TensorSet tensors;
+  const JsonView index = JsonView::read_optional(folder / safetensors_index_name);
+  for (const auto& [name, shard] : index["weight_map"].members()) {
+    if (is_weight(name)) {
+      tensors.add({std::string(name)}, index.source());
+    }
   }
   return tensors;
 }

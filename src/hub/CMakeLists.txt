@@ -3,6 +3,7 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
 kamerton_library(hub
   SOURCES
+    conversion_cache.cpp
     convert/checkpoint.cpp
     convert/convert.cpp
     convert/decoder_mapper.cpp
@@ -22,6 +23,7 @@ kamerton_library(hub
     download/http.cpp
     download/partial_file.cpp
     download/remote_repository.cpp
+    download/retries.cpp
     download/selection.cpp
     download/settings.cpp
     names.cpp

@@ -20,6 +20,16 @@ std::string upper_case(std::string_view text) {
   return result;
 }
 
+std::string replace_all(std::string_view text, std::string_view wanted,
+                        std::string_view replacement) {
+  std::string result;
+  for (auto at = text.find(wanted); at != std::string_view::npos; at = text.find(wanted)) {
+    result.append(text.substr(0, at)).append(replacement);
+    text.remove_prefix(at + wanted.size());
+  }
+  return result.append(text);
+}
+
 std::string join(std::span<const std::string> names) {
   std::string result;
   for (const std::string& name : names) {

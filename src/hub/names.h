@@ -19,6 +19,10 @@ std::string_view trim(std::string_view text);
 /// Changes only ASCII letters.
 std::string upper_case(std::string_view text);
 
+/// `wanted` must not be empty.
+std::string replace_all(std::string_view text, std::string_view wanted,
+                        std::string_view replacement);
+
 /// "a, b, c".
 std::string join(std::span<const std::string> names);
 

@@ -1,19 +1,19 @@
 #include "hub/pull.h"
 
+#include <algorithm>
 #include <limits>
 #include <map>
 #include <optional>
+#include <set>
 
-#include "base/atomic_file.h"
 #include "base/log.h"
 #include "formats/diagnosis.h"
 #include "formats/safetensors.h"
+#include "hub/conversion_cache.h"
 #include "hub/convert/convert.h"
 #include "hub/convert/file_type.h"
 #include "hub/convert/source_model.h"
 #include "hub/download/cached_repository.h"
-#include "hub/download/digest.h"
-#include "hub/download/file_lock.h"
 #include "hub/download/selection.h"
 
 namespace kamerton::hub {
@@ -21,8 +21,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Raise it when the converter's output changes, so that cached conversions are made again.
-constexpr int conversion_version = 1;
 /// As good as the original in practice, at half the size.
 constexpr std::string_view default_conversion = "Q8_0";
 
@@ -32,8 +30,13 @@ class Pull {
       : options_(options),
         name_(ModelName::parse(options.model, options.file)),
         settings_(Settings::from_environment(options.token)),
-        cache_(settings_.hub_cache, name_.repository),
-        conversions_(settings_.converted_cache / folder_name(name_.repository)) {}
+        cache_(settings_.hub_cache, name_.repository) {
+    if (converted_type() != nullptr) {
+      conversions_.emplace(settings_.converted_cache / folder_name(name_.repository),
+                           fmt::format("{}-{}.gguf", model_name(), converted_type()->name),
+                           options.repair ? Scrutiny::thorough : Scrutiny::quick);
+    }
+  }
 
   fs::path run() {
     if (!name_.file.empty() && !name_.file_type.empty()) {
@@ -44,14 +47,20 @@ class Pull {
         return *path;
       }
       throw NetworkError(
-          "{} is not in the cache at {}; pull it once without --offline or HF_HUB_OFFLINE",
+          "{} is not in the cache at {}, or is damaged there; pull it once without --offline or a "
+          "variable such as HF_HUB_OFFLINE",
           name_.file.empty() ? options_.model : name_.file, settings_.hub_cache.string());
     }
     try {
       remote_.emplace(settings_, name_.repository);
-      const Revision revision = remote_->list();
+      const Revision revision = remote_->list(!is_cached());
       if (const std::optional<fs::path> path = from_revision(revision)) {
         cache_.set_main(revision);
+        return *path;
+      }
+      if (const std::optional<fs::path> path = kept_conversion()) {
+        log::warning("{} no longer has the weights that {} was made from", name_.repository,
+                     path->filename().string());
         return *path;
       }
       throw_no_match(revision, name_);
@@ -80,27 +89,51 @@ class Pull {
         return path;
       }
     }
-    // A conversion outlives the weights it was made from, which people delete to save space.
-    if (converted_type() != nullptr) {
-      for (const fs::path& folder : newest_first(conversions_)) {
-        if (!is_absent(folder / converted_name())) {
-          return folder / converted_name();
-        }
-      }
+    return kept_conversion();
+  }
+
+  /// A conversion whose weights are gone: of these files or, with none, of any.
+  [[nodiscard]] std::optional<fs::path> kept_conversion(
+      std::span<const RepositoryFile> files = {}) const {
+    std::optional<fs::path> path = conversions_ ? conversions_->newest(files) : std::nullopt;
+    if (path && ConversionCache::is_outdated(*path)) {
+      log::warning(
+          "{} was made by another version of the converter, from weights that are gone; `kamerton "
+          "pull {}` makes it again while the hub has them",
+          path->filename().string(), options_.model);
     }
-    return std::nullopt;
+    return path;
+  }
+
+  /// Whether the cache seems to have something to fall back on.
+  [[nodiscard]] bool is_cached() const {
+    return (conversions_ && conversions_->has_any()) ||
+           std::ranges::any_of(cache_.revisions(), [&](const Revision& revision) {
+             return !select_gguf(revision, name_).empty();
+           });
   }
 
   std::optional<fs::path> from_revision(const Revision& revision) {
     if (const std::vector<RepositoryFile> files = select_gguf(revision, name_); !files.empty()) {
-      fetch(revision, files);
-      return cache_.snapshot(revision) / files.front().path;
+      const fs::path path = cache_.snapshot(revision) / files.front().path;
+      fetch(revision, files,
+            options_.repair || (remote_ && path.extension() == ".gguf" && !opens_as_gguf(path)));
+      return path;
     }
     std::vector<RepositoryFile> files = select_checkpoint(revision);
-    if (files.empty() || converted_type() == nullptr || !add_shards(revision, files)) {
+    if (files.empty() || !conversions_ || !add_shards(revision, files)) {
       return std::nullopt;
     }
-    return convert_once(revision, files);
+    try {
+      return convert_once(revision, files);
+    } catch (const ResourceError& error) {
+      std::optional<fs::path> older = conversions_->newest(files);
+      if (!older) {
+        throw;
+      }
+      log::warning("using the outdated {}: {}", older->filename().string(), error.what());
+      return older;
+    }
   }
 
   /// Adds the files that an index lists. Returns false if the cache lacks one and we are offline.
@@ -108,7 +141,7 @@ class Pull {
     if (files.back().path != safetensors_index_name) {
       return true;
     }
-    fetch(revision, files);
+    fetch(revision, files, true);
     for (const std::string& name :
          safetensors_shard_names(cache_.snapshot(revision) / files.back().path)) {
       const RepositoryFile* shard = revision.find(name);
@@ -125,36 +158,54 @@ class Pull {
   }
 
   fs::path convert_once(const Revision& revision, std::span<const RepositoryFile> files) {
-    // Named by its inputs, a conversion is not repeated for a commit that changes only the README.
-    Digest inputs(Digest::Kind::sha256);
-    for (const RepositoryFile& file : files) {
-      inputs.add(fmt::format("{} {}\n", file.hash, file.path));
+    if (const std::optional<fs::path> path = conversions_->current(files)) {
+      return *path;
     }
-    fs::path path = conversions_ / fmt::format("v{}-{:.16}", conversion_version, inputs.finish()) /
-                    converted_name();
-    if (!is_absent(path)) {
-      return path;
+    // The weights come last.
+    const auto weights = std::ranges::find_if(
+        files, [](const RepositoryFile& file) { return file.path.ends_with(".safetensors"); });
+    if (!options_.repair && !is_downloaded(revision, {weights, files.end()})) {
+      if (const std::optional<fs::path> path = kept_conversion(files)) {
+        return *path;
+      }
     }
     // Refuse a model that cannot be converted before downloading gigabytes of it.
-    fetch(revision, files.first(1));
-    check_family(cache_.snapshot(revision) / files.front().path);
-    fetch(revision, files);
+    const fs::path folder = cache_.snapshot(revision);
+    fetch(revision, files.first(1), true);
+    check_family(folder / files.front().path);
+    fetch(revision, {files.begin(), weights}, true);
+    std::uint64_t weight_bytes = 0;
+    for (const RepositoryFile& file : std::span(weights, files.end())) {
+      weight_bytes += file.size;
+    }
+    check_checkpoint(folder, weight_bytes);
+    fetch(revision, files, true);
 
-    const Descriptor lock = lock_file(path.string() + ".lock", "converting " + name_.repository);
-    if (is_absent(path)) {
-      convert_model(cache_.snapshot(revision), path,
+    return conversions_->make(files, [&](const fs::path& path) {
+      convert_model(folder, path,
                     {.file_type = std::string(converted_type()->name),
                      .name = model_name(),
                      .progress = options_.progress});
-    }
-    return path;
+    });
   }
 
-  void fetch(const Revision& revision, std::span<const RepositoryFile> files) {
-    if (remote_) {
-      for (const RepositoryFile& file : files) {
-        cache_.fetch(*remote_, revision, file, options_.progress);
+  /// Whether the cache has these files, in any revision.
+  [[nodiscard]] bool is_downloaded(const Revision& revision,
+                                   std::span<const RepositoryFile> files) const {
+    return std::ranges::all_of(
+        files, [&](const RepositoryFile& file) { return cache_.has(revision, file); });
+  }
+
+  /// With `verify`, a file that is cached already must match its hash, as a new download must.
+  void fetch(const Revision& revision, std::span<const RepositoryFile> files, bool verify) {
+    if (!remote_) {
+      return;
+    }
+    for (const RepositoryFile& file : files) {
+      if (verify && verified_.insert(file.path).second) {
+        cache_.drop_if_damaged(revision, file);
       }
+      cache_.fetch(*remote_, revision, file, options_.progress);
     }
   }
 
@@ -168,16 +219,13 @@ class Pull {
     return name_.repository.substr(name_.repository.find('/') + 1);
   }
 
-  [[nodiscard]] std::string converted_name() const {
-    return fmt::format("{}-{}.gguf", model_name(), converted_type()->name);
-  }
-
   const PullOptions& options_;
   ModelName name_;
   Settings settings_;
   CachedRepository cache_;
-  fs::path conversions_;
-  std::optional<RemoteRepository> remote_;  ///< Empty while only the cache is used.
+  std::optional<ConversionCache> conversions_;  ///< Empty if no conversion would do.
+  std::set<std::string> verified_;              ///< The paths of the files that have been hashed.
+  std::optional<RemoteRepository> remote_;      ///< Empty while only the cache is used.
 };
 
 }  // namespace

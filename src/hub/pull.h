@@ -13,11 +13,14 @@ struct PullOptions {
   std::string token;     ///< `-hft`. Empty: HF_TOKEN, or the one that `hf auth login` stored.
   bool offline = false;  ///< `--offline`: uses only the cache, as HF_HUB_OFFLINE=1 does.
   ProgressCallback progress;
+  /// Hashes what is cached and replaces what is damaged, and downloads deleted weights to renew an
+  /// outdated conversion. That takes too long to do whenever a model starts.
+  bool repair = false;
 };
 
 /// Returns the path of a Hugging Face model's GGUF file (its first shard, if it has several),
 /// having downloaded what the cache lacks. A repository with only safetensors weights is converted
-/// once. Several processes may pull one model at the same time.
+/// once for each version of the converter. Several processes may pull one model at the same time.
 std::filesystem::path pull_model(const PullOptions& options);
 
 }  // namespace kamerton::hub

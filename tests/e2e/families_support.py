@@ -97,6 +97,7 @@ VARIATIONS = {
         "lfm2_moe",
         LFM2_MOE | {"routed_scaling_factor": 2.5, "norm_topk_prob": False, "conv_L_cache": 4},
     ),
+    "gemma3 with a soft cap": ("gemma3_text", GEMMA3 | {"final_logit_softcapping": 2.0}),
     "gemma3 with its own layers and scale": (
         "gemma3_text",
         GEMMA3

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import threading
 from collections import deque
 from dataclasses import dataclass
@@ -21,13 +22,16 @@ class Request:
 
 
 class MockHub(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.files = {}
         self.requests = []
         self.listing_changes = {}  # merged into every entry
         self.answer = None  # (status, headers, body) for every request
+        self.answers = deque()  # the same, one for each request to come; None for the usual
         self.faults = deque()  # one for each download to come; see Handler.send_file
         self.redirect = None  # another hub's address, for downloads
         self.stalled = threading.Event()
@@ -38,6 +42,19 @@ class MockHub(ThreadingHTTPServer):
         self.resume.set()
         self.shutdown()
         super().__exit__(*exception)
+
+    def become_the_hub(self, monkeypatch, folder):
+        """Everything that a pull could read or reach is then the test's own."""
+        ours = ("HF_", "HUGGING", "LLAMA_", "MODEL_ENDPOINT", "TRANSFORMERS_OFFLINE")
+        for name in list(os.environ):
+            if name.upper().startswith(ours) or name.upper().endswith("_PROXY"):
+                monkeypatch.delenv(name)
+        monkeypatch.setenv("HF_ENDPOINT", self.url + "/")
+        monkeypatch.setenv("HOME", str(folder / "home"))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+
+    def publish(self, folder):
+        self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
 
     def handle_error(self, request, client_address):
         """Clients hang up on purpose here."""
@@ -85,8 +102,8 @@ class Handler(BaseHTTPRequestHandler):
         start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
         if self.command == "GET":
             hub.requests.append(Request(path, file, self.headers["Authorization"], start))
-        if hub.answer:
-            self.reply(*hub.answer)
+        if answer := (hub.answers.popleft() if hub.answers else hub.answer):
+            self.reply(*answer)
         elif file in hub.files and hub.redirect:
             location = f"{hub.redirect}{quote(path)}?signature=1"
             self.reply(302, {"Location": location}, b"Found")

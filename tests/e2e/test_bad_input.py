@@ -57,7 +57,27 @@ def test_a_missing_file_or_a_folder(kamerton, tmp_path):
 def test_an_unknown_family(kamerton, tiny, tmp_path):
     path = rewrite(tiny, tmp_path / "m.gguf", {"general.architecture": "mamba"})
     refuse_everywhere(kamerton, path, "mamba", "llama, qwen2, qwen3")
-    assert "Cannot run" in kamerton("inspect", path).stdout
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"general.architecture": "mamba"},
+        {"tokenizer.ggml.pre": "afmoe"},
+        {"tokenizer.ggml.model": "t5"},
+        {"prism.hadamard.version": 1},
+    ],
+)
+def test_inspect_fails_for_a_file_that_cannot_run(kamerton, tiny, tmp_path, keys):
+    result = kamerton("inspect", rewrite(tiny, tmp_path / "m.gguf", keys), check=False)
+    assert result.returncode == 1 and next(iter(keys)) in result.stderr
+    assert "Cannot run" in result.stdout and "Metadata" in result.stdout
+    assert "Fits" not in result.stdout
+
+
+def test_a_key_that_is_not_known_is_mentioned(kamerton, tiny, tmp_path):
+    path = rewrite(tiny, tmp_path / "m.gguf", {"llama.novelty": 3})
+    assert "llama.novelty" in kamerton("run", "-m", path, *COMMANDS["run"]).stderr
 
 
 @pytest.mark.parametrize(

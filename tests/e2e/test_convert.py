@@ -270,3 +270,70 @@ def test_random_damage_to_settings_converts_or_gives_one_line(driver, tmp_path, 
 def test_llama_cpp_answers_with_a_converted_real_model(smollm2, llama_cpp):
     question = ["-p", "What is the capital of France?", "-st", "--temp", 0, "-n", 12, "-c", 256]
     assert "Paris" in llama_cpp("llama-completion")("-m", smollm2("Q4_K_M"), *question).stdout
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["model-00002-of-00002.safetensors", "model.safetensors.index.json", "tokenizer.json", "link"],
+)
+def test_no_file_of_a_checkpoint_is_overwritten(driver, tmp_path, name):
+    folder = write_checkpoint(tmp_path / "model", shards=2)
+    (folder / "link").symlink_to("config.json")
+    before = (folder / name).read_bytes()
+    assert "is the input" in refusal(
+        driver, "ArgumentError", "convert", folder, folder / name, "F16"
+    )
+    assert (folder / name).read_bytes() == before
+
+
+def test_saved_logits_overwrite_no_input(kamerton, convert, tmp_path):
+    model, text = convert(write_checkpoint(tmp_path / "model")), tmp_path / "text"
+    text.write_text(TEXT)
+    shell = Program("sh")
+    for source, output in [(text, text), (text, model), ("-", text)]:
+        before = output.read_bytes()
+        command = [
+            "perplexity",
+            "-m",
+            model,
+            "-c",
+            32,
+            "-f",
+            source,
+            "--kl-divergence-base",
+            output,
+        ]
+        message = shell.error("-c", f'exec "$@" < "{text}"', "sh", kamerton.path, *command)
+        assert "is the input" in message and output.read_bytes() == before
+
+
+def test_a_replaced_output_keeps_its_mode_and_its_link(convert, tmp_path):
+    private = tmp_path / "private.gguf"
+    private.touch(0o600)
+    (tmp_path / "out.gguf").symlink_to(private)
+    assert convert(write_checkpoint(tmp_path / "model")).is_symlink()
+    assert private.stat().st_mode & 0o777 == 0o600 and read_gguf(private)[1]
+
+
+@pytest.mark.parametrize("words", [["Q4_K_M"], ["q4_0", 1], [8], ["bf16"]])
+def test_the_short_form_is_llama_quantizes(kamerton, llama_cpp, tiny, tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    results = []
+    for name, command in [("peer", [llama_cpp("llama-quantize")]), ("ours", [kamerton, "convert"])]:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "in.gguf").symlink_to(tiny)
+        command[0](*command[1:], f"{name}/in.gguf", *words)
+        [path] = (tmp_path / name).glob("ggml-*")
+        results.append((path.name, read_gguf(path)[0]["general.file_type"]))
+    assert results[0] == results[1]
+
+
+def test_a_type_is_never_taken_for_the_output(kamerton, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ["Q3_K_M", "iq4_xs", "MXFP4_MOE", "COPY", "12"]:
+        assert "choose one of" in kamerton.error("convert", tiny, name)
+    assert not list(tmp_path.iterdir())
+    for words in (["Q4_0", "-o", "a"], ["./Q8_0", "Q4_0"], ["b", "--type", "Q4_0"]):
+        kamerton("convert", tiny, *words)
+    types = {path.name: read_gguf(path)[0]["general.file_type"] for path in tmp_path.iterdir()}
+    assert types == {"a": 2, "Q8_0": 2, "b": 2}

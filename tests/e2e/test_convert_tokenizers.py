@@ -8,6 +8,7 @@ import pytest
 import sentencepiece
 import tokenizers
 from formats_support import TEMPLATE, TEXT, edit_json, read_gguf, refusal, write_checkpoint
+from text_support import ask
 from tokenizers import normalizers, pre_tokenizers, processors
 
 SAMPLE = "the fork's  tuned at 44012 hertz,\n\nand naïve 音叉 rings 🎵"
@@ -40,6 +41,15 @@ def peer_ids(llama_cpp, tmp_path):
     """The sample's tokens, by the vocabulary that was converted last."""
     arguments = ("-m", tmp_path / "out.gguf", "--ids", "--stdin", "--log-disable")
     return lambda: json.loads(llama_cpp("llama-tokenize")(*arguments, input=SAMPLE).stdout)
+
+
+@pytest.fixture
+def our_ids(built, tmp_path):
+    def run(texts):
+        answers = ask(built("tokenizer_driver"), tmp_path / "out.gguf", texts)
+        return [answer["ids"] for answer in answers]
+
+    return run
 
 
 def split_by(pattern):
@@ -137,20 +147,38 @@ def test_a_sentence_piece_model_converts(folder, convert, peer_ids, prefix):
     assert peer_ids() == oracle.encode(SAMPLE, add_bos=True)
 
 
-def test_sentence_piece_as_only_a_tokenizer_json_converts(folder, convert, peer_ids):
-    source = train_sentence_piece(folder)
-    (folder / "tokenizer.model").unlink()
+def add_tokenizer_json(folder, source, **metaspace):
     vocab = {source.id_to_piece(token): token for token in range(source.vocab_size())}
     cuts = [(piece[:at], piece[at:]) for piece in vocab for at in range(1, len(piece))]
     merges = [(left, right) for left, right in cuts if left in vocab and right in vocab]
     model = tokenizers.models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True)
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.add_special_tokens(["<unk>", "<s>", "</s>"])
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(**metaspace)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
     tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
+
+
+def test_sentence_piece_as_only_a_tokenizer_json_converts(folder, convert, peer_ids):
+    source = train_sentence_piece(folder)
+    (folder / "tokenizer.model").unlink()
+    tokenizer = add_tokenizer_json(folder, source, prepend_scheme="first", split=False)
     assert convert()["model"] == "llama"
     assert peer_ids() == tokenizer.encode(SAMPLE).ids == source.encode(SAMPLE, add_bos=True)
+
+
+@pytest.mark.parametrize("scheme", ["first", "always", "never"])
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("with_model", [False, True])
+def test_metaspace_gives_the_ids_of_tokenizers(folder, convert, our_ids, scheme, split, with_model):
+    source = train_sentence_piece(folder, split_by_whitespace=False)
+    if not with_model:
+        (folder / "tokenizer.model").unlink()
+    tokenizer = add_tokenizer_json(folder, source, prepend_scheme=scheme, split=split)
+    convert()
+    texts = ["a</s>b", "<s>the", "the</s> fork", " the", "  the", "▁the", "<s> </s>", TEXT[:300]]
+    assert our_ids(texts) == [tokenizer.encode(t, add_special_tokens=False).ids for t in texts]
 
 
 @pytest.mark.parametrize(
@@ -174,3 +202,57 @@ def test_a_damaged_sentence_piece_model_converts_or_gives_one_line(built, folder
         (folder / "tokenizer.model").write_bytes(sound[:at] + rng.randbytes(2) + sound[at + 2 :])
         errors = built("hub_driver")(*arguments, check=False).stderr.splitlines()
         assert [line.split(":")[0] for line in errors] in ([], ["FileError"], ["UnsupportedError"])
+
+
+@pytest.mark.parametrize("nfc", [False, True])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s",
+        r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}"
+        r"| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+",
+    ],
+    ids=["LFM2.5-8B-A1B", "possessive"],
+)
+def test_another_spelling_of_known_rules_converts(folder, convert, our_ids, pattern, nfc):
+    tokenizer = load_tokenizer(folder)
+    tokenizer.pre_tokenizer = split_by(pattern)
+    if nfc:
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    convert()
+    texts = [SAMPLE, "IT'S \n \n\tthe  nai\u0308ve\t4 \t"]
+    assert our_ids(texts) == [tokenizer.encode(text).ids for text in texts]
+
+
+def test_a_text_ends_with_the_token_that_the_post_processor_names(folder, convert):
+    """Qwen3-Embedding's is not its `eos_token`."""
+    tokenizer = load_tokenizer(folder)
+    end = processors.TemplateProcessing("$A <|endoftext|>", None, [("<|endoftext|>", 0)])
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), end])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    keys = convert()
+    assert keys["add_eos_token"] and [keys["eos_token_id"]] == tokenizer.encode("").ids
+    assert keys["tokens"][keys["eot_token_id"]] == "<|im_end|>"
+
+
+def test_a_frame_that_gguf_cannot_hold_is_refused(built, folder, tmp_path):
+    tokenizer = load_tokenizer(folder)
+    specials = [("<|endoftext|>", 0), ("<|im_end|>", 1)]
+    frame = "$A <|im_end|> <|endoftext|>"
+    tokenizer.post_processor = processors.TemplateProcessing(frame, None, specials)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    arguments = ("convert", folder, tmp_path / "out.gguf", "F16")
+    assert "post_processor" in refusal(built("hub_driver"), "UnsupportedError", *arguments)
+
+
+def test_an_added_token_past_the_last_row_is_left_out(folder, convert):
+    """As in Gemma 3 1B, whose three files all name it."""
+    plain = convert()
+    token = {"content": "<image_soft_token>", "special": True}
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    edit_json(folder / "tokenizer.json", added_tokens=[*added, token | {"id": 320}])
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder={"320": token})
+    edit_json(folder / "added_tokens.json", **{token["content"]: 320})
+    assert convert() == plain

@@ -5,6 +5,7 @@ cache, which rounds to 11 bits.
 """
 
 import functools
+import hashlib
 import json
 import shutil
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ import tokenizers
 from commands_support import refusal, rewrite
 from families_support import DECODERS, MODELS, VOCABULARY, nest, save_model
 from formats_support import read_gguf
+from safetensors.numpy import load_file, save_file
 from scores_support import PROSE, score
 from server_support import Server
 
@@ -202,6 +204,135 @@ def test_qwen35_from_other_writers(kamerton, converted, run_steps, tmp_path, nam
     needed = "blk.3.attn_output.weight"
     path = rewrite(path, tmp_path / "bad.gguf", edit_tensors=lambda tensors: tensors.pop(needed))
     assert f"lacks the tensor {needed}" in refusal(kamerton, "run", "-m", path, "-p", "the")
+
+
+def merging(merged, *parts):
+    """Joins the rows of those tensors, within each expert, in every block that has them."""
+
+    def edit(tensors):
+        firsts = [name for name in tensors if name.split(".")[2:3] == [parts[0]]]
+        assert firsts
+        for first in firsts:
+            values = [tensors.pop(first.replace(parts[0], part)) for part in parts]
+            tensors[first.replace(parts[0], merged)] = np.concatenate(values, values[0].ndim // 3)
+
+    return edit
+
+
+GATE_UP = merging("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps")
+MERGES = [
+    ("qwen35", merging("attn_qkv_gate", "attn_qkv", "attn_gate")),
+    ("qwen35", merging("ssm_beta_alpha", "ssm_beta", "ssm_alpha")),
+    ("qwen35", merging("attn_qkv", "attn_q", "attn_k", "attn_v")),
+    ("qwen2", merging("attn_qkv", "attn_q", "attn_k", "attn_v")),
+    ("llama with biases", merging("ffn_gate_up", "ffn_gate", "ffn_up")),
+    *((name, GATE_UP) for name in ["qwen3moe", "qwen35moe", "lfm2moe"]),
+]
+
+
+@pytest.fixture
+def assert_twins(kamerton, run_steps, tmp_path):
+    def check(paths, devices):
+        for file_type in ["F32", "Q8_0"]:
+            twins = [tmp_path / f"twin-{index}.gguf" for index in range(2)]
+            for path, twin in zip(paths, twins, strict=True):
+                kamerton("convert", path, twin, file_type)
+            for device in devices:
+                steps = [{0: TOKENS[:40]}, {0: TOKENS[40:41]}]
+                assert np.array_equal(*(run_steps(twin, device, steps)[0] for twin in twins))
+
+    return check
+
+
+@pytest.mark.parametrize(("name", "merge"), MERGES)
+def test_merged_tensors_give_their_twins_logits(converted, assert_twins, tmp_path, name, merge):
+    plain = converted(name).path
+    assert_twins([plain, rewrite(plain, tmp_path / "merged.gguf", None, merge)], DEVICES)
+
+
+def test_opencl_runs_merged_experts(opencl, converted, assert_twins, tmp_path):
+    plain = converted("qwen3moe").path
+    assert_twins([plain, rewrite(plain, tmp_path / "merged.gguf", None, GATE_UP)], ["OpenCL0"])
+
+
+def test_merged_experts_of_any_width_run(converted, assert_twins, tmp_path):
+    def narrow(tensors):
+        for name in [name for name in tensors if name.endswith("_exps.weight")]:
+            tensors[name] = tensors[name].take(range(40), 2 if "down" in name else 1)
+
+    keys = {"qwen3moe.expert_feed_forward_length": 40}
+    plain = rewrite(converted("qwen3moe").path, tmp_path / "plain.gguf", keys, narrow)
+    assert_twins([plain, rewrite(plain, tmp_path / "merged.gguf", None, GATE_UP)], DEVICES)
+
+
+def test_ollamas_gemma3_is_the_checkpoints_model(kamerton, converted, run_steps, tmp_path):
+    model = converted("gemma3 with a soft cap")
+    own = read_gguf(model.path)[0]
+    keys = {
+        "gemma3.rope.freq_base": None,
+        "gemma3.rope.freq_base_swa": None,
+        "gemma3.rope.global.freq_base": 5000.0,
+        "gemma3.rope.local.freq_base": 300.0,
+        "gemma3.rope.scaling.type": None,
+        "gemma3.rope.scaling.factor": None,
+        "gemma3.context_length": 131072,
+        "gemma3.mm.tokens_per_image": 256,
+        "gemma3.vision.block_count": 1,
+        "tokenizer.ggml.tokens": [*own["tokenizer.ggml.tokens"], "<image_soft_token>"],
+        "tokenizer.ggml.token_type": [*own["tokenizer.ggml.token_type"], 4],
+    }
+    tower = dict.fromkeys(
+        ["v.blk.0.attn_q.weight", "mm.mm_input_projection.weight"], np.eye(32, dtype="f4")
+    )
+    path = rewrite(model.path, tmp_path / "m.gguf", keys, lambda tensors: tensors.update(tower))
+    assert_close("gemma3", run_steps(path, "CPU", [{0: TOKENS}])[0], model.expected(TOKENS))
+
+    with Server(kamerton, "-m", path, "-c", 256, "--no-disk-cache") as server:
+        server.json("/completion", {"prompt": "<image_soft_token>", "n_predict": 1})
+        messages = [{"role": role, "content": role.title()} for role in ["system", "user"]]
+        prompt = server.json("/apply-template", {"messages": messages})["prompt"]
+        assert prompt.endswith(
+            "<start_of_turn>user\nSystem\n\nUser<end_of_turn>\n<start_of_turn>model\n"
+        )
+        assert "does not know" not in server.log
+
+
+def test_ollamas_lfm2_is_the_checkpoints_model(converted, run_steps, tmp_path):
+    def rename(tensors):
+        tensors["output_norm.weight"] = tensors.pop("token_embd_norm.weight")
+
+    model = converted("lfm2")
+    keys = {"lfm2.feed_forward_length": 240, "tokenizer.ggml.pre": "default"}
+    path = rewrite(model.path, tmp_path / "m.gguf", keys, rename)
+    assert_close("lfm2", run_steps(path, "CPU", [{0: TOKENS}])[0], model.expected(TOKENS))
+
+
+def test_the_first_berts_names_convert(kamerton, converted, tmp_path):
+    """bert-base-cased has `gamma` and `beta`, and no special tokens in its settings."""
+    model = converted("bert")
+    folder = shutil.copytree(model.folder, tmp_path / "old")
+    tensors = {
+        "bert."
+        + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): values
+        for name, values in load_file(folder / "model.safetensors").items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "tokenizer_config.json").write_text("{}")
+    kamerton("convert", folder, tmp_path / "m.gguf", "F32")
+    assert tensor_bytes(tmp_path / "m.gguf") == tensor_bytes(model.path)
+    ours, named = read_gguf(tmp_path / "m.gguf")[0], read_gguf(model.path)[0]
+    for role in ["bos", "seperator", "unknown"]:
+        assert ours[f"tokenizer.ggml.{role}_token_id"] == named[f"tokenizer.ggml.{role}_token_id"]
+
+
+def test_the_converters_version_rises_with_its_output(converted):
+    """If the digest changes, raise `converter_version`, so that cached conversions are renewed."""
+    layout = []
+    for name in [*DECODERS, "bert"]:
+        keys, tensors = read_gguf(converted(name).path)
+        layout += [*keys, *((name, tensor.shape.tolist()) for name, tensor in tensors.items())]
+    digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
+    assert (keys["kamerton.converter_version"], digest) == (2, "f5b04300825bc35b")
 
 
 def served_embeddings(kamerton, path, texts):

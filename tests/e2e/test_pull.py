@@ -2,14 +2,17 @@
 
 import fcntl
 import hashlib
+import json
 import os
 import random
 import shutil
 import socket
 import subprocess
+from email.utils import formatdate
 from pathlib import Path
 
 import pytest
+from conftest import Program
 from formats_support import read_gguf, refusal, write_checkpoint
 from huggingface_hub import hf_hub_download, scan_cache_dir, try_to_load_from_cache
 from mock_hub import REPOSITORY, MockHub
@@ -21,14 +24,8 @@ HASH = hashlib.sha256(DATA).hexdigest()
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """Everything that a pull could read or reach is the test's own."""
-    for name in list(os.environ):
-        if name.upper().startswith(("HF_", "HUGGING")) or name.upper().endswith("_PROXY"):
-            monkeypatch.delenv(name)
     with MockHub() as server:
-        monkeypatch.setenv("HF_ENDPOINT", server.url + "/")
-        monkeypatch.setenv("HOME", str(tmp_path / "home"))
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+        server.become_the_hub(monkeypatch, tmp_path)
         server.files = {"README.md": b"hello", NAME: DATA}
         yield server
 
@@ -93,9 +90,7 @@ def leave_partial(blobs, data):
 
 
 def publish_checkpoint(hub, folder, **options):
-    hub.files = {
-        path.name: path.read_bytes() for path in write_checkpoint(folder, **options).iterdir()
-    }
+    hub.publish(write_checkpoint(folder, **options))
     hub.files |= {"consolidated.safetensors": b"a second copy", "pytorch_model.bin": b"a third"}
 
 
@@ -126,6 +121,7 @@ def test_the_cache_is_where_the_environment_says(pull, tmp_path):
     places = {
         "home/.cache/huggingface/hub": {"XDG_CACHE_HOME": ""},
         "home/hf/hub": {"HF_HOME": "~/hf"},
+        "llama": {"HF_HUB_CACHE": tmp_path / "unused", "LLAMA_CACHE": tmp_path / "llama"},
         "exact": {"HF_HOME": tmp_path / "unused", "HF_HUB_CACHE": tmp_path / "exact"},
     }
     for place, env in places.items():
@@ -391,3 +387,147 @@ def test_what_cannot_be_converted_is_refused_before_its_weights_arrive(hub, refu
     assert "Q4_K_M" in refuse(model=f"{REPOSITORY}:IQ2_XS", kind="ArgumentError")
     assert '"gpt2"' in refuse(kind="UnsupportedError")
     assert hub.downloads == [("config.json", 0)]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("config.json", {"hidden_act": "relu"}, "hidden_act"),
+        ("config.json", {"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ("config.json", {"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ("config.json", {"num_hidden_layers": 1}, "model.layers.1."),
+        ("config.json", {"num_hidden_layers": 3}, "lacks the tensor model.layers.2."),
+        ("config.json", {"vocab_size": 2**24}, "a larger model than its weights hold"),
+        ("tokenizer.json", {"normalizer": {"type": "NFKC"}}, "NFKC"),
+        ("tokenizer.json", None, "neither tokenizer.json nor"),
+        ("modules.json", [{"type": "models.Dense", "path": "2_Dense"}], "Dense"),
+    ],
+)
+def test_every_cause_outside_the_weights_is_found_first(
+    hub, driver, tmp_path, name, changes, words
+):
+    publish_checkpoint(hub, tmp_path / "model", shards=2)
+    old = json.loads(hub.files.pop(name, "null"))
+    if changes:
+        hub.files[name] = json.dumps(old | changes if old else changes).encode()
+    message = driver.error("pull", REPOSITORY)
+    assert words in message and "use a GGUF" not in message
+    assert not [file for file, _ in hub.downloads if file.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize(
+    "drafter",
+    ["dflash-Q4_K_M", "eagle3-Q4_K_M", "dspark-Q4_K_M", "m-DFlash2-Q4_K_M", "EAGLE3/m-Q4_K_M"],
+)
+def test_a_drafter_is_taken_only_by_name(hub, pull, drafter):
+    hub.files = {f"{drafter}.gguf": b"drafter", "model-with-MTP-Q8_0.gguf": b"model"}
+    assert pull().read_bytes() == b"model"
+    assert pull(f"file={drafter}.gguf").read_bytes() == b"drafter"
+    assert pull("offline=1").read_bytes() == b"model"
+
+
+@pytest.mark.parametrize("name", ["LLAMA_ARG_OFFLINE", "LLAMA_OFFLINE", "TRANSFORMERS_OFFLINE"])
+def test_other_tools_offline_variables_are_honoured(hub, refuse, name):
+    assert "not in the cache" in refuse(env={name: "1"})
+    assert not hub.requests
+
+
+def test_other_variables_for_the_hub_and_the_token(hub, pull, cache):
+    pull(env={"HF_TOKEN": "variable", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"})
+    assert {request.token for request in hub.requests} == {None}
+    (cache.parent / "token").write_text("stored")
+    with MockHub() as other:
+        other.files = {NAME: b"another hub's"}
+        assert pull(env={"MODEL_ENDPOINT": other.url}).read_bytes() == b"another hub's"
+        assert {request.token for request in other.requests} == {None}
+
+
+@pytest.mark.parametrize("limited", [0, 1, 2], ids=["the commit", "the list", "the file"])
+@pytest.mark.parametrize("headers", [{"Retry-After": 1}, {"RateLimit": '"api";r=0;t=1'}])
+def test_a_rate_limit_is_waited_out(hub, driver, limited, headers):
+    hub.answers += [None] * limited + [(429, headers, b"")]
+    result = driver("pull", REPOSITORY)
+    assert "asks for a wait of 1 s" in result.stderr
+    assert Path(result.stdout.splitlines()[-1]).read_bytes() == DATA
+    assert hub.requests[limited].path == hub.requests[limited + 1].path
+
+
+@pytest.mark.parametrize("wait", [3600, formatdate(2**32, usegmt=True)], ids=["seconds", "a date"])
+def test_a_long_wait_is_left_to_the_user(hub, refuse, wait):
+    hub.answer = (429, {"Retry-After": wait}, b"")
+    assert "try again in " in refuse()
+    assert len(hub.requests) == 1
+
+
+def test_a_cached_model_does_not_wait_for_the_hub(hub, driver, pull):
+    path = pull()
+    hub.answer = (429, {"Retry-After": 200}, b"")
+    result = driver("pull", REPOSITORY)
+    assert result.stdout == f"{path}\n" and "asks for a wait" not in result.stderr
+
+
+def spoil(path, at=-50):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 0xFF
+    path.write_bytes(data)
+
+
+def test_pull_replaces_what_is_damaged(hub, kamerton, blobs, tmp_path):
+    def pull():
+        return Path(kamerton("pull", REPOSITORY).stdout.strip())
+
+    spoil(pull())
+    assert pull().read_bytes() == DATA
+    publish_checkpoint(hub, tmp_path / "model")
+    path = pull()
+    sound = path.read_bytes()
+    spoil(path)
+    os.utime(path, (0, 0))  # As when the disk itself decays.
+    spoil(blobs / hashlib.sha256(hub.files["model.safetensors"]).hexdigest())
+    assert pull().read_bytes() == sound
+
+
+@pytest.mark.parametrize("damage", [spoil, lambda path: os.truncate(path, 1000)])
+def test_starting_a_model_replaces_a_conversion_that_has_changed(hub, pull, tmp_path, damage):
+    publish_checkpoint(hub, tmp_path / "model")
+    path = pull()
+    sound = path.read_bytes()
+    damage(path)
+    assert pull("offline=1").read_bytes() == sound
+
+
+@pytest.fixture
+def outdated(hub, pull, tmp_path):
+    """A conversion where the first release left it, with its weights in the cache."""
+    publish_checkpoint(hub, tmp_path / "model")
+    path = pull()
+    path.with_suffix(".gguf.sha256").unlink(missing_ok=True)
+    digest = path.parent.name.partition("-")[2]
+    return path.parent.rename(path.parent.with_name(f"v1-{digest}")) / path.name
+
+
+@pytest.mark.parametrize("settings", [[], ["offline=1"]])
+def test_an_outdated_conversion_is_made_again_and_kept(hub, pull, outdated, settings):
+    hub.requests.clear()
+    path = pull(*settings)
+    assert path != outdated and outdated.exists() and not hub.downloads
+    version = read_gguf(path)[0]["kamerton.converter_version"]
+    assert path.parent.name.startswith(f"v{version}-")
+
+
+def test_an_outdated_conversion_is_used_while_the_disk_is_full(driver, outdated):
+    limited = ("-c", 'trap "" XFSZ; ulimit -f 20; exec "$@"', "sh", driver.path)
+    result = Program("sh")(*limited, "pull", REPOSITORY)
+    assert result.stdout.endswith(f"{outdated}\n") and "free some space" in result.stderr
+
+
+def test_an_outdated_conversion_is_used_once_its_source_is_gone(hub, driver, pull, outdated, cache):
+    shutil.rmtree(cache)
+    hub.requests.clear()
+    for settings in ([], ["offline=1"]):
+        result = driver("pull", REPOSITORY, *settings)
+        assert result.stdout == f"{outdated}\n" and f"kamerton pull {REPOSITORY}" in result.stderr
+    published, hub.files = hub.files, {"README.md": b"withdrawn"}
+    assert pull("repair=1") == outdated and not hub.downloads
+    hub.files = published
+    assert pull("repair=1") == pull("offline=1") != outdated

@@ -3,7 +3,7 @@
 //   hub_driver decode|encode FORMAT INPUT OUTPUT
 //   hub_driver copy INPUT OUTPUT
 //   hub_driver convert INPUT OUTPUT FILE_TYPE [layers=N] [threads=N]
-//   hub_driver pull MODEL [file=NAME] [token=TOKEN] [offline=1]
+//   hub_driver pull MODEL [file=NAME] [token=TOKEN] [offline=1] [repair=1]
 //
 // An error prints its type and message, and exits with 1.
 
@@ -76,9 +76,10 @@ void run(const Arguments& arguments) {
   } else if (command == "convert") {
     convert(arguments);
   } else if (command == "pull") {
-    const auto path = hub::pull_model({arguments.words.at(1), arguments.setting("file"),
-                                       arguments.setting("token"),
-                                       arguments.settings.contains("offline"), print_progress});
+    const auto path =
+        hub::pull_model({arguments.words.at(1), arguments.setting("file"),
+                         arguments.setting("token"), arguments.settings.contains("offline"),
+                         print_progress, arguments.settings.contains("repair")});
     fmt::print("{}\n", path.string());
   } else {
     recode(arguments);

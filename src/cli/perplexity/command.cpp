@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "base/atomic_file.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/commands.h"
@@ -27,10 +28,15 @@ class Perplexity {
   void add_flags(Flags& flags) {
     source_.add_flags(flags);
     flags.section("Text");
-    flags.add({"-f,--file", "FILE", "The text, or - for stdin"},
-              [this](const std::string& path) { text_ = read_prompt(path); });
+    flags.add({"-f,--file", "FILE", "The text, or - for stdin"}, [this](const std::string& path) {
+      text_ = read_prompt(path);
+      inputs_.emplace_back(path);
+    });
     flags.add({"-bf,--binary-file", "FILE", "A file whose bytes are taken exactly as they are"},
-              [this](const std::string& path) { text_ = read_bytes(path); });
+              [this](const std::string& path) {
+                text_ = read_bytes(path);
+                inputs_.emplace_back(path);
+              });
     flags.add_number({"-c,--ctx-size", "N", "Tokens in a chunk (default: 512)"}, context_, 3);
     flags.add_number({"--chunks", "N", "Stop after this many chunks"}, max_chunks_, -1);
     flags.add_text({"--kl-divergence-base,--save-all-logits", "FILE",
@@ -52,6 +58,11 @@ class Perplexity {
                           compare_ ? "--kl-divergence-base FILE" : "-f FILE");
     }
     const GgufFile file = GgufFile::open(source_.resolve());
+    const bool saves = !compare_ && !base_path_.empty();
+    if (saves) {
+      inputs_.insert(inputs_.end(), file.paths().begin(), file.paths().end());
+      require_not_input(base_path_, inputs_);
+    }
     const Model model = build_model(file.metadata(), file.tensors(), settings_.rope);
     if (model.embedding) {
       throw ArgumentError("this {} model makes embeddings, and predicts no tokens; use another",
@@ -62,7 +73,7 @@ class Perplexity {
     if (max_chunks_ > 0 && max_chunks_ < text.chunks()) {
       text.tokens.resize(static_cast<std::size_t>(max_chunks_) * text.context);
     }
-    if (!compare_ && !base_path_.empty()) {
+    if (saves) {
       writer_.emplace(base_path_, text, model.vocabulary);
     }
 
@@ -138,6 +149,7 @@ class Perplexity {
   ModelSource source_;
   LoadSettings settings_;
   std::optional<std::string> text_;
+  std::vector<std::filesystem::path> inputs_;
   int context_ = 0;
   int max_chunks_ = 0;
   std::string base_path_;

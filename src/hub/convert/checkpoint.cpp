@@ -63,8 +63,14 @@ const Family& find_family(const JsonView& whole) {
   if (found == families.end()) {
     std::array<std::string, families.size()> names;
     std::ranges::transform(families, names.begin(), &Family::model_type);
-    throw UnsupportedError("{}, and Kamerton converts {}; use a GGUF of the model",
-                           model_type.describe(), join(names));
+    throw UnsupportedError(
+        "{}, a family that Kamerton does not convert; choose a model of one of: {}",
+        model_type.describe(), join(names));
+  }
+  for (const JsonView& name : whole["architectures"].items()) {
+    require_supported(
+        !name.text().ends_with("Classification") && !name.text().ends_with("QuestionAnswering"),
+        name);
   }
   return *found;
 }
@@ -106,13 +112,8 @@ void convert_pooling(const fs::path& folder, ModelConfig& config) {
   }
 }
 
-}  // namespace
-
-void check_family(const fs::path& config) {
-  find_family(JsonView::read(config));
-}
-
-SourceModel read_checkpoint(const fs::path& folder) {
+/// `absent_bytes` is as for TensorMapper.
+SourceModel read_model(const fs::path& folder, std::optional<std::uint64_t> absent_bytes) {
   if (is_absent(folder / "config.json")) {
     throw FileError("{} has no config.json; give a GGUF file or the folder of a Hugging Face model",
                     folder.string());
@@ -126,24 +127,39 @@ SourceModel read_checkpoint(const fs::path& folder) {
   std::error_code ignored;
   const std::string name = fs::canonical(folder, ignored).filename().string();
   if (family.convert == nullptr) {
-    TensorMapper tensors(folder);
+    TensorMapper tensors(folder, absent_bytes);
     convert_whisper(whole, tensors, model.metadata);
     model.metadata.set("general.name", name);
-    model.tensors = tensors.finish(family.model_type, false);
-    convert_tokenizer(folder, whole, generation, size_of(whole["vocab_size"]), model.metadata);
+    tensors.finish(family.model_type, false, model);
+    convert_tokenizer(folder, whole, generation, size_of(whole["vocab_size"]), model);
     return model;
   }
-  ModelConfig config(text, family.defaults, family.architecture, model.metadata);
+  ModelConfig config(text, family.defaults, family.architecture, model);
   config.tied_output = whole["tie_word_embeddings"].flag_or(config.tied_output);
   convert_pooling(folder, config);
   model.metadata.set("general.name", name);
   convert_sampling(generation, model.metadata);
   // Tensors first: their shapes prove the vocabulary's size before memory is set aside for it.
-  TensorMapper tensors(folder);
+  TensorMapper tensors(folder, absent_bytes);
   family.convert(config, tensors);
-  model.tensors = tensors.finish(family.model_type, static_cast<bool>(nested));
-  convert_tokenizer(folder, whole["eos_token_id"] ? whole : text, generation, config.tokens,
-                    model.metadata);
+  tensors.finish(family.model_type, static_cast<bool>(nested), model);
+  convert_tokenizer(folder, whole["eos_token_id"] ? whole : text, generation, config.tokens, model);
+  return model;
+}
+
+}  // namespace
+
+void check_family(const fs::path& config) {
+  find_family(JsonView::read(config));
+}
+
+void check_checkpoint(const fs::path& folder, std::uint64_t weight_bytes) {
+  read_model(folder, weight_bytes);
+}
+
+SourceModel read_checkpoint(const fs::path& folder) {
+  SourceModel model = read_model(folder, std::nullopt);
+  model.metadata.set("kamerton.converter_version", converter_version);
   return model;
 }
 

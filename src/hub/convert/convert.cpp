@@ -4,6 +4,7 @@
 #include <system_error>
 #include <thread>
 
+#include "base/atomic_file.h"
 #include "base/log.h"
 #include "formats/diagnosis.h"
 #include "formats/gguf/layout.h"
@@ -24,11 +25,7 @@ constexpr std::uint32_t quantization_version = 2;
 
 SourceModel read_gguf(const fs::path& input, const fs::path& output) {
   const GgufFile file = GgufFile::open(input);
-  for (const fs::path& shard : file.paths()) {
-    if (std::error_code ignored; fs::equivalent(shard, output, ignored)) {
-      throw ArgumentError("{} is the input; give the output another name", output.string());
-    }
-  }
+  require_not_input(output, file.paths());
   SourceModel model{file.metadata()};
   for (const MetadataEntry& entry : file.metadata().entries()) {
     if (entry.key.starts_with("split.") || entry.key == gguf::alignment_key) {
@@ -39,6 +36,34 @@ SourceModel read_gguf(const fs::path& input, const fs::path& output) {
     model.tensors.push_back({tensor});
   }
   return model;
+}
+
+/// Every file in a checkpoint's folder or its modules' folders that is of a kind that it is read
+/// from.
+std::vector<fs::path> checkpoint_files(const fs::path& folder) {
+  std::vector<fs::path> files;
+  std::error_code ignored;
+  for (fs::recursive_directory_iterator
+           entry(folder, fs::directory_options::skip_permission_denied, ignored),
+       end;
+       entry != end; entry.increment(ignored)) {
+    if (entry.depth() > 0) {
+      entry.disable_recursion_pending();
+    }
+    const fs::path kind = entry->path().extension();
+    if (kind == ".safetensors" || kind == ".json" || kind == ".model" || kind == ".jinja") {
+      files.push_back(entry->path());
+    }
+  }
+  return files;
+}
+
+SourceModel read_source(const fs::path& input, const fs::path& output) {
+  if (std::error_code ignored; !fs::is_directory(input, ignored)) {
+    return read_gguf(input, output);
+  }
+  require_not_input(output, checkpoint_files(input));
+  return read_checkpoint(input);
 }
 
 void keep_first_layers(SourceModel& model, int kept) {
@@ -114,9 +139,10 @@ void write_model(const SourceModel& model, const FileType& type, const fs::path&
 
 void convert_model(const fs::path& input, const fs::path& output, const ConvertOptions& options) {
   const FileType& type = require_file_type(options.file_type);
-  std::error_code ignored;
-  SourceModel model =
-      fs::is_directory(input, ignored) ? read_checkpoint(input) : read_gguf(input, output);
+  SourceModel model = read_source(input, output);
+  for (const std::string& note : model.notes) {
+    log::info("{}", note);
+  }
   if (options.layers) {
     keep_first_layers(model, *options.layers);
   }
@@ -126,6 +152,12 @@ void convert_model(const fs::path& input, const fs::path& output, const ConvertO
   model.metadata.set("general.file_type", type.id);
   model.metadata.set("general.quantization_version", quantization_version);
   write_model(model, type, output, options);
+}
+
+fs::path default_output(const fs::path& input, std::string_view file_type) {
+  std::error_code ignored;
+  return (fs::is_directory(input, ignored) ? input : input.parent_path()) /
+         fmt::format("ggml-model-{}.gguf", require_file_type(file_type).name);
 }
 
 }  // namespace kamerton::hub

@@ -63,7 +63,8 @@ WeightFormat mixed_format(const FileType& type, std::string_view name, bool is_o
   if (is_output) {
     return format_info(type.usual).quantized && type.usual != q8_0 ? q6_k : type.usual;
   }
-  const bool is_value = name.ends_with(".attn_v.weight") || name.ends_with(".attn_qkv.weight");
+  const bool is_value =
+      name.ends_with(".attn_v.weight") || name.find(".attn_qkv") != std::string_view::npos;
   const bool is_down = name.find(".ffn_down") != std::string_view::npos;
   const std::optional<std::int64_t> layer = layer_of(name);
   if (!layer || !(is_value || is_down)) {
@@ -88,11 +89,24 @@ std::string file_type_names() {
 const FileType* find_file_type(std::string_view name) {
   const std::string wanted = upper_case(name);
   for (const FileType& type : file_types) {
-    if (type.name == wanted || type.name == wanted + "_M") {
+    if (type.name == wanted || type.name == wanted + "_M" || std::to_string(type.id) == wanted) {
       return &type;
     }
   }
   return nullptr;
+}
+
+bool looks_like_file_type(std::string_view word) {
+  const std::string name = upper_case(word);
+  const std::size_t digit = name.find_first_of("0123456789");
+  const std::string stem = name.substr(0, digit);
+  const bool is_plain = std::ranges::all_of(
+      name, [](char letter) { return is_alphanumeric(letter) || letter == '_'; });
+  const bool is_quantised = (stem == "Q" || stem == "IQ" || stem == "TQ") &&
+                            digit != std::string::npos && name[digit + 1] == '_';
+  const bool is_number = !name.empty() && name.find_first_not_of("0123456789") == std::string::npos;
+  return find_file_type(name) != nullptr || is_number || name == "COPY" ||
+         (is_plain && (is_quantised || stem == "MXFP" || stem == "NVFP"));
 }
 
 const FileType& require_file_type(std::string_view name) {

@@ -21,7 +21,7 @@ struct FileType {
   WeightFormat boosted = usual;
 };
 
-/// Takes any letter case, and Q4_K and Q5_K for their _M mixes. Null for an unknown name.
+/// Takes any letter case, an id, and Q4_K and Q5_K for their _M mixes. Null for an unknown name.
 const FileType* find_file_type(std::string_view name);
 /// Throws ArgumentError for an unknown name.
 const FileType& require_file_type(std::string_view name);

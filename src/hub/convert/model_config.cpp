@@ -81,19 +81,20 @@ double positive(const JsonView& value) {
 
 void require_supported(bool supported, const JsonView& value) {
   if (!supported) {
-    throw UnsupportedError("{}, which Kamerton cannot convert; use a GGUF of the model",
+    throw UnsupportedError("{}, which Kamerton cannot convert; choose another model",
                            value.describe());
   }
 }
 
 ModelConfig::ModelConfig(JsonView json, std::string_view defaults, std::string_view architecture,
-                         Metadata& metadata)
+                         SourceModel& model)
     : json_(std::move(json)),
       defaults_(JsonView::parse(json_.source(), defaults)),
       architecture_(architecture),
-      metadata_(metadata) {
+      metadata_(model.metadata),
+      notes_(model.notes) {
   const ModelConfig& self = *this;
-  metadata.set("general.architecture", architecture);
+  metadata_.set("general.architecture", architecture);
   layers = size_of(self["num_hidden_layers"], most_layers);
   width = set_size("embedding_length", self["hidden_size"]);
   heads = size_of(self["num_attention_heads"], width);

@@ -7,6 +7,7 @@
 
 #include "formats/gguf/metadata.h"
 #include "formats/json_view.h"
+#include "hub/convert/source_model.h"
 
 namespace kamerton::hub {
 
@@ -25,7 +26,7 @@ class ModelConfig {
   /// Reads the shapes that every family has, and sets their keys. `defaults` is a JSON object of
   /// the settings that `transformers` assumes where the file has none.
   ModelConfig(JsonView json, std::string_view defaults, std::string_view architecture,
-              Metadata& metadata);
+              SourceModel& model);
 
   JsonView operator[](std::string_view name) const;
   /// Whether `layer_types` gives each layer this type rather than full attention. Without that
@@ -34,6 +35,7 @@ class ModelConfig {
                                                  const JsonView& period) const;
 
   [[nodiscard]] Metadata& metadata() const { return metadata_; }
+  void note(std::string text) { notes_.push_back(std::move(text)); }
   /// "block_count" becomes "llama.block_count".
   [[nodiscard]] std::string key(std::string_view name) const;
   template <MetadataValue T>
@@ -61,6 +63,7 @@ class ModelConfig {
   JsonView defaults_;
   std::string_view architecture_;
   Metadata& metadata_;
+  std::vector<std::string>& notes_;
 };
 
 /// Sets the `rope` keys, and lengthens the context to what their scaling reaches. For Llama 3's

@@ -145,7 +145,7 @@ void read_sentence_piece_model(const std::filesystem::path& path, TokenList& tok
     adds_prefix &= part.number != field::normalizer_adds_prefix || part.integer != 0;
   }
   if (!is_bpe || rewrites_text) {
-    throw UnsupportedError("{} {}, which Kamerton cannot convert; use a GGUF of the model", source,
+    throw UnsupportedError("{} {}, which Kamerton cannot convert; choose another model", source,
                            is_bpe ? "normalises the text" : "is not a BPE model");
   }
   metadata.set("tokenizer.ggml.model", "llama");

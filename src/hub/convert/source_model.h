@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <vector>
 
 #include "formats/gguf/metadata.h"
@@ -36,10 +37,19 @@ struct SourceTensor {
 struct SourceModel {
   Metadata metadata;
   std::vector<SourceTensor> tensors;
+  std::vector<std::string> notes;  ///< What the user should hear of, such as parts left out.
 };
+
+/// Raise it whenever a fix or a new tensor changes what a checkpoint converts to, so that cached
+/// conversions are made again.
+inline constexpr std::uint32_t converter_version = 2;
 
 /// Throws if a config.json is that of a family, or of quantised weights, that cannot be converted.
 void check_family(const std::filesystem::path& config);
+
+/// Throws what `read_checkpoint` would for any cause that shows in a folder which lacks only its
+/// weights, whose files have `weight_bytes` in all.
+void check_checkpoint(const std::filesystem::path& folder, std::uint64_t weight_bytes);
 
 /// Reads a folder that `transformers` saved.
 SourceModel read_checkpoint(const std::filesystem::path& folder);

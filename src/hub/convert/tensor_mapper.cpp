@@ -1,8 +1,8 @@
 #include "hub/convert/tensor_mapper.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "base/log.h"
 #include "base/storage.h"
 #include "formats/diagnosis.h"
 #include "formats/safetensors.h"
@@ -28,17 +28,28 @@ Order order_of(const TensorMapper::Reorder& reorder, std::int64_t length) {
   return reorder ? reorder(length) : Order();
 }
 
-Tensor rows_of(Tensor tensor, std::int64_t first, std::int64_t count) {
-  const std::size_t row_bytes = packed_bytes(tensor.format, tensor.columns());
-  tensor.bytes = tensor.bytes.subspan(first * row_bytes, count * row_bytes);
-  tensor.shape = {tensor.columns(), count};
-  return tensor;
+/// The first BERT checkpoints call a norm's weight and bias by their Greek letters.
+std::string current_name(std::string name) {
+  for (const auto& [old, current] :
+       {std::pair<std::string_view, std::string_view>{"gamma", "weight"}, {"beta", "bias"}}) {
+    if (name.ends_with(fmt::format("LayerNorm.{}", old))) {
+      name.replace(name.size() - old.size(), old.size(), current);
+    }
+  }
+  return name;
 }
 
 }  // namespace
 
-TensorMapper::TensorMapper(const std::filesystem::path& folder)
-    : source_(folder.string()), stored_(read_safetensors(folder)) {}
+TensorMapper::TensorMapper(const std::filesystem::path& folder,
+                           std::optional<std::uint64_t> absent_bytes)
+    : source_(folder.string()), absent_bytes_(absent_bytes) {
+  const TensorSet stored = absent_bytes ? list_safetensors(folder) : read_safetensors(folder);
+  for (Tensor tensor : stored.all()) {
+    tensor.name = current_name(std::move(tensor.name));
+    stored_.add(std::move(tensor), source_);
+  }
+}
 
 void TensorMapper::add_token_table(const std::string& from, const Shape& shape) {
   constexpr std::array prefixes{
@@ -63,6 +74,9 @@ void TensorMapper::add_output(const Shape& shape, bool tied) {
 void TensorMapper::add(const std::string& from, std::string to, const Shape& shape,
                        const Edits& edits) {
   Tensor tensor = take(prefix_ + from, shape);
+  if (absent_bytes_) {
+    return;
+  }
   if (shape.size() > 1) {
     tensor.name = std::move(to);
     tensors_.push_back({.tensor = tensor,
@@ -108,11 +122,10 @@ void TensorMapper::add_experts(const std::string& from, const std::string& block
       if (!stacked) {
         return take(fmt::format("{}{}.{}.weight", stem, expert, names[index]), matrix);
       }
-      if (down) {
-        return rows_of(take(stem + "down_proj", {hidden, width, experts}), expert * width, width);
-      }
-      return rows_of(take(stem + "gate_up_proj", {width, 2 * hidden, experts}),
-                     (2 * expert + index) * hidden, hidden);
+      const Tensor whole = down ? take(stem + "down_proj", {hidden, width, experts})
+                                : take(stem + "gate_up_proj", {width, 2 * hidden, experts});
+      const std::int64_t place = down ? expert : 2 * expert + index;
+      return absent_bytes_ ? whole : whole.slice(place * matrix[1], matrix[1]);
     };
     SourceTensor& stack = tensors_.emplace_back();
     for (std::int64_t expert = 0; expert < experts; ++expert) {
@@ -131,7 +144,7 @@ void TensorMapper::leave_out(std::string_view prefix) {
   }
 }
 
-std::vector<SourceTensor> TensorMapper::finish(std::string_view model_type, bool one_part) {
+void TensorMapper::finish(std::string_view model_type, bool one_part, SourceModel& model) {
   for (const Tensor& tensor : stored_.all()) {
     // Old checkpoints store the RoPE frequencies, which follow from config.json.
     if (used_.contains(tensor.name) || tensor.name.ends_with(".rotary_emb.inv_freq")) {
@@ -139,22 +152,32 @@ std::vector<SourceTensor> TensorMapper::finish(std::string_view model_type, bool
     }
     if (!one_part || tensor.name.starts_with(prefix_)) {
       throw UnsupportedError(
-          "{}: tensor {} is no part of the {} model that config.json describes; use a GGUF of "
-          "the model",
+          "{}: tensor {} is no part of the {} model that config.json describes; choose another "
+          "model",
           source_, quote(tensor.name), model_type);
     }
     ++left_out_;
   }
   if (left_out_ > 0) {
-    log::info("{} tensors play no part in the text model, and are left out", left_out_);
+    model.notes.push_back(
+        fmt::format("{} tensors play no part in the text model, and are left out", left_out_));
   }
-  return std::move(tensors_);
+  model.tensors = std::move(tensors_);
 }
 
 Tensor TensorMapper::take(const std::string& name, const Shape& shape) {
   const Tensor* found = stored_.find(name);
-  if (found == nullptr) {
-    throw FileError("{} lacks the tensor {}; download the whole model again", source_, name);
+  if (const bool names_known = !absent_bytes_ || !stored_.all().empty();
+      found == nullptr && names_known) {
+    throw FileError(
+        "{} lacks the tensor {}, which config.json implies; use the weights' own config.json",
+        source_, name);
+  }
+  if (absent_bytes_) {
+    if (used_.insert(name).second) {
+      count_absent(shape);
+    }
+    return {name, WeightFormat::f16, shape};
   }
   if (without_ones(found->shape) != without_ones(shape)) {
     throw FileError(
@@ -165,6 +188,17 @@ Tensor TensorMapper::take(const std::string& name, const Shape& shape) {
   Tensor tensor = *found;
   tensor.shape = shape;
   return tensor;
+}
+
+void TensorMapper::count_absent(const Shape& shape) {
+  std::uint64_t bytes = packed_bytes(WeightFormat::f16, 1);
+  for (const std::int64_t length : shape) {
+    if (std::cmp_greater(length, *absent_bytes_ / bytes)) {
+      throw_inconsistent(source_, "config.json describes a larger model than its weights hold");
+    }
+    bytes *= length;
+  }
+  *absent_bytes_ -= bytes;
 }
 
 }  // namespace kamerton::hub

@@ -3,6 +3,7 @@
 #include <array>
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -28,7 +29,9 @@ class TensorMapper {
     std::function<float(float)> value;
   };
 
-  explicit TensorMapper(const std::filesystem::path& folder);
+  /// With `absent_bytes`, the weights are not in the folder yet, and their files have that size.
+  /// Only that size and the names in an index are then checked, and the tensors come out empty.
+  TensorMapper(const std::filesystem::path& folder, std::optional<std::uint64_t> absent_bytes);
 
   /// Adds the token table, and learns the text model's prefix from where it is.
   void add_token_table(const std::string& from, const Shape& shape);
@@ -48,14 +51,16 @@ class TensorMapper {
 
   /// Marks the tensors whose names start with `prefix` as no part of the model.
   void leave_out(std::string_view prefix);
-  /// Throws UnsupportedError for a tensor that is left over. If the text model is `one_part` of the
-  /// checkpoint, the other parts are left out.
-  std::vector<SourceTensor> finish(std::string_view model_type, bool one_part);
+  /// Moves the tensors into `model`. Throws UnsupportedError for one that is left over. If the text
+  /// model is `one_part` of the checkpoint, the other parts are left out.
+  void finish(std::string_view model_type, bool one_part, SourceModel& model);
 
  private:
   Tensor take(const std::string& name, const Shape& shape);
+  void count_absent(const Shape& shape);
 
   std::string source_;
+  std::optional<std::uint64_t> absent_bytes_;  ///< Less what the tensors so far need at least.
   TensorSet stored_;
   std::string prefix_;
   std::set<std::string> used_;

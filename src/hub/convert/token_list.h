@@ -32,6 +32,9 @@ bool is_byte_level(const JsonView& tokenizer);
 
 bool is_word_piece(const JsonView& tokenizer);
 
+/// Sets the keys for a Metaspace step, if tokenizer.json has one.
+void read_metaspace(const JsonView& tokenizer, Metadata& metadata);
+
 /// Each of these fills `tokens` and sets the keys that name the algorithm and its rules.
 void read_byte_level_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata);
 void read_word_piece_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata);

@@ -2,12 +2,16 @@
 
 #include <algorithm>
 #include <charconv>
+#include <iterator>
 #include <optional>
+#include <set>
 
 #include "base/storage.h"
 #include "formats/diagnosis.h"
 #include "formats/text_encoding.h"
+#include "hub/convert/model_config.h"
 #include "hub/convert/token_list.h"
+#include "hub/names.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace kamerton::hub {
@@ -41,22 +45,31 @@ void mark_added(ListedToken& token, std::string_view spelling, bool special) {
   }
 }
 
-void read_added_tokens(const TokenizerFiles& files, TokenList& tokens) {
+/// Returns how many lie past the table's last row, as Gemma 3's token for images does in its text
+/// models. The model can neither read nor write those.
+std::size_t read_added_tokens(const TokenizerFiles& files, TokenList& tokens) {
+  std::set<std::size_t> left_out;
+  const auto add = [&](std::size_t id, std::string_view spelling, bool special) {
+    if (id < tokens.size()) {
+      mark_added(tokens[id], spelling, special);
+    } else {
+      left_out.insert(id);
+    }
+  };
   for (const auto& [spelling, id] : files.added_tokens.members()) {
-    mark_added(token_at(tokens, id), spelling, false);
+    add(id.integer(), spelling, false);
   }
   for (const JsonView& added : files.tokenizer["added_tokens"].items()) {
-    mark_added(token_at(tokens, added["id"]), added["content"].text(),
-               added["special"].flag_or(false));
+    add(added["id"].integer(), added["content"].text(), added["special"].flag_or(false));
   }
   for (const auto& [key, added] : files.settings["added_tokens_decoder"].members()) {
-    std::size_t id = tokens.size();
-    std::from_chars(key.data(), key.data() + key.size(), id);
-    if (id >= tokens.size()) {
-      added.reject(fmt::format("a token with an id below {}", tokens.size()));
+    std::size_t id = 0;
+    if (std::from_chars(key.data(), key.data() + key.size(), id).ec != std::errc()) {
+      added.reject("a token under its id");
     }
-    mark_added(tokens[id], added["content"].text(), added["special"].flag_or(false));
+    add(id, added["content"].text(), added["special"].flag_or(false));
   }
+  return left_out.size();
 }
 
 /// The ids in a setting that is null, an id or a list of them. Some files write "none" as -1.
@@ -75,7 +88,9 @@ std::vector<std::uint32_t> read_ids(const JsonView& value, const TokenList& toke
 std::optional<std::uint32_t> find_special(std::string_view role, const TokenizerFiles& files,
                                           const JsonView& config, const TokenList& tokens) {
   const std::string key = fmt::format("{}_token", role);
-  if (const JsonView named = files.settings[key].or_else(files.special_tokens[key])) {
+  if (const JsonView named = files.settings[key]
+                                 .or_else(files.special_tokens[key])
+                                 .or_else(files.tokenizer["model"][key])) {
     const std::string_view spelling = named.is_text() ? named.text() : named["content"].text();
     const auto found = std::ranges::find(tokens, spelling, &ListedToken::spelling);
     if (found != tokens.end()) {
@@ -86,50 +101,81 @@ std::optional<std::uint32_t> find_special(std::string_view role, const Tokenizer
   return ids.empty() ? std::nullopt : std::optional(ids.front());
 }
 
-struct AddedEnds {
-  bool bos = false;
-  bool eos = false;
+/// The tokens that the post-processor puts before and after a text.
+struct TextEnds {
+  std::vector<std::uint32_t> before;
+  std::vector<std::uint32_t> after;
 };
 
-AddedEnds read_added_ends(const TokenizerFiles& files) {
-  // Without tokenizer.json the tokenizer is Llama's, which starts every text with BOS.
-  AddedEnds adds{.bos = !files.tokenizer};
-  const JsonView stage = files.tokenizer["post_processor"];
+TextEnds read_text_ends(const JsonView& stage, const TokenList& tokens) {
+  TextEnds frame;
+  const auto append = [&](std::vector<std::uint32_t>& side, const JsonView& ids) {
+    std::ranges::copy(read_ids(ids, tokens), std::back_inserter(side));
+  };
   for (const JsonView& step :
        stage["processors"] ? stage["processors"].items() : std::vector{stage}) {
-    if (const std::vector<JsonView> parts = step["single"].items(); parts.size() > 1) {
-      adds.bos = static_cast<bool>(parts.front()["SpecialToken"]);
-      adds.eos = static_cast<bool>(parts.back()["SpecialToken"]);
+    // BERT's and RoBERTa's own processors give each as a spelling and an id.
+    if (const auto first = step["cls"].items(), last = step["sep"].items();
+        first.size() == 2 && last.size() == 2) {
+      append(frame.before, first[1]);
+      append(frame.after, last[1]);
+    }
+    bool after_text = false;
+    for (const JsonView& part : step["single"].items()) {
+      if (const JsonView special = part["SpecialToken"]) {
+        append(after_text ? frame.after : frame.before,
+               step["special_tokens"][special["id"].text()]["ids"]);
+      } else {
+        after_text = true;
+      }
     }
   }
-  return {files.settings["add_bos_token"].flag_or(adds.bos),
-          files.settings["add_eos_token"].flag_or(adds.eos)};
+  return frame;
 }
 
 void convert_special_tokens(const TokenizerFiles& files, const JsonView& config,
                             const JsonView& generation, TokenList& tokens, Metadata& metadata) {
-  const auto convert = [&](std::string_view role, std::string_view gguf_role) {
-    const std::optional<std::uint32_t> id = find_special(role, files, config, tokens);
+  const auto find = [&](std::string_view role) {
+    return find_special(role, files, config, tokens);
+  };
+  const auto set = [&](std::string_view gguf_role, std::optional<std::uint32_t> id) {
     if (id) {
       metadata.set(fmt::format("tokenizer.ggml.{}_token_id", gguf_role), *id);
       if (tokens[*id].kind == TokenKind::user_defined) {
         tokens[*id].kind = TokenKind::control;
       }
     }
-    return id.has_value();
   };
-  const AddedEnds adds = read_added_ends(files);
+  const JsonView stage = files.tokenizer["post_processor"];
+  const TextEnds frame = read_text_ends(stage, tokens);
+  // GGUF frames a text with its BOS and EOS, so those must be the post-processor's tokens.
+  const auto convert_end = [&](std::string_view role, std::optional<std::uint32_t> id,
+                               std::span<const std::uint32_t> added, bool usually) {
+    const std::string key = fmt::format("add_{}_token", role);
+    const bool adds = files.settings[key].flag_or(usually || !added.empty());
+    // Whisper's search writes its own opening tokens.
+    if (adds && !added.empty() && metadata.get<std::string>("general.architecture") != "whisper") {
+      require_supported(added.size() == 1, stage);
+      id = added.front();
+    }
+    set(role, id);
+    metadata.set("tokenizer.ggml." + key, id && adds);
+    return id;
+  };
   const bool word_piece = is_word_piece(files.tokenizer);
-  metadata.set("tokenizer.ggml.add_bos_token",
-               convert(word_piece ? "cls" : "bos", "bos") && adds.bos);
-  metadata.set("tokenizer.ggml.add_eos_token",
-               convert(word_piece ? "sep" : "eos", "eos") && adds.eos);
-  if (word_piece) {
-    convert("sep", "seperator");
-    convert("mask", "mask");
+  // Without tokenizer.json the tokenizer is Llama's, which starts every text with BOS.
+  convert_end("bos", find(word_piece ? "cls" : "bos"), frame.before, !files.tokenizer);
+  const std::optional<std::uint32_t> named_eos = find(word_piece ? "sep" : "eos");
+  const std::optional<std::uint32_t> eos = convert_end("eos", named_eos, frame.after, false);
+  if (eos != named_eos) {
+    set("eot", named_eos);
   }
-  convert("unk", "unknown");
-  convert("pad", "padding");
+  if (word_piece) {
+    set("seperator", eos);
+    set("mask", find("mask"));
+  }
+  set("unknown", find("unk"));
+  set("padding", find("pad"));
   const auto ends = read_ids(generation["eos_token_id"].or_else(config["eos_token_id"]), tokens);
   if (!ends.empty()) {
     metadata.set_array("tokenizer.ggml.eos_token_ids", ends);
@@ -165,14 +211,15 @@ void convert_chat_templates(const fs::path& folder, const JsonView& settings, Me
   }
 }
 
-/// SentencePiece spells a space as U+2581, but GGUF's added tokens are plain text.
-std::string with_plain_spaces(std::string spelling) {
-  constexpr std::string_view mark = "\xE2\x96\x81";
-  for (std::size_t at = spelling.find(mark); at != std::string::npos;
-       at = spelling.find(mark, at)) {
-    spelling.replace(at, mark.size(), " ");
+void convert_space_prefix(const TokenizerFiles& files, Metadata& metadata) {
+  read_metaspace(files.tokenizer, metadata);
+  // Without tokenizer.json, `transformers` makes that Metaspace step itself.
+  if (!files.tokenizer && !files.settings["legacy"].flag_or(true)) {
+    metadata.set("tokenizer.metaspace.prepend_scheme", "first");
   }
-  return spelling;
+  if (const JsonView prefix = files.settings["add_prefix_space"]) {
+    metadata.set("tokenizer.ggml.add_space_prefix", prefix.flag());
+  }
 }
 
 void set_token_arrays(const TokenList& tokens, bool is_sentence_piece, Metadata& metadata) {
@@ -183,7 +230,8 @@ void set_token_arrays(const TokenList& tokens, bool is_sentence_piece, Metadata&
     if (token.spelling.empty()) {
       spellings.push_back(fmt::format("[PAD{}]", spellings.size()));
     } else if (is_sentence_piece && token.kind == TokenKind::user_defined) {
-      spellings.push_back(with_plain_spaces(token.spelling));
+      // SentencePiece marks a space, but GGUF's added tokens are plain text.
+      spellings.push_back(replace_all(token.spelling, "▁", " "));
     } else {
       spellings.push_back(token.spelling);
     }
@@ -200,7 +248,8 @@ void set_token_arrays(const TokenList& tokens, bool is_sentence_piece, Metadata&
 }  // namespace
 
 void convert_tokenizer(const fs::path& folder, const JsonView& config, const JsonView& generation,
-                       std::size_t token_count, Metadata& metadata) {
+                       std::size_t token_count, SourceModel& model) {
+  Metadata& metadata = model.metadata;
   const TokenizerFiles files(folder);
   TokenList tokens(token_count);
   const bool byte_level = is_byte_level(files.tokenizer);
@@ -218,10 +267,13 @@ void convert_tokenizer(const fs::path& folder, const JsonView& config, const Jso
     throw FileError("{} has neither tokenizer.json nor tokenizer.model; download one into it",
                     folder.string());
   }
-  if (const JsonView prefix = files.settings["add_prefix_space"]; prefix && sentence_piece) {
-    metadata.set("tokenizer.ggml.add_space_prefix", prefix.flag());
+  if (sentence_piece) {
+    convert_space_prefix(files, metadata);
   }
-  read_added_tokens(files, tokens);
+  if (const std::size_t count = read_added_tokens(files, tokens); count > 0) {
+    model.notes.push_back(
+        fmt::format("{} added token(s) have no row in the model, and are left out", count));
+  }
   convert_special_tokens(files, config, generation, tokens, metadata);
   set_token_arrays(tokens, sentence_piece, metadata);
   convert_chat_templates(folder, files.settings, metadata);

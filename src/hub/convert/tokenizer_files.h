@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <filesystem>
 
-#include "formats/gguf/metadata.h"
 #include "formats/json_view.h"
+#include "hub/convert/source_model.h"
 
 namespace kamerton::hub {
 
@@ -12,6 +12,6 @@ namespace kamerton::hub {
 /// the special tokens and the chat templates. `config` and `generation` are its config.json and
 /// generation_config.json.
 void convert_tokenizer(const std::filesystem::path& folder, const JsonView& config,
-                       const JsonView& generation, std::size_t token_count, Metadata& metadata);
+                       const JsonView& generation, std::size_t token_count, SourceModel& model);
 
 }  // namespace kamerton::hub

@@ -6,13 +6,14 @@
 
 #include "base/error.h"
 #include "hub/convert/token_list.h"
+#include "hub/names.h"
 #include "text/tokenizer/pre_tokenizer_rules.h"
 
 namespace kamerton::hub {
 namespace {
 
 [[noreturn]] void throw_unsupported(const JsonView& value) {
-  throw UnsupportedError("{}, a tokenizer that Kamerton cannot convert; use a GGUF of the model",
+  throw UnsupportedError("{}, a tokenizer that Kamerton cannot convert; choose another model",
                          value.describe());
 }
 
@@ -67,8 +68,29 @@ std::string_view pattern_of(const JsonView& step) {
   throw_unsupported(step["type"]);
 }
 
+/// Rewrites the parts that publishers spell in several ways, and that match the same text.
+std::string usual_spelling(std::string_view published) {
+  constexpr auto synonyms = std::to_array<std::pair<std::string_view, std::string_view>>({
+      {"\r", R"(\r)"},
+      {"\n", R"(\n)"},
+      {"'(?i:[sdmt]|ll|ve|re)", "(?i:'s|'t|'re|'ve|'m|'ll|'d)"},
+      {R"([^\r\n\p{L}\p{N}]?+\p{L})", R"([^\r\n\p{L}\p{N}]?\p{L})"},
+      {R"(\p{L}++|)", R"(\p{L}+|)"},
+      {R"(\p{N}]++[\r\n]*)", R"(\p{N}]+[\r\n]*)"},
+      {R"([\r\n]*+|)", R"([\r\n]*|)"},
+      {R"(\p{N}{1}|)", R"(\p{N}|)"},
+      {R"(|\s*[\r\n]|)", R"(|\s*[\r\n]+|)"},
+  });
+  std::string pattern(published);
+  for (const auto& [other, usual] : synonyms) {
+    pattern = replace_all(pattern, other, usual);
+  }
+  // That last choice is reached only by a space that stands alone.
+  return pattern.ends_with(R"(|\s+(?!\S)|\s)") ? pattern + "+" : pattern;
+}
+
 /// GGUF holds only a name for the rules, so find the name whose rules are the file's.
-std::string_view name_pre_tokenizer(const JsonView& tokenizer) {
+void convert_pre_tokenizer(const JsonView& tokenizer, Metadata& metadata) {
   bool nfc = false;
   for (const JsonView& step : steps_of(tokenizer["normalizer"], "normalizers")) {
     if (step["type"].text() != "NFC") {
@@ -76,29 +98,33 @@ std::string_view name_pre_tokenizer(const JsonView& tokenizer) {
     }
     nfc = true;
   }
-  std::vector<std::string_view> patterns;
+  std::vector<std::string> patterns;
   for (const JsonView& step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
     if (const std::string_view pattern = pattern_of(step); !pattern.empty()) {
-      patterns.push_back(pattern);
+      patterns.push_back(usual_spelling(pattern));
     }
   }
   patterns.resize(std::max(patterns.size(), PreTokenizerRules{}.patterns.size()));
   const bool ignore_merges = tokenizer["model"]["ignore_merges"].flag_or(false);
-  for (const std::string_view name : {"gpt-2", "olmo", "smollm", "llama-bpe", "dbrx", "qwen2",
-                                      "stablelm2", "qwen35", "tekken", "gpt-4o"}) {
-    const PreTokenizerRules& rules = *find_pre_tokenizer_rules(name);
-    if (std::ranges::equal(rules.patterns, patterns) && rules.nfc == nfc &&
-        rules.ignore_merges == ignore_merges) {
-      return name;
+  const PreTokenizerRules* found = nullptr;
+  for (const PreTokenizerRules& rules : all_pre_tokenizer_rules()) {
+    if (std::ranges::equal(rules.patterns, patterns) && rules.ignore_merges == ignore_merges &&
+        (found == nullptr || rules.nfc == nfc)) {
+      found = &rules;
     }
   }
-  throw UnsupportedError(
-      "{} splits text by rules that have no name in GGUF that Kamerton knows; use a GGUF of the "
-      "model",
-      tokenizer.source());
+  if (found == nullptr) {
+    throw UnsupportedError(
+        "{} splits text by rules that Kamerton does not have; choose another model",
+        tokenizer.source());
+  }
+  metadata.set("tokenizer.ggml.pre", found->names.substr(0, found->names.find(' ')));
+  if (found->nfc != nfc) {
+    metadata.set("tokenizer.ggml.normalizer.nfc", nfc);
+  }
 }
 
-/// Whether a space goes before the text, said by the normalizer or, in newer files, by Metaspace.
+/// Whether the normalizer puts a space before the text. Newer files leave that to Metaspace.
 bool adds_space_prefix(const JsonView& tokenizer) {
   bool adds = false;
   bool replaces_spaces = false;
@@ -120,8 +146,6 @@ bool adds_space_prefix(const JsonView& tokenizer) {
     if (step["type"].text() != "Metaspace") {
       throw_unsupported(step["type"]);
     }
-    adds |= step["prepend_scheme"].text_or("always") != "never" &&
-            step["add_prefix_space"].flag_or(true);
   }
   return adds;
 }
@@ -137,6 +161,22 @@ bool is_byte_level(const JsonView& tokenizer) {
 bool is_word_piece(const JsonView& tokenizer) {
   // The oldest files do not name their model's type.
   return static_cast<bool>(tokenizer["model"]["max_input_chars_per_word"]);
+}
+
+void read_metaspace(const JsonView& tokenizer, Metadata& metadata) {
+  for (const JsonView& step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
+    if (step["type"].text() != "Metaspace") {
+      continue;
+    }
+    const std::string_view scheme = step["prepend_scheme"].text_or("always");
+    const bool adds = scheme != "never" && step["add_prefix_space"].flag_or(true);
+    const bool normalizer_adds = adds_space_prefix(tokenizer);
+    metadata.set("tokenizer.ggml.add_space_prefix", adds || normalizer_adds);
+    if (adds && !normalizer_adds) {
+      metadata.set("tokenizer.metaspace.prepend_scheme", scheme);
+    }
+    metadata.set("tokenizer.metaspace.split", step["split"].flag_or(true));
+  }
 }
 
 void read_word_piece_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata) {
@@ -178,7 +218,7 @@ void read_byte_level_json(const JsonView& tokenizer, TokenList& tokens, Metadata
     merges.push_back(fmt::format("{} {}", left, right));
   }
   metadata.set("tokenizer.ggml.model", "gpt2");
-  metadata.set("tokenizer.ggml.pre", name_pre_tokenizer(tokenizer));
+  convert_pre_tokenizer(tokenizer, metadata);
   metadata.set_array("tokenizer.ggml.merges", merges);
 }
 

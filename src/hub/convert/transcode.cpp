@@ -37,7 +37,7 @@ class RowTranscoder {
       weights = reordered(std::move(weights), source_.column_order);
       const float magnitude = largest_magnitude(weights);
       if (!std::isfinite(magnitude)) {
-        throw_corrupt(input_, "tensor {} holds {}", quote(tensor.name), magnitude);
+        throw_inconsistent(input_, "tensor {} holds {}", quote(tensor.name), magnitude);
       }
       if (part.format == format_ && source_.column_order.empty()) {
         std::ranges::copy(stored, packed.begin());

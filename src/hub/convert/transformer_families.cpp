@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "hub/convert/decoder_mapper.h"
 #include "hub/convert/families.h"
 
@@ -18,8 +17,8 @@ void convert_plain(ModelConfig& config, TensorMapper& tensors, const DecoderLayo
   const JsonView window = config["sliding_window"];
   if (config["use_sliding_window"].flag_or(false) && window &&
       size_of(window, longest_context) < config.context) {
-    log::info("the context length becomes {}, the model's sliding window",
-              config.set_size("context_length", window));
+    config.note(fmt::format("the context length becomes {}, the model's sliding window",
+                            config.set_size("context_length", window)));
   }
   const std::uint32_t hidden = config.set_size("feed_forward_length", config["intermediate_size"]);
   mapper.run([&](std::uint32_t /*layer*/) {
@@ -73,8 +72,9 @@ void convert_qwen3_moe(ModelConfig& config, TensorMapper& tensors) {
 }
 
 void convert_gemma3(ModelConfig& config, TensorMapper& tensors) {
-  for (const std::string_view name : {"final_logit_softcapping", "attn_logit_softcapping"}) {
-    require_supported(!config[name], config[name]);
+  require_supported(!config["attn_logit_softcapping"], config["attn_logit_softcapping"]);
+  if (const JsonView cap = config["final_logit_softcapping"]) {
+    config.set("final_logit_softcapping", static_cast<float>(positive(cap)));
   }
   require_supported(!config["use_bidirectional_attention"].flag_or(false),
                     config["use_bidirectional_attention"]);

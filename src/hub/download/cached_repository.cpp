@@ -1,10 +1,8 @@
 #include "hub/download/cached_repository.h"
 
 #include <algorithm>
-#include <chrono>
 #include <map>
 #include <system_error>
-#include <thread>
 
 #include "base/atomic_file.h"
 #include "base/log.h"
@@ -12,15 +10,13 @@
 #include "formats/diagnosis.h"
 #include "hub/download/file_lock.h"
 #include "hub/download/partial_file.h"
+#include "hub/download/retries.h"
 #include "hub/names.h"
 
 namespace kamerton::hub {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr int most_attempts = 4;
-constexpr std::chrono::milliseconds first_pause(200);
 
 bool has_size(const fs::path& path, std::uint64_t size) {
   std::error_code error;
@@ -55,7 +51,7 @@ class Download {
   /// Resumes after each interruption for as long as the attempts get further.
   void transfer(RemoteRepository& remote, const Revision& revision) {
     std::uint64_t furthest = partial_.size();
-    for (int failures = 0; partial_.size() < file_.size;) {
+    for (Retries retries; partial_.size() < file_.size;) {
       try {
         remote.fetch(
             revision, file_, partial_.size(),
@@ -65,13 +61,11 @@ class Download {
                                partial_.size(), file_.size);
         }
       } catch (const TransientError& error) {
-        failures = partial_.size() > furthest ? 1 : failures + 1;
-        furthest = std::max(furthest, partial_.size());
-        if (failures == most_attempts) {
-          throw;
+        if (partial_.size() > furthest) {
+          furthest = partial_.size();
+          retries.reset();
         }
-        log::debug("{}", error.what());
-        std::this_thread::sleep_for(first_pause * (1 << (failures - 1)));
+        retries.wait_after(error);
       }
     }
   }
@@ -82,7 +76,8 @@ class Download {
     }
     if (position != partial_.size() || bytes.size() > file_.size - position) {
       throw NetworkError(
-          "the server sent bytes of {} that were not asked for; check any proxy and HF_ENDPOINT",
+          "the server sent bytes of {} that were not asked for; check any proxy and HF_ENDPOINT or "
+          "MODEL_ENDPOINT",
           file_.path);
     }
     partial_.append(bytes);
@@ -147,6 +142,11 @@ fs::path CachedRepository::snapshot(const Revision& revision) const {
   return folder_ / "snapshots" / revision.commit;
 }
 
+bool CachedRepository::has(const Revision& revision, const RepositoryFile& file) const {
+  return has_size(snapshot(revision) / file.path, file.size) ||
+         has_size(folder_ / "blobs" / file.hash, file.size);
+}
+
 void CachedRepository::fetch(RemoteRepository& remote, const Revision& revision,
                              const RepositoryFile& file, const ProgressCallback& progress) const {
   const fs::path link = snapshot(revision) / file.path;
@@ -167,6 +167,24 @@ void CachedRepository::fetch(RemoteRepository& remote, const Revision& revision,
     Download(blob, file, task, progress).run(remote, revision);
   }
   link_blob(blob, link);
+}
+
+void CachedRepository::drop_if_damaged(const Revision& revision, const RepositoryFile& file) const {
+  if (file.hash.empty()) {
+    return;
+  }
+  for (const fs::path& path : {folder_ / "blobs" / file.hash, snapshot(revision) / file.path}) {
+    // A link to the blob has just been checked.
+    std::error_code error;
+    if (fs::is_symlink(path, error) || !has_size(path, file.size) ||
+        hash_file(path, start_digest(file)) == file.hash) {
+      continue;
+    }
+    log::warning("the cached {} is damaged, and is downloaded again", file.path);
+    if (fs::remove(path, error); error) {
+      throw_write_error(path, error.value());
+    }
+  }
 }
 
 void CachedRepository::set_main(const Revision& revision) const {

@@ -24,9 +24,14 @@ class CachedRepository {
   [[nodiscard]] std::vector<Revision> revisions() const;
   [[nodiscard]] std::filesystem::path snapshot(const Revision& revision) const;
 
+  /// Whether `fetch` would need no download.
+  [[nodiscard]] bool has(const Revision& revision, const RepositoryFile& file) const;
   /// Puts a file in the revision's snapshot, downloading and verifying it unless it is at hand.
   void fetch(RemoteRepository& remote, const Revision& revision, const RepositoryFile& file,
              const ProgressCallback& progress) const;
+
+  /// Hashes what the cache holds of a file, and removes it if it is not what the hub lists.
+  void drop_if_damaged(const Revision& revision, const RepositoryFile& file) const;
 
   /// Does nothing for a revision without a snapshot: other tools would call the cache corrupt.
   void set_main(const Revision& revision) const;

@@ -2,9 +2,13 @@
 
 #include <openssl/evp.h>
 
+#include <algorithm>
 #include <array>
 
 #include "base/error.h"
+#include "base/log.h"
+#include "base/storage.h"
+#include "formats/diagnosis.h"
 
 namespace kamerton::hub {
 
@@ -28,6 +32,32 @@ std::string Digest::finish() {
     digits += fmt::format("{:02x}", bytes[index]);
   }
   return digits;
+}
+
+Digest start_digest(const RepositoryFile& file) {
+  if (file.hash.size() == sha256_digits) {
+    return Digest(Digest::Kind::sha256);
+  }
+  // Git hashes a header before the contents.
+  Digest digest(Digest::Kind::sha1);
+  digest.add(fmt::format("blob {}{}", file.size, '\0'));
+  return digest;
+}
+
+std::string hash_file(const std::filesystem::path& path, Digest digest) {
+  constexpr std::size_t part_bytes = std::size_t{16} << 20U;
+  constexpr std::size_t noticeable_bytes = std::size_t{1} << 30U;
+  const auto file = Storage::map(path);
+  if (file->bytes().size() > noticeable_bytes) {
+    log::info("hashing {}", path.string());
+  }
+  for (auto rest = file->bytes(); !rest.empty();) {
+    const auto part = rest.first(std::min(rest.size(), part_bytes));
+    digest.add(as_text(part));
+    file->release(part);
+    rest = rest.subspan(part.size());
+  }
+  return digest.finish();
 }
 
 }  // namespace kamerton::hub

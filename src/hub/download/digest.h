@@ -1,9 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <string_view>
+
+#include "hub/download/revision.h"
 
 struct evp_md_ctx_st;
 
@@ -23,5 +26,11 @@ class Digest {
  private:
   std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
 };
+
+/// The digest that gives `file.hash` once the file's contents are added.
+Digest start_digest(const RepositoryFile& file);
+
+/// Adds a file's contents to `digest`, and finishes it.
+std::string hash_file(const std::filesystem::path& path, Digest digest);
 
 }  // namespace kamerton::hub

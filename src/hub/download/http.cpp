@@ -2,6 +2,7 @@
 
 #include <curl/curl.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <exception>
@@ -24,7 +25,8 @@ std::string origin_of(const std::string& url) {
   const auto part = [&](CURLUPart which) {
     char* text = nullptr;
     if (!valid || curl_url_get(parsed.get(), which, &text, CURLU_DEFAULT_PORT) != CURLUE_OK) {
-      throw NetworkError("{} is not a web address; check HF_ENDPOINT", quote(url));
+      throw NetworkError("{} is not a web address; check HF_ENDPOINT or MODEL_ENDPOINT",
+                         quote(url));
     }
     return std::string(std::unique_ptr<char, void (*)(void*)>(text, curl_free).get());
   };
@@ -58,8 +60,9 @@ CURL* new_handle() {
       throw NetworkError("cannot trust {}: {}; install ca-certificates, or set CURL_CA_BUNDLE",
                          origin_of(url), cause);
     default:
-      throw NetworkError("cannot reach {}: {}; check the network, any proxy and HF_ENDPOINT",
-                         origin_of(url), cause);
+      throw NetworkError(
+          "cannot reach {}: {}; check the network, any proxy and HF_ENDPOINT or MODEL_ENDPOINT",
+          origin_of(url), cause);
   }
 }
 
@@ -113,8 +116,10 @@ struct HttpClient::Transfer {
     if (!range.starts_with(unit) ||
         std::from_chars(range.data() + unit.size(), range.data() + range.size(), start).ec !=
             std::errc()) {
-      throw NetworkError("the server sent the malformed range {}; check any proxy and HF_ENDPOINT",
-                         quote(range));
+      throw NetworkError(
+          "the server sent the malformed range {}; check any proxy and HF_ENDPOINT or "
+          "MODEL_ENDPOINT",
+          quote(range));
     }
     return start;
   }
@@ -146,14 +151,16 @@ long HttpClient::get(std::string url, std::uint64_t offset, const Sink& sink) {
     }
     url = target;
   }
-  throw NetworkError("{} redirects without end; check any proxy and HF_ENDPOINT", origin_of(url));
+  throw NetworkError("{} redirects without end; check any proxy and HF_ENDPOINT or MODEL_ENDPOINT",
+                     origin_of(url));
 }
 
 long HttpClient::get_once(const std::string& url, std::uint64_t offset, const Sink& sink) {
   const bool may_be_plain = settings_.endpoint.starts_with("http://");
   if (!url.starts_with("https://") && !(may_be_plain && url.starts_with("http://"))) {
-    throw NetworkError("{} points to {}, which is not HTTPS; check any proxy and HF_ENDPOINT",
-                       settings_.endpoint, quote(url.substr(0, url.find('?'))));
+    throw NetworkError(
+        "{} points to {}, which is not HTTPS; check any proxy and HF_ENDPOINT or MODEL_ENDPOINT",
+        settings_.endpoint, quote(url.substr(0, url.find('?'))));
   }
   std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(nullptr, curl_slist_free_all);
   if (!settings_.token.empty() &&
@@ -194,6 +201,18 @@ long HttpClient::status() const {
 std::string HttpClient::header(std::string_view name) const {
   const auto found = headers_.find(upper_case(name));
   return found == headers_.end() ? "" : found->second;
+}
+
+std::chrono::seconds HttpClient::retry_after() const {
+  curl_off_t seconds = 0;
+  curl_easy_getinfo(handle_.get(), CURLINFO_RETRY_AFTER, &seconds);
+  // Hugging Face may give only the time until its limit is reset, as in `"api";r=0;t=55`.
+  const std::string limit = header("RateLimit");
+  if (const std::size_t at = limit.find(";t=");
+      status() == 429 && header("Retry-After").empty() && at != std::string::npos) {
+    std::from_chars(limit.data() + at + 3, limit.data() + limit.size(), seconds);
+  }
+  return std::chrono::seconds(std::max<curl_off_t>(seconds, 0));
 }
 
 std::string escape_path(std::string_view path) {

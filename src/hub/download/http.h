@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -14,7 +15,11 @@ namespace kamerton::hub {
 
 /// A failure that may pass: a dropped or silent connection, a busy server.
 class TransientError : public NetworkError {
+ public:
   using NetworkError::NetworkError;
+
+  /// How long the server asked us to wait. Zero if it did not say.
+  std::chrono::seconds retry_after{};
 };
 
 /// Makes GET requests, reusing connections. The token goes only to the endpoint's own scheme, host
@@ -32,6 +37,8 @@ class HttpClient {
 
   /// A header of the latest response. Empty if it has none of that name.
   [[nodiscard]] std::string header(std::string_view name) const;
+  /// The wait that the latest response asks for. Zero if it asks for none.
+  [[nodiscard]] std::chrono::seconds retry_after() const;
   /// The start of the latest response's body, if it was not a success.
   [[nodiscard]] const std::string& error_body() const { return error_body_; }
 

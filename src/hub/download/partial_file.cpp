@@ -11,19 +11,6 @@
 #include "formats/diagnosis.h"
 
 namespace kamerton::hub {
-namespace {
-
-Digest start_digest(const RepositoryFile& file) {
-  if (file.hash.size() == sha256_digits) {
-    return Digest(Digest::Kind::sha256);
-  }
-  // Git hashes a header before the contents.
-  Digest digest(Digest::Kind::sha1);
-  digest.add(fmt::format("blob {}{}", file.size, '\0'));
-  return digest;
-}
-
-}  // namespace
 
 PartialFile::PartialFile(std::filesystem::path path, const RepositoryFile& wanted)
     : path_(std::move(path)), wanted_(wanted), digest_(start_digest(wanted)) {

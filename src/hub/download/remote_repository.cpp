@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "formats/diagnosis.h"
+#include "hub/download/retries.h"
 #include "hub/names.h"
 
 namespace kamerton::hub {
@@ -11,6 +12,7 @@ namespace {
 
 constexpr std::size_t longest_answer = std::size_t{64} << 20U;
 constexpr int most_pages = 200;
+constexpr std::chrono::seconds short_wait{3};
 
 /// Whether a path stays within the folder that it is joined to, and is fit to print.
 bool is_contained(std::string_view path) {
@@ -24,7 +26,8 @@ bool is_contained(std::string_view path) {
 
 std::string read_hash(const JsonView& value, std::size_t digits) {
   if (!is_hash(value.text(), digits)) {
-    throw NetworkError("{}, which is not a hash; check HF_ENDPOINT", value.describe());
+    throw NetworkError("{}, which is not a hash; check HF_ENDPOINT or MODEL_ENDPOINT",
+                       value.describe());
   }
   return std::string(value.text());
 }
@@ -33,7 +36,7 @@ RepositoryFile read_file(const JsonView& entry) {
   RepositoryFile file{.path = std::string(entry["path"].text()),
                       .size = static_cast<std::uint64_t>(entry["size"].integer())};
   if (!is_contained(file.path)) {
-    throw NetworkError("{}, which is not a safe file name; check HF_ENDPOINT",
+    throw NetworkError("{}, which is not a safe file name; check HF_ENDPOINT or MODEL_ENDPOINT",
                        entry["path"].describe());
   }
   const JsonView hash = entry["lfs"] ? entry["lfs"]["oid"] : entry["oid"];
@@ -55,17 +58,17 @@ std::string next_page(std::string_view links) {
 RemoteRepository::RemoteRepository(const Settings& settings, std::string name)
     : settings_(settings), name_(std::move(name)), http_(settings) {}
 
-Revision RemoteRepository::list() {
+Revision RemoteRepository::list(bool patient) {
   const std::string api = fmt::format("{}/api/models/{}", settings_.endpoint, name_);
   try {
-    Revision revision{read_hash(get_json(api + "/revision/main")["sha"], git_hash_digits)};
+    Revision revision{read_hash(get_json(api + "/revision/main", patient)["sha"], git_hash_digits)};
     std::string url = fmt::format("{}/tree/{}?recursive=true&expand=false", api, revision.commit);
     for (int page = 0; !url.empty(); ++page) {
       if (page == most_pages) {
         throw NetworkError("{} has too many files to list; download the one you need by hand",
                            name_);
       }
-      for (const JsonView& entry : get_json(url).items()) {
+      for (const JsonView& entry : get_json(url, patient).items()) {
         if (entry["type"].text() == "file") {
           revision.files.push_back(read_file(entry));
         }
@@ -75,7 +78,8 @@ Revision RemoteRepository::list() {
     return revision;
   } catch (const FileError&) {
     throw NetworkError(
-        "{} did not answer as a model hub does; check HF_ENDPOINT, and whether the network wants "
+        "{} did not answer as a model hub does; check HF_ENDPOINT or MODEL_ENDPOINT, and whether "
+        "the network wants "
         "you to log in",
         settings_.endpoint);
   }
@@ -88,16 +92,26 @@ void RemoteRepository::fetch(const Revision& revision, const RepositoryFile& fil
   check(http_.get(url, offset, sink), fmt::format("{}/{}", name_, file.path));
 }
 
-JsonView RemoteRepository::get_json(const std::string& url) {
+JsonView RemoteRepository::get_json(const std::string& url, bool patient) {
   std::string body;
   const auto append = [&](std::uint64_t /*position*/, std::string_view bytes) {
     if (body.size() > longest_answer) {
-      throw NetworkError("the list of files in {} has no end; check HF_ENDPOINT", name_);
+      throw NetworkError("the list of files in {} has no end; check HF_ENDPOINT or MODEL_ENDPOINT",
+                         name_);
     }
     body += bytes;
   };
-  check(http_.get(url, 0, append), name_);
-  return JsonView::parse(fmt::format("the hub's list of {}", name_), body);
+  for (Retries retries(patient ? Retries::usual_patience : short_wait);; body.clear()) {
+    try {
+      check(http_.get(url, 0, append), name_);
+      return JsonView::parse(fmt::format("the hub's list of {}", name_), body);
+    } catch (const TransientError& error) {
+      if (!patient && error.retry_after.count() == 0) {
+        throw;
+      }
+      retries.wait_after(error);
+    }
+  }
 }
 
 void RemoteRepository::throw_gated() const {
@@ -126,8 +140,12 @@ void RemoteRepository::check(long status, std::string_view subject) const {
                        settings_.endpoint, subject);
   }
   if (status == 408 || status == 429 || status >= 500) {
-    throw TransientError("{} is busy or down (HTTP {} for {}); try again later", settings_.endpoint,
-                         status, subject);
+    const std::chrono::seconds wait = http_.retry_after();
+    TransientError error("{} is busy or down (HTTP {} for {}); try again {}", settings_.endpoint,
+                         status, subject,
+                         wait.count() > 0 ? fmt::format("in {} s", wait.count()) : "later");
+    error.retry_after = wait;
+    throw TransientError(error);
   }
   const std::string message = http_.header("X-Error-Message");
   throw NetworkError("{} refused {} with HTTP {}: {}; check your access to it, and any proxy",

@@ -16,8 +16,9 @@ class RemoteRepository {
  public:
   RemoteRepository(const Settings& settings, std::string name);
 
-  /// The newest commit of the main branch.
-  Revision list();
+  /// The newest commit of the main branch. A caller that can make do without it is not
+  /// `patient`: there is then one attempt, unless the hub asks for a wait of a few seconds.
+  Revision list(bool patient);
 
   /// Sends a file's bytes to `sink`, from `offset` or, if the server cannot, from the start.
   void fetch(const Revision& revision, const RepositoryFile& file, std::uint64_t offset,
@@ -26,7 +27,7 @@ class RemoteRepository {
   [[noreturn]] void throw_gated() const;
 
  private:
-  JsonView get_json(const std::string& url);
+  JsonView get_json(const std::string& url, bool patient);
   void check(long status, std::string_view subject) const;
 
   const Settings& settings_;

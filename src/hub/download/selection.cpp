@@ -71,16 +71,24 @@ std::vector<RepositoryFile> with_shards(const Revision& revision, const Reposito
   return shards;
 }
 
+/// Vision projectors, drafters and importance matrices are GGUF files too. A whole model may have
+/// "MTP" or "imatrix" within its name, for what it holds or how it was made.
+bool is_companion(std::string_view file_path) {
+  const std::string path = upper_case(file_path);
+  const std::string name = path.substr(path.rfind('/') + 1);
+  const auto in_path = [&](std::string_view word) { return path.find(word) != absent; };
+  return name.find("MMPROJ") != absent || name.starts_with("MTP-") || name.starts_with("IMATRIX") ||
+         name.ends_with("IMATRIX.GGUF") || in_path("DFLASH") || in_path("DSPARK") ||
+         in_path("EAGLE3");
+}
+
 /// Each language model's only or first file: short names first, as the plainest.
 std::vector<RepositoryFile> gguf_models(const Revision& revision) {
   std::vector<RepositoryFile> models;
   for (const RepositoryFile& file : revision.files) {
-    const std::string name = upper_case(file.path.substr(file.path.rfind('/') + 1));
-    // Vision projectors, draft heads and importance matrices are GGUF files too.
-    const bool is_companion = name.find("MMPROJ") != absent || name.starts_with("MTP-") ||
-                              name.starts_with("IMATRIX") || name.ends_with("IMATRIX.GGUF");
     const std::optional<ShardName> shard = ShardName::of(file.path);
-    if (name.ends_with(".GGUF") && !is_companion && (!shard || shard->path(0) == file.path)) {
+    if (upper_case(file.path).ends_with(".GGUF") && !is_companion(file.path) &&
+        (!shard || shard->path(0) == file.path)) {
       models.push_back(file);
     }
   }
@@ -182,7 +190,7 @@ void throw_no_match(const Revision& revision, const ModelName& name) {
     throw ArgumentError("{} has no whole GGUF model{}; choose another repository", name.repository,
                         name.file.empty() ? " and no safetensors one" : " for -hff to name");
   }
-  throw ArgumentError("{} has no {}; choose from {}", name.repository,
+  throw ArgumentError("{} has no {}; with -hff, choose from {}", name.repository,
                       name.file.empty() ? name.file_type + " file" : "file " + quote(name.file),
                       join(paths));
 }

@@ -1,6 +1,7 @@
 #include "hub/download/settings.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cstdlib>
 #include <initializer_list>
@@ -25,10 +26,11 @@ std::string variable(std::initializer_list<const char*> names) {
   return {};
 }
 
-fs::path home() {
+/// `remedy` names the variables that would do.
+fs::path home(std::string_view remedy) {
   fs::path folder = variable({"HOME"});
   if (folder.empty()) {
-    throw ArgumentError("there is no place for downloads; set HOME or XDG_CACHE_HOME");
+    throw ArgumentError("there is no place for downloads; set {}", remedy);
   }
   return folder;
 }
@@ -36,14 +38,23 @@ fs::path home() {
 /// Empty if none of the variables is set.
 fs::path path_variable(std::initializer_list<const char*> names) {
   const std::string value = variable(names);
-  return value.starts_with("~/") ? home() / value.substr(2) : fs::path(value);
+  return value.starts_with("~/") ? home("HOME") / value.substr(2) : fs::path(value);
 }
 
 fs::path either(const fs::path& stated, const fs::path& fallback) {
   return stated.empty() ? fallback : stated;
 }
 
+bool is_on(const char* name) {
+  const std::string value = upper_case(variable({name}));
+  return value == "1" || value == "ON" || value == "YES" || value == "TRUE" || value == "ENABLED";
+}
+
+/// `file` may be empty.
 std::string read_token(const std::string& given, const fs::path& file) {
+  if (given.empty() && is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
+    return {};
+  }
   std::string token = given.empty() ? variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}) : given;
   if (token.empty() && !is_absent(file)) {
     token = as_text(Storage::map(file)->bytes());
@@ -52,8 +63,7 @@ std::string read_token(const std::string& given, const fs::path& file) {
   if (!std::ranges::all_of(token, [](char letter) { return letter > ' ' && letter <= '~'; })) {
     throw ArgumentError(
         "the Hugging Face token has a space or a control character in it; check -hft, HF_TOKEN "
-        "and {}",
-        file.string());
+        "and the file that `hf auth login` wrote");
   }
   return token;
 }
@@ -61,25 +71,29 @@ std::string read_token(const std::string& given, const fs::path& file) {
 }  // namespace
 
 Settings Settings::from_environment(const std::string& token) {
-  Settings settings{.endpoint = variable({"HF_ENDPOINT"})};
+  const bool other_hub = !variable({"MODEL_ENDPOINT"}).empty();
+  const char* endpoint_name = other_hub ? "MODEL_ENDPOINT" : "HF_ENDPOINT";
+  Settings settings{.endpoint = variable({endpoint_name})};
   if (settings.endpoint.empty()) {
     settings.endpoint = "https://huggingface.co";
   }
   if (!settings.endpoint.starts_with("https://") && !settings.endpoint.starts_with("http://")) {
-    throw ArgumentError("HF_ENDPOINT is {}; it must start with https:// or http://",
+    throw ArgumentError("{} is {}; it must start with https:// or http://", endpoint_name,
                         quote(settings.endpoint));
   }
   settings.endpoint.erase(settings.endpoint.find_last_not_of('/') + 1);
 
   fs::path caches = path_variable({"XDG_CACHE_HOME"});
   if (caches.empty()) {
-    caches = home() / ".cache";
+    caches = home("HOME or XDG_CACHE_HOME") / ".cache";
   }
   const fs::path hub_home = either(path_variable({"HF_HOME"}), caches / "huggingface");
-  settings.hub_cache =
-      either(path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}), hub_home / "hub");
+  settings.hub_cache = either(
+      path_variable({"LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}), hub_home / "hub");
   settings.converted_cache = caches / "kamerton" / "models";
-  settings.token = read_token(token, either(path_variable({"HF_TOKEN_PATH"}), hub_home / "token"));
+  // The token that Hugging Face's tools stored was never meant for a hub that they do not use.
+  settings.token = read_token(
+      token, other_hub ? fs::path() : either(path_variable({"HF_TOKEN_PATH"}), hub_home / "token"));
   settings.certificates = variable({"CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"});
 
   if (const std::string seconds = variable({"HF_HUB_DOWNLOAD_TIMEOUT"}); !seconds.empty()) {
@@ -90,8 +104,9 @@ Settings Settings::from_environment(const std::string& token) {
                           quote(seconds));
     }
   }
-  const std::string offline = upper_case(variable({"HF_HUB_OFFLINE"}));
-  settings.offline = offline == "1" || offline == "ON" || offline == "YES" || offline == "TRUE";
+  settings.offline = std::ranges::any_of(
+      std::array{"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "LLAMA_ARG_OFFLINE", "LLAMA_OFFLINE"},
+      is_on);
   return settings;
 }
 

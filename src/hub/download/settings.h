@@ -5,7 +5,8 @@
 
 namespace kamerton::hub {
 
-/// Where the hub and the caches are. The variables and defaults are those of `huggingface_hub`.
+/// Where the hub and the caches are. The variables and defaults are those of `huggingface_hub`,
+/// and llama.cpp's own variables come before them.
 struct Settings {
   /// `token`, unless it is empty, wins over the environment's.
   static Settings from_environment(const std::string& token);
