@@ -107,6 +107,23 @@ def test_history_survives_a_reload_and_a_damaged_entry(page, server):
     expect(page.locator("article")).to_have_count(0)
 
 
+def test_the_first_releases_storage_opens(page, server, shared_data):
+    stored = json.loads((shared_data / "stored" / "browser-storage.json").read_text())
+    page.goto(server.url)
+    page.evaluate("stored => Object.assign(localStorage, stored)", stored)
+    page.reload()
+    page.get_by_text("Назови три реки.").click()
+    expect(page.locator(".content")).to_have_text("Волга, Обь и Лена.")
+    expect(page.locator(".content strong")).to_have_text("Обь")
+    page.get_by_text("Reasoning").click()
+    expect(page.get_by_text("Three rivers.")).to_be_visible()
+    with page.expect_request(f"**{CHAT}") as sent:
+        say(page, "More")
+    messages = sent.value.post_data_json["messages"]
+    assert [message["role"] for message in messages] == ["system", "user", "assistant", "user"]
+    assert messages[0]["content"] == "Answer briefly."
+
+
 def test_the_key_is_asked_for_and_stop_keeps_the_text(page, kamerton, scripted):
     flags = ["-c", 500000, "--no-disk-cache", "--api-key", "k"]
     with Server(kamerton, "-m", scripted, *flags) as server:
