@@ -48,20 +48,24 @@ void Embedder::start_inputs() {
   for (const auto& [sequence, input] : inputs_) {
     room -= engine_.sequences().missing_pages(sequence, engine_.limits().context);
   }
-  for (auto task = tasks_.begin(); task != tasks_.end(); ++task) {
-    for (; task->started < std::ssize(task->job.inputs); ++task->started) {
-      const std::vector<Token>& tokens = task->job.inputs[task->started];
-      room -= divide_up(static_cast<int>(tokens.size()), page_tokens);
-      if (room < 0 || std::ssize(inputs_) == engine_.limits().segments) {
-        return;
-      }
-      if (task->started == 0) {
-        task->start = std::chrono::steady_clock::now();
-      }
-      const SequenceId sequence = engine_.create();
-      inputs_[sequence] = {task, task->started};
-      engine_.submit(sequence, tokens);
+  const auto has_more = [](const Task& task) { return task.started < std::ssize(task.job.inputs); };
+  while (std::ssize(inputs_) < engine_.limits().segments) {
+    const auto task = std::ranges::find_if(tasks_, has_more);
+    if (task == tasks_.end()) {
+      return;
     }
+    const std::vector<Token>& tokens = task->job.inputs[task->started];
+    room -= divide_up(static_cast<int>(tokens.size()), page_tokens);
+    if (room < 0) {
+      return;  // Letting shorter ones pass could starve it.
+    }
+    if (task->started == 0) {
+      task->start = std::chrono::steady_clock::now();
+    }
+    const SequenceId sequence = engine_.create();
+    inputs_[sequence] = {task, task->started++};
+    engine_.submit(sequence, tokens);
+    tasks_.splice(tasks_.end(), tasks_, task);
   }
 }
 

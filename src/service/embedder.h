@@ -17,7 +17,8 @@ struct EmbeddingJob {
   Listener listener;
 };
 
-/// Runs requests for embeddings, oldest first, with as many inputs to a batch as fit.
+/// Runs requests for embeddings, with as many inputs to a batch as fit. Requests take turns to
+/// start an input, so a short one never waits for the whole of a long one.
 class Embedder : public Runner {
  public:
   explicit Embedder(Engine& engine) : engine_(engine) {}
@@ -51,7 +52,7 @@ class Embedder : public Runner {
   void finish(TaskPosition position, FinishReason reason, std::exception_ptr error = nullptr);
 
   Engine& engine_;
-  std::list<Task> tasks_;
+  std::list<Task> tasks_;  ///< In the order of their next turns.
   std::map<SequenceId, Input> inputs_;
 };
 

@@ -85,6 +85,23 @@ TEST_P(Embeddings, RefuseWhatCannotRun) {
   EXPECT_THROW(answer(service, {Tokens{1}}), UnsupportedError);
 }
 
+TEST_P(Embeddings, RequestsTakeTurns) {
+  Service service(*engine_, tokenizer_, std::nullopt);
+  EmbeddingInputs batch;
+  batch.inputs.assign(400, Tokens(4));
+  Reply many;
+  service.submit({batch}, std::ref(many));
+  service.step();
+  Reply one;
+  service.submit({EmbeddingInputs{.inputs = {Tokens(4)}}}, std::ref(one));
+  while (!one.finished) {
+    service.step();
+  }
+  EXPECT_LE(many.embeddings.size(), 4);
+  finish_all(service);
+  EXPECT_EQ(many.embeddings.size(), 400);
+}
+
 TEST_P(Embeddings, CancellingFreesThePages) {
   Service service(*engine_, tokenizer_, std::nullopt);
   Reply reply;
