@@ -147,8 +147,9 @@ kamerton_status kamerton_embed(kamerton_model* model, const char* text, float* v
       throw ArgumentError("`size` is {}, but must be from 1 to {}", size,
                           kamerton_embedding_size(model));
     }
-    const EmbeddingInputs inputs{.inputs = {MarkedText(api::read_text(text, "text"), Origin::user)},
-                                 .dimensions = static_cast<int>(size)};
+    const EmbeddingInputs inputs{
+        .inputs = {MarkedText(api::read_text(text, "text"), Origin::markup)},
+        .dimensions = static_cast<int>(size)};
     api::complete(*model, {inputs}, [&](const Event& event) {
       if (const auto* embedded = std::get_if<Embedded>(&event)) {
         std::ranges::copy(embedded->values, values);

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "base/error.h"
@@ -57,7 +58,14 @@ void Flags::add(FlagSyntax syntax, Handler handler) {
 }
 
 void Flags::add_text(FlagSyntax syntax, std::string& target) {
-  add(std::move(syntax), [&target](const std::string& value) { target = value; });
+  add(std::move(syntax),
+      [&target, first = std::optional<std::string>()](const std::string& value) mutable {
+        if (first && first != value) {
+          throw ArgumentError("it was given another value already; give it once");
+        }
+        first = value;
+        target = value;
+      });
 }
 
 void Flags::add_number(FlagSyntax syntax, int& target, int minimum) {
@@ -130,6 +138,19 @@ bool Flags::parse(Arguments arguments) const {
 const FlagSyntax* Flags::syntax_of(std::string_view name) const {
   const Flag* flag = search(name);
   return flag == nullptr ? nullptr : &flag->syntax;
+}
+
+bool Flags::is_given(std::string_view name, Arguments arguments) const {
+  const Flag& wanted = find(name);
+  const std::vector<std::string> words = rewrite(arguments);
+  for (std::size_t index = 0; index < words.size(); ++index) {
+    const Flag* flag = words[index].starts_with('-') ? search(words[index]) : nullptr;
+    if (flag == &wanted) {
+      return true;
+    }
+    index += flag != nullptr ? 1 : 0;  // Its value may look like a flag.
+  }
+  return false;
 }
 
 const Flags::Flag* Flags::search(std::string_view name) const {

@@ -31,6 +31,7 @@ class Flags {
   /// Later flags are listed under this title.
   void section(std::string title);
   void add(FlagSyntax syntax, Handler handler);
+  /// A second, different value is refused. Other flags take their last, unless they collect them.
   void add_text(FlagSyntax syntax, std::string& target);
   void add_number(FlagSyntax syntax, int& target, int minimum);
   void add_switch(std::string names, std::string help, bool& target, bool value = true);
@@ -41,6 +42,9 @@ class Flags {
 
   /// Null if there is no such flag.
   [[nodiscard]] const FlagSyntax* syntax_of(std::string_view name) const;
+
+  /// Whether the arguments use the flag, under any of its names. Throws ArgumentError.
+  [[nodiscard]] bool is_given(std::string_view name, Arguments arguments) const;
 
   /// Runs the handlers. Returns false if it printed the help instead. Throws ArgumentError.
   [[nodiscard]] bool parse(Arguments arguments) const;

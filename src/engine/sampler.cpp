@@ -79,6 +79,7 @@ Token Sampler::sample(const Prediction& prediction) {
   check_finite(prediction);
   const Candidate best = prediction.candidates.front();
   if (top_k_ == 1) {
+    candidates_.assign(1, {.token = best.token});
     return best.token;
   }
   const float lowest_logit = options_.min_p > 0 ? best.logit + std::log(options_.min_p)
@@ -93,7 +94,13 @@ Token Sampler::sample(const Prediction& prediction) {
     mass += std::exp(candidates_[kept].logit - log_denominator);
     ++kept;
   }
-  return draw(std::span(candidates_).first(kept));
+  candidates_.resize(kept);
+  return draw();
+}
+
+Prediction Sampler::distribution() const {
+  return {.candidates = candidates_,
+          .log_denominator = static_cast<float>(std::log(total_weight_))};
 }
 
 bool Sampler::needs_all_logits() const {
@@ -150,21 +157,22 @@ double Sampler::apply_top_k(const Prediction& prediction, float lowest_logit) {
   return best + std::log(sum);
 }
 
-Token Sampler::draw(std::span<const Candidate> candidates) {
+Token Sampler::draw() {
+  const float best = candidates_.front().logit;
   weights_.clear();
-  double total = 0;
-  for (const Candidate& candidate : candidates) {
-    weights_.push_back(
-        std::exp((candidate.logit - candidates.front().logit) / options_.temperature));
-    total += weights_.back();
+  total_weight_ = 0;
+  for (Candidate& candidate : candidates_) {
+    candidate.logit = (candidate.logit - best) / options_.temperature;
+    weights_.push_back(std::exp(candidate.logit));
+    total_weight_ += weights_.back();
   }
-  double remaining = total * std::uniform_real_distribution<double>()(random_);
+  double remaining = total_weight_ * std::uniform_real_distribution<double>()(random_);
   std::size_t index = 0;
-  while (index + 1 < candidates.size() && remaining >= weights_[index]) {
+  while (index + 1 < candidates_.size() && remaining >= weights_[index]) {
     remaining -= weights_[index];
     ++index;
   }
-  return candidates[index].token;
+  return candidates_[index].token;
 }
 
 }  // namespace kamerton

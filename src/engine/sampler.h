@@ -47,6 +47,9 @@ class Sampler {
   Selection selection(std::span<const Token> history, std::span<const Token> pending = {});
   /// Throws as `check_finite` does.
   Token sample(const Prediction& prediction);
+  /// The distribution that the latest token was drawn from: the tokens that every step kept, with
+  /// their logits after temperature. Valid until the next `sample`.
+  [[nodiscard]] Prediction distribution() const;
 
  private:
   [[nodiscard]] bool needs_all_logits() const;
@@ -54,7 +57,8 @@ class Sampler {
   /// Leaves in `candidates_`, best first, the tokens that top-k keeps and min-p might. Returns the
   /// logarithm of the softmax denominator over all that top-k keeps.
   double apply_top_k(const Prediction& prediction, float lowest_logit);
-  Token draw(std::span<const Candidate> candidates);
+  /// Applies the temperature to `candidates_`, and draws one of them.
+  Token draw();
 
   SamplingOptions options_;
   int top_k_;
@@ -64,6 +68,7 @@ class Sampler {
   std::vector<LogitAdjustment> adjustments_;
   std::vector<Candidate> candidates_;
   std::vector<float> weights_;
+  double total_weight_ = 1;
 };
 
 }  // namespace kamerton

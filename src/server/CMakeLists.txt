@@ -13,7 +13,7 @@ kamerton_library(server
           dialects/openai_embeddings.cpp dialects/openai_models.cpp dialects/openai_responses.cpp
           dialects/llama_metrics.cpp dialects/openai_audio.cpp dialects/transcription.cpp
           dialects/whisper_inference.cpp
-          http/connection.cpp http/guard.cpp http/message.cpp http/server.cpp
+          http/connection.cpp http/guard.cpp http/message.cpp http/server.cpp http/spool.cpp
           call.cpp chat_reading.cpp fields.cpp form.cpp json.cpp reading.cpp relay.cpp reply.cpp
           router.cpp
           "${CMAKE_CURRENT_BINARY_DIR}/web_files.cpp"

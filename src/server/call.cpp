@@ -2,6 +2,7 @@
 
 #include <ctime>
 #include <mutex>
+#include <new>
 #include <random>
 #include <set>
 
@@ -39,8 +40,10 @@ http::Fault fault_from(const std::exception_ptr& error) {
     return {.message = mistake.what(), .code = "unsupported"};
   } catch (const BusyError& busy) {
     return {http::Status::unavailable, busy.what()};
+  } catch (const std::bad_alloc&) {
+    return http::out_of_memory();
   } catch (const std::exception& failure) {
-    log::error("a request failed: {}", failure.what());
+    log::error("a request failed: {}", http::fit_for_log(failure.what()));
     return {http::Status::internal_error, failure.what()};
   }
 }

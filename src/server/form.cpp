@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
-#include <functional>
 #include <map>
 #include <vector>
 
 #include "base/error.h"
+#include "base/storage.h"
 #include "base/units.h"
 #include "base/utf8.h"
 #include "formats/diagnosis.h"
@@ -79,20 +79,35 @@ Part read_part(std::string_view text) {
   return {*name, text.substr(header_end + 2 * line_end.size())};
 }
 
-std::vector<Part> split_parts(std::string_view body, const std::string& boundary) {
+/// Finds `needle` in `text`, a part of `upload`, and leaves little of that resident on the way.
+std::size_t scan(const Storage& upload, std::string_view text, std::string_view needle) {
+  constexpr std::size_t stride = std::size_t{1} << 20;
+  for (std::size_t start = 0; start < text.size(); start += stride) {
+    const std::string_view window = text.substr(start, stride + needle.size());
+    if (const std::size_t found = window.find(needle); found != absent) {
+      return start + found;
+    }
+    upload.release(std::as_bytes(std::span(window)));
+  }
+  return absent;
+}
+
+std::vector<Part> split_parts(const Storage& upload, const std::string& boundary) {
+  std::string_view body = as_text(upload.bytes());
   const std::string delimiter = "\r\n--" + boundary;
-  const std::boyer_moore_horspool_searcher searcher(delimiter.begin(), delimiter.end());
-  // The first delimiter needs no line end before it.
-  const std::string_view opening = std::string_view(delimiter).substr(line_end.size());
-  const std::size_t first = body.find(opening);
-  if (first == absent) {
+  // At the very start, a delimiter needs no line end before it.
+  if (const auto opening = std::string_view(delimiter).substr(line_end.size());
+      body.starts_with(opening)) {
+    body.remove_prefix(opening.size());
+  } else if (const std::size_t first = scan(upload, body, delimiter); first != absent) {
+    body.remove_prefix(first + delimiter.size());
+  } else {
     throw ArgumentError("the body lacks the boundary that Content-Type names");
   }
-  body.remove_prefix(first + opening.size());
   std::vector<Part> parts;
   while (!body.starts_with("--")) {
-    const std::size_t size = std::search(body.begin(), body.end(), searcher) - body.begin();
-    if (size == body.size()) {
+    const std::size_t size = scan(upload, body, delimiter);
+    if (size == absent) {
       throw ArgumentError("the form is cut off before its last boundary");
     }
     if (parts.size() == Form::max_parts) {
@@ -134,10 +149,11 @@ Json typed(const std::string& text) {
 }  // namespace
 
 Form Form::parse(const http::Request& request, std::initializer_list<std::string_view> text_names) {
+  KAMERTON_ASSERT(request.upload != nullptr);
   std::optional<std::string_view> file;
   std::map<std::string_view, Json> values;
   std::map<std::string_view, Array> lists;
-  for (const Part& part : split_parts(request.body, read_boundary(request))) {
+  for (const Part& part : split_parts(*request.upload, read_boundary(request))) {
     if (part.name == "file") {
       if (file) {
         throw ArgumentError("the form has two parts named `file`; send one in each request");
@@ -156,7 +172,7 @@ Form Form::parse(const http::Request& request, std::initializer_list<std::string
   for (const auto& [name, value] : values) {
     fields.add(name, value);
   }
-  return {Field::parse_own(fields.text()), file};
+  return {Field::parse_own(fields.text()), file, request.upload};
 }
 
 }  // namespace kamerton::server

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,7 +11,7 @@
 
 namespace kamerton::server {
 
-/// A request's multipart/form-data body.
+/// A request's upload, of type multipart/form-data.
 struct Form {
   static constexpr int max_parts = 128;
   static constexpr std::size_t max_field_bytes = std::size_t{64} << 10;
@@ -19,7 +20,8 @@ struct Form {
   /// boolean is one, unless its name is among `text_names`. An empty value is absent, and the
   /// values of a name that ends in "[]" are a list under the name without it.
   Field fields;
-  std::optional<std::string_view> file;  ///< A view of the request's body.
+  std::optional<std::string_view> file;
+  std::shared_ptr<const Storage> storage;  ///< What `file` is a view of.
 
   /// Throws ArgumentError.
   static Form parse(const http::Request& request,

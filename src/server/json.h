@@ -27,7 +27,8 @@ class Json {
   /// `text` must be JSON already.
   static Json verbatim(std::string text);
 
-  [[nodiscard]] const std::string& text() const { return text_; }
+  [[nodiscard]] const std::string& text() const& { return text_; }
+  [[nodiscard]] std::string text() && { return std::move(text_); }
 
  protected:
   /// Adds an item, after its `label` if it is a member, in front of the closing bracket.

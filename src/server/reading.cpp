@@ -1,10 +1,10 @@
 #include "server/reading.h"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <charconv>
 
+#include "engine/engine.h"
 #include "formats/diagnosis.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -26,13 +26,17 @@ std::vector<Token> encode(const Call& call, const std::string& text, Framing fra
 
 /// {"15043": 1.5} or [[15043, 1.5]]. Text stands for its tokens, and `false` bans them.
 void read_biases(const Call& call, std::vector<LogitBias>& biases) {
+  const Field field = call.body["logit_bias"];
   const auto add = [&](const std::vector<Token>& tokens, const Field& bias) {
+    if (const int most = call.model.engine.limits().adjustments;
+        std::ssize(biases) + std::ssize(tokens) > most) {
+      field.reject(fmt::format("may name {} tokens; bias fewer", most));
+    }
     for (const Token token : tokens) {
       const bool banned = bias.is_boolean() && !bias.boolean_or(true);
       biases.push_back({token, banned ? ban : bias.number(-1e9F, 1e9F)});
     }
   };
-  const Field field = call.body["logit_bias"];
   if (field.is_list()) {
     for (const Field& entry : field.items()) {
       const std::vector<Field> pair = entry.items();
@@ -58,16 +62,26 @@ void read_biases(const Call& call, std::vector<LogitBias>& biases) {
   }
 }
 
+/// Front ends send every sampler's settings with each request, so one is refused only where
+/// llama.cpp would apply it.
 void refuse_other_samplers(const Field& body) {
-  constexpr std::array<std::pair<std::string_view, float>, 6> neutral{{{"mirostat", 0},
-                                                                       {"typical_p", 1},
-                                                                       {"dynatemp_range", 0},
-                                                                       {"dry_multiplier", 0},
-                                                                       {"xtc_probability", 0},
-                                                                       {"top_n_sigma", -1}}};
-  for (const auto& [key, value] : neutral) {
-    if (const Field field = body[key]; field && field.number() != value) {
-      field.reject(
+  const auto value = [&](std::string_view key, float fallback) {
+    const Field field = body[key];
+    return field ? field.number() : fallback;
+  };
+  const bool xtc_can_cut = value("xtc_threshold", 0) <= 0.5F;
+  const bool dry_has_base = value("dry_base", 1) >= 1;
+  const bool dry_looks_back = value("dry_penalty_last_n", -1) != 0;
+  for (const auto& [key, is_on] :
+       {std::pair("mirostat", value("mirostat", 0) != 0),
+        std::pair("typical_p", value("typical_p", 1) < 1),
+        std::pair("dynatemp_range", value("dynatemp_range", 0) > 0),
+        std::pair("top_n_sigma", value("top_n_sigma", 0) > 0),
+        std::pair("xtc_probability", value("xtc_probability", 0) > 0 && xtc_can_cut),
+        std::pair("dry_multiplier",
+                  value("dry_multiplier", 0) != 0 && dry_has_base && dry_looks_back)}) {
+    if (is_on) {
+      body[key].reject(
           "is not supported; the samplers are penalties, top_k, top_p, min_p and "
           "temperature");
     }
@@ -152,6 +166,7 @@ ReplyOptions read_options(const Call& call) {
   if (const Field time = body["t_max_predict_ms"]; time && time.count(-1) > 0) {
     options.time_limit = std::chrono::milliseconds(time.count(0));
   }
+  options.post_sampling = body["post_sampling_probs"].boolean_or(false);
   options.ignore_end = body["ignore_eos"].boolean_or(options.ignore_end);
   options.use_cache = body["cache_prompt"].boolean_or(options.use_cache);
 
@@ -173,10 +188,11 @@ int read_rival_count(const Field& field) {
 
 std::vector<Prompt> read_prompts(const Call& call, const Field& prompt) {
   const std::vector<Field> items = prompt.is_list() ? prompt.items() : std::vector<Field>();
-  if (items.empty() || std::ranges::any_of(items, &Field::is_number)) {
-    return {read_prompt(call, prompt)};
-  }
   std::vector<Prompt> prompts;
+  if (items.empty() || std::ranges::any_of(items, &Field::is_number)) {
+    prompts.push_back(read_prompt(call, prompt));
+    return prompts;
+  }
   prompts.reserve(items.size());
   for (const Field& item : items) {
     prompts.push_back(read_prompt(call, item));
@@ -192,22 +208,16 @@ std::vector<Token> read_tokens(const Call& call, const Field& list) {
   return tokens;
 }
 
-std::vector<Request> make_requests(const Call& call, const std::vector<Prompt>& prompts,
-                                   const ReplyOptions& options) {
+Requests make_requests(const Call& call, std::vector<Prompt> prompts, const ReplyOptions& options) {
   const Field field = call.body.first_of({"n", "n_cmpl"});
   const int count = field ? field.count(1) : 1;
   if (prompts.size() * count > max_replies) {
     throw ArgumentError("the request asks for {} replies, but may ask for {}; split it",
                         prompts.size() * count, max_replies);
   }
-  std::vector<Request> requests;
-  for (const Prompt& prompt : prompts) {
-    for (int index = 0; index < count; ++index) {
-      requests.push_back({prompt, options});
-      if (auto& seed = requests.back().reply.sampling.seed) {
-        *seed += index;
-      }
-    }
+  Requests requests{.replies_each = count};
+  for (Prompt& prompt : prompts) {
+    requests.list.push_back({std::move(prompt), options});
   }
   return requests;
 }

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "server/call.h"
+#include "server/reply.h"
 
 /// The parts of a request that several dialects share. All throw ArgumentError, naming the field.
 namespace kamerton::server {
@@ -19,8 +19,7 @@ int read_rival_count(const Field& field);
 std::vector<Prompt> read_prompts(const Call& call, const Field& prompt);
 std::vector<Token> read_tokens(const Call& call, const Field& list);
 
-/// A request for each prompt, or as many as the body's `n` asks for.
-std::vector<Request> make_requests(const Call& call, const std::vector<Prompt>& prompts,
-                                   const ReplyOptions& options);
+/// A request for each prompt, with as many replies to each as the body's `n` asks for.
+Requests make_requests(const Call& call, std::vector<Prompt> prompts, const ReplyOptions& options);
 
 }  // namespace kamerton::server

@@ -1,6 +1,7 @@
 #include "server/reply.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "text/tokenizer/tokenizer.h"
 
@@ -52,21 +53,24 @@ Json timings(const Usage& usage) {
 }
 
 Json scored_tokens(std::span<const ScoredToken> tokens, const Tokenizer& tokenizer) {
-  const auto describe = [&](const TokenProbability& score) {
+  const auto describe = [&](const TokenProbability& score, bool post_sampling) {
     constexpr float impossible = -9999;  // OpenAI's stand-in, since JSON has no infinity.
     const std::string_view piece = tokenizer.piece(score.token);
     return Object{{"id", score.token},
                   {"token", piece},
                   {"bytes", byte_list(piece)},
-                  {"logprob", std::max(score.log_probability, impossible)}};
+                  post_sampling
+                      ? Object::Member("prob", std::exp(score.log_probability))
+                      : Object::Member("logprob", std::max(score.log_probability, impossible))};
   };
   Array list;
-  for (const ScoredToken& token : tokens) {
+  for (const auto& [chosen, likeliest, post_sampling] : tokens) {
     Array rivals;
-    for (const TokenProbability& rival : token.likeliest) {
-      rivals.add(describe(rival));
+    for (const TokenProbability& rival : likeliest) {
+      rivals.add(describe(rival, post_sampling));
     }
-    list.add(describe(token.chosen).add("top_logprobs", rivals));
+    list.add(
+        describe(chosen, post_sampling).add(post_sampling ? "top_probs" : "top_logprobs", rivals));
   }
   return list;
 }

@@ -24,7 +24,8 @@ struct Part {
 
 struct ScoredToken {
   TokenProbability chosen;
-  std::vector<TokenProbability> likeliest;
+  std::vector<TokenProbability> likeliest;  ///< Dropped once it has been streamed.
+  bool post_sampling = false;
 };
 
 /// What one of the service's requests has yielded so far.
@@ -69,15 +70,24 @@ class Writer {
   virtual std::string fail(const http::Fault& fault) { return http::event(fault.json()); }
 };
 
+/// What one call asks of the service. Its replies are numbered request by request.
+struct Requests {
+  std::vector<Request> list;
+  int replies_each = 1;
+};
+
 /// Submits the requests, and later answers the call with their replies, as a stream if its body
 /// asks for one. They are cancelled if the client leaves. Throws as Service::submit does, and has
 /// then sent nothing.
+void answer(const Call& call, const Requests& requests, std::unique_ptr<Writer> writer);
+/// The same, with one reply to each.
 void answer(const Call& call, std::span<const Request> requests, std::unique_ptr<Writer> writer);
 
 Usage total_usage(Replies replies);
 /// llama.cpp's `timings` object.
 Json timings(const Usage& usage);
-/// A token with its likeliest rivals, as OpenAI's chat and llama.cpp both show them.
+/// A token with its likeliest rivals, as OpenAI's chat and llama.cpp both show them. Scores
+/// after sampling are plain probabilities, under llama.cpp's names.
 Json scored_tokens(std::span<const ScoredToken> tokens, const Tokenizer& tokenizer);
 Json byte_list(std::string_view bytes);
 

@@ -4,7 +4,6 @@
 #include <array>
 #include <variant>
 
-#include "base/log.h"
 #include "base/overloaded.h"
 #include "formats/diagnosis.h"
 #include "server/dialects/routes.h"
@@ -14,12 +13,14 @@ namespace kamerton::server {
 namespace {
 
 using http::Fault;
+using http::Handling;
 using http::Status;
 
 struct Route {
   std::string_view method;
   std::string_view path;  ///< One that ends with a slash takes anything after it.
   std::variant<void (*)(const Call&), void (*)(const RawCall&)> run;
+  Handling handling = Handling::usual;
 };
 
 constexpr std::array routes{
@@ -29,8 +30,8 @@ constexpr std::array routes{
     Route{"POST", "/v1/embeddings", openai::embeddings},
     Route{"POST", "/v1/responses", openai::responses},
     Route{"POST", "/responses", openai::responses},
-    Route{"POST", "/v1/audio/transcriptions", openai::transcriptions},
-    Route{"POST", "/v1/audio/translations", openai::translations},
+    Route{"POST", "/v1/audio/transcriptions", openai::transcriptions, Handling::upload},
+    Route{"POST", "/v1/audio/translations", openai::translations, Handling::upload},
     Route{"GET", "/v1/models", openai::models},
     Route{"GET", "/models", openai::models},
     Route{"GET", "/v1/models/", openai::model},
@@ -39,14 +40,14 @@ constexpr std::array routes{
     Route{"POST", "/completion", llama::completion},
     Route{"POST", "/completions", llama::completion},
     Route{"POST", "/infill", llama::infill},
-    Route{"GET", "/health", llama::health},
-    Route{"GET", "/v1/health", llama::health},
+    Route{"GET", "/health", llama::health, Handling::instant},
+    Route{"GET", "/v1/health", llama::health, Handling::instant},
     Route{"GET", "/props", llama::props},
     Route{"GET", "/metrics", llama::metrics},
     Route{"POST", "/tokenize", llama::tokenize},
     Route{"POST", "/detokenize", llama::detokenize},
     Route{"POST", "/apply-template", llama::apply_template},
-    Route{"POST", "/inference", whisper::inference},
+    Route{"POST", "/inference", whisper::inference, Handling::upload},
 };
 
 /// The page may load nothing from elsewhere, send nothing there, and be framed by nobody.
@@ -99,11 +100,7 @@ void run(const Route& route, const RawCall& raw) {
     std::visit(Overloaded{with_json, [&](void (*answer)(const RawCall&)) { answer(raw); }},
                route.run);
   } catch (const std::exception&) {
-    const Fault fault = fault_from(std::current_exception());
-    // The message may quote the request, so it stays out of the log.
-    log::info("{} {} was refused with status {}", route.method, route.path,
-              static_cast<int>(fault.status));
-    raw.exchange->respond(fault.response());
+    raw.exchange->respond(fault_from(std::current_exception()).response());
   }
 }
 
@@ -114,8 +111,7 @@ void Router::handle(const http::Request& request,
   const std::string_view method =
       request.method == "HEAD" ? std::string_view("GET") : request.method;
   const WebFile* file = options_.web_page ? find_file(request.path) : nullptr;
-  const Route* route = find_route(
-      request.path == options_.inference_path ? "/inference" : std::string_view(request.path));
+  const Route* route = find_route(canonical(request.path));
   const auto refuse = [&](Status status, std::string message) {
     exchange->respond(Fault{status, std::move(message)}.response());
   };
@@ -132,6 +128,15 @@ void Router::handle(const http::Request& request,
   } else {
     refuse(Status::unavailable, "the model is loading; try again");
   }
+}
+
+Handling Router::handling_of(std::string_view path) const {
+  const Route* route = find_route(canonical(path));
+  return route != nullptr ? route->handling : Handling::usual;
+}
+
+std::string_view Router::canonical(std::string_view path) const {
+  return path == options_.inference_path ? "/inference" : path;
 }
 
 bool Router::is_public(std::string_view path) {

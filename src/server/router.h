@@ -29,10 +29,14 @@ class Router {
 
   void handle(const http::Request& request, const std::shared_ptr<http::Exchange>& exchange) const;
 
+  [[nodiscard]] http::Handling handling_of(std::string_view path) const;
   /// Whether a path needs no API key: /health, and the page, which asks for the key itself.
   static bool is_public(std::string_view path);
 
  private:
+  /// The path under which the table of routes has it.
+  [[nodiscard]] std::string_view canonical(std::string_view path) const;
+
   Options options_;
   std::atomic<const Served*> served_ = nullptr;
 };

@@ -1,7 +1,7 @@
 kamerton_library(service
   SOURCES batcher.cpp cache_key.cpp embedder.cpp generation.cpp matcher_pool.cpp
           model_defaults.cpp prefill_plan.cpp preparer.cpp prompts.cpp service.cpp
-          speech_service.cpp stop_matcher.cpp tool_use.cpp
+          speech_service.cpp stop_matcher.cpp token_scorer.cpp tool_use.cpp
   PUBLIC kamerton::audio kamerton::chat kamerton::engine kamerton::grammar kamerton::prompt_cache
          kamerton::speech kamerton::tools kamerton::transcripts
-  PRIVATE PkgConfig::XXHASH)
+  PRIVATE kamerton::reference PkgConfig::XXHASH)

@@ -1,7 +1,5 @@
 #include "service/generation.h"
 
-#include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "text/tokenizer/tokenizer.h"
@@ -29,7 +27,10 @@ Generation::Generation(ReplyOptions options, const Setup& setup,
     matcher_ = matchers_.take(*options_.grammar);
   }
   if (setup.is_chat) {
-    splitter_.emplace(tokenizer_, setup.prompt);
+    splitter_.emplace(tokenizer_, setup.prompt, setup.continues_reasoning);
+  }
+  if (options_.probabilities) {
+    scorer_.emplace(*options_.probabilities, options_.post_sampling);
   }
   letters_.reserve(usual_piece_bytes);
   released_.reserve(usual_piece_bytes);
@@ -45,7 +46,6 @@ bool Generation::start() {
 
 Selection Generation::selection(std::span<const Token> history, std::span<const Token> pending) {
   Selection selection = sampler_.selection(history, pending);
-  selection.candidates = std::max(selection.candidates, options_.probabilities.value_or(0));
   if (matcher_ && !reasoning()) {
     selection.allowed = matcher_->allowed();
     if (const auto opening = opening_token()) {
@@ -54,7 +54,10 @@ Selection Generation::selection(std::span<const Token> history, std::span<const 
       selection.allowed = first_mask_;
     }
   }
-  return selection;
+  // While it reasons, the reply may be made to take the closing token.
+  return scorer_
+             ? scorer_->selection(selection, reasoning() && (options_.reasoning_budget || matcher_))
+             : selection;
 }
 
 std::variant<Token, FinishReason> Generation::advance(const Prediction& prediction) {
@@ -66,12 +69,14 @@ std::variant<Token, FinishReason> Generation::advance(const Prediction& predicti
   if (options_.max_tokens == 0) {
     return FinishReason::max_tokens;
   }
-  const Token token = choose(prediction);
+  const Token token = choose(scorer_ ? scorer_->for_sampler(prediction) : prediction);
   ++usage_.generated_tokens;
   if (tokenizer_.ends_generation(token)) {
     return FinishReason::end_token;
   }
-  report_probabilities(token, prediction);
+  if (scorer_) {
+    listener_(scorer_->score(token, prediction, sampler_));
+  }
 
   const ReplyPiece piece = piece_of(token);
   if (piece.reasoning != decoding_reasoning_) {
@@ -140,24 +145,6 @@ Token Generation::choose(const Prediction& prediction) {
     matcher_->accept(token);
   }
   return token;
-}
-
-void Generation::report_probabilities(Token token, const Prediction& prediction) {
-  if (!options_.probabilities) {
-    return;
-  }
-  // A token that was forced on the model may not be among its candidates.
-  float logit = prediction.logits.empty() ? -std::numeric_limits<float>::infinity()
-                                          : prediction.logits[token];
-  likeliest_.clear();
-  for (const Candidate& candidate : prediction.candidates) {
-    logit = candidate.token == token ? candidate.logit : logit;
-    if (std::ssize(likeliest_) < options_.probabilities) {
-      likeliest_.push_back({candidate.token, candidate.logit - prediction.log_denominator});
-    }
-  }
-  listener_(
-      TokenChosen{.chosen = {token, logit - prediction.log_denominator}, .likeliest = likeliest_});
 }
 
 bool Generation::out_of_time(std::string_view latest) const {

@@ -13,6 +13,7 @@
 #include "service/matcher_pool.h"
 #include "service/request.h"
 #include "service/stop_matcher.h"
+#include "service/token_scorer.h"
 #include "text/chat/reasoning_splitter.h"
 #include "text/tools/tool_call_parser.h"
 
@@ -29,6 +30,7 @@ class Generation {
     int context = 0;
     std::span<const Token> prompt;
     bool is_chat = false;
+    bool continues_reasoning = false;  ///< The prompt ends inside the reply's reasoning.
   };
 
   Generation(ReplyOptions options, const Setup& setup, std::optional<ToolCallParser> tools,
@@ -53,7 +55,6 @@ class Generation {
   /// The token with which the reply may put off its grammar and reason first.
   [[nodiscard]] std::optional<Token> opening_token() const;
   Token choose(const Prediction& prediction);
-  void report_probabilities(Token token, const Prediction& prediction);
   [[nodiscard]] bool out_of_time(std::string_view latest) const;
   ReplyPiece piece_of(Token token);
   /// Passes `letters_` on. Returns true at a stop string.
@@ -74,7 +75,7 @@ class Generation {
   std::optional<GrammarMatcher> matcher_;
   std::vector<std::uint32_t> first_mask_;
   std::optional<ReasoningSplitter> splitter_;
-  std::vector<TokenProbability> likeliest_;
+  std::optional<TokenScorer> scorer_;
 
   Utf8Decoder decoder_;
   bool decoding_reasoning_ = false;

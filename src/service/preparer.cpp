@@ -1,6 +1,7 @@
 #include "service/preparer.h"
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 #include <utility>
 
@@ -28,14 +29,23 @@ int Preparer::embedding_width() const {
   return model.embedding ? model.program.activations[model.embedding->activation].width : 0;
 }
 
-PreparedJob Preparer::prepare(const Request& request, Listener listener) {
-  if (const auto* inputs = std::get_if<EmbeddingInputs>(&request.prompt)) {
-    return prepare_embeddings(*inputs, std::move(listener));
+std::vector<PreparedJob> Preparer::prepare(const Request& request,
+                                           std::vector<Listener> listeners) {
+  const auto* inputs = std::get_if<EmbeddingInputs>(&request.prompt);
+  const std::vector<Token> prompt =
+      inputs == nullptr ? prepare_prompt(request) : std::vector<Token>();
+  std::vector<PreparedJob> jobs;
+  for (int index = 0; Listener & listener : listeners) {
+    if (inputs != nullptr) {
+      jobs.emplace_back(prepare_embeddings(*inputs, std::move(listener)));
+    } else {
+      jobs.emplace_back(prepare_reply(request, prompt, index++, std::move(listener)));
+    }
   }
-  return prepare_reply(request, std::move(listener));
+  return jobs;
 }
 
-ReplyJob Preparer::prepare_reply(const Request& request, Listener listener) {
+std::vector<Token> Preparer::prepare_prompt(const Request& request) const {
   if (engine_.model().embedding) {
     throw UnsupportedError(
         "this {} model makes embeddings, and cannot generate text; ask `kamerton serve` for "
@@ -45,21 +55,33 @@ ReplyJob Preparer::prepare_reply(const Request& request, Listener listener) {
   const int context = engine_.longest_sequence();
   const int reply_room = std::clamp(request.reply.max_tokens.value_or(context), 0, context / 4);
   std::vector<Token> prompt = encoder_.encode(request.prompt, context - reply_room);
-  check_prompt(prompt);
+  check_prompt(prompt, "the prompt");
+  return prompt;
+}
+
+ReplyJob Preparer::prepare_reply(const Request& request, std::span<const Token> prompt, int index,
+                                 Listener listener) {
   ReplyOptions options = request.reply;
+  if (options.sampling.seed) {
+    *options.sampling.seed += index;
+  }
+  std::ranges::copy(encoder_.turn_ends(request.prompt), std::back_inserter(options.stops));
   std::optional<ToolCallParser> tools =
       prepare_tools(encoder_, tokenizer_, request.prompt, options);
   options = checked_options(std::move(options));
-  const Generation::Setup setup{.tokenizer = tokenizer_,
-                                .matchers = matchers_,
-                                .context = context,
-                                .prompt = prompt,
-                                .is_chat = std::holds_alternative<Conversation>(request.prompt)};
+  const auto* chat = std::get_if<Conversation>(&request.prompt);
+  const Generation::Setup setup{
+      .tokenizer = tokenizer_,
+      .matchers = matchers_,
+      .context = engine_.longest_sequence(),
+      .prompt = prompt,
+      .is_chat = chat != nullptr,
+      .continues_reasoning = chat != nullptr && chat->continues_reasoning()};
   auto generation = std::make_unique<Generation>(std::move(options), setup, std::move(tools),
                                                  std::move(listener));
   // The first mask is among the slowest, and the grammar may fail on it.
   generation->selection(prompt, {});
-  return {std::move(generation), std::move(prompt)};
+  return {std::move(generation), {prompt.begin(), prompt.end()}};
 }
 
 EmbeddingJob Preparer::prepare_embeddings(const EmbeddingInputs& request, Listener listener) const {
@@ -83,19 +105,20 @@ EmbeddingJob Preparer::prepare_embeddings(const EmbeddingInputs& request, Listen
     const auto* text = std::get_if<MarkedText>(&input);
     job.inputs.push_back(text != nullptr ? tokenizer_.encode(*text, Framing::document)
                                          : std::get<std::vector<Token>>(input));
-    check_prompt(job.inputs.back());
+    check_prompt(job.inputs.back(), fmt::format("input[{}]", job.inputs.size() - 1));
   }
   return job;
 }
 
-void Preparer::check_prompt(std::span<const Token> tokens) const {
+void Preparer::check_prompt(std::span<const Token> tokens, std::string_view name) const {
   if (tokens.empty()) {
-    throw ArgumentError("the prompt is empty; give the model some text");
+    throw ArgumentError("{} is empty; give the model some text", name);
   }
-  if (const int context = engine_.longest_sequence(); std::ssize(tokens) > context) {
-    throw ContextOverflowError(static_cast<int>(tokens.size()), context,
-                               fmt::format("shorten it, or raise -c (the model takes {})",
-                                           engine_.model().trained_context));
+  if (const auto length = static_cast<int>(tokens.size()); length > engine_.longest_sequence()) {
+    const int trained = engine_.model().trained_context;
+    throw ContextOverflowError(length, engine_.longest_sequence(),
+                               fmt::format("shorten {}{} (the model takes {})", name,
+                                           length <= trained ? ", or raise -c" : "", trained));
   }
   engine_.check_tokens(tokens);
 }

@@ -2,6 +2,8 @@
 
 #include <memory>
 #include <optional>
+#include <span>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -28,14 +30,19 @@ class Preparer {
 
   [[nodiscard]] const PromptEncoder& encoder() const { return encoder_; }
   [[nodiscard]] int embedding_width() const;
-  /// Throws as Service::submit does.
-  PreparedJob prepare(const Request& request, Listener listener);
+  /// A job for each listener. Throws as Service::submit does.
+  std::vector<PreparedJob> prepare(const Request& request, std::vector<Listener> listeners);
 
  private:
-  ReplyJob prepare_reply(const Request& request, Listener listener);
+  /// Renders, tokenizes and checks the prompt of a request for replies.
+  [[nodiscard]] std::vector<Token> prepare_prompt(const Request& request) const;
+  /// `index` counts the request's replies.
+  ReplyJob prepare_reply(const Request& request, std::span<const Token> prompt, int index,
+                         Listener listener);
   [[nodiscard]] EmbeddingJob prepare_embeddings(const EmbeddingInputs& request,
                                                 Listener listener) const;
-  void check_prompt(std::span<const Token> tokens) const;
+  /// `name` is how a message refers to the tokens.
+  void check_prompt(std::span<const Token> tokens, std::string_view name) const;
   [[nodiscard]] ReplyOptions checked_options(ReplyOptions options) const;
 
   const Engine& engine_;

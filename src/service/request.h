@@ -58,6 +58,9 @@ struct ReplyOptions {
   ToolChoice tool_choice;
   /// If set, each token is reported with this many of the likeliest: 0 to `max_candidates`.
   std::optional<int> probabilities;
+  /// They are the model's own, unless this asks for those that the token was drawn with: after the
+  /// grammar, biases, penalties and every sampler (post_sampling_probs).
+  bool post_sampling = false;
   /// Once generation has taken this long, it stops at the next line break (t_max_predict_ms).
   std::optional<std::chrono::milliseconds> time_limit;
   /// False evaluates the whole prompt, and keeps none of it (cache_prompt).
@@ -104,13 +107,14 @@ struct PromptDone {
 
 struct TokenProbability {
   Token token = 0;
-  float log_probability = 0;  ///< After biases, penalties and the grammar; before temperature.
+  float log_probability = 0;
 };
 
 /// A generated token, before any text that it yields. Only with ReplyOptions::probabilities.
 struct TokenChosen {
   TokenProbability chosen;
   std::span<const TokenProbability> likeliest;  ///< Best first.
+  bool post_sampling = false;                   ///< As in ReplyOptions.
 };
 
 /// More of the reply: whole UTF-8 letters.

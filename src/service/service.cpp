@@ -46,24 +46,33 @@ class Service::Implementation {
   [[nodiscard]] Engine& engine() const { return engine_; }
   [[nodiscard]] const Preparer& preparer() const { return preparer_; }
 
-  RequestId submit(const Request& request, Listener listener) {
+  std::vector<RequestId> submit(const Request& request, std::vector<Listener> listeners) {
     {
       const std::scoped_lock lock(mutex_);
-      require_room();  // Before the work of preparing, which a flood must not cause.
+      // Before the work of preparing, which a flood must not cause.
+      require_room(std::ssize(listeners));
     }
-    PreparedJob job =
-        preparer_.prepare(request, [this, listener = std::move(listener)](const Event& event) {
-          if (const auto* finished = std::get_if<Finished>(&event)) {
-            count(*finished);
-          }
-          listener(event);
-        });
+    for (Listener& listener : listeners) {
+      listener = [this, inner = std::move(listener)](const Event& event) {
+        if (const auto* finished = std::get_if<Finished>(&event)) {
+          count(*finished);
+        }
+        inner(event);
+      };
+    }
+    std::vector<PreparedJob> jobs = preparer_.prepare(request, std::move(listeners));
+    std::vector<RequestId> ids;
+    ids.reserve(jobs.size());
     const std::scoped_lock lock(mutex_);
-    require_room();
-    arrivals_.emplace_back(++latest_request_, std::move(job));
-    ++unfinished_;
+    require_room(std::ssize(jobs));
+    arrivals_.reserve(arrivals_.size() + jobs.size());
+    for (PreparedJob& job : jobs) {
+      ids.push_back(++latest_request_);
+      arrivals_.emplace_back(latest_request_, std::move(job));
+      ++unfinished_;
+    }
     changed_.notify_one();
-    return latest_request_;
+    return ids;
   }
 
   void cancel(RequestId id) {
@@ -118,8 +127,8 @@ class Service::Implementation {
   }
 
  private:
-  void require_room() {
-    if (draining_ || unfinished_ >= most_unfinished_) {
+  void require_room(std::int64_t requests) {
+    if (draining_ || unfinished_ + requests > most_unfinished_) {
       ++counters_.refused;
       throw draining_
           ? BusyError("the service is shutting down; send the request again once it is back")
@@ -226,7 +235,12 @@ int Service::adjustments_for(const ReplyOptions& options, int context) {
 }
 
 RequestId Service::submit(const Request& request, Listener listener) {
-  return implementation_->submit(request, std::move(listener));
+  return submit_several(request, {std::move(listener)}).front();
+}
+
+std::vector<RequestId> Service::submit_several(const Request& request,
+                                               std::vector<Listener> listeners) {
+  return implementation_->submit(request, std::move(listeners));
 }
 
 void Service::cancel(RequestId id) {
@@ -256,7 +270,7 @@ void Service::warm_up() {
 
 Usage Service::warm_prompt(const Prompt& prompt) {
   std::optional<Finished> last;
-  submit({prompt, {.max_tokens = 0}}, [&](const Event& event) {
+  submit({prompt, {.max_tokens = 0, .cache_scope = {.shared = true}}}, [&](const Event& event) {
     if (const auto* finished = std::get_if<Finished>(&event)) {
       last = *finished;
     }

@@ -62,6 +62,9 @@ class Service {
   /// and there are then no events: ContextOverflowError; ArgumentError or UnsupportedError for any
   /// other request that cannot run; and BusyError.
   RequestId submit(const Request& request, Listener listener);
+  /// The same for several replies to one request, one for each listener. The prompt is rendered,
+  /// tokenized and checked once, and either all are queued or none. Reply i adds i to the seed.
+  std::vector<RequestId> submit_several(const Request& request, std::vector<Listener> listeners);
   /// Makes a request finish before the next step, unless it has. What it has evaluated stays
   /// cached.
   void cancel(RequestId id);
@@ -77,8 +80,8 @@ class Service {
   /// Runs each kind of step once, so that the first request finds everything paged in and
   /// captured. For the engine's thread, before any request.
   void warm_up();
-  /// Evaluates a prompt into the cache, and returns when that is done. For the engine's thread.
-  /// Throws as `submit` does, or what made the request fail.
+  /// Evaluates a prompt into the cache, for every scope to reuse, and returns when that is done.
+  /// For the engine's thread. Throws as `submit` does, or what made the request fail.
   Usage warm_prompt(const Prompt& prompt);
 
   /// Whether every request has finished.

@@ -84,7 +84,8 @@ def test_several_choices_with_scores(server):
     first = choices[1]["logprobs"]["content"][0]
     assert (first["token"], first["bytes"], len(first["top_logprobs"])) == ("one", [*b"one"], 3)
     # The norm makes the scripted token's logit the root of the model's width.
-    assert first["logprob"] == pytest.approx(-math.log1p(math.exp(17 - 320**0.5)), abs=0.01)
+    assert first["logprob"] == pytest.approx(-(len(PIECES) - 1) * math.exp(-(320**0.5)), abs=1e-4)
+    assert first["top_logprobs"][1]["logprob"] == pytest.approx(-(320**0.5), abs=0.01)
     chunks = server.events(CHAT, body | {"temperature": 0, "n": 1})[:-1]
     streamed = [score for c in chunks for score in c["choices"][0]["logprobs"]["content"]]
     assert [s["token"] for s in streamed] == [s["token"] for s in choices[0]["logprobs"]["content"]]

@@ -89,7 +89,7 @@ def idle(kamerton, tmp_path):
     """A server whose model never runs, so that it is quick under sanitizers too."""
     model = tmp_path / "random.bin"
     run_script("scripts/synth_whisper.py", "tiny", "F16", model, "--layers=1")
-    with Server(kamerton, "-m", model, "--no-warmup", "--max-body", 2) as server:
+    with Server(kamerton, "-m", model, "--no-warmup", "--max-upload", 2) as server:
         yield server
 
 

@@ -1,5 +1,6 @@
 // Multipart forms. An input is a Content-Type, a line break and a body.
 
+#include "base/storage.h"
 #include "fuzz/target.h"
 #include "server/form.h"
 
@@ -9,7 +10,9 @@ namespace {
 using server::Form;
 
 server::http::Request make_request(std::string_view type, std::string_view body) {
-  return {.headers = {{"content-type", std::string(type)}}, .body = std::string(body)};
+  const auto bytes = std::as_bytes(std::span(body));
+  return {.headers = {{"content-type", std::string(type)}},
+          .upload = Storage::adopt({bytes.begin(), bytes.end()})};
 }
 
 std::string part(std::string_view name, std::string_view content) {
@@ -31,7 +34,7 @@ bool check_form(std::string_view input) {
   const auto request = make_request(type, input.substr(std::min(type.size() + 1, input.size())));
   return accepts<ArgumentError>([&] {
     const Form form = Form::parse(request, {"prompt"});
-    require(!form.file || request.body.find(*form.file) != std::string::npos,
+    require(!form.file || input.find(*form.file) != std::string::npos,
             "a file is a part of the body");
     const server::Field prompt = form.fields["prompt"];
     require(!prompt || prompt.is_text() || prompt.is_list(), "a text field stays text");

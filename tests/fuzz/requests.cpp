@@ -62,7 +62,8 @@ constexpr std::array routes{
     Route{
         "/completion",
         R"({"prompt":[1,"a"],"n_predict":8,"n_probs":2,"grammar":"root ::= [a-z]+","ignore_eos":false,)"
-        R"("logit_bias":[[65,1.5]],"return_tokens":true,"cache_prompt":false,"t_max_predict_ms":0})"},
+        R"("logit_bias":[[65,1.5]],"post_sampling_probs":true,"cache_salt":"a",)"
+        R"("return_tokens":true,"cache_prompt":false,"t_max_predict_ms":0})"},
     Route{"/infill",
           R"({"input_prefix":"a","input_suffix":"b","prompt":"c","n_predict":4,"stream":true,)"
           R"("input_extra":[{"filename":"d","text":"e"}]})"},
@@ -134,6 +135,9 @@ class Client : public http::Exchange {
     require(is_json(response.body), "an answer is JSON", response.body);
     require(response.status == http::Status::ok || response.status == http::Status::bad_request,
             "a client's mistake gets a 400", response.body);
+    require(std::ranges::all_of(http::fit_for_log(response.complaint),
+                                [](char letter) { return letter >= ' ' && letter <= '~'; }),
+            "the log gets printable text");
     status_ = response.status;
   }
 
@@ -150,6 +154,7 @@ class Client : public http::Exchange {
 
   void end_stream() override { status_ = http::Status::ok; }
   void defer(std::function<void()> task) override { tasks_.push_back(std::move(task)); }
+  void offload(std::function<void()> task) override { defer(std::move(task)); }
   void on_abandon(std::function<void()> task) override { leave_ = std::move(task); }
 
   /// Runs the service until the request is over, and leaves if that takes long.

@@ -22,7 +22,38 @@ struct ModelPaths {
   std::filesystem::path speech;
 };
 
+/// The command line, after the variables for those flags that it does not give itself.
+std::vector<std::string> with_environment(const Flags& flags, Arguments arguments) {
+  std::vector<std::string> words = environment_arguments(flags);
+  std::erase_if(words, [&](std::string_view word) {
+    return flags.is_given(word.substr(0, word.find('=')), arguments);
+  });
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  return words;
+}
+
+/// Refuses the flags that ask something of a model that the server lacks.
+void refuse_idle_flags(const Flags& flags, Arguments words, const ServeOptions& options,
+                       const ModelPaths& paths) {
+  const auto require = [&](bool present, std::string_view what,
+                           std::initializer_list<std::string_view> names) {
+    for (const std::string_view name : names) {
+      if (!present && flags.is_given(name, words)) {
+        throw ArgumentError("{} needs {}; add that, or leave the flag out", name, what);
+      }
+    }
+  };
+  require(!paths.speech.empty(), "a speech model (--speech-model)",
+          {"--speech-language", "--speech-beam-size"});
+  require(!paths.language.empty(), "a language model (-m)",
+          {"--embeddings", "--pooling", "--warm-prompt"});
+  require(!options.source.empty(), "a repository (-hf)", {"--hf-file"});
+}
+
 ModelPaths find_models(const ServeOptions& options) {
+  if (!options.speech_path.empty() && !options.speech_repository.empty()) {
+    throw ArgumentError("--speech-model and --speech-hf both name the speech model; give one");
+  }
   ModelPaths paths{.speech = options.speech_repository.empty()
                                  ? std::filesystem::path(options.speech_path)
                                  : options.source.pull_other(options.speech_repository)};
@@ -94,6 +125,7 @@ void serve(ServeOptions& options, const ModelPaths& paths) {
 
   // Listening comes first, so that a taken port fails at once and /health can say "loading".
   server::Router router(options.routes);
+  options.http.handling_of = std::bind_front(&server::Router::handling_of, &router);
   std::atomic<bool> drained = false;
   server::http::Server http(options.http, std::bind_front(&server::Router::handle, &router), [&] {
     if (router.served() == nullptr) {
@@ -134,11 +166,10 @@ void serve(ServeOptions& options, const ModelPaths& paths) {
 
 void serve_command(Arguments arguments) {
   Flags flags("serve",
-              "Serves the OpenAI, Anthropic and llama.cpp APIs. Takes llama-server's flags.");
+              "Serves the OpenAI, Anthropic and llama.cpp APIs. Flags have llama-server's names.");
   ServeOptions options;
   options.add_flags(flags);
-  std::vector<std::string> words = environment_arguments(flags);
-  words.insert(words.end(), arguments.begin(), arguments.end());
+  const std::vector<std::string> words = with_environment(flags, arguments);
   if (!flags.parse(words)) {
     return;
   }
@@ -147,6 +178,7 @@ void serve_command(Arguments arguments) {
     return;
   }
   const ModelPaths paths = find_models(options);
+  refuse_idle_flags(flags, words, options, paths);
   if (paths.language.empty()) {
     log::info("there is no language model, so flags for sampling, chat and context have no effect");
   }

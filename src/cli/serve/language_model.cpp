@@ -48,17 +48,18 @@ Placement place_model(const ServeOptions& options, const Model& model, DeviceReg
   }
 }
 
-/// A file that holds a JSON object is a request's body. Any other holds a system prompt.
+/// A file that holds a JSON object is a request's body. Any other holds a system prompt, or the
+/// start of a raw prompt if the model has no template.
 Prompt read_warm_prompt(const std::string& path, const server::ServedModel& model) {
   using server::Object;
   const std::string text = read_prompt(path);
-  if (model.chat_template.empty()) {
-    return MarkedText(text, Origin::markup);
-  }
   const server::Array messages{Object{{"role", "system"}, {"content", text}},
                                Object{{"role", "user"}, {"content", ""}}};
   const std::size_t start = text.find_first_not_of(" \t\n");
   const bool is_request = start != std::string::npos && text[start] == '{';
+  if (!is_request && model.chat_template.empty()) {
+    return MarkedText(text, Origin::markup);
+  }
   const std::string body = is_request ? text : Object{{"messages", messages}}.text();
   const server::Call call{model, server::Field::parse(body)};
   return call.body["system"] ? server::anthropic::read_conversation(call)
@@ -79,6 +80,17 @@ void warm(const ServeOptions& options, const server::ServedModel& model) {
   }
 }
 
+/// A pooling type is what makes a decoder end in its hidden states, and not in logits. So with
+/// --pooling the model is built as if its file had one, and the service pools as the flag says.
+Model build_served_model(const GgufFile& file, const ServeOptions& options) {
+  Metadata metadata = file.metadata();
+  if (options.service.pooling) {
+    constexpr std::uint32_t any_pooling = 1;
+    metadata.set(metadata.get<std::string>("general.architecture") + ".pooling_type", any_pooling);
+  }
+  return build_model(metadata, file.tensors(), options.load.rope);
+}
+
 void check_template_arguments(const std::string& arguments) {
   try {
     server::Field::parse(arguments.empty() ? "{}" : arguments);
@@ -90,13 +102,13 @@ void check_template_arguments(const std::string& arguments) {
 }  // namespace
 
 LanguageModel::LanguageModel(const std::filesystem::path& path, ServeOptions& options)
-    : options_(options),
-      file_(GgufFile::open(path)),
-      model_(build_model(file_.metadata(), file_.tensors(), options.load.rope)) {
+    : options_(options), file_(GgufFile::open(path)), model_(build_served_model(file_, options)) {
   check_template_arguments(options.template_arguments);
-  if ((options.embeddings || options.service.pooling) && !model_.embedding) {
-    throw ArgumentError("{} is not an embedding model; leave out --embeddings and --pooling",
-                        path.string());
+  if (options.embeddings && !model_.embedding) {
+    throw ArgumentError(
+        "{} is not an embedding model by its own keys; say how it pools, as with --pooling last, "
+        "or leave out --embeddings",
+        path.string());
   }
   options.settle_sampling(file_.metadata());
   options.service.model_file = path;

@@ -1,7 +1,10 @@
 #include "cli/serve/options.h"
 
+#include <algorithm>
+#include <iterator>
 #include <limits>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "cli/text_input.h"
 #include "cli/values.h"
@@ -11,7 +14,7 @@ namespace {
 
 using Value = const std::string&;
 
-std::vector<std::string> parse_list(std::string_view text, std::string_view separators = ",") {
+std::vector<std::string> split_trimmed(std::string_view text, std::string_view separators) {
   std::vector<std::string> items = split(text, separators);
   for (std::string& item : items) {
     // HTTP drops the space around a header's value, so a key that kept it would never match.
@@ -19,10 +22,28 @@ std::vector<std::string> parse_list(std::string_view text, std::string_view sepa
     item.erase(item.find_last_not_of(" \t") + 1);
   }
   std::erase(items, "");
-  if (items.empty()) {
-    throw ArgumentError("it must not be empty");
-  }
   return items;
+}
+
+/// A handler that adds the items between commas to `list`.
+Flags::Handler add_items_to(std::vector<std::string>& list) {
+  return [&list](Value text) {
+    const std::vector<std::string> items = split_trimmed(text, ",");
+    if (items.empty()) {
+      throw ArgumentError("it must not be empty");
+    }
+    list.insert(list.end(), items.begin(), items.end());
+  };
+}
+
+/// A file with no key is refused, since the server would then ask for none.
+std::vector<std::string> read_keys(Value path) {
+  std::vector<std::string> keys = split_trimmed(read_text(path), "\n");
+  std::erase_if(keys, [](const std::string& line) { return line.starts_with('#'); });
+  if (keys.empty()) {
+    throw ArgumentError("it holds no key; put one on each line, without a # in front");
+  }
+  return keys;
 }
 
 /// -1 means no limit.
@@ -38,14 +59,15 @@ void add_network_flags(Flags& flags, ServeOptions& options) {
   flags.add_text({"--host", "ADDRESS", "The address to listen on (default: 127.0.0.1)"}, http.host);
   flags.add({"--port", "N", "The port; 0 takes a free one (default: 8080)"},
             [&](Value value) { http.port = static_cast<int>(parse_integer(value, 0, 65535)); });
-  flags.add({"--api-key", "KEYS", "Require one of these keys, between commas"},
-            [&](Value keys) { access.api_keys = parse_list(keys); });
-  flags.add({"--api-key-file", "FILE", "A file of such keys, one on each line"},
-            [&](Value path) { access.api_keys = parse_list(read_text(path), "\n"); });
+  flags.add({"--api-key", "KEYS", "Require one of these keys, between commas; may be repeated"},
+            add_items_to(access.api_keys));
+  flags.add(
+      {"--api-key-file", "FILE", "A file of more keys, one on each line; # starts a comment"},
+      [&](Value path) { std::ranges::copy(read_keys(path), std::back_inserter(access.api_keys)); });
   flags.add({"--allow-host", "NAMES", "Further DNS names that clients reach the server by"},
-            [&](Value names) { access.hosts = parse_list(names); });
+            add_items_to(access.hosts));
   flags.add({"--cors-origin,--cors-origins", "ORIGINS", "Sites whose pages may call it, or *"},
-            [&](Value origins) { access.origins = parse_list(origins); });
+            add_items_to(access.origins));
   flags.add({"-to,--timeout", "SECONDS", "How long a client may stall or idle (default: 120)"},
             [&](Value value) { http.timeout = std::chrono::seconds(parse_int(value, 1)); });
   flags.add({"--sse-ping-interval", "SECONDS", "Silence before a stream's comment (default: 5)"},
@@ -55,8 +77,22 @@ void add_network_flags(Flags& flags, ServeOptions& options) {
             });
   flags.add_number({"--max-connections", "N", "Open connections (default: 512)"},
                    http.max_connections, 1);
-  flags.add({"--max-body", "MIB", "The largest request, such as a recording (default: 32)"},
+  flags.add({"--max-body", "MIB", "The largest request, other than an upload (default: 32)"},
             [&](Value value) { http.max_body_bytes = parse_integer(value, 1, 4096) << 20U; });
+  flags.add({"--max-upload", "MIB", "The largest upload of a recording (default: 4096)"},
+            [&](Value value) {
+              http.max_upload_bytes = static_cast<std::uint64_t>(parse_int(value, 1)) << 20U;
+            });
+  if (const std::string_view folder = environment_variable("TMPDIR"); !folder.empty()) {
+    http.upload_folder = folder;
+  }
+  flags.add({"--tmp-dir", "PATH", "Where uploads wait (default: TMPDIR, or /var/tmp)"},
+            [&](Value path) {
+              if (std::error_code ignored; !std::filesystem::is_directory(path, ignored)) {
+                throw ArgumentError("it must be a folder that exists");
+              }
+              http.upload_folder = path;
+            });
   flags.add_number({"--max-queue", "N", "Requests that may wait for their turn (default: 256)"},
                    options.service.max_queued, 0);
   flags.add_switch("--metrics", "Serve /metrics", options.routes.metrics);
@@ -79,9 +115,10 @@ void add_serving_flags(Flags& flags, ServeOptions& options) {
   });
   flags.add_switch("--embedding,--embeddings", "Fail unless the model is an embedding model",
                    options.embeddings);
-  flags.add({"--pooling", "KIND", "mean, cls or last (default: the model's)"}, [&](Value value) {
-    service.pooling = static_cast<Pooling>(parse_word(value, {"mean", "cls", "last"}));
-  });
+  flags.add({"--pooling", "KIND", "Embed, by mean, cls or last (default: the model's)"},
+            [&](Value value) {
+              service.pooling = static_cast<Pooling>(parse_word(value, {"mean", "cls", "last"}));
+            });
   flags.add_switch("--no-warmup", "Be ready sooner, and answer the first request later",
                    options.warm_up, false);
 
@@ -100,12 +137,8 @@ void add_speech_flags(Flags& flags, ServeOptions& options) {
   flags.section("Speech (-m and -hf may name a Whisper model too)");
   flags.add_text({"--speech-model", "FILE", "A Whisper model, beside the language model"},
                  options.speech_path);
-  flags.add({"--speech-hf", "OWNER/NAME[:TYPE]", "The same, from Hugging Face"}, [&](Value name) {
-    if (!options.speech_path.empty()) {
-      throw ArgumentError("--speech-model names the speech model already; give one of them");
-    }
-    options.speech_repository = name;
-  });
+  flags.add_text({"--speech-hf", "OWNER/NAME[:TYPE]", "The same, from Hugging Face"},
+                 options.speech_repository);
   flags.add({"--speech-language", "CODE", "The spoken language (default: auto)"},
             [&](Value language) { options.speech.set_language(language); });
   flags.add({"--speech-beam-size", "N", "Beams; 1 is greedy (default: 1)"}, [&](Value value) {
@@ -120,8 +153,7 @@ void add_other_whisper_flags(Flags& flags, ServeOptions& options) {
     }
     options.routes.inference_path = path;
   });
-  flags.add_inert("--convert", "", "ffmpeg is used whenever it is needed and installed");
-  flags.add_inert("--tmp-dir", "PATH", "recordings stay in memory");
+  flags.add_inert("--convert", "", "every format is read without it");
   flags.add_inert("-nc,--no-context", "", "a request never sees the text of another");
   flags.add_inert("-nlp,--no-language-probabilities", "", "only the likeliest language is given");
   flags.add_inert("-pr,--print-realtime,-pp,--print-progress", "", "the log holds no transcripts");

@@ -40,8 +40,8 @@ struct ServeOptions : ReplySettings {
   void add_whisper_flags(Flags& flags);
 };
 
-/// The words that llama.cpp's LLAMA_ARG_* and LLAMA_API_KEY variables stand for. They go in front
-/// of the command line, which then overrides them.
+/// The words that llama.cpp's LLAMA_ARG_* and LLAMA_API_KEY variables stand for. Each is one flag,
+/// with any value after an equals sign.
 std::vector<std::string> environment_arguments(const Flags& flags);
 
 }  // namespace kamerton::cli

@@ -47,11 +47,17 @@ class CompletionWriter final : public Writer {
   }
 
   Json whole(Replies replies) override {
-    std::vector<Json> results;
-    for (const Reply& reply : replies) {
-      results.push_back(result(reply, reply.text_of(Part::Kind::content), reply.tokens));
+    const auto whole_result = [&](const Reply& reply) {
+      return result(reply, reply.text_of(Part::Kind::content), reply.tokens);
+    };
+    if (replies.size() == 1) {
+      return whole_result(replies.front());
     }
-    return results.size() == 1 ? results.front() : Array::of(results);
+    Array results;
+    for (const Reply& reply : replies) {
+      results.add(whole_result(reply));
+    }
+    return results;
   }
 
   std::string extend(const Reply& reply, std::string_view text) override {
@@ -89,7 +95,7 @@ class CompletionWriter final : public Writer {
         .add("stop_type", stop_type(reply))
         .add("stopping_word", reply.stop_string)
         .add("timings", timings(reply.usage));
-    return paths_.empty() ? object : pick(object, paths_);
+    return paths_.empty() ? std::move(object) : pick(object, paths_);
   }
 
   const ServedModel& model_;
@@ -99,17 +105,19 @@ class CompletionWriter final : public Writer {
   std::set<std::string> paths_;
 };
 
-void complete(const Call& call, const std::vector<Prompt>& prompts) {
+void complete(const Call& call, std::vector<Prompt> prompts) {
   const Field& body = call.body;
   ReplyOptions options = read_options(call);
   const int rivals = read_rival_count(body["n_probs"]);
-  if (rivals > 0 || body["return_tokens"].boolean_or(false)) {
+  const bool shows_ids = body["return_tokens"].boolean_or(false);
+  if (rivals > 0) {
     options.probabilities = rivals;
+  } else if (shows_ids) {
+    // Tokens are reported with a score, and this kind costs nothing to find.
+    options.probabilities = 0;
+    options.post_sampling = true;
   }
-  if (const Field field = body["post_sampling_probs"]; field.boolean_or(false)) {
-    field.reject("is not supported; probabilities are those before sampling");
-  }
-  answer(call, make_requests(call, prompts, options),
+  answer(call, make_requests(call, std::move(prompts), options),
          std::make_unique<CompletionWriter>(call, options));
 }
 

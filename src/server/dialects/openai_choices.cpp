@@ -37,7 +37,8 @@ Json ChoiceWriter::whole(Replies replies) {
     choices.add(complete(choice, reply, 0, true));
   }
   Object object = envelope(names_.whole, choices);
-  return add_usage(object, replies);
+  add_usage(object, replies);
+  return object;
 }
 
 std::string ChoiceWriter::finish(const Reply& reply) {
@@ -58,11 +59,9 @@ std::string ChoiceWriter::chunk(const Reply& reply, Object choice, bool has_text
 }
 
 Object ChoiceWriter::envelope(std::string_view object, const Array& choices) const {
-  return {{"id", id_},
-          {"object", object},
-          {"created", created_},
-          {"model", model_.name},
-          {"choices", choices}};
+  Object result{{"id", id_}, {"object", object}, {"created", created_}, {"model", model_.name}};
+  result.add("choices", choices);
+  return result;
 }
 
 Object& ChoiceWriter::complete(Object& choice, const Reply& reply, std::size_t first_token,

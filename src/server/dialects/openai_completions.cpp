@@ -12,14 +12,15 @@ namespace {
 
 class TextWriter final : public ChoiceWriter {
  public:
-  /// `echoes` holds the text to put in front of each reply.
-  TextWriter(const Call& call, bool scores, std::vector<std::string> echoes)
+  /// `echoes` holds, for each prompt, the text to put in front of its replies.
+  TextWriter(const Call& call, bool scores, std::vector<std::string> echoes, int replies_each)
       : ChoiceWriter(call, {"cmpl-", "text_completion", "text_completion"}, scores),
         echoes_(std::move(echoes)),
-        offsets_(echoes_.size()) {}
+        replies_each_(replies_each),
+        offsets_(echoes_.size() * replies_each) {}
 
   std::string begin(const Reply& reply) override {
-    const std::string& echo = echoes_[reply.index];
+    const std::string& echo = echo_of(reply);
     return echo.empty() ? "" : chunk(reply, {{"text", echo}}, false);
   }
 
@@ -28,8 +29,12 @@ class TextWriter final : public ChoiceWriter {
   }
 
  private:
+  [[nodiscard]] const std::string& echo_of(const Reply& reply) const {
+    return echoes_[reply.index / replies_each_];
+  }
+
   Object whole_choice(const Reply& reply) override {
-    return {{"text", echoes_[reply.index] + reply.text_of(Part::Kind::content)}};
+    return {{"text", echo_of(reply) + reply.text_of(Part::Kind::content)}};
   }
 
   Object last_choice() override { return {{"text", ""}}; }
@@ -67,6 +72,7 @@ class TextWriter final : public ChoiceWriter {
   }
 
   std::vector<std::string> echoes_;
+  int replies_each_;
   std::vector<std::size_t> offsets_;  ///< For each reply: the bytes of the tokens scored so far.
 };
 
@@ -103,14 +109,15 @@ void completions(const Call& call) {
     }
     prompts[0] = Infill{.prefix = text_of(prompts[0], tokenizer), .suffix = suffix};
   }
-  const std::vector<Request> requests = make_requests(call, prompts, options);
+  const Requests requests = make_requests(call, std::move(prompts), options);
   std::vector<std::string> echoes;
-  echoes.reserve(requests.size());
-  for (const Request& request : requests) {
+  echoes.reserve(requests.list.size());
+  for (const Request& request : requests.list) {
     echoes.push_back(echo ? text_of(request.prompt, tokenizer) : "");
   }
   answer(call, requests,
-         std::make_unique<TextWriter>(call, options.probabilities.has_value(), std::move(echoes)));
+         std::make_unique<TextWriter>(call, options.probabilities.has_value(), std::move(echoes),
+                                      requests.replies_each));
 }
 
 }  // namespace kamerton::server::openai

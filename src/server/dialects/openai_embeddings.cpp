@@ -1,10 +1,12 @@
 #include <openssl/evp.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "server/dialects/routes.h"
 #include "server/reading.h"
 #include "server/reply.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace kamerton::server::openai {
 namespace {
@@ -18,6 +20,61 @@ std::string to_base64(std::span<const float> values) {
                   reinterpret_cast<const unsigned char*>(values.data()),
                   static_cast<int>(values.size_bytes()));
   return text;
+}
+
+/// Some clients tokenize their texts for OpenAI's models, whatever model they talk to. Such ids
+/// would embed as nonsense. They show by lacking the tokens that this model puts around a text.
+void refuse_foreign_ids(const Field& input, const Tokenizer& tokenizer) {
+  const std::vector<Field> ids = input.is_list() ? input.items() : std::vector<Field>();
+  if (std::ranges::none_of(ids, &Field::is_number)) {
+    return;
+  }
+  const auto refuse = [&](const std::string& sign) {
+    input.reject(fmt::format(
+        "{}, so its ids seem to be another tokenizer's; send text instead, which LangChain's "
+        "OpenAIEmbeddings does with check_embedding_ctx_length=False",
+        sign));
+  };
+  if (std::ranges::any_of(ids, [&](const Field& id) {
+        return id.is_number() && id.integer(0) >= tokenizer.size();
+      })) {
+    refuse(fmt::format("has a token outside the model's vocabulary of {}", tokenizer.size()));
+  }
+  const auto is = [](const Field& id, Token token) {
+    return id.is_number() && id.integer(0) == token;
+  };
+  const std::vector<Token> frame = tokenizer.encode({}, Framing::document);
+  const std::size_t opening = tokenizer.adds_bos() ? 1 : 0;
+  // Text at the start of a list is given its opening token.
+  if (opening > 0 && !ids.front().is_text() && !is(ids.front(), frame.front())) {
+    refuse(fmt::format("does not start with token {}, as this model's texts do", frame.front()));
+  }
+  if (frame.size() > opening && !is(ids.back(), frame.back())) {
+    refuse(fmt::format("does not end with token {}, as this model's texts do", frame.back()));
+  }
+}
+
+EmbeddingInputs read_inputs(const Call& call) {
+  const Field input = call.body["input"];
+  refuse_foreign_ids(input, call.model.tokenizer);
+  if (input.is_list()) {
+    for (const Field& item : input.items()) {
+      refuse_foreign_ids(item, call.model.tokenizer);
+    }
+  }
+  std::vector<Prompt> prompts = read_prompts(call, input);
+  if (prompts.size() > max_inputs) {
+    input.reject(fmt::format("may hold {} texts; split it", max_inputs));
+  }
+  EmbeddingInputs inputs;
+  for (Prompt& prompt : prompts) {
+    if (auto* text = std::get_if<MarkedText>(&prompt)) {
+      inputs.inputs.emplace_back(std::move(*text));
+    } else {
+      inputs.inputs.emplace_back(std::get<std::vector<Token>>(std::move(prompt)));
+    }
+  }
+  return inputs;
 }
 
 class EmbeddingWriter final : public Writer {
@@ -51,17 +108,7 @@ void embeddings(const Call& call) {
   if (body["stream"].boolean_or(false)) {
     body["stream"].reject("does not apply to embeddings");
   }
-  EmbeddingInputs inputs;
-  for (Prompt& prompt : read_prompts(call, body["input"])) {
-    if (const auto* text = std::get_if<MarkedText>(&prompt)) {
-      inputs.inputs.emplace_back(MarkedText(text->text(), Origin::user));
-    } else {
-      inputs.inputs.emplace_back(std::get<std::vector<Token>>(std::move(prompt)));
-    }
-  }
-  if (inputs.inputs.size() > max_inputs) {
-    body["input"].reject(fmt::format("may hold {} texts; split it", max_inputs));
-  }
+  EmbeddingInputs inputs = read_inputs(call);
   if (const Field dimensions = body["dimensions"]) {
     inputs.dimensions = dimensions.count(1);
   }

@@ -6,8 +6,13 @@
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
+#include <limits>
+#include <new>
 
+#include "base/log.h"
 #include "base/units.h"
+#include "formats/diagnosis.h"
+#include "server/http/spool.h"
 
 namespace kamerton::server::http {
 namespace {
@@ -16,12 +21,25 @@ namespace beast = boost::beast;
 
 constexpr std::size_t max_header_bytes = std::size_t{32} << 10;
 constexpr std::size_t read_bytes = std::size_t{64} << 10;
+/// An upload goes to its file in pieces of this size.
+constexpr std::size_t spool_bytes = std::size_t{1} << 20;
 /// A client that lets this much of a stream pile up is not reading it.
 constexpr std::size_t max_backlog_bytes = std::size_t{16} << 20;
 constexpr std::chrono::milliseconds header_timeout = std::chrono::seconds(10);
 /// Closing a socket with unread input resets it, which can destroy the answer on its way. So what
 /// a refused client is still sending is read and dropped, for this long.
 constexpr std::chrono::seconds linger_time(2);
+
+/// A string that grows as the body arrives. Beast's own reserves whatever the header announces.
+struct GrowingBody : beast::http::string_body {
+  struct reader : beast::http::string_body::reader {
+    using beast::http::string_body::reader::reader;
+
+    static void init(const boost::optional<std::uint64_t>& /*length*/, ErrorCode& error) {
+      error = {};
+    }
+  };
+};
 
 /// Keeps a read pending at all times, even while it answers: that is how it sees a client leave.
 class Session final : public Connection, public std::enable_shared_from_this<Session> {
@@ -57,6 +75,7 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
     socket_.close(ignored);  // NOLINT(*-unused-return-value)
     input_timer_.cancel();
     output_timer_.cancel();
+    drop_spool();
     if (const auto task = std::exchange(on_abandon_, nullptr)) {
       task();
     }
@@ -65,16 +84,18 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
 
  private:
   enum class Phase { idle, header, body, answering, streaming, flushing, lingering, closed };
-  using Parser = beast::http::request_parser<beast::http::string_body>;
+  using Parser = beast::http::request_parser<GrowingBody>;
   class Answer;
 
   void await_request() {
     phase_ = Phase::idle;
     request_ = {};
+    request_line_.clear();
+    handling_ = Handling::usual;
     extra_headers_.clear();
     parser_.emplace();
     parser_->header_limit(max_header_bytes);
-    parser_->body_limit(owner_.settings.max_body_bytes);
+    parser_->body_limit(std::numeric_limits<std::uint64_t>::max());  // Until the path is known.
     expire_after(input_timer_, owner_.settings.timeout, &Session::close);
   }
 
@@ -91,7 +112,8 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
   static void disarm(Timer& timer) { timer.expires_at(Clock::time_point::max()); }
 
   void read() {
-    // Only requests sent ahead of their turn can fill the buffer.
+    // Only requests sent ahead of their turn, or an upload that outruns the disk, can fill the
+    // buffer.
     if (reading_ || phase_ == Phase::closed || input_.size() > read_bytes + max_header_bytes) {
       return;
     }
@@ -120,7 +142,16 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
   [[nodiscard]] bool receiving() const { return phase_ <= Phase::body; }
 
   void parse() {
-    while (receiving() && input_.size() > 0) {
+    try {
+      parse_input();
+    } catch (const std::bad_alloc&) {
+      parser_.reset();
+      refuse(out_of_memory().response());
+    }
+  }
+
+  void parse_input() {
+    while (receiving() && !spooling_ && input_.size() > 0) {
       if (phase_ == Phase::idle) {
         phase_ = Phase::header;
         expire_after(input_timer_, std::min(header_timeout, owner_.settings.timeout),
@@ -139,16 +170,79 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
       } else if (phase_ == Phase::header && parser_->is_header_done()) {
         on_header();
       }
-      if (phase_ == Phase::body && parser_->is_done()) {
-        on_request();
+      if (phase_ == Phase::body) {
+        on_body();
       }
     }
+  }
+
+  void on_body() {
+    std::string& body = parser_->get().body();
+    if (spool_ && (parser_->is_done() || body.size() >= spool_bytes)) {
+      spool(std::exchange(body, {}), parser_->is_done());
+    } else if (parser_->is_done()) {
+      request_.body = std::move(body);
+      on_request();
+    }
+  }
+
+  /// Has a worker write a piece of the upload. Parsing waits until it has.
+  void spool(std::string piece, bool is_last) {
+    asio::post(owner_.workers, [self = shared_from_this(), network = socket_.get_executor(),
+                                spool = spool_, piece = std::move(piece), is_last]() mutable {
+      std::shared_ptr<const Storage> upload;
+      std::optional<Fault> fault;
+      try {
+        if (is_last) {
+          upload = spool->finish(piece);
+        } else {
+          spool->append(piece);
+        }
+      } catch (const std::exception& error) {
+        fault = {Status::unavailable, error.what()};
+      }
+      asio::post(network,
+                 [self = std::move(self), upload, fault] { self->on_spooled(upload, fault); });
+    });
+    spooling_ = true;
+  }
+
+  /// `upload` is null until it is complete.
+  void on_spooled(const std::shared_ptr<const Storage>& upload, const std::optional<Fault>& fault) {
+    spooling_ = false;
+    if (phase_ != Phase::body) {
+      return;
+    }
+    if (fault) {
+      refuse(fault->response());
+    } else if (upload) {
+      spool_.reset();
+      request_.upload = upload;
+      on_request();
+    } else {
+      expire_after(input_timer_, owner_.settings.timeout, &Session::time_out);
+      parse();
+    }
+    read();
+  }
+
+  /// On a worker, because freeing a large file takes the system a while.
+  void drop_spool() {
+    if (spool_) {
+      asio::post(owner_.workers, [spool = std::move(spool_)] {});
+    }
+  }
+
+  [[nodiscard]] std::uint64_t body_limit() const {
+    const Settings& settings = owner_.settings;
+    return handling_ == Handling::upload ? settings.max_upload_bytes : settings.max_body_bytes;
   }
 
   [[nodiscard]] Fault diagnose(ErrorCode error) const {
     if (error == beast::http::error::body_limit) {
       return {Status::content_too_large,
-              fmt::format("the body is over {}", format_bytes(owner_.settings.max_body_bytes))};
+              fmt::format("the body is over {}; send less, or raise {}", format_bytes(body_limit()),
+                          handling_ == Handling::upload ? "--max-upload" : "--max-body")};
     }
     if (error == beast::http::error::header_limit) {
       return {Status::headers_too_large,
@@ -168,14 +262,24 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
     for (const auto& field : message) {
       request_.headers.emplace_back(lower_case(std::string(field.name_string())), field.value());
     }
+    request_line_ = request_.method + ' ' + request_.path;
+    handling_ = owner_.settings.handling_of(request_.path);
     chunked_ = message.version() >= 11;
     keep_alive_ = chunked_ && message.keep_alive();
     head_only_ = request_.method == "HEAD";
     extra_headers_ = owner_.guard.cors_headers(request_);
-    if (const auto response = owner_.guard.intercept(request_)) {
+    if (auto response = owner_.guard.intercept(request_)) {
       keep_alive_ = keep_alive_ && parser_->is_done();
-      respond(*response);
+      respond(std::move(*response));
       return;
+    }
+    if (parser_->content_length().value_or(0) > body_limit()) {
+      refuse(diagnose(beast::http::error::body_limit).response());
+      return;
+    }
+    parser_->body_limit(body_limit());
+    if (handling_ == Handling::upload) {
+      spool_ = std::make_shared<Spool>(owner_.settings.upload_folder);
     }
     request_.api_key = owner_.guard.accepted_key(request_);
     phase_ = Phase::body;
@@ -187,10 +291,11 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
 
   void on_request();
 
-  void refuse(const Response& response) {
+  void refuse(Response response) {
     keep_alive_ = false;
     head_only_ = false;
-    respond(response);
+    drop_spool();
+    respond(std::move(response));
   }
 
   std::string header_for(const Response& response, std::string_view framing) {
@@ -209,11 +314,26 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
     return text + "\r\n";
   }
 
-  void respond(const Response& response) {
+  void respond(Response response) {
+    // A monitor asks for /health many times while the model loads.
+    const bool is_routine =
+        handling_ == Handling::instant && response.status == Status::unavailable;
+    if (!response.complaint.empty() && !is_routine) {
+      log::info("{} got status {}: {}", request_line_.empty() ? "a request" : quote(request_line_),
+                static_cast<int>(response.status), fit_for_log(response.complaint));
+    }
     const std::string length = response.status == Status::no_content
                                    ? ""
                                    : fmt::format("Content-Length: {}\r\n", response.body.size());
-    complete(header_for(response, length) + (head_only_ ? "" : response.body));
+    std::string header = header_for(response, length);
+    if (head_only_) {
+      complete(std::move(header));
+    } else if (response.body.size() < read_bytes) {
+      complete(header + response.body);
+    } else {
+      write(std::move(header));
+      complete(std::move(response.body));
+    }
   }
 
   void stream(std::string_view events) {
@@ -233,7 +353,7 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
       return;
     }
     last_event_ = Clock::now();
-    write(text);
+    write(std::move(text));
   }
 
   void beat() {
@@ -247,16 +367,16 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
   }
 
   /// Sends the last bytes of an answer.
-  void complete(std::string_view text) {
+  void complete(std::string text) {
     phase_ = Phase::flushing;
     ++turn_;
     on_abandon_ = nullptr;
     disarm(input_timer_);
-    write(text);
+    write(std::move(text));
   }
 
-  void write(std::string_view text) {
-    queued_ += text;
+  void write(std::string text) {
+    queued_ = queued_.empty() ? std::move(text) : std::move(queued_) + text;
     if (!writing_) {
       flush();
     }
@@ -316,6 +436,10 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
   bool reading_ = false;
   std::optional<Parser> parser_;
   Request request_;
+  std::string request_line_;  ///< For the log: the method and the path.
+  Handling handling_ = Handling::usual;
+  std::shared_ptr<Spool> spool_;  ///< While an upload arrives.
+  bool spooling_ = false;
 
   std::uint64_t turn_ = 0;  ///< How many answers are complete.
   bool keep_alive_ = false;
@@ -335,10 +459,15 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
 class Session::Answer final : public Exchange {
  public:
   explicit Answer(const std::shared_ptr<Session>& session)
-      : executor_(session->socket_.get_executor()), session_(session), turn_(session->turn_) {}
+      : executor_(session->socket_.get_executor()),
+        workers_(session->owner_.workers),
+        session_(session),
+        turn_(session->turn_) {}
 
   void respond(Response response) override {
-    with_session([response = std::move(response)](Session& session) { session.respond(response); });
+    with_session([response = std::move(response)](Session& session) mutable {
+      session.respond(std::move(response));
+    });
   }
 
   void stream(std::string events) override {
@@ -350,6 +479,8 @@ class Session::Answer final : public Exchange {
   }
 
   void defer(std::function<void()> task) override { asio::post(executor_, std::move(task)); }
+
+  void offload(std::function<void()> task) override { asio::post(workers_, std::move(task)); }
 
   void on_abandon(std::function<void()> task) override {
     with_session([task](Session& session) { session.on_abandon_ = task; }, task);
@@ -365,12 +496,17 @@ class Session::Answer final : public Exchange {
           if_left();
         }
       } else if (session->turn_ == turn) {
-        action(*session);
+        try {
+          action(*session);
+        } catch (const std::bad_alloc&) {
+          session->close();  // Part of the answer may be lost, and the client must not wait for it.
+        }
       }
     });
   }
 
   Executor executor_;
+  Executor workers_;
   std::weak_ptr<Session> session_;
   std::uint64_t turn_;
 };
@@ -378,8 +514,13 @@ class Session::Answer final : public Exchange {
 void Session::on_request() {
   phase_ = Phase::answering;
   disarm(input_timer_);
-  request_.body = std::move(parser_->get().body());
-  owner_.dispatch(std::move(request_), std::make_shared<Answer>(shared_from_this()));
+  auto task = [&handler = owner_.handler, request = std::move(request_),
+               answer = std::make_shared<Answer>(shared_from_this())] { handler(request, answer); };
+  if (handling_ == Handling::instant) {
+    task();
+  } else {
+    asio::post(owner_.workers, std::move(task));
+  }
 }
 
 }  // namespace

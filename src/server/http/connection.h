@@ -15,7 +15,8 @@ class Connection {
   struct Owner {
     const Settings& settings;
     const Guard& guard;
-    std::function<void(Request, std::shared_ptr<Exchange>)> dispatch;
+    const Server::Handler& handler;
+    Executor workers;
     std::function<void(Connection&)> on_close;
   };
 

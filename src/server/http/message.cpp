@@ -1,6 +1,9 @@
 #include "server/http/message.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <cctype>
 
 namespace kamerton::server::http {
 namespace {
@@ -26,6 +29,30 @@ std::string_view error_type(Status status) {
   }
 }
 
+/// Tells a quotation mark from an apostrophe, which has a letter on each side.
+bool is_quotation_mark(std::string_view text, std::size_t at) {
+  const auto is_letter = [&](std::size_t index) {
+    return index < text.size() && std::isalpha(static_cast<unsigned char>(text[index])) != 0;
+  };
+  return text[at] == '"' || (text[at] == '\'' && !(is_letter(at - 1) && is_letter(at + 1)));
+}
+
+/// Quoted text may hold marks of its own, so all between the first mark and the last goes.
+std::string without_quotations(std::string_view text) {
+  std::size_t first = 0;
+  while (first < text.size() && !is_quotation_mark(text, first)) {
+    ++first;
+  }
+  if (first == text.size()) {
+    return std::string(text);
+  }
+  std::size_t last = text.size() - 1;
+  while (!is_quotation_mark(text, last)) {
+    --last;
+  }
+  return fmt::format("{}[...]{}", text.substr(0, first), last > first ? text.substr(last + 1) : "");
+}
+
 }  // namespace
 
 std::optional<std::string_view> Request::header(std::string_view name) const {
@@ -44,13 +71,25 @@ Object Fault::json() const {
 }
 
 Response Fault::response() const {
-  Response response{.status = status, .body = json().text()};
+  Response response{.status = status, .body = json().text(), .complaint = message};
   if (status == Status::unavailable || status == Status::too_many_requests) {
     response.headers.emplace_back("Retry-After", "1");
   } else if (status == Status::unauthorized) {
     response.headers.emplace_back("WWW-Authenticate", "Bearer");
   }
   return response;
+}
+
+Fault out_of_memory() {
+  return {Status::unavailable, "the server is out of memory; ask for less at once, or try again"};
+}
+
+std::string fit_for_log(std::string_view message) {
+  constexpr std::size_t longest = 400;
+  std::string line = without_quotations(message).substr(0, longest);
+  std::ranges::replace_if(
+      line, [](unsigned char byte) { return byte < ' ' || byte > '~'; }, '?');
+  return line;
 }
 
 std::string lower_case(std::string_view text) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,6 +10,10 @@
 #include <vector>
 
 #include "server/json.h"
+
+namespace kamerton {
+class Storage;
+}  // namespace kamerton
 
 /// HTTP as the routes see it, with no trace of sockets.
 namespace kamerton::server::http {
@@ -31,11 +36,19 @@ enum class Status : std::uint16_t {
   unavailable = 503,
 };
 
+/// How the server treats the requests to a path.
+enum class Handling : std::uint8_t {
+  usual,    ///< The body is read into memory, and a worker runs the handler.
+  instant,  ///< The handler runs on the network thread, so that it never waits for a worker.
+  upload,   ///< The body has a limit of its own, and goes to a temporary file.
+};
+
 struct Request {
   std::string method;
   std::string path;  ///< Without the query.
   Headers headers;   ///< Names are in lower case.
   std::string body;
+  std::shared_ptr<const Storage> upload;  ///< In place of `body`, with Handling::upload.
   std::string api_key;  ///< The server's key that it came with. Empty if the server has none.
 
   [[nodiscard]] std::optional<std::string_view> header(std::string_view name) const;
@@ -46,6 +59,7 @@ struct Response {
   std::string content_type = "application/json; charset=utf-8";
   Headers headers;
   std::string body;
+  std::string complaint;  ///< For the log: a Fault's message.
 };
 
 /// Why a request gets no answer.
@@ -60,6 +74,8 @@ struct Fault {
   [[nodiscard]] Response response() const;
 };
 
+Fault out_of_memory();
+
 /// The way back to one request's client: either `respond`, or any number of `stream` calls and then
 /// `end_stream`. Any thread may call it, and calls take effect in order. None has any effect once
 /// the answer is complete or the client has left.
@@ -72,13 +88,20 @@ class Exchange {
   virtual void stream(std::string events) = 0;
   virtual void end_stream() = 0;
 
-  /// Runs `task` on the network thread, so that a busier thread need not. It must not throw.
+  /// Runs `task` on the network thread, so that a busier thread need not. It must be quick, and
+  /// must not throw.
   virtual void defer(std::function<void()> task) = 0;
-  /// Runs `task` there if the client leaves, or has left, before its answer is complete.
+  /// Runs `task` on a worker, where it may take long. It must not throw.
+  virtual void offload(std::function<void()> task) = 0;
+  /// Runs `task` on the network thread if the client leaves, or has left, before its answer is
+  /// complete.
   virtual void on_abandon(std::function<void()> task) = 0;
 };
 
 std::string lower_case(std::string_view text);
+
+/// A message without what it quotes, which may be a user's text, and in printable ASCII.
+std::string fit_for_log(std::string_view message);
 
 /// One server-sent event.
 std::string event(const Json& data, std::string_view name = {});

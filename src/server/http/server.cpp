@@ -17,8 +17,9 @@ namespace {
 
 using Acceptor = asio::basic_socket_acceptor<asio::ip::tcp, Executor>;
 
-/// Handlers parse, render and tokenize. A few keep one long prompt from holding up the rest.
-constexpr int handler_threads = 4;
+/// Workers parse, render and tokenize, word whole replies and write uploads. A few keep one long
+/// prompt from holding up the rest.
+constexpr int worker_threads = 4;
 /// Connections over the limit are told so. Past this many more, they are only closed.
 constexpr std::size_t max_refusals = 64;
 /// Accepting fails while the process is out of descriptors, and would otherwise spin.
@@ -80,15 +81,15 @@ class Server::Listener {
     accept();
     await_signal();
     threads_.emplace_back([this] { keep_running(network_); });
-    for (int count = 0; count < handler_threads; ++count) {
-      threads_.emplace_back([this] { keep_running(handlers_); });
+    for (int count = 0; count < worker_threads; ++count) {
+      threads_.emplace_back([this] { keep_running(workers_); });
     }
   }
 
   [[nodiscard]] const std::string& url() const { return url_; }
 
   void stop() {
-    handlers_.stop();
+    workers_.stop();
     network_.stop();
     std::ranges::for_each(threads_, &std::thread::join);
     threads_.clear();
@@ -131,12 +132,6 @@ class Server::Listener {
     socket.set_option(asio::ip::tcp::no_delay(true), ignored);  // NOLINT(*-unused-return-value)
     const auto connection = Connection::open(std::move(socket), owner_, refusal);
     connections_.emplace(connection.get(), connection);
-  }
-
-  void dispatch(Request request, std::shared_ptr<Exchange> exchange) {
-    asio::post(handlers_, [this, request = std::move(request), exchange = std::move(exchange)] {
-      handler_(request, exchange);
-    });
   }
 
   void await_signal() {
@@ -184,7 +179,7 @@ class Server::Listener {
   std::function<void()> on_stop_;
 
   asio::io_context network_{1};
-  asio::io_context handlers_;
+  asio::io_context workers_;
   Acceptor acceptor_;
   std::string url_;
   Guard guard_;
@@ -194,7 +189,8 @@ class Server::Listener {
 
   Connection::Owner owner_{.settings = settings_,
                            .guard = guard_,
-                           .dispatch = std::bind_front(&Listener::dispatch, this),
+                           .handler = handler_,
+                           .workers = workers_.get_executor(),
                            .on_close = [this](Connection& connection) {
                              connections_.erase(&connection);
                              stop_if_drained();

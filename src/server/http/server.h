@@ -2,9 +2,12 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "server/http/guard.h"
 #include "server/http/message.h"
@@ -15,11 +18,16 @@ struct Settings {
   std::string host = "127.0.0.1";
   int port = 8080;  ///< 0: any that is free.
   Access access;
+  std::function<Handling(std::string_view path)> handling_of;
 
   int max_connections = 512;
-  std::size_t max_body_bytes = std::size_t{32} << 20;
-  /// How long a client may take to send a body or to take output, and may stay idle. A header gets
-  /// at most ten seconds.
+  std::uint64_t max_body_bytes = std::uint64_t{32} << 20;
+  /// The most that a WAV file can hold: over six hours at the quality of a CD.
+  std::uint64_t max_upload_bytes = std::uint64_t{4} << 30;
+  /// Not /tmp, which many systems keep in memory.
+  std::filesystem::path upload_folder = "/var/tmp";
+  /// How long a client may take to send a body or each mebibyte of an upload, or to take output,
+  /// and may stay idle. A header gets at most ten seconds.
   std::chrono::milliseconds timeout = std::chrono::seconds(120);
   /// A stream that has been silent for this long gets a comment, so that no proxy gives up on it.
   std::chrono::milliseconds heartbeat = std::chrono::seconds(5);
@@ -27,8 +35,8 @@ struct Settings {
   std::chrono::milliseconds drain = std::chrono::seconds(30);
 };
 
-/// An HTTP/1.1 server. One thread does all of its input and output and never blocks; a few others
-/// run the handler.
+/// An HTTP/1.1 server. One thread does all of its input and output and never blocks; a few
+/// workers run the handler.
 ///
 /// SIGTERM or SIGINT drains it: it takes no more requests, and stops when those in progress are
 /// answered. A second signal drops them.
