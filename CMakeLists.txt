@@ -5,6 +5,7 @@ list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(KamertonSettings)
 include(KamertonPrecompiledHeaders)
 include(KamertonTargets)
+include(KamertonCuda)
 
 # A folder may include only the folders above it.
 add_subdirectory(src/base)
@@ -24,8 +25,16 @@ add_subdirectory(src/cli)
 
 add_subdirectory(packaging)
 
+# The program opens every module that it finds, so one that is no longer built must go.
+foreach(module IN LISTS KAMERTON_MODULES)
+  if(NOT TARGET ${module})
+    file(REMOVE "${KAMERTON_MODULE_DIRECTORY}/lib${module}.so")
+  endif()
+endforeach()
+
 kamerton_optional_part(KAMERTON_TESTS "the tests" GTest libgtest-dev)
 if(KAMERTON_TESTS_ENABLED)
   enable_testing()
+  add_custom_target(cpp_tests)
   add_subdirectory(tests)
 endif()

@@ -1,6 +1,6 @@
 # Parsing the standard library, fmt and GoogleTest takes longer than compiling most of our files, so
 # each set of those headers is compiled once and shared. Every file must still include what it
-# uses: clang-tidy and `.ci/full` build with CMAKE_DISABLE_PRECOMPILE_HEADERS.
+# uses: clang-tidy reads the `lint` preset, which has no precompiled headers.
 
 set(KAMERTON_LIBRARY_HEADERS
   <algorithm> <array> <atomic> <chrono> <cmath> <deque> <filesystem> <fstream> <functional> <map>

@@ -1,5 +1,22 @@
 # Helpers that declare the project's libraries, tests and optional parts.
 
+option(KAMERTON_UNITY "Compile each library as one file, which halves a build from nothing" OFF)
+
+# kamerton_join_sources(<target>)
+# With KAMERTON_UNITY, compiles a target's files as one, so that templates are instantiated once.
+# No two of them may then define the same name, even in an unnamed namespace. A file that has
+# options of its own stays apart.
+function(kamerton_join_sources target)
+  if(KAMERTON_UNITY)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+    target_compile_options(${target} PRIVATE
+      # These two would take every file for a header of the next.
+      -Wno-shadow $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>
+      # The files are included by whole paths, which would keep checkouts from sharing objects.
+      "-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=")
+  endif()
+endfunction()
+
 # kamerton_library(<name> SOURCES ... [PUBLIC <libraries>] [PRIVATE <libraries>] [OWN_FLAGS])
 # Declares the static library kamerton::<name>. OWN_FLAGS marks one whose compiler flags rule out the
 # precompiled headers.
@@ -12,6 +29,7 @@ function(kamerton_library name)
   if(NOT arg_OWN_FLAGS)
     kamerton_use_headers(kamerton_${name} library)
   endif()
+  kamerton_join_sources(kamerton_${name})
 endfunction()
 
 # kamerton_test_code(<target>)
@@ -23,36 +41,54 @@ function(kamerton_test_code target)
 endfunction()
 
 # kamerton_test(<name> SOURCES ... LIBRARIES ...)
-# Declares the GoogleTest program bin/<name>_test.
+# Declares the GoogleTest program bin/<name>_test, as part of the target cpp_tests.
 function(kamerton_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name}_test ${arg_SOURCES})
   kamerton_test_code(${name}_test)
   target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} kamerton_test_support
                                              GTest::gmock_main)
+  add_dependencies(cpp_tests ${name}_test)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES
     ENVIRONMENT "KAMERTON_SOURCE_DIR=${PROJECT_SOURCE_DIR}")
+endfunction()
+
+# kamerton_part_option(<option> <description>)
+function(kamerton_part_option option description)
+  set(${option} AUTO CACHE STRING "Build ${description}: AUTO, ON or OFF")
+  set_property(CACHE ${option} PROPERTY STRINGS AUTO ON OFF)
+endfunction()
+
+# kamerton_settle_part(<option> <description> <obstacle>)
+# Sets <option>_ENABLED. <obstacle> is empty, or says why the part cannot be built and what to do.
+# That stops the configuration only if the option is ON.
+function(kamerton_settle_part option description obstacle)
+  set(enabled OFF)
+  if(NOT ${option})
+    message(STATUS "Not building ${description}: ${option} is OFF")
+  elseif(obstacle STREQUAL "")
+    set(enabled ON)
+  elseif(${option} STREQUAL "AUTO")
+    message(STATUS "Not building ${description}: ${obstacle}")
+  else()
+    message(FATAL_ERROR "${option} is ON, but ${description} cannot be built: ${obstacle}")
+  endif()
+  set(${option}_ENABLED ${enabled} PARENT_SCOPE)
 endfunction()
 
 # kamerton_optional_part(<option> <description> <CMake package> <system package>)
 # Declares an AUTO, ON or OFF option and sets <option>_ENABLED. A macro, so that the package's
 # targets and variables reach the caller.
 macro(kamerton_optional_part option description package system_package)
-  set(${option} AUTO CACHE STRING "Build ${description}: AUTO, ON or OFF")
-  set_property(CACHE ${option} PROPERTY STRINGS AUTO ON OFF)
-  set(${option}_ENABLED OFF)
-  if(NOT ${option})
-    message(STATUS "Not building ${description}: ${option} is OFF")
-  else()
+  kamerton_part_option(${option} "${description}")
+  if(${option})
     find_package(${package} QUIET)
-    if(${package}_FOUND)
-      set(${option}_ENABLED ON)
-    elseif(${option} STREQUAL "AUTO")
-      message(STATUS "Not building ${description}: install ${system_package} to turn it on")
-    else()
-      message(FATAL_ERROR "${option} is ON, but ${package} is missing: install ${system_package}")
-    endif()
+  endif()
+  if(${package}_FOUND)
+    kamerton_settle_part(${option} "${description}" "")
+  else()
+    kamerton_settle_part(${option} "${description}" "install ${system_package} to turn it on")
   endif()
 endmacro()
 

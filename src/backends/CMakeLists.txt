@@ -5,7 +5,7 @@ add_subdirectory(cpu)
 add_subdirectory(xdna)
 add_subdirectory(registry)
 
-kamerton_optional_part(KAMERTON_CUDA "the CUDA back end" CUDAToolkit "the CUDA toolkit (nvcc)")
+kamerton_find_cuda()
 if(KAMERTON_CUDA_ENABLED)
   add_subdirectory(cuda)
 endif()

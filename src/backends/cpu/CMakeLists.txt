@@ -8,11 +8,26 @@ kamerton_library(cpu
 set_source_files_properties(attention.cpp experts.cpp packed_weights.cpp rotations.cpp
   PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
+option(KAMERTON_NATIVE "Leave out the x86 kernels that this machine's CPU cannot run" OFF)
+if(KAMERTON_NATIVE AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -march=native -dM -E -x c++ /dev/null
+    OUTPUT_VARIABLE native_macros)
+endif()
+
 # kamerton_cpu_kernels(<namespace> <source> <compiler flags>...)
 # Compiles kernels for one instruction set. They are optimised in every build type: a library
 # function left out of line would be built with these flags, and the linker could give that copy to
 # code that runs on any CPU. The cpu_kernel_symbols test checks that none is.
 function(kamerton_cpu_kernels isa source)
+  foreach(flag IN LISTS ARGN)
+    # For a CPU that has what -mavx2 allows, the compiler defines __AVX2__.
+    if(native_macros AND flag MATCHES "^-m(.+)")
+      string(TOUPPER "__${CMAKE_MATCH_1}__" macro)
+      if(NOT native_macros MATCHES "${macro}")
+        return()
+      endif()
+    endif()
+  endforeach()
   set(target kamerton_cpu_${isa})
   add_library(${target} OBJECT ${source})
   target_link_libraries(${target} PRIVATE kamerton::backend)
@@ -46,3 +61,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   kamerton_cpu_kernels(neon_dotprod kernels/kernels.cpp ${neon_flags} -march=armv8.2-a+dotprod)
   kamerton_cpu_kernels(neon_i8mm kernels/kernels.cpp ${neon_flags} -march=armv8.2-a+dotprod+i8mm)
 endif()
+
+get_target_property(instruction_sets kamerton_cpu KAMERTON_INSTRUCTION_SETS)
+list(JOIN instruction_sets "," instruction_sets)
+set_source_files_properties(instruction_sets.cpp PROPERTIES
+  COMPILE_DEFINITIONS "KAMERTON_INSTRUCTION_SETS=\",${instruction_sets},\"")

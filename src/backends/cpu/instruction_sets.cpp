@@ -22,6 +22,11 @@ bool has_bits(std::uint64_t word) {
 
 #if defined(__x86_64__)
 
+/// A build for one machine has only the sets of that machine's CPU. `name` has a comma at each end.
+consteval bool is_built(std::string_view name) {
+  return std::string_view(KAMERTON_INSTRUCTION_SETS).find(name) != std::string_view::npos;
+}
+
 struct Leaf {
   unsigned eax = 0;
   unsigned ebx = 0;
@@ -43,7 +48,7 @@ std::uint32_t saved_state() {
 }
 
 /// Linux lets a process use AMX only once it has asked.
-bool request_tiles() {
+[[maybe_unused]] bool request_tiles() {
   constexpr int request_permission = 0x1023;
   constexpr int tile_data = 18;
   return syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
@@ -57,19 +62,25 @@ std::vector<InstructionSet> vector_sets() {
     return {};
   }
   std::vector<InstructionSet> sets;
-  // AVX-512 F, DQ, BW and VL; VNNI; the mask and ZMM state.
-  if (has_bits<16, 17, 30, 31>(extended.ebx) && has_bits<11>(extended.ecx) &&
-      has_bits<5, 6, 7>(saved_state())) {
-    // AMX-BF16 and AMX-TILE; the tile state.
-    if (has_bits<22, 24>(extended.edx) && has_bits<17, 18>(saved_state()) && request_tiles()) {
-      sets.push_back({"amx", amx::kernels});
+  if constexpr (is_built(",avx512,")) {
+    // AVX-512 F, DQ, BW and VL; VNNI; the mask and ZMM state.
+    if (has_bits<16, 17, 30, 31>(extended.ebx) && has_bits<11>(extended.ecx) &&
+        has_bits<5, 6, 7>(saved_state())) {
+      // AMX-BF16 and AMX-TILE; the tile state.
+      if (has_bits<22, 24>(extended.edx) && has_bits<17, 18>(saved_state()) && request_tiles()) {
+        sets.push_back({"amx", amx::kernels});
+      }
+      sets.push_back({"avx512", avx512::kernels});
     }
-    sets.push_back({"avx512", avx512::kernels});
   }
-  if (has_bits<4>(identify(7, 1).eax)) {
-    sets.push_back({"avx-vnni", avx_vnni::kernels});
+  if constexpr (is_built(",avx_vnni,")) {
+    if (has_bits<4>(identify(7, 1).eax)) {
+      sets.push_back({"avx-vnni", avx_vnni::kernels});
+    }
   }
-  sets.push_back({"avx2", avx2::kernels});
+  if constexpr (is_built(",avx2,")) {
+    sets.push_back({"avx2", avx2::kernels});
+  }
   return sets;
 }
 

@@ -1,13 +1,5 @@
-find_package(CUDAToolkit 12.0 REQUIRED)
-
-# Kernels differ between Turing, Ampere and Hopper. Ada runs Ampere's code, and later cards compile
-# Hopper's PTX. `native` builds for this machine's cards alone, which is three times quicker.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 CACHE STRING "CUDA architectures")
-endif()
-if(NOT CMAKE_CUDA_COMPILER)
-  set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
-endif()
+# cmake/KamertonCuda.cmake has chosen the compiler and the architectures.
+find_package(CUDAToolkit REQUIRED QUIET)
 enable_language(CUDA)
 if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # Debian 12's CMake predates nvcc's C++20.
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
@@ -54,11 +46,16 @@ set_target_properties(kamerton-cuda PROPERTIES
   BUILD_RPATH "${CUDAToolkit_LIBRARY_DIR}"
   INSTALL_RPATH "${CUDAToolkit_LIBRARY_DIR}")
 
-set(architectures "${CMAKE_CUDA_ARCHITECTURES}")
-if(architectures STREQUAL "native")
-  set(architectures "${CMAKE_CUDA_ARCHITECTURES_NATIVE}")
+set(hopper OFF)
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90(-real|a|a-real)?(;|$)")
+  # CUDA 12.0's assembler takes over a minute for the smallest of these kernels.
+  if(CUDAToolkit_VERSION VERSION_LESS 12.3)
+    message(STATUS "Not building Hopper's fastest kernels for prompts: install CUDA 12.3 or later")
+  else()
+    set(hopper ON)
+  endif()
 endif()
-if(architectures MATCHES "(^|;)(90|all)")
+if(hopper)
   add_library(kamerton_cuda_hopper OBJECT
     kernels/attention_wgmma.cu kernels/matmul_wgmma.cu kernels/probe_wgmma.cu)
   set_target_properties(kamerton_cuda_hopper PROPERTIES CUDA_ARCHITECTURES OFF)

@@ -9,12 +9,14 @@ add_library(kamerton_portable OBJECT
   "${CMAKE_CURRENT_BINARY_DIR}/sources.cpp")
 target_link_libraries(kamerton_portable PUBLIC kamerton::backend PkgConfig::XXHASH)
 kamerton_use_headers(kamerton_portable library)
+kamerton_join_sources(kamerton_portable)
 
 # Each launcher is a module of its own, so that neither opens the other's driver.
 function(kamerton_launcher name)
   add_library(kamerton-${name} MODULE ${ARGN})
   target_link_libraries(kamerton-${name} PRIVATE kamerton_portable ${CMAKE_DL_LIBS})
   kamerton_use_headers(kamerton-${name} library)
+  kamerton_join_sources(kamerton-${name})
   target_link_options(kamerton-${name} PRIVATE -Wl,--no-undefined)
   set_target_properties(kamerton-${name} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${KAMERTON_MODULE_DIRECTORY}")
