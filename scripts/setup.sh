@@ -5,6 +5,8 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # Outside the checkout, so that every clone shares it.
 tools=${KAMERTON_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/kamerton-tools}
+llama_cpp_script=$root/../shared/tools/debian-llama
+llama_cpp_build=11669
 
 say() {
   printf '==> %s\n' "$*" >&2
@@ -17,6 +19,18 @@ fail() {
 
 has() {
   command -v "$1" >/dev/null
+}
+
+# timed NAME COMMAND...
+timed() {
+  local start=$SECONDS
+  say "$1"
+  "${@:2}"
+  say "$1 took $((SECONDS - start)) s"
+}
+
+on_debian() {
+  grep -qs '^ID=debian' /etc/os-release
 }
 
 # Termux, on Android, has no root, no /usr and packages of its own.
@@ -58,24 +72,28 @@ install_packages() {
       as_root=(sudo --non-interactive "${as_root[@]}")
     fi
   fi
-  # Standard input may be a prompt for the model, which apt-get must not consume.
-  "${as_root[@]}" apt-get update -qq </dev/null >&2 || say "Using the package lists as they are"
-  "${as_root[@]}" apt-get install -y -qq --no-install-recommends -o DPkg::Lock::Timeout=900 \
-    "${missing[@]}" </dev/null >&2 ||
-    fail "the packages could not be installed; $remedy"
+  # One at a time, since apt-get does not wait for its package lists. Standard input may be a
+  # prompt for the model, which it must not consume.
+  mkdir -p "$tools"
+  (
+    flock 9
+    "${as_root[@]}" apt-get update -qq || say "Using the package lists as they are"
+    "${as_root[@]}" apt-get install -y -qq --no-install-recommends -o DPkg::Lock::Timeout=900 \
+      "${missing[@]}"
+  ) 9>"$tools/apt.lock" </dev/null >&2 || fail "the packages could not be installed; $remedy"
 }
 
 install_build_packages() {
   if in_termux; then
-    install_packages boost boost-headers ca-certificates ccache clang cli11 cmake fmt \
-      libandroid-spawn libcurl libedit libiconv libsndfile libsoxr libspdlog ninja nlohmann-json \
-      opencl-headers openssl pcre2 pkg-config utf8proc xxhash zlib
+    install_packages boost boost-headers ca-certificates ccache clang cli11 cmake ffmpeg fmt \
+      libcurl libedit libicu libspdlog ninja nlohmann-json opencl-headers openssl pcre2 pkg-config \
+      utf8proc xxhash zlib
     return
   fi
   local packages=(
-    ca-certificates ccache g++ libcli11-dev libedit-dev libfmt-dev libpcre2-dev libsndfile1-dev
-    libsoxr-dev libspdlog-dev libssl-dev libutf8proc-dev libxxhash-dev ninja-build
-    nlohmann-json3-dev opencl-c-headers pkg-config zlib1g-dev
+    ca-certificates ccache g++ libavcodec-dev libavformat-dev libcli11-dev libedit-dev libfmt-dev
+    libicu-dev libpcre2-dev libspdlog-dev libssl-dev libswresample-dev libutf8proc-dev libxxhash-dev
+    libsndfile1-dev libsoxr-dev ninja-build nlohmann-json3-dev opencl-c-headers pkg-config zlib1g-dev
   )
   # Debian 12's default Boost is too old, and later systems no longer carry 1.81.
   if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then
@@ -93,39 +111,87 @@ install_build_packages() {
   fi
 }
 
-install_test_packages() {
+# What building the tests needs.
+install_test_libraries() {
   install_build_packages
-  install_packages curl dpkg-dev ffmpeg file fish groff-base libgmock-dev libgtest-dev \
-    librapidcheck-dev runit zsh
-  if [[ $(uname -m) == x86_64 ]]; then
-    install_packages libze-dev spirv-tools
-    has ocloc || install_packages intel-opencl-icd
+  local packages=(libgmock-dev libgtest-dev librapidcheck-dev)
+  [[ $(uname -m) != x86_64 ]] || packages+=(libze-dev spirv-tools)
+  install_packages "${packages[@]}"
+}
+
+# What the end-to-end tests run.
+install_test_programs() {
+  local packages=(curl dpkg-dev espeak-ng ffmpeg file fish groff-base runit zsh)
+  has micromamba || packages+=(python3-venv)
+  if [[ $(uname -m) == x86_64 ]] && ! has ocloc; then
+    packages+=(intel-opencl-icd)
+  fi
+  # The chat page's tests are skipped without it. Ubuntu has Chromium only as a snap.
+  if on_debian && ! has chromium && ! has chromium-browser; then
+    packages+=(chromium)
+  fi
+  install_packages "${packages[@]}"
+}
+
+# Prints all that the default preset is fitted to: the CPU, the cards, and what builds for them.
+describe_machine() {
+  grep -s -m 1 '^flags' /proc/cpuinfo || true
+  echo "KAMERTON_CUDA=${KAMERTON_CUDA:-AUTO}"
+  if has nvidia-smi; then
+    nvidia-smi --query-gpu=compute_cap --format=csv,noheader </dev/null 2>&1 || true
+    "${CUDACXX:-$(command -v nvcc || echo /usr/local/cuda/bin/nvcc)}" --version 2>&1 || true
+    echo "CUDAHOSTCXX=${CUDAHOSTCXX:-}"
   fi
 }
 
-# For the chat page's tests, which are skipped without it. Ubuntu has Chromium only as a snap.
-install_browser() {
-  if ! has chromium && ! has chromium-browser && grep -qs '^ID=debian' /etc/os-release; then
-    install_packages chromium
+# configure_default [CMAKE ARGUMENTS]: applies the preset to a new folder, and again whenever the
+# machine changes. A folder that was first configured by hand keeps its settings.
+configure_default() {
+  local machine stamp=$build/machine.txt fitted=false
+  machine=$(describe_machine)
+  if [[ -f $stamp ]]; then
+    [[ $(<"$stamp") != "$machine" ]] || fitted=true
+  elif [[ -z ${KAMERTON_CUDA:-} ]]; then
+    fitted=true
   fi
+  if [[ -f $build/build.ninja || -f $build/Makefile ]] && $fitted; then
+    (($# == 0)) || cmake -S "$root" -B "$build" "$@" >&2
+    return
+  fi
+  # Emptied first, so that a failed attempt is made again.
+  [[ ! -f $stamp ]] || : >"$stamp"
+  # CMake would otherwise keep to the toolkit that it found before.
+  apply_preset default -U 'CUDA_*' -U 'CUDAToolkit_*_*' \
+    "-DKAMERTON_CUDA=${KAMERTON_CUDA:-AUTO}" "$@"
+  echo "$machine" >"$stamp"
 }
 
-# configure PRESET [CMAKE ARGUMENTS]: sets $build to the preset's folder and configures it.
-configure() {
-  local preset=$1 generator=()
-  shift
-  build=$root/build
-  [[ $preset == default ]] || build+=-$preset
+# apply_preset PRESET [CMAKE ARGUMENTS]: configures the folder $build.
+apply_preset() {
+  local generator=()
   # A folder keeps the generator that it was first configured with.
   if [[ ! -f $build/CMakeCache.txt ]] && has ninja; then
     generator=(-G Ninja)
   fi
-  # Other presets use the system's XRT, if it has one, since only that can reach an NPU.
-  if [[ $preset == ci ]]; then
-    find_xrt
-    set -- -DKAMERTON_XDNA=ON "-DXRT_ROOT=$xrt" "$@"
-  fi
-  cmake -S "$root" --preset "$preset" "${generator[@]}" "$@" >&2
+  cmake -S "$root" -B "$build" --preset "$1" "${generator[@]}" "${@:2}" >&2
+}
+
+# configure PRESET [CMAKE ARGUMENTS]: sets $build to the preset's folder and configures it.
+configure() {
+  build=$root/build-$1
+  case $1 in
+    default)
+      build=$root/build
+      configure_default "${@:2}"
+      ;;
+    ci)
+      # Other presets use the system's XRT, if it has one, since only that can reach an NPU.
+      find_xrt
+      find_nvcc
+      apply_preset "$@" "-DXRT_ROOT=$xrt"
+      ;;
+    *) apply_preset "$@" ;;
+  esac
 }
 
 # A phone has many cores, but Android ends an app that fills the memory.
@@ -165,6 +231,7 @@ provide() {
 
 # conda_create PACKAGE... FOLDER
 conda_create() {
+  has micromamba || fail "install micromamba, to get this from conda-forge: ${*:1:$#-1}"
   micromamba create --quiet --yes --override-channels --channel conda-forge \
     --prefix "${*: -1}" "${@:1:$#-1}"
 }
@@ -179,10 +246,25 @@ provide_intel_opencl() {
   provide intel-opencl intel-opencl-rt=2026.2 conda_create intel-opencl-rt=2026.2
 }
 
-# Takes XRT from the next Debian's backports, through this system's mirror. It is only unpacked, and
-# has package lists of its own, so the system's packages stay as they are.
-unpack_xrt() {
-  local folder=$1 release mirror
+# provide_cuda VERSION: sets $prefix to a folder with that nvcc, and the libraries that we link.
+provide_cuda() {
+  provide "cuda-$1" "$1" conda_create "cuda-version=$1" cuda-nvcc-impl cuda-cudart-static \
+    libcublas-dev
+}
+
+# Puts an nvcc on the PATH: the system's, if it has one.
+find_nvcc() {
+  has nvcc || PATH+=:/usr/local/cuda/bin
+  if ! has nvcc; then
+    provide_cuda 13.0
+    PATH+=:$prefix/bin
+  fi
+}
+
+# unpack_debian SUITE ARCHITECTURE PACKAGE... FOLDER: takes packages from this system's mirror. They
+# are only unpacked, with package lists of their own, so the system's packages stay as they are.
+unpack_debian() {
+  local suite=$1 architecture=$2 folder=${*: -1} release mirror
   release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
   # shellcheck disable=SC2016
   mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' \
@@ -191,11 +273,12 @@ unpack_xrt() {
   (
     cd "$folder/apt" || exit
     local keyring=/usr/share/keyrings/debian-archive-keyring.gpg
-    echo "deb [signed-by=$keyring] $mirror trixie-backports main" >sources.list
+    echo "deb [signed-by=$keyring] $mirror $suite main" >sources.list
     local apt=(apt-get -qq -o "Dir::Etc::SourceList=$PWD/sources.list" -o Dir::Etc::SourceParts=-
-      -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD")
+      -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD" -o "APT::Architecture=$architecture"
+      -o "APT::Architectures=$architecture")
     "${apt[@]}" update </dev/null
-    "${apt[@]}" download libxrt-dev libxrt2 </dev/null
+    "${apt[@]}" download "${@:3:$#-3}" </dev/null
     for package in ./*.deb; do
       dpkg-deb --extract "$package" "$folder"
     done
@@ -208,8 +291,9 @@ find_xrt() {
   install_packages uuid-dev
   xrt=${XRT_ROOT:-}
   if [[ -z $xrt ]]; then
-    grep -qs '^ID=debian' /etc/os-release || fail "install XRT, and set XRT_ROOT to its prefix"
-    provide xrt trixie-backports unpack_xrt
+    on_debian || fail "install XRT, and set XRT_ROOT to its prefix"
+    provide xrt trixie-backports \
+      unpack_debian trixie-backports "$(dpkg --print-architecture)" libxrt-dev libxrt2
     xrt=$prefix/usr
   fi
 }
@@ -234,5 +318,33 @@ find_python() {
   if [[ -z $python ]]; then
     provide python "$(<"$root/tests/requirements.txt")" create_python
     python=$prefix/bin/python
+  fi
+}
+
+# Debian's llama.cpp, through the script that comes with the public test data.
+unpack_llama_cpp() {
+  bash "$llama_cpp_script" "$1" llama.cpp-examples
+  [[ $("$1/bin/llama-server" --version 2>&1) == *"build $llama_cpp_build,"* ]] ||
+    say "The tests were written against llama.cpp's build $llama_cpp_build, and this is another"
+}
+
+# Sets $python, and exports where the end-to-end tests find the programs that they compare us with.
+# One that cannot be had here is left out, and its tests say so.
+find_oracles() {
+  find_python
+  if [[ -z ${KAMERTON_TEST_OPENCL:-} ]] && has micromamba; then
+    provide_pocl
+    export KAMERTON_TEST_OPENCL=$prefix/lib/libOpenCL.so.1 POCL_CACHE_DIR=$tools/opencl-programs/pocl
+  fi
+  [[ $(uname -m) == x86_64 ]] || return 0
+  if [[ -z ${KAMERTON_LLAMA_CPP:-} && -f $llama_cpp_script ]] && on_debian; then
+    provide llama.cpp "$llama_cpp_build" unpack_llama_cpp
+    export KAMERTON_LLAMA_CPP=$prefix/bin
+  fi
+  if [[ -z ${KAMERTON_WHISPER_CPP:-} ]] && has micromamba; then
+    # That build is the one for the CPU.
+    local package=whisper.cpp=1.8.3=h3a36dbb_1
+    provide whisper.cpp "$package" conda_create "$package"
+    export KAMERTON_WHISPER_CPP=$prefix
   fi
 }

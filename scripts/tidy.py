@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import lint_scope
+
 ROOT = Path(__file__).resolve().parents[1]
 
 
@@ -85,6 +87,12 @@ def main() -> int:
     parser.add_argument("--build", type=Path, required=True)
     parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument(
+        "--changed-since",
+        type=Path,
+        metavar="RECORD",
+        help="take only what has changed since the commit that this file names",
+    )
     parser.add_argument("paths", type=Path, nargs="*", default=[ROOT], help="files or folders")
     arguments = parser.parse_args()
 
@@ -94,6 +102,10 @@ def main() -> int:
     units = read_units(checker.build, arguments.paths)
     if not units:
         parser.error(f"{checker.build} compiles no C++ file under those paths")
+    if arguments.changed_since:
+        sources = {unit.source for unit in units}
+        chosen = lint_scope.choose(ROOT, arguments.changed_since, sources)
+        units = [unit for unit in units if unit.source in chosen]
 
     # A finding in a header comes back from every file that includes it.
     seen: set[str] = set()

@@ -1,17 +1,19 @@
-# .ci/run needs Debian 12, nvcc, micromamba and the public test data beside the checkout, and keeps
-# its caches on the machine. docs/development.md says how to prepare such a runner.
+# .ci/run and .ci/full need Debian 12, micromamba and the public test data beside the checkout, and
+# keep their caches on the machine. docs/development.md says how to prepare such a runner.
 name: CI
 
 # Not pull requests: their code would run on the project's own machine.
 on:
   push:
+  schedule:
+    - cron: "0 3 * * 0"
   workflow_dispatch:
 
 permissions:
   contents: read
 
 concurrency:
-  group: ci-${{ github.ref }}
+  group: ci-${{ github.event_name }}-${{ github.ref }}
   cancel-in-progress: true
 
 jobs:
@@ -21,5 +23,9 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          # The linter compares with an earlier commit.
+          fetch-depth: 0
           persist-credentials: false
       - run: .ci/run
+      - if: github.event_name != 'push'
+        run: .ci/full

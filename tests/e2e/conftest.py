@@ -33,6 +33,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker("opencl")
         if "xrt_double" in item.fixturenames:
             item.add_marker("npu")
+        if item.path.name == "test_throttled_kernels.py":
+            item.add_marker("cuda")
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,10 @@ def llama_cpp(build_dir):
     def find(name):
         path = shutil.which(name, path=os.environ.get("KAMERTON_LLAMA_CPP"))
         if path is None:
-            unavailable(f"{name} is not installed; set KAMERTON_LLAMA_CPP to its folder")
+            unavailable(
+                f"{name} is not installed: scripts/test gets it on Debian with "
+                "../shared/tools/debian-llama; without that, set KAMERTON_LLAMA_CPP to its folder"
+            )
         return PeerProgram(Path(path), build_dir / "lib" / "liblinger.so")
 
     return find
