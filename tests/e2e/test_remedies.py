@@ -5,7 +5,7 @@ import ssl
 
 import numpy as np
 import pytest
-from commands_support import refusal, rewrite
+from commands_support import refusal, rewrite, run_script
 from conftest import Program, tool
 from formats_support import TEXT, edit_json, write_checkpoint
 from mock_hub import REPOSITORY, MockHub
@@ -103,6 +103,7 @@ WHOLE_FILES = [
 
 @pytest.mark.parametrize(("keys", "edit", "words"), WHOLE_FILES)
 def test_a_whole_file_is_not_worth_another_download(remedy, tiny, tmp_path, keys, edit, words):
+    """Each is followed by taking `tiny` itself, which the other tests run."""
     assert remedy(*run("-m", rewrite(tiny, tmp_path / "m.gguf", keys, edit))).startswith(words)
 
 
@@ -150,6 +151,21 @@ def test_mending_a_checkpoint(kamerton, remedy, checkpoint, name, changes, words
     assert remedy("convert", checkpoint, "out.gguf").startswith(words)
     path.write_bytes(sound)
     kamerton("convert", checkpoint, "out.gguf")
+
+
+def test_replacing_integer_weights_and_a_foreign_tokenizer(kamerton, remedy, checkpoint):
+    def round_off(weights):
+        weights["lm_head.weight"] = weights["lm_head.weight"].astype(np.int8)
+
+    convert = ("convert", checkpoint, "out.gguf")
+    write_checkpoint(checkpoint, edit_weights=round_off)
+    assert remedy(*convert) == "use the model's F32, F16 or BF16 weights"
+    write_checkpoint(checkpoint)
+    (checkpoint / "tokenizer.json").rename("own.json")
+    (checkpoint / "tokenizer.model").write_bytes(b"\n\3\n\1a" * 300)
+    assert remedy(*convert) == "use the model's own tokenizer"
+    shutil.move("own.json", checkpoint / "tokenizer.json")
+    kamerton(*convert)
 
 
 def test_converting_large_weights_to_a_wider_type(kamerton, remedy, tmp_path):
@@ -212,6 +228,18 @@ def test_giving_each_model_to_its_command(kamerton, remedy, tiny, whisper_tiny, 
         assert server.send("/health").status == 200
 
 
+@pytest.mark.parametrize(
+    ("at", "value", "words"),
+    [(0, 0, "check the path"), (44, 1007, "download or quantise it again")],
+)
+def test_replacing_a_whisper_bin(kamerton, remedy, tmp_path, at, value, words):
+    run_script("scripts/synth_whisper.py", "tiny", "Q8_0", "sound.bin", "--layers=1")
+    data = (tmp_path / "sound.bin").read_bytes()
+    (tmp_path / "bad.bin").write_bytes(data[:at] + value.to_bytes(4, "little") + data[at + 4 :])
+    assert remedy("inspect", "bad.bin") == words
+    kamerton("inspect", "sound.bin")
+
+
 def test_writing_base_logits_first(kamerton, remedy, tiny, tmp_path):
     (tmp_path / "base").write_text("not logits")
     command = ("perplexity", "-m", tiny, "--kl-divergence-base", "base")
@@ -260,6 +288,13 @@ def test_correcting_a_variable(kamerton, remedy, hub, env, words, mended):
     [
         ([(429, {"Retry-After": 999}, b"")], [], "try again in 999 s"),
         ([], ["corrupt"], "try again, and check any proxy"),
+        ([], [500] * 4, "try again later"),
+        ([None, None, *[(200, {}, b"")] * 4], [], "try again"),
+        (
+            [None, None, *[(200, {"Content-Length": 9, "Connection": "close"}, b"")] * 4],
+            [],
+            "check the network and",
+        ),
         ([], ["too long"], "check any proxy and HF_ENDPOINT"),
         ([(200, {}, b"<html>")], [], "check HF_ENDPOINT or MODEL_ENDPOINT, and whether"),
         ([(200, {}, b'{"sha": "x"}')], [], "check HF_ENDPOINT"),

@@ -5,7 +5,9 @@ import random
 
 import gguf
 import pytest
-from formats_support import edit_json, write_checkpoint
+from commands_support import rewrite
+from formats_support import edit_json, read_gguf, write_checkpoint
+from server_support import Server, token
 from text_support import ask
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
@@ -209,3 +211,14 @@ def test_word_piece_agrees_once_converted(built, convert, minilm_dir, lowercase,
     # Only ids are compared, since this tokenizer loses the text's spaces.
     for text, answer in zip(texts, ask(built("tokenizer_driver"), model, texts), strict=True):
         assert answer["ids"] == oracle.encode(text, add_special_tokens=False).ids, text
+
+
+def test_infill_ends_at_the_padding_of_a_filled_gap(kamerton, scripted, tmp_path):
+    """The model writes "fil" and then "led". Here the first is Qwen2.5-Coder's padding."""
+    names = ["tokenizer.ggml.tokens", "tokenizer.ggml.token_type"]
+    tokens, kinds = map(read_gguf(scripted)[0].get, names)
+    tokens[token("fil")], kinds[token("fil")] = "<|fim_pad|>", 3
+    path = rewrite(scripted, tmp_path / "m.gguf", dict(zip(names, [tokens, kinds], strict=True)))
+    with Server(kamerton, "-m", path, "-c", 256, "--no-disk-cache") as server:
+        request = {"input_prefix": "a", "input_suffix": "b", "temperature": 0, "n_predict": 8}
+        assert server.json("/infill", request)["content"] == ""
