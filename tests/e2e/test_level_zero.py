@@ -2,13 +2,18 @@
 that run on the CPU, so any of them may win a race. `.ci/opencl` runs the conformance suite."""
 
 import json
-from pathlib import Path
 
 import pytest
 from commands_support import refusal, run_script
 from conftest import unavailable
 
 GREEDY = ["-p", "abc", "-n", 8, "--temp", 0, "--ignore-eos"]
+
+
+@pytest.fixture(autouse=True)
+def no_cuda(monkeypatch):
+    """A real card would be chosen before any of these."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture
@@ -120,13 +125,18 @@ def test_a_gpu_that_fails_leaves_the_model_to_the_cpu(arc, kamerton, model):
 
 def test_a_runtime_for_the_cpu_is_never_taken_unasked(opencl, kamerton, model):
     flags = ["bench", "-m", model, "-p", 0, "-n", 1, "-r", 1, "-o", "jsonl"]
-    result = kamerton(*flags, "-ngl", 99)
+    result = kamerton(*flags, "-ngl", 99, env={"ONEAPI_DEVICE_SELECTOR": "opencl:*"})
     assert json.loads(result.stdout)["devices"] == "CPU" and "none is usable" in result.stderr
 
 
-def test_a_machine_without_a_gpu_opens_no_driver(kamerton, model):
-    if Path("/dev/dri").exists() or Path("/dev/dxg").exists():
-        pytest.skip("this machine has a GPU")
-    flags = ["bench", "-m", model, "-p", 0, "-n", 1, "-r", 1]
-    log = kamerton(*flags, env={"LD_DEBUG": "files"}).stderr
-    assert "libkamerton-opencl" not in log and "libkamerton-levelzero" not in log
+def test_a_machine_without_a_gpu_opens_no_driver(opencl, kamerton, build_dir, model):
+    def opened(**env):
+        env |= {
+            "LD_DEBUG": "files",
+            "LD_PRELOAD": build_dir / "lib/stand-ins/libno_device_nodes.so",
+        }
+        log = kamerton("inspect", "-m", model, env=env).stderr
+        return [module for module in ["opencl", "levelzero"] if f"libkamerton-{module}" in log]
+
+    assert "opencl" in opened()  # The fixture names a driver, which is a sign of a GPU.
+    assert not opened(KAMERTON_OPENCL_LIBRARY="")

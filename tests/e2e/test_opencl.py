@@ -1,5 +1,7 @@
 """The OpenCL back end as a user meets it. `.ci/opencl` runs the conformance suite on it."""
 
+import json
+
 import pytest
 from commands_support import refusal
 from scores_support import score
@@ -49,6 +51,34 @@ def test_the_driver_is_opened_only_on_request(opencl, kamerton, tiny):
     assert not opens_module()
     assert opens_module("-dev", "OpenCL0")
     assert "opencl.vector_kernel = " in kamerton("devices").stdout
+
+
+@pytest.fixture
+def only_a_cpu_runtime(opencl, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "opencl:cpu")
+
+
+def test_doctor_checks_a_runtime_for_the_cpu_only_by_name(only_a_cpu_runtime, kamerton):
+    report = json.loads(kamerton("doctor", "--json").stdout)
+    assert [device["name"] for device in report["devices"]] == ["CPU"]
+    assert report["unchecked_devices"] == ["OpenCL0"]
+    assert "is used only with -dev OpenCL0" in kamerton("doctor").stdout
+
+    # Its first kernel fails to compile, which spares the test the minutes that the rest take.
+    env = {"POCL_EXTRA_BUILD_FLAGS": "-Dget_global_id=("}
+    named = kamerton("doctor", "--json", "-dev", "opencl0", env=env, check=False)
+    [device] = json.loads(named.stdout)["devices"]
+    assert device["name"] == "OpenCL0" and "cannot compile" in device["failure"]
+
+
+def test_the_conformance_suite_takes_it_only_by_name(only_a_cpu_runtime, built):
+    def variants(**env):
+        env["KAMERTON_TEST_DEFAULTS_ONLY"] = 1
+        return built("conformance_test")("--gtest_filter=Unfold.whole_rows", env=env).stdout
+
+    assert "1 variants: CPU\n" in variants()
+    assert "1 variants: OpenCL0\n" in variants(KAMERTON_TEST_DEVICE="OpenCL0")
 
 
 @pytest.mark.parametrize(

@@ -80,9 +80,13 @@ def phone(opencl, build_dir, tmp_path, monkeypatch):
         (root / folder).mkdir(parents=True)
     shutil.copy(stand_ins / "libvendor_driver.so", root / "vendor/lib64/libOpenCL_adreno.so")
     shutil.copy(stand_ins / "libvendor_support.so", root / "vendor/lib64")
-    (root / "usr/lib/libOpenCL.so.1").symlink_to(loader)
+    # Under both its names, which keeps this machine's own loader and drivers out of the search.
+    for name in ["libOpenCL.so.1", "libOpenCL.so"]:
+        (root / "usr/lib" / name).symlink_to(loader)
     (root / "usr/lib/libclvk.so").write_text("not a library")
     (root / "usr/vendors/clvk.icd").write_text(f"{root}/usr/lib/libclvk.so\n")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "opencl:*")
     monkeypatch.setenv("ANDROID_ROOT", str(root / "system"))
     monkeypatch.setenv("LD_LIBRARY_PATH", str(root / "usr/lib"))
     monkeypatch.setenv("OCL_ICD_VENDORS", str(root / "usr/vendors"))
@@ -142,8 +146,9 @@ def test_every_failed_attempt_is_explained(phone, linker, kamerton):
 def test_nvidias_driver_is_found_without_an_icd_file(phone, kamerton):
     shutil.move(phone / "vendor/lib64/libvendor_support.so", phone / "usr/lib")
     shutil.move(phone / "vendor/lib64/libOpenCL_adreno.so", phone / "usr/lib/libnvidia-opencl.so.1")
-    (phone / "usr/lib/libOpenCL.so.1").unlink()
-    assert "Staged GPU" in gpu_listing(kamerton, {"ANDROID_ROOT": "", "OCL_ICD_VENDORS": ""})
+    # The last is the loader's folder of ICD files when OCL_ICD_VENDORS is not set.
+    env = {"ANDROID_ROOT": "", "OCL_ICD_VENDORS": "", "OPENCL_VENDOR_PATH": phone / "usr/vendors"}
+    assert "Staged GPU" in gpu_listing(kamerton, env)
 
 
 def test_runit_starts_the_server_warm_and_again_after_a_crash(kamerton, tiny, tmp_path):

@@ -34,7 +34,7 @@ AVOIDED = {
 def kernels(build_dir, built, tmp_path_factory):
     """`kernels("no_fma")` is the paths of all the kernels' PTX."""
     if not (build_dir / "lib/kamerton/libkamerton-cuda.so").exists():
-        pytest.skip("this build has no CUDA module")
+        unavailable("this build has no CUDA module")
     folder = tmp_path_factory.mktemp("ptx")
 
     def write(*flags):

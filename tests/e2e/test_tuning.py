@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from commands_support import refusal, run_script
+from conftest import tool
 
 # With these forced, only the prefetch distance and the size for large batches are left to race.
 FORCED = ["-dev", "CPU", "-t", 2, "-ub", 64, "--set", "cpu.task_tokens=512"]
@@ -78,6 +79,22 @@ def test_a_busy_machine_does_not_lose_threads_for_good(kamerton, flags, tmp_path
     assert "_cores" not in path.read_text()
 
 
+def test_a_tight_address_space_costs_only_the_tuning(kamerton, model, tmp_path):
+    # Each thread's stack takes 2 GiB, so there is room for one fewer than the race starts.
+    stack_kib = 2 << 20
+    threads = json.loads(
+        kamerton(
+            "bench", "-m", model, "-dev", "CPU", "-p", 0, "-n", 1, "-r", 1, "-o", "jsonl"
+        ).stdout
+    )["n_threads"]
+    limits = f"ulimit -s {stack_kib} -v {threads * stack_kib - 1}"
+    env = {"XDG_CACHE_HOME": tmp_path, "KAMERTON_NO_TUNE": "", "MALLOC_ARENA_MAX": 1}
+    command = [kamerton.path, "bench", "-m", model, "-dev", "CPU", "-p", 0, "-n", 1, "-r", 1]
+    result = tool("bash")("-c", f'{limits} && exec "$@"', "bash", *command, env=env)
+    assert "there is no room to tune, so the defaults stay" in result.stderr
+    assert "tg1" in result.stdout and not profiles(tmp_path)
+
+
 def test_an_unwritable_cache_costs_only_a_race(start, tmp_path):
     (tmp_path / "file").touch()
     log, _ = start(cache=tmp_path / "file")
@@ -121,7 +138,9 @@ def test_doctor_checks_every_op_and_format(kamerton, tmp_path):
     [cpu] = report["devices"]
     assert cpu["healthy"] and cpu["read_bytes_per_second"] > 0
     checks = {check["op"]: check for check in cpu["checks"]}
-    assert {"Attention", "DeltaNet", "Experts", "Select", "Linear IQ1_M"} <= set(checks)
+    assert {"Attention", "DeltaNet", "Experts", "Select", "Unfold", "Linear IQ1_M"} <= set(checks)
+    for kind in ["windowed", "gated", "bidirectional", "cross"]:
+        assert f"Attention {kind}" in checks
     assert all(check["passed"] for check in checks.values())
     assert "install the CUDA toolkit" in report["unusable_backends"]["cuda"]
 
