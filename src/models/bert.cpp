@@ -5,18 +5,16 @@
 namespace kamerton {
 namespace {
 
-constexpr ActivationId residual = ProgramBuilder::residual;
-
 void add_layer_norm(ProgramBuilder& builder, const std::string& stem) {
   ModelReader& reader = builder.reader();
   // In nested braces, g++ 12 would free this twice if reading the bias threw.
   const RmsNorm norm{reader.vector(stem + ".weight", builder.width()),
                      reader.number("attention.layer_norm_epsilon")};
-  builder.add(NormOp{.input = residual,
+  builder.add(NormOp{.input = ProgramBuilder::residual,
                      .norm = norm,
                      .centered = true,
                      .bias = reader.vector(stem + ".bias", builder.width()),
-                     .output = residual});
+                     .output = ProgramBuilder::residual});
 }
 
 /// Every token is of the first type, whose row therefore acts as a bias.
@@ -43,7 +41,7 @@ Program build_bert(ModelReader& reader) {
       .table = reader.token_table("token_embd.weight", width),
       .positions = reader.matrix("position_embd.weight", reader.count("context_length"), width),
       .bias = first_token_type(reader, width),
-      .output = residual});
+      .output = ProgramBuilder::residual});
   add_layer_norm(builder, "token_embd_norm");
   builder.add_layers(reader.layers(), [&](int layer) {
     AttentionOp attention = project_attention(builder, layer, {});
@@ -54,7 +52,7 @@ Program build_bert(ModelReader& reader) {
 
     const Projection up =
         reader.projection(in_block(layer, "ffn_up"), reader.count("feed_forward_length"), width);
-    const ActivationId hidden = builder.add({.input = residual,
+    const ActivationId hidden = builder.add({.input = ProgramBuilder::residual,
                                              .projections = {up},
                                              .epilogue = Epilogue::activate,
                                              .nonlinearity = Nonlinearity::gelu_erf},

@@ -1,5 +1,6 @@
 """Follows the remedy that each error of loading, converting or downloading offers."""
 
+import os
 import shutil
 import ssl
 
@@ -178,19 +179,23 @@ def test_converting_large_weights_to_a_wider_type(kamerton, remedy, tmp_path):
         kamerton("convert", folder, "out.gguf", name)
 
 
-def test_raising_a_limit(kamerton, tiny, tmp_path):
-    def limited(limit, *words):
-        return Program("sh"), "-c", f'ulimit {limit}; exec "$@"', "sh", kamerton.path, *words
+def limited(kamerton, limit, *words):
+    return Program("sh"), "-c", f'ulimit {limit}; exec "$@"', "sh", kamerton.path, *words
 
-    assert refusal(*limited("-f 20", "convert", tiny, "out.gguf")).endswith("use another disk")
-    kamerton("convert", tiny, "out.gguf")
-    if b"__asan_init" in kamerton.path.read_bytes():
-        return  # AddressSanitizer cannot start under a limit of addresses.
-    with (tmp_path / "out.gguf").open("r+b") as file:
-        file.truncate(2**32)
-    tokenize = ("tokenize", "-m", "out.gguf", "-p", "the")
-    assert refusal(*limited("-v 2000000", *tokenize)).endswith("raise the limit (ulimit -v)")
-    shell, *words = limited("-v 8000000", *tokenize)
+
+def test_finding_room(kamerton, tiny):
+    convert = ("convert", tiny, "out.gguf")
+    assert refusal(*limited(kamerton, "-f 20", *convert)).endswith("use another disk")
+    kamerton(*convert)
+
+
+@pytest.mark.memory
+def test_raising_the_limit_on_memory(kamerton, tiny):
+    os.truncate(shutil.copy(tiny, "sparse.gguf"), 2**32)
+    tokenize = ("tokenize", "-m", "sparse.gguf", "-p", "the")
+    message = refusal(*limited(kamerton, "-v 2000000", *tokenize))
+    assert message.endswith("raise the limit (ulimit -v)")
+    shell, *words = limited(kamerton, "-v 8000000", *tokenize)
     shell(*words)
 
 

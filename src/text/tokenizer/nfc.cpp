@@ -28,7 +28,7 @@ bool is_boundary(utf8proc_int32_t code_point) {
 }
 
 /// Removes the first letter of `text` and returns it.
-utf8proc_int32_t take_letter(std::string_view& text) {
+utf8proc_int32_t take_valid_letter(std::string_view& text) {
   utf8proc_int32_t code_point = 0;
   const auto length = utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()),
                                        static_cast<utf8proc_ssize_t>(text.size()), &code_point);
@@ -42,8 +42,8 @@ void append_normalised(std::string_view text, CodePoints& letters, std::string& 
   letters.clear();
   while (!text.empty()) {
     std::array<utf8proc_int32_t, 4> parts{};
-    const auto count =
-        utf8proc_decompose_char(take_letter(text), parts.data(), parts.size(), options, nullptr);
+    const auto count = utf8proc_decompose_char(take_valid_letter(text), parts.data(), parts.size(),
+                                               options, nullptr);
     KAMERTON_ASSERT(count >= 0 && count <= std::ssize(parts));
     letters.insert(letters.end(), parts.begin(), parts.begin() + count);
   }
@@ -78,7 +78,7 @@ std::string to_nfc(std::string_view text) {
   };
   for (std::string_view rest = text; !rest.empty();) {
     const std::size_t position = text.size() - rest.size();
-    if (!is_boundary(take_letter(rest))) {
+    if (!is_boundary(take_valid_letter(rest))) {
       may_change = true;
       continue;
     }
