@@ -79,6 +79,7 @@ def test_a_busy_machine_does_not_lose_threads_for_good(kamerton, flags, tmp_path
     assert "_cores" not in path.read_text()
 
 
+@pytest.mark.memory
 def test_a_tight_address_space_costs_only_the_tuning(kamerton, model, tmp_path):
     # Each thread's stack takes 2 GiB, so there is room for one fewer than the race starts.
     stack_kib = 2 << 20

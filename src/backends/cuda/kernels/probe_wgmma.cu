@@ -25,6 +25,8 @@ __global__ void __launch_bounds__(warpgroups* warpgroup_size, 1) multiply_shared
   const uint4 rows = {noise(seed), noise(seed + 1), noise(seed + 2), noise(seed + 3)};
   float sums[columns / 8][4] = {};
   pin(sums);
+  // Unrolled, it takes the assembler of CUDA 12.4 and earlier minutes.
+#pragma unroll 1
   for (int round = 0; round < rounds; round += 4) {
     begin_products();
 #pragma unroll
