@@ -6,7 +6,7 @@ import re
 from datetime import datetime
 
 import pytest
-from jsonschema import Draft202012Validator, FormatChecker
+from jsonschema import Draft4Validator, Draft202012Validator, FormatChecker
 from text_support import bind_driver
 
 FORMATS = FormatChecker(["date", "email", "ipv4", "uuid"])
@@ -26,6 +26,9 @@ def string(**keywords):
 
 TREE = record(["v"], v=INTEGER, kids={"type": "array", "items": {"$ref": "#"}, "maxItems": 2})
 PETS = [record(["kind"], kind={"const": "cat"}, age=INTEGER), record(kind={"enum": ["dog", 1]})]
+
+# With lookahead, as Zod writes it beside the format.
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)[\w.+-]+@([A-Za-z0-9-]+\.)+[A-Za-z]{2,}$"
 
 # Each schema comes with values of which it must take exactly the valid ones.
 CASES = [
@@ -63,6 +66,29 @@ CASES = [
     (record(a=INTEGER, b=INTEGER) | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
      [{}, {"a": 1}, {"b": 1}, {"a": 1, "b": 1}]),
     ({"oneOf": [*PETS, STRING]}, [{"kind": "cat", "age": 1}, {"kind": 1}, {}, "", {"kind": 2}]),
+    (string(format="date", pattern="^20"), ["2024-02-29", "2023-02-29", "1999-01-01", "20"]),
+    (string(format="email", pattern=ZOD_EMAIL), ["a.b@example.org", "a@b", "a..b@example.org"]),
+    (string(format="email", maxLength=254), ["first.last@example.org", "a"]),
+    (string(format="email", minLength=6, maxLength=8), ["a@b.c", "ab@c.de", "abc@de.fg"]),
+    (string(format="slug", pattern="^a+$"), ["aa", "b"]),
+    (string(pattern=r"^(?=.*\d)(?!.*x$)\w{2,4}$"), ["a1", "ab", "1x", "x1", "1"]),
+    (string(pattern="^a+b+$", maxLength=3), ["ab", "abb", "aabb"]),
+    (string(pattern="^(a|aa){5,6}$"), ["a" * n for n in range(4, 14)]),
+    (string(pattern="^(a|aa){2,4}b(c+d?){3,}$"), [f"{'a' * n}b{'c' * (n % 5)}" for n in range(11)]),
+    (string(pattern="^(a{2,3}b?){2,3}$"),
+     [start + "a" * n for start in ("aab", "aaab", "a") for n in range(11)]),
+    ({"allOf": [string(pattern="a"), {"pattern": "b"}]}, ["ab", "xbxa", "aa"]),
+    ({"enum": ["ab", "b", 4, 5], "pattern": "^a", "multipleOf": 2}, ["ab", "b", 4, 5]),
+    ({"anyOf": [{"not": {}}, {"enum": [1, None], "not": {"type": "null"}}]}, [1, None, 2]),
+    ({"type": "number", "multipleOf": 1}, [2, 2.5]),
+    # None of these other keywords can fail.
+    (string(uniqueItems=True, multipleOf=3, minProperties=1, contentMediaType="a/b"), ["a", 1]),
+    (INTEGER | {"format": "date", "example": 1, "nullable": True, "if": STRING}, [1, None]),
+    ({"items": INTEGER, "maxItems": 1, "uniqueItems": True, "unevaluatedItems": False},
+     [[1], [1, 1]]),
+    (record(["a"], a=INTEGER | {"$id": "a"}) | {"minProperties": 1, "maxProperties": 1,
+      "dependentRequired": {"b": ["c"]}, "unevaluatedProperties": False, "propertyNames": STRING},
+     [{"a": 1}, {}]),
 ]  # fmt: skip
 
 
@@ -104,6 +130,35 @@ def test_bounds_are_exact(driver, kind, keywords):
         assert all(valid(json.loads(text)) for text in answer["samples"]), schema
 
 
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        ({"items": [INTEGER, STRING]}, [[1], [1, "a", None], ["a"], [1, 1]]),
+        ({"items": [INTEGER], "additionalItems": STRING}, [[1, "a"], [1, 1]]),
+        ({"minimum": 1, "exclusiveMinimum": True, "maximum": 2, "exclusiveMaximum": False}, [1, 2]),
+    ],
+)
+def test_earlier_drafts_keep_their_meaning(driver, schema, values):
+    answer = driver([{"schema": json.dumps(schema), "texts": list(map(json.dumps, values))}])[0]
+    assert answer.get("texts") == list(map(Draft4Validator(schema).is_valid, values)), answer
+
+
+@pytest.mark.parametrize(
+    ("pattern", "words"),
+    [
+        (r"^(\S+\s*){1,100}$", 100),
+        (r"^\w+( \w{1,5000}){9,29}$", 30),
+        (r"^(\w+ ?){20,60}$", 60),
+        (r"^(\w{1,20}\s?){1,50}$", 50),
+        (r"^((\S+ ?){1,7}\n?){1,7}$", 49),
+    ],
+)
+def test_an_ambiguous_pattern_is_followed_to_its_end(driver, pattern, words):
+    texts = [json.dumps(" ".join(["temperament"] * count)) for count in (words, words + 1)]
+    schema = json.dumps(string(pattern=pattern))
+    assert driver([{"schema": schema, "texts": texts}]) == [{"texts": [True, False]}]
+
+
 def test_malformed_json_never_matches(driver):
     texts = ["", "01", "1.", "+1", "[1,]", '{"a"}', '"\n"', r'"\x"', r'"\ud800"', "[] []", "NaN"]
     assert driver([{"schema": "true", "texts": texts}]) == [{"texts": [False] * len(texts)}]
@@ -133,18 +188,33 @@ def test_other_formats(driver, name, good, bad):
 
 def test_every_keyword_is_enforced_or_refused_by_name(driver):
     enforced = set(re.findall(r'"([$\w]+)":', json.dumps([schema for schema, _ in CASES])))
-    refused = [{name: {}} for name in Draft202012Validator.VALIDATORS if name not in enforced]
-    assert {"not": {}} in refused
+    refused = [
+        {"$dynamicRef": "#a"},
+        {"contains": INTEGER},
+        {"dependentRequired": {"a": ["b"]}},
+        {"dependentSchemas": {"a": False}},
+        {"if": INTEGER, "then": False},
+        {"maxProperties": 1},
+        {"minProperties": 1},
+        {"multipleOf": 3},
+        {"not": {"const": 1}},
+        {"patternProperties": {"a": INTEGER}},
+        {"propertyNames": {"maxLength": 1}},
+        {"unevaluatedItems": False},
+        {"unevaluatedProperties": False},
+        {"uniqueItems": True},
+    ]
+    assert enforced.union(*refused) >= set(Draft202012Validator.VALIDATORS)
     refused += [
-        {"nullable": True},
         {"format": "phone"},
         {"$ref": "other.json"},
         {"oneOf": [INTEGER, {"type": "number"}]},
         {"oneOf": [record(k={"const": 1}), record(k={"const": 2})]},
         {"oneOf": [{"const": {"a": 1, "b": 2}}, {"const": {"b": 2, "a": 1}}]},
-        {"pattern": "a", "enum": ["a"]},
+        {"items": INTEGER, "const": [1]},
         {"pattern": "a", "format": "date"},
-        {"maxLength": 5, "pattern": "^a+b+$"},
+        {"maxLength": 1, "pattern": "^a+b+$"},
+        {"pattern": r"^(\S+\s*){500,900}$"},
         *({"pattern": source} for source in ("(?=a)", r"(a)\1", r"\p{L}", "a$b", "(^a)", "(a")),
     ]
     answers = driver([{"schema": json.dumps(record(a=schema))} for schema in refused])
@@ -160,7 +230,7 @@ def test_every_keyword_is_enforced_or_refused_by_name(driver):
         ('{"type": "text"}', '"type" cannot be "text"'),
         ('{"minLength": -1}', '"minLength" cannot be -1'),
         ('{"required": [1]}', '"required" cannot be [1]'),
-        ('{"items": [{}]}', '"items" cannot be'),
+        ('{"items": 1}', '"items" cannot be'),
         ('{"$ref": "#/nothing"}', "points to nothing"),
         ('{"minimum": 2, "maximum": 1}', "allows no text"),
         (json.dumps(record(["a"], a={"$ref": "#"})), "allows no text"),

@@ -116,6 +116,8 @@ Inputs schema_seeds() {
       R"({"allOf":[{"type":"number","exclusiveMinimum":0.25},{"maximum":1e3}]})",
       R"({"oneOf":[{"type":"string","format":"date-time"},{"type":"integer","exclusiveMaximum":0}]})",
       R"({"type":"string","format":"uuid"})",
+      R"({"format":"ipv4","pattern":"^(?!.*00)(?=1)(\\d+\\.?){5,9}$","maxLength":9})",
+      R"({"items":[{"not":{"type":"null"}}],"additionalItems":false,"uniqueItems":false})",
       "{}"};
 }
 

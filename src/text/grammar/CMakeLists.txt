@@ -1,5 +1,5 @@
 kamerton_library(grammar
-  SOURCES automaton.cpp conjunction.cpp gbnf.cpp json_number.cpp json_schema.cpp json_text.cpp
-          matcher.cpp pattern.cpp pattern_reader.cpp recognizer.cpp regex.cpp token_trie.cpp
-  PUBLIC kamerton::tokenizer
-  PRIVATE nlohmann_json::nlohmann_json)
+  SOURCES automaton.cpp conjunction.cpp dfa.cpp gbnf.cpp json_number.cpp json_text.cpp keywords.cpp
+          loose_schema.cpp matcher.cpp pattern.cpp pattern_reader.cpp recognizer.cpp regex.cpp
+          schema_compiler.cpp text_rules.cpp token_trie.cpp unenforced.cpp
+  PUBLIC kamerton::tokenizer nlohmann_json::nlohmann_json)

@@ -1,96 +1,21 @@
 #include "text/grammar/conjunction.h"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/error.h"
+#include "base/log.h"
+#include "text/grammar/keywords.h"
 #include "text/grammar/pattern.h"
 
 namespace kamerton::grammar {
 namespace {
 
-constexpr std::size_t most_steps = 20'000'000;
-
-struct Keyword {
-  std::string_view name;
-  Types takes;      ///< What its own value may be.
-  Types about = 0;  ///< The values that it constrains, where those are of certain types.
-};
-
-constexpr Types schema_types = type::object | type::boolean;
-
-constexpr auto keywords = std::to_array<Keyword>({
-    {"type", type::string | type::array},
-    {"enum", type::array},
-    {"const", type::any},
-    {"$ref", type::string},
-    {"allOf", type::array},
-    {"anyOf", type::array},
-    {"oneOf", type::array},
-    {"minimum", type::number, type::number},
-    {"maximum", type::number, type::number},
-    {"exclusiveMinimum", type::number, type::number},
-    {"exclusiveMaximum", type::number, type::number},
-    {"minLength", type::integer, type::string},
-    {"maxLength", type::integer, type::string},
-    {"pattern", type::string, type::string},
-    {"format", type::string, type::string},
-    {"items", schema_types, type::array},
-    {"prefixItems", type::array, type::array},
-    {"minItems", type::integer, type::array},
-    {"maxItems", type::integer, type::array},
-    {"properties", type::object, type::object},
-    {"required", type::array, type::object},
-    {"additionalProperties", schema_types, type::object},
-});
-
-/// These say nothing about which values are valid.
-constexpr auto annotations = std::to_array<std::string_view>(
-    {"$comment", "$defs", "$schema", "default", "definitions", "deprecated", "description",
-     "discriminator", "examples", "readOnly", "title", "writeOnly"});
-
-constexpr auto type_names = std::to_array<std::pair<std::string_view, Types>>({
-    {"null", type::null},
-    {"boolean", type::boolean},
-    {"integer", type::integer},
-    {"number", type::number},
-    {"string", type::string},
-    {"array", type::array},
-    {"object", type::object},
-});
+constexpr std::size_t most_regex_steps = 40'000'000;
 
 std::string brief(const Json& value) {
   return fmt::format("{:.60}", value.dump());
-}
-
-[[noreturn]] void fail_value(std::string_view keyword, const Json& value) {
-  throw ArgumentError("the schema's \"{}\" cannot be {}; write it as JSON Schema 2020-12 has it",
-                      keyword, brief(value));
-}
-
-bool has_no_effect(const std::string& name, const Json& value, bool at_root) {
-  if (name == "$id") {  // Elsewhere it would change what a `$ref` means.
-    return at_root || (value.is_string() && value.get<std::string>().starts_with('#'));
-  }
-  return std::ranges::find(annotations, name) != annotations.end() || name.starts_with("x-") ||
-         (name == "uniqueItems" && value == false) || (name == "minProperties" && value == 0) ||
-         (name == "propertyNames" && value == Json::object({{"type", "string"}}));
-}
-
-void check_keywords(const Json& schema, bool at_root) {
-  for (auto entry = schema.begin(); entry != schema.end(); ++entry) {
-    const auto* const keyword = std::ranges::find(keywords, entry.key(), &Keyword::name);
-    if (keyword == keywords.end()) {
-      if (!has_no_effect(entry.key(), *entry, at_root)) {
-        refuse(entry.key(), "");
-      }
-    } else if ((type_of(*entry) & keyword->takes) == 0 ||
-               (keyword->takes == type::integer && entry->get<double>() < 0)) {
-      fail_value(entry.key(), *entry);
-    }
-  }
 }
 
 const Json* find(const Json& object, std::string_view key) {
@@ -98,28 +23,90 @@ const Json* find(const Json& object, std::string_view key) {
   return found == object.end() ? nullptr : &*found;
 }
 
-const Json& resolve(const Json& root, const Json& reference) {
+/// The types that `not` rules out, if that is all that it does.
+std::optional<Types> negated_types(const Json& negated) {
+  if (negated == false) {
+    return 0;
+  }
+  if (allows_everything(negated)) {
+    return type::any;
+  }
+  const Json* names = negated.size() == 1 ? find_valid(negated, "type") : nullptr;
+  const Types types = names != nullptr ? named_types(*names) : 0;
+  // A number with a point may still be an integer.
+  return types == 0 || (types & type::number) == type::integer ? std::nullopt
+                                                               : std::optional(types);
+}
+
+/// Whether `$id` changes what a `$ref` below it means.
+bool moves_references(const Json& schema, Document& document) {
+  const Json* id = find(schema, "$id");
+  if (id == nullptr || !id->is_string() || id->get<std::string>().starts_with('#') ||
+      &schema == &document.root()) {
+    return false;
+  }
+  const std::string text = schema.dump();
+  document.spend(text.size());
+  return text.find(R"("$ref":)") != std::string::npos;
+}
+
+void check_keywords(const Json& schema, Document& document) {
+  for (auto entry = schema.begin(); entry != schema.end(); ++entry) {
+    const Keyword* keyword = find_keyword(entry.key());
+    if (keyword != nullptr && !keyword->is_well_formed(*entry)) {
+      document.reject(
+          fmt::format("the schema's \"{}\" cannot be {}; write it as JSON Schema 2020-12 has it",
+                      entry.key(), brief(*entry)));
+    }
+  }
+  const auto constrains = [&](std::string_view keyword) {
+    const Json* value = find(schema, keyword);
+    return value != nullptr && !allows_everything(*value);
+  };
+  if (schema.contains("if") && (constrains("then") || constrains("else"))) {
+    document.refuse("if");
+  }
+  if (const Json* negated = find_valid(schema, "not");
+      negated != nullptr && !negated_types(*negated)) {
+    document.refuse("not");
+  }
+  for (const char* keyword : {"$dynamicRef", "$recursiveRef"}) {
+    if (schema.contains(keyword)) {
+      document.refuse(keyword, "", R"(use "$ref")");
+    }
+  }
+  if (moves_references(schema, document)) {
+    document.refuse("$id", R"( around a "$ref")");
+  }
+}
+
+/// Null if a loose document does without it.
+const Json* resolve(const Json& reference, const Document& document) {
   std::string path = reference.get<std::string>();
   if (path != "#" && !path.starts_with("#/")) {
-    refuse("$ref", " for " + brief(reference), "put the schema in \"$defs\" and refer to it there");
+    document.refuse("$ref", " for " + brief(reference),
+                    "put the schema in \"$defs\" and refer to it there");
+    return nullptr;
   }
   try {
     for (std::size_t at = path.find('%'); at != std::string::npos; at = path.find('%', at + 1)) {
       path.replace(at, 3, 1, static_cast<char>(std::stoi(path.substr(at + 1, 2), nullptr, 16)));
     }
-    return root.at(Json::json_pointer(path.substr(1)));
+    return &document.root().at(Json::json_pointer(path.substr(1)));
   } catch (const std::exception&) {
-    throw ArgumentError("the schema's \"$ref\" {} points to nothing; define it", brief(reference));
+    document.reject(
+        fmt::format("the schema's \"$ref\" {} points to nothing; define it", brief(reference)));
+    return nullptr;
   }
 }
 
-Types named_type(const Json& name) {
-  for (const auto& [spelling, types] : type_names) {
-    if (name.is_string() && name.get<std::string>() == spelling) {
-      return types;
-    }
+/// The schemas of an array's first items, and of the rest. Either may be null.
+std::pair<const Json*, const Json*> item_schemas(const Json& schema) {
+  const Json* items = find_valid(schema, "items");
+  if (items != nullptr && items->is_array()) {  // As the drafts before 2020-12 write a tuple.
+    return {items, find_valid(schema, "additionalItems")};
   }
-  fail_value("type", name);
+  return {find_valid(schema, "prefixItems"), items};
 }
 
 Schemas items_of(const Json& list) {
@@ -160,24 +147,38 @@ std::uint32_t count_of(const Json& value) {
 
 }  // namespace
 
-Types type_of(const Json& value) {
-  if (value.is_number()) {
-    const auto number = value.get<double>();
-    return number == std::floor(number) ? type::integer : type::fraction;
-  }
-  return named_type(value.type_name());
+const Json* find_valid(const Json& schema, std::string_view keyword) {
+  const Json* value = find(schema, keyword);
+  return value != nullptr && find_keyword(keyword)->is_well_formed(*value) ? value : nullptr;
 }
 
-void refuse(std::string_view keyword, std::string_view circumstance, std::string_view remedy) {
-  throw UnsupportedError("the schema's {} cannot be enforced{}; {}", brief(keyword), circumstance,
-                         remedy);
+Document::Document(const Json& root, Mode mode, std::size_t steps)
+    : root_(&root),
+      mode_(mode),
+      steps_left_(std::min(steps, most_steps)),
+      regex_allowance_(most_regex_steps) {}
+
+void Document::refuse(std::string_view keyword, std::string_view circumstance,
+                      std::string_view remedy) const {
+  if (strict()) {
+    throw UnsupportedError("the schema's \"{}\" cannot be enforced{}; {}", keyword, circumstance,
+                           remedy);
+  }
+  log::debug("a schema's {} is not enforced", keyword);
+}
+
+void Document::reject(std::string_view message) const {
+  if (strict()) {
+    throw ArgumentError("{}", message);
+  }
 }
 
 void Document::spend(std::size_t steps) {
-  steps_ += steps;
-  if (steps_ > most_steps) {
+  if (steps > steps_left_) {
+    steps_left_ = 0;
     throw ArgumentError("the schema has too many combinations of its parts; make it simpler");
   }
+  steps_left_ -= steps;
 }
 
 Conjunction::Conjunction(Document& document, const Schemas& schemas) : document_(&document) {
@@ -189,20 +190,21 @@ void Conjunction::add(Schemas schemas) {
     const Json& schema = *schemas[index];
     document_->spend(1 + members_.size() + schema.size());
     if ((type_of(schema) & schema_types) == 0) {
-      throw ArgumentError("a schema is an object, true or false, but this one is {}",
-                          brief(schema));
+      document_->reject("a schema is an object, true or false, but this one is " + brief(schema));
+      continue;
     }
     if (std::ranges::find(members_, &schema) != members_.end()) {
       continue;
     }
     members_.push_back(&schema);
     if (schema.is_object()) {
-      check_keywords(schema, &schema == &document_->root());
+      check_keywords(schema, *document_);
     }
-    if (const Json* reference = find(schema, "$ref")) {
-      schemas.push_back(&resolve(document_->root(), *reference));
+    const Json* reference = find_valid(schema, "$ref");
+    if (const Json* target = reference != nullptr ? resolve(*reference, *document_) : nullptr) {
+      schemas.push_back(target);
     }
-    if (const Json* parts = find(schema, "allOf")) {
+    if (const Json* parts = find_valid(schema, "allOf")) {
       std::ranges::copy(items_of(*parts), std::back_inserter(schemas));
     }
   }
@@ -220,9 +222,9 @@ std::optional<std::vector<Conjunction>> Conjunction::branches() const {
         branch.decided_.push_back(list);
         branch.add({&schema});
         const auto apart = [&](const Conjunction& other) { return branch.excludes(other, true); };
-        if (keyword == "oneOf" && !std::ranges::all_of(result, apart)) {
-          refuse(keyword, " where a value might fit two branches",
-                 "use \"anyOf\", or give each branch a required \"const\" property");
+        if (keyword == "oneOf" && document_->strict() && !std::ranges::all_of(result, apart)) {
+          document_->refuse(keyword, " where a value might fit two branches",
+                            "use \"anyOf\", or give each branch a required \"const\" property");
         }
         result.push_back(std::move(branch));
       }
@@ -253,7 +255,8 @@ Schemas Conjunction::all(std::string_view keyword) const {
   document_->spend(members_.size());
   Schemas found;
   for (const Json* member : members_) {
-    if (const Json* value = find(*member, keyword)) {
+    if (const Json* value = find_valid(*member, keyword)) {
+      document_->spend(value->is_array() ? value->size() : 0);
       found.push_back(value);
     }
   }
@@ -281,26 +284,28 @@ Types Conjunction::types() const {
       std::ranges::any_of(members_, [](const Json* member) { return *member == false; });
   Types common = impossible ? 0 : type::any;
   for (const Json* names : all("type")) {
-    Types listed = 0;
-    for (const Json& name : *names) {  // A string iterates as itself.
-      listed |= named_type(name);
-    }
-    common &= listed;
+    common &= named_types(*names);
+  }
+  for (const Json* negated : all("not")) {
+    common &= ~negated_types(*negated).value_or(0);
   }
   return common;
 }
 
-Types Conjunction::implied_types() const {
+Types Conjunction::likely_types() const {
+  if (const Types stated = types(); stated != type::any) {
+    return stated;
+  }
   Types implied = 0;
-  for (const Keyword& keyword : keywords) {
+  for (const Keyword& keyword : keywords()) {
     implied |= all(keyword.name).empty() ? 0 : keyword.about;
   }
-  return implied;
+  return implied != 0 ? implied : type::any;
 }
 
 std::vector<std::string_view> Conjunction::keywords_about(Types types) const {
   std::vector<std::string_view> names;
-  for (const Keyword& keyword : keywords) {
+  for (const Keyword& keyword : keywords()) {
     if ((keyword.about & types) != 0 && !all(keyword.name).empty()) {
       names.push_back(keyword.name);
     }
@@ -314,7 +319,6 @@ std::optional<Schemas> Conjunction::values() const {
     lists.push_back({value});
   }
   for (const Json* list : all("enum")) {
-    document_->spend(list->size());
     lists.push_back(items_of(*list));
   }
   if (lists.empty()) {
@@ -332,10 +336,13 @@ std::optional<Schemas> Conjunction::values() const {
 Conjunction Conjunction::property(const std::string& name) const {
   Schemas schemas;
   for (const Json* member : members_) {
-    const Json* properties = find(*member, "properties");
+    const Json* properties = find_valid(*member, "properties");
     document_->spend(properties == nullptr ? 1 : 1 + properties->size() / 4);
     const Json* schema = properties == nullptr ? nullptr : find(*properties, name);
-    schema = schema != nullptr ? schema : find(*member, "additionalProperties");
+    // Where patterns are not enforced, nothing tells which properties are additional.
+    if (schema == nullptr && (document_->strict() || !member->contains("patternProperties"))) {
+      schema = find_valid(*member, "additionalProperties");
+    }
     if (schema != nullptr) {
       schemas.push_back(schema);
     }
@@ -343,12 +350,22 @@ Conjunction Conjunction::property(const std::string& name) const {
   return {*document_, schemas};
 }
 
+std::size_t Conjunction::prefix_length() const {
+  std::size_t length = 0;
+  for (const Json* member : members_) {
+    if (const Json* prefix = item_schemas(*member).first) {
+      length = std::max(length, prefix->size());
+    }
+  }
+  return length;
+}
+
 Conjunction Conjunction::item(std::size_t index) const {
   Schemas schemas;
   for (const Json* member : members_) {
-    const Json* prefix = find(*member, "prefixItems");
+    const auto [prefix, rest] = item_schemas(*member);
     const bool in_prefix = prefix != nullptr && index < prefix->size();
-    if (const Json* schema = in_prefix ? &prefix->at(index) : find(*member, "items")) {
+    if (const Json* schema = in_prefix ? &prefix->at(index) : rest) {
       schemas.push_back(schema);
     }
   }
@@ -358,15 +375,32 @@ Conjunction Conjunction::item(std::size_t index) const {
 std::vector<std::string> Conjunction::required() const {
   std::vector<std::string> names;
   for (const Json* list : all("required")) {
-    document_->spend(list->size());
     for (const Json& name : *list) {
-      if (!name.is_string()) {
-        fail_value("required", *list);
-      }
       names.push_back(name.get<std::string>());
     }
   }
   return names;
+}
+
+std::vector<std::string> Conjunction::property_names() const {
+  std::vector<std::string> names;
+  for (const Json* properties : all("properties")) {
+    document_->spend(properties->size());
+    for (auto entry = properties->begin(); entry != properties->end(); ++entry) {
+      names.push_back(entry.key());
+    }
+  }
+  std::ranges::move(required(), std::back_inserter(names));
+  std::set<std::string> seen;
+  std::erase_if(names, [&](const std::string& name) { return !seen.insert(name).second; });
+  return names;
+}
+
+bool Conjunction::lists(const std::string& property) const {
+  return std::ranges::any_of(all("properties"), [&](const Json* properties) {
+    document_->spend(properties->size() / 4);
+    return properties->contains(property);
+  });
 }
 
 }  // namespace kamerton::grammar

@@ -3,61 +3,62 @@
 #include <compare>
 #include <cstddef>
 #include <cstdint>
-#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "text/grammar/json_type.h"
+
 namespace kamerton::grammar {
 
-using Json = nlohmann::ordered_json;
 using Schemas = std::vector<const Json*>;
 
-/// A set of JSON's types, with numbers parted into integers and the rest.
-using Types = unsigned;
-namespace type {
-inline constexpr Types null = 1;
-inline constexpr Types boolean = 2;
-inline constexpr Types integer = 4;
-inline constexpr Types fraction = 8;
-inline constexpr Types number = integer | fraction;
-inline constexpr Types string = 16;
-inline constexpr Types array = 32;
-inline constexpr Types object = 64;
-inline constexpr Types any = 127;
-}  // namespace type
+/// The value that `schema` gives a keyword. Null if there is none, or if it is malformed.
+const Json* find_valid(const Json& schema, std::string_view keyword);
 
-Types type_of(const Json& value);
-
-/// Throws the UnsupportedError for a keyword. `circumstance` is empty or starts with a space.
-[[noreturn]] void refuse(std::string_view keyword, std::string_view circumstance,
-                         std::string_view remedy = "leave it out");
-
-/// A whole schema, and a limit on the work that it may cause.
+/// A whole schema, what to do about its faults, and limits on the work that it may cause.
 class Document {
  public:
-  explicit Document(const Json& root) : root_(&root) {}
+  /// A loose document does without a keyword for which a strict one throws.
+  enum class Mode { strict, loose };
+
+  static constexpr std::size_t most_steps = 20'000'000;
+
+  explicit Document(const Json& root, Mode mode = Mode::strict, std::size_t steps = most_steps);
 
   [[nodiscard]] const Json& root() const { return *root_; }
+  [[nodiscard]] bool strict() const { return mode_ == Mode::strict; }
+
+  /// Throws the UnsupportedError for a keyword, if strict. `circumstance` goes on from "enforced".
+  void refuse(std::string_view keyword, std::string_view circumstance = {},
+              std::string_view remedy = "leave it out") const;
+  /// Throws ArgumentError for a malformed part, if strict.
+  void reject(std::string_view message) const;
+
   /// Throws ArgumentError once the limit is passed.
   void spend(std::size_t steps);
+  /// The steps that are left for `Dfa::build`.
+  std::size_t& regex_allowance() { return regex_allowance_; }
 
  private:
   const Json* root_;
-  std::size_t steps_ = 0;
+  Mode mode_;
+  std::size_t steps_left_;
+  std::size_t regex_allowance_;
 };
 
 /// Schemas that one value must satisfy together. `$ref` and `allOf` add members, and choosing a
 /// branch of `anyOf` or `oneOf` adds that, so no schema is ever merged or copied.
 class Conjunction {
  public:
-  /// Throws for a keyword that is unknown, not enforced or malformed.
+  /// Tells the document of what is malformed, or cannot be enforced for any type.
   Conjunction(Document& document, const Schemas& schemas);
 
   /// One conjunction for each branch of the first open `anyOf` or `oneOf`, if there is one.
   [[nodiscard]] std::optional<std::vector<Conjunction>> branches() const;
 
+  [[nodiscard]] const Schemas& members() const { return members_; }
   /// The values that the members give a keyword.
   [[nodiscard]] Schemas all(std::string_view keyword) const;
   /// The tightest of the members' counts.
@@ -65,16 +66,22 @@ class Conjunction {
   [[nodiscard]] std::uint32_t most(std::string_view keyword) const;
 
   [[nodiscard]] Types types() const;
-  /// The types that the keywords are about: `properties` is about objects.
-  [[nodiscard]] Types implied_types() const;
+  /// The same, or if that is all of them, those that the keywords are about: `properties` is about
+  /// objects.
+  [[nodiscard]] Types likely_types() const;
   /// The keywords that constrain values of these types.
   [[nodiscard]] std::vector<std::string_view> keywords_about(Types types) const;
   /// What `enum`, `const` and `type` leave, if there is one of the first two.
   [[nodiscard]] std::optional<Schemas> values() const;
 
   [[nodiscard]] Conjunction property(const std::string& name) const;
+  /// How many items have schemas of their own.
+  [[nodiscard]] std::size_t prefix_length() const;
   [[nodiscard]] Conjunction item(std::size_t index) const;
   [[nodiscard]] std::vector<std::string> required() const;
+  /// Those in `properties`, and then any others that are required.
+  [[nodiscard]] std::vector<std::string> property_names() const;
+  [[nodiscard]] bool lists(const std::string& property) const;
 
   auto operator<=>(const Conjunction&) const = default;
 

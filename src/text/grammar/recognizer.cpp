@@ -1,6 +1,7 @@
 #include "text/grammar/recognizer.h"
 
 #include <algorithm>
+#include <tuple>
 #include <unordered_set>
 
 #include "base/error.h"
@@ -136,6 +137,7 @@ Recognizer::State Recognizer::close(Items pending) {
       }
     }
   }
+  drop_dominated(calls);
   const ContextId context = intern_context(std::move(calls));
   for (Item& item : kept) {
     item.context = item.context == here ? context : item.context;
@@ -155,6 +157,26 @@ void Recognizer::complete(const Item& item, Items& pending) {
       pending.push_back(call);
     }
   }
+}
+
+/// Of calls that differ only in their counts, one may allow every text that the others do: the
+/// highest if there is no upper limit, and else the lowest that has reached the lower limit.
+/// Without the others, an ambiguous repetition comes back to the same few contexts.
+void Recognizer::drop_dominated(Items& calls) const {
+  const auto comparable = [&](const Item& call) {
+    const Automaton::Node& node = automaton_->nodes[call.node];
+    return node.most == unbounded || call.count >= node.least;
+  };
+  const auto group = [&](const Item& call) {
+    return std::tuple(call.node, call.rule, call.context,
+                      comparable(call) ? uncounted : call.count);
+  };
+  std::ranges::sort(calls, {}, [&](const Item& call) {
+    // `uncounted` comes first either way.
+    const bool limited = automaton_->nodes[call.node].most != unbounded;
+    return std::pair(group(call), limited ? call.count + 1 : ~call.count);
+  });
+  calls.erase(std::ranges::unique(calls, {}, group).begin(), calls.end());
 }
 
 Recognizer::State Recognizer::intern_state(Items items) {

@@ -98,6 +98,7 @@ class Recognizer {
   /// The state of all that follows from `pending` without a byte.
   State close(Items pending);
   void complete(const Item& item, Items& pending);
+  void drop_dominated(Items& calls) const;
   State intern_state(Items items);
   ContextId intern_context(Items calls);
   [[nodiscard]] Items relax(Items items) const;

@@ -1,6 +1,8 @@
 #include "text/grammar/regex.h"
 
 #include <algorithm>
+#include <bit>
+#include <iterator>
 
 #include "base/error.h"
 #include "text/grammar/pattern_reader.h"
@@ -14,24 +16,19 @@ class RegexReader final : PatternReader {
  public:
   using PatternReader::PatternReader;
 
-  Pattern read() {
-    const Pattern anything = repeat(letter_between(0, last_code), 0, unbounded);
-    Pattern result = choice();
-    do {
-      const bool from_start = skip(U"^");
-      Pattern items = read_sequence(0);
-      if (!from_start) {
-        items.parts.insert(items.parts.begin(), anything);
-      }
-      if (!skip(U"$")) {
-        items.parts.push_back(anything);
-      }
-      result.parts.push_back(std::move(items));
-    } while (skip(U"|"));
+  Regex read() {
+    Regex regex;
+    if (rest().starts_with(U"^(?=") || rest().starts_with(U"^(?!")) {
+      take();
+      read_lookaheads(regex);
+      regex.required.push_back(read_alternative(true, 0));
+    } else {
+      regex.required.push_back(read_alternatives(false, 0));
+    }
     if (!rest().empty()) {
       fail_at_next();
     }
-    return result;
+    return regex;
   }
 
  private:
@@ -73,6 +70,36 @@ class RegexReader final : PatternReader {
     return LetterSet(at_one_of(U"dD") ? U"09" : U"09azAZ__");
   }
 
+  /// At the start of the text, each is a further expression for the whole of it.
+  void read_lookaheads(Regex& regex) {
+    while (rest().starts_with(U"(?=") || rest().starts_with(U"(?!")) {
+      skip(U"(?");
+      (take() == '=' ? regex.required : regex.forbidden).push_back(read_alternatives(true, 1));
+      expect(')');
+    }
+  }
+
+  /// These two yield whole texts, with anything at an end that has no anchor.
+  Pattern read_alternatives(bool at_start, int depth) {
+    Pattern result = choice();
+    do {
+      result.parts.push_back(read_alternative(at_start, depth));
+    } while (skip(U"|"));
+    return result;
+  }
+
+  Pattern read_alternative(bool at_start, int depth) {
+    const bool from_start = skip(U"^") || at_start;
+    Pattern items = read_sequence(depth);
+    if (!from_start) {
+      items.parts.insert(items.parts.begin(), any_text());
+    }
+    if (!skip(U"$")) {
+      items.parts.push_back(any_text());
+    }
+    return items;
+  }
+
   Pattern read_sequence(int depth) {
     Pattern items;
     while (!rest().empty() && !at_one_of(U"|)$")) {
@@ -104,7 +131,7 @@ class RegexReader final : PatternReader {
     check_depth(depth);
     if (skip(U"?") && !skip(U":")) {
       if (!(skip(U"<") || skip(U"P<")) || at_one_of(U"=!")) {
-        fail("lookaround and flags are not supported");
+        fail("flags and lookaround are not supported, but for lookahead right after '^'");
       }
       while (take() != '>') {
       }
@@ -120,31 +147,6 @@ class RegexReader final : PatternReader {
     return group;
   }
 };
-
-/// In letters. Both stop at `unbounded`.
-struct Lengths {
-  std::uint64_t least = 0;
-  std::uint64_t most = 0;
-};
-
-Lengths lengths_of(const Pattern& pattern) {
-  if (pattern.kind == Kind::letters) {
-    return {1, 1};
-  }
-  Lengths total{pattern.kind == Kind::choice ? unbounded : 0, 0};
-  for (const Pattern& part : pattern.parts) {
-    const auto [least, most] = lengths_of(part);
-    if (pattern.kind == Kind::choice) {
-      total = {std::min(total.least, least), std::max(total.most, most)};
-    } else if (pattern.kind == Kind::repeat) {
-      total = {least * pattern.least, most * pattern.most};
-    } else {
-      total = {total.least + least, total.most + most};
-    }
-  }
-  return {std::min<std::uint64_t>(total.least, unbounded),
-          std::min<std::uint64_t>(total.most, unbounded)};
-}
 
 bool limit_sequence(Pattern& items, std::uint32_t least, std::uint32_t most) {
   std::uint64_t fixed = 0;
@@ -166,10 +168,133 @@ bool limit_sequence(Pattern& items, std::uint32_t least, std::uint32_t most) {
                       most == unbounded ? unbounded : most - used);
 }
 
+Pattern with_limit(Pattern pattern, std::uint32_t limit) {
+  if (pattern.kind == Kind::repeat) {
+    pattern.most = std::min(pattern.most, std::max(pattern.least, limit));
+  }
+  for (Pattern& part : pattern.parts) {
+    part = with_limit(std::move(part), limit);
+  }
+  return pattern;
+}
+
+bool has_one_length(const Pattern& pattern) {
+  const Lengths lengths = lengths_of(pattern);
+  return lengths.least == lengths.most;
+}
+
+void add_letters(const Pattern& pattern, LetterSet& letters) {
+  letters.add(pattern.letters);
+  for (const Pattern& part : pattern.parts) {
+    add_letters(part, letters);
+  }
+}
+
+void add_first_letters(const Pattern& pattern, LetterSet& letters) {
+  letters.add(pattern.letters);
+  for (const Pattern& part : pattern.parts) {
+    add_first_letters(part, letters);
+    if (pattern.kind == Kind::sequence && lengths_of(part).least > 0) {
+      return;
+    }
+  }
+}
+
+/// Whether `pattern` must start with a letter that none of `others` holds.
+bool starts_apart(const Pattern& pattern, std::span<const Pattern> others) {
+  LetterSet held;
+  for (const Pattern& other : others) {
+    add_letters(other, held);
+  }
+  LetterSet first;
+  add_first_letters(pattern, first);
+  return lengths_of(pattern).least > 0 && first.without(held.complement()).ranges().empty();
+}
+
+/// Whether a group starts or ends with a letter that occurs nowhere else in it, so that a text
+/// shows where each repetition of it ends.
+bool is_delimited(const Pattern& group) {
+  if (group.parts.size() != 1 || group.parts.front().kind != Kind::sequence) {
+    return false;
+  }
+  const std::span<const Pattern> items = group.parts.front().parts;
+  const auto delimits = [](const Pattern& item, std::span<const Pattern> rest) {
+    return item.kind == Kind::letters && starts_apart(item, rest);
+  };
+  return !items.empty() && (delimits(items.front(), items.subspan(1)) ||
+                            delimits(items.back(), items.first(items.size() - 1)));
+}
+
+/// A repetition has one count where its start is certain, and where its parts end. Elsewhere it may
+/// have every count below its lower limit and one above, for each count of a repetition around it.
+bool has_few_counts(const Pattern& pattern, bool certain_start, bool in_ambiguous_count) {
+  constexpr std::uint32_t most_counts = 4;
+  if (pattern.kind == Kind::repeat && pattern.most > 1) {
+    const Pattern& part = pattern.parts.front();
+    const bool certain_ends = has_one_length(part) || is_delimited(part);
+    if (pattern.most != unbounded || pattern.least > 1) {
+      if (in_ambiguous_count || (pattern.least > most_counts && !(certain_start && certain_ends))) {
+        return false;
+      }
+      in_ambiguous_count = !certain_ends;
+    }
+    certain_start = certain_start && certain_ends;
+  }
+  const Pattern* before = nullptr;
+  for (const Pattern& part : pattern.parts) {
+    if (pattern.kind == Kind::sequence && before != nullptr) {
+      certain_start = certain_start && (has_one_length(*before) || starts_apart(part, {before, 1}));
+    }
+    if (!has_few_counts(part, certain_start, in_ambiguous_count)) {
+      return false;
+    }
+    before = &part;
+  }
+  return true;
+}
+
 }  // namespace
 
+void add_regex(Regex& regex, std::string_view source) {
+  Regex more = RegexReader(source).read();
+  std::ranges::move(more.required, std::back_inserter(regex.required));
+  std::ranges::move(more.forbidden, std::back_inserter(regex.forbidden));
+}
+
 Pattern read_regex(std::string_view source) {
-  return RegexReader(source).read();
+  return std::move(RegexReader(source).read().required.front());
+}
+
+Pattern any_text(std::uint32_t least, std::uint32_t most) {
+  return repeat(letter_between(0, last_code), least, most);
+}
+
+Pattern text_holding(std::string_view part) {
+  Pattern items = sequence(any_text());
+  for (const char32_t code : decode_utf8(part)) {
+    items.parts.push_back(letter_between(code, code));
+  }
+  items.parts.push_back(any_text());
+  return items;
+}
+
+Lengths lengths_of(const Pattern& pattern) {
+  if (pattern.kind == Kind::letters) {
+    return {1, 1};
+  }
+  Lengths total{pattern.kind == Kind::choice ? unbounded : 0, 0};
+  for (const Pattern& part : pattern.parts) {
+    const auto [least, most] = lengths_of(part);
+    if (pattern.kind == Kind::choice) {
+      total = {std::min(total.least, least), std::max(total.most, most)};
+    } else if (pattern.kind == Kind::repeat) {
+      total = {least * pattern.least, most * pattern.most};
+    } else {
+      total = {total.least + least, total.most + most};
+    }
+  }
+  return {std::min<std::uint64_t>(total.least, unbounded),
+          std::min<std::uint64_t>(total.most, unbounded)};
 }
 
 bool limit_length(Pattern& regex, std::uint32_t least, std::uint32_t most) {
@@ -190,6 +315,21 @@ bool limit_length(Pattern& regex, std::uint32_t least, std::uint32_t most) {
   regex.least = std::max(regex.least, least);
   regex.most = std::min(regex.most, most);
   return each.least == 1 && each.most == 1;
+}
+
+bool shorten(Pattern& regex, std::uint32_t most) {
+  std::uint32_t fitting = 0;  // No limit is known to fit while this is 0.
+  for (std::uint32_t bit = std::bit_floor(most); bit > 0; bit /= 2) {
+    fitting |= lengths_of(with_limit(regex, fitting | bit)).most <= most ? bit : 0;
+  }
+  if (fitting > 0) {
+    regex = with_limit(std::move(regex), fitting);
+  }
+  return fitting > 0;
+}
+
+bool is_cheap_to_follow(const Pattern& regex) {
+  return has_few_counts(regex, true, false);
 }
 
 }  // namespace kamerton::grammar
