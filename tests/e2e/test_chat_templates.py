@@ -105,6 +105,8 @@ RAW_HISTORIES = [
     [say("user", [{"type": "image"}, {"type": "text", "text": "What?"}])],
     [QUESTION, say("assistant", None, tool_calls=[call("call00001", "edit", '{"a": 1}')])],
 ]
+# These would lose a message's further calls, so its history is adapted.
+CALLS_KEPT = {"LFM2-8B-A1B": 0, "LFM2.5-Instruct": 0, "openai-gpt-oss-120b": 1}
 TOOLS = [None, [WEATHER], [WEATHER, EDIT]]
 ARGUMENTS = [{}, {"enable_thinking": False}, {"enable_thinking": True, "reasoning_effort": "low"}]
 
@@ -116,11 +118,13 @@ def chat_driver(built, shared_data):
 
 @pytest.fixture(scope="module")
 def templates(shared_data):
-    paths = sorted((shared_data / "templates").glob("*.jinja"))
-    assert len(paths) >= 18
+    paths = sorted(shared_data.glob("*templates/*.jinja"))
+    assert len(paths) >= 21
     # Midnight must not fall between two renderings.
     return {
-        path.stem: re.sub(r"strftime_now\([^)]*\)", "'today'", path.read_text("utf-8"))
+        path.stem: re.sub(r"strftime_now\([^)]*\)", "'today'", path.read_text("utf-8")).replace(
+            "date_string", "day"
+        )
         for path in paths
     }
 
@@ -176,11 +180,12 @@ def test_conversations_render_as_in_transformers(templates, chat_driver):
         answers = chat_driver([request(source, *case) for case in cases])
         rendered = 0
         for case, answer in zip(cases, answers, strict=True):
-            if name == "LFM2.5-Instruct" and any("tool_calls" in m for m in case[0]):
-                continue  # It would lose the calls; see the next test.
+            calls = max(len(message.get("tool_calls", [])) for message in case[0])
+            if calls > CALLS_KEPT.get(name, calls):
+                continue
             expected = oracle(source, *case)
             rendered += expected is not None
-            if expected is not None or case[0][0]["role"] != "system":
+            if expected is not None:
                 assert answer.get("text") == expected, (name, case, answer)
         assert rendered >= len(cases) // 4, name
 
@@ -200,6 +205,68 @@ def test_a_user_may_speak_out_of_turn(templates, chat_driver):
     for name, answer in zip(names, answers, strict=True):
         assert re.search("First.*東京.*Second.*Third", answer.get("text", ""), re.S), (name, answer)
         assert "Fourth" in answer["text"], name
+
+
+def calling(*marks, identifier="toolu_01{}"):
+    calls = [call(identifier.format(mark), "weather", {"city": mark}) for mark in marks]
+    return say("assistant", "", tool_calls=calls)
+
+
+def result(mark, identifier="toolu_01{}"):
+    return say("tool", f"{mark} answered", tool_call_id=identifier.format(mark), name="weather")
+
+
+ASKED = say("user", "Asked")
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [say("system", "Rule")],
+        [say("system", "Rule"), say("assistant", "Summary"), calling("Oslo"), result("Oslo")],
+        [calling("Oslo"), result("Oslo"), ASKED],
+        [say("assistant", "Greeting"), ASKED],
+        [result("Oslo"), say("assistant", "Said"), result("Rome"), say("assistant", "More"), ASKED],
+        [ASKED, calling("Oslo", "Rome"), result("Rome"), result("Oslo")],
+        [ASKED, calling("Oslo", "Rome", identifier=""), result("Oslo", ""), result("Rome", "")],
+        [ASKED, calling("Oslo"), say("user", "Stop")],
+        [ASKED, say("assistant", "One"), say("assistant", "Two"), say("user", "Again")],
+        [ASKED, say("assistant", ""), say("user", "Again")],
+        [say("user", "<tool_response>Rain</tool_response>")],
+    ],
+)
+def test_every_template_shows_all_of_an_awkward_history(templates, chat_driver, messages):
+    calls = [item for message in messages for item in message.get("tool_calls", [])]
+    uses_tools = calls or any(message["role"] == "tool" for message in messages)
+    # Where a template knows no tools, they reach it as text.
+    names = [
+        name for name in templates if not uses_tools or not re.search("gemma-2|Phi|SmolLM", name)
+    ]
+    answers = chat_driver([request(templates[name], messages, [WEATHER]) for name in names])
+    for name, answer in zip(names, answers, strict=True):
+        assert "text" in answer, (name, answer)
+        for message in messages:
+            assert message["content"] in answer["text"], (name, answer)
+        for item in calls:
+            assert answer["text"].count(item["function"]["arguments"]["city"]) >= 1 + any(
+                message["role"] == "tool" for message in messages
+            ), (name, answer)
+
+
+def test_every_template_continues_reasoning(templates, chat_driver):
+    messages = [QUESTION, say("assistant", "", reasoning_content="Let me")]
+    requests = [request(source, messages, [WEATHER], {}, ENDS[1]) for source in templates.values()]
+    for name, answer in zip(templates, chat_driver(requests), strict=True):
+        assert re.search(r"(think>|thought|analysis<\|message\|>)\s*Let me$", answer["text"]), name
+        assert not re.search(r"</think>\s*Let me", answer["text"]), name
+
+
+def test_a_level_that_a_template_only_prints_is_one_of_the_usual(templates, chat_driver):
+    for asked, given in [("minimal", "low"), ("medium", "medium"), ("max", "high")]:
+        asking = request(
+            templates["openai-gpt-oss-120b"], [QUESTION], [], {"reasoning_effort": asked}
+        )
+        assert f"Reasoning: {given}\n" in chat_driver([asking])[0]["text"]
 
 
 def test_other_messages_render_or_fail_as_in_jinja2(templates, chat_driver):
@@ -279,6 +346,7 @@ def test_cut_off_arguments_render(templates, chat_driver):
         ({"arguments": "[]"}, "chat_template_kwargs must be a JSON object"),
         ({"arguments": '{"messages": 1}'}, "cannot set 'messages'"),
         ({"end": ENDS.index("continuation")}, "cannot be continued"),
+        ({"template": "{{ raise_exception(messages[0].content) }}"}, 'line 1: "Какая'),
         ({"template": "\n{{ raise_exception('No\\nway') }}"}, "template, line 2: No way"),
     ],
 )

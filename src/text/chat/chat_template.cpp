@@ -1,11 +1,14 @@
 #include "text/chat/chat_template.h"
 
 #include <algorithm>
-#include <array>
+#include <utility>
 
 #include "base/error.h"
 #include "formats/gguf/metadata.h"
-#include "text/jinja/json.h"
+#include "text/chat/history.h"
+#include "text/chat/reasoning_splitter.h"
+#include "text/chat/template_arguments.h"
+#include "text/chat/template_values.h"
 #include "text/jinja/letters.h"
 #include "text/jinja/template.h"
 #include "text/tokenizer/tokenizer.h"
@@ -14,11 +17,7 @@ namespace kamerton {
 namespace {
 
 using jinja::Dict;
-using jinja::List;
 using jinja::Value;
-
-constexpr std::array<std::string_view, 5> role_names{"system", "developer", "user", "assistant",
-                                                     "tool"};
 
 /// Shows where the last message's content ends, and by its space whether the template trims it.
 /// Some templates look for this very text, which is the one `transformers` uses.
@@ -29,96 +28,33 @@ constexpr const char* probe_tool =
     R"( "parameters": {"type": "object", "properties": {}}}})";
 
 /// LFM's earlier templates list the tools, but expect a message's calls in its content.
-constexpr std::string_view lfm_tool_list = "List of tools: [";
-constexpr std::string_view lfm_calls =
-    "<|tool_call_start|>[{% for call in tool_calls %}{{ call.function.name }}("
-    "{% for key, value in call.function.arguments.items() %}"
-    "{{ key }}={{ value | tojson }}{{ '' if loop.last else ', ' }}{% endfor %})"
-    "{{ '' if loop.last else ', ' }}{% endfor %}]<|tool_call_end|>";
+constexpr std::string_view lfm_tool_list = "List of tools: ";
 
-Value users(std::string_view text) {
-  return Value::string(text, Origin::user);
+/// Llama 3.1 takes the date as a variable, and otherwise believes that it is July 2024.
+Value today() {
+  static const jinja::Template date("{{ strftime_now('%d %b %Y') }}", "the template of the date");
+  return Value::string(date.render({}));
 }
 
-Value parse_object(std::string_view json, std::string_view name) {
-  Value value = jinja::parse_json(json, Origin::user, name);
-  if (!value.is(Value::Kind::dict)) {
-    throw ArgumentError("{} must be a JSON object, not {}", name, value.description());
-  }
-  return value;
-}
-
-/// Templates need an object. A history may hold a call that was cut off, and must still render.
-Value arguments_value(std::string_view json) {
-  Dict wrapper;
-  if (!jinja::strip_left(json).empty()) {
-    try {
-      return parse_object(json, "a tool call");
-    } catch (const ArgumentError&) {
-      wrapper.set("arguments", users(json));
-    }
-  }
-  return Value(std::move(wrapper));
-}
-
-void set_unless_empty(Dict& dict, std::string_view key, std::string_view text) {
-  if (!text.empty()) {
-    dict.set(key, users(text));
-  }
-}
-
-Value call_value(const ToolCall& call) {
-  Dict function;
-  function.set("name", users(call.name));
-  function.set("arguments", arguments_value(call.arguments));
-  Dict dict;
-  set_unless_empty(dict, "id", call.id);
-  dict.set("type", Value::string("function"));
-  dict.set("function", Value(std::move(function)));
-  return Value(std::move(dict));
-}
-
-Value message_value(const ChatMessage& message, bool calls_in_content) {
-  Dict dict;
-  dict.set("role", Value::string(role_names.at(static_cast<std::size_t>(message.role))));
-  dict.set("content", users(message.content));
-  set_unless_empty(dict, "reasoning_content", message.reasoning);
-  set_unless_empty(dict, "thinking", message.reasoning);
-  set_unless_empty(dict, "tool_call_id", message.tool_call_id);
-  set_unless_empty(dict, "name", message.name);
-  if (!message.tool_calls.empty()) {
-    List calls;
-    for (const ToolCall& call : message.tool_calls) {
-      calls.push(call_value(call));
-    }
-    dict.set("tool_calls", Value(std::move(calls)));
-    if (calls_in_content) {
-      MarkedText content(message.content, Origin::user);
-      content.append(jinja::Template(lfm_calls, "the template for LFM's calls").render(dict));
-      dict.set("content", Value::string(content));
-    }
-  }
-  return Value(std::move(dict));
-}
-
-Value tools_value(const std::vector<std::string>& tools) {
-  List list;
-  for (const std::string& tool : tools) {
-    list.push(parse_object(tool, fmt::format("tools[{}]", list.items().size())));
-  }
-  return tools.empty() ? Value::none() : Value(std::move(list));
-}
-
-MarkedText cut_at_continuation_tag(const MarkedText& prompt) {
+/// Nothing if the template left the tag out.
+std::optional<MarkedText> cut_at_continuation_tag(const MarkedText& prompt) {
   const std::string_view text = prompt.text();
   const std::size_t tag = text.rfind(jinja::strip_right(continuation_tag));
   if (tag == std::string_view::npos) {
-    throw ArgumentError(
-        "the chat template leaves out the last message's content, so it cannot be continued; "
-        "end the conversation with a user's message");
+    return std::nullopt;
   }
   const bool trimmed = !text.substr(tag).starts_with(continuation_tag);
   return prompt.slice(0, trimmed ? jinja::strip_right(text.substr(0, tag)).size() : tag);
+}
+
+/// Where the marker starts, if the template ends the prompt with it, white space aside.
+std::optional<std::size_t> find_last_marker(const MarkedText& prompt, std::string_view marker) {
+  const std::string_view text = jinja::strip_right(prompt.text());
+  const std::size_t markup = prompt.user_ranges().empty() ? 0 : prompt.user_ranges().back().end;
+  if (!text.substr(std::min(markup, text.size())).ends_with(marker)) {
+    return std::nullopt;
+  }
+  return text.size() - marker.size();
 }
 
 std::string spelling(const Tokenizer& tokenizer, std::optional<Token> token) {
@@ -127,7 +63,7 @@ std::string spelling(const Tokenizer& tokenizer, std::optional<Token> token) {
 
 }  // namespace
 
-/// One Jinja template, and what trying it out showed about the roles that it takes.
+/// One Jinja template, and what trying it out showed about the conversations that it takes.
 class ChatTemplate::Renderer {
  public:
   Renderer(std::string_view source, std::string name, const Tokenizer& tokenizer)
@@ -135,135 +71,174 @@ class ChatTemplate::Renderer {
         template_(source, std::move(name)),
         bos_(spelling(tokenizer, tokenizer.bos())),
         eos_(spelling(tokenizer, tokenizer.eos())),
-        calls_in_content_(source.find(lfm_tool_list) != std::string_view::npos &&
-                          source.find("tool_calls") == std::string_view::npos),
-        insists_on_turns_(shows({Role::user}) && !shows({Role::user, Role::user})),
-        takes_leading_system_(shows({Role::system, Role::user})),
-        takes_late_system_(shows({Role::user, Role::assistant, Role::system, Role::user})),
-        takes_developer_(source.find("'developer'") != std::string_view::npos ||
-                         source.find("\"developer\"") != std::string_view::npos),
-        takes_tools_(shows_tools()) {}
+        calls_in_content_(mentions(lfm_tool_list) && !mentions("tool_calls")) {
+    if (const auto markers = find_reasoning_markers(tokenizer)) {
+      open_reasoning_ = tokenizer.piece(markers->open);
+      close_reasoning_ = tokenizer.piece(markers->close);
+    }
+    takes_tools_ = shows_tools();
+    quirks_ = quirks_with({});
+    tool_quirks_ = takes_tools_ ? quirks_with({probe_tool}) : quirks_;
+    efforts_ = accepted_efforts();
+  }
 
   [[nodiscard]] const std::string& source() const { return source_; }
   [[nodiscard]] bool takes_tools() const { return takes_tools_; }
 
   [[nodiscard]] MarkedText render(const Conversation& conversation) const {
-    std::vector<ChatMessage> messages = adapt_roles(conversation.messages);
-    if (conversation.end != PromptEnd::continuation) {
-      return render(messages, conversation);
+    if (conversation.continues_reasoning()) {
+      return continue_reasoning(conversation);
     }
+    if (conversation.end == PromptEnd::continuation) {
+      return continue_content(conversation);
+    }
+    MarkedText prompt = render_adapted(conversation.messages, conversation);
+    // The template of a model that always reasons has no switch.
+    if (find_last_marker(prompt, open_reasoning_) && forbids_reasoning(conversation)) {
+      prompt.append("\n" + close_reasoning_ + "\n\n", Origin::markup);
+    }
+    return prompt;
+  }
+
+ private:
+  [[nodiscard]] MarkedText continue_content(const Conversation& conversation) const {
+    std::vector<ChatMessage> messages = conversation.messages;
     if (messages.empty()) {
       throw ArgumentError("there is no message to continue; add one");
     }
     messages.back().content += continuation_tag;
-    return cut_at_continuation_tag(render(messages, conversation));
+    if (auto prompt = cut_at_continuation_tag(render_adapted(std::move(messages), conversation))) {
+      return std::move(*prompt);
+    }
+    throw ArgumentError(
+        "the chat template leaves out the last message's content, so it cannot be continued; "
+        "end the conversation with a user's message");
   }
 
- private:
-  [[nodiscard]] MarkedText render(const std::vector<ChatMessage>& messages,
-                                  const Conversation& conversation) const {
-    List list;
-    for (const ChatMessage& message : messages) {
-      list.push(message_value(message, calls_in_content_));
+  [[nodiscard]] MarkedText continue_reasoning(Conversation conversation) const {
+    const std::string reasoning = conversation.messages.back().reasoning;
+    conversation.messages.back().reasoning += continuation_tag;
+    if (auto prompt =
+            cut_at_continuation_tag(render_adapted(conversation.messages, conversation))) {
+      return std::move(*prompt);
     }
+    // The template shows no reasoning, so it goes where a new reply's would.
+    conversation.messages.pop_back();
+    conversation.end = PromptEnd::new_reply;
+    MarkedText prompt = render_adapted(conversation.messages, conversation);
+    if (const auto closed = find_last_marker(prompt, close_reasoning_)) {
+      prompt = prompt.slice(0, *closed);
+    }
+    if (!find_last_marker(prompt, open_reasoning_)) {
+      prompt.append(open_reasoning_, Origin::markup);
+    }
+    prompt.append(reasoning, Origin::user);
+    return prompt;
+  }
+
+  static bool forbids_reasoning(const Conversation& conversation) {
+    const Value arguments = arguments_value(conversation.template_arguments);
+    const Value* enabled = arguments.as_dict().find("enable_thinking");
+    return enabled != nullptr && enabled->given() && !enabled->truth();
+  }
+
+  [[nodiscard]] MarkedText render_adapted(std::vector<ChatMessage> messages,
+                                          const Conversation& setting) const {
+    const TemplateQuirks& quirks = setting.tools.empty() ? quirks_ : tool_quirks_;
+    return render_exactly(adapt_history(std::move(messages), quirks), setting);
+  }
+
+  /// Takes all but the messages from `setting`.
+  [[nodiscard]] MarkedText render_exactly(const std::vector<ChatMessage>& messages,
+                                          const Conversation& setting) const {
     Dict variables;
-    variables.set("messages", Value(std::move(list)));
-    variables.set("tools", tools_value(conversation.tools));
-    variables.set("add_generation_prompt",
-                  Value::boolean(conversation.end == PromptEnd::new_reply));
+    variables.set("messages", messages_value(messages, calls_in_content_));
+    variables.set("tools", tools_value(setting.tools));
+    variables.set("add_generation_prompt", Value::boolean(setting.end == PromptEnd::new_reply));
     variables.set("bos_token", Value::string(bos_));
     variables.set("eos_token", Value::string(eos_));
-    if (!conversation.template_arguments.empty()) {
-      const Value extra = parse_object(conversation.template_arguments, "chat_template_kwargs");
-      for (const auto& [name, value] : extra.as_dict().entries()) {
-        if (variables.find(name) != nullptr) {
-          throw ArgumentError("chat_template_kwargs cannot set '{}'; leave it out", name.bytes());
-        }
-        variables.set(name, value);
+    const Value arguments = arguments_value(setting.template_arguments);
+    for (const auto& [name, value] : arguments.as_dict().entries()) {
+      if (variables.find(name) != nullptr) {
+        throw ArgumentError("chat_template_kwargs cannot set '{}'; leave it out", name.bytes());
       }
+      const bool is_effort = name.bytes() == "reasoning_effort" && value.is(Value::Kind::string);
+      variables.set(name, is_effort
+                              ? Value::string(nearest_effort(value.bytes(), efforts_), Origin::user)
+                              : value);
     }
     if (variables.find("documents") == nullptr) {
       variables.set("documents", Value::none());
     }
+    if (variables.find("date_string") == nullptr) {
+      variables.set("date_string", today());
+    }
     return template_.render(variables);
   }
 
-  /// Whether a conversation of these roles renders, with every message in its place.
-  [[nodiscard]] bool shows(std::initializer_list<Role> roles) const {
-    std::vector<ChatMessage> messages;
-    for (const Role role : roles) {
-      messages.push_back({role, fmt::format("Probe{}", messages.size())});
+  [[nodiscard]] std::optional<std::string> try_render(const std::vector<ChatMessage>& messages,
+                                                      const Conversation& setting) const {
+    try {
+      return render_exactly(messages, setting).text();
+    } catch (const ArgumentError&) {
+      return std::nullopt;
     }
-    // A template that is meant for tools may fail without any.
-    for (const Conversation& setting : {Conversation(), Conversation{.tools = {probe_tool}}}) {
-      try {
-        const MarkedText prompt = render(messages, setting);
-        std::size_t position = 0;
-        for (const ChatMessage& message : messages) {
-          position = prompt.text().find(message.content, position);
-        }
-        return position != std::string::npos;
-      } catch (const ArgumentError&) {
-        continue;
-      }
-    }
-    return false;
+  }
+
+  [[nodiscard]] bool mentions(std::string_view text) const {
+    return source_.find(text) != std::string::npos;
+  }
+
+  [[nodiscard]] bool quotes(std::string_view word) const {
+    return mentions(fmt::format("'{}'", word)) || mentions(fmt::format("\"{}\"", word));
   }
 
   /// A template that raises an error for tools tells the client so itself.
   [[nodiscard]] bool shows_tools() const {
-    try {
-      const MarkedText prompt = render({{Role::user, "Hello"}}, {.tools = {probe_tool}});
-      return prompt.text().find("probe") != std::string::npos;
-    } catch (const ArgumentError&) {
-      return true;
-    }
+    const auto prompt = try_render({{Role::user, "Hello"}}, {.tools = {probe_tool}});
+    return !prompt || prompt->find("probe") != std::string::npos;
   }
 
-  /// Instructions that the template would reject or drop become a user's words where they stand,
-  /// so that the prompt before them, and its cache, stay as they were. A user who speaks out of
-  /// turn is given one.
-  [[nodiscard]] std::vector<ChatMessage> adapt_roles(
-      const std::vector<ChatMessage>& messages) const {
-    std::vector<ChatMessage> adapted;
-    bool last_was_folded = false;
-    for (ChatMessage message : messages) {
-      if (message.role == Role::developer && !takes_developer_) {
-        message.role = Role::system;
-      }
-      const bool taken = adapted.empty() ? takes_leading_system_ : takes_late_system_;
-      const bool folded = instructs(message.role) && !taken;
-      const bool leading = adapted.size() == 1 && instructs(adapted.front().role);
-      if (folded) {
-        message.role = leading ? adapted.front().role : Role::user;
-      }
-      const bool needs_turn = insists_on_turns_ && message.role == Role::user;
-      if (needs_turn && !adapted.empty() && adapted.back().role == Role::tool) {
-        adapted.push_back({Role::assistant, "OK."});
-      }
-      const bool joins = !adapted.empty() && adapted.back().role == message.role;
-      if (joins && (folded || last_was_folded || needs_turn)) {
-        adapted.back().content += "\n\n" + message.content;
-      } else {
-        adapted.push_back(std::move(message));
-      }
-      last_was_folded = folded;
-    }
-    return adapted;
+  [[nodiscard]] TemplateQuirks quirks_with(std::vector<std::string> tools) const {
+    const Conversation setting{.tools = std::move(tools)};
+    TemplateQuirks quirks = find_quirks(
+        [&](const std::vector<ChatMessage>& messages) { return try_render(messages, setting); });
+    quirks.lacks_developer = !quotes("developer");
+    return quirks;
   }
 
-  static bool instructs(Role role) { return role == Role::system || role == Role::developer; }
+  /// The levels that the template renders. Some check none and just print it, so a level beyond the
+  /// usual three counts only if the source names it, or names no level at all.
+  [[nodiscard]] std::vector<std::string_view> accepted_efforts() const {
+    if (!mentions("reasoning_effort")) {
+      return {};
+    }
+    const bool names_any =
+        std::ranges::any_of(effort_levels, [&](std::string_view level) { return quotes(level); });
+    std::vector<std::string_view> accepted;
+    for (const std::string_view level : effort_levels) {
+      const bool usual = level == "low" || level == "medium" || level == "high";
+      const Conversation setting{
+          .template_arguments =
+              fmt::format(R"({{"enable_thinking": true, "reasoning_effort": "{}"}})", level)};
+      if ((usual || !names_any || quotes(level)) && try_render({{Role::user, "Hello"}}, setting)) {
+        accepted.push_back(level);
+      }
+    }
+    return accepted;
+  }
 
   std::string source_;
   jinja::Template template_;
   std::string bos_;
   std::string eos_;
+  std::string open_reasoning_ = "<think>";
+  std::string close_reasoning_ = "</think>";
   bool calls_in_content_;
-  bool insists_on_turns_;
-  bool takes_leading_system_;
-  bool takes_late_system_;
-  bool takes_developer_;
-  bool takes_tools_;
+  bool takes_tools_ = false;
+  TemplateQuirks quirks_;
+  TemplateQuirks tool_quirks_;  ///< For a conversation with tools.
+  std::vector<std::string_view> efforts_;
 };
 
 ChatTemplate::ChatTemplate(std::string_view source, std::string name, const Tokenizer& tokenizer)

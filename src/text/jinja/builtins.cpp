@@ -96,7 +96,10 @@ Value dict(const Value& /*self*/, const Arguments& arguments) {
 }
 
 Value raise_exception(const Value& /*self*/, const Arguments& arguments) {
-  throw Fault("{:.1000}", to_text(arguments.bind("message")[0]).bytes());
+  const Value message = to_text(arguments.bind("message")[0]);
+  // The server logs errors without what they quote, and logs none of the user's text.
+  const std::string_view mark = message.marked().user_ranges().empty() ? "" : "\"";
+  throw Fault("{0}{1:.1000}{0}", mark, message.bytes());
 }
 
 Value strftime_now(const Value& /*self*/, const Arguments& arguments) {

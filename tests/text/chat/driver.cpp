@@ -3,6 +3,9 @@
 // Conversation. Each answer has the "text" and the parts of it that are the "user"'s.
 
 #include "text/driver.h"
+
+#include <map>
+
 #include "text/chat/chat_template.h"
 #include "text/jinja/json.h"
 #include "text/jinja/template.h"
@@ -32,7 +35,9 @@ Conversation read_conversation(const Json& request) {
 MarkedText render(const Json& request, const Tokenizer& tokenizer) {
   const std::string source = request.at("template");
   if (!request.contains("variables")) {
-    return ChatTemplate(source, "template", tokenizer).render(read_conversation(request));
+    static std::map<std::string, ChatTemplate> templates;
+    return templates.try_emplace(source, source, "template", tokenizer)
+        .first->second.render(read_conversation(request));
   }
   const std::string variables = request.at("variables");
   return jinja::Template(source, "template")
