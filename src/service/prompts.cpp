@@ -77,21 +77,13 @@ MarkedText PromptEncoder::render(const Conversation& conversation) const {
   if (const std::size_t length = billing_header_length(conversation); length > 0) {
     Conversation steady = conversation;
     steady.messages.front().content.erase(0, length);
-    return render_steady(steady);
+    return render_with_tools(chat_template_, steady);
   }
-  return render_steady(conversation);
-}
-
-MarkedText PromptEncoder::render_steady(const Conversation& conversation) const {
-  if (!chat_template_.tool_source() && involves_tools(conversation)) {
-    return chat_template_.render(spell_out_tools(conversation));
-  }
-  return chat_template_.render(conversation);
+  return render_with_tools(chat_template_, conversation);
 }
 
 ToolFormat PromptEncoder::tool_format() const {
-  const auto source = chat_template_.tool_source();
-  return detect_tool_format(source.value_or("")).value_or(ToolFormat::hermes);
+  return tool_format_of(chat_template_);
 }
 
 Tokens PromptEncoder::encode(const Prompt& prompt, int room) const {

@@ -30,8 +30,6 @@ class PromptEncoder {
   [[nodiscard]] std::vector<Token> encode(const Prompt& prompt, int room) const;
 
  private:
-  /// For a conversation without a billing header.
-  [[nodiscard]] MarkedText render_steady(const Conversation& conversation) const;
   [[nodiscard]] std::vector<Token> encode_infill(const Infill& infill, int room) const;
 
   const Tokenizer& tokenizer_;

@@ -1,5 +1,6 @@
 #include "service/tool_use.h"
 
+#include <algorithm>
 #include <limits>
 #include <utility>
 
@@ -18,6 +19,25 @@ Grammar calls_or_content(const Grammar& calls, const Grammar& content) {
   return {std::move(builder).finish(either), calls.markers()};
 }
 
+const Tool& require_tool(std::span<const Tool> tools, std::string_view name) {
+  const Tool* tool = find_tool(tools, name);
+  if (tool == nullptr) {
+    throw ArgumentError("tool_choice names {}, which is not among the tools; add it", quote(name));
+  }
+  return *tool;
+}
+
+/// Returns whether any tool was left out.
+bool keep_allowed(std::vector<Tool>& tools, const std::vector<std::string>& allowed) {
+  for (const std::string& name : allowed) {
+    require_tool(tools, name);
+  }
+  const auto is_barred = [&](const Tool& tool) {
+    return std::ranges::count(allowed, tool.name) == 0;
+  };
+  return std::erase_if(tools, is_barred) > 0;
+}
+
 }  // namespace
 
 std::optional<ToolCallParser> prepare_tools(const PromptEncoder& encoder,
@@ -28,14 +48,15 @@ std::optional<ToolCallParser> prepare_tools(const PromptEncoder& encoder,
   const auto* conversation = std::get_if<Conversation>(&prompt);
   std::vector<Tool> tools =
       conversation != nullptr ? read_tools(conversation->tools) : std::vector<Tool>();
+  const bool narrowed = choice.allowed && keep_allowed(tools, *choice.allowed);
   if (required && tools.empty()) {
     throw ArgumentError("tool_choice requires a call, but the request offers no tools; add one");
   }
-  if (tools.empty()) {
+  if (tools.empty() && !narrowed) {
     return std::nullopt;
   }
   const ToolFormat format = encoder.tool_format();
-  if (choice.mode == ToolChoice::Mode::none) {
+  if (choice.mode == ToolChoice::Mode::none || tools.empty()) {
     // The tools stay in the prompt, for the cache's sake, and would tempt the model.
     if (const std::optional<Token> marker = tokenizer.find(tool_markers(format).open)) {
       options.sampling.biases.push_back({*marker, -std::numeric_limits<float>::infinity()});
@@ -43,17 +64,14 @@ std::optional<ToolCallParser> prepare_tools(const PromptEncoder& encoder,
     return std::nullopt;
   }
   if (required && !choice.name.empty()) {
-    const Tool* named = find_tool(tools, choice.name);
-    if (named == nullptr) {
-      throw ArgumentError("tool_choice names {}, which is not among the tools; add it",
-                          quote(choice.name));
-    }
-    options.grammar = tool_call_grammar(format, {named, 1}, false);
+    options.grammar = tool_call_grammar(format, {&require_tool(tools, choice.name), 1}, false);
   } else if (required) {
     options.grammar = tool_call_grammar(format, tools, choice.parallel);
   } else if (options.grammar) {
     options.grammar =
         calls_or_content(tool_call_grammar(format, tools, choice.parallel), *options.grammar);
+  } else if (narrowed || choice.strict) {
+    options.grammar = optional_call_grammar(format, tools, choice.parallel);
   }
   return ToolCallParser(format, std::move(tools));
 }

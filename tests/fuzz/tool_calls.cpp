@@ -19,7 +19,9 @@ constexpr std::array replies{
     R"(<|tool_call_start|>[write(path='it\'s \x41', x=[1, (None,), {'a': False}]), now()]<|tool_call_end|>)",
     R"(<|python_tag|>{"name": "write", "parameters": {"mode": "a"}}; {"name": "now", "parameters": {}})",
     R"([TOOL_CALLS][{"name": "write", "arguments": {path: a}, "id": "x"}, {"name": "now"}])",
-    R"(So[TOOL_CALLS]write[ARGS]{"count": 1}[TOOL_CALLS]now[ARGS]{})"};
+    R"(So[TOOL_CALLS]write[ARGS]{"count": 1}[TOOL_CALLS]now[CALL_ID]abc123XYZ[ARGS]{})",
+    "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>now\n```json\n{}\n```"
+    "<｜tool▁call▁end｜><｜tool▁call▁begin｜>write<｜tool▁sep｜>{\"count\": 1}<｜tool▁call▁end｜>"};
 
 constexpr std::string_view definition =
     R"({"type":"function","function":{"name":"write","parameters":{"type":"object",)"

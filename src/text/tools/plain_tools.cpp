@@ -41,8 +41,6 @@ ChatMessage spell_message(const ChatMessage& message) {
   return plain;
 }
 
-}  // namespace
-
 bool involves_tools(const Conversation& conversation) {
   return !conversation.tools.empty() ||
          std::ranges::any_of(conversation.messages, [](const ChatMessage& message) {
@@ -71,6 +69,24 @@ Conversation spell_out_tools(const Conversation& conversation) {
     append_paragraph(messages.front().content, describe(conversation.tools));
   }
   return plain;
+}
+
+}  // namespace
+
+MarkedText render_with_tools(const ChatTemplate& chat, const Conversation& conversation) {
+  if (!chat.tool_source() && involves_tools(conversation)) {
+    return chat.render(spell_out_tools(conversation));
+  }
+  return chat.render(conversation);
+}
+
+ToolFormat tool_format_of(const ChatTemplate& chat) {
+  if (const auto source = chat.tool_source()) {
+    return detect_tool_format(*source).value_or(ToolFormat::hermes);
+  }
+  // DeepSeek's templates list no tools, but their models may answer in their own tokens.
+  return detect_tool_format(chat.source()) == ToolFormat::deepseek ? ToolFormat::deepseek
+                                                                   : ToolFormat::hermes;
 }
 
 }  // namespace kamerton

@@ -1,14 +1,15 @@
 #pragma once
 
-#include "text/chat/conversation.h"
+#include "text/chat/chat_template.h"
+#include "text/tools/tool_set.h"
 
 namespace kamerton {
 
-/// Whether a conversation offers a tool, or holds a call or a result.
-bool involves_tools(const Conversation& conversation);
+/// As ChatTemplate::render, even if the template knows no tools. Then the system message describes
+/// them, calls are an assistant's text in the Hermes format, and results are a user's.
+MarkedText render_with_tools(const ChatTemplate& chat, const Conversation& conversation);
 
-/// The same conversation for a template that knows no tools: the system message describes them,
-/// calls are an assistant's text in the Hermes format, and results are a user's.
-Conversation spell_out_tools(const Conversation& conversation);
+/// How a model that is given such a prompt writes its calls.
+ToolFormat tool_format_of(const ChatTemplate& chat);
 
 }  // namespace kamerton

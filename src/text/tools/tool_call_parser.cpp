@@ -27,19 +27,17 @@ std::string as_object(const std::string& json) {
 }
 
 /// XML gives every value as bare text, so only the schema tells the string "1" from the number.
-std::string typed_value(const std::string& text, const ToolParameter* parameter) {
+std::string typed_value(const std::string& text, const grammar::ValueOutline& outline) {
   const std::string json = text == "True"    ? "true"
                            : text == "False" ? "false"
                            : text == "None"  ? "null"
                                              : text;
-  const auto value = nlohmann::json::parse(json, nullptr, false);
-  const auto allows = [&](std::string_view type) {
-    return parameter != nullptr && std::ranges::count(parameter->types, type) > 0;
-  };
-  const bool fits = allows(value.type_name()) || (value.is_number_integer() && allows("integer"));
-  return !tools::is_json(json) || (allows("string") && (!fits || value.is_string()))
-             ? tools::quote(text)
-             : json;
+  if (!tools::is_json(json) || std::ranges::count(outline.texts, text) > 0) {
+    return tools::quote(text);
+  }
+  const grammar::Types type = grammar::type_of(grammar::Json::parse(json));
+  const bool fits = type != grammar::type::string && (outline.types & type) != 0;
+  return fits || (outline.types & grammar::type::string) == 0 ? json : tools::quote(text);
 }
 
 }  // namespace
@@ -78,7 +76,12 @@ class ToolCallParser::Implementation {
       const int earlier_calls = calls_;
       if (co_await text_.accept(markers_.open)) {
         co_await read_marked_calls();
-      } else if (!has_content) {
+      } else if (format_ == ToolFormat::qwen_xml) {
+        co_await read_bare_xml_call();
+      } else if (format_ == ToolFormat::deepseek) {
+        co_await read_deepseek_calls();
+      }
+      if (!has_content && text_.position() == after_space) {
         co_await read_bare_call();
       }
       if (calls_ > earlier_calls) {
@@ -135,14 +138,58 @@ class ToolCallParser::Implementation {
     co_return calls_ > earlier_calls;
   }
 
-  Parse read_bare_call() {
-    if (format_ == ToolFormat::qwen_xml) {
-      // These models often leave out the opening marker.
-      if (co_await text_.accept("<function=")) {
-        co_await read_xml_call();
-        co_return co_await accept_after_space(markers_.close);
-      }
+  /// These models often leave out the opening marker, above all after a sentence. Takes nothing
+  /// unless it finds a call of an offered tool.
+  Parse read_bare_xml_call() {
+    const std::size_t start = text_.position();
+    if (!co_await text_.accept("<function=")) {
+      co_return false;
     }
+    const std::size_t name_start = text_.position();
+    std::string name;
+    bool is_call = co_await accept_offered_name(tools_, ">", name);
+    if (is_call) {
+      text_.take();
+      is_call = co_await accept_following_tag();
+    }
+    text_.rewind(is_call ? name_start : start);
+    if (is_call) {
+      co_await read_xml_call();
+      co_await accept_after_space(markers_.close);
+    }
+    co_return is_call;
+  }
+
+  /// Between its markers, a call is `f`, the separator and an object. R1 has `function`, the
+  /// separator, `f` and the object in a code fence.
+  Parse read_deepseek_calls() {
+    const auto& [open_all, close_all, open_one, close_one, separator] = deepseek_markers;
+    if (!co_await text_.accept(open_all)) {
+      co_return false;
+    }
+    while (co_await accept_after_space(open_one)) {
+      std::string name;
+      co_await accept_offered_name(tools_, separator, name);
+      co_await tools::read_name(text_, name);
+      co_await text_.accept(separator);
+      std::string second_name;
+      co_await accept_offered_name(tools_, "\n", second_name);
+      co_await tools::read_name(text_, second_name);
+      name = second_name.empty() ? name : second_name;
+      co_await accept_after_space("```json");
+      const bool has_arguments = co_await accept_after_space("{");
+      if (name.empty() || !has_arguments) {
+        co_return false;
+      }
+      open_call(name);
+      close_call(co_await tools::read_members(text_, arguments_, '}'));
+      co_await accept_after_space("```");
+      co_await accept_after_space(close_one);
+    }
+    co_return co_await accept_after_space(close_all);
+  }
+
+  Parse read_bare_call() {
     const bool fenced = co_await text_.accept("```json");
     if (co_await accept_after_space("{")) {
       co_await read_json_call(true);
@@ -207,13 +254,20 @@ class ToolCallParser::Implementation {
     co_return co_await skip_space(text_);
   }
 
-  /// `f(x=1)` or `f[ARGS]{"x": 1}`.
+  /// `f(x=1)` or `f[ARGS]{"x": 1}`. An id is dropped, since a model's own may come twice.
   Parse read_named_call() {
     std::string name;
     co_await accept_offered_name(tools_, markers_.arguments.empty() ? "(" : markers_.arguments,
                                  name);
+    if (name.empty()) {
+      co_await accept_offered_name(tools_, mistral_id_marker, name);
+    }
     if (!co_await tools::read_name(text_, name)) {
       co_return false;
+    }
+    if (co_await text_.accept(mistral_id_marker)) {
+      std::string id;
+      co_await tools::read_name(text_, id);
     }
     co_await text_.accept(markers_.arguments);
     co_await skip_space(text_);
@@ -239,11 +293,12 @@ class ToolCallParser::Implementation {
     for (std::string_view separator; co_await accept_after_space("<parameter=");) {
       std::string key;
       if (tool != nullptr) {
-        co_await accept_offered_name(tool->parameters, ">", key);
+        co_await accept_offered_name(tool->parameters.properties, ">", key);
       }
       co_await read_tag_name(key);
       arguments_.append(std::exchange(separator, ", ")).append(tools::quote(key)).append(": ");
-      if (!co_await read_xml_value(tool != nullptr ? tool->find(key) : nullptr)) {
+      const grammar::ValueOutline& outline = tool != nullptr ? tool->outline_of(key) : any_value_;
+      if (!co_await read_xml_value(outline)) {
         co_return false;
       }
     }
@@ -284,16 +339,15 @@ class ToolCallParser::Implementation {
   }
 
   /// Strings stream. Other values wait for their end, which shows their type.
-  Parse read_xml_value(const ToolParameter* parameter) {
-    const bool streams =
-        parameter != nullptr && parameter->types == std::vector<std::string>{"string"};
+  Parse read_xml_value(const grammar::ValueOutline& outline) {
+    const bool streams = outline.types == grammar::type::string;
     std::string held;
     arguments_ += streams ? "\"" : "";
     co_await text_.accept("\n");
     for (int next = co_await text_.peek(); next != TextStream::end; next = co_await text_.peek()) {
       if (next == '\n' || next == '<') {
         if (co_await accept_value_end()) {
-          arguments_ += streams ? "\"" : typed_value(held, parameter);
+          arguments_ += streams ? "\"" : typed_value(held, outline);
           co_return true;
         }
       }
@@ -309,29 +363,24 @@ class ToolCallParser::Implementation {
     bool ends = co_await text_.accept("</parameter>");
     const std::size_t after_tag = text_.position();
     if (ends) {
-      co_await skip_space(text_);
-      ends = co_await text_.peek() == TextStream::end;
-      for (const std::string_view tag : following_tags) {
-        if (!ends) {
-          ends = co_await text_.accept(tag);
-        }
-      }
+      ends = co_await accept_following_tag();
     }
     text_.rewind(ends ? after_tag : start);
     co_return ends;
   }
 
-  /// Takes nothing unless it finds the word.
-  Parse accept_after_space(std::string_view word) {
-    if (word.empty()) {
-      co_return false;
-    }
-    const std::size_t start = text_.position();
+  /// Finds the end of the text too.
+  Parse accept_following_tag() {
     co_await skip_space(text_);
-    const bool found = co_await text_.accept(word);
-    text_.rewind(found ? text_.position() : start);
-    co_return found;
+    for (const std::string_view tag : following_tags) {
+      if (co_await text_.accept(tag)) {
+        co_return true;
+      }
+    }
+    co_return co_await text_.peek() == TextStream::end;
   }
+
+  Parse accept_after_space(std::string_view word) { return tools::accept_after_space(text_, word); }
 
   void add_content(std::string_view content) {
     flush_arguments();
@@ -365,6 +414,7 @@ class ToolCallParser::Implementation {
   ToolFormat format_;
   ToolMarkers markers_;
   std::vector<Tool> tools_;
+  grammar::ValueOutline any_value_;
   TextStream text_;
   std::vector<ToolPiece> pieces_;
   std::string arguments_;  ///< Of the latest call, and not yet in a piece.

@@ -5,6 +5,8 @@
 
 #include "base/error.h"
 #include "text/grammar/automaton.h"
+#include "text/grammar/regex.h"
+#include "text/grammar/text_rules.h"
 #include "text/tools/values.h"
 
 namespace kamerton {
@@ -16,16 +18,31 @@ class CallGrammar {
  public:
   explicit CallGrammar(ToolFormat format) : format_(format), markers_(tool_markers(format)) {}
 
-  Grammar build(std::span<const Tool> tools, bool parallel) && {
+  Grammar build(std::span<const Tool> tools, bool parallel, bool optional) && {
     Pattern any_call = choice();
     for (const Tool& tool : tools) {
       any_call.parts.push_back(call(tool));
     }
-    const Pattern root = reply(builder_.share(any_call), parallel ? unbounded : 0);
-    return {std::move(builder_).finish(root), {markers_.open, markers_.arguments, markers_.close}};
+    Pattern root = reply(builder_.share(any_call), parallel ? unbounded : 0);
+    if (optional) {
+      root = sequence(content(), maybe(std::move(root)));
+    }
+    std::vector<std::string_view> markers{markers_.open, markers_.arguments, markers_.close};
+    if (format_ == ToolFormat::mistral_args) {
+      markers.push_back(mistral_id_marker);
+    }
+    return {std::move(builder_).finish(root), std::move(markers)};
   }
 
  private:
+  Pattern content() {
+    std::vector<std::string_view> openings{markers_.open};
+    if (format_ == ToolFormat::deepseek) {
+      openings.push_back(deepseek_markers.front());
+    }
+    return text_without(openings, builder_);
+  }
+
   [[nodiscard]] Pattern reply(const Pattern& one, std::uint32_t more) const {
     const auto several = [&](const Pattern& item, std::string_view separator) {
       return more == 0 ? item : sequence(item, repeat(sequence(literal(separator), item), 0, more));
@@ -54,7 +71,9 @@ class CallGrammar {
       case ToolFormat::lfm:
         return python_call(tool);
       case ToolFormat::mistral_args:
-        return sequence(literal(bare_name(tool)), literal(markers_.arguments), arguments(tool));
+        return sequence(literal(bare_name(tool)),
+                        maybe(sequence(literal(mistral_id_marker), read_regex(R"(^\w{9}$)"))),
+                        literal(markers_.arguments), arguments(tool));
       default:
         const std::string key = format_ == ToolFormat::llama3 ? "parameters" : "arguments";
         return sequence(literal("{\"name\": " + tools::quote(tool.name) + ", \"" + key + "\": "),
@@ -75,42 +94,14 @@ class CallGrammar {
 
   Pattern xml_call(const Tool& tool) {
     Pattern pattern = sequence(literal("<function=" + tool.name + ">\n"));
-    for (const ToolParameter& parameter : tool.parameters) {
+    LooseSchema schema(tool.schema);
+    for (const PropertyOutline& parameter : tool.parameters.properties) {
       Pattern element = sequence(literal("<parameter=" + parameter.name + ">\n"),
-                                 xml_value(parameter), literal("\n</parameter>\n"));
+                                 include(schema.property(parameter.name, "</parameter>")),
+                                 literal("\n</parameter>\n"));
       pattern.parts.push_back(repeat(std::move(element), parameter.required ? 1 : 0, 1));
     }
     return sequence(std::move(pattern), literal("</function>"));
-  }
-
-  Pattern xml_value(const ToolParameter& parameter) {
-    if (std::ranges::count(parameter.types, "string") == 0) {
-      return value(parameter.schema, "{}");
-    }
-    Pattern texts = choice();
-    for (const std::string& text : parameter.texts) {
-      texts.parts.push_back(literal(text));
-    }
-    return parameter.texts.empty() ? xml_text_ : texts;
-  }
-
-  /// Any text that does not hold `tag`, whose first letter occurs in it once.
-  static Pattern text_without(std::string_view tag) {
-    // After a prefix of the tag comes a letter that leaves it, or the tag's first letter anew.
-    Pattern begun = choice();
-    Pattern left = choice();
-    for (std::size_t length = 1; length < tag.size(); ++length) {
-      const auto first = static_cast<char32_t>(tag[0]);
-      const auto next = static_cast<char32_t>(tag[length]);
-      begun.parts.push_back(literal(tag.substr(0, length)));
-      left.parts.push_back(
-          sequence(begun.parts.back(),
-                   letter_of(LetterSet(std::u32string{first, first, next, next}).complement())));
-    }
-    const Pattern other =
-        letter_of(LetterSet(std::u32string(2, static_cast<char32_t>(tag[0]))).complement());
-    const Pattern restarts = repeat(begun, 0, unbounded);
-    return sequence(repeat(choice(other, sequence(restarts, left)), 0, unbounded), restarts);
   }
 
   Pattern python_call(const Tool& tool) {
@@ -118,11 +109,12 @@ class CallGrammar {
     // first.
     Pattern rest = sequence();
     Pattern first = sequence();
-    for (const auto& parameter : std::views::reverse(tool.parameters)) {
+    LooseSchema schema(tool.schema);
+    for (const auto& parameter : std::views::reverse(tool.parameters.properties)) {
       const std::string key =
           tools::is_name(parameter.name) ? parameter.name : tools::quote(parameter.name);
-      const Pattern entry =
-          builder_.share(sequence(literal(key + "="), value(parameter.schema, "{}")));
+      const Pattern entry = builder_.share(
+          sequence(literal(key + "="), include(schema.property(parameter.name, {}))));
       first = builder_.share(choice(sequence(entry, rest), parameter.required ? choice() : first));
       rest = builder_.share(
           choice(sequence(literal(", "), entry, rest), parameter.required ? choice() : rest));
@@ -130,26 +122,34 @@ class CallGrammar {
     return sequence(literal(bare_name(tool) + "("), first, literal(")"));
   }
 
-  Pattern arguments(const Tool& tool) { return value(tool.schema, R"({"type": "object"})"); }
+  Pattern arguments(const Tool& tool) { return include(LooseSchema(tool.schema).object()); }
 
-  Pattern value(const std::string& schema, std::string_view fallback) {
-    try {
-      return builder_.include(Grammar::from_json_schema(schema).automaton());
-    } catch (const Error&) {
-      return builder_.include(Grammar::from_json_schema(fallback).automaton());
+  /// Most parameters are plain strings or numbers, and share a rule.
+  Pattern include(Automaton automaton) {
+    for (const auto& [earlier, rule] : included_) {
+      if (earlier == automaton) {
+        return rule;
+      }
     }
+    Pattern rule = builder_.include(automaton);
+    included_.emplace_back(std::move(automaton), rule);
+    return rule;
   }
 
   ToolFormat format_;
   ToolMarkers markers_;
   Builder builder_{"the list of tools"};
-  Pattern xml_text_ = builder_.share(text_without("</parameter>"));
+  std::vector<std::pair<Automaton, Pattern>> included_;
 };
 
 }  // namespace
 
 Grammar tool_call_grammar(ToolFormat format, std::span<const Tool> tools, bool parallel) {
-  return CallGrammar(format).build(tools, parallel);
+  return CallGrammar(format).build(tools, parallel, false);
+}
+
+Grammar optional_call_grammar(ToolFormat format, std::span<const Tool> tools, bool parallel) {
+  return CallGrammar(format).build(tools, parallel, true);
 }
 
 }  // namespace kamerton

@@ -17,39 +17,6 @@ const Json& member(const Json& object, const char* key) {
   return object.is_object() && object.contains(key) ? object[key] : none;
 }
 
-/// Appends `value` if it is a string, and otherwise the strings among its elements.
-void collect_strings(const Json& value, std::vector<std::string>& strings) {
-  for (const Json& element : value) {
-    if (element.is_string()) {
-      strings.push_back(element.get<std::string>());
-    }
-  }
-}
-
-ToolParameter read_parameter(const std::string& name, Json schema, const Json& arguments) {
-  ToolParameter parameter{.name = name};
-  collect_strings(member(schema, "type"), parameter.types);
-  for (const char* keyword : {"anyOf", "oneOf"}) {
-    for (const Json& alternative : member(schema, keyword)) {
-      collect_strings(member(alternative, "type"), parameter.types);
-    }
-  }
-  collect_strings(member(schema, "enum"), parameter.texts);
-  if (parameter.types.empty() && !parameter.texts.empty()) {
-    parameter.types = {"string"};
-  }
-  const Json& required = member(arguments, "required");
-  parameter.required = std::ranges::any_of(required, [&](const Json& key) { return key == name; });
-  for (const char* keyword : {"$defs", "definitions"}) {
-    if (schema.is_object() && arguments.contains(keyword) &&
-        schema.dump().find("$ref") != std::string::npos) {
-      schema[keyword] = arguments[keyword];
-    }
-  }
-  parameter.schema = schema.dump();
-  return parameter;
-}
-
 Tool read_tool(const std::string& definition, std::size_t index) {
   const Json outer = Json::parse(definition, nullptr, false);
   const Json& function = member(outer, "function").is_object() ? outer["function"] : outer;
@@ -62,26 +29,22 @@ Tool read_tool(const std::string& definition, std::size_t index) {
     arguments = {{"properties", Json::object()}};
   }
   arguments["type"] = "object";
-  Tool tool{function["name"].get<std::string>(), arguments.dump()};
-  if (const Json& properties = member(arguments, "properties"); properties.is_object()) {
-    for (auto property = properties.begin(); property != properties.end(); ++property) {
-      tool.parameters.push_back(read_parameter(property.key(), property.value(), arguments));
-    }
-  }
-  return tool;
+  const std::string schema = arguments.dump();
+  return {function["name"].get<std::string>(), schema, grammar::LooseSchema(schema).outline()};
 }
 
 }  // namespace
 
 std::optional<ToolFormat> detect_tool_format(std::string_view template_source) {
   // In order: a later sign also occurs in the templates of an earlier format.
-  constexpr std::array<std::pair<std::string_view, ToolFormat>, 7> signs{{
+  constexpr std::array<std::pair<std::string_view, ToolFormat>, 8> signs{{
       {"<function=", ToolFormat::qwen_xml},
       {"<|tool_call_start|>", ToolFormat::lfm},
-      {"List of tools: [", ToolFormat::lfm},
+      {"List of tools: ", ToolFormat::lfm},
       {"[ARGS]", ToolFormat::mistral_args},
       {"[TOOL_CALLS]", ToolFormat::mistral_list},
       {"\"parameters\": dictionary of argument", ToolFormat::llama3},
+      {deepseek_markers.front(), ToolFormat::deepseek},
       {"<tool_call>", ToolFormat::hermes},
   }};
   const auto has = [&](std::string_view sign) {
@@ -104,15 +67,18 @@ ToolMarkers tool_markers(ToolFormat format) {
       return {"<|python_tag|>", "", ""};
     case ToolFormat::mistral_list:
     case ToolFormat::mistral_args:
-      return {"[TOOL_CALLS]", "[ARGS]", ""};
+      return {"[TOOL_CALLS]", "[ARGS]", "", {&mistral_id_marker, 1}};
+    case ToolFormat::deepseek:
+      return {"<tool_call>", "", "</tool_call>", deepseek_markers};
     default:
       return {"<tool_call>", "", "</tool_call>"};
   }
 }
 
-const ToolParameter* Tool::find(std::string_view parameter) const {
-  const auto found = std::ranges::find(parameters, parameter, &ToolParameter::name);
-  return found != parameters.end() ? &*found : nullptr;
+const grammar::ValueOutline& Tool::outline_of(std::string_view parameter) const {
+  const auto found =
+      std::ranges::find(parameters.properties, parameter, &grammar::PropertyOutline::name);
+  return found != parameters.properties.end() ? found->value : parameters.others;
 }
 
 std::vector<Tool> read_tools(std::span<const std::string> definitions) {

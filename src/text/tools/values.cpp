@@ -73,24 +73,51 @@ Parse read_escape(TextStream& text, std::string& json) {
   co_return true;
 }
 
+/// Whether what comes next ends a list of Python calls, or starts its next argument or call.
+Parse continues_calls(TextStream& text) {
+  bool comma = co_await accept_after_space(text, ",");
+  const bool call_ended = co_await accept_after_space(text, ")");
+  if (call_ended) {
+    comma = co_await accept_after_space(text, ",");
+  }
+  co_await accept_after_space(text, "]");
+  if (co_await accept_after_space(text, "<|")) {
+    co_return true;
+  }
+  co_await skip_space(text);
+  std::string name;
+  co_await read_name(text, name);
+  if (name.empty()) {
+    co_return co_await text.peek() == TextStream::end;
+  }
+  if (!comma) {
+    co_return false;
+  }
+  co_return co_await accept_after_space(text, call_ended ? "(" : "=");
+}
+
 /// Templates write single-quoted strings unescaped, so such a quote closes one only before
-/// punctuation.
-Parse closes_string(TextStream& text) {
+/// punctuation. An argument of a Python call often holds code, and needs more than that.
+Parse closes_string(TextStream& text, bool is_argument) {
   const std::size_t start = text.position();
   co_await skip_space(text);
   const int next = co_await text.peek();
+  bool closes = next == TextStream::end || is_one_of(next, ",:)]}");
+  if (closes && is_argument) {
+    closes = co_await continues_calls(text);
+  }
   text.rewind(start);
-  co_return next == TextStream::end || is_one_of(next, ",:)]}");
+  co_return closes;
 }
 
-Parse read_string(TextStream& text, std::string& json) {
+Parse read_string(TextStream& text, std::string& json, bool is_argument = false) {
   const char delimiter = text.take();
   json += '"';
   for (int next = co_await text.peek(); next != TextStream::end; next = co_await text.peek()) {
     text.take();
     bool closed = next == delimiter;
     if (closed && delimiter == '\'') {
-      closed = co_await closes_string(text);
+      closed = co_await closes_string(text, is_argument);
     }
     if (closed) {
       json += '"';
@@ -164,7 +191,13 @@ Parse read_items(TextStream& text, std::string& json, char closer, bool keyed, i
       if (keyed) {
         co_await read_key(text, json);
       }
-      co_await read_value(text, json, depth + 1);
+      co_await skip_space(text);
+      const int opening = co_await text.peek();
+      if (keyed && closer == ')' && opening == '\'') {
+        co_await read_string(text, json, true);
+      } else {
+        co_await read_value(text, json, depth + 1);
+      }
     }
   }
 }
@@ -176,6 +209,17 @@ Parse skip_space(TextStream& text) {
     text.take();
   }
   co_return true;
+}
+
+Parse accept_after_space(TextStream& text, std::string_view word) {
+  if (word.empty()) {
+    co_return false;
+  }
+  const std::size_t start = text.position();
+  co_await skip_space(text);
+  const bool found = co_await text.accept(word);
+  text.rewind(found ? text.position() : start);
+  co_return found;
 }
 
 Parse read_name(TextStream& text, std::string& name) {

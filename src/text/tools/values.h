@@ -11,6 +11,8 @@
 namespace kamerton::tools {
 
 Parse skip_space(TextStream& text);
+/// Takes nothing unless it finds the word.
+Parse accept_after_space(TextStream& text, std::string_view word);
 /// Appends the letters of a name, and finds it if there are any.
 Parse read_name(TextStream& text, std::string& name);
 /// Whether `read_name` would take all of `text`.

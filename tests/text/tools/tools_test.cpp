@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 #include <random>
+#include <set>
 
 #include "base/error.h"
 #include "formats/gguf/metadata.h"
@@ -10,6 +11,7 @@
 #include "text/chat/chat_template.h"
 #include "text/grammar/matcher.h"
 #include "text/tokenizer/tokenizer.h"
+#include "text/tools/plain_tools.h"
 #include "text/tools/tool_call_parser.h"
 #include "text/tools/tool_grammar.h"
 
@@ -18,9 +20,9 @@ namespace {
 
 using nlohmann::json;
 
-constexpr std::array all_formats{ToolFormat::hermes,       ToolFormat::qwen_xml,
-                                 ToolFormat::lfm,          ToolFormat::llama3,
-                                 ToolFormat::mistral_list, ToolFormat::mistral_args};
+constexpr std::array all_formats{
+    ToolFormat::hermes,       ToolFormat::qwen_xml,     ToolFormat::lfm,     ToolFormat::llama3,
+    ToolFormat::mistral_list, ToolFormat::mistral_args, ToolFormat::deepseek};
 
 std::vector<std::string> definitions() {
   return {
@@ -128,6 +130,15 @@ TEST(ToolCallParser, ABareObjectIsACallOnlyIfItNamesAnOfferedTool) {
           "<tool_call> is a tag"}) {
       expect_reply(format, text, json::array({text}).dump());
     }
+  }
+}
+
+TEST(ToolCallParser, BareXmlIsACallOnlyIfItNamesAnOfferedTool) {
+  expect_reply(ToolFormat::qwen_xml, "I will look.\n\n<function=now>\n</function>\n</tool_call>",
+               R"(["I will look.", "now", {}])");
+  for (const std::string text :
+       {"See <function=other>\n</function>", "Write <function=now> to call it", "a <function=no"}) {
+    expect_reply(ToolFormat::qwen_xml, text, json::array({text}).dump());
   }
 }
 
@@ -288,6 +299,7 @@ TEST(ToolCallGrammar, HoldsCallsToTheirSchemas) {
   check(ToolFormat::mistral_list, R"([TOOL_CALLS][{{"name": "write", "arguments": {}}}])", good,
         "[]");
   check(ToolFormat::mistral_args, "[TOOL_CALLS]write[ARGS]{}", good, R"({"count": 1})");
+  check(ToolFormat::mistral_args, "[TOOL_CALLS]write[CALL_ID]abc123XYZ[ARGS]{}", good, "{}");
   check(ToolFormat::lfm, "<|tool_call_start|>[write({})]<|tool_call_end|>", R"(path="a", mode="w")",
         R"(path="a", mode="x")");
   check(ToolFormat::qwen_xml,
@@ -325,52 +337,98 @@ TEST(ToolCallGrammar, AllowsSeveralCallsOnlyInParallel) {
   EXPECT_FALSE(matches(tool_call_grammar(ToolFormat::mistral_args, tools, false), twice));
 }
 
-TEST(ToolCallGrammar, NeverRefusesASchema) {
+TEST(ToolCallGrammar, AnOptionalCallFollowsAnyText) {
+  const Grammar grammar =
+      optional_call_grammar(ToolFormat::mistral_args, read_tools(definitions()), true);
+  EXPECT_TRUE(matches(grammar, "No [TOOL is needed."));
+  EXPECT_TRUE(matches(grammar, "So:[TOOL_CALLS]now[ARGS]{}"));
+  EXPECT_FALSE(matches(grammar, "So:[TOOL_CALLS]other[ARGS]{}"));
+}
+
+TEST(ToolCallGrammar, ABareStringFollowsItsSchema) {
+  const std::vector<std::string> offered{R"({"name": "f", "parameters": {"properties": {
+      "a": {"anyOf": [{"$ref": "#/$defs/code"}, {"const": "none"}, {"type": "null"}]}},
+      "$defs": {"code": {"type": "string", "pattern": "^[A-Z]+$", "maxLength": 3}}}})"};
+  const Grammar grammar = tool_call_grammar(ToolFormat::qwen_xml, read_tools(offered), false);
+  const auto allows = [&](const std::string& value) {
+    return matches(grammar, "<tool_call>\n<function=f>\n<parameter=a>\n" + value +
+                                "\n</parameter>\n</function>\n</tool_call>");
+  };
+  EXPECT_TRUE(allows("ABC") && allows("none") && allows("null"));
+  EXPECT_FALSE(allows("ABCD") || allows("abc") || allows("\"ABC\""));
+}
+
+TEST(ToolCallGrammar, LeavesOutOnlyWhatItCannotEnforce) {
   const std::vector<std::string> odd{R"x({"name": "f", "parameters": {"required": 3, "properties": {
-      "a": {"pattern": "(?=x)"}, "b": {"$ref": "http://elsewhere"}, "c": {"multipleOf": 3}, "d": 7}}})x"};
+      "a": {"pattern": "(?=x)"}, "b": {"$ref": "http://elsewhere"}, "c": {"multipleOf": 3, "maximum": 5}, "d": 7,
+      "e": {"oneOf": [{"type": "integer"}, {"type": "number"}], "enum": null}, "f": {"type": "int"}}}})x"};
   for (const ToolFormat format : all_formats) {
     EXPECT_NO_THROW(tool_call_grammar(format, read_tools(odd), true));
   }
-  EXPECT_TRUE(matches(tool_call_grammar(ToolFormat::mistral_args, read_tools(odd), false),
-                      R"([TOOL_CALLS]f[ARGS]{"c": 4})"));
+  const Grammar grammar = tool_call_grammar(ToolFormat::mistral_args, read_tools(odd), false);
+  EXPECT_TRUE(matches(grammar, R"([TOOL_CALLS]f[ARGS]{"a": "y", "c": 4, "e": 1, "f": []})"));
+  for (const std::string arguments :
+       {R"({"a": 1})", R"({"c": 6})", R"({"e": ""})", R"({"z": 1})"}) {
+    EXPECT_FALSE(matches(grammar, "[TOOL_CALLS]f[ARGS]" + arguments)) << arguments;
+  }
 }
 
-TEST(ToolCallParser, ReadsWhatThePublishersTemplatesWrite) {
-  const std::vector<std::pair<std::string, ToolFormat>> templates{
-      {"Qwen-Qwen2.5-7B-Instruct", ToolFormat::hermes},
-      {"NousResearch-Hermes-3-Llama-3.1-8B-tool_use", ToolFormat::hermes},
-      {"ibm-granite-granite-4.0", ToolFormat::hermes},
-      {"Qwen3-Coder", ToolFormat::qwen_xml},
-      {"Qwen3.5-4B", ToolFormat::qwen_xml},
-      {"LFM2.5-8B-A1B", ToolFormat::lfm},
-      {"meta-llama-Llama-3.1-8B-Instruct", ToolFormat::llama3},
-      {"mistralai-Mistral-Nemo-Instruct-2407", ToolFormat::mistral_list},
-      {"mistralai-Ministral-3-14B-Reasoning-2512", ToolFormat::mistral_args},
-  };
-  const std::string arguments = R"({"path": "a \"b\" it's\né", "count": 12, "force": false})";
-  Conversation conversation{
-      .messages = {{Role::user, "QUESTION"},
-                   {.role = Role::assistant,
-                    .tool_calls = {{make_tool_call_id(), "write", arguments}}}},
+/// The calls in what follows the question.
+void expect_calls(ToolFormat format, const MarkedText& prompt, const std::vector<ToolCall>& calls) {
+  std::string text = prompt.text().substr(prompt.text().find("QUESTION"));
+  text.erase(0, format == ToolFormat::llama3 ? text.find('{') : 0);
+  const Reply reply = parse(format, {text});
+  std::vector<std::string_view> bytes;
+  for (const char& byte : text) {
+    bytes.emplace_back(&byte, 1);
+  }
+  EXPECT_TRUE(parse(format, bytes) == reply) << text;
+  ASSERT_EQ(reply.complete, calls.size()) << text;
+  for (std::size_t index = 0; index < calls.size(); ++index) {
+    EXPECT_EQ(reply.calls[index].first, calls[index].name) << text;
+    EXPECT_EQ(json::parse(reply.calls[index].second), json::parse(calls[index].arguments)) << text;
+  }
+}
+
+void expect_round_trip(const std::filesystem::path& path) {
+  SCOPED_TRACE(path.string());
+  const ChatTemplate chat(test::read_file(path), "template", make_tokenizer());
+  const ToolFormat format = tool_format_of(chat);
+  std::vector<ToolCall> calls{
+      {"call_1", "write",
+       R"x({"path": "a \"b\" it's\né f('c', d['e'])", "count": 12, "force": false,)x"
+       R"( "more": [null, "'", {"x": -0.5}]})"},
+      {"call_2", "now", "{}"},
+      {"call_3", "write", R"({"path": "12"})"}};
+  calls.resize(format == ToolFormat::llama3 ? 1 : calls.size());
+  const Conversation conversation{
+      .messages = {{Role::user, "QUESTION"}, {.role = Role::assistant, .tool_calls = calls}},
       .tools = definitions(),
       .end = PromptEnd::closed};
-  for (const auto& [name, format] : templates) {
-    const auto path = test::shared_data("templates/" + name + ".jinja");
-    if (!path) {
+  expect_calls(format, render_with_tools(chat, conversation), calls);
+  if (format == ToolFormat::deepseek) {
+    expect_calls(format, chat.render(conversation), calls);
+  }
+}
+
+TEST(ToolCallParser, ReadsWhatEveryPublishedTemplateWrites) {
+  // Kamerton does not run these families.
+  const std::set<std::string> others{"GLM-4.7-Flash", "google-gemma-4-31B-it",
+                                     "openai-gpt-oss-120b"};
+  int templates = 0;
+  for (const char* name : {"templates", "tool-templates"}) {
+    const auto folder = test::shared_data(name);
+    if (!folder) {
       return;
     }
-    const std::string source = test::read_file(*path);
-    EXPECT_EQ(detect_tool_format(source), format) << name;
-    const std::string prompt(
-        ChatTemplate(source, name, make_tokenizer()).render(conversation).text());
-    const std::string_view opening =
-        format == ToolFormat::llama3 ? "{\"name\"" : tool_markers(format).open;
-    const Reply reply =
-        parse_every_way(format, prompt.substr(prompt.find(opening, prompt.find("QUESTION"))));
-    ASSERT_EQ(reply.complete, 1) << name;
-    EXPECT_EQ(reply.summary()[1], "write") << name;
-    EXPECT_EQ(reply.summary()[2], json::parse(arguments)) << name;
+    for (const std::filesystem::path& path : std::filesystem::directory_iterator(*folder)) {
+      if (!others.contains(path.stem().string())) {
+        expect_round_trip(path);
+        ++templates;
+      }
+    }
   }
+  EXPECT_GE(templates, 18);
 }
 
 }  // namespace
