@@ -1,5 +1,7 @@
 #include "cli/reply_flags.h"
 
+#include <algorithm>
+#include <array>
 #include <limits>
 #include <utility>
 
@@ -26,6 +28,48 @@ std::optional<std::uint32_t> parse_seed(Value value) {
   return seed == random ? std::nullopt : std::optional(seed);
 }
 
+struct SamplerName {
+  std::string_view name;
+  char letter;
+  void (*turn_off)(SamplingOptions&) = nullptr;  ///< Null if we lack the sampler.
+};
+
+/// llama.cpp's names. Ours run in this order.
+constexpr auto sampler_names = std::to_array<SamplerName>({
+    {"penalties", 'e', [](SamplingOptions& sampling) { sampling.penalty_window = 0; }},
+    {"top_k", 'k', [](SamplingOptions& sampling) { sampling.top_k = 0; }},
+    {"top_p", 'p', [](SamplingOptions& sampling) { sampling.top_p = 1; }},
+    {"min_p", 'm', [](SamplingOptions& sampling) { sampling.min_p = 0; }},
+    {"temperature", 't', [](SamplingOptions& sampling) { sampling.temperature = 1; }},
+    {"dry", 'd'},
+    {"top_n_sigma", 's'},
+    {"typ_p", 'y'},
+    {"xtc", 'x'},
+    {"adaptive_p", 'a'},
+});
+
+constexpr std::string_view our_samplers =
+    "the samplers are penalties, --top-k, --top-p, --min-p and --temp, in that order";
+
+/// The letters of ours among `words`. The others are at their neutral values, wherever they stand.
+std::string parse_samplers(const std::vector<std::string>& words) {
+  std::string letters;
+  const SamplerName* next = sampler_names.data();
+  for (const std::string& word : words) {
+    const SamplerName* sampler = std::ranges::find_if(sampler_names, [&](const SamplerName& each) {
+      return word == each.name || word == std::string(1, each.letter);
+    });
+    if (sampler == sampler_names.end() || (sampler->turn_off != nullptr && sampler < next)) {
+      throw ArgumentError("{}", our_samplers);
+    }
+    if (sampler->turn_off != nullptr) {
+      letters += sampler->letter;
+      next = sampler + 1;
+    }
+  }
+  return letters;
+}
+
 LogitBias parse_bias(Value value) {
   const std::size_t sign = value.find_first_of("+-");
   if (sign == std::string::npos) {
@@ -34,6 +78,30 @@ LogitBias parse_bias(Value value) {
   const std::string bias = value.substr(sign);
   return {.token = parse_int(value.substr(0, sign), 0),
           .bias = bias == "-inf" ? -std::numeric_limits<float>::infinity() : parse_float(bias)};
+}
+
+void add_template_flags(Flags& flags, ReplySettings& options) {
+  const auto add = [&](FlagSyntax syntax, auto change) {
+    flags.add(std::move(syntax), [&options, change](Value value) {
+      change(value);
+      options.template_arguments = merge_template_arguments(
+          {options.reasoning.template_arguments(), options.given_arguments});
+    });
+  };
+  flags.add_text({"--chat-template-file", "FILE", "A Jinja template to use, not the model's"},
+                 options.template_file);
+  add({"--chat-template-kwargs", "JSON", "An object of variables for the template"},
+      [&options](Value json) {
+        options.given_arguments = merge_template_arguments({options.given_arguments, json});
+      });
+  add({"-rea,--reasoning", "on|off|auto",
+       "Whether the model reasons (default: the template's way)"},
+      [&options](Value value) {
+        options.reasoning.enabled =
+            value == "auto" ? std::nullopt : std::optional(parse_bool(value));
+      });
+  add({"--reasoning-effort", "LEVEL", "minimal, low, medium, high, xhigh or max, or the nearest"},
+      [&options](Value level) { options.reasoning.set_effort(level); });
 }
 
 void add_limit_flags(Flags& flags, ReplyOptions& reply) {
@@ -103,6 +171,39 @@ void add_sampling_flags(Flags& flags, ReplySettings& options) {
       });
 }
 
+/// Guides spell out samplers that they leave off.
+void add_other_sampler_flags(Flags& flags, ReplySettings& options) {
+  const auto add_if_off = [&](std::string names, std::string_view neutral, bool (*is_off)(float)) {
+    flags.add({std::move(names), "X", ""}, [neutral, is_off](Value value) {
+      if (!is_off(parse_float(value))) {
+        throw ArgumentError("it is not supported, except at {}, which is off; {}", neutral,
+                            our_samplers);
+      }
+    });
+  };
+  add_if_off("--mirostat", "0", [](float value) { return value == 0; });
+  add_if_off("--dry-multiplier", "0", [](float value) { return value == 0; });
+  add_if_off("--top-nsigma,--top-n-sigma", "0", [](float value) { return value <= 0; });
+  add_if_off("--xtc-probability", "0", [](float value) { return value <= 0; });
+  add_if_off("--dynatemp-range", "0", [](float value) { return value <= 0; });
+  add_if_off("--typical,--typical-p", "1", [](float value) { return value >= 1; });
+  add_if_off("--adaptive-target", "-1", [](float value) { return value < 0; });
+  for (const char* name :
+       {"--mirostat-lr", "--mirostat-ent", "--xtc-threshold", "--dynatemp-exp", "--adaptive-decay",
+        "--dry-base", "--dry-allowed-length", "--dry-penalty-last-n", "--dry-sequence-breaker"}) {
+    flags.add_inert(name, "X", "its sampler is off");
+  }
+  flags.add({"--samplers", "NAMES", ""},
+            [&](Value names) { options.samplers = parse_samplers(split(names, ";")); });
+  flags.add({"--sampler-seq,--sampling-seq", "LETTERS", ""}, [&](Value letters) {
+    std::vector<std::string> words;
+    for (const char letter : letters) {
+      words.emplace_back(1, letter);
+    }
+    options.samplers = parse_samplers(words);
+  });
+}
+
 void add_other_llama_flags(Flags& flags) {
   flags.add_inert("--jinja", "", "templates are always Jinja");
   flags.add_inert("--no-context-shift", "", "the context is never shifted");
@@ -110,22 +211,16 @@ void add_other_llama_flags(Flags& flags) {
   flags.add_refused("--context-shift,--keep", "old tokens are never dropped; raise -c");
   flags.add_refused("-md,--model-draft", "there is no speculative decoding; leave it out");
   flags.add_refused("--mmproj,--image,--audio", "models take text only");
-  flags.add_refused(
-      "--samplers,--sampling-seq,--mirostat,--mirostat-lr,--mirostat-ent,--typical,--top-nsigma,"
-      "--xtc-probability,--xtc-threshold,--dry-multiplier,--dynatemp-range",
-      "the samplers are penalties, --top-k, --top-p, --min-p and --temp, in that order");
 }
 
 }  // namespace
 
 void ReplySettings::add_reply_flags(Flags& flags) {
   flags.section("Reply");
-  flags.add_text({"--chat-template-file", "FILE", "A Jinja template to use, not the model's"},
-                 template_file);
-  flags.add_text({"--chat-template-kwargs", "JSON", "An object of variables for the template"},
-                 template_arguments);
+  add_template_flags(flags, *this);
   add_limit_flags(flags, reply);
   add_sampling_flags(flags, *this);
+  add_other_sampler_flags(flags, *this);
   add_other_llama_flags(flags);
 }
 
@@ -133,6 +228,11 @@ void ReplySettings::settle_sampling(const Metadata& metadata) {
   reply.sampling = sampling_defaults(metadata);
   for (const auto& change : sampling_changes) {
     change(reply.sampling);
+  }
+  for (const SamplerName& sampler : sampler_names) {
+    if (sampler.turn_off != nullptr && samplers.find(sampler.letter) == std::string::npos) {
+      sampler.turn_off(reply.sampling);
+    }
   }
 }
 

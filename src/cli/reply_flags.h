@@ -8,17 +8,22 @@
 #include "cli/flags.h"
 #include "service/request.h"
 #include "text/chat/chat_template.h"
+#include "text/chat/template_arguments.h"
 
 namespace kamerton::cli {
 
 /// The flags that shape replies, for `run` and `serve`.
 struct ReplySettings {
   std::string template_file;
+  /// What `reasoning` says, and over that `given_arguments`. The flags keep it so.
   std::string template_arguments;
+  std::string given_arguments;
+  ReasoningSettings reasoning;
 
   /// All but the sampling settings, whose defaults depend on the model.
   ReplyOptions reply;
   std::vector<std::function<void(SamplingOptions&)>> sampling_changes;
+  std::string samplers = "ekpmt";  ///< llama.cpp's letters for those that are on.
 
   void add_reply_flags(Flags& flags);
   /// Sets `reply.sampling` to the model's defaults, as the flags change them.

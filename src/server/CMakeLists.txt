@@ -16,6 +16,7 @@ kamerton_library(server
           http/connection.cpp http/guard.cpp http/message.cpp http/server.cpp http/spool.cpp
           call.cpp chat_reading.cpp fields.cpp form.cpp json.cpp reading.cpp relay.cpp reply.cpp
           router.cpp
+          chat_content.cpp chat_tools.cpp
           "${CMAKE_CURRENT_BINARY_DIR}/web_files.cpp"
   PUBLIC kamerton::service
   PRIVATE Boost::headers nlohmann_json::nlohmann_json OpenSSL::Crypto Threads::Threads)

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "formats/diagnosis.h"
+#include "server/reading.h"
+#include "text/chat/template_arguments.h"
 
 namespace kamerton::server {
 namespace {
@@ -21,75 +22,92 @@ void name_tool_results(std::vector<ChatMessage>& messages) {
   }
 }
 
-std::string template_arguments(const Call& call, std::optional<bool> thinking) {
-  std::map<std::string, std::string> arguments;
-  const auto merge = [&](const Field& object) {
-    for (const auto& [name, value] : object.members()) {
-      arguments[name] = value.dump();
+/// `note_unread` sees only the body's own members.
+void note_others(const Field& body, std::string_view key,
+                 std::initializer_list<std::string_view> read) {
+  for (const auto& [name, value] : body[key].members()) {
+    if (value && std::ranges::count(read, name) == 0) {
+      note_unused("the request field", fmt::format("{}.{}", key, name));
+    }
+  }
+}
+
+/// Clients send the fields of one API to the routes of another, so every dialect reads them all.
+ReasoningSettings read_reasoning(const Field& body) {
+  ReasoningSettings settings;
+  const auto read_effort = [&](const Field& field) {
+    const std::string level = field.text_or(settings.effort.empty() ? "default" : settings.effort);
+    try {
+      settings.set_effort(level);
+    } catch (const ArgumentError& error) {
+      field.reject(error.what());
     }
   };
-  if (!call.model.template_arguments.empty()) {
-    merge(Field::parse(call.model.template_arguments));
+  const auto read_switch = [&](const Field& field) {
+    settings.enabled = field ? field.boolean_or(true) : settings.enabled;
+  };
+  const auto read_budget = [&](const Field& field) {
+    settings.budget = field && field.count(-1) >= 0 ? field.count(0) : settings.budget;
+  };
+
+  const Field reasoning = body["reasoning"];
+  read_effort(body["reasoning_effort"]);
+  if (reasoning.is_object()) {
+    read_effort(reasoning["effort"]);
   }
-  if (thinking) {
-    arguments["enable_thinking"] = Json(*thinking).text();
+  // OpenAI's effort turns reasoning on. Anthropic's comes with every request, and does not.
+  if (!settings.effort.empty()) {
+    settings.enabled = true;
   }
-  merge(call.body["chat_template_kwargs"]);
-  Object object;
-  for (const auto& [name, value] : arguments) {
-    object.add(name, Json::verbatim(value));
+  read_effort(body["output_config"]["effort"]);
+  note_others(body, "output_config", {"effort", "format"});
+
+  read_switch(body["enable_thinking"]);
+  read_budget(body.first_of(
+      {"thinking_budget_tokens", "reasoning_budget_tokens", "thinking_token_budget"}));
+  if (reasoning.is_object()) {
+    read_switch(reasoning["enabled"]);
+    read_budget(reasoning["max_tokens"]);
+    note_others(body, "reasoning", {"effort", "enabled", "max_tokens"});
+  } else {
+    read_switch(reasoning);
   }
-  return object.text();
+  if (const Field thinking = body["thinking"]; thinking.is_object()) {
+    settings.enabled = thinking["type"].text() != "disabled";
+    read_budget(thinking["budget_tokens"]);
+    note_others(body, "thinking", {"type", "budget_tokens"});
+  } else {
+    read_switch(thinking);
+  }
+  return settings;
 }
 
 }  // namespace
 
 void read_format(const Field& format, ReplyOptions& options) {
-  if (!format || format["type"].word({"text", "json_object", "json_schema"}) == "text") {
-    return;
-  }
   const Field schema = (format["json_schema"] ? format["json_schema"] : format)["schema"];
-  const bool any_object = !schema && format["type"].text() == "json_object";
-  options.grammar =
-      Grammar::from_json_schema(any_object ? R"({"type":"object"})" : schema.dump_object());
+  const std::string type = format["type"]
+                               ? format["type"].word({"text", "json_object", "json_schema"})
+                               : (schema ? "json_schema" : "text");
+  if (type != "text") {
+    const bool any_object = !schema && type == "json_object";
+    options.grammar =
+        Grammar::from_json_schema(any_object ? R"({"type":"object"})" : schema.dump_object());
+  }
 }
 
-ToolChoice read_tool_choice(const Field& body) {
-  using Mode = ToolChoice::Mode;
-  ToolChoice choice{.parallel = body["parallel_tool_calls"].boolean_or(true)};
-  const Field field = body["tool_choice"];
-  if (field.is_object()) {
-    choice.mode = Mode::required;
-    choice.name = (field["function"] ? field["function"] : field)["name"].text();
-  } else if (field && field.word({"auto", "none", "required"}) != "auto") {
-    choice.mode = field.text() == "none" ? Mode::none : Mode::required;
+ReplyOptions read_chat_options(const Call& call, const Field& format) {
+  ReplyOptions options = read_options(call);
+  if (const std::optional<int> budget = read_reasoning(call.body).budget) {
+    options.reasoning_budget = budget;
   }
-  return choice;
-}
-
-std::string read_text(const Field& content) {
-  if (!content.is_list()) {
-    return content.text_or("");
+  const bool has_grammar = call.body["json_schema"] || !call.body["grammar"].text_or("").empty();
+  const std::optional<Grammar> earlier = options.grammar;
+  read_format(format, options);
+  if (has_grammar && options.grammar != earlier) {
+    format.reject("differs from `grammar` or `json_schema`, but a reply follows one; drop it");
   }
-  std::string text;
-  for (const Field& part : content.items()) {
-    text += (text.empty() ? "" : "\n") + read_text_part(part);
-  }
-  return text;
-}
-
-std::string read_text_part(const Field& part) {
-  if (part.is_text()) {
-    return part.text();
-  }
-  const std::string& type = part["type"].text();
-  if (type == "refusal") {
-    return part["refusal"].text();
-  }
-  if (type != "text" && !type.ends_with("_text")) {
-    part.reject(fmt::format("is of type {}, but the model takes only text", quote(type)));
-  }
-  return part["text"].text();
+  return options;
 }
 
 Role read_role(const Field& role) {
@@ -98,26 +116,7 @@ Role read_role(const Field& role) {
   return static_cast<Role>(std::ranges::find(names, role.word(names)) - names.begin());
 }
 
-std::string read_arguments(const Field& arguments) {
-  return arguments.is_object() ? arguments.dump() : arguments.text_or("{}");
-}
-
-std::string read_tool(const Field& tool, std::string_view schema_key) {
-  const Field schema = tool[schema_key];
-  const Object function{
-      {"name", tool["name"].text()},
-      {"description", tool["description"].text_or("")},
-      {"parameters",
-       Json::verbatim(schema ? schema.dump_object() : R"({"type":"object","properties":{}})")}};
-  return Object{{"type", "function"}, {"function", function}}.text();
-}
-
-std::optional<bool> read_effort(const Field& effort) {
-  return effort ? std::optional(effort.text() != "none") : std::nullopt;
-}
-
-void complete_conversation(const Call& call, std::optional<bool> thinking,
-                           Conversation& conversation) {
+void complete_conversation(const Call& call, Conversation& conversation) {
   std::vector<ChatMessage>& messages = conversation.messages;
   if (messages.empty()) {
     throw ArgumentError("the request has no messages; send at least one");
@@ -132,7 +131,20 @@ void complete_conversation(const Call& call, std::optional<bool> thinking,
                                                      last.tool_calls.empty())) {
     conversation.end = PromptEnd::continuation;
   }
-  conversation.template_arguments = template_arguments(call, thinking);
+  const Field arguments = call.body["chat_template_kwargs"];
+  conversation.template_arguments = merge_template_arguments(
+      {call.model.template_arguments, read_reasoning(call.body).template_arguments(),
+       arguments ? arguments.dump_object() : ""});
+}
+
+void refuse_fields(const Field& object, std::initializer_list<std::string_view> keys,
+                   std::string_view reason) {
+  for (const std::string_view key : keys) {
+    const Field field = object[key];
+    if (field && field.dump() != "false" && field.dump() != "[]") {
+      field.reject(fmt::format("is not supported: {}", reason));
+    }
+  }
 }
 
 }  // namespace kamerton::server

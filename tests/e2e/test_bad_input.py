@@ -156,7 +156,7 @@ def test_output_that_cannot_be_written_is_an_error(kamerton, tiny, tmp_path):
         (["-dev", "Abacus0"], "choose one of: CPU, reference"),
         (["-sm", "row"], "none, layer"),
         (["--set", "cpu.colour=red"], "kamerton devices"),
-        (["--mirostat", 2], "--mirostat is not supported"),
+        (["--mirostat", 2], '--mirostat "2": it is not supported'),
         (["--frobnicate"], "--help"),
         (["-f", "absent.txt"], "absent.txt"),
         (["-no-cnv", "-sys", "Be brief"], "needs a chat"),

@@ -13,7 +13,7 @@ namespace {
 constexpr std::string_view prefix = "LLAMA_ARG_";
 
 /// The variables that are not named after their flags.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 8> irregular{{
+constexpr auto irregular = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"LLAMA_API_KEY", "api-key"},
     {"LLAMA_ARG_BATCH", "batch-size"},
     {"LLAMA_ARG_UBATCH", "ubatch-size"},
@@ -22,7 +22,12 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 8> irregular
     {"LLAMA_ARG_ENDPOINT_METRICS", "metrics"},
     {"LLAMA_ARG_THINK", "reasoning-format"},
     {"LLAMA_ARG_THINK_BUDGET", "reasoning-budget"},
-}};
+    {"LLAMA_ARG_THINK_BUDGET_MESSAGE", "reasoning-budget-message"},
+    {"LLAMA_ARG_ENDPOINT_SLOTS", "slots"},
+    {"LLAMA_ARG_ENDPOINT_PROPS", "props"},
+    {"LLAMA_ARG_STATIC_PATH", "path"},
+    {"LLAMA_CHAT_TEMPLATE_KWARGS", "chat-template-kwargs"},
+});
 
 /// Without its dashes. Empty for a variable that is not llama.cpp's.
 std::string flag_of(std::string_view variable) {

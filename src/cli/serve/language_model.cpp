@@ -91,19 +91,10 @@ Model build_served_model(const GgufFile& file, const ServeOptions& options) {
   return build_model(metadata, file.tensors(), options.load.rope);
 }
 
-void check_template_arguments(const std::string& arguments) {
-  try {
-    server::Field::parse(arguments.empty() ? "{}" : arguments);
-  } catch (const ArgumentError&) {
-    throw ArgumentError(R"(--chat-template-kwargs must be a JSON object, such as {{"a": 1}})");
-  }
-}
-
 }  // namespace
 
 LanguageModel::LanguageModel(const std::filesystem::path& path, ServeOptions& options)
     : options_(options), file_(GgufFile::open(path)), model_(build_served_model(file_, options)) {
-  check_template_arguments(options.template_arguments);
   if (options.embeddings && !model_.embedding) {
     throw ArgumentError(
         "{} is not an embedding model by its own keys; say how it pools, as with --pooling last, "

@@ -1,6 +1,7 @@
+#include "server/chat_content.h"
 #include "server/chat_reading.h"
+#include "server/chat_tools.h"
 #include "server/dialects/routes.h"
-#include "server/reading.h"
 #include "server/reply.h"
 #include "service/service.h"
 
@@ -22,9 +23,11 @@ void read_message(const Field& field, std::vector<ChatMessage>& messages) {
     } else if (type == "tool_result") {
       const char* label = block["is_error"].boolean_or(false) ? "Error: " : "";
       messages.push_back({.role = Role::tool,
-                          .content = label + read_text(block["content"]),
+                          .content = label + read_tool_result(block["content"]),
                           .tool_call_id = block["tool_use_id"].text()});
-    } else if (type == "redacted_thinking") {
+    } else if (type == "redacted_thinking" || type.ends_with("_tool_use") ||
+               type.ends_with("_tool_result")) {
+      // Anthropic's servers wrote these, in an earlier part of the session.
       note_unused("a block of type", type);
     } else {
       message.content += (message.content.empty() ? "" : "\n") + read_text_part(block);
@@ -35,9 +38,11 @@ void read_message(const Field& field, std::vector<ChatMessage>& messages) {
   }
 }
 
-ToolChoice read_choice(const Field& field) {
+ToolChoice read_choice(const Field& body) {
   using Mode = ToolChoice::Mode;
-  ToolChoice choice{.parallel = !field["disable_parallel_tool_use"].boolean_or(false)};
+  const Field field = body["tool_choice"];
+  ToolChoice choice{.parallel = !field["disable_parallel_tool_use"].boolean_or(false),
+                    .strict = has_strict_tool(body["tools"])};
   const std::string type = field ? field["type"].word({"auto", "any", "tool", "none"}) : "auto";
   if (type != "auto") {
     choice.mode = type == "none" ? Mode::none : Mode::required;
@@ -188,22 +193,18 @@ Conversation read_conversation(const Call& call) {
       note_unused("a tool of type", type);
     }
   }
-  const Field thinking = body["thinking"];
-  complete_conversation(
-      call, thinking ? std::optional(thinking["type"].text() != "disabled") : std::nullopt,
-      conversation);
+  complete_conversation(call, conversation);
   return conversation;
 }
 
 void messages(const Call& call) {
   const Field& body = call.body;
-  Request request{read_conversation(call), read_options(call)};
-  read_format(body["output_format"] ? body["output_format"] : body["output_config"]["format"],
-              request.reply);
-  request.reply.tool_choice = read_choice(body["tool_choice"]);
-  if (const Field budget = body["thinking"]["budget_tokens"]) {
-    request.reply.reasoning_budget = budget.count(0);
-  }
+  refuse_fields(body, {"mcp_servers", "container"},
+                "the server runs no tools; send them in `tools`");
+  const Field format =
+      body["output_format"] ? body["output_format"] : body["output_config"]["format"];
+  Request request{read_conversation(call), read_chat_options(call, format)};
+  request.reply.tool_choice = read_choice(body);
   try {
     answer(call, {&request, 1}, std::make_unique<MessageWriter>(call.model));
   } catch (const ContextOverflowError& overflow) {

@@ -1,4 +1,8 @@
+#include <set>
+
+#include "server/chat_content.h"
 #include "server/chat_reading.h"
+#include "server/chat_tools.h"
 #include "server/dialects/openai_choices.h"
 #include "server/dialects/routes.h"
 #include "server/reading.h"
@@ -6,30 +10,55 @@
 namespace kamerton::server::openai {
 namespace {
 
+constexpr std::string_view text_only = "the model reads and writes only text";
+
+ToolCall read_call(const Field& call) {
+  const std::string id = call["id"].text_or("");
+  if (const Field custom = call["custom"]) {
+    return {id, custom["name"].text(), read_custom_arguments(custom["input"])};
+  }
+  const Field function = call["function"];
+  return {id, function["name"].text(), read_arguments(function["arguments"])};
+}
+
 ChatMessage read_message(const Field& field) {
-  ChatMessage message{.role = read_role(field["role"]),
-                      .content = read_text(field["content"]),
-                      .reasoning = field.first_of({"reasoning_content", "reasoning"}).text_or(""),
-                      .tool_call_id = field["tool_call_id"].text_or(""),
-                      .name = field["name"].text_or("")};
+  refuse_fields(field, {"audio"}, text_only);
+  refuse_fields(field, {"function_call"}, "send `tool_calls`");
+  const Role role = read_role(field["role"]);
+  const Field content = field.first_of({"content", "refusal"});
+  ChatMessage message{
+      .role = role,
+      .content = role == Role::tool ? read_tool_result(content) : read_text(content),
+      .reasoning = field.first_of({"reasoning_content", "reasoning"}).text_or(""),
+      .tool_call_id = field["tool_call_id"].text_or(""),
+      .name = field["name"].text_or("")};
   for (const Field& call : field["tool_calls"].items()) {
-    message.tool_calls.push_back({.id = call["id"].text_or(""),
-                                  .name = call["function"]["name"].text(),
-                                  .arguments = read_arguments(call["function"]["arguments"])});
+    message.tool_calls.push_back(read_call(call));
   }
   return message;
 }
 
-Object describe_call(const Part& part) {
-  return {{"id", part.call_id},
-          {"type", "function"},
-          {"function", Object{{"name", part.tool}, {"arguments", part.text}}}};
+void refuse_other_abilities(const Field& body) {
+  for (const Field& modality : body["modalities"].items()) {
+    if (modality.text() != "text") {
+      modality.reject(fmt::format("is not supported: {}", text_only));
+    }
+  }
+  refuse_fields(body, {"audio"}, text_only);
+  refuse_fields(body, {"web_search_options"}, "the server reaches no other host; send a tool");
+  refuse_fields(body, {"moderation"}, "the server has no model for it");
 }
 
 class ChatWriter final : public ChoiceWriter {
  public:
   ChatWriter(const Call& call, bool scores)
-      : ChoiceWriter(call, {"chatcmpl-", "chat.completion", "chat.completion.chunk"}, scores) {}
+      : ChoiceWriter(call, {"chatcmpl-", "chat.completion", "chat.completion.chunk"}, scores) {
+    for (const Field& tool : call.body["tools"].items()) {
+      if (tool["custom"]) {
+        custom_tools_.insert(tool["custom"]["name"].text());
+      }
+    }
+  }
 
   std::string begin(const Reply& reply) override {
     return delta(reply, {{"role", "assistant"}, {"content", Json()}}, false);
@@ -37,11 +66,15 @@ class ChatWriter final : public ChoiceWriter {
 
   std::string open(const Reply& reply) override {
     const Part& part = reply.parts.back();
-    return part.kind == Part::Kind::tool_call ? call_delta(reply, describe_call(part), false) : "";
+    const bool streams = part.kind == Part::Kind::tool_call && !is_custom(part);
+    return streams ? call_delta(reply, describe_call(part), false) : "";
   }
 
   std::string extend(const Reply& reply, std::string_view text) override {
     const Part::Kind kind = reply.parts.back().kind;
+    if (is_custom(reply.parts.back())) {
+      return {};
+    }
     if (kind == Part::Kind::tool_call) {
       return call_delta(reply, {{"function", Object{{"arguments", text}}}}, true);
     }
@@ -49,7 +82,25 @@ class ChatWriter final : public ChoiceWriter {
                  true);
   }
 
+  /// A custom tool's input is known once its arguments are whole.
+  std::string close(const Reply& reply) override {
+    const Part& part = reply.parts.back();
+    return is_custom(part) ? call_delta(reply, describe_call(part), false) : "";
+  }
+
  private:
+  [[nodiscard]] bool is_custom(const Part& part) const {
+    return part.kind == Part::Kind::tool_call && custom_tools_.contains(part.tool);
+  }
+
+  [[nodiscard]] Object describe_call(const Part& part) const {
+    const std::string_view type = is_custom(part) ? "custom" : "function";
+    const Object details = is_custom(part)
+                               ? Object{{"name", part.tool}, {"input", custom_input(part.text)}}
+                               : Object{{"name", part.tool}, {"arguments", part.text}};
+    return {{"id", part.call_id}, {"type", type}, {type, details}};
+  }
+
   std::string delta(const Reply& reply, const Object& change, bool has_text) {
     return chunk(reply, {{"delta", change}}, has_text);
   }
@@ -83,6 +134,8 @@ class ChatWriter final : public ChoiceWriter {
   Json scores(const Reply& reply, std::size_t first) override {
     return Object{{"content", scored_tokens(std::span(reply.tokens).subspan(first), tokenizer())}};
   }
+
+  std::set<std::string> custom_tools_;
 };
 
 }  // namespace
@@ -94,19 +147,26 @@ Conversation read_chat(const Call& call) {
     conversation.messages.push_back(read_message(message));
   }
   for (const Field& tool : body["tools"].items()) {
-    conversation.tools.push_back(read_tool(tool["function"], "parameters"));
+    if (const std::string type = tool["type"].text_or("function"); type == "function") {
+      conversation.tools.push_back(read_tool(tool["function"], "parameters"));
+    } else if (type == "custom") {
+      conversation.tools.push_back(read_custom_tool(tool["custom"]));
+    } else {
+      note_unused("a tool of type", type);
+    }
   }
-  if (const Field functions = body["functions"]) {
-    functions.reject("is not supported; send `tools`");
+  refuse_fields(body, {"functions"}, "send `tools`");
+  if (body["function_call"].is_object()) {
+    refuse_fields(body, {"function_call"}, "send `tool_choice`");
   }
-  complete_conversation(call, read_effort(body["reasoning_effort"]), conversation);
+  complete_conversation(call, conversation);
   return conversation;
 }
 
 void chat_completions(const Call& call) {
   const Field& body = call.body;
-  ReplyOptions options = read_options(call);
-  read_format(body["response_format"], options);
+  refuse_other_abilities(body);
+  ReplyOptions options = read_chat_options(call, body["response_format"]);
   options.tool_choice = read_tool_choice(body);
   if (const Field format = body["reasoning_format"]) {
     options.split_reasoning = format.word({"none", "auto", "deepseek"}) != "none";

@@ -1,16 +1,22 @@
 #include <array>
 #include <map>
+#include <set>
 
+#include "formats/diagnosis.h"
+#include "server/chat_content.h"
 #include "server/chat_reading.h"
+#include "server/chat_tools.h"
 #include "server/dialects/routes.h"
-#include "server/reading.h"
 #include "server/reply.h"
 
 namespace kamerton::server::openai {
 namespace {
 
-/// The namespace of each tool that is in one.
-using Namespaces = std::map<std::string, std::string>;
+/// What a call's item says of its tool, beyond the name.
+struct ToolKinds {
+  std::map<std::string, std::string> namespaces;  ///< Of those that are in one.
+  std::set<std::string> custom;
+};
 
 /// An assistant's reasoning, text and calls are items of their own here, but one turn to the model.
 ChatMessage& assistant_turn(std::vector<ChatMessage>& messages) {
@@ -21,19 +27,25 @@ ChatMessage& assistant_turn(std::vector<ChatMessage>& messages) {
 }
 
 void read_item(const Field& item, std::vector<ChatMessage>& messages) {
-  const std::string type =
-      item["type"]
-          ? item["type"].word({"message", "reasoning", "function_call", "function_call_output"})
-          : "message";
+  const std::string type = item["type"].text_or("message");
   if (type == "reasoning") {
     assistant_turn(messages).reasoning += read_text(item.first_of({"content", "summary"}));
   } else if (type == "function_call") {
     assistant_turn(messages).tool_calls.push_back(
         {item["call_id"].text(), item["name"].text(), read_arguments(item["arguments"])});
-  } else if (type == "function_call_output") {
+  } else if (type == "custom_tool_call") {
+    assistant_turn(messages).tool_calls.push_back(
+        {item["call_id"].text(), item["name"].text(), read_custom_arguments(item["input"])});
+  } else if (type == "function_call_output" || type == "custom_tool_call_output") {
     messages.push_back({.role = Role::tool,
-                        .content = read_text(item["output"]),
+                        .content = read_tool_result(item["output"]),
                         .tool_call_id = item["call_id"].text()});
+  } else if (type.ends_with("_call") || type.ends_with("_output")) {
+    // The use of a tool that only OpenAI's models have, in an earlier part of the session.
+    note_unused("an item of type", type);
+  } else if (type != "message") {
+    item["type"].reject(fmt::format(
+        "is {}, but must be a message, reasoning, or a tool's call or output", quote(type)));
   } else if (const Role role = read_role(item["role"]); role == Role::assistant) {
     assistant_turn(messages).content += read_text(item["content"]);
   } else {
@@ -41,26 +53,51 @@ void read_item(const Field& item, std::vector<ChatMessage>& messages) {
   }
 }
 
-void read_tools(const Field& list, std::vector<std::string>& tools, Namespaces& namespaces) {
+void read_tools(const Field& list, std::vector<std::string>& tools, ToolKinds& kinds) {
   for (const Field& entry : list.items()) {
     const bool is_group = entry["type"].text() == "namespace";
     for (const Field& tool : is_group ? entry["tools"].items() : std::vector{entry}) {
-      if (tool["type"].text() != "function") {
-        note_unused("a tool of type", tool["type"].text());
+      if (const std::string& type = tool["type"].text(); type == "function") {
+        tools.push_back(read_tool(tool, "parameters"));
+      } else if (type == "custom") {
+        tools.push_back(read_custom_tool(tool));
+        kinds.custom.insert(tool["name"].text());
+      } else {
+        note_unused("a tool of type", type);
         continue;
       }
-      tools.push_back(read_tool(tool, "parameters"));
       if (is_group) {
-        namespaces.emplace(tool["name"].text(), entry["name"].text());
+        kinds.namespaces.emplace(tool["name"].text(), entry["name"].text());
       }
     }
   }
 }
 
+void refuse_other_abilities(const Field& body) {
+  refuse_fields(body, {"previous_response_id", "conversation", "prompt"},
+                "the server stores nothing, so send the whole history");
+  refuse_fields(body, {"background"}, "the server stores nothing");
+  refuse_fields(body, {"moderation"}, "the server has no model for it");
+  constexpr std::string_view no_scores =
+      "is not supported: ask /v1/chat/completions for `logprobs`";
+  if (const Field count = body["top_logprobs"]; count && count.count(0) > 0) {
+    count.reject(no_scores);
+  }
+  // The others are parts of items that no reply of ours has.
+  for (const Field& part : body["include"].items()) {
+    if (part.text() == "message.output_text.logprobs") {
+      part.reject(no_scores);
+    }
+  }
+  if (body["text"]["verbosity"]) {
+    note_unused("the request field", "text.verbosity");
+  }
+}
+
 class ResponseWriter final : public Writer {
  public:
-  ResponseWriter(const Call& call, Namespaces namespaces)
-      : namespaces_(std::move(namespaces)),
+  ResponseWriter(const Call& call, ToolKinds kinds)
+      : kinds_(std::move(kinds)),
         head_{{"id", "resp_" + key_},
               {"object", "response"},
               {"created_at", unix_time()},
@@ -102,13 +139,21 @@ class ResponseWriter final : public Writer {
   }
 
   std::string extend(const Reply& reply, std::string_view text) override {
-    return text_event(".delta", reply, "delta", text);
+    return is_custom(reply.parts.back()) ? "" : text_event(".delta", reply, "delta", text);
   }
 
   std::string close(const Reply& reply) override {
     const Part& part = reply.parts.back();
-    std::string events = text_event(
-        ".done", reply, part.kind == Part::Kind::tool_call ? "arguments" : "text", part.text);
+    std::string events;
+    if (is_custom(part)) {
+      // Its input is known once the arguments are whole.
+      const std::string input = custom_input(part.text);
+      events = event("custom_tool_call_input.delta", place(reply).add("delta", input));
+      events += event("custom_tool_call_input.done", place(reply).add("input", input));
+    } else {
+      events = text_event(".done", reply, part.kind == Part::Kind::tool_call ? "arguments" : "text",
+                          part.text);
+    }
     events += part_event("content_part.done", reply);
     return events + item_event("output_item.done", reply, true);
   }
@@ -137,6 +182,10 @@ class ResponseWriter final : public Writer {
     return {{"type", "output_text"}, {"text", part.text}, {"annotations", Array()}};
   }
 
+  [[nodiscard]] bool is_custom(const Part& part) const {
+    return part.kind == Part::Kind::tool_call && kinds_.custom.contains(part.tool);
+  }
+
   [[nodiscard]] Object response(std::string_view status, const Array& output) const {
     return Object(head_).add("status", status).add("output", output);
   }
@@ -153,13 +202,13 @@ class ResponseWriter final : public Writer {
     const char* status = cut_off ? "incomplete" : "completed";
     Object object{{"id", item_id(reply, index)}, {"status", done ? status : "in_progress"}};
     if (part.kind == Part::Kind::tool_call) {
-      if (const auto found = namespaces_.find(part.tool); found != namespaces_.end()) {
+      if (const auto found = kinds_.namespaces.find(part.tool); found != kinds_.namespaces.end()) {
         object.add("namespace", found->second);
       }
-      return object.add("type", "function_call")
-          .add("call_id", part.call_id)
-          .add("name", part.tool)
-          .add("arguments", part.text);
+      object.add("call_id", part.call_id).add("name", part.tool);
+      return is_custom(part)
+                 ? object.add("type", "custom_tool_call").add("input", custom_input(part.text))
+                 : object.add("type", "function_call").add("arguments", part.text);
     }
     object.add("content", done ? Array().add(content(part)) : Array());
     return part.kind == Part::Kind::reasoning
@@ -202,7 +251,7 @@ class ResponseWriter final : public Writer {
                : event("output_text" + suffix, data.add("logprobs", Array()));
   }
 
-  Namespaces namespaces_;
+  ToolKinds kinds_;
   std::string key_ = new_id("");
   Object head_;
   int sequence_ = 0;
@@ -212,12 +261,7 @@ class ResponseWriter final : public Writer {
 
 void responses(const Call& call) {
   const Field& body = call.body;
-  if (const Field state = body.first_of({"previous_response_id", "conversation"})) {
-    state.reject("is not supported: the server stores nothing, so send the whole history");
-  }
-  if (body["background"].boolean_or(false)) {
-    body["background"].reject("is not supported: the server stores nothing");
-  }
+  refuse_other_abilities(body);
   Conversation conversation;
   if (const std::string instructions = body["instructions"].text_or(""); !instructions.empty()) {
     conversation.messages.push_back({.role = Role::system, .content = instructions});
@@ -229,14 +273,13 @@ void responses(const Call& call) {
   } else {
     conversation.messages.push_back({.role = Role::user, .content = input.text()});
   }
-  Namespaces namespaces;
-  read_tools(body["tools"], conversation.tools, namespaces);
-  complete_conversation(call, read_effort(body["reasoning"]["effort"]), conversation);
+  ToolKinds kinds;
+  read_tools(body["tools"], conversation.tools, kinds);
+  complete_conversation(call, conversation);
 
-  Request request{std::move(conversation), read_options(call)};
-  read_format(body["text"]["format"], request.reply);
+  Request request{std::move(conversation), read_chat_options(call, body["text"]["format"])};
   request.reply.tool_choice = read_tool_choice(body);
-  answer(call, {&request, 1}, std::make_unique<ResponseWriter>(call, std::move(namespaces)));
+  answer(call, {&request, 1}, std::make_unique<ResponseWriter>(call, std::move(kinds)));
 }
 
 }  // namespace kamerton::server::openai
