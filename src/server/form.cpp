@@ -57,13 +57,13 @@ std::string read_boundary(const http::Request& request) {
   return std::string(boundary);
 }
 
-struct Part {
+struct FormPart {
   std::string_view name;
   std::string_view content;
 };
 
 /// `text` starts with the line end that follows a boundary.
-Part read_part(std::string_view text) {
+FormPart read_part(std::string_view text) {
   constexpr std::size_t max_header_bytes = std::size_t{8} << 10;
   constexpr std::string_view disposition = "\r\ncontent-disposition:";
   const std::size_t header_end = text.substr(0, max_header_bytes).find("\r\n\r\n");
@@ -92,7 +92,7 @@ std::size_t scan(const Storage& upload, std::string_view text, std::string_view 
   return absent;
 }
 
-std::vector<Part> split_parts(const Storage& upload, const std::string& boundary) {
+std::vector<FormPart> split_parts(const Storage& upload, const std::string& boundary) {
   std::string_view body = as_text(upload.bytes());
   const std::string delimiter = "\r\n--" + boundary;
   // At the very start, a delimiter needs no line end before it.
@@ -104,7 +104,7 @@ std::vector<Part> split_parts(const Storage& upload, const std::string& boundary
   } else {
     throw ArgumentError("the body lacks the boundary that Content-Type names");
   }
-  std::vector<Part> parts;
+  std::vector<FormPart> parts;
   while (!body.starts_with("--")) {
     const std::size_t size = scan(upload, body, delimiter);
     if (size == absent) {
@@ -120,7 +120,7 @@ std::vector<Part> split_parts(const Storage& upload, const std::string& boundary
 }
 
 /// With LF line ends, which browsers send as CRLF, and no byte-order mark.
-std::string read_text(const Part& part) {
+std::string read_text(const FormPart& part) {
   if (part.content.size() > Form::max_field_bytes) {
     throw ArgumentError("the field {} is over {}; a recording goes in `file`", quote(part.name),
                         format_bytes(Form::max_field_bytes));
@@ -153,7 +153,7 @@ Form Form::parse(const http::Request& request, std::initializer_list<std::string
   std::optional<std::string_view> file;
   std::map<std::string_view, Json> values;
   std::map<std::string_view, Array> lists;
-  for (const Part& part : split_parts(*request.upload, read_boundary(request))) {
+  for (const FormPart& part : split_parts(*request.upload, read_boundary(request))) {
     if (part.name == "file") {
       if (file) {
         throw ArgumentError("the form has two parts named `file`; send one in each request");

@@ -27,6 +27,7 @@ def memory(server, name):
     return int(re.search(rf"{name}:\s*(\d+) kB", status)[1]) << 10
 
 
+@pytest.mark.memory
 def test_many_replies_share_their_prompt(serve):
     body = {"prompt": "word " * 800_000, "echo": True}
     with serve() as server:
@@ -57,11 +58,11 @@ def test_the_scores_in_one_answer_are_bounded(serve):
         assert len(server.json("/completion", SCORED | {"n_predict": 2})) == 64
 
 
+@pytest.mark.memory
 def test_a_reply_that_memory_cannot_hold_is_answered(serve):
     with serve() as server:
         server.json("/completion", SCORED | {"n_predict": 1})
-        if (size := memory(server, "VmSize")) > 1 << 40:
-            pytest.skip("a sanitizer ends the program when memory runs out")
+        size = memory(server, "VmSize")
         resource.prlimit(server.process.pid, resource.RLIMIT_AS, (size + 48 * MIB,) * 2)
         assert "out of memory" in server.refusal("/completion", SCORED | {"n_predict": 120}, 503)
         assert server.json("/completion", {"prompt": "@count@"})["content"] == "one two"
@@ -96,14 +97,14 @@ def spools(server, folder):
     return found
 
 
+@pytest.mark.memory
 def test_an_upload_waits_in_a_private_file_with_no_name(kamerton, speech_model, tmp_path):
     # The field after the recording shows that the form was read to its end.
     body = part("name=file", os.urandom(MIB) * 100) + form(temperature=2)
     with Server(kamerton, "-m", speech_model, "--no-warmup", "--tmp-dir", tmp_path) as server:
         before = memory(server, "VmHWM")
         assert "`temperature` must be at most 1" in server.refusal(TRANSCRIBE, body, headers=FORM)
-        if memory(server, "VmSize") < 1 << 40:  # A sanitizer holds on to freed memory.
-            assert memory(server, "VmHWM") < before + 40 * MIB
+        assert memory(server, "VmHWM") < before + 40 * MIB
 
         leaving = server.start(TRANSCRIBE, body[: 3 * MIB], FORM | {"Content-Length": len(body)})
         (file,) = wait_until(lambda: spools(server, tmp_path))
