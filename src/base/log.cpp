@@ -2,9 +2,13 @@
 
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 
 #include <array>
 #include <memory>
+#include <string>
+
+#include "base/printable.h"
 
 namespace kamerton::log {
 namespace {
@@ -39,7 +43,8 @@ bool enabled(Level level) {
 }
 
 void write(Level level, std::string_view message) {
-  logger().log(to_spdlog(level), spdlog::string_view_t(message.data(), message.size()));
+  const std::string line = isatty(STDERR_FILENO) != 0 ? printable(message) : std::string(message);
+  logger().log(to_spdlog(level), spdlog::string_view_t(line.data(), line.size()));
 }
 
 }  // namespace kamerton::log

@@ -37,9 +37,7 @@ class ProgressLine {
                           std::chrono::duration<double>(now - start_).count();
       line += fmt::format(", {}/s", format_bytes(static_cast<std::uint64_t>(rate)));
     }
-    // An unfinished line leaves the cursor at its start, for the next one or an error to cover.
-    write_status(
-        fmt::format("{}{}{}", terminal_ ? "\x1b[K" : "", line, terminal_ && !done ? '\r' : '\n'));
+    terminal_ && !done ? show_passing_status(line) : write_status(line + '\n');
   }
 
  private:

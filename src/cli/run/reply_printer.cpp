@@ -25,11 +25,11 @@ void ReplyPrinter::show(const PromptDone& /*done*/) {
 void ReplyPrinter::show(const TextDelta& delta) {
   if (delta.reasoning) {
     message_.reasoning += delta.text;
-    show_aside(delta.text);
+    write_faint_status(delta.text);
     return;
   }
   if (message_.content.empty() && !message_.reasoning.empty()) {
-    show_aside("\n\n");
+    write_faint_status("\n\n");
   }
   message_.content += delta.text;
   write_output(delta.text);
@@ -47,15 +47,9 @@ void ReplyPrinter::show(const Finished& finished) {
                  engine_.limits().context);
   }
   if (prompt_done_ && log::enabled(log::Level::info)) {
-    show_aside(speeds(finished.usage));
+    write_faint_status(speeds(finished.usage));
     write_status("\n");
   }
-}
-
-void ReplyPrinter::show_aside(std::string_view text) const {
-  write_status(colour_ ? "\x1b[2m" : "");
-  write_status(text);
-  write_status(colour_ ? "\x1b[0m" : "");
 }
 
 std::string ReplyPrinter::speeds(const Usage& usage) const {

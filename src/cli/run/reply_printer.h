@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <string>
 
 #include "engine/engine.h"
@@ -25,11 +23,9 @@ class ReplyPrinter {
   void show(const PromptDone& done);
   void show(const TextDelta& delta);
   void show(const Finished& finished);
-  void show_aside(std::string_view text) const;
   [[nodiscard]] std::string speeds(const Usage& usage) const;
 
   Engine& engine_;
-  bool colour_ = isatty(STDERR_FILENO) != 0;
   bool prompt_done_ = false;
   ChatMessage message_{.role = Role::assistant};
 };
