@@ -5,7 +5,8 @@
 /// The one reader of users' text: prompts, templates, grammars and test texts.
 namespace kamerton::cli {
 
-/// A file's or a pipe's bytes, as they are. The path "-" is stdin. Throws FileError.
+/// A file's or a pipe's bytes, as they are. The path "-" is stdin. It waits for a pipe's end, and
+/// logs a line if that takes more than a moment. Throws FileError.
 std::string read_bytes(const std::string& path);
 
 /// Those bytes after `decode_text`.

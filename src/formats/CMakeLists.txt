@@ -1,4 +1,4 @@
-find_package(Iconv REQUIRED)
+find_package(ICU REQUIRED COMPONENTS uc)
 find_package(nlohmann_json REQUIRED)
 
 kamerton_library(quant OWN_FLAGS
@@ -12,7 +12,7 @@ kamerton_library(gguf
     whisper_bin.cpp
   PUBLIC kamerton::quant)
 
-kamerton_library(text_encoding SOURCES text_encoding.cpp PUBLIC kamerton::base PRIVATE Iconv::Iconv)
+kamerton_library(text_encoding SOURCES text_encoding.cpp PUBLIC kamerton::base PRIVATE ICU::uc)
 
 kamerton_library(safetensors
   SOURCES json_view.cpp safetensors.cpp

@@ -1,62 +1,54 @@
 #include "formats/text_encoding.h"
 
-#include <iconv.h>
+#include <unicode/ucnv.h>
+#include <unicode/ustring.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <utility>
+#include <memory>
 
 #include "base/error.h"
-#include "base/utf8.h"
 
 namespace kamerton {
 namespace {
 
-using namespace std::string_view_literals;
+/// ICU counts in 32 bits, and a byte can become three.
+constexpr std::size_t max_bytes = std::size_t{512} << 20;
 
-constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
-
-/// The name of the wide encoding that `bytes` are in, or null.
-const char* find_wide_encoding(std::string_view bytes) {
-  constexpr std::array marks{
-      std::pair{"\xFF\xFE\0\0"sv, "UTF-32LE"}, std::pair{"\0\0\xFE\xFF"sv, "UTF-32BE"},
-      std::pair{"\xFF\xFE"sv, "UTF-16LE"}, std::pair{"\xFE\xFF"sv, "UTF-16BE"}};
-  for (const auto& [mark, encoding] : marks) {
-    if (bytes.starts_with(mark)) {
-      return encoding;
-    }
-  }
-  // With no mark, spaces and Latin letters show UTF-16 by zero bytes on one side.
-  std::array<std::size_t, 2> zeros{};
-  for (std::size_t index = 0; index < bytes.size(); ++index) {
-    zeros[index % 2] += bytes[index] == '\0' ? 1 : 0;
-  }
-  const auto [fewer, more] = std::ranges::minmax(zeros);
-  if (bytes.size() % 2 != 0 || more <= 8 * fewer || more <= bytes.size() / 32) {
-    return nullptr;
-  }
-  return zeros[1] > zeros[0] ? "UTF-16LE" : "UTF-16BE";
+std::string to_utf8(std::u16string_view units) {
+  std::string text(3 * units.size(), '\0');
+  std::int32_t length = 0;
+  UErrorCode status = U_ZERO_ERROR;
+  u_strToUTF8(text.data(), static_cast<std::int32_t>(text.size()), &length, units.data(),
+              static_cast<std::int32_t>(units.size()), &status);
+  KAMERTON_ASSERT(U_SUCCESS(status));
+  text.resize(length);
+  return text;
 }
 
-std::string convert_to_utf8(std::string bytes, const char* encoding, std::string_view source) {
-  std::string text(bytes.size() * 3 / 2, '\0');
-  char* from = bytes.data();
-  char* to = text.data();
-  std::size_t unread = bytes.size();
-  std::size_t room = text.size();
-  iconv_t converter = iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<std::intptr_t>(converter) == -1) {
-    throw FileError("{} is {}, which this system cannot read; save it as UTF-8", source, encoding);
+/// Throws FileError at the first byte that is not in the encoding.
+std::u16string to_utf16(std::string_view bytes, const char* encoding, std::string_view source) {
+  UErrorCode status = U_ZERO_ERROR;
+  const std::unique_ptr<UConverter, void (*)(UConverter*)> converter(ucnv_open(encoding, &status),
+                                                                     ucnv_close);
+  ucnv_setToUCallBack(converter.get(), UCNV_TO_U_CALLBACK_STOP, nullptr, nullptr, nullptr, &status);
+  std::u16string units(bytes.size(), u'\0');
+  char16_t* written = units.data();
+  const char* read = bytes.data();
+  ucnv_toUnicode(converter.get(), &written, written + units.size(), &read, read + bytes.size(),
+                 nullptr, /*flush=*/1, &status);
+  units.resize(written - units.data());
+  if (U_FAILURE(status)) {
+    std::array<char, 32> invalid{};
+    std::int8_t count = invalid.size();
+    status = U_ZERO_ERROR;
+    ucnv_getInvalidChars(converter.get(), invalid.data(), &count, &status);
+    throw FileError("{} is not {} text: line {} has the byte 0x{:02X}; save it as UTF-8", source,
+                    encoding, std::ranges::count(units, u'\n') + 1,
+                    static_cast<unsigned char>(invalid.front()));
   }
-  iconv(converter, &from, &unread, &to, &room);
-  iconv_close(converter);
-  if (unread != 0) {
-    throw FileError("{} is not valid {} at byte {}; save it as UTF-8", source, encoding,
-                    bytes.size() - unread);
-  }
-  text.resize(text.size() - room);
-  return text;
+  return units;
 }
 
 /// Beside LF line ends, a lone CR is content, such as a progress bar in a log.
@@ -76,19 +68,24 @@ std::string normalise_line_ends(std::string_view text) {
 }  // namespace
 
 std::string decode_text(std::string_view bytes, std::string_view source) {
-  const char* encoding = find_wide_encoding(bytes);
-  std::string text = normalise_line_ends(
-      encoding != nullptr ? convert_to_utf8(std::string(bytes), encoding, source) : bytes);
-  while (text.starts_with(byte_order_mark)) {
-    text.erase(0, byte_order_mark.size());
+  if (bytes.size() > max_bytes) {
+    throw FileError("{} is too large to be text; check the path", source);
   }
-  const std::size_t good = std::min(valid_utf8_length(text), text.find('\0'));
-  if (good < text.size()) {
-    throw FileError("{} is not UTF-8 text: line {} has the byte 0x{:02X}; save it as UTF-8", source,
-                    std::ranges::count(std::string_view(text).substr(0, good), '\n') + 1,
-                    static_cast<unsigned char>(text[good]));
+  UErrorCode status = U_ZERO_ERROR;
+  const char* marked = ucnv_detectUnicodeSignature(
+      bytes.data(), static_cast<std::int32_t>(bytes.size()), nullptr, &status);
+  if (marked == nullptr && bytes.find('\0') != std::string_view::npos) {
+    throw FileError(
+        "{} holds NUL bytes, so it is not text, or is UTF-16 with no byte-order mark; save it as "
+        "UTF-8, or with the mark",
+        source);
   }
-  return text;
+  std::u16string units = to_utf16(bytes, marked != nullptr ? marked : "UTF-8", source);
+  if (units.find(u'\0') != std::u16string::npos) {
+    throw FileError("{} is not text: it holds NUL characters; check the path", source);
+  }
+  units.erase(0, units.find_first_not_of(u'\uFEFF'));
+  return normalise_line_ends(to_utf8(units));
 }
 
 }  // namespace kamerton

@@ -5,8 +5,8 @@
 
 namespace kamerton {
 
-/// UTF-8 with LF line ends, from UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and
-/// any line ends. Throws FileError, naming `source`, for anything else.
+/// UTF-8 with LF line ends, from text with any line ends. A byte-order mark names the encoding, and
+/// without one it is UTF-8. Throws FileError, naming `source`, for bytes that are not such text.
 std::string decode_text(std::string_view bytes, std::string_view source);
 
 }  // namespace kamerton

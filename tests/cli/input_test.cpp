@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "base/error.h"
+#include "base/printable.h"
 #include "cli/flags.h"
 #include "cli/text_input.h"
 #include "cli/values.h"
@@ -74,13 +75,21 @@ TEST(Values, Escapes) {
   EXPECT_EQ(expand_escapes(R"(a\nb\\n\x41\xZ1\d\)"), "a\nb\\nA\\xZ1\\d\\");
 }
 
+TEST(Printable, SpellsOutWhatATerminalWouldObey) {
+  EXPECT_EQ(printable("é\t音\u00A0~\\\n"), "é\t音\u00A0~\\\n");
+  EXPECT_EQ(printable("\x1b]52;c;aGk=\a"), R"(\x1b]52;c;aGk=\x07)");
+  EXPECT_EQ(printable("\u009B2J \x9B \x7F\b\0"sv), R"(\xc2\x9b2J \x9b \x7f\x08\x00)");
+  EXPECT_EQ(printable("a\rb\r\nc\r"), "a\\x0db\nc");
+}
+
 TEST(TextInput, ReadsWhatEditorsSave) {
   for (const std::string_view bytes :
        {"é\nb"sv, "\xEF\xBB\xBFé\r\nb"sv, "é\rb"sv, "\xFF\xFE\xE9\0\r\0\n\0b\0"sv,
-        "\xFE\xFF\0\xE9\0\n\0b"sv, "\xE9\0\n\0b\0"sv, "\xFF\xFE\0\0\xE9\0\0\0\n\0\0\0b\0\0\0"sv}) {
+        "\xFE\xFF\0\xE9\0\n\0b"sv, "\xFF\xFE\0\0\xE9\0\0\0\n\0\0\0b\0\0\0"sv}) {
     EXPECT_EQ(decode_text(bytes, "file"), "é\nb");
   }
   EXPECT_EQ(decode_text("\xFF\xFE\x3C\xD8\xB5\xDF", "file"), "🎵");
+  EXPECT_EQ(decode_text({}, "file"), "");
   EXPECT_EQ(decode_text("1%\r2%\n", "file"), "1%\r2%\n");
 }
 
@@ -88,6 +97,11 @@ TEST(TextInput, NeverGuessesAtOtherBytes) {
   EXPECT_THAT([] { decode_text("one\ncaf\xE9", "menu.txt"); },
               ThrowsMessage<FileError>(HasSubstr("menu.txt is not UTF-8 text: line 2")));
   EXPECT_THROW(decode_text("\xFF\xFE\x3C\xD8", "file"), FileError);
+  for (const std::string_view bytes : {"\xE9\0\n\0b\0"sv, "\0a\0b"sv, "one\0two"sv}) {
+    EXPECT_THAT([&] { decode_text(bytes, "file"); },
+                ThrowsMessage<FileError>(HasSubstr("UTF-16 with no byte-order mark")));
+  }
+  EXPECT_THROW(decode_text("\xFF\xFEz\0\0\0"sv, "file"), FileError);
   EXPECT_THROW(decode_text("GGUF\3\0\0\0"sv, "file"), FileError);
 }
 

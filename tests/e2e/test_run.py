@@ -40,18 +40,14 @@ def test_every_way_to_give_a_prompt_gives_one_reply(run, tmp_path):
     assert run("-p", text.replace("\n", "\\n"), *GREEDY) == expected
     assert run(*GREEDY, input=text + "\n") == expected
     assert run("-p", "naïve fork", *GREEDY, input="rings 音叉") == expected
-    for encoding in ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]:
+    for encoding in ["utf-8", "utf-8-sig", "utf-16", "utf-32"]:
         (tmp_path / "p").write_text(text + "\n", encoding, newline="\r\n")
         assert run("-f", tmp_path / "p", *GREEDY) == expected
 
 
-def test_a_silent_open_stdin_does_not_hang_a_script(kamerton, tiny):
-    reading, writing = os.pipe()
-    command = [kamerton.path, "run", "-m", tiny, "-p", "the", "-n", "1"]
-    result = subprocess.run(command, stdin=reading, capture_output=True, timeout=60, check=True)
-    os.close(reading)
-    os.close(writing)
-    assert b"stdin is silent" in result.stderr
+def test_utf16_with_no_mark_is_refused_by_name(kamerton, tiny, tmp_path):
+    (tmp_path / "p").write_text("the fork", "utf-16-be")
+    assert "UTF-16" in kamerton.error("run", "-m", tiny, "-f", tmp_path / "p", "-n", 1)
 
 
 def test_a_raw_completion_shows_its_prompt(run, tiny, tmp_path):

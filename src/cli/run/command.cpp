@@ -1,4 +1,4 @@
-#include <poll.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -24,21 +24,15 @@ namespace {
 
 /// A model's whole context can take more memory than its weights, and few chats fill this much.
 constexpr std::size_t default_context = 8192;
-/// Scripts often leave stdin open and silent, so a run that has a prompt cannot wait on it for
-/// ever.
-constexpr int stdin_patience_milliseconds = 250;
 
 bool stdin_is_terminal() {
   return isatty(STDIN_FILENO) != 0;
 }
 
-bool stdin_has_input() {
-  pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
-  if (poll(&input, 1, stdin_patience_milliseconds) == 0) {
-    log::info("stdin is silent, so it is not part of the prompt; -f - would wait for it");
-    return false;
-  }
-  return (input.revents & POLLIN) != 0;
+/// A daemon's stdin may be closed, and `nohup` leaves one that is open only for writing.
+bool stdin_is_readable() {
+  const int flags = fcntl(STDIN_FILENO, F_GETFL);
+  return flags >= 0 && (flags & O_ACCMODE) != O_WRONLY;
 }
 
 /// Expands escapes and reads files, so that `prompt` and `system` hold the final texts.
@@ -57,8 +51,7 @@ void gather_text(RunOptions& options) {
     options.system = read_prompt(options.system_file);
   }
   std::vector<std::string>& files = options.prompt_files;
-  if (!stdin_is_terminal() && std::ranges::count(files, "-") == 0 &&
-      ((options.prompt.empty() && files.empty()) || stdin_has_input())) {
+  if (!stdin_is_terminal() && stdin_is_readable() && std::ranges::count(files, "-") == 0) {
     files.emplace_back("-");
   }
   for (const std::string& path : files) {
@@ -192,7 +185,9 @@ void run_model(RunOptions& options) {
   const TextParts text = building.get();
 
   Session session(options, engine, text);
-  if (!options.conversation.value_or(text.chat_template.has_value())) {
+  const bool implies_chat =
+      text.chat_template || options.system || !options.template_arguments.empty();
+  if (!options.conversation.value_or(implies_chat)) {
     if (!options.conversation) {
       log::info("the model has no chat template, so it continues the text as it stands");
     }
