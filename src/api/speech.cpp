@@ -4,6 +4,7 @@
 #include <string>
 
 #include "api/model.h"
+#include "base/log.h"
 #include "speech/audio/reader.h"
 
 namespace kamerton::api {
@@ -40,18 +41,18 @@ void transcribe(kamerton_model& model, speech::SampleSource& source,
     options.beam_size = given->beam_size != 0 ? given->beam_size : options.beam_size;
   }
   model.speech->check(options);
-  std::string language;
   const auto deliver = [&](const speech::TranscriptSegment& segment) {
     const kamerton_segment view{segment.start_ms, segment.end_ms, segment.text.c_str(),
-                                language.c_str()};
+                                segment.language.c_str()};
     if (!model.cancelled() && !callback(&view, context)) {
       kamerton_cancel(&model);
     }
   };
-  model.speech->transcribe(source, options,
-                           {.on_language = [&](const std::string& code, float) { language = code; },
-                            .on_segment = deliver,
-                            .cancelled = [&] { return model.cancelled(); }});
+  const speech::Transcript transcript = model.speech->transcribe(
+      source, options, {.on_segment = deliver, .cancelled = [&] { return model.cancelled(); }});
+  if (!transcript.why_empty.empty()) {
+    log::warning("the transcript is empty: {}", transcript.why_empty);
+  }
 }
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include <zlib.h>
 
 #include <algorithm>
+#include <array>
+#include <cctype>
 #include <cmath>
 #include <map>
 #include <optional>
@@ -29,6 +31,8 @@ constexpr std::int64_t longest_fragment = 8 * sample_rate;
 /// the timestamp's own error, unless the model has opened another segment.
 constexpr double overlooked_seconds = 0.5;
 constexpr double announced_seconds = 0.1;
+/// The phrases that the model makes up for music, such as "Thanks for watching!", are shorter.
+constexpr std::size_t least_spoken_bytes = 24;
 
 float compression_ratio_of(std::string_view text) {
   uLongf size = compressBound(text.size());
@@ -44,6 +48,28 @@ float compression_ratio_of(std::string_view text) {
 bool is_remark(std::string_view text) {
   return (text.starts_with(" [") && text.ends_with(']')) ||
          (text.starts_with(" (") && text.ends_with(')'));
+}
+
+/// The bytes of `text` that lie in words, outside any remark in brackets, stars or notes.
+std::size_t spoken_bytes(std::string_view text) {
+  using Marks = std::pair<std::string_view, std::string_view>;
+  constexpr std::array<Marks, 5> remarks{
+      {{"[", "]"}, {"(", ")"}, {"*", "*"}, {"♪", "♪"}, {"♫", "♫"}}};
+  std::size_t count = 0;
+  while (!text.empty()) {
+    const auto* remark = std::ranges::find_if(
+        remarks, [&](const Marks& marks) { return text.starts_with(marks.first); });
+    if (remark != remarks.end()) {
+      const std::size_t close = text.find(remark->second, 1);
+      text.remove_prefix(close == std::string_view::npos ? text.size()
+                                                         : close + remark->second.size());
+    } else {
+      const auto byte = static_cast<unsigned char>(text.front());
+      count += byte >= 0x80 || std::isalnum(byte) != 0 ? 1 : 0;
+      text.remove_prefix(1);
+    }
+  }
+  return count;
 }
 
 /// In nats.
@@ -143,6 +169,7 @@ Reading::Reading(const Lexicon& lexicon, const TranscribeOptions& options, Hypot
   loops = (!text.ended && compression_ratio > looping_ratio) ||
           (words.size() > entropy_tokens &&
            entropy_of(std::span(words).last(entropy_tokens)) < options.entropy_threshold);
+  spoken = !silent && !loops && spoken_bytes(bytes) >= least_spoken_bytes;
 }
 
 bool Reading::better_than(const Reading& other) const {

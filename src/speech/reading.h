@@ -25,6 +25,8 @@ struct Reading {
   bool unlikely;
   bool silent = false;  ///< The model hears no speech, and has no confident words either.
   bool loops = false;
+  /// It has a few words, beyond remarks such as "[Music]" and the notes that mark lyrics.
+  bool spoken = false;
 };
 
 /// What a reading settles of its window.

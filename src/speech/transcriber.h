@@ -51,7 +51,7 @@ struct SpeechModelInfo {
 
 /// Each may be empty. They are called on the thread that transcribes.
 struct TranscribeCallbacks {
-  /// Once, before any segment.
+  /// Once, when the language is known. Segments of music or of doubtful speech may come before.
   std::function<void(const std::string& code, float probability)> on_language;
   std::function<void(const TranscriptSegment&)> on_segment;
   std::function<void(std::int64_t done_ms, std::optional<std::int64_t> total_ms)> on_progress;

@@ -49,6 +49,7 @@ struct TranscriptSegment {
   std::vector<TranscriptToken> tokens;  ///< Of the text alone.
 
   // Of the window that it came from.
+  std::string language;        ///< The code of the one that it was decoded in.
   std::int64_t window_ms = 0;  ///< Where that starts.
   float temperature = 0;
   float average_logprob = 0;
@@ -70,6 +71,8 @@ struct Transcript {
   std::int64_t duration_ms = 0;    ///< Of the audio that was read.
   bool cancelled = false;
   std::vector<TranscriptSegment> segments;
+  /// Set if the whole recording gave no segment: "it holds only silence or steady noise".
+  std::string why_empty;
   TranscribeTimings timings;
 };
 

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "base/log.h"
+#include "speech/language_vote.h"
 #include "speech/languages.h"
 #include "speech/reading.h"
 #include "speech/silence.h"
@@ -22,6 +23,8 @@ struct Job {
   Window window;  ///< What is left of it.
   int slot = 0;
   bool timestamps = true;
+  int language = 0;                    ///< The one that it is decoded in.
+  std::optional<LanguageGuess> guess;  ///< The model's, while the language is still open.
   std::optional<Reading> reading;
   std::vector<TranscriptSegment> segments;
 };
@@ -45,7 +48,7 @@ class Transcription {
 
   Transcript run() {
     if (!specials_.multilingual || (options_.language != "auto" && !options_.detect_only)) {
-      set_language(specials_.multilingual ? *find_language(options_.language) : 0, 1);
+      set_language({specials_.multilingual ? *find_language(options_.language) : 0, 1});
     }
     for (std::int64_t next = first_; !finished();) {
       recording_.discard_before(next);
@@ -62,9 +65,12 @@ class Transcription {
       deliver(jobs);
     }
     if (!language_) {
-      set_language(0, 0);
+      set_language(vote_.result());
     }
     transcript_.duration_ms = milliseconds_in(recording_.end());
+    if (transcript_.segments.empty() && !transcript_.cancelled && !options_.detect_only) {
+      transcript_.why_empty = explain_emptiness();
+    }
     return std::move(transcript_);
   }
 
@@ -94,6 +100,18 @@ class Transcription {
   static void keep_last(std::vector<Token>& tokens, std::size_t count) {
     tokens.erase(tokens.begin(),
                  tokens.end() - static_cast<std::ptrdiff_t>(std::min(count, tokens.size())));
+  }
+
+  [[nodiscard]] std::string explain_emptiness() const {
+    if (recording_.end() <= first_) {
+      return fmt::format("the recording ends at {} ms, and the offset is {} ms",
+                         transcript_.duration_ms, options_.offset_ms);
+    }
+    if (transcript_.timings.windows == 0) {
+      return "the audio holds only silence or steady noise; check the microphone or the track";
+    }
+    return "the model heard sound but no speech; if there is some, name its language or use a "
+           "larger model";
   }
 
   bool finished() {
@@ -126,14 +144,34 @@ class Transcription {
     }
     transcript_.timings.decode_seconds += seconds_of([&] { decode(heard); });
     for (Job* job : finished() ? std::span<Job*>() : heard) {
-      const Reading reading = *std::exchange(job->reading, std::nullopt);
-      Harvest crop =
-          harvest(lexicon_, reading, job->window, recording_.samples(job->window), slots_ == 1);
-      job->window.begin = crop.resume;
-      std::ranges::move(crop.segments, std::back_inserter(job->segments));
-      if (slots_ == 1) {
-        remember(reading, crop.tokens);
+      collect(*job);
+    }
+  }
+
+  /// Takes what a job's reading settles.
+  void collect(Job& job) {
+    const Reading reading = *std::exchange(job.reading, std::nullopt);
+    if (!language_) {
+      // Unlikely words may be poor speech, but are also what the model makes of music.
+      constexpr float doubtful_weight = 0.25F;
+      vote_.count(*job.guess, !reading.spoken ? 0 : reading.unlikely ? doubtful_weight : 1);
+      if (vote_.settled()) {
+        set_language(vote_.result());
       }
+    }
+    Harvest crop =
+        harvest(lexicon_, reading, job.window, recording_.samples(job.window), slots_ == 1);
+    job.window.begin = crop.resume;
+    if (options_.detect_only) {
+      return;
+    }
+    for (TranscriptSegment& segment : crop.segments) {
+      segment.language = languages()[job.language].code;
+      job.segments.push_back(std::move(segment));
+    }
+    // Text in a language that may be wrong would pull the next window towards it.
+    if (slots_ == 1 && language_) {
+      remember(reading, crop.tokens);
     }
   }
 
@@ -151,22 +189,24 @@ class Transcription {
     timings.encode_seconds += seconds_of([&] { runner_.encode(job.slot, features); });
     ++timings.windows;
     if (!language_) {
-      detect_language(job.slot);
+      job.guess = guess_language(job.slot);
     }
+    job.language = language_ ? *language_ : vote_.language_for(*job.guess);
     return true;
   }
 
-  void detect_language(int slot) {
+  LanguageGuess guess_language(int slot) {
     TokenMask mask(specials_.size);
     mask.set(specials_.first_language, specials_.translate, true);
     const TextSequence sequence(runner_.sequences());
     const Turn turn{sequence.id(), slot, {&specials_.start, 1}, {.allowed = mask.words()}};
     const Prediction prediction = runner_.decode({&turn, 1}).front();
     const auto [token, logit] = prediction.candidates.front();
-    set_language(token - specials_.first_language, std::exp(logit - prediction.log_denominator));
+    return {token - specials_.first_language, std::exp(logit - prediction.log_denominator)};
   }
 
-  void set_language(int index, float probability) {
+  void set_language(LanguageGuess language) {
+    const auto [index, probability] = language;
     language_ = index;
     transcript_.language = languages()[index].code;
     transcript_.language_probability = probability;
@@ -249,7 +289,7 @@ class Transcription {
     }
     context.push_back(specials_.start);
     if (specials_.multilingual) {
-      result.task = {specials_.first_language + *language_,
+      result.task = {specials_.first_language + job.language,
                      options_.translate ? specials_.translate : specials_.transcribe};
     }
     if (!job.timestamps) {
@@ -299,7 +339,8 @@ class Transcription {
   std::vector<Token> prompt_;
   bool prompt_forgotten_ = false;
   std::vector<Token> history_;
-  std::optional<int> language_;
+  LanguageVote vote_;
+  std::optional<int> language_;  ///< Once it is given or settled.
   Transcript transcript_;
 };
 

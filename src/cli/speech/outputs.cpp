@@ -1,6 +1,8 @@
 #include "cli/speech/outputs.h"
 
 #include <algorithm>
+#include <filesystem>
+#include <map>
 #include <set>
 
 #include "base/error.h"
@@ -10,6 +12,10 @@
 
 namespace kamerton::cli {
 namespace {
+
+std::string file_name(std::string_view stem, std::string_view extension) {
+  return fmt::format("{}.{}", stem, extension);
+}
 
 std::string format_as(std::string_view extension, const OutputSettings& settings,
                       const speech::Transcript& transcript,
@@ -72,15 +78,39 @@ void OutputSettings::check(const std::vector<std::string>& recordings) const {
     }
     return;
   }
-  std::set<std::string_view> taken;
+  std::set<std::filesystem::path> taken;
   for (std::size_t index = 0; index < recordings.size(); ++index) {
     const std::string& stem = stem_for(recordings, index);
     if (stem == "-" && extensions.size() > 1) {
       throw ArgumentError("stdout takes one format; choose one, or name the files with -of");
     }
-    if (stem != "-" && !taken.insert(stem).second) {
+    std::error_code unknown;
+    const std::filesystem::path first = std::filesystem::weakly_canonical(
+        std::filesystem::absolute(file_name(stem, extensions.front()), unknown), unknown);
+    if (stem != "-" && !unknown && !taken.insert(first).second) {
       throw ArgumentError("two recordings would both write {}.{}; give each its own -of", stem,
                           extensions.front());
+    }
+  }
+}
+
+void OutputSettings::protect_inputs(const std::vector<std::string>& recordings,
+                                    const std::string& model) const {
+  // Only files of one size can be the same file, which keeps this quick for thousands of them.
+  const auto size_of = [](const std::string& path) {
+    std::error_code absent;
+    return std::filesystem::file_size(path == "-" ? "/dev/stdin" : path, absent);
+  };
+  std::map<std::uintmax_t, std::vector<std::filesystem::path>> inputs{{size_of(model), {model}}};
+  for (const std::string& recording : recordings) {
+    inputs[size_of(recording)].emplace_back(recording);
+  }
+  for (std::size_t index = 0; index < recordings.size(); ++index) {
+    for (const std::string& extension : extensions) {
+      if (const std::string& stem = stem_for(recordings, index); stem != "-") {
+        const std::string output = file_name(stem, extension);
+        require_not_input(output, inputs[size_of(output)]);
+      }
     }
   }
 }
@@ -89,7 +119,7 @@ Outputs::Outputs(const OutputSettings& settings, const std::string& stem)
     : settings_(settings), stem_(stem) {
   if (!takes_stdout()) {
     for (const std::string& extension : settings.extensions) {
-      files_.push_back(std::make_unique<AtomicFile>(fmt::format("{}.{}", stem, extension), 0));
+      files_.push_back(std::make_unique<AtomicFile>(file_name(stem, extension), 0));
     }
   }
 }

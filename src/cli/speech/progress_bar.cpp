@@ -4,10 +4,8 @@
 
 #include <algorithm>
 #include <string>
-#include <utility>
 
 #include "base/log.h"
-#include "cli/console.h"
 #include "speech/output/text.h"
 
 namespace kamerton::cli {
@@ -24,7 +22,7 @@ ProgressBar::ProgressBar(bool always)
     : terminal_(isatty(STDERR_FILENO) != 0),
       enabled_(always || (terminal_ && log::enabled(log::Level::info))) {}
 
-void ProgressBar::show(std::int64_t done_ms, std::optional<std::int64_t> total_ms) {
+void ProgressBar::show(std::int64_t done_ms, std::optional<std::int64_t> total_ms) const {
   constexpr int width = 30;
   if (!enabled_) {
     return;
@@ -36,14 +34,7 @@ void ProgressBar::show(std::int64_t done_ms, std::optional<std::int64_t> total_m
     line = fmt::format("{} {:3}%  {} of {}", terminal_ ? bar : "progress =", percent, line,
                        whole_seconds(*total_ms));
   }
-  write_status(terminal_ ? fmt::format("\x1b[K{}\r", line) : line + '\n');
-  drawn_ = terminal_;
-}
-
-void ProgressBar::clear() {
-  if (std::exchange(drawn_, false)) {
-    write_status("\x1b[K");
-  }
+  terminal_ ? show_passing_status(line) : write_status(line + '\n');
 }
 
 }  // namespace kamerton::cli

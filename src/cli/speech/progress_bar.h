@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "cli/console.h"
+
 namespace kamerton::cli {
 
 /// How much of a recording is done: a bar on stderr if that is a terminal, which goes when it is
@@ -13,16 +15,14 @@ class ProgressBar {
   explicit ProgressBar(bool always);
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
-  ~ProgressBar() { clear(); }
+  ~ProgressBar() { clear_passing_status(); }
 
-  void show(std::int64_t done_ms, std::optional<std::int64_t> total_ms);
-  /// Makes way for other output, until the next `show`.
-  void clear();
+  /// `clear_passing_status` makes way for other output, until the next call.
+  void show(std::int64_t done_ms, std::optional<std::int64_t> total_ms) const;
 
  private:
   bool terminal_;
   bool enabled_;
-  bool drawn_ = false;
 };
 
 }  // namespace kamerton::cli

@@ -50,6 +50,7 @@ class Transcribe {
     outputs_.check(recordings_);
     model_path_ = source_.resolve();
     require_speech_model(model_path_);
+    outputs_.protect_inputs(recordings_, model_path_);
 
     std::size_t failures = 0;
     for (std::size_t index = 0; index < recordings_.size(); ++index) {
@@ -111,6 +112,9 @@ class Transcribe {
         "retried)",
         name, static_cast<double>(transcript.duration_ms) / 1000, taken.count(),
         timings.encode_seconds, timings.decode_seconds, timings.windows, timings.fallbacks);
+    if (!transcript.why_empty.empty()) {
+      log::warning("the transcript of {} is empty: {}", name, transcript.why_empty);
+    }
     reader.check_whole();
   }
 
@@ -121,14 +125,14 @@ class Transcribe {
     callbacks.on_progress = std::bind_front(&ProgressBar::show, &bar);
     callbacks.on_language = [&](const std::string& code, float probability) {
       if (options.language == "auto" && probability > 0) {  // Silence has no language.
-        bar.clear();
+        clear_passing_status();
         log::info("auto-detected language: {} (p = {:.3f})", code, probability);
       }
     };
     // A terminal's bar would draw over a line that has not ended.
     const bool runs_on = options.no_timestamps && isatty(STDOUT_FILENO) == 0;
     callbacks.on_segment = [&](const speech::TranscriptSegment& segment) {
-      bar.clear();
+      clear_passing_status();
       if (prints && !options.no_timestamps) {
         output("[{} --> {}]  ", speech::format_time(segment.start_ms),
                speech::format_time(segment.end_ms));
