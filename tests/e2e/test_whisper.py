@@ -7,6 +7,7 @@ import struct
 import subprocess
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 from audio_support import GREEDY, JFK, words
@@ -19,13 +20,19 @@ TASK = [START, ENGLISH, TRANSCRIBE]
 
 
 class Oracle:
-    """A checkpoint in `transformers`, which has heard one recording."""
+    """A checkpoint in `transformers`, which has heard one recording.
 
-    def __init__(self, folder, samples):
+    With `weight_format`, its matrices hold the values that a file in that format does."""
+
+    def __init__(self, folder, samples, weight_format=None):
         import torch
         from transformers import AutoTokenizer, WhisperForConditionalGeneration
 
         self.model = WhisperForConditionalGeneration.from_pretrained(folder).requires_grad_(False)
+        for name, values in self.model.named_parameters() if weight_format else ():
+            if values.ndim == 2 and "positions" not in name:
+                packed = gguf.quantize(values.numpy(), weight_format)
+                values.copy_(torch.tensor(gguf.dequantize(packed, weight_format)))
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         self.features = torch.tensor(features_of(samples, 80).T[None])
         self.heard = self.model.model.encoder(self.features)
@@ -123,27 +130,35 @@ def test_features(driver, samples, bands, length):
     np.testing.assert_allclose(ours, features_of(audio, bands), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("size", "file_type", "suffix", "tolerance"),
-    [
-        ("tiny", "F16", ".bin", 0.05),
-        ("base", "F16", ".gguf", 0.05),
-        ("tiny", "Q8_0", ".bin", 1.5),
-    ],
-)
-def test_logits(driver, oracle, model, samples, size, file_type, suffix, tolerance):
-    # It runs past the first page of the cache.
-    text = oracle(size).tokenizer.encode(f" {JFK}" * 3, add_special_tokens=False)
-    tokens = [*TASK, NO_TIMESTAMPS, *text]
-    expected = oracle(size).logits(tokens)[2:]
-    path = model(size, file_type, suffix)
+def compare_logits(driver, oracle, path, samples, text):
+    """The largest difference and the mean KL divergence, as the model is made to write `text`."""
+    tokens = [*TASK, NO_TIMESTAMPS, *oracle.tokenizer.encode(text, add_special_tokens=False)]
+    expected = oracle.logits(tokens)[2:]
     ours = driver("logits", path, "CPU", 0, 3, *tokens, samples=samples).reshape(expected.shape)
 
     theirs = log_softmax(expected)
     divergence = (np.exp(theirs) * (theirs - log_softmax(ours))).sum(-1).mean()
     print(f"logits differ by up to {abs(ours - expected).max()}; divergence {divergence}")
-    assert abs(ours - expected).max() < tolerance
-    assert divergence < tolerance**2 / 100
+    return abs(ours - expected).max(), divergence
+
+
+@pytest.mark.parametrize(("size", "suffix"), [("tiny", ".bin"), ("base", ".gguf")])
+def test_logits(driver, oracle, model, samples, size, suffix):
+    # It runs past the first page of the cache.
+    text = f" {JFK}" * 3
+    path = model(size, "F16", suffix)
+    difference, divergence = compare_logits(driver, oracle(size), path, samples, text)
+    assert difference < 0.05 and divergence < 2.5e-5
+
+
+def test_quantised_logits_meet_the_accuracy_rule(driver, folders, model, samples):
+    exact = Oracle(folders["tiny"], samples, gguf.GGMLQuantizationType.Q8_0)
+    path = model("tiny", "Q8_0", ".bin")
+    # The model is unsure of words that were not said, so errors in those count for more.
+    prose = (ROOT / "tests/e2e/data/prose.txt").read_text()[:400]
+    for text in [f" {JFK}" * 3, f" {prose}"]:
+        _, divergence = compare_logits(driver, exact, path, samples, text)
+        assert divergence < 0.002
 
 
 @pytest.mark.parametrize("suffix", [".bin", ".gguf"])
@@ -241,6 +256,7 @@ def test_a_long_recording_loses_and_repeats_nothing(
     assert times[-1] == pytest.approx(1000 * (len(audio) - gaps[-1]) / RATE, abs=1500)
 
 
+@pytest.mark.memory
 def test_an_hour_takes_no_more_memory_than_minutes(kamerton, whisper_tiny):
     def peak_kib():
         return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
