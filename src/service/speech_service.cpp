@@ -11,7 +11,10 @@
 namespace kamerton {
 
 SpeechService::SpeechService(speech::Transcriber& transcriber, int max_queued)
-    : transcriber_(transcriber), max_queued_(max_queued), thread_([this] { work(); }) {}
+    : transcriber_(transcriber), max_queued_(max_queued) {
+  speech::load_audio_module();
+  thread_ = std::thread([this] { work(); });
+}
 
 SpeechService::~SpeechService() {
   {
@@ -83,6 +86,9 @@ void SpeechService::run(SpeechRequest request) {
     request.on_error(error);
   } else if (!transcript.cancelled) {
     log::info("transcribed {:.1f} s of audio in {:.2f} s", audio_seconds, busy.count());
+    if (!transcript.why_empty.empty()) {
+      log::warning("the transcript is empty: {}", transcript.why_empty);
+    }
     try {
       request.on_done(transcript);
     } catch (...) {

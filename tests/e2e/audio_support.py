@@ -4,7 +4,9 @@ import re
 import shutil
 import subprocess
 
-from conftest import unavailable
+import numpy as np
+from conftest import tool, unavailable
+from whisper_support import RATE
 
 # From John F. Kennedy's inaugural address.
 JFK = (
@@ -30,3 +32,29 @@ def cues(subtitles, kind):
     """The text of each cue, as ffmpeg reads a file of subtitles."""
     script = ffmpeg("-f", kind, "-i", subtitles, "-f", "ass", "-").decode()
     return [line.split(",", 9)[9] for line in script.splitlines() if line.startswith("Dialogue:")]
+
+
+def speak(text, voice):
+    """That text from eSpeak NG, as samples at 16 kHz."""
+    wav = tool("espeak-ng")("-v", voice, "-s", 140, "--stdout", text, input=b"").stdout
+    floats = tool("ffmpeg")("-i", "-", "-ar", RATE, "-f", "f32le", "-", input=wav).stdout
+    return np.frombuffer(floats, "f4")
+
+
+def play_music(seconds, seed=0):
+    """Plucked chords and a melody over a drum, as samples at 16 kHz."""
+    random = np.random.default_rng(seed)
+    time = np.arange(RATE // 4) / RATE
+
+    def pluck(semitones):
+        pitch = 220 * 2 ** (semitones / 12)
+        partials = (np.sin(2 * np.pi * pitch * n * time) / n for n in range(1, 6))
+        return sum(partials) * np.exp(-6 * time)
+
+    beats = []
+    for beat in range(4 * seconds):
+        root = [0, 5, 7, 5][beat // 8 % 4]
+        notes = [root - 12, root + 4, root + 7, 12 + random.choice([0, 2, 4, 7, 9])]
+        drum = random.normal(0, 1, len(time)) * np.exp(-40 * time) * (beat % 2)
+        beats.append(0.06 * (sum(map(pluck, notes)) + drum))
+    return np.concatenate(beats)

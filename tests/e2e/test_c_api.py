@@ -91,7 +91,7 @@ def test_installed_debian_packages_answer(build_dir, scripted, tmp_path):
     tool("cpack")("--config", build_dir / "CPackConfig.cmake", "-B", tmp_path)
     (main,), (names,) = tmp_path.glob("kamerton_*.deb"), tmp_path.glob("kamerton-names_*.deb")
     needs = dpkg_deb("--field", main, "Depends").stdout
-    assert "libsndfile1" in needs and not re.search("cuda|nvidia|opencl|libze", needs)
+    assert "libavformat" in needs and not re.search("cuda|nvidia|opencl|libze", needs)
     for package in [main, names]:
         dpkg_deb("--extract", package, tmp_path / "root")
     llama_cli = Program(tmp_path / "root" / "usr" / "bin" / "llama-cli")

@@ -123,7 +123,7 @@ def test_mistakes_get_a_4xx_that_names_the_cause(idle, jfk):
 
 
 def test_a_long_recording_holds_up_no_chat_and_stops_when_its_client_leaves(both, jfk):
-    # A quarter of an hour, in a container that keeps ffmpeg running.
+    # A quarter of an hour.
     short = ffmpeg("-i", jfk, "-b:a", "12k", "-f", "adts", "-")
     before = {name: both.metric(name) for name in ["audio_seconds_total", "recordings_total"]}
     connections = [both.start(TRANSCRIBE, form(short * 80), FORM) for _ in range(2)]

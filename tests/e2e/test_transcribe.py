@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import subprocess
 
 import gguf
@@ -22,7 +23,7 @@ COPIES = {
     "voice.opus": ["-c:a", "libopus", "-compression_level", 0],
     # With no header that gives its length.
     "variable.mp3": ["-q:a", 0, "-write_xing", 0],
-    # Only ffmpeg reads these. An MP4 file has its index at the end.
+    # An MP4 file has its index at the end.
     "aac.m4a": ["-c:a", "aac"],
     "browser.webm": ["-c:a", "libopus", "-compression_level", 0],
 }
@@ -145,14 +146,13 @@ def test_each_command_names_the_other_kind_of_model(kamerton, hollow, tiny, jfk)
         (["a.wav", "-l", "klingon"], "one of Whisper's languages"),
         (["a.wav", "-ml", 10], "words have no timestamps"),
         (["a.wav", "-di"], "speakers are not told apart"),
-        (["a.wav", "b.wav", "-otxt", "-of", "c", "-of", "c"], "would both write c.txt"),
+        (["a.wav", "b.wav", "-otxt", "-of", "c", "-of", "./c"], "would both write ./c.txt"),
         (["-", "-otxt", "-osrt"], "stdout takes one format"),
         (["-"], "stdin is empty"),
-        ([__file__], "is damaged or is not a recording"),
+        ([__file__], "is not a recording"),
     ],
 )
 def test_mistakes_are_named(kamerton, hollow, flags, message):
-    ffmpeg("-version")
     assert message in refusal(kamerton, "transcribe", "-m", hollow, *flags)
 
 
@@ -173,5 +173,23 @@ def test_ffmpeg_opens_nothing_but_the_recording(kamerton, hollow, jfk, tmp_path,
         message = refusal(kamerton, "transcribe", "-m", hollow, "-f", name)
         assert message.startswith(f"error: {name} is ") and "not a recording" in message
     assert "has no audio track" in refusal(kamerton, "transcribe", "-m", hollow, "mute.mkv")
-    message = refusal(kamerton, "transcribe", "-m", hollow, other, env={"PATH": "/nonexistent"})
-    assert "install ffmpeg" in message
+
+
+def test_a_missing_module_is_named(kamerton, hollow, jfk, tmp_path):
+    env = {"KAMERTON_MODULE_PATH": tmp_path}
+    assert "install FFmpeg's" in refusal(kamerton, "transcribe", "-m", hollow, jfk, env=env)
+
+
+def test_no_output_replaces_an_input(kamerton, hollow, jfk, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ["a", "a.txt"]:
+        shutil.copy(jfk, name)
+    shutil.copy(hollow, "model.json")
+    (tmp_path / "link.srt").symlink_to("a")
+    for flags in [
+        ["a.txt", "-otxt", "-of", "./a"],
+        ["a", "a.txt", "-otxt"],
+        ["a", "-osrt", "-of", "link"],
+        ["a", "-oj", "-of", "model"],
+    ]:
+        assert "is the input" in refusal(kamerton, "transcribe", "-m", "model.json", *flags)

@@ -40,6 +40,14 @@ Object describe(const TranscriptSegment& segment, int id) {
           {"no_speech_prob", segment.no_speech_probability}};
 }
 
+/// Adds the reason, if a transcript is empty.
+Object explained(Object object, const Transcript& transcript) {
+  if (!transcript.why_empty.empty()) {
+    object.add("warning", transcript.why_empty);
+  }
+  return object;
+}
+
 /// How a finished transcript is worded.
 struct Wording {
   std::string format;
@@ -49,11 +57,21 @@ struct Wording {
   bool detects_language;
 
   [[nodiscard]] http::Response response(const Transcript& transcript) const {
+    http::Response result = in_format(transcript);
+    // Plain text and subtitles have no other place for it.
+    if (!transcript.why_empty.empty()) {
+      result.headers.emplace_back("X-Kamerton-Warning", transcript.why_empty);
+    }
+    return result;
+  }
+
+  [[nodiscard]] http::Response in_format(const Transcript& transcript) const {
     if (format == "json") {
-      return {.body = Object{{"text", join(transcript)}, {"usage", usage(transcript)}}.text()};
+      const Object object{{"text", join(transcript)}, {"usage", usage(transcript)}};
+      return {.body = explained(object, transcript).text()};
     }
     if (format == "verbose_json") {
-      return {.body = verbose(transcript).text()};
+      return {.body = explained(verbose(transcript), transcript).text()};
     }
     if (format == "srt") {
       return {.content_type = "application/x-subrip; charset=utf-8",
@@ -103,8 +121,8 @@ void stream_to(const std::shared_ptr<http::Exchange>& exchange, SpeechRequest& r
     exchange->stream(http::event(event));
     exchange->end_stream();
   };
-  request.on_done = [end_with, sent](const Transcript& /*transcript*/) {
-    end_with({{"type", "transcript.text.done"}, {"text", *sent}});
+  request.on_done = [end_with, sent](const Transcript& transcript) {
+    end_with(explained({{"type", "transcript.text.done"}, {"text", *sent}}, transcript));
   };
   request.on_error = [end_with, sent, refuse = request.on_error](const std::exception_ptr& error) {
     sent->empty() ? refuse(error) : end_with(fault_from(error).json());
@@ -140,7 +158,7 @@ void Transcription::answer(Joiner join, bool stream, int first_cue) const {
   const auto exchange = call_.exchange;
   const auto left = std::make_shared<std::atomic<bool>>(false);
   SpeechRequest request{
-      .audio = speech::AudioInput::copy_of(*form_.file, "`file`"),
+      .audio = speech::AudioInput::within(form_.storage, *form_.file, "`file`"),
       .options = options_,
       .cancelled = [left] { return left->load(); },
       .on_done = [=](const Transcript& done) { exchange->respond(wording.response(done)); },

@@ -1,12 +1,18 @@
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(AUDIO REQUIRED IMPORTED_TARGET sndfile>=1.1 soxr)
+kamerton_library(audio_input SOURCES input.cpp PUBLIC kamerton::base)
+kamerton_library(audio SOURCES reader.cpp PUBLIC kamerton::audio_input PRIVATE kamerton::modules)
 
-kamerton_library(audio
-  SOURCES container.cpp ffmpeg_decoder.cpp input.cpp reader.cpp sndfile_decoder.cpp
-  PUBLIC kamerton::base
-  PRIVATE kamerton::quant PkgConfig::AUDIO)
-# Termux keeps posix_spawn in a library of its own.
-find_library(ANDROID_SPAWN android-spawn)
-if(ANDROID_SPAWN)
-  target_link_libraries(kamerton_audio PRIVATE "${ANDROID_SPAWN}")
+kamerton_optional_part(KAMERTON_FFMPEG "the module that reads recordings" FFmpeg
+  "libavformat-dev, libavcodec-dev and libswresample-dev")
+if(KAMERTON_FFMPEG_ENABLED)
+  add_library(kamerton_ffmpeg MODULE
+    ffmpeg/decoder.cpp ffmpeg/demuxer.cpp ffmpeg/downmix.cpp ffmpeg/length_check.cpp
+    ffmpeg/library.cpp ffmpeg/module.cpp ffmpeg/resampler.cpp)
+  target_link_libraries(kamerton_ffmpeg
+    PRIVATE kamerton::audio_input kamerton::quant PkgConfig::FFMPEG)
+  kamerton_use_headers(kamerton_ffmpeg library)
+  target_link_options(kamerton_ffmpeg PRIVATE -Wl,--no-undefined)
+  set_target_properties(kamerton_ffmpeg PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${KAMERTON_MODULE_DIRECTORY}")
+  # Whatever reads recordings opens the module at run time, so building it must bring that too.
+  add_dependencies(kamerton_audio kamerton_ffmpeg)
 endif()

@@ -1,16 +1,14 @@
 #include "speech/audio/input.h"
 
 #include <fcntl.h>
-#include <linux/memfd.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <utility>
-#include <vector>
 
 #include "base/atomic_file.h"
 #include "base/environment.h"
@@ -19,7 +17,7 @@
 namespace kamerton::speech {
 namespace {
 
-constexpr std::size_t max_kept_bytes = std::size_t{1} << 20;
+constexpr std::size_t kept_bytes = std::size_t{1} << 20;
 constexpr std::size_t block_bytes = std::size_t{64} << 10;
 
 [[noreturn]] void throw_read_error(std::string_view source, int error_number) {
@@ -49,52 +47,27 @@ AudioInput AudioInput::open(const std::string& path) {
                   S_ISDIR(status.st_mode) ? "a folder" : "a terminal or another device");
 }
 
-AudioInput AudioInput::copy_of(std::string_view bytes, std::string name) {
-  Descriptor file = create_memory_file();
-  write_all(file, name, std::as_bytes(std::span(bytes)));
-  return {std::move(name), std::move(file), bytes.size()};
+AudioInput AudioInput::within(std::shared_ptr<const Storage> storage, std::string_view bytes,
+                              std::string name) {
+  AudioInput input(std::move(name), Descriptor(), bytes.size());
+  input.storage_ = std::move(storage);
+  input.stored_ = bytes;
+  return input;
 }
 
 std::size_t AudioInput::read(std::uint64_t offset, std::span<char> bytes) {
-  std::size_t done = 0;
-  while (done < bytes.size()) {
-    const std::size_t count = read_some(offset + done, bytes.subspan(done));
-    if (count == 0) {
-      break;
-    }
-    done += count;
+  if (size_ && offset >= *size_) {
+    return 0;
   }
-  return done;
-}
-
-std::string AudioInput::peek(std::uint64_t offset, std::size_t count) {
-  const std::uint64_t end = size_.value_or(max_kept_bytes);
-  std::string bytes(offset < end ? std::min<std::uint64_t>(count, end - offset) : 0, '\0');
-  bytes.resize(read(offset, bytes));
-  return bytes;
-}
-
-void AudioInput::spool() {
-  if (size_) {
-    return;
+  if (storage_) {
+    const std::string_view part = stored_.substr(offset, bytes.size());
+    part.copy(bytes.data(), part.size());
+    // The system maps the neighbours of a page with it, so those before it go again too.
+    const std::size_t before = std::min<std::uint64_t>(offset, kept_bytes);
+    storage_->release(
+        std::as_bytes(std::span(stored_).subspan(offset - before, before + part.size())));
+    return part.size();
   }
-  KAMERTON_ASSERT(consumed_ == kept_.size());
-  const std::string_view folder = environment_variable("TMPDIR");
-  std::string path = fmt::format("{}/kamerton-XXXXXX", folder.empty() ? P_tmpdir : folder);
-  Descriptor copy(mkostemp(path.data(), O_CLOEXEC));
-  if (copy.get() < 0) {
-    throw_write_error(path, errno);
-  }
-  unlink(path.c_str());
-  write_all(copy, path, std::as_bytes(std::span(kept_)));
-  std::vector<char> block(block_bytes);
-  while (const std::size_t count = read_next(block)) {
-    write_all(copy, path, std::as_bytes(std::span(block).first(count)));
-  }
-  *this = AudioInput(name_, std::move(copy), consumed_);
-}
-
-std::size_t AudioInput::read_some(std::uint64_t offset, std::span<char> bytes) {
   if (size_) {
     const ssize_t count =
         pread(file_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
@@ -103,42 +76,63 @@ std::size_t AudioInput::read_some(std::uint64_t offset, std::span<char> bytes) {
     }
     return count;
   }
-  if (offset >= max_kept_bytes) {
-    return offset == consumed_ ? read_next(bytes) : 0;
+  if (offset < recent_offset_) {
+    throw FileError("{} cannot be read from a pipe; save it to a file first", name_);
   }
-  while (kept_.size() <= offset) {
-    std::vector<char> block(std::min(block_bytes, max_kept_bytes - kept_.size()));
-    const std::size_t count = read_next(block);
-    if (count == 0) {
+  while (offset >= recent_offset_ + recent_.size()) {
+    if (!pull()) {
       return 0;
     }
-    kept_.append(block.data(), count);
   }
-  return kept_.copy(bytes.data(), bytes.size(), offset);
+  return recent_.copy(bytes.data(), bytes.size(), offset - recent_offset_);
 }
 
-std::size_t AudioInput::read_next(std::span<char> bytes) {
-  const std::size_t count = read_pipe(file_, bytes, name_);
-  consumed_ += count;
-  return count;
-}
-
-Descriptor create_memory_file() {
-  // Termux builds for an Android whose C library has no function for it.
-  Descriptor file(static_cast<int>(syscall(SYS_memfd_create, "kamerton-audio", MFD_CLOEXEC)));
-  if (file.get() < 0) {
-    throw ResourceError("cannot create a file in memory: {}", system_message(errno));
+std::string AudioInput::peek(std::uint64_t offset, std::size_t count) {
+  std::string bytes(count, '\0');
+  for (std::size_t done = 0; done < bytes.size();) {
+    const std::size_t more = read(offset + done, std::span(bytes).subspan(done));
+    done += more;
+    if (more == 0) {
+      bytes.resize(done);
+    }
   }
-  return file;
+  return bytes;
 }
 
-std::size_t read_pipe(const Descriptor& pipe, std::span<char> bytes, std::string_view source) {
+void AudioInput::spool() {
+  if (size_) {
+    return;
+  }
+  KAMERTON_ASSERT(recent_offset_ == 0);
+  const std::string_view folder = environment_variable("TMPDIR");
+  std::string path = fmt::format("{}/kamerton-XXXXXX", folder.empty() ? P_tmpdir : folder);
+  Descriptor copy(mkostemp(path.data(), O_CLOEXEC));
+  if (copy.get() < 0) {
+    throw_write_error(path, errno);
+  }
+  unlink(path.c_str());
+  std::uint64_t size = 0;
+  do {
+    write_all(copy, path, std::as_bytes(std::span(recent_)));
+    size += recent_.size();
+    recent_.clear();
+  } while (pull());
+  *this = AudioInput(name_, std::move(copy), size);
+}
+
+bool AudioInput::pull() {
+  if (recent_.size() >= 2 * kept_bytes) {
+    recent_.erase(0, kept_bytes);
+    recent_offset_ += kept_bytes;
+  }
+  std::array<char, block_bytes> block;
   while (true) {
-    if (const ssize_t count = read(pipe.get(), bytes.data(), bytes.size()); count >= 0) {
-      return count;
+    if (const ssize_t count = ::read(file_.get(), block.data(), block.size()); count >= 0) {
+      recent_.append(block.data(), count);
+      return count > 0;
     }
     if (errno != EINTR) {
-      throw_read_error(source, errno);
+      throw_read_error(name_, errno);
     }
   }
 }

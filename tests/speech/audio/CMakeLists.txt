@@ -1,5 +1,4 @@
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(SNDFILE REQUIRED IMPORTED_TARGET sndfile)
-
-kamerton_test(audio SOURCES output_test.cpp reader_test.cpp
-  LIBRARIES kamerton::audio kamerton::transcripts PkgConfig::SNDFILE)
+kamerton_test(transcripts SOURCES output_test.cpp LIBRARIES kamerton::transcripts)
+if(TARGET kamerton_ffmpeg)
+  kamerton_test(audio SOURCES reader_test.cpp LIBRARIES kamerton::audio)
+endif()
