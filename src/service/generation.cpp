@@ -1,5 +1,7 @@
 #include "service/generation.h"
 
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "text/tokenizer/tokenizer.h"
@@ -131,6 +133,11 @@ std::optional<Token> Generation::opening_token() const {
 }
 
 Token Generation::choose(const Prediction& prediction) {
+  const auto bans = [](const LogitBias& bias) { return std::isinf(bias.bias); };
+  if (prediction.candidates.empty() && matcher_ &&
+      std::ranges::any_of(options_.sampling.biases, bans)) {
+    throw ArgumentError("the logit biases ban every token that the grammar allows next; drop one");
+  }
   const Token token = sampler_.sample(prediction);
   if (reasoning() && is_tool_marker(token) && tokenizer_.piece(token) == tools_->markers().open) {
     splitter_->close();

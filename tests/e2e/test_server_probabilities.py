@@ -75,6 +75,12 @@ def test_asking_for_probabilities_changes_no_token(ours, constraint):
         assert ours.json("/completion", body)["tokens"] == plain
 
 
+@pytest.mark.parametrize("n_probs", [0, 1])
+def test_banning_all_that_a_grammar_allows_is_the_clients_mistake(scripted_server, n_probs):
+    body = {"prompt": "a", "grammar": 'root ::= "x"', "logit_bias": [["x", False]]}
+    assert "ban every token" in scripted_server.refusal("/completion", body | {"n_probs": n_probs})
+
+
 def test_a_forced_token_has_its_own_probability(scripted_server):
     body = cued("@think@", reasoning_budget=1, logprobs=True, max_tokens=3)
     forced = scripted_server.json(CHAT, body)["choices"][0]["logprobs"]["content"][2]

@@ -6,7 +6,6 @@
 #include <array>
 #include <cmath>
 #include <cstring>
-#include <limits>
 #include <numeric>
 #include <set>
 
@@ -91,7 +90,9 @@ class FakeStage : public Stage {
     Candidate& candidate = candidates_.at(predictions_.size());
     candidate = {.token = token};
     std::vector<float>& logits = logits_.at(predictions_.size());
-    logits.assign(selection.all_logits ? vocabulary_ : 0, -std::numeric_limits<float>::infinity());
+    // As with a real model, the others are possible, so a grammar applied later leaves some.
+    constexpr float unlikely = -1000;
+    logits.assign(selection.all_logits ? vocabulary_ : 0, unlikely);
     if (token >= 0 && token < std::ssize(logits)) {
       logits[token] = candidate.logit;
     }
