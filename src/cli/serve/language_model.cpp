@@ -13,7 +13,7 @@ namespace kamerton::cli {
 namespace {
 
 /// A coding agent's instructions alone can take 20,000 tokens.
-constexpr int default_context = 32768;
+constexpr int default_server_context = 32768;
 constexpr int least_default_context = 4096;
 /// Room for the penalties and biases that one request brings.
 constexpr int request_adjustments = 4096;
@@ -36,7 +36,7 @@ Placement place_model(const ServeOptions& options, const Model& model, DeviceReg
     return place_with(options, model, registry,
                       options.context == 0 ? model.trained_context : *options.context);
   }
-  for (int context = std::min(default_context, model.trained_context);; context /= 2) {
+  for (int context = std::min(default_server_context, model.trained_context);; context /= 2) {
     try {
       return place_with(options, model, registry, context);
     } catch (const ResourceError&) {

@@ -161,7 +161,7 @@ void add_other_whisper_flags(Flags& flags, ServeOptions& options) {
   flags.add_refused("-on,--offset-n", "send the field offset_n");
 }
 
-void add_other_llama_flags(Flags& flags) {
+void add_other_server_flags(Flags& flags) {
   flags.add_inert("-cb,--cont-batching", "", "batching is always continuous");
   flags.add_inert("-kvu,--kv-unified", "", "requests always share the context");
   flags.add_inert("--cache-prompt", "", "prompts are always cached");
@@ -185,7 +185,7 @@ void ServeOptions::add_flags(Flags& flags) {
   add_speech_flags(flags, *this);
   add_reply_flags(flags);
   add_load_flags(flags, load);
-  add_other_llama_flags(flags);
+  add_other_server_flags(flags);
 }
 
 void ServeOptions::add_whisper_flags(Flags& flags) {
