@@ -73,7 +73,7 @@ void read_tools(const Field& list, std::vector<std::string>& tools, ToolKinds& k
   }
 }
 
-void refuse_other_abilities(const Field& body) {
+void refuse_hosted_features(const Field& body) {
   refuse_fields(body, {"previous_response_id", "conversation", "prompt"},
                 "the server stores nothing, so send the whole history");
   refuse_fields(body, {"background"}, "the server stores nothing");
@@ -261,7 +261,7 @@ class ResponseWriter final : public Writer {
 
 void responses(const Call& call) {
   const Field& body = call.body;
-  refuse_other_abilities(body);
+  refuse_hosted_features(body);
   Conversation conversation;
   if (const std::string instructions = body["instructions"].text_or(""); !instructions.empty()) {
     conversation.messages.push_back({.role = Role::system, .content = instructions});

@@ -73,10 +73,6 @@ bool is_query(const ChatMessage& message) {
                                          message.content.ends_with("</tool_response>"));
 }
 
-void append_paragraph(std::string& text, std::string_view more) {
-  text.append(text.empty() || more.empty() ? "" : "\n\n").append(more);
-}
-
 /// Always the same for one id, so that a history renders alike from turn to turn.
 std::string short_id(std::string_view id) {
   if (id.size() == id_length && id.find_first_not_of(id_letters) == std::string_view::npos) {
@@ -214,6 +210,10 @@ Messages with_turns(Messages messages) {
 }
 
 }  // namespace
+
+void append_paragraph(std::string& text, std::string_view more) {
+  text.append(text.empty() || more.empty() ? "" : "\n\n").append(more);
+}
 
 TemplateQuirks find_quirks(const TrialRenderer& render) {
   using enum Turn;

@@ -3,11 +3,15 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "text/chat/conversation.h"
 
 namespace kamerton {
+
+/// Joins two texts of a message, with a blank line if neither is empty.
+void append_paragraph(std::string& text, std::string_view more);
 
 /// The histories that a template rejects, reorders or loses a part of. Clients resend their history
 /// with every request, so one that cannot be rendered would end the session.

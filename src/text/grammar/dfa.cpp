@@ -14,7 +14,7 @@ namespace {
 using Ids = std::vector<std::uint32_t>;
 
 /// A step is one node visited. What is kept costs more, which bounds the memory too.
-constexpr std::size_t most_steps = 10'000'000;
+constexpr std::size_t most_dfa_steps = 10'000'000;
 constexpr std::size_t steps_per_node = 20;
 constexpr std::size_t steps_per_edge = 100;
 
@@ -310,7 +310,7 @@ class Dfa::Construction {
 };
 
 std::optional<Dfa> Dfa::build(const Regex& regex, std::size_t& allowance) {
-  const std::size_t limit = std::min(allowance, most_steps);
+  const std::size_t limit = std::min(allowance, most_dfa_steps);
   try {
     Construction construction(regex, limit);
     Dfa dfa = construction.run();

@@ -10,7 +10,7 @@
 namespace kamerton::grammar {
 namespace {
 
-using Kind = Pattern::Kind;
+using PatternKind = Pattern::Kind;
 
 class RegexReader final : PatternReader {
  public:
@@ -169,7 +169,7 @@ bool limit_sequence(Pattern& items, std::uint32_t least, std::uint32_t most) {
 }
 
 Pattern with_limit(Pattern pattern, std::uint32_t limit) {
-  if (pattern.kind == Kind::repeat) {
+  if (pattern.kind == PatternKind::repeat) {
     pattern.most = std::min(pattern.most, std::max(pattern.least, limit));
   }
   for (Pattern& part : pattern.parts) {
@@ -194,7 +194,7 @@ void add_first_letters(const Pattern& pattern, LetterSet& letters) {
   letters.add(pattern.letters);
   for (const Pattern& part : pattern.parts) {
     add_first_letters(part, letters);
-    if (pattern.kind == Kind::sequence && lengths_of(part).least > 0) {
+    if (pattern.kind == PatternKind::sequence && lengths_of(part).least > 0) {
       return;
     }
   }
@@ -214,12 +214,12 @@ bool starts_apart(const Pattern& pattern, std::span<const Pattern> others) {
 /// Whether a group starts or ends with a letter that occurs nowhere else in it, so that a text
 /// shows where each repetition of it ends.
 bool is_delimited(const Pattern& group) {
-  if (group.parts.size() != 1 || group.parts.front().kind != Kind::sequence) {
+  if (group.parts.size() != 1 || group.parts.front().kind != PatternKind::sequence) {
     return false;
   }
   const std::span<const Pattern> items = group.parts.front().parts;
   const auto delimits = [](const Pattern& item, std::span<const Pattern> rest) {
-    return item.kind == Kind::letters && starts_apart(item, rest);
+    return item.kind == PatternKind::letters && starts_apart(item, rest);
   };
   return !items.empty() && (delimits(items.front(), items.subspan(1)) ||
                             delimits(items.back(), items.first(items.size() - 1)));
@@ -229,7 +229,7 @@ bool is_delimited(const Pattern& group) {
 /// have every count below its lower limit and one above, for each count of a repetition around it.
 bool has_few_counts(const Pattern& pattern, bool certain_start, bool in_ambiguous_count) {
   constexpr std::uint32_t most_counts = 4;
-  if (pattern.kind == Kind::repeat && pattern.most > 1) {
+  if (pattern.kind == PatternKind::repeat && pattern.most > 1) {
     const Pattern& part = pattern.parts.front();
     const bool certain_ends = has_one_length(part) || is_delimited(part);
     if (pattern.most != unbounded || pattern.least > 1) {
@@ -242,7 +242,7 @@ bool has_few_counts(const Pattern& pattern, bool certain_start, bool in_ambiguou
   }
   const Pattern* before = nullptr;
   for (const Pattern& part : pattern.parts) {
-    if (pattern.kind == Kind::sequence && before != nullptr) {
+    if (pattern.kind == PatternKind::sequence && before != nullptr) {
       certain_start = certain_start && (has_one_length(*before) || starts_apart(part, {before, 1}));
     }
     if (!has_few_counts(part, certain_start, in_ambiguous_count)) {
@@ -279,15 +279,15 @@ Pattern text_holding(std::string_view part) {
 }
 
 Lengths lengths_of(const Pattern& pattern) {
-  if (pattern.kind == Kind::letters) {
+  if (pattern.kind == PatternKind::letters) {
     return {1, 1};
   }
-  Lengths total{pattern.kind == Kind::choice ? unbounded : 0, 0};
+  Lengths total{pattern.kind == PatternKind::choice ? unbounded : 0, 0};
   for (const Pattern& part : pattern.parts) {
     const auto [least, most] = lengths_of(part);
-    if (pattern.kind == Kind::choice) {
+    if (pattern.kind == PatternKind::choice) {
       total = {std::min(total.least, least), std::max(total.most, most)};
-    } else if (pattern.kind == Kind::repeat) {
+    } else if (pattern.kind == PatternKind::repeat) {
       total = {least * pattern.least, most * pattern.most};
     } else {
       total = {total.least + least, total.most + most};
@@ -301,14 +301,14 @@ bool limit_length(Pattern& regex, std::uint32_t least, std::uint32_t most) {
   if (const Lengths lengths = lengths_of(regex); least <= lengths.least && lengths.most <= most) {
     return true;
   }
-  if (regex.kind == Kind::choice) {
+  if (regex.kind == PatternKind::choice) {
     return std::ranges::all_of(regex.parts,
                                [&](Pattern& part) { return limit_length(part, least, most); });
   }
-  if (regex.kind == Kind::sequence) {
+  if (regex.kind == PatternKind::sequence) {
     return limit_sequence(regex, least, most);
   }
-  if (regex.kind != Kind::repeat) {
+  if (regex.kind != PatternKind::repeat) {
     return false;
   }
   const Lengths each = lengths_of(regex.parts.front());

@@ -23,8 +23,8 @@ namespace {
 
 using Side = NumberRange::Side;
 
-constexpr std::string_view subject = "the schema";
-constexpr int most_depth = 100;
+constexpr std::string_view schema_subject = "the schema";
+constexpr int most_schema_depth = 100;
 /// An object that keeps its order finds keys by scanning.
 constexpr int most_keys = 20'000;
 
@@ -332,7 +332,7 @@ class SchemaCompiler {
 
   Document& document_;
   std::string_view terminator_;
-  Builder builder_{subject};
+  Builder builder_{schema_subject};
   Rules rules_;
   std::vector<Rules::const_iterator> pending_;
   /// Enough for indented JSON, but not for a model to write white space for ever.
@@ -345,14 +345,14 @@ class SchemaCompiler {
 }  // namespace
 
 Json parse_schema(std::string_view source) {
-  check_source(source, subject);
+  check_source(source, schema_subject);
   int keys = 0;
   try {
     return Json::parse(source, [&](int depth, Json::parse_event_t event, const Json& /*value*/) {
       keys += event == Json::parse_event_t::key ? 1 : 0;
-      if (depth > most_depth || keys > most_keys) {
+      if (depth > most_schema_depth || keys > most_keys) {
         throw ArgumentError("the schema has more than {} levels or {} keys; make it smaller",
-                            most_depth, most_keys);
+                            most_schema_depth, most_keys);
       }
       return true;
     });

@@ -8,7 +8,7 @@
 namespace kamerton::jinja {
 namespace {
 
-using Kind = Expression::Kind;
+using ExpressionKind = Expression::Kind;
 
 /// A long chain such as `a + b + c` makes a tall tree without any brackets.
 constexpr int most_height = 400;
@@ -99,7 +99,7 @@ Expression ExpressionParser::tuple(bool with_conditional) {
   if (!at(",")) {
     return first;
   }
-  Expression result = node(Kind::tuple, {}, std::move(first));
+  Expression result = node(ExpressionKind::tuple, {}, std::move(first));
   while (skip(",") && !at(")") && peek().kind != Lexeme::Kind::close) {
     adopt(result, item());
   }
@@ -108,16 +108,17 @@ Expression ExpressionParser::tuple(bool with_conditional) {
 
 Expression ExpressionParser::target() {
   const Descent descent = descend();
-  Expression result = node(Kind::tuple);
+  Expression result = node(ExpressionKind::tuple);
   bool several = false;
   do {
     if (skip("(")) {
       adopt(result, target());
       expect(")");
     } else {
-      Expression name = node(Kind::variable, expect(Lexeme::Kind::name, "a name"));
+      Expression name = node(ExpressionKind::variable, expect(Lexeme::Kind::name, "a name"));
       adopt(result,
-            skip(".") ? node(Kind::attribute, expect(Lexeme::Kind::name, "a name"), name) : name);
+            skip(".") ? node(ExpressionKind::attribute, expect(Lexeme::Kind::name, "a name"), name)
+                      : name);
     }
     several = several || at(",");
   } while (skip(",") && !at("in") && !at("=") && !at(")"));
@@ -130,8 +131,8 @@ Expression ExpressionParser::expression() {
   while (skip("if")) {
     Expression condition = logical(true);
     Expression otherwise = skip("else") ? expression() : constant({});
-    value =
-        node(Kind::conditional, {}, std::move(value), std::move(condition), std::move(otherwise));
+    value = node(ExpressionKind::conditional, {}, std::move(value), std::move(condition),
+                 std::move(otherwise));
   }
   return value;
 }
@@ -140,7 +141,8 @@ Expression ExpressionParser::logical(bool disjunction) {
   const auto operand = [&] { return disjunction ? logical(false) : logical_not(); };
   Expression left = operand();
   while (skip(disjunction ? "or" : "and")) {
-    left = node(disjunction ? Kind::logical_or : Kind::logical_and, {}, std::move(left), operand());
+    left = node(disjunction ? ExpressionKind::logical_or : ExpressionKind::logical_and, {},
+                std::move(left), operand());
   }
   return left;
 }
@@ -150,16 +152,16 @@ Expression ExpressionParser::logical_not() {
     return comparison();
   }
   const Descent descent = descend();
-  return node(Kind::logical_not, {}, logical_not());
+  return node(ExpressionKind::logical_not, {}, logical_not());
 }
 
 Expression ExpressionParser::comparison() {
-  Expression chain = node(Kind::comparison, {}, arithmetic(0));
+  Expression chain = node(ExpressionKind::comparison, {}, arithmetic(0));
   while ((at("not") && at("in", 1)) ||
          std::ranges::any_of(comparison_symbols, [&](auto symbol) { return at(symbol); })) {
     std::string symbol = skip("not") ? "not " : "";
     symbol += take().text;
-    adopt(chain, node(Kind::keyword, symbol, arithmetic(0)));
+    adopt(chain, node(ExpressionKind::keyword, symbol, arithmetic(0)));
   }
   return std::move(chain.operands.size() == 1 ? chain.operands.front() : chain);
 }
@@ -171,7 +173,7 @@ Expression ExpressionParser::arithmetic(std::size_t level) {
   Expression left = arithmetic(level + 1);
   while (
       std::ranges::any_of(arithmetic_levels.at(level), [&](auto symbol) { return at(symbol); })) {
-    left = node(Kind::arithmetic, take().text, std::move(left));
+    left = node(ExpressionKind::arithmetic, take().text, std::move(left));
     adopt(left, arithmetic(level + 1));
   }
   return left;
@@ -181,7 +183,7 @@ Expression ExpressionParser::unary(bool with_filters) {
   Expression value;
   if (at("-") || at("+")) {
     const Descent descent = descend();
-    value = take().text == "-" ? node(Kind::negation, {}, unary(false)) : unary(false);
+    value = take().text == "-" ? node(ExpressionKind::negation, {}, unary(false)) : unary(false);
   } else {
     value = postfix(primary());
   }
@@ -218,17 +220,17 @@ Expression ExpressionParser::primary() {
     return constant(Value(std::move(text)));
   }
   if (skip("(")) {
-    Expression inner = at(")") ? node(Kind::tuple) : tuple();
+    Expression inner = at(")") ? node(ExpressionKind::tuple) : tuple();
     expect(")");
     return inner;
   }
   if (skip("[")) {
-    Expression list = node(Kind::list);
+    Expression list = node(ExpressionKind::list);
     items_until("]", [&] { adopt(list, expression()); });
     return list;
   }
   if (skip("{")) {
-    Expression dict = node(Kind::dict);
+    Expression dict = node(ExpressionKind::dict);
     items_until("}", [&] {
       adopt(dict, expression());
       expect(":");
@@ -236,7 +238,7 @@ Expression ExpressionParser::primary() {
     });
     return dict;
   }
-  return node(Kind::variable, expect(Lexeme::Kind::name, "an expression"));
+  return node(ExpressionKind::variable, expect(Lexeme::Kind::name, "an expression"));
 }
 
 Expression ExpressionParser::number() {
@@ -255,13 +257,14 @@ Expression ExpressionParser::postfix(Expression value) {
   while (true) {
     if (skip(".")) {
       value = peek().kind == Lexeme::Kind::number
-                  ? node(Kind::item, {}, std::move(value), number())
-                  : node(Kind::attribute, expect(Lexeme::Kind::name, "a name"), std::move(value));
+                  ? node(ExpressionKind::item, {}, std::move(value), number())
+                  : node(ExpressionKind::attribute, expect(Lexeme::Kind::name, "a name"),
+                         std::move(value));
     } else if (skip("[")) {
       value = subscript(std::move(value));
       expect("]");
     } else if (at("(")) {
-      value = with_arguments(node(Kind::call, {}, std::move(value)));
+      value = with_arguments(node(ExpressionKind::call, {}, std::move(value)));
     } else {
       return value;
     }
@@ -272,22 +275,22 @@ Expression ExpressionParser::subscript(Expression value) {
   const auto bound = [&] { return at(":") || at("]") ? constant({}) : expression(); };
   Expression start = at(":") ? constant({}) : expression();
   if (!skip(":")) {
-    return node(Kind::item, {}, std::move(value), std::move(start));
+    return node(ExpressionKind::item, {}, std::move(value), std::move(start));
   }
-  Expression slice = node(Kind::slice, {}, std::move(value), std::move(start), bound());
+  Expression slice = node(ExpressionKind::slice, {}, std::move(value), std::move(start), bound());
   adopt(slice, skip(":") ? bound() : constant({}));
   return slice;
 }
 
 Expression ExpressionParser::filter(Expression value) {
   const std::string& name = expect(Lexeme::Kind::name, "a filter's name");
-  return with_arguments(node(Kind::filter, name, std::move(value)));
+  return with_arguments(node(ExpressionKind::filter, name, std::move(value)));
 }
 
 Expression ExpressionParser::test(Expression value) {
   const bool negated = skip("not");
   const std::string& name = expect(Lexeme::Kind::name, "a test's name");
-  Expression result = node(Kind::test, name, std::move(value));
+  Expression result = node(ExpressionKind::test, name, std::move(value));
   // One argument needs no brackets: `x is divisibleby 3`.
   const Lexeme::Kind next = peek().kind;
   if (next == Lexeme::Kind::string || next == Lexeme::Kind::number || at("[") || at("{") ||
@@ -296,7 +299,7 @@ Expression ExpressionParser::test(Expression value) {
   } else {
     result = with_arguments(std::move(result));
   }
-  return negated ? node(Kind::logical_not, {}, std::move(result)) : result;
+  return negated ? node(ExpressionKind::logical_not, {}, std::move(result)) : result;
 }
 
 Expression ExpressionParser::with_arguments(Expression call) {
@@ -305,7 +308,7 @@ Expression ExpressionParser::with_arguments(Expression call) {
       if (peek().kind == Lexeme::Kind::name && at("=", 1)) {
         const std::string& name = take().text;
         take();
-        adopt(call, node(Kind::keyword, name, expression()));
+        adopt(call, node(ExpressionKind::keyword, name, expression()));
       } else {
         adopt(call, expression());
       }

@@ -9,8 +9,8 @@
 namespace kamerton::jinja {
 namespace {
 
-using Kind = Lexeme::Kind;
-constexpr std::size_t nowhere = std::string_view::npos;
+using LexemeKind = Lexeme::Kind;
+constexpr std::size_t not_found = std::string_view::npos;
 
 /// Jinja reads every line ending as "\n", and drops the last.
 std::string normalize_lines(std::string_view source) {
@@ -52,7 +52,7 @@ class Lexer {
   std::vector<Lexeme> run() && {
     while (!rest_.empty()) {
       std::size_t tag = rest_.find('{');
-      while (tag != nowhere && rest_.substr(tag + 1, 1).find_first_of("{%#") == nowhere) {
+      while (tag != not_found && rest_.substr(tag + 1, 1).find_first_of("{%#") == not_found) {
         tag = rest_.find('{', tag + 1);
       }
       take_text(std::min(tag, rest_.size()));
@@ -64,12 +64,12 @@ class Lexer {
         take_tag();
       }
     }
-    emit(Kind::end, "the end of the template");
+    emit(LexemeKind::end, "the end of the template");
     return std::move(lexemes_);
   }
 
  private:
-  void emit(Kind kind, std::string_view text) {
+  void emit(LexemeKind kind, std::string_view text) {
     lexemes_.push_back({kind, std::string(text), *line_});
   }
 
@@ -99,7 +99,7 @@ class Lexer {
       }
     }
     if (!text.empty()) {
-      emit(Kind::text, text);
+      emit(LexemeKind::text, text);
     }
     advance(length);
   }
@@ -130,7 +130,7 @@ class Lexer {
   void skip_comment() {
     skip_opener();
     const std::size_t end = rest_.find("#}");
-    if (end == nowhere) {
+    if (end == not_found) {
       throw Fault("the comment is not closed");
     }
     advance(end > 0 && (rest_[end - 1] == '-' || rest_[end - 1] == '+') ? end - 1 : end);
@@ -140,7 +140,7 @@ class Lexer {
   void take_raw(std::size_t words) {
     advance(words);
     skip_closer("%}", false);
-    for (std::size_t tag = rest_.find("{%"); tag != nowhere; tag = rest_.find("{%", tag + 1)) {
+    for (std::size_t tag = rest_.find("{%"); tag != not_found; tag = rest_.find("{%", tag + 1)) {
       if (const auto end_words = match_bare_tag(rest_.substr(tag), "endraw")) {
         take_text(tag);
         advance(*end_words);
@@ -154,13 +154,13 @@ class Lexer {
   void take_tag() {
     const bool block = rest_.starts_with("{%");
     const std::string closer = block ? "%}" : "}}";
-    emit(block ? Kind::open_block : Kind::open_output, rest_.substr(0, 2));
+    emit(block ? LexemeKind::open_block : LexemeKind::open_output, rest_.substr(0, 2));
     skip_opener();
     open_braces_ = 0;
     for (skip_space(); !rest_.empty(); skip_space()) {
       const int line = *line_;
       if (open_braces_ == 0 && skip_closer(closer, block)) {
-        lexemes_.push_back({Kind::close, closer, line});
+        lexemes_.push_back({LexemeKind::close, closer, line});
         return;
       }
       const char32_t code = first_letter(rest_).code;
@@ -169,7 +169,7 @@ class Lexer {
       } else if (code >= '0' && code <= '9') {
         take_number();
       } else if (is_name_letter(code)) {
-        emit(Kind::name, advance(name_length()));
+        emit(LexemeKind::name, advance(name_length()));
       } else {
         take_symbol();
       }
@@ -194,7 +194,7 @@ class Lexer {
     };
     std::size_t end = digits_end(0);
     // In `pair.0.1` the digits are indices.
-    if (lexemes_.back().kind != Kind::symbol || lexemes_.back().text != ".") {
+    if (lexemes_.back().kind != LexemeKind::symbol || lexemes_.back().text != ".") {
       if (rest_.substr(end, 1) == "." && digit_at(end + 1)) {
         end = digits_end(end + 1);
       }
@@ -204,7 +204,7 @@ class Lexer {
         end = digit_at(digits) ? digits_end(digits) : end;
       }
     }
-    emit(Kind::number, advance(end));
+    emit(LexemeKind::number, advance(end));
     std::erase(lexemes_.back().text, '_');
   }
 
@@ -219,7 +219,7 @@ class Lexer {
       }
       text += skip("\\") ? take_escape() : std::string(advance(1));
     }
-    emit(Kind::string, text);
+    emit(LexemeKind::string, text);
   }
 
   std::string take_escape() {
@@ -229,11 +229,11 @@ class Lexer {
     if (next.empty() || skip("\n")) {
       return "";
     }
-    if (const std::size_t index = names.find(next); index != nowhere) {
+    if (const std::size_t index = names.find(next); index != not_found) {
       advance(1);
       return {meanings[index]};
     }
-    if (const std::size_t index = std::string_view("xuU").find(next); index != nowhere) {
+    if (const std::size_t index = std::string_view("xuU").find(next); index != not_found) {
       advance(1);
       return take_code(std::size_t{2} << index, 16);
     }
@@ -254,11 +254,11 @@ class Lexer {
   void take_symbol() {
     static constexpr std::array<std::string_view, 6> pairs{"//", "**", "==", "!=", "<=", ">="};
     const bool pair = std::ranges::find(pairs, rest_.substr(0, 2)) != pairs.end();
-    if (!pair && std::string_view("+-*/%~[](){}<>=.:|,").find(rest_.front()) == nowhere) {
+    if (!pair && std::string_view("+-*/%~[](){}<>=.:|,").find(rest_.front()) == not_found) {
       throw Fault("unexpected character '{}'", first_letter(rest_).bytes);
     }
     open_braces_ += static_cast<int>(rest_.front() == '{') - static_cast<int>(rest_.front() == '}');
-    emit(Kind::symbol, advance(pair ? 2 : 1));
+    emit(LexemeKind::symbol, advance(pair ? 2 : 1));
   }
 
   std::string_view rest_;

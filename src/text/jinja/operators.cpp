@@ -77,7 +77,7 @@ Value calculate_numbers(std::string_view symbol, const Value& left, const Value&
   return Value::real(calculate_reals(symbol, first, second));
 }
 
-bool is_sequence(const Value& value) {
+bool is_string_or_list(const Value& value) {
   return value.is(Kind::string) || value.is(Kind::list);
 }
 
@@ -161,11 +161,12 @@ Value calculate(std::string_view symbol, const Value& left, const Value& right) 
     write_text(right, text);
     return Value(std::move(text));
   }
-  if (symbol == "+" && is_sequence(left)) {
+  if (symbol == "+" && is_string_or_list(left)) {
     return join_sequences(left, right);
   }
-  if (symbol == "*" && (is_sequence(left) || is_sequence(right))) {
-    return is_sequence(left) ? repeat(left, right.as_integer()) : repeat(right, left.as_integer());
+  if (symbol == "*" && (is_string_or_list(left) || is_string_or_list(right))) {
+    return is_string_or_list(left) ? repeat(left, right.as_integer())
+                                   : repeat(right, left.as_integer());
   }
   if (symbol == "%" && left.is(Kind::string)) {
     const bool several = right.is(Kind::list) && right.as_list().flavor() == List::Flavor::tuple;
@@ -207,7 +208,7 @@ Value get_item(const Value& value, const Value& key) {
   if (key.is(Kind::string) || !value.defined()) {
     return get_attribute(value, to_text(key).bytes());
   }
-  if (is_sequence(value) && key.is_integral()) {
+  if (is_string_or_list(value) && key.is_integral()) {
     const auto size = static_cast<std::int64_t>(length(value));
     const std::int64_t index = key.as_integer() + (key.as_integer() < 0 ? size : 0);
     if (index >= 0 && index < size) {
@@ -219,7 +220,7 @@ Value get_item(const Value& value, const Value& key) {
 }
 
 Value get_slice(const Value& value, const Value& start, const Value& stop, const Value& step) {
-  if (!is_sequence(value)) {
+  if (!is_string_or_list(value)) {
     value.reject("a list or a string");
   }
   const auto size = static_cast<std::int64_t>(length(value));

@@ -8,7 +8,7 @@
 namespace kamerton::jinja {
 namespace {
 
-using Kind = Statement::Kind;
+using StatementKind = Statement::Kind;
 
 class Parser {
  public:
@@ -71,7 +71,7 @@ class Parser {
     } else if (word == "set") {
       read_set(statement);
     } else if (word == "macro") {
-      statement.kind = Kind::macro;
+      statement.kind = StatementKind::macro;
       statement.name = input_.expect(Lexeme::Kind::name, "the macro's name");
       read_parameters(statement);
       read_captured_body(statement, "endmacro");
@@ -85,14 +85,14 @@ class Parser {
       if (!in_loop_) {
         throw Fault("'{}' is outside a loop", word);
       }
-      statement.kind = word == "break" ? Kind::leave_loop : Kind::next_iteration;
+      statement.kind = word == "break" ? StatementKind::leave_loop : StatementKind::next_iteration;
     } else {
       throw Fault("the tag '{}' is out of place, unknown or not supported", word);
     }
   }
 
   void read_branch(Statement& statement) {
-    statement.kind = Kind::branch;
+    statement.kind = StatementKind::branch;
     do {
       statement.expressions.push_back(input_.tuple());
       read_body(statement, {"endif", "elif", "else"});
@@ -103,7 +103,7 @@ class Parser {
   }
 
   void read_loop(Statement& statement) {
-    statement.kind = Kind::loop;
+    statement.kind = StatementKind::loop;
     statement.expressions.push_back(input_.target());
     input_.expect("in");
     statement.expressions.push_back(input_.tuple(false));
@@ -119,7 +119,7 @@ class Parser {
   }
 
   void read_set(Statement& statement) {
-    statement.kind = Kind::set;
+    statement.kind = StatementKind::set;
     statement.expressions.push_back(input_.target());
     if (input_.skip("=")) {
       statement.expressions.push_back(input_.tuple());
@@ -150,7 +150,7 @@ class Parser {
   }
 
   void read_call(Statement& statement) {
-    statement.kind = Kind::call;
+    statement.kind = StatementKind::call;
     statement.name = "caller";
     if (input_.at("(")) {
       read_parameters(statement);
@@ -164,7 +164,7 @@ class Parser {
 
   /// `generation` marks the assistant's text for training, and otherwise only opens a scope.
   void read_scope(Statement& statement, std::string_view ender) {
-    statement.kind = Kind::scope;
+    statement.kind = StatementKind::scope;
     while (input_.peek().kind != Lexeme::Kind::close) {
       if (!statement.expressions.empty()) {
         input_.expect(",");

@@ -187,7 +187,7 @@ Value select(const Value& self, const Arguments& arguments) {
   return Value(std::move(result));
 }
 
-constexpr auto filters = std::to_array<NamedFunction>({
+constexpr auto sequence_filters = std::to_array<NamedFunction>({
     {"dictsort", sort_dict},
     {"first", pick<0>},
     {"join", join_items},
@@ -209,7 +209,7 @@ constexpr auto filters = std::to_array<NamedFunction>({
 }  // namespace
 
 Function find_sequence_filter(std::string_view name) {
-  return find_function(filters, name);
+  return find_function(sequence_filters, name);
 }
 
 }  // namespace kamerton::jinja

@@ -6,14 +6,11 @@
 #include <span>
 #include <utility>
 
+#include "text/chat/history.h"
 #include "text/tools/values.h"
 
 namespace kamerton {
 namespace {
-
-void append_paragraph(std::string& text, std::string_view more) {
-  text.append(text.empty() ? "" : "\n\n").append(more);
-}
 
 std::string spell_call(std::string_view quoted_name, std::string_view arguments) {
   return fmt::format("<tool_call>\n{{\"name\": {}, \"arguments\": {}}}\n</tool_call>", quoted_name,
