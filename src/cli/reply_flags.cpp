@@ -204,7 +204,7 @@ void add_other_sampler_flags(Flags& flags, ReplySettings& options) {
   });
 }
 
-void add_other_llama_flags(Flags& flags) {
+void add_other_reply_flags(Flags& flags) {
   flags.add_inert("--jinja", "", "templates are always Jinja");
   flags.add_inert("--no-context-shift", "", "the context is never shifted");
   flags.add_refused("--no-jinja,--chat-template", "give a Jinja file with --chat-template-file");
@@ -221,7 +221,7 @@ void ReplySettings::add_reply_flags(Flags& flags) {
   add_limit_flags(flags, reply);
   add_sampling_flags(flags, *this);
   add_other_sampler_flags(flags, *this);
-  add_other_llama_flags(flags);
+  add_other_reply_flags(flags);
 }
 
 void ReplySettings::settle_sampling(const Metadata& metadata) {
