@@ -56,6 +56,8 @@ def test_a_raw_completion_shows_its_prompt(run, tiny, tmp_path):
     assert shown == "the fork" + run(*flags, "-no-cnv", "--no-display-prompt")
     base_model = rewrite(tiny, tmp_path / "base.gguf", {"tokenizer.chat_template": None})
     assert run(*flags, model=base_model) == shown
+    chat = [*flags, "-sys", "rings"]
+    assert run(*chat, model=base_model) == run(*chat, "-cnv", model=base_model)
 
 
 def test_a_template_file_sees_the_system_message_and_its_arguments(run, tmp_path):

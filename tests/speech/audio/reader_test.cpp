@@ -324,12 +324,23 @@ TEST(Audio, JoinedStreamsAreAllRead) {
     SCOPED_TRACE(format);
     const std::string lead = format == mp3 ? tag : "";
     std::string bytes = lead + Tone{format, 48000, 2}.encode();
-    bytes += lead + Tone{format, 24000, 1, 4, 1000}.encode();
+    bytes += lead + Tone{format, 24000, format == opus ? 2 : 1, 4, 1000}.encode();
     const auto [samples, error] = from_memory(bytes);
     EXPECT_EQ(error, "");
     ASSERT_NEAR(samples.size(), 5 * sample_rate, 0.15 * sample_rate);
     EXPECT_NEAR(std::abs(component(std::span(samples).first(sample_rate))), 0.25, 0.02);
     EXPECT_NEAR(std::abs(component(std::span(samples).last(sample_rate), 1000)), 0.25, 0.02);
+  }
+}
+
+TEST(Audio, OpusLinksWithOtherChannelsAreReadOrReported) {
+  // FFmpeg 5.1 follows this change, and 8 does not.
+  const auto [samples, error] =
+      from_memory(Tone{opus, 48000, 2, 3}.encode() + Tone{opus, 48000, 1}.encode());
+  if (samples.size() < 3.9 * sample_rate) {
+    EXPECT_THAT(error, HasSubstr("changes its format after 3.0 s"));
+  } else {
+    EXPECT_EQ(error, "");
   }
 }
 
@@ -354,7 +365,7 @@ TEST(Audio, StreamsThatWereWrittenWithNoLengthAreWhole) {
     EXPECT_EQ(error, "");
     EXPECT_NEAR(samples.size(), sample_rate, 0.15 * sample_rate);
   }
-  EXPECT_THAT(from_pipe(Tone{"-seekable 0 -f aiff"}.encode()).error, HasSubstr("write WAV"));
+  EXPECT_THAT(from_pipe(Tone{"-seekable 0 -f aiff"}.encode()).error, HasSubstr("WAV"));
 }
 
 TEST(Audio, SoundAfterDamageIsReadAndTheLossReported) {

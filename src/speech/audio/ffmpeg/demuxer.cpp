@@ -67,6 +67,12 @@ const AVPacket* Demuxer::next() {
 
 void Demuxer::check_whole(double seconds) {
   rethrow_read_failure();
+  if (status_ == AVERROR_PATCHWELCOME) {
+    throw FileError(
+        "{} changes its format after {:.1f} s, in a way that FFmpeg cannot follow; give each part "
+        "in a file of its own",
+        name(), seconds);
+  }
   length_check_->finish(*track_, seconds);
   if (status_ < 0) {
     throw FileError("{} is damaged after {:.1f} s: FFmpeg says {}; copy or download it again",
@@ -193,7 +199,9 @@ bool Demuxer::read_packet() {
   } while (status == AVERROR(EAGAIN) && avio_feof(bytes_.get()) == 0);
   if (status < 0) {
     ended_ = true;
-    status_ = status == AVERROR_EOF || avio_feof(bytes_.get()) != 0 ? 0 : status;
+    // A packet that the input ends in fails in many ways, and the length check judges that.
+    const bool ran_out = avio_feof(bytes_.get()) != 0 && status != AVERROR_PATCHWELCOME;
+    status_ = status == AVERROR_EOF || ran_out ? 0 : status;
     return false;
   }
   ended_ = !length_check_->admit(*packet_);
