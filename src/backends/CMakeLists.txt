@@ -1,4 +1,4 @@
-kamerton_library(backend SOURCES backend.cpp energy_meter.cpp offload_request.cpp
+kamerton_library(backend SOURCES backend.cpp energy_meter.cpp offload_request.cpp rounds.cpp
   PUBLIC kamerton::program kamerton::tuning)
 add_subdirectory(reference)
 add_subdirectory(cpu)

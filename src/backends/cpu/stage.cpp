@@ -35,6 +35,7 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
   for (int index = ops.begin; index < ops.end; ++index) {
     const bool on_outputs = program.runs_on_outputs(index);
     steps_on_all_rows_ += on_outputs ? 0 : 1;
+    state_parts_.push_back({states_.slot_bytes(), states_.slot_bytes()});
     if (options.is_absent(index)) {
       steps_.emplace_back();
       continue;
@@ -42,6 +43,7 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
     const int max_rows = on_outputs ? settings_.limits.outputs : settings_.limits.rows;
     const Step& step = *steps_.emplace_back(
         offloaded_.wrap(index, max_rows, make_step(program.ops[index], max_rows)));
+    state_parts_.back().end = states_.slot_bytes();
     shared_bytes = std::max(shared_bytes, step.shared_scratch_bytes());
     thread_scratch_bytes_ = std::max(thread_scratch_bytes_, step.thread_scratch_bytes());
   }
@@ -149,6 +151,7 @@ std::span<const Prediction> CpuStage::run_steps(const Batch& batch, OpRange part
                   .thread_scratch = thread_scratch_.in(scratch_.data()),
                   .thread_scratch_bytes = thread_scratch_bytes_};
   predictions_.clear();
+  const auto rounds = batch.snapshots.empty() ? std::span<const Round>() : rounds_.cut(batch);
   for (int op = part.begin; op < part.end; ++op) {
     const std::size_t index = op - ops().begin;
     context.rows = index < steps_on_all_rows_ ? batch.rows() : outputs;
@@ -156,12 +159,29 @@ std::span<const Prediction> CpuStage::run_steps(const Batch& batch, OpRange part
       continue;
     }
     const Clock::time_point start = seconds.empty() ? Clock::time_point() : Clock::now();
-    steps_[index]->run(context);
+    if (!rounds.empty() && state_parts_[index].begin < state_parts_[index].end) {
+      run_in_rounds(index, context, rounds);
+    } else {
+      steps_[index]->run(context);
+    }
     if (!seconds.empty()) {
       seconds[op - part.begin] += std::chrono::duration<double>(Clock::now() - start).count();
     }
   }
   return predictions_;
+}
+
+void CpuStage::run_in_rounds(std::size_t index, const Context& context,
+                             std::span<const Round> rounds) {
+  for (const auto& [pieces, copies] : rounds) {
+    const Batch part{.segments = pieces};
+    steps_[index]->run({part, context.rows, context.activations, context.pool, context.threads,
+                        context.shared_scratch, context.thread_scratch,
+                        context.thread_scratch_bytes});
+    for (const auto& [from, to] : copies) {
+      states_.copy_part(state_parts_[index], from, to);
+    }
+  }
 }
 
 void CpuStage::copy_page(PageId from, PageId to) {

@@ -11,6 +11,7 @@
 #include "backends/cpu/rotations.h"
 #include "backends/cpu/state_slots.h"
 #include "backends/cpu/step.h"
+#include "backends/rounds.h"
 
 namespace kamerton::cpu {
 
@@ -44,6 +45,7 @@ class CpuStage final : public Stage {
   /// `seconds` may be empty.
   std::span<const Prediction> run_steps(const Batch& batch, OpRange part,
                                         std::span<double> seconds);
+  void run_in_rounds(std::size_t index, const Context& context, std::span<const Round> rounds);
 
   const Program& program_;
   Settings settings_;
@@ -53,7 +55,9 @@ class CpuStage final : public Stage {
   StateSlots states_{settings_.limits.states};
   std::deque<Rotations> rotations_;
   std::vector<Prediction> predictions_;
-  std::vector<std::unique_ptr<Step>> steps_;  ///< Null for absent ops.
+  std::vector<std::unique_ptr<Step>> steps_;   ///< Null for absent ops.
+  std::vector<StateSlots::Part> state_parts_;  ///< By step. Empty unless its op is recurrent.
+  RoundCutter rounds_{settings_.limits};
   std::size_t steps_on_all_rows_ = 0;
 
   ScratchLayout layout_;

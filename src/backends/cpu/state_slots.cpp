@@ -32,6 +32,11 @@ void StateSlots::copy_state(StateId from, StateId to) {
   }
 }
 
+void StateSlots::copy_part(Part part, StateId from, StateId to) {
+  std::ranges::copy(slot(from).first(part.end).subspan(part.begin),
+                    slot(to).subspan(part.begin).begin());
+}
+
 void StateSlots::export_state(StateId state, std::span<std::byte> bytes) const {
   KAMERTON_ASSERT(bytes.size() == slot_bytes_);
   std::ranges::copy(slot(state), bytes.begin());

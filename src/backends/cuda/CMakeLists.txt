@@ -34,7 +34,7 @@ kamerton_library(throttling
   PUBLIC kamerton::base)
 
 add_library(kamerton-cuda MODULE
-  arena.cpp attention.cpp blas.cpp device.cpp diagnosis.cpp energy.cpp experts.cpp linear.cpp
+  arena.cpp attention.cpp blas.cpp courier.cpp device.cpp diagnosis.cpp energy.cpp experts.cpp linear.cpp
   mixers.cpp module.cpp plan.cpp restricted_kernels.cpp runtime.cpp settings.cpp stage.cpp
   step_buffer.cpp tiling.cpp upload.cpp kernels/probe_instructions.cu ${kernels})
 target_link_libraries(kamerton-cuda PRIVATE

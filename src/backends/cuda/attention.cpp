@@ -116,7 +116,7 @@ UnfinishedInput Attention::take_input(const Context& context) const {
 
 void Attention::enqueue(const Context& context) const {
   const UnfinishedInput unfinished = take_input(context);
-  const auto& [stream, settings, workspace, blas, whole, lookahead, deferred] = context;
+  const auto& [stream, settings, workspace, blas, whole, lookahead, deferred, rounds] = context;
   Step step = whole;
   if (layer_.heads == 0) {
     // The prompts follow the single rows in memory, and one kernel stores both.

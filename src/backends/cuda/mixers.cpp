@@ -33,6 +33,20 @@ ChainLink link_of(const Context& context) {
   return {context.lookahead, shares ? &context.settings.hardware : nullptr};
 }
 
+/// Calls `advance(pieces)` for each round of the step's prompts, and then takes its snapshots. A
+/// copy is also a fence, which the next round needs: its kernels read the state early.
+template <typename Advance>
+void advance_in_rounds(const Context& context, const StateSlots& states, const Advance& advance) {
+  for (const auto& [pieces, copies] : context.rounds) {
+    if (pieces.count > 0) {
+      advance(pieces);
+    }
+    for (const auto& [from, to] : copies) {
+      context.stream.copy(states[to], states[from], states.bytes());
+    }
+  }
+}
+
 }  // namespace
 
 ShortConv::ShortConv(const ShortConvOp& op, std::span<float* const> activations,
@@ -45,11 +59,13 @@ ShortConv::ShortConv(const ShortConvOp& op, std::span<float* const> activations,
 }
 
 void ShortConv::enqueue(const Context& context) const {
-  for (const SequenceList& list : {context.step.single_rows, context.step.prompts}) {
-    if (list.count > 0) {
-      convolve_gated(context.stream, layer_, centered_, list, link_of(context));
-    }
+  const auto convolve = [&](const SequenceList& list) {
+    convolve_gated(context.stream, layer_, centered_, list, link_of(context));
+  };
+  if (context.step.single_rows.count > 0) {
+    convolve(context.step.single_rows);
   }
+  advance_in_rounds(context, states(), convolve);
 }
 
 DeltaNet::DeltaNet(const DeltaNetOp& op, std::span<float* const> activations,
@@ -87,22 +103,21 @@ void DeltaNet::reserve(WorkspaceSize& size, const StageLimits& limits) const {
 }
 
 void DeltaNet::enqueue(const Context& context) const {
-  const Step& step = context.step;
-  if (!layer_.usual()) {
-    for (const SequenceList& list : {step.single_rows, step.prompts}) {
-      if (list.count > 0) {
-        advance_token_by_token(context.stream, layer_, list);
-      }
+  if (const SequenceList& list = context.step.single_rows; list.count > 0) {
+    if (layer_.usual()) {
+      advance_single_rows(context.stream, layer_, list, link_of(context));
+    } else {
+      advance_token_by_token(context.stream, layer_, list);
     }
-    return;
   }
-  if (step.single_rows.count > 0) {
-    advance_single_rows(context.stream, layer_, step.single_rows, link_of(context));
-  }
-  if (step.prompts.count > 0) {
-    advance_prompts(context.stream, context.settings.hardware, layer_, step.prompts,
-                    context.workspace.operand);
-  }
+  advance_in_rounds(context, states(), [&](const SequenceList& list) {
+    if (layer_.usual()) {
+      advance_prompts(context.stream, context.settings.hardware, layer_, list,
+                      context.workspace.operand);
+    } else {
+      advance_token_by_token(context.stream, layer_, list);
+    }
+  });
 }
 
 Norm::Norm(const NormOp& op, std::span<float* const> activations, Arena& arena)

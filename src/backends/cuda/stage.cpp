@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 
+#include "backends/cuda/courier.h"
 #include "backends/cuda/plan.h"
 #include "backends/cuda/step_buffer.h"
 #include "backends/cuda/upload.h"
@@ -29,6 +30,7 @@ class CudaStage final : public Stage {
         plan_(program, ops, options, settings, arena, results()),
         steps_(limits_, plan_.vocabulary(), plan_.step),
         stream_(settings.overlap, settings.hardware.instructions),
+        courier_(settings.hardware.instructions),
         predictions_(limits_.outputs),
         // Left untouched, this takes no memory until a caller asks for all the logits.
         logits_(std::make_unique_for_overwrite<float[]>(  // NOLINT(modernize-avoid-c-arrays)
@@ -59,8 +61,8 @@ class CudaStage final : public Stage {
       enqueue_ops(
           step, part, [] {}, false);
     };
-    const bool decodes =
-        step.prompts.count == 0 && (step.outputs == step.rows || step.outputs == 0);
+    const bool decodes = step.prompts.count == 0 && batch.snapshots.empty() &&
+                         (step.outputs == step.rows || step.outputs == 0);
     if (!settings_.graphs || !decodes || streams(part)) {
       enqueue_step();
       return finish(batch, part);
@@ -115,41 +117,43 @@ class CudaStage final : public Stage {
   void export_page(PageId page, std::span<std::byte> bytes) override {
     check_page(page, bytes.size());
     for_each_cache([&](const AttentionLayer& layer, const Cache& cache, std::byte* portable) {
-      export_cache_page(stream_, layer, cache, page, portable);
+      export_cache_page(courier_.stream(), layer, cache, page, portable);
     });
-    transfer(bytes.data(), plan_.portable_page, bytes.size());
+    courier_.fetch(std::array{std::span(plan_.portable_page, bytes.size())}, bytes);
   }
 
   void import_page(PageId page, std::span<const std::byte> bytes) override {
     check_page(page, bytes.size());
-    transfer(plan_.portable_page, bytes.data(), bytes.size());
+    activate();
+    courier_.send(bytes, std::array{std::span(plan_.portable_page, bytes.size())});
     for_each_cache([&](const AttentionLayer& layer, const Cache& cache, std::byte* portable) {
-      import_cache_page(stream_, layer, cache, page, portable);
+      import_cache_page(courier_.stream(), layer, cache, page, portable);
     });
-    stream_.synchronize();
+    courier_.stream().synchronize();
   }
 
   void copy_state(StateId from, StateId to) override {
     check_state(from);
+    check_state(to);
     if (from != to) {
-      for_each_part(to, [&](const StateSlots& slots, std::size_t /*offset*/) {
+      activate();
+      for (const StateSlots& slots : plan_.states) {
         stream_.copy(slots[to], slots[from], slots.bytes());
-      });
+      }
+      stream_.synchronize();
     }
   }
 
   void export_state(StateId state, std::span<std::byte> bytes) override {
     KAMERTON_ASSERT(bytes.size() == portable_state_bytes_);
-    for_each_part(state, [&](const StateSlots& slots, std::size_t offset) {
-      stream_.copy(&bytes[offset], slots[state], slots.bytes());
-    });
+    activate();
+    courier_.fetch(parts_of(state), bytes);
   }
 
   void import_state(StateId state, std::span<const std::byte> bytes) override {
     KAMERTON_ASSERT(bytes.size() == portable_state_bytes_);
-    for_each_part(state, [&](const StateSlots& slots, std::size_t offset) {
-      stream_.copy(slots[state], &bytes[offset], slots.bytes());
-    });
+    activate();
+    courier_.send(bytes, parts_of(state));
   }
 
  private:
@@ -209,23 +213,23 @@ class CudaStage final : public Stage {
     }
   }
 
-  /// Calls `function(slots, offset in a portable state)` for each recurrent op, and waits for the
-  /// copies that it enqueues.
-  template <typename Function>
-  void for_each_part(StateId state, const Function& function) {
+  /// A slot's memory for each recurrent op, in the order of a portable state.
+  [[nodiscard]] std::vector<std::span<std::byte>> parts_of(StateId state) const {
     check_state(state);
-    activate();
-    std::size_t offset = 0;
+    std::vector<std::span<std::byte>> parts;
+    parts.reserve(plan_.states.size());
     for (const StateSlots& slots : plan_.states) {
-      function(slots, offset);
-      offset += slots.bytes();
+      parts.push_back(std::as_writable_bytes(std::span(slots[state], slots.floats)));
     }
-    stream_.synchronize();
+    return parts;
   }
 
   Step begin(const Batch& batch) {
     for (const Segment& segment : batch.segments) {
       check_state(segment.state);
+    }
+    for (const Snapshot& snapshot : batch.snapshots) {
+      check_state(snapshot.state);
     }
     KAMERTON_ASSERT(batch.rows() <= limits_.rows &&
                     std::ssize(batch.segments) <= limits_.segments &&
@@ -239,7 +243,7 @@ class CudaStage final : public Stage {
   void enqueue_ops(const Step& step, OpRange part, const Function& mark, bool apart) {
     Deferred deferred;
     Context context{stream_, settings_, plan_.workspace, blas_ ? &*blas_ : nullptr,
-                    step,    {},        deferred};
+                    step,    {},        deferred,        steps_.rounds()};
     steps_.enqueue_fetch(stream_);
     mark();
     for (const Plan::Entry& entry : entries(part)) {
@@ -290,6 +294,7 @@ class CudaStage final : public Stage {
   Plan plan_;
   StepBuffer steps_;
   Stream stream_;
+  Courier courier_;  ///< With `plan_.portable_page`, all that exports and imports change.
   std::optional<Blas> blas_;
   std::optional<Uploader> uploader_;
   /// For decode steps, by the ends of their part and their numbers of rows and outputs.

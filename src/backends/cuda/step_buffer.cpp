@@ -14,20 +14,24 @@ constexpr std::size_t word_bytes = sizeof(std::int32_t);
 }  // namespace
 
 std::size_t StepBuffer::bytes(const StageLimits& limits, int vocabulary) {
-  // Each may bring a memory.
+  // A segment may also have an entry in Batch::memories.
   const std::size_t segment =
       2 * (sizeof(Sequence) + divide_up(limits.context, page_tokens) * word_bytes);
   const std::size_t output = sizeof(Request) + divide_up(vocabulary, 32) * word_bytes;
   return round_up(word_bytes + limits.rows * (sizeof(Token) + word_bytes) +
-                      limits.segments * segment + limits.outputs * output +
-                      limits.adjustments * sizeof(LogitAdjustment),
+                      limits.segments * segment +
+                      RoundCutter::most_pieces(limits) * sizeof(Sequence) +
+                      limits.outputs * output + limits.adjustments * sizeof(LogitAdjustment),
                   step_granule_bytes);
 }
 
 StepBuffer::StepBuffer(const StageLimits& limits, int vocabulary, std::byte* device)
     : capacity_(bytes(limits, vocabulary) / word_bytes),
       pinned_(allocate_pinned(capacity_ * word_bytes)),
-      device_(device) {}
+      device_(device),
+      cutter_(limits) {
+  rounds_.reserve(limits.states + 1);
+}
 
 template <typename Value>
 int StepBuffer::reserve(std::size_t count) {
@@ -92,8 +96,29 @@ Step StepBuffer::pack(const Batch& batch) {
                           selection.allowed.empty() ? 0 : append(selection.allowed)};
     store(requests, index++, request);
   }
+  pack_rounds(batch, step.prompts);
   store(0, 0, static_cast<std::int32_t>(length_));
   return step;
+}
+
+void StepBuffer::pack_rounds(const Batch& batch, const SequenceList& prompts) {
+  rounds_.clear();
+  if (batch.snapshots.empty()) {
+    rounds_.push_back({.pieces = prompts});
+    return;
+  }
+  for (const auto& [pieces, copies] : cutter_.cut(batch)) {
+    const int offset = reserve<Sequence>(pieces.size());
+    SequenceList list{reinterpret_cast<const Sequence*>(device_ + offset * word_bytes)};
+    for (const Segment& piece : pieces) {
+      if (std::ranges::find(batch.segments, piece.state, &Segment::state)->rows > 1) {
+        store(offset, list.count++,
+              Sequence{piece.first_row, piece.rows, piece.position, 0, piece.state});
+        list.most_rows = std::max(list.most_rows, piece.rows);
+      }
+    }
+    rounds_.push_back({list, copies});
+  }
 }
 
 }  // namespace kamerton::cuda

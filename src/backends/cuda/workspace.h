@@ -7,6 +7,7 @@
 #include "backends/cuda/blas.h"
 #include "backends/cuda/kernels/mixers.h"
 #include "backends/cuda/settings.h"
+#include "backends/cuda/step_buffer.h"
 
 namespace kamerton::cuda {
 
@@ -64,6 +65,7 @@ struct Context {
   const Step& step;
   Lookahead lookahead;
   Deferred& deferred;
+  std::span<const PromptRound> rounds;  ///< The step's prompts, for the recurrent ops.
 
   void finish_sums() const {
     if (const auto sums = std::exchange(deferred.sums, std::nullopt)) {

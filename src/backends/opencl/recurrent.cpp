@@ -13,6 +13,21 @@ int history_floats(const ChannelConv& conv) {
   return (conv.taps - 1) * conv.channels();
 }
 
+/// Calls `advance(first piece, pieces)` for each round, and then takes its snapshots.
+template <typename Advance>
+void advance_in_rounds(Queue& queue, const Step& step, const Slots& states,
+                       const Advance& advance) {
+  int first = step.first_piece;
+  for (const auto& [pieces, copies] : step.rounds) {
+    const auto count = static_cast<int>(pieces.size());
+    advance(first, count);
+    first += count;
+    for (const auto& [from, to] : copies) {
+      queue.copy(*states.buffer, from * states.bytes, to * states.bytes, states.bytes);
+    }
+  }
+}
+
 class ShortConv final : public Operation {
  public:
   ShortConv(Resources& resources, const ShortConvOp& op)
@@ -21,11 +36,14 @@ class ShortConv final : public Operation {
         input_(resources.activation(op.input)),
         output_(resources.activation(op.output)),
         weights_(resources.upload(op.conv.weights)),
-        states_(resources.add_states(history_floats(op.conv))) {}
+        states_{&resources.add_states(history_floats(op.conv)),
+                history_floats(op.conv) * sizeof(float)} {}
 
   void enqueue(Queue& queue, const Step& step, int /*rows*/) const override {
-    queue.launch(kernel_, {groups_for(channels_), static_cast<int>(step.batch.segments.size())},
-                 input_, output_, weights_, states_, step.buffer, channels_);
+    advance_in_rounds(queue, step, states_, [&](int first, int pieces) {
+      queue.launch(kernel_, {groups_for(channels_), pieces}, input_, output_, weights_,
+                   *states_.buffer, step.buffer, first, channels_);
+    });
   }
 
  private:
@@ -34,7 +52,7 @@ class ShortConv final : public Operation {
   const Buffer& input_;
   const Buffer& output_;
   const Buffer& weights_;
-  const Buffer& states_;
+  Slots states_;
 };
 
 class DeltaNet final : public Operation {
@@ -58,14 +76,15 @@ class DeltaNet final : public Operation {
         decay_rate_(resources.upload(op.decay_rate)),
         time_bias_(resources.upload(op.time_bias)),
         norm_(resources.upload(op.output_norm.weight)),
-        states_(resources.add_states(shape_.state_floats)) {}
+        states_{&resources.add_states(shape_.state_floats), shape_.state_floats * sizeof(float)} {}
 
   void enqueue(Queue& queue, const Step& step, int rows) const override {
-    const auto segments = static_cast<int>(step.batch.segments.size());
-    queue.launch(convolve_, {groups_for(channels_), segments}, input_, weights_, states_,
-                 step.buffer, channels_, shape_);
-    queue.launch(advance_, {groups_for(shape_.value_heads * shape_.value_width), segments}, input_,
-                 output_, states_, step.buffer, decay_rate_, time_bias_, shape_);
+    advance_in_rounds(queue, step, states_, [&](int first, int pieces) {
+      queue.launch(convolve_, {groups_for(channels_), pieces}, input_, weights_, *states_.buffer,
+                   step.buffer, first, channels_, shape_);
+      queue.launch(advance_, {groups_for(shape_.value_heads * shape_.value_width), pieces}, input_,
+                   output_, *states_.buffer, step.buffer, first, decay_rate_, time_bias_, shape_);
+    });
     queue.launch(gate_, {shape_.value_heads, rows}, input_, output_, norm_, shape_);
   }
 
@@ -81,7 +100,7 @@ class DeltaNet final : public Operation {
   const Buffer& decay_rate_;
   const Buffer& time_bias_;
   const Buffer& norm_;
-  const Buffer& states_;
+  Slots states_;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "backends/opencl/stage.h"
 
 #include <chrono>
+#include <mutex>
 #include <optional>
 
 #include "backends/opencl/selector.h"
@@ -58,11 +59,13 @@ class OpenClStage final : public Stage {
   ~OpenClStage() override { queue_.drain(); }
 
   void write(ActivationId activation, std::span<const float> rows) override {
+    const std::scoped_lock lock(mutex_);
     queue_.write(plan_.resources.activation(activation), 0, std::as_bytes(rows));
     queue_.finish();
   }
 
   void read(ActivationId activation, std::span<float> rows) override {
+    const std::scoped_lock lock(mutex_);
     queue_.read(plan_.resources.activation(activation), 0, std::as_writable_bytes(rows));
     queue_.finish();
   }
@@ -108,6 +111,7 @@ class OpenClStage final : public Stage {
  private:
   std::span<const Prediction> run_ops(const Batch& batch, OpRange part, const auto& after_each) {
     KAMERTON_ASSERT(ops().begin <= part.begin && part.end <= ops().end);
+    const std::scoped_lock lock(mutex_);
     const Step step = plan_.steps->write(queue_, batch);
     for (int index = part.begin; index < part.end; ++index) {
       const auto& [operation, runs_on_outputs] = plan_.entries[index - ops().begin];
@@ -125,6 +129,7 @@ class OpenClStage final : public Stage {
   }
 
   void copy_slot(std::span<const Slots> parts, int from, int to) {
+    const std::scoped_lock lock(mutex_);
     for (const auto& [buffer, bytes] : from != to ? parts : std::span<const Slots>()) {
       queue_.copy(*buffer, from * bytes, to * bytes, bytes);
     }
@@ -135,6 +140,7 @@ class OpenClStage final : public Stage {
   template <typename Bytes>
   void transfer(void (Queue::*direction)(const Buffer&, std::size_t, Bytes),
                 std::span<const Slots> parts, int slot, Bytes host) {
+    const std::scoped_lock lock(mutex_);
     for (const auto& [buffer, bytes] : parts) {
       KAMERTON_ASSERT(bytes <= host.size());
       (queue_.*direction)(*buffer, slot * bytes, host.first(bytes));
@@ -143,6 +149,7 @@ class OpenClStage final : public Stage {
     queue_.finish();
   }
 
+  std::mutex mutex_;  ///< There is one queue, so exports and imports run between steps.
   Queue queue_;
   Plan plan_;
 };

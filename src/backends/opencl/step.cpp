@@ -18,9 +18,10 @@ template <typename Item>
 constexpr int words_in = sizeof(Item) / word_bytes;
 
 std::size_t most_words(const StageLimits& limits, std::size_t mask_words) {
-  // Each may bring a memory.
+  // A segment may also have an entry in Batch::memories.
   const std::size_t segment = 2 * (words_in<StepSegment> + divide_up(limits.context, page_tokens));
   return words_in<StepHeader> + limits.rows * words_in<StepRow> + limits.segments * segment +
+         RoundCutter::most_pieces(limits) * words_in<StepSegment> +
          limits.outputs * (words_in<StepOutput> + mask_words) +
          limits.adjustments * words_in<StepAdjustment>;
 }
@@ -32,7 +33,8 @@ StepWriter::StepWriter(Resources& resources, int vocabulary)
       mask_words_(divide_up(vocabulary, 32)),
       words_(resources.queue() != nullptr ? most_words(limits_, mask_words_) : 0),
       buffer_(
-          resources.allocate(most_words(limits_, mask_words_) * word_bytes, &MemoryUse::scratch)) {}
+          resources.allocate(most_words(limits_, mask_words_) * word_bytes, &MemoryUse::scratch)),
+      cutter_(limits_) {}
 
 template <typename Item>
 int StepWriter::append(std::span<const Item> items) {
@@ -56,7 +58,15 @@ Step StepWriter::write(Queue& queue, const Batch& batch) {
   StepHeader header{};
   header.segments = words_in<StepHeader> + batch.rows() * words_in<StepRow>;
   const auto memories = static_cast<int>(batch.memories.size());
-  header.outputs = header.segments + (segments + memories) * words_in<StepSegment>;
+  const std::span<const Round> rounds = cutter_.cut(batch);
+  int entries = segments + memories;
+  for (const Round& round : rounds) {
+    for (const Segment& piece : round.pieces) {
+      put(header.segments, entries++,
+          StepSegment{piece.first_row, piece.rows, piece.position, piece.state});
+    }
+  }
+  header.outputs = header.segments + entries * words_in<StepSegment>;
   size_ = header.outputs + outputs * words_in<StepOutput>;
   put(0, 0, header);
 
@@ -91,7 +101,7 @@ Step StepWriter::write(Queue& queue, const Batch& batch) {
     put(header.outputs, index, output);
   }
   queue.write(buffer_, 0, std::as_bytes(std::span(words_).first(size_)));
-  return {batch, buffer_};
+  return {batch, buffer_, rounds, segments + memories};
 }
 
 }  // namespace kamerton::opencl

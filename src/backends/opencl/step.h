@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/opencl/resources.h"
+#include "backends/rounds.h"
 
 namespace kamerton::opencl {
 
@@ -11,6 +12,10 @@ namespace kamerton::opencl {
 struct Step {
   const Batch& batch;
   const Buffer& buffer;
+  /// For the recurrent ops. Their pieces, in order, are the device's segments from `first_piece`
+  /// on.
+  std::span<const Round> rounds;
+  int first_piece = 0;
 };
 
 /// Sends each batch to the device in one write.
@@ -34,6 +39,7 @@ class StepWriter {
   std::vector<std::int32_t> words_;
   int size_ = 0;
   const Buffer& buffer_;
+  RoundCutter cutter_;
 };
 
 }  // namespace kamerton::opencl

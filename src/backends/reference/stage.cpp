@@ -36,6 +36,13 @@ void check_batch(const Batch& batch, const StageLimits& limits) {
     adjustments += std::ssize(output.selection.adjustments);
   }
   KAMERTON_ASSERT(adjustments <= limits.adjustments);
+  previous_row = -1;
+  for (const auto& [row, state] : batch.snapshots) {
+    KAMERTON_ASSERT(previous_row < row && row < batch.rows());
+    KAMERTON_ASSERT(std::ranges::count(batch.snapshots, state, &Snapshot::state) == 1 &&
+                    std::ranges::count(batch.segments, state, &Segment::state) == 0);
+    previous_row = row;
+  }
 }
 
 void check_memories(const Batch& batch, const StageLimits& limits) {
@@ -209,19 +216,34 @@ class ReferenceStage final : public Stage {
     const auto floats = [&](OpRange range) {
       return portable_state_bytes(program_, range, options_) / sizeof(float);
     };
+    const auto part_of = [&](StateId state) {
+      return state_at(state).subspan(floats({ops().begin, index}), floats({index, index + 1}));
+    };
     for (const Segment& segment : batch.segments) {
       KAMERTON_ASSERT(std::ranges::count(batch.segments, segment.state, &Segment::state) == 1);
-      const std::span<float> state =
-          state_at(segment.state).subspan(floats({ops().begin, index}), floats({index, index + 1}));
+      const std::span<float> state = part_of(segment.state);
       if (segment.position == 0) {
         std::ranges::fill(state, 0);
       }
-      const auto part = [&](Rows rows) {
-        const std::size_t width = rows.width;
-        return Rows{rows.values.subspan(segment.first_row * width, segment.rows * width),
-                    rows.width};
+      int next = segment.first_row;
+      const auto advance_to = [&](int end) {
+        const auto part = [&](Rows rows) {
+          const std::size_t width = rows.width;
+          return Rows{rows.values.subspan(next * width, (end - next) * width), rows.width};
+        };
+        if (next < end) {
+          advance(op, part(input), part(output), state, threads_);
+        }
+        next = end;
       };
-      advance(op, part(input), part(output), state, threads_);
+      const int end = segment.first_row + segment.rows;
+      for (const Snapshot& snapshot : batch.snapshots) {
+        if (snapshot.row >= next && snapshot.row < end) {
+          advance_to(snapshot.row + 1);
+          std::ranges::copy(state, part_of(snapshot.state).begin());
+        }
+      }
+      advance_to(end);
     }
   }
 

@@ -1,7 +1,9 @@
 // ShortConv, DeltaNet and their state slots.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <future>
 
 #include "backends/conformance/compare.h"
 #include "backends/conformance/sequences.h"
@@ -22,6 +24,7 @@ struct RecurrentShape {
   int channels = 0;  ///< Of a ShortConv op, or 0 for DeltaNet.
   DeltaShape delta;
   Traffic traffic;
+  std::vector<int> snapshot_rows;  ///< Each step takes a snapshot after those that it has.
 };
 
 Program make_program(Random& random, const RecurrentShape& shape) {
@@ -49,7 +52,11 @@ class RecurrentTrial {
       : program_(make_program(random_, shape)),
         delta_(std::get_if<DeltaNetOp>(&program_.ops.front())),
         schedule_(random_, shape.traffic.histories, shape.traffic.steps),
-        state_floats_(portable_state_bytes(program_.ops) / sizeof(float)) {
+        state_floats_(portable_state_bytes(program_.ops) / sizeof(float)),
+        limits_(schedule_.limits()) {
+    for (const int row : shape.snapshot_rows) {
+      snapshots_.push_back({row, limits_.states++});
+    }
     for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
       first_states_.push_back(schedule_.history(sequence) > 0
                                   ? random_.values(state_floats_, 0.2F)
@@ -62,6 +69,9 @@ class RecurrentTrial {
         append(inputs_[step], make_row());
       }
       outputs_.push_back(with_output_noise(run_step(*stage, step), inputs_[step]));
+      for (const Snapshot& snapshot : batch(step).snapshots) {
+        taken_.push_back(with_state_noise(exported(*stage, snapshot.state, state_floats_)));
+      }
     }
     for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
       last_states_.push_back(
@@ -72,8 +82,13 @@ class RecurrentTrial {
   void check(const Variant& variant) const {
     const std::unique_ptr<Stage> stage = start(variant);
     const std::vector<float> spare = exported(*stage, spare_state, state_floats_);
+    auto expected = taken_.begin();
     for (int step = 0; step < schedule_.steps(); ++step) {
       expect_close(schedule_.describe(step), run_step(*stage, step), outputs_[step]);
+      for (const auto& [row, state] : batch(step).snapshots) {
+        expect_close(fmt::format("snapshot after row {} of {}", row, schedule_.describe(step)),
+                     exported(*stage, state, state_floats_), *expected++);
+      }
     }
     for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
       expect_close(fmt::format("state of sequence {}", sequence),
@@ -125,7 +140,7 @@ class RecurrentTrial {
 
   /// A stage that holds the first states, half of them by way of a copy.
   [[nodiscard]] std::unique_ptr<Stage> start(const Variant& variant) const {
-    std::unique_ptr<Stage> stage = variant.compile(program_, {schedule_.limits()});
+    std::unique_ptr<Stage> stage = variant.compile(program_, {limits_});
     for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
       const auto bytes = std::as_bytes(std::span(first_states_[sequence]));
       stage->import_state(sequence % 2 == 0 ? spare_state : schedule_.state(sequence), bytes);
@@ -136,8 +151,15 @@ class RecurrentTrial {
     return stage;
   }
 
+  [[nodiscard]] Batch batch(int step) const {
+    Batch whole = schedule_.batch(step);
+    whole.snapshots = {snapshots_.begin(),
+                       std::ranges::lower_bound(snapshots_, whole.rows(), {}, &Snapshot::row)};
+    return whole;
+  }
+
   std::vector<float> run_step(Stage& stage, int step) const {
-    return run_mixer(stage, program_, schedule_.batch(step), inputs_[step]);
+    return run_mixer(stage, program_, batch(step), inputs_[step]);
   }
 
   Random random_;
@@ -145,9 +167,12 @@ class RecurrentTrial {
   const DeltaNetOp* delta_;
   Schedule schedule_;
   std::size_t state_floats_;
+  StageLimits limits_;
+  std::vector<Snapshot> snapshots_;
   std::vector<std::vector<float>> first_states_;
   std::vector<std::vector<float>> inputs_;
   std::vector<Expected> outputs_;
+  std::vector<Expected> taken_;  ///< By step, and then by snapshot.
   std::vector<Expected> last_states_;
 };
 
@@ -218,6 +243,35 @@ void check_state_slots(const Variant& variant) {
   }
 }
 
+/// Another thread exports and imports one state while steps advance a second.
+void check_transfers_beside_steps(const Variant& variant) {
+  Random random;
+  const Program program = make_program(random, {.taps = 4, .delta = {1, 128, 2, 128}});
+  StageOptions options = options_for_rows(1);
+  options.limits.states = 2;
+  const auto stage = variant.compile(program, options);
+  const std::size_t floats = portable_state_bytes(program.ops) / sizeof(float);
+  const std::vector<float> state = random.values(floats);
+  const std::vector<float> input = random.values(program.activations[input_id].width);
+  const std::array segments{Segment{.rows = 1}};
+  const auto step = [&] { return run_mixer(*stage, program, {.segments = segments}, input); };
+  const std::vector<float> alone = step();
+
+  constexpr int repeats = 8;
+  auto other = std::async(std::launch::async, [&] {
+    std::vector<float> values = state;
+    for (int repeat = 0; repeat < repeats; ++repeat) {
+      stage->import_state(1, std::as_bytes(std::span(values)));
+      values = exported(*stage, 1, floats);
+    }
+    return values;
+  });
+  for (int repeat = 0; repeat < repeats; ++repeat) {
+    expect_equal("a step beside transfers", step(), alone, 128);
+  }
+  expect_equal("a state moved beside steps", other.get(), state, 128);
+}
+
 /// Token by token, in pieces shorter than the convolution, around chunk edges, and batched.
 Traffic ragged_traffic(Size size) {
   Traffic traffic{{0, 70, 0, 1, 0},
@@ -276,7 +330,19 @@ void add_recurrent_cases(std::vector<Case>& cases, Size size) {
   if (size == Size::full) {
     add_delta("wide", {{9, 0}, {{{0, 1}}, {{1, 70}}, decode_step(2)}}, {16, 128, 32, 128});
   }
+  // After a lone row, after neighbouring rows, within a chunk, and at a segment's end.
+  const Traffic mixed{{5, 0, 70},
+                      {{{0, 1}, {1, 140}, {2, 20}}, decode_step(3), {{2, 3}, {0, 1}, {1, 30}}}};
+  const std::vector rows{0, 1, 2, 20, 90, 140, 150};
+  cases.push_back(
+      make_case<RecurrentTrial>("ShortConv", "snapshots", RecurrentShape{4, 100, {}, mixed, rows}));
+  for (const int width : {16, 128}) {
+    cases.push_back(
+        make_case<RecurrentTrial>("DeltaNet", fmt::format("snapshots_w{}", width),
+                                  RecurrentShape{4, 0, {1, width, 2, width}, mixed, rows}));
+  }
   cases.push_back({"States", "slots", [] { return check_state_slots; }});
+  cases.push_back({"States", "beside_steps", [] { return check_transfers_beside_steps; }});
 }
 
 }  // namespace kamerton::conformance
