@@ -8,4 +8,7 @@ namespace kamerton {
 /// neither is set.
 std::filesystem::path cache_folder();
 
+/// Where it keeps what must stay apart from the caches: under XDG_STATE_HOME, or else HOME.
+std::filesystem::path state_folder();
+
 }  // namespace kamerton

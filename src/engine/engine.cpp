@@ -94,13 +94,9 @@ int Engine::longest_sequence() const {
   return runs_whole(model_) ? std::min(longest, limits().rows) : longest;
 }
 
-void Engine::adopt(SequenceId id, std::span<const Token> tokens, std::span<const PageId> pages,
-                   std::span<const std::byte> state) {
-  KAMERTON_ASSERT(state.size() == state_bytes_);
-  sequences_.adopt(id, tokens, pages);
-  if (!state.empty()) {
-    pipeline_.import_state(id, state);
-  }
+void Engine::export_page(PageId page, int tokens, std::span<std::byte> bytes) {
+  pipeline_.export_page(page, bytes);
+  clear_page_tail(model_.program.ops, placement_.options.cache, tokens, bytes);
 }
 
 std::span<const Output> Engine::step() {

@@ -67,21 +67,36 @@ class Engine {
   /// Overrides an embedding model's own pooling.
   void set_pooling(Pooling pooling) { pooler_.value().set_pooling(pooling); }
 
-  // What a prompt cache needs. Bytes are in the device-neutral layouts.
+  // What a prompt cache needs. Bytes are in the device-neutral layouts. A sequence's state is in
+  // the slot with its id, and the slots past the last sequence's are for snapshots.
   [[nodiscard]] std::size_t page_bytes() const { return page_bytes_; }
   /// 0 unless the model is recurrent.
   [[nodiscard]] std::size_t state_bytes() const { return state_bytes_; }
   [[nodiscard]] PagePool& pool() { return sequences_.pool(); }
-  void export_page(PageId page, std::span<std::byte> bytes) { pipeline_.export_page(page, bytes); }
+  void copy_page(PageCopy copy) { pipeline_.copy_page(copy); }
+  void copy_state(StateId from, StateId to) { pipeline_.copy_state(from, to); }
+  /// Makes an empty sequence hold `tokens`, given their pages. Its state is the caller's to set.
+  void adopt(SequenceId id, std::span<const Token> tokens, std::span<const PageId> pages) {
+    sequences_.adopt(id, tokens, pages);
+  }
+  /// Has the step that caches a sequence's first `length` tokens copy the state after them into
+  /// `slot`. Ask in ascending order. Truncating or releasing the sequence withdraws the request.
+  void take_snapshot(SequenceId id, int length, StateId slot) {
+    scheduler_.request_snapshot(id, length, slot);
+  }
+
+  // Other threads may call these during a step, on a page or slot that the step leaves alone.
+  /// What lies past the page's first `tokens` comes out as zeros.
+  void export_page(PageId page, int tokens, std::span<std::byte> bytes);
   void import_page(PageId page, std::span<const std::byte> bytes) {
     pipeline_.import_page(page, bytes);
   }
-  void export_state(SequenceId id, std::span<std::byte> bytes) {
-    pipeline_.export_state(id, bytes);
+  void export_state(StateId slot, std::span<std::byte> bytes) {
+    pipeline_.export_state(slot, bytes);
   }
-  /// Makes an empty sequence hold `tokens`, given their pages and the state that follows them.
-  void adopt(SequenceId id, std::span<const Token> tokens, std::span<const PageId> pages,
-             std::span<const std::byte> state);
+  void import_state(StateId slot, std::span<const std::byte> bytes) {
+    pipeline_.import_state(slot, bytes);
+  }
 
   /// Makes steps smaller than the limits allow.
   void set_step_rows(int rows) { step_rows_ = rows; }

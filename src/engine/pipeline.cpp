@@ -99,6 +99,7 @@ void Pipeline::read(ActivationId activation, std::span<float> rows) {
 
 template <typename Byte, typename Function>
 void Pipeline::deal(std::span<Byte> bytes, std::size_t Part::*share, const Function& function) {
+  const std::scoped_lock lock(dealing_);
   for (const Part& part : parts_) {
     KAMERTON_ASSERT(part.*share <= bytes.size());
     if (part.*share > 0) {

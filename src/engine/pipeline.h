@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <span>
 #include <vector>
 
@@ -28,7 +29,7 @@ class Pipeline {
   void read(ActivationId activation, std::span<float> rows);
 
   /// Pages and states are exported in the device-neutral layout of the whole program, so they do
-  /// not depend on the placement.
+  /// not depend on the placement. Any thread may export and import, as Stage allows.
   void copy_page(PageCopy copy);
   void export_page(PageId page, std::span<std::byte> bytes);
   void import_page(PageId page, std::span<const std::byte> bytes);
@@ -71,6 +72,7 @@ class Pipeline {
   std::vector<Course> courses_;
   std::size_t last_course_ = 0;
   std::vector<float> transfer_;
+  std::mutex dealing_;  ///< Stages take one export or import at a time.
 };
 
 }  // namespace kamerton

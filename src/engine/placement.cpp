@@ -10,6 +10,7 @@
 #include "engine/placement/fit.h"
 #include "engine/placement/remedies.h"
 #include "engine/placement/report.h"
+#include "engine/placement/snapshot_slots.h"
 #include "engine/tuner/device_race.h"
 #include "engine/tuner/tuner.h"
 
@@ -122,6 +123,9 @@ Placement place(const Program& program, DeviceRegistry& registry, const EngineOp
   if (options.tune) {
     placement = tuner::retune(program, registry.cpu(), targets, options, capacity,
                               std::move(placement), tuner::default_store());
+  }
+  if (capacity.caches_prompts) {
+    add_snapshot_slots(program, options.fit_margin, placement);
   }
   for (const std::string& line : format_plan(program, placement)) {
     // With one device to choose from, there is no decision to show.

@@ -17,9 +17,10 @@ namespace kamerton {
 struct Capacity {
   int context = 0;  ///< Tokens in one sequence.
   int sequences = 1;
-  int pages = 0;        ///< Shared by all sequences; 0 gives each a full context.
-  int outputs = 0;      ///< Predictions in one step; 0 means one per sequence.
-  int adjustments = 0;  ///< Logit adjustments for one prediction.
+  int pages = 0;                ///< Shared by all sequences; 0 gives each a full context.
+  int outputs = 0;              ///< Predictions in one step; 0 means one per sequence.
+  int adjustments = 0;          ///< Logit adjustments for one prediction.
+  bool caches_prompts = false;  ///< Spare memory then holds snapshots of recurrent state.
   /// What sets the context, for the message when it does not fit. Empty if nothing can.
   std::string_view context_flags = "-c";
 };

@@ -10,6 +10,8 @@ namespace kamerton {
 Scheduler::Scheduler(Sequences& sequences, const StageLimits& limits, bool whole)
     : sequences_(sequences), limits_(limits), whole_(whole) {
   queue_.reserve(limits.segments);
+  wanted_snapshots_.reserve(limits.states);
+  snapshots_.reserve(limits.states);
   tokens_.reserve(limits.rows);
   segments_.reserve(limits.segments);
   owners_.reserve(limits.segments);
@@ -23,7 +25,7 @@ void Scheduler::enqueue(SequenceId id, int outputs, const Selection& selection) 
   KAMERTON_ASSERT(outputs >= 0 && outputs <= uncached);
   KAMERTON_ASSERT(std::ssize(selection.adjustments) <= limits_.adjustments);
   KAMERTON_ASSERT(selection.candidates >= 1 && selection.candidates <= max_candidates);
-  cancel(id);
+  std::erase_if(queue_, [&](const Request& request) { return request.sequence == id; });
   if (uncached > 0) {
     const auto younger = std::ranges::find_if(queue_, [&](const Request& request) {
       return sequences_.birth(request.sequence) > sequences_.birth(id);
@@ -35,8 +37,16 @@ void Scheduler::enqueue(SequenceId id, int outputs, const Selection& selection) 
   }
 }
 
+void Scheduler::request_snapshot(SequenceId id, int length, StateId slot) {
+  KAMERTON_ASSERT(length > sequences_.cached(id));
+  KAMERTON_ASSERT(slot >= limits_.segments && slot < limits_.states);
+  wanted_snapshots_.push_back({id, length, slot});
+}
+
 void Scheduler::cancel(SequenceId id) {
-  std::erase_if(queue_, [&](const Request& request) { return request.sequence == id; });
+  const auto is_own = [&](const auto& request) { return request.sequence == id; };
+  std::erase_if(queue_, is_own);
+  std::erase_if(wanted_snapshots_, is_own);
 }
 
 Batch Scheduler::plan(int max_rows) {
@@ -47,14 +57,33 @@ Batch Scheduler::plan(int max_rows) {
   outputs_.clear();
   copies_.clear();
   adjustments_ = 0;
-  for (const bool generating : {true, false}) {
+  snapshots_.clear();
+  const auto add_each = [&](const auto& accept) {
     for (const Request& request : queue_) {
-      if (request.generating == generating && std::ssize(segments_) < limits_.segments) {
+      if (accept(request) && std::ssize(segments_) < limits_.segments) {
         add_segment(request, std::min(max_rows, limits_.rows));
       }
     }
+  };
+  const Request* shortest = shortest_prompt();
+  const Request* favoured = shortest_first_ ? shortest : nullptr;
+  shortest_first_ = shortest != nullptr && !shortest_first_ && !whole_;
+  add_each([](const Request& request) { return request.generating; });
+  add_each([&](const Request& request) { return &request == favoured; });
+  add_each([&](const Request& request) { return !request.generating && &request != favoured; });
+  return {.tokens = tokens_, .segments = segments_, .outputs = requests_, .snapshots = snapshots_};
+}
+
+const Scheduler::Request* Scheduler::shortest_prompt() const {
+  const Request* shortest = nullptr;
+  for (const Request& request : queue_) {
+    if (!request.generating &&
+        (shortest == nullptr ||
+         sequences_.uncached(request.sequence) < sequences_.uncached(shortest->sequence))) {
+      shortest = &request;
+    }
   }
-  return {.tokens = tokens_, .segments = segments_, .outputs = requests_};
+  return shortest;
 }
 
 std::span<const Output> Scheduler::commit(std::span<const Prediction> predictions) {
@@ -64,6 +93,9 @@ std::span<const Output> Scheduler::commit(std::span<const Prediction> prediction
   }
   std::erase_if(queue_,
                 [&](const Request& request) { return sequences_.uncached(request.sequence) == 0; });
+  std::erase_if(wanted_snapshots_, [&](const SnapshotRequest& request) {
+    return request.length <= sequences_.cached(request.sequence);
+  });
   for (std::size_t index = 0; index < outputs_.size(); ++index) {
     outputs_[index].prediction = predictions[index];
   }
@@ -93,6 +125,11 @@ void Scheduler::add_segment(const Request& request, int max_rows) {
                        .pages = sequences_.pages(id).first(divide_up(position + rows, page_tokens)),
                        .state = id});
   owners_.push_back(id);
+  for (const auto& [sequence, length, slot] : wanted_snapshots_) {
+    if (sequence == id && length <= position + rows) {
+      snapshots_.push_back({.row = first_row + length - position - 1, .state = slot});
+    }
+  }
   for (int row = silent_rows; row < rows; ++row) {
     requests_.push_back({.row = first_row + row, .selection = request.selection});
     outputs_.push_back({.sequence = id, .position = position + row});

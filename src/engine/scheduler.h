@@ -17,9 +17,10 @@ struct Output {
   std::span<const float> embedding;
 };
 
-/// Cuts the sequences' uncached tokens into batches. Sequences that are generating go first, so
-/// that a long prompt never stalls them; prompts fill the remaining rows, oldest first, in chunks.
-/// It allocates only when built.
+/// Cuts the sequences' uncached tokens into batches. Sequences that are generating go first, and
+/// prompts fill the remaining rows, in chunks. Every other batch starts with the prompt that has
+/// the fewest tokens left, and the rest with the oldest, so neither a short one nor a long one
+/// waits for the other to end. It allocates only when built.
 class Scheduler {
  public:
   /// With `whole`, a sequence is never cut into chunks. A sequence's state slot is its id.
@@ -28,6 +29,9 @@ class Scheduler {
   /// Queues a sequence's uncached tokens, of which the last `outputs` yield predictions. It
   /// replaces any earlier request for that sequence.
   void enqueue(SequenceId id, int outputs, const Selection& selection);
+  /// See Engine::take_snapshot.
+  void request_snapshot(SequenceId id, int length, StateId slot);
+  /// Withdraws a sequence's tokens and snapshots.
   void cancel(SequenceId id);
   [[nodiscard]] bool idle() const { return queue_.empty(); }
 
@@ -47,6 +51,14 @@ class Scheduler {
     bool generating = false;
   };
 
+  struct SnapshotRequest {
+    SequenceId sequence = 0;
+    int length = 0;
+    StateId slot = 0;
+  };
+
+  /// Null if no prompt is queued.
+  [[nodiscard]] const Request* shortest_prompt() const;
   void add_segment(const Request& request, int max_rows);
   [[nodiscard]] int output_room(const Selection& selection) const;
 
@@ -54,6 +66,8 @@ class Scheduler {
   StageLimits limits_;
   bool whole_;
   std::vector<Request> queue_;  ///< Oldest sequence first.
+  std::vector<SnapshotRequest> wanted_snapshots_;
+  bool shortest_first_ = false;
 
   // The planned batch.
   std::vector<Token> tokens_;
@@ -61,6 +75,7 @@ class Scheduler {
   std::vector<SequenceId> owners_;  ///< By segment.
   std::vector<OutputRequest> requests_;
   std::vector<Output> outputs_;  ///< By request.
+  std::vector<Snapshot> snapshots_;
   std::vector<PageCopy> copies_;
   int adjustments_ = 0;
 };

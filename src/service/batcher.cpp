@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
+#include <new>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -12,16 +14,33 @@
 namespace kamerton {
 
 Batcher::Batcher(Engine& engine, PromptCache& cache, const Tokenizer& tokenizer, bool log_requests)
-    : engine_(engine), cache_(cache), tokenizer_(tokenizer), log_requests_(log_requests) {}
+    : engine_(engine),
+      cache_(cache),
+      tokenizer_(tokenizer),
+      log_requests_(log_requests),
+      pacer_(engine.limits().rows) {}
 
 Batcher::~Batcher() {
-  for (const Job& job : running_) {
-    engine_.release(job.sequence);
+  for (Job& job : running_) {
+    release(job);
   }
 }
 
 void Batcher::add(RequestId id, std::unique_ptr<Generation> generation, std::vector<Token> prompt) {
-  waiting_.push_back({.id = id, .generation = std::move(generation), .tokens = std::move(prompt)});
+  const ReplyOptions& options = generation->options();
+  std::int64_t turn = turn_ + 1;
+  for (const Job& other : waiting_) {
+    if (other.generation->options().caller == options.caller) {
+      turn = std::max(turn, other.turn + 1);
+    }
+  }
+  const auto later =
+      std::ranges::find_if(waiting_, [&](const Job& job) { return job.turn > turn; });
+  waiting_.insert(later, {.id = id,
+                          .generation = std::move(generation),
+                          .tokens = std::move(prompt),
+                          .keys = cache_.keys_of(options.cache_scope),
+                          .turn = turn});
 }
 
 void Batcher::cancel(RequestId id) {
@@ -36,9 +55,23 @@ void Batcher::cancel(RequestId id) {
 }
 
 void Batcher::step() {
+  cache_.tiers().collect();
   admit();
-  secure_pages();
-  for (const Output& output : engine_.step()) {
+  for (Job& job : running_) {
+    check_restoration(job);
+  }
+  const int rows = step_rows();
+  reserve_snapshots(rows);
+  secure_pages(rows);
+  cache_.tiers().copy_ahead();
+  if (engine_.idle()) {
+    if (!running_.empty()) {
+      running_.front().restoration.value().wait();
+    }
+    return;
+  }
+  engine_.set_step_rows(rows);
+  for (const Output& output : run_step()) {
     advance(std::ranges::find(running_, output.sequence, &Job::sequence), output.prediction);
   }
   for (Job& job : running_) {
@@ -50,7 +83,7 @@ void Batcher::step() {
 
 void Batcher::fail_all(const std::exception_ptr& error) {
   for (Job& job : std::exchange(running_, {})) {
-    engine_.release(job.sequence);
+    release(job);
     waiting_.push_front(std::move(job));
   }
   for (const Job& job : std::exchange(waiting_, {})) {
@@ -68,16 +101,18 @@ void Batcher::admit() {
     if (!running_.empty() && !fits(*job)) {
       return;  // Letting smaller ones pass could starve it.
     }
+    turn_ = std::max(turn_, job->turn);
     job->sequence = engine_.create();
+    job->generation->start();
     running_.push_back(std::move(*job));
     job = waiting_.erase(job);
-    start(running_.back());
+    restore(running_.back());
   }
 }
 
 bool Batcher::gains_by_waiting(const Job& job) const {
   return job.uses_cache() && std::ranges::any_of(running_, [&](const Job& other) {
-           return !other.pauses.empty() && other.uses_cache() &&
+           return !other.generating() && other.uses_cache() && other.keys.own == job.keys.own &&
                   shared_length(job.prefill(), other.prefill()) >= other.stored + page_tokens;
          });
 }
@@ -87,25 +122,41 @@ bool Batcher::fits(const Job& job) {
   const auto pages_for = [](const Job& any) {
     return divide_up(static_cast<int>(any.tokens.size()), page_tokens);
   };
-  int needed = pages_for(job) + 1 - (job.uses_cache() ? cache_.pages_in_use(job.prefill()) : 0);
+  int needed =
+      pages_for(job) + 1 - (job.uses_cache() ? cache_.pages_in_use(job.keys, job.prefill()) : 0);
   for (const Job& other : running_) {
     const auto held = static_cast<int>(engine_.sequences().pages(other.sequence).size());
     needed += std::max(pages_for(other) - held, 0) + 1;
   }
-  return needed <= engine_.free_pages() || needed <= engine_.free_pages() + cache_.spare_pages();
+  return needed <= engine_.free_pages() ||
+         needed <= engine_.free_pages() + cache_.tiers().spare_pages();
 }
 
-void Batcher::start(Job& job) {
-  const bool resumed = !job.generation->start();
-  const CacheHit hit = job.uses_cache() ? cache_.restore(job.sequence, job.prefill()) : CacheHit();
-  if (!resumed) {
+void Batcher::restore(Job& job) {
+  job.restoration =
+      job.uses_cache() ? cache_.restore(job.sequence, job.keys, job.prefill()) : Restoration();
+  job.stored = job.restoration->hit().restored;
+}
+
+void Batcher::check_restoration(Job& job) {
+  if (!job.restoration) {
+    return;
+  }
+  Restoration::Status status = job.restoration->poll();
+  for (; status == Restoration::Status::failed; status = job.restoration->poll()) {
+    engine_.truncate(job.sequence, 0);
+    restore(job);
+  }
+  if (status == Restoration::Status::pending) {
+    return;
+  }
+  const CacheHit hit = std::exchange(job.restoration, std::nullopt)->hit();
+  if (!std::exchange(job.hit_reported, true)) {
     job.generation->set_cached_tokens(hit.restored);
     report_hit(job, hit);
   }
   const auto last = static_cast<int>(job.prefill().size());
   job.computed = {hit.restored, last};
-  job.stored = hit.restored;
-  job.pauses.clear();
   if (engine_.state_bytes() > 0 && job.uses_cache()) {
     job.pauses = snapshot_positions(job.tokens, tokenizer_.end_tokens(), hit);
     std::ranges::reverse(job.pauses);
@@ -150,15 +201,60 @@ void Batcher::feed(Job& job) {
   }
 }
 
+int Batcher::step_rows() const {
+  const auto generating = static_cast<int>(std::ranges::count_if(running_, &Job::generating));
+  const int limit = engine_.limits().rows;
+  return generating == 0 ? limit : std::min(limit, generating + pacer_.prompt_rows());
+}
+
+void Batcher::reserve_snapshots(int rows) {
+  for (Job& job : running_) {
+    const int cached = engine_.sequences().cached(job.sequence);
+    while (job.pauses.size() > 1 && job.pauses.back() <= cached + rows) {
+      const std::optional<StateId> slot = cache_.tiers().take_snapshot_slot();
+      if (!slot) {
+        return;
+      }
+      engine_.take_snapshot(job.sequence, job.pauses.back(), *slot);
+      job.snapshots.push_back({job.pauses.back(), *slot});
+      job.pauses.pop_back();
+      feed(job);
+    }
+    rows -= engine_.sequences().uncached(job.sequence);
+  }
+}
+
+std::span<const Output> Batcher::run_step() {
+  const auto prompt_rows_left = [&] {
+    int rows = 0;
+    for (const Job& job : running_) {
+      rows += job.generating() ? 0 : engine_.sequences().uncached(job.sequence);
+    }
+    return rows;
+  };
+  const int before = prompt_rows_left();
+  const auto start = std::chrono::steady_clock::now();
+  const std::span<const Output> outputs = engine_.step();
+  pacer_.record(before - prompt_rows_left(), std::chrono::steady_clock::now() - start);
+  return outputs;
+}
+
 void Batcher::continue_prefill(Job& job) {
   const int cached = engine_.sequences().cached(job.sequence);
-  const bool paused = cached == job.pauses.back();
+  while (!job.snapshots.empty() && job.snapshots.front().length <= cached) {
+    const ReservedSnapshot taken = job.snapshots.front();
+    job.snapshots.pop_front();
+    store(job, taken.length, taken.slot);
+  }
   // Whole pages are shared as they fill, which costs nothing. A state is shared only at a pause.
-  const int shareable =
-      engine_.state_bytes() == 0 ? cached - cached % page_tokens : (paused ? cached : 0);
-  if (job.uses_cache() && shareable > job.stored) {
-    cache_.store(job.sequence, shareable, job.computed);
-    job.stored = shareable;
+  // The end of a prompt costs a page, but on disk a repeat can find nothing longer.
+  const bool paused = cached == job.pauses.back();
+  const bool recurrent = engine_.state_bytes() > 0;
+  const bool lasts = cache_.tiers().disk() != nullptr && cached >= CacheTiers::lasting_tokens;
+  if (paused && (recurrent || lasts)) {
+    store(job, cached);
+  } else if (!recurrent) {
+    store(job, cached - cached % page_tokens);
   }
   if (paused) {
     job.pauses.pop_back();
@@ -166,27 +262,34 @@ void Batcher::continue_prefill(Job& job) {
   }
 }
 
-void Batcher::secure_pages() {
+void Batcher::store(Job& job, int length, std::optional<StateId> snapshot) {
+  if (job.uses_cache() && length > job.stored) {
+    cache_.store(job.keys, {job.sequence, length, job.computed, snapshot});
+    job.stored = length;
+  }
+}
+
+void Batcher::secure_pages(int step_rows) {
   const Sequences& sequences = engine_.sequences();
   const auto room_is_made = [&] {
-    // Generation takes its rows first; prompts then share one step's worth, oldest first.
-    int rows = engine_.limits().rows;
+    // Generation takes its rows first; prompts then share one step's worth.
+    int rows = step_rows;
     int pages = 0;
     for (const Job& job : running_) {
       pages += sequences.missing_pages(job.sequence, std::max(rows, 1));
       rows -= sequences.uncached(job.sequence) > 1 ? sequences.uncached(job.sequence) : 0;
     }
-    return cache_.make_room(pages, rows == engine_.limits().rows ? Haste::generation : Haste::none);
+    return cache_.tiers().make_room(pages, rows == step_rows ? Haste::generation : Haste::none);
   };
   while (!room_is_made()) {
     if (running_.size() == 1) {
       // It has every page, and lacks only one for copying a page that it shares with the cache.
       const SequenceId only = running_.front().sequence;
-      cache_.disown(sequences.pages(only)[sequences.cached(only) / page_tokens]);
+      cache_.tiers().disown(sequences.pages(only)[sequences.cached(only) / page_tokens]);
       return;
     }
     const auto youngest = std::prev(running_.end());
-    if (youngest->pauses.empty()) {
+    if (youngest->generating()) {
       const std::span<const Token> so_far = engine_.tokens(youngest->sequence);
       youngest->tokens.assign(so_far.begin(), so_far.end());
     }
@@ -211,16 +314,26 @@ void Batcher::advance(Running job, const Prediction& prediction) {
   } catch (const Error&) {
     error = std::current_exception();
     engine_.truncate(job->sequence, 0);  // What it computed may be the cause.
+  } catch (const std::bad_alloc&) {
+    error = std::current_exception();
   }
   stop(job).generation->finish(reason, error);
 }
 
-Batcher::Job Batcher::stop(Running job) {
-  const int cached = engine_.sequences().cached(job->sequence);
-  if (job->uses_cache() && cached > job->stored) {
-    cache_.store(job->sequence, cached, job->computed);
+void Batcher::release(Job& job) {
+  if (const auto restoration = std::exchange(job.restoration, std::nullopt)) {
+    restoration->abandon();
   }
-  engine_.release(job->sequence);
+  for (const ReservedSnapshot& unused : std::exchange(job.snapshots, {})) {
+    cache_.tiers().return_snapshot_slot(unused.slot);
+  }
+  job.pauses.clear();
+  engine_.release(job.sequence);
+}
+
+Batcher::Job Batcher::stop(Running job) {
+  store(*job, engine_.sequences().cached(job->sequence));
+  release(*job);
   Job stopped = std::move(*job);
   running_.erase(job);
   return stopped;

@@ -3,17 +3,19 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "engine/cache/prompt_cache.h"
 #include "service/generation.h"
+#include "service/prompt_pacer.h"
 #include "service/runner.h"
 
 namespace kamerton {
 
 /// Continuous batching of replies. A request starts when a sequence and the pages for its prompt
-/// are to be had. If pages run out later, the youngest goes back to the head of the queue, and
-/// leaves its work in the cache.
+/// are to be had, and callers take turns. If pages run out later, the youngest goes back to the
+/// head of the queue, and leaves its work in the cache.
 ///
 /// A prompt's last token always runs in a step of its own, after the rest. Kernels for one row and
 /// for many round differently, and this way a cached prompt reaches its first logits just as it did
@@ -31,22 +33,34 @@ class Batcher : public Runner {
   [[nodiscard]] std::int64_t preemptions() const { return preemptions_; }
 
  private:
+  struct ReservedSnapshot {
+    int length = 0;
+    StateId slot = 0;
+  };
+
   struct Job {
     RequestId id = 0;
     std::unique_ptr<Generation> generation;
     /// To evaluate before it can generate: the prompt, and after a pre-emption the reply so far.
     std::vector<Token> tokens;
+    ScopeKeys keys;
+    /// Orders the queue. A caller's requests get successive turns, from the current one on.
+    std::int64_t turn = 0;
+    bool hit_reported = false;
 
     // While it runs:
     SequenceId sequence = 0;
+    std::optional<Restoration> restoration;  ///< Set until its cached prefix is on the devices.
     std::vector<int> pauses;  ///< Positions at which prefill has yet to pause, the next one last.
-    PositionRange computed;   ///< Of `tokens`, in this sequence's prefill.
-    int stored = 0;           ///< How many tokens it has given to the cache, or got from it.
+    std::deque<ReservedSnapshot> snapshots;  ///< Earlier pauses, which steps pass without stopping.
+    PositionRange computed;                  ///< Of `tokens`, in this sequence's prefill.
+    int stored = 0;  ///< How many tokens it has given to the cache, or got from it.
 
     [[nodiscard]] std::span<const Token> prefill() const {
       return std::span(tokens).first(tokens.size() - 1);
     }
     [[nodiscard]] bool uses_cache() const { return generation->options().use_cache; }
+    [[nodiscard]] bool generating() const { return !restoration && pauses.empty(); }
   };
   using Running = std::vector<Job>::iterator;
 
@@ -54,13 +68,23 @@ class Batcher : public Runner {
   /// Whether a running request is about to cache a good part of this one's prompt.
   [[nodiscard]] bool gains_by_waiting(const Job& job) const;
   [[nodiscard]] bool fits(const Job& job);
-  void start(Job& job);
+  void restore(Job& job);
+  /// Starts the job's prefill if its prefix has arrived.
+  void check_restoration(Job& job);
   void report_hit(const Job& job, const CacheHit& hit) const;
   /// Submits the tokens up to the next pause, or else the last one.
   void feed(Job& job);
+  /// The rows of the next step: fewer than the engine's limit if prompts would stall generation.
+  [[nodiscard]] int step_rows() const;
+  /// Lets a step of that many rows take snapshots on its way, as far as there are slots for them.
+  void reserve_snapshots(int rows);
+  void secure_pages(int step_rows);
+  /// Runs the engine's step, and tells the pacer how long it took.
+  std::span<const Output> run_step();
   void continue_prefill(Job& job);
-  void secure_pages();
+  void store(Job& job, int length, std::optional<StateId> snapshot = std::nullopt);
   void advance(Running job, const Prediction& prediction);
+  void release(Job& job);
   /// Takes a job off the engine, with its work cached.
   Job stop(Running job);
 
@@ -68,6 +92,8 @@ class Batcher : public Runner {
   PromptCache& cache_;
   const Tokenizer& tokenizer_;
   bool log_requests_;
+  PromptPacer pacer_;
+  std::int64_t turn_ = 0;  ///< Of the request that started last.
   std::deque<Job> waiting_;
   std::vector<Job> running_;  ///< In the order in which they started.
   std::int64_t preemptions_ = 0;

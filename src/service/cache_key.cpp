@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "base/build_id.h"
 #include "base/cache_folder.h"
 #include "base/error.h"
 
@@ -13,6 +12,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// Raise it with any change to what a page or a state holds for the same file and tokens, beyond
+/// rounding: a fix to a family or an op, or a new device-neutral layout.
+constexpr int numerics_version = 1;
 constexpr std::size_t sample_bytes = 1024;
 
 std::uint64_t cache_key(const Engine& engine, const fs::path& model_file) {
@@ -24,7 +26,7 @@ std::uint64_t cache_key(const Engine& engine, const fs::path& model_file) {
 
   std::error_code ignored;
   const CacheFormats formats = engine.placement().options.cache;
-  mix_text(fmt::format("{} {} {} {} {} {} {} {}", build_id(), engine.model().family,
+  mix_text(fmt::format("{} {} {} {} {} {} {} {}", numerics_version, engine.model().family,
                        fs::file_size(model_file, ignored),
                        fs::last_write_time(model_file, ignored).time_since_epoch().count(),
                        format_info(formats.keys).name, format_info(formats.values).name,
@@ -49,6 +51,11 @@ fs::path default_cache_folder() {
   return caches.empty() ? caches : caches / "prompts";
 }
 
+fs::path default_cache_secret() {
+  const fs::path state = state_folder();
+  return state.empty() ? state : state / "cache-secret";
+}
+
 PromptCacheOptions cache_options(const Engine& engine, const ServiceOptions& options) {
   PromptCacheOptions cache{.ram_bytes = options.cache.ram_bytes,
                            .snapshot_bytes = options.cache.snapshot_bytes};
@@ -56,6 +63,7 @@ PromptCacheOptions cache_options(const Engine& engine, const ServiceOptions& opt
     const CacheFormats formats = engine.placement().options.cache;
     cache.disk = {
         .folder = options.cache_folder,
+        .secret_file = options.cache_secret,
         .budget = options.cache.disk_bytes,
         .key = cache_key(engine, options.model_file),
         .description = fmt::format("{} ({}; K {}, V {})", options.model_file.filename().string(),

@@ -6,7 +6,6 @@
 #include <mutex>
 #include <utility>
 
-#include "engine/time_share.h"
 #include "service/batcher.h"
 #include "service/cache_key.h"
 #include "service/embedder.h"
@@ -15,14 +14,10 @@
 namespace kamerton {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 /// Vocabularies have a handful.
 constexpr int max_end_tokens = 64;
-/// While requests run, copying pages out for the disk tier takes one part in this many of the time.
-constexpr int saving_parts = 50;
-/// How long an idle engine sleeps while the disk catches up.
-constexpr std::chrono::milliseconds disk_patience{10};
+/// How long an idle engine sleeps before it hands the disk more to save.
+constexpr std::chrono::milliseconds disk_patience{1};
 
 }  // namespace
 
@@ -98,7 +93,7 @@ class Service::Implementation {
     ServiceCounters counters = counters_;
     counters.running = std::min(counters.running, unfinished_);
     counters.queued = unfinished_ - counters.running;
-    counters.cache_disk_bytes = cache_.disk_bytes();
+    counters.cache_disk_bytes = cache_.tiers().disk_bytes();
     return counters;
   }
 
@@ -106,10 +101,7 @@ class Service::Implementation {
     try {
       take_messages();
       runner_.step();
-      if (const auto start = Clock::now(); cache_.unsaved() && saving_.allows(start)) {
-        cache_.save_one();
-        saving_.spend(start, Clock::now());
-      }
+      cache_.tiers().save_some();
     } catch (...) {
       drain();
       take_arrivals();
@@ -123,7 +115,7 @@ class Service::Implementation {
     while (wait_for_work()) {
       step();
     }
-    cache_.save_all();
+    cache_.tiers().save_all();
   }
 
  private:
@@ -157,8 +149,8 @@ class Service::Implementation {
     counters_.running = runner_.running();
     counters_.pages = engine_.limits().pages;
     counters_.free_pages = engine_.free_pages();
-    counters_.cached_pages = cache_.device_pages();
-    counters_.cache_ram_bytes = cache_.ram_bytes();
+    counters_.cached_pages = cache_.tiers().device_pages();
+    counters_.cache_ram_bytes = cache_.tiers().ram_bytes();
   }
 
   template <typename Messages>
@@ -192,11 +184,11 @@ class Service::Implementation {
     std::unique_lock lock(mutex_);
     while (!has_news()) {
       lock.unlock();
-      const bool saved = cache_.save_one();
+      cache_.tiers().save_some();
       lock.lock();
-      if (!cache_.unsaved()) {
+      if (!cache_.tiers().unsaved()) {
         changed_.wait(lock, has_news);
-      } else if (!saved) {
+      } else {
         changed_.wait_for(lock, disk_patience, has_news);
       }
     }
@@ -210,7 +202,6 @@ class Service::Implementation {
   Batcher batcher_;
   Embedder embedder_;
   Runner& runner_;
-  TimeShare saving_{saving_parts};
   std::int64_t most_unfinished_;
 
   mutable std::mutex mutex_;  ///< Guards the rest.

@@ -45,6 +45,10 @@ class FakeStage : public Stage {
         const int row = segment.first_row + position - segment.position;
         slot = position < segment.position ? slot : batch.tokens[row];
         history.push_back(slot);
+        const auto snapshot = std::ranges::find(batch.snapshots, row, &Snapshot::row);
+        if (position >= segment.position && snapshot != batch.snapshots.end()) {
+          states_.at(snapshot->state) = digest(history);
+        }
         const std::size_t next = predictions_.size();
         if (next < batch.outputs.size() && batch.outputs[next].row == row) {
           predict(history, batch.outputs[next].selection);
@@ -68,23 +72,30 @@ class FakeStage : public Stage {
     ASSERT_TRUE(device_.receive);
   }
   void export_page(PageId page, std::span<std::byte> bytes) override {
-    if (device_.on_export) {
-      device_.on_export();
-    }
+    notify(device_.on_export);
     std::memcpy(bytes.data(), &pages_.at(page), sizeof pages_[0]);
   }
   void import_page(PageId page, std::span<const std::byte> bytes) override {
+    notify(device_.on_import);
     std::memcpy(&pages_.at(page), bytes.data(), sizeof pages_[0]);
   }
   void copy_state(StateId from, StateId to) override { states_.at(to) = states_.at(from); }
   void export_state(StateId state, std::span<std::byte> bytes) override {
+    notify(device_.on_export);
     std::memcpy(bytes.data(), &states_.at(state), sizeof(Token));
   }
   void import_state(StateId state, std::span<const std::byte> bytes) override {
+    notify(device_.on_import);
     std::memcpy(&states_.at(state), bytes.data(), sizeof(Token));
   }
 
  private:
+  static void notify(const std::function<void()>& listener) {
+    if (listener) {
+      listener();
+    }
+  }
+
   void predict(std::span<const Token> history, const Selection& selection) {
     const Token token = device_.predict(history, selection);
     Candidate& candidate = candidates_.at(predictions_.size());

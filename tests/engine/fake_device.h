@@ -35,13 +35,16 @@ class FakeDevice : public Device {
   [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
                                                const StageOptions& options) const override;
 
+  void set_free_bytes(std::uint64_t bytes) { free_bytes_ = bytes; }
+
   /// Given what the cache holds up to an output row, the only candidate. A negative token stands
   /// for logits that are NaN.
   std::function<Token(std::span<const Token> history, const Selection& selection)> predict;
   /// Sees each batch, if set.
   std::function<void(const Batch&)> observe;
-  /// Called for each page that is copied out, if set.
+  /// Called on any thread for each page or state that is copied out, or in, if set.
   std::function<void()> on_export;
+  std::function<void()> on_import;
   /// Sees each activation that is handed to a stage. Unless it is set, none may be.
   std::function<void(ActivationId)> receive;
   DeviceRates rates;

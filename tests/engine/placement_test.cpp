@@ -9,6 +9,7 @@
 #include "engine/fake_device.h"
 #include "engine/pipeline.h"
 #include "engine/placement/report.h"
+#include "engine/placement/snapshot_slots.h"
 #include "models/tiny_model.h"
 
 namespace kamerton {
@@ -78,6 +79,21 @@ class PlacingExperts : public Placing {
  protected:
   PlacingExperts() { program = with_experts(program); }
 };
+
+TEST_F(Placing, SnapshotsTakeHalfOfWhatIsSpare) {
+  test::add_recurrent_op(program);
+  const std::uint64_t state = portable_state_bytes(program.ops);
+  const auto slots = [&](std::uint64_t spare) {
+    Placement placement = on_gpus({100}, {}, {.context = 4096, .sequences = 2});
+    StagePlan& gpu = placement.stages.back();
+    gpu.free_bytes = gpu.memory.total() + 1000 + spare;
+    add_snapshot_slots(program, 1000, placement);
+    return placement.options.limits.states - 2;
+  };
+  EXPECT_EQ(slots(0), 0);
+  EXPECT_EQ(slots(7 * state), 3);
+  EXPECT_EQ(slots(1000 * state), 16);
+}
 
 TEST_F(Placing, TakesAsMuchOfAsFewGpusAsFits) {
   EXPECT_EQ(layout({}), "CPU");

@@ -1,10 +1,11 @@
-// The prompt cache's entries and tuning profiles. Each is given the right checksum, so that a
-// mutation reaches the code behind it.
+// The prompt cache's entries and tuning profiles. Each is given the right key or checksum, so that
+// a mutation reaches the code behind it.
 
 #include <xxhash.h>
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "engine/cache/entry_file.h"
@@ -22,44 +23,42 @@ namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
 constexpr std::uint64_t cache_key = 7;
+constexpr int prompt_tokens = 2 * page_tokens + 10;
 
-/// How an entry's header ends.
-struct Seal {
-  std::uint64_t payload_bytes;
-  std::uint64_t payload_checksum;
-  std::uint64_t checksum;
+/// What a file claims to be.
+struct Claim {
+  std::uint8_t id;
+  std::uint8_t parent;
+  std::uint8_t holds_state;   ///< Gives its payload a state's size, and not a page's.
+  std::uint8_t damaged_byte;  ///< Of a copy of the file.
+  std::int32_t begin;
+  std::int32_t end;
 };
 
-std::string header_of(const EntryLabel& label, std::size_t payload_bytes) {
-  const fs::path path = scratch_folder() / "seed.kv";
-  const std::uint64_t bytes =
-      write_entry(path, cache_key, label, std::vector<std::byte>(payload_bytes));
-  return test::read_file(path).substr(0, bytes - payload_bytes);
-}
+/// Seals each claim as a server would have, for a prompt of zeros.
+void store_entries(std::string_view claims, const Engine& engine, const DiskOptions& disk) {
+  const fs::path folder = disk.folder / fmt::format("{:016x}", disk.key);
+  fs::remove_all(folder);
+  fs::create_directories(folder);
+  const Key scope = derive_scope_keys(read_or_create_secret(disk.secret_file), disk.key, {}).own;
+  std::map<EntryId, EntryKey> keys;
+  for (Claim claim{}; claims.size() >= sizeof claim; claims.remove_prefix(sizeof claim)) {
+    std::memcpy(&claim, claims.data(), sizeof claim);
+    const std::vector<Token> tokens(
+        std::clamp<std::int64_t>(std::int64_t{claim.end} - claim.begin, 0, prompt_tokens));
+    const EntryKey key = derive_entry_key(scope, keys[claim.parent], claim.end, tokens);
+    keys.try_emplace(claim.id, key);
+    const EntryLabel label{claim.id, claim.parent, claim.begin, claim.end, key.fingerprint};
+    Bytes payload(claim.holds_state % 2 == 1 ? engine.state_bytes() : engine.page_bytes());
+    const fs::path path = entry_path(folder, label.id);
+    write_entry(path, label, key.cipher, payload);
+    require(read_label(path) == label && read_entry(path, label, key.cipher, payload),
+            "an entry reads back");
 
-/// A file with this header, a payload of zeros and the right checksums.
-std::string seal_entry(std::string header) {
-  constexpr std::uint64_t most_payload_bytes = 1 << 16;
-  char* const end = header.data() + header.size();
-  Seal seal{};
-  std::memcpy(&seal, end - sizeof seal, sizeof seal);
-  const std::string payload(std::min(seal.payload_bytes, most_payload_bytes), '\0');
-  seal.payload_checksum = XXH3_64bits(payload.data(), payload.size());
-  std::memcpy(end - sizeof seal, &seal, sizeof seal);
-  seal.checksum = XXH3_64bits(header.data(), header.size() - sizeof seal.checksum);
-  std::memcpy(end - sizeof seal, &seal, sizeof seal);
-  return header + payload;
-}
-
-/// Stores the entry under its own name, if it has one.
-void store_entry(const fs::path& folder, std::string file, std::size_t damaged_byte) {
-  const fs::path path = folder / "entry";
-  write_file(path, file);
-  if (const std::optional<EntryLabel> label = read_entry(path, cache_key)) {
-    fs::rename(path, entry_path(folder, label->id));
-    file[damaged_byte] ^= 1;
-    write_file(path, file);
-    require(!read_entry(path, cache_key), "a damaged header is noticed");
+    std::string file = test::read_file(path);
+    file[claim.damaged_byte % file.size()] ^= 1;
+    write_file(folder / "copy", file);
+    require(!read_entry(folder / "copy", label, key.cipher, payload), "damage is noticed");
   }
 }
 
@@ -71,27 +70,29 @@ Engine make_engine(bool recurrent) {
   return {model, place(model.program, device, {}, {}, {.context = 3 * page_tokens})};
 }
 
-/// An input is the kind of model and then the headers of a folder's entries.
+/// An input is the kind of model and then the claims of a folder's entries.
 bool check_cache(std::string_view input) {
-  static const std::size_t header_bytes = header_of({}, 1).size();
   Engine engine = make_engine(take_choice(input, 2) == 1);
-  const DiskOptions disk{
-      .folder = scratch_folder() / "prompts", .budget = 1 << 30, .key = cache_key};
-  const fs::path folder = disk.folder / fmt::format("{:016x}", cache_key);
-  fs::remove_all(folder);
-  fs::create_directories(folder);
-  for (; input.size() >= header_bytes; input.remove_prefix(header_bytes)) {
-    store_entry(folder, seal_entry(std::string(input.substr(0, header_bytes))),
-                XXH3_64bits(input.data(), input.size()) % header_bytes);
-  }
+  const DiskOptions disk{.folder = scratch_folder() / "prompts",
+                         .secret_file = scratch_folder() / "secret",
+                         .budget = 1 << 30,
+                         .key = cache_key};
+  store_entries(input, engine, disk);
 
   const int pages = engine.free_pages();
-  const std::vector<Token> prompt(2 * page_tokens + 10);
+  const std::vector<Token> prompt(prompt_tokens);
   CacheHit hit;
   {
     PromptCache cache(engine, {.ram_bytes = 1 << 20, .snapshot_bytes = 1 << 20, .disk = disk});
     const SequenceId sequence = engine.create();
-    hit = cache.restore(sequence, prompt);
+    for (auto status = Restoration::Status::failed; status == Restoration::Status::failed;) {
+      engine.truncate(sequence, 0);
+      Restoration restoration = cache.restore(sequence, cache.keys_of({}), prompt);
+      while ((status = restoration.poll()) == Restoration::Status::pending) {
+        restoration.wait();
+      }
+      hit = restoration.hit();
+    }
     require(hit.restored >= 0 && hit.restored <= hit.shared && hit.shared <= std::ssize(prompt) &&
                 std::ssize(engine.tokens(sequence)) == hit.restored,
             "a sequence is given a start of its prompt");
@@ -102,18 +103,11 @@ bool check_cache(std::string_view input) {
 }
 
 Inputs cache_seeds() {
-  Inputs seeds;
-  for (const bool recurrent : {false, true}) {
-    const Engine engine = make_engine(recurrent);
-    std::string headers =
-        header_of({1, 0, page_tokens, std::vector<Token>(page_tokens)}, engine.page_bytes()) +
-        header_of({2, 1, page_tokens + 5, std::vector<Token>(5)}, engine.page_bytes());
-    if (recurrent) {
-      headers += header_of({3, 2, page_tokens + 3}, engine.state_bytes());
-    }
-    seeds.push_back(with_choice(recurrent ? 1 : 0, headers));
-  }
-  return seeds;
+  const std::array<Claim, 3> claims{{{1, 0, 0, 20, 0, page_tokens},
+                                     {2, 1, 0, 50, page_tokens, page_tokens + 5},
+                                     {3, 2, 1, 200, page_tokens + 3, page_tokens + 3}}};
+  const std::string bytes(reinterpret_cast<const char*>(claims.data()), sizeof claims);
+  return {with_choice(0, bytes.substr(0, 2 * sizeof(Claim))), with_choice(1, bytes)};
 }
 
 ProfileKey profile_key() {

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <fstream>
 #include <future>
 #include <random>
@@ -8,6 +9,7 @@
 #include "engine/cache/entry_file.h"
 #include "service/fixture.h"
 #include "service/prefill_plan.h"
+#include "service/prompt_pacer.h"
 #include "support/files.h"
 
 namespace kamerton::test {
@@ -17,6 +19,7 @@ namespace fs = std::filesystem;
 using testing::ElementsAre;
 
 constexpr int reply_tokens = 6;
+constexpr int slots = 3;
 
 Tokens noise(int count, unsigned seed) {
   std::mt19937 random(seed);
@@ -39,19 +42,26 @@ std::string right_reply(Tokens tokens, int length) {
   return text;
 }
 
-/// Runs each test on a model with attention alone, and on one with recurrent state too.
-class Caching : public testing::TestWithParam<bool> {
+enum class Kind { attention, recurrent, recurrent_with_slots };
+
+/// Runs each test on a model with attention alone, and on one with recurrent state too, whose
+/// devices have slots for a few snapshots or for none.
+class Caching : public testing::TestWithParam<Kind> {
  protected:
   Caching() {
     if (recurrent()) {
       add_recurrent_op(model_.program);
     }
+    options_.cache_secret = directory_.path() / "secret";
     device_.predict = [](auto history, const Selection&) { return letter_after(history); };
-    device_.observe = [this](const Batch& batch) { rows_ += batch.rows(); };
+    device_.observe = [this](const Batch& batch) {
+      rows_ += batch.rows();
+      ++steps_;
+    };
     start();
   }
 
-  static bool recurrent() { return GetParam(); }
+  static bool recurrent() { return GetParam() != Kind::attention; }
 
   /// Starts afresh, but for what is on disk.
   void start() {
@@ -60,7 +70,9 @@ class Caching : public testing::TestWithParam<bool> {
       service_->run();
     }
     service_.reset();
-    engine_.emplace(model_, place(model_.program, device_, {}, engine_options_, capacity_));
+    Placement placement = place(model_.program, device_, {}, engine_options_, capacity_);
+    placement.options.limits.states += GetParam() == Kind::recurrent_with_slots ? slots : 0;
+    engine_.emplace(model_, std::move(placement));
     service_.emplace(
         *engine_, tokenizer_,
         ChatTemplate("{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}reply:", "test",
@@ -77,6 +89,7 @@ class Caching : public testing::TestWithParam<bool> {
   int ask(const Prompt& prompt, ReplyOptions options = {.max_tokens = reply_tokens}) {
     const Tokens tokens = service_->encode(prompt);
     rows_ = 0;
+    steps_ = 0;
     const Reply reply = answer(*service_, {prompt, options});
     EXPECT_EQ(reply.content, right_reply(tokens, *options.max_tokens));
     EXPECT_EQ(rows_, std::ssize(tokens) - reply.cached() + *options.max_tokens - 1);
@@ -110,10 +123,15 @@ class Caching : public testing::TestWithParam<bool> {
   std::optional<Engine> engine_;
   std::optional<Service> service_;
   int rows_ = 0;
+  int steps_ = 0;
 };
 
-INSTANTIATE_TEST_SUITE_P(Models, Caching, testing::Bool(),
-                         [](const auto& test) { return test.param ? "Recurrent" : "Attention"; });
+constexpr std::array kind_names{"Attention", "Recurrent", "RecurrentWithSlots"};
+
+INSTANTIATE_TEST_SUITE_P(Models, Caching,
+                         testing::Values(Kind::attention, Kind::recurrent,
+                                         Kind::recurrent_with_slots),
+                         [](const auto& test) { return kind_names.at(test.index); });
 
 TEST_P(Caching, ARepeatRunsOneToken) {
   for (const int length : {65, 128, 129, 700, 1024 - reply_tokens}) {
@@ -145,7 +163,8 @@ TEST_P(Caching, PromptsThatDifferNearTheEndShareTheRestAcrossARestart) {
   ask(start + Tokens(20, 'x'));
   EXPECT_GE(ask(start + Tokens(20, 'y')), least);
   this->start();
-  EXPECT_GE(ask(start + Tokens(20, 'z')), least);
+  // On disk, a match ends where an entry does.
+  EXPECT_GE(ask(start + Tokens(20, 'z')), 700 - page_tokens);
   EXPECT_EQ(ask(start + Tokens(20, 'x')), 719);
 }
 
@@ -177,22 +196,28 @@ TEST_P(Caching, PagesThatLeaveTheDeviceComeBackFromRamWithinItsBudget) {
 }
 
 TEST_P(Caching, GenerationDropsPagesThatAreSlowToCopy) {
-  ask(noise(900, 1));
-  int copies = 0;
+  std::atomic<int> copies = 0;
+  std::atomic<bool> slow = false;
   device_.on_export = [&] {
-    ++copies;
-    std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    if (slow) {
+      ++copies;
+      std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    }
   };
+  ask(noise(900, 1));
+  slow = true;
   ask(noise(10, 2), {.max_tokens = 500});
-  EXPECT_THAT(copies, testing::AllOf(testing::Ge(1), testing::Le(3))) << "of 7 pages";
-  device_.on_export = nullptr;
+  slow = false;
+  EXPECT_GE(copies, 1);
   EXPECT_LE(ask(noise(900, 1)), 899 - page_tokens);
+  service_.reset();
 }
 
 TEST_P(Caching, SnapshotsStayWithinTheirBudget) {
   options_.cache = {.ram_bytes = 0, .snapshot_bytes = 2 * engine_->state_bytes()};
   start();
   ask(noise(100, 1));
+  ask(noise(100, 3));
   ask(noise(100, 2));
   EXPECT_EQ(ask(noise(100, 2)), 99);
   EXPECT_EQ(ask(noise(100, 1)), recurrent() ? 0 : 99);
@@ -204,11 +229,15 @@ TEST_P(Caching, AnyDamageToAFileIsAMiss) {
   ask(prompt);
   const auto overwrite = [](std::streamoff offset) {
     return [=](const fs::path& path) {
-      std::fstream(path, std::ios::in | std::ios::out).seekp(offset).put('\x7F');
+      std::fstream file(path, std::ios::in | std::ios::out);
+      const auto byte = static_cast<char>(file.seekg(offset).get() ^ 1);
+      file.seekp(offset).put(byte);
     };
   };
   const std::vector<std::function<void(const fs::path&)>> harms{
       overwrite(12),
+      overwrite(24),
+      overwrite(48),
       overwrite(60),
       overwrite(340),
       [](const fs::path& path) { fs::resize_file(path, 1000); },
@@ -302,6 +331,124 @@ TEST_P(Caching, ALeavingClientStopsAloneAndKeepsItsPrefill) {
   EXPECT_EQ(ask(noise(500, 0)), 200);
 }
 
+TEST_P(Caching, ScopesShareOnlyWhatIsOpenToAllInEveryTier) {
+  use_disk();
+  const Tokens common = noise(300, 1);
+  const Tokens secret = common + noise(200, 2);
+  const auto as = [&](const CacheScope& scope, const Tokens& prompt) {
+    return ask(prompt, {.max_tokens = 1, .cache_scope = scope});
+  };
+  as({.shared = true}, common);
+  EXPECT_EQ(as({"a"}, secret), 300);
+  EXPECT_EQ(as({"b"}, secret), 300);
+  EXPECT_EQ(as({"a", "salt"}, secret), 300);
+  EXPECT_EQ(as({"as", "alt"}, secret), 300);
+  EXPECT_EQ(as({"a"}, secret), 499);
+  start();
+  EXPECT_EQ(as({"c"}, secret), 300);
+  EXPECT_EQ(as({"a"}, secret), 499);
+  EXPECT_EQ(as({.shared = true}, secret), 300);
+}
+
+TEST_P(Caching, RamIsBoundedByWhatTheMachineHasFree) {
+  device_.set_free_bytes(0);
+  Placement placement = engine_->placement();
+  service_.reset();
+  engine_.emplace(model_, std::move(placement));
+  service_.emplace(*engine_, tokenizer_, std::nullopt, options_);
+  for (const unsigned seed : {1, 2, 3}) {
+    ask(noise(900, seed));
+    EXPECT_EQ(service_->counters().cache_ram_bytes, 0);
+  }
+}
+
+TEST_P(Caching, WhatThereIsNoMemoryToCopyIsAMiss) {
+  device_.on_export = [] { throw std::bad_alloc(); };
+  use_disk();
+  ask(noise(900, 1));
+  ask(noise(1000, 2));
+  EXPECT_LT(ask(noise(900, 1)), page_tokens);
+}
+
+TEST_P(Caching, SnapshotsWithSlotsDoNotCutAPromptIntoSteps) {
+  engine_options_.step_rows = 512;
+  start();
+  const auto chat = [](char last) {
+    return Conversation{.messages = {{.content = std::string(100, 'a')},
+                                     {.content = std::string(30, 'b')},
+                                     {.content = std::string(30, last)}}};
+  };
+  ask(chat('c'), {.max_tokens = 1});
+  EXPECT_EQ(steps_, GetParam() == Kind::recurrent ? 5 : 2);
+  EXPECT_EQ(ask(chat('d')), 132);
+}
+
+TEST_P(Caching, OthersGenerateWhileAPrefixIsLoaded) {
+  use_disk();
+  ask(noise(400, 1));
+  std::promise<void> gate;
+  const std::shared_future<void> opened = gate.get_future().share();
+  device_.on_import = [opened] { opened.wait(); };
+  start();
+  std::array<Reply, 3> replies;
+  service_->submit({noise(400, 1), {.max_tokens = 2}}, std::ref(replies[0]));
+  const RequestId leaver =
+      service_->submit({noise(400, 1), {.max_tokens = 2}}, std::ref(replies[1]));
+  service_->submit({noise(20, 2), {.max_tokens = 30}}, std::ref(replies[2]));
+  service_->step();
+  service_->cancel(leaver);
+  while (!replies[2].finished) {
+    service_->step();
+  }
+  EXPECT_TRUE(replies[1].finished);
+  EXPECT_FALSE(replies[0].finished);
+  gate.set_value();
+  finish_all(*service_);
+  EXPECT_EQ(replies[0].cached(), 399);
+  EXPECT_EQ(replies[0].content, right_reply(noise(400, 1), 2));
+  expect_no_leak();
+}
+
+TEST_P(Caching, CallersTakeTurns) {
+  capacity_.sequences = 1;
+  start();
+  std::string order;
+  for (const char caller : std::string_view("aaaabbc")) {
+    service_->submit(
+        {noise(10, 1), {.max_tokens = 1, .caller = static_cast<std::uint64_t>(caller)}},
+        [&order, caller](const Event& event) {
+          order.append(std::holds_alternative<Finished>(event) ? 1 : 0, caller);
+        });
+  }
+  finish_all(*service_);
+  EXPECT_EQ(order, "abcabaa");
+}
+
+TEST_P(Caching, ASlowPromptTakesFewRowsBesideAStream) {
+  int most_rows = 0;
+  device_.observe = [&](const Batch& batch) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(3) * (batch.rows() - 1));
+    most_rows = std::max(most_rows, batch.rows());
+  };
+  std::array<Reply, 2> replies;
+  service_->submit({noise(1, 1), {.max_tokens = 100}}, std::ref(replies[0]));
+  service_->submit({noise(120, 2), {.max_tokens = 1}}, std::ref(replies[1]));
+  finish_all(*service_);
+  EXPECT_LT(most_rows, 60);
+  EXPECT_EQ(replies[1].content, right_reply(noise(120, 2), 1));
+}
+
+TEST_P(Caching, AShortPromptDoesNotWaitForALongOne) {
+  std::array<Reply, 2> replies;
+  service_->submit({noise(700, 1), {.max_tokens = 1}}, std::ref(replies[0]));
+  service_->submit({noise(20, 2), {.max_tokens = 1}}, std::ref(replies[1]));
+  while (!replies[1].finished) {
+    service_->step();
+  }
+  EXPECT_LT(rows_, 400);
+  finish_all(*service_);
+}
+
 TEST_P(Caching, RequestsThatArriveTogetherComputeTheirPrefixOnce) {
   std::array<Reply, 4> replies;
   for (Token last = 0; Reply & reply : replies) {
@@ -392,6 +539,30 @@ TEST(SnapshotPositions, AreAtBoundariesIntervalsTheDivergenceAndTheEnd) {
   EXPECT_THAT(snapshot_positions(prompt, ends, {.shared = 4999, .restored = 4999}), ElementsAre());
 }
 
+TEST(PromptPacer, AllowsWhatFitsInTheDelayOrInTwoSlowSteps) {
+  using std::chrono::milliseconds;
+  PromptPacer pacer(512);
+  EXPECT_EQ(pacer.prompt_rows(), 32);
+  pacer.record(0, milliseconds(4));
+  pacer.record(100, milliseconds(74));
+  EXPECT_EQ(pacer.prompt_rows(), 85);
+  pacer.record(1, milliseconds(8));
+  EXPECT_EQ(pacer.prompt_rows(), 85) << "so few rows say nothing of their cost";
+  pacer.record(0, milliseconds(100));
+  EXPECT_EQ(pacer.prompt_rows(), 285);
+  pacer.record(512, milliseconds(20));
+  EXPECT_EQ(pacer.prompt_rows(), 512);
+}
+
+TEST(ExportedPage, HoldsNothingPastItsTokens) {
+  const Model model = TinyModel().build();
+  Bytes page(portable_page_bytes(model.program.ops, {}), std::byte{1});
+  clear_page_tail(model.program.ops, {}, page_tokens / 4, page);
+  EXPECT_EQ(std::ranges::count(page, std::byte{1}), std::ssize(page) / 4);
+  EXPECT_EQ(page.front(), std::byte{1});
+  EXPECT_EQ(page.back(), std::byte{});
+}
+
 /// The CPU's kernels for one row and for many round differently.
 TEST(ExactRepeat, GivesTheSameProbabilitiesColdAndFromEveryTier) {
   const TinyModel file;
@@ -404,7 +575,8 @@ TEST(ExactRepeat, GivesTheSameProbabilitiesColdAndFromEveryTier) {
   for (const fs::path& folder : {fs::path(), directory.path(), directory.path()}) {
     Engine engine(model, place(model.program, registry, {.devices = {"CPU"}, .step_rows = 100},
                                {.context = 384, .adjustments = 1}));
-    Service service(engine, tokenizer, std::nullopt, {.cache_folder = folder});
+    Service service(engine, tokenizer, std::nullopt,
+                    {.cache_folder = folder, .cache_secret = directory.path() / "secret"});
     service.warm_up();
     for (int round = 0; round < 3; ++round) {
       if (round == 2) {

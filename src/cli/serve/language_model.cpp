@@ -25,7 +25,8 @@ Placement place_with(const ServeOptions& options, const Model& model, DeviceRegi
       .context = context,
       .sequences = options.sequences,
       .pages = divide_up(context, page_tokens) + options.sequences,
-      .adjustments = Service::adjustments_for(options.reply, context) + request_adjustments};
+      .adjustments = Service::adjustments_for(options.reply, context) + request_adjustments,
+      .caches_prompts = true};
   return place(model.program, registry, options.load.engine, capacity);
 }
 

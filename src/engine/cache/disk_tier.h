@@ -17,14 +17,15 @@ namespace kamerton {
 
 struct DiskOptions {
   std::filesystem::path folder;
-  std::uint64_t budget = 0;  ///< Bytes, under all keys together.
-  std::uint64_t key = 0;     ///< Stands for the model and every setting that changes its cache.
-  std::string description;   ///< The same, in one line for people.
+  std::filesystem::path secret_file;  ///< Outside the folder, so that a copy of that opens nothing.
+  std::uint64_t budget = 0;           ///< Bytes, under all keys together.
+  std::uint64_t key = 0;    ///< Stands for the model and every setting that changes its cache.
+  std::string description;  ///< The same, in one line for people.
 };
 
-/// The prompt cache's files. A thread of its own makes every change to them, in the order asked,
-/// and deletes the least recently used to stay within the budget. Other processes may share the
-/// folder, so any entry may vanish.
+/// The prompt cache's files. A thread of its own makes every change to them, in the order asked.
+/// It deletes those unused for a week, and the least recently used to stay within the budget and to
+/// leave the disk a reserve. Other processes may share the folder, so any entry may vanish.
 class DiskTier {
  public:
   struct Stored {
@@ -32,21 +33,25 @@ class DiskTier {
     std::int64_t used = 0;
   };
 
-  /// Throws FileError or ResourceError if the folder cannot be made private and written.
-  explicit DiskTier(DiskOptions options);
+  /// Writes that wait may hold `queue_bytes` of memory. Throws FileError or ResourceError if the
+  /// folder and the secret cannot be made private and written.
+  DiskTier(DiskOptions options, std::uint64_t queue_bytes);
   DiskTier(const DiskTier&) = delete;
   DiskTier& operator=(const DiskTier&) = delete;
   /// Finishes what has been asked.
   ~DiskTier();
 
+  [[nodiscard]] ScopeKeys keys_of(const CacheScope& scope) const;
+
   /// The entries under this key, parents first. Deletes those whose headers are damaged.
   [[nodiscard]] std::vector<Stored> list() const;
-  /// Returns false if the entry is missing or damaged.
-  [[nodiscard]] bool read(const EntryLabel& label, std::span<std::byte> payload) const;
+  /// Returns false if the entry is missing or damaged. Any thread may call it.
+  [[nodiscard]] bool read(const EntryLabel& label, const Key& key,
+                          std::span<std::byte> payload) const;
 
   /// Whether the writes that wait hold little enough memory to take another.
   [[nodiscard]] bool has_room() const;
-  void write(const EntryLabel& label, std::int64_t used, SharedBytes payload);
+  void write(const EntryLabel& label, const Key& key, std::int64_t used, SharedBytes payload);
   void touch(EntryId id, std::int64_t used);
   void erase(EntryId id);
   /// Returns once all that has been asked is done.
@@ -59,10 +64,11 @@ class DiskTier {
 
  private:
   struct Task {
-    enum class Kind { write, touch, erase };
+    enum class Kind { write, touch, erase, trim };
 
     Kind kind = Kind::write;
     EntryLabel label;
+    Key key{};
     std::int64_t used = 0;
     SharedBytes payload;
   };
@@ -71,11 +77,16 @@ class DiskTier {
   void work();
   void perform(const Task& task);
   void store(const Task& task);
-  /// Measures the folder, and deletes files if `incoming` more bytes would not fit.
+  /// The most that the folder may hold, given that it holds `bytes` now.
+  [[nodiscard]] std::uint64_t allowance(std::uint64_t bytes) const;
+  /// Measures the folder, and deletes files that have expired, and more if `incoming` more bytes
+  /// would not fit.
   void trim(std::uint64_t incoming);
   void report_lost(EntryId id);
 
   DiskOptions options_;
+  std::uint64_t queue_bytes_;
+  Key secret_{};
   std::filesystem::path folder_;
   std::atomic<std::uint64_t> bytes_ = 0;
   std::uint64_t written_since_trim_ = 0;

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <xxhash.h>
 
 #include <algorithm>
 #include <array>
@@ -19,25 +18,22 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::int64_t second = 1'000'000'000;
+constexpr std::int64_t latest_second = 8'000'000'000;
 constexpr std::size_t name_digits = 16;
 constexpr std::string_view description_name = "model.txt";
 
+/// Small enough to stay in the processor's cache between the cipher and the system call.
+constexpr std::size_t piece_bytes = std::size_t{256} << 10U;
+
 /// In the machine's byte order: under any other, the version does not match.
 struct Header {
-  std::array<char, 12> magic{"kamerton-kv"};
-  std::uint32_t version = 1;
-  std::uint64_t key = 0;
-  EntryId id = 0;
-  EntryId parent = 0;
-  std::int32_t end = 0;
-  std::uint32_t token_count = 0;
-  std::array<Token, page_tokens> tokens{};
-  std::uint64_t payload_bytes = 0;
-  std::uint64_t payload_checksum = 0;
-  std::uint64_t checksum = 0;
+  std::array<char, 16> magic{"kamerton-kv"};
+  std::uint32_t version = 2;
+  Nonce nonce{};
+  EntryLabel label;
 
-  [[nodiscard]] std::uint64_t own_checksum() const {
-    return XXH3_64bits(this, offsetof(Header, checksum));
+  [[nodiscard]] std::span<const std::byte> bytes() const {
+    return std::as_bytes(std::span(this, 1));
   }
 };
 static_assert(std::has_unique_object_representations_v<Header>);
@@ -48,6 +44,28 @@ bool read_all(const Descriptor& file, std::span<std::byte> bytes) {
     if (count > 0) {
       bytes = bytes.subspan(count);
     } else if (count == 0 || errno != EINTR) {
+      return false;
+    }
+  }
+  return true;
+}
+
+Descriptor open_to_read(const fs::path& path) {
+  return Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+}
+
+std::optional<Header> read_header(const Descriptor& file) {
+  Header header;
+  const bool ours = read_all(file, std::as_writable_bytes(std::span(&header, 1))) &&
+                    header.magic == Header().magic && header.version == Header().version;
+  return ours ? std::optional(header) : std::nullopt;
+}
+
+/// Calls `function(piece)` for each piece in order, until one returns false.
+template <typename Byte, typename Function>
+bool for_each_piece(std::span<Byte> bytes, const Function& function) {
+  for (std::size_t offset = 0; offset < bytes.size(); offset += piece_bytes) {
+    if (!function(bytes.subspan(offset, std::min(piece_bytes, bytes.size() - offset)))) {
       return false;
     }
   }
@@ -96,16 +114,22 @@ fs::path open_model_folder(const fs::path& folder, std::uint64_t key,
 }
 
 fs::path entry_path(const fs::path& model_folder, EntryId id) {
-  return model_folder / fmt::format("{:016x}.kv", id);
+  return model_folder / fmt::format("{:016x}.sealed", id);
 }
 
 std::vector<EntryFile> list_entry_files(const fs::path& model_folder) {
   std::vector<EntryFile> files;
-  for (fs::path& path : numbered_paths(model_folder, ".kv")) {
-    if (struct stat status{}; lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode)) {
-      files.push_back({.path = std::move(path),
-                       .bytes = static_cast<std::uint64_t>(status.st_size),
-                       .used = status.st_mtim.tv_sec * second + status.st_mtim.tv_nsec});
+  for (const std::string_view extension : {".sealed", ".kv"}) {
+    for (fs::path& path : numbered_paths(model_folder, extension)) {
+      if (struct stat status{}; lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode)) {
+        // A time that the clock cannot count to would overflow.
+        const std::int64_t seconds =
+            std::clamp<std::int64_t>(status.st_mtim.tv_sec, 0, latest_second);
+        files.push_back({.path = std::move(path),
+                         .bytes = static_cast<std::uint64_t>(status.st_size),
+                         .used = seconds * second + status.st_mtim.tv_nsec,
+                         .unencrypted = extension == ".kv"});
+      }
     }
   }
   return files;
@@ -136,23 +160,22 @@ void remove_cached_model(const CachedModel& model) {
   fs::remove(model.folder, error);  // It stays if it holds anything else.
 }
 
-std::uint64_t write_entry(const fs::path& path, std::uint64_t key, const EntryLabel& label,
+std::uint64_t write_entry(const fs::path& path, const EntryLabel& label, const Key& key,
                           std::span<const std::byte> payload) {
-  KAMERTON_ASSERT(label.tokens.size() <= page_tokens);
-  Header header{.key = key,
-                .id = label.id,
-                .parent = label.parent,
-                .end = label.end,
-                .token_count = static_cast<std::uint32_t>(label.tokens.size()),
-                .payload_bytes = payload.size(),
-                .payload_checksum = XXH3_64bits(payload.data(), payload.size())};
-  std::ranges::copy(label.tokens, header.tokens.begin());
-  header.checksum = header.own_checksum();
-
-  const std::uint64_t bytes = sizeof header + payload.size();
+  const Header header{.nonce = random_nonce(), .label = label};
+  const std::uint64_t bytes = sizeof header + payload.size() + sizeof(Tag);
   AtomicFile file(path, bytes);
-  file.write(std::as_bytes(std::span(&header, 1)));
-  file.write(payload);
+  file.write(header.bytes());
+  Cipher cipher(Cipher::Direction::encrypt, key, header.nonce, header.bytes());
+  Bytes buffer(std::min(piece_bytes, payload.size()));
+  for_each_piece(payload, [&](std::span<const std::byte> piece) {
+    const auto sealed = std::span(buffer).first(piece.size());
+    cipher.apply(piece, sealed);
+    file.write(sealed);
+    return true;
+  });
+  const Tag tag = cipher.tag();
+  file.write(std::as_bytes(std::span(tag)));
   file.commit();
   chmod(path.c_str(), S_IRUSR | S_IWUSR);  // Its folder is private already.
   return bytes;
@@ -164,24 +187,29 @@ bool set_time_of_use(const fs::path& path, std::int64_t used) {
          errno != ENOENT;
 }
 
-std::optional<EntryLabel> read_entry(const fs::path& path, std::uint64_t key,
-                                     std::optional<std::span<std::byte>> payload) {
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  Header header;
-  if (!read_all(file, std::as_writable_bytes(std::span(&header, 1))) ||
-      header.magic != Header().magic || header.version != Header().version ||
-      header.checksum != header.own_checksum() || header.key != key ||
-      header.token_count > page_tokens) {
-    return std::nullopt;
+std::optional<EntryLabel> read_label(const fs::path& path) {
+  const std::optional<Header> header = read_header(open_to_read(path));
+  return header ? std::optional(header->label) : std::nullopt;
+}
+
+bool read_entry(const fs::path& path, const EntryLabel& label, const Key& key,
+                std::span<std::byte> payload) {
+  const Descriptor file = open_to_read(path);
+  const std::optional<Header> header = read_header(file);
+  if (!header || header->label != label) {
+    return false;
   }
-  if (payload && (header.payload_bytes != payload->size() || !read_all(file, *payload) ||
-                  header.payload_checksum != XXH3_64bits(payload->data(), payload->size()))) {
-    return std::nullopt;
-  }
-  return EntryLabel{.id = header.id,
-                    .parent = header.parent,
-                    .end = header.end,
-                    .tokens = {header.tokens.begin(), header.tokens.begin() + header.token_count}};
+  Cipher cipher(Cipher::Direction::decrypt, key, header->nonce, header->bytes());
+  const auto decrypt = [&](std::span<std::byte> piece) {
+    if (!read_all(file, piece)) {
+      return false;
+    }
+    cipher.apply(piece, piece);
+    return true;
+  };
+  Tag tag{};
+  return for_each_piece(payload, decrypt) &&
+         read_all(file, std::as_writable_bytes(std::span(tag))) && cipher.matches(tag);
 }
 
 }  // namespace kamerton

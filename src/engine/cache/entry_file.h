@@ -9,15 +9,16 @@
 
 #include "engine/cache/prefix_tree.h"
 
-/// The disk tier's files: FOLDER/KEY/ID.kv, both numbers in hexadecimal, beside a `model.txt` that
-/// says whose they are. A file is a checksummed header and a checksummed page or snapshot. Its time
-/// of change is its entry's time of use.
+/// The disk tier's files: FOLDER/KEY/ID.sealed, both numbers in hexadecimal, beside a `model.txt`
+/// that says whose they are. A file is a header with the entry's label, the encrypted page or
+/// snapshot, and a tag that covers both. Its time of change is its entry's time of use.
 namespace kamerton {
 
 struct EntryFile {
   std::filesystem::path path;
   std::uint64_t bytes = 0;
   std::int64_t used = 0;
+  bool unencrypted = false;  ///< A `.kv` file from release 0.1, which is only ever deleted.
 };
 
 /// What the disk tier holds under one key.
@@ -39,14 +40,16 @@ std::vector<CachedModel> list_cached_models(const std::filesystem::path& folder)
 void remove_cached_model(const CachedModel& model);
 
 /// Returns the file's size. Throws FileError or ResourceError.
-std::uint64_t write_entry(const std::filesystem::path& path, std::uint64_t key,
-                          const EntryLabel& label, std::span<const std::byte> payload);
+std::uint64_t write_entry(const std::filesystem::path& path, const EntryLabel& label,
+                          const Key& key, std::span<const std::byte> payload);
 /// Returns false if the file is gone.
 bool set_time_of_use(const std::filesystem::path& path, std::int64_t used);
 
-/// Nothing if the file is missing, damaged, or of another version or key. It fills and checks
-/// `payload` too, if that is given.
-std::optional<EntryLabel> read_entry(const std::filesystem::path& path, std::uint64_t key,
-                                     std::optional<std::span<std::byte>> payload = std::nullopt);
+/// What a file claims to be, which only `read_entry` can confirm. Nothing if it is missing or of
+/// another version.
+std::optional<EntryLabel> read_label(const std::filesystem::path& path);
+/// Returns false unless the file is whole, and was written with that label, key and length.
+bool read_entry(const std::filesystem::path& path, const EntryLabel& label, const Key& key,
+                std::span<std::byte> payload);
 
 }  // namespace kamerton

@@ -1,11 +1,37 @@
 #include "engine/cache/prefix_tree.h"
 
 #include <algorithm>
-#include <utility>
+#include <map>
+#include <tuple>
 
 #include "base/error.h"
 
 namespace kamerton {
+namespace {
+
+/// Unlocks those children of `parent` that hold their stretch of `tokens` for `scope`.
+void unlock_children(CacheEntry& parent, const Key& scope, std::span<const Token> tokens) {
+  // Most siblings cover the same positions, so one key tests them all.
+  std::map<std::tuple<int, int>, EntryKey> keys;
+  for (CacheEntry* child : parent.children) {
+    const EntryLabel& label = child->label;
+    if (child->scope || label.end > std::ssize(tokens)) {
+      continue;
+    }
+    const auto own = tokens.first(label.end).subspan(label.begin);
+    const auto [key, is_new] = keys.try_emplace({label.begin, label.end});
+    if (is_new) {
+      key->second = derive_entry_key(scope, parent.key, label.end, own);
+    }
+    if (key->second.fingerprint == label.fingerprint) {
+      child->scope = scope;
+      child->key = key->second;
+      child->tokens.assign(own.begin(), own.end());
+    }
+  }
+}
+
+}  // namespace
 
 int shared_length(std::span<const Token> left, std::span<const Token> right) {
   return static_cast<int>(std::ranges::mismatch(left, right).in1 - left.begin());
@@ -19,7 +45,8 @@ CacheEntry* PrefixTree::find(EntryId id) {
   return found == entries_.end() ? nullptr : &found->second;
 }
 
-PrefixTree::Match PrefixTree::match(std::span<const Token> tokens, bool needs_snapshot) {
+PrefixTree::Match PrefixTree::match(const ScopeKeys& keys, std::span<const Token> tokens,
+                                    bool needs_snapshot) {
   Match best;
   const auto consider = [&](CacheEntry* entry, int length) {
     if (length > best.usable || (length == best.usable && entry->used > best.entry->used)) {
@@ -27,21 +54,13 @@ PrefixTree::Match PrefixTree::match(std::span<const Token> tokens, bool needs_sn
       best.entry = entry;
     }
   };
-  std::vector<CacheEntry*> open = root_.children;
-  while (!open.empty()) {
-    CacheEntry* page = open.back();
-    open.pop_back();
-    const int begin = page->label.begin();
-    const int reach = begin + shared_length(page->label.tokens, tokens.subspan(begin));
-    if (reach == begin) {
-      continue;
-    }
-    best.shared = std::max(best.shared, reach);
-    if (!needs_snapshot) {
-      consider(page, reach);
-    }
-    for (CacheEntry* child : page->children) {
-      if (child->label.begin() > reach) {
+  std::vector<CacheEntry*> open;
+  const auto follow = [&](CacheEntry& parent, int reach) {
+    const auto agreed = reach < parent.label.end ? tokens.first(reach) : tokens;
+    unlock_children(parent, keys.own, agreed);
+    unlock_children(parent, keys.shared, agreed);
+    for (CacheEntry* child : parent.children) {
+      if (child->label.begin > reach || !child->open_to(keys)) {
         continue;
       }
       if (!child->label.is_snapshot()) {
@@ -50,28 +69,68 @@ PrefixTree::Match PrefixTree::match(std::span<const Token> tokens, bool needs_sn
         consider(child, child->label.end);
       }
     }
+  };
+  follow(root_, 0);
+  while (!open.empty()) {
+    CacheEntry* page = open.back();
+    open.pop_back();
+    const int begin = page->label.begin;
+    const int reach = begin + shared_length(page->tokens, tokens.subspan(begin));
+    if (reach == begin) {
+      continue;
+    }
+    best.shared = std::max(best.shared, reach);
+    if (!needs_snapshot) {
+      consider(page, reach);
+    }
+    follow(*page, reach);
   }
   return best;
 }
 
-CacheEntry* PrefixTree::add(EntryLabel label) {
+CacheEntry& PrefixTree::add(CacheEntry& parent, EntryId id, const Key& scope, int end,
+                            std::span<const Token> tokens) {
+  const EntryKey key = derive_entry_key(scope, parent.key, end, tokens);
+  CacheEntry* entry = add_locked({.id = id,
+                                  .parent = parent.label.id,
+                                  .begin = end - static_cast<int>(tokens.size()),
+                                  .end = end,
+                                  .fingerprint = key.fingerprint});
+  KAMERTON_ASSERT(entry != nullptr);
+  entry->scope = scope;
+  entry->key = key;
+  entry->tokens.assign(tokens.begin(), tokens.end());
+  return *entry;
+}
+
+CacheEntry* PrefixTree::add_locked(const EntryLabel& label) {
   CacheEntry* parent = find(label.parent);
-  if (parent == nullptr || find(label.id) != nullptr || label.end <= 0 ||
+  if (parent == nullptr || find(label.id) != nullptr ||
       (parent != &root_ && parent->label.is_snapshot())) {
     return nullptr;
   }
   const EntryLabel& before = parent->label;
   const bool follows = label.is_snapshot()
-                           ? before.begin() < label.end && label.end <= before.end
-                           : label.begin() == before.end && before.end % page_tokens == 0;
+                           ? before.begin < label.end && label.end <= before.end
+                           : label.begin == before.end && before.end % page_tokens == 0 &&
+                                 label.begin < label.end && label.end - label.begin <= page_tokens;
   if (!follows) {
     return nullptr;
   }
   CacheEntry& entry = entries_[label.id];
-  entry.label = std::move(label);
+  entry.label = label;
   entry.parent = parent;
   parent->children.push_back(&entry);
   return &entry;
+}
+
+std::vector<CacheEntry*> PrefixTree::path_to(CacheEntry* entry) {
+  std::vector<CacheEntry*> path;
+  for (; entry != nullptr && entry->parent != nullptr; entry = entry->parent) {
+    path.push_back(entry);
+  }
+  std::ranges::reverse(path);
+  return path;
 }
 
 std::vector<CacheEntry*> PrefixTree::subtree(CacheEntry& entry) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -8,25 +7,26 @@
 #include <unordered_map>
 #include <vector>
 
+#include "engine/cache/sealing.h"
+#include "engine/cache/transfer.h"
 #include "program/batch.h"
 
 namespace kamerton {
 
 /// Random, so that processes which share a disk tier never pick the same one. The root's is 0.
 using EntryId = std::uint64_t;
-using SharedBytes = std::shared_ptr<const std::vector<std::byte>>;
 
-/// What an entry stands for, which never changes. A page's parent is the full page before it. A
-/// snapshot of recurrent state has no tokens, and its parent is the page that holds its last
-/// position.
+/// An entry's place in the tree, which never changes, and is all that its file shows. A page holds
+/// the positions [begin, end), and its parent is the full page before it. A snapshot of recurrent
+/// state holds none, and its parent is the page with the last position before `end`.
 struct EntryLabel {
   EntryId id = 0;
   EntryId parent = 0;
-  int end = 0;  ///< The position that follows it.
-  std::vector<Token> tokens;
+  std::int32_t begin = 0;
+  std::int32_t end = 0;
+  Key fingerprint{};
 
-  [[nodiscard]] bool is_snapshot() const { return tokens.empty(); }
-  [[nodiscard]] int begin() const { return end - static_cast<int>(tokens.size()); }
+  [[nodiscard]] bool is_snapshot() const { return begin == end; }
   bool operator==(const EntryLabel&) const = default;
 };
 
@@ -38,16 +38,29 @@ struct CacheEntry {
   /// Nanoseconds since 1970, less its depth: so the least recently used entry is always a leaf.
   std::int64_t used = 0;
 
-  std::optional<PageId> page;
+  /// An entry from an earlier run is locked, and has none of these, until a prompt matches it
+  /// whole.
+  std::optional<Key> scope;
+  EntryKey key;
+  std::vector<Token> tokens;
+
+  std::optional<int> slot;  ///< On the devices: a PageId, or a snapshot's StateId.
   SharedBytes ram;
   bool on_disk = false;
-  bool lasting = false;  ///< Part of a prefix long enough to keep outside the devices.
+  std::shared_ptr<Transfer> loading;  ///< Fills its page, if set.
+  std::shared_ptr<Transfer> saving;   ///< Reads its slot, if set.
+  bool lasting = false;               ///< Part of a prefix long enough to keep outside the devices.
   bool awaits_disk = false;
+  bool copied_ahead = false;  ///< Since it last came to the devices.
+
+  [[nodiscard]] bool open_to(const ScopeKeys& keys) const {
+    return scope == keys.own || scope == keys.shared;
+  }
 };
 
-/// The prefixes that the prompt cache knows, one page to a node. Tokens are compared, never hashed.
-/// Siblings may hold the same tokens, rounded differently, so that a request finds again exactly
-/// what it computed.
+/// The prefixes that the prompt cache knows, one page to a node. Siblings may hold the same tokens:
+/// for different scopes, or rounded differently, so that a request finds again exactly what it
+/// computed.
 class PrefixTree {
  public:
   struct Match {
@@ -66,15 +79,22 @@ class PrefixTree {
   [[nodiscard]] std::unordered_map<EntryId, CacheEntry>& entries() { return entries_; }
   [[nodiscard]] CacheEntry* find(EntryId id);
 
-  /// The longest start of `tokens` that is known, which with `needs_snapshot` must end at a
-  /// snapshot. Of equals, the one used last.
-  [[nodiscard]] Match match(std::span<const Token> tokens, bool needs_snapshot);
+  /// The longest start of `tokens` that those scopes have, which with `needs_snapshot` must end at
+  /// a snapshot. Of equals, the one used last. It unlocks the entries that the tokens spell.
+  [[nodiscard]] Match match(const ScopeKeys& keys, std::span<const Token> tokens,
+                            bool needs_snapshot);
 
+  /// Adds a page that ends at `end`, or with no tokens a snapshot there.
+  CacheEntry& add(CacheEntry& parent, EntryId id, const Key& scope, int end,
+                  std::span<const Token> tokens);
   /// Returns null, and adds nothing, unless the label is new and follows on from a known parent.
-  CacheEntry* add(EntryLabel label);
+  CacheEntry* add_locked(const EntryLabel& label);
+  void erase_leaf(CacheEntry& entry);
+
+  /// An entry and its ancestors, from the first page on. Empty for null.
+  [[nodiscard]] static std::vector<CacheEntry*> path_to(CacheEntry* entry);
   /// An entry and all that depend on it, children before their parents.
   [[nodiscard]] static std::vector<CacheEntry*> subtree(CacheEntry& entry);
-  void erase_leaf(CacheEntry& entry);
 
  private:
   CacheEntry root_;

@@ -1,17 +1,12 @@
 #include "engine/cache/prompt_cache.h"
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
 
 #include "base/error.h"
-#include "base/log.h"
 
 namespace kamerton {
 namespace {
-
-constexpr int hasty_copying_parts = 50;
-constexpr std::chrono::milliseconds hasty_copying_burst{50};
 
 std::mt19937_64 seeded_generator() {
   std::random_device source;
@@ -19,14 +14,11 @@ std::mt19937_64 seeded_generator() {
   return std::mt19937_64(seeds);
 }
 
-/// An entry and its ancestors, from the first page on.
-std::vector<CacheEntry*> path_to(CacheEntry* entry) {
-  std::vector<CacheEntry*> path;
-  for (; entry != nullptr && entry->parent != nullptr; entry = entry->parent) {
-    path.push_back(entry);
+CacheTier nearest_tier(const CacheEntry& entry) {
+  if (entry.slot) {
+    return CacheTier::device;
   }
-  std::ranges::reverse(path);
-  return path;
+  return entry.ram ? CacheTier::ram : CacheTier::disk;
 }
 
 /// References that keep pages on the devices for a while.
@@ -45,6 +37,8 @@ class Pins {
     pages_.push_back(page);
     pool_.retain(page);
   }
+  /// Adds a page that was free, of which there must be one.
+  PageId take() { return pages_.emplace_back(pool_.take()); }
   [[nodiscard]] std::span<const PageId> pages() const { return pages_; }
 
  private:
@@ -54,375 +48,224 @@ class Pins {
 
 }  // namespace
 
+Restoration::Status Restoration::poll() {
+  for (; !loads_.empty(); loads_.pop_back()) {
+    if (!loads_.back()->over()) {
+      return Status::pending;
+    }
+    if (loads_.back()->outcome() != Transfer::Outcome::done) {
+      abandon();
+      return Status::failed;
+    }
+  }
+  return Status::complete;
+}
+
+void Restoration::wait() const {
+  if (!loads_.empty()) {
+    loads_.back()->wait();
+  }
+}
+
+void Restoration::abandon() const {
+  // Pages belong to the cache, and other sequences may be waiting for them.
+  if (state_load_) {
+    state_load_->cancel();
+  }
+}
+
 PromptCache::PromptCache(Engine& engine, const PromptCacheOptions& options)
-    : engine_(engine),
-      owners_(engine.limits().pages),
-      pages_{.limit = options.ram_bytes},
-      snapshots_{.limit = options.snapshot_bytes},
-      hasty_copying_(hasty_copying_parts, hasty_copying_burst),
-      random_(seeded_generator()) {
-  if (options.disk) {
-    open_disk(*options.disk);
-  }
-}
+    : engine_(engine), tiers_(engine, tree_, options), random_(seeded_generator()) {}
 
-PromptCache::~PromptCache() {
-  for (const CacheEntry* entry : owners_) {
-    if (entry != nullptr && entry->page) {
-      engine_.pool().drop(*entry->page);
-    }
-  }
-}
-
-void PromptCache::open_disk(const DiskOptions& options) {
-  try {
-    disk_ = std::make_unique<DiskTier>(options);
-  } catch (const Error& error) {
-    log::warning("prompts will not be saved to disk: {}", error.what());
-    return;
-  }
-  for (const auto& [label, used] : disk_->list()) {
-    if (CacheEntry* entry = tree_.add(label)) {
-      entry->used = used;
-      entry->on_disk = true;
-      entry->lasting = true;
-      clock_ = std::max(clock_, used);
-    } else {
-      disk_->erase(label.id);
-    }
-  }
+ScopeKeys PromptCache::keys_of(const CacheScope& scope) const {
+  return tiers_.disk() != nullptr ? tiers_.disk()->keys_of(scope) : derive_scope_keys({}, 0, scope);
 }
 
 // Restoring.
 
-CacheHit PromptCache::restore(SequenceId id, std::span<const Token> tokens) {
-  note_lost_files();
+Restoration PromptCache::restore(SequenceId id, const ScopeKeys& keys,
+                                 std::span<const Token> tokens) {
+  tiers_.collect();
   while (true) {
-    const PrefixTree::Match match = tree_.match(tokens, recurrent());
-    CacheHit hit{.shared = match.shared, .restored = match.usable};
+    const PrefixTree::Match match = tree_.match(keys, tokens, recurrent());
     const std::size_t known = tree_.entries().size();
-    if (match.usable == 0 || restore_match(id, tokens.first(match.usable), match, hit.tier)) {
-      return hit;
+    Restoration restoration;
+    restoration.hit_ = {.shared = match.shared, .restored = match.usable};
+    if (match.usable == 0 ||
+        restore_path(id, tokens.first(match.usable), *match.entry, restoration)) {
+      return restoration;
     }
-    if (tree_.entries().size() == known) {
-      return {.shared = match.shared};  // Nothing was lost, so the devices have no room.
+    if (tree_.entries().size() == known) {  // Nothing was lost, so the devices have no room.
+      Restoration none;
+      none.hit_.shared = match.shared;
+      return none;
     }
   }
 }
 
-bool PromptCache::restore_match(SequenceId id, std::span<const Token> tokens,
-                                const PrefixTree::Match& match, CacheTier& tier) {
-  touch(*match.entry);
+bool PromptCache::restore_path(SequenceId id, std::span<const Token> tokens, CacheEntry& last,
+                               Restoration& restoration) {
+  tiers_.touch(last);
   // Making room may forget entries, so they are held by id from here on.
+  const EntryId last_id = last.label.id;
   std::vector<EntryId> path;
   Pins present(engine_.pool());
-  for (const CacheEntry* entry : path_to(match.entry)) {
-    path.push_back(entry->label.id);
-    if (entry->page) {
-      present.add(*entry->page);
+  for (const CacheEntry* entry : PrefixTree::path_to(&last)) {
+    restoration.hit_.tier = std::max(restoration.hit_.tier, nearest_tier(*entry));
+    if (!entry->label.is_snapshot()) {
+      path.push_back(entry->label.id);
+      if (entry->slot) {
+        present.add(*entry->slot);
+      }
     }
   }
   Pins pages(engine_.pool());
-  for (const EntryId page : std::span(path).first(path.size() - (recurrent() ? 1 : 0))) {
-    if (!bring_to_device(page, tier)) {
+  for (const EntryId page : path) {
+    const CacheEntry* before = tree_.find(page);
+    const bool has_room = before != nullptr && (before->slot || tiers_.make_room(1));
+    CacheEntry* entry = has_room ? tree_.find(page) : nullptr;
+    if (entry == nullptr) {
       return false;
     }
-    pages.add(tree_.find(page)->page.value());
+    if (!entry->slot) {
+      tiers_.load_page(*entry);
+    }
+    if (entry->loading) {
+      restoration.loads_.push_back(entry->loading);
+    }
+    pages.add(entry->slot.value());
   }
-  std::optional<std::span<const std::byte>> state = std::span<const std::byte>();
   if (recurrent()) {
-    CacheEntry* snapshot = tree_.find(path.back());
-    state = snapshot != nullptr ? fetch(*snapshot, tier) : std::nullopt;
+    CacheEntry* snapshot = tree_.find(last_id);
+    if (snapshot == nullptr) {
+      return false;
+    }
+    if (snapshot->slot) {
+      engine_.copy_state(*snapshot->slot, id);
+    } else {
+      restoration.state_load_ = restoration.loads_.emplace_back(tiers_.load_state(*snapshot, id));
+    }
   }
-  if (state) {
-    engine_.adopt(id, tokens, pages.pages(), *state);
-  }
-  return state.has_value();
-}
-
-bool PromptCache::bring_to_device(EntryId id, CacheTier& tier) {
-  if (const CacheEntry* entry = tree_.find(id); entry == nullptr || entry->page) {
-    return entry != nullptr;
-  }
-  CacheEntry* entry = make_room(1) ? tree_.find(id) : nullptr;
-  const auto bytes = entry != nullptr ? fetch(*entry, tier) : std::nullopt;
-  if (!bytes) {
-    return false;
-  }
-  const PageId page = engine_.pool().take();
-  set_page(*entry, page);
-  engine_.pool().drop(page);
-  engine_.import_page(page, *bytes);
-  set_ram(*entry, nullptr);
+  std::ranges::reverse(restoration.loads_);
+  engine_.adopt(id, tokens, pages.pages());
   return true;
 }
 
-std::optional<std::span<const std::byte>> PromptCache::fetch(CacheEntry& entry, CacheTier& tier) {
-  tier = std::max(tier, entry.ram ? CacheTier::ram : CacheTier::disk);
-  if (entry.ram) {
-    return *entry.ram;
-  }
-  const std::size_t size = entry.label.is_snapshot() ? engine_.state_bytes() : engine_.page_bytes();
-  read_buffer_.resize(std::max(read_buffer_.size(), size));
-  const auto bytes = std::span(read_buffer_).first(size);
-  if (disk_->read(entry.label, bytes)) {
-    return bytes;
-  }
-  log::info("the cache's file for token {} is missing or damaged; computing it again",
-            entry.label.begin());
-  forget(entry);
-  return std::nullopt;
-}
-
-int PromptCache::pages_in_use(std::span<const Token> tokens) {
-  const PrefixTree::Match match = tree_.match(tokens, recurrent());
-  return static_cast<int>(std::ranges::count_if(path_to(match.entry), [&](const CacheEntry* entry) {
-    return entry->page && engine_.pool().shared(*entry->page) &&
-           entry->label.begin() + page_tokens <= match.usable;
-  }));
+int PromptCache::pages_in_use(const ScopeKeys& keys, std::span<const Token> tokens) {
+  const PrefixTree::Match match = tree_.match(keys, tokens, recurrent());
+  const auto in_use = [&](const CacheEntry* entry) {
+    return !entry->label.is_snapshot() && entry->slot && engine_.pool().shared(*entry->slot) &&
+           entry->label.begin + page_tokens <= match.usable;
+  };
+  return static_cast<int>(std::ranges::count_if(PrefixTree::path_to(match.entry), in_use));
 }
 
 // Storing.
 
-void PromptCache::store(SequenceId id, int length, PositionRange exact) {
+void PromptCache::store(const ScopeKeys& keys, const Prefix& prefix) {
   const Sequences& sequences = engine_.sequences();
-  KAMERTON_ASSERT(recurrent() ? length == sequences.cached(id) : length <= sequences.cached(id));
-  if (length < (recurrent() ? first_snapshot : 1)) {
+  const int cached = sequences.cached(prefix.sequence);
+  KAMERTON_ASSERT(recurrent() && !prefix.snapshot ? prefix.length == cached
+                                                  : prefix.length <= cached);
+  if (prefix.length < (recurrent() ? first_snapshot : 1)) {
+    KAMERTON_ASSERT(!prefix.snapshot);
     return;
   }
-  note_lost_files();
-  CacheEntry* entry = &tree_.root();
-  for (int begin = 0; begin < length; begin += page_tokens) {
-    const auto tokens = sequences.tokens(id).subspan(begin, std::min(page_tokens, length - begin));
-    entry = &page_entry(*entry, tokens, sequences.pages(id)[begin / page_tokens], exact);
+  // All that makes room comes first, since it may forget entries.
+  tiers_.collect();
+  Prefix whole = prefix;
+  if (recurrent() && !whole.snapshot) {
+    whole.snapshot = tiers_.take_snapshot_slot();
+    if (whole.snapshot) {
+      engine_.copy_state(prefix.sequence, *whole.snapshot);
+    }
   }
-  touch(recurrent() ? snapshot_entry(*entry, id, length) : *entry);
-  trim_ram();
+  PageId last_page = sequences.pages(prefix.sequence)[(prefix.length - 1) / page_tokens];
+  Pins copy(engine_.pool());
+  // The sequence has written on in that page. A prefix on disk is found only by an entry that ends
+  // where it does.
+  if (prefix.length < cached && prefix.length % page_tokens != 0) {
+    if (!tiers_.make_room(1)) {
+      if (whole.snapshot) {
+        tiers_.return_snapshot_slot(*whole.snapshot);
+      }
+      return;
+    }
+    const PageId own = copy.take();
+    engine_.copy_page({.from = std::exchange(last_page, own), .to = own});
+  }
+
+  CacheEntry& page = store_pages(keys, whole, last_page);
+  CacheEntry* snapshot = recurrent() ? snapshot_entry(page, keys, whole) : nullptr;
+  tiers_.touch(snapshot != nullptr ? *snapshot : page);
+  tiers_.collect();
 }
 
-CacheEntry& PromptCache::page_entry(CacheEntry& parent, std::span<const Token> tokens, PageId page,
+CacheEntry& PromptCache::store_pages(const ScopeKeys& keys, const Prefix& prefix,
+                                     PageId last_page) {
+  const auto tokens = engine_.tokens(prefix.sequence).first(prefix.length);
+  const auto pages = engine_.sequences().pages(prefix.sequence);
+  CacheEntry* entry = &tree_.root();
+  for (int begin = 0; begin < prefix.length; begin += page_tokens) {
+    const int end = std::min(begin + page_tokens, prefix.length);
+    entry =
+        &page_entry(*entry, keys, tokens.first(end).subspan(begin),
+                    end == prefix.length ? last_page : pages[begin / page_tokens], prefix.exact);
+  }
+  return *entry;
+}
+
+CacheEntry& PromptCache::page_entry(CacheEntry& parent, const ScopeKeys& keys,
+                                    std::span<const Token> tokens, PageId page,
                                     PositionRange exact) {
-  if (owners_[page] != nullptr) {
-    return *owners_[page];
+  if (CacheEntry* owner = tiers_.owner(page)) {
+    return *owner;
   }
   const int begin = parent.label.end;
   const int end = begin + static_cast<int>(tokens.size());
   const bool must_be_own = std::max(begin, exact.begin) < std::min(end, exact.end);
   std::vector<CacheEntry*> outgrown;
   for (CacheEntry* sibling : parent.children) {
-    const int reach = begin + shared_length(sibling->label.tokens, tokens);
+    if (sibling->label.is_snapshot() || !sibling->open_to(keys)) {
+      continue;
+    }
+    const int reach = begin + shared_length(sibling->tokens, tokens);
     if (reach == end && !must_be_own) {
       return *sibling;
     }
-    if (!sibling->label.is_snapshot() && reach == sibling->label.end && reach < end &&
-        sibling->children.empty()) {
+    // On disk, a longer entry could not stand in for it.
+    const bool marks_an_end = sibling->on_disk || sibling->awaits_disk;
+    if (reach == sibling->label.end && reach < end && sibling->children.empty() &&
+        sibling->scope == keys.own && !marks_an_end) {
       outgrown.push_back(sibling);
     }
   }
   for (CacheEntry* sibling : outgrown) {
-    forget(*sibling);
+    tiers_.forget(*sibling);
   }
-  CacheEntry& entry = add(parent, end, tokens);
-  set_page(entry, page);
+  CacheEntry& entry = tree_.add(parent, random_(), keys.own, end, tokens);
+  tiers_.hold(entry, page);
   return entry;
 }
 
-CacheEntry& PromptCache::snapshot_entry(CacheEntry& parent, SequenceId id, int position) {
+CacheEntry* PromptCache::snapshot_entry(CacheEntry& parent, const ScopeKeys& keys,
+                                        const Prefix& prefix) {
   for (CacheEntry* child : parent.children) {
-    if (child->label.is_snapshot() && child->label.end == position) {
-      return *child;
-    }
-  }
-  auto bytes = std::make_shared<std::vector<std::byte>>(engine_.state_bytes());
-  engine_.export_state(id, *bytes);
-  CacheEntry& entry = add(parent, position, {});
-  set_ram(entry, std::move(bytes));
-  return entry;
-}
-
-CacheEntry& PromptCache::add(CacheEntry& parent, int end, std::span<const Token> tokens) {
-  CacheEntry* entry = tree_.add({.id = random_(),
-                                 .parent = parent.label.id,
-                                 .end = end,
-                                 .tokens = {tokens.begin(), tokens.end()}});
-  KAMERTON_ASSERT(entry != nullptr);
-  return *entry;
-}
-
-void PromptCache::touch(CacheEntry& entry) {
-  const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
-  const std::vector<CacheEntry*> path = path_to(&entry);
-  clock_ = std::max<std::int64_t>(clock_ + std::ssize(path), now.count());
-  std::int64_t used = clock_;
-  for (CacheEntry* step : path) {
-    step->used = used--;
-    step->lasting |= entry.label.end >= lasting_tokens;
-    if (step->on_disk) {
-      disk_->touch(step->label.id, step->used);
-    } else if (disk_ && step->lasting && !std::exchange(step->awaits_disk, true)) {
-      unsaved_.push_back(step->label.id);
-    }
-  }
-}
-
-// Moving between the tiers.
-
-bool PromptCache::make_room(int pages, Haste haste) {
-  while (engine_.free_pages() < pages) {
-    CacheEntry* oldest = nullptr;
-    for (PageId page = 0; page < std::ssize(owners_); ++page) {
-      CacheEntry* entry = owners_[page];
-      if (entry != nullptr && !engine_.pool().shared(page) &&
-          (oldest == nullptr || entry->used < oldest->used)) {
-        oldest = entry;
+    if (child->label.is_snapshot() && child->label.end == prefix.length && child->open_to(keys)) {
+      if (prefix.snapshot) {
+        tiers_.return_snapshot_slot(*prefix.snapshot);
       }
-    }
-    if (oldest == nullptr) {
-      return false;
-    }
-    const auto start = TimeShare::Clock::now();
-    leave_device(*oldest, haste == Haste::none || hasty_copying_.allows(start));
-    if (haste == Haste::generation) {
-      hasty_copying_.spend(start, TimeShare::Clock::now());
+      return child;
     }
   }
-  return true;
-}
-
-void PromptCache::disown(PageId page) {
-  if (owners_[page] != nullptr) {
-    leave_device(*owners_[page], true);
+  CacheEntry& entry = tree_.add(parent, random_(), keys.own, prefix.length, {});
+  if (prefix.snapshot) {
+    tiers_.hold(entry, *prefix.snapshot);
+  } else if (!tiers_.hold_in_ram(entry, prefix.sequence)) {
+    tiers_.forget(entry);
+    return nullptr;
   }
-}
-
-int PromptCache::spare_pages() const {
-  int count = 0;
-  for (PageId page = 0; page < std::ssize(owners_); ++page) {
-    count += owners_[page] != nullptr && !engine_.pool().shared(page) ? 1 : 0;
-  }
-  return count;
-}
-
-bool PromptCache::save_one() {
-  while (!unsaved_.empty() && disk_->has_room()) {
-    CacheEntry* entry = tree_.find(unsaved_.front());
-    unsaved_.pop_front();
-    if (entry != nullptr && entry->awaits_disk) {
-      write_to_disk(*entry, bytes_of(*entry));
-      return true;
-    }
-  }
-  return false;
-}
-
-void PromptCache::save_all() {
-  if (!disk_) {
-    return;
-  }
-  while (unsaved()) {
-    if (!save_one()) {
-      disk_->wait();
-    }
-  }
-  disk_->wait();
-}
-
-PromptCache::Budget& PromptCache::budget_of(const CacheEntry& entry) {
-  return entry.label.is_snapshot() ? snapshots_ : pages_;
-}
-
-void PromptCache::set_page(CacheEntry& entry, std::optional<PageId> page) {
-  if (entry.page) {
-    owners_[*entry.page] = nullptr;
-    engine_.pool().drop(*entry.page);
-    --device_pages_;
-  }
-  entry.page = page;
-  if (page) {
-    owners_[*page] = &entry;
-    engine_.pool().retain(*page);
-    ++device_pages_;
-  }
-}
-
-void PromptCache::set_ram(CacheEntry& entry, SharedBytes bytes) {
-  budget_of(entry).used -= entry.ram ? entry.ram->size() : 0;
-  entry.ram = std::move(bytes);
-  budget_of(entry).used += entry.ram ? entry.ram->size() : 0;
-}
-
-SharedBytes PromptCache::bytes_of(const CacheEntry& entry) {
-  if (entry.ram) {
-    return entry.ram;
-  }
-  auto bytes = std::make_shared<std::vector<std::byte>>(engine_.page_bytes());
-  engine_.export_page(entry.page.value(), *bytes);
-  return bytes;
-}
-
-void PromptCache::write_to_disk(CacheEntry& entry, SharedBytes bytes) {
-  disk_->write(entry.label, entry.used, std::move(bytes));
-  entry.on_disk = true;
-  entry.awaits_disk = false;
-}
-
-void PromptCache::leave_device(CacheEntry& entry, bool keep) {
-  // A page that is on disk is not copied again: the system keeps recent files in RAM by itself.
-  if (keep && entry.lasting && !entry.on_disk && (pages_.limit > 0 || disk_)) {
-    set_ram(entry, bytes_of(entry));
-  }
-  set_page(entry, std::nullopt);
-  forget_if_nowhere(entry);
-  trim_ram();
-}
-
-void PromptCache::trim_ram() {
-  for (const Budget* budget : {&pages_, &snapshots_}) {
-    while (budget->used > budget->limit) {
-      CacheEntry* oldest = nullptr;
-      for (auto& [id, entry] : tree_.entries()) {
-        if (entry.ram && &budget_of(entry) == budget &&
-            (oldest == nullptr || entry.used < oldest->used)) {
-          oldest = &entry;
-        }
-      }
-      KAMERTON_ASSERT(oldest != nullptr);
-      if (oldest->awaits_disk && disk_->has_room()) {
-        write_to_disk(*oldest, oldest->ram);
-      }
-      set_ram(*oldest, nullptr);
-      forget_if_nowhere(*oldest);
-    }
-  }
-}
-
-void PromptCache::note_lost_files() {
-  if (!disk_) {
-    return;
-  }
-  for (const EntryId id : disk_->take_lost()) {
-    if (CacheEntry* entry = tree_.find(id); entry != nullptr && entry->on_disk) {
-      entry->on_disk = false;
-      forget_if_nowhere(*entry);
-    }
-  }
-}
-
-void PromptCache::forget_if_nowhere(CacheEntry& entry) {
-  if (!entry.page && !entry.ram && !entry.on_disk) {
-    forget(entry);
-  }
-}
-
-void PromptCache::forget(CacheEntry& entry) {
-  for (CacheEntry* item : PrefixTree::subtree(entry)) {
-    set_page(*item, std::nullopt);
-    set_ram(*item, nullptr);
-    if (item->on_disk) {
-      disk_->erase(item->label.id);
-    }
-    tree_.erase_leaf(*item);
-  }
+  return &entry;
 }
 
 }  // namespace kamerton
