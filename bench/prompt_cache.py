@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from serve import Json, make_messages, post, running_server, split_flags
+from client import Json, make_messages, post, running_server, split_flags
 
 CHAT = "/v1/chat/completions"
 TURNS = 6

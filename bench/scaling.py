@@ -24,7 +24,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from serve import HOST, Json, running_server
+from client import HOST, Json, running_server
 
 MEMORY_CAP = 1 << 30
 CHAT = "/v1/chat/completions"

@@ -18,8 +18,8 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+from client import split_flags
 from compare import Test, json_lines
-from serve import split_flags
 
 Picks = tuple[str, ...]  # each is name=candidate
 

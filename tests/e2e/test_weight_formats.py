@@ -1,7 +1,5 @@
 """Every weight format against the `gguf` package's decoders and encoders."""
 
-import runpy
-
 import gguf
 import numpy as np
 import pytest
@@ -59,12 +57,15 @@ def test_every_other_format_is_refused_by_name(kamerton, tmp_path, name):
     assert f'"output.weight" is in {name}' in kamerton.error("run", "-m", writer.path, "-p", "the")
 
 
-def test_a_file_that_mixes_every_format_runs_each_as_its_own(kamerton, llama_cpp, tmp_path):
-    synth = runpy.run_path(ROOT / "scripts" / "synth_gguf.py")
-    shape = synth["Shape"]("qwen3", 3, 256, 256, 4, 2, 64, 512, 256, 1e4)
+def test_a_file_that_mixes_every_format_runs_each_as_its_own(
+    kamerton, llama_cpp, tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    import synth_gguf as synth
+
+    shape = synth.Shape("qwen3", 3, 256, 256, 4, 2, 64, 512, 256, 1e4)
     mixed, plain = tmp_path / "mixed.gguf", tmp_path / "plain.gguf"
-    with mixed.open("wb") as file:
-        synth["write"](file, "mixed", synth["Model"](shape, "mixed"), 1)
+    synth.write(mixed, "mixed", synth.Model(shape, "mixed"), 1)
     packed = read_gguf(mixed)[1]
     assert {t.tensor_type.name for t in packed.values()} >= {*SEARCHED, *CODED}
     decoded = {name: gguf.dequantize(t.data, t.tensor_type) for name, t in packed.items()}
