@@ -336,15 +336,8 @@ find_oracles() {
     provide_pocl
     export KAMERTON_TEST_OPENCL=$prefix/lib/libOpenCL.so.1 POCL_CACHE_DIR=$tools/opencl-programs/pocl
   fi
-  [[ $(uname -m) == x86_64 ]] || return 0
-  if [[ -z ${KAMERTON_LLAMA_CPP:-} && -f $llama_cpp_script ]] && on_debian; then
+  if [[ -z ${KAMERTON_LLAMA_CPP:-} && -f $llama_cpp_script && $(uname -m) == x86_64 ]] && on_debian; then
     provide llama.cpp "$llama_cpp_build" unpack_llama_cpp
     export KAMERTON_LLAMA_CPP=$prefix/bin
-  fi
-  if [[ -z ${KAMERTON_WHISPER_CPP:-} ]] && has micromamba; then
-    # That build is the one for the CPU.
-    local package=whisper.cpp=1.8.3=h3a36dbb_1
-    provide whisper.cpp "$package" conda_create "$package"
-    export KAMERTON_WHISPER_CPP=$prefix
   fi
 }

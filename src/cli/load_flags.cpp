@@ -63,6 +63,15 @@ void set_tensor_split(LoadSettings& settings, const std::string& value) {
   settings.engine.tensor_split = std::ranges::max(shares) > 0 ? shares : std::vector<double>();
 }
 
+void set_load_mode(LoadSettings& settings, const std::string& value) {
+  const bool mapped = value == "auto" || value == "mmap" || value == "mmap+mlock";
+  if (!mapped && value != "none" && value != "mlock") {
+    throw ArgumentError("it must be one of: auto, none, mmap, mlock, mmap+mlock");
+  }
+  settings.engine.stage.copy_weights = !mapped;
+  settings.engine.stage.lock_memory = value.ends_with("mlock");
+}
+
 void check_flash_attention(LoadSettings& /*settings*/, const std::string& value) {
   static bool told = false;
   if (value != "auto" && !parse_bool(value) && !std::exchange(told, true)) {
@@ -137,6 +146,8 @@ std::span<const LoadFlag> load_flags() {
        [](Settings& to, Value value) { to.engine.stage.threads.strict = parse_bool(value); }},
       {{"-mmp,--mmap", "0|1", "", "1"},
        [](Settings& to, Value value) { to.engine.stage.copy_weights = !parse_bool(value); }},
+      {{"-lm,--load-mode", "MODE", "mmap (default), none to copy, mlock, or mmap+mlock"},
+       set_load_mode},
       {{"-ctk,--cache-type-k", "TYPE", "Cached keys: f16 (default), q8_0 or q4_0"},
        [](Settings& to, Value value) { to.engine.stage.cache.keys = parse_cache_format(value); }},
       {{"-ctv,--cache-type-v", "TYPE", "Cached values: f16 (default), q8_0 or q4_0"},

@@ -32,15 +32,13 @@ def test_bench_under_llama_benchs_name_has_its_columns_and_tests(
     (tmp_path / "llama-bench").symlink_to(kamerton.path)
     flags = ["-m", tiny, "-p", "8,16", "-n", 4, "-pg", "4,2", "-d", "0-8+8", "-b", 64, "-ub", 32]
     flags += ["-fa", 1, "-ngl", 0, "-t", 1, "-r", 1, "--output", "csv"]
+    flags += ["-lm", "mmap,none"]
     ours = rows_of(Program(tmp_path / "llama-bench")(*flags).stdout)
     theirs = rows_of(llama_cpp("llama-bench")(*flags).stdout)
-    # Newer versions have load_mode in place of the other two.
-    loading = {"load_mode", "use_mmap", "use_direct_io"}
-    columns = [name for name in theirs[0] if name not in loading]
-    assert [name for name in ours[0] if name not in loading][: len(columns)] == columns
+    assert list(ours[0])[: len(theirs[0])] == list(theirs[0])
     same = ["n_prompt", "n_gen", "n_depth", "n_batch", "n_ubatch", "n_threads", "type_k"]
     same += ["model_size", "model_n_params", "flash_attn", "n_gpu_layers", "cpu_mask"]
-    same += loading & set(theirs[0])
+    same += ["load_mode", "repack"]
     assert [[row[key] for key in same] for row in ours] == [
         [row[key] for key in same] for row in theirs
     ]

@@ -19,7 +19,7 @@
 namespace kamerton::cli {
 namespace {
 
-constexpr int default_context = 512;
+constexpr int default_chunk_tokens = 512;
 /// Bounds the memory for one step's logits.
 constexpr int max_scored_per_step = 256;
 
@@ -115,7 +115,7 @@ class Perplexity {
 
   [[nodiscard]] ChunkedText tokenize(const Tokenizer& tokenizer) const {
     ChunkedText text{
-        .context = context_ != 0 ? context_ : default_context,
+        .context = context_ != 0 ? context_ : default_chunk_tokens,
         .tokens = tokenizer.encode({text_.value_or(""), Origin::user}, Framing::prompt)};
     if (text.chunks() == 0) {
       throw ArgumentError("the text has {} tokens, less than a chunk of {}; lower -c, or add text",
