@@ -32,6 +32,14 @@ function(kamerton_library name)
   kamerton_join_sources(kamerton_${name})
 endfunction()
 
+# kamerton_hot_sources(<source>...)
+# Optimises these fully in a release. They do without the precompiled headers, since g++ can crash
+# on headers that were compiled at a lower level.
+function(kamerton_hot_sources)
+  set_source_files_properties(${ARGN} PROPERTIES
+    COMPILE_OPTIONS $<$<CONFIG:Release>:-O3> SKIP_PRECOMPILE_HEADERS ON)
+endfunction()
+
 # kamerton_test_code(<target>)
 # Optimising assertion macros takes far longer than running them.
 function(kamerton_test_code target)

@@ -10,4 +10,4 @@ kamerton_library(speech
   PUBLIC kamerton::engine kamerton::tokenizer
   PRIVATE ZLIB::ZLIB)
 # Its loops are written to vectorise.
-set_source_files_properties(log_mel.cpp PROPERTIES COMPILE_OPTIONS -O3)
+kamerton_hot_sources(log_mel.cpp)

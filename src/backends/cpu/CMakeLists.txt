@@ -5,8 +5,7 @@ kamerton_library(cpu
           system/core_sets.cpp system/host_buffer.cpp system/power.cpp system/thread_plan.cpp
           system/thread_pool.cpp system/topology.cpp
   PUBLIC kamerton::backend)
-set_source_files_properties(attention.cpp experts.cpp packed_weights.cpp rotations.cpp
-  PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+kamerton_hot_sources(attention.cpp experts.cpp packed_weights.cpp rotations.cpp)
 
 option(KAMERTON_NATIVE "Leave out the x86 kernels that this machine's CPU cannot run" OFF)
 if(KAMERTON_NATIVE AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")

@@ -48,9 +48,9 @@ set_target_properties(kamerton-cuda PROPERTIES
 
 set(hopper OFF)
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90(-real|a|a-real)?(;|$)")
-  # CUDA 12.0's assembler takes over a minute for the smallest of these kernels.
-  if(CUDAToolkit_VERSION VERSION_LESS 12.3)
-    message(STATUS "Not building Hopper's fastest kernels for prompts: install CUDA 12.3 or later")
+  # Earlier assemblers can take many minutes over long runs of wgmma.
+  if(CUDAToolkit_VERSION VERSION_LESS 12.8)
+    message(STATUS "Not building Hopper's fastest kernels for prompts: install CUDA 12.8 or later")
   else()
     set(hopper ON)
   endif()

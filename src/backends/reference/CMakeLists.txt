@@ -1,4 +1,4 @@
-kamerton_library(reference
+kamerton_library(reference OWN_FLAGS
   SOURCES attention.cpp device.cpp experts.cpp linear.cpp numerics.cpp recurrent.cpp select.cpp
     stage.cpp
   PUBLIC kamerton::backend)

@@ -12,7 +12,7 @@ endif()
 kamerton_library(npu
   SOURCES encoding.cpp kernel.cpp known_answer.cpp multiplier.cpp npu.cpp tiled_weights.cpp
   PUBLIC kamerton::xdna XRT::headers)
-set_source_files_properties(encoding.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+kamerton_hot_sources(encoding.cpp)
 
 add_library(kamerton-xdna MODULE module.cpp)
 target_link_libraries(kamerton-xdna PRIVATE kamerton::npu XRT::coreutil)

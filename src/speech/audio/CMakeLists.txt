@@ -10,6 +10,7 @@ if(KAMERTON_FFMPEG_ENABLED)
   target_link_libraries(kamerton_ffmpeg
     PRIVATE kamerton::audio_input kamerton::quant PkgConfig::FFMPEG)
   kamerton_use_headers(kamerton_ffmpeg library)
+  kamerton_join_sources(kamerton_ffmpeg)
   target_link_options(kamerton_ffmpeg PRIVATE -Wl,--no-undefined)
   set_target_properties(kamerton_ffmpeg PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${KAMERTON_MODULE_DIRECTORY}")
