@@ -115,7 +115,7 @@ class Pull {
 
   std::optional<fs::path> from_revision(const Revision& revision) {
     if (const std::vector<RepositoryFile> files = select_gguf(revision, name_); !files.empty()) {
-      const fs::path path = cache_.snapshot(revision) / files.front().path;
+      fs::path path = cache_.snapshot(revision) / files.front().path;
       fetch(revision, files,
             options_.repair || (remote_ && path.extension() == ".gguf" && !opens_as_gguf(path)));
       return path;

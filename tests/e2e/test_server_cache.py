@@ -146,7 +146,7 @@ def test_a_small_disk_keeps_a_reserve_and_the_latest_prompt(kamerton, scripted, 
         assert "not being saved" not in server.log
 
 
-@pytest.mark.real_model
+@pytest.mark.memory
 def test_snapshots_fit_under_a_memory_cap(kamerton, env, tmp_path):
     model = tmp_path / "hybrid.gguf"
     run_script("scripts/synth_gguf.py", "qwen3.5-9b", "Q4_0", model, "--layers=1", "--vocab=512")

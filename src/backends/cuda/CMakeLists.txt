@@ -34,9 +34,9 @@ kamerton_library(throttling
   PUBLIC kamerton::base)
 
 add_library(kamerton-cuda MODULE
-  arena.cpp attention.cpp blas.cpp courier.cpp device.cpp diagnosis.cpp energy.cpp experts.cpp linear.cpp
-  mixers.cpp module.cpp plan.cpp restricted_kernels.cpp runtime.cpp settings.cpp stage.cpp
-  step_buffer.cpp tiling.cpp upload.cpp kernels/probe_instructions.cu ${kernels})
+  arena.cpp attention.cpp blas.cpp courier.cpp device.cpp diagnosis.cpp energy.cpp experts.cpp
+  linear.cpp mixers.cpp module.cpp plan.cpp restricted_kernels.cpp runtime.cpp settings.cpp
+  stage.cpp step_buffer.cpp tiling.cpp upload.cpp kernels/probe_instructions.cu ${kernels})
 target_link_libraries(kamerton-cuda PRIVATE
   kamerton::backend kamerton::throttling CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_link_options(kamerton-cuda PRIVATE -Wl,--no-undefined)

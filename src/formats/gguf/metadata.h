@@ -81,7 +81,7 @@ class Metadata {
 
   template <MetadataValue T>
   [[nodiscard]] T get(std::string_view key, std::type_identity_t<T> fallback) const {
-    return contains(key) ? get<T>(key) : fallback;
+    return contains(key) ? get<T>(key) : std::move(fallback);
   }
 
   template <MetadataValue T>

@@ -12,8 +12,6 @@
 namespace kamerton::grammar {
 namespace {
 
-constexpr std::size_t most_regex_steps = 40'000'000;
-
 std::string brief(const Json& value) {
   return fmt::format("{:.60}", value.dump());
 }
@@ -153,10 +151,7 @@ const Json* find_valid(const Json& schema, std::string_view keyword) {
 }
 
 Document::Document(const Json& root, Mode mode, std::size_t steps)
-    : root_(&root),
-      mode_(mode),
-      steps_left_(std::min(steps, most_steps)),
-      regex_allowance_(most_regex_steps) {}
+    : root_(&root), mode_(mode), steps_left_(std::min(steps, most_steps)) {}
 
 void Document::refuse(std::string_view keyword, std::string_view circumstance,
                       std::string_view remedy) const {

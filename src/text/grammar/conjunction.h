@@ -24,6 +24,7 @@ class Document {
   enum class Mode { strict, loose };
 
   static constexpr std::size_t most_steps = 20'000'000;
+  static constexpr std::size_t most_regex_steps = 40'000'000;
 
   explicit Document(const Json& root, Mode mode = Mode::strict, std::size_t steps = most_steps);
 
@@ -45,7 +46,7 @@ class Document {
   const Json* root_;
   Mode mode_;
   std::size_t steps_left_;
-  std::size_t regex_allowance_;
+  std::size_t regex_allowance_ = most_regex_steps;
 };
 
 /// Schemas that one value must satisfy together. `$ref` and `allOf` add members, and choosing a

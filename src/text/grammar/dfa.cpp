@@ -4,6 +4,7 @@
 #include <exception>
 #include <functional>
 #include <map>
+#include <ranges>
 #include <set>
 #include <tuple>
 #include <utility>
@@ -135,9 +136,8 @@ class Dfa::Construction {
     }
     const bool chooses = pattern.kind == Pattern::Kind::choice;
     std::uint32_t start = chooses ? add({}) : next;
-    for (auto part = pattern.parts.rbegin(); part != pattern.parts.rend(); ++part) {
-      start =
-          chooses ? add({Node::Kind::fork, compile(*part, next), start}) : compile(*part, start);
+    for (const Pattern& part : std::views::reverse(pattern.parts)) {
+      start = chooses ? add({Node::Kind::fork, compile(part, next), start}) : compile(part, start);
     }
     return start;
   }

@@ -8,6 +8,7 @@
 
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): the C library's are
 // reserved.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): libc's are reserved.
 [[gnu::visibility("default")]] int access(const char* path, int mode) noexcept {
   if (std::string_view(path).starts_with("/dev/")) {
     errno = ENOENT;

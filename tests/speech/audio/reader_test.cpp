@@ -281,8 +281,8 @@ TEST(Audio, ChunksAfterTheDataAreNotSound) {
   const std::string list = "LIST\4\0\0\0INFO"s;
   const std::string bytes = Tone{}.encode();
   const std::string cover = "id3 \1\0\1\0"s + std::string(0x10001, 'x');
-  for (const std::string& tags :
-       {list, cover + list, cover + '\0' + list, "TAG" + std::string(125, ' ')}) {
+  for (const std::string& tags : {list, cover + list, fmt::format("{}{}{}", cover, '\0', list),
+                                  "TAG" + std::string(125, ' ')}) {
     for (const auto source : {from_memory, from_pipe}) {
       const auto [samples, error] = source(bytes + tags);
       EXPECT_EQ(error, "");

@@ -146,7 +146,9 @@ void LengthCheck::finish(AVStream& track, double seconds) {
     const std::uint64_t end = *reached_offset_;
     const auto slack_bytes = static_cast<std::uint64_t>(
         slack_seconds * static_cast<double>(track.codecpar->bit_rate) / 8);
-    if (end + slack_bytes < input_.size() && (sequel_ = find_sequel(end)) == Sequel::sound) {
+    const bool has_more = end + slack_bytes < input_.size();
+    sequel_ = has_more ? find_sequel(end) : sequel_;
+    if (has_more && sequel_ == Sequel::sound) {
       throw FileError(
           "{} is damaged: its header counts {:.1f} s, but {} more bytes follow; import it into an "
           "audio editor as raw data, and save that",
