@@ -1,5 +1,6 @@
 # .ci/run and .ci/full need Debian 12, micromamba and the public test data beside the checkout, and
-# keep their caches on the machine. docs/development.md says how to prepare such a runner.
+# keep their caches on the machine. To prepare such a runner, see
+# docs/internals/development.md.
 name: CI
 
 # Not pull requests: their code would run on the project's own machine.
