@@ -193,6 +193,15 @@ OTHER_WRITERS = {
 }
 
 
+def test_unordered_value_heads_call_for_a_conversion(kamerton, converted, tmp_path):
+    model = converted("qwen35")
+    path = rewrite(model.path, tmp_path / "m.gguf", {"qwen35.ssm.v_head_reordered": False})
+    run = ("run", "-m", path, "-p", "the", "-n", 1, "-dev", "CPU")
+    assert refusal(kamerton, *run).endswith("run `kamerton convert` on the checkpoint")
+    kamerton("convert", model.folder, path)
+    kamerton(*run)
+
+
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
 @pytest.mark.parametrize(("keys", "edit"), OTHER_WRITERS.values(), ids=OTHER_WRITERS)
 def test_qwen35_from_other_writers(kamerton, converted, run_steps, tmp_path, name, keys, edit):

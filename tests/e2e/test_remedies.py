@@ -3,13 +3,14 @@
 import os
 import shutil
 import ssl
+from urllib.request import urlretrieve
 
 import numpy as np
 import pytest
 from commands_support import refusal, rewrite, run_script
 from conftest import Program, tool
 from formats_support import TEXT, edit_json, write_checkpoint
-from mock_hub import REPOSITORY, MockHub
+from mock_hub import PAGE_SIZE, REPOSITORY, MockHub
 from server_support import Server
 
 
@@ -132,6 +133,18 @@ def test_converting_what_is_not_gguf(kamerton, remedy, checkpoint):
         kamerton(*run("-m", "out.gguf"))
 
 
+def test_following_the_usage_of_convert(kamerton, remedy, tiny, tmp_path):
+    shutil.copy(tiny, "in.gguf")
+    for words in [], ["in.gguf"]:
+        usage = remedy("convert", *words)
+        assert usage.endswith("a type: kamerton convert INPUT [OUTPUT] [TYPE [THREADS]]")
+    for words in ["out.gguf"], ["F16"], ["F16", 1], ["out.gguf", "F16"], ["out.gguf", "F16", 1]:
+        kamerton("convert", "in.gguf", *words)
+        [output] = set(tmp_path.glob("*.gguf")) - {tmp_path / "in.gguf"}
+        kamerton(*run("-m", output))
+        output.unlink()
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
@@ -245,6 +258,19 @@ def test_replacing_a_whisper_bin(kamerton, remedy, tmp_path, at, value, words):
     kamerton("inspect", "sound.bin")
 
 
+def test_choosing_a_whisper_model_that_runs(kamerton, remedy, tiny, tmp_path):
+    run_script("scripts/synth_whisper.py", "tiny", "Q8_0", "sound.bin", "--layers=1")
+    data = (tmp_path / "sound.bin").read_bytes()
+    # A matrix's type comes before its two dimensions and its name.
+    at = data.index(b"decoder.token_embedding.weight") - 12
+    (tmp_path / "bad.bin").write_bytes(data[:at] + (99).to_bytes(4, "little") + data[at + 4 :])
+    serve = ("serve", "--port", 0, "-m", tiny, "--speech-model")
+    assert remedy(*serve, "bad.bin") == "use an F16, Q8_0 or Q5 file"
+    assert remedy(*serve, tiny).startswith("use `kamerton run`, or a Whisper model")
+    with Server(kamerton, "-m", tiny, "--speech-model", "sound.bin") as server:
+        assert server.send("/health").status == 200
+
+
 def test_writing_base_logits_first(kamerton, remedy, tiny, tmp_path):
     (tmp_path / "base").write_text("not logits")
     command = ("perplexity", "-m", tiny, "--kl-divergence-base", "base")
@@ -266,6 +292,36 @@ def test_naming_a_model(kamerton, remedy, tiny):
     assert remedy(*offline).startswith("pull it once without --offline")
     kamerton("pull", f"{REPOSITORY}:Q6_K", "-hff", name)
     kamerton(*offline)
+
+
+def test_choosing_another_repository(kamerton, remedy, hub, tmp_path):
+    """The hub's one repository stands for each in turn."""
+    whole = hub.files
+    hub.files = {"README.md": b"Soon"}
+    assert remedy("pull", REPOSITORY) == "choose another repository"
+    assert remedy("pull", REPOSITORY, "-hff", "m.gguf") == "choose another repository"
+    hub.publish(write_checkpoint(tmp_path / "model", shards=2))
+    del hub.files["model-00002-of-00002.safetensors"]
+    assert remedy("pull", REPOSITORY) == "choose another repository"
+    hub.files = whole
+    kamerton(*run("-hf", REPOSITORY))
+
+
+def test_downloading_by_hand_from_a_vast_repository(kamerton, remedy, hub):
+    hub.files |= {f"notes/{index}": b"" for index in range(200 * PAGE_SIZE)}
+    assert remedy("pull", REPOSITORY) == "download the one you need by hand"
+    urlretrieve(f"{hub.url}/{REPOSITORY}/resolve/main/m-Q8_0.gguf", "m.gguf")
+    kamerton(*run("-m", "m.gguf"))
+
+
+def test_correcting_the_configuration_of_openssl(kamerton, remedy, tmp_path):
+    def using(provider):
+        text = "openssl_conf = a\n[a]\nproviders = b\n[b]\n{} = c\n[c]\nactivate = 1\n"
+        (tmp_path / "openssl.cnf").write_text(text.format(provider))
+        return {"OPENSSL_CONF": tmp_path / "openssl.cnf"}
+
+    assert remedy("pull", REPOSITORY, env=using("null")) == "check its configuration"
+    kamerton("pull", REPOSITORY, env=using("default"))
 
 
 @pytest.mark.parametrize(
