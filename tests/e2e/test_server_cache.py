@@ -66,6 +66,18 @@ def test_the_disk_cache_survives_a_kill_until_it_is_cleared(kamerton, scripted, 
     assert entries(kamerton, env) == 0
 
 
+def test_another_build_finds_the_same_entries(kamerton, scripted, env, tmp_path):
+    """That build is a copy of this one under another id."""
+    build_id = rb"(\0\d+\.\d+\.\d+-[\w.]+-)[0-9a-f]{12}\0"
+    other, count = re.subn(build_id, rb"\1zzzzzzzzzzzz\0", kamerton.path.read_bytes())
+    assert count > 0
+    upgraded = Program(Path(shutil.copy(kamerton.path, tmp_path / "upgraded")))
+    upgraded.path.write_bytes(other)
+    for program, cached in (kamerton, 0), (kamerton, 640), (upgraded, 640):
+        with Server(program, "-m", scripted, "-dev", "CPU", env=env) as server:
+            assert cached_tokens(server) == cached
+
+
 def test_keys_and_salts_have_caches_of_their_own(kamerton, scripted, env):
     flags = ["-m", scripted, "--api-key", "a,b"]
     with Server(kamerton, *flags, env=env) as server:
