@@ -106,7 +106,7 @@ void Batcher::admit() {
     job->generation->start();
     running_.push_back(std::move(*job));
     job = waiting_.erase(job);
-    restore(running_.back());
+    restore(running_.back(), running_.back().uses_cache());
   }
 }
 
@@ -132,23 +132,24 @@ bool Batcher::fits(const Job& job) {
          needed <= engine_.free_pages() + cache_.tiers().spare_pages();
 }
 
-void Batcher::restore(Job& job) {
+void Batcher::restore(Job& job, bool from_cache) {
+  engine_.truncate(job.sequence, 0);
   job.restoration =
-      job.uses_cache() ? cache_.restore(job.sequence, job.keys, job.prefill()) : Restoration();
+      from_cache ? cache_.restore(job.sequence, job.keys, job.prefill()) : Restoration();
   job.stored = job.restoration->hit().restored;
 }
 
 void Batcher::check_restoration(Job& job) {
+  using Status = Restoration::Status;
   if (!job.restoration) {
     return;
   }
-  Restoration::Status status = job.restoration->poll();
-  for (; status == Restoration::Status::failed; status = job.restoration->poll()) {
-    engine_.truncate(job.sequence, 0);
-    restore(job);
-  }
-  if (status == Restoration::Status::pending) {
-    return;
+  for (Status status = job.restoration->poll(); status != Status::complete;
+       status = job.restoration->poll()) {
+    if (status == Status::pending) {
+      return;
+    }
+    restore(job, /*from_cache=*/status == Status::lost);
   }
   const CacheHit hit = std::exchange(job.restoration, std::nullopt)->hit();
   if (!std::exchange(job.hit_reported, true)) {

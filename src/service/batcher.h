@@ -68,7 +68,7 @@ class Batcher : public Runner {
   /// Whether a running request is about to cache a good part of this one's prompt.
   [[nodiscard]] bool gains_by_waiting(const Job& job) const;
   [[nodiscard]] bool fits(const Job& job);
-  void restore(Job& job);
+  void restore(Job& job, bool from_cache);
   /// Starts the job's prefill if its prefix has arrived.
   void check_restoration(Job& job);
   void report_hit(const Job& job, const CacheHit& hit) const;

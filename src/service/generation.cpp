@@ -26,7 +26,7 @@ Generation::Generation(ReplyOptions options, const Setup& setup,
       stops_(options_.stops),
       usage_{.prompt_tokens = static_cast<int>(setup.prompt.size())} {
   if (options_.grammar) {
-    matcher_ = matchers_.take(*options_.grammar);
+    matcher_ = matchers_.take(*options_.grammar, options_.cache_scope);
   }
   if (setup.is_chat) {
     splitter_.emplace(tokenizer_, setup.prompt, setup.continues_reasoning);
@@ -118,7 +118,7 @@ void Generation::finish(FinishReason reason, std::exception_ptr error) {
     report(letters_, false);
   }
   if (matcher_ && !error) {
-    matchers_.give_back(std::move(*matcher_));
+    matchers_.give_back(std::move(*matcher_), options_.cache_scope);
     matcher_.reset();
   }
   listener_(Finished{.reason = reason,

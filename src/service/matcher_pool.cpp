@@ -13,31 +13,33 @@ constexpr std::size_t most_bytes_each = std::size_t{16} << 20U;
 
 }  // namespace
 
-GrammarMatcher MatcherPool::take(const Grammar& grammar) {
+GrammarMatcher MatcherPool::take(const Grammar& grammar, const CacheScope& scope) {
   std::call_once(trie_built_, [&] { trie_.emplace(tokenizer_); });
   std::unique_lock lock(mutex_);
-  const auto found = std::ranges::find(idle_, grammar, &GrammarMatcher::grammar);
+  const auto found = std::ranges::find_if(idle_, [&](const Idle& idle) {
+    return idle.scope == scope && idle.matcher.grammar() == grammar;
+  });
   if (found == idle_.end()) {
     lock.unlock();
     return {grammar, trie_.value()};
   }
-  GrammarMatcher matcher = std::move(*found);
-  idle_bytes_ -= matcher.peak_bytes();
+  idle_bytes_ -= found->bytes();
+  GrammarMatcher matcher = std::move(found->matcher);
   idle_.erase(found);
   lock.unlock();
   matcher.restart();
   return matcher;
 }
 
-void MatcherPool::give_back(GrammarMatcher matcher) {
+void MatcherPool::give_back(GrammarMatcher matcher, const CacheScope& scope) {
   if (matcher.peak_bytes() > most_bytes_each) {
     return;
   }
   const std::scoped_lock lock(mutex_);
-  idle_bytes_ += matcher.peak_bytes();
-  idle_.push_front(std::move(matcher));
+  idle_.push_front({std::move(matcher), scope});
+  idle_bytes_ += idle_.front().bytes();
   while (idle_.size() > most_idle || idle_bytes_ > most_idle_bytes) {
-    idle_bytes_ -= idle_.back().peak_bytes();
+    idle_bytes_ -= idle_.back().bytes();
     idle_.pop_back();
   }
 }

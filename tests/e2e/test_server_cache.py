@@ -134,6 +134,9 @@ def test_unused_and_unencrypted_entries_go(kamerton, scripted, env, tmp_path):
     (old / f"{1:016x}.kv").write_text("readable tokens")
     assert set(restart_after(days=6)) == own and not old.exists()
     assert restart_after(days=8) == []
+    with Server(kamerton, "-m", scripted, env=env) as server:
+        cached_tokens(server)
+    assert restart_after(days=-400) == []
 
 
 def test_a_small_disk_keeps_a_reserve_and_the_latest_prompt(kamerton, scripted, env, tmp_path):

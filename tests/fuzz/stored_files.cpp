@@ -85,7 +85,7 @@ bool check_cache(std::string_view input) {
   {
     PromptCache cache(engine, {.ram_bytes = 1 << 20, .snapshot_bytes = 1 << 20, .disk = disk});
     const SequenceId sequence = engine.create();
-    for (auto status = Restoration::Status::failed; status == Restoration::Status::failed;) {
+    for (auto status = Restoration::Status::lost; status == Restoration::Status::lost;) {
       engine.truncate(sequence, 0);
       Restoration restoration = cache.restore(sequence, cache.keys_of({}), prompt);
       while ((status = restoration.poll()) == Restoration::Status::pending) {

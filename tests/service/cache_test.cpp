@@ -370,6 +370,27 @@ TEST_P(Caching, WhatThereIsNoMemoryToCopyIsAMiss) {
   EXPECT_LT(ask(noise(900, 1)), page_tokens);
 }
 
+TEST_P(Caching, ALoadThatRunsOutOfMemoryCostsOneMissAndNoFile) {
+  use_disk();
+  ask(noise(400, 1));
+  start();
+  const std::vector<EntryFile> before = files();
+  device_.on_import = [] { throw ResourceError("no pinned memory"); };
+  EXPECT_EQ(ask(noise(400, 1)), 0);
+  start();
+  EXPECT_TRUE(std::ranges::all_of(before, [](const auto& file) { return fs::exists(file.path); }));
+}
+
+TEST_P(Caching, WhatTheDiskCannotHoldIsNotCopiedOut) {
+  options_.cache = {.ram_bytes = 0, .disk_bytes = engine_->page_bytes() / 2};
+  std::atomic<int> copies = 0;
+  device_.on_export = [&] { ++copies; };
+  use_disk();
+  ask(noise(400, 1));
+  start();
+  EXPECT_LE(copies, recurrent() ? 3 : 0) << "only snapshots, for RAM";
+}
+
 TEST_P(Caching, SnapshotsWithSlotsDoNotCutAPromptIntoSteps) {
   engine_options_.step_rows = 512;
   start();

@@ -320,13 +320,16 @@ TEST(Probabilities, AreTheSoftmaxOfTheLogitsAndLeaveTheChoiceAlone) {
   }
 }
 
-TEST_F(Serving, AMatcherKeepsItsMasksForTheSameGrammarAlone) {
+TEST_F(Serving, AMatcherKeepsItsMasksForTheSameGrammarAndScopeAlone) {
   MatcherPool pool(tokenizer_);
-  const auto take = [&](std::string_view source) { return pool.take(Grammar::from_gbnf(source)); };
+  const auto take = [&](std::string_view source) {
+    return pool.take(Grammar::from_gbnf(source), {"a"});
+  };
   GrammarMatcher first = take(R"(root ::= "ab")");
   const std::uint32_t* mask = first.allowed().data();
   first.accept('a');
-  pool.give_back(std::move(first));
+  pool.give_back(std::move(first), {"a"});
+  EXPECT_NE(pool.take(Grammar::from_gbnf(R"(root ::= "ab")"), {"b"}).allowed().data(), mask);
 
   GrammarMatcher other = take(R"(root ::= "ac")");
   other.accept('a');

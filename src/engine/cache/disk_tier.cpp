@@ -17,8 +17,12 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::chrono::weeks lifetime{1};
-/// How often an idle folder is trimmed, since entries expire and other programs fill the disk.
+/// How often, at least, the folder is trimmed, since entries expire and other programs fill the
+/// disk.
 constexpr std::chrono::minutes trim_interval{10};
+constexpr std::chrono::seconds pause_after_failure{30};
+/// A file from further in the future than this was dated by a wrong clock, and would never expire.
+constexpr std::chrono::days clock_tolerance{1};
 /// The cache leaves a disk this share of its size free, up to `largest_reserve`.
 constexpr std::uint64_t reserve_parts = 10;
 constexpr std::uint64_t largest_reserve = std::uint64_t{4} << 30U;
@@ -142,8 +146,9 @@ void DiskTier::work() {
   setpriority(PRIO_PROCESS, gettid(), std::max(getpriority(PRIO_PROCESS, 0), writer_niceness));
   std::unique_lock lock(mutex_);
   while (true) {
-    if (!changed_.wait_for(lock, trim_interval, [&] { return closing_ || !tasks_.empty(); })) {
-      tasks_.push_back({.kind = Task::Kind::trim});
+    changed_.wait_until(lock, next_trim_, [&] { return closing_ || !tasks_.empty(); });
+    if (std::chrono::steady_clock::now() >= next_trim_) {
+      tasks_.push_front({.kind = Task::Kind::trim});
     }
     if (tasks_.empty()) {
       return;
@@ -157,6 +162,8 @@ void DiskTier::work() {
       if (!std::exchange(failing_, true)) {
         log::warning("prompts are not being saved to disk: {}", error.what());
       }
+      capacity_ = 0;
+      next_trim_ = std::chrono::steady_clock::now() + pause_after_failure;
       report_lost(task->label.id);
     }
     lock.lock();
@@ -238,15 +245,18 @@ void DiskTier::trim(std::uint64_t incoming) {
       total += file.bytes;
     }
   }
+  const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
+  const auto is_current = [&](const EntryFile& file) {
+    const std::chrono::nanoseconds age = now - std::chrono::nanoseconds(file.used);
+    return !file.unencrypted && age < lifetime && -age < clock_tolerance;
+  };
   std::ranges::sort(files, {},
-                    [](const EntryFile& file) { return std::pair(!file.unencrypted, file.used); });
-  const std::chrono::nanoseconds expiry =
-      (std::chrono::system_clock::now() - lifetime).time_since_epoch();
+                    [&](const EntryFile& file) { return std::pair(is_current(file), file.used); });
   const std::uint64_t allowed = allowance(total);
-  const std::uint64_t target =
-      total + incoming > allowed ? allowed - allowed / trim_parts : allowed;
+  const std::uint64_t after_trimming = allowed - allowed / trim_parts;
+  const std::uint64_t target = total + incoming > allowed ? after_trimming : allowed;
   for (const EntryFile& file : files) {
-    if (!file.unencrypted && file.used > expiry.count() && total + incoming <= target) {
+    if (is_current(file) && total + incoming <= target) {
       break;
     }
     remove_file(file.path);
@@ -262,6 +272,8 @@ void DiskTier::trim(std::uint64_t incoming) {
     }
   }
   bytes_ = total;
+  capacity_ = after_trimming;
+  next_trim_ = std::chrono::steady_clock::now() + trim_interval;
   written_since_trim_ = 0;
 }
 

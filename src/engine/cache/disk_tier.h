@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -61,6 +62,8 @@ class DiskTier {
   std::vector<EntryId> take_lost();
   /// Under all keys, as last seen.
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
+  /// What it could hold, as last seen. For a while after a write has failed, nothing.
+  [[nodiscard]] std::uint64_t capacity() const { return capacity_; }
 
  private:
   struct Task {
@@ -89,6 +92,8 @@ class DiskTier {
   Key secret_{};
   std::filesystem::path folder_;
   std::atomic<std::uint64_t> bytes_ = 0;
+  std::atomic<std::uint64_t> capacity_ = 0;
+  std::chrono::steady_clock::time_point next_trim_;
   std::uint64_t written_since_trim_ = 0;
   bool failing_ = false;
 

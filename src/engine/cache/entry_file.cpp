@@ -51,7 +51,11 @@ bool read_all(const Descriptor& file, std::span<std::byte> bytes) {
 }
 
 Descriptor open_to_read(const fs::path& path) {
-  return Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (file.get() < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOMEM)) {
+    throw ResourceError("cannot open {}: {}", path.string(), system_message(errno));
+  }
+  return file;
 }
 
 std::optional<Header> read_header(const Descriptor& file) {

@@ -46,7 +46,7 @@ std::uint64_t write_entry(const std::filesystem::path& path, const EntryLabel& l
 bool set_time_of_use(const std::filesystem::path& path, std::int64_t used);
 
 /// What a file claims to be, which only `read_entry` can confirm. Nothing if it is missing or of
-/// another version.
+/// another version. Both throw ResourceError if the process can open no more files.
 std::optional<EntryLabel> read_label(const std::filesystem::path& path);
 /// Returns false unless the file is whole, and was written with that label, key and length.
 bool read_entry(const std::filesystem::path& path, const EntryLabel& label, const Key& key,

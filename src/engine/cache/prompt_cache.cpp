@@ -1,6 +1,8 @@
 #include "engine/cache/prompt_cache.h"
 
 #include <algorithm>
+#include <chrono>
+#include <tuple>
 #include <utility>
 
 #include "base/error.h"
@@ -53,9 +55,9 @@ Restoration::Status Restoration::poll() {
     if (!loads_.back()->over()) {
       return Status::pending;
     }
-    if (loads_.back()->outcome() != Transfer::Outcome::done) {
+    if (const auto outcome = loads_.back()->outcome(); outcome != Transfer::Outcome::done) {
       abandon();
-      return Status::failed;
+      return outcome == Transfer::Outcome::starved ? Status::starved : Status::lost;
     }
   }
   return Status::complete;
@@ -63,7 +65,7 @@ Restoration::Status Restoration::poll() {
 
 void Restoration::wait() const {
   if (!loads_.empty()) {
-    loads_.back()->wait();
+    std::ignore = loads_.back()->over(std::chrono::milliseconds(2));
   }
 }
 

@@ -26,12 +26,13 @@ struct CacheHit {
 /// and until they are there the sequence must not run.
 class Restoration {
  public:
-  enum class Status { pending, complete, failed };
+  enum class Status { pending, complete, lost, starved };
 
   [[nodiscard]] const CacheHit& hit() const { return hit_; }
-  /// After `failed`, empty the sequence and restore it again.
+  /// After either failure, empty the sequence. If a part was `lost`, another prefix may be
+  /// restored.
   [[nodiscard]] Status poll();
-  /// Returns once another part has arrived or failed.
+  /// Returns once another part has arrived or failed, or after a moment.
   void wait() const;
   /// Returns once nothing more will be written to the sequence, so that it can be released.
   void abandon() const;

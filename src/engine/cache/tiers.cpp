@@ -68,14 +68,17 @@ CacheTiers::~CacheTiers() {
 }
 
 void CacheTiers::open_disk(const DiskOptions& options) {
+  std::vector<DiskTier::Stored> stored;
   try {
     disk_ = std::make_unique<DiskTier>(
         options, std::min(most_unwritten_bytes, ram_ceiling_ / in_transit_parts));
+    stored = disk_->list();
   } catch (const Error& error) {
+    disk_.reset();
     log::warning("prompts will not be saved to disk: {}", error.what());
     return;
   }
-  for (const auto& [label, used] : disk_->list()) {
+  for (const auto& [label, used] : stored) {
     if (CacheEntry* entry = tree_.add_locked(label)) {
       entry->used = used;
       entry->on_disk = true;
@@ -114,12 +117,15 @@ void CacheTiers::touch(CacheEntry& entry) {
   const std::vector<CacheEntry*> path = PrefixTree::path_to(&entry);
   clock_ = std::max<std::int64_t>(clock_ + std::ssize(path), now.count());
   std::int64_t used = clock_;
+  std::uint64_t bytes = 0;  // An entry is of no use on a disk that cannot hold its ancestors too.
   for (CacheEntry* step : path) {
+    bytes += kind_of(*step).bytes;
     step->used = used--;
     step->lasting |= entry.label.end >= lasting_tokens;
     if (step->on_disk) {
       disk_->touch(step->label.id, step->used);
-    } else if (disk_ && step->lasting && !std::exchange(step->awaits_disk, true)) {
+    } else if (disk_ && step->lasting && bytes <= disk_->capacity() &&
+               !std::exchange(step->awaits_disk, true)) {
       unsaved_.push_back(step->label.id);
     }
   }
@@ -236,7 +242,7 @@ void CacheTiers::finish(const Move& move) {
   }
   if (move.destination == Destination::device) {
     const bool is_page = std::exchange(entry->loading, nullptr) != nullptr;
-    if (outcome == Outcome::failed) {
+    if (outcome == Outcome::damaged) {
       log::info("the cache's file for token {} is missing or damaged; computing it again",
                 entry->label.begin);
       forget(*entry);
@@ -249,7 +255,7 @@ void CacheTiers::finish(const Move& move) {
     return;
   }
   entry->saving = nullptr;
-  if (outcome == Outcome::failed) {
+  if (outcome == Outcome::starved) {
     entry->awaits_disk = false;
     measure_ram();
   } else if (outcome == Outcome::done && move.destination == Destination::ram) {

@@ -1,8 +1,9 @@
 #include "engine/cache/transfer.h"
 
-#include <chrono>
 #include <new>
 #include <utility>
+
+#include "base/error.h"
 
 namespace kamerton {
 
@@ -13,8 +14,8 @@ void Transfer::cancel() {
   wait();
 }
 
-bool Transfer::over() const {
-  return outcome_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+bool Transfer::over(std::chrono::milliseconds patience) const {
+  return outcome_.wait_for(patience) == std::future_status::ready;
 }
 
 void Transfer::settle(bool wanted) {
@@ -24,9 +25,11 @@ void Transfer::settle(bool wanted) {
   // What the copy holds is freed here, on the thread that ran it.
   const std::function<bool()> copy = std::exchange(copy_, nullptr);
   try {
-    promise_.set_value(!wanted ? Outcome::cancelled : (copy() ? Outcome::done : Outcome::failed));
+    promise_.set_value(!wanted ? Outcome::cancelled : (copy() ? Outcome::done : Outcome::damaged));
   } catch (const std::bad_alloc&) {
-    promise_.set_value(Outcome::failed);
+    promise_.set_value(Outcome::starved);
+  } catch (const ResourceError&) {
+    promise_.set_value(Outcome::starved);
   } catch (...) {
     promise_.set_exception(std::current_exception());
   }

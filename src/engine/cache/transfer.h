@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstddef>
 #include <deque>
@@ -19,9 +20,14 @@ using SharedBytes = std::shared_ptr<const Bytes>;
 /// A copy to or from the devices, which another thread makes while batches run.
 class Transfer {
  public:
-  enum class Outcome { done, failed, cancelled };
+  enum class Outcome {
+    done,
+    damaged,  ///< Its source is gone or spoilt.
+    starved,  ///< Memory or descriptors ran out, so it may succeed another time.
+    cancelled,
+  };
 
-  /// `copy` fails by returning false or by running out of memory.
+  /// `copy` returns false if its source is damaged.
   explicit Transfer(std::function<bool()> copy);
 
   /// Makes the copy on the calling thread, unless it has been cancelled.
@@ -29,7 +35,8 @@ class Transfer {
   /// Waits for a copy that has begun, and keeps one that has not from beginning.
   void cancel();
   void wait() const { outcome_.wait(); }
-  [[nodiscard]] bool over() const;
+  /// Whether it is over, or comes to be within `patience`.
+  [[nodiscard]] bool over(std::chrono::milliseconds patience = {}) const;
   /// Waits for it. Throws what a device threw.
   [[nodiscard]] Outcome outcome() const { return outcome_.get(); }
 
