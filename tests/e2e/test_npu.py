@@ -199,7 +199,10 @@ def test_small_batches_stay_on_the_cpu(design, xrt_double, run):
         ({"b_col_maj": 0}, "built with b_col_maj=1"),
         ({"kernel": "DPU"}, "has no kernel named MLIR_AIE"),
         ({"shape": (32, 32, 32)}, "final.xclbin cannot be read (XRT: "),
-        ({"dtype_in": "i16"}, '"dtype_in" is "i16" where "i8" or "bf16" is needed; docs/npu.md'),
+        (
+            {"dtype_in": "i16"},
+            '"dtype_in" is "i16" where "i8" or "bf16" is needed; docs/guide/devices.md',
+        ),
         ({"dtype_out": "bf16"}, 'a design built for "f32"'),
         ({"K": 100}, '"K" is 100 where a multiple of 32'),
         ({"M": None}, '"M" is missing'),
@@ -291,7 +294,7 @@ def test_doctor_explains_each_part(design, kamerton, tmp_path):
 
     absent = examine(KAMERTON_MODULE_PATH=tmp_path)
     assert list(absent)[:3] == ["driver", "device node", "locked memory"]
-    assert "install libxrt-dev" in absent["XRT"] and "docs/npu.md" in absent["design"]
+    assert "install libxrt-dev" in absent["XRT"] and "docs/guide/devices.md" in absent["design"]
     assert absent["known answer"] == "not tried"
 
     manifest = design("i8")

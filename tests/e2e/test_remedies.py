@@ -85,7 +85,7 @@ WHOLE_FILES = [
     ({"llama.rope.scaling.type": "longrope"}, None, "choose a model with none, linear or yarn"),
     ({"llama.attention.value_length": 8}, None, "choose another model"),
     ({"llama.logit_scale": 0.5}, None, "choose another model"),
-    ({"tokenizer.ggml.pre": "afmoe"}, None, "choose a model with one that docs/tokenizers.md"),
+    ({"tokenizer.ggml.pre": "afmoe"}, None, "choose a model with one that docs/guide/models.md"),
     ({"tokenizer.ggml.model": "t5"}, None, "use a model with byte-level BPE"),
     ({"llama.nested": [[1]]}, None, "use a file without that key"),
     ({"llama.block_count": None}, None, ANOTHER_SOURCE),

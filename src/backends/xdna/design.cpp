@@ -130,7 +130,7 @@ Design read_design(const fs::path& manifest) {
   } catch (const FileError& error) {
     // The readers' remedies are for files that were downloaded.
     const std::string_view message = error.what();
-    throw FileError("{}; docs/npu.md has the steps to make a design",
+    throw FileError("{}; docs/guide/devices.md has the steps to make a design",
                     message.substr(0, message.rfind("; ")));
   }
 }

@@ -34,7 +34,7 @@ PreTokenizerRules read_rules(const Metadata& metadata) {
   if (rules == nullptr) {
     throw UnsupportedError(
         "{}: tokenizer.ggml.pre is {}, a pre-tokenizer that Kamerton does not have; "
-        "choose a model with one that docs/tokenizers.md lists",
+        "choose a model with one that docs/guide/models.md lists",
         metadata.source(), quote(name));
   }
   if (name == "default") {
