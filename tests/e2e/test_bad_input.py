@@ -117,10 +117,12 @@ def test_random_damage_to_the_header_runs_or_gives_one_line(kamerton, tiny, tmp_
 
 
 def test_a_prompt_longer_than_the_context(kamerton, tiny):
-    for flags in ([], ["-no-cnv"], ["-c", 16]):
-        result = kamerton("run", "-m", tiny, *flags, input=TEXT, check=False)
+    for flags, text in ([], TEXT), (["-no-cnv"], TEXT), (["-c", 16], TEXT[:100]):
+        result = kamerton("run", "-m", tiny, *flags, input=text, check=False)
         assert (result.returncode, result.stdout) == (1, "")
-        assert "exceeds the available context size" in result.stderr and "-c" in result.stderr
+        assert "exceeds the available context size" in result.stderr
+        # A larger context is offered only where the model has one.
+        assert ("raise -c" in result.stderr) == ("-c" in flags)
 
 
 def test_too_little_memory(kamerton, tiny):

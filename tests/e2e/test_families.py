@@ -364,9 +364,14 @@ def test_bert_matches_llama_cpp(kamerton, llama_cpp, converted):
 
 def test_bert_takes_no_more_tokens_than_it_has_positions(kamerton, converted):
     path = converted("bert").path
+
+    def framed(length):
+        first, last = server.json("/tokenize", {"content": "", "add_special": True})["tokens"]
+        return [first, *[7] * (length - 2), last]
+
     with Server(kamerton, "-m", path, "-c", 1024, "-ub", 1024) as server:
-        assert server.json("/v1/embeddings", {"input": [7] * 256})["usage"]["total_tokens"] == 256
-        assert "256" in server.refusal("/v1/embeddings", {"input": [7] * 257})
+        assert server.json("/v1/embeddings", {"input": framed(256)})["usage"]["total_tokens"] == 256
+        assert "256" in server.refusal("/v1/embeddings", {"input": framed(257)})
     message = refusal(kamerton, "bench", "-m", path, "-p", 257, "-n", 0)
     assert "has positions for 256 tokens" in message
 
