@@ -50,6 +50,7 @@ def test_a_short_request_passes_one_for_many_replies(serve, model):
         assert server.metric("requests_total") < 48
 
 
+@pytest.mark.real_model
 def test_a_stream_flows_beside_a_long_prompt(serve, model):
     stream = {"prompt": "x", "stream": True, "ignore_eos": True}
     full_steps, rows = 2, 512
