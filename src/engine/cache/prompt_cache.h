@@ -41,7 +41,7 @@ class Restoration {
   friend class PromptCache;
 
   CacheHit hit_;
-  std::vector<std::shared_ptr<Transfer>> loads_;  ///< The first to arrive is the last.
+  std::vector<std::shared_ptr<Transfer>> loads_;  ///< The prefix's first page is the last.
   std::shared_ptr<Transfer> state_load_;
 };
 

@@ -162,22 +162,26 @@ std::shared_ptr<Transfer> CacheTiers::load_state(CacheEntry& entry, SequenceId i
 }
 
 std::shared_ptr<Transfer> CacheTiers::load(const CacheEntry& entry, int slot) {
-  auto transfer = loads_.add([this, slot, label = entry.label, key = entry.key.cipher,
-                              ram = entry.ram, size = kind_of(entry).bytes] {
-    if (!ram) {
-      read_buffer_.resize(std::max(read_buffer_.size(), size));
-      if (!disk_->read(label, key, std::span(read_buffer_).first(size))) {
-        return false;
-      }
-    }
-    const auto bytes = std::span(ram ? *ram : read_buffer_).first(size);
-    if (label.is_snapshot()) {
-      engine_.import_state(slot, bytes);
-    } else {
-      engine_.import_page(slot, bytes);
-    }
-    return true;
-  });
+  // Snapshots are large, so only one loader's buffer grows to hold them.
+  const std::size_t turn = entry.label.is_snapshot() ? 0 : entry.label.begin / page_tokens;
+  Loader& loader = loaders_.at(turn % loaders_.size());
+  auto transfer =
+      loader.queue.add([this, &buffer = loader.buffer, slot, label = entry.label,
+                        key = entry.key.cipher, ram = entry.ram, size = kind_of(entry).bytes] {
+        if (!ram) {
+          buffer.resize(std::max(buffer.size(), size));
+          if (!disk_->read(label, key, std::span(buffer).first(size))) {
+            return false;
+          }
+        }
+        const auto bytes = std::span(ram ? *ram : buffer).first(size);
+        if (label.is_snapshot()) {
+          engine_.import_state(slot, bytes);
+        } else {
+          engine_.import_page(slot, bytes);
+        }
+        return true;
+      });
   moves_.push_back({.id = entry.label.id, .transfer = transfer});
   return transfer;
 }

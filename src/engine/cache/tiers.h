@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -113,6 +114,11 @@ class CacheTiers {
     std::shared_ptr<Bytes> bytes;  ///< What it copies out of the devices.
   };
 
+  struct Loader {
+    Bytes buffer;  ///< For the queue's thread.
+    TransferQueue queue;
+  };
+
   void open_disk(const DiskOptions& options);
   [[nodiscard]] Kind& kind_of(const CacheEntry& entry);
 
@@ -158,9 +164,9 @@ class CacheTiers {
   bool saving_to_disk_ = false;
 
   std::vector<Move> moves_;
-  Bytes read_buffer_;  ///< For the thread of `loads_`.
+  /// Two, so that one decrypts a page while the other hands one to the devices.
+  std::array<Loader, 2> loaders_;
   /// Apart, so that a request's prefix never queues behind housekeeping.
-  TransferQueue loads_;
   TransferQueue exports_;
 };
 
