@@ -149,7 +149,7 @@ __device__ void accumulate(float (&sums)[Shape::fragments][Shape::groups][4],
   constexpr int pitch = Shape::column_tile_bytes(tile_bytes);
   const int column_tiles = arguments.product.parts[0].matrix.column_tiles();
   const int stages = arguments.stages;
-  const WarpRole<Shape> role;
+  const WarpRole<Shape> role{};
 
   // A stage's tiles are shared out among the warps.
   constexpr int copy_threads = threads / (Shape::band_tiles * stage_tiles);
@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(threads, 2)
   const Band<Shape::band_tiles> band(arguments.product, blockIdx.x / token_blocks);
   const TokenBlock tokens =
       find_token_block(arguments.operand, blockIdx.x % token_blocks, Shape::block_groups * 8);
-  const WarpRole<Shape> role;
+  const WarpRole<Shape> role{};
 
   float sums[Shape::fragments][Shape::groups][4] = {};
   with_format(Formats{}, band.format(), [&]<typename Block>(Block) {
