@@ -43,7 +43,9 @@ class FakeStage : public Stage {
       for (int position = 0; position < segment.position + segment.rows; ++position) {
         Token& slot = pages_.at(segment.pages[position / page_tokens]).at(position % page_tokens);
         const int row = segment.first_row + position - segment.position;
-        slot = position < segment.position ? slot : batch.tokens[row];
+        if (position >= segment.position) {
+          slot = batch.tokens[row];
+        }
         history.push_back(slot);
         const auto snapshot = std::ranges::find(batch.snapshots, row, &Snapshot::row);
         if (position >= segment.position && snapshot != batch.snapshots.end()) {
