@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <memory>
 #include <new>
+#include <utility>
 
 #include "base/build_id.h"
 #include "base/environment.h"
@@ -24,24 +25,18 @@ kamerton_status report(kamerton_status status, const char* message) {
   return status;
 }
 
-Placement place_model(const Model& model, const SamplingOptions& sampling, DeviceRegistry& registry,
-                      const EngineOptions& options, int context) {
-  context = context > 0 ? context : std::min(usual_context, model.trained_context);
-  return place(model.program, registry, options,
-               {.context = context,
-                .adjustments = Service::adjustments_for({.sampling = sampling}, context)});
+void load_text_model(const char* path, const EngineOptions& engine, int context,
+                     kamerton_model& model) {
+  OpenedModel opened(path);
+  model.sampling = sampling_defaults(opened.file.metadata());
+  const LoadOptions options{
+      .engine = engine,
+      .context = context > 0 ? context : std::min(usual_context, opened.model.trained_context),
+      .usual_reply = {.sampling = model.sampling}};
+  model.text.emplace(std::move(opened), options);
 }
 
 }  // namespace
-
-TextModel::TextModel(const std::filesystem::path& path, DeviceRegistry& registry,
-                     const EngineOptions& options, int context)
-    : file(GgufFile::open(path)),
-      model(build_model(file.metadata(), file.tensors())),
-      tokenizer(file.metadata()),
-      sampling(sampling_defaults(file.metadata())),
-      engine(model, place_model(model, sampling, registry, options, context)),
-      service(engine, tokenizer, ChatTemplate::from_model(file.metadata(), tokenizer)) {}
 
 kamerton_status report_exception() noexcept {
   try {
@@ -117,9 +112,9 @@ kamerton_status kamerton_load(const char* path, const kamerton_load_options* opt
     }
     auto loaded = std::make_unique<kamerton_model>();
     if (speech::is_speech_model(api::require(path, "path"))) {
-      loaded->speech.emplace(path, loaded->registry, engine);
+      loaded->speech.emplace(path, loaded->speech_registry, engine);
     } else {
-      loaded->text.emplace(path, loaded->registry, engine, chosen.context);
+      api::load_text_model(path, engine, chosen.context, *loaded);
     }
     *model = loaded.release();
   });
@@ -136,7 +131,7 @@ kamerton_model_kind kamerton_kind(const kamerton_model* model) {
   if (model->speech) {
     return KAMERTON_MODEL_SPEECH;
   }
-  return model->text->model.embedding ? KAMERTON_MODEL_EMBEDDING : KAMERTON_MODEL_TEXT;
+  return model->text->model().embeds() ? KAMERTON_MODEL_EMBEDDING : KAMERTON_MODEL_TEXT;
 }
 
 void kamerton_cancel(kamerton_model* model) {

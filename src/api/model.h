@@ -3,35 +3,16 @@
 #include <kamerton/kamerton.h>
 
 #include <atomic>
-#include <filesystem>
 #include <optional>
 
 #include "base/error.h"
-#include "formats/gguf/reader.h"
-#include "service/service.h"
+#include "service/loaded_model.h"
 #include "speech/transcriber.h"
-#include "text/tokenizer/tokenizer.h"
-
-namespace kamerton::api {
-
-/// A model that generates or embeds.
-struct TextModel {
-  TextModel(const std::filesystem::path& path, DeviceRegistry& registry,
-            const EngineOptions& options, int context);
-
-  GgufFile file;
-  Model model;
-  Tokenizer tokenizer;
-  SamplingOptions sampling;
-  Engine engine;
-  Service service;
-};
-
-}  // namespace kamerton::api
 
 struct kamerton_model {
-  kamerton::DeviceRegistry registry;
-  std::optional<kamerton::api::TextModel> text;
+  std::optional<kamerton::LoadedModel> text;  ///< One that generates or embeds.
+  kamerton::SamplingOptions sampling;         ///< Its defaults.
+  kamerton::DeviceRegistry speech_registry;
   std::optional<kamerton::speech::Transcriber> speech;
 
   enum class State { idle, running, cancelled };

@@ -64,7 +64,7 @@ ReplyOptions read_options(const kamerton_chat_options& options, const SamplingOp
 /// Runs a request to its end, whatever `listener` throws, and passes on no event after a
 /// cancellation.
 Finished complete(kamerton_model& model, const Request& request, const Listener& listener) {
-  Service& service = model.text->service;
+  Service& service = model.text->service();
   Finished finished;
   std::exception_ptr error;
   const RequestId id = service.submit(request, [&](const Event& event) {
@@ -103,7 +103,7 @@ kamerton_status kamerton_tokenize(const kamerton_model* model, const char* text,
     if (!api::require(model, "model")->text) {
       throw ArgumentError("the call needs a text or embedding model, but this is a speech model");
     }
-    const std::vector<Token> all = model->text->tokenizer.encode(
+    const std::vector<Token> all = model->text->tokenizer().encode(
         MarkedText(api::read_text(text, "text"), Origin::user), Framing::none);
     *api::require(count, "count") = all.size();
     if (capacity > 0) {
@@ -119,7 +119,7 @@ kamerton_status kamerton_chat(kamerton_model* model, const kamerton_message* mes
     api::require(callback, "callback");
     const Request request{api::read_conversation(messages, count),
                           api::read_options(options != nullptr ? *options : kamerton_chat_options{},
-                                            model->text->sampling)};
+                                            model->sampling)};
     const Finished end = api::complete(*model, request, [&](const Event& event) {
       if (const auto* delta = std::get_if<TextDelta>(&event)) {
         const std::string text(delta->text);
@@ -136,7 +136,7 @@ kamerton_status kamerton_chat(kamerton_model* model, const kamerton_message* mes
 }
 
 size_t kamerton_embedding_size(const kamerton_model* model) {
-  return model != nullptr && model->text ? model->text->service.embedding_width() : 0;
+  return model != nullptr && model->text ? model->text->service().embedding_width() : 0;
 }
 
 kamerton_status kamerton_embed(kamerton_model* model, const char* text, float* values,

@@ -1,4 +1,5 @@
-kamerton_library(backend SOURCES backend.cpp energy_meter.cpp offload_request.cpp rounds.cpp
+kamerton_library(backend
+  SOURCES backend.cpp energy_meter.cpp offload_request.cpp packed_batch.cpp rounds.cpp
   PUBLIC kamerton::program kamerton::tuning)
 add_subdirectory(reference)
 add_subdirectory(cpu)

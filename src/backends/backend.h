@@ -3,31 +3,32 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "backends/energy_meter.h"
 #include "program/batch.h"
-#include "program/program.h"
+#include "program/cache_layout.h"
 #include "tuning/choices.h"
 
 namespace kamerton {
-
-struct CacheFormats {
-  WeightFormat keys = WeightFormat::f16;  ///< f16, q8_0 or q4_0.
-  WeightFormat values = WeightFormat::f16;
-};
 
 /// The most that any batch will ask of a stage, which allocates for it once.
 struct StageLimits {
   int rows = 0;
   int segments = 0;
   int outputs = 0;
-  int context = 0;      ///< Positions in one sequence.
-  int pages = 0;        ///< Page ids are below this.
-  int adjustments = 0;  ///< Summed over a batch's outputs.
-  int states = 0;       ///< State ids are below this.
+  int context = 0;       ///< Positions in one sequence.
+  int pages = 0;         ///< Page ids are below this.
+  int adjustments = 0;   ///< Summed over a batch's outputs.
+  int states = 0;        ///< State ids are below this.
+  int window_pages = 0;  ///< The same, for the windowed group's pages.
+
+  [[nodiscard]] int slots(CacheGroup group) const {
+    return ByGroup<int>{pages, window_pages, states}[group];
+  }
 };
 
 struct ThreadOptions {
@@ -70,13 +71,12 @@ struct MemoryUse {
   [[nodiscard]] std::uint64_t total() const { return weights + cache + scratch; }
 };
 
-/// A run of ops made ready on one device, with its weights, activations and cache pages. One thread
-/// at a time may use it. Its calls return when their work is done, and `run` allocates no memory
-/// for tensors, caches or results.
+/// A run of ops made ready on one device, with its weights, activations and cache. One thread at a
+/// time may use it, and its work is done in the order given. A batch allocates no memory for
+/// tensors, caches or results.
 ///
 /// Exports and imports are the exception: a second thread may make them, one at a time, while the
-/// first runs batches. Nothing else may write that page or state meanwhile, or read it during an
-/// import.
+/// first runs batches. Nothing else may write that slot meanwhile, or read it during an import.
 class Stage {
  public:
   explicit Stage(OpRange ops) : ops_(ops) {}
@@ -91,27 +91,38 @@ class Stage {
   /// Fetches the first rows of an activation that the stage's ops use.
   virtual void read(ActivationId activation, std::span<float> rows) = 0;
 
-  /// Runs a part of the stage's ops, skipping absent ones, on a batch within the limits.
-  /// Activations last from one call to the next. A part that ends in Select returns one prediction
-  /// per output, valid until the next call; any other returns none.
-  virtual std::span<const Prediction> run(const Batch& batch, OpRange part) = 0;
+  /// How many batches can be in flight, from `submit` to `wait`, while the caller does other work.
+  /// With 0, `submit` returns only when the work is done, and `wait` must follow it.
+  [[nodiscard]] virtual int queue_depth() const { return 0; }
+  /// Starts a part of the stage's ops, skipping absent ones, on a batch within the limits. What the
+  /// batch views must last until its `wait`. Activations last from one batch to the next.
+  virtual void submit(const Batch& batch, OpRange part) = 0;
+  /// Finishes the oldest batch in flight. A part that ends in Select returns one prediction per
+  /// output, valid until the next `submit`; any other returns none.
+  virtual std::span<const Prediction> wait() = 0;
+
+  // These need the stage to have no batch in flight.
+
+  std::span<const Prediction> run(const Batch& batch, OpRange part) {
+    submit(batch, part);
+    return wait();
+  }
+  std::span<const Prediction> run(const Batch& batch) { return run(batch, ops_); }
   /// Does what `run` does, but one op at a time, and adds op i's time to seconds[i - part.begin].
   virtual std::span<const Prediction> profile(const Batch& batch, OpRange part,
                                               std::span<double> seconds) = 0;
-  std::span<const Prediction> run(const Batch& batch) { return run(batch, ops_); }
   std::span<const Prediction> profile(const Batch& batch, std::span<double> seconds) {
     return profile(batch, ops_, seconds);
   }
 
-  virtual void copy_page(PageId from, PageId to) = 0;
-  /// A page in the device-neutral layout that `portable_page_bytes` describes.
-  virtual void export_page(PageId page, std::span<std::byte> bytes) = 0;
-  virtual void import_page(PageId page, std::span<const std::byte> bytes) = 0;
+  // These return when they are done.
 
-  virtual void copy_state(StateId from, StateId to) = 0;
-  /// A state in the device-neutral layout that `portable_state_bytes` describes.
-  virtual void export_state(StateId state, std::span<std::byte> bytes) = 0;
-  virtual void import_state(StateId state, std::span<const std::byte> bytes) = 0;
+  /// No slot may be both read and written.
+  virtual void copy_slots(CacheGroup group, std::span<const SlotCopy> copies) = 0;
+  void copy_slot(CacheGroup group, SlotCopy copy) { copy_slots(group, {&copy, 1}); }
+  /// `bytes` is a whole slot as CacheLayout describes it. A stage touches only its own ops' parts.
+  virtual void export_slot(CacheSlot slot, std::span<std::byte> bytes) = 0;
+  virtual void import_slot(CacheSlot slot, std::span<const std::byte> bytes) = 0;
 
  private:
   OpRange ops_;
@@ -168,38 +179,31 @@ class Device {
   /// Takes well under a second.
   [[nodiscard]] virtual DeviceRates measure_rates(const StageOptions& options) const = 0;
 
+  /// Says why, if the device cannot run an op of this program: "its heads are wider than 256".
+  [[nodiscard]] virtual std::optional<std::string> why_unsupported(const Program& /*program*/,
+                                                                   const Op& /*op*/) const {
+    return std::nullopt;
+  }
+
   /// What `compile` would allocate on this device, without allocating it.
   [[nodiscard]] virtual MemoryUse estimate(const Program& program, OpRange ops,
                                            const StageOptions& options) const = 0;
 
-  /// Prepares ops of a valid program, which must outlive the stage. Throws UnsupportedError for a
-  /// shape or cache format that the device cannot run, and ResourceError if memory runs out.
+  /// Prepares ops of a valid program, which must outlive the stage. Throws UnsupportedError for an
+  /// op or a cache format that the device cannot run, and ResourceError if memory runs out.
   [[nodiscard]] virtual std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
                                                        const StageOptions& options) const = 0;
 };
 
-/// The size of a page in the device-neutral layout. For each Attention op in order, but for
-/// those that share an earlier one's cache, it holds the keys, then the values, each as
-/// [kv head][page_tokens][head_width] in its format's GGUF blocks.
-std::size_t portable_page_bytes(std::span<const Op> ops, CacheFormats cache);
-
-/// Zeroes what such a page holds past its first `tokens`, which may be left from another sequence.
-void clear_page_tail(std::span<const Op> ops, CacheFormats cache, int tokens,
-                     std::span<std::byte> page);
-
-/// The size of a state in the device-neutral layout: that of each recurrent op in order, as ops.h
-/// gives it.
-std::size_t portable_state_bytes(std::span<const Op> ops);
-
 /// The indices of the ops that are not absent.
 std::vector<int> present_ops(OpRange ops, const StageOptions& options);
 
-/// The sizes of a stage's pages and states, which leave out its absent ops.
-std::size_t portable_page_bytes(const Program& program, OpRange ops, const StageOptions& options);
-std::size_t portable_state_bytes(const Program& program, OpRange ops, const StageOptions& options);
+/// The parts of the cache that a stage holds.
+CacheLayout stage_layout(const Program& program, OpRange ops, const StageOptions& options);
 
-/// Throws UnsupportedError unless the formats are cache formats whose blocks tile every head.
-void check_cache_formats(std::span<const Op> ops, CacheFormats cache);
+/// Throws UnsupportedError unless the device can run each op that is not absent.
+void require_support(const Device& device, const Program& program, OpRange ops,
+                     const StageOptions& options);
 
 /// How many rows a stage must hold of an activation.
 int activation_rows(const Activation& activation, const StageLimits& limits);

@@ -7,15 +7,10 @@
 
 namespace kamerton {
 
-struct StateCopy {
-  StateId from = 0;
-  StateId to = 0;
-};
-
 /// A recurrent op advances these pieces of segments, and then makes these copies of its state.
 struct Round {
   std::span<const Segment> pieces;  ///< In row order, with gaps, and at most one for each segment.
-  std::span<const StateCopy> copies;
+  std::span<const SlotCopy> copies;
 };
 
 /// Cuts a batch's segments at its snapshots, for the recurrent ops alone: every other op takes the
@@ -33,7 +28,7 @@ class RoundCutter {
 
  private:
   std::vector<Segment> pieces_;
-  std::vector<StateCopy> copies_;
+  std::vector<SlotCopy> copies_;
   std::vector<Round> rounds_;
 };
 

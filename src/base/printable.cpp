@@ -20,7 +20,7 @@ std::string printable(std::string_view text) {
   std::string shown;
   shown.reserve(text.size());
   while (!text.empty()) {
-    const std::size_t length = utf8_letter_length(text);
+    const std::size_t length = utf8_code_point_length(text);
     const std::string_view character = text.substr(0, std::max<std::size_t>(length, 1));
     text.remove_prefix(character.size());
     if (character == "\n" || character == "\t" || (length > 0 && !is_control(character))) {

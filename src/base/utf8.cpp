@@ -7,13 +7,13 @@ constexpr std::string_view replacement = "\xEF\xBF\xBD";
 
 enum class State { whole, incomplete, invalid };
 
-struct Letter {
+struct CodePoint {
   State state;
-  std::size_t length;  ///< Of the letter, or of the part of one that is there. Never 0.
+  std::size_t length;  ///< Of the code point, or of the part of one that is there. Never 0.
 };
 
 /// Classifies the start of `text`, which is not empty, by table 3-7 of the Unicode standard.
-Letter scan(std::string_view text) {
+CodePoint scan(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text[0]);
   if (lead < 0x80) {
     return {State::whole, 1};
@@ -50,17 +50,17 @@ Letter scan(std::string_view text) {
 
 }  // namespace
 
-std::size_t utf8_letter_length(std::string_view text) {
+std::size_t utf8_code_point_length(std::string_view text) {
   if (text.empty()) {
     return 0;
   }
-  const Letter letter = scan(text);
-  return letter.state == State::whole ? letter.length : 0;
+  const CodePoint code_point = scan(text);
+  return code_point.state == State::whole ? code_point.length : 0;
 }
 
 std::size_t valid_utf8_length(std::string_view text) {
   std::size_t valid = 0;
-  while (const std::size_t length = utf8_letter_length(text.substr(valid))) {
+  while (const std::size_t length = utf8_code_point_length(text.substr(valid))) {
     valid += length;
   }
   return valid;
@@ -79,13 +79,13 @@ void Utf8Decoder::push(std::string_view bytes, std::string& text) {
   if (!held_.empty()) {
     const std::size_t held = held_.size();
     held_ += bytes.substr(0, 4 - held);
-    const Letter letter = scan(held_);
-    if (letter.state == State::incomplete) {
+    const CodePoint code_point = scan(held_);
+    if (code_point.state == State::incomplete) {
       return;
     }
-    text +=
-        letter.state == State::whole ? std::string_view(held_.data(), letter.length) : replacement;
-    bytes.remove_prefix(letter.length - held);
+    text += code_point.state == State::whole ? std::string_view(held_.data(), code_point.length)
+                                             : replacement;
+    bytes.remove_prefix(code_point.length - held);
     held_.clear();
   }
   while (true) {
@@ -95,13 +95,13 @@ void Utf8Decoder::push(std::string_view bytes, std::string& text) {
     if (bytes.empty()) {
       return;
     }
-    const Letter letter = scan(bytes);
-    if (letter.state == State::incomplete) {
+    const CodePoint code_point = scan(bytes);
+    if (code_point.state == State::incomplete) {
       held_ = bytes;
       return;
     }
     text += replacement;
-    bytes.remove_prefix(letter.length);
+    bytes.remove_prefix(code_point.length);
   }
 }
 

@@ -6,8 +6,8 @@
 
 namespace kamerton {
 
-/// The bytes in the well-formed UTF-8 letter that `text` starts with, or 0 if there is none.
-std::size_t utf8_letter_length(std::string_view text);
+/// The bytes in the well-formed UTF-8 code point that `text` starts with, or 0 if there is none.
+std::size_t utf8_code_point_length(std::string_view text);
 
 /// The bytes in the longest well-formed start of `text`.
 std::size_t valid_utf8_length(std::string_view text);
@@ -18,10 +18,11 @@ std::string repair_utf8(std::string_view bytes);
 /// `repair_utf8` for bytes that arrive in parts: the text is the same wherever they are cut.
 class Utf8Decoder {
  public:
-  /// Appends whole letters to `text`, and holds back one that `bytes` leaves incomplete.
+  /// Appends whole code points to `text`, and holds back one that `bytes` leaves incomplete.
   void push(std::string_view bytes, std::string& text);
 
-  /// Ends the stream: appends U+FFFD for a letter still held. The decoder can then be used again.
+  /// Ends the stream: appends U+FFFD for a code point still held. The decoder can then be used
+  /// again.
   void finish(std::string& text);
 
  private:

@@ -41,8 +41,15 @@ Model print_summary(const GgufFile& file, const RopeOverrides& rope) {
          model.program.layers.size());
   output("Weights     {} for {} parameters\n", format_bytes(model.weight_bytes), model.parameters);
   output("Vocabulary  {} tokens\n", Tokenizer(file.metadata()).size());
-  output("Context     {} tokens, at {} of f16 KV cache each\n", model.trained_context,
-         format_bytes(portable_page_bytes(model.program.ops, {}) / page_tokens));
+  const CacheLayout layout(model.program, {});
+  const auto per_token = [&](CacheGroup group) {
+    return format_bytes(layout.slot_bytes(group) / page_tokens);
+  };
+  output("Context     {} tokens, at {} of f16 KV cache each{}\n", model.trained_context,
+         per_token(CacheGroup::full),
+         layout.window() > 0 ? fmt::format(", and {} more for each of the last {}",
+                                           per_token(CacheGroup::windowed), layout.window())
+                             : "");
   return model;
 }
 
@@ -65,7 +72,7 @@ void print_fit(const Model& model, const EngineOptions& options, int context) {
       output("            {}\n", line);
     }
   }
-  if (model.embedding) {
+  if (model.embeds()) {
     output("Generation  none: it makes embeddings\n");
     return;
   }

@@ -9,8 +9,8 @@
 #include "engine/tuner/tuner.h"
 #include "formats/gguf/reader.h"
 #include "models/model.h"
+#include "speech/capacity.h"
 #include "speech/model_file.h"
-#include "speech/runner.h"
 
 namespace kamerton::cli {
 namespace {

@@ -8,39 +8,29 @@
 #include "base/error.h"
 
 namespace kamerton {
-namespace {
-
-bool runs_whole(const Model& model) {
-  return model.embedding && model.embedding->whole_sequences;
-}
-
-/// A model that has learnt its positions has none beyond them.
-std::int64_t count_positions(const Model& model) {
-  const auto& positions = std::get<EmbedOp>(model.program.ops.front()).positions;
-  return positions ? positions->rows() : std::numeric_limits<int>::max();
-}
-
-}  // namespace
 
 Engine::Engine(const Model& model, Placement placement)
     : model_(model),
       placement_(std::move(placement)),
+      layout_(model.program, placement_.options.cache),
       pipeline_(model.program, placement_),
-      sequences_(limits().segments, limits().context, limits().pages),
-      scheduler_(sequences_, limits(), runs_whole(model)),
-      page_bytes_(portable_page_bytes(model.program.ops, placement_.options.cache)),
-      state_bytes_(portable_state_bytes(model.program.ops)),
+      sequences_(limits(), layout_.window()),
+      scheduler_(sequences_, limits()),
+      runs_whole_(model.program.needs_whole_sequences(model.text().ops)),
+      positions_(
+          model.program.positions(model.text().ops).value_or(std::numeric_limits<int>::max())),
       step_rows_(limits().rows) {
-  KAMERTON_ASSERT(state_bytes_ == 0 || limits().states >= limits().segments);
-  if (model.embedding) {
+  KAMERTON_ASSERT(!recurrent() || limits().states >= limits().segments);
+  in_flight_.reserve(2);
+  if (model.embeds()) {
     pooler_.emplace(model, limits());
   }
 }
 
 SequenceId Engine::fork(SequenceId parent) {
   const SequenceId child = sequences_.fork(parent);
-  if (state_bytes_ > 0 && sequences_.cached(child) > 0) {
-    pipeline_.copy_state(parent, child);
+  if (recurrent() && sequences_.cached(child) > 0) {
+    copy_slot(CacheGroup::recurrent, {parent, child});
   }
   return child;
 }
@@ -53,7 +43,7 @@ void Engine::release(SequenceId id) {
 void Engine::truncate(SequenceId id, int length) {
   scheduler_.cancel(id);
   const int cached = sequences_.cached(id);
-  const bool all_or_nothing = state_bytes_ > 0 || pooler_;
+  const bool all_or_nothing = recurrent() || pooler_ || !sequences_.can_truncate(id, length);
   sequences_.truncate(id, all_or_nothing && length < cached ? 0 : std::min(length, cached));
 }
 
@@ -61,11 +51,11 @@ void Engine::submit(SequenceId id, std::span<const Token> tokens, const Selectio
                     int outputs) {
   check_tokens(tokens);
   if (const auto length = std::ssize(sequences_.tokens(id)) + std::ssize(tokens);
-      length > count_positions(model_)) {
+      length > positions_) {
     throw ArgumentError("this {} model has positions for {} tokens, not {}; use a shorter text",
-                        model_.family, count_positions(model_), length);
+                        model_.family, positions_, length);
   }
-  if (runs_whole(model_) && !tokens.empty()) {
+  if (runs_whole_ && !tokens.empty()) {
     if (!sequences_.tokens(id).empty()) {
       throw ArgumentError("a {} model embeds whole texts, and cannot continue one or generate",
                           model_.family);
@@ -76,7 +66,19 @@ void Engine::submit(SequenceId id, std::span<const Token> tokens, const Selectio
     }
   }
   sequences_.append(id, tokens);
-  scheduler_.enqueue(id, pooler_ ? 0 : outputs, selection);
+  scheduler_.enqueue(id, {.entry = &model_.text(),
+                          .whole = runs_whole_,
+                          .outputs = pooler_ ? 0 : outputs,
+                          .selection = selection});
+}
+
+void Engine::submit_memory(SequenceId id, const EntryPoint& entry, std::span<const float> rows) {
+  KAMERTON_ASSERT(entry.yield == EntryPoint::Yield::memory && sequences_.tokens(id).empty());
+  const int width = model_.program.activations[entry.input.value()].width;
+  for (Token position = 0; position < std::ssize(rows) / width; ++position) {
+    sequences_.append(id, {&position, 1});
+  }
+  scheduler_.enqueue(id, {.entry = &entry, .whole = true, .input = rows});
 }
 
 void Engine::check_tokens(std::span<const Token> tokens) const {
@@ -90,30 +92,78 @@ void Engine::check_tokens(std::span<const Token> tokens) const {
 
 int Engine::longest_sequence() const {
   const auto longest = static_cast<int>(std::min<std::int64_t>(
-      {limits().context, std::int64_t{limits().pages} * page_tokens, count_positions(model_)}));
-  return runs_whole(model_) ? std::min(longest, limits().rows) : longest;
+      {limits().context, std::int64_t{limits().pages} * page_tokens, positions_}));
+  return runs_whole_ ? std::min(longest, limits().rows) : longest;
 }
 
-void Engine::export_page(PageId page, int tokens, std::span<std::byte> bytes) {
-  pipeline_.export_page(page, bytes);
-  clear_page_tail(model_.program.ops, placement_.options.cache, tokens, bytes);
+void Engine::export_slot(CacheSlot slot, int tokens, std::span<std::byte> bytes) {
+  pipeline_.export_slot(slot, bytes);
+  layout_.clear_tail(slot.group, tokens, bytes);
 }
 
 std::span<const Output> Engine::step() {
   if (idle()) {
     return {};
   }
-  const Batch batch = scheduler_.plan(step_rows_);
-  if (batch.segments.empty()) {
+  launch_first_batch();
+  return wait();
+}
+
+void Engine::launch() {
+  launch_first_batch();
+  if (scheduler_.prompts_follow()) {
+    launch_batch();
+  }
+}
+
+void Engine::launch_first_batch() {
+  KAMERTON_ASSERT(!busy());
+  slide_windows();
+  // The prompts that a call of `step` left over may have been withdrawn since.
+  if (!(scheduler_.prompts_follow() && launch_batch()) && !launch_batch()) {
     throw ResourceError("the KV cache of {} tokens is full; raise -c, or run fewer sequences",
                         limits().pages * page_tokens);
   }
-  for (const PageCopy copy : scheduler_.copies()) {
-    pipeline_.copy_page(copy);
+}
+
+bool Engine::launch_batch() {
+  PlannedBatch* planned = scheduler_.plan(step_rows_);
+  if (planned == nullptr) {
+    return false;
   }
-  tally_.add(batch);
-  const std::span<const Output> outputs = scheduler_.commit(pipeline_.run(batch, op_seconds_));
-  return pooler_ ? pooler_->pool(batch, pipeline_, sequences_) : outputs;
+  try {
+    for (const CacheGroup group : paged_groups) {
+      pipeline_.copy_slots(group, planned->copies[group]);
+    }
+    if (const std::optional<ActivationId> input = planned->entry->input) {
+      pipeline_.write(*input, planned->input);
+    }
+    pipeline_.submit(planned->batch(), planned->entry->ops, op_seconds_);
+  } catch (...) {
+    abandon_batches();
+    throw;
+  }
+  tally_.add(planned->batch());
+  in_flight_.push_back(planned);
+  return true;
+}
+
+std::span<const Output> Engine::wait() {
+  KAMERTON_ASSERT(busy());
+  PlannedBatch& planned = *in_flight_.front();
+  in_flight_.erase(in_flight_.begin());
+  try {
+    const std::span<const Output> outputs = scheduler_.commit(planned, pipeline_.wait());
+    return pooler_ ? pooler_->pool(planned.batch(), pipeline_, sequences_) : outputs;
+  } catch (...) {
+    abandon_batches();
+    throw;
+  }
+}
+
+void Engine::abandon_batches() noexcept {
+  pipeline_.abandon();
+  in_flight_.clear();
 }
 
 void Engine::warm_up() {

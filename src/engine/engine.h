@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "engine/pipeline.h"
 #include "engine/placement.h"
@@ -17,6 +18,9 @@ namespace kamerton {
 /// A model loaded on its devices, with the sequences that it is working on. Submit tokens to any
 /// number of sequences, then call `step` until `idle`. Once built it allocates nothing. One thread
 /// at a time may use it.
+///
+/// To do other work while the devices run, call `launch` in place of `step`, and then `wait` while
+/// it is `busy`. A sequence with rows in flight must be left alone until they have been waited for.
 class Engine {
  public:
   /// Loads the weights. The model and the placement's devices must outlive the engine.
@@ -35,8 +39,8 @@ class Engine {
   /// recurrent state is copied.
   SequenceId fork(SequenceId parent);
   void release(SequenceId id);
-  /// Keeps at most `length` cached tokens, and drops any that have not run yet. A recurrent state
-  /// cannot be wound back, so cutting one short keeps nothing; PromptCache restores snapshots.
+  /// Keeps at most `length` cached tokens, and drops any that have not run yet. It keeps nothing if
+  /// that would wind back a recurrent state or a window; PromptCache can restore those.
   void truncate(SequenceId id, int length);
   /// Everything submitted and not truncated. The view stays valid while the sequence grows.
   [[nodiscard]] std::span<const Token> tokens(SequenceId id) const { return sequences_.tokens(id); }
@@ -49,11 +53,24 @@ class Engine {
   /// yields one output for them.
   void submit(SequenceId id, std::span<const Token> tokens, const Selection& selection = {},
               int outputs = 1);
+  /// Makes an empty sequence the memory that `entry` yields for these rows of its input. They must
+  /// last until it has run, which it has once the sequence has no uncached tokens.
+  void submit_memory(SequenceId id, const EntryPoint& entry, std::span<const float> rows);
+  /// Has a sequence's cross attention, and that of its forks, see such a memory.
+  void set_memory(SequenceId id, SequenceId memory) { sequences_.set_memory(id, memory); }
   [[nodiscard]] bool idle() const { return scheduler_.idle(); }
 
   /// Runs one batch. Its outputs, of which a chunk of a prompt may have none, are valid until the
-  /// next step. Throws ResourceError if no waiting sequence can get a cache page.
+  /// next. Throws ResourceError if no waiting sequence can get a cache page.
   std::span<const Output> step();
+
+  /// Starts the one or two batches of a step. Throws as `step` does.
+  void launch();
+  [[nodiscard]] bool busy() const { return !in_flight_.empty(); }
+  /// Finishes the oldest of them. Its outputs are valid until the next call.
+  std::span<const Output> wait();
+  /// Whether the devices work between those calls. Otherwise `wait` does the work.
+  [[nodiscard]] bool asynchronous() const { return pipeline_.asynchronous(); }
 
   /// Runs a short prompt, one generating sequence and then all of them, so that weights are paged
   /// in and kernels loaded. No sequence may be in use.
@@ -67,16 +84,16 @@ class Engine {
   /// Overrides an embedding model's own pooling.
   void set_pooling(Pooling pooling) { pooler_.value().set_pooling(pooling); }
 
-  // What a prompt cache needs. Bytes are in the device-neutral layouts. A sequence's state is in
-  // the slot with its id, and the slots past the last sequence's are for snapshots.
-  [[nodiscard]] std::size_t page_bytes() const { return page_bytes_; }
-  /// 0 unless the model is recurrent.
-  [[nodiscard]] std::size_t state_bytes() const { return state_bytes_; }
-  [[nodiscard]] PagePool& pool() { return sequences_.pool(); }
-  void copy_page(PageCopy copy) { pipeline_.copy_page(copy); }
-  void copy_state(StateId from, StateId to) { pipeline_.copy_state(from, to); }
+  // What a prompt cache needs. A sequence's state is in the slot with its id, and the slots past
+  // the last sequence's are for snapshots.
+  [[nodiscard]] const CacheLayout& layout() const { return layout_; }
+  [[nodiscard]] bool recurrent() const { return layout_.slot_bytes(CacheGroup::recurrent) > 0; }
+  [[nodiscard]] PagePool& pool(CacheGroup group) { return sequences_.pool(group); }
+  /// Each step does this first. Until then, the cache can still take the pages.
+  void slide_windows() { sequences_.slide_windows(); }
+  void copy_slot(CacheGroup group, SlotCopy copy) { pipeline_.copy_slots(group, {&copy, 1}); }
   /// Makes an empty sequence hold `tokens`, given their pages. Its state is the caller's to set.
-  void adopt(SequenceId id, std::span<const Token> tokens, std::span<const PageId> pages) {
+  void adopt(SequenceId id, std::span<const Token> tokens, const Sequences::PageTables& pages) {
     sequences_.adopt(id, tokens, pages);
   }
   /// Has the step that caches a sequence's first `length` tokens copy the state after them into
@@ -85,17 +102,11 @@ class Engine {
     scheduler_.request_snapshot(id, length, slot);
   }
 
-  // Other threads may call these during a step, on a page or slot that the step leaves alone.
-  /// What lies past the page's first `tokens` comes out as zeros.
-  void export_page(PageId page, int tokens, std::span<std::byte> bytes);
-  void import_page(PageId page, std::span<const std::byte> bytes) {
-    pipeline_.import_page(page, bytes);
-  }
-  void export_state(StateId slot, std::span<std::byte> bytes) {
-    pipeline_.export_state(slot, bytes);
-  }
-  void import_state(StateId slot, std::span<const std::byte> bytes) {
-    pipeline_.import_state(slot, bytes);
+  // Other threads may call these during a step, on a slot that the step leaves alone.
+  /// What lies past a page's first `tokens` comes out as zeros.
+  void export_slot(CacheSlot slot, int tokens, std::span<std::byte> bytes);
+  void import_slot(CacheSlot slot, std::span<const std::byte> bytes) {
+    pipeline_.import_slot(slot, bytes);
   }
 
   /// Makes steps smaller than the limits allow.
@@ -107,14 +118,21 @@ class Engine {
   [[nodiscard]] Work work(const Tally& tally, OpRange ops) const;
 
  private:
+  /// Returns false if the scheduler has no batch to give.
+  bool launch_batch();
+  void launch_first_batch();
+  void abandon_batches() noexcept;
+
   const Model& model_;
   Placement placement_;
+  CacheLayout layout_;
   Pipeline pipeline_;
   Sequences sequences_;
   Scheduler scheduler_;
   std::optional<Pooler> pooler_;
-  std::size_t page_bytes_;
-  std::size_t state_bytes_;
+  bool runs_whole_;
+  std::int64_t positions_;                ///< The most that the model has for a text.
+  std::vector<PlannedBatch*> in_flight_;  ///< Oldest first.
   int step_rows_;
   std::span<double> op_seconds_;
   Tally tally_;

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "engine/placement.h"
-#include "engine/sequences.h"
 
 namespace kamerton {
 
@@ -17,62 +16,67 @@ class Pipeline {
   /// Loads the weights. The program and the devices must outlive the pipeline.
   Pipeline(const Program& program, const Placement& placement);
 
-  /// The predictions are valid until the next call. Unless `op_seconds` is empty, it has an element
+  /// Whether a device works between `submit` and `wait`. Otherwise `wait` does the work.
+  [[nodiscard]] bool asynchronous() const { return queue_depth_ > 0; }
+  /// Queues a batch for a part of the program that reads nothing that other parts have left. What
+  /// the batch views must last until its `wait`. Unless `op_seconds` is empty, it has an element
   /// for each op of the program, and the op's time is added to it.
-  std::span<const Prediction> run(const Batch& batch, std::span<double> op_seconds);
-  /// The same, for a part of the program that reads nothing that other parts have left.
-  std::span<const Prediction> run(const Batch& batch, OpRange part,
-                                  std::span<double> op_seconds = {});
+  void submit(const Batch& batch, OpRange part, std::span<double> op_seconds = {});
+  /// Finishes the oldest batch. Its predictions are valid until the next `submit` or `wait`.
+  std::span<const Prediction> wait();
+  /// After a failure, forgets the batches that have not been waited for.
+  void abandon() noexcept;
+
   /// Sets the first rows of the first op's input.
   void write(ActivationId activation, std::span<const float> rows);
-  /// Fetches the first rows of an activation as the last `run` left it.
+  /// Fetches the first rows of an activation as the last batch left it.
   void read(ActivationId activation, std::span<float> rows);
 
-  /// Pages and states are exported in the device-neutral layout of the whole program, so they do
-  /// not depend on the placement. Any thread may export and import, as Stage allows.
-  void copy_page(PageCopy copy);
-  void export_page(PageId page, std::span<std::byte> bytes);
-  void import_page(PageId page, std::span<const std::byte> bytes);
-  void copy_state(StateId from, StateId to);
-  void export_state(StateId state, std::span<std::byte> bytes);
-  void import_state(StateId state, std::span<const std::byte> bytes);
+  /// As a Stage's, on all stages. Any thread may export and import, as Stage allows.
+  void copy_slots(CacheGroup group, std::span<const SlotCopy> copies);
+  void export_slot(CacheSlot slot, std::span<std::byte> bytes);
+  void import_slot(CacheSlot slot, std::span<const std::byte> bytes);
 
  private:
-  struct Part {
-    std::unique_ptr<Stage> stage;
-    std::size_t page_bytes = 0;
-    std::size_t state_bytes = 0;
-  };
-
   struct Handover {
     ActivationId activation = 0;
     Stage* from = nullptr;
   };
 
-  struct Hop {
+  /// Consecutive ops that one stage runs, after it has been handed what they need.
+  struct Section {
     Stage* stage = nullptr;
     OpRange ops;
     bool on_outputs = false;  ///< It starts after KeepOutputs.
     std::vector<Handover> handovers;
   };
 
-  struct Course {
+  struct Route {
     int min_rows = 0;
-    std::vector<Hop> hops;
+    std::vector<Section> sections;
     std::vector<Stage*> last_writers;  ///< Of each activation.
   };
 
-  [[nodiscard]] Course chart(const StageRoute& route) const;
-  /// Calls `function(stage, its share of bytes)` for each stage that has a share.
-  template <typename Byte, typename Function>
-  void deal(std::span<Byte> bytes, std::size_t Part::*share, const Function& function);
+  struct QueuedBatch {
+    Batch batch;
+    OpRange part;
+    std::span<double> op_seconds;
+  };
+
+  [[nodiscard]] Route build_route(const StageRoute& plan) const;
+  std::span<const Prediction> run(const QueuedBatch& queued);
 
   const Program& program_;
-  std::vector<Part> parts_;
-  std::vector<Course> courses_;
-  std::size_t last_course_ = 0;
+  std::vector<std::unique_ptr<Stage>> stages_;
+  ByGroup<std::vector<Stage*>> holders_;  ///< The stages that have parts of each group.
+  std::vector<Route> routes_;
+  std::size_t last_route_ = 0;
   std::vector<float> transfer_;
-  std::mutex dealing_;  ///< Stages take one export or import at a time.
+
+  int queue_depth_ = 0;  ///< That of the only stage. Several stages take turns.
+  std::vector<QueuedBatch> queue_;
+  int started_ = 0;          ///< How many of the queue's first batches that stage has.
+  std::mutex transferring_;  ///< Stages take one export or import at a time.
 };
 
 }  // namespace kamerton

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <tuple>
 #include <utility>
 
 #include "backends/offload_request.h"
@@ -10,7 +11,7 @@
 #include "engine/placement/fit.h"
 #include "engine/placement/remedies.h"
 #include "engine/placement/report.h"
-#include "engine/placement/snapshot_slots.h"
+#include "engine/placement/spare_slots.h"
 #include "engine/tuner/device_race.h"
 #include "engine/tuner/tuner.h"
 
@@ -82,7 +83,7 @@ int step_rows(const EngineOptions& options, bool gpu) {
 Placement place(const Program& program, const Device& host, std::span<const Device* const> targets,
                 const EngineOptions& options, const Capacity& capacity) {
   KAMERTON_ASSERT(capacity.context > 0 && capacity.sequences > 0);
-  check_cache_formats(program.ops, options.stage.cache);
+  std::ignore = CacheLayout(program, options.stage.cache);  // It checks the formats.
   if (!targets.empty()) {
     check_device_options(options, targets.size());
   }
@@ -124,8 +125,11 @@ Placement place(const Program& program, DeviceRegistry& registry, const EngineOp
     placement = tuner::retune(program, registry.cpu(), targets, options, capacity,
                               std::move(placement), tuner::default_store());
   }
+  if (capacity.most_multiples > 1) {
+    multiply_limits(program, capacity.most_multiples, options.fit_margin, placement);
+  }
   if (capacity.caches_prompts) {
-    add_snapshot_slots(program, options.fit_margin, placement);
+    add_prompt_cache_slots(program, options.fit_margin, placement);
   }
   for (const std::string& line : format_plan(program, placement)) {
     // With one device to choose from, there is no decision to show.

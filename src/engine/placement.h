@@ -20,7 +20,9 @@ struct Capacity {
   int pages = 0;                ///< Shared by all sequences; 0 gives each a full context.
   int outputs = 0;              ///< Predictions in one step; 0 means one per sequence.
   int adjustments = 0;          ///< Logit adjustments for one prediction.
-  bool caches_prompts = false;  ///< Spare memory then holds snapshots of recurrent state.
+  bool caches_prompts = false;  ///< Spare memory then holds snapshots, and pages behind windows.
+  /// As spare memory allows, it holds up to this many times the sequences, pages and outputs.
+  int most_multiples = 1;
   /// What sets the context, for the message when it does not fit. Empty if nothing can.
   std::string_view context_flags = "-c";
 };
@@ -71,7 +73,7 @@ struct StagePlan {
 };
 
 /// Consecutive ops that one stage runs.
-struct Leg {
+struct StageRange {
   int stage = 0;
   OpRange ops;
 };
@@ -79,7 +81,7 @@ struct Leg {
 /// The way through the stages that batches of at least `min_rows` take.
 struct StageRoute {
   int min_rows = 0;
-  std::vector<Leg> legs;
+  std::vector<StageRange> ranges;
 };
 
 /// A program cut into stages that fit their devices.

@@ -5,8 +5,8 @@
 namespace kamerton {
 
 Pooler::Pooler(const Model& model, const StageLimits& limits)
-    : activation_(model.embedding.value().activation),
-      pooling_(model.embedding.value().pooling),
+    : activation_(model.text().output),
+      pooling_(model.pooling),
       width_(model.program.activations[activation_].width),
       rows_(limits.rows * width_),
       pooled_(limits.segments * width_) {

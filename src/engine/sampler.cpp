@@ -71,7 +71,7 @@ Selection Sampler::selection(std::span<const Token> history, std::span<const Tok
     place->bias += bias;
   }
   return {.candidates = needs_all_logits() ? 1 : top_k_,
-          .all_logits = needs_all_logits(),
+          .logits_from = needs_all_logits() ? std::optional<Token>(0) : std::nullopt,
           .adjustments = adjustments_};
 }
 

@@ -1,40 +1,49 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "base/arithmetic.h"
 #include "base/error.h"
 
 namespace kamerton {
 
-Scheduler::Scheduler(Sequences& sequences, const StageLimits& limits, bool whole)
-    : sequences_(sequences), limits_(limits), whole_(whole) {
+Scheduler::Scheduler(Sequences& sequences, const StageLimits& limits)
+    : sequences_(sequences), limits_(limits) {
   queue_.reserve(limits.segments);
   wanted_snapshots_.reserve(limits.states);
-  snapshots_.reserve(limits.states);
-  tokens_.reserve(limits.rows);
-  segments_.reserve(limits.segments);
-  owners_.reserve(limits.segments);
-  requests_.reserve(limits.outputs);
-  outputs_.reserve(limits.outputs);
-  copies_.reserve(limits.segments);
+  for (PlannedBatch& planned : batches_) {
+    for (const CacheGroup group : paged_groups) {
+      planned.copies[group].reserve(limits.segments);
+    }
+    planned.tokens.reserve(limits.rows);
+    planned.segments.reserve(limits.segments);
+    planned.requests.reserve(limits.outputs);
+    planned.memories.reserve(limits.segments);
+    planned.snapshots.reserve(limits.states);
+    planned.outputs.reserve(limits.outputs);
+  }
 }
 
-void Scheduler::enqueue(SequenceId id, int outputs, const Selection& selection) {
+void Scheduler::enqueue(SequenceId id, const Submission& submission) {
   const int uncached = sequences_.uncached(id);
-  KAMERTON_ASSERT(outputs >= 0 && outputs <= uncached);
+  const Selection& selection = submission.selection;
+  KAMERTON_ASSERT(submission.outputs >= 0 && submission.outputs <= uncached);
   KAMERTON_ASSERT(std::ssize(selection.adjustments) <= limits_.adjustments);
   KAMERTON_ASSERT(selection.candidates >= 1 && selection.candidates <= max_candidates);
   std::erase_if(queue_, [&](const Request& request) { return request.sequence == id; });
-  if (uncached > 0) {
-    const auto younger = std::ranges::find_if(queue_, [&](const Request& request) {
-      return sequences_.birth(request.sequence) > sequences_.birth(id);
-    });
-    queue_.insert(younger, {.sequence = id,
-                            .first_output = sequences_.cached(id) + uncached - outputs,
-                            .selection = selection,
-                            .generating = uncached == 1});
+  if (uncached == 0) {
+    return;
   }
+  const auto age = [&](SequenceId any) {
+    return std::pair(sequences_.birth(sequences_.memory(any).value_or(any)), sequences_.birth(any));
+  };
+  const auto younger = std::ranges::find_if(
+      queue_, [&](const Request& request) { return age(request.sequence) > age(id); });
+  queue_.insert(younger, {.sequence = id,
+                          .submission = submission,
+                          .first_output = sequences_.cached(id) + uncached - submission.outputs,
+                          .generating = uncached == 1 &&
+                                        submission.entry->yield == EntryPoint::Yield::predictions});
 }
 
 void Scheduler::request_snapshot(SequenceId id, int length, StateId slot) {
@@ -49,98 +58,157 @@ void Scheduler::cancel(SequenceId id) {
   std::erase_if(wanted_snapshots_, is_own);
 }
 
-Batch Scheduler::plan(int max_rows) {
-  tokens_.clear();
-  segments_.clear();
-  owners_.clear();
-  requests_.clear();
-  outputs_.clear();
-  copies_.clear();
-  adjustments_ = 0;
-  snapshots_.clear();
-  const auto add_each = [&](const auto& accept) {
-    for (const Request& request : queue_) {
-      if (accept(request) && std::ssize(segments_) < limits_.segments) {
-        add_segment(request, std::min(max_rows, limits_.rows));
-      }
-    }
-  };
-  const Request* shortest = shortest_prompt();
-  const Request* favoured = shortest_first_ ? shortest : nullptr;
-  shortest_first_ = shortest != nullptr && !shortest_first_ && !whole_;
-  add_each([](const Request& request) { return request.generating; });
-  add_each([&](const Request& request) { return &request == favoured; });
-  add_each([&](const Request& request) { return !request.generating && &request != favoured; });
-  return {.tokens = tokens_, .segments = segments_, .outputs = requests_, .snapshots = snapshots_};
-}
-
-const Scheduler::Request* Scheduler::shortest_prompt() const {
-  const Request* shortest = nullptr;
+PlannedBatch* Scheduler::plan(int step_rows) {
+  step_rows = std::min(step_rows, limits_.rows);
+  PlannedBatch& planned = begin_batch();
+  if (const int taken = std::exchange(rows_before_prompts_, 0); taken > 0) {
+    const Request* first = first_prompt();
+    add_prompts(planned,
+                first != nullptr && first->submission.whole ? step_rows : step_rows - taken);
+    return planned.segments.empty() ? nullptr : &planned;
+  }
   for (const Request& request : queue_) {
-    if (!request.generating &&
-        (shortest == nullptr ||
-         sequences_.uncached(request.sequence) < sequences_.uncached(shortest->sequence))) {
-      shortest = &request;
+    if (request.generating) {
+      add_segment(planned, request, step_rows);
     }
   }
-  return shortest;
+  const auto generating = static_cast<int>(planned.tokens.size());
+  if (const Request* first = first_prompt();
+      first != nullptr && generating > 0 &&
+      (generating <= max_decode_rows || first->submission.entry != planned.entry)) {
+    rows_before_prompts_ = generating;
+  } else {
+    add_prompts(planned, step_rows);
+  }
+  return planned.segments.empty() ? nullptr : &planned;
 }
 
-std::span<const Output> Scheduler::commit(std::span<const Prediction> predictions) {
-  KAMERTON_ASSERT(predictions.size() == outputs_.size());
-  for (std::size_t index = 0; index < segments_.size(); ++index) {
-    sequences_.advance(owners_[index], segments_[index].rows);
+PlannedBatch& Scheduler::begin_batch() {
+  latest_ = (latest_ + 1) % batches_.size();
+  PlannedBatch& planned = batches_.at(latest_);
+  planned.entry = nullptr;
+  planned.input = {};
+  for (const CacheGroup group : paged_groups) {
+    planned.copies[group].clear();
+  }
+  planned.tokens.clear();
+  planned.segments.clear();
+  planned.requests.clear();
+  planned.memories.clear();
+  planned.snapshots.clear();
+  planned.outputs.clear();
+  planned.adjustments = 0;
+  return planned;
+}
+
+const Scheduler::Request* Scheduler::first_prompt() const {
+  const Request* first = nullptr;
+  for (const Request& request : queue_) {
+    const bool shorter =
+        first != nullptr && shortest_first_ &&
+        sequences_.uncached(request.sequence) < sequences_.uncached(first->sequence);
+    if (!request.generating && (first == nullptr || shorter)) {
+      first = &request;
+    }
+  }
+  return first;
+}
+
+void Scheduler::add_prompts(PlannedBatch& planned, int max_rows) {
+  const Request* first = first_prompt();
+  // A prompt that runs whole is over in one step, so none waits for long.
+  shortest_first_ = first != nullptr && !shortest_first_ && !first->submission.whole;
+  if (first != nullptr) {
+    add_segment(planned, *first, max_rows);
+  }
+  for (const Request& request : queue_) {
+    if (!request.generating && &request != first) {
+      add_segment(planned, request, max_rows);
+    }
+  }
+}
+
+void Scheduler::add_segment(PlannedBatch& planned, const Request& request, int max_rows) {
+  const Submission& submission = request.submission;
+  const SequenceId id = request.sequence;
+  // Rows of input are not gathered, so a batch has those of one sequence.
+  if (planned.entry != nullptr && (planned.entry != submission.entry || !planned.input.empty())) {
+    return;
+  }
+  const int first_row = static_cast<int>(planned.tokens.size());
+  const int position = sequences_.cached(id);
+  const int silent_rows = std::max(request.first_output - position, 0);
+  const int wanted = std::min({sequences_.uncached(id), max_rows - first_row,
+                               silent_rows + output_room(planned, submission.selection)});
+  if (submission.whole && (wanted < sequences_.uncached(id) || !has_pages_for(id))) {
+    return;
+  }
+  const int rows = wanted > 0 ? sequences_.reserve(id, wanted, planned.copies) : 0;
+  if (rows == 0) {
+    return;
+  }
+  planned.entry = submission.entry;
+  planned.input = submission.input;
+  const auto tokens = sequences_.tokens(id).subspan(position, rows);
+  planned.tokens.insert(planned.tokens.end(), tokens.begin(), tokens.end());
+  planned.segments.push_back({.first_row = first_row,
+                              .rows = rows,
+                              .position = position,
+                              .pages = sequences_.pages(id),
+                              .state = id,
+                              .window_pages = sequences_.pages(id, CacheGroup::windowed)});
+  if (const std::optional<SequenceId> memory = sequences_.memory(id)) {
+    add_memory(planned, *memory, rows);
+  }
+  for (const auto& [sequence, length, slot] : wanted_snapshots_) {
+    if (sequence == id && length <= position + rows) {
+      planned.snapshots.push_back({.row = first_row + length - position - 1, .state = slot});
+    }
+  }
+  for (int row = silent_rows; row < rows; ++row) {
+    planned.requests.push_back({.row = first_row + row, .selection = submission.selection});
+    planned.outputs.push_back({.sequence = id, .position = position + row});
+    planned.adjustments += static_cast<int>(submission.selection.adjustments.size());
+  }
+}
+
+void Scheduler::add_memory(PlannedBatch& planned, SequenceId memory, int rows) const {
+  if (planned.memories.empty() || planned.memories.back().state != memory) {
+    planned.memories.push_back({.first_row = planned.segments.back().first_row,
+                                .position = sequences_.cached(memory),
+                                .pages = sequences_.pages(memory),
+                                .state = memory});
+  }
+  planned.memories.back().rows += rows;
+}
+
+bool Scheduler::has_pages_for(SequenceId id) const {
+  return std::ranges::all_of(sequences_.groups(), [&](CacheGroup group) {
+    return sequences_.missing_pages(id, limits_.context, group) <= sequences_.pool(group).free();
+  });
+}
+
+int Scheduler::output_room(const PlannedBatch& planned, const Selection& selection) const {
+  const int room = limits_.outputs - static_cast<int>(planned.requests.size());
+  const int each = static_cast<int>(selection.adjustments.size());
+  return each == 0 ? room : std::min(room, (limits_.adjustments - planned.adjustments) / each);
+}
+
+std::span<const Output> Scheduler::commit(PlannedBatch& planned,
+                                          std::span<const Prediction> predictions) {
+  KAMERTON_ASSERT(predictions.size() == planned.outputs.size());
+  for (const Segment& segment : planned.segments) {
+    sequences_.advance(segment.state, segment.rows);
   }
   std::erase_if(queue_,
                 [&](const Request& request) { return sequences_.uncached(request.sequence) == 0; });
   std::erase_if(wanted_snapshots_, [&](const SnapshotRequest& request) {
     return request.length <= sequences_.cached(request.sequence);
   });
-  for (std::size_t index = 0; index < outputs_.size(); ++index) {
-    outputs_[index].prediction = predictions[index];
+  for (std::size_t index = 0; index < predictions.size(); ++index) {
+    planned.outputs[index].prediction = predictions[index];
   }
-  return outputs_;
-}
-
-void Scheduler::add_segment(const Request& request, int max_rows) {
-  const SequenceId id = request.sequence;
-  const int first_row = static_cast<int>(tokens_.size());
-  const int position = sequences_.cached(id);
-  const int silent_rows = std::max(request.first_output - position, 0);
-  const int wanted = std::min({sequences_.uncached(id), max_rows - first_row,
-                               silent_rows + output_room(request.selection)});
-  if (whole_ && (wanted < sequences_.uncached(id) ||
-                 sequences_.missing_pages(id, wanted) > sequences_.pool().free())) {
-    return;
-  }
-  const int rows = wanted > 0 ? sequences_.reserve(id, wanted, copies_) : 0;
-  if (rows == 0) {
-    return;
-  }
-  const auto tokens = sequences_.tokens(id).subspan(position, rows);
-  tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-  segments_.push_back({.first_row = first_row,
-                       .rows = rows,
-                       .position = position,
-                       .pages = sequences_.pages(id).first(divide_up(position + rows, page_tokens)),
-                       .state = id});
-  owners_.push_back(id);
-  for (const auto& [sequence, length, slot] : wanted_snapshots_) {
-    if (sequence == id && length <= position + rows) {
-      snapshots_.push_back({.row = first_row + length - position - 1, .state = slot});
-    }
-  }
-  for (int row = silent_rows; row < rows; ++row) {
-    requests_.push_back({.row = first_row + row, .selection = request.selection});
-    outputs_.push_back({.sequence = id, .position = position + row});
-    adjustments_ += static_cast<int>(request.selection.adjustments.size());
-  }
-}
-
-int Scheduler::output_room(const Selection& selection) const {
-  const int room = limits_.outputs - static_cast<int>(requests_.size());
-  const int each = static_cast<int>(selection.adjustments.size());
-  return each == 0 ? room : std::min(room, (limits_.adjustments - adjustments_) / each);
+  return planned.outputs;
 }
 
 }  // namespace kamerton

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -17,37 +18,64 @@ struct Output {
   std::span<const float> embedding;
 };
 
-/// Cuts the sequences' uncached tokens into batches. Sequences that are generating go first, and
-/// prompts fill the remaining rows, in chunks. Every other batch starts with the prompt that has
-/// the fewest tokens left, and the rest with the oldest, so neither a short one nor a long one
-/// waits for the other to end. It allocates only when built.
+/// What a sequence's uncached tokens are to be run for.
+struct Submission {
+  const EntryPoint* entry = nullptr;
+  bool whole = false;            ///< They must not be cut into chunks.
+  std::span<const float> input;  ///< Their rows, if the entry point takes any.
+  int outputs = 0;               ///< How many of the last yield predictions.
+  Selection selection;
+};
+
+/// A batch, with the memory that it views, and what must be done before it runs.
+struct PlannedBatch {
+  const EntryPoint* entry = nullptr;
+  std::span<const float> input;
+  Sequences::PageCopies copies;
+
+  std::vector<Token> tokens;
+  std::vector<Segment> segments;  ///< A segment's state is its sequence's id.
+  std::vector<OutputRequest> requests;
+  std::vector<Segment> memories;
+  std::vector<Snapshot> snapshots;
+  std::vector<Output> outputs;  ///< By request.
+  int adjustments = 0;
+
+  [[nodiscard]] Batch batch() const { return {tokens, segments, requests, memories, snapshots}; }
+};
+
+/// Cuts the sequences' uncached tokens into steps. Sequences that are generating go first, and
+/// prompts fill the step's remaining rows, in chunks. Every other step starts with the prompt that
+/// has the fewest tokens left, and the rest with the oldest, so neither a short one nor a long one
+/// waits for the other to end.
+///
+/// A step is one batch, or two if its prompts run apart: they do if few rows are generating, or if
+/// they are for another entry point. It allocates only when built.
 class Scheduler {
  public:
-  /// With `whole`, a sequence is never cut into chunks. A sequence's state slot is its id.
-  Scheduler(Sequences& sequences, const StageLimits& limits, bool whole);
+  Scheduler(Sequences& sequences, const StageLimits& limits);
 
-  /// Queues a sequence's uncached tokens, of which the last `outputs` yield predictions. It
-  /// replaces any earlier request for that sequence.
-  void enqueue(SequenceId id, int outputs, const Selection& selection);
+  /// Queues a sequence's uncached tokens. It replaces any earlier submission for that sequence.
+  void enqueue(SequenceId id, const Submission& submission);
   /// See Engine::take_snapshot.
   void request_snapshot(SequenceId id, int length, StateId slot);
   /// Withdraws a sequence's tokens and snapshots.
   void cancel(SequenceId id);
   [[nodiscard]] bool idle() const { return queue_.empty(); }
 
-  /// Builds the next batch, of at most `max_rows`, and reserves its pages. It is empty if the queue
-  /// is, or if no queued sequence can get a page.
-  Batch plan(int max_rows);
-  /// The pages to copy before the planned batch runs.
-  [[nodiscard]] std::span<const PageCopy> copies() const { return copies_; }
-  /// Records that the planned batch has run, and says whose each prediction is.
-  std::span<const Output> commit(std::span<const Prediction> predictions);
+  /// Builds the next batch of a step of at most `step_rows`, and reserves its pages. It is null if
+  /// no queued sequence can get a page. It stays valid while one more is planned.
+  PlannedBatch* plan(int step_rows);
+  /// Whether the last batch left its step's prompts to the next.
+  [[nodiscard]] bool prompts_follow() const { return rows_before_prompts_ > 0; }
+  /// Records that a batch has run, and says whose each prediction is.
+  std::span<const Output> commit(PlannedBatch& planned, std::span<const Prediction> predictions);
 
  private:
   struct Request {
     SequenceId sequence = 0;
+    Submission submission;
     int first_output = 0;  ///< A position.
-    Selection selection;
     bool generating = false;
   };
 
@@ -57,27 +85,24 @@ class Scheduler {
     StateId slot = 0;
   };
 
+  PlannedBatch& begin_batch();
   /// Null if no prompt is queued.
-  [[nodiscard]] const Request* shortest_prompt() const;
-  void add_segment(const Request& request, int max_rows);
-  [[nodiscard]] int output_room(const Selection& selection) const;
+  [[nodiscard]] const Request* first_prompt() const;
+  void add_prompts(PlannedBatch& planned, int max_rows);
+  void add_segment(PlannedBatch& planned, const Request& request, int max_rows);
+  void add_memory(PlannedBatch& planned, SequenceId memory, int rows) const;
+  [[nodiscard]] bool has_pages_for(SequenceId id) const;
+  [[nodiscard]] int output_room(const PlannedBatch& planned, const Selection& selection) const;
 
   Sequences& sequences_;
   StageLimits limits_;
-  bool whole_;
-  std::vector<Request> queue_;  ///< Oldest sequence first.
+  /// Oldest sequence first, but those that share a memory are together, to read it together.
+  std::vector<Request> queue_;
   std::vector<SnapshotRequest> wanted_snapshots_;
   bool shortest_first_ = false;
-
-  // The planned batch.
-  std::vector<Token> tokens_;
-  std::vector<Segment> segments_;
-  std::vector<SequenceId> owners_;  ///< By segment.
-  std::vector<OutputRequest> requests_;
-  std::vector<Output> outputs_;  ///< By request.
-  std::vector<Snapshot> snapshots_;
-  std::vector<PageCopy> copies_;
-  int adjustments_ = 0;
+  int rows_before_prompts_ = 0;  ///< What the step's first batch took, if its second is due.
+  std::array<PlannedBatch, 2> batches_;
+  std::size_t latest_ = 0;
 };
 
 }  // namespace kamerton

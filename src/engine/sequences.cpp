@@ -4,7 +4,6 @@
 #include <numeric>
 #include <utility>
 
-#include "base/arithmetic.h"
 #include "base/error.h"
 
 namespace kamerton {
@@ -27,11 +26,16 @@ void PagePool::drop(PageId page) {
   }
 }
 
-Sequences::Sequences(int sequences, int context, int pages)
-    : context_(context), sequences_(sequences), pool_(pages) {
+Sequences::Sequences(const StageLimits& limits, int window)
+    : context_(limits.context), window_(window), sequences_(limits.segments) {
   for (Sequence& sequence : sequences_) {
-    sequence.tokens.reserve(context);
-    sequence.pages.reserve(divide_up(context, page_tokens));
+    sequence.tokens.reserve(context_);
+  }
+  for (const CacheGroup group : groups()) {
+    pools_[group] = PagePool(limits.slots(group));
+    for (Sequence& sequence : sequences_) {
+      sequence.pages[group].reserve(divide_up(context_, page_tokens));
+    }
   }
 }
 
@@ -43,26 +47,35 @@ SequenceId Sequences::create() {
   }
   unused->in_use = true;
   unused->birth = ++births_;
+  unused->memory.reset();
   return static_cast<SequenceId>(unused - sequences_.begin());
 }
 
 SequenceId Sequences::fork(SequenceId parent) {
   const Sequence& source = at(parent);
   const SequenceId id = create();
-  adopt(id, std::span(source.tokens).first(source.cached),
-        std::span(source.pages).first(divide_up(source.cached, page_tokens)));
+  PageTables tables;
+  for (const CacheGroup group : groups()) {
+    tables[group] = std::span(source.pages[group]).first(divide_up(source.cached, page_tokens));
+  }
+  adopt(id, std::span(source.tokens).first(source.cached), tables);
+  at(id).memory = source.memory;
   return id;
 }
 
-void Sequences::adopt(SequenceId id, std::span<const Token> tokens, std::span<const PageId> pages) {
+void Sequences::adopt(SequenceId id, std::span<const Token> tokens, const PageTables& pages) {
   Sequence& sequence = at(id);
-  const auto length = static_cast<int>(tokens.size());
-  KAMERTON_ASSERT(sequence.tokens.empty() && std::ssize(pages) == divide_up(length, page_tokens));
+  KAMERTON_ASSERT(sequence.tokens.empty());
   append(id, tokens);
-  sequence.cached = length;
-  sequence.pages.assign(pages.begin(), pages.end());
-  for (const PageId page : pages) {
-    pool_.retain(page);
+  sequence.cached = static_cast<int>(tokens.size());
+  for (const CacheGroup group : groups()) {
+    KAMERTON_ASSERT(std::ssize(pages[group]) == divide_up(sequence.cached, page_tokens));
+    sequence.pages[group].assign(pages[group].begin(), pages[group].end());
+    for (const PageId page : pages[group]) {
+      if (page != no_page) {
+        pools_[group].retain(page);
+      }
+    }
   }
 }
 
@@ -80,33 +93,45 @@ void Sequences::append(SequenceId id, std::span<const Token> tokens) {
   held.insert(held.end(), tokens.begin(), tokens.end());
 }
 
+bool Sequences::can_truncate(SequenceId id, int length) const {
+  const Sequence& sequence = at(id);
+  return window_ == 0 || length == 0 || length >= sequence.cached ||
+         sequence.pages.windowed[first_window_page(window_, length)] != no_page;
+}
+
 void Sequences::truncate(SequenceId id, int length) {
   Sequence& sequence = at(id);
-  KAMERTON_ASSERT(length >= 0 && length <= std::ssize(sequence.tokens));
+  KAMERTON_ASSERT(length >= 0 && length <= std::ssize(sequence.tokens) && can_truncate(id, length));
   sequence.tokens.resize(length);
   sequence.cached = std::min(sequence.cached, length);
-  while (std::ssize(sequence.pages) > divide_up(sequence.cached, page_tokens)) {
-    pool_.drop(sequence.pages.back());
-    sequence.pages.pop_back();
+  for (const CacheGroup group : groups()) {
+    std::vector<PageId>& pages = sequence.pages[group];
+    for (; std::ssize(pages) > divide_up(sequence.cached, page_tokens); pages.pop_back()) {
+      if (pages.back() != no_page) {
+        pools_[group].drop(pages.back());
+      }
+    }
   }
 }
 
-int Sequences::reserve(SequenceId id, int rows, std::vector<PageCopy>& copies) {
+int Sequences::reserve(SequenceId id, int rows, PageCopies& copies) {
   KAMERTON_ASSERT(rows > 0 && rows <= uncached(id));
   Sequence& sequence = at(id);
-  if (must_copy(sequence)) {
-    if (pool_.free() == 0) {
-      return 0;
+  for (const CacheGroup group : groups()) {
+    rows = static_cast<int>(std::min<std::int64_t>(rows, room(sequence, group)));
+  }
+  for (const CacheGroup group : rows > 0 ? groups() : std::span<const CacheGroup>()) {
+    std::vector<PageId>& pages = sequence.pages[group];
+    if (must_copy(sequence, group)) {
+      PageId& partial = pages[sequence.cached / page_tokens];
+      copies[group].push_back({.from = partial, .to = pools_[group].take()});
+      pools_[group].drop(std::exchange(partial, copies[group].back().to));
     }
-    PageId& partial = sequence.pages[sequence.cached / page_tokens];
-    copies.push_back({.from = partial, .to = pool_.take()});
-    pool_.drop(std::exchange(partial, copies.back().to));
+    while (std::ssize(pages) < divide_up(sequence.cached + rows, page_tokens)) {
+      pages.push_back(pools_[group].take());
+    }
   }
-  const int needed = divide_up(sequence.cached + rows, page_tokens);
-  while (std::ssize(sequence.pages) < needed && pool_.free() > 0) {
-    sequence.pages.push_back(pool_.take());
-  }
-  return std::min(rows, static_cast<int>(sequence.pages.size()) * page_tokens - sequence.cached);
+  return rows;
 }
 
 void Sequences::advance(SequenceId id, int rows) {
@@ -114,20 +139,31 @@ void Sequences::advance(SequenceId id, int rows) {
   at(id).cached += rows;
 }
 
+void Sequences::slide_windows() {
+  for (Sequence& sequence : window_ > 0 ? std::span(sequences_) : std::span<Sequence>()) {
+    std::vector<PageId>& pages = sequence.pages.windowed;
+    const int last_page_start = sequence.cached - sequence.cached % page_tokens;
+    for (int index = first_window_page(window_, last_page_start) - 1;
+         index >= 0 && pages[index] != no_page; --index) {
+      pools_.windowed.drop(std::exchange(pages[index], no_page));
+    }
+  }
+}
+
 int Sequences::uncached(SequenceId id) const {
   const Sequence& sequence = at(id);
   return static_cast<int>(sequence.tokens.size()) - sequence.cached;
 }
 
-int Sequences::missing_pages(SequenceId id, int rows) const {
+int Sequences::missing_pages(SequenceId id, int rows, CacheGroup group) const {
   const Sequence& sequence = at(id);
   rows = std::min(rows, uncached(id));
   if (rows == 0) {
     return 0;
   }
   const int needed = divide_up(sequence.cached + rows, page_tokens);
-  return std::max(needed - static_cast<int>(sequence.pages.size()), 0) +
-         (must_copy(sequence) ? 1 : 0);
+  return std::max(needed - static_cast<int>(sequence.pages[group].size()), 0) +
+         (must_copy(sequence, group) ? 1 : 0);
 }
 
 const Sequences::Sequence& Sequences::at(SequenceId id) const {
@@ -139,9 +175,14 @@ Sequences::Sequence& Sequences::at(SequenceId id) {
   return const_cast<Sequence&>(std::as_const(*this).at(id));
 }
 
-bool Sequences::must_copy(const Sequence& sequence) const {
+bool Sequences::must_copy(const Sequence& sequence, CacheGroup group) const {
   return sequence.cached % page_tokens != 0 &&
-         pool_.shared(sequence.pages[sequence.cached / page_tokens]);
+         pools_[group].shared(sequence.pages[group][sequence.cached / page_tokens]);
+}
+
+std::int64_t Sequences::room(const Sequence& sequence, CacheGroup group) const {
+  const int free = pools_[group].free() - (must_copy(sequence, group) ? 1 : 0);
+  return free < 0 ? 0 : (std::ssize(sequence.pages[group]) + free) * page_tokens - sequence.cached;
 }
 
 }  // namespace kamerton

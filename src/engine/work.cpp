@@ -19,16 +19,26 @@ Work product(const Tensor& tensor, std::int64_t steps, std::int64_t rows, double
 }
 
 /// A step reads only the experts that its rows choose, which are counted as if chosen at random.
-Work experts_work(const ExpertsOp& op, int used, std::int64_t steps, std::int64_t rows) {
-  const double row_share = used / static_cast<double>(op.gate.shape[2]);
+Work experts_work(const Tensor& tensor, int used, std::int64_t steps, std::int64_t rows) {
+  const double row_share = used / static_cast<double>(tensor.shape[2]);
   const double step_rows =
       static_cast<double>(rows) / static_cast<double>(std::max<std::int64_t>(steps, 1));
-  const double step_share = 1 - std::pow(1 - row_share, step_rows);
-  Work work;
-  for (const Tensor* tensor : {&op.gate, &op.up, &op.down}) {
-    work += product(*tensor, steps, rows, step_share, row_share);
+  return product(tensor, steps, rows, 1 - std::pow(1 - row_share, step_rows), row_share);
+}
+
+Work tensor_work(const Program& program, const OpTraits& traits, const Tensor& tensor,
+                 std::int64_t steps, std::int64_t rows) {
+  switch (traits.tensor_use) {
+    case TensorUse::product:
+    case TensorUse::routing:
+      return product(tensor, steps, rows);
+    case TensorUse::experts:
+      return experts_work(tensor, program.used_experts(traits.route), steps, rows);
+    case TensorUse::none:
+    case TensorUse::lookup:
+      break;
   }
-  return work;
+  return {};
 }
 
 }  // namespace
@@ -52,25 +62,23 @@ Work& Work::operator+=(const Work& other) {
 }
 
 Work work_of(const Program& program, OpRange ops, CacheFormats cache, const Tally& tally) {
+  const CacheLayout layout(program, cache);
   Work work;
   for (int index = ops.begin; index < ops.end; ++index) {
-    const Op& op = program.ops[index];
+    const OpTraits traits = traits_of(program.ops[index]);
     const bool on_outputs = program.runs_on_outputs(index);
     const std::int64_t steps = on_outputs ? tally.steps_with_outputs : tally.steps;
     const std::int64_t rows = on_outputs ? tally.outputs : tally.rows;
-    if (std::holds_alternative<LinearOp>(op) || std::holds_alternative<RouteOp>(op)) {
-      for (const Tensor* tensor : tensors_of(op)) {
-        work += product(*tensor, steps, rows);
-      }
-    } else if (const auto* experts = std::get_if<ExpertsOp>(&op)) {
-      work += experts_work(*experts, program.activations[experts->route].width / 2, steps, rows);
-    } else if (const auto* attention = std::get_if<AttentionOp>(&op)) {
-      const auto page_bytes = static_cast<double>(portable_page_bytes({&op, 1}, cache));
-      const auto in_window = [&](std::int64_t positions) {
-        return attention->window > 0 ? std::min(positions, rows * attention->window) : positions;
+    for (const Tensor* tensor : traits.tensors) {
+      work += tensor_work(program, traits, *tensor, steps, rows);
+    }
+    if (traits.kv) {
+      const auto page_bytes = static_cast<double>(layout.parts()[layout.part_of(index)].bytes);
+      const auto in_window = [&, window = traits.kv->window](std::int64_t positions) {
+        return window > 0 ? std::min(positions, rows * window) : positions;
       };
       work += product(page_bytes / page_tokens, in_window(tally.positions_read),
-                      2.0 * attention->heads * attention->head_width, in_window(tally.scores));
+                      static_cast<double>(traits.work_per_score), in_window(tally.scores));
     }
   }
   return work;

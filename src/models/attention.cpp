@@ -20,21 +20,21 @@ int read_window(const ModelReader& reader) {
 AttentionOp project_attention(ProgramBuilder& builder, int layer, std::optional<RmsNorm> norm,
                               bool gated) {
   ModelReader& reader = builder.reader();
-  AttentionOp op{.heads = reader.count("attention.head_count"),
-                 .kv_heads = kv_heads_in(reader, layer),
-                 .gated = gated};
-  op.head_width = reader.count("attention.key_length", builder.width() / op.heads);
-  reader.require(op.kv_heads > 0 && op.heads % op.kv_heads == 0, "attention.head_count_kv",
-                 fmt::format("a divisor of the head count, {}", op.heads));
-  reader.require(op.head_width > 0, "attention.head_count", "at most the embedding length");
-  op.scale = reader.number_or_zero("attention.scale");
-  if (op.scale == 0) {
-    op.scale = 1 / std::sqrt(static_cast<float>(op.head_width));
+  AttentionOp op{.heads = {.queries = reader.count("attention.head_count"),
+                           .kv = kv_heads_in(reader, layer),
+                           .gated = gated}};
+  op.heads.width = reader.count("attention.key_length", builder.width() / op.heads.queries);
+  reader.require(op.heads.kv > 0 && op.heads.queries % op.heads.kv == 0, "attention.head_count_kv",
+                 fmt::format("a divisor of the head count, {}", op.heads.queries));
+  reader.require(op.heads.width > 0, "attention.head_count", "at most the embedding length");
+  op.heads.scale = reader.number_or_zero("attention.scale");
+  if (op.heads.scale == 0) {
+    op.heads.scale = 1 / std::sqrt(static_cast<float>(op.heads.width));
   }
 
-  const std::int64_t output_width = std::int64_t{op.heads} * op.head_width;
+  const std::int64_t output_width = std::int64_t{op.heads.queries} * op.heads.width;
   const std::int64_t query_width = gated ? 2 * output_width : output_width;
-  const std::int64_t kv_width = std::int64_t{op.kv_heads} * op.head_width;
+  const std::int64_t kv_width = std::int64_t{op.heads.kv} * op.heads.width;
   const auto projection = [&](std::string_view stem, std::int64_t rows) {
     return reader.projection(in_block(layer, stem), rows, builder.width());
   };
@@ -45,7 +45,7 @@ AttentionOp project_attention(ProgramBuilder& builder, int layer, std::optional<
     linear.projections = {projection("attn_q", query_width), projection("attn_k", kv_width),
                           projection("attn_v", kv_width)};
   }
-  reader.require_supported(reader.count("attention.value_length", op.head_width) == op.head_width,
+  reader.require_supported(reader.count("attention.value_length", op.heads.width) == op.heads.width,
                            "attention.value_length");
   op.input = builder.add(std::move(linear), "projected");
   op.output = builder.activation("attended", output_width);

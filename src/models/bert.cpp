@@ -45,7 +45,9 @@ Program build_bert(ModelReader& reader) {
   add_layer_norm(builder, "token_embd_norm");
   builder.add_layers(reader.layers(), [&](int layer) {
     AttentionOp attention = project_attention(builder, layer, {});
-    attention.bidirectional = !reader.flag("attention.causal", false);
+    if (!reader.flag("attention.causal", false)) {
+      attention.mask = BidirectionalMask{};
+    }
     builder.add(attention);
     builder.add_to_residual(attention.output, in_block(layer, "attn_output"));
     add_layer_norm(builder, in_block(layer, "attn_output_norm"));
@@ -60,7 +62,7 @@ Program build_bert(ModelReader& reader) {
     builder.add_to_residual(hidden, in_block(layer, "ffn_down"));
     add_layer_norm(builder, in_block(layer, "layer_output_norm"));
   });
-  return builder.finish();
+  return builder.finish_with_rows(ProgramBuilder::residual);
 }
 
 }  // namespace kamerton

@@ -27,7 +27,7 @@ Program Decoder::build(const std::function<void(int)>& add_layer) {
   if (embeds_) {
     reader().leave_out("output.");
     add(NormOp{.input = residual, .norm = std::move(output_norm), .output = residual});
-    return finish();
+    return finish_with_rows(residual);
   }
   const bool tied = !reader().has_tensor("output.weight");
   Projection output =
@@ -54,25 +54,28 @@ void Decoder::add_attention(int layer, const std::function<void(AttentionOp&)>& 
   AttentionOp op = project_attention(*this, layer, norm(in_block(layer, "attn_norm"), width()),
                                      style_.gated_attention);
   // Read only now that real matrices vouch for the head width, which sizes the frequencies.
-  op.rope = read_rope(reader(), op.head_width, style_.rope_pairing, style_.default_rope_base);
+  op.heads.rope =
+      read_rope(reader(), op.heads.width, style_.rope_pairing, style_.default_rope_base);
   if (has_window(layer)) {
-    op.window = read_window(reader());
+    op.mask = CausalMask{.window = read_window(reader())};
     if (const float base = reader().number("rope.freq_base_swa", style_.default_window_rope_base);
         base != 0) {
-      op.rope = plain_rope(op.rope, base);
+      op.heads.rope = plain_rope(op.heads.rope, base);
     }
   }
-  op.bidirectional = !reader().flag("attention.causal", true);
-  reader().require_supported(!op.bidirectional || op.window == 0, "attention.causal");
-  if (op.bidirectional && !embeds_) {
+  if (!reader().flag("attention.causal", true)) {
+    reader().require_supported(op.window() == 0, "attention.causal");
+    op.mask = BidirectionalMask{};
+  }
+  if (op.bidirectional() && !embeds_) {
     throw UnsupportedError(
         "{}: {} is false, so it makes embeddings, but it has no pooling type; give it to "
         "`kamerton serve` with --pooling",
         reader().metadata().source(), reader().key("attention.causal"));
   }
   if (style_.head_norms) {
-    op.query_norm = norm(in_block(layer, "attn_q_norm"), op.head_width);
-    op.key_norm = norm(in_block(layer, "attn_k_norm"), op.head_width);
+    op.heads.query_norm = norm(in_block(layer, "attn_q_norm"), op.heads.width);
+    op.heads.key_norm = norm(in_block(layer, "attn_k_norm"), op.heads.width);
   }
   if (adjust) {
     adjust(op);

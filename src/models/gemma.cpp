@@ -22,8 +22,8 @@ Program build_gemma3(ModelReader& reader) {
       reader.layers() == 62 && reader.number_or_zero("attention.scale") == 0;
   return decoder.build([&](int layer) {
     decoder.add_attention(layer, [&](AttentionOp& op) {
-      if (const int width = decoder.width() / op.heads; scales_by_width) {
-        op.scale = 1 / std::sqrt(static_cast<float>(width));
+      if (const int width = decoder.width() / op.heads.queries; scales_by_width) {
+        op.heads.scale = 1 / std::sqrt(static_cast<float>(width));
       }
     });
     decoder.add_feed_forward(layer);

@@ -83,13 +83,10 @@ Model build_model(const Metadata& metadata, std::span<const Tensor> tensors,
   reader.check_all_used();
   model.program.validate();
 
-  const std::vector<Op>& ops = model.program.ops;
-  model.vocabulary = static_cast<int>(std::get<EmbedOp>(ops.front()).table.rows());
+  model.vocabulary = static_cast<int>(std::get<EmbedOp>(model.program.ops.front()).table.rows());
   model.trained_context = reader.count("context_length");
-  if (const auto* last = std::get_if<NormOp>(&ops.back())) {
-    model.embedding = {.activation = last->output,
-                       .pooling = reader.pooling().value_or(Pooling::mean),
-                       .whole_sequences = std::ranges::any_of(ops, needs_whole_sequences)};
+  if (model.embeds()) {
+    model.pooling = reader.pooling().value_or(Pooling::mean);
   }
   for (const Tensor& tensor : tensors) {
     if (reader.has_tensor(tensor.name)) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 
@@ -15,23 +14,24 @@ class Metadata;
 /// How the rows of a sequence become one vector.
 enum class Pooling { mean, cls, last };
 
-/// What an embedding model yields. Its program has neither KeepOutputs nor Select.
-struct Embedding {
-  ActivationId activation = 0;  ///< Holds a row for every batch row once the program has run.
-  Pooling pooling = Pooling::mean;
-  /// Attention is bidirectional, so a sequence must be one segment of one batch, from position 0.
-  bool whole_sequences = false;
-};
-
-/// A language model, ready to be placed on devices. It keeps its weights alive.
+/// A model, ready to be placed on devices. It keeps its weights alive.
 struct Model {
   std::string family;  ///< "llama".
   Program program;
-  std::optional<Embedding> embedding;  ///< Set if the model embeds, and so cannot generate.
+  Pooling pooling = Pooling::mean;  ///< If it embeds.
   int vocabulary = 0;
   int trained_context = 0;  ///< Also a hard limit, if the Embed op has learned positions.
   std::uint64_t parameters = 0;
   std::uint64_t weight_bytes = 0;
+
+  /// The entry point that takes text.
+  [[nodiscard]] const EntryPoint& text() const { return program.entry_points.front(); }
+  /// Whether it turns text into a vector, and so cannot generate.
+  [[nodiscard]] bool embeds() const { return text().yield == EntryPoint::Yield::rows; }
+  /// 0 unless it embeds.
+  [[nodiscard]] int embedding_width() const {
+    return embeds() ? program.activations[text().output].width : 0;
+  }
 };
 
 /// Turns a GGUF file's contents into a valid program, without reading its matrices. Throws

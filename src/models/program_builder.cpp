@@ -63,13 +63,25 @@ void ProgramBuilder::add_layers(int count, const std::function<void(int)>& add_l
   }
 }
 
+void ProgramBuilder::add_entry_point(EntryPoint entry) {
+  std::vector<EntryPoint>& entries = program_.entry_points;
+  entry.ops = {entries.empty() ? 0 : entries.front().ops.end, program_.all().end};
+  entries.insert(entries.begin(), std::move(entry));  // The one for text is made last.
+}
+
+void ProgramBuilder::end_encoder(ActivationId input) {
+  add_entry_point({.name = "encode", .input = input, .yield = EntryPoint::Yield::memory});
+}
+
 Program ProgramBuilder::finish_with_logits(ActivationId logits, float soft_cap) {
   program_.activations[logits].outputs_only = true;
   add(SelectOp{.logits = logits, .soft_cap = soft_cap});
-  return finish();
+  add_entry_point({.name = "predict", .yield = EntryPoint::Yield::predictions});
+  return std::move(program_);
 }
 
-Program ProgramBuilder::finish() {
+Program ProgramBuilder::finish_with_rows(ActivationId output) {
+  add_entry_point({.name = "embed", .yield = EntryPoint::Yield::rows, .output = output});
   return std::move(program_);
 }
 

@@ -34,11 +34,19 @@ class ProgramBuilder {
 
   /// Calls `add_layer` with each layer's number, and marks the ops that it adds as one layer.
   void add_layers(int count, const std::function<void(int)>& add_layer);
+
+  // Each of these makes an entry point of the ops that have been added since the last one.
+
+  /// The ops take rows of `input`, and leave a memory for cross attention.
+  void end_encoder(ActivationId input);
   /// Adds Select, and yields the program.
   Program finish_with_logits(ActivationId logits, float soft_cap = 0);
-  Program finish();
+  /// Yields a program that turns tokens into rows of `output`.
+  Program finish_with_rows(ActivationId output);
 
  private:
+  void add_entry_point(EntryPoint entry);
+
   ModelReader& reader_;
   int width_;
   Program program_;

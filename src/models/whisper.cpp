@@ -21,23 +21,22 @@ class WhisperBuilder {
       : reader_(reader), model_(model), builder_(reader), width_(builder_.width()) {}
 
   void add_encoder() {
-    add_stem();
+    const ActivationId features = add_stem();
     builder_.add_layers(model_.encoder_layers, [&](int layer) {
       const std::string block = fmt::format("encoder.blocks.{}.", layer);
       // Keys and values matter only within their layer, so all borrow the first decoder layer's
       // cache before that is filled.
-      add_attention(block + "attn", {.bidirectional = true, .shared_cache = 0});
+      add_attention(block + "attn", {.cache = {0}, .mask = BidirectionalMask{}});
       add_feed_forward(block + "mlp");
     });
     const ActivationId audio = add_norm("encoder.ln_post");
     for (int layer = 0; layer < model_.decoder_layers; ++layer) {
       const std::string stem = fmt::format("decoder.blocks.{}.cross_attn", layer);
       builder_.add(AttentionOp{.input = project(audio, stem, {".key", ".value"}),
-                               .kv_heads = model_.heads,
-                               .head_width = width_ / model_.heads,
-                               .role = AttentionRole::store,
-                               .shared_cache = layer});
+                               .heads = {.kv = model_.heads, .width = width_ / model_.heads},
+                               .cache = {layer}});
     }
+    builder_.end_encoder(features);
   }
 
   /// A layer's memory and its text lie in different pages of one cache.
@@ -49,8 +48,8 @@ class WhisperBuilder {
         .output = residual});
     for (int layer = 0; layer < model_.decoder_layers; ++layer) {
       const std::string block = fmt::format("decoder.blocks.{}.", layer);
-      add_attention(block + "attn", {.shared_cache = layer});
-      add_attention(block + "cross_attn", {.role = AttentionRole::cross, .shared_cache = layer});
+      add_attention(block + "attn", {.cache = {layer}});
+      add_attention(block + "cross_attn", {.cache = {layer}, .mask = MemoryMask{}});
       add_feed_forward(block + "mlp");
     }
     builder_.add(KeepOutputsOp{{residual}});
@@ -85,12 +84,12 @@ class WhisperBuilder {
   }
 
   /// A row holds two frames. The first convolution keeps both, and the second has a stride of two.
-  void add_stem() {
+  /// Returns the input.
+  ActivationId add_stem() {
     const int bands = model_.mel_bands;
-    model_.features = builder_.activation("features", std::int64_t{2} * bands);
+    const ActivationId features = builder_.activation("features", std::int64_t{2} * bands);
     const ActivationId frames = builder_.activation("frames", std::int64_t{4} * bands);
-    builder_.add(
-        UnfoldOp{.input = model_.features, .before = bands, .after = bands, .output = frames});
+    builder_.add(UnfoldOp{.input = features, .before = bands, .after = bands, .output = frames});
     const ActivationId pairs =
         builder_.add(with_gelu(frames, convolution("encoder.conv1", bands, 2)), "pairs");
     const ActivationId triples = builder_.activation("heads", std::int64_t{taps} * width_);
@@ -100,6 +99,7 @@ class WhisperBuilder {
                                                  WhisperModel::audio_context, width_),
                          .output = residual,
                          .accumulates = true});
+    return features;
   }
 
   static LinearOp with_gelu(ActivationId input, Projection projection) {
@@ -145,12 +145,13 @@ class WhisperBuilder {
 
   void add_attention(const std::string& stem, AttentionOp op) {
     const ActivationId normalized = add_norm(stem + "_ln");
-    op.input = op.role == AttentionRole::cross
-                   ? project(normalized, stem, {".query"})
-                   : project(normalized, stem, {".query", ".key", ".value"});
-    op.heads = op.kv_heads = model_.heads;
-    op.head_width = width_ / model_.heads;
-    op.scale = 1 / std::sqrt(static_cast<float>(op.head_width));
+    op.input = op.cross() ? project(normalized, stem, {".query"})
+                          : project(normalized, stem, {".query", ".key", ".value"});
+    const int head_width = width_ / model_.heads;
+    op.heads = {.queries = model_.heads,
+                .kv = model_.heads,
+                .width = head_width,
+                .scale = 1 / std::sqrt(static_cast<float>(head_width))};
     op.output = builder_.activation("attended", width_);
     builder_.add(op);
     add_to_residual(op.output, stem + ".out");
@@ -171,13 +172,15 @@ class WhisperBuilder {
 };
 
 WhisperModel read_shape(const ModelReader& reader) {
-  WhisperModel model{.mel_bands = reader.count("audio.mel_bands"),
-                     .width = reader.count("embedding_length"),
-                     .heads = reader.count("attention.head_count"),
-                     .encoder_layers = reader.count("audio.block_count"),
-                     .decoder_layers = reader.count("block_count"),
-                     .text_context = reader.count("context_length"),
-                     .vocabulary = reader.count("vocab_size")};
+  WhisperModel model;
+  model.family = "whisper";
+  model.mel_bands = reader.count("audio.mel_bands");
+  model.width = reader.count("embedding_length");
+  model.heads = reader.count("attention.head_count");
+  model.encoder_layers = reader.count("audio.block_count");
+  model.decoder_layers = reader.count("block_count");
+  model.text_context = reader.count("context_length");
+  model.vocabulary = reader.count("vocab_size");
   const auto require_count = [&](std::string_view name, int value) {
     reader.require(reader.count(name) == value, name, std::to_string(value));
   };
@@ -206,14 +209,6 @@ WhisperModel build_whisper(const Metadata& metadata, std::span<const Tensor> ten
   model.program = builder.finish_with_decoder();
   reader.check_all_used();
   model.program.validate();
-
-  const std::vector<Op>& ops = model.program.ops;
-  const auto text = std::ranges::find_if(ops, [](const Op& op) {
-    const auto* embed = std::get_if<EmbedOp>(&op);
-    return embed != nullptr && embed->positions;
-  });
-  model.encode = {0, static_cast<int>(text - ops.begin())};
-  model.decode = {model.encode.end, model.program.all().end};
   for (const Tensor& tensor : tensors) {
     model.parameters += tensor.elements();
     model.weight_bytes += tensor.bytes.size();

@@ -1,18 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "base/token.h"
+#include "program/cache_groups.h"
 
 /// What one step takes and yields. Everything here is a view: the caller owns the memory.
 namespace kamerton {
-
-/// A cache page holds this many consecutive positions of one sequence, for every layer.
-inline constexpr int page_tokens = 64;
-using PageId = std::int32_t;
-/// A state slot holds one sequence's recurrent state, for every layer.
-using StateId = std::int32_t;
 
 /// Consecutive batch rows that continue one sequence. A batch has at most one per sequence.
 struct Segment {
@@ -26,6 +22,12 @@ struct Segment {
   /// Advanced in place, and no other segment's. At position 0 it counts as zeros, whatever it
   /// holds.
   StateId state = 0;
+  /// As `pages`, for the windowed group. Those that no row's window reaches may be `no_page`.
+  std::span<const PageId> window_pages;
+
+  [[nodiscard]] std::span<const PageId> page_table(CacheGroup group) const {
+    return group == CacheGroup::windowed ? window_pages : pages;
+  }
 };
 
 /// A change to one token's logit, in this order: add `bias`; divide by `repeat_penalty` if the
@@ -43,8 +45,8 @@ inline constexpr int max_candidates = 128;
 struct Selection {
   /// How many of the best tokens to return: 1 to max_candidates.
   int candidates = 1;
-  /// Also return every logit, which costs a copy from the device.
-  bool all_logits = false;
+  /// Also return the logits of this token and all later ones, which costs a copy from the device.
+  std::optional<Token> logits_from;
   /// At most one per token.
   std::span<const LogitAdjustment> adjustments;
   /// Empty, or one bit per token (bit t % 32 of word t / 32). A clear bit makes the logit -inf.
@@ -71,7 +73,7 @@ struct Batch {
   /// In ascending row order, at most one per row.
   std::span<const OutputRequest> outputs;
   /// For cross attention: the same rows, cut by what they attend to, so that neighbouring sequences
-  /// can share an entry. An entry's rows see the `position` tokens that a store op wrote to its
+  /// can share an entry. An entry's rows see the `position` tokens that were stored in its
   /// pages. There are no more entries than segments.
   std::span<const Segment> memories;
   /// In ascending row order, at most one per row.
@@ -81,6 +83,9 @@ struct Batch {
     return segments.empty() ? 0 : segments.back().first_row + segments.back().rows;
   }
 };
+
+/// Up to this many generating rows run in a batch of their own, apart from any prompt.
+inline constexpr int max_decode_rows = 16;
 
 struct Candidate {
   Token token = 0;
@@ -95,7 +100,7 @@ struct Prediction {
   /// log(sum(exp(logit))) over the vocabulary. It is not finite if a logit is NaN or +inf, or if
   /// no token is allowed.
   float log_denominator = 0;
-  /// Empty unless Selection::all_logits.
+  /// Those that Selection::logits_from asks for.
   std::span<const float> logits;
 };
 

@@ -90,39 +90,63 @@ struct Rope {
   float magnitude = 1;
 };
 
-/// `store` and `cross` are the halves of attention over another sequence. They share a cache, and
-/// have no norms, RoPE, window or gates.
-enum class AttentionRole {
-  self,
-  store,  ///< It has no query heads and no output, and only writes keys and values.
-  cross,  ///< The input is the queries alone. They see Batch::memories, and nothing is written.
+/// The heads in an Attention op's input, and what is done to them: each query and key head is
+/// normalised and then rotated. Query head h uses KV head h / (queries / kv).
+struct Heads {
+  int queries = 0;
+  int kv = 0;
+  int width = 0;
+  std::optional<RmsNorm> query_norm;  ///< [width]
+  std::optional<RmsNorm> key_norm;    ///< [width]
+  Rope rope;
+  float scale = 1;  ///< Multiplies the scores before the softmax.
+  /// Each query head in the input is followed by as many gates, whose sigmoids multiply its output.
+  bool gated = false;
 };
 
-/// Normalises each query and key head, applies RoPE, writes keys and values to this op's paged
-/// cache, and attends causally over the cache. Query head h uses KV head h / (heads / kv_heads).
-/// A token sees its own key and value as the cache rounds them.
+/// Which cache an Attention op uses.
+struct CacheChoice {
+  /// If set, the ops that have this number use one cache, so a page holds what the last of them
+  /// wrote. Otherwise the op has its own.
+  std::optional<int> shared;
+};
+
+/// A token sees itself and those before it.
+struct CausalMask {
+  int window = 0;  ///< If not 0, it sees only this many.
+};
+
+/// A token sees all of its segment, which is then a whole sequence.
+struct BidirectionalMask {};
+
+/// Cross attention. A token sees its entry in Batch::memories, which another op has written to the
+/// shared cache. The input holds the queries alone, and nothing is written.
+struct MemoryMask {};
+
+using Mask = std::variant<CausalMask, BidirectionalMask, MemoryMask>;
+
+/// Prepares the heads, writes the keys and values to a paged cache, and attends over what the mask
+/// shows of that cache. A token sees its own key and value as the cache rounds them.
 struct AttentionOp {
   static constexpr std::string_view name = "Attention";
 
   ActivationId input = 0;  ///< Queries, keys and values side by side. The op may overwrite it.
-  int heads = 0;
-  int kv_heads = 0;
-  int head_width = 0;
-  std::optional<RmsNorm> query_norm;  ///< [head_width]
-  std::optional<RmsNorm> key_norm;    ///< [head_width]
-  Rope rope;
-  float scale = 1;  ///< Multiplies the scores before the softmax.
-  /// If not 0, a token sees only itself and the `window - 1` tokens before it.
-  int window = 0;
-  /// A token sees all of its segment, which is then a whole sequence. There is no window.
-  bool bidirectional = false;
-  /// Each query head in the input is followed by as many gates, whose sigmoids multiply its output.
-  bool gated = false;
-  ActivationId output = 0;  ///< [heads * head_width]
-  AttentionRole role = AttentionRole::self;
-  /// If set, the ops of a stage that have this number use one cache, so a page holds what the last
-  /// of them wrote. They have the same KV heads and head width.
-  std::optional<int> shared_cache;
+  Heads heads;
+  CacheChoice cache;
+  Mask mask;
+  ActivationId output = 0;  ///< [heads.queries * heads.width]
+
+  /// With no query heads it has no output, and only writes a memory for cross attention.
+  [[nodiscard]] bool stores_only() const { return heads.queries == 0; }
+  [[nodiscard]] bool cross() const { return std::holds_alternative<MemoryMask>(mask); }
+  [[nodiscard]] bool bidirectional() const {
+    return std::holds_alternative<BidirectionalMask>(mask);
+  }
+  /// 0 for none.
+  [[nodiscard]] int window() const {
+    const auto* causal = std::get_if<CausalMask>(&mask);
+    return causal != nullptr ? causal->window : 0;
+  }
 };
 
 /// A norm that no Linear can absorb. Unless it accumulates, the input may be the output.

@@ -4,55 +4,8 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/overloaded.h"
 
 namespace kamerton {
-
-Access access_of(const Op& op) {
-  return std::visit(Overloaded{
-                        [](const EmbedOp& embed) -> Access {
-                          if (embed.accumulates) {
-                            return {{embed.output}, {embed.output}};
-                          }
-                          return {{}, {embed.output}};
-                        },
-                        [](const AttentionOp& attention) -> Access {
-                          if (attention.role == AttentionRole::store) {
-                            return {{attention.input}, {}};
-                          }
-                          return {{attention.input}, {attention.output}};
-                        },
-                        [](const LinearOp& linear) -> Access {
-                          if (linear.epilogue == Epilogue::add) {
-                            return {{linear.input, linear.output}, {linear.output}};
-                          }
-                          return {{linear.input}, {linear.output}};
-                        },
-                        [](const NormOp& norm) -> Access {
-                          if (norm.accumulates) {
-                            return {{norm.input, norm.output}, {norm.output}};
-                          }
-                          return {{norm.input}, {norm.output}};
-                        },
-                        [](const ExpertsOp& experts) -> Access {
-                          Access access{{experts.residual, experts.route}, {experts.residual}};
-                          if (experts.shared) {
-                            access.reads.push_back(*experts.shared);
-                          }
-                          return access;
-                        },
-                        [](const KeepOutputsOp& keep) -> Access {
-                          return {keep.activations, keep.activations};
-                        },
-                        [](const SelectOp& select) -> Access {
-                          return {{select.logits}, {}};
-                        },
-                        [](const auto& other) -> Access {
-                          return {{other.input}, {other.output}};
-                        },
-                    },
-                    op);
-}
 
 namespace {
 
@@ -64,16 +17,16 @@ class OpChecker {
 
   void check() const {
     const Op& op = program_.ops[index_];
-    const Access access = access_of(op);
-    for (const auto& ids : {access.reads, access.writes}) {
+    const OpTraits traits = traits_of(op);
+    for (const auto& ids : {traits.reads, traits.writes}) {
       for (const ActivationId id : ids) {
         require(id >= 0 && std::cmp_less(id, program_.activations.size()), "unknown activation");
         require(on_outputs_ || !program_.activations[id].outputs_only,
                 "an activation of output rows is used before KeepOutputs");
       }
     }
-    const int dimensions = std::holds_alternative<ExpertsOp>(op) ? 3 : 2;
-    for (const Tensor* tensor : tensors_of(op)) {
+    const int dimensions = traits.tensor_use == TensorUse::experts ? 3 : 2;
+    for (const Tensor* tensor : traits.tensors) {
       expect(tensor->name + "'s number of dimensions", std::ssize(tensor->shape), dimensions);
       require(tensor->elements() > 0, "weights must not be empty");
       expect(tensor->name + "'s size in bytes", std::ssize(tensor->bytes),
@@ -125,31 +78,30 @@ class OpChecker {
   }
 
   void operator()(const AttentionOp& op) const {
+    const Heads& heads = op.heads;
     check_shared_cache(op);
-    if (op.role != AttentionRole::self) {
-      require(op.shared_cache && !op.query_norm && !op.key_norm && op.rope.frequencies.empty() &&
-                  op.window == 0 && !op.bidirectional && !op.gated,
-              "store and cross need a shared cache, and have no norms, RoPE, window or gates");
-    }
-    if (op.role == AttentionRole::store) {
-      require(!on_outputs_, "it must precede KeepOutputs");
-      require(op.heads == 0 && op.kv_heads > 0, "it must have KV heads alone");
-      expect("the input width", width(op.input), std::int64_t{2} * op.kv_heads * op.head_width);
-      return;
-    }
-    check_mixer(op.input, op.output);
-    require(op.window >= 0, "the window must not be negative");
-    require(op.window == 0 || !op.bidirectional, "bidirectional attention has no window");
-    require(op.heads > 0 && op.kv_heads > 0 && op.heads % op.kv_heads == 0,
+    require(heads.kv > 0 && heads.queries >= 0 && heads.queries % heads.kv == 0,
             "the KV head count must divide the head count");
-    require(2 * std::ssize(op.rope.frequencies) <= op.head_width, "RoPE is wider than a head");
-    const std::int64_t head_width = op.head_width;
-    const std::int64_t own_heads = op.role == AttentionRole::cross ? 0 : op.kv_heads;
-    const std::int64_t input_heads = std::int64_t{op.heads} * (op.gated ? 2 : 1) + 2 * own_heads;
-    expect("the input width", width(op.input), input_heads * head_width);
-    expect("the output width", width(op.output), op.heads * head_width);
-    check_norm(op.query_norm, op.head_width);
-    check_norm(op.key_norm, op.head_width);
+    require(op.window() >= 0, "the window must not be negative");
+    require(2 * std::ssize(heads.rope.frequencies) <= heads.width, "RoPE is wider than a head");
+    check_norm(heads.query_norm, heads.width);
+    check_norm(heads.key_norm, heads.width);
+    if (op.cross() || op.stores_only()) {
+      require(op.cache.shared && !heads.query_norm && !heads.key_norm &&
+                  heads.rope.frequencies.empty() && !heads.gated,
+              "a memory needs a shared cache, and heads with no norms, RoPE or gates");
+    }
+    const std::int64_t input_heads =
+        std::int64_t{heads.queries} * (heads.gated ? 2 : 1) + (op.cross() ? 0 : 2 * heads.kv);
+    expect("the input width", width(op.input), input_heads * heads.width);
+    if (op.stores_only()) {
+      require(!on_outputs_, "it must precede KeepOutputs");
+      require(!op.cross() && !op.bidirectional() && op.window() == 0,
+              "it has no queries, so it takes no mask");
+    } else {
+      check_mixer(op.input, op.output);
+      expect("the output width", width(op.output), std::int64_t{heads.queries} * heads.width);
+    }
   }
 
   void operator()(const NormOp& op) const {
@@ -238,7 +190,7 @@ class OpChecker {
 
   void require(bool condition, std::string_view problem) const {
     if (!condition) {
-      throw ArgumentError("op {} ({}): {}", index_, op_name(program_.ops[index_]), problem);
+      throw ArgumentError("op {} ({}): {}", index_, traits_of(program_.ops[index_]).name, problem);
     }
   }
 
@@ -267,12 +219,11 @@ class OpChecker {
   }
 
   void check_shared_cache(const AttentionOp& op) const {
-    for (const Op& earlier : program_.slice({0, op.shared_cache ? index_ : 0})) {
-      const auto* other = std::get_if<AttentionOp>(&earlier);
-      if (other != nullptr && other->shared_cache == op.shared_cache) {
-        require(other->kv_heads == op.kv_heads && other->head_width == op.head_width,
-                "it shares the cache of an op with other heads");
-      }
+    const std::optional<KvShape> own = traits_of(program_.ops[index_]).kv;
+    for (const Op& earlier : program_.slice({0, op.cache.shared ? index_ : 0})) {
+      const std::optional<KvShape> other = traits_of(earlier).kv;
+      require(!other || other->shared != op.cache.shared || other == own,
+              "it shares the cache of an op with other heads or another window");
     }
   }
 
@@ -312,11 +263,11 @@ bool Program::runs_on_outputs(int index) const {
 std::vector<ActivationId> Program::live_at(int index) const {
   std::vector<ActivationId> live;
   for (int later = all().end - 1; later >= index; --later) {
-    const Access access = access_of(ops[later]);
-    for (const ActivationId id : access.writes) {
+    const OpTraits traits = traits_of(ops[later]);
+    for (const ActivationId id : traits.writes) {
       std::erase(live, id);
     }
-    for (const ActivationId id : access.reads) {
+    for (const ActivationId id : traits.reads) {
       std::erase(live, id);
       live.push_back(id);
     }
@@ -325,43 +276,24 @@ std::vector<ActivationId> Program::live_at(int index) const {
   return live;
 }
 
+bool Program::needs_whole_sequences(OpRange range) const {
+  return std::ranges::any_of(slice(range),
+                             [](const Op& op) { return traits_of(op).whole_sequences; });
+}
+
+std::optional<std::int64_t> Program::positions(OpRange range) const {
+  for (const Op& op : slice(range)) {
+    if (const std::optional<std::int64_t> count = traits_of(op).positions) {
+      return count;
+    }
+  }
+  return std::nullopt;
+}
+
 void Program::validate() const {
   for (int index = 0; index < all().end; ++index) {
     OpChecker(*this, index).check();
   }
-}
-
-std::string_view op_name(const Op& op) {
-  return std::visit([]<typename Kind>(const Kind&) { return Kind::name; }, op);
-}
-
-bool needs_whole_sequences(const Op& op) {
-  return std::visit(Overloaded{
-                        [](const UnfoldOp& /*unfold*/) { return true; },
-                        [](const AttentionOp& attention) { return attention.bidirectional; },
-                        [](const ShortConvOp& conv) { return conv.centered; },
-                        [](const auto& /*other*/) { return false; },
-                    },
-                    op);
-}
-
-std::vector<const Tensor*> tensors_of(const Op& op) {
-  std::vector<const Tensor*> tensors;
-  if (const auto* embed = std::get_if<EmbedOp>(&op)) {
-    tensors.push_back(&embed->table);
-    if (embed->positions) {
-      tensors.push_back(&*embed->positions);
-    }
-  } else if (const auto* route = std::get_if<RouteOp>(&op)) {
-    tensors.push_back(&route->router);
-  } else if (const auto* experts = std::get_if<ExpertsOp>(&op)) {
-    tensors = {&experts->gate, &experts->up, &experts->down};
-  } else if (const auto* linear = std::get_if<LinearOp>(&op)) {
-    for (const Projection& projection : linear->projections) {
-      tensors.push_back(&projection.weights);
-    }
-  }
-  return tensors;
 }
 
 }  // namespace kamerton

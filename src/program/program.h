@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "program/ops.h"
+#include "program/op_traits.h"
 
 namespace kamerton {
 
@@ -23,12 +25,30 @@ struct OpRange {
   int end = 0;
 };
 
+/// A part of a program that a batch can run by itself.
+struct EntryPoint {
+  enum class Yield {
+    predictions,  ///< One for each of the batch's outputs.
+    rows,         ///< A row of `output` for each of the batch's rows.
+    memory,       ///< Keys and values in the batch's pages, for cross attention.
+  };
+
+  std::string name;
+  OpRange ops;
+  /// If set, the caller gives a row of this activation for each token.
+  std::optional<ActivationId> input;
+  Yield yield = Yield::predictions;
+  ActivationId output = 0;
+};
+
 /// A model as data: a flat list of ops over numbered activations. It names no device and no family.
 struct Program {
   std::vector<Activation> activations;
   std::vector<Op> ops;
   /// The repeating layers, in order. Placement cuts only at their edges.
   std::vector<OpRange> layers;
+  /// The first takes text.
+  std::vector<EntryPoint> entry_points;
 
   [[nodiscard]] OpRange all() const { return {0, static_cast<int>(ops.size())}; }
   [[nodiscard]] std::span<const Op> slice(OpRange range) const;
@@ -40,25 +60,16 @@ struct Program {
   /// starts there must be handed.
   [[nodiscard]] std::vector<ActivationId> live_at(int index) const;
 
+  /// Whether any of the ops needs each sequence as one segment, from position 0.
+  [[nodiscard]] bool needs_whole_sequences(OpRange range) const;
+  /// Set if one of the ops has learnt this many positions, and has none beyond them.
+  [[nodiscard]] std::optional<std::int64_t> positions(OpRange range) const;
+  /// How many experts a row uses, given the output of the op that chooses them.
+  [[nodiscard]] int used_experts(ActivationId route) const { return activations[route].width / 2; }
+
   /// Checks every width, count and ordering rule in ops.h, so that back ends need not. Throws
   /// ArgumentError, naming the op and the shapes.
   void validate() const;
 };
-
-/// The activations that an op reads, and those that it leaves results in.
-struct Access {
-  std::vector<ActivationId> reads;
-  std::vector<ActivationId> writes;
-};
-
-Access access_of(const Op& op);
-
-std::string_view op_name(const Op& op);
-
-/// Whether an op reads later rows, so that a sequence must be one segment, from position 0.
-bool needs_whole_sequences(const Op& op);
-
-/// The matrices and tables of an op.
-std::vector<const Tensor*> tensors_of(const Op& op);
 
 }  // namespace kamerton

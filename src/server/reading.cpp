@@ -182,7 +182,7 @@ ReplyOptions read_options(const Call& call) {
   return options;
 }
 
-int read_rival_count(const Field& field) {
+int read_alternative_count(const Field& field) {
   return field ? static_cast<int>(field.integer(0, max_candidates)) : 0;
 }
 

@@ -12,8 +12,8 @@ namespace kamerton::server {
 /// they name the call as their caller, and its key and `cache_salt` as their cache's scope.
 ReplyOptions read_options(const Call& call);
 
-/// How many rivals to show beside each token.
-int read_rival_count(const Field& field);
+/// How many alternatives to show beside each token.
+int read_alternative_count(const Field& field);
 
 /// A prompt of text, token ids or both, or a list of such prompts.
 std::vector<Prompt> read_prompts(const Call& call, const Field& prompt);

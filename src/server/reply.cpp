@@ -65,12 +65,12 @@ Json scored_tokens(std::span<const ScoredToken> tokens, const Tokenizer& tokeniz
   };
   Array list;
   for (const auto& [chosen, likeliest, post_sampling] : tokens) {
-    Array rivals;
-    for (const TokenProbability& rival : likeliest) {
-      rivals.add(describe(rival, post_sampling));
+    Array alternatives;
+    for (const TokenProbability& alternative : likeliest) {
+      alternatives.add(describe(alternative, post_sampling));
     }
-    list.add(
-        describe(chosen, post_sampling).add(post_sampling ? "top_probs" : "top_logprobs", rivals));
+    list.add(describe(chosen, post_sampling)
+                 .add(post_sampling ? "top_probs" : "top_logprobs", alternatives));
   }
   return list;
 }

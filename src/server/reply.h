@@ -86,7 +86,7 @@ void answer(const Call& call, std::span<const Request> requests, std::unique_ptr
 Usage total_usage(Replies replies);
 /// llama.cpp's `timings` object.
 Json timings(const Usage& usage);
-/// A token with its likeliest rivals, as OpenAI's chat and llama.cpp both show them. Scores
+/// A token with its likeliest alternatives, as OpenAI's chat and llama.cpp both show them. Scores
 /// after sampling are plain probabilities, under llama.cpp's names.
 Json scored_tokens(std::span<const ScoredToken> tokens, const Tokenizer& tokenizer);
 Json byte_list(std::string_view bytes);

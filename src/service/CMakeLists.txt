@@ -1,5 +1,5 @@
 kamerton_library(service
-  SOURCES batcher.cpp cache_key.cpp embedder.cpp generation.cpp matcher_pool.cpp
+  SOURCES batcher.cpp cache_key.cpp embedder.cpp generation.cpp loaded_model.cpp matcher_pool.cpp
           model_defaults.cpp prefill_plan.cpp preparer.cpp prompts.cpp service.cpp
           speech_service.cpp stop_matcher.cpp token_scorer.cpp tool_use.cpp
   PUBLIC kamerton::audio kamerton::chat kamerton::engine kamerton::grammar kamerton::prompt_cache

@@ -12,6 +12,21 @@
 #include "text/tokenizer/tokenizer.h"
 
 namespace kamerton {
+namespace {
+
+/// Returns what `work` throws, if that is a reason to fail one request and not the whole service.
+std::exception_ptr catch_request_error(const auto& work) {
+  try {
+    work();
+  } catch (const Error&) {
+    return std::current_exception();
+  } catch (const std::bad_alloc&) {
+    return std::current_exception();
+  }
+  return nullptr;
+}
+
+}  // namespace
 
 Batcher::Batcher(Engine& engine, PromptCache& cache, const Tokenizer& tokenizer, bool log_requests)
     : engine_(engine),
@@ -55,7 +70,6 @@ void Batcher::cancel(RequestId id) {
 }
 
 void Batcher::step() {
-  cache_.tiers().collect();
   admit();
   for (Job& job : running_) {
     check_restoration(job);
@@ -63,17 +77,15 @@ void Batcher::step() {
   const int rows = step_rows();
   reserve_snapshots(rows);
   secure_pages(rows);
-  cache_.tiers().copy_ahead();
   if (engine_.idle()) {
     if (!running_.empty()) {
       running_.front().restoration.value().wait();
     }
+    cache_.tiers().save_some();
     return;
   }
   engine_.set_step_rows(rows);
-  for (const Output& output : run_step()) {
-    advance(std::ranges::find(running_, output.sequence, &Job::sequence), output.prediction);
-  }
+  run_step();
   for (Job& job : running_) {
     if (!job.pauses.empty()) {
       continue_prefill(job);
@@ -152,17 +164,19 @@ void Batcher::check_restoration(Job& job) {
     restore(job, /*from_cache=*/status == Status::lost);
   }
   const CacheHit hit = std::exchange(job.restoration, std::nullopt)->hit();
-  if (!std::exchange(job.hit_reported, true)) {
-    job.generation->set_cached_tokens(hit.restored);
+  if (job.generation->set_cached_tokens(hit.restored)) {
     report_hit(job, hit);
   }
   const auto last = static_cast<int>(job.prefill().size());
   job.computed = {hit.restored, last};
-  if (engine_.state_bytes() > 0 && job.uses_cache()) {
-    job.pauses = snapshot_positions(job.tokens, tokenizer_.end_tokens(), hit);
-    std::ranges::reverse(job.pauses);
-  } else if (last > hit.restored) {
-    job.pauses.push_back(last);
+  if (last > hit.restored) {
+    job.pauses = {last};
+  }
+  if (job.uses_cache() && (engine_.recurrent() || engine_.layout().window() > 0)) {
+    // A state can be taken only as it passes, but a window's pages are still there after the step.
+    std::vector<int>& positions = engine_.recurrent() ? job.pauses : job.window_ends;
+    positions = snapshot_positions(job.tokens, tokenizer_.end_tokens(), hit);
+    std::ranges::reverse(positions);
   }
   feed(job);
 }
@@ -186,8 +200,9 @@ void Batcher::report_hit(const Job& job, const CacheHit& hit) const {
     line += fmt::format("; it diverges from the cache at token {}", hit.shared);
     line += turns > 0 ? fmt::format(", in turn {}", turns + 1) : "";
   }
-  if (hit.restored < hit.shared && engine_.state_bytes() > 0) {
-    line += fmt::format("; {} more match, but have no snapshot", hit.shared - hit.restored);
+  if (hit.restored < hit.shared && (engine_.recurrent() || engine_.layout().window() > 0)) {
+    line += fmt::format("; {} more match, but have no {}", hit.shared - hit.restored,
+                        engine_.recurrent() ? "snapshot" : "window");
   }
   log::info("{}", line);
 }
@@ -225,37 +240,66 @@ void Batcher::reserve_snapshots(int rows) {
   }
 }
 
-std::span<const Output> Batcher::run_step() {
-  const auto prompt_rows_left = [&] {
-    int rows = 0;
-    for (const Job& job : running_) {
-      rows += job.generating() ? 0 : engine_.sequences().uncached(job.sequence);
-    }
-    return rows;
-  };
+void Batcher::run_step() {
   const int before = prompt_rows_left();
   const auto start = std::chrono::steady_clock::now();
-  const std::span<const Output> outputs = engine_.step();
+  engine_.launch();
+  report_texts();
+  cache_.tiers().copy_ahead();
+  cache_.tiers().save_some();
+  while (engine_.busy()) {
+    for (const Output& output : engine_.wait()) {
+      advance(std::ranges::find(running_, output.sequence, &Job::sequence), output.prediction);
+    }
+    if (engine_.busy()) {
+      report_texts();
+    }
+  }
   pacer_.record(before - prompt_rows_left(), std::chrono::steady_clock::now() - start);
-  return outputs;
+  cache_.tiers().set_time_to_compute_page(pacer_.time_per_row() * page_tokens);
+}
+
+int Batcher::prompt_rows_left() const {
+  int rows = 0;
+  for (const Job& job : running_) {
+    rows += job.generating() ? 0 : engine_.sequences().uncached(job.sequence);
+  }
+  return rows;
+}
+
+void Batcher::report_texts() {
+  for (Job& job : running_) {
+    report_text(job);
+  }
+}
+
+void Batcher::report_text(Job& job) {
+  if (!job.error) {
+    job.error = catch_request_error([&] { job.generation->report_text(); });
+  }
 }
 
 void Batcher::continue_prefill(Job& job) {
   const int cached = engine_.sequences().cached(job.sequence);
+  const auto whole_pages = [](int length) { return length - length % page_tokens; };
   while (!job.snapshots.empty() && job.snapshots.front().length <= cached) {
     const ReservedSnapshot taken = job.snapshots.front();
     job.snapshots.pop_front();
-    store(job, taken.length, taken.slot);
+    store(job, {.length = taken.length, .snapshot = taken.slot});
+  }
+  for (; !job.window_ends.empty() && whole_pages(job.window_ends.back()) <= cached;
+       job.window_ends.pop_back()) {
+    store(job, {.length = whole_pages(job.window_ends.back())});
   }
   // Whole pages are shared as they fill, which costs nothing. A state is shared only at a pause.
-  // The end of a prompt costs a page, but on disk a repeat can find nothing longer.
+  // The end of a prompt costs a page, but on disk a repeat can find nothing longer, and a window
+  // will have moved on when the reply ends.
   const bool paused = cached == job.pauses.back();
-  const bool recurrent = engine_.state_bytes() > 0;
   const bool lasts = cache_.tiers().disk() != nullptr && cached >= CacheTiers::lasting_tokens;
-  if (paused && (recurrent || lasts)) {
-    store(job, cached);
-  } else if (!recurrent) {
-    store(job, cached - cached % page_tokens);
+  if (paused && (engine_.recurrent() || engine_.layout().window() > 0 || lasts)) {
+    store(job, {.length = cached});
+  } else if (!engine_.recurrent()) {
+    store(job, {.length = whole_pages(cached), .resumable = false});
   }
   if (paused) {
     job.pauses.pop_back();
@@ -263,30 +307,41 @@ void Batcher::continue_prefill(Job& job) {
   }
 }
 
-void Batcher::store(Job& job, int length, std::optional<StateId> snapshot) {
-  if (job.uses_cache() && length > job.stored) {
-    cache_.store(job.keys, {job.sequence, length, job.computed, snapshot});
-    job.stored = length;
+void Batcher::store(Job& job, Prefix prefix) {
+  // Pages that it has stored already may only now turn out to be a window that must last.
+  const bool marks_window = prefix.resumable && prefix.length == job.stored && !job.restoration &&
+                            engine_.layout().window() > 0 && !engine_.recurrent();
+  if (job.uses_cache() && (prefix.length > job.stored || marks_window)) {
+    prefix.sequence = job.sequence;
+    prefix.exact = job.computed;
+    cache_.store(job.keys, prefix);
+    job.stored = prefix.length;
   }
 }
 
 void Batcher::secure_pages(int step_rows) {
+  engine_.slide_windows();
   const Sequences& sequences = engine_.sequences();
-  const auto room_is_made = [&] {
+  const auto makes_room = [&](CacheGroup group) {
     // Generation takes its rows first; prompts then share one step's worth.
     int rows = step_rows;
     int pages = 0;
     for (const Job& job : running_) {
-      pages += sequences.missing_pages(job.sequence, std::max(rows, 1));
+      pages += sequences.missing_pages(job.sequence, std::max(rows, 1), group);
       rows -= sequences.uncached(job.sequence) > 1 ? sequences.uncached(job.sequence) : 0;
     }
-    return cache_.tiers().make_room(pages, rows == step_rows ? Haste::generation : Haste::none);
+    return cache_.tiers().make_room(group, pages);
   };
-  while (!room_is_made()) {
+  while (!std::ranges::all_of(sequences.groups(), makes_room)) {
     if (running_.size() == 1) {
       // It has every page, and lacks only one for copying a page that it shares with the cache.
       const SequenceId only = running_.front().sequence;
-      cache_.tiers().disown(sequences.pages(only)[sequences.cached(only) / page_tokens]);
+      for (const CacheGroup group : sequences.groups()) {
+        if (!makes_room(group)) {
+          cache_.tiers().disown(
+              {group, sequences.pages(only, group)[sequences.cached(only) / page_tokens]});
+        }
+      }
       return;
     }
     const auto youngest = std::prev(running_.end());
@@ -302,23 +357,29 @@ void Batcher::secure_pages(int step_rows) {
 }
 
 void Batcher::advance(Running job, const Prediction& prediction) {
-  FinishReason reason = FinishReason::failed;
-  std::exception_ptr error;
-  try {
-    const auto next = job->generation->advance(prediction);
-    if (const Token* token = std::get_if<Token>(&next)) {
-      engine_.submit(job->sequence, {token, 1},
-                     job->generation->selection(engine_.tokens(job->sequence), {token, 1}));
-      return;
-    }
-    reason = std::get<FinishReason>(next);
-  } catch (const Error&) {
-    error = std::current_exception();
-    engine_.truncate(job->sequence, 0);  // What it computed may be the cause.
-  } catch (const std::bad_alloc&) {
-    error = std::current_exception();
+  std::optional<FinishReason> reason;
+  if (!job->error) {
+    job->error = catch_request_error([&] {
+      const auto next = job->generation->advance(prediction);
+      const Token* token = std::get_if<Token>(&next);
+      // Where nothing would run beside it, reporting first spares a step at a stop string.
+      reason = token == nullptr         ? std::get<FinishReason>(next)
+               : engine_.asynchronous() ? std::optional<FinishReason>()
+                                        : job->generation->report_text();
+      if (!reason) {
+        engine_.submit(job->sequence, {token, 1},
+                       job->generation->selection(engine_.tokens(job->sequence), {token, 1}));
+      }
+    });
   }
-  stop(job).generation->finish(reason, error);
+  if (job->error) {
+    engine_.truncate(job->sequence, 0);  // What it computed may be the cause.
+    reason = FinishReason::failed;
+  }
+  if (reason) {
+    const Job stopped = stop(job);
+    stopped.generation->finish(*reason, stopped.error);
+  }
 }
 
 void Batcher::release(Job& job) {
@@ -329,11 +390,13 @@ void Batcher::release(Job& job) {
     cache_.tiers().return_snapshot_slot(unused.slot);
   }
   job.pauses.clear();
+  job.window_ends.clear();
   engine_.release(job.sequence);
 }
 
 Batcher::Job Batcher::stop(Running job) {
-  store(*job, engine_.sequences().cached(job->sequence));
+  report_text(*job);
+  store(*job, {.length = engine_.sequences().cached(job->sequence)});
   release(*job);
   Job stopped = std::move(*job);
   running_.erase(job);

@@ -9,7 +9,7 @@
 #include "engine/cache/prompt_cache.h"
 #include "service/generation.h"
 #include "service/prompt_pacer.h"
-#include "service/runner.h"
+#include "service/request_queue.h"
 
 namespace kamerton {
 
@@ -20,7 +20,10 @@ namespace kamerton {
 /// A prompt's last token always runs in a step of its own, after the rest. Kernels for one row and
 /// for many round differently, and this way a cached prompt reaches its first logits just as it did
 /// cold.
-class Batcher : public Runner {
+///
+/// Only the choice of tokens lies between two steps. Their text is parsed and reported, and the
+/// cache is kept in order, while the devices run the next batch.
+class Batcher : public RequestQueue {
  public:
   Batcher(Engine& engine, PromptCache& cache, const Tokenizer& tokenizer, bool log_requests);
   ~Batcher() override;
@@ -46,15 +49,17 @@ class Batcher : public Runner {
     ScopeKeys keys;
     /// Orders the queue. A caller's requests get successive turns, from the current one on.
     std::int64_t turn = 0;
-    bool hit_reported = false;
+    std::exception_ptr error;  ///< From reporting its text. It ends the job after the step.
 
     // While it runs:
     SequenceId sequence = 0;
     std::optional<Restoration> restoration;  ///< Set until its cached prefix is on the devices.
     std::vector<int> pauses;  ///< Positions at which prefill has yet to pause, the next one last.
     std::deque<ReservedSnapshot> snapshots;  ///< Earlier pauses, which steps pass without stopping.
-    PositionRange computed;                  ///< Of `tokens`, in this sequence's prefill.
-    int stored = 0;  ///< How many tokens it has given to the cache, or got from it.
+    /// For a model with windows: positions whose windows are to last, the next one last.
+    std::vector<int> window_ends;
+    PositionRange computed;  ///< Of `tokens`, in this sequence's prefill.
+    int stored = 0;          ///< How many tokens it has given to the cache, or got from it.
 
     [[nodiscard]] std::span<const Token> prefill() const {
       return std::span(tokens).first(tokens.size() - 1);
@@ -79,10 +84,12 @@ class Batcher : public Runner {
   /// Lets a step of that many rows take snapshots on its way, as far as there are slots for them.
   void reserve_snapshots(int rows);
   void secure_pages(int step_rows);
-  /// Runs the engine's step, and tells the pacer how long it took.
-  std::span<const Output> run_step();
+  void run_step();
+  [[nodiscard]] int prompt_rows_left() const;
+  void report_texts();
+  static void report_text(Job& job);
   void continue_prefill(Job& job);
-  void store(Job& job, int length, std::optional<StateId> snapshot = std::nullopt);
+  void store(Job& job, Prefix prefix);
   void advance(Running job, const Prediction& prediction);
   void release(Job& job);
   /// Takes a job off the engine, with its work cached.

@@ -25,20 +25,22 @@ std::uint64_t cache_key(const Engine& engine, const fs::path& model_file) {
   const auto mix_text = [&](std::string_view text) { mix(std::as_bytes(std::span(text))); };
 
   std::error_code ignored;
-  const CacheFormats formats = engine.placement().options.cache;
-  mix_text(fmt::format("{} {} {} {} {} {} {} {}", numerics_version, engine.model().family,
+  const CacheLayout& layout = engine.layout();
+  const CacheFormats formats = layout.formats();
+  mix_text(fmt::format("{} {} {} {} {} {} {} {} {}", numerics_version, engine.model().family,
                        fs::file_size(model_file, ignored),
                        fs::last_write_time(model_file, ignored).time_since_epoch().count(),
                        format_info(formats.keys).name, format_info(formats.values).name,
-                       engine.page_bytes(), engine.state_bytes()));
+                       layout.slot_bytes(CacheGroup::full), layout.slot_bytes(CacheGroup::windowed),
+                       layout.slot_bytes(CacheGroup::recurrent)));
   for (const Op& op : engine.model().program.ops) {
-    for (const Tensor* tensor : tensors_of(op)) {
+    for (const Tensor* tensor : traits_of(op).tensors) {
       mix(tensor->bytes.first(std::min(tensor->bytes.size(), sample_bytes)));
     }
     if (const auto* attention = std::get_if<AttentionOp>(&op)) {
-      mix(std::as_bytes(std::span(attention->rope.frequencies)));
-      mix_text(
-          fmt::format("{} {} {}", attention->rope.magnitude, attention->scale, attention->window));
+      mix(std::as_bytes(std::span(attention->heads.rope.frequencies)));
+      mix_text(fmt::format("{} {} {}", attention->heads.rope.magnitude, attention->heads.scale,
+                           attention->window()));
     }
   }
   return key;
@@ -59,7 +61,7 @@ fs::path default_cache_secret() {
 PromptCacheOptions cache_options(const Engine& engine, const ServiceOptions& options) {
   PromptCacheOptions cache{.ram_bytes = options.cache.ram_bytes,
                            .snapshot_bytes = options.cache.snapshot_bytes};
-  if (!options.cache_folder.empty() && options.cache.disk_bytes > 0 && !engine.model().embedding) {
+  if (!options.cache_folder.empty() && options.cache.disk_bytes > 0 && !engine.model().embeds()) {
     const CacheFormats formats = engine.placement().options.cache;
     cache.disk = {
         .folder = options.cache_folder,

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "service/runner.h"
+#include "service/request_queue.h"
 
 namespace kamerton {
 
@@ -19,7 +19,7 @@ struct EmbeddingJob {
 
 /// Runs requests for embeddings, with as many inputs to a batch as fit. Requests take turns to
 /// start an input, so a short one never waits for the whole of a long one.
-class Embedder : public Runner {
+class Embedder : public RequestQueue {
  public:
   explicit Embedder(Engine& engine) : engine_(engine) {}
   ~Embedder() override;

@@ -34,15 +34,21 @@ Generation::Generation(ReplyOptions options, const Setup& setup,
   if (options_.probabilities) {
     scorer_.emplace(*options_.probabilities, options_.post_sampling);
   }
-  letters_.reserve(usual_piece_bytes);
+  decoded_.reserve(usual_piece_bytes);
   released_.reserve(usual_piece_bytes);
 }
 
-bool Generation::start() {
-  if (lap_start_) {
+void Generation::start() {
+  if (!lap_start_) {
+    lap_start_ = Clock::now();
+  }
+}
+
+bool Generation::set_cached_tokens(int count) {
+  if (std::exchange(knows_cached_tokens_, true)) {
     return false;
   }
-  lap_start_ = Clock::now();
+  usage_.cached_tokens = count;
   return true;
 }
 
@@ -63,6 +69,9 @@ Selection Generation::selection(std::span<const Token> history, std::span<const 
 }
 
 std::variant<Token, FinishReason> Generation::advance(const Prediction& prediction) {
+  if (const std::optional<FinishReason> reason = report_text()) {
+    return *reason;
+  }
   if (!std::exchange(prompt_done_, true)) {
     usage_.prompt_seconds = lap_seconds();
     listener_(
@@ -80,42 +89,54 @@ std::variant<Token, FinishReason> Generation::advance(const Prediction& predicti
     listener_(scorer_->score(token, prediction, sampler_));
   }
 
-  const ReplyPiece piece = piece_of(token);
-  if (piece.reasoning != decoding_reasoning_) {
-    decoder_.finish(letters_);
-    report_letters();
-    decoding_reasoning_ = piece.reasoning;
+  unreported_ = piece_of(token);
+  if (const std::optional<FinishReason> limit = find_limit(unreported_->bytes)) {
+    return report_text().value_or(*limit);
   }
-  decoder_.push(piece.bytes, letters_);
-  if (report_letters()) {
-    return FinishReason::stop_string;
+  return token;
+}
+
+std::optional<FinishReason> Generation::report_text() {
+  if (const std::optional<ReplyPiece> piece = std::exchange(unreported_, std::nullopt)) {
+    if (piece->reasoning != decoding_reasoning_) {
+      decoder_.finish(decoded_);
+      report_decoded();
+      decoding_reasoning_ = piece->reasoning;
+    }
+    decoder_.push(piece->bytes, decoded_);
+    if (report_decoded()) {
+      ended_by_text_ = FinishReason::stop_string;
+    } else if (tools_ && !options_.tool_choice.parallel && tools_->complete_calls() > 0) {
+      ended_by_text_ = FinishReason::tool_calls;
+    }
   }
-  if (tools_ && !options_.tool_choice.parallel && tools_->complete_calls() > 0) {
-    return FinishReason::tool_calls;
-  }
+  return ended_by_text_;
+}
+
+std::optional<FinishReason> Generation::find_limit(std::string_view latest) const {
   if (options_.max_tokens == usage_.generated_tokens) {
     return FinishReason::max_tokens;
   }
   if (usage_.prompt_tokens + usage_.generated_tokens > context_) {
     return FinishReason::context_full;
   }
-  if (out_of_time(piece.bytes)) {
-    return FinishReason::time_limit;
-  }
-  return token;
+  return out_of_time(latest) ? std::optional(FinishReason::time_limit) : std::nullopt;
 }
 
 void Generation::finish(FinishReason reason, std::exception_ptr error) {
+  if (!error) {
+    reason = report_text().value_or(reason);
+  }
   (prompt_done_ ? usage_.generation_seconds : usage_.prompt_seconds) = lap_seconds();
   if (reason != FinishReason::stop_string && !error) {
-    decoder_.finish(letters_);
-    if (report_letters() || (tools_ && report_pieces(tools_->finish()))) {
+    decoder_.finish(decoded_);
+    if (report_decoded() || (tools_ && report_pieces(tools_->finish()))) {
       reason = FinishReason::stop_string;
     } else if (reason == FinishReason::end_token && tools_ && tools_->complete_calls() > 0) {
       reason = FinishReason::tool_calls;
     }
-    stops_.finish(letters_);
-    report(letters_, false);
+    stops_.finish(decoded_);
+    report(decoded_, false);
   }
   if (matcher_ && !error) {
     matchers_.give_back(std::move(*matcher_), options_.cache_scope);
@@ -183,14 +204,14 @@ bool Generation::is_tool_marker(Token token) const {
   return tools_ && tools_->markers().contains(tokenizer_.piece(token));
 }
 
-bool Generation::report_letters() {
+bool Generation::report_decoded() {
   bool stopped = false;
   if (decoding_reasoning_) {
-    report(letters_, true);
+    report(decoded_, true);
   } else {
-    stopped = tools_ ? report_pieces(tools_->push(letters_)) : report_content(letters_);
+    stopped = tools_ ? report_pieces(tools_->push(decoded_)) : report_content(decoded_);
   }
-  letters_.clear();
+  decoded_.clear();
   return stopped;
 }
 

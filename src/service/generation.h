@@ -37,14 +37,18 @@ class Generation {
              Listener listener);
 
   [[nodiscard]] const ReplyOptions& options() const { return options_; }
-  /// Starts the prompt's clock. Returns false, and does nothing, if it has been called before.
-  bool start();
-  void set_cached_tokens(int count) { usage_.cached_tokens = count; }
+  /// Starts the prompt's clock. Later calls do nothing.
+  void start();
+  /// Returns false, and does nothing, if it has been told before.
+  bool set_cached_tokens(int count);
 
   /// What to ask for the token that follows `history` and then `pending`. Valid until `advance`.
   Selection selection(std::span<const Token> history, std::span<const Token> pending);
-  /// Chooses the next token and reports its text. Returns the token, or why the reply is over.
+  /// Chooses the next token. Returns it, or why the reply is over.
   std::variant<Token, FinishReason> advance(const Prediction& prediction);
+  /// Parses and reports the text of the latest token, unless that has been done. The next step
+  /// does not depend on it, so this can run beside that. Says if the text has ended the reply.
+  std::optional<FinishReason> report_text();
   /// Reports the text still held, unless there is an error, and then the last event.
   void finish(FinishReason reason, std::exception_ptr error = nullptr);
 
@@ -55,10 +59,11 @@ class Generation {
   /// The token with which the reply may put off its grammar and reason first.
   [[nodiscard]] std::optional<Token> opening_token() const;
   Token choose(const Prediction& prediction);
+  [[nodiscard]] std::optional<FinishReason> find_limit(std::string_view latest) const;
   [[nodiscard]] bool out_of_time(std::string_view latest) const;
   ReplyPiece piece_of(Token token);
-  /// Passes `letters_` on. Returns true at a stop string.
-  bool report_letters();
+  /// Passes `decoded_` on. Returns true at a stop string.
+  bool report_decoded();
   bool report_pieces(const std::vector<ToolPiece>& pieces);
   bool report_content(std::string_view text);
   [[nodiscard]] bool is_tool_marker(Token token) const;
@@ -77,14 +82,17 @@ class Generation {
   std::optional<ReasoningSplitter> splitter_;
   std::optional<TokenScorer> scorer_;
 
+  std::optional<ReplyPiece> unreported_;
+  std::optional<FinishReason> ended_by_text_;
   Utf8Decoder decoder_;
   bool decoding_reasoning_ = false;
-  std::string letters_;
+  std::string decoded_;
   std::optional<ToolCallParser> tools_;
   StopMatcher stops_;
   std::string released_;
 
   Usage usage_;
+  bool knows_cached_tokens_ = false;
   bool prompt_done_ = false;
   std::optional<Clock::time_point> lap_start_;
 };

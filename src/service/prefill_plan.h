@@ -8,8 +8,8 @@
 
 namespace kamerton {
 
-/// The positions, ascending, at which a recurrent model's prefill pauses for a snapshot, given what
-/// the cache had of the prompt. They are where a later prompt is likely to part from this one: the
+/// The positions, ascending, at which the cache keeps a prompt's recurrent state or window, given
+/// what it had of the prompt. They are where a later prompt is likely to part from this one: the
 /// ends of the first message and the last few, which `end_tokens` mark; where this one parted from
 /// the cache; shortly before the end; and at intervals. The last is always before the last token,
 /// unless the prompt is cached that far.

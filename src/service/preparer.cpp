@@ -25,8 +25,7 @@ Preparer::Preparer(const Engine& engine, const Tokenizer& tokenizer,
 }
 
 int Preparer::embedding_width() const {
-  const Model& model = engine_.model();
-  return model.embedding ? model.program.activations[model.embedding->activation].width : 0;
+  return engine_.model().embedding_width();
 }
 
 std::vector<PreparedJob> Preparer::prepare(const Request& request,
@@ -46,7 +45,7 @@ std::vector<PreparedJob> Preparer::prepare(const Request& request,
 }
 
 std::vector<Token> Preparer::prepare_prompt(const Request& request) const {
-  if (engine_.model().embedding) {
+  if (engine_.model().embeds()) {
     throw UnsupportedError(
         "this {} model makes embeddings, and cannot generate text; ask `kamerton serve` for "
         "/v1/embeddings",

@@ -20,6 +20,11 @@ class PromptPacer {
     return static_cast<int>(std::clamp<double>(allowed / per_row_, least_rows_, most_rows_));
   }
 
+  /// What a prompt's row has lately taken, or 0 if none has been timed.
+  [[nodiscard]] Seconds time_per_row() const {
+    return per_row_ == Seconds::max() ? Seconds::zero() : per_row_;
+  }
+
   void record(int prompt_rows, Seconds duration) {
     if (prompt_rows == 0) {
       decode_step_ = duration;

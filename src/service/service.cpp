@@ -30,9 +30,9 @@ class Service::Implementation {
         cache_(engine, cache_options(engine, options)),
         batcher_(engine, cache_, tokenizer, options.log_requests),
         embedder_(engine),
-        runner_(engine.model().embedding ? static_cast<Runner&>(embedder_) : batcher_),
+        queue_(engine.model().embeds() ? static_cast<RequestQueue&>(embedder_) : batcher_),
         most_unfinished_(std::int64_t{engine.limits().segments} + options.max_queued) {
-    if (options.pooling && engine.model().embedding) {
+    if (options.pooling && engine.model().embeds()) {
       engine.set_pooling(*options.pooling);
     }
     publish_state();
@@ -100,12 +100,11 @@ class Service::Implementation {
   void step() {
     try {
       take_messages();
-      runner_.step();
-      cache_.tiers().save_some();
+      queue_.step();
     } catch (...) {
       drain();
       take_arrivals();
-      runner_.fail_all(std::current_exception());
+      queue_.fail_all(std::current_exception());
       throw;
     }
     publish_state(1);
@@ -146,7 +145,7 @@ class Service::Implementation {
     const std::scoped_lock lock(mutex_);
     counters_.steps += steps;
     counters_.preemptions = batcher_.preemptions();
-    counters_.running = runner_.running();
+    counters_.running = queue_.running();
     counters_.pages = engine_.limits().pages;
     counters_.free_pages = engine_.free_pages();
     counters_.cached_pages = cache_.tiers().device_pages();
@@ -174,7 +173,7 @@ class Service::Implementation {
     const std::vector<RequestId> cancellations = take(cancellations_);
     take_arrivals();
     for (const RequestId id : cancellations) {
-      runner_.cancel(id);
+      queue_.cancel(id);
     }
   }
 
@@ -201,7 +200,7 @@ class Service::Implementation {
   PromptCache cache_;
   Batcher batcher_;
   Embedder embedder_;
-  Runner& runner_;
+  RequestQueue& queue_;
   std::int64_t most_unfinished_;
 
   mutable std::mutex mutex_;  ///< Guards the rest.

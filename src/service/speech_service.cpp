@@ -1,5 +1,6 @@
 #include "service/speech_service.h"
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
 
@@ -13,7 +14,6 @@ namespace kamerton {
 SpeechService::SpeechService(speech::Transcriber& transcriber, int max_queued)
     : transcriber_(transcriber), max_queued_(max_queued) {
   speech::load_audio_module();
-  thread_ = std::thread([this] { work(); });
 }
 
 SpeechService::~SpeechService() {
@@ -21,8 +21,10 @@ SpeechService::~SpeechService() {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
   }
-  changed_.notify_one();
-  thread_.join();
+  changed_.notify_all();
+  for (std::thread& thread : threads_) {
+    thread.join();
+  }
 }
 
 void SpeechService::submit(SpeechRequest request) {
@@ -33,9 +35,13 @@ void SpeechService::submit(SpeechRequest request) {
   counters_.requests += abandoned;
   counters_.cancelled += abandoned;
   counters_.unfinished -= abandoned;
-  if (counters_.unfinished > max_queued_) {
+  const int at_once = model().recordings;
+  if (counters_.unfinished - at_once >= max_queued_) {
     throw BusyError("the queue has its limit of {} recordings; try again, or raise --max-queue",
                     max_queued_);
+  }
+  if (std::ssize(threads_) < std::min(counters_.unfinished + 1, at_once)) {
+    threads_.emplace_back([this] { work(); });
   }
   queue_.push_back(std::move(request));
   ++counters_.unfinished;

@@ -7,14 +7,15 @@
 #include <functional>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "speech/audio/input.h"
 #include "speech/transcriber.h"
 
 namespace kamerton {
 
-/// A recording to transcribe. Its functions are called on the service's thread, but `cancelled` on
-/// any. Unless it is cancelled, it ends with `on_done` or `on_error`.
+/// A recording to transcribe. Its functions are called on one of the service's threads, but
+/// `cancelled` on any. Unless it is cancelled, it ends with `on_done` or `on_error`.
 struct SpeechRequest {
   speech::AudioInput audio;
   speech::TranscribeOptions options;
@@ -34,8 +35,8 @@ struct SpeechCounters {
   int unfinished = 0;
 };
 
-/// Transcribes recordings in the order that they come, one at a time, on a thread of its own. Any
-/// thread may use it.
+/// Starts recordings in the order that they come, each on one of its threads, and as many at once
+/// as the transcriber has room for. Any thread may use it.
 class SpeechService {
  public:
   /// Takes the transcriber, which must outlive it, for itself.
@@ -64,7 +65,7 @@ class SpeechService {
   std::deque<SpeechRequest> queue_;
   SpeechCounters counters_;
   bool stopping_ = false;
-  std::thread thread_;
+  std::vector<std::thread> threads_;  ///< Started as they are needed.
 };
 
 }  // namespace kamerton

@@ -19,10 +19,12 @@ Selection TokenScorer::selection(Selection wanted, bool may_force) {
   }
   if (!wanted.adjustments.empty() || !wanted.allowed.empty()) {
     on_host_ = wanted;
-    return {.candidates = std::max(count_, 1), .all_logits = true};
+    return {.candidates = std::max(count_, 1), .logits_from = 0};
   }
   wanted.candidates = std::max(wanted.candidates, count_);
-  wanted.all_logits = wanted.all_logits || may_force;
+  if (may_force) {
+    wanted.logits_from = 0;
+  }
   return wanted;
 }
 

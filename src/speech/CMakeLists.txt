@@ -4,9 +4,9 @@ add_subdirectory(output)
 find_package(ZLIB REQUIRED)
 
 kamerton_library(speech
-  SOURCES language_vote.cpp languages.cpp lexicon.cpp log_mel.cpp model_file.cpp reading.cpp
-    recording.cpp runner.cpp search.cpp silence.cpp token_rules.cpp transcriber.cpp
-    transcription.cpp
+  SOURCES batcher.cpp capacity.cpp language_vote.cpp languages.cpp lexicon.cpp log_mel.cpp
+    model_file.cpp reading.cpp recording.cpp search.cpp silence.cpp tasks.cpp token_rules.cpp
+    transcriber.cpp transcription.cpp
   PUBLIC kamerton::engine kamerton::tokenizer
   PRIVATE ZLIB::ZLIB)
 # Its loops are written to vectorise.

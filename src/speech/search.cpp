@@ -3,29 +3,34 @@
 #include <algorithm>
 #include <cmath>
 #include <tuple>
+#include <utility>
+
+#include "base/error.h"
+#include "speech/tasks.h"
 
 namespace kamerton::speech {
 namespace {
 
-/// -inf if every logit is.
-float log_sum_exp(std::span<const float> logits) {
+/// The logarithm of the sum of the logits' exponentials, unless that is less than `least`.
+std::optional<float> log_sum_exp(std::span<const float> logits, float least) {
   const float highest = std::ranges::max(logits);
-  if (std::isinf(highest)) {
-    return highest;
+  if (highest + std::log(static_cast<float>(logits.size())) < least) {
+    return std::nullopt;
   }
   float sum = 0;
   for (const float logit : logits) {
     sum += std::exp(logit - highest);
   }
-  return highest + std::log(sum);
+  const float total = highest + std::log(sum);
+  return total >= least ? std::optional(total) : std::nullopt;
 }
 
-/// The best `count` of the logits from token `first` on, but for those that are masked.
+/// The best `count` of some logits, which start at token `first`, but for those that are masked.
 std::vector<Candidate> find_best(std::span<const float> logits, Token first, int count) {
   std::vector<Candidate> best;
-  for (Token token = first; token < std::ssize(logits); ++token) {
-    if (std::isfinite(logits[token])) {
-      best.push_back({token, logits[token]});
+  for (Token index = 0; index < std::ssize(logits); ++index) {
+    if (std::isfinite(logits[index])) {
+      best.push_back({first + index, logits[index]});
     }
   }
   const auto end = best.begin() + std::min<std::ptrdiff_t>(count, std::ssize(best));
@@ -37,89 +42,108 @@ std::vector<Candidate> find_best(std::span<const float> logits, Token first, int
 
 }  // namespace
 
-Search::Search(Runner& runner, const TokenRules& rules, const SearchPlan& plan)
+Search::Search(const TokenRules& rules, SearchPlan plan)
     : rules_(rules),
-      slot_(plan.slot),
-      timestamps_(plan.timestamps),
-      width_(plan.width),
-      temperature_(plan.temperature),
+      plan_(std::move(plan)),
       most_tokens_(std::min<std::size_t>(
-          runner.model().text_context / 2,
-          runner.model().text_context - plan.context.size() - plan.task.size())),
-      random_(plan.seed) {
-  const SpecialTokens& specials = rules.specials();
-  Beam& beam = beams_.emplace_back(Beam{TextSequence(runner.sequences()), {}, TokenMask(0)});
-  const Turn context{beam.sequence.id(), slot_, plan.context, {.all_logits = true}};
-  const Prediction start = runner.decode({&context, 1}).front();
-  no_speech_ = std::exp(start.logits[specials.no_speech] - start.log_denominator);
+          plan_.text_context / 2, plan_.text_context - plan_.context.size() - plan_.task.size())),
+      random_(plan_.seed) {}
 
-  std::span<const Token> task = plan.task;
+void Search::start(Engine& engine) {
+  const SequenceId id = beams_.emplace_back(Beam{create_listener(engine, plan_.window)}).sequence;
+  engine.submit(id, plan_.context, {.logits_from = rules_.specials().no_speech});
+}
+
+void Search::advance(Engine& engine, std::span<const Output> outputs) {
+  const Prediction* first = find_prediction(engine, outputs, beams_.front().sequence);
+  if (first == nullptr) {
+    return;
+  }
+  if (phase_ == Phase::context) {
+    take_context(engine, *first);
+    phase_ = Phase::task;
+    return;
+  }
+  if (std::exchange(phase_, Phase::text) == Phase::task) {
+    std::vector<Branch> branches;
+    branch_out(0, *first, plan_.width, branches);
+    follow(engine, branches);
+  } else {
+    take_text(engine, outputs);
+  }
+  for (Beam& beam : beams_) {
+    submit(engine, beam, std::span(beam.text.tokens).last(1));
+  }
+}
+
+void Search::release(Engine& engine) {
+  for (const Beam& beam : std::exchange(beams_, {})) {
+    engine.release(beam.sequence);
+  }
+}
+
+void Search::take_context(Engine& engine, const Prediction& prediction) {
+  no_speech_ = std::exp(prediction.logits.front() - prediction.log_denominator);
+  Beam& beam = beams_.front();
+  std::span<const Token> task = plan_.task;
   if (task.empty()) {
     // The start token's prediction is needed again, this time under the rules.
-    runner.sequences().truncate(beam.sequence.id(), static_cast<int>(plan.context.size()) - 1);
-    task = {&specials.start, 1};
+    engine.truncate(beam.sequence, static_cast<int>(plan_.context.size()) - 1);
+    task = {&rules_.specials().start, 1};
   }
-  const Turn turn = turn_for(beam, task);
-  std::vector<Branch> branches;
-  branch_out(0, runner.decode({&turn, 1}).front(), width_, branches);
-  follow(branches);
+  submit(engine, beam, task);
 }
 
-Turn Search::turn_for(Beam& beam, std::span<const Token> tokens) const {
-  beam.mask = rules_.allowed_after(beam.text.tokens, timestamps_);
-  return {beam.sequence.id(),
-          slot_,
-          tokens,
-          {.candidates = width_,
-           .all_logits = timestamps_ || temperature_ > 0,
-           .allowed = beam.mask.words()}};
-}
-
-void Search::add_turns(std::vector<Turn>& turns) {
-  for (Beam& beam : beams_) {
-    turns.push_back(turn_for(beam, std::span(beam.text.tokens).last(1)));
+void Search::submit(Engine& engine, Beam& beam, std::span<const Token> tokens) const {
+  beam.mask = rules_.allowed_after(beam.text.tokens, plan_.timestamps);
+  Selection selection{.candidates = plan_.width, .allowed = beam.mask.words()};
+  if (plan_.temperature > 0 || plan_.timestamps) {
+    selection.logits_from = plan_.temperature > 0 ? 0 : rules_.specials().first_timestamp;
   }
+  engine.submit(beam.sequence, tokens, selection);
 }
 
-void Search::advance(std::span<const Prediction>& predictions) {
-  const std::size_t beams = beams_.size();
+void Search::take_text(Engine& engine, std::span<const Output> outputs) {
   // A reading that has ended keeps its place, so the beam narrows.
-  const int room = width_ - static_cast<int>(finished_.size());
+  const int room = plan_.width - static_cast<int>(finished_.size());
   std::vector<Branch> branches;
-  for (std::size_t beam = 0; beam < beams; ++beam) {
-    branch_out(beam, predictions[beam], temperature_ > 0 ? 1 : room, branches);
+  for (std::size_t beam = 0; beam < beams_.size(); ++beam) {
+    const Prediction* prediction = find_prediction(engine, outputs, beams_[beam].sequence);
+    KAMERTON_ASSERT(prediction != nullptr);  // A batch has every sequence that is generating.
+    branch_out(beam, *prediction, plan_.temperature > 0 ? 1 : room, branches);
   }
-  predictions = predictions.subspan(beams);
   std::ranges::stable_sort(branches, std::greater(), [&](const Branch& branch) {
     return beams_[branch.beam].text.total + branch.logprob;
   });
-  follow(std::span(branches).first(std::min<std::size_t>(room, branches.size())));
+  follow(engine, std::span(branches).first(std::min<std::size_t>(room, branches.size())));
 
   // Beams that already trail a finished reading are not worth following to their ends.
   const auto trails = [&](const Beam& beam) { return beam.text.mean() < best().mean(); };
-  if (temperature_ == 0 && !finished_.empty() && std::ranges::all_of(beams_, trails)) {
-    beams_.clear();
+  if (plan_.temperature == 0 && !finished_.empty() && std::ranges::all_of(beams_, trails)) {
+    release(engine);
   }
 }
 
 void Search::branch_out(std::size_t beam, const Prediction& prediction, int count,
                         std::vector<Branch>& branches) {
   const SpecialTokens& specials = rules_.specials();
+  const auto logits_from = [&](Token token) {
+    return prediction.logits.last(specials.size - token);
+  };
   std::vector<Candidate> best(prediction.candidates.begin(), prediction.candidates.end());
   float log_denominator = prediction.log_denominator;
   Token first = 0;
-  if (timestamps_) {
-    // A segment's end is spread over many timestamps, so they compete with the text as one.
-    const float together = log_sum_exp(prediction.logits.subspan(specials.first_timestamp));
-    if (together >= best.front().logit) {
-      first = specials.first_timestamp;
-      best = find_best(prediction.logits, first, count);
-      log_denominator = together;
-    }
+  // A segment's end is spread over many timestamps, so they compete with the text as one.
+  if (const std::optional<float> together =
+          plan_.timestamps ? log_sum_exp(logits_from(specials.first_timestamp), best.front().logit)
+                           : std::nullopt) {
+    first = specials.first_timestamp;
+    best = find_best(logits_from(first), first, count);
+    log_denominator = *together;
   }
   for (int index = 0; index < count; ++index) {
-    if (temperature_ > 0) {
-      const Token token = first + sample(prediction.logits.subspan(first), best.front().logit);
+    if (plan_.temperature > 0) {
+      const Token token = first + sample(logits_from(first), best.front().logit);
       branches.push_back({beam, token, prediction.logits[token] - log_denominator});
     } else if (index < std::ssize(best)) {
       branches.push_back({beam, best[index].token, best[index].logit - log_denominator});
@@ -133,7 +157,7 @@ Token Search::sample(std::span<const float> logits, float highest) {
   weights_.resize(logits.size());
   float sum = 0;
   std::ranges::transform(logits, weights_.begin(), [&](float logit) {
-    const float exponent = (logit - highest) / temperature_;
+    const float exponent = (logit - highest) / plan_.temperature;
     return sum += exponent > least_exponent ? std::exp(exponent) : 0;
   });
   const double drawn = std::ldexp(static_cast<double>(random_()), -32) * sum;
@@ -141,7 +165,7 @@ Token Search::sample(std::span<const float> logits, float highest) {
                             weights_.begin());
 }
 
-void Search::follow(std::span<const Branch> branches) {
+void Search::follow(Engine& engine, std::span<const Branch> branches) {
   std::vector<std::vector<Hypothesis>> children(beams_.size());
   for (const auto& [beam, token, logprob] : branches) {
     Hypothesis text = beams_[beam].text;
@@ -158,16 +182,17 @@ void Search::follow(std::span<const Branch> branches) {
   // Childless beams go first, to free their sequences. A first child inherits its parent's.
   std::vector<Beam> next;
   for (std::size_t beam = 0; beam < beams_.size(); ++beam) {
-    if (!children[beam].empty()) {
-      next.push_back(
-          {std::move(beams_[beam].sequence), std::move(children[beam].front()), TokenMask(0)});
+    if (children[beam].empty()) {
+      engine.release(beams_[beam].sequence);
+    } else {
+      next.push_back({beams_[beam].sequence, std::move(children[beam].front())});
     }
   }
   beams_ = std::move(next);
   std::erase_if(children, [](const auto& texts) { return texts.empty(); });
   for (std::size_t parent = 0; parent < children.size(); ++parent) {
     for (Hypothesis& text : std::span(children[parent]).subspan(1)) {
-      beams_.push_back({beams_[parent].sequence.fork(), std::move(text), TokenMask(0)});
+      beams_.push_back({engine.fork(beams_[parent].sequence), std::move(text)});
     }
   }
 }

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "speech/runner.h"
+#include "speech/batcher.h"
 #include "speech/token_rules.h"
 
 namespace kamerton::speech {
@@ -22,7 +22,8 @@ struct Hypothesis {
 };
 
 struct SearchPlan {
-  int slot = 0;
+  SequenceId window = 0;  ///< Encoded already.
+  int text_context = 0;
   std::vector<Token> context;  ///< Up to the start token.
   std::vector<Token> task;     ///< What follows that: the language, and so on.
   bool timestamps = true;
@@ -32,17 +33,15 @@ struct SearchPlan {
   std::uint32_t seed = 0;
 };
 
-/// Decodes one window a step at a time, so that several searches can share their steps.
-class Search {
+/// Decodes one window.
+class Search final : public Task {
  public:
-  /// Runs the prompt, and chooses the first tokens.
-  Search(Runner& runner, const TokenRules& rules, const SearchPlan& plan);
+  Search(const TokenRules& rules, SearchPlan plan);
 
-  [[nodiscard]] bool done() const { return beams_.empty(); }
-  /// Appends the next step's turns, which stay valid until `advance`.
-  void add_turns(std::vector<Turn>& turns);
-  /// Takes those turns' predictions from the front.
-  void advance(std::span<const Prediction>& predictions);
+  void start(Engine& engine) override;
+  void advance(Engine& engine, std::span<const Output> outputs) override;
+  [[nodiscard]] bool done() const override { return beams_.empty() && !finished_.empty(); }
+  void release(Engine& engine) override;
 
   /// Once it is done: the reading with the best mean, and one that ended if any did.
   [[nodiscard]] const Hypothesis& best() const;
@@ -50,9 +49,9 @@ class Search {
 
  private:
   struct Beam {
-    TextSequence sequence;
+    SequenceId sequence = 0;
     Hypothesis text;
-    TokenMask mask;
+    TokenMask mask{0};
   };
 
   /// A token that may follow a beam.
@@ -62,18 +61,21 @@ class Search {
     float logprob;
   };
 
-  [[nodiscard]] Turn turn_for(Beam& beam, std::span<const Token> tokens) const;
+  /// What the batch in flight holds.
+  enum class Phase { context, task, text };
+
+  void take_context(Engine& engine, const Prediction& prediction);
+  void take_text(Engine& engine, std::span<const Output> outputs);
+  void submit(Engine& engine, Beam& beam, std::span<const Token> tokens) const;
   /// Adds the `count` best tokens, or at a temperature as many samples.
   void branch_out(std::size_t beam, const Prediction& prediction, int count,
                   std::vector<Branch>& branches);
   Token sample(std::span<const float> logits, float highest);
-  void follow(std::span<const Branch> branches);
+  void follow(Engine& engine, std::span<const Branch> branches);
 
   const TokenRules& rules_;
-  int slot_;
-  bool timestamps_;
-  int width_;
-  float temperature_;
+  SearchPlan plan_;
+  Phase phase_ = Phase::context;
   std::size_t most_tokens_;
   std::mt19937 random_;
   float no_speech_ = 0;

@@ -1,14 +1,18 @@
 #include "speech/transcriber.h"
 
 #include <algorithm>
+#include <list>
 #include <map>
+#include <mutex>
 
 #include "base/error.h"
 #include "engine/tuner/trial.h"
 #include "formats/diagnosis.h"
+#include "speech/capacity.h"
 #include "speech/languages.h"
 #include "speech/model_file.h"
 #include "speech/stopwatch.h"
+#include "speech/tasks.h"
 #include "speech/transcription.h"
 
 namespace kamerton::speech {
@@ -36,17 +40,19 @@ int prefill_threads(const ThreadOptions& threads, const Device& cpu) {
                               : cpu.info().default_threads;
 }
 
-SpeechModelInfo describe(const ModelFile& file, const Placement& placement) {
+SpeechModelInfo describe(const ModelFile& file, const Placement& placement,
+                         SpeechCapacity capacity) {
   const WhisperModel& model = file.model;
   const bool multilingual = file.lexicon.specials().multilingual;
   const std::string size = size_name(model, multilingual);
   const std::span<const Op> layer = model.program.slice(model.program.layers.front());
-  const WeightFormat format = tensors_of(layer.back()).front()->format;
+  const WeightFormat format = traits_of(layer.back()).tensors.front()->format;
   const Device& first = *placement.stages.front().device;
   return {.description = fmt::format("whisper {} {}", size, format_info(format).name),
           .size = size,
           .placement = placement.describe(model.program),
           .backend = placement.stages.back().device->info().backend,
+          .recordings = placement.options.limits.segments / capacity_for(model, capacity).sequences,
           .threads = first.info().kind == DeviceKind::gpu
                          ? 0
                          : prefill_threads(placement.options.threads, first),
@@ -92,6 +98,12 @@ void check_range(std::string_view what, Number value, Number lowest, Number high
   }
 }
 
+/// What one recording has to itself.
+struct RecordingSlot {
+  LogMel log_mel;
+  std::vector<SequenceId> windows;
+};
+
 }  // namespace
 
 struct Transcriber::Parts {
@@ -99,18 +111,49 @@ struct Transcriber::Parts {
         SpeechCapacity limits)
       : capacity(limits),
         file(ModelFile::open(path)),
-        runner(file.model, registry, options, capacity),
-        log_mel(
-            file.model.mel_bands,
-            std::min(most_feature_threads, prefill_threads(options.stage.threads, registry.cpu()))),
-        info(describe(file, runner.placement())) {}
+        engine(file.model, place(file.model.program, registry, with_whole_windows(options),
+                                 capacity_for(file.model, capacity))),
+        batcher(engine),
+        info(describe(file, engine.placement(), capacity)) {
+    const int threads =
+        std::min(most_feature_threads, prefill_threads(options.stage.threads, registry.cpu()));
+    while (std::ssize(free_slots) < info.recordings) {
+      RecordingSlot& slot = free_slots.emplace_back(RecordingSlot{
+          LogMel(file.model.mel_bands, threads), std::vector<SequenceId>(capacity.windows)});
+      std::ranges::generate(slot.windows, [&] { return engine.create(); });
+    }
+  }
+
+  /// Takes a free slot for as long as it lives.
+  class Lease {
+   public:
+    explicit Lease(Parts& parts) : parts_(parts) {
+      const std::scoped_lock lock(parts.mutex);
+      KAMERTON_ASSERT(!parts.free_slots.empty());
+      slot_.splice(slot_.begin(), parts.free_slots, parts.free_slots.begin());
+    }
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+    ~Lease() {
+      const std::scoped_lock lock(parts_.mutex);
+      parts_.free_slots.splice(parts_.free_slots.begin(), slot_);
+    }
+
+    RecordingSlot* operator->() { return &slot_.front(); }
+
+   private:
+    Parts& parts_;
+    std::list<RecordingSlot> slot_;
+  };
 
   SpeechCapacity capacity;
   ModelFile file;
-  Runner runner;
-  LogMel log_mel;
+  Engine engine;
+  Batcher batcher;
   SpeechModelInfo info;
-  /// Some features to time the encoder on, once it has run on them.
+  std::mutex mutex;
+  std::list<RecordingSlot> free_slots;
+  /// Some features to time the encoder on.
   std::vector<float> test_features;
 };
 
@@ -145,38 +188,48 @@ void Transcriber::check(const TranscribeOptions& options) const {
 Transcript Transcriber::transcribe(SampleSource& source, const TranscribeOptions& options,
                                    const TranscribeCallbacks& callbacks) {
   check(options);
+  Parts::Lease slot(*parts_);
   return speech::transcribe(
-      {parts_->file.lexicon, parts_->log_mel, parts_->runner, parts_->capacity.windows}, source,
-      options, callbacks);
+      {parts_->file.model, parts_->file.lexicon, parts_->batcher, slot->log_mel, slot->windows},
+      source, options, callbacks);
 }
 
 double Transcriber::time(const SpeechTest& test) {
-  Runner& runner = parts_->runner;
+  Engine& engine = parts_->engine;
+  const SequenceId window = parts_->free_slots.front().windows.front();
   std::vector<float>& features = parts_->test_features;
+  const auto encode = [&] {
+    Encoding encoding(parts_->file.model, window, features);
+    parts_->batcher.run(encoding);
+  };
   if (features.empty()) {
     std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): it must repeat.
     features =
         tuner::random_values(static_cast<std::size_t>(window_frames) * info().mel_bands, random);
-    runner.encode(0, features);
+    encode();
   }
   if (test.kind == SpeechTest::Kind::encode) {
-    return seconds_of([&] { runner.encode(0, features); });
+    return seconds_of(encode);
   }
   const bool prompt = test.kind == SpeechTest::Kind::prompt;
   check_range("the number of tokens", test.tokens, 1, info().text_context);
   check_range("the number of sequences", test.sequences, 1,
               prompt ? 1 : parts_->capacity.decoders * parts_->capacity.windows);
   const std::vector<Token> tokens(prompt ? test.tokens : 1);
-  std::vector<TextSequence> sequences;
-  std::vector<Turn> turns;
-  while (std::ssize(turns) < test.sequences) {
-    turns.push_back({sequences.emplace_back(runner.sequences()).id(), 0, tokens});
-  }
-  return seconds_of([&] {
+  std::vector<SequenceId> sequences(test.sequences);
+  std::ranges::generate(sequences, [&] { return create_listener(engine, window); });
+  const double seconds = seconds_of([&] {
     for (int step = 0; step < (prompt ? 1 : test.tokens); ++step) {
-      runner.decode(turns);
+      for (const SequenceId id : sequences) {
+        engine.submit(id, tokens);
+      }
+      find_prediction(engine, engine.step(), sequences.front());
     }
   });
+  for (const SequenceId id : sequences) {
+    engine.release(id);
+  }
+  return seconds;
 }
 
 }  // namespace kamerton::speech

@@ -27,6 +27,8 @@ struct SpeechCapacity {
   /// Windows of a recording that run together. With more than 1, the recording is cut at pauses
   /// beforehand, and a window does not see the text of those before it.
   int windows = 1;
+  /// Recordings that may be transcribed at once, as far as spare memory allows.
+  int recordings = 1;
 };
 
 struct SpeechModelInfo {
@@ -34,6 +36,7 @@ struct SpeechModelInfo {
   std::string size;         ///< "base", "large-v3-turbo".
   std::string placement;    ///< "CUDA0".
   std::string backend;      ///< "CPU", "CUDA" or "OpenCL".
+  int recordings = 0;       ///< That it can transcribe at once.
   int threads = 0;          ///< 0 where no CPU takes part.
   bool multilingual = false;
   std::uint64_t parameters = 0;
@@ -55,7 +58,8 @@ struct TranscribeCallbacks {
   std::function<void(const std::string& code, float probability)> on_language;
   std::function<void(const TranscriptSegment&)> on_segment;
   std::function<void(std::int64_t done_ms, std::optional<std::int64_t> total_ms)> on_progress;
-  /// Asked before every step. Once it is true, the segments so far are returned.
+  /// Asked before every step, perhaps on the thread of another recording. Once it is true, the
+  /// segments so far are returned.
   std::function<bool()> cancelled;
 };
 
@@ -71,7 +75,8 @@ struct SpeechTest {
   int sequences = 1;
 };
 
-/// A Whisper model loaded on its devices. One thread at a time may use it.
+/// A Whisper model loaded on its devices. Up to SpeechModelInfo::recordings threads may transcribe
+/// at once, and share its batches.
 class Transcriber {
  public:
   /// Places, tunes and loads the model. The registry must outlive the transcriber.
@@ -90,7 +95,7 @@ class Transcriber {
   Transcript transcribe(SampleSource& source, const TranscribeOptions& options,
                         const TranscribeCallbacks& callbacks = {});
 
-  /// Runs a test once, and returns its seconds.
+  /// Runs a test once, and returns its seconds. Nothing may be transcribed meanwhile.
   double time(const SpeechTest& test);
 
  private:

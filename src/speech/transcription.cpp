@@ -11,6 +11,7 @@
 #include "speech/reading.h"
 #include "speech/silence.h"
 #include "speech/stopwatch.h"
+#include "speech/tasks.h"
 
 namespace kamerton::speech {
 namespace {
@@ -18,10 +19,10 @@ namespace {
 /// Earlier text is dropped above this temperature, since it may be what the model is stuck on.
 constexpr float hottest_with_context = 0.5F;
 
-/// A window in hand, which has the slot of its place among them.
+/// A window in hand.
 struct Job {
-  Window window;  ///< What is left of it.
-  int slot = 0;
+  Window window;          ///< What is left of it.
+  SequenceId memory = 0;  ///< What it is encoded into.
   bool timestamps = true;
   int language = 0;                    ///< The one that it is decoded in.
   std::optional<LanguageGuess> guess;  ///< The model's, while the language is still open.
@@ -31,13 +32,14 @@ struct Job {
 
 class Transcription {
  public:
-  Transcription(const Instruments& instruments, SampleSource& source,
-                const TranscribeOptions& options, const TranscribeCallbacks& callbacks)
-      : lexicon_(instruments.lexicon),
+  Transcription(const LoadedParts& parts, SampleSource& source, const TranscribeOptions& options,
+                const TranscribeCallbacks& callbacks)
+      : lexicon_(parts.lexicon),
         specials_(lexicon_.specials()),
-        log_mel_(instruments.log_mel),
-        runner_(instruments.runner),
-        slots_(instruments.windows),
+        log_mel_(parts.log_mel),
+        model_(parts.model),
+        batcher_(parts.batcher),
+        memories_(parts.windows),
         options_(options),
         callbacks_(callbacks),
         first_(samples_in(options.offset_ms)),
@@ -59,7 +61,7 @@ class Transcription {
       // A lone window leaves its rest to the next. Among several, each must finish its own.
       do {
         work_on(jobs);
-      } while (slots_ > 1 && !finished() &&
+      } while (memories_.size() > 1 && !finished() &&
                !std::ranges::all_of(jobs, &Window::empty, &Job::window));
       next = jobs.back().window.begin;
       deliver(jobs);
@@ -76,7 +78,7 @@ class Transcription {
 
  private:
   [[nodiscard]] std::size_t context_room() const {
-    const int most = runner_.model().text_context / 2 - 1;
+    const int most = model_.text_context / 2 - 1;
     return options_.max_context < 0 ? most : std::min(most, options_.max_context);
   }
 
@@ -122,13 +124,13 @@ class Transcription {
 
   std::vector<Job> cut(std::int64_t begin) {
     std::vector<Job> jobs;
-    for (int slot = 0; slot < slots_; ++slot) {
+    for (const SequenceId memory : memories_) {
       const Window window = recording_.cut(begin);
       if (window.empty()) {
         break;
       }
       // Only timestamps can tell how much of a longer recording a window has covered.
-      jobs.push_back({window, slot, !options_.no_timestamps || !window.last || begin != first_});
+      jobs.push_back({window, memory, !options_.no_timestamps || !window.last || begin != first_});
       begin = window.end;
     }
     return jobs;
@@ -159,8 +161,8 @@ class Transcription {
         set_language(vote_.result());
       }
     }
-    Harvest crop =
-        harvest(lexicon_, reading, job.window, recording_.samples(job.window), slots_ == 1);
+    Harvest crop = harvest(lexicon_, reading, job.window, recording_.samples(job.window),
+                           memories_.size() == 1);
     job.window.begin = crop.resume;
     if (options_.detect_only) {
       return;
@@ -170,7 +172,7 @@ class Transcription {
       job.segments.push_back(std::move(segment));
     }
     // Text in a language that may be wrong would pull the next window towards it.
-    if (slots_ == 1 && language_) {
+    if (memories_.size() == 1 && language_) {
       remember(reading, crop.tokens);
     }
   }
@@ -186,23 +188,16 @@ class Transcription {
       job.window.begin = job.window.end;
       return false;
     }
-    timings.encode_seconds += seconds_of([&] { runner_.encode(job.slot, features); });
+    Encoding encoding(model_, job.memory, features);
+    timings.encode_seconds += seconds_of([&] { batcher_.run(encoding); });
     ++timings.windows;
     if (!language_) {
-      job.guess = guess_language(job.slot);
+      LanguageQuery query(specials_, job.memory);
+      batcher_.run(query);
+      job.guess = query.guess();
     }
     job.language = language_ ? *language_ : vote_.language_for(*job.guess);
     return true;
-  }
-
-  LanguageGuess guess_language(int slot) {
-    TokenMask mask(specials_.size);
-    mask.set(specials_.first_language, specials_.translate, true);
-    const TextSequence sequence(runner_.sequences());
-    const Turn turn{sequence.id(), slot, {&specials_.start, 1}, {.allowed = mask.words()}};
-    const Prediction prediction = runner_.decode({&turn, 1}).front();
-    const auto [token, logit] = prediction.candidates.front();
-    return {token - specials_.first_language, std::exp(logit - prediction.log_denominator)};
   }
 
   void set_language(LanguageGuess language) {
@@ -225,10 +220,13 @@ class Transcription {
       }
       transcript_.timings.fallbacks += attempt > 0 ? static_cast<int>(jobs.size()) : 0;
       std::deque<Search> searches;
+      std::vector<Task*> tasks;
+      tasks.reserve(jobs.size());
       for (const Job* job : jobs) {
-        searches.emplace_back(runner_, rules_, plan(*job, temperature));
+        tasks.push_back(&searches.emplace_back(rules_, plan(*job, temperature)));
       }
-      if (!run_together(searches)) {
+      if (!batcher_.run(tasks, callbacks_.cancelled)) {
+        transcript_.cancelled = true;
         return;
       }
       std::vector<Job*> doubtful;
@@ -247,27 +245,9 @@ class Transcription {
     }
   }
 
-  /// False if it was cancelled.
-  bool run_together(std::deque<Search>& searches) {
-    std::vector<Turn> turns;
-    while (!std::ranges::all_of(searches, &Search::done)) {
-      if (finished()) {
-        return false;
-      }
-      turns.clear();
-      for (Search& search : searches) {
-        search.add_turns(turns);
-      }
-      std::span<const Prediction> predictions = runner_.decode(turns);
-      for (Search& search : searches) {
-        search.advance(predictions);
-      }
-    }
-    return true;
-  }
-
   [[nodiscard]] SearchPlan plan(const Job& job, float temperature) const {
-    SearchPlan result{.slot = job.slot,
+    SearchPlan result{.window = job.memory,
+                      .text_context = model_.text_context,
                       .timestamps = job.timestamps,
                       .width = std::max(1, temperature > 0 ? options_.best_of : options_.beam_size),
                       .temperature = temperature,
@@ -329,8 +309,9 @@ class Transcription {
   const Lexicon& lexicon_;
   const SpecialTokens& specials_;
   LogMel& log_mel_;
-  Runner& runner_;
-  int slots_;
+  const WhisperModel& model_;
+  Batcher& batcher_;
+  std::span<const SequenceId> memories_;
   const TranscribeOptions& options_;
   const TranscribeCallbacks& callbacks_;
   std::int64_t first_;  ///< The first sample to transcribe.
@@ -346,9 +327,9 @@ class Transcription {
 
 }  // namespace
 
-Transcript transcribe(const Instruments& instruments, SampleSource& source,
+Transcript transcribe(const LoadedParts& parts, SampleSource& source,
                       const TranscribeOptions& options, const TranscribeCallbacks& callbacks) {
-  return Transcription(instruments, source, options, callbacks).run();
+  return Transcription(parts, source, options, callbacks).run();
 }
 
 }  // namespace kamerton::speech

@@ -1,22 +1,27 @@
 #pragma once
 
+#include <span>
+
+#include "models/whisper.h"
+#include "speech/batcher.h"
 #include "speech/lexicon.h"
 #include "speech/log_mel.h"
-#include "speech/runner.h"
 #include "speech/transcriber.h"
 
 namespace kamerton::speech {
 
 /// The loaded parts that a transcription works with.
-struct Instruments {
+struct LoadedParts {
+  const WhisperModel& model;
   const Lexicon& lexicon;
+  Batcher& batcher;
+  // These are its alone.
   LogMel& log_mel;
-  Runner& runner;
-  int windows;  ///< The runner's slots.
+  std::span<const SequenceId> windows;  ///< To encode windows into.
 };
 
 /// The options have been checked.
-Transcript transcribe(const Instruments& instruments, SampleSource& source,
+Transcript transcribe(const LoadedParts& parts, SampleSource& source,
                       const TranscribeOptions& options, const TranscribeCallbacks& callbacks);
 
 }  // namespace kamerton::speech

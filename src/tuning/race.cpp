@@ -16,7 +16,8 @@ using namespace std::chrono_literals;
 constexpr int fewest_laps = 3;
 
 /// The challenger's speed in each lap. `hopeless(speeds)` ends the laps early.
-std::vector<double> take_turns(Runner& leader, Runner& challenger, int laps, const auto& hopeless) {
+std::vector<double> take_turns(Benchmark& leader, Benchmark& challenger, int laps,
+                               const auto& hopeless) {
   std::vector<double> speeds;
   while (std::ssize(speeds) < laps && (speeds.empty() || !hopeless(speeds))) {
     // Whoever goes second finds the caches and the clock rate as the first left them.
@@ -48,7 +49,7 @@ class Race {
       }
     }
     set_pace(course);
-    // The first runner may have had to compile kernels, which must leave time to race.
+    // The first benchmark may have had to compile kernels, which must leave time to race.
     deadline_ = std::max(rules_.time_limit, elapsed() + rules_.time_limit / 2);
   }
 
@@ -96,8 +97,8 @@ class Race {
   [[nodiscard]] Picks leading_picks() const { return result_.picks.overridden_by(forced_); }
 
   /// Null if the candidate is dropped, for the reason that is then in `fault`.
-  std::unique_ptr<Runner> enter(const Choice& choice, const std::string& candidate, Course course,
-                                std::string& fault) const {
+  std::unique_ptr<Benchmark> enter(const Choice& choice, const std::string& candidate,
+                                   Course course, std::string& fault) const {
     Picks picks = leading_picks();
     picks.set(choice.name, candidate);
     try {
@@ -132,7 +133,7 @@ class Race {
   void challenge(const Choice& choice, const std::string& candidate, int laps) {
     Heat heat{choice.name, candidate};
     const Seconds before = elapsed();
-    if (std::unique_ptr<Runner> challenger = enter(choice, candidate, course_, heat.fault)) {
+    if (std::unique_ptr<Benchmark> challenger = enter(choice, candidate, course_, heat.fault)) {
       entry_time_ = std::max(entry_time_, elapsed() - before);
       const double winning_speed = 1 / (1 - rules_.margin);
       const auto hopeless = [&](const std::vector<double>& speeds) {
@@ -161,7 +162,7 @@ class Race {
   Seconds lap_time_{};    ///< The leader's, on this course.
   Seconds entry_time_{};  ///< The longest that a candidate has taken to get ready for it.
   RaceResult result_;
-  std::unique_ptr<Runner> leader_;
+  std::unique_ptr<Benchmark> leader_;
   Course course_ = Course::none;
 };
 
@@ -194,7 +195,7 @@ RaceResult race(const Track& track, std::span<const Choice> choices, const Picks
   return contest.finish();
 }
 
-double compare(Runner& leader, Runner& challenger, int laps) {
+double compare(Benchmark& leader, Benchmark& challenger, int laps) {
   return median(take_turns(leader, challenger, laps, [](const auto&) { return false; }));
 }
 

@@ -12,20 +12,20 @@
 namespace kamerton {
 
 /// One set of picks, ready to run one course.
-class Runner {
+class Benchmark {
  public:
-  Runner() = default;
-  Runner(const Runner&) = delete;
-  Runner& operator=(const Runner&) = delete;
-  virtual ~Runner() = default;
+  Benchmark() = default;
+  Benchmark(const Benchmark&) = delete;
+  Benchmark& operator=(const Benchmark&) = delete;
+  virtual ~Benchmark() = default;
 
   /// Runs the course once, and returns its seconds.
   virtual double lap() = 0;
 };
 
-/// Prepares a runner and checks its output. Throws Error, with the reason, if it is wrong or cannot
-/// run.
-using Track = std::function<std::unique_ptr<Runner>(const Picks& picks, Course course)>;
+/// Prepares a benchmark and checks its output. Throws Error, with the reason, if it is wrong or
+/// cannot run.
+using Track = std::function<std::unique_ptr<Benchmark>(const Picks& picks, Course course)>;
 
 struct RaceRules {
   int laps = 0;       ///< For a candidate that keeps up, if there is time for them.
@@ -61,6 +61,6 @@ RaceResult race(const Track& track, std::span<const Choice> choices, const Picks
                 const std::function<void(const Choice&, int done, int total)>& progress = {});
 
 /// How many times faster the challenger is: the median over laps that they take in turns.
-double compare(Runner& leader, Runner& challenger, int laps);
+double compare(Benchmark& leader, Benchmark& challenger, int laps);
 
 }  // namespace kamerton

@@ -49,9 +49,9 @@ class Bookkeeping : public testing::Test {
   /// Each step's segment sizes.
   std::vector<std::vector<int>> steps_;
   Model model_ = TinyModel().build();
+  test::FakeDevice device_;
 
  private:
-  test::FakeDevice device_;
   std::optional<Engine> engine_;
 };
 
@@ -134,7 +134,50 @@ TEST_F(Bookkeeping, GenerationIsNotStalledByALongPrompt) {
   engine.submit(engine.create(), counting(14));
   engine.submit(engine.create(), counting(1));
   drain();
-  EXPECT_THAT(steps_, ElementsAre(ElementsAre(1, 15), ElementsAre(5, 11), ElementsAre(3)));
+  EXPECT_THAT(steps_,
+              ElementsAre(ElementsAre(1), ElementsAre(15), ElementsAre(5, 11), ElementsAre(3)));
+}
+
+TEST_F(Bookkeeping, ManyGeneratingRowsShareTheirBatchWithPrompts) {
+  Engine& engine = load({.context = 64, .sequences = max_decode_rows + 2}, 64);
+  for (int count = 0; count <= max_decode_rows; ++count) {
+    engine.submit(engine.create(), counting(1));
+  }
+  engine.submit(engine.create(), counting(20));
+  drain();
+  EXPECT_THAT(steps_, ElementsAre(testing::SizeIs(max_decode_rows + 2)));
+}
+
+TEST_F(Bookkeeping, BothBatchesOfAStepAreInFlightBeforeTheFirstIsRead) {
+  device_.queue_depth = 2;
+  Engine& engine = load({.context = 64, .sequences = 2}, 64);
+  engine.submit(engine.create(), counting(20));
+  engine.submit(engine.create(), counting(1));
+  engine.launch();
+  EXPECT_THAT(steps_, ElementsAre(ElementsAre(1), ElementsAre(20)));
+  EXPECT_EQ(engine.wait()[0].prediction.candidates[0].token, digest(counting(1)));
+  ASSERT_TRUE(engine.busy());
+  EXPECT_EQ(engine.wait()[0].prediction.candidates[0].token, digest(counting(20)));
+  EXPECT_TRUE(engine.idle() && !engine.busy());
+}
+
+TEST_F(Bookkeeping, AWindowTakesFewPagesHoweverLongTheSequence) {
+  test::add_window(model_.program, 100);
+  Engine& engine = load({.context = 6400, .sequences = 2}, 128);
+  EXPECT_EQ(engine.limits().window_pages, 2 * (3 + 2) + 2);
+  const Tokens text(6000, 7);
+  const SequenceId parent = engine.create();
+  engine.submit(parent, text);
+  drain();
+  const SequenceId child = engine.fork(parent);
+  engine.truncate(child, 5990);
+  engine.submit(child, Tokens(11, 7));
+  EXPECT_EQ(engine.step()[0].prediction.candidates[0].token, digest(Tokens(6001, 7)));
+
+  engine.truncate(parent, 5000);
+  EXPECT_TRUE(engine.tokens(parent).empty()) << "its window has moved on";
+  engine.release(child);
+  EXPECT_EQ(engine.pool(CacheGroup::windowed).free(), engine.limits().window_pages);
 }
 
 TEST_F(Bookkeeping, AdjustmentsStayWithinTheLimit) {
@@ -192,7 +235,7 @@ std::vector<float> logits_of(const EngineOptions& options) {
   while (!engine.idle()) {
     engine.step();
   }
-  engine.submit(engine.fork(parent), counting(9), {.all_logits = true}, 5);
+  engine.submit(engine.fork(parent), counting(9), {.logits_from = 0}, 5);
   std::vector<float> logits;
   while (!engine.idle()) {
     for (const Output& output : engine.step()) {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstring>
+#include <deque>
 #include <numeric>
 #include <set>
 
@@ -25,23 +25,29 @@ class FakeStage : public Stage {
       : Stage(ops),
         device_(device),
         limits_(limits),
-        pages_(limits.pages),
-        states_(portable_state_bytes(program.ops) > 0 ? limits.states : 0),
-        vocabulary_(vocabulary_of(program)),
-        candidates_(limits.outputs),
-        logits_(limits.outputs) {}
+        window_(CacheLayout(program, {}).window()),
+        pages_{.full = Pages(limits.pages), .windowed = Pages(limits.window_pages)},
+        states_(CacheLayout(program, {}).slot_bytes(CacheGroup::recurrent) > 0 ? limits.states : 0),
+        vocabulary_(vocabulary_of(program)) {}
 
-  std::span<const Prediction> run(const Batch& batch, OpRange /*part*/) override {
+  [[nodiscard]] int queue_depth() const override { return device_.queue_depth; }
+
+  void submit(const Batch& batch, OpRange /*part*/) override {
+    EXPECT_LT(std::ssize(in_flight_), std::max(1, queue_depth()));
+    finished_ = {};
     check_limits(batch);
-    check_pages(batch);
+    for (const CacheGroup group : paged_groups) {
+      check_pages(batch, group);
+    }
     if (device_.observe) {
       device_.observe(batch);
     }
-    predictions_.clear();
+    Results results;
     for (const Segment& segment : batch.segments) {
       std::vector<Token> history;
       for (int position = 0; position < segment.position + segment.rows; ++position) {
-        Token& slot = pages_.at(segment.pages[position / page_tokens]).at(position % page_tokens);
+        Token& slot =
+            pages_.full.at(segment.pages[position / page_tokens]).at(position % page_tokens);
         const int row = segment.first_row + position - segment.position;
         if (position >= segment.position) {
           slot = batch.tokens[row];
@@ -51,21 +57,27 @@ class FakeStage : public Stage {
         if (position >= segment.position && snapshot != batch.snapshots.end()) {
           states_.at(snapshot->state) = digest(history);
         }
-        const std::size_t next = predictions_.size();
+        const std::size_t next = results.predictions.size();
         if (next < batch.outputs.size() && batch.outputs[next].row == row) {
-          predict(history, batch.outputs[next].selection);
+          predict(history, batch.outputs[next].selection, results);
         }
       }
+      advance_window(segment, history);
       advance_state(segment, history);
     }
-    return predictions_;
+    in_flight_.push_back(std::move(results));
+  }
+
+  std::span<const Prediction> wait() override {
+    finished_ = std::move(in_flight_.at(0));
+    in_flight_.pop_front();
+    return finished_.predictions;
   }
 
   std::span<const Prediction> profile(const Batch& batch, OpRange part,
                                       std::span<double> /*seconds*/) override {
     return run(batch, part);
   }
-  void copy_page(PageId from, PageId to) override { pages_.at(to) = pages_.at(from); }
 
   void write(ActivationId activation, std::span<const float> /*rows*/) override {
     device_.receive(activation);
@@ -73,43 +85,65 @@ class FakeStage : public Stage {
   void read(ActivationId /*activation*/, std::span<float> /*rows*/) override {
     ASSERT_TRUE(device_.receive);
   }
-  void export_page(PageId page, std::span<std::byte> bytes) override {
+  void copy_slots(CacheGroup group, std::span<const SlotCopy> copies) override {
+    for (const auto& [from, to] : copies) {
+      std::ranges::copy(bytes_of({group, from}), bytes_of({group, to}).begin());
+    }
+  }
+  void export_slot(CacheSlot slot, std::span<std::byte> bytes) override {
     notify(device_.on_export);
-    std::memcpy(bytes.data(), &pages_.at(page), sizeof pages_[0]);
+    std::ranges::copy(bytes_of(slot), bytes.begin());
   }
-  void import_page(PageId page, std::span<const std::byte> bytes) override {
+  void import_slot(CacheSlot slot, std::span<const std::byte> bytes) override {
     notify(device_.on_import);
-    std::memcpy(&pages_.at(page), bytes.data(), sizeof pages_[0]);
-  }
-  void copy_state(StateId from, StateId to) override { states_.at(to) = states_.at(from); }
-  void export_state(StateId state, std::span<std::byte> bytes) override {
-    notify(device_.on_export);
-    std::memcpy(bytes.data(), &states_.at(state), sizeof(Token));
-  }
-  void import_state(StateId state, std::span<const std::byte> bytes) override {
-    notify(device_.on_import);
-    std::memcpy(&states_.at(state), bytes.data(), sizeof(Token));
+    std::ranges::copy(bytes.first(bytes_of(slot).size()), bytes_of(slot).begin());
   }
 
  private:
+  using Pages = std::vector<std::array<Token, page_tokens>>;
+
+  struct Results {
+    std::deque<Candidate> candidates;
+    std::deque<std::vector<float>> logits;
+    std::vector<Prediction> predictions;
+  };
+
+  std::span<std::byte> bytes_of(CacheSlot slot) {
+    return std::as_writable_bytes(slot.group == CacheGroup::recurrent
+                                      ? std::span(&states_.at(slot.id), 1)
+                                      : std::span<Token>(pages_[slot.group].at(slot.id)));
+  }
+
   static void notify(const std::function<void()>& listener) {
     if (listener) {
       listener();
     }
   }
 
-  void predict(std::span<const Token> history, const Selection& selection) {
+  void predict(std::span<const Token> history, const Selection& selection, Results& results) const {
     const Token token = device_.predict(history, selection);
-    Candidate& candidate = candidates_.at(predictions_.size());
-    candidate = {.token = token};
-    std::vector<float>& logits = logits_.at(predictions_.size());
+    const Candidate& candidate = results.candidates.emplace_back(Candidate{.token = token});
+    std::vector<float>& logits = results.logits.emplace_back();
     // As with a real model, the others are possible, so a grammar applied later leaves some.
     constexpr float unlikely = -1000;
-    logits.assign(selection.all_logits ? vocabulary_ : 0, unlikely);
+    logits.assign(selection.logits_from ? vocabulary_ : 0, unlikely);
     if (token >= 0 && token < std::ssize(logits)) {
       logits[token] = candidate.logit;
     }
-    predictions_.push_back({{&candidate, 1}, token < 0 ? std::nanf("") : 0, logits});
+    results.predictions.push_back({{&candidate, 1}, token < 0 ? std::nanf("") : 0, logits});
+  }
+
+  /// The windowed group's pages must hold the same tokens as the others, as far as rows see them.
+  void advance_window(const Segment& segment, std::span<const Token> history) {
+    for (int position = std::max(0, segment.position + 1 - window_);
+         window_ > 0 && position < std::ssize(history); ++position) {
+      Token& slot =
+          pages_.windowed.at(segment.window_pages[position / page_tokens])[position % page_tokens];
+      if (position >= segment.position) {
+        slot = history[position];
+      }
+      ASSERT_EQ(slot, history[position]) << "at " << position;
+    }
   }
 
   void advance_state(const Segment& segment, std::span<const Token> history) {
@@ -132,13 +166,15 @@ class FakeStage : public Stage {
     EXPECT_LE(adjustments, limits_.adjustments);
   }
 
-  static void check_pages(const Batch& batch) {
+  static void check_pages(const Batch& batch, CacheGroup group) {
     std::multiset<PageId> used;
     for (const Segment& segment : batch.segments) {
-      used.insert(segment.pages.begin(), segment.pages.end());
+      used.insert(segment.page_table(group).begin(), segment.page_table(group).end());
     }
     for (const Segment& segment : batch.segments) {
-      for (const PageId written : segment.pages.subspan(segment.position / page_tokens)) {
+      const std::span<const PageId> table = segment.page_table(group);
+      for (const PageId written :
+           table.subspan(table.empty() ? 0 : segment.position / page_tokens)) {
         EXPECT_EQ(used.count(written), 1);
       }
     }
@@ -146,12 +182,12 @@ class FakeStage : public Stage {
 
   const FakeDevice& device_;
   StageLimits limits_;
-  std::vector<std::array<Token, page_tokens>> pages_;
+  int window_;
+  ByGroup<Pages> pages_;
   std::vector<Token> states_;
   int vocabulary_;
-  std::vector<Candidate> candidates_;
-  std::vector<std::vector<float>> logits_;
-  std::vector<Prediction> predictions_;
+  std::deque<Results> in_flight_;
+  Results finished_;
 };
 
 }  // namespace
@@ -164,6 +200,12 @@ Token digest(std::span<const Token> tokens) {
 void add_recurrent_op(Program& program) {
   program.ops.at(program.layers.front().end - 1) =
       ShortConvOp{.conv = {.taps = 2, .weights = std::vector<float>(512)}};
+}
+
+void add_window(Program& program, int window) {
+  const auto attention =
+      std::ranges::find_if(program.ops, [](const Op& op) { return traits_of(op).kv.has_value(); });
+  std::get<AttentionOp>(*attention).mask = CausalMask{window};
 }
 
 FakeDevice::FakeDevice(const std::string& name, DeviceKind kind, std::uint64_t free_units)

@@ -14,6 +14,9 @@ Token digest(std::span<const Token> tokens);
 /// Makes a program recurrent, as far as a FakeDevice can tell. Its state is a `digest`.
 void add_recurrent_op(Program& program);
 
+/// Gives a program's first Attention op a window.
+void add_window(Program& program, int window);
+
 /// A device that does no arithmetic. Its cache pages hold the tokens themselves, and it fails the
 /// running test if a batch breaks a rule of program/batch.h or the stage's limits.
 class FakeDevice : public Device {
@@ -47,6 +50,8 @@ class FakeDevice : public Device {
   std::function<void()> on_import;
   /// Sees each activation that is handed to a stage. Unless it is set, none may be.
   std::function<void(ActivationId)> receive;
+  /// Its stages compute a batch when it is submitted, whatever this is.
+  int queue_depth = 0;
   DeviceRates rates;
   std::uint64_t page_bytes = 0;     ///< What each layer needs for a cache page.
   std::uint64_t table_units = 0;    ///< What the token table needs.

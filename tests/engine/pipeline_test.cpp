@@ -14,14 +14,47 @@ namespace {
 using Floats = std::vector<float>;
 using Bytes = std::vector<std::byte>;
 
+/// A real device that lacks one kind of op.
+class LimitedDevice : public Device {
+ public:
+  LimitedDevice(const Device& real, std::string_view lacking) : real_(real), lacking_(lacking) {}
+
+  [[nodiscard]] const DeviceInfo& info() const override { return real_.info(); }
+  [[nodiscard]] DeviceMemory memory() const override { return real_.memory(); }
+  [[nodiscard]] std::vector<Choice> choices() const override { return {}; }
+  [[nodiscard]] DeviceRates measure_rates(const StageOptions& /*options*/) const override {
+    return {};
+  }
+  [[nodiscard]] std::optional<std::string> why_unsupported(const Program& /*program*/,
+                                                           const Op& op) const override {
+    return traits_of(op).name == lacking_ ? std::optional("it has no kernel") : std::nullopt;
+  }
+  [[nodiscard]] MemoryUse estimate(const Program& program, OpRange ops,
+                                   const StageOptions& options) const override {
+    return real_.estimate(program, ops, options);
+  }
+  [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
+                                               const StageOptions& options) const override {
+    require_support(*this, program, ops, options);
+    return real_.compile(program, ops, options);
+  }
+
+ private:
+  const Device& real_;
+  std::string_view lacking_;
+};
+
 /// One sequence of a model with recurrent, attention and expert layers, on real devices.
 class SplitRun {
  public:
-  SplitRun(const char* host, const char* target, EngineOptions options) {
+  /// The target claims that it cannot run the op named `unsupported`.
+  SplitRun(const char* host, const char* target, EngineOptions options,
+           std::string_view unsupported = {})
+      : target_(targets_.find(target), unsupported) {
     // Dense matrices and the first layer's experts are streamed from 4 rows, and the last layer's
     // experts never, since they see only the outputs.
     options.stream_rows = 4;
-    const Device* second = &targets_.find(target);
+    const Device* second = &target_;
     placement_ =
         place(program_, hosts_.find(host), {&second, 1}, options, {.context = 128, .sequences = 2});
     pipeline_ = std::make_unique<Pipeline>(program_, placement_);
@@ -36,9 +69,9 @@ class SplitRun {
       std::vector<Token> tokens(rows);
       std::iota(tokens.begin(), tokens.end(), position_);
       const Segment segment{.rows = rows, .position = position_, .pages = pages_, .state = state_};
-      const OutputRequest output{rows - 1, {.all_logits = true}};
-      const Prediction prediction =
-          pipeline_->run({tokens, {&segment, 1}, {&output, 1}}, std::span<double>())[0];
+      const OutputRequest output{rows - 1, {.logits_from = 0}};
+      pipeline_->submit({tokens, {&segment, 1}, {&output, 1}}, program_.all());
+      const Prediction prediction = pipeline_->wait()[0];
       logits.insert(logits.end(), prediction.logits.begin(), prediction.logits.end());
       position_ += rows;
     }
@@ -54,14 +87,14 @@ class SplitRun {
 
   /// Carries on from where another left off, within the first page, in a copy of its state.
   void take_over(SplitRun& other) {
-    Bytes page(portable_page_bytes(program_.ops, {}));
-    Bytes state(portable_state_bytes(program_.ops));
-    other.pipeline_->export_page(other.pages_[0], page);
-    other.pipeline_->export_state(other.state_, state);
-    pipeline_->import_page(pages_[0], page);
-    pipeline_->import_state(state_, state);
-    pipeline_->copy_page({pages_[0], 3});
-    pipeline_->copy_state(state_, 1);
+    const auto move = [&](CacheGroup group, SlotId from, SlotCopy here) {
+      Bytes bytes(CacheLayout(program_, {}).slot_bytes(group));
+      other.pipeline_->export_slot({group, from}, bytes);
+      pipeline_->import_slot({group, here.from}, bytes);
+      pipeline_->copy_slots(group, {&here, 1});
+    };
+    move(CacheGroup::full, other.pages_[0], {pages_[0], 3});
+    move(CacheGroup::recurrent, other.state_, {state_, 1});
     pages_[0] = 3;
     state_ = 1;
     position_ = other.position_;
@@ -71,6 +104,7 @@ class SplitRun {
   Program program_ = conformance::make_hybrid_model(128);
   DeviceRegistry hosts_;
   DeviceRegistry targets_;
+  LimitedDevice target_;
   Placement placement_;
   std::unique_ptr<Pipeline> pipeline_;
   std::array<PageId, 2> pages_{2, 0};
@@ -117,6 +151,24 @@ TEST(Splits, BetweenTheCpuAndTheReferenceMatchTheReference) {
   for (const EngineOptions& options : all_splits()) {
     conformance::expect_close("CPU first", SplitRun("CPU", "reference", options).feed(), expected);
     conformance::expect_close("CPU last", SplitRun("reference", "CPU", options).feed(), expected);
+  }
+}
+
+TEST(Splits, PutAnOpThatTheTargetLacksOnTheHostAndSaySo) {
+  const Floats whole = unsplit_logits();
+  for (const std::string op : {"Attention", "ShortConv", "DeltaNet", "Route", "Experts", "Norm"}) {
+    SplitRun run("reference", "reference", {.gpu_layers = all_layers}, op);
+    EXPECT_EQ(run.feed(), whole) << op;
+    EXPECT_THAT(run.placement().warnings,
+                testing::ElementsAre(testing::MatchesRegex(
+                    "the CPU runs [0-9] " + op + " ops?, since on reference it has no kernel")));
+
+    // The two stages' parts of a slot may now lie in either order.
+    SplitRun first("reference", "reference", {.gpu_layers = all_layers}, op);
+    first.feed({20});
+    SplitRun second("reference", "reference", {.gpu_layers = all_layers});
+    second.take_over(first);
+    EXPECT_EQ(second.feed({1, 5}), first.feed({1, 5})) << op;
   }
 }
 

@@ -9,7 +9,7 @@
 #include "engine/fake_device.h"
 #include "engine/pipeline.h"
 #include "engine/placement/report.h"
-#include "engine/placement/snapshot_slots.h"
+#include "engine/placement/spare_slots.h"
 #include "models/tiny_model.h"
 
 namespace kamerton {
@@ -82,12 +82,12 @@ class PlacingExperts : public Placing {
 
 TEST_F(Placing, SnapshotsTakeHalfOfWhatIsSpare) {
   test::add_recurrent_op(program);
-  const std::uint64_t state = portable_state_bytes(program.ops);
+  const std::uint64_t state = CacheLayout(program, {}).slot_bytes(CacheGroup::recurrent);
   const auto slots = [&](std::uint64_t spare) {
     Placement placement = on_gpus({100}, {}, {.context = 4096, .sequences = 2});
     StagePlan& gpu = placement.stages.back();
     gpu.free_bytes = gpu.memory.total() + 1000 + spare;
-    add_snapshot_slots(program, 1000, placement);
+    add_prompt_cache_slots(program, 1000, placement);
     return placement.options.limits.states - 2;
   };
   EXPECT_EQ(slots(0), 0);
@@ -269,7 +269,8 @@ TEST_F(PlacingExperts, HandsOverOnlyWhatIsReadAndHasChanged) {
     const std::vector<Token> tokens(rows);
     const std::vector<PageId> pages{0, 1};
     const Segment segment{.rows = rows, .pages = pages};
-    pipeline.run({tokens, {&segment, 1}}, std::span<double>());
+    pipeline.submit({tokens, {&segment, 1}}, program.all());
+    pipeline.wait();
     return std::exchange(handed, {});
   };
   EXPECT_THAT(run(127), ElementsAre("CPU residual", "CPU route", "GPU0 residual"));

@@ -29,7 +29,7 @@ void expect_frequencies(SamplingOptions options, const std::vector<double>& expe
   const Selection selection = sampler.selection({});
   candidates.resize(std::min(selection.candidates, 4));
   const Prediction prediction{candidates, 5,
-                              std::span(logits).first(selection.all_logits ? vocabulary : 0)};
+                              std::span(logits).first(selection.logits_from ? vocabulary : 0)};
 
   constexpr int draws = 4000;
   std::vector<double> frequencies(4);
@@ -73,7 +73,8 @@ TEST(Sampler, TopPWeighsOnlyWhatTopKKeeps) {
 TEST(Sampler, AsksForNoMoreThanItNeeds) {
   const auto asked = [](const SamplingOptions& options) {
     const Selection selection = Sampler(options, vocabulary, 16).selection(std::vector{1, 2});
-    return std::tuple(selection.candidates, selection.all_logits, selection.adjustments.size());
+    return std::tuple(selection.candidates, selection.logits_from == 0,
+                      selection.adjustments.size());
   };
   EXPECT_THAT(asked({}), FieldsAre(40, false, 0));
   EXPECT_THAT(asked({.temperature = 0, .top_k = 0}), FieldsAre(1, false, 0));

@@ -37,36 +37,34 @@ class FaultyStage : public Stage {
   void write(ActivationId id, std::span<const float> rows) override { real_->write(id, rows); }
   void read(ActivationId id, std::span<float> rows) override { real_->read(id, rows); }
 
-  std::span<const Prediction> run(const Batch& batch, OpRange part) override {
-    std::span<const Prediction> predictions;
+  void submit(const Batch& batch, OpRange part) override {
     for (int index = part.begin; index < part.end; ++index) {
-      predictions = real_->run(batch, {index, index + 1});
+      predictions_ = real_->run(batch, {index, index + 1});
       const Op& op = program_.ops[index];
       if (fault_ && fault_(op, batch.rows(), program_.activations.front().width)) {
-        predictions = {};
-        for (const ActivationId id : access_of(op).writes) {
+        predictions_ = {};
+        for (const ActivationId id : traits_of(op).writes) {
           write(id, std::vector<float>(program_.activations[id].width, id == 0 ? 1e4F : 1.0F));
         }
       }
     }
-    return predictions;
   }
+
+  std::span<const Prediction> wait() override { return predictions_; }
 
   std::span<const Prediction> profile(const Batch& batch, OpRange part,
                                       std::span<double> /*seconds*/) override {
     return run(batch, part);
   }
-  void copy_page(PageId /*from*/, PageId /*to*/) override { FAIL(); }
-  void export_page(PageId /*page*/, std::span<std::byte> /*bytes*/) override { FAIL(); }
-  void import_page(PageId /*page*/, std::span<const std::byte> /*bytes*/) override { FAIL(); }
-  void copy_state(StateId /*from*/, StateId /*to*/) override { FAIL(); }
-  void export_state(StateId /*state*/, std::span<std::byte> /*bytes*/) override { FAIL(); }
-  void import_state(StateId /*state*/, std::span<const std::byte> /*bytes*/) override { FAIL(); }
+  void copy_slots(CacheGroup /*group*/, std::span<const SlotCopy> /*copies*/) override { FAIL(); }
+  void export_slot(CacheSlot /*slot*/, std::span<std::byte> /*bytes*/) override { FAIL(); }
+  void import_slot(CacheSlot /*slot*/, std::span<const std::byte> /*bytes*/) override { FAIL(); }
 
  private:
   std::unique_ptr<Stage> real_;
   const Program& program_;
   Fault fault_;
+  std::span<const Prediction> predictions_;
 };
 
 /// The CPU, with one choice, whose candidate "planted" has a fault.
@@ -129,7 +127,7 @@ std::vector<std::string_view> names_of(const std::variant<Kinds...>& /*op*/) {
 TEST(SelfCheck, CatchesAFaultInEveryOpAndBlamesThatOpAlone) {
   EXPECT_THAT(blamed_for([](const Op& /*op*/) { return false; }), Each(IsEmpty()));
   for (const std::string_view name : names_of(Op())) {
-    EXPECT_THAT(blamed_for([&](const Op& op) { return op_name(op) == name; }),
+    EXPECT_THAT(blamed_for([&](const Op& op) { return traits_of(op).name == name; }),
                 Each(AllOf(Not(IsEmpty()), Each(StartsWith(std::string(name))))))
         << name;
   }
@@ -144,11 +142,11 @@ void expect_blamed(const std::string& label, bool (*is_wrong)(const Kind&)) {
 }
 
 TEST(SelfCheck, CatchesAFaultInEachKindOfAttentionAndConvolution) {
-  expect_blamed<AttentionOp>("Attention windowed", [](auto& op) { return op.window > 0; });
-  expect_blamed<AttentionOp>("Attention gated", [](auto& op) { return op.gated; });
-  expect_blamed<AttentionOp>("Attention bidirectional", [](auto& op) { return op.bidirectional; });
-  expect_blamed<AttentionOp>("Attention cross",
-                             [](auto& op) { return op.role == AttentionRole::cross; });
+  expect_blamed<AttentionOp>("Attention windowed", [](auto& op) { return op.window() > 0; });
+  expect_blamed<AttentionOp>("Attention gated", [](auto& op) { return op.heads.gated; });
+  expect_blamed<AttentionOp>("Attention bidirectional",
+                             [](auto& op) { return op.bidirectional(); });
+  expect_blamed<AttentionOp>("Attention cross", [](auto& op) { return op.cross(); });
   expect_blamed<ShortConvOp>("ShortConv", [](auto& op) { return !op.centered; });
   expect_blamed<ShortConvOp>("ShortConv centered", [](auto& op) { return op.centered; });
 }

@@ -151,7 +151,7 @@ bool check_whisper_bin(std::string_view input) {
     const WhisperBin file = WhisperBin::open(write_with_gaps(input));
     check_tensors(file.tensors.all());
     const WhisperModel model = build_whisper(file.metadata, file.tensors.all());
-    require(model.encode.end > 0 && model.decode.end > model.decode.begin,
+    require(model.encoder().ops.end > 0 && model.text().ops.end > model.text().ops.begin,
             "a model has an encoder and a decoder");
   });
 }

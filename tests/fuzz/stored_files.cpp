@@ -29,7 +29,7 @@ constexpr int prompt_tokens = 2 * page_tokens + 10;
 struct Claim {
   std::uint8_t id;
   std::uint8_t parent;
-  std::uint8_t holds_state;   ///< Gives its payload a state's size, and not a page's.
+  std::uint8_t group;         ///< Its payload has the size of that group's slots, if there is one.
   std::uint8_t damaged_byte;  ///< Of a copy of the file.
   std::int32_t begin;
   std::int32_t end;
@@ -48,8 +48,9 @@ void store_entries(std::string_view claims, const Engine& engine, const DiskOpti
         std::clamp<std::int64_t>(std::int64_t{claim.end} - claim.begin, 0, prompt_tokens));
     const EntryKey key = derive_entry_key(scope, keys[claim.parent], claim.end, tokens);
     keys.try_emplace(claim.id, key);
-    const EntryLabel label{claim.id, claim.parent, claim.begin, claim.end, key.fingerprint};
-    Bytes payload(claim.holds_state % 2 == 1 ? engine.state_bytes() : engine.page_bytes());
+    const auto group = static_cast<CacheGroup>(claim.group % (cache_groups.size() + 1));
+    const EntryLabel label{claim.id, claim.parent, claim.begin, claim.end, key.fingerprint, group};
+    Bytes payload(engine.layout().slot_bytes(group));
     const fs::path path = entry_path(folder, label.id);
     write_entry(path, label, key.cipher, payload);
     require(read_label(path) == label && read_entry(path, label, key.cipher, payload),
@@ -62,17 +63,23 @@ void store_entries(std::string_view claims, const Engine& engine, const DiskOpti
   }
 }
 
-Engine make_engine(bool recurrent) {
+/// A plain model, a recurrent one, or one with a window.
+Engine make_engine(int kind) {
   static const Model plain = test::TinyModel("llama").build();
   static const Model hybrid = test::TinyModel("lfm2").build();
+  static const Model windowed = [] {
+    Model model = plain;
+    test::add_window(model.program, page_tokens);
+    return model;
+  }();
   static const test::FakeDevice device;
-  const Model& model = recurrent ? hybrid : plain;
+  const Model& model = kind == 0 ? plain : kind == 1 ? hybrid : windowed;
   return {model, place(model.program, device, {}, {}, {.context = 3 * page_tokens})};
 }
 
 /// An input is the kind of model and then the claims of a folder's entries.
 bool check_cache(std::string_view input) {
-  Engine engine = make_engine(take_choice(input, 2) == 1);
+  Engine engine = make_engine(static_cast<int>(take_choice(input, 3)));
   const DiskOptions disk{.folder = scratch_folder() / "prompts",
                          .secret_file = scratch_folder() / "secret",
                          .budget = 1 << 30,
@@ -103,11 +110,14 @@ bool check_cache(std::string_view input) {
 }
 
 Inputs cache_seeds() {
-  const std::array<Claim, 3> claims{{{1, 0, 0, 20, 0, page_tokens},
+  const std::array<Claim, 5> claims{{{1, 0, 0, 20, 0, page_tokens},
                                      {2, 1, 0, 50, page_tokens, page_tokens + 5},
-                                     {3, 2, 1, 200, page_tokens + 3, page_tokens + 3}}};
+                                     {3, 2, 2, 200, page_tokens + 3, page_tokens + 3},
+                                     {4, 1, 1, 90, 0, page_tokens},
+                                     {5, 2, 1, 70, page_tokens, page_tokens + 5}}};
   const std::string bytes(reinterpret_cast<const char*>(claims.data()), sizeof claims);
-  return {with_choice(0, bytes.substr(0, 2 * sizeof(Claim))), with_choice(1, bytes)};
+  return {with_choice(0, bytes.substr(0, 2 * sizeof(Claim))),
+          with_choice(1, bytes.substr(0, 3 * sizeof(Claim))), with_choice(2, bytes)};
 }
 
 ProfileKey profile_key() {

@@ -44,8 +44,9 @@ void run_steps(const Model& model, Stage& stage) {
           static_cast<int>(tokens.size()), 0, lengths.at(sequence),
           std::span(pages).subspan(std::size_t{sequence_pages} * sequence, sequence_pages),
           sequence};
+      segment.window_pages = segment.pages;
       for (Token token = 0; numbers >> token; ++segment.rows) {
-        outputs.push_back({static_cast<int>(tokens.size()), {.candidates = 1, .all_logits = true}});
+        outputs.push_back({static_cast<int>(tokens.size()), {.candidates = 1, .logits_from = 0}});
         tokens.push_back(token);
       }
       lengths[sequence] += segment.rows;
@@ -54,8 +55,8 @@ void run_steps(const Model& model, Stage& stage) {
     for (const Prediction& prediction : stage.run({tokens, segments, outputs})) {
       print(prediction.logits);
     }
-    if (model.embedding) {
-      const ActivationId id = model.embedding->activation;
+    if (model.embeds()) {
+      const ActivationId id = model.text().output;
       std::vector<float> rows(tokens.size() * model.program.activations[id].width);
       stage.read(id, rows);
       print(rows);
@@ -78,7 +79,8 @@ int main(int argc, char** argv) {
                              .outputs = most_rows,
                              .context = context,
                              .pages = sequences * sequence_pages,
-                             .states = sequences};
+                             .states = sequences,
+                             .window_pages = sequences * sequence_pages};
     run_steps(model, *registry.find(argv[2]).compile(model.program, model.program.all(), {limits}));
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());

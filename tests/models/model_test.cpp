@@ -23,7 +23,7 @@ void expect_refusal(const TinyModel& file, const std::string& cause) {
 }
 
 Rope rope_of(const Model& model) {
-  return std::get<AttentionOp>(model.program.ops[2]).rope;
+  return std::get<AttentionOp>(model.program.ops[2]).heads.rope;
 }
 
 class Family : public testing::TestWithParam<std::string> {};
@@ -57,7 +57,7 @@ TEST(Models, DropRowsRightAfterTheLastAttention) {
   const Program program = TinyModel().build().program;
   std::string names;
   for (const Op& op : program.slice({program.layers.back().begin, program.all().end})) {
-    names.append(op_name(op)).append(" ");
+    names.append(traits_of(op).name).append(" ");
   }
   EXPECT_EQ(names, "Linear Attention KeepOutputs Linear Linear Linear Linear Select ");
   EXPECT_EQ(program.layers.size(), TinyModel::layers);
@@ -65,7 +65,7 @@ TEST(Models, DropRowsRightAfterTheLastAttention) {
 
 TEST(Models, TieTheOutputOnlyIfTheFileHasNone) {
   const auto output_name = [](const Model& model) {
-    return tensors_of(model.program.ops[model.program.ops.size() - 2]).front()->name;
+    return traits_of(model.program.ops[model.program.ops.size() - 2]).tensors.front()->name;
   };
   TinyModel file;
   EXPECT_EQ(output_name(file.build()), "token_embd.weight");
@@ -77,17 +77,19 @@ TEST(Models, ASlidingWindowLeavesTheContextWhole) {
   TinyModel file;
   file.metadata.set("llama.attention.sliding_window", 128);
   EXPECT_EQ(file.build().trained_context, 512);
-  EXPECT_EQ(std::get<AttentionOp>(file.build().program.ops[2]).window, 128);
+  EXPECT_EQ(std::get<AttentionOp>(file.build().program.ops[2]).window(), 128);
 }
 
 TEST(Models, APoolingTypeMakesAnEmbeddingModel) {
-  EXPECT_TRUE(TinyModel("bert").build().embedding.value().whole_sequences);
+  const Model bert = TinyModel("bert").build();
+  EXPECT_TRUE(bert.embeds() && bert.program.needs_whole_sequences(bert.text().ops));
   TinyModel file("qwen3");
-  EXPECT_FALSE(file.build().embedding);
+  EXPECT_FALSE(file.build().embeds());
   file.metadata.set("qwen3.pooling_type", 3);
-  const Embedding embedding = file.build().embedding.value();
-  EXPECT_EQ(embedding.pooling, Pooling::last);
-  EXPECT_FALSE(embedding.whole_sequences);
+  const Model pooled = file.build();
+  EXPECT_EQ(pooled.embedding_width(), TinyModel::width);
+  EXPECT_EQ(pooled.pooling, Pooling::last);
+  EXPECT_FALSE(pooled.program.needs_whole_sequences(pooled.text().ops));
   file.metadata.set("qwen3.pooling_type", 4);
   expect_refusal<UnsupportedError>(file, "qwen3.pooling_type");
 }
@@ -175,9 +177,9 @@ TEST(Models, AnyDecoderAppliesAScaleACapAndAPatternOfWindows) {
   const auto attention = [&](int layer) {
     return std::get<AttentionOp>(program.ops[program.layers[layer].begin + 1]);
   };
-  EXPECT_EQ(attention(0).scale, 0.5F);
-  EXPECT_EQ(attention(0).window, 128);
-  EXPECT_EQ(attention(1).window, 0);
+  EXPECT_EQ(attention(0).heads.scale, 0.5F);
+  EXPECT_EQ(attention(0).window(), 128);
+  EXPECT_EQ(attention(1).window(), 0);
   EXPECT_EQ(std::get<SelectOp>(program.ops.back()).soft_cap, 30);
 }
 

@@ -20,6 +20,7 @@ using testing::ElementsAre;
 
 constexpr int reply_tokens = 6;
 constexpr int slots = 3;
+constexpr int window = 150;
 
 Tokens noise(int count, unsigned seed) {
   std::mt19937 random(seed);
@@ -42,15 +43,20 @@ std::string right_reply(Tokens tokens, int length) {
   return text;
 }
 
-enum class Kind { attention, recurrent, recurrent_with_slots };
+enum class Kind { attention, recurrent, recurrent_with_slots, windowed };
 
 /// Runs each test on a model with attention alone, and on one with recurrent state too, whose
-/// devices have slots for a few snapshots or for none.
+/// devices have slots for a few snapshots or for none. A fourth has a window in one layer, and a
+/// device that works while the engine's thread goes on.
 class Caching : public testing::TestWithParam<Kind> {
  protected:
   Caching() {
     if (recurrent()) {
       add_recurrent_op(model_.program);
+    }
+    if (windowed()) {
+      add_window(model_.program, window);
+      device_.queue_depth = 2;
     }
     options_.cache_secret = directory_.path() / "secret";
     device_.predict = [](auto history, const Selection&) { return letter_after(history); };
@@ -61,7 +67,11 @@ class Caching : public testing::TestWithParam<Kind> {
     start();
   }
 
-  static bool recurrent() { return GetParam() != Kind::attention; }
+  static bool windowed() { return GetParam() == Kind::windowed; }
+  static bool recurrent() { return GetParam() != Kind::attention && !windowed(); }
+  [[nodiscard]] std::size_t slot_bytes(CacheGroup group) const {
+    return engine_->layout().slot_bytes(group);
+  }
 
   /// Starts afresh, but for what is on disk.
   void start() {
@@ -126,11 +136,11 @@ class Caching : public testing::TestWithParam<Kind> {
   int steps_ = 0;
 };
 
-constexpr std::array kind_names{"Attention", "Recurrent", "RecurrentWithSlots"};
+constexpr std::array kind_names{"Attention", "Recurrent", "RecurrentWithSlots", "Windowed"};
 
 INSTANTIATE_TEST_SUITE_P(Models, Caching,
                          testing::Values(Kind::attention, Kind::recurrent,
-                                         Kind::recurrent_with_slots),
+                                         Kind::recurrent_with_slots, Kind::windowed),
                          [](const auto& test) { return kind_names.at(test.index); });
 
 TEST_P(Caching, ARepeatRunsOneToken) {
@@ -188,7 +198,7 @@ TEST_P(Caching, PagesThatLeaveTheDeviceComeBackFromRamWithinItsBudget) {
   ask(noise(900, 2));
   EXPECT_EQ(ask(noise(900, 1)), 899);
 
-  options_.cache.ram_bytes = 8 * engine_->page_bytes();
+  options_.cache.ram_bytes = 8 * slot_bytes(CacheGroup::full);
   start();
   ask(noise(900, 1));
   ask(noise(1000, 2));
@@ -214,7 +224,7 @@ TEST_P(Caching, GenerationDropsPagesThatAreSlowToCopy) {
 }
 
 TEST_P(Caching, SnapshotsStayWithinTheirBudget) {
-  options_.cache = {.ram_bytes = 0, .snapshot_bytes = 2 * engine_->state_bytes()};
+  options_.cache = {.ram_bytes = 0, .snapshot_bytes = 2 * slot_bytes(CacheGroup::recurrent)};
   start();
   ask(noise(100, 1));
   ask(noise(100, 3));
@@ -249,7 +259,7 @@ TEST_P(Caching, AnyDamageToAFileIsAMiss) {
     start();
     harm(files().at(2).path);  // The third page.
     start();
-    EXPECT_EQ(ask(prompt), recurrent() ? 0 : 2 * page_tokens);
+    EXPECT_EQ(ask(prompt), recurrent() || windowed() ? 0 : 2 * page_tokens);
   }
 }
 
@@ -279,14 +289,14 @@ TEST_P(Caching, TheDiskIsKeyedByModelAndSettings) {
   EXPECT_EQ(cached_after_restart(), 0);
   for (Op& op : model_.program.ops) {
     if (auto* attention = std::get_if<AttentionOp>(&op)) {
-      attention->rope.frequencies.back() /= 2;
+      attention->heads.rope.frequencies.back() /= 2;
     }
   }
   EXPECT_EQ(cached_after_restart(), 0);
 }
 
 TEST_P(Caching, TheDiskIsPrivateAndBoundedAndKeepsTheLatest) {
-  options_.cache.disk_bytes = 12 * engine_->page_bytes();
+  options_.cache.disk_bytes = 12 * slot_bytes(CacheGroup::full);
   use_disk();
   for (const unsigned seed : {1, 2, 3, 4}) {
     ask(noise(300, seed));
@@ -319,8 +329,9 @@ TEST_P(Caching, ALeavingClientStopsAloneAndKeepsItsPrefill) {
   for (Reply& reply : replies) {
     ids.push_back(service_->submit({noise(500, ids.size()), {.max_tokens = 2}}, std::ref(reply)));
   }
-  service_->step();
-  service_->step();
+  for (int step = 0; step < 3; ++step) {
+    service_->step();
+  }
   service_->cancel(ids[0]);
   service_->cancel(ids[1]);
   service_->step();
@@ -328,7 +339,7 @@ TEST_P(Caching, ALeavingClientStopsAloneAndKeepsItsPrefill) {
   EXPECT_EQ(replies[1].finished.value().reason, FinishReason::cancelled);
   finish_all(*service_);
   EXPECT_EQ(replies[2].content, right_reply(noise(500, 2), 2));
-  EXPECT_EQ(ask(noise(500, 0)), 200);
+  EXPECT_EQ(ask(noise(500, 0)), 300);
 }
 
 TEST_P(Caching, ScopesShareOnlyWhatIsOpenToAllInEveryTier) {
@@ -382,7 +393,7 @@ TEST_P(Caching, ALoadThatRunsOutOfMemoryCostsOneMissAndNoFile) {
 }
 
 TEST_P(Caching, WhatTheDiskCannotHoldIsNotCopiedOut) {
-  options_.cache = {.ram_bytes = 0, .disk_bytes = engine_->page_bytes() / 2};
+  options_.cache = {.ram_bytes = 0, .disk_bytes = slot_bytes(CacheGroup::full) / 2};
   std::atomic<int> copies = 0;
   device_.on_export = [&] { ++copies; };
   use_disk();
@@ -497,9 +508,9 @@ TEST_P(Caching, RunningOutOfPagesPausesARequest) {
 }
 
 TEST_P(Caching, ManyThreadsGetTheirOwnRepliesAndLeakNothing) {
-  options_.cache = {.ram_bytes = 6 * engine_->page_bytes(),
-                    .snapshot_bytes = 4 * engine_->state_bytes(),
-                    .disk_bytes = 30 * engine_->page_bytes()};
+  options_.cache = {.ram_bytes = 6 * slot_bytes(CacheGroup::full),
+                    .snapshot_bytes = 4 * slot_bytes(CacheGroup::recurrent),
+                    .disk_bytes = 30 * slot_bytes(CacheGroup::full)};
   use_disk();
   constexpr int clients = 6;
   constexpr int requests = 25;
@@ -545,6 +556,40 @@ TEST_P(Caching, ManyThreadsGetTheirOwnRepliesAndLeakNothing) {
   expect_no_leak();
   service_.reset();
   EXPECT_EQ(engine_->free_pages(), capacity_.pages);
+  EXPECT_EQ(engine_->pool(CacheGroup::windowed).free(), engine_->limits().window_pages);
+}
+
+TEST_P(Caching, AStopStringEndsAReplyThatTheDeviceHasRunPast) {
+  const Tokens prompt = noise(100, 1);
+  const std::string text = right_reply(prompt, 12);
+  const Reply reply = answer(*service_, {prompt, {.max_tokens = 50, .stops = {text.substr(8)}}});
+  EXPECT_EQ(reply.content, text.substr(0, 8));
+  EXPECT_EQ(reply.finished.value().reason, FinishReason::stop_string);
+  EXPECT_EQ(reply.finished.value().usage.generated_tokens, 12);
+  EXPECT_EQ(rows_, 100 + 11 + (device_.queue_depth > 0 ? 1 : 0));
+  EXPECT_GE(ask(prompt + Tokens(text.begin(), text.end()) + noise(5, 2)), 100 + 11);
+}
+
+/// Here the windowed group has far fewer pages than the full one.
+TEST_P(Caching, ALongChatResumesAtItsTurnsFromEveryTier) {
+  capacity_ = {.context = 8192, .sequences = 1, .pages = 130};
+  use_disk();
+  const auto turn = [](int tokens, unsigned seed) {
+    return noise(tokens, seed) + Tokens{TinyModel::end};
+  };
+  const Tokens system = turn(1000, 1);
+  const Tokens chat = system + turn(2500, 2) + turn(1500, 3);
+  ask(chat + noise(300, 4), {.max_tokens = 400});
+  for (const int round : {0, 1, 2}) {
+    EXPECT_EQ(ask(chat + noise(300, 4)), std::ssize(chat) + 299) << round;
+    EXPECT_GT(ask(chat + noise(50, 5 + round)), std::ssize(chat) - page_tokens) << round;
+    EXPECT_GT(ask(system + noise(50, 8 + round)), std::ssize(system) - page_tokens) << round;
+    if (round == 0) {
+      ask(noise(8100, 11));
+    } else {
+      start();
+    }
+  }
 }
 
 TEST(SnapshotPositions, AreAtBoundariesIntervalsTheDivergenceAndTheEnd) {
@@ -577,17 +622,19 @@ TEST(PromptPacer, AllowsWhatFitsInTheDelayOrInTwoSlowSteps) {
 
 TEST(ExportedPage, HoldsNothingPastItsTokens) {
   const Model model = TinyModel().build();
-  Bytes page(portable_page_bytes(model.program.ops, {}), std::byte{1});
-  clear_page_tail(model.program.ops, {}, page_tokens / 4, page);
+  const CacheLayout layout(model.program, {});
+  Bytes page(layout.slot_bytes(CacheGroup::full), std::byte{1});
+  layout.clear_tail(CacheGroup::full, page_tokens / 4, page);
   EXPECT_EQ(std::ranges::count(page, std::byte{1}), std::ssize(page) / 4);
   EXPECT_EQ(page.front(), std::byte{1});
   EXPECT_EQ(page.back(), std::byte{});
 }
 
 /// The CPU's kernels for one row and for many round differently.
-TEST(ExactRepeat, GivesTheSameProbabilitiesColdAndFromEveryTier) {
+void expect_exact_repeats(int window_tokens) {
   const TinyModel file;
-  const Model model = file.build();
+  Model model = file.build();
+  add_window(model.program, window_tokens);
   const Tokenizer tokenizer(file.metadata);
   const TemporaryDirectory directory;
   DeviceRegistry registry;
@@ -618,6 +665,14 @@ TEST(ExactRepeat, GivesTheSameProbabilitiesColdAndFromEveryTier) {
   EXPECT_THAT(cached, ElementsAre(0, 299, 299, 0, 299, 299, 299, 299, 299));
   EXPECT_EQ(runs.front().size(), 8);
   EXPECT_THAT(runs, testing::Each(runs.front()));
+}
+
+TEST(ExactRepeat, GivesTheSameProbabilitiesColdAndFromEveryTier) {
+  expect_exact_repeats(0);
+}
+
+TEST(ExactRepeat, HoldsWithAWindow) {
+  expect_exact_repeats(40);
 }
 
 }  // namespace

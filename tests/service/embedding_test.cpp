@@ -16,7 +16,13 @@ class Embeddings : public testing::TestWithParam<bool> {
     const EmbedOp embed = std::get<EmbedOp>(model_.program.ops.front());
     model_.program.ops = {embed};
     model_.program.layers.clear();
-    model_.embedding = {.activation = embed.output, .whole_sequences = GetParam()};
+    if (GetParam()) {  // This op needs whole sequences, and nothing reads its output.
+      model_.program.activations.push_back({"unfolded", TinyModel::width});
+      const auto unfolded = static_cast<ActivationId>(model_.program.activations.size() - 1);
+      model_.program.ops.emplace_back(UnfoldOp{.input = embed.output, .output = unfolded});
+    }
+    model_.program.entry_points = {
+        {.ops = model_.program.all(), .yield = EntryPoint::Yield::rows, .output = embed.output}};
     engine_.emplace(model_,
                     place(model_.program, registry_, {.devices = {"reference"}, .step_rows = 8},
                           {.context = 20, .sequences = 2}));

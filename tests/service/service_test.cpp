@@ -296,7 +296,7 @@ TEST(Probabilities, AreTheSoftmaxOfTheLogitsAndLeaveTheChoiceAlone) {
   DeviceRegistry registry;
   Engine engine(model, place(model.program, registry, {.devices = {"reference"}}, {.context = 32}));
   const SequenceId id = engine.create();
-  engine.submit(id, bytes("abc"), {.all_logits = true});
+  engine.submit(id, bytes("abc"), {.logits_from = 0});
   const std::span<const float> view = engine.step()[0].prediction.logits;
   const std::vector<float> logits(view.begin(), view.end());
   engine.release(id);

@@ -13,9 +13,10 @@
 #include <vector>
 
 #include "base/error.h"
+#include "speech/capacity.h"
 #include "speech/log_mel.h"
 #include "speech/model_file.h"
-#include "speech/runner.h"
+#include "speech/tasks.h"
 
 namespace kamerton::speech {
 namespace {
@@ -37,20 +38,26 @@ std::vector<float> read_features(int bands) {
 void print_logits(Arguments arguments) {
   const ModelFile file = ModelFile::open(arguments[0]);
   DeviceRegistry registry;
-  Runner runner(file.model, registry,
-                {.devices = {arguments[1]}, .gpu_layers = std::stoi(arguments[2]), .tune = false},
-                {.decoders = 1, .windows = 2});
-  constexpr int slot = 1;
-  runner.encode(slot, read_features(file.model.mel_bands));
+  const EngineOptions options{
+      .devices = {arguments[1]}, .gpu_layers = std::stoi(arguments[2]), .tune = false};
+  Engine engine(file.model, place(file.model.program, registry, with_whole_windows(options),
+                                  capacity_for(file.model, {.decoders = 1, .windows = 2})));
+  const std::vector<float> features = read_features(file.model.mel_bands);
+  SequenceId window = 0;
+  for (int count = 0; count < 2; ++count) {  // The second window's pages are not the first ones.
+    window = engine.create();
+    engine.submit_memory(window, file.model.encoder(), features);
+    engine.step();
+  }
   std::vector<Token> tokens;
   for (const std::string& token : arguments.subspan(4)) {
     tokens.push_back(std::stoi(token));
   }
-  const TextSequence sequence(runner.sequences());
+  const SequenceId sequence = create_listener(engine, window);
   std::span<const Token> rest = tokens;
   for (std::size_t count = std::stoi(arguments[3]); !rest.empty(); count = 1) {
-    const Turn turn{sequence.id(), slot, rest.first(count), {.all_logits = true}};
-    print(runner.decode({&turn, 1}).front().logits);
+    engine.submit(sequence, rest.first(count), {.logits_from = 0});
+    print(engine.step().front().prediction.logits);
     rest = rest.subspan(count);
   }
 }

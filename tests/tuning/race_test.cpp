@@ -40,7 +40,7 @@ class Races : public testing::Test {
         cost *= costs_.contains(candidate) ? costs_.at(candidate) : 1;
       }
       elapsed_ += cost * unit_;
-      return std::make_unique<MadeUpRunner>(cost, *this);
+      return std::make_unique<MadeUpBenchmark>(cost, *this);
     };
     return race(track, choices_, forced, rules);
   }
@@ -58,9 +58,9 @@ class Races : public testing::Test {
   std::function<double()> disturbance_ = [] { return 1.0; };
 
  private:
-  class MadeUpRunner : public Runner {
+  class MadeUpBenchmark : public Benchmark {
    public:
-    MadeUpRunner(double cost, Races& machine) : cost_(cost), machine_(machine) {}
+    MadeUpBenchmark(double cost, Races& machine) : cost_(cost), machine_(machine) {}
     double lap() override {
       const Seconds taken = cost_ * machine_.disturbance_() * machine_.unit_;
       machine_.elapsed_ += taken;

@@ -14,25 +14,25 @@ constexpr int min_split_pages = 2;
 /// Runs in up to three rounds: keys and values are stored; blocks of queries attend, one KV head a
 /// task; and if there were too few blocks for the threads, so that each was split over ranges of
 /// pages, the parts are merged in order.
-class AttentionStep final : public Step {
+class AttentionOperation final : public Operation {
  public:
-  AttentionStep(const AttentionOp& op, const Settings& settings, KvCache& cache,
-                Rotations& rotations)
+  AttentionOperation(const AttentionOp& op, const Settings& settings, KvCache& cache, int layer,
+                     Rotations& rotations)
       : op_(op),
         kernels_(settings.kernels),
         cache_(cache),
         rotations_(rotations),
-        layer_(cache.add_layer(op)),
-        query_stride_(op.gated ? 2 : 1),
-        group_(op.heads / op.kv_heads),
+        layer_(layer),
+        query_stride_(op.heads.gated ? 2 : 1),
+        group_(op.heads.queries / op.heads.kv),
         block_rows_(std::max(1, block_queries / std::max(1, group_))),
-        padded_width_(round_up(op.head_width, panel_rows)),
+        padded_width_(round_up(op.heads.width, panel_rows)),
         max_queries_(static_cast<std::size_t>(block_rows_) * group_),
         partial_floats_(round_up(max_queries_ * (padded_width_ + 2), panel_rows)) {
     blocks_.reserve(settings.limits.rows / block_rows_ + 2 * settings.limits.segments);
     parts_ = shared().add<float>(partial_floats_ * 2 * wanted_tasks(settings.most_threads()));
     whole_ = per_thread().add<float>(partial_floats_);
-    queries_ = per_thread().add<float>(max_queries_ * op.head_width);
+    queries_ = per_thread().add<float>(max_queries_ * op.heads.width);
     scores_ = per_thread().add<float>(max_queries_ * page_tokens);
     lane_totals_ = per_thread().add<float>(max_queries_ * panel_rows);
     expanded_ = per_thread().add<float>(static_cast<std::size_t>(page_tokens) * padded_width_);
@@ -41,14 +41,14 @@ class AttentionStep final : public Step {
   void run(const Context& context) override {
     rotations_.update(context);
     list_blocks(context.batch);
-    const int units = static_cast<int>(blocks_.size()) * op_.kv_heads;
+    const int units = static_cast<int>(blocks_.size()) * op_.heads.kv;
     // A lone token is stored sooner than other threads could be told about it.
     Context storing = context;
-    storing.threads = context.rows == 1 && op_.kv_heads <= 2 ? 1 : context.threads;
-    if (!cross()) {
+    storing.threads = context.rows == 1 && op_.heads.kv <= 2 ? 1 : context.threads;
+    if (!op_.cross()) {
       storing.for_each(units, [&](int unit, std::byte* scratch) { store(context, unit, scratch); });
     }
-    if (op_.role == AttentionRole::store) {
+    if (op_.stores_only()) {
       return;
     }
 
@@ -74,6 +74,7 @@ class AttentionStep final : public Step {
   /// Consecutive rows of one segment. A *unit* is one KV head of one block.
   struct Block {
     const Segment* segment;
+    const PageId* page_table;
     int first_row;
     int rows;
     int position;
@@ -83,24 +84,25 @@ class AttentionStep final : public Step {
 
   static int wanted_tasks(int threads) { return threads == 1 ? 1 : 2 * threads; }
 
-  [[nodiscard]] bool cross() const { return op_.role == AttentionRole::cross; }
-
   /// The positions that all of a segment's rows see alike, or 0 where they attend causally.
   [[nodiscard]] int common_length(const Segment& segment) const {
-    return cross() ? segment.position : op_.bidirectional ? segment.position + segment.rows : 0;
+    return op_.cross()           ? segment.position
+           : op_.bidirectional() ? segment.position + segment.rows
+                                 : 0;
   }
 
   /// Later rows cost more. They come first, so that the tasks left to even things out are small.
   void list_blocks(const Batch& batch) {
     blocks_.clear();
-    for (const Segment& segment : cross() ? batch.memories : batch.segments) {
+    for (const Segment& segment : op_.cross() ? batch.memories : batch.segments) {
       const int common = common_length(segment);
       for (int end = segment.rows; end > 0; end -= block_rows_) {
         const int first = std::max(0, end - block_rows_);
         const int position = segment.position + first;
-        const int oldest = op_.window > 0 ? std::max(0, position + 1 - op_.window) : 0;
+        const int oldest = op_.window() > 0 ? std::max(0, position + 1 - op_.window()) : 0;
         const int length = common > 0 ? common : segment.position + end;
         blocks_.push_back({.segment = &segment,
+                           .page_table = segment.page_table(cache_.group()).data(),
                            .first_row = segment.first_row + first,
                            .rows = end - first,
                            .position = position,
@@ -122,7 +124,7 @@ class AttentionStep final : public Step {
   }
 
   [[nodiscard]] float* head_at(Rows rows, int row, int head) const {
-    return rows[row] + static_cast<std::ptrdiff_t>(head) * op_.head_width;
+    return rows[row] + static_cast<std::ptrdiff_t>(head) * op_.heads.width;
   }
 
   /// Its gates, if it has any, follow it.
@@ -137,7 +139,7 @@ class AttentionStep final : public Step {
 
   void normalize_and_rotate(const std::optional<RmsNorm>& norm, int row, float* head) const {
     if (norm) {
-      kernels_.normalize(head, norm->weight.data(), norm->epsilon, op_.head_width, head);
+      kernels_.normalize(head, norm->weight.data(), norm->epsilon, op_.heads.width, head);
     }
     rotations_.rotate(row, head);
   }
@@ -146,16 +148,15 @@ class AttentionStep final : public Step {
     const Block& block = block_of(unit);
     const int head = kv_head_of(unit);
     const Rows input = context.activations[op_.input];
-    const auto width = static_cast<std::size_t>(op_.head_width);
-    const int key_head = op_.heads * query_stride_ + head;
+    const auto width = static_cast<std::size_t>(op_.heads.width);
+    const int key_head = op_.heads.queries * query_stride_ + head;
     for (int index = 0; index < block.rows; ++index) {
       const int row = block.first_row + index;
       const int position = block.position + index;
       float* key = head_at(input, row, key_head);
-      normalize_and_rotate(op_.key_norm, row, key);
-      cache_.write(
-          {layer_, head, block.segment->pages[position / page_tokens], position % page_tokens},
-          {key, width}, {head_at(input, row, key_head + op_.kv_heads), width}, scratch);
+      normalize_and_rotate(op_.heads.key_norm, row, key);
+      cache_.write({layer_, head, block.page_table[position / page_tokens], position % page_tokens},
+                   {key, width}, {head_at(input, row, key_head + op_.heads.kv), width}, scratch);
     }
   }
 
@@ -163,24 +164,24 @@ class AttentionStep final : public Step {
               std::byte* scratch) const {
     const Block& block = block_of(unit);
     const int kv_head = kv_head_of(unit);
-    const Rows queries{queries_.in(scratch), op_.head_width};
+    const Rows queries{queries_.in(scratch), op_.heads.width};
     for (int query = 0; query < block.rows * group_; ++query) {
       const int row = block.first_row + query / group_;
       float* head = queries[query];
-      std::copy_n(query_at(context, row, kv_head * group_ + query % group_), op_.head_width, head);
-      normalize_and_rotate(op_.query_norm, row, head);
-      std::transform(head, head + op_.head_width, head,
-                     [scale = op_.scale](float value) { return value * scale; });
+      std::copy_n(query_at(context, row, kv_head * group_ + query % group_), op_.heads.width, head);
+      normalize_and_rotate(op_.heads.query_norm, row, head);
+      std::transform(head, head + op_.heads.width, head,
+                     [scale = op_.heads.scale](float value) { return value * scale; });
     }
     kernels_.attend({.cache = cache_.view(layer_, kv_head),
-                     .pages = block.segment->pages.data(),
+                     .pages = block.page_table,
                      .first_page = block.first_page + block.pages * split / splits,
                      .end_page = block.first_page + block.pages * (split + 1) / splits,
                      .queries = queries.first,
                      .query_count = block.rows * group_,
                      .first_position = block.position,
                      .queries_per_position = group_,
-                     .window = op_.window,
+                     .window = op_.window(),
                      .length = common_length(*block.segment),
                      .result = partial_at(result),
                      .scores = scores_.in(scratch),
@@ -205,7 +206,7 @@ class AttentionStep final : public Step {
       const int row = block.first_row + query / group_;
       const int head = kv_head_of(unit) * group_ + query % group_;
       float* output = head_at(context.activations[op_.output], row, head);
-      const int width = op_.head_width;
+      const int width = op_.heads.width;
       std::fill_n(output, width, 0.0F);
       for (int split = 0; split < splits; ++split) {
         const float factor = share(split) / total;
@@ -214,7 +215,7 @@ class AttentionStep final : public Step {
           output[i] += factor * values[i];
         }
       }
-      if (op_.gated) {
+      if (op_.heads.gated) {
         kernels_.scale_by_sigmoids(query_at(context, row, head) + width, width, output);
       }
     }
@@ -242,9 +243,9 @@ class AttentionStep final : public Step {
 
 }  // namespace
 
-std::unique_ptr<Step> make_attention(const AttentionOp& op, const Settings& settings,
-                                     KvCache& cache, Rotations& rotations) {
-  return std::make_unique<AttentionStep>(op, settings, cache, rotations);
+std::unique_ptr<Operation> make_attention(const AttentionOp& op, const Settings& settings,
+                                          KvCache& cache, int layer, Rotations& rotations) {
+  return std::make_unique<AttentionOperation>(op, settings, cache, layer, rotations);
 }
 
 }  // namespace kamerton::cpu

@@ -66,10 +66,10 @@ class Stack {
 /// A *slot* is one choice of one row. Slots are sorted by expert, so each chosen expert is read
 /// once and the others not at all. The rounds are: prepare the inputs; gate and up; prepare the
 /// hidden rows; down; and add each row's results, in the order of its choices.
-class ExpertsStep final : public Step {
+class ExpertsOperation final : public Operation {
  public:
-  ExpertsStep(const ExpertsOp& op, int used, int max_rows, const Settings& settings,
-              PackedWeights& weights)
+  ExpertsOperation(const ExpertsOp& op, int used, int max_rows, const Settings& settings,
+                   PackedWeights& weights)
       : op_(op),
         settings_(settings),
         used_(used),
@@ -236,9 +236,9 @@ class ExpertsStep final : public Step {
 
 }  // namespace
 
-std::unique_ptr<Step> make_experts(const ExpertsOp& op, int used, int max_rows,
-                                   const Settings& settings, PackedWeights& weights) {
-  return std::make_unique<ExpertsStep>(op, used, max_rows, settings, weights);
+std::unique_ptr<Operation> make_experts(const ExpertsOp& op, int used, int max_rows,
+                                        const Settings& settings, PackedWeights& weights) {
+  return std::make_unique<ExpertsOperation>(op, used, max_rows, settings, weights);
 }
 
 }  // namespace kamerton::cpu

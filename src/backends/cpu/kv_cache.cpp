@@ -9,27 +9,29 @@
 
 namespace kamerton::cpu {
 
-int KvCache::add_layer(const AttentionOp& op) {
-  if (const auto shared = std::ranges::find(layers_, op.shared_cache, &Layer::shared_cache);
-      op.shared_cache && shared != layers_.end()) {
-    return static_cast<int>(shared - layers_.begin());
+KvCache::KvCache(const CacheLayout& layout, CacheGroup group, int pages)
+    : formats_(layout.formats()), group_(group), pages_(pages) {
+  for (const CacheLayout::Part& part : layout.parts()) {
+    Layer& layer = layers_.emplace_back();
+    if (part.group == group) {
+      layer = {
+          .offset = page_bytes_,
+          .portable_offset = part.offset,
+          .heads = part.kv.heads,
+          .head_width = part.kv.head_width,
+          .key_bytes = part.key_bytes,
+          .value_bytes = part.value_bytes,
+          .value_stride = packed_bytes(formats_.values, round_up(part.kv.head_width, panel_rows))};
+      page_bytes_ += (layer.key_bytes + layer.value_stride) * page_tokens * layer.heads;
+    }
   }
-  const Layer& layer = layers_.emplace_back(
-      Layer{.offset = page_bytes_,
-            .heads = op.kv_heads,
-            .head_width = op.head_width,
-            .key_bytes = packed_bytes(formats_.keys, op.head_width),
-            .value_bytes = packed_bytes(formats_.values, op.head_width),
-            .value_stride = packed_bytes(formats_.values, round_up(op.head_width, panel_rows)),
-            .shared_cache = op.shared_cache});
-  page_bytes_ += (layer.key_bytes + layer.value_stride) * page_tokens * layer.heads;
-  portable_bytes_ += (layer.key_bytes + layer.value_bytes) * page_tokens * layer.heads;
-  return static_cast<int>(layers_.size()) - 1;
 }
 
 void KvCache::allocate(bool lock_memory) {
-  // The spare line lets kernels load a whole vector at the last block's scale.
-  memory_ = HostBuffer(bytes() + cache_line_bytes, "KV cache", lock_memory);
+  if (bytes() > 0) {
+    // The spare line lets kernels load a whole vector at the last block's scale.
+    memory_ = HostBuffer(bytes() + cache_line_bytes, "KV cache", lock_memory);
+  }
 }
 
 std::byte* KvCache::page_at(PageId page) const {
@@ -70,12 +72,11 @@ void KvCache::for_key_parts(Slot slot, const auto& copy) const {
   }
 }
 
-void KvCache::for_page_parts(PageId page, std::size_t bytes, const auto& copy) const {
-  KAMERTON_ASSERT(bytes == portable_bytes_);
-  std::size_t start = 0;
+void KvCache::for_page_parts(PageId page, const auto& copy) const {
   for (int index = 0; index < std::ssize(layers_); ++index) {
     const Layer& layer = layers_[index];
     const int rows = layer.heads * page_tokens;
+    const std::size_t start = layer.portable_offset;
     for (int row = 0; row < rows; ++row) {
       const Slot slot{index, row / page_tokens, page, row % page_tokens};
       for_key_parts(slot, [&](std::size_t offset, std::byte* cached, std::size_t size) {
@@ -84,7 +85,6 @@ void KvCache::for_page_parts(PageId page, std::size_t bytes, const auto& copy) c
       copy(start + rows * layer.key_bytes + row * layer.value_bytes, value_at(slot),
            layer.value_bytes);
     }
-    start += rows * (layer.key_bytes + layer.value_bytes);
   }
 }
 
@@ -98,18 +98,18 @@ void KvCache::write(Slot slot, std::span<const float> key, std::span<const float
   encode_weights(formats_.values, value, {value_at(slot), layer.value_bytes});
 }
 
-void KvCache::copy_page(PageId from, PageId to) {
-  std::memmove(page_at(to), page_at(from), page_bytes_);
+void KvCache::copy_page(SlotCopy copy) {
+  std::copy_n(page_at(copy.from), page_bytes_, page_at(copy.to));
 }
 
 void KvCache::export_page(PageId page, std::span<std::byte> bytes) const {
-  for_page_parts(page, bytes.size(), [&](std::size_t offset, std::byte* cached, std::size_t size) {
+  for_page_parts(page, [&](std::size_t offset, std::byte* cached, std::size_t size) {
     std::memcpy(&bytes[offset], cached, size);
   });
 }
 
 void KvCache::import_page(PageId page, std::span<const std::byte> bytes) {
-  for_page_parts(page, bytes.size(), [&](std::size_t offset, std::byte* cached, std::size_t size) {
+  for_page_parts(page, [&](std::size_t offset, std::byte* cached, std::size_t size) {
     std::memcpy(cached, &bytes[offset], size);
   });
 }

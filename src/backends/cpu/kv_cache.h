@@ -1,17 +1,17 @@
 #pragma once
 
 #include <cstddef>
-#include <optional>
 #include <span>
 #include <vector>
 
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/system/host_buffer.h"
+#include "program/cache_layout.h"
 
 namespace kamerton::cpu {
 
-/// The pages of every Attention op (here, *layer*) of a stage, as [page][layer][KV head], keys then
-/// values.
+/// One group's pages, as [page][layer][KV head], keys then values. A *layer* is one of the layout's
+/// parts, and has its number.
 ///
 /// Values are [page_tokens] rows of GGUF blocks, each padded to whole panels. Keys are the same
 /// rows transposed, so that a vector holds one part of many tokens: each f16 value, each block's
@@ -25,11 +25,9 @@ class KvCache {
     int token = 0;  ///< Within the page.
   };
 
-  KvCache(CacheFormats formats, int pages) : formats_(formats), pages_(pages) {}
+  KvCache(const CacheLayout& layout, CacheGroup group, int pages);
 
-  /// Returns the layer's number, which ops that share a cache have in common. Every layer is added
-  /// before `allocate`.
-  int add_layer(const AttentionOp& op);
+  [[nodiscard]] CacheGroup group() const { return group_; }
   [[nodiscard]] std::size_t bytes() const { return page_bytes_ * pages_; }
   void allocate(bool lock_memory);
 
@@ -38,19 +36,19 @@ class KvCache {
   void write(Slot slot, std::span<const float> key, std::span<const float> value,
              std::byte* scratch);
 
-  void copy_page(PageId from, PageId to);
+  void copy_page(SlotCopy copy);
   void export_page(PageId page, std::span<std::byte> bytes) const;
   void import_page(PageId page, std::span<const std::byte> bytes);
 
  private:
   struct Layer {
     std::size_t offset = 0;
-    int heads = 0;
+    std::size_t portable_offset = 0;
+    int heads = 0;  ///< 0 for a part of another group.
     int head_width = 0;
     std::size_t key_bytes = 0;  ///< Of one token.
     std::size_t value_bytes = 0;
     std::size_t value_stride = 0;
-    std::optional<int> shared_cache;
   };
 
   [[nodiscard]] std::byte* page_at(PageId page) const;
@@ -59,14 +57,14 @@ class KvCache {
 
   /// Calls `copy(offset in the GGUF row, address in the cache, bytes)` for each part of a key.
   void for_key_parts(Slot slot, const auto& copy) const;
-  /// The same, for each part of a page in the device-neutral layout, which is `bytes` long.
-  void for_page_parts(PageId page, std::size_t bytes, const auto& copy) const;
+  /// The same, for each part of a page in the device-neutral layout.
+  void for_page_parts(PageId page, const auto& copy) const;
 
   CacheFormats formats_;
+  CacheGroup group_;
   int pages_;
   std::vector<Layer> layers_;
   std::size_t page_bytes_ = 0;
-  std::size_t portable_bytes_ = 0;
   HostBuffer memory_;
 };
 

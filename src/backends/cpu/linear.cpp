@@ -10,9 +10,9 @@ namespace kamerton::cpu {
 namespace {
 
 /// Reads the repacked table, so that one tied to the output matrix is in memory once.
-class EmbedStep final : public Step {
+class EmbedOperation final : public Operation {
  public:
-  EmbedStep(const EmbedOp& op, const Settings& settings, PackedWeights& weights)
+  EmbedOperation(const EmbedOp& op, const Settings& settings, PackedWeights& weights)
       : op_(op),
         table_(weights.add(op.table)),
         kernels_(settings.kernels.for_format(op.table.format)) {
@@ -86,10 +86,10 @@ void split_at_rounding(std::span<const float> values, float* rounded, float* res
 
 /// Runs in two rounds. The first normalises each input row and converts it for each format. In the
 /// second a task is a few bands by a range of tokens, from the product through to the output.
-class LinearStep final : public Step {
+class LinearOperation final : public Operation {
  public:
-  LinearStep(const LinearOp& op, int max_rows, const Settings& settings, PackedWeights& weights,
-             bool pooled)
+  LinearOperation(const LinearOp& op, int max_rows, const Settings& settings,
+                  PackedWeights& weights, bool pooled)
       : op_(op),
         settings_(settings),
         refines_(pooled && format_info(op.projections.front().weights.format).quantized),
@@ -309,14 +309,14 @@ class LinearStep final : public Step {
 
 }  // namespace
 
-std::unique_ptr<Step> make_embed(const EmbedOp& op, const Settings& settings,
-                                 PackedWeights& weights) {
-  return std::make_unique<EmbedStep>(op, settings, weights);
+std::unique_ptr<Operation> make_embed(const EmbedOp& op, const Settings& settings,
+                                      PackedWeights& weights) {
+  return std::make_unique<EmbedOperation>(op, settings, weights);
 }
 
-std::unique_ptr<Step> make_linear(const LinearOp& op, int max_rows, const Settings& settings,
-                                  PackedWeights& weights, bool pooled) {
-  return std::make_unique<LinearStep>(op, max_rows, settings, weights, pooled);
+std::unique_ptr<Operation> make_linear(const LinearOp& op, int max_rows, const Settings& settings,
+                                       PackedWeights& weights, bool pooled) {
+  return std::make_unique<LinearOperation>(op, max_rows, settings, weights, pooled);
 }
 
 }  // namespace kamerton::cpu

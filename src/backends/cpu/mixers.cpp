@@ -17,22 +17,25 @@ Context with_threads_for(Context context, int width) {
 /// A ChannelConv with its weights as [tap][channel], and the place of its state.
 class Convolution {
  public:
-  Convolution(const ChannelConv& conv, StateSlots& states)
+  Convolution(const ChannelConv& conv, OpStates states)
       : taps_(conv.taps),
         channels_(conv.channels()),
         weights_(conv.weights.size()),
-        states_(states),
-        offset_(states.add(sizeof(float) * channels_ * (taps_ - 1))) {
+        states_(states) {
     for (std::size_t index = 0; index < weights_.size(); ++index) {
       weights_[index % taps_ * channels_ + index / taps_] = conv.weights[index];
     }
   }
 
   [[nodiscard]] int channels() const { return channels_; }
+  /// What follows its history in the op's state.
+  [[nodiscard]] float* rest_of(StateId state) const {
+    return states_[state] + static_cast<std::size_t>(channels_) * (taps_ - 1);
+  }
 
   /// Some channels of a segment, whose history is cleared if the sequence starts here.
   [[nodiscard]] ConvTask begin(const Segment& segment, Rows input, int first, int count) const {
-    const Rows history{states_.floats(segment.state, offset_) + first, channels_};
+    const Rows history{states_[segment.state] + first, channels_};
     for (int age = 0; age < taps_ - 1 && segment.position == 0; ++age) {
       std::fill_n(history[age], count, 0.0F);
     }
@@ -50,13 +53,12 @@ class Convolution {
   int taps_;
   int channels_;
   std::vector<float> weights_;
-  const StateSlots& states_;
-  std::size_t offset_;
+  OpStates states_;
 };
 
-class ShortConvStep final : public Step {
+class ShortConvOperation final : public Operation {
  public:
-  ShortConvStep(const ShortConvOp& op, const Settings& settings, StateSlots& states)
+  ShortConvOperation(const ShortConvOp& op, const Settings& settings, OpStates states)
       : op_(op), kernels_(settings.kernels.mixers), conv_(op.conv, states) {}
 
   void run(const Context& context) override {
@@ -83,15 +85,13 @@ class ShortConvStep final : public Step {
 
 /// Runs in two rounds of one head of one segment a task: queries, keys and values are convolved in
 /// place, and then each value head advances its matrix.
-class DeltaNetStep final : public Step {
+class DeltaNetOperation final : public Operation {
  public:
-  DeltaNetStep(const DeltaNetOp& op, const Settings& settings, StateSlots& states)
+  DeltaNetOperation(const DeltaNetOp& op, const Settings& settings, OpStates states)
       : op_(op),
         kernels_(settings.kernels.mixers),
         conv_(op.conv, states),
-        states_(states),
-        matrix_floats_(static_cast<std::size_t>(op.key_width) * op.value_width),
-        offset_(states.add(sizeof(float) * matrix_floats_ * op.value_heads)) {}
+        matrix_floats_(static_cast<std::size_t>(op.key_width) * op.value_width) {}
 
   void run(const Context& context) override {
     // A long segment's heads are spread among the threads' shares, not all in one.
@@ -126,7 +126,7 @@ class DeltaNetStep final : public Step {
   }
 
   void advance(const Segment& segment, int head, Rows input, Rows output) const {
-    float* matrix = states_.floats(segment.state, offset_) + head * matrix_floats_;
+    float* matrix = conv_.rest_of(segment.state) + head * matrix_floats_;
     if (segment.position == 0) {
       std::fill_n(matrix, matrix_floats_, 0.0F);
     }
@@ -156,14 +156,12 @@ class DeltaNetStep final : public Step {
   const DeltaNetOp& op_;
   const MixerKernels& kernels_;
   Convolution conv_;
-  const StateSlots& states_;
   std::size_t matrix_floats_;
-  std::size_t offset_;
 };
 
-class UnfoldStep final : public Step {
+class UnfoldOperation final : public Operation {
  public:
-  explicit UnfoldStep(const UnfoldOp& op) : op_(op) {}
+  explicit UnfoldOperation(const UnfoldOp& op) : op_(op) {}
 
   void run(const Context& context) override {
     const Rows input = context.activations[op_.input];
@@ -185,9 +183,9 @@ class UnfoldStep final : public Step {
   const UnfoldOp& op_;
 };
 
-class NormStep final : public Step {
+class NormOperation final : public Operation {
  public:
-  NormStep(const NormOp& op, const Settings& settings)
+  NormOperation(const NormOp& op, const Settings& settings)
       : op_(op), kernels_(settings.kernels.mixers) {}
 
   void run(const Context& context) override {
@@ -211,22 +209,22 @@ class NormStep final : public Step {
 
 }  // namespace
 
-std::unique_ptr<Step> make_short_conv(const ShortConvOp& op, const Settings& settings,
-                                      StateSlots& states) {
-  return std::make_unique<ShortConvStep>(op, settings, states);
+std::unique_ptr<Operation> make_short_conv(const ShortConvOp& op, const Settings& settings,
+                                           OpStates states) {
+  return std::make_unique<ShortConvOperation>(op, settings, states);
 }
 
-std::unique_ptr<Step> make_delta_net(const DeltaNetOp& op, const Settings& settings,
-                                     StateSlots& states) {
-  return std::make_unique<DeltaNetStep>(op, settings, states);
+std::unique_ptr<Operation> make_delta_net(const DeltaNetOp& op, const Settings& settings,
+                                          OpStates states) {
+  return std::make_unique<DeltaNetOperation>(op, settings, states);
 }
 
-std::unique_ptr<Step> make_unfold(const UnfoldOp& op) {
-  return std::make_unique<UnfoldStep>(op);
+std::unique_ptr<Operation> make_unfold(const UnfoldOp& op) {
+  return std::make_unique<UnfoldOperation>(op);
 }
 
-std::unique_ptr<Step> make_norm(const NormOp& op, const Settings& settings) {
-  return std::make_unique<NormStep>(op, settings);
+std::unique_ptr<Operation> make_norm(const NormOp& op, const Settings& settings) {
+  return std::make_unique<NormOperation>(op, settings);
 }
 
 }  // namespace kamerton::cpu

@@ -8,7 +8,8 @@
 
 namespace kamerton::cpu {
 
-std::unique_ptr<Step> OffloadedLayers::wrap(int index, int max_rows, std::unique_ptr<Step> on_cpu) {
+std::unique_ptr<Operation> OffloadedLayers::wrap(int index, int max_rows,
+                                                 std::unique_ptr<Operation> on_cpu) {
   const auto* linear = std::get_if<LinearOp>(&program_.ops[index]);
   const auto layer = std::ranges::find_if(
       program_.layers, [&](OpRange ops) { return ops.begin <= index && index < ops.end; });
@@ -16,9 +17,10 @@ std::unique_ptr<Step> OffloadedLayers::wrap(int index, int max_rows, std::unique
   if (linear == nullptr || layer == program_.layers.end() || number >= request_.layers) {
     return on_cpu;
   }
-  auto step = std::make_unique<OffloadedLinear>(*linear, max_rows, settings_, std::move(on_cpu));
-  layers_[number].push_back(step.get());
-  return step;
+  auto operation =
+      std::make_unique<OffloadedLinear>(*linear, max_rows, settings_, std::move(on_cpu));
+  layers_[number].push_back(operation.get());
+  return operation;
 }
 
 void OffloadedLayers::load(OffloadLink& link, std::uint64_t spare_bytes) {
@@ -41,16 +43,16 @@ void OffloadedLayers::load(OffloadLink& link, std::uint64_t spare_bytes) {
 OffloadedLayers::Outcome OffloadedLayers::attach(MatrixOffload& offload, OffloadLink& link,
                                                  int min_rows, std::uint64_t budget) const {
   Outcome outcome;
-  for (const auto& [number, all_steps] : layers_) {
-    Layer steps;
+  for (const auto& [number, all_operations] : layers_) {
+    Layer operations;
     std::uint64_t bytes = 0;
-    for (OffloadedLinear* step : all_steps) {
-      if (step->max_rows() >= min_rows) {
-        steps.push_back(step);
-        bytes += offload.bytes_for(step->matrices());
+    for (OffloadedLinear* operation : all_operations) {
+      if (operation->max_rows() >= min_rows) {
+        operations.push_back(operation);
+        bytes += offload.bytes_for(operation->matrices());
       }
     }
-    if (steps.empty()) {
+    if (operations.empty()) {
       outcome.shortfall = fmt::format(
           "no batch will have {} tokens; raise -ub and -c, or lower --xdna-min-tokens", min_rows);
       break;
@@ -64,15 +66,15 @@ OffloadedLayers::Outcome OffloadedLayers::attach(MatrixOffload& offload, Offload
     }
     std::vector<std::unique_ptr<OffloadedProduct>> products;
     try {
-      for (const OffloadedLinear* step : steps) {
-        products.push_back(offload.load(step->matrices(), settings_.threads.threads()));
+      for (const OffloadedLinear* operation : operations) {
+        products.push_back(offload.load(operation->matrices(), settings_.threads.threads()));
       }
     } catch (const ResourceError& error) {
       outcome.shortfall = error.what();
       break;
     }
-    for (std::size_t index = 0; index < steps.size(); ++index) {
-      steps[index]->attach(std::move(products[index]), link, min_rows);
+    for (std::size_t index = 0; index < operations.size(); ++index) {
+      operations[index]->attach(std::move(products[index]), link, min_rows);
     }
     ++outcome.layers;
     outcome.bytes += bytes;

@@ -17,8 +17,10 @@ class OffloadedLayers {
   OffloadedLayers(const Program& program, const Picks& picks, const Settings& settings)
       : program_(program), settings_(settings), request_(OffloadRequest::read(picks)) {}
 
-  /// The step for op `index`: `on_cpu` itself, unless it is a Linear of a layer that was asked for.
-  [[nodiscard]] std::unique_ptr<Step> wrap(int index, int max_rows, std::unique_ptr<Step> on_cpu);
+  /// The operation for op `index`: `on_cpu` itself, unless it is a Linear of a layer that was asked
+  /// for.
+  [[nodiscard]] std::unique_ptr<Operation> wrap(int index, int max_rows,
+                                                std::unique_ptr<Operation> on_cpu);
 
   /// Copies whole layers to the NPU, from the first, within its budget and `spare_bytes`. It never
   /// fails for the NPU's sake.

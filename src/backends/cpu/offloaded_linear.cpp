@@ -6,7 +6,7 @@
 namespace kamerton::cpu {
 
 OffloadedLinear::OffloadedLinear(const LinearOp& op, int max_rows, const Settings& settings,
-                                 std::unique_ptr<Step> on_cpu)
+                                 std::unique_ptr<Operation> on_cpu)
     : op_(op),
       settings_(settings),
       on_cpu_(std::move(on_cpu)),

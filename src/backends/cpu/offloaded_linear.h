@@ -4,16 +4,16 @@
 #include <vector>
 
 #include "backends/cpu/offload_link.h"
-#include "backends/cpu/step.h"
+#include "backends/cpu/operation.h"
 
 namespace kamerton::cpu {
 
 /// A Linear op whose products the NPU takes, for large batches. The norm and the epilogue stay on
 /// the CPU, and the output is untouched until all sums are in, so `on_cpu` can redo a failed op.
-class OffloadedLinear final : public Step {
+class OffloadedLinear final : public Operation {
  public:
   OffloadedLinear(const LinearOp& op, int max_rows, const Settings& settings,
-                  std::unique_ptr<Step> on_cpu);
+                  std::unique_ptr<Operation> on_cpu);
 
   [[nodiscard]] MatrixOffload::Matrices matrices() const { return matrices_; }
   [[nodiscard]] int max_rows() const { return max_rows_; }
@@ -28,7 +28,7 @@ class OffloadedLinear final : public Step {
 
   const LinearOp& op_;
   const Settings& settings_;
-  std::unique_ptr<Step> on_cpu_;
+  std::unique_ptr<Operation> on_cpu_;
   int max_rows_;
   std::size_t columns_;
   std::size_t sums_per_row_ = 0;

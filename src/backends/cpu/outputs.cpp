@@ -12,9 +12,9 @@ namespace {
 
 constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
 
-class KeepOutputsStep final : public Step {
+class KeepOutputsOperation final : public Operation {
  public:
-  explicit KeepOutputsStep(const KeepOutputsOp& op) : op_(op) {}
+  explicit KeepOutputsOperation(const KeepOutputsOp& op) : op_(op) {}
 
   void run(const Context& context) override {
     for (const ActivationId id : op_.activations) {
@@ -89,9 +89,10 @@ std::span<Candidate> find_best(const Kernels& kernels, std::span<const float> lo
   return {best.begin(), end};
 }
 
-class SelectStep final : public Step {
+class SelectOperation final : public Operation {
  public:
-  SelectStep(const SelectOp& op, const Settings& settings, std::vector<Prediction>& predictions)
+  SelectOperation(const SelectOp& op, const Settings& settings,
+                  std::vector<Prediction>& predictions)
       : op_(op),
         kernels_(settings.kernels),
         candidates_(settings.limits.outputs),
@@ -118,7 +119,7 @@ class SelectStep final : public Step {
       const std::span best = std::span(candidates_[row]).first(selection.candidates);
       predictions_[row] = {.candidates = find_best(kernels_, logits, best),
                            .log_denominator = kernels_.log_sum_exp(logits.data(), rows.width),
-                           .logits = logits.first(selection.all_logits ? logits.size() : 0)};
+                           .logits = logits.subspan(selection.logits_from.value_or(rows.width))};
     });
   }
 
@@ -131,13 +132,13 @@ class SelectStep final : public Step {
 
 }  // namespace
 
-std::unique_ptr<Step> make_keep_outputs(const KeepOutputsOp& op) {
-  return std::make_unique<KeepOutputsStep>(op);
+std::unique_ptr<Operation> make_keep_outputs(const KeepOutputsOp& op) {
+  return std::make_unique<KeepOutputsOperation>(op);
 }
 
-std::unique_ptr<Step> make_select(const SelectOp& op, const Settings& settings,
-                                  std::vector<Prediction>& predictions) {
-  return std::make_unique<SelectStep>(op, settings, predictions);
+std::unique_ptr<Operation> make_select(const SelectOp& op, const Settings& settings,
+                                       std::vector<Prediction>& predictions) {
+  return std::make_unique<SelectOperation>(op, settings, predictions);
 }
 
 }  // namespace kamerton::cpu

@@ -3,14 +3,14 @@
 #include <memory>
 #include <vector>
 
-#include "backends/cpu/step.h"
+#include "backends/cpu/operation.h"
 
 namespace kamerton::cpu {
 
-std::unique_ptr<Step> make_keep_outputs(const KeepOutputsOp& op);
+std::unique_ptr<Operation> make_keep_outputs(const KeepOutputsOp& op);
 
 /// Each run leaves one prediction for each output in `predictions`.
-std::unique_ptr<Step> make_select(const SelectOp& op, const Settings& settings,
-                                  std::vector<Prediction>& predictions);
+std::unique_ptr<Operation> make_select(const SelectOp& op, const Settings& settings,
+                                       std::vector<Prediction>& predictions);
 
 }  // namespace kamerton::cpu

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/step.h"
+#include "backends/cpu/operation.h"
 
 namespace kamerton::cpu {
 

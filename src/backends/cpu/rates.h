@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cpu/step.h"
+#include "backends/cpu/operation.h"
 
 namespace kamerton::cpu {
 

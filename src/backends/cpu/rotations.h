@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "backends/cpu/step.h"
+#include "backends/cpu/operation.h"
 
 namespace kamerton::cpu {
 

@@ -17,9 +17,9 @@ double sigmoid(double x) {
 /// Runs in three rounds: rows are normalised, multiplied by the router, and given their experts. A
 /// router has too few bands to occupy the threads, so a task takes one span of a band, and the last
 /// round adds the spans up.
-class RouteStep final : public Step {
+class RouteOperation final : public Operation {
  public:
-  RouteStep(const RouteOp& op, int max_rows, const Settings& settings, PackedWeights& weights)
+  RouteOperation(const RouteOp& op, int max_rows, const Settings& settings, PackedWeights& weights)
       : op_(op),
         settings_(settings),
         router_(weights.add(op.router)),
@@ -144,9 +144,9 @@ class RouteStep final : public Step {
 
 }  // namespace
 
-std::unique_ptr<Step> make_route(const RouteOp& op, int max_rows, const Settings& settings,
-                                 PackedWeights& weights) {
-  return std::make_unique<RouteStep>(op, max_rows, settings, weights);
+std::unique_ptr<Operation> make_route(const RouteOp& op, int max_rows, const Settings& settings,
+                                      PackedWeights& weights) {
+  return std::make_unique<RouteOperation>(op, max_rows, settings, weights);
 }
 
 }  // namespace kamerton::cpu

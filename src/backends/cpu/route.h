@@ -2,12 +2,12 @@
 
 #include <memory>
 
+#include "backends/cpu/operation.h"
 #include "backends/cpu/packed_weights.h"
-#include "backends/cpu/step.h"
 
 namespace kamerton::cpu {
 
-std::unique_ptr<Step> make_route(const RouteOp& op, int max_rows, const Settings& settings,
-                                 PackedWeights& weights);
+std::unique_ptr<Operation> make_route(const RouteOp& op, int max_rows, const Settings& settings,
+                                      PackedWeights& weights);
 
 }  // namespace kamerton::cpu

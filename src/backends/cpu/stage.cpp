@@ -17,8 +17,7 @@ namespace kamerton::cpu {
 namespace {
 
 bool makes_embeddings(const Program& program) {
-  return std::holds_alternative<EmbedOp>(program.ops.front()) &&
-         !std::holds_alternative<SelectOp>(program.ops.back());
+  return std::ranges::count(program.entry_points, EntryPoint::Yield::rows, &EntryPoint::yield) > 0;
 }
 
 }  // namespace
@@ -29,23 +28,20 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
       program_(program),
       settings_(std::move(settings)),
       offloaded_(program, options.picks, settings_),
-      cache_(options.cache, settings_.limits.pages) {
-  check_cache_formats(program.slice(ops), options.cache);
+      cache_layout_(stage_layout(program, ops, options)) {
   std::size_t shared_bytes = 0;
   for (int index = ops.begin; index < ops.end; ++index) {
     const bool on_outputs = program.runs_on_outputs(index);
-    steps_on_all_rows_ += on_outputs ? 0 : 1;
-    state_parts_.push_back({states_.slot_bytes(), states_.slot_bytes()});
+    operations_on_all_rows_ += on_outputs ? 0 : 1;
     if (options.is_absent(index)) {
-      steps_.emplace_back();
+      operations_.emplace_back();
       continue;
     }
     const int max_rows = on_outputs ? settings_.limits.outputs : settings_.limits.rows;
-    const Step& step = *steps_.emplace_back(
-        offloaded_.wrap(index, max_rows, make_step(program.ops[index], max_rows)));
-    state_parts_.back().end = states_.slot_bytes();
-    shared_bytes = std::max(shared_bytes, step.shared_scratch_bytes());
-    thread_scratch_bytes_ = std::max(thread_scratch_bytes_, step.thread_scratch_bytes());
+    const Operation& operation = *operations_.emplace_back(
+        offloaded_.wrap(index, max_rows, make_operation(index, max_rows)));
+    shared_bytes = std::max(shared_bytes, operation.shared_scratch_bytes());
+    thread_scratch_bytes_ = std::max(thread_scratch_bytes_, operation.thread_scratch_bytes());
   }
   for (ActivationId id = 0; id < std::ssize(program.activations); ++id) {
     activation_arrays_.push_back(layout_.add<float>(capacity(id)));
@@ -54,7 +50,9 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
   thread_scratch_ = layout_.add<std::byte>(thread_scratch_bytes_ * settings_.most_threads());
 }
 
-std::unique_ptr<Step> CpuStage::make_step(const Op& op, int max_rows) {
+std::unique_ptr<Operation> CpuStage::make_operation(int index, int max_rows) {
+  const int part = cache_layout_.part_of(index);
+  const OpStates states{states_, part};
   return std::visit(
       Overloaded{
           [&](const EmbedOp& embed) { return make_embed(embed, settings_, weights_); },
@@ -62,21 +60,22 @@ std::unique_ptr<Step> CpuStage::make_step(const Op& op, int max_rows) {
             return make_linear(linear, max_rows, settings_, weights_, makes_embeddings(program_));
           },
           [&](const AttentionOp& attention) {
-            return make_attention(attention, settings_, cache_, rotations_for(attention.rope));
+            return make_attention(attention, settings_, pages_of(cache_layout_.parts()[part].group),
+                                  part, rotations_for(attention.heads.rope));
           },
           [&](const RouteOp& route) { return make_route(route, max_rows, settings_, weights_); },
           [&](const ExpertsOp& experts) {
-            const int used = program_.activations[experts.route].width / 2;
+            const int used = program_.used_experts(experts.route);
             return make_experts(experts, used, max_rows, settings_, weights_);
           },
           [&](const UnfoldOp& unfold) { return make_unfold(unfold); },
           [&](const NormOp& norm) { return make_norm(norm, settings_); },
-          [&](const ShortConvOp& conv) { return make_short_conv(conv, settings_, states_); },
-          [&](const DeltaNetOp& delta) { return make_delta_net(delta, settings_, states_); },
+          [&](const ShortConvOp& conv) { return make_short_conv(conv, settings_, states); },
+          [&](const DeltaNetOp& delta) { return make_delta_net(delta, settings_, states); },
           [&](const KeepOutputsOp& keep) { return make_keep_outputs(keep); },
           [&](const SelectOp& select) { return make_select(select, settings_, predictions_); },
       },
-      op);
+      program_.ops[index]);
 }
 
 Rotations& CpuStage::rotations_for(const Rope& rope) {
@@ -93,12 +92,13 @@ std::size_t CpuStage::capacity(ActivationId activation) const {
 
 MemoryUse CpuStage::memory_use() const {
   return {.weights = weights_.bytes(),
-          .cache = cache_.bytes() + states_.bytes(),
+          .cache = pages_.bytes() + window_pages_.bytes() + states_.bytes(),
           .scratch = layout_.bytes()};
 }
 
 void CpuStage::load(bool lock_memory) {
-  cache_.allocate(lock_memory);
+  pages_.allocate(lock_memory);
+  window_pages_.allocate(lock_memory);
   states_.allocate(lock_memory);
   scratch_ = HostBuffer(layout_.bytes(), "activations", lock_memory);
   for (ActivationId id = 0; id < std::ssize(activation_arrays_); ++id) {
@@ -123,18 +123,14 @@ void CpuStage::read(ActivationId activation, std::span<float> rows) {
   std::copy_n(activations_[activation].first, rows.size(), rows.begin());
 }
 
-std::span<const Prediction> CpuStage::run(const Batch& batch, OpRange part) {
-  return run_steps(batch, part, {});
-}
-
 std::span<const Prediction> CpuStage::profile(const Batch& batch, OpRange part,
                                               std::span<double> seconds) {
   KAMERTON_ASSERT(std::ssize(seconds) >= part.end - part.begin);
-  return run_steps(batch, part, seconds);
+  run_operations(batch, part, seconds);
+  return predictions_;
 }
 
-std::span<const Prediction> CpuStage::run_steps(const Batch& batch, OpRange part,
-                                                std::span<double> seconds) {
+void CpuStage::run_operations(const Batch& batch, OpRange part, std::span<double> seconds) {
   using Clock = std::chrono::steady_clock;
   const auto outputs = static_cast<int>(batch.outputs.size());
   KAMERTON_ASSERT(batch.rows() <= settings_.limits.rows && outputs <= settings_.limits.outputs);
@@ -154,58 +150,62 @@ std::span<const Prediction> CpuStage::run_steps(const Batch& batch, OpRange part
   const auto rounds = batch.snapshots.empty() ? std::span<const Round>() : rounds_.cut(batch);
   for (int op = part.begin; op < part.end; ++op) {
     const std::size_t index = op - ops().begin;
-    context.rows = index < steps_on_all_rows_ ? batch.rows() : outputs;
-    if (context.rows == 0 || !steps_[index]) {
+    context.rows = index < operations_on_all_rows_ ? batch.rows() : outputs;
+    if (context.rows == 0 || !operations_[index]) {
       continue;
     }
     const Clock::time_point start = seconds.empty() ? Clock::time_point() : Clock::now();
-    if (!rounds.empty() && state_parts_[index].begin < state_parts_[index].end) {
-      run_in_rounds(index, context, rounds);
+    if (const int cache_part = cache_layout_.part_of(op);
+        !rounds.empty() && cache_part >= 0 &&
+        cache_layout_.parts()[cache_part].group == CacheGroup::recurrent) {
+      run_in_rounds(op, context, rounds);
     } else {
-      steps_[index]->run(context);
+      operations_[index]->run(context);
     }
     if (!seconds.empty()) {
       seconds[op - part.begin] += std::chrono::duration<double>(Clock::now() - start).count();
     }
   }
-  return predictions_;
 }
 
-void CpuStage::run_in_rounds(std::size_t index, const Context& context,
-                             std::span<const Round> rounds) {
+void CpuStage::run_in_rounds(int op, const Context& context, std::span<const Round> rounds) {
   for (const auto& [pieces, copies] : rounds) {
     const Batch part{.segments = pieces};
-    steps_[index]->run({part, context.rows, context.activations, context.pool, context.threads,
-                        context.shared_scratch, context.thread_scratch,
-                        context.thread_scratch_bytes});
-    for (const auto& [from, to] : copies) {
-      states_.copy_part(state_parts_[index], from, to);
+    operations_[op - ops().begin]->run({part, context.rows, context.activations, context.pool,
+                                        context.threads, context.shared_scratch,
+                                        context.thread_scratch, context.thread_scratch_bytes});
+    for (const SlotCopy copy : copies) {
+      states_.copy_part(cache_layout_.part_of(op), copy);
     }
   }
 }
 
-void CpuStage::copy_page(PageId from, PageId to) {
-  cache_.copy_page(from, to);
+void CpuStage::copy_slots(CacheGroup group, std::span<const SlotCopy> copies) {
+  for (const SlotCopy copy : copies) {
+    if (group == CacheGroup::recurrent) {
+      states_.copy_state(copy);
+    } else {
+      pages_of(group).copy_page(copy);
+    }
+  }
 }
 
-void CpuStage::export_page(PageId page, std::span<std::byte> bytes) {
-  cache_.export_page(page, bytes);
+void CpuStage::export_slot(CacheSlot slot, std::span<std::byte> bytes) {
+  KAMERTON_ASSERT(bytes.size() == cache_layout_.slot_bytes(slot.group));
+  if (slot.group == CacheGroup::recurrent) {
+    states_.export_state(slot.id, bytes);
+  } else {
+    pages_of(slot.group).export_page(slot.id, bytes);
+  }
 }
 
-void CpuStage::import_page(PageId page, std::span<const std::byte> bytes) {
-  cache_.import_page(page, bytes);
-}
-
-void CpuStage::copy_state(StateId from, StateId to) {
-  states_.copy_state(from, to);
-}
-
-void CpuStage::export_state(StateId state, std::span<std::byte> bytes) {
-  states_.export_state(state, bytes);
-}
-
-void CpuStage::import_state(StateId state, std::span<const std::byte> bytes) {
-  states_.import_state(state, bytes);
+void CpuStage::import_slot(CacheSlot slot, std::span<const std::byte> bytes) {
+  KAMERTON_ASSERT(bytes.size() == cache_layout_.slot_bytes(slot.group));
+  if (slot.group == CacheGroup::recurrent) {
+    states_.import_state(slot.id, bytes);
+  } else {
+    pages_of(slot.group).import_page(slot.id, bytes);
+  }
 }
 
 }  // namespace kamerton::cpu

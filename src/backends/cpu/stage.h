@@ -7,10 +7,10 @@
 #include "backends/backend.h"
 #include "backends/cpu/kv_cache.h"
 #include "backends/cpu/offloaded_layers.h"
+#include "backends/cpu/operation.h"
 #include "backends/cpu/packed_weights.h"
 #include "backends/cpu/rotations.h"
 #include "backends/cpu/state_slots.h"
-#include "backends/cpu/step.h"
 #include "backends/rounds.h"
 
 namespace kamerton::cpu {
@@ -28,37 +28,38 @@ class CpuStage final : public Stage {
 
   void write(ActivationId activation, std::span<const float> rows) override;
   void read(ActivationId activation, std::span<float> rows) override;
-  std::span<const Prediction> run(const Batch& batch, OpRange part) override;
+  void submit(const Batch& batch, OpRange part) override { run_operations(batch, part, {}); }
+  std::span<const Prediction> wait() override { return predictions_; }
   std::span<const Prediction> profile(const Batch& batch, OpRange part,
                                       std::span<double> seconds) override;
-  void copy_page(PageId from, PageId to) override;
-  void export_page(PageId page, std::span<std::byte> bytes) override;
-  void import_page(PageId page, std::span<const std::byte> bytes) override;
-  void copy_state(StateId from, StateId to) override;
-  void export_state(StateId state, std::span<std::byte> bytes) override;
-  void import_state(StateId state, std::span<const std::byte> bytes) override;
+  void copy_slots(CacheGroup group, std::span<const SlotCopy> copies) override;
+  void export_slot(CacheSlot slot, std::span<std::byte> bytes) override;
+  void import_slot(CacheSlot slot, std::span<const std::byte> bytes) override;
 
  private:
-  std::unique_ptr<Step> make_step(const Op& op, int max_rows);
+  std::unique_ptr<Operation> make_operation(int index, int max_rows);
+  [[nodiscard]] KvCache& pages_of(CacheGroup group) {
+    return group == CacheGroup::windowed ? window_pages_ : pages_;
+  }
   Rotations& rotations_for(const Rope& rope);
   [[nodiscard]] std::size_t capacity(ActivationId activation) const;
   /// `seconds` may be empty.
-  std::span<const Prediction> run_steps(const Batch& batch, OpRange part,
-                                        std::span<double> seconds);
-  void run_in_rounds(std::size_t index, const Context& context, std::span<const Round> rounds);
+  void run_operations(const Batch& batch, OpRange part, std::span<double> seconds);
+  void run_in_rounds(int op, const Context& context, std::span<const Round> rounds);
 
   const Program& program_;
   Settings settings_;
   PackedWeights weights_;
   OffloadedLayers offloaded_;
-  KvCache cache_;
-  StateSlots states_{settings_.limits.states};
+  CacheLayout cache_layout_;
+  KvCache pages_{cache_layout_, CacheGroup::full, settings_.limits.pages};
+  KvCache window_pages_{cache_layout_, CacheGroup::windowed, settings_.limits.window_pages};
+  StateSlots states_{cache_layout_, settings_.limits.states};
   std::deque<Rotations> rotations_;
   std::vector<Prediction> predictions_;
-  std::vector<std::unique_ptr<Step>> steps_;   ///< Null for absent ops.
-  std::vector<StateSlots::Part> state_parts_;  ///< By step. Empty unless its op is recurrent.
+  std::vector<std::unique_ptr<Operation>> operations_;  ///< Null for absent ops.
   RoundCutter rounds_{settings_.limits};
-  std::size_t steps_on_all_rows_ = 0;
+  std::size_t operations_on_all_rows_ = 0;
 
   ScratchLayout layout_;
   std::vector<ScratchArray<float>> activation_arrays_;

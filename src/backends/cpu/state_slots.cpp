@@ -1,14 +1,19 @@
 #include "backends/cpu/state_slots.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "base/error.h"
 
 namespace kamerton::cpu {
 
-std::size_t StateSlots::add(std::size_t bytes) {
-  return std::exchange(slot_bytes_, slot_bytes_ + bytes);
+StateSlots::StateSlots(const CacheLayout& layout, int slots) : layout_(layout), slots_(slots) {
+  for (const CacheLayout::Part& part : layout.parts()) {
+    offsets_.push_back(slot_bytes_);
+    if (part.group == CacheGroup::recurrent) {
+      recurrent_parts_.push_back(static_cast<int>(offsets_.size()) - 1);
+      slot_bytes_ += part.bytes;
+    }
+  }
 }
 
 void StateSlots::allocate(bool lock_memory) {
@@ -17,34 +22,32 @@ void StateSlots::allocate(bool lock_memory) {
   }
 }
 
-std::span<std::byte> StateSlots::slot(StateId state) const {
-  KAMERTON_ASSERT(slot_bytes_ == 0 || (state >= 0 && state < slots_));
-  return {memory_.data() + state * slot_bytes_, slot_bytes_};
+std::span<std::byte> StateSlots::bytes_of(int part, StateId state) const {
+  KAMERTON_ASSERT(state >= 0 && state < slots_);
+  return {memory_.data() + state * slot_bytes_ + offsets_[part], layout_.parts()[part].bytes};
 }
 
-float* StateSlots::floats(StateId state, std::size_t offset) const {
-  return reinterpret_cast<float*>(slot(state).data() + offset);
+void StateSlots::copy_part(int part, SlotCopy copy) {
+  std::ranges::copy(bytes_of(part, copy.from), bytes_of(part, copy.to).begin());
 }
 
-void StateSlots::copy_state(StateId from, StateId to) {
-  if (from != to) {
-    import_state(to, slot(from));
+void StateSlots::copy_state(SlotCopy copy) {
+  for (const int part : recurrent_parts_) {
+    copy_part(part, copy);
   }
 }
 
-void StateSlots::copy_part(Part part, StateId from, StateId to) {
-  std::ranges::copy(slot(from).first(part.end).subspan(part.begin),
-                    slot(to).subspan(part.begin).begin());
-}
-
 void StateSlots::export_state(StateId state, std::span<std::byte> bytes) const {
-  KAMERTON_ASSERT(bytes.size() == slot_bytes_);
-  std::ranges::copy(slot(state), bytes.begin());
+  for (const int part : recurrent_parts_) {
+    std::ranges::copy(bytes_of(part, state), &bytes[layout_.parts()[part].offset]);
+  }
 }
 
 void StateSlots::import_state(StateId state, std::span<const std::byte> bytes) {
-  KAMERTON_ASSERT(bytes.size() == slot_bytes_);
-  std::ranges::copy(bytes, slot(state).begin());
+  for (const int part : recurrent_parts_) {
+    const std::span<std::byte> own = bytes_of(part, state);
+    std::ranges::copy(bytes.subspan(layout_.parts()[part].offset, own.size()), own.begin());
+  }
 }
 
 }  // namespace kamerton::cpu

@@ -2,43 +2,47 @@
 
 #include <cstddef>
 #include <span>
+#include <vector>
 
 #include "backends/cpu/system/host_buffer.h"
-#include "program/batch.h"
+#include "program/cache_layout.h"
 
 namespace kamerton::cpu {
 
-/// The recurrent state of a stage. Each slot is in the device-neutral layout.
+/// The recurrent state of a stage, as [slot][part], each part in the device-neutral layout. Parts
+/// are numbered as in the layout.
 class StateSlots {
  public:
-  /// The bytes [begin, end) of every slot.
-  struct Part {
-    std::size_t begin = 0;
-    std::size_t end = 0;
-  };
+  /// The layout must outlive it.
+  StateSlots(const CacheLayout& layout, int slots);
 
-  explicit StateSlots(int slots) : slots_(slots) {}
-
-  /// Returns where an op's state starts in every slot. Each op is added before `allocate`.
-  std::size_t add(std::size_t bytes);
   [[nodiscard]] std::size_t bytes() const { return slot_bytes_ * slots_; }
-  [[nodiscard]] std::size_t slot_bytes() const { return slot_bytes_; }
   void allocate(bool lock_memory);
 
-  [[nodiscard]] float* floats(StateId state, std::size_t offset) const;
+  [[nodiscard]] std::span<std::byte> bytes_of(int part, StateId state) const;
 
-  void copy_state(StateId from, StateId to);
-  void copy_part(Part part, StateId from, StateId to);
+  void copy_part(int part, SlotCopy copy);
+  void copy_state(SlotCopy copy);
   void export_state(StateId state, std::span<std::byte> bytes) const;
   void import_state(StateId state, std::span<const std::byte> bytes);
 
  private:
-  /// Any state names the empty slot of a stage that has no recurrent op.
-  [[nodiscard]] std::span<std::byte> slot(StateId state) const;
-
+  const CacheLayout& layout_;
   int slots_;
+  std::vector<int> recurrent_parts_;
+  std::vector<std::size_t> offsets_;  ///< In a slot, by part.
   std::size_t slot_bytes_ = 0;
   HostBuffer memory_;
+};
+
+/// One op's part of every slot.
+struct OpStates {
+  const StateSlots& slots;
+  int part = 0;
+
+  [[nodiscard]] float* operator[](StateId state) const {
+    return reinterpret_cast<float*>(slots.bytes_of(part, state).data());
+  }
 };
 
 }  // namespace kamerton::cpu

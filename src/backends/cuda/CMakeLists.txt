@@ -11,8 +11,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--ftz=t
 include_directories("${PROJECT_SOURCE_DIR}/src")
 
 set(kernels
-  attention_prompt attention_single bridge cache delta_chunks delta_single experts matmul_half2
-  matmul_int8 matrix matvec matvec_float mixers operand probe route select step)
+  attention_prompt attention_single batch bridge cache delta_chunks delta_single experts
+  matmul_half2 matmul_int8 matrix matvec matvec_float mixers operand probe route select slots)
 list(TRANSFORM kernels REPLACE "(.+)" "kernels/\\1.cu")
 
 # The same kernels as text, for throttled cards: see throttling/ptx.h.
@@ -34,9 +34,10 @@ kamerton_library(throttling
   PUBLIC kamerton::base)
 
 add_library(kamerton-cuda MODULE
-  arena.cpp attention.cpp blas.cpp courier.cpp device.cpp diagnosis.cpp energy.cpp experts.cpp
-  linear.cpp mixers.cpp module.cpp plan.cpp restricted_kernels.cpp runtime.cpp settings.cpp
-  stage.cpp step_buffer.cpp tiling.cpp upload.cpp kernels/probe_instructions.cu ${kernels})
+  arena.cpp attention.cpp batch_buffer.cpp blas.cpp cache_memory.cpp courier.cpp device.cpp
+  diagnosis.cpp energy.cpp experts.cpp linear.cpp mixers.cpp module.cpp passes.cpp plan.cpp
+  restricted_kernels.cpp results.cpp runtime.cpp settings.cpp stage.cpp support.cpp tiling.cpp
+  upload.cpp kernels/probe_instructions.cu ${kernels})
 target_link_libraries(kamerton-cuda PRIVATE
   kamerton::backend kamerton::throttling CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_link_options(kamerton-cuda PRIVATE -Wl,--no-undefined)

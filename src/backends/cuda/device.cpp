@@ -11,6 +11,7 @@
 #include "backends/cuda/energy.h"
 #include "backends/cuda/kernels/probe.h"
 #include "backends/cuda/stage.h"
+#include "backends/cuda/support.h"
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -117,13 +118,20 @@ class CudaDevice final : public Device {
             settings.prefill == PrefillKernel::blas ? 0 : best_rate(stream, 5, multiply)};
   }
 
+  [[nodiscard]] std::optional<std::string> why_unsupported(const Program& program,
+                                                           const Op& op) const override {
+    return find_obstacle(program, op);
+  }
+
   [[nodiscard]] MemoryUse estimate(const Program& program, OpRange ops,
                                    const StageOptions& options) const override {
+    require_support(*this, program, ops, options);
     return estimate_stage(program, ops, options, resolve_settings(activate(), options.picks));
   }
 
   [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
                                                const StageOptions& options) const override {
+    require_support(*this, program, ops, options);
     return make_stage(index_, program, ops, options, resolve_settings(activate(), options.picks));
   }
 

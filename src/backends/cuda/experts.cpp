@@ -5,18 +5,9 @@
 #include "backends/cuda/kernels/matvec_plan.h"
 #include "backends/cuda/launches.h"
 #include "backends/cuda/tiling.h"
-#include "base/error.h"
 
 namespace kamerton::cuda {
 namespace {
-
-void check_counts(std::int64_t experts, int used) {
-  if (experts > max_experts || used > max_used_experts) {
-    throw UnsupportedError(
-        "CUDA takes up to {} of {} experts, and this model uses {} of {}; use -dev CPU",
-        max_used_experts, max_experts, used, experts);
-  }
-}
 
 std::vector<float> fold_router(const RouteOp& op) {
   const std::size_t width = op.norm.weight.size();
@@ -36,11 +27,6 @@ std::vector<float> fold_router(const RouteOp& op) {
 Part place_experts(const Tensor& tensor, Arena& arena) {
   Matrix matrix = arena.matrix(tensor);
   matrix.rows = static_cast<int>(tensor.shape[1]);
-  if (matrix.quantized() && matrix.rows % tile_rows != 0) {
-    throw UnsupportedError(
-        "CUDA needs quantised experts whose rows are a multiple of {}, and {} has {}; use -dev CPU",
-        tile_rows, tensor.name, matrix.rows);
-  }
   return {.matrix = matrix, .expert_bytes = stored_bytes(matrix)};
 }
 
@@ -63,7 +49,6 @@ ExpertOrder lay_out_order(int* integers, int pairs, int experts) {
 
 Route::Route(const RouteOp& op, std::span<float* const> activations, int most_tokens,
              Arena& arena) {
-  check_counts(op.router.rows(), op.used);
   router_ = {
       .input = {activations[op.input], static_cast<int>(op.router.columns()), nullptr,
                 op.norm.epsilon},
@@ -85,9 +70,11 @@ void Route::reserve(WorkspaceSize& size, int most_tokens) const {
   size.raw_floats = std::max(size.raw_floats, most_tokens * (router_.experts + std::size_t{1}));
 }
 
-void Route::enqueue(const Context& context, int tokens) const {
-  route(context.stream, context.settings.hardware, context.settings.overlap, router_, tokens,
-        context.workspace.raw);
+void Route::lower(const Lowering& lowering) const {
+  lowering.add([this, tokens = lowering.rows](const Context& context) {
+    route(context.stream, context.settings.hardware, context.settings.overlap, router_, tokens,
+          context.workspace.raw);
+  });
 }
 
 Experts::Experts(const ExpertsOp& op, std::span<float* const> activations, int used, Arena& arena)
@@ -101,9 +88,7 @@ Experts::Experts(const ExpertsOp& op, std::span<float* const> activations, int u
       down_{
           .parts = {place_experts(op.down, arena)}, .part_count = 1, .output_width = input_.width},
       hidden_(arena.constant(
-          std::vector<float>(used * round_up<std::size_t>(hidden_width(), tile_columns)))) {
-  check_counts(experts_, used);
-}
+          std::vector<float>(used * round_up<std::size_t>(hidden_width(), tile_columns)))) {}
 
 void Experts::reserve(WorkspaceSize& size, int most_tokens) const {
   const int pairs = most_tokens * choice_.used;
@@ -119,38 +104,42 @@ void Experts::reserve(WorkspaceSize& size, int most_tokens) const {
   }
 }
 
-void Experts::enqueue(const Context& context, int tokens) const {
+void Experts::lower(const Lowering& lowering) const {
   const int widest = std::max(input_.width, choice_.used * round_up(hidden_width(), tile_columns));
-  if (tokens == 1 && fusable(up_) && up_.parts[0].matrix.quantized() &&
+  if (lowering.rows == 1 && fusable(up_) && up_.parts[0].matrix.quantized() &&
       down_.parts[0].matrix.quantized() &&
-      matvec_holds(widest, context.settings.hardware.block_shared_bytes)) {
-    enqueue_token(context);
+      matvec_holds(widest, lowering.settings.hardware.block_shared_bytes)) {
+    lower_token(lowering);
   } else {
-    enqueue_batch(context, tokens);
+    lower_batch(lowering);
   }
 }
 
-void Experts::enqueue_token(const Context& context) const {
-  const Settings& settings = context.settings;
+void Experts::lower_token(const Lowering& lowering) const {
   Product up = up_;
   up.output = hidden_;
   up.output_width = round_up(hidden_width(), tile_columns);
-  multiply_vector(context.stream, settings.hardware, settings.matvec, input_, up, {}, choice_);
   Product down = down_;
   down.epilogue = Epilogue::add;
   down.output = input_.rows;
-  multiply_vector(context.stream, settings.hardware, settings.matvec,
-                  {hidden_, choice_.used * up.output_width}, down, context.lookahead, choice_);
+  lowering.add([this, up, down, lookahead = lowering.lookahead](const Context& context) {
+    const Settings& settings = context.settings;
+    multiply_vector(context.stream, settings.hardware, settings.matvec, input_, up, {}, choice_);
+    multiply_vector(context.stream, settings.hardware, settings.matvec,
+                    {hidden_, choice_.used * up.output_width}, down, lookahead, choice_);
+  });
 }
 
-void Experts::enqueue_batch(const Context& context, int tokens) const {
-  Stream& stream = context.stream;
-  const Workspace& workspace = context.workspace;
+void Experts::lower_batch(const Lowering& lowering) const {
+  const Workspace& workspace = lowering.workspace;
+  const int tokens = lowering.rows;
   const int pairs = tokens * choice_.used;
   const int rows = ExpertOrder::most_rows(pairs, experts_);
   const ExpertOrder order = lay_out_order(workspace.order, pairs, experts_);
-  const Tiling tiling = choose_expert_tiling(context.settings, up_, down_, pairs, experts_);
-  sort_by_expert(stream, choice_, tokens, experts_, tiling.shape.tokens, order);
+  const Tiling tiling = choose_expert_tiling(lowering.settings, up_, down_, pairs, experts_);
+  lowering.add([=, this](const Context& context) {
+    sort_by_expert(context.stream, choice_, tokens, experts_, tiling.shape.tokens, order);
+  });
 
   const Operand operand{workspace.operand,
                         workspace.token_scales,
@@ -158,17 +147,15 @@ void Experts::enqueue_batch(const Context& context, int tokens) const {
                         {order.blocks, order.block_count,
                          ExpertOrder::most_blocks(pairs, experts_, tiling.shape.tokens)}};
   const auto multiply = [&](const Input& input, const Product& whole) {
-    for_each_launch(context, whole, rows, [&](const Product& product) {
-      if (!product.parts[0].matrix.quantized()) {
-        multiply_floats(stream, input, rows, product, order.row_experts);
-        return;
-      }
-      prepare_operand(stream, input, {}, tiling.layout, operand);
-      if (tiling.layout == OperandLayout::int8) {
-        multiply_int8(stream, context.settings.hardware, tiling.shape, operand, product);
-      } else {
-        multiply_wgmma(stream, context.settings.hardware, tiling.shape, 1, operand, product);
-      }
+    for_each_launch(lowering, whole, rows, [&](const Product& product) {
+      lowering.add([=](const Context& context) {
+        if (product.parts[0].matrix.quantized()) {
+          prepare_operand(context.stream, input, {}, tiling.layout, operand);
+          multiply_tiled(context.stream, context.settings.hardware, tiling, operand, product);
+        } else {
+          multiply_floats(context.stream, input, rows, product, order.row_experts);
+        }
+      });
     });
   };
 
@@ -182,7 +169,9 @@ void Experts::enqueue_batch(const Context& context, int tokens) const {
   Product down = down_;
   down.output = down.parts[0].matrix.quantized() ? workspace.sorted : workspace.raw;
   multiply({workspace.sorted, hidden_width()}, down);
-  combine_experts(stream, choice_, tokens, order.places, down.output, input_);
+  lowering.add([=, this, results = down.output](const Context& context) {
+    combine_experts(context.stream, choice_, tokens, order.places, results, input_);
+  });
 }
 
 }  // namespace kamerton::cuda

@@ -4,18 +4,17 @@
 
 #include "backends/cuda/arena.h"
 #include "backends/cuda/kernels/experts.h"
-#include "backends/cuda/workspace.h"
+#include "backends/cuda/passes.h"
 
 namespace kamerton::cuda {
 
 /// A Route op on the device.
 class Route {
  public:
-  /// Throws UnsupportedError for more experts than the kernels take.
   Route(const RouteOp& op, std::span<float* const> activations, int most_tokens, Arena& arena);
 
   void reserve(WorkspaceSize& size, int most_tokens) const;
-  void enqueue(const Context& context, int tokens) const;
+  void lower(const Lowering& lowering) const;
 
  private:
   Router router_;
@@ -24,16 +23,15 @@ class Route {
 /// An Experts op on the device. The choice never comes back to the host.
 class Experts {
  public:
-  /// Throws UnsupportedError as Route does.
   Experts(const ExpertsOp& op, std::span<float* const> activations, int used, Arena& arena);
 
   void reserve(WorkspaceSize& size, int most_tokens) const;
-  void enqueue(const Context& context, int tokens) const;
+  void lower(const Lowering& lowering) const;
 
  private:
   [[nodiscard]] int hidden_width() const { return up_.parts[0].matrix.rows; }
-  void enqueue_token(const Context& context) const;
-  void enqueue_batch(const Context& context, int tokens) const;
+  void lower_token(const Lowering& lowering) const;
+  void lower_batch(const Lowering& lowering) const;
 
   Input input_;
   ExpertChoice choice_;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <span>
 
-#include "backends/cuda/workspace.h"
+#include "backends/cuda/passes.h"
 
 /// Cutting a product into the launches that the kernels can take.
 namespace kamerton::cuda {
@@ -26,16 +26,16 @@ inline bool fusable(const Product& product) {
   });
 }
 
-/// Calls `launch(product)` for each launch, and then enqueues any epilogue that they leave undone.
+/// Calls `launch(product)` for each launch, and then adds any epilogue that they leave undone.
 template <typename Function>
-void for_each_launch(const Context& context, const Product& product, int tokens,
+void for_each_launch(const Lowering& lowering, const Product& product, int tokens,
                      const Function& launch) {
   if (fusable(product)) {
     launch(product);
     return;
   }
   const bool stores = product.epilogue == Epilogue::store;
-  const RawProducts raw{product.gated() ? context.workspace.raw : product.output, product.rows()};
+  const RawProducts raw{product.gated() ? lowering.workspace.raw : product.output, product.rows()};
   const Product all = stores ? product : unfinished(product, raw);
   // Each launch takes as many of the remaining parts as it can.
   for (int next = 0; next < all.part_count;) {
@@ -50,8 +50,7 @@ void for_each_launch(const Context& context, const Product& product, int tokens,
     launch(some);
   }
   if (!stores) {
-    context.finish_deferred();
-    finish_products(context.stream, raw, nullptr, tokens, product);
+    lowering.add(FinishSums{raw, product, tokens});
   }
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "backends/cuda/kernels/bridge.h"
 #include "backends/cuda/kernels/matvec_plan.h"
 #include "backends/cuda/launches.h"
 #include "backends/cuda/tiling.h"
@@ -28,37 +27,6 @@ int slab_rows(const Matrix& matrix) {
                                             : std::min(matrix.rows, round_up(rows + 1, 256));
 }
 
-/// Converts the input, and in the same pass does as much of the deferred work as leads to it.
-void prepare_halves(const Context& context, const Input& input, bool spent,
-                    const Operand& operand) {
-  auto& [sums, norm] = context.deferred;
-  if (input.norm_weight != nullptr || !suits_bridge(input.width) ||
-      (norm && norm->layer.output != input.rows)) {
-    context.finish_deferred();
-  }
-  const float* source = norm ? norm->layer.input : input.rows;
-  if (sums && (sums->token_scales == nullptr || sums->product.output != source ||
-               sums->product.gated() || sums->product.epilogue == Epilogue::store)) {
-    context.finish_sums();
-  }
-  if (!sums && !norm) {
-    prepare_operand(context.stream, input, {}, OperandLayout::plain, operand);
-    return;
-  }
-  Bridge bridge{.width = input.width, .operand = operand};
-  if (sums) {
-    bridge.raw = sums->raw;
-    bridge.product = sums->product;
-    bridge.stores_product = norm || !spent;
-  }
-  if (norm) {
-    bridge.norm = norm->layer;
-    bridge.stores_norm = !spent;
-  }
-  context.deferred = {};
-  cross_bridge(context.stream, bridge);
-}
-
 /// Makes one matrix of parts whose halves follow each other in memory, which is quicker to
 /// multiply.
 std::vector<Matrix> join_matrices(const Product& product) {
@@ -75,90 +43,77 @@ std::vector<Matrix> join_matrices(const Product& product) {
   return matrices;
 }
 
-void multiply_with_blas(const Context& context, const Input& input, bool spent,
-                        const Product& product, int tokens) {
-  const Workspace& workspace = context.workspace;
-  Operand operand{workspace.operand, workspace.token_scales, tokens};
-  if (context.settings.gemm != Gemm::cublas) {
+void enqueue_blas_products(const Context& context, std::span<const Matrix> matrices,
+                           const Halves& inputs, RawProducts raw) {
+  for (const Matrix& matrix : matrices) {
+    for (int first = 0; first < matrix.rows; first += slab_rows(matrix)) {
+      Halves weights{matrix.data, std::min(slab_rows(matrix), matrix.rows - first),
+                     padded_width(matrix.columns)};
+      if (matrix.format != WeightFormat::f16) {
+        expand_to_halves(context.stream, matrix, {first, weights.rows}, context.workspace.expanded);
+        weights.data = context.workspace.expanded;
+      }
+      if (context.settings.gemm == Gemm::half2) {
+        multiply_half2(context.stream, weights, inputs, {raw.values, raw.stride});
+      } else {
+        context.blas->multiply(weights, inputs, {raw.values, raw.stride});
+      }
+      raw.values += weights.rows;
+    }
+  }
+}
+
+void multiply_with_blas(const Lowering& lowering, const Input& input, bool spent,
+                        const Product& product) {
+  const Workspace& workspace = lowering.workspace;
+  Operand operand{workspace.operand, workspace.token_scales, lowering.rows};
+  if (lowering.settings.gemm != Gemm::cublas) {
     operand.scale_per_largest = 1 / largest_summed_half;
   }
-  prepare_halves(context, input, spent, operand);
-
   // Products that are only stored or activated are finished in place.
   const RawProducts raw =
       product.epilogue == Epilogue::store || product.epilogue == Epilogue::activate
           ? RawProducts{product.output + product.parts[0].first_output, product.output_width}
           : RawProducts{workspace.raw, product.rows()};
-  const int width = padded_width(input.width);
-  float* output = raw.values;
-  for (const Matrix& matrix : join_matrices(product)) {
-    for (int first = 0; first < matrix.rows; first += slab_rows(matrix)) {
-      Halves weights{matrix.data, std::min(slab_rows(matrix), matrix.rows - first), width};
-      if (matrix.format != WeightFormat::f16) {
-        expand_to_halves(context.stream, matrix, {first, weights.rows}, workspace.expanded);
-        weights.data = workspace.expanded;
-      }
-      const Halves inputs{operand.data, tokens, width};
-      if (context.settings.gemm == Gemm::half2) {
-        multiply_half2(context.stream, weights, inputs, {output, raw.stride});
-      } else {
-        context.blas->multiply(weights, inputs, {output, raw.stride});
-      }
-      output += weights.rows;
-    }
-  }
-  context.deferred.sums = {raw, product, tokens, operand.token_scales};
+  const Halves inputs{operand.data, operand.tokens, padded_width(input.width)};
+  lowering.add(PrepareOperand{input, OperandLayout::plain, operand, spent});
+  lowering.add([=, matrices = join_matrices(product)](const Context& context) {
+    enqueue_blas_products(context, matrices, inputs, raw);
+  });
+  lowering.add(FinishSums{raw, product, operand.tokens, operand.token_scales});
 }
 
-/// The deferred sums, if adding them to this input is all that they need. Otherwise finishes them.
-RawProducts take_addends(const Context& context, const Input& input) {
-  if (context.deferred.sums && !context.deferred.norm) {
-    const auto [raw, product, tokens, token_scales] = *context.deferred.sums;
-    if (token_scales == nullptr && product.epilogue == Epilogue::add &&
-        product.output == input.rows && product.parts[0].bias == nullptr) {
-      context.deferred.sums.reset();
-      return raw;
-    }
-  }
-  context.finish_deferred();
-  return {};
-}
-
-void multiply_batch(const Context& context, const Input& input, const Product& product,
-                    int tokens) {
-  const Hardware& hardware = context.settings.hardware;
-  const Operand operand{context.workspace.operand, context.workspace.token_scales, tokens};
-  const auto [layout, shape, splits] = choose_tiling(context.settings, product, tokens);
-  prepare_operand(context.stream, input, take_addends(context, input), layout, operand);
-  if (layout == OperandLayout::int8) {
-    multiply_int8(context.stream, hardware, shape, operand, product);
-  } else if (splits == 1) {
-    multiply_wgmma(context.stream, hardware, shape, splits, operand, product);
-  } else {
-    const RawProducts raw{context.workspace.splits, product.rows(), splits};
-    multiply_wgmma(context.stream, hardware, shape, splits, operand, unfinished(product, raw));
-    context.deferred.sums = {raw, product, tokens};
+void multiply_batch(const Lowering& lowering, const Input& input, const Product& product) {
+  const Workspace& workspace = lowering.workspace;
+  const Operand operand{workspace.operand, workspace.token_scales, lowering.rows};
+  const Tiling tiling = choose_tiling(lowering.settings, product, operand.tokens);
+  const RawProducts raw{workspace.splits, product.rows(), tiling.splits};
+  lowering.add(PrepareOperand{input, tiling.layout, operand});
+  lowering.add(
+      [=, own = raw.splits > 1 ? unfinished(product, raw) : product](const Context& context) {
+        multiply_tiled(context.stream, context.settings.hardware, tiling, operand, own);
+      });
+  if (raw.splits > 1) {
+    lowering.add(FinishSums{raw, product, operand.tokens});
   }
 }
 
-void multiply(const Context& context, const Input& input, const Product& product, int tokens) {
-  const Settings& settings = context.settings;
+void multiply(const Lowering& lowering, const Input& input, const Product& product) {
+  const int tokens = lowering.rows;
   const Matrix& matrix = product.parts[0].matrix;
-  if (uses_blas(settings, matrix, tokens)) {
-    multiply_with_blas(context, input, false, product, tokens);
-    return;
-  }
-  if (matrix.quantized() &&
-      (tokens > 1 || !matvec_holds(input.width, settings.hardware.block_shared_bytes))) {
-    multiply_batch(context, input, product, tokens);
-    return;
-  }
-  context.finish_deferred();
-  if (matrix.quantized()) {
-    multiply_vector(context.stream, settings.hardware, settings.matvec, input, product,
-                    context.lookahead);
+  if (uses_blas(lowering.settings, matrix, tokens)) {
+    multiply_with_blas(lowering, input, false, product);
+  } else if (!matrix.quantized()) {
+    lowering.add(
+        [=](const Context& context) { multiply_floats(context.stream, input, tokens, product); });
+  } else if (tokens == 1 &&
+             matvec_holds(input.width, lowering.settings.hardware.block_shared_bytes)) {
+    lowering.add([=, lookahead = lowering.lookahead](const Context& context) {
+      multiply_vector(context.stream, context.settings.hardware, context.settings.matvec, input,
+                      product, lookahead);
+    });
   } else {
-    multiply_floats(context.stream, input, tokens, product);
+    multiply_batch(lowering, input, product);
   }
 }
 
@@ -210,15 +165,15 @@ void Linear::reserve(WorkspaceSize& size, const Settings& settings, int most_tok
   }
 }
 
-void Linear::enqueue(const Context& context, int tokens) const {
+void Linear::lower(const Lowering& lowering) const {
   if (std::ranges::all_of(parts_of(product_), [&](const Part& part) {
-        return uses_blas(context.settings, part.matrix, tokens);
+        return uses_blas(lowering.settings, part.matrix, lowering.rows);
       })) {
-    multiply_with_blas(context, input_, spent_input_, product_, tokens);
+    multiply_with_blas(lowering, input_, spent_input_, product_);
     return;
   }
-  for_each_launch(context, product_, tokens,
-                  [&](const Product& product) { multiply(context, input_, product, tokens); });
+  for_each_launch(lowering, product_, lowering.rows,
+                  [&](const Product& product) { multiply(lowering, input_, product); });
 }
 
 }  // namespace kamerton::cuda

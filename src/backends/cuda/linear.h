@@ -3,7 +3,7 @@
 #include <span>
 
 #include "backends/cuda/arena.h"
-#include "backends/cuda/workspace.h"
+#include "backends/cuda/passes.h"
 
 namespace kamerton::cuda {
 
@@ -11,11 +11,11 @@ namespace kamerton::cuda {
 class Linear {
  public:
   /// `activations` are the addresses of a program's activations. No later op reads a
-  /// `spent_input`, so deferred work need not store it.
+  /// `spent_input`, so fused passes need not store it.
   Linear(const LinearOp& op, std::span<float* const> activations, bool spent_input, Arena& arena);
 
   void reserve(WorkspaceSize& size, const Settings& settings, int most_tokens) const;
-  void enqueue(const Context& context, int tokens) const;
+  void lower(const Lowering& lowering) const;
 
  private:
   Input input_;

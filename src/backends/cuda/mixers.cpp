@@ -3,43 +3,33 @@
 #include <algorithm>
 
 #include "backends/cuda/kernels/limits.h"
-#include "base/error.h"
 
 namespace kamerton::cuda {
 namespace {
 
-constexpr int max_delta_width = 2048;
 static_assert(token_by_token_bytes({.key_width = max_delta_width, .value_width = max_delta_width}) <
               least_block_shared_bytes);
 
-/// `extra_floats` follow the convolution's history in each slot.
-ConvLayer make_conv(const ChannelConv& conv, std::size_t extra_floats, int slots, Arena& arena) {
+ConvLayer make_conv(const ChannelConv& conv, StateSlots states, Arena& arena) {
   const std::size_t channels = conv.channels();
   std::vector<float> weights(channels * ChannelConv::max_taps);
   for (std::size_t channel = 0; channel < channels; ++channel) {
     std::copy_n(&conv.weights[channel * conv.taps], conv.taps,
                 &weights[(channel + 1) * ChannelConv::max_taps - conv.taps]);
   }
-  const std::size_t floats = channels * (conv.taps - 1) + extra_floats;
-  return {
-      .channels = conv.channels(),
-      .taps = conv.taps,
-      .weights = arena.constant(weights),
-      .states = {reinterpret_cast<float*>(arena.cache(floats * slots * sizeof(float))), floats}};
+  return {.channels = conv.channels(),
+          .taps = conv.taps,
+          .weights = arena.constant(weights),
+          .states = states};
 }
 
-ChainLink link_of(const Context& context) {
-  const bool shares = context.settings.overlap && context.step.rows == 1;
-  return {context.lookahead, shares ? &context.settings.hardware : nullptr};
-}
-
-/// Calls `advance(pieces)` for each round of the step's prompts, and then takes its snapshots. A
+/// Calls `advance(pieces)` for each round of the batch's prompts, and then takes its snapshots. A
 /// copy is also a fence, which the next round needs: its kernels read the state early.
 template <typename Advance>
 void advance_in_rounds(const Context& context, const StateSlots& states, const Advance& advance) {
-  for (const auto& [pieces, copies] : context.rounds) {
+  for (const auto& [pieces, copies] : context.buffer.rounds()) {
     if (pieces.count > 0) {
-      advance(pieces);
+      advance(context.buffer.list(pieces));
     }
     for (const auto& [from, to] : copies) {
       context.stream.copy(states[to], states[from], states.bytes());
@@ -49,35 +39,33 @@ void advance_in_rounds(const Context& context, const StateSlots& states, const A
 
 }  // namespace
 
-ShortConv::ShortConv(const ShortConvOp& op, std::span<float* const> activations,
-                     const StageLimits& limits, Arena& arena)
-    : layer_(make_conv(op.conv, 0, limits.states, arena)), centered_(op.centered) {
+ShortConv::ShortConv(const ShortConvOp& op, std::span<float* const> activations, StateSlots states,
+                     Arena& arena)
+    : layer_(make_conv(op.conv, states, arena)), centered_(op.centered) {
   layer_.input = activations[op.input];
   layer_.output = activations[op.output];
   layer_.output_width = layer_.channels;
   layer_.input_width = 3 * layer_.output_width;
 }
 
-void ShortConv::enqueue(const Context& context) const {
-  const auto convolve = [&](const SequenceList& list) {
-    convolve_gated(context.stream, layer_, centered_, list, link_of(context));
-  };
-  if (context.step.single_rows.count > 0) {
-    convolve(context.step.single_rows);
-  }
-  advance_in_rounds(context, states(), convolve);
+void ShortConv::lower(const Lowering& lowering) const {
+  lowering.add([this, link = lowering.link()](const Context& context) {
+    const auto convolve = [&](const SegmentList& list) {
+      convolve_gated(context.stream, layer_, centered_, list, link);
+    };
+    if (context.batch.single_rows.count > 0) {
+      convolve(context.batch.single_rows);
+    }
+    advance_in_rounds(context, layer_.states, convolve);
+  });
 }
 
-DeltaNet::DeltaNet(const DeltaNetOp& op, std::span<float* const> activations,
+DeltaNet::DeltaNet(const DeltaNetOp& op, std::span<float* const> activations, StateSlots states,
                    const StageLimits& limits, Arena& arena) {
-  if (const int width = std::max(op.key_width, op.value_width); width > max_delta_width) {
-    throw UnsupportedError("CUDA needs DeltaNet heads of a width up to {}, not {}; use -dev CPU",
-                           max_delta_width, width);
-  }
   const std::size_t output_width = static_cast<std::size_t>(op.value_heads) * op.value_width;
   const std::size_t arrivals = static_cast<std::size_t>(limits.segments) * op.key_heads;
   layer_ = {
-      .conv = make_conv(op.conv, output_width * op.key_width, limits.states, arena),
+      .conv = make_conv(op.conv, states, arena),
       .key_heads = op.key_heads,
       .key_width = op.key_width,
       .value_heads = op.value_heads,
@@ -102,15 +90,19 @@ void DeltaNet::reserve(WorkspaceSize& size, const StageLimits& limits) const {
   }
 }
 
-void DeltaNet::enqueue(const Context& context) const {
-  if (const SequenceList& list = context.step.single_rows; list.count > 0) {
+void DeltaNet::lower(const Lowering& lowering) const {
+  lowering.add([this, link = lowering.link()](const Context& context) { enqueue(context, link); });
+}
+
+void DeltaNet::enqueue(const Context& context, const ChainLink& link) const {
+  if (const SegmentList& list = context.batch.single_rows; list.count > 0) {
     if (layer_.usual()) {
-      advance_single_rows(context.stream, layer_, list, link_of(context));
+      advance_single_rows(context.stream, layer_, list, link);
     } else {
       advance_token_by_token(context.stream, layer_, list);
     }
   }
-  advance_in_rounds(context, states(), [&](const SequenceList& list) {
+  advance_in_rounds(context, layer_.conv.states, [&](const SegmentList& list) {
     if (layer_.usual()) {
       advance_prompts(context.stream, context.settings.hardware, layer_, list,
                       context.workspace.operand);
@@ -129,17 +121,5 @@ Norm::Norm(const NormOp& op, std::span<float* const> activations, Arena& arena)
              .epsilon = op.norm.epsilon,
              .centered = op.centered,
              .accumulates = op.accumulates} {}
-
-void Norm::enqueue(const Context& context, int rows) const {
-  if (context.deferred.norm) {
-    context.finish_deferred();
-  }
-  if (rows > 1 && !layer_.accumulates && layer_.input != layer_.output) {
-    context.deferred.norm = {layer_, rows};
-    return;
-  }
-  context.finish_deferred();
-  normalize_rows(context.stream, layer_, rows, link_of(context));
-}
 
 }  // namespace kamerton::cuda

@@ -4,38 +4,37 @@
 
 #include "backends/cuda/arena.h"
 #include "backends/cuda/kernels/mixers.h"
-#include "backends/cuda/workspace.h"
+#include "backends/cuda/passes.h"
 
 namespace kamerton::cuda {
 
-/// A ShortConv op on the device, with its state.
+inline constexpr int max_delta_width = 2048;
+
+/// A ShortConv op on the device.
 class ShortConv {
  public:
-  ShortConv(const ShortConvOp& op, std::span<float* const> activations, const StageLimits& limits,
+  ShortConv(const ShortConvOp& op, std::span<float* const> activations, StateSlots states,
             Arena& arena);
 
-  void enqueue(const Context& context) const;
-
-  [[nodiscard]] StateSlots states() const { return layer_.states; }
+  void lower(const Lowering& lowering) const;
 
  private:
   ConvLayer layer_;
   bool centered_;
 };
 
-/// A DeltaNet op on the device, with its state.
+/// A DeltaNet op on the device.
 class DeltaNet {
  public:
-  /// Throws UnsupportedError for a head that the kernels cannot take.
-  DeltaNet(const DeltaNetOp& op, std::span<float* const> activations, const StageLimits& limits,
-           Arena& arena);
+  DeltaNet(const DeltaNetOp& op, std::span<float* const> activations, StateSlots states,
+           const StageLimits& limits, Arena& arena);
 
   void reserve(WorkspaceSize& size, const StageLimits& limits) const;
-  void enqueue(const Context& context) const;
-
-  [[nodiscard]] StateSlots states() const { return layer_.conv.states; }
+  void lower(const Lowering& lowering) const;
 
  private:
+  void enqueue(const Context& context, const ChainLink& link) const;
+
   DeltaLayer layer_;
 };
 
@@ -44,7 +43,9 @@ class Norm {
  public:
   Norm(const NormOp& op, std::span<float* const> activations, Arena& arena);
 
-  void enqueue(const Context& context, int rows) const;
+  void lower(const Lowering& lowering) const {
+    lowering.add(Normalize{layer_, lowering.rows, lowering.link()});
+  }
 
  private:
   NormLayer layer_;

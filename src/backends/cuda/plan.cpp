@@ -1,10 +1,8 @@
 #include "backends/cuda/plan.h"
 
 #include <algorithm>
-#include <map>
 #include <set>
 
-#include "backends/cuda/step_buffer.h"
 #include "base/overloaded.h"
 
 namespace kamerton::cuda {
@@ -13,9 +11,9 @@ namespace {
 std::set<ActivationId> activations_of(const Program& program, std::span<const int> ops) {
   std::set<ActivationId> used;
   for (const int index : ops) {
-    const Access access = access_of(program.ops[index]);
-    used.insert(access.reads.begin(), access.reads.end());
-    used.insert(access.writes.begin(), access.writes.end());
+    const OpTraits traits = traits_of(program.ops[index]);
+    used.insert(traits.reads.begin(), traits.reads.end());
+    used.insert(traits.writes.begin(), traits.writes.end());
   }
   return used;
 }
@@ -23,11 +21,11 @@ std::set<ActivationId> activations_of(const Program& program, std::span<const in
 /// Whether a later op overwrites the activation before any reads it.
 bool is_spent(const Program& program, int index, ActivationId id) {
   for (const Op& op : program.slice({index + 1, program.all().end})) {
-    const auto [reads, writes] = access_of(op);
-    if (std::ranges::count(reads, id) > 0) {
+    const OpTraits traits = traits_of(op);
+    if (std::ranges::count(traits.reads, id) > 0) {
       return false;
     }
-    if (std::ranges::count(writes, id) > 0) {
+    if (std::ranges::count(traits.writes, id) > 0) {
       return true;
     }
   }
@@ -36,7 +34,7 @@ bool is_spent(const Program& program, int index, ActivationId id) {
 
 template <typename... Kinds>
 bool is_any_of(const Plan::Entry& entry) {
-  return (std::holds_alternative<Kinds>(entry.op) || ...);
+  return entry.op && (std::holds_alternative<Kinds>(*entry.op) || ...);
 }
 
 /// While one kernel ends, the next already holds its first weights, and the one after that is about
@@ -45,7 +43,7 @@ void plan_lookahead(std::span<Plan::Entry> entries, std::span<const std::size_t>
                     const std::byte* weights, const Settings& settings) {
   const auto stride = [&](std::size_t index) {
     // Which experts will be read is not known yet.
-    const bool known = !std::holds_alternative<Experts>(entries[index].op);
+    const bool known = !is_any_of<Experts>(entries[index]);
     const std::size_t bytes = known ? first_weights[index + 1] - first_weights[index] : 0;
     return bytes / Lookahead::stripes / 256 * 256;
   };
@@ -104,26 +102,27 @@ Workspace lay_out(const WorkspaceSize& size, const StageLimits& limits, const Se
 }  // namespace
 
 Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
-           const Settings& settings, Arena& arena, SelectResult* results)
-    : activations(program.activations.size()) {
+           const Settings& settings, Arena& arena)
+    : cache(stage_layout(program, range, options), options.limits, arena),
+      activations(program.activations.size()) {
   const StageLimits& limits = options.limits;
   const auto width = [&](ActivationId id) { return program.activations[id].width; };
-  check_cache_formats(program.slice(range), options.cache);
   for (const ActivationId id : activations_of(program, present_ops(range, options))) {
     const std::size_t rows = activation_rows(program.activations[id], limits);
     activations[id] = arena.scratch<float>(rows * width(id));
   }
 
   WorkspaceSize size;
-  std::map<std::optional<int>, Attention> cache_owners;
   std::vector<std::size_t> first_weights;
   for (int index = range.begin; index < range.end; ++index) {
     const bool runs_on_outputs = program.runs_on_outputs(index);
     const int most_rows = runs_on_outputs ? limits.outputs : limits.rows;
     first_weights.push_back(arena.use().weights);
-    const auto add = [&](auto op) { entries.push_back({std::move(op), runs_on_outputs}); };
+    const auto add = [&](std::optional<BoundOp> op) {
+      entries.push_back({std::move(op), runs_on_outputs});
+    };
     if (options.is_absent(index)) {
-      add(std::monostate());
+      add(std::nullopt);
       continue;
     }
     if (options.is_streamed(index)) {
@@ -138,30 +137,21 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
               add(linear);
             },
             [&](const AttentionOp& op) {
-              const auto owner = cache_owners.find(op.shared_cache);
-              const Attention attention(op, activations, options,
-                                        owner != cache_owners.end() ? &owner->second : nullptr,
-                                        arena);
-              if (op.shared_cache) {
-                cache_owners.emplace(op.shared_cache, attention);
-              }
+              const Attention attention(op, activations, cache.part_of(index), arena);
               attention.reserve(size, limits.rows);
               add(attention);
             },
             [&](const UnfoldOp& op) {
-              add(Unfolding{activations[op.input], activations[op.output], width(op.input),
-                            op.before, op.after});
+              add(Unfold{{activations[op.input], activations[op.output], width(op.input), op.before,
+                          op.after}});
             },
             [&](const NormOp& op) { add(Norm(op, activations, arena)); },
             [&](const ShortConvOp& op) {
-              const ShortConv conv(op, activations, limits, arena);
-              states.push_back(conv.states());
-              add(conv);
+              add(ShortConv(op, activations, cache.part_of(index).states, arena));
             },
             [&](const DeltaNetOp& op) {
-              const DeltaNet delta(op, activations, limits, arena);
+              const DeltaNet delta(op, activations, cache.part_of(index).states, limits, arena);
               delta.reserve(size, limits);
-              states.push_back(delta.states());
               add(delta);
             },
             [&](const RouteOp& op) {
@@ -170,7 +160,7 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
               add(route);
             },
             [&](const ExpertsOp& op) {
-              const Experts experts(op, activations, width(op.route) / 2, arena);
+              const Experts experts(op, activations, program.used_experts(op.route), arena);
               experts.reserve(size, most_rows);
               add(experts);
             },
@@ -183,8 +173,10 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
             },
             [&](const SelectOp& op) {
               const std::size_t summaries = std::size_t{select_chunks} * limits.outputs;
-              add(Selector{activations[op.logits], width(op.logits),
-                           arena.scratch<ChunkSummary>(summaries), results, op.soft_cap});
+              add(Select{{.logits = activations[op.logits],
+                          .vocabulary = width(op.logits),
+                          .summaries = arena.scratch<ChunkSummary>(summaries),
+                          .soft_cap = op.soft_cap}});
             },
         },
         program.ops[index]);
@@ -195,50 +187,77 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
     plan_lookahead(entries, first_weights, arena.weights(), settings);
   }
   workspace = lay_out(size, limits, settings, arena);
-  step = arena.scratch(StepBuffer::bytes(limits, vocabulary()));
-  portable_page = arena.scratch(portable_page_bytes(program, range, options));
+  batch = arena.scratch(BatchBuffer::bytes(limits, vocabulary()));
 }
 
 const Selector* Plan::selector() const {
-  return entries.empty() ? nullptr : std::get_if<Selector>(&entries.back().op);
+  return !entries.empty() && is_any_of<Select>(entries.back())
+             ? &std::get<Select>(entries.back().op.value()).selector
+             : nullptr;
 }
 
-void enqueue(const Plan::Entry& entry, const Context& context) {
-  const Step& step = context.step;
-  const int rows = entry.runs_on_outputs ? step.outputs : step.rows;
-  if (rows == 0) {
+std::vector<Pass> Plan::lower(std::span<const Entry> part, const BatchShape& shape,
+                              const Settings& settings, Fusion fusion) const {
+  std::vector<Pass> passes;
+  const auto mark = [&] {
+    if (fusion == Fusion::apart) {
+      passes.emplace_back([](const Context& context) { context.mark(); });
+    }
+  };
+  mark();
+  for (const Entry& entry : part) {
+    const bool looks_ahead = shape.rows == 1 && fusion == Fusion::fused;
+    const Lowering lowering{settings,
+                            workspace,
+                            shape,
+                            entry.runs_on_outputs ? shape.outputs : shape.rows,
+                            looks_ahead ? entry.lookahead : Lookahead{},
+                            passes};
+    if (entry.op && lowering.rows > 0) {
+      if (!entry.streamed.empty()) {
+        lowering.add([&entry](const Context& context) {
+          context.stream.synchronize();  // The last streamed op's weights will be overwritten.
+          context.uploader->send(entry.streamed, false);
+        });
+      }
+      std::visit([&](const auto& op) { op.lower(lowering); }, *entry.op);
+    }
+    mark();
+  }
+  return fuse(std::move(passes), shape);
+}
+
+void Embed::lower(const Lowering& lowering) const {
+  lowering.add([this](const Context& context) {
+    embed(context.stream, tokens, context.batch.tokens, context.batch.rows);
+    if (positions) {
+      embed(context.stream, *positions, context.batch.positions, context.batch.rows);
+    }
+  });
+}
+
+void Unfold::lower(const Lowering& lowering) const {
+  lowering.add(
+      [this](const Context& context) { unfold_rows(context.stream, context.batch, unfolding); });
+}
+
+void KeepOutputs::lower(const Lowering& lowering) const {
+  if (lowering.shape.outputs == 0 || lowering.shape.outputs == lowering.shape.rows) {
     return;
   }
-  if (!is_any_of<Linear, Attention, Norm>(entry)) {
-    context.finish_deferred();
-  }
-  std::visit(Overloaded{
-                 [](std::monostate) {},
-                 [&](const Embed& op) {
-                   embed(context.stream, op.tokens, step.tokens, rows);
-                   if (op.positions) {
-                     embed(context.stream, *op.positions, step.positions, rows);
-                   }
-                 },
-                 [&](const Unfolding& op) { unfold_rows(context.stream, step, op); },
-                 [&](const Linear& op) { op.enqueue(context, rows); },
-                 [&](const Route& op) { op.enqueue(context, rows); },
-                 [&](const Experts& op) { op.enqueue(context, rows); },
-                 [&](const Attention& op) { op.enqueue(context); },
-                 [&](const Norm& op) { op.enqueue(context, rows); },
-                 [&](const ShortConv& op) { op.enqueue(context); },
-                 [&](const DeltaNet& op) { op.enqueue(context); },
-                 [&](const KeepOutputs& op) {
-                   if (step.outputs == 0 || step.outputs == step.rows) {
-                     return;
-                   }
-                   for (const auto& [values, width] : op.activations) {
-                     keep_outputs(context.stream, step, values, width);
-                   }
-                 },
-                 [&](const Selector& op) { select(context.stream, op, step); },
-             },
-             entry.op);
+  lowering.add([this](const Context& context) {
+    for (const auto& [values, width] : activations) {
+      keep_outputs(context.stream, context.batch, values, width);
+    }
+  });
+}
+
+void Select::lower(const Lowering& lowering) const {
+  lowering.add([this](const Context& context) {
+    Selector own = selector;
+    own.results = context.results;
+    select(context.stream, own, context.batch);
+  });
 }
 
 }  // namespace kamerton::cuda

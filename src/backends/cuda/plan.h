@@ -15,6 +15,14 @@ namespace kamerton::cuda {
 struct Embed {
   Lookup tokens;
   std::optional<Lookup> positions;
+
+  void lower(const Lowering& lowering) const;
+};
+
+struct Unfold {
+  Unfolding unfolding;
+
+  void lower(const Lowering& lowering) const;
 };
 
 struct KeepOutputs {
@@ -23,23 +31,33 @@ struct KeepOutputs {
     int width;
   };
   std::vector<Rows> activations;
+
+  void lower(const Lowering& lowering) const;
+};
+
+struct Select {
+  Selector selector;  ///< Each batch says where its results go.
+
+  void lower(const Lowering& lowering) const;
 };
 
 /// A stage's ops, bound to addresses in an arena. Making one touches no device.
 struct Plan {
+  using BoundOp = std::variant<Embed, Unfold, Linear, Attention, Norm, ShortConv, DeltaNet, Route,
+                               Experts, KeepOutputs, Select>;
+
   struct Entry {
-    /// Nothing for an absent op.
-    std::variant<std::monostate, Embed, Unfolding, Linear, Attention, Norm, ShortConv, DeltaNet,
-                 Route, Experts, KeepOutputs, Selector>
-        op;
-    bool runs_on_outputs;
+    std::optional<BoundOp> op;  ///< Nothing for an absent op.
+    bool runs_on_outputs = false;
     Lookahead lookahead;
     std::vector<Placement> streamed;
   };
 
-  /// Select writes to `results`.
+  /// With `apart`, no pass does the work of two ops, and the time is marked around each op.
+  enum class Fusion { fused, apart };
+
   Plan(const Program& program, OpRange range, const StageOptions& options, const Settings& settings,
-       Arena& arena, SelectResult* results);
+       Arena& arena);
 
   /// Null unless the stage ends in Select.
   [[nodiscard]] const Selector* selector() const;
@@ -47,14 +65,16 @@ struct Plan {
     return selector() != nullptr ? selector()->vocabulary : 0;
   }
 
+  /// The passes that take such batches through some of the entries. They point into the plan and
+  /// the settings.
+  [[nodiscard]] std::vector<Pass> lower(std::span<const Entry> part, const BatchShape& shape,
+                                        const Settings& settings, Fusion fusion) const;
+
+  CacheMemory cache;
   std::vector<Entry> entries;
   std::vector<float*> activations;  ///< Null where the stage has no use for one.
-  std::vector<StateSlots> states;   ///< Of each recurrent op, in order.
   Workspace workspace;
-  std::byte* step = nullptr;
-  std::byte* portable_page = nullptr;
+  std::byte* batch = nullptr;
 };
-
-void enqueue(const Plan::Entry& entry, const Context& context);
 
 }  // namespace kamerton::cuda

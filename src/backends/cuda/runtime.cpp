@@ -43,6 +43,10 @@ Event create_event() {
   return Event(event);
 }
 
+void await(const Event& event) {
+  check(cudaEventSynchronize(event.get()), "finish its work");
+}
+
 double seconds_between(const Event& start, const Event& end) {
   float milliseconds = 0;
   check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), "read a timer");
@@ -66,6 +70,13 @@ Stream::Stream(bool overlap, InstructionSet instructions)
 
 void Stream::copy(void* to, const void* from, std::size_t bytes) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, get()), "copy memory");
+  fence();
+}
+
+void Stream::gather_rows(void* to, const void* from, std::size_t row_bytes, std::size_t pitch,
+                         std::size_t rows) {
+  check(cudaMemcpy2DAsync(to, row_bytes, from, pitch, row_bytes, rows, cudaMemcpyDefault, get()),
+        "copy memory");
   fence();
 }
 

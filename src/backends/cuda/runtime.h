@@ -32,6 +32,8 @@ using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 DeviceBuffer allocate_device(std::size_t bytes);
 PinnedBuffer allocate_pinned(std::size_t bytes);
 Event create_event();
+/// Returns once the work before the event is done.
+void await(const Event& event);
 double seconds_between(const Event& start, const Event& end);
 
 /// What kernels need to know about a device to size their launches.
@@ -90,6 +92,9 @@ class Stream {
   void fence() { fenced_ = true; }
 
   void copy(void* to, const void* from, std::size_t bytes);
+  /// Copies rows that lie `pitch` bytes apart, and packs them together.
+  void gather_rows(void* to, const void* from, std::size_t row_bytes, std::size_t pitch,
+                   std::size_t rows);
   void record(const Event& event);
   /// Records an event that can be timed, during a capture.
   void record_in_graph(const Event& event);

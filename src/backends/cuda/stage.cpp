@@ -1,18 +1,45 @@
 #include "backends/cuda/stage.h"
 
 #include <algorithm>
-#include <array>
+#include <compare>
+#include <list>
 #include <map>
 #include <optional>
 
-#include "backends/cuda/courier.h"
 #include "backends/cuda/plan.h"
-#include "backends/cuda/step_buffer.h"
-#include "backends/cuda/upload.h"
+#include "backends/cuda/results.h"
 #include "base/error.h"
 
 namespace kamerton::cuda {
 namespace {
+
+constexpr int lane_count = 2;
+/// Prompts come in many sizes, but most of a long one's chunks in the same.
+constexpr std::size_t kept_schedules = 8;
+
+/// What a batch in flight has to itself.
+struct Lane {
+  Lane(const StageLimits& limits, const Plan& plan)
+      : buffer(limits, plan.vocabulary(), plan.batch), results(limits.outputs, plan.vocabulary()) {}
+
+  BatchBuffer buffer;
+  Results results;
+  Event finished = create_event();  ///< Recorded only if another batch follows.
+};
+
+/// What decides a list of passes.
+struct ScheduleKey {
+  int first_op = 0;
+  int end_op = 0;
+  BatchShape shape;
+
+  auto operator<=>(const ScheduleKey&) const = default;
+};
+
+struct Schedule {
+  ScheduleKey key;
+  std::vector<Pass> passes;
+};
 
 class CudaStage final : public Stage {
  public:
@@ -23,18 +50,11 @@ class CudaStage final : public Stage {
         program_(program),
         limits_(options.limits),
         settings_(settings),
-        portable_page_bytes_(portable_page_bytes(program, ops, options)),
-        portable_state_bytes_(portable_state_bytes(program, ops, options)),
         memory_(std::move(memory)),
-        results_(allocate_pinned(std::max(1, limits_.outputs) * sizeof(SelectResult))),
-        plan_(program, ops, options, settings, arena, results()),
-        steps_(limits_, plan_.vocabulary(), plan_.step),
+        plan_(program, ops, options, settings, arena),
         stream_(settings.overlap, settings.hardware.instructions),
-        courier_(settings.hardware.instructions),
-        predictions_(limits_.outputs),
-        // Left untouched, this takes no memory until a caller asks for all the logits.
-        logits_(std::make_unique_for_overwrite<float[]>(  // NOLINT(modernize-avoid-c-arrays)
-            static_cast<std::size_t>(limits_.outputs) * plan_.vocabulary())) {
+        courier_(settings.hardware.instructions) {
+    lanes_.reserve(lane_count);
     if (plan_.workspace.blas != nullptr) {
       blas_.emplace(stream_, plan_.workspace.blas, settings.gemm == Gemm::pedantic);
     }
@@ -55,108 +75,92 @@ class CudaStage final : public Stage {
     transfer(rows.data(), find_activation(activation, rows.size()), rows.size_bytes());
   }
 
-  std::span<const Prediction> run(const Batch& batch, OpRange part) override {
-    const Step step = begin(batch);
-    const auto enqueue_step = [&] {
-      enqueue_ops(
-          step, part, [] {}, false);
-    };
-    const bool decodes = step.prompts.count == 0 && batch.snapshots.empty() &&
-                         (step.outputs == step.rows || step.outputs == 0);
+  [[nodiscard]] int queue_depth() const override { return lane_count; }
+
+  void submit(const Batch& batch, OpRange part) override {
+    const int number = next_lane();
+    Lane& lane = lanes_[number];
+    const DeviceBatch packed = pack(lane, batch);
+    const ScheduleKey key{part.begin, part.end, shape_of(packed)};
+    const auto enqueue_batch = [&] { enqueue(passes_for(key), lane, packed); };
+    const bool decodes = packed.prompts.count == 0 && batch.snapshots.empty() &&
+                         (packed.outputs == packed.rows || packed.outputs == 0);
     if (!settings_.graphs || !decodes || streams(part)) {
-      enqueue_step();
-      return finish(batch, part);
-    }
-    // A size is captured when it comes a second time, so sizes that a busy server only passes
-    // through cost nothing.
-    const auto [cached, is_new] =
-        graphs_.try_emplace({part.begin, part.end, step.rows, step.outputs});
-    if (is_new) {
-      enqueue_step();
+      enqueue_batch();
+    } else if (const auto [cached, is_new] = graphs_.try_emplace({key, number}); is_new) {
+      // A size is captured when it comes a second time, so sizes that a busy server only passes
+      // through cost nothing.
+      enqueue_batch();
     } else {
       if (!cached->second) {
-        cached->second = stream_.capture(enqueue_step);
+        cached->second = stream_.capture(enqueue_batch);
       }
       stream_.replay(cached->second);
     }
-    return finish(batch, part);
+    request_results(lane, batch, part);
+  }
+
+  std::span<const Prediction> wait() override {
+    KAMERTON_ASSERT(in_flight_ > 0);
+    Lane& lane = lanes_[oldest_lane_];
+    const bool followed = --in_flight_ > 0;
+    oldest_lane_ = followed ? (oldest_lane_ + 1) % lane_count : 0;
+    if (followed) {
+      await(lane.finished);
+    } else {
+      stream_.synchronize();
+    }
+    return lane.results.collect();
   }
 
   std::span<const Prediction> profile(const Batch& batch, OpRange part,
                                       std::span<double> seconds) override {
-    KAMERTON_ASSERT(seconds.size() == entries(part).size());
-    const Step step = begin(batch);
+    KAMERTON_ASSERT(in_flight_ == 0 && seconds.size() == entries(part).size());
+    Lane& lane = lanes_[next_lane()];
+    const DeviceBatch packed = pack(lane, batch);
+    const std::vector<Pass> passes =
+        plan_.lower(entries(part), shape_of(packed), settings_, Plan::Fusion::apart);
     std::vector<Event> marks;
-    const auto enqueue_step = [&](void (Stream::*record)(const Event&)) {
-      enqueue_ops(
-          step, part, [&] { (stream_.*record)(marks.emplace_back(create_event())); }, true);
+    const auto enqueue_batch = [&](void (Stream::*record)(const Event&)) {
+      enqueue(passes, lane, packed, [&] { (stream_.*record)(marks.emplace_back(create_event())); });
     };
     // As a graph, short ops are not timed waiting for the host to launch them.
     Graph graph;
     if (streams(part)) {
-      enqueue_step(&Stream::record);
+      enqueue_batch(&Stream::record);
     } else {
-      graph = stream_.capture([&] { enqueue_step(&Stream::record_in_graph); });
+      graph = stream_.capture([&] { enqueue_batch(&Stream::record_in_graph); });
       stream_.replay(graph);
     }
-    const std::span<const Prediction> predictions = finish(batch, part);
+    request_results(lane, batch, part);
+    const std::span<const Prediction> predictions = wait();
     for (std::size_t index = 0; index < seconds.size(); ++index) {
       seconds[index] += seconds_between(marks[index], marks[index + 1]);
     }
     return predictions;
   }
 
-  void copy_page(PageId from, PageId to) override {
-    KAMERTON_ASSERT(std::min(from, to) >= 0 && std::max(from, to) < limits_.pages);
-    for_each_cache([&](const AttentionLayer&, const Cache& cache, std::byte*) {
-      stream_.copy(cache.sheet(to), cache.sheet(from), cache.page_bytes);
-    });
+  void copy_slots(CacheGroup group, std::span<const SlotCopy> copies) override {
+    activate();
+    plan_.cache.enqueue_copies(stream_, group, copies);
     stream_.synchronize();
   }
 
-  void export_page(PageId page, std::span<std::byte> bytes) override {
-    check_page(page, bytes.size());
-    for_each_cache([&](const AttentionLayer& layer, const Cache& cache, std::byte* portable) {
-      export_cache_page(courier_.stream(), layer, cache, page, portable);
-    });
-    courier_.fetch(std::array{std::span(plan_.portable_page, bytes.size())}, bytes);
-  }
-
-  void import_page(PageId page, std::span<const std::byte> bytes) override {
-    check_page(page, bytes.size());
+  void export_slot(CacheSlot slot, std::span<std::byte> bytes) override {
     activate();
-    courier_.send(bytes, std::array{std::span(plan_.portable_page, bytes.size())});
-    for_each_cache([&](const AttentionLayer& layer, const Cache& cache, std::byte* portable) {
-      import_cache_page(courier_.stream(), layer, cache, page, portable);
-    });
-    courier_.stream().synchronize();
+    plan_.cache.export_slot(courier_, slot, bytes);
   }
 
-  void copy_state(StateId from, StateId to) override {
-    check_state(from);
-    check_state(to);
-    if (from != to) {
-      activate();
-      for (const StateSlots& slots : plan_.states) {
-        stream_.copy(slots[to], slots[from], slots.bytes());
-      }
-      stream_.synchronize();
-    }
-  }
-
-  void export_state(StateId state, std::span<std::byte> bytes) override {
-    KAMERTON_ASSERT(bytes.size() == portable_state_bytes_);
+  void import_slot(CacheSlot slot, std::span<const std::byte> bytes) override {
     activate();
-    courier_.fetch(parts_of(state), bytes);
-  }
-
-  void import_state(StateId state, std::span<const std::byte> bytes) override {
-    KAMERTON_ASSERT(bytes.size() == portable_state_bytes_);
-    activate();
-    courier_.send(bytes, parts_of(state));
+    plan_.cache.import_slot(courier_, slot, bytes);
   }
 
  private:
+  static BatchShape shape_of(const DeviceBatch& batch) {
+    return {batch.rows, batch.outputs, batch.single_rows.count > 0};
+  }
+
   [[nodiscard]] std::span<const Plan::Entry> entries(OpRange part) const {
     KAMERTON_ASSERT(ops().begin <= part.begin && part.begin <= part.end && part.end <= ops().end);
     return std::span(plan_.entries).subspan(part.begin - ops().begin, part.end - part.begin);
@@ -169,10 +173,6 @@ class CudaStage final : public Stage {
            });
   }
 
-  [[nodiscard]] SelectResult* results() const {
-    return reinterpret_cast<SelectResult*>(results_.get());
-  }
-
   void activate() const { check(cudaSetDevice(device_), "select a device"); }
 
   [[nodiscard]] float* find_activation(ActivationId id, std::size_t floats) const {
@@ -182,125 +182,88 @@ class CudaStage final : public Stage {
     return plan_.activations[id];
   }
 
-  void check_page(PageId page, std::size_t bytes) const {
-    KAMERTON_ASSERT(page >= 0 && page < limits_.pages && bytes == portable_page_bytes_);
-  }
-
-  void check_state(StateId state) const {
-    KAMERTON_ASSERT(plan_.states.empty() || (state >= 0 && state < limits_.states));
-  }
-
   void transfer(void* to, const void* from, std::size_t bytes) {
     activate();
     stream_.copy(to, from, bytes);
     stream_.synchronize();
   }
 
-  /// Calls `function(layer, cache, portable)` in the order of a portable page.
-  template <typename Function>
-  void for_each_cache(const Function& function) {
+  /// Most callers never have two batches in flight, so a lane is made when it is first needed.
+  int next_lane() {
+    KAMERTON_ASSERT(in_flight_ < lane_count);
     activate();
-    std::byte* portable = plan_.portable_page;
-    for (const Plan::Entry& entry : plan_.entries) {
-      const auto* attention = std::get_if<Attention>(&entry.op);
-      if (attention != nullptr && attention->owns_cache()) {
-        const AttentionLayer& layer = attention->layer();
-        for (const Cache& cache : {layer.keys, layer.values}) {
-          function(layer, cache, portable);
-          portable += packed_bytes(cache.format, layer.head_width) * layer.kv_heads * page_tokens;
-        }
-      }
+    if (in_flight_ > 0) {
+      stream_.record(lanes_[oldest_lane_].finished);
     }
+    const int number = (oldest_lane_ + in_flight_) % lane_count;
+    if (number == std::ssize(lanes_)) {
+      lanes_.emplace_back(limits_, plan_);
+    }
+    return number;
   }
 
-  /// A slot's memory for each recurrent op, in the order of a portable state.
-  [[nodiscard]] std::vector<std::span<std::byte>> parts_of(StateId state) const {
-    check_state(state);
-    std::vector<std::span<std::byte>> parts;
-    parts.reserve(plan_.states.size());
-    for (const StateSlots& slots : plan_.states) {
-      parts.push_back(std::as_writable_bytes(std::span(slots[state], slots.floats)));
-    }
-    return parts;
-  }
-
-  Step begin(const Batch& batch) {
+  DeviceBatch pack(Lane& lane, const Batch& batch) const {
     for (const Segment& segment : batch.segments) {
-      check_state(segment.state);
+      plan_.cache.check({CacheGroup::recurrent, segment.state});
     }
     for (const Snapshot& snapshot : batch.snapshots) {
-      check_state(snapshot.state);
+      plan_.cache.check({CacheGroup::recurrent, snapshot.state});
     }
-    KAMERTON_ASSERT(batch.rows() <= limits_.rows &&
-                    std::ssize(batch.segments) <= limits_.segments &&
-                    std::ssize(batch.outputs) <= limits_.outputs);
-    activate();
-    return steps_.pack(batch);
+    return lane.buffer.pack(batch);
   }
 
-  /// Calls `mark` before the first op and after each. With `apart`, no op does work of another's.
-  template <typename Function>
-  void enqueue_ops(const Step& step, OpRange part, const Function& mark, bool apart) {
-    Deferred deferred;
-    Context context{stream_, settings_, plan_.workspace, blas_ ? &*blas_ : nullptr,
-                    step,    {},        deferred,        steps_.rounds()};
-    steps_.enqueue_fetch(stream_);
-    mark();
-    for (const Plan::Entry& entry : entries(part)) {
-      if (uploader_ && !entry.streamed.empty() && (!entry.runs_on_outputs || step.outputs > 0)) {
-        context.finish_deferred();
-        stream_.synchronize();  // The last streamed op's weights are about to be overwritten.
-        uploader_->send(entry.streamed, false);
-      }
-      context.lookahead = step.rows == 1 && !apart ? entry.lookahead : Lookahead{};
-      enqueue(entry, context);
-      if (apart) {
-        context.finish_deferred();
-      }
-      mark();
+  std::span<const Pass> passes_for(const ScheduleKey& key) {
+    if (const auto known = std::ranges::find(schedules_, key, &Schedule::key);
+        known != schedules_.end()) {
+      schedules_.splice(schedules_.begin(), schedules_, known);
+    } else {
+      schedules_.push_front({key, plan_.lower(entries({key.first_op, key.end_op}), key.shape,
+                                              settings_, Plan::Fusion::fused)});
+      schedules_.resize(std::min(schedules_.size(), kept_schedules));
     }
-    context.finish_deferred();
+    return schedules_.front().passes;
   }
 
-  std::span<const Prediction> finish(const Batch& batch, OpRange part) {
-    const Selector* selector = part.end == ops().end ? plan_.selector() : nullptr;
-    const std::size_t outputs = selector != nullptr ? batch.outputs.size() : 0;
-    const std::size_t vocabulary = plan_.vocabulary();
-    for (std::size_t index = 0; index < outputs; ++index) {
-      const bool wanted = batch.outputs[index].selection.all_logits;
-      const std::span<float> logits(logits_.get() + index * vocabulary, wanted ? vocabulary : 0);
-      if (wanted) {
-        stream_.copy(logits.data(), selector->logits + index * vocabulary, logits.size_bytes());
-      }
-      predictions_[index].logits = logits;
+  void enqueue(std::span<const Pass> passes, const Lane& lane, const DeviceBatch& batch,
+               std::function<void()> mark = {}) {
+    lane.buffer.enqueue_fetch(stream_);
+    launch(passes, {.stream = stream_,
+                    .settings = settings_,
+                    .workspace = plan_.workspace,
+                    .blas = blas_ ? &*blas_ : nullptr,
+                    .uploader = uploader_ ? &*uploader_ : nullptr,
+                    .batch = batch,
+                    .buffer = lane.buffer,
+                    .results = lane.results.selected(),
+                    .mark = std::move(mark)});
+  }
+
+  /// From here on, the batch is in flight.
+  void request_results(Lane& lane, const Batch& batch, OpRange part) {
+    if (const Selector* selector = part.end == ops().end ? plan_.selector() : nullptr) {
+      lane.results.request(stream_, selector->logits, batch.outputs);
+    } else {
+      lane.results.request(stream_, nullptr, {});
     }
-    stream_.synchronize();
-    for (std::size_t index = 0; index < outputs; ++index) {
-      const SelectResult& result = results()[index];
-      predictions_[index].candidates = std::span(result.candidates).first(result.count);
-      predictions_[index].log_denominator = result.log_denominator;
-    }
-    return std::span(predictions_).first(outputs);
+    ++in_flight_;
   }
 
   int device_;
   const Program& program_;
   StageLimits limits_;
   Settings settings_;
-  std::size_t portable_page_bytes_;
-  std::size_t portable_state_bytes_;
   DeviceBuffer memory_;
-  PinnedBuffer results_;
   Plan plan_;
-  StepBuffer steps_;
+  std::vector<Lane> lanes_;
+  int oldest_lane_ = 0;
+  int in_flight_ = 0;
   Stream stream_;
-  Courier courier_;  ///< With `plan_.portable_page`, all that exports and imports change.
+  Courier courier_;
   std::optional<Blas> blas_;
   std::optional<Uploader> uploader_;
-  /// For decode steps, by the ends of their part and their numbers of rows and outputs.
-  std::map<std::array<int, 4>, Graph> graphs_;
-  std::vector<Prediction> predictions_;
-  std::unique_ptr<float[]> logits_;  // NOLINT(modernize-avoid-c-arrays)
+  std::list<Schedule> schedules_;  ///< The latest first.
+  /// For batches that only decode. A graph holds the addresses of its lane.
+  std::map<std::pair<ScheduleKey, int>, Graph> graphs_;
 };
 
 }  // namespace
@@ -308,14 +271,14 @@ class CudaStage final : public Stage {
 MemoryUse estimate_stage(const Program& program, OpRange ops, const StageOptions& options,
                          const Settings& settings) {
   Arena arena;
-  const Plan plan(program, ops, options, settings, arena, nullptr);
+  const Plan plan(program, ops, options, settings, arena);
   return arena.use();
 }
 
 std::unique_ptr<Stage> make_stage(int device, const Program& program, OpRange ops,
                                   const StageOptions& options, const Settings& settings) {
   Arena sized;
-  const Plan plan(program, ops, options, settings, sized, nullptr);
+  const Plan plan(program, ops, options, settings, sized);
   DeviceBuffer memory = allocate_device(sized.use().total());
   Arena arena(memory.get(), sized);
   auto stage = std::make_unique<CudaStage>(device, program, ops, options, settings,

@@ -117,4 +117,13 @@ Tiling choose_expert_tiling(const Settings& settings, const Product& up, const P
   return choose(settings, {up, tile_bytes, coded, divide_up(pairs + pairs / 4, groups), groups, 1});
 }
 
+void multiply_tiled(Stream& stream, const Hardware& hardware, const Tiling& tiling,
+                    const Operand& operand, const Product& product) {
+  if (tiling.layout == OperandLayout::int8) {
+    multiply_int8(stream, hardware, tiling.shape, operand, product);
+  } else {
+    multiply_wgmma(stream, hardware, tiling.shape, tiling.splits, operand, product);
+  }
+}
+
 }  // namespace kamerton::cuda

@@ -23,4 +23,7 @@ Tiling choose_tiling(const Settings& settings, const Product& product, int token
 Tiling choose_expert_tiling(const Settings& settings, const Product& up, const Product& down,
                             int pairs, int experts);
 
+void multiply_tiled(Stream& stream, const Hardware& hardware, const Tiling& tiling,
+                    const Operand& operand, const Product& product);
+
 }  // namespace kamerton::cuda

@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "backends/opencl/operation.h"
-#include "base/error.h"
 
 namespace kamerton::opencl {
 namespace {
@@ -14,23 +13,17 @@ constexpr int pages_per_split = 2;
 const std::vector<std::string_view> lone_files{"heads.cl", "attention_lone.cl"};
 
 AttentionShape shape_of(const AttentionOp& op) {
-  if (op.head_width % 4 != 0 || op.head_width > 4 * group_lanes) {
-    throw UnsupportedError(
-        "OpenCL needs heads whose width is a multiple of 4 up to {}, and this model's is {}; use "
-        "-dev CPU",
-        4 * group_lanes, op.head_width);
-  }
-  return {.heads = op.heads,
-          .kv_heads = op.kv_heads,
-          .gated = flag(op.gated),
-          .window = op.window,
-          .bidirectional = flag(op.bidirectional || op.role == AttentionRole::cross),
-          .rope_pairs = static_cast<int>(op.rope.frequencies.size()),
-          .rope_adjacent = flag(op.rope.pairing == RopePairing::adjacent),
-          .rope_magnitude = op.rope.magnitude,
-          .query_epsilon = op.query_norm ? op.query_norm->epsilon : 0,
-          .key_epsilon = op.key_norm ? op.key_norm->epsilon : 0,
-          .scale = op.scale};
+  return {.heads = op.heads.queries,
+          .kv_heads = op.heads.kv,
+          .gated = flag(op.heads.gated),
+          .window = op.window(),
+          .bidirectional = flag(op.bidirectional() || op.cross()),
+          .rope_pairs = static_cast<int>(op.heads.rope.frequencies.size()),
+          .rope_adjacent = flag(op.heads.rope.pairing == RopePairing::adjacent),
+          .rope_magnitude = op.heads.rope.magnitude,
+          .query_epsilon = op.heads.query_norm ? op.heads.query_norm->epsilon : 0,
+          .key_epsilon = op.heads.key_norm ? op.heads.key_norm->epsilon : 0,
+          .scale = op.heads.scale};
 }
 
 int bits_of(WeightFormat format) {
@@ -39,32 +32,31 @@ int bits_of(WeightFormat format) {
 
 class Attention final : public Operation {
  public:
-  Attention(Resources& resources, const AttentionOp& op)
+  Attention(Resources& resources, std::span<const Slots> cache, const AttentionOp& op)
       : shape_(shape_of(op)),
-        cross_(op.role == AttentionRole::cross),
-        head_width_(op.head_width),
-        group_(op.heads / op.kv_heads),
+        cross_(op.cross()),
+        head_width_(op.heads.width),
+        group_(op.heads.queries / op.heads.kv),
         most_splits_(resources.settings().attention_splits),
-        lone_queries_(group_ <= 4 || op.head_width > 2 * group_lanes ? 4 : 8),
-        prompt_queries_(std::min(32, query_floats / op.head_width / 2 * 2)),
+        lone_queries_(group_ <= 4 || op.heads.width > 2 * group_lanes ? 4 : 8),
+        prompt_queries_(std::min(32, query_floats / op.heads.width / 2 * 2)),
         input_(resources.activation(op.input)),
-        output_(resources.activation(op.role == AttentionRole::store ? op.input : op.output)),
-        keys_(resources.add_pages(op, &CacheFormats::keys)),
-        values_(resources.add_pages(op, &CacheFormats::values)),
-        query_norm_(resources.upload(op.query_norm)),
-        key_norm_(resources.upload(op.key_norm)),
-        frequencies_(resources.upload(op.rope.frequencies)),
-        partials_(resources.scratch(Scratch::results,
-                                    sizeof(float) * (op.head_width + 4) * op.heads * most_splits_)),
+        output_(resources.activation(op.stores_only() ? op.input : op.output)),
+        keys_(*cache.front().buffer),
+        values_(*cache.back().buffer),
+        query_norm_(resources.upload(op.heads.query_norm)),
+        key_norm_(resources.upload(op.heads.key_norm)),
+        frequencies_(resources.upload(op.heads.rope.frequencies)),
+        partials_(resources.scratch(Scratch::results, sizeof(float) * (op.heads.width + 4) *
+                                                          op.heads.queries * most_splits_)),
         prepare_(create_kernel(resources, lone_files, lone_queries_, "prepare_heads")),
         attend_lone_(create_kernel(resources, lone_files, lone_queries_, "attend_lone")),
         merge_(create_kernel(resources, lone_files, lone_queries_, "merge_splits")),
         attend_prompt_(create_kernel(resources, {"attention.cl"}, prompt_queries_, "attend")) {}
 
-  void enqueue(Queue& queue, const Step& step, int rows) const override {
-    // On the device, the memories follow the segments.
-    const int first = cross_ ? static_cast<int>(step.batch.segments.size()) : 0;
-    const std::span<const Segment> attending = cross_ ? step.batch.memories : step.batch.segments;
+  void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
+    const int first = cross_ ? batch.packed.memories().first : 0;
+    const std::span<const Segment> attending = cross_ ? batch.host.memories : batch.host.segments;
     int longest = 0;
     int lone_context = 0;
     for (const Segment& segment : attending) {
@@ -77,7 +69,7 @@ class Attention final : public Operation {
 
     if (!fused) {
       queue.launch(prepare_, {std::max(1, tiles), shape_.kv_heads, rows}, input_, keys_, values_,
-                   step.buffer, shape_, query_norm_, key_norm_, frequencies_);
+                   batch.buffer, shape_, query_norm_, key_norm_, frequencies_);
     }
     if (shape_.heads == 0) {
       return;
@@ -85,18 +77,18 @@ class Attention final : public Operation {
     if (longest > 1) {
       queue.launch(attend_prompt_,
                    {divide_up(longest * group_, prompt_queries_), shape_.kv_heads, segments},
-                   input_, keys_, values_, output_, step.buffer, shape_, first);
+                   input_, keys_, values_, output_, batch.buffer, shape_, first);
     }
     if (lone_context > 0) {
       const int seen = shape_.window > 0 ? std::min(lone_context, shape_.window) : lone_context;
       const int splits = std::max(
           1, std::min(most_splits_ / segments, divide_up(seen, pages_per_split * page_tokens)));
       queue.launch(attend_lone_, {tiles, shape_.kv_heads * splits, segments}, input_, keys_,
-                   values_, output_, step.buffer, shape_, first, query_norm_, key_norm_,
+                   values_, output_, batch.buffer, shape_, first, query_norm_, key_norm_,
                    frequencies_, partials_, splits, flag(fused));
       if (splits > 1) {
         queue.launch(merge_, {groups_for(shape_.heads * head_width_ / 4), segments}, input_,
-                     output_, partials_, step.buffer, shape_, first, splits);
+                     output_, partials_, batch.buffer, shape_, first, splits);
       }
     }
   }
@@ -138,7 +130,7 @@ class Attention final : public Operation {
 }  // namespace
 
 std::unique_ptr<Operation> prepare(const Workshop& shop, const AttentionOp& op) {
-  return std::make_unique<Attention>(shop.resources, op);
+  return std::make_unique<Attention>(shop.resources, shop.cache, op);
 }
 
 }  // namespace kamerton::opencl

@@ -22,7 +22,7 @@ std::string version_name(int language_version) {
 }
 
 Source assemble(const Recipe& recipe, const std::string& macros) {
-  std::vector<std::string_view> files{"shared.h", "common.cl"};
+  std::vector<std::string_view> files{"packed_layout.h", "shared.h", "common.cl"};
   files.insert(files.end(), recipe.files.begin(), recipe.files.end());
   Source source{
       files.back(), macros,

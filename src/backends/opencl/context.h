@@ -77,7 +77,8 @@ class Kernel {
   mutable std::size_t known_bytes_ = 0;
 };
 
-/// A program to compile: files of kernels/, which follow shared.h and common.cl, and their macros.
+/// A program to compile: files of kernels/, which follow the headers and common.cl, and their
+/// macros.
 struct Recipe {
   std::vector<std::string_view> files;
   std::map<std::string_view, std::int64_t> macros;

@@ -13,6 +13,7 @@
 #include "backends/opencl/queue.h"
 #include "backends/opencl/settings.h"
 #include "backends/opencl/stage.h"
+#include "backends/opencl/support.h"
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/units.h"
@@ -91,13 +92,20 @@ class OpenClDevice final : public Device {
     return {best};
   }
 
+  [[nodiscard]] std::optional<std::string> why_unsupported(const Program& /*program*/,
+                                                           const Op& op) const override {
+    return find_obstacle(op);
+  }
+
   [[nodiscard]] MemoryUse estimate(const Program& program, OpRange ops,
                                    const StageOptions& options) const override {
+    require_support(*this, program, ops, options);
     return estimate_stage(context_, program, ops, options);
   }
 
   [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
                                                const StageOptions& options) const override {
+    require_support(*this, program, ops, options);
     return make_stage(context_, program, ops, options);
   }
 

@@ -41,7 +41,7 @@ class Route final : public Operation {
         logits_(shop.resources.scratch(Scratch::results,
                                        sizeof(float) * shop.most_rows * (shape_.experts + 1))) {}
 
-  void enqueue(Queue& queue, const Step& /*step*/, int rows) const override {
+  void enqueue(Queue& queue, const DeviceBatch& /*batch*/, int rows) const override {
     router_.enqueue(queue, input_, logits_, rows);
     queue.launch(choose_, {rows}, logits_, choice_bias_, output_, shape_);
   }
@@ -79,7 +79,7 @@ class Experts final : public Operation {
         order_(for_each_pair(shop, Scratch::order, sizeof(int))),
         tiles_(for_each_pair(shop, Scratch::tiles, sizeof(Tile))) {}
 
-  void enqueue(Queue& queue, const Step& /*step*/, int rows) const override {
+  void enqueue(Queue& queue, const DeviceBatch& /*batch*/, int rows) const override {
     const int pairs = rows * used_;
     const int size = tile_size_for(divide_up(pairs, experts_), settings_);
     // The host never learns the routes, so it launches enough tiles for any.

@@ -79,6 +79,8 @@ class Commands {
   virtual void read(void* memory, std::size_t offset, std::span<std::byte> bytes) = 0;
   virtual void copy(void* memory, std::size_t from, std::size_t to, std::size_t bytes) = 0;
   virtual void clear(void* memory, std::size_t bytes) = 0;
+  /// Makes sure that the commands start, without waiting for them.
+  virtual void flush() = 0;
   virtual void finish() = 0;
 };
 

@@ -20,13 +20,13 @@ class Embed final : public Operation {
     }
   }
 
-  void enqueue(Queue& queue, const Step& step, int rows) const override {
-    KAMERTON_ASSERT(std::ssize(step.batch.tokens) == rows);
+  void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
+    KAMERTON_ASSERT(std::ssize(batch.host.tokens) == rows);
     for (const Table& table : tables_) {
       const int width = table.matrix->width;
       for (const Matrix::Piece& piece : table.matrix->pieces) {
         queue.launch(table.kernel, {groups_for(width / run_weights), rows}, *piece.buffer, bias_,
-                     output_, step.buffer, width, piece.first_row, piece.rows,
+                     output_, batch.buffer, width, piece.first_row, piece.rows,
                      flag(&table != &tables_.front()), flag(accumulates_), table.scale);
       }
     }
@@ -59,7 +59,7 @@ class Linear final : public Operation {
         input_(shop.resources.activation(op.input)),
         output_(shop.resources.activation(op.output)) {}
 
-  void enqueue(Queue& queue, const Step& /*step*/, int rows) const override {
+  void enqueue(Queue& queue, const DeviceBatch& /*batch*/, int rows) const override {
     products_.enqueue(queue, input_, output_, rows);
   }
 

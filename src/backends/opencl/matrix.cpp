@@ -136,11 +136,7 @@ std::span<const std::byte> MatrixParts::row(int expert, std::int64_t index) cons
 const Matrix& MatrixStore::add(const MatrixParts& parts) {
   Key key{parts.paired, {}};
   for (const Tensor& tensor : parts.tensors) {
-    if (tensor.columns() % run_weights != 0) {
-      throw UnsupportedError(
-          "OpenCL needs rows whose length is a multiple of {}, and {}'s is {}; use -dev CPU",
-          int{run_weights}, tensor.name, tensor.columns());
-    }
+    KAMERTON_ASSERT(tensor.columns() % run_weights == 0);
     key.second.emplace_back(tensor.bytes.data(), tensor.bytes.size());
   }
   if (!matrices_.contains(key)) {

@@ -2,9 +2,9 @@
 
 #include <memory>
 
+#include "backends/opencl/device_batch.h"
 #include "backends/opencl/kernels/shared.h"
 #include "backends/opencl/matrix.h"
-#include "backends/opencl/step.h"
 #include "base/arithmetic.h"
 
 namespace kamerton::opencl {
@@ -18,7 +18,7 @@ class Operation {
   virtual ~Operation() = default;
 
   /// `rows` is never 0. After KeepOutputs, it counts the outputs.
-  virtual void enqueue(Queue& queue, const Step& step, int rows) const = 0;
+  virtual void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const = 0;
 };
 
 /// What an op is built from.
@@ -26,6 +26,7 @@ struct Workshop {
   Resources& resources;
   MatrixStore& matrices;
   int most_rows;
+  std::span<const Slots> cache;  ///< The op's part, if it has one.
 };
 
 std::unique_ptr<Operation> prepare(const Workshop& shop, const EmbedOp& op);

@@ -30,6 +30,7 @@ class Queue {
   /// The two parts must not overlap.
   void copy(const Buffer& buffer, std::size_t from, std::size_t to, std::size_t bytes);
   void clear(const Buffer& buffer, std::size_t bytes);
+  void flush() { commands_->flush(); }
   void finish() { commands_->finish(); }
   /// Waits as `finish` does, and only logs a failure.
   void drain();

@@ -13,15 +13,19 @@ int history_floats(const ChannelConv& conv) {
   return (conv.taps - 1) * conv.channels();
 }
 
-/// Calls `advance(first piece, pieces)` for each round, and then takes its snapshots.
+/// Calls `advance(first piece, pieces)` for the single rows, and then for each round of the prompts
+/// before it takes that round's snapshots.
 template <typename Advance>
-void advance_in_rounds(Queue& queue, const Step& step, const Slots& states,
+void advance_in_rounds(Queue& queue, const DeviceBatch& batch, const Slots& states,
                        const Advance& advance) {
-  int first = step.first_piece;
-  for (const auto& [pieces, copies] : step.rounds) {
-    const auto count = static_cast<int>(pieces.size());
-    advance(first, count);
-    first += count;
+  const auto advance_run = [&](SegmentRun run) {
+    if (run.count > 0) {
+      advance(run.first, run.count);
+    }
+  };
+  advance_run(batch.packed.single_rows());
+  for (const auto& [pieces, copies] : batch.packed.rounds()) {
+    advance_run(pieces);
     for (const auto& [from, to] : copies) {
       queue.copy(*states.buffer, from * states.bytes, to * states.bytes, states.bytes);
     }
@@ -30,19 +34,18 @@ void advance_in_rounds(Queue& queue, const Step& step, const Slots& states,
 
 class ShortConv final : public Operation {
  public:
-  ShortConv(Resources& resources, const ShortConvOp& op)
+  ShortConv(Resources& resources, const Slots& states, const ShortConvOp& op)
       : channels_(op.conv.channels()),
         kernel_(resources.kernel(recipe_for(op.conv, op.centered), "short_conv")),
         input_(resources.activation(op.input)),
         output_(resources.activation(op.output)),
         weights_(resources.upload(op.conv.weights)),
-        states_{&resources.add_states(history_floats(op.conv)),
-                history_floats(op.conv) * sizeof(float)} {}
+        states_(states) {}
 
-  void enqueue(Queue& queue, const Step& step, int /*rows*/) const override {
-    advance_in_rounds(queue, step, states_, [&](int first, int pieces) {
+  void enqueue(Queue& queue, const DeviceBatch& batch, int /*rows*/) const override {
+    advance_in_rounds(queue, batch, states_, [&](int first, int pieces) {
       queue.launch(kernel_, {groups_for(channels_), pieces}, input_, output_, weights_,
-                   *states_.buffer, step.buffer, first, channels_);
+                   *states_.buffer, batch.buffer, first, channels_);
     });
   }
 
@@ -57,7 +60,7 @@ class ShortConv final : public Operation {
 
 class DeltaNet final : public Operation {
  public:
-  DeltaNet(Resources& resources, const DeltaNetOp& op)
+  DeltaNet(Resources& resources, const Slots& states, const DeltaNetOp& op)
       : channels_(op.conv.channels()),
         shape_{.key_heads = op.key_heads,
                .value_heads = op.value_heads,
@@ -76,14 +79,14 @@ class DeltaNet final : public Operation {
         decay_rate_(resources.upload(op.decay_rate)),
         time_bias_(resources.upload(op.time_bias)),
         norm_(resources.upload(op.output_norm.weight)),
-        states_{&resources.add_states(shape_.state_floats), shape_.state_floats * sizeof(float)} {}
+        states_(states) {}
 
-  void enqueue(Queue& queue, const Step& step, int rows) const override {
-    advance_in_rounds(queue, step, states_, [&](int first, int pieces) {
+  void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
+    advance_in_rounds(queue, batch, states_, [&](int first, int pieces) {
       queue.launch(convolve_, {groups_for(channels_), pieces}, input_, weights_, *states_.buffer,
-                   step.buffer, first, channels_, shape_);
+                   batch.buffer, first, channels_, shape_);
       queue.launch(advance_, {groups_for(shape_.value_heads * shape_.value_width), pieces}, input_,
-                   output_, *states_.buffer, step.buffer, first, decay_rate_, time_bias_, shape_);
+                   output_, *states_.buffer, batch.buffer, first, decay_rate_, time_bias_, shape_);
     });
     queue.launch(gate_, {shape_.value_heads, rows}, input_, output_, norm_, shape_);
   }
@@ -106,11 +109,11 @@ class DeltaNet final : public Operation {
 }  // namespace
 
 std::unique_ptr<Operation> prepare(const Workshop& shop, const ShortConvOp& op) {
-  return std::make_unique<ShortConv>(shop.resources, op);
+  return std::make_unique<ShortConv>(shop.resources, shop.cache.front(), op);
 }
 
 std::unique_ptr<Operation> prepare(const Workshop& shop, const DeltaNetOp& op) {
-  return std::make_unique<DeltaNet>(shop.resources, op);
+  return std::make_unique<DeltaNet>(shop.resources, shop.cache.front(), op);
 }
 
 }  // namespace kamerton::opencl

@@ -52,23 +52,20 @@ void Resources::allocate_scratch() {
   }
 }
 
-const Buffer& Resources::add_pages(const AttentionOp& op, WeightFormat CacheFormats::*part) {
-  const Buffer* own = nullptr;
-  const Buffer*& buffer =
-      op.shared_cache ? shared_pages_[{*op.shared_cache, part == &CacheFormats::keys}] : own;
-  if (buffer == nullptr) {
-    const std::size_t page_bytes =
-        packed_bytes(cache_formats_.*part, op.head_width) * op.kv_heads * page_tokens;
-    buffer = &allocate(page_bytes * limits_.pages, &MemoryUse::cache);
-    pages_.push_back({buffer, page_bytes});
+void Resources::allocate_cache(const CacheLayout& layout) {
+  for (const CacheLayout::Part& part : layout.parts()) {
+    std::vector<Slots>& own = cache_parts_.emplace_back();
+    const auto add = [&](std::size_t offset, std::size_t bytes) {
+      const Buffer& buffer = allocate(bytes * limits_.slots(part.group), &MemoryUse::cache);
+      own.push_back({&buffer, bytes, part.offset + offset});
+      cache_groups_[part.group].push_back(own.back());
+    };
+    const std::size_t key_bytes = part.all_key_bytes();
+    if (key_bytes > 0) {
+      add(0, key_bytes);
+    }
+    add(key_bytes, part.bytes - key_bytes);
   }
-  return *buffer;
-}
-
-const Buffer& Resources::add_states(std::size_t state_floats) {
-  const std::size_t bytes = state_floats * sizeof(float);
-  states_.push_back({&allocate(bytes * limits_.states, &MemoryUse::cache), bytes});
-  return *states_.back().buffer;
 }
 
 Kernel Resources::kernel(const Recipe& recipe, const char* name) const {

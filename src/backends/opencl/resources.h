@@ -14,10 +14,12 @@
 
 namespace kamerton::opencl {
 
-/// One op's part of every cache page, or of every recurrent state.
+/// A run of bytes that every slot of a group has, with the buffer that holds them for all slots: an
+/// op's keys, its values or its recurrent state.
 struct Slots {
-  const Buffer* buffer;
-  std::size_t bytes;  ///< In one slot.
+  const Buffer* buffer = nullptr;
+  std::size_t bytes = 0;   ///< In one slot.
+  std::size_t offset = 0;  ///< In a slot's device-neutral layout.
 };
 
 /// Buffers that an op has to itself while it runs.
@@ -47,12 +49,13 @@ class Resources {
   const Buffer& scratch(Scratch which, std::size_t bytes);
   void allocate_scratch();
 
-  /// Ops add their slots in the order of the device-neutral layouts. `part` is the keys or the
-  /// values, which an op that shares a cache may find there already.
-  const Buffer& add_pages(const AttentionOp& op, WeightFormat CacheFormats::*part);
-  const Buffer& add_states(std::size_t state_floats);
-  [[nodiscard]] std::span<const Slots> pages() const { return pages_; }
-  [[nodiscard]] std::span<const Slots> states() const { return states_; }
+  /// Allocates the stage's parts of the cache, before any op is built.
+  void allocate_cache(const CacheLayout& layout);
+  /// One part's keys and then its values, or else its state.
+  [[nodiscard]] std::span<const Slots> cache_part(int part) const { return cache_parts_.at(part); }
+  [[nodiscard]] std::span<const Slots> cache_group(CacheGroup group) const {
+    return cache_groups_[group];
+  }
 
   [[nodiscard]] Kernel kernel(const Recipe& recipe, const char* name) const;
   /// Whether the variant of that name is right. It is empty until someone has checked.
@@ -76,9 +79,8 @@ class Resources {
   std::deque<Buffer> buffers_;
   std::map<ActivationId, const Buffer*> activations_;
   std::map<Scratch, SharedBuffer> scratch_;
-  std::vector<Slots> pages_;
-  std::map<std::pair<int, bool>, const Buffer*> shared_pages_;  ///< By cache, and keys or not.
-  std::vector<Slots> states_;
+  std::vector<std::vector<Slots>> cache_parts_;
+  ByGroup<std::vector<Slots>> cache_groups_;
   std::map<std::string, std::optional<bool>> verdicts_;
 };
 

@@ -16,7 +16,7 @@ class Norm final : public Operation {
         bias_(resources.upload(op.bias)),
         width_(resources.width(op.input)) {}
 
-  void enqueue(Queue& queue, const Step& /*step*/, int rows) const override {
+  void enqueue(Queue& queue, const DeviceBatch& /*batch*/, int rows) const override {
     queue.launch(kernel_, {rows}, input_, output_, weight_, bias_, width_, op_.norm.epsilon,
                  flag(op_.centered), flag(op_.accumulates));
   }
@@ -40,8 +40,8 @@ class Unfold final : public Operation {
         output_(resources.activation(op.output)),
         width_(resources.width(op.input)) {}
 
-  void enqueue(Queue& queue, const Step& step, int rows) const override {
-    queue.launch(kernel_, {rows}, input_, output_, step.buffer, rows, width_, op_.before,
+  void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
+    queue.launch(kernel_, {rows}, input_, output_, batch.buffer, rows, width_, op_.before,
                  op_.after);
   }
 
@@ -62,13 +62,13 @@ class KeepOutputs final : public Operation {
     }
   }
 
-  void enqueue(Queue& queue, const Step& step, int /*rows*/) const override {
-    const auto outputs = static_cast<int>(step.batch.outputs.size());
-    if (outputs == 0 || step.batch.outputs.back().row == outputs - 1) {
+  void enqueue(Queue& queue, const DeviceBatch& batch, int /*rows*/) const override {
+    const auto outputs = static_cast<int>(batch.host.outputs.size());
+    if (outputs == 0 || batch.host.outputs.back().row == outputs - 1) {
       return;
     }
     for (const auto& [buffer, width] : activations_) {
-      queue.launch(kernel_, {groups_for(width)}, *buffer, step.buffer, width, outputs);
+      queue.launch(kernel_, {groups_for(width)}, *buffer, batch.buffer, width, outputs);
     }
   }
 

@@ -27,22 +27,25 @@ Selector::Selector(Resources& resources, const SelectOp& op)
       predictions_(resources.limits().outputs),
       host_logits_(std::make_unique_for_overwrite<float[]>(predictions_.size() * vocabulary_)) {}
 
-void Selector::enqueue(Queue& queue, const Step& step, int rows) const {
-  queue.launch(list_parts_, {part_count_, rows}, logits_, parts_, step.buffer, vocabulary_,
+void Selector::enqueue(Queue& queue, const DeviceBatch& batch, int rows) const {
+  queue.launch(list_parts_, {part_count_, rows}, logits_, parts_, batch.buffer, vocabulary_,
                soft_cap_);
-  queue.launch(merge_, {rows}, parts_, results_, step.buffer, part_count_);
+  queue.launch(merge_, {rows}, parts_, results_, batch.buffer, part_count_);
 }
 
-std::span<const Prediction> Selector::collect(Queue& queue, const Batch& batch) {
+void Selector::request_results(Queue& queue, const Batch& batch) {
   const std::size_t outputs = batch.outputs.size();
   queue.read(results_, 0, std::as_writable_bytes(std::span(host_results_).first(outputs)));
   for (std::size_t index = 0; index < outputs; ++index) {
-    const std::span<float> logits(&host_logits_[index * vocabulary_],
-                                  batch.outputs[index].selection.all_logits ? vocabulary_ : 0);
-    queue.read(logits_, index * vocabulary_ * sizeof(float), std::as_writable_bytes(logits));
+    const Token from = batch.outputs[index].selection.logits_from.value_or(vocabulary_);
+    const std::span<float> logits(&host_logits_[index * vocabulary_], vocabulary_ - from);
+    queue.read(logits_, (index * vocabulary_ + from) * sizeof(float),
+               std::as_writable_bytes(logits));
     predictions_[index].logits = logits;
   }
-  queue.finish();
+}
+
+std::span<const Prediction> Selector::predictions(std::size_t outputs) {
   for (std::size_t index = 0; index < outputs; ++index) {
     const Result& result = host_results_[index];
     predictions_[index].candidates = std::span(result.candidates).first(result.count);

@@ -15,9 +15,11 @@ class Selector final : public Operation {
 
   [[nodiscard]] int vocabulary() const { return vocabulary_; }
 
-  void enqueue(Queue& queue, const Step& step, int rows) const override;
-  /// Waits for the step. The predictions are valid until the next one.
-  std::span<const Prediction> collect(Queue& queue, const Batch& batch);
+  void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override;
+  /// Starts to fetch what `enqueue` will have found.
+  void request_results(Queue& queue, const Batch& batch);
+  /// Once the queue has finished that.
+  std::span<const Prediction> predictions(std::size_t outputs);
 
  private:
   /// As in kernels/select.cl.

@@ -21,13 +21,16 @@ struct Plan {
   Plan(Context& context, Queue* queue, const Program& program, OpRange ops,
        const StageOptions& options)
       : resources(context, queue, program, options), matrices(resources) {
-    check_cache_formats(program.slice(ops), options.cache);
+    const CacheLayout layout = stage_layout(program, ops, options);
+    resources.allocate_cache(layout);
     entries.resize(ops.end - ops.begin);
     for (const int index : present_ops(ops, options)) {
       Entry& entry = entries[index - ops.begin];
       entry.runs_on_outputs = program.runs_on_outputs(index);
+      const int part = layout.part_of(index);
       const Workshop shop{resources, matrices,
-                          entry.runs_on_outputs ? options.limits.outputs : options.limits.rows};
+                          entry.runs_on_outputs ? options.limits.outputs : options.limits.rows,
+                          part >= 0 ? resources.cache_part(part) : std::span<const Slots>()};
       const auto prepare_select = [&](const SelectOp& op) -> std::unique_ptr<Operation> {
         auto made = std::make_unique<Selector>(resources, op);
         selector = made.get();
@@ -37,7 +40,7 @@ struct Plan {
           std::visit(Overloaded{prepare_select, [&](const auto& op) { return prepare(shop, op); }},
                      program.ops[index]);
     }
-    steps.emplace(resources, selector != nullptr ? selector->vocabulary() : 0);
+    batches.emplace(resources, selector != nullptr ? selector->vocabulary() : 0);
     resources.allocate_scratch();
   }
 
@@ -45,7 +48,7 @@ struct Plan {
   MatrixStore matrices;
   std::vector<Entry> entries;
   Selector* selector = nullptr;
-  std::optional<StepWriter> steps;
+  std::optional<BatchSender> batches;
 };
 
 class OpenClStage final : public Stage {
@@ -70,88 +73,85 @@ class OpenClStage final : public Stage {
     queue_.finish();
   }
 
-  std::span<const Prediction> run(const Batch& batch, OpRange part) override {
-    return run_ops(batch, part, [](int /*index*/) {});
+  [[nodiscard]] int queue_depth() const override { return 1; }
+
+  void submit(const Batch& batch, OpRange part) override {
+    enqueue(batch, part, [](int /*index*/) {});
+  }
+
+  std::span<const Prediction> wait() override {
+    const std::scoped_lock lock(mutex_);
+    queue_.finish();
+    return outputs_ > 0 ? plan_.selector->predictions(outputs_) : std::span<const Prediction>();
   }
 
   std::span<const Prediction> profile(const Batch& batch, OpRange part,
                                       std::span<double> seconds) override {
     using Clock = std::chrono::steady_clock;
     Clock::time_point start = Clock::now();
-    return run_ops(batch, part, [&](int index) {
+    enqueue(batch, part, [&](int index) {
       queue_.finish();
       const Clock::time_point end = Clock::now();
       seconds[index - part.begin] += std::chrono::duration<double>(end - start).count();
       start = end;
     });
+    return wait();
   }
 
-  void copy_page(PageId from, PageId to) override { copy_slot(plan_.resources.pages(), from, to); }
-
-  void export_page(PageId page, std::span<std::byte> bytes) override {
-    transfer(&Queue::read, plan_.resources.pages(), page, bytes);
+  void copy_slots(CacheGroup group, std::span<const SlotCopy> copies) override {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [from, to] : copies) {
+      for (const Slots& slots : plan_.resources.cache_group(group)) {
+        queue_.copy(*slots.buffer, from * slots.bytes, to * slots.bytes, slots.bytes);
+      }
+    }
+    queue_.finish();
   }
 
-  void import_page(PageId page, std::span<const std::byte> bytes) override {
-    transfer(&Queue::write, plan_.resources.pages(), page, bytes);
+  void export_slot(CacheSlot slot, std::span<std::byte> bytes) override {
+    transfer(&Queue::read, slot, bytes);
   }
 
-  void copy_state(StateId from, StateId to) override {
-    copy_slot(plan_.resources.states(), from, to);
-  }
-
-  void export_state(StateId state, std::span<std::byte> bytes) override {
-    transfer(&Queue::read, plan_.resources.states(), state, bytes);
-  }
-
-  void import_state(StateId state, std::span<const std::byte> bytes) override {
-    transfer(&Queue::write, plan_.resources.states(), state, bytes);
+  void import_slot(CacheSlot slot, std::span<const std::byte> bytes) override {
+    transfer(&Queue::write, slot, bytes);
   }
 
  private:
-  std::span<const Prediction> run_ops(const Batch& batch, OpRange part, const auto& after_each) {
+  void enqueue(const Batch& batch, OpRange part, const auto& after_each) {
     KAMERTON_ASSERT(ops().begin <= part.begin && part.end <= ops().end);
     const std::scoped_lock lock(mutex_);
-    const Step step = plan_.steps->write(queue_, batch);
+    const DeviceBatch sent = plan_.batches->send(queue_, batch);
     for (int index = part.begin; index < part.end; ++index) {
       const auto& [operation, runs_on_outputs] = plan_.entries[index - ops().begin];
       const int rows = runs_on_outputs ? static_cast<int>(batch.outputs.size()) : batch.rows();
       if (operation && rows > 0) {
-        operation->enqueue(queue_, step, rows);
+        operation->enqueue(queue_, sent, rows);
       }
       after_each(index);
     }
-    if (plan_.selector != nullptr && part.end == ops().end) {
-      return plan_.selector->collect(queue_, batch);
+    outputs_ = plan_.selector != nullptr && part.end == ops().end ? batch.outputs.size() : 0;
+    if (outputs_ > 0) {
+      plan_.selector->request_results(queue_, batch);
     }
-    queue_.finish();
-    return {};
+    queue_.flush();
   }
 
-  void copy_slot(std::span<const Slots> parts, int from, int to) {
-    const std::scoped_lock lock(mutex_);
-    for (const auto& [buffer, bytes] : from != to ? parts : std::span<const Slots>()) {
-      queue_.copy(*buffer, from * bytes, to * bytes, bytes);
-    }
-    queue_.finish();
-  }
-
-  /// The device holds pages and states in the device-neutral layouts, an op's part to a buffer.
+  /// The device holds every part in the device-neutral layout.
   template <typename Bytes>
-  void transfer(void (Queue::*direction)(const Buffer&, std::size_t, Bytes),
-                std::span<const Slots> parts, int slot, Bytes host) {
+  void transfer(void (Queue::*direction)(const Buffer&, std::size_t, Bytes), CacheSlot slot,
+                Bytes host) {
     const std::scoped_lock lock(mutex_);
-    for (const auto& [buffer, bytes] : parts) {
-      KAMERTON_ASSERT(bytes <= host.size());
-      (queue_.*direction)(*buffer, slot * bytes, host.first(bytes));
-      host = host.subspan(bytes);
+    for (const auto& [buffer, bytes, offset] : plan_.resources.cache_group(slot.group)) {
+      KAMERTON_ASSERT(offset + bytes <= host.size());
+      (queue_.*direction)(*buffer, slot.id * bytes, host.subspan(offset, bytes));
     }
     queue_.finish();
   }
 
-  std::mutex mutex_;  ///< There is one queue, so exports and imports run between steps.
+  std::mutex mutex_;  ///< There is one queue, so exports and imports run between batches.
   Queue queue_;
   Plan plan_;
+  std::size_t outputs_ = 0;  ///< The predictions that the batch in flight will yield.
 };
 
 }  // namespace

@@ -67,10 +67,10 @@ class CachedHeads {
     }
   }
 
-  /// The first `count` positions.
-  [[nodiscard]] std::vector<Head> load(int count) const {
+  /// The first `count` positions, of which those before `oldest` are left empty.
+  [[nodiscard]] std::vector<Head> load(int oldest, int count) const {
     std::vector<Head> heads(count);
-    for (int position = 0; position < std::ssize(heads); ++position) {
+    for (int position = oldest; position < std::ssize(heads); ++position) {
       heads[position] = decoded(cache_.format, slot(position), head_width_);
     }
     return heads;
@@ -79,7 +79,7 @@ class CachedHeads {
  private:
   [[nodiscard]] std::span<std::byte> slot(int position) const {
     const std::size_t bytes = packed_bytes(cache_.format, head_width_);
-    const std::size_t page = segment_.pages[position / page_tokens];
+    const std::size_t page = segment_.page_table(cache_.group)[position / page_tokens];
     const std::size_t index = kv_head_ * page_tokens + position % page_tokens;
     return cache_.pages.subspan(page * cache_.page_bytes + cache_.offset + index * bytes, bytes);
   }
@@ -92,41 +92,46 @@ class CachedHeads {
 
 }  // namespace
 
+int oldest_seen(const AttentionOp& op, int position) {
+  return op.window() > 0 ? std::max(0, position + 1 - op.window()) : 0;
+}
+
 void attention(const AttentionOp& op, std::span<const Segment> segments, Rows input, Rows output,
                const CacheView& keys, const CacheView& values, int threads) {
-  const int group = op.heads / op.kv_heads;
-  const std::size_t width = op.head_width;
-  const int query_stride = op.gated ? 2 : 1;
-  const int first_key = op.heads * query_stride;
-  const bool cross = op.role == AttentionRole::cross;
+  const int group = op.heads.queries / op.heads.kv;
+  const std::size_t width = op.heads.width;
+  const int query_stride = op.heads.gated ? 2 : 1;
+  const int first_key = op.heads.queries * query_stride;
+  const bool cross = op.cross();
   for (const Segment& segment : segments) {
     const int length = segment.position + (cross ? 0 : segment.rows);
-    KAMERTON_ASSERT(!op.bidirectional || segment.position == 0);
+    KAMERTON_ASSERT(!op.bidirectional() || segment.position == 0);
     const auto input_head = [&](int row, int head, const std::optional<RmsNorm>& norm) {
       return normalized(input[segment.first_row + row].subspan(head * width, width), norm);
     };
-    for (int kv_head = 0; kv_head < op.kv_heads; ++kv_head) {
-      const CachedHeads key_cache(keys, segment, kv_head, op.head_width);
-      const CachedHeads value_cache(values, segment, kv_head, op.head_width);
+    for (int kv_head = 0; kv_head < op.heads.kv; ++kv_head) {
+      const CachedHeads key_cache(keys, segment, kv_head, op.heads.width);
+      const CachedHeads value_cache(values, segment, kv_head, op.heads.width);
       for (int row = 0; row < length - segment.position; ++row) {
         const int position = segment.position + row;
-        const Head key = input_head(row, first_key + kv_head, op.key_norm);
-        key_cache.store(position, rotated(key, op.rope, position));
-        value_cache.store(position, input_head(row, first_key + op.kv_heads + kv_head, {}));
+        const Head key = input_head(row, first_key + kv_head, op.heads.key_norm);
+        key_cache.store(position, rotated(key, op.heads.rope, position));
+        value_cache.store(position, input_head(row, first_key + op.heads.kv + kv_head, {}));
       }
 
-      const std::vector<Head> all_keys = key_cache.load(length);
-      const std::vector<Head> all_values = value_cache.load(length);
+      const std::vector<Head> all_keys = key_cache.load(oldest_seen(op, segment.position), length);
+      const std::vector<Head> all_values =
+          value_cache.load(oldest_seen(op, segment.position), length);
       parallel_for(segment.rows, threads, [&](int row) {
         const int position = segment.position + row;
-        const int first = op.window > 0 ? std::max(0, position + 1 - op.window) : 0;
-        const int count = (op.bidirectional || cross ? length : position + 1) - first;
+        const int first = oldest_seen(op, position);
+        const int count = (op.bidirectional() || cross ? length : position + 1) - first;
         for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-          const Head query =
-              rotated(input_head(row, head * query_stride, op.query_norm), op.rope, position);
+          const Head query = rotated(input_head(row, head * query_stride, op.heads.query_norm),
+                                     op.heads.rope, position);
           Head result = attend(query, std::span(all_keys).subspan(first, count),
-                               std::span(all_values).subspan(first, count), op.scale);
-          if (op.gated) {
+                               std::span(all_values).subspan(first, count), op.heads.scale);
+          if (op.heads.gated) {
             std::ranges::transform(result, input_head(row, 2 * head + 1, {}), result.begin(),
                                    [](double value, double gate) { return value * sigmoid(gate); });
           }

@@ -11,11 +11,15 @@ namespace kamerton::reference {
 
 /// The keys or the values of one Attention op: a view into pages in the device-neutral layout.
 struct CacheView {
+  CacheGroup group = CacheGroup::full;
   std::span<std::byte> pages;
   std::size_t page_bytes = 0;
   std::size_t offset = 0;  ///< Of this part within each page.
   WeightFormat format = WeightFormat::f16;
 };
+
+/// The first position that a token sees.
+int oldest_seen(const AttentionOp& op, int position);
 
 void attention(const AttentionOp& op, std::span<const Segment> segments, Rows input, Rows output,
                const CacheView& keys, const CacheView& values, int threads);

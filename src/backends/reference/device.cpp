@@ -45,22 +45,23 @@ class ReferenceDevice final : public Device {
 
   [[nodiscard]] MemoryUse estimate(const Program& program, OpRange ops,
                                    const StageOptions& options) const override {
-    check_cache_formats(program.slice(ops), options.cache);
     MemoryUse use;
     std::map<const std::byte*, std::size_t> distinct_tensors;
     for (const int index : present_ops(ops, options)) {
       if (options.is_streamed(index)) {
         continue;
       }
-      for (const Tensor* tensor : tensors_of(program.ops[index])) {
+      for (const Tensor* tensor : traits_of(program.ops[index]).tensors) {
         distinct_tensors[tensor->bytes.data()] = tensor->size_bytes();
       }
     }
     for (const auto& [address, bytes] : distinct_tensors) {
       use.weights += bytes;
     }
-    use.cache = portable_page_bytes(program, ops, options) * options.limits.pages +
-                portable_state_bytes(program, ops, options) * options.limits.states;
+    const CacheLayout layout = stage_layout(program, ops, options);
+    for (const CacheGroup group : cache_groups) {
+      use.cache += layout.part_bytes(group) * options.limits.slots(group);
+    }
     for (const Activation& activation : program.activations) {
       use.scratch += sizeof(float) * activation.width * activation_rows(activation, options.limits);
     }

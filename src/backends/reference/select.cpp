@@ -70,7 +70,7 @@ Prediction select(const Selection& selection, std::span<float> logits,
                                           room.begin() + selection.candidates, better);
   return {.candidates = {room.begin(), end},
           .log_denominator = static_cast<float>(log_sum_exp(logits)),
-          .logits = selection.all_logits ? logits : std::span<float>()};
+          .logits = logits.subspan(selection.logits_from.value_or(logits.size()))};
 }
 
 }  // namespace kamerton::reference

@@ -56,11 +56,12 @@ void check_memories(const Batch& batch, const StageLimits& limits) {
   KAMERTON_ASSERT(next_row == batch.rows());
 }
 
-void check_pages(const Segment& segment, int tokens, const StageLimits& limits) {
-  const int needed = divide_up(tokens, page_tokens);
-  KAMERTON_ASSERT(std::ssize(segment.pages) >= needed);
-  for (const PageId page : segment.pages.first(needed)) {
-    KAMERTON_ASSERT(page >= 0 && page < limits.pages);
+/// Checks the pages of the positions [begin, end).
+void check_pages(std::span<const PageId> pages, int begin, int end, int limit) {
+  const int needed = divide_up(end, page_tokens);
+  KAMERTON_ASSERT(std::ssize(pages) >= needed);
+  for (const PageId page : pages.first(needed).subspan(begin / page_tokens)) {
+    KAMERTON_ASSERT(page >= 0 && page < limit);
   }
 }
 
@@ -71,13 +72,12 @@ class ReferenceStage final : public Stage {
         program_(program),
         options_(options),
         limits_(options.limits),
-        formats_(options.cache),
         threads_(threads),
-        page_bytes_(portable_page_bytes(program, ops, options)),
-        pages_(page_bytes_ * limits_.pages),
-        state_floats_(portable_state_bytes(program, ops, options) / sizeof(float)),
-        states_(state_floats_ * limits_.states),
+        layout_(stage_layout(program, ops, options)),
         candidates_(limits_.outputs) {
+    for (const CacheLayout::Part& part : layout_.parts()) {
+      slots_.emplace_back(divide_up(part.bytes * limits_.slots(part.group), sizeof(float)));
+    }
     for (const Activation& activation : program.activations) {
       activations_.emplace_back(static_cast<std::size_t>(activation.width) *
                                 activation_rows(activation, limits_));
@@ -94,10 +94,12 @@ class ReferenceStage final : public Stage {
     std::ranges::copy(std::span(activations_[activation]).first(rows.size()), rows.begin());
   }
 
-  std::span<const Prediction> run(const Batch& batch, OpRange part) override {
+  void submit(const Batch& batch, OpRange part) override {
     std::vector<double> unwanted(part.end - part.begin);
-    return profile(batch, part, unwanted);
+    profile(batch, part, unwanted);
   }
+
+  std::span<const Prediction> wait() override { return predictions_; }
 
   std::span<const Prediction> profile(const Batch& batch, OpRange part,
                                       std::span<double> seconds) override {
@@ -114,36 +116,28 @@ class ReferenceStage final : public Stage {
     return predictions_;
   }
 
-  void copy_page(PageId from, PageId to) override {
-    if (from != to) {
-      import_page(to, page_at(from));
+  void copy_slots(CacheGroup group, std::span<const SlotCopy> copies) override {
+    for (const SlotCopy copy : copies) {
+      KAMERTON_ASSERT(std::ranges::count(copies, copy.to, &SlotCopy::from) == 0);
+      for_each_part(group, [&](int part) {
+        std::ranges::copy(bytes_of(part, copy.from), bytes_of(part, copy.to).begin());
+      });
     }
   }
 
-  void export_page(PageId page, std::span<std::byte> bytes) override {
-    KAMERTON_ASSERT(bytes.size() == page_bytes_);
-    std::ranges::copy(page_at(page), bytes.begin());
+  void export_slot(CacheSlot slot, std::span<std::byte> bytes) override {
+    KAMERTON_ASSERT(bytes.size() == layout_.slot_bytes(slot.group));
+    for_each_part(slot.group, [&](int part) {
+      std::ranges::copy(bytes_of(part, slot.id), &bytes[layout_.parts()[part].offset]);
+    });
   }
 
-  void import_page(PageId page, std::span<const std::byte> bytes) override {
-    KAMERTON_ASSERT(bytes.size() == page_bytes_);
-    std::ranges::copy(bytes, page_at(page).begin());
-  }
-
-  void copy_state(StateId from, StateId to) override {
-    if (from != to) {
-      import_state(to, std::as_bytes(state_at(from)));
-    }
-  }
-
-  void export_state(StateId state, std::span<std::byte> bytes) override {
-    KAMERTON_ASSERT(bytes.size() == state_floats_ * sizeof(float));
-    std::ranges::copy(std::as_bytes(state_at(state)), bytes.begin());
-  }
-
-  void import_state(StateId state, std::span<const std::byte> bytes) override {
-    KAMERTON_ASSERT(bytes.size() == state_floats_ * sizeof(float));
-    std::ranges::copy(bytes, std::as_writable_bytes(state_at(state)).begin());
+  void import_slot(CacheSlot slot, std::span<const std::byte> bytes) override {
+    KAMERTON_ASSERT(bytes.size() == layout_.slot_bytes(slot.group));
+    for_each_part(slot.group, [&](int part) {
+      const std::span<std::byte> own = bytes_of(part, slot.id);
+      std::ranges::copy(bytes.subspan(layout_.parts()[part].offset, own.size()), own.begin());
+    });
   }
 
  private:
@@ -159,8 +153,8 @@ class ReferenceStage final : public Stage {
             [&](const UnfoldOp& op) { unfold(op, batch, rows(op.input), rows(op.output)); },
             [&](const LinearOp& op) { linear(op, rows(op.input), rows(op.output), threads_); },
             [&](const AttentionOp& op) {
-              const bool stores = op.role == AttentionRole::store;
-              run_attention(index, op, batch, rows(op.input), stores ? Rows() : rows(op.output));
+              run_attention(index, op, batch, rows(op.input),
+                            op.stores_only() ? Rows() : rows(op.output));
             },
             [&](const KeepOutputsOp& op) {
               for (const ActivationId id : op.activations) {
@@ -183,41 +177,27 @@ class ReferenceStage final : public Stage {
 
   void run_attention(int index, const AttentionOp& op, const Batch& batch, Rows input,
                      Rows output) {
-    const bool cross = op.role == AttentionRole::cross;
-    if (cross) {
+    if (op.cross()) {
       check_memories(batch, limits_);
     }
-    const std::span<const Segment> segments = cross ? batch.memories : batch.segments;
+    const CacheLayout::Part& part = layout_.parts()[layout_.part_of(index)];
+    const std::span<const Segment> segments = op.cross() ? batch.memories : batch.segments;
     for (const Segment& segment : segments) {
-      check_pages(segment, segment.position + (cross ? 0 : segment.rows), limits_);
+      check_pages(segment.page_table(part.group), oldest_seen(op, segment.position),
+                  segment.position + (op.cross() ? 0 : segment.rows), limits_.slots(part.group));
     }
-    const std::size_t offset =
-        portable_page_bytes(program_, {ops().begin, cache_owner(index, op)}, options_);
-    const std::size_t key_bytes =
-        packed_bytes(formats_.keys, op.head_width) * op.kv_heads * page_tokens;
-    const CacheView keys{pages_, page_bytes_, offset, formats_.keys};
-    const CacheView values{pages_, page_bytes_, offset + key_bytes, formats_.values};
+    const auto pages = std::as_writable_bytes(std::span(slots_[layout_.part_of(index)]));
+    const CacheView keys{part.group, pages, part.bytes, 0, layout_.formats().keys};
+    const CacheView values{part.group, pages, part.bytes, part.all_key_bytes(),
+                           layout_.formats().values};
     attention(op, segments, input, output, keys, values, threads_);
-  }
-
-  /// The first op of the stage that uses the cache of op `index`.
-  [[nodiscard]] int cache_owner(int index, const AttentionOp& op) const {
-    for (const int earlier : present_ops({ops().begin, index}, options_)) {
-      const auto* other = std::get_if<AttentionOp>(&program_.ops[earlier]);
-      if (other != nullptr && op.shared_cache && other->shared_cache == op.shared_cache) {
-        return earlier;
-      }
-    }
-    return index;
   }
 
   template <typename Recurrent>
   void run_recurrent(int index, const Recurrent& op, const Batch& batch, Rows input, Rows output) {
-    const auto floats = [&](OpRange range) {
-      return portable_state_bytes(program_, range, options_) / sizeof(float);
-    };
     const auto part_of = [&](StateId state) {
-      return state_at(state).subspan(floats({ops().begin, index}), floats({index, index + 1}));
+      const std::span<std::byte> bytes = bytes_of(layout_.part_of(index), state);
+      return std::span(reinterpret_cast<float*>(bytes.data()), bytes.size() / sizeof(float));
     };
     for (const Segment& segment : batch.segments) {
       KAMERTON_ASSERT(std::ranges::count(batch.segments, segment.state, &Segment::state) == 1);
@@ -264,25 +244,26 @@ class ReferenceStage final : public Stage {
     });
   }
 
-  std::span<std::byte> page_at(PageId page) {
-    KAMERTON_ASSERT(page >= 0 && page < limits_.pages);
-    return std::span(pages_).subspan(page * page_bytes_, page_bytes_);
+  void for_each_part(CacheGroup group, const auto& function) {
+    for (int part = 0; part < std::ssize(layout_.parts()); ++part) {
+      if (layout_.parts()[part].group == group) {
+        function(part);
+      }
+    }
   }
 
-  std::span<float> state_at(StateId state) {
-    KAMERTON_ASSERT(state >= 0 && (state < limits_.states || state_floats_ == 0));
-    return std::span(states_).subspan(state * state_floats_, state_floats_);
+  std::span<std::byte> bytes_of(int index, SlotId slot) {
+    const CacheLayout::Part& part = layout_.parts()[index];
+    KAMERTON_ASSERT(slot >= 0 && slot < limits_.slots(part.group));
+    return std::as_writable_bytes(std::span(slots_[index])).subspan(slot * part.bytes, part.bytes);
   }
 
   const Program& program_;
   StageOptions options_;
   StageLimits limits_;
-  CacheFormats formats_;
   int threads_;
-  std::size_t page_bytes_;
-  std::vector<std::byte> pages_;  ///< In the device-neutral layout.
-  std::size_t state_floats_;
-  std::vector<float> states_;  ///< In the device-neutral layout.
+  CacheLayout layout_;
+  std::vector<std::vector<float>> slots_;  ///< For each part, in the device-neutral layout.
   std::vector<std::vector<float>> activations_;
   std::vector<std::array<Candidate, max_candidates>> candidates_;
   std::vector<Prediction> predictions_;

@@ -161,7 +161,7 @@ class Bench {
       const GgufFile file = GgufFile::open(path);
       const Model model = build_model(file.metadata(), file.tensors(), sweep_.base().rope);
       const auto continues = [](const BenchTest& test) { return test.generated + test.depth > 0; };
-      if (model.embedding && std::ranges::any_of(tests_, continues)) {
+      if (model.embeds() && std::ranges::any_of(tests_, continues)) {
         throw ArgumentError(
             "{} makes embeddings, so only prompts can be timed; give -n 0 and no -d",
             path.string());

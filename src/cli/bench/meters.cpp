@@ -13,9 +13,9 @@ namespace {
 
 /// "Linear attn_q+attn_k+attn_v": the op, and its tensors without their layer.
 std::string role_of(const Program& program, int index) {
-  std::string role(op_name(program.ops[index]));
+  std::string role(traits_of(program.ops[index]).name);
   char separator = ' ';
-  for (const Tensor* tensor : tensors_of(program.ops[index])) {
+  for (const Tensor* tensor : traits_of(program.ops[index]).tensors) {
     const std::string stem = tensor->name.substr(0, tensor->name.rfind('.'));
     role += std::exchange(separator, '+') + stem.substr(stem.rfind('.') + 1);
   }

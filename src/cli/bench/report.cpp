@@ -97,7 +97,7 @@ std::vector<Field> fields_of(const BenchResult& result) {
       {"tensor_buft_overrides", "none"},
       {"load_mode", load_modes.at((stage.copy_weights ? 1 : 0) + (stage.lock_memory ? 2 : 0))},
       {"lazy_mode", "off"},
-      {"embeddings", result.engine->model().embedding.has_value()},
+      {"embeddings", result.engine->model().embeds()},
       {"no_op_offload", options.stream ? 0 : 1},
       {"no_host", false},
       {"repack", true},

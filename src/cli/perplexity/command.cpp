@@ -64,7 +64,7 @@ class Perplexity {
       require_not_input(base_path_, inputs_);
     }
     const Model model = build_model(file.metadata(), file.tensors(), settings_.rope);
-    if (model.embedding) {
+    if (model.embeds()) {
       throw ArgumentError("this {} model makes embeddings, and predicts no tokens; use another",
                           model.family);
     }
@@ -128,7 +128,7 @@ class Perplexity {
   void score_chunk(Engine& engine, std::span<const Token> chunk, int scored) {
     std::vector<float> log_probabilities(engine.model().vocabulary);
     const SequenceId sequence = engine.create();
-    engine.submit(sequence, chunk.first(chunk.size() - 1), {.all_logits = true}, scored);
+    engine.submit(sequence, chunk.first(chunk.size() - 1), {.logits_from = 0}, scored);
     while (!engine.idle()) {
       for (const Output& result : engine.step()) {
         check_finite(result.prediction);

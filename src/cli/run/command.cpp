@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <future>
 #include <utility>
 
 #include "base/error.h"
@@ -15,9 +14,7 @@
 #include "cli/run/terminal.h"
 #include "cli/text_input.h"
 #include "cli/values.h"
-#include "formats/gguf/reader.h"
-#include "service/service.h"
-#include "text/tokenizer/tokenizer.h"
+#include "service/loaded_model.h"
 
 namespace kamerton::cli {
 namespace {
@@ -79,22 +76,10 @@ int choose_context(const RunOptions& options, const Model& model) {
       prompt_tokens + std::max(reply_tokens, default_context), model.trained_context));
 }
 
-/// What turns text into tokens. It is built while the weights load.
-struct TextParts {
-  TextParts(const Metadata& metadata, const RunOptions& options) : tokenizer(metadata) {
-    if (options.conversation != false) {
-      chat_template = options.load_template(metadata, tokenizer);
-    }
-  }
-
-  Tokenizer tokenizer;
-  std::optional<ChatTemplate> chat_template;
-};
-
 class Session {
  public:
-  Session(const RunOptions& options, Engine& engine, const TextParts& text)
-      : options_(options), engine_(engine), service_(engine, text.tokenizer, text.chat_template) {
+  Session(const RunOptions& options, LoadedModel& model)
+      : options_(options), engine_(model.engine()), service_(model.service()) {
     clear();
   }
 
@@ -165,28 +150,27 @@ class Session {
 
   const RunOptions& options_;
   Engine& engine_;
-  Service service_;
+  Service& service_;
   Conversation conversation_;
 };
 
 void run_model(RunOptions& options) {
-  const GgufFile file = GgufFile::open(options.source.resolve());
-  const Model model = build_model(file.metadata(), file.tensors(), options.load.rope);
+  OpenedModel opened(options.source.resolve(), options.load.rope);
   gather_text(options);
-  options.settle_sampling(file.metadata());
+  options.settle_sampling(opened.file.metadata());
+  const LoadOptions load{
+      .engine = options.load.engine,
+      .context = choose_context(options, opened.model),
+      .usual_reply = options.reply,
+      .load_template = [&](const Metadata& metadata, const Tokenizer& tokenizer) {
+        return options.conversation != false ? options.load_template(metadata, tokenizer)
+                                             : std::nullopt;
+      }};
+  LoadedModel model(std::move(opened), load);
 
-  auto building =
-      std::async(std::launch::async, [&] { return TextParts(file.metadata(), options); });
-  const int context = choose_context(options, model);
-  const Capacity capacity{.context = context,
-                          .adjustments = Service::adjustments_for(options.reply, context)};
-  DeviceRegistry registry;
-  Engine engine(model, place(model.program, registry, options.load.engine, capacity));
-  const TextParts text = building.get();
-
-  Session session(options, engine, text);
+  Session session(options, model);
   const bool implies_chat =
-      text.chat_template || options.system || !options.template_arguments.empty();
+      model.chat_template() || options.system || !options.template_arguments.empty();
   if (!options.conversation.value_or(implies_chat)) {
     if (!options.conversation) {
       log::info("the model has no chat template, so it continues the text as it stands");

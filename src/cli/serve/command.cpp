@@ -87,10 +87,16 @@ EngineOptions speech_engine_options(EngineOptions options) {
   return options;
 }
 
+speech::SpeechCapacity speech_capacity(const ServeOptions& options) {
+  speech::SpeechCapacity capacity = options.speech.capacity(least_decoders);
+  capacity.recordings = options.sequences;
+  return capacity;
+}
+
 struct SpeechModel {
   SpeechModel(const std::filesystem::path& path, const ServeOptions& options, std::string name)
       : transcriber(path, registry, speech_engine_options(options.load.engine),
-                    options.speech.capacity(least_decoders)),
+                    speech_capacity(options)),
         service(transcriber, options.service.max_queued),
         served{.service = service,
                .name = std::move(name),
@@ -104,7 +110,9 @@ struct SpeechModel {
     if (options.warm_up) {
       transcriber.time({.kind = speech::SpeechTest::Kind::encode});
     }
-    log::info("{} is on {}", transcriber.info().description, transcriber.info().placement);
+    const speech::SpeechModelInfo& info = transcriber.info();
+    log::info("{} is on {}, for up to {} recordings at once", info.description, info.placement,
+              info.recordings);
   }
 
   /// Its own, because it runs on another thread than the language model.
@@ -157,7 +165,7 @@ void serve(ServeOptions& options, const ModelPaths& paths) {
   router.open(served);
   log::info("listening on {}", http.url());
   if (language) {
-    served.language->service.run();
+    language->run();
   }
   drained.wait(false);
 }

@@ -4,10 +4,8 @@
 #include <optional>
 
 #include "cli/serve/options.h"
-#include "formats/gguf/reader.h"
 #include "server/call.h"
-#include "service/service.h"
-#include "text/tokenizer/tokenizer.h"
+#include "service/loaded_model.h"
 
 namespace kamerton::cli {
 
@@ -19,15 +17,13 @@ class LanguageModel {
 
   /// Places, loads and warms the model.
   const server::ServedModel& load();
+  /// Answers requests until its service has been drained.
+  void run();
 
  private:
   const ServeOptions& options_;
-  GgufFile file_;
-  Model model_;
-  DeviceRegistry registry_;
-  std::optional<Engine> engine_;
-  std::optional<Tokenizer> tokenizer_;
-  std::optional<Service> service_;
+  OpenedModel opened_;  ///< Until it is loaded.
+  std::optional<LoadedModel> loaded_;
   std::optional<server::ServedModel> served_;
 };
 

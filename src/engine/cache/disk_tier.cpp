@@ -76,7 +76,7 @@ std::vector<DiskTier::Stored> DiskTier::list() const {
     }
   }
   std::ranges::sort(stored, {}, [](const Stored& item) {
-    return std::pair(item.label.is_snapshot(), item.label.end);
+    return std::pair(item.label.group != CacheGroup::full, item.label.end);
   });
   return stored;
 }

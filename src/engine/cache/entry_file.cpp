@@ -28,7 +28,7 @@ constexpr std::size_t piece_bytes = std::size_t{256} << 10U;
 /// In the machine's byte order: under any other, the version does not match.
 struct Header {
   std::array<char, 16> magic{"kamerton-kv"};
-  std::uint32_t version = 2;
+  std::uint32_t version = 3;
   Nonce nonce{};
   EntryLabel label;
 

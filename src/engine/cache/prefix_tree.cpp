@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "base/error.h"
+#include "engine/sequences.h"
 
 namespace kamerton {
 namespace {
@@ -31,7 +32,27 @@ void unlock_children(CacheEntry& parent, const Key& scope, std::span<const Token
   }
 }
 
+bool follows(const EntryLabel& label, const EntryLabel& parent) {
+  switch (label.group) {
+    case CacheGroup::full:
+      return label.begin == parent.end && parent.end % page_tokens == 0 &&
+             label.begin < label.end && label.end - label.begin <= page_tokens;
+    case CacheGroup::windowed:
+      return label.begin == parent.begin && label.end == parent.end && label.begin < label.end;
+    case CacheGroup::recurrent:
+      return label.begin == label.end && parent.begin < label.end && label.end <= parent.end;
+  }
+  return false;  // A damaged file can name any group.
+}
+
 }  // namespace
+
+CacheEntry* CacheEntry::window_page(const ScopeKeys& keys) const {
+  const auto found = std::ranges::find_if(children, [&](const CacheEntry* child) {
+    return child->label.group == CacheGroup::windowed && child->open_to(keys);
+  });
+  return found != children.end() ? *found : nullptr;
+}
 
 int shared_length(std::span<const Token> left, std::span<const Token> right) {
   return static_cast<int>(std::ranges::mismatch(left, right).in1 - left.begin());
@@ -45,13 +66,13 @@ CacheEntry* PrefixTree::find(EntryId id) {
   return found == entries_.end() ? nullptr : &found->second;
 }
 
-PrefixTree::Match PrefixTree::match(const ScopeKeys& keys, std::span<const Token> tokens,
-                                    bool needs_snapshot) {
+PrefixTree::Match PrefixTree::match(const ScopeKeys& keys, std::span<const Token> tokens) {
   Match best;
-  const auto consider = [&](CacheEntry* entry, int length) {
-    if (length > best.usable || (length == best.usable && entry->used > best.entry->used)) {
+  const auto consider = [&](CacheEntry& entry, const CacheEntry& page, int length) {
+    if ((length > best.usable || (length == best.usable && entry.used > best.entry->used)) &&
+        has_window(page, keys, length)) {
       best.usable = length;
-      best.entry = entry;
+      best.entry = &entry;
     }
   };
   std::vector<CacheEntry*> open;
@@ -63,39 +84,51 @@ PrefixTree::Match PrefixTree::match(const ScopeKeys& keys, std::span<const Token
       if (child->label.begin > reach || !child->open_to(keys)) {
         continue;
       }
-      if (!child->label.is_snapshot()) {
+      if (child->label.group == CacheGroup::full) {
         open.push_back(child);
-      } else if (needs_snapshot) {
-        consider(child, child->label.end);
+      } else if (child->label.is_snapshot() && needs_snapshot_) {
+        consider(*child, parent, child->label.end);
       }
     }
   };
   follow(root_, 0);
   while (!open.empty()) {
-    CacheEntry* page = open.back();
+    CacheEntry& page = *open.back();
     open.pop_back();
-    const int begin = page->label.begin;
-    const int reach = begin + shared_length(page->tokens, tokens.subspan(begin));
+    const int begin = page.label.begin;
+    const int reach = begin + shared_length(page.tokens, tokens.subspan(begin));
     if (reach == begin) {
       continue;
     }
     best.shared = std::max(best.shared, reach);
-    if (!needs_snapshot) {
-      consider(page, reach);
+    follow(page, reach);
+    if (!needs_snapshot_) {
+      consider(page, page, reach);
     }
-    follow(*page, reach);
   }
   return best;
 }
 
-CacheEntry& PrefixTree::add(CacheEntry& parent, EntryId id, const Key& scope, int end,
-                            std::span<const Token> tokens) {
+bool PrefixTree::has_window(const CacheEntry& page, const ScopeKeys& keys, int length) const {
+  const int start = first_window_page(window_, length) * page_tokens;
+  for (const CacheEntry* step = &page; window_ > 0 && step->label.end > start;
+       step = step->parent) {
+    if (step->window_page(keys) == nullptr) {
+      return false;
+    }
+  }
+  return true;
+}
+
+CacheEntry& PrefixTree::add(CacheEntry& parent, CacheGroup group, EntryId id, const Key& scope,
+                            int end, std::span<const Token> tokens) {
   const EntryKey key = derive_entry_key(scope, parent.key, end, tokens);
   CacheEntry* entry = add_locked({.id = id,
                                   .parent = parent.label.id,
                                   .begin = end - static_cast<int>(tokens.size()),
                                   .end = end,
-                                  .fingerprint = key.fingerprint});
+                                  .fingerprint = key.fingerprint,
+                                  .group = group});
   KAMERTON_ASSERT(entry != nullptr);
   entry->scope = scope;
   entry->key = key;
@@ -105,16 +138,8 @@ CacheEntry& PrefixTree::add(CacheEntry& parent, EntryId id, const Key& scope, in
 
 CacheEntry* PrefixTree::add_locked(const EntryLabel& label) {
   CacheEntry* parent = find(label.parent);
-  if (parent == nullptr || find(label.id) != nullptr ||
-      (parent != &root_ && parent->label.is_snapshot())) {
-    return nullptr;
-  }
-  const EntryLabel& before = parent->label;
-  const bool follows = label.is_snapshot()
-                           ? before.begin < label.end && label.end <= before.end
-                           : label.begin == before.end && before.end % page_tokens == 0 &&
-                                 label.begin < label.end && label.end - label.begin <= page_tokens;
-  if (!follows) {
+  if (parent == nullptr || find(label.id) != nullptr || parent->label.group != CacheGroup::full ||
+      !follows(label, parent->label)) {
     return nullptr;
   }
   CacheEntry& entry = entries_[label.id];

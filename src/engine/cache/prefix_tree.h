@@ -10,27 +10,34 @@
 #include "engine/cache/sealing.h"
 #include "engine/cache/transfer.h"
 #include "program/batch.h"
+#include "program/cache_layout.h"
 
 namespace kamerton {
 
 /// Random, so that processes which share a disk tier never pick the same one. The root's is 0.
 using EntryId = std::uint64_t;
 
-/// An entry's place in the tree, which never changes, and is all that its file shows. A page holds
-/// the positions [begin, end), and its parent is the full page before it. A snapshot of recurrent
-/// state holds none, and its parent is the page with the last position before `end`.
+/// An entry's place in the tree, which never changes, and is all that its file shows.
+///
+/// - A *page* of the full group holds the positions [begin, end). Its parent is the whole page
+///   before it.
+/// - A *window page* holds the same positions as its parent, for the windowed group.
+/// - A *snapshot* of recurrent state holds none. Its parent is the page with the last position
+///   before `end`.
 struct EntryLabel {
   EntryId id = 0;
   EntryId parent = 0;
   std::int32_t begin = 0;
   std::int32_t end = 0;
   Key fingerprint{};
+  CacheGroup group = CacheGroup::full;
+  std::int32_t padding = 0;
 
-  [[nodiscard]] bool is_snapshot() const { return begin == end; }
+  [[nodiscard]] bool is_snapshot() const { return group == CacheGroup::recurrent; }
   bool operator==(const EntryLabel&) const = default;
 };
 
-/// A page or a snapshot, and the tiers that hold it.
+/// A slot of any group, and the tiers that hold it.
 struct CacheEntry {
   EntryLabel label;
   CacheEntry* parent = nullptr;
@@ -44,18 +51,20 @@ struct CacheEntry {
   EntryKey key;
   std::vector<Token> tokens;
 
-  std::optional<int> slot;  ///< On the devices: a PageId, or a snapshot's StateId.
+  std::optional<SlotId> slot;  ///< On the devices.
   SharedBytes ram;
   bool on_disk = false;
   std::shared_ptr<Transfer> loading;  ///< Fills its page, if set.
   std::shared_ptr<Transfer> saving;   ///< Reads its slot, if set.
-  bool lasting = false;               ///< Part of a prefix long enough to keep outside the devices.
+  bool lasting = false;               ///< Worth keeping outside the devices.
   bool awaits_disk = false;
   bool copied_ahead = false;  ///< Since it last came to the devices.
 
   [[nodiscard]] bool open_to(const ScopeKeys& keys) const {
     return scope == keys.own || scope == keys.shared;
   }
+  /// A page's window page for those scopes, or null.
+  [[nodiscard]] CacheEntry* window_page(const ScopeKeys& keys) const;
 };
 
 /// The prefixes that the prompt cache knows, one page to a node. Siblings may hold the same tokens:
@@ -69,7 +78,9 @@ class PrefixTree {
     CacheEntry* entry = nullptr;
   };
 
-  PrefixTree() = default;
+  /// The layout says what a prefix needs besides its pages: a snapshot, a window, both or neither.
+  explicit PrefixTree(const CacheLayout& layout)
+      : needs_snapshot_(layout.slot_bytes(CacheGroup::recurrent) > 0), window_(layout.window()) {}
   PrefixTree(const PrefixTree&) = delete;
   PrefixTree& operator=(const PrefixTree&) = delete;
   ~PrefixTree() = default;
@@ -79,13 +90,12 @@ class PrefixTree {
   [[nodiscard]] std::unordered_map<EntryId, CacheEntry>& entries() { return entries_; }
   [[nodiscard]] CacheEntry* find(EntryId id);
 
-  /// The longest start of `tokens` that those scopes have, which with `needs_snapshot` must end at
-  /// a snapshot. Of equals, the one used last. It unlocks the entries that the tokens spell.
-  [[nodiscard]] Match match(const ScopeKeys& keys, std::span<const Token> tokens,
-                            bool needs_snapshot);
+  /// The longest start of `tokens` that those scopes have all that is needed for. Of equals, the
+  /// one used last. It unlocks the entries that the tokens spell.
+  [[nodiscard]] Match match(const ScopeKeys& keys, std::span<const Token> tokens);
 
-  /// Adds a page that ends at `end`, or with no tokens a snapshot there.
-  CacheEntry& add(CacheEntry& parent, EntryId id, const Key& scope, int end,
+  /// Adds an entry that ends at `end`. A snapshot has no tokens.
+  CacheEntry& add(CacheEntry& parent, CacheGroup group, EntryId id, const Key& scope, int end,
                   std::span<const Token> tokens);
   /// Returns null, and adds nothing, unless the label is new and follows on from a known parent.
   CacheEntry* add_locked(const EntryLabel& label);
@@ -97,6 +107,11 @@ class PrefixTree {
   [[nodiscard]] static std::vector<CacheEntry*> subtree(CacheEntry& entry);
 
  private:
+  /// Whether the window pages are there for a prefix of `length` that ends in `page`.
+  [[nodiscard]] bool has_window(const CacheEntry& page, const ScopeKeys& keys, int length) const;
+
+  bool needs_snapshot_;
+  int window_;
   CacheEntry root_;
   std::unordered_map<EntryId, CacheEntry> entries_;
 };

@@ -18,7 +18,7 @@ enum class CacheTier { device, ram, disk };
 
 struct CacheHit {
   int shared = 0;    ///< Where the tokens part from everything cached.
-  int restored = 0;  ///< Less than that if a recurrent model has no snapshot there.
+  int restored = 0;  ///< Less than that if the cache has no snapshot or window there.
   CacheTier tier = CacheTier::device;  ///< The furthest that had to be read.
 };
 
@@ -60,6 +60,8 @@ struct Prefix {
   /// For a recurrent model: a slot from CacheTiers::take_snapshot_slot that holds the state after
   /// `length` tokens, and passes to the cache. Without one, the sequence must have cached no more.
   std::optional<StateId> snapshot;
+  /// A later prompt is likely to go on from its end, so its window is kept beyond the devices.
+  bool resumable = true;
 };
 
 /// Keeps what sequences have computed for later ones that start the same way, and have the same
@@ -85,16 +87,22 @@ class PromptCache {
   [[nodiscard]] int pages_in_use(const ScopeKeys& keys, std::span<const Token> tokens);
 
  private:
-  [[nodiscard]] bool recurrent() const { return engine_.state_bytes() > 0; }
+  class Pins;
 
   /// Returns false if the devices have no room, or if an entry on the way was lost.
-  bool restore_path(SequenceId id, std::span<const Token> tokens, CacheEntry& last,
-                    Restoration& restoration);
+  bool restore_path(SequenceId id, const ScopeKeys& keys, std::span<const Token> tokens,
+                    CacheEntry& last, Restoration& restoration);
+  /// Brings these entries of one group to the devices, and appends their pages. Fails likewise.
+  bool restore_pages(std::span<const EntryId> entries, Pins& pins, std::vector<PageId>& pages,
+                     Restoration& restoration);
 
-  /// `last_page` stands in for the sequence's own.
+  /// Returns the entry of the prefix's last page. `last_page` stands in for the sequence's own.
   CacheEntry& store_pages(const ScopeKeys& keys, const Prefix& prefix, PageId last_page);
   CacheEntry& page_entry(CacheEntry& parent, const ScopeKeys& keys, std::span<const Token> tokens,
                          PageId page, PositionRange exact);
+  /// Adds the window pages that the sequence still has to `last` and its ancestors.
+  void store_window(CacheEntry& last, const ScopeKeys& keys, const Prefix& prefix,
+                    PageId last_page);
   /// Null if there is no memory for it.
   CacheEntry* snapshot_entry(CacheEntry& parent, const ScopeKeys& keys, const Prefix& prefix);
 

@@ -13,8 +13,11 @@
 namespace kamerton {
 namespace {
 
-constexpr int hasty_copying_parts = 50;
-constexpr std::chrono::milliseconds hasty_copying_burst{50};
+/// The engine's thread may spend one part in so many of its time waiting for copies to RAM.
+constexpr int waiting_parts = 50;
+constexpr std::chrono::milliseconds waiting_burst{50};
+/// Waiting costs nothing of that while computing the page would take this many times as long.
+constexpr int worthwhile_ratio = 16;
 /// Free memory is read again whenever this much has been added to RAM.
 constexpr std::uint64_t measuring_step = std::uint64_t{16} << 20U;
 constexpr std::uint64_t most_unwritten_bytes = std::uint64_t{128} << 20U;
@@ -40,13 +43,15 @@ CacheEntry* least_recent(std::span<CacheEntry* const> entries, const auto& accep
 CacheTiers::CacheTiers(Engine& engine, PrefixTree& tree, const PromptCacheOptions& options)
     : engine_(engine),
       tree_(tree),
-      pages_{.bytes = engine.page_bytes(),
-             .owners = std::vector<CacheEntry*>(engine.limits().pages),
-             .ram_limit = options.ram_bytes},
-      snapshots_{.bytes = engine.state_bytes(),
-                 .owners = std::vector<CacheEntry*>(engine.limits().states),
-                 .ram_limit = options.snapshot_bytes},
-      hasty_copying_(hasty_copying_parts, hasty_copying_burst) {
+      page_ram_{.limit = options.ram_bytes},
+      snapshot_ram_{.limit = options.snapshot_bytes},
+      waiting_for_copies_(waiting_parts, waiting_burst) {
+  for (const CacheGroup id : cache_groups) {
+    Group& group = groups_[id];
+    group.bytes = engine.layout().slot_bytes(id);
+    group.owners.resize(engine.limits().slots(id));
+    group.ram = id == CacheGroup::recurrent ? &snapshot_ram_ : &page_ram_;
+  }
   for (StateId slot = engine.limits().states - 1; slot >= engine.limits().segments; --slot) {
     free_snapshot_slots_.push_back(slot);
   }
@@ -60,9 +65,11 @@ CacheTiers::~CacheTiers() {
   for (const Move& move : moves_) {
     move.transfer->cancel();
   }
-  for (const CacheEntry* entry : pages_.owners) {
-    if (entry != nullptr && entry->slot) {
-      engine_.pool().drop(*entry->slot);
+  for (const CacheGroup group : paged_groups) {
+    for (const CacheEntry* entry : groups_[group].owners) {
+      if (entry != nullptr && entry->slot) {
+        engine_.pool(group).drop(*entry->slot);
+      }
     }
   }
 }
@@ -90,26 +97,18 @@ void CacheTiers::open_disk(const DiskOptions& options) {
   }
 }
 
-CacheTiers::Kind& CacheTiers::kind_of(const CacheEntry& entry) {
-  return entry.label.is_snapshot() ? snapshots_ : pages_;
-}
-
 // Entries.
 
-void CacheTiers::hold(CacheEntry& entry, int slot) {
+void CacheTiers::hold(CacheEntry& entry, SlotId slot) {
   KAMERTON_ASSERT(!entry.slot);
   entry.slot = slot;
   entry.copied_ahead = false;
-  kind_of(entry).owners[slot] = &entry;
+  group_of(entry).owners[slot] = &entry;
+  ++group_of(entry).held;
   if (!entry.label.is_snapshot()) {
-    engine_.pool().retain(slot);
-    ++device_pages_;
+    engine_.pool(entry.label.group).retain(slot);
   }
   room_changed_ = true;
-}
-
-bool CacheTiers::hold_in_ram(CacheEntry& entry, SequenceId id) {
-  return export_now(entry, id);
 }
 
 void CacheTiers::touch(CacheEntry& entry) {
@@ -117,17 +116,29 @@ void CacheTiers::touch(CacheEntry& entry) {
   const std::vector<CacheEntry*> path = PrefixTree::path_to(&entry);
   clock_ = std::max<std::int64_t>(clock_ + std::ssize(path), now.count());
   std::int64_t used = clock_;
-  std::uint64_t bytes = 0;  // An entry is of no use on a disk that cannot hold its ancestors too.
+  // An entry is of no use on a disk that cannot hold its ancestors and their window too.
+  const int window = engine_.layout().window();
+  std::uint64_t bytes = 0;
   for (CacheEntry* step : path) {
-    bytes += kind_of(*step).bytes;
+    bytes += group_of(*step).bytes + (step->label.begin < window ? groups_.windowed.bytes : 0);
     step->used = used--;
     step->lasting |= entry.label.end >= lasting_tokens;
-    if (step->on_disk) {
-      disk_->touch(step->label.id, step->used);
-    } else if (disk_ && step->lasting && bytes <= disk_->capacity() &&
-               !std::exchange(step->awaits_disk, true)) {
-      unsaved_.push_back(step->label.id);
-    }
+    renew_on_disk(*step, disk_ && bytes <= disk_->capacity());
+  }
+}
+
+void CacheTiers::touch_window_page(CacheEntry& entry, bool last) {
+  const CacheEntry& page = *entry.parent;
+  entry.used = page.used - 1;
+  entry.lasting |= last && page.lasting;
+  renew_on_disk(entry, page.on_disk || page.awaits_disk);
+}
+
+void CacheTiers::renew_on_disk(CacheEntry& entry, bool fits) {
+  if (entry.on_disk) {
+    disk_->touch(entry.label.id, entry.used);
+  } else if (entry.lasting && fits && !std::exchange(entry.awaits_disk, true)) {
+    unsaved_.push_back(entry.label.id);
   }
 }
 
@@ -151,56 +162,44 @@ void CacheTiers::forget_if_nowhere(CacheEntry& entry) {
 // Transfers.
 
 void CacheTiers::load_page(CacheEntry& entry) {
-  const PageId page = engine_.pool().take();
+  PagePool& pool = engine_.pool(entry.label.group);
+  const PageId page = pool.take();
   hold(entry, page);
-  engine_.pool().drop(page);
+  pool.drop(page);
   entry.loading = load(entry, page);
 }
 
-std::shared_ptr<Transfer> CacheTiers::load_state(CacheEntry& entry, SequenceId id) {
-  return load(entry, id);
-}
-
-std::shared_ptr<Transfer> CacheTiers::load(const CacheEntry& entry, int slot) {
+std::shared_ptr<Transfer> CacheTiers::load(const CacheEntry& entry, SlotId slot) {
   // Snapshots are large, so only one loader's buffer grows to hold them.
   const std::size_t turn = entry.label.is_snapshot() ? 0 : entry.label.begin / page_tokens;
   Loader& loader = loaders_.at(turn % loaders_.size());
   auto transfer =
       loader.queue.add([this, &buffer = loader.buffer, slot, label = entry.label,
-                        key = entry.key.cipher, ram = entry.ram, size = kind_of(entry).bytes] {
+                        key = entry.key.cipher, ram = entry.ram, size = group_of(entry).bytes] {
         if (!ram) {
           buffer.resize(std::max(buffer.size(), size));
           if (!disk_->read(label, key, std::span(buffer).first(size))) {
             return false;
           }
         }
-        const auto bytes = std::span(ram ? *ram : buffer).first(size);
-        if (label.is_snapshot()) {
-          engine_.import_state(slot, bytes);
-        } else {
-          engine_.import_page(slot, bytes);
-        }
+        engine_.import_slot({label.group, slot}, std::span(ram ? *ram : buffer).first(size));
         return true;
       });
   moves_.push_back({.id = entry.label.id, .transfer = transfer});
   return transfer;
 }
 
-std::function<bool()> CacheTiers::exporter(const CacheEntry& entry, int slot,
+std::function<bool()> CacheTiers::exporter(const CacheEntry& entry, SlotId slot,
                                            std::shared_ptr<Bytes> bytes) {
-  return [this, slot, label = entry.label, size = kind_of(entry).bytes, bytes = std::move(bytes)] {
+  return [this, slot, label = entry.label, size = group_of(entry).bytes, bytes = std::move(bytes)] {
     bytes->resize(size);
-    if (label.is_snapshot()) {
-      engine_.export_state(slot, *bytes);
-    } else {
-      engine_.export_page(slot, label.end - label.begin, *bytes);
-    }
+    engine_.export_slot({label.group, slot}, label.end - label.begin, *bytes);
     return true;
   };
 }
 
-bool CacheTiers::export_now(CacheEntry& entry, int slot) {
-  const auto bytes = std::make_shared<Bytes>();
+bool CacheTiers::hold_in_ram(CacheEntry& entry, SlotId slot) {
+  const std::shared_ptr<Bytes> bytes = group_of(entry).buffers.take();
   Transfer transfer(exporter(entry, slot, bytes));
   transfer.run();
   const bool done = transfer.outcome() == Transfer::Outcome::done;
@@ -213,7 +212,7 @@ bool CacheTiers::export_now(CacheEntry& entry, int slot) {
 }
 
 void CacheTiers::start_export(CacheEntry& entry, Destination destination) {
-  const auto bytes = std::make_shared<Bytes>();
+  const std::shared_ptr<Bytes> bytes = group_of(entry).buffers.take();
   entry.saving = exports_.add(exporter(entry, entry.slot.value(), bytes));
   moves_.push_back({entry.label.id, destination, entry.saving, bytes});
 }
@@ -313,8 +312,8 @@ void CacheTiers::write_to_disk(CacheEntry& entry, SharedBytes bytes) {
 // Room on the devices.
 
 bool CacheTiers::evictable(const CacheEntry* entry) const {
-  return entry != nullptr &&
-         (entry->label.is_snapshot() || !engine_.pool().shared(entry->slot.value()));
+  return entry != nullptr && (entry->label.is_snapshot() ||
+                              !engine_.pool(entry->label.group).shared(entry->slot.value()));
 }
 
 bool CacheTiers::needs_copy(const CacheEntry& entry) const {
@@ -323,35 +322,49 @@ bool CacheTiers::needs_copy(const CacheEntry& entry) const {
     return false;
   }
   if (!entry.label.is_snapshot()) {
-    return entry.lasting && (pages_.ram_limit > 0 || disk_);
+    return entry.lasting && (page_ram_.limit > 0 || disk_);
   }
   // If the devices hold more snapshots than RAM may, RAM would add little but traffic.
   const std::uint64_t slots = engine_.limits().states - engine_.limits().segments;
-  return slots * snapshots_.bytes < snapshots_.ram_limit;
+  return slots * groups_.recurrent.bytes < snapshot_ram_.limit;
 }
 
-bool CacheTiers::make_room(int pages, Haste haste) {
-  room_changed_ |= engine_.free_pages() < pages;
-  while (engine_.free_pages() < pages) {
-    CacheEntry* oldest =
-        least_recent(pages_.owners, [&](const CacheEntry* entry) { return evictable(entry); });
+CacheEntry* CacheTiers::next_to_evict(CacheGroup group) const {
+  const std::span<CacheEntry* const> owners = groups_[group].owners;
+  // A long prompt leaves many window pages behind, which must not push out the few that last.
+  CacheEntry* dispensable =
+      group != CacheGroup::windowed ? nullptr : least_recent(owners, [&](const CacheEntry* entry) {
+        return evictable(entry) && !needs_copy(*entry);
+      });
+  return dispensable != nullptr
+             ? dispensable
+             : least_recent(owners, [&](const CacheEntry* entry) { return evictable(entry); });
+}
+
+bool CacheTiers::make_room(CacheGroup group, int pages) {
+  using Clock = TimeShare::Clock;
+  const PagePool& pool = engine_.pool(group);
+  room_changed_ |= pool.free() < pages;
+  while (pool.free() < pages) {
+    CacheEntry* oldest = next_to_evict(group);
     if (oldest == nullptr) {
       return false;
     }
-    const auto start = TimeShare::Clock::now();
-    const bool keep = haste == Haste::none || hasty_copying_.allows(start);
+    const Clock::time_point start = Clock::now();
+    const bool keep = waiting_for_copies_.allows(start);
     if (!keep) {
       cancel_copies_ahead();
     }
     evict(*oldest, keep);
-    if (haste == Haste::generation) {
-      hasty_copying_.spend(start, TimeShare::Clock::now());
+    const auto excess = Clock::now() - start - page_compute_time_ / worthwhile_ratio;
+    if (excess > excess.zero()) {
+      waiting_for_copies_.spend(start, start + std::chrono::duration_cast<Clock::duration>(excess));
     }
   }
   return true;
 }
 
-void CacheTiers::disown(PageId page) {
+void CacheTiers::disown(CacheSlot page) {
   while (owner(page) != nullptr) {
     evict(*owner(page), true);
   }
@@ -359,13 +372,13 @@ void CacheTiers::disown(PageId page) {
 
 int CacheTiers::spare_pages() const {
   return static_cast<int>(std::ranges::count_if(
-      pages_.owners, [&](const CacheEntry* entry) { return evictable(entry); }));
+      groups_.full.owners, [&](const CacheEntry* entry) { return evictable(entry); }));
 }
 
 std::optional<StateId> CacheTiers::take_snapshot_slot() {
   collect();
   if (free_snapshot_slots_.empty()) {
-    CacheEntry* oldest = least_recent(snapshots_.owners, [](const CacheEntry* entry) {
+    CacheEntry* oldest = least_recent(groups_.recurrent.owners, [](const CacheEntry* entry) {
       return entry != nullptr && !entry->saving;
     });
     if (oldest == nullptr) {
@@ -385,7 +398,7 @@ void CacheTiers::evict(CacheEntry& entry, bool keep) {
     return;
   }
   if (keep && needs_copy(entry)) {
-    std::ignore = export_now(entry, entry.slot.value());
+    std::ignore = hold_in_ram(entry, entry.slot.value());
   }
   release_slot(entry);
   forget_if_nowhere(entry);
@@ -403,22 +416,24 @@ void CacheTiers::release_slot(CacheEntry& entry) {
   }
   const int slot = *entry.slot;
   entry.slot.reset();
-  kind_of(entry).owners[slot] = nullptr;
+  group_of(entry).owners[slot] = nullptr;
+  --group_of(entry).held;
   if (entry.label.is_snapshot()) {
     return_snapshot_slot(slot);
   } else {
-    engine_.pool().drop(slot);
-    --device_pages_;
+    engine_.pool(entry.label.group).drop(slot);
   }
 }
 
 void CacheTiers::copy_ahead() {
-  // A page's room cannot be taken during its copy, so slow copies would hold up generation too.
-  if (room_changed_ && hasty_copying_.allows(TimeShare::Clock::now())) {
+  // A page's room cannot be taken during its copy, so slow copies would hold up the engine too.
+  if (room_changed_ && waiting_for_copies_.allows(TimeShare::Clock::now())) {
     room_changed_ = false;
     const int step_pages = divide_up(engine_.limits().rows, page_tokens);
-    copy_ahead(pages_, steps_ahead * step_pages - engine_.free_pages());
-    copy_ahead(snapshots_, snapshots_ahead - static_cast<int>(free_snapshot_slots_.size()));
+    for (const CacheGroup group : engine_.sequences().groups()) {
+      copy_ahead(groups_[group], steps_ahead * step_pages - engine_.pool(group).free());
+    }
+    copy_ahead(groups_.recurrent, snapshots_ahead - static_cast<int>(free_snapshot_slots_.size()));
   }
 }
 
@@ -431,15 +446,15 @@ void CacheTiers::cancel_copies_ahead() {
   }
 }
 
-void CacheTiers::copy_ahead(Kind& kind, int count) {
-  if (count <= 0 || kind.bytes == 0) {
+void CacheTiers::copy_ahead(Group& group, int count) {
+  if (count <= 0 || group.bytes == 0) {
     return;
   }
   std::vector<CacheEntry*> next;
-  std::ranges::copy_if(kind.owners, std::back_inserter(next),
+  std::ranges::copy_if(group.owners, std::back_inserter(next),
                        [&](const CacheEntry* entry) { return evictable(entry); });
   const std::uint64_t affordable =
-      std::min(kind.ram_limit, ram_ceiling_) / in_transit_parts / kind.bytes;
+      std::min(group.ram->limit, ram_ceiling_) / in_transit_parts / group.bytes;
   const auto soon = std::span(next).first(
       std::min<std::uint64_t>({static_cast<std::uint64_t>(count), affordable, next.size()}));
   std::ranges::partial_sort(next, next.begin() + std::ssize(soon), {}, &CacheEntry::used);
@@ -454,36 +469,40 @@ void CacheTiers::copy_ahead(Kind& kind, int count) {
 // Room in RAM.
 
 void CacheTiers::set_ram(CacheEntry& entry, SharedBytes bytes) {
-  Kind& kind = kind_of(entry);
+  Group& group = group_of(entry);
   if (SharedBytes old = std::exchange(entry.ram, std::move(bytes))) {
-    kind.ram_used -= kind.bytes;
-    if (kind.bytes >= measuring_step) {
+    group.ram->used -= group.bytes;
+    if (group.bytes >= measuring_step) {
       // Handing so much back to the system takes longer than a GPU's step.
       exports_.add([old = std::move(old)] { return true; });
     }
   }
   if (entry.ram) {
-    kind.ram_used += kind.bytes;
-    unmeasured_bytes_ += kind.bytes;
+    group.ram->used += group.bytes;
+    unmeasured_bytes_ += group.bytes;
   }
 }
 
 void CacheTiers::measure_ram() {
   ram_ceiling_ = (ram_bytes() + engine_.placement().host->memory().free) / 2;
   unmeasured_bytes_ = 0;
+  for (const CacheGroup id : cache_groups) {
+    Group& group = groups_[id];
+    group.buffers.set_limit(std::min(group.ram->limit, ram_ceiling_) / in_transit_parts);
+  }
 }
 
 void CacheTiers::trim_ram() {
   if (unmeasured_bytes_ >= measuring_step) {
     measure_ram();
   }
-  const auto too_full = [&](const Kind& kind) {
-    return kind.ram_used > kind.ram_limit || ram_bytes() > ram_ceiling_;
+  const auto too_full = [&](const Group& group) {
+    return group.ram->used > group.ram->limit || ram_bytes() > ram_ceiling_;
   };
-  while (too_full(pages_) || too_full(snapshots_)) {
+  while (too_full(groups_.full) || too_full(groups_.recurrent)) {
     CacheEntry* oldest = nullptr;
     for (auto& [id, entry] : tree_.entries()) {
-      if (entry.ram && too_full(kind_of(entry)) &&
+      if (entry.ram && too_full(group_of(entry)) &&
           (oldest == nullptr || entry.used < oldest->used)) {
         oldest = &entry;
       }

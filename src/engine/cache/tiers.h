@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -8,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "engine/cache/buffer_pool.h"
 #include "engine/cache/disk_tier.h"
 #include "engine/cache/prefix_tree.h"
 #include "engine/cache/transfer.h"
@@ -21,11 +23,6 @@ struct PromptCacheOptions {
   std::uint64_t snapshot_bytes = 0;  ///< For recurrent states that have.
   std::optional<DiskOptions> disk;
 };
-
-/// On a fast GPU, copying a page to RAM takes as long as a step, and a large batch fills a page
-/// every few steps. So with `generation` waiting, the engine's thread waits for such copies for
-/// only a small share of the time, and beyond that drops the pages.
-enum class Haste { none, generation };
 
 /// Decides where the entries of a tree are held: on the devices, in RAM or on disk. In each tier
 /// the least recently used goes first. Other threads move the bytes while batches run, but every
@@ -48,29 +45,39 @@ class CacheTiers {
 
   // Entries.
 
-  /// The entry that a page on the devices belongs to, or null.
-  [[nodiscard]] CacheEntry* owner(PageId page) const { return pages_.owners[page]; }
+  /// The entry that a slot on the devices belongs to, or null.
+  [[nodiscard]] CacheEntry* owner(CacheSlot slot) const {
+    return groups_[slot.group].owners[slot.id];
+  }
   /// Gives an entry a share of a page, or a slot from `take_snapshot_slot`.
-  void hold(CacheEntry& entry, int slot);
-  /// Copies a sequence's state to RAM as a new snapshot's. Returns false if memory runs out.
-  [[nodiscard]] bool hold_in_ram(CacheEntry& entry, SequenceId id);
+  void hold(CacheEntry& entry, SlotId slot);
+  /// Copies a slot, such as a sequence's state, to RAM as the entry's. Returns false if memory runs
+  /// out.
+  [[nodiscard]] bool hold_in_ram(CacheEntry& entry, SlotId slot);
   /// Marks an entry and its ancestors as just used, and due for the disk if they are long enough.
   void touch(CacheEntry& entry);
+  /// The same for a window page whose parent has just been touched. Most serve only while the
+  /// devices have room for them; those that `last` go where their parents go.
+  void touch_window_page(CacheEntry& entry, bool last);
   /// Removes an entry, and all that depend on it, from every tier and from the tree.
   void forget(CacheEntry& entry);
 
   /// Starts to bring a page's entry back to the devices, which must have a free page.
   void load_page(CacheEntry& entry);
-  /// Starts to copy a snapshot from RAM or disk into a sequence's state.
-  std::shared_ptr<Transfer> load_state(CacheEntry& entry, SequenceId id);
+  /// Starts to copy an entry from RAM or disk into a slot, such as a sequence's state.
+  std::shared_ptr<Transfer> load(const CacheEntry& entry, SlotId slot);
 
   // Room.
 
   /// Gives up pages that no sequence uses until `pages` are free. Returns whether they are.
-  bool make_room(int pages, Haste haste = Haste::none);
+  ///
+  /// Most have been copied to RAM or disk by then. It waits for the others' copies only while that
+  /// takes a small share of the time, or of what computing the pages takes, and else drops them.
+  bool make_room(CacheGroup group, int pages);
+  void set_time_to_compute_page(std::chrono::duration<double> time) { page_compute_time_ = time; }
   /// Gives up the cache's share of a page, so that a sequence can write to it without a copy.
-  void disown(PageId page);
-  /// The pages that `make_room` could free.
+  void disown(CacheSlot page);
+  /// The pages of the full group that `make_room` could free.
   [[nodiscard]] int spare_pages() const;
   /// A slot for a snapshot on the devices, if they have one that is not busy.
   std::optional<StateId> take_snapshot_slot();
@@ -85,23 +92,29 @@ class CacheTiers {
   void copy_ahead();
   /// Whether anything has yet to be handed to the disk tier.
   [[nodiscard]] bool unsaved() const { return !unsaved_.empty() || saving_to_disk_; }
-  /// Hands over what it can without waiting.
+  /// Collects, and hands over what it can without waiting.
   void save_some();
   /// Returns when the disk tier is up to date.
   void save_all();
 
-  [[nodiscard]] int device_pages() const { return device_pages_; }
-  [[nodiscard]] std::uint64_t ram_bytes() const { return pages_.ram_used + snapshots_.ram_used; }
+  /// Of the full group.
+  [[nodiscard]] int device_pages() const { return groups_.full.held; }
+  [[nodiscard]] std::uint64_t ram_bytes() const { return page_ram_.used + snapshot_ram_.used; }
   /// Any thread may ask.
   [[nodiscard]] std::uint64_t disk_bytes() const { return disk_ ? disk_->bytes() : 0; }
 
  private:
-  /// Pages or snapshots.
-  struct Kind {
-    std::size_t bytes = 0;            ///< Of each.
+  struct RamBudget {
+    std::uint64_t limit = 0;
+    std::uint64_t used = 0;
+  };
+
+  struct Group {
+    std::size_t bytes = 0;            ///< Of each slot.
     std::vector<CacheEntry*> owners;  ///< By slot.
-    std::uint64_t ram_limit = 0;
-    std::uint64_t ram_used = 0;
+    int held = 0;                     ///< How many slots have an owner.
+    RamBudget* ram = nullptr;
+    BufferPool buffers;
   };
 
   enum class Destination { device, ram, disk };
@@ -120,13 +133,13 @@ class CacheTiers {
   };
 
   void open_disk(const DiskOptions& options);
-  [[nodiscard]] Kind& kind_of(const CacheEntry& entry);
+  [[nodiscard]] Group& group_of(const CacheEntry& entry) { return groups_[entry.label.group]; }
+  /// Notes an entry's time of use on disk, or has it saved there if it `fits`.
+  void renew_on_disk(CacheEntry& entry, bool fits);
 
-  std::shared_ptr<Transfer> load(const CacheEntry& entry, int slot);
   /// A function that copies an entry's slot into `bytes`, on any thread.
-  [[nodiscard]] std::function<bool()> exporter(const CacheEntry& entry, int slot,
+  [[nodiscard]] std::function<bool()> exporter(const CacheEntry& entry, SlotId slot,
                                                std::shared_ptr<Bytes> bytes);
-  [[nodiscard]] bool export_now(CacheEntry& entry, int slot);
   void start_export(CacheEntry& entry, Destination destination);
   void finish(const Move& move);
   void write_to_disk(CacheEntry& entry, SharedBytes bytes);
@@ -134,7 +147,9 @@ class CacheTiers {
   [[nodiscard]] bool evictable(const CacheEntry* entry) const;
   /// Whether it would be missed, were it to leave the devices with no copy.
   [[nodiscard]] bool needs_copy(const CacheEntry& entry) const;
-  void copy_ahead(Kind& kind, int count);
+  /// Null if sequences use them all.
+  [[nodiscard]] CacheEntry* next_to_evict(CacheGroup group) const;
+  void copy_ahead(Group& group, int count);
   void cancel_copies_ahead();
   /// Frees an entry's slot, unless it first has to end a transfer, which may change the tree.
   /// Without `keep`, an entry that is nowhere else is lost.
@@ -148,15 +163,16 @@ class CacheTiers {
 
   Engine& engine_;
   PrefixTree& tree_;
-  Kind pages_;
-  Kind snapshots_;
-  int device_pages_ = 0;
+  RamBudget page_ram_;
+  RamBudget snapshot_ram_;
+  ByGroup<Group> groups_;
   std::vector<StateId> free_snapshot_slots_;
   bool room_changed_ = false;  ///< Since `copy_ahead` last looked.
-  TimeShare hasty_copying_;
+  TimeShare waiting_for_copies_;
+  std::chrono::duration<double> page_compute_time_{};
   std::int64_t clock_ = 0;
 
-  std::uint64_t ram_ceiling_ = 0;  ///< For both kinds together, from what the machine has free.
+  std::uint64_t ram_ceiling_ = 0;  ///< For all groups together, from what the machine has free.
   std::uint64_t unmeasured_bytes_ = 0;
 
   std::unique_ptr<DiskTier> disk_;

@@ -13,17 +13,18 @@ namespace kamerton {
 namespace {
 
 bool has_experts(std::span<const Op> ops) {
-  return std::ranges::any_of(ops,
-                             [](const Op& op) { return std::holds_alternative<ExpertsOp>(op); });
+  return std::ranges::any_of(
+      ops, [](const Op& op) { return traits_of(op).tensor_use == TensorUse::experts; });
 }
 
 /// Whether the token table is also the output matrix, so that moving it would free nothing.
 bool has_tied_table(const Program& program) {
-  const auto* embed = std::get_if<EmbedOp>(&program.ops.front());
-  return embed == nullptr || std::ranges::any_of(program.ops, [&](const Op& op) {
-           const auto* linear = std::get_if<LinearOp>(&op);
-           return linear != nullptr &&
-                  linear->projections.front().weights.bytes.data() == embed->table.bytes.data();
+  const OpTraits first = traits_of(program.ops.front());
+  return first.tensor_use != TensorUse::lookup ||
+         std::ranges::any_of(program.ops, [&](const Op& op) {
+           const OpTraits traits = traits_of(op);
+           return traits.tensor_use == TensorUse::product &&
+                  traits.tensors.front()->bytes.data() == first.tensors.front()->bytes.data();
          });
 }
 
@@ -262,7 +263,7 @@ Fit find_fit(const Program& program, const Machine& machine, const EngineOptions
 std::uint64_t streamed_bytes(const Program& program, const StagePlan& stage) {
   std::uint64_t bytes = 0;
   for (const int index : stage.streamed) {
-    for (const Tensor* tensor : tensors_of(program.ops[index])) {
+    for (const Tensor* tensor : traits_of(program.ops[index]).tensors) {
       bytes += tensor->size_bytes();
     }
   }

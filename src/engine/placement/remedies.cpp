@@ -69,7 +69,7 @@ std::string smaller_context(const Program& program, const Machine& machine,
 std::string smaller_file(const Program& program, const StagePlan& stage) {
   std::map<const std::byte*, const Tensor*> distinct;
   for (const Op& op : program.ops) {
-    for (const Tensor* tensor : tensors_of(op)) {
+    for (const Tensor* tensor : traits_of(op).tensors) {
       distinct[tensor->bytes.data()] = tensor;
     }
   }

@@ -12,8 +12,8 @@ namespace {
 /// "4 layers, experts of 9": the layers that a stage holds, and those of which it has only experts.
 std::string describe_share(const Program& program, const Placement& placement, int stage) {
   std::vector<bool> holds(program.ops.size());
-  for (const Leg& leg : placement.routes.front().legs) {
-    std::fill(holds.begin() + leg.ops.begin, holds.begin() + leg.ops.end, leg.stage == stage);
+  for (const StageRange& range : placement.routes.front().ranges) {
+    std::fill(holds.begin() + range.ops.begin, holds.begin() + range.ops.end, range.stage == stage);
   }
   int layers = 0;
   int experts = 0;
@@ -87,10 +87,10 @@ double limit_seconds(const Program& program, const Placement& placement,
   const auto seconds_at = [](double amount, double rate) { return rate > 0 ? amount / rate : 0; };
   const std::int64_t rows = tally.rows / std::max<std::int64_t>(tally.steps, 1);
   double seconds = 0;
-  for (const Leg& leg : placement.route_for(rows).legs) {
-    const Work work = work_of(program, leg.ops, placement.options.cache, tally);
-    seconds += std::max(seconds_at(work.bytes, rates[leg.stage].read_bytes_per_second),
-                        seconds_at(work.operations, rates[leg.stage].operations_per_second));
+  for (const StageRange& range : placement.route_for(rows).ranges) {
+    const Work work = work_of(program, range.ops, placement.options.cache, tally);
+    seconds += std::max(seconds_at(work.bytes, rates[range.stage].read_bytes_per_second),
+                        seconds_at(work.operations, rates[range.stage].operations_per_second));
   }
   return seconds;
 }

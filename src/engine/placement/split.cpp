@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <set>
 #include <utility>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "engine/sequences.h"
 
 namespace kamerton {
 namespace {
@@ -20,8 +22,16 @@ int checked_size(std::int64_t size) {
   return static_cast<int>(size);
 }
 
+/// Enough that the windowed group never runs out before the full one does. Beside its window, a
+/// sequence may need a page to grow into and one to copy a shared page to.
+int count_window_pages(int window, const StageLimits& limits) {
+  const std::int64_t wanted = std::int64_t{limits.segments} * (pages_in_window(window) + 2) +
+                              divide_up(limits.rows, page_tokens);
+  return window == 0 ? 0 : static_cast<int>(std::min<std::int64_t>(limits.pages, wanted));
+}
+
 StageLimits limits_for(const Program& program, const Capacity& capacity, int rows) {
-  if (std::ranges::any_of(program.ops, needs_whole_sequences)) {
+  if (program.needs_whole_sequences(program.all())) {
     rows = std::max(rows, capacity.context);  // Its sequences cannot be cut into chunks.
   }
   const std::int64_t sequences = capacity.sequences;
@@ -32,12 +42,13 @@ StageLimits limits_for(const Program& program, const Capacity& capacity, int row
                      : checked_size(sequences * divide_up(capacity.context, page_tokens));
   limits.rows = static_cast<int>(std::min<std::int64_t>(rows, sequences * capacity.context));
   limits.outputs = std::min(limits.rows, std::max(capacity.outputs, capacity.sequences));
+  limits.window_pages = count_window_pages(CacheLayout(program, {}).window(), limits);
   limits.adjustments = checked_size(sequences * capacity.adjustments);
   return limits;
 }
 
 /// Where one op runs. Devices are numbered as in Split::units.
-struct Seat {
+struct OpPlacement {
   int home = 0;
   int visit_rows = never;  ///< Batches of this many rows run it on the streaming device instead.
 };
@@ -50,51 +61,79 @@ int first_op(const Program& program, int unit) {
 }
 
 /// Sending a matrix pays once it multiplies `rows` rows, and an expert sees only some of a batch.
-/// Norm and Route ops go along, to save handing the residual back and forth.
-int visit_rows(const Program& program, const Op& op, int rows) {
-  if (const auto* experts = std::get_if<ExpertsOp>(&op)) {
-    const std::int64_t used = program.activations[experts->route].width / 2;
-    return static_cast<int>(std::min<std::int64_t>(rows * experts->gate.shape[2] / used, never));
+/// Other ops that take rows one by one go along, to save handing the residual back and forth.
+int visit_rows(const Program& program, const OpTraits& traits, int rows) {
+  if (traits.tensor_use == TensorUse::experts) {
+    const std::int64_t experts = traits.tensors.front()->shape[2];
+    return static_cast<int>(
+        std::min<std::int64_t>(rows * experts / program.used_experts(traits.route), never));
   }
-  const bool visits = std::holds_alternative<LinearOp>(op) || std::holds_alternative<NormOp>(op) ||
-                      std::holds_alternative<RouteOp>(op);
-  return visits ? rows : never;
+  return traits.row_wise ? rows : never;
 }
 
-std::vector<Seat> find_homes(const Program& program, const Split& split) {
-  std::vector<Seat> seats(program.ops.size());
+std::vector<OpPlacement> find_homes(const Program& program, const Split& split) {
+  std::vector<OpPlacement> placed(program.ops.size());
   int unit = 0;
   for (int device = 0; device < std::ssize(split.units); ++device) {
     for (const int end = unit + split.units[device]; unit < end; ++unit) {
       for (int index = first_op(program, unit); index < first_op(program, unit + 1); ++index) {
-        const Op& op = program.ops[index];
-        const bool kept =
-            (std::holds_alternative<ExpertsOp>(op) && unit < split.cpu_expert_layers) ||
-            (std::holds_alternative<EmbedOp>(op) && split.cpu_table);
-        seats[index].home = kept ? 0 : device;
+        const TensorUse use = traits_of(program.ops[index]).tensor_use;
+        const bool kept = (use == TensorUse::experts && unit < split.cpu_expert_layers) ||
+                          (use == TensorUse::lookup && split.cpu_table);
+        placed[index].home = kept ? 0 : device;
       }
     }
   }
-  return seats;
+  return placed;
 }
 
-void plan_visits(const Program& program, int stream_rows, int max_rows, std::span<Seat> seats) {
+/// Moves to the host each op that its device cannot run. Returns a warning for each kind of op.
+std::vector<std::string> move_unsupported(const Program& program,
+                                          std::span<const Device* const> devices,
+                                          std::span<OpPlacement> placed) {
+  struct Moved {
+    int count = 0;
+    std::string first_reason;
+  };
+  std::map<std::pair<int, std::string_view>, Moved> moved;
+  for (int index = 0; index < std::ssize(placed); ++index) {
+    const Op& op = program.ops[index];
+    int& home = placed[index].home;
+    if (const auto reason = home > 0 ? devices[home]->why_unsupported(program, op) : std::nullopt) {
+      ++moved.try_emplace({std::exchange(home, 0), traits_of(op).name}, Moved{0, *reason})
+            .first->second.count;
+    }
+  }
+  std::vector<std::string> warnings;
+  warnings.reserve(moved.size());
+  for (const auto& [kind, ops] : moved) {
+    warnings.push_back(fmt::format("the CPU runs {} {} op{}, since on {} {}", ops.count,
+                                   kind.second, ops.count > 1 ? "s" : "",
+                                   devices[kind.first]->info().name, ops.first_reason));
+  }
+  return warnings;
+}
+
+void plan_visits(const Program& program, const Device& streamer, int stream_rows, int max_rows,
+                 std::span<OpPlacement> placed) {
   // Ops after KeepOutputs see too few rows.
-  for (int index = 0; index < std::ssize(seats) && !program.runs_on_outputs(index); ++index) {
-    const int rows = visit_rows(program, program.ops[index], stream_rows);
-    if (seats[index].home == 0 && rows <= max_rows) {
-      seats[index].visit_rows = rows;
+  for (int index = 0; index < std::ssize(placed) && !program.runs_on_outputs(index); ++index) {
+    const Op& op = program.ops[index];
+    const int rows =
+        placed[index].home == 0 ? visit_rows(program, traits_of(op), stream_rows) : never;
+    if (rows <= max_rows && !streamer.why_unsupported(program, op)) {
+      placed[index].visit_rows = rows;
     }
   }
 }
 
 /// Its range is empty if the device has nothing to do.
-StagePlan plan_stage(const Program& program, std::span<const Seat> seats, int device,
+StagePlan plan_stage(const Program& program, std::span<const OpPlacement> placed, int device,
                      bool streams) {
   StagePlan stage;
-  for (int index = 0; index < std::ssize(seats); ++index) {
-    const bool visits = streams && seats[index].visit_rows != never;
-    if (seats[index].home != device && !visits) {
+  for (int index = 0; index < std::ssize(placed); ++index) {
+    const bool visits = streams && placed[index].visit_rows != never;
+    if (placed[index].home != device && !visits) {
       continue;
     }
     if (stage.ops.end == 0) {
@@ -104,32 +143,32 @@ StagePlan plan_stage(const Program& program, std::span<const Seat> seats, int de
       stage.absent.push_back(stage.ops.end);
     }
     ++stage.ops.end;
-    const Op& op = program.ops[index];
-    if (visits && (std::holds_alternative<LinearOp>(op) || std::holds_alternative<ExpertsOp>(op))) {
+    if (const TensorUse use = traits_of(program.ops[index]).tensor_use;
+        visits && (use == TensorUse::product || use == TensorUse::experts)) {
       stage.streamed.push_back(index);
     }
   }
   return stage;
 }
 
-std::vector<StageRoute> plan_routes(std::span<const Seat> seats, std::span<const int> stage_of,
-                                    int streamer) {
+std::vector<StageRoute> plan_routes(std::span<const OpPlacement> placed,
+                                    std::span<const int> stage_of, int streamer) {
   std::set<int> thresholds{0};
-  for (const Seat& seat : seats) {
-    thresholds.insert(seat.visit_rows);
+  for (const OpPlacement& op : placed) {
+    thresholds.insert(op.visit_rows);
   }
   thresholds.erase(never);
   std::vector<StageRoute> routes;
   for (const int rows : thresholds) {
-    std::vector<Leg> legs;
-    for (int index = 0; index < std::ssize(seats); ++index) {
-      const int stage = stage_of[rows >= seats[index].visit_rows ? streamer : seats[index].home];
-      if (legs.empty() || legs.back().stage != stage) {
-        legs.push_back({stage, {index, index}});
+    std::vector<StageRange> ranges;
+    for (int index = 0; index < std::ssize(placed); ++index) {
+      const int stage = stage_of[rows >= placed[index].visit_rows ? streamer : placed[index].home];
+      if (ranges.empty() || ranges.back().stage != stage) {
+        ranges.push_back({stage, {index, index}});
       }
-      ++legs.back().ops.end;
+      ++ranges.back().ops.end;
     }
-    routes.push_back({rows, std::move(legs)});
+    routes.push_back({rows, std::move(ranges)});
   }
   return routes;
 }
@@ -142,23 +181,26 @@ int count_units(const Program& program) {
 
 Placement lay_out(const Program& program, std::span<const Device* const> devices,
                   const Split& split, const EngineOptions& options, const Capacity& capacity) {
-  std::vector<Seat> seats = find_homes(program, split);
+  std::vector<OpPlacement> placed = find_homes(program, split);
+  Placement placement{.host = devices.front(),
+                      .options = options.stage,
+                      .warnings = move_unsupported(program, devices, placed)};
   if (split.streamer) {
-    const bool gpu = devices[*split.streamer]->info().kind == DeviceKind::gpu;
-    plan_visits(program, options.stream_rows,
-                limits_for(program, capacity, step_rows(options, gpu)).rows, seats);
+    const Device& streamer = *devices[*split.streamer];
+    const bool gpu = streamer.info().kind == DeviceKind::gpu;
+    plan_visits(program, streamer, options.stream_rows,
+                limits_for(program, capacity, step_rows(options, gpu)).rows, placed);
   }
-  Placement placement{.host = devices.front(), .options = options.stage};
   std::vector<int> stage_of;
   for (int device = 0; device < std::ssize(devices); ++device) {
     stage_of.push_back(static_cast<int>(placement.stages.size()));
-    StagePlan stage = plan_stage(program, seats, device, split.streamer == device);
+    StagePlan stage = plan_stage(program, placed, device, split.streamer == device);
     if (stage.ops.end > 0) {
       stage.device = devices[device];
       placement.stages.push_back(std::move(stage));
     }
   }
-  placement.routes = plan_routes(seats, stage_of, split.streamer.value_or(0));
+  placement.routes = plan_routes(placed, stage_of, split.streamer.value_or(0));
   placement.tuned = options.tuned;
   placement.step_rows = step_rows(options, placement.uses_gpu());
   placement.options.limits = limits_for(program, capacity, placement.step_rows);

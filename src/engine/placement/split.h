@@ -19,8 +19,8 @@ struct Split {
 
 int count_units(const Program& program);
 
-/// The stages, routes and limits of a split. It asks nothing of the devices, so the stages' memory
-/// is left unset.
+/// The stages, routes and limits of a split. It asks the devices only which ops they can run, so
+/// the stages' memory is left unset.
 Placement lay_out(const Program& program, std::span<const Device* const> devices,
                   const Split& split, const EngineOptions& options, const Capacity& capacity);
 

@@ -50,10 +50,10 @@ void require_support(const Device& device, const Program& program, StageOptions 
 }
 
 double best_lap(SampleTrack track, const Picks& picks, Course course) {
-  const std::unique_ptr<Runner> runner = track(picks, course);
-  double best = runner->lap();
+  const std::unique_ptr<Benchmark> benchmark = track(picks, course);
+  double best = benchmark->lap();
   for (int lap = 1; lap < laps && best < decisive_seconds; ++lap) {
-    best = std::min(best, runner->lap());
+    best = std::min(best, benchmark->lap());
   }
   return best;
 }

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <numeric>
+#include <type_traits>
 #include <utility>
 
 #include "base/storage.h"
@@ -16,34 +17,15 @@ namespace {
 constexpr int width = miniature_width;
 constexpr int head_width = 128;
 constexpr int heads = width / head_width;
+constexpr int experts = 3;
+constexpr int used_experts = 2;
 constexpr ActivationId residual = 0;
 
 class Builder {
  public:
   // NOLINTNEXTLINE(bugprone-random-generator-seed): every check is to be the same.
   explicit Builder(std::span<const WeightFormat> formats) : formats_(formats) {
-    add(EmbedOp{.table = matrix({width, width}), .output = activation(width)});
-    add_attention();
-    add_encoder();
-    add_delta_net();
-    add_short_conv();
-    add_experts();
-    for (const WeightFormat format : formats) {
-      add(LinearOp{.input = residual,
-                   .projections = {{matrix({width, 80}, format)}},
-                   .output = activation(80)});
-    }
-    add(LinearOp{.input = residual,
-                 .norm = norm(width),
-                 .projections = {{matrix({width, width}, formats.back())},
-                                 {matrix({width, width}, formats.back())}},
-                 .epilogue = Epilogue::gate,
-                 .output = activation(width)});
-    add(NormOp{.input = residual, .norm = norm(width), .centered = true, .output = residual});
-    add(KeepOutputsOp{{residual}});
-    const ActivationId logits = project(width);
-    program.activations[logits].outputs_only = true;
-    add(SelectOp{logits});
+    add_cases_of_each(std::type_identity<Op>());
     program.validate();
   }
 
@@ -112,67 +94,125 @@ class Builder {
     return output;
   }
 
-  /// A decoder's: plain, windowed and gated.
-  void add_attention() {
-    AttentionOp op{.input = project((heads + 2) * head_width),
-                   .heads = heads,
-                   .kv_heads = 1,
-                   .head_width = head_width,
-                   .query_norm = norm(head_width),
-                   .key_norm = norm(head_width),
-                   .rope = {RopePairing::halves},
-                   .scale = 0.1F,
-                   .output = activation(width)};
-    for (int pair = 0; pair < head_width / 2; ++pair) {
-      op.rope.frequencies.push_back(std::pow(0.9F, static_cast<float>(pair)));
+  // Each op, and each mask of Attention, has a function that adds its cases. A new one does not
+  // compile without that.
+
+  template <typename Kind>
+  using Cases = std::type_identity<Kind>;
+
+  template <typename... Kinds>
+  void add_cases_of_each(Cases<std::variant<Kinds...>> /*kinds*/) {
+    (add_cases(Cases<Kinds>()), ...);
+  }
+
+  void add_cases(Cases<EmbedOp> /*kind*/) {
+    add(EmbedOp{.table = matrix({width, width}), .output = activation(width)});
+  }
+
+  void add_cases(Cases<UnfoldOp> /*kind*/) {
+    add(UnfoldOp{.input = residual, .before = 24, .after = 8, .output = activation(width + 32)});
+  }
+
+  void add_cases(Cases<LinearOp> /*kind*/) {
+    for (const WeightFormat format : formats_) {
+      add(LinearOp{.input = residual,
+                   .projections = {{matrix({width, 80}, format)}},
+                   .output = activation(80)});
     }
-    add(op);
-    add(LinearOp{.input = op.output,
+    const ActivationId gated = activation(width);
+    add(LinearOp{.input = residual,
+                 .norm = norm(width),
+                 .projections = {{matrix({width, width}, formats_.back())},
+                                 {matrix({width, width}, formats_.back())}},
+                 .epilogue = Epilogue::gate,
+                 .output = gated});
+    add(LinearOp{.input = gated,
                  .projections = {{matrix({width, width})}},
                  .epilogue = Epilogue::add,
                  .output = residual});
+  }
+
+  void add_cases(Cases<AttentionOp> /*kind*/) { add_cases_of_each(Cases<Mask>()); }
+
+  /// A decoder's attention: plain, windowed and gated.
+  void add_cases(Cases<CausalMask> /*kind*/) {
+    AttentionOp op{.input = project((heads + 2) * head_width),
+                   .heads = {.queries = heads,
+                             .kv = 1,
+                             .width = head_width,
+                             .query_norm = norm(head_width),
+                             .key_norm = norm(head_width),
+                             .rope = {RopePairing::halves},
+                             .scale = 0.1F},
+                   .output = activation(width)};
+    for (int pair = 0; pair < head_width / 2; ++pair) {
+      op.heads.rope.frequencies.push_back(std::pow(0.9F, static_cast<float>(pair)));
+    }
+    add(op);
 
     AttentionOp windowed = op;
     windowed.input = project((heads + 2) * head_width);
-    windowed.rope.pairing = RopePairing::adjacent;
-    windowed.window = 9;
+    windowed.heads.rope.pairing = RopePairing::adjacent;
+    windowed.mask = CausalMask{.window = 9};
     add(std::move(windowed));
 
     op.input = project((2 * heads + 2) * head_width);
-    op.gated = true;
+    op.heads.gated = true;
     add(std::move(op));
   }
 
-  /// What Whisper adds: Unfold, and bidirectional and cross attention.
-  void add_encoder() {
+  /// With the narrow heads that encoders have.
+  AttentionOp encoder_attention(int input_width, const Mask& mask) {
     constexpr int narrow_width = 64;
-    constexpr int narrow_heads = width / narrow_width;
-    add(UnfoldOp{.input = residual, .before = 24, .after = 8, .output = activation(width + 32)});
-    const auto attention = [&](int input_width) {
-      return AttentionOp{.input = project(input_width),
-                         .heads = narrow_heads,
-                         .kv_heads = narrow_heads,
-                         .head_width = narrow_width,
-                         .scale = 0.1F,
-                         .output = activation(width)};
-    };
-    AttentionOp bidirectional = attention(3 * width);
-    bidirectional.bidirectional = true;
-    add(std::move(bidirectional));
+    return {.input = project(input_width),
+            .heads = {.queries = width / narrow_width,
+                      .kv = width / narrow_width,
+                      .width = narrow_width,
+                      .scale = 0.1F},
+            .mask = mask,
+            .output = activation(width)};
+  }
 
-    AttentionOp store = attention(2 * width);
-    store.heads = 0;
-    store.role = AttentionRole::store;
-    store.shared_cache = 0;
+  void add_cases(Cases<BidirectionalMask> /*kind*/) {
+    add(encoder_attention(3 * width, BidirectionalMask{}));
+  }
+
+  void add_cases(Cases<MemoryMask> /*kind*/) {
+    AttentionOp store = encoder_attention(2 * width, CausalMask{});
+    store.heads.queries = 0;
+    store.cache.shared = 0;
     add(std::move(store));
 
-    AttentionOp cross = attention(width);
-    cross.role = AttentionRole::cross;
-    cross.shared_cache = 0;
+    AttentionOp cross = encoder_attention(width, MemoryMask{});
+    cross.cache.shared = 0;
     add(std::move(cross));
   }
 
-  void add_delta_net() {
+  void add_cases(Cases<NormOp> /*kind*/) {
+    add(NormOp{.input = residual, .norm = norm(width), .centered = true, .output = residual});
+  }
+
+  void add_cases(Cases<RouteOp> /*kind*/) {
+    route_ = activation(2 * used_experts + 1);
+    add(RouteOp{.input = residual,
+                .norm = norm(width),
+                .router = matrix({width, experts}, WeightFormat::f32),
+                .used = used_experts,
+                .output = route_});
+  }
+
+  void add_cases(Cases<ExpertsOp> /*kind*/) {
+    Tensor gate = matrix({width, width, experts});
+    Tensor up = matrix(gate.shape, gate.format);
+    add(ExpertsOp{.residual = residual,
+                  .norm = norm(width),
+                  .route = route_,
+                  .gate = std::move(gate),
+                  .up = std::move(up),
+                  .down = matrix({width, width, experts})});
+  }
+
+  void add_cases(Cases<DeltaNetOp> /*kind*/) {
     constexpr int channels = 2 * head_width + width;
     add(DeltaNetOp{.input = project(channels + width + 2 * heads),
                    .key_heads = 1,
@@ -187,34 +227,24 @@ class Builder {
                    .output = activation(width)});
   }
 
-  void add_short_conv() {
+  void add_cases(Cases<ShortConvOp> /*kind*/) {
     const ActivationId input = project(3 * 32);
     add(ShortConvOp{.input = input, .conv = conv(32), .output = activation(32)});
     add(ShortConvOp{
         .input = input, .conv = conv(32, 3), .output = activation(32), .centered = true});
   }
 
-  void add_experts() {
-    constexpr int experts = 3;
-    constexpr int used = 2;
-    const ActivationId route = activation(2 * used + 1);
-    add(RouteOp{.input = residual,
-                .norm = norm(width),
-                .router = matrix({width, experts}, WeightFormat::f32),
-                .used = used,
-                .output = route});
-    Tensor gate = matrix({width, width, experts});
-    Tensor up = matrix(gate.shape, gate.format);
-    add(ExpertsOp{.residual = residual,
-                  .norm = norm(width),
-                  .route = route,
-                  .gate = std::move(gate),
-                  .up = std::move(up),
-                  .down = matrix({width, width, experts})});
+  void add_cases(Cases<KeepOutputsOp> /*kind*/) { add(KeepOutputsOp{{residual}}); }
+
+  void add_cases(Cases<SelectOp> /*kind*/) {
+    const ActivationId logits = project(width);
+    program.activations[logits].outputs_only = true;
+    add(SelectOp{logits});
   }
 
   std::span<const WeightFormat> formats_;
   std::size_t turn_ = 0;
+  ActivationId route_ = 0;
   std::minstd_rand random_;
   std::map<WeightFormat, std::vector<std::byte>> blocks_;
 };

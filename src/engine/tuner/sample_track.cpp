@@ -28,8 +28,8 @@ constexpr double largest_disagreement = 0.2;
 std::vector<WeightFormat> formats_in(const Program& program) {
   std::set<WeightFormat> formats;
   for (const Op& op : program.ops) {
-    if (!std::holds_alternative<RouteOp>(op)) {
-      for (const Tensor* tensor : tensors_of(op)) {
+    if (traits_of(op).tensor_use != TensorUse::routing) {
+      for (const Tensor* tensor : traits_of(op).tensors) {
         formats.insert(tensor->format);
       }
     }
@@ -59,11 +59,11 @@ std::vector<Run> runs_of(Course course, int usual_chunk, bool gpu) {
   }
 }
 
-class SampleRunner final : public Runner {
+class SampleBenchmark final : public Benchmark {
  public:
   /// `inputs` has a row of the activation `stream` for each position.
-  SampleRunner(std::unique_ptr<Stage> stage, ActivationId stream, int width,
-               std::span<const float> inputs, int chunk)
+  SampleBenchmark(std::unique_ptr<Stage> stage, ActivationId stream, int width,
+                  std::span<const float> inputs, int chunk)
       : stage_(std::move(stage)), stream_(stream), width_(width), inputs_(inputs), chunk_(chunk) {}
 
   /// Makes these runs the lap. Returns what `checked`, the first ops, make of them.
@@ -130,7 +130,7 @@ int small_batch_tokens() {
 std::size_t weight_bytes(const Program& program, OpRange ops) {
   std::size_t bytes = 0;
   for (const Op& op : program.slice(ops)) {
-    for (const Tensor* tensor : tensors_of(op)) {
+    for (const Tensor* tensor : traits_of(op).tensors) {
       bytes += tensor->size_bytes();
     }
   }
@@ -147,7 +147,7 @@ std::vector<OpRange> sample_layers(const Program& program, OpRange ops) {
 }
 
 bool is_encoder_layer(const Program& program, OpRange layer) {
-  return std::ranges::any_of(program.slice(layer), needs_whole_sequences);
+  return program.needs_whole_sequences(layer);
 }
 
 SampleTrack::SampleTrack(const Device& device, const Program& program,
@@ -179,7 +179,7 @@ OpRange SampleTrack::sample_for(Course course) const {
   return sample;
 }
 
-std::unique_ptr<Runner> SampleTrack::operator()(const Picks& picks, Course course) {
+std::unique_ptr<Benchmark> SampleTrack::operator()(const Picks& picks, Course course) {
   const Choice chunks = chunk_choice(device_.info().kind);
   const int chunk = picks.all().contains(chunks.name) ? picks.get_number(chunks) : chunk_;
   const int usual_chunk = Picks().get_number(chunks);
@@ -199,27 +199,27 @@ std::unique_ptr<Runner> SampleTrack::operator()(const Picks& picks, Course cours
     std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): it must repeat.
     inputs_ = random_values(needed, random);
   }
-  auto runner = std::make_unique<SampleRunner>(
+  auto benchmark = std::make_unique<SampleBenchmark>(
       device_.compile(program_, sample_for(course), options), stream, width, inputs_, chunk);
 
   // Rounding can change which experts are chosen, so only the self-check covers those.
   OpRange checked = layers_.front();
   const std::span<const Op> ops = program_.slice(checked);
-  const auto routes = [](const Op& op) { return std::holds_alternative<RouteOp>(op); };
+  const auto routes = [](const Op& op) { return traits_of(op).tensor_use == TensorUse::routing; };
   checked.end = checked.begin + static_cast<int>(std::ranges::find_if(ops, routes) - ops.begin());
   if (runs.back().position > 0) {
-    runner->rehearse({{{0, context}}}, checked);
+    benchmark->rehearse({{{0, context}}}, checked);
   }
-  std::vector<float> outputs = runner->rehearse(runs, checked);
+  std::vector<float> outputs = benchmark->rehearse(runs, checked);
   const std::vector<float>& first = first_outputs_.try_emplace(course, outputs).first->second;
   if (worst_row_error(outputs, first, width) > largest_disagreement) {
     throw DeviceError("{} gives a wrong answer in this model's first layer; see `kamerton doctor`",
                       device_.info().name);
   }
   if (runs.back().tokens == 1) {
-    runner->lap();  // A device may prepare a step that it sees repeated.
+    benchmark->lap();  // A device may prepare a step that it sees repeated.
   }
-  return runner;
+  return benchmark;
 }
 
 }  // namespace kamerton::tuner

@@ -24,15 +24,15 @@ std::vector<OpRange> sample_layers(const Program& program, OpRange ops);
 bool is_encoder_layer(const Program& program, OpRange layer);
 
 /// Races on the first few of those layers, with the model's own weights: enough of them that
-/// decoding reads from memory and not from a cache. A runner must pass the self-check, and agree on
-/// the model's first layer with the first runner of its course.
+/// decoding reads from memory and not from a cache. A benchmark must pass the self-check, and agree
+/// on the model's first layer with the first benchmark of its course.
 class SampleTrack {
  public:
   /// `chunk` is the size of a prompt's steps, unless the picks name one.
   SampleTrack(const Device& device, const Program& program, std::span<const OpRange> layers,
               StageOptions options, int chunk);
 
-  std::unique_ptr<Runner> operator()(const Picks& picks, Course course);
+  std::unique_ptr<Benchmark> operator()(const Picks& picks, Course course);
 
  private:
   [[nodiscard]] OpRange sample_for(Course course) const;
@@ -42,7 +42,7 @@ class SampleTrack {
   std::span<const OpRange> layers_;
   StageOptions options_;
   int chunk_;
-  std::uint64_t free_bytes_;  ///< Before any runner. Two must fit at once.
+  std::uint64_t free_bytes_;  ///< Before any benchmark. Two must fit at once.
   SelfCheck self_check_;
   std::vector<float> inputs_;
   std::map<Course, std::vector<float>> first_outputs_;

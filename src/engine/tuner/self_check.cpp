@@ -6,7 +6,6 @@
 
 #include "backends/reference/device.h"
 #include "base/error.h"
-#include "base/overloaded.h"
 #include "engine/tuner/miniature.h"
 #include "engine/tuner/trial.h"
 
@@ -21,30 +20,8 @@ StageOptions with_limits(StageOptions options) {
   return options;
 }
 
-bool has_role(const Op& op, AttentionRole role) {
-  const auto* attention = std::get_if<AttentionOp>(&op);
-  return attention != nullptr && attention->role == role;
-}
-
-/// A store has no output, so its faults show in the cross attention that it shares a label with.
-std::string kind_of(const AttentionOp& op) {
-  return op.role != AttentionRole::self ? "cross"
-         : op.bidirectional             ? "bidirectional"
-         : op.window > 0                ? "windowed"
-         : op.gated                     ? "gated"
-                                        : "";
-}
-
-std::string label_of(const Op& op) {
-  const std::string kind = std::visit(
-      Overloaded{
-          [](const LinearOp& linear) { return linear.projections.front().weights.name; },
-          [](const AttentionOp& attention) { return kind_of(attention); },
-          [](const ShortConvOp& conv) { return std::string(conv.centered ? "centered" : ""); },
-          [](const auto& /*other*/) { return std::string(); },
-      },
-      op);
-  return fmt::format("{}{}{}", op_name(op), kind.empty() ? "" : " ", kind);
+std::string label_of(const OpTraits& traits) {
+  return fmt::format("{}{}{}", traits.name, traits.variant.empty() ? "" : " ", traits.variant);
 }
 
 }  // namespace
@@ -54,11 +31,12 @@ SelfCheck::SelfCheck(std::span<const WeightFormat> formats) : program_(make_mini
   const std::unique_ptr<Stage> stage = device->compile(program_, program_.all(), with_limits({}));
   for (const auto& [position, rows] : {std::pair(0, prompt_rows), std::pair(prompt_rows, 1)}) {
     for (int op = 0; op < program_.all().end; ++op) {
-      if (position > 0 && has_role(program_.ops[op], AttentionRole::store)) {
+      const OpTraits traits = traits_of(program_.ops[op]);
+      if (position > 0 && traits.writes_memory) {
         continue;  // The token attends to the memory that the prompt stored.
       }
-      Example example{op, needs_whole_sequences(program_.ops[op]) ? 0 : position, rows,
-                      read(*stage, op, rows, access_of(program_.ops[op]).reads)};
+      Example example{op, traits.whole_sequences ? 0 : position, rows,
+                      read(*stage, op, rows, traits.reads)};
       work_through(*stage, example);
       examples_.push_back(std::move(example));
     }
@@ -84,13 +62,13 @@ void SelfCheck::work_through(Stage& stage, Example& example) const {
   std::iota(tokens.begin(), tokens.end(), example.position);
   const int op = example.op;
   const LoneBatch batch(example.position, example.rows, tokens,
-                        has_role(program_.ops[op], AttentionRole::cross) ? prompt_rows : 0);
+                        traits_of(program_.ops[op]).reads_memory ? prompt_rows : 0);
   for (const Prediction& prediction : stage.run(batch.get(), {op, op + 1})) {
     const Candidate best = prediction.candidates.empty() ? Candidate{-1} : prediction.candidates[0];
     example.prediction = {static_cast<float>(best.token), best.logit, prediction.log_denominator};
   }
   const int next = std::min(op + 1, program_.all().end - 1);
-  example.outputs = read(stage, next, example.rows, access_of(program_.ops[op]).writes);
+  example.outputs = read(stage, next, example.rows, traits_of(program_.ops[op]).writes);
 }
 
 std::vector<Verdict> SelfCheck::run(const Device& device, const StageOptions& options) const {
@@ -106,7 +84,7 @@ std::vector<Verdict> SelfCheck::run(const Device& device, const StageOptions& op
       const int width = program_.activations[id].width;
       error = std::max(error, worst_row_error(answer.outputs[id], values, width));
     }
-    const std::string label = label_of(program_.ops[expected.op]);
+    const std::string label = label_of(traits_of(program_.ops[expected.op]));
     if (const auto same = std::ranges::find(verdicts, label, &Verdict::op);
         same != verdicts.end()) {
       same->error = std::max(same->error, error);

@@ -11,7 +11,7 @@ namespace kamerton::tuner {
 
 LoneBatch::LoneBatch(int position, int rows, std::span<const Token> tokens, int memory)
     : pages_(divide_up(std::max(position + rows, memory), page_tokens)),
-      segment_{.rows = rows, .position = position, .pages = pages_},
+      segment_{.rows = rows, .position = position, .pages = pages_, .window_pages = pages_},
       memory_{.rows = rows, .position = memory, .pages = pages_},
       output_{.row = rows - 1},
       batch_{tokens,
@@ -27,7 +27,8 @@ StageLimits LoneBatch::limits(int rows, int context) {
           .outputs = 1,
           .context = context,
           .pages = divide_up(context, page_tokens),
-          .states = 1};
+          .states = 1,
+          .window_pages = divide_up(context, page_tokens)};
 }
 
 std::vector<float> random_values(std::size_t count, std::minstd_rand& random) {

@@ -30,7 +30,7 @@ std::string describe_shapes(const Program& program, std::span<const OpRange> lay
   std::set<std::string> shapes;
   for (const OpRange layer : layers) {
     for (const Op& op : program.slice(layer)) {
-      for (const Tensor* tensor : tensors_of(op)) {
+      for (const Tensor* tensor : traits_of(op).tensors) {
         shapes.insert(
             fmt::format("{} {}", format_info(tensor->format).name, fmt::join(tensor->shape, "x")));
       }
@@ -179,7 +179,7 @@ RaceResult Tuner::run(const RaceRules& rules) const {
 
 double Tuner::gain(const Picks& picks, Course course) const {
   SampleTrack track(device_, program_, layers_, options_, chunk_);
-  const std::unique_ptr<Runner> tuned = track(picks.overridden_by(options_.picks), course);
+  const std::unique_ptr<Benchmark> tuned = track(picks.overridden_by(options_.picks), course);
   return compare(*track(options_.picks, course), *tuned, RaceRules::thorough().laps);
 }
 

@@ -108,10 +108,10 @@ class CompletionWriter final : public Writer {
 void complete(const Call& call, std::vector<Prompt> prompts) {
   const Field& body = call.body;
   ReplyOptions options = read_options(call);
-  const int rivals = read_rival_count(body["n_probs"]);
+  const int alternatives = read_alternative_count(body["n_probs"]);
   const bool shows_ids = body["return_tokens"].boolean_or(false);
-  if (rivals > 0) {
-    options.probabilities = rivals;
+  if (alternatives > 0) {
+    options.probabilities = alternatives;
   } else if (shows_ids) {
     // Tokens are reported with a score, and this kind costs nothing to find.
     options.probabilities = 0;

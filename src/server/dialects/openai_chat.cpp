@@ -173,7 +173,7 @@ void chat_completions(const Call& call) {
   }
   const bool scores = body["logprobs"].boolean_or(false);
   if (scores) {
-    options.probabilities = read_rival_count(body["top_logprobs"]);
+    options.probabilities = read_alternative_count(body["top_logprobs"]);
   }
   answer(call, make_requests(call, {read_chat(call)}, options),
          std::make_unique<ChatWriter>(call, scores));

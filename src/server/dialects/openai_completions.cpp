@@ -42,19 +42,19 @@ class TextWriter final : public ChoiceWriter {
   Json scores(const Reply& reply, std::size_t first) override {
     Array pieces;
     Array values;
-    Array rivals;
+    Array alternatives;
     Array offsets;
     for (const ScoredToken& token : std::span(reply.tokens).subspan(first)) {
       const std::string_view piece = tokenizer().piece(token.chosen.token);
       pieces.add(piece);
       values.add(token.chosen.log_probability);
-      rivals.add(by_spelling(token.likeliest));
+      alternatives.add(by_spelling(token.likeliest));
       offsets.add(offsets_[reply.index]);
       offsets_[reply.index] += piece.size();
     }
     return Object{{"tokens", pieces},
                   {"token_logprobs", values},
-                  {"top_logprobs", rivals},
+                  {"top_logprobs", alternatives},
                   {"text_offset", offsets}};
   }
 
@@ -96,7 +96,7 @@ void completions(const Call& call) {
     if (echo) {
       scores.reject("cannot be used with `echo`: a prompt's tokens are not scored");
     }
-    options.probabilities = read_rival_count(scores);
+    options.probabilities = read_alternative_count(scores);
   }
   if (const Field best_of = body["best_of"]; best_of && best_of.count(1) > 1) {
     best_of.reject("is not supported; use `n`");

@@ -9,7 +9,7 @@
 #include "text/chat/reasoning_splitter.h"
 #include "text/chat/template_arguments.h"
 #include "text/chat/template_values.h"
-#include "text/jinja/letters.h"
+#include "text/jinja/code_points.h"
 #include "text/jinja/template.h"
 #include "text/tokenizer/tokenizer.h"
 

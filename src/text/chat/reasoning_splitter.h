@@ -20,7 +20,7 @@ struct ReasoningMarkers {
 /// Nothing if the vocabulary has no pair that we know.
 std::optional<ReasoningMarkers> find_reasoning_markers(const Tokenizer& tokenizer);
 
-/// What one token adds to a reply. The bytes may end inside a UTF-8 letter, and are valid until
+/// What one token adds to a reply. The bytes may end inside a UTF-8 code point, and are valid until
 /// the next call.
 struct ReplyPiece {
   std::string_view bytes;

@@ -3,8 +3,8 @@
 #include <array>
 
 #include "base/error.h"
+#include "text/jinja/code_points.h"
 #include "text/jinja/json.h"
-#include "text/jinja/letters.h"
 #include "text/jinja/template.h"
 
 namespace kamerton {

@@ -90,10 +90,10 @@ NodeId Builder::compile(const Pattern& pattern, NodeId next) {
       break;
     case Pattern::Kind::literal:
       return compile_bytes(pattern.bytes, pattern.bytes, next);
-    case Pattern::Kind::letters: {
-      const LetterSet encodable = pattern.letters.without(LetterSet(U"\xD800\xDFFF"));
-      for (const LetterSet::Range& range : encodable.ranges()) {
-        start = either(start, compile_letters(range.first, range.last, next));
+    case Pattern::Kind::code_points: {
+      const CodePointSet encodable = pattern.code_points.without(CodePointSet(U"\xD800\xDFFF"));
+      for (const CodePointSet::Range& range : encodable.ranges()) {
+        start = either(start, compile_code_points(range.first, range.last, next));
       }
       break;
     }
@@ -125,10 +125,10 @@ NodeId Builder::compile_repeat(const Pattern& pattern, NodeId next) {
 }
 
 /// Splits a range until each byte of its UTF-8 ranges freely, whatever the other bytes are.
-NodeId Builder::compile_letters(char32_t first, char32_t last, NodeId next) {
+NodeId Builder::compile_code_points(char32_t first, char32_t last, NodeId next) {
   const auto split_after = [&](char32_t middle) {
-    const NodeId lower = compile_letters(first, middle, next);
-    return either(lower, compile_letters(middle + 1, last, next));
+    const NodeId lower = compile_code_points(first, middle, next);
+    return either(lower, compile_code_points(middle + 1, last, next));
   };
   for (const char32_t longest : {U'\x7F', U'\x7FF', U'\xFFFF'}) {
     if (first <= longest && longest < last) {

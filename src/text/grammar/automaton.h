@@ -70,7 +70,7 @@ class Builder {
   /// The node that matches `pattern` and goes on to `next`.
   NodeId compile(const Pattern& pattern, NodeId next);
   NodeId compile_repeat(const Pattern& pattern, NodeId next);
-  NodeId compile_letters(char32_t first, char32_t last, NodeId next);
+  NodeId compile_code_points(char32_t first, char32_t last, NodeId next);
   NodeId compile_bytes(std::string_view least, std::string_view most, NodeId next);
   /// For each node, whether the end can be reached from it.
   [[nodiscard]] std::vector<bool> reaching_end(bool through_bytes) const;

@@ -43,7 +43,7 @@ class Numbering {
 bool is_any_text(const Pattern& repetition) {
   const Pattern& part = repetition.parts.front();
   return repetition.least == 0 && repetition.most == unbounded &&
-         part.kind == Pattern::Kind::letters && part.letters.complement().ranges().empty();
+         part.kind == Pattern::Kind::code_points && part.code_points.complement().ranges().empty();
 }
 
 }  // namespace
@@ -68,7 +68,7 @@ class Dfa::Construction {
     for (; owner_ < expressions_.size(); ++owner_) {
       starts.push_back(compile(*expressions_[owner_], add({Node::Kind::match})));
     }
-    classify_letters();
+    classify_code_points();
     visits_.resize(nodes_.size());
 
     Dfa dfa;
@@ -91,14 +91,14 @@ class Dfa::Construction {
  private:
   struct Node {
     /// After `match_rest`, the expression matches whatever follows.
-    enum class Kind { dead, match, match_rest, letter, fork };
+    enum class Kind { dead, match, match_rest, code_point, fork };
 
     Kind kind = Kind::dead;
     std::uint32_t next = 0;
-    std::uint32_t other = 0;  ///< Of a letter: the number of its set.
+    std::uint32_t other = 0;  ///< Of a code point: the number of its set.
     std::size_t owner = 0;    ///< The expression that it is part of.
-    /// Of a letter. Its copies in unrolled repetitions are one family, as far as they have reached
-    /// the lower limits. Lower `counts` then allow all that higher ones do.
+    /// Of a code point. Its copies in unrolled repetitions are one family, as far as they have
+    /// reached the lower limits. Lower `counts` then allow all that higher ones do.
     std::uint32_t family = 0;
     Ids counts;
   };
@@ -120,12 +120,12 @@ class Dfa::Construction {
   /// The node that matches `pattern` and goes on to `next`.
   std::uint32_t compile(const Pattern& pattern, std::uint32_t next) {
     spend(1);
-    if (pattern.kind == Pattern::Kind::letters) {
+    if (pattern.kind == Pattern::Kind::code_points) {
       const auto number = static_cast<std::uint32_t>(sets_.size());
-      const std::uint32_t set = sets_.try_emplace(&pattern.letters, number).first->second;
+      const std::uint32_t set = sets_.try_emplace(&pattern.code_points, number).first->second;
       Ids family = stages_;
       family.push_back(set);
-      return add({.kind = Node::Kind::letter,
+      return add({.kind = Node::Kind::code_point,
                   .next = next,
                   .other = set,
                   .family = families_.number(std::move(family)),
@@ -174,20 +174,20 @@ class Dfa::Construction {
     return start;
   }
 
-  /// Letters that no set tells apart share a class.
-  void classify_letters() {
+  /// Code points that no set tells apart share a class.
+  void classify_code_points() {
     std::set<char32_t> cuts{0, last_code + 1};
-    for (const auto& [letters, number] : sets_) {
-      spend(letters->ranges().size() * steps_per_node);
-      for (const auto& [first, last] : letters->ranges()) {
+    for (const auto& [code_points, number] : sets_) {
+      spend(code_points->ranges().size() * steps_per_node);
+      for (const auto& [first, last] : code_points->ranges()) {
         cuts.insert({first, static_cast<char32_t>(last + 1)});
       }
     }
     spend(cuts.size() * sets_.size());
     for (auto cut = cuts.begin(); *cut <= last_code; ++cut) {
       Ids holders(sets_.size());
-      for (const auto& [letters, number] : sets_) {
-        holders[number] = letters->contains(*cut) ? 1 : 0;
+      for (const auto& [code_points, number] : sets_) {
+        holders[number] = code_points->contains(*cut) ? 1 : 0;
       }
       const std::uint32_t index = holders_.number(std::move(holders));
       classes_.resize(holders_.size());
@@ -195,7 +195,7 @@ class Dfa::Construction {
     }
   }
 
-  /// The nodes that follow from `pending` without a letter. Nothing if no text can be accepted.
+  /// The nodes that follow from `pending` without a code point. Nothing if no text can be accepted.
   std::optional<Ids> close(Ids pending) {
     ++visit_;
     spend(expressions_.size());
@@ -257,7 +257,7 @@ class Dfa::Construction {
   [[nodiscard]] bool accepts(const Ids& subset) const {
     std::set<std::size_t> matched;
     for (const std::uint32_t id : subset) {
-      if (nodes_[id].kind != Node::Kind::letter) {
+      if (nodes_[id].kind != Node::Kind::code_point) {
         matched.insert(nodes_[id].owner);
       }
     }
@@ -273,7 +273,7 @@ class Dfa::Construction {
         const Node& node = nodes_[id];
         if (node.kind == Node::Kind::match_rest) {
           moved.push_back(id);
-        } else if (node.kind == Node::Kind::letter && holders_[index][node.other] != 0) {
+        } else if (node.kind == Node::Kind::code_point && holders_[index][node.other] != 0) {
           moved.push_back(node.next);
         }
       }
@@ -299,8 +299,8 @@ class Dfa::Construction {
   Ids stages_;  ///< The same, up to each lower limit.
   Numbering families_;
   std::vector<Node> nodes_;
-  std::map<const LetterSet*, std::uint32_t> sets_;
-  std::vector<LetterSet> classes_;
+  std::map<const CodePointSet*, std::uint32_t> sets_;
+  std::vector<CodePointSet> classes_;
   Numbering holders_;  ///< For each class and set, whether the set holds the class.
 
   Ids visits_;  ///< For each node, the latest call of `close` that saw it.
@@ -343,17 +343,17 @@ bool Dfa::matches(std::string_view text) const {
 }
 
 Pattern Dfa::add_to(Builder& builder, Pattern (*spell)(Pattern)) const {
-  std::vector<Pattern> letters;
-  letters.reserve(labels_.size());
-  for (const LetterSet& label : labels_) {
-    letters.push_back(builder.share(spell(letter_of(label))));
+  std::vector<Pattern> code_points;
+  code_points.reserve(labels_.size());
+  for (const CodePointSet& label : labels_) {
+    code_points.push_back(builder.share(spell(code_point_of(label))));
   }
   std::vector<Pattern> rules(states_.size());
   std::ranges::generate(rules, [&] { return builder.declare(); });
   for (std::size_t index = 0; index < states_.size(); ++index) {
     Pattern options = states_[index].accepts ? choice(sequence()) : choice();
     for (const auto& [label, target] : states_[index].edges) {
-      options.parts.push_back(sequence(letters[label], rules[target]));
+      options.parts.push_back(sequence(code_points[label], rules[target]));
     }
     builder.define(rules[index], options);
   }

@@ -12,7 +12,7 @@
 namespace kamerton::grammar {
 
 /// A deterministic automaton over code points. It can hold a text to several expressions at once,
-/// and gives each text one reading, so that a recognizer's work for a letter is constant.
+/// and gives each text one reading, so that a recognizer's work for a code point is constant.
 class Dfa {
  public:
   /// Takes its steps from `allowance`. Nothing if it would need too many.
@@ -21,7 +21,7 @@ class Dfa {
   [[nodiscard]] bool matches_nothing() const;
   /// `text` is valid UTF-8.
   [[nodiscard]] bool matches(std::string_view text) const;
-  /// A rule for its texts, with each set of letters written as `spell` has it.
+  /// A rule for its texts, with each set of code points written as `spell` has it.
   Pattern add_to(Builder& builder, Pattern (*spell)(Pattern)) const;
 
  private:
@@ -37,7 +37,7 @@ class Dfa {
     std::vector<Edge> edges;
   };
 
-  std::vector<LetterSet> labels_;
+  std::vector<CodePointSet> labels_;
   std::vector<State> states_;  ///< The first is the start.
 };
 

@@ -42,7 +42,7 @@ class GbnfReader final : PatternReader {
     throw ArgumentError("the grammar, line {}: {}", line(), fault);
   }
 
-  LetterSet take_escape() override {
+  CodePointSet take_escape() override {
     constexpr std::u32string_view names = U"nrt\\\"[]-";
     constexpr std::u32string_view meanings = U"\n\r\t\\\"[]-";
     if (at_one_of(U"xuU")) {
@@ -65,9 +65,9 @@ class GbnfReader final : PatternReader {
 
   /// Empty if no name is next.
   std::string take_name() {
-    static const LetterSet name_letters(U"azAZ09--__");
+    static const CodePointSet name_code_points(U"azAZ09--__");
     std::string name;
-    while (!rest().empty() && name_letters.contains(rest().front())) {
+    while (!rest().empty() && name_code_points.contains(rest().front())) {
       name += static_cast<char>(take());
     }
     return name;
@@ -132,10 +132,10 @@ class GbnfReader final : PatternReader {
       return read_literal();
     }
     if (skip(U"[")) {
-      return letter_of(take_class());
+      return code_point_of(take_class());
     }
     if (skip(U".")) {
-      return letter_between(0, last_code);
+      return code_point_between(0, last_code);
     }
     if (skip(U"(")) {
       Pattern group = read_choice(depth + 1);
@@ -162,7 +162,7 @@ class GbnfReader final : PatternReader {
         move_to(start);
         fail("the string is not closed");
       }
-      bytes += encode_utf8(take_letter().ranges()[0].first);
+      bytes += encode_utf8(take_code_point().ranges()[0].first);
     }
     return literal(bytes);
   }

@@ -33,7 +33,7 @@ Pattern digits_between(std::string_view least, std::string_view most, std::size_
   if (least.empty()) {
     return sequence();
   }
-  const Pattern digit = letter_between('0', '9');
+  const Pattern digit = code_point_between('0', '9');
   const auto fraction = static_cast<std::uint32_t>(places);
   const auto remaining = static_cast<std::uint32_t>(least.size() - 1);
   const std::string zeros(remaining, '0');
@@ -59,7 +59,7 @@ Pattern digits_between(std::string_view least, std::string_view most, std::size_
   }
   if (low <= high) {
     options.parts.push_back(sequence(
-        letter_between(static_cast<char32_t>(low), static_cast<char32_t>(high)), any_rest));
+        code_point_between(static_cast<char32_t>(low), static_cast<char32_t>(high)), any_rest));
   }
   if (least.size() == places) {
     options = sequence(literal("."), std::move(options));

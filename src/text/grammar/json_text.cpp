@@ -9,10 +9,10 @@
 namespace kamerton::grammar {
 namespace {
 
-LetterSet needing_escape() {
-  LetterSet letters(U"\"\"\\\\");
-  letters.add(0, 0x1F);
-  return letters;
+CodePointSet needing_escape() {
+  CodePointSet code_points(U"\"\"\\\\");
+  code_points.add(0, 0x1F);
+  return code_points;
 }
 
 std::string escape_of(char32_t code) {
@@ -25,15 +25,15 @@ std::string escape_of(char32_t code) {
 
 }  // namespace
 
-Pattern escape_letters(Pattern pattern) {
-  if (pattern.kind != Pattern::Kind::letters) {
+Pattern escape_code_points(Pattern pattern) {
+  if (pattern.kind != Pattern::Kind::code_points) {
     for (Pattern& part : pattern.parts) {
-      part = escape_letters(std::move(part));
+      part = escape_code_points(std::move(part));
     }
     return pattern;
   }
-  const LetterSet plain = pattern.letters.without(needing_escape());
-  const LetterSet special = pattern.letters.without(plain);
+  const CodePointSet plain = pattern.code_points.without(needing_escape());
+  const CodePointSet special = pattern.code_points.without(plain);
   if (special.ranges().empty()) {
     return pattern;
   }
@@ -43,12 +43,12 @@ Pattern escape_letters(Pattern pattern) {
       escapes.parts.push_back(literal(escape_of(code)));
     }
   }
-  return choice(letter_of(plain), sequence(literal("\\"), std::move(escapes)));
+  return choice(code_point_of(plain), sequence(literal("\\"), std::move(escapes)));
 }
 
-Pattern any_string_letter() {
+Pattern any_string_code_point() {
   return choice(
-      letter_of(needing_escape().complement()),
+      code_point_of(needing_escape().complement()),
       read_regex(R"(^\\(["\\/bfnrt]|u([0-9a-cA-CefEF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2})$)"));
 }
 
@@ -67,19 +67,19 @@ Pattern text_other_than(std::span<const std::string> names, Builder& builder) {
     }
     trie[index].is_name = true;
   }
-  const Pattern any_text = builder.share(repeat(any_string_letter(), 0, unbounded));
-  // Children come after their parents. A text leaves the trie only by a letter's one plain
+  const Pattern any_text = builder.share(repeat(any_string_code_point(), 0, unbounded));
+  // Children come after their parents. A text leaves the trie only by a code point's one plain
   // spelling, since "\u0061" would also be "a".
   for (std::size_t index = trie.size(); index-- > 0;) {
     Pattern options = trie[index].is_name ? choice() : choice(sequence());
-    LetterSet taken = needing_escape();
+    CodePointSet taken = needing_escape();
     for (const auto& [code, child] : trie[index].longer) {
       taken.add(code, code);
       options.parts.push_back(
-          sequence(escape_letters(letter_between(code, code)),
+          sequence(escape_code_points(code_point_between(code, code)),
                    Pattern{.kind = Pattern::Kind::rule, .rule = trie[child].rule}));
     }
-    options.parts.push_back(sequence(letter_of(taken.complement()), any_text));
+    options.parts.push_back(sequence(code_point_of(taken.complement()), any_text));
     trie[index].rule = builder.share(options).rule;
   }
   return {.kind = Pattern::Kind::rule, .rule = trie.front().rule};
@@ -95,8 +95,8 @@ std::optional<std::string> format_regex(std::string_view format) {
   const std::string label = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,38}[a-zA-Z0-9])?";
   const std::string host = label + R"((\.)" + label + "){0,5}";
   const std::string octet = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
-  const std::string path_letter = R"(([\w.~!$&'()*+,;=:@/-]|%[0-9a-fA-F]{2}))";
-  const std::string query = "(" + path_letter + R"(|\?)*)";
+  const std::string path_code_point = R"(([\w.~!$&'()*+,;=:@/-]|%[0-9a-fA-F]{2}))";
+  const std::string query = "(" + path_code_point + R"(|\?)*)";
   const std::map<std::string_view, std::string> formats{
       {"date", date},
       {"time", time},
@@ -105,8 +105,8 @@ std::optional<std::string> format_regex(std::string_view format) {
       {"hostname", host},
       {"email", R"([\w+-]{1,20}(\.[\w+-]{1,20}){0,2}@)" + host},
       {"ipv4", octet + R"((\.)" + octet + "){3}"},
-      {"uri", "[a-z][a-z0-9+.-]{0,20}://" + host + R"((:\d{1,5})?(/)" + path_letter + R"(*)?(\?)" +
-                  query + ")?(#" + query + ")?"},
+      {"uri", "[a-z][a-z0-9+.-]{0,20}://" + host + R"((:\d{1,5})?(/)" + path_code_point +
+                  R"(*)?(\?)" + query + ")?(#" + query + ")?"},
   };
   const auto found = formats.find(format);
   return found == formats.end() ? std::nullopt : std::optional("^" + found->second + "$");

@@ -10,11 +10,11 @@
 /// Patterns for the insides of JSON strings.
 namespace kamerton::grammar {
 
-/// Respells the letters of `pattern` as JSON: escaped where they must be, and only there.
-Pattern escape_letters(Pattern pattern);
+/// Respells the code points of `pattern` as JSON: escaped where they must be, and only there.
+Pattern escape_code_points(Pattern pattern);
 
-/// Any one letter, in any spelling but a surrogate pair.
-Pattern any_string_letter();
+/// Any one code point, in any spelling but a surrogate pair.
+Pattern any_string_code_point();
 
 /// Any text but `names`.
 Pattern text_other_than(std::span<const std::string> names, Builder& builder);

@@ -7,13 +7,13 @@
 
 namespace kamerton::grammar {
 
-LetterSet::LetterSet(std::u32string_view bounds) {
+CodePointSet::CodePointSet(std::u32string_view bounds) {
   for (; bounds.size() >= 2; bounds.remove_prefix(2)) {
     add(bounds[0], bounds[1]);
   }
 }
 
-void LetterSet::add(char32_t first, char32_t last) {
+void CodePointSet::add(char32_t first, char32_t last) {
   const auto begin = std::ranges::partition_point(
       ranges_, [&](const Range& range) { return range.last + 1 < first; });
   auto end = begin;
@@ -24,14 +24,14 @@ void LetterSet::add(char32_t first, char32_t last) {
   ranges_.insert(ranges_.erase(begin, end), {first, last});
 }
 
-void LetterSet::add(const LetterSet& other) {
+void CodePointSet::add(const CodePointSet& other) {
   for (const Range& range : other.ranges_) {
     add(range.first, range.last);
   }
 }
 
-LetterSet LetterSet::complement() const {
-  LetterSet result;
+CodePointSet CodePointSet::complement() const {
+  CodePointSet result;
   char32_t next = 0;
   for (const Range& range : ranges_) {
     if (range.first > next) {
@@ -45,13 +45,13 @@ LetterSet LetterSet::complement() const {
   return result;
 }
 
-LetterSet LetterSet::without(const LetterSet& other) const {
-  LetterSet excluded = complement();
+CodePointSet CodePointSet::without(const CodePointSet& other) const {
+  CodePointSet excluded = complement();
   excluded.add(other);
   return excluded.complement();
 }
 
-bool LetterSet::contains(char32_t code) const {
+bool CodePointSet::contains(char32_t code) const {
   const auto range = std::ranges::lower_bound(ranges_, code, {}, &Range::last);
   return range != ranges_.end() && range->first <= code;
 }
@@ -60,14 +60,14 @@ Pattern literal(std::string_view bytes) {
   return {.kind = Pattern::Kind::literal, .bytes = std::string(bytes)};
 }
 
-Pattern letter_of(LetterSet letters) {
-  return {.kind = Pattern::Kind::letters, .letters = std::move(letters)};
+Pattern code_point_of(CodePointSet code_points) {
+  return {.kind = Pattern::Kind::code_points, .code_points = std::move(code_points)};
 }
 
-Pattern letter_between(char32_t first, char32_t last) {
-  LetterSet letters;
-  letters.add(first, last);
-  return letter_of(std::move(letters));
+Pattern code_point_between(char32_t first, char32_t last) {
+  CodePointSet code_points;
+  code_points.add(first, last);
+  return code_point_of(std::move(code_points));
 }
 
 Pattern repeat(Pattern part, std::uint32_t least, std::uint32_t most) {
@@ -94,18 +94,18 @@ std::string encode_utf8(char32_t code) {
 }
 
 std::u32string decode_utf8(std::string_view text) {
-  std::u32string letters;
+  std::u32string code_points;
   while (!text.empty()) {
-    const std::size_t length = utf8_letter_length(text);
+    const std::size_t length = utf8_code_point_length(text);
     KAMERTON_ASSERT(length > 0);
     char32_t code = static_cast<unsigned char>(text[0]) & (0xFFU >> length);
     for (const char byte : text.substr(1, length - 1)) {
       code = code << 6U | (static_cast<unsigned char>(byte) & 0x3FU);
     }
-    letters += code;
+    code_points += code;
     text.remove_prefix(length);
   }
-  return letters;
+  return code_points;
 }
 
 }  // namespace kamerton::grammar

@@ -15,22 +15,22 @@ inline constexpr std::uint32_t unbounded = std::numeric_limits<std::uint32_t>::m
 inline constexpr char32_t last_code = 0x10FFFF;
 
 /// A set of code points.
-class LetterSet {
+class CodePointSet {
  public:
   struct Range {
     char32_t first;
     char32_t last;
   };
 
-  LetterSet() = default;
-  /// Each two letters are the first and the last of a range: U"azAZ__".
-  explicit LetterSet(std::u32string_view bounds);
+  CodePointSet() = default;
+  /// Each two code points are the first and the last of a range: U"azAZ__".
+  explicit CodePointSet(std::u32string_view bounds);
 
   void add(char32_t first, char32_t last);
-  void add(const LetterSet& other);
+  void add(const CodePointSet& other);
 
-  [[nodiscard]] LetterSet complement() const;
-  [[nodiscard]] LetterSet without(const LetterSet& other) const;
+  [[nodiscard]] CodePointSet complement() const;
+  [[nodiscard]] CodePointSet without(const CodePointSet& other) const;
   [[nodiscard]] bool contains(char32_t code) const;
   /// Ascending and not touching.
   [[nodiscard]] std::span<const Range> ranges() const { return ranges_; }
@@ -43,20 +43,20 @@ class LetterSet {
 using NodeId = std::uint32_t;
 
 struct Pattern {
-  enum class Kind { sequence, choice, literal, letters, repeat, rule };
+  enum class Kind { sequence, choice, literal, code_points, repeat, rule };
 
   Kind kind = Kind::sequence;  ///< With no parts, the empty text.
   std::vector<Pattern> parts;
   std::string bytes;
-  LetterSet letters;
+  CodePointSet code_points;
   std::uint32_t least = 0;
   std::uint32_t most = 0;
   NodeId rule = 0;
 };
 
 Pattern literal(std::string_view bytes);
-Pattern letter_of(LetterSet letters);
-Pattern letter_between(char32_t first, char32_t last);
+Pattern code_point_of(CodePointSet code_points);
+Pattern code_point_between(char32_t first, char32_t last);
 Pattern repeat(Pattern part, std::uint32_t least, std::uint32_t most);
 Pattern maybe(Pattern part);
 

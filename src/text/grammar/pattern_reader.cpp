@@ -11,14 +11,15 @@ constexpr std::u32string_view decimal_digits = U"0123456789";
 constexpr int most_depth = 100;
 constexpr std::size_t most_ranges = 20'000;
 
-bool is_one_letter(const LetterSet& letters) {
-  return letters.ranges().size() == 1 && letters.ranges()[0].first == letters.ranges()[0].last;
+bool is_one_code_point(const CodePointSet& code_points) {
+  return code_points.ranges().size() == 1 &&
+         code_points.ranges()[0].first == code_points.ranges()[0].last;
 }
 
 }  // namespace
 
 std::size_t PatternReader::line() const {
-  const std::u32string_view before = std::u32string_view(letters_).substr(0, position_);
+  const std::u32string_view before = std::u32string_view(code_points_).substr(0, position_);
   return 1 + static_cast<std::size_t>(std::ranges::count(before, '\n'));
 }
 
@@ -33,7 +34,7 @@ char32_t PatternReader::take() {
   if (rest().empty()) {
     fail("it ends too soon");
   }
-  return letters_[position_++];
+  return code_points_[position_++];
 }
 
 bool PatternReader::skip(std::u32string_view text) {
@@ -42,9 +43,9 @@ bool PatternReader::skip(std::u32string_view text) {
   return found;
 }
 
-void PatternReader::expect(char32_t letter) {
-  if (!skip({&letter, 1})) {
-    fail(fmt::format("expected '{}', found {}", encode_utf8(letter), describe_next()));
+void PatternReader::expect(char32_t code_point) {
+  if (!skip({&code_point, 1})) {
+    fail(fmt::format("expected '{}', found {}", encode_utf8(code_point), describe_next()));
   }
 }
 
@@ -64,28 +65,28 @@ char32_t PatternReader::take_hexadecimal(int digits) {
   return code;
 }
 
-LetterSet PatternReader::take_letter() {
+CodePointSet PatternReader::take_code_point() {
   return skip(U"\\") ? take_escape() : only(take());
 }
 
-LetterSet PatternReader::take_class() {
+CodePointSet PatternReader::take_class() {
   const bool negated = skip(U"^");
-  LetterSet letters;
+  CodePointSet code_points;
   while (!skip(U"]")) {
-    const LetterSet first = take_letter();
-    letters.add(first);
-    if (letters.ranges().size() > most_ranges) {
+    const CodePointSet first = take_code_point();
+    code_points.add(first);
+    if (code_points.ranges().size() > most_ranges) {
       fail(fmt::format("a class has more than {} separate ranges", most_ranges));
     }
-    if (is_one_letter(first) && !rest().starts_with(U"-]") && skip(U"-")) {
-      const LetterSet last = take_letter();
-      if (!is_one_letter(last) || last.ranges()[0].first < first.ranges()[0].first) {
+    if (is_one_code_point(first) && !rest().starts_with(U"-]") && skip(U"-")) {
+      const CodePointSet last = take_code_point();
+      if (!is_one_code_point(last) || last.ranges()[0].first < first.ranges()[0].first) {
         fail("a range of letters is out of order");
       }
-      letters.add(first.ranges()[0].first, last.ranges()[0].first);
+      code_points.add(first.ranges()[0].first, last.ranges()[0].first);
     }
   }
-  return negated ? letters.complement() : letters;
+  return negated ? code_points.complement() : code_points;
 }
 
 bool PatternReader::take_repetition(Pattern& pattern) {
@@ -118,8 +119,8 @@ void PatternReader::check_depth(int depth) const {
   }
 }
 
-LetterSet PatternReader::only(char32_t letter) {
-  return LetterSet(std::u32string(2, letter));
+CodePointSet PatternReader::only(char32_t code_point) {
+  return CodePointSet(std::u32string(2, code_point));
 }
 
 std::uint32_t PatternReader::take_count() {

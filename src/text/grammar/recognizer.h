@@ -44,7 +44,7 @@ class Recognizer {
   [[nodiscard]] bool accepts(State state) const;
 
   /// A state that behaves as this one for `horizon` bytes, but has forgotten the counts that are
-  /// further than that from their limit. The letters of a string with a large `maxLength` share
+  /// further than that from their limit. The code points of a string with a large `maxLength` share
   /// one.
   State relaxed(State state);
 

@@ -40,7 +40,7 @@ class RegexReader final : PatternReader {
 
   [[noreturn]] void fail_at_next() const { fail(describe_next() + " is not supported there"); }
 
-  LetterSet take_escape() override {
+  CodePointSet take_escape() override {
     constexpr std::u32string_view names = U"nrtfv";
     constexpr std::u32string_view meanings = U"\n\r\t\f\v";
     if (at_one_of(names)) {
@@ -51,23 +51,23 @@ class RegexReader final : PatternReader {
     }
     if (at_one_of(U"dDwWsS")) {
       const bool negated = at_one_of(U"DWS");
-      const LetterSet letters = named_class();
+      const CodePointSet code_points = named_class();
       take();
-      return negated ? letters.complement() : letters;
+      return negated ? code_points.complement() : code_points;
     }
-    if (!rest().empty() && LetterSet(U"azAZ09").contains(rest().front())) {
+    if (!rest().empty() && CodePointSet(U"azAZ09").contains(rest().front())) {
       fail("the escape " + describe_next() + " is not supported");
     }
     return only(take());
   }
 
-  [[nodiscard]] LetterSet named_class() const {
+  [[nodiscard]] CodePointSet named_class() const {
     if (at_one_of(U"sS")) {
-      return LetterSet(
+      return CodePointSet(
           U"\t\r  \u00A0\u00A0\u1680\u1680\u2000\u200A\u2028\u2029\u202F\u202F\u205F\u205F"
           U"\u3000\u3000\uFEFF\uFEFF");
     }
-    return LetterSet(at_one_of(U"dD") ? U"09" : U"09azAZ__");
+    return CodePointSet(at_one_of(U"dD") ? U"09" : U"09azAZ__");
   }
 
   /// At the start of the text, each is a further expression for the whole of it.
@@ -116,15 +116,15 @@ class RegexReader final : PatternReader {
       return read_group(depth + 1);
     }
     if (skip(U"[")) {
-      return letter_of(take_class());
+      return code_point_of(take_class());
     }
     if (skip(U".")) {
-      return letter_of(LetterSet(U"\n\n\r\r\u2028\u2029").complement());
+      return code_point_of(CodePointSet(U"\n\n\r\r\u2028\u2029").complement());
     }
     if (at_one_of(U"^*+?")) {
       fail_at_next();
     }
-    return letter_of(take_letter());
+    return code_point_of(take_code_point());
   }
 
   Pattern read_group(int depth) {
@@ -183,35 +183,35 @@ bool has_one_length(const Pattern& pattern) {
   return lengths.least == lengths.most;
 }
 
-void add_letters(const Pattern& pattern, LetterSet& letters) {
-  letters.add(pattern.letters);
+void add_code_points(const Pattern& pattern, CodePointSet& code_points) {
+  code_points.add(pattern.code_points);
   for (const Pattern& part : pattern.parts) {
-    add_letters(part, letters);
+    add_code_points(part, code_points);
   }
 }
 
-void add_first_letters(const Pattern& pattern, LetterSet& letters) {
-  letters.add(pattern.letters);
+void add_first_code_points(const Pattern& pattern, CodePointSet& code_points) {
+  code_points.add(pattern.code_points);
   for (const Pattern& part : pattern.parts) {
-    add_first_letters(part, letters);
+    add_first_code_points(part, code_points);
     if (pattern.kind == PatternKind::sequence && lengths_of(part).least > 0) {
       return;
     }
   }
 }
 
-/// Whether `pattern` must start with a letter that none of `others` holds.
+/// Whether `pattern` must start with a code point that none of `others` holds.
 bool starts_apart(const Pattern& pattern, std::span<const Pattern> others) {
-  LetterSet held;
+  CodePointSet held;
   for (const Pattern& other : others) {
-    add_letters(other, held);
+    add_code_points(other, held);
   }
-  LetterSet first;
-  add_first_letters(pattern, first);
+  CodePointSet first;
+  add_first_code_points(pattern, first);
   return lengths_of(pattern).least > 0 && first.without(held.complement()).ranges().empty();
 }
 
-/// Whether a group starts or ends with a letter that occurs nowhere else in it, so that a text
+/// Whether a group starts or ends with a code point that occurs nowhere else in it, so that a text
 /// shows where each repetition of it ends.
 bool is_delimited(const Pattern& group) {
   if (group.parts.size() != 1 || group.parts.front().kind != PatternKind::sequence) {
@@ -219,7 +219,7 @@ bool is_delimited(const Pattern& group) {
   }
   const std::span<const Pattern> items = group.parts.front().parts;
   const auto delimits = [](const Pattern& item, std::span<const Pattern> rest) {
-    return item.kind == PatternKind::letters && starts_apart(item, rest);
+    return item.kind == PatternKind::code_points && starts_apart(item, rest);
   };
   return !items.empty() && (delimits(items.front(), items.subspan(1)) ||
                             delimits(items.back(), items.first(items.size() - 1)));
@@ -266,20 +266,20 @@ Pattern read_regex(std::string_view source) {
 }
 
 Pattern any_text(std::uint32_t least, std::uint32_t most) {
-  return repeat(letter_between(0, last_code), least, most);
+  return repeat(code_point_between(0, last_code), least, most);
 }
 
 Pattern text_holding(std::string_view part) {
   Pattern items = sequence(any_text());
   for (const char32_t code : decode_utf8(part)) {
-    items.parts.push_back(letter_between(code, code));
+    items.parts.push_back(code_point_between(code, code));
   }
   items.parts.push_back(any_text());
   return items;
 }
 
 Lengths lengths_of(const Pattern& pattern) {
-  if (pattern.kind == PatternKind::letters) {
+  if (pattern.kind == PatternKind::code_points) {
     return {1, 1};
   }
   Lengths total{pattern.kind == PatternKind::choice ? unbounded : 0, 0};

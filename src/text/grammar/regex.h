@@ -25,7 +25,7 @@ Pattern any_text(std::uint32_t least = 0, std::uint32_t most = unbounded);
 /// The texts that hold `part`, which is valid UTF-8.
 Pattern text_holding(std::string_view part);
 
-/// In letters. Both stop at `unbounded`.
+/// In code points. Both stop at `unbounded`.
 struct Lengths {
   std::uint64_t least = 0;
   std::uint64_t most = 0;
@@ -33,13 +33,13 @@ struct Lengths {
 
 Lengths lengths_of(const Pattern& pattern);
 
-/// Narrows `regex` to exactly its texts of `least` to `most` letters. That takes the lengths to fit
-/// already, or to vary by one repeated letter; otherwise the result is false, and `regex` is
-/// spoilt.
+/// Narrows `regex` to exactly its texts of `least` to `most` code points. That takes the lengths to
+/// fit already, or to vary by one repeated code point; otherwise the result is false, and `regex`
+/// is spoilt.
 bool limit_length(Pattern& regex, std::uint32_t least, std::uint32_t most);
 
-/// Narrows `regex` to some of its texts of up to `most` letters, by giving all its repetitions the
-/// largest common limit that fits. Changes nothing, and returns false, if none does.
+/// Narrows `regex` to some of its texts of up to `most` code points, by giving all its repetitions
+/// the largest common limit that fits. Changes nothing, and returns false, if none does.
 bool shorten(Pattern& regex, std::uint32_t most);
 
 /// Whether a recognizer has few counts to keep apart, however ambiguous a text is.

@@ -266,7 +266,7 @@ class SchemaCompiler {
       return bare_text(rules, terminator_, document_, builder_);
     }
     return quoted(rules.has_regex() ? escaped_text(rules, document_, builder_)
-                                    : repeat(letter_, rules.least, rules.most));
+                                    : repeat(code_point_, rules.least, rules.most));
   }
 
   Pattern array_pattern(const Conjunction& schema) {
@@ -339,7 +339,7 @@ class SchemaCompiler {
   Pattern space_ = builder_.share(read_regex(R"(^( |\n[ \t]{0,32})?$)"));
   Pattern comma_ = builder_.share(sequence(literal(","), space_));
   Pattern colon_ = builder_.share(sequence(literal(":"), maybe(literal(" "))));
-  Pattern letter_ = builder_.share(any_string_letter());
+  Pattern code_point_ = builder_.share(any_string_code_point());
 };
 
 }  // namespace

@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::size_t most_regex_bytes = 8192;
 /// Under a limit this generous, a format loses nothing that people write by being shortened, and
-/// counting its letters exactly would take too many states.
+/// counting its code points exactly would take too many states.
 constexpr std::uint32_t generous_length = 200;
 
 Pattern as_it_is(Pattern pattern) {
@@ -119,7 +119,7 @@ class TextCompiler {
 }  // namespace
 
 Pattern escaped_text(const TextRules& rules, Document& document, Builder& builder) {
-  return TextCompiler(document, builder, escape_letters, {}).compile(rules);
+  return TextCompiler(document, builder, escape_code_points, {}).compile(rules);
 }
 
 Pattern bare_text(const TextRules& rules, std::string_view terminator, Document& document,

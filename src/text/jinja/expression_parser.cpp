@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "text/jinja/letters.h"
+#include "text/jinja/code_points.h"
 
 namespace kamerton::jinja {
 namespace {

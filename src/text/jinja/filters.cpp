@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "text/jinja/builtins.h"
-#include "text/jinja/letters.h"
+#include "text/jinja/code_points.h"
 #include "text/jinja/methods.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"

@@ -4,7 +4,7 @@
 #include <array>
 #include <optional>
 
-#include "text/jinja/letters.h"
+#include "text/jinja/code_points.h"
 
 namespace kamerton::jinja {
 namespace {
@@ -26,7 +26,7 @@ std::string normalize_lines(std::string_view source) {
   return text;
 }
 
-bool is_name_letter(char32_t code) {
+bool is_name_code_point(char32_t code) {
   return code == '_' || is_alphabetic(code) || is_digit(code);
 }
 
@@ -163,12 +163,12 @@ class Lexer {
         lexemes_.push_back({LexemeKind::close, closer, line});
         return;
       }
-      const char32_t code = first_letter(rest_).code;
+      const char32_t code = first_code_point(rest_).code;
       if (code == '"' || code == '\'') {
         take_string();
       } else if (code >= '0' && code <= '9') {
         take_number();
-      } else if (is_name_letter(code)) {
+      } else if (is_name_code_point(code)) {
         emit(LexemeKind::name, advance(name_length()));
       } else {
         take_symbol();
@@ -179,8 +179,8 @@ class Lexer {
 
   [[nodiscard]] std::size_t name_length() const {
     std::string_view after = rest_;
-    while (!after.empty() && is_name_letter(first_letter(after).code)) {
-      after.remove_prefix(first_letter(after).bytes.size());
+    while (!after.empty() && is_name_code_point(first_code_point(after).code)) {
+      after.remove_prefix(first_code_point(after).bytes.size());
     }
     return rest_.size() - after.size();
   }
@@ -248,14 +248,14 @@ class Lexer {
     if (!code || *code < 0 || *code > 0x10FFFF) {
       throw Fault("'{}' is not the code of a letter", text);
     }
-    return encode_letter(static_cast<char32_t>(*code));
+    return encode_code_point(static_cast<char32_t>(*code));
   }
 
   void take_symbol() {
     static constexpr std::array<std::string_view, 6> pairs{"//", "**", "==", "!=", "<=", ">="};
     const bool pair = std::ranges::find(pairs, rest_.substr(0, 2)) != pairs.end();
     if (!pair && std::string_view("+-*/%~[](){}<>=.:|,").find(rest_.front()) == not_found) {
-      throw Fault("unexpected character '{}'", first_letter(rest_).bytes);
+      throw Fault("unexpected character '{}'", first_code_point(rest_).bytes);
     }
     open_braces_ += static_cast<int>(rest_.front() == '{') - static_cast<int>(rest_.front() == '}');
     emit(LexemeKind::symbol, advance(pair ? 2 : 1));

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "text/jinja/letters.h"
+#include "text/jinja/code_points.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
 
@@ -37,18 +37,18 @@ std::size_t search(std::string_view text, std::string_view part, Side side) {
 
 template <Side From>
 Value strip(const Value& self, const Arguments& arguments) {
-  const Value letters = arguments.bind("chars")[0];
-  const auto strips = [&](Letter letter) {
+  const Value code_points = arguments.bind("chars")[0];
+  const auto strips = [&](CodePoint code_point) {
     Budget::spend(1);
-    return letters.given() ? find_text(letters.bytes(), letter.bytes) != nowhere
-                           : is_space(letter.code);
+    return code_points.given() ? find_text(code_points.bytes(), code_point.bytes) != nowhere
+                               : is_space(code_point.code);
   };
   std::string_view rest = self.bytes();
-  while (From != Side::right && !rest.empty() && strips(first_letter(rest))) {
-    rest.remove_prefix(first_letter(rest).bytes.size());
+  while (From != Side::right && !rest.empty() && strips(first_code_point(rest))) {
+    rest.remove_prefix(first_code_point(rest).bytes.size());
   }
-  while (From != Side::left && !rest.empty() && strips(last_letter(rest))) {
-    rest.remove_suffix(last_letter(rest).bytes.size());
+  while (From != Side::left && !rest.empty() && strips(last_code_point(rest))) {
+    rest.remove_suffix(last_code_point(rest).bytes.size());
   }
   return part_of(self, rest);
 }
@@ -57,12 +57,13 @@ Value strip(const Value& self, const Arguments& arguments) {
 std::string_view take_word(std::string_view& rest, Side side) {
   const std::string_view whole = rest;
   while (!rest.empty()) {
-    const Letter letter = side == Side::left ? first_letter(rest) : last_letter(rest);
-    if (is_space(letter.code)) {
+    const CodePoint code_point =
+        side == Side::left ? first_code_point(rest) : last_code_point(rest);
+    if (is_space(code_point.code)) {
       break;
     }
-    rest = rest.substr(side == Side::left ? letter.bytes.size() : 0,
-                       rest.size() - letter.bytes.size());
+    rest = rest.substr(side == Side::left ? code_point.bytes.size() : 0,
+                       rest.size() - code_point.bytes.size());
   }
   return whole.substr(side == Side::left ? 0 : rest.size(), whole.size() - rest.size());
 }
@@ -154,7 +155,7 @@ Value find(const Value& self, const Arguments& arguments) {
     return Value::integer(-1);
   }
   const std::size_t skipped = start.given() ? length(get_slice(self, {}, start, {})) : 0;
-  return Value::count(skipped + count_letters(window.bytes().substr(0, at)));
+  return Value::count(skipped + count_code_points(window.bytes().substr(0, at)));
 }
 
 Value index_of_text(const Value& self, const Arguments& arguments) {
@@ -171,12 +172,13 @@ Value replace(const Value& self, const Arguments& arguments) {
               Value::string(after.marked()));
 }
 
-template <std::string (*Convert)(Letter)>
+template <std::string (*Convert)(CodePoint)>
 Value change_case(const Value& self, const Arguments& arguments) {
   arguments.expect_none();
   Text text;
-  rewrite_letters(self.marked(), text,
-                  [](Letter letter, std::string& changed) { changed = Convert(letter); });
+  rewrite_code_points(self.marked(), text, [](CodePoint code_point, std::string& changed) {
+    changed = Convert(code_point);
+  });
   return Value(std::move(text));
 }
 
@@ -196,19 +198,19 @@ bool is_alphanumeric(char32_t code) {
   return is_alphabetic(code) || is_digit(code);
 }
 
-/// Whether some letter is `Wanted` and all the others are `Ignored`.
+/// Whether some code point is `Wanted` and all the others are `Ignored`.
 template <bool (*Wanted)(char32_t), bool (*Ignored)(char32_t) = never>
 Value consists_of(const Value& self, const Arguments& arguments) {
   arguments.expect_none();
   bool found = false;
   for (std::string_view rest = self.bytes(); !rest.empty();) {
     Budget::spend(1);
-    const Letter letter = first_letter(rest);
-    if (!Wanted(letter.code) && !Ignored(letter.code)) {
+    const CodePoint code_point = first_code_point(rest);
+    if (!Wanted(code_point.code) && !Ignored(code_point.code)) {
       return Value::boolean(false);
     }
-    found = found || Wanted(letter.code);
-    rest.remove_prefix(letter.bytes.size());
+    found = found || Wanted(code_point.code);
+    rest.remove_prefix(code_point.bytes.size());
   }
   return Value::boolean(found);
 }
@@ -363,9 +365,9 @@ List split_lines(const Value& text, bool keep_ends) {
   List lines;
   std::size_t begin = 0;
   for (std::size_t at = 0; at < bytes.size();) {
-    const Letter letter = first_letter(bytes.substr(at));
-    const std::size_t next = at + (bytes.substr(at, 2) == "\r\n" ? 2 : letter.bytes.size());
-    if (breaks.find(letter.code) != nowhere) {
+    const CodePoint code_point = first_code_point(bytes.substr(at));
+    const std::size_t next = at + (bytes.substr(at, 2) == "\r\n" ? 2 : code_point.bytes.size());
+    if (breaks.find(code_point.code) != nowhere) {
       lines.push(substring(text, std::exchange(begin, next), keep_ends ? next : at));
     }
     at = next;
@@ -379,9 +381,9 @@ List split_lines(const Value& text, bool keep_ends) {
 Value capitalize_words(const Value& text, bool (*ends_word)(char32_t)) {
   Text result;
   bool starts_word = true;
-  rewrite_letters(text.marked(), result, [&](Letter letter, std::string& changed) {
-    changed = starts_word ? upper_case(letter) : lower_case(letter);
-    starts_word = ends_word(letter.code);
+  rewrite_code_points(text.marked(), result, [&](CodePoint code_point, std::string& changed) {
+    changed = starts_word ? upper_case(code_point) : lower_case(code_point);
+    starts_word = ends_word(code_point.code);
   });
   return Value(std::move(result));
 }

@@ -22,7 +22,8 @@ Value substring(const Value& text, std::size_t begin, std::size_t end);
 /// An undefined `separator` is empty.
 Value join(std::span<const Value> items, const Value& separator);
 List split_lines(const Value& text, bool keep_ends);
-/// Upper case at the start and after each letter for which `ends_word` holds, lower case elsewhere.
+/// Upper case at the start and after each code point for which `ends_word` holds, lower case
+/// elsewhere.
 Value capitalize_words(const Value& text, bool (*ends_word)(char32_t));
 
 }  // namespace kamerton::jinja

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "text/jinja/letters.h"
+#include "text/jinja/code_points.h"
 #include "text/jinja/methods.h"
 #include "text/jinja/printing.h"
 
@@ -146,10 +146,10 @@ Value python_attribute(const Value& value, std::string_view name) {
   return method == nullptr ? Value() : Value(Method{value, method});
 }
 
-Value letters_between(const Value& text, std::int64_t first, std::int64_t end) {
-  const std::size_t begin = letter_offset(text.bytes(), static_cast<std::size_t>(first));
+Value code_points_between(const Value& text, std::int64_t first, std::int64_t end) {
+  const std::size_t begin = code_point_offset(text.bytes(), static_cast<std::size_t>(first));
   const auto count = static_cast<std::size_t>(std::max<std::int64_t>(end - first, 0));
-  return substring(text, begin, begin + letter_offset(text.bytes().substr(begin), count));
+  return substring(text, begin, begin + code_point_offset(text.bytes().substr(begin), count));
 }
 
 }  // namespace
@@ -213,7 +213,7 @@ Value get_item(const Value& value, const Value& key) {
     const std::int64_t index = key.as_integer() + (key.as_integer() < 0 ? size : 0);
     if (index >= 0 && index < size) {
       return value.is(Kind::list) ? value.as_list().items()[static_cast<std::size_t>(index)]
-                                  : letters_between(value, index, index + 1);
+                                  : code_points_between(value, index, index + 1);
     }
   }
   return missing(value, to_text(key).bytes());
@@ -240,7 +240,7 @@ Value get_slice(const Value& value, const Value& start, const Value& stop, const
   const std::int64_t first = resolve(start, forward);
   const std::int64_t end = resolve(stop, !forward);
   if (value.is(Kind::string) && stride == 1) {
-    return letters_between(value, first, end);
+    return code_points_between(value, first, end);
   }
   const Value source = iterate(value);
   List list(source.as_list().flavor());
@@ -255,7 +255,7 @@ std::size_t length(const Value& value) {
     case Kind::undefined:
       return 0;
     case Kind::string:
-      return count_letters(value.bytes());
+      return count_code_points(value.bytes());
     case Kind::dict:
       return value.as_dict().entries().size();
     default:
@@ -274,7 +274,7 @@ Value iterate(const Value& value) {
     }
   } else if (value.is(Kind::string)) {
     for (std::size_t begin = 0; begin < value.bytes().size();) {
-      const std::size_t end = begin + first_letter(value.bytes().substr(begin)).bytes.size();
+      const std::size_t end = begin + first_code_point(value.bytes().substr(begin)).bytes.size();
       list.push(substring(value, std::exchange(begin, end), end));
     }
   } else if (value.defined()) {

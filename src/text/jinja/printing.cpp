@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "text/jinja/letters.h"
+#include "text/jinja/code_points.h"
 
 namespace kamerton::jinja {
 namespace {
@@ -22,7 +22,7 @@ std::string spell_real(const Value& value) {
   return text;
 }
 
-/// The escapes that Python and JSON share. Empty for any other letter.
+/// The escapes that Python and JSON share. Empty for any other code point.
 std::string common_escape(char32_t code, char quote) {
   switch (code) {
     case '\n':
@@ -42,12 +42,12 @@ void write_python_string(const Value& value, Text& output) {
   const auto has = [&](char byte) { return value.bytes().find(byte) != std::string_view::npos; };
   const std::string_view quote = has('\'') && !has('"') ? "\"" : "'";
   output.append(quote);
-  rewrite_letters(value.marked(), output, [&](Letter letter, std::string& escape) {
-    escape = common_escape(letter.code, quote.front());
-    if (!escape.empty() || is_printable(letter.code)) {
+  rewrite_code_points(value.marked(), output, [&](CodePoint code_point, std::string& escape) {
+    escape = common_escape(code_point.code, quote.front());
+    if (!escape.empty() || is_printable(code_point.code)) {
       return;
     }
-    const auto code = static_cast<std::uint32_t>(letter.code);
+    const auto code = static_cast<std::uint32_t>(code_point.code);
     if (code < 0x100) {
       escape = fmt::format("\\x{:02x}", code);
     } else {
@@ -122,8 +122,8 @@ class JsonWriter {
 
   void write_string(const MarkedText& text) {
     output_->append("\"");
-    rewrite_letters(text, *output_, [&](Letter letter, std::string& escape) {
-      const auto code = static_cast<std::uint32_t>(letter.code);
+    rewrite_code_points(text, *output_, [&](CodePoint code_point, std::string& escape) {
+      const auto code = static_cast<std::uint32_t>(code_point.code);
       escape = common_escape(code, '"');
       if (!escape.empty() || (code >= ' ' && (code <= '~' || !style_->ensure_ascii))) {
         return;
@@ -265,9 +265,9 @@ Value escape_html(const Value& value) {
     return source;
   }
   Text text;
-  rewrite_letters(source.marked(), text, [](Letter letter, std::string& escape) {
+  rewrite_code_points(source.marked(), text, [](CodePoint code_point, std::string& escape) {
     static constexpr std::array escapes{"&amp;", "&lt;", "&gt;", "&#39;", "&#34;"};
-    if (const std::size_t index = std::u32string_view(U"&<>'\"").find(letter.code);
+    if (const std::size_t index = std::u32string_view(U"&<>'\"").find(code_point.code);
         index < escapes.size()) {
       escape = escapes.at(index);
     }

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "text/jinja/builtins.h"
-#include "text/jinja/letters.h"
+#include "text/jinja/code_points.h"
 #include "text/jinja/methods.h"
 #include "text/jinja/operators.h"
 

@@ -73,8 +73,8 @@ void ByteLevelBpe::unescape(std::string_view spelling, std::string& bytes) {
 ByteLevelBpe::ByteLevelBpe(const Metadata& metadata, const Vocabulary& vocabulary)
     : vocabulary_(vocabulary), rules_(read_rules(metadata)), pre_tokenizer_(rules_) {
   for (std::size_t byte = 0; byte < byte_tokens_.size(); ++byte) {
-    const auto letter = static_cast<char>(byte);
-    byte_tokens_[byte] = vocabulary.find({&letter, 1}).value_or(-1);
+    const auto code_point = static_cast<char>(byte);
+    byte_tokens_[byte] = vocabulary.find({&code_point, 1}).value_or(-1);
   }
   read_merges(metadata);
 }

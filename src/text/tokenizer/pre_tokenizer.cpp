@@ -91,7 +91,7 @@ void PreTokenizer::split(std::string_view text, const WordHandler& handle) const
   while (!text.empty()) {
     std::size_t length = valid_utf8_length(text);
     if (length == 0) {
-      while (length < text.size() && utf8_letter_length(text.substr(length)) == 0) {
+      while (length < text.size() && utf8_code_point_length(text.substr(length)) == 0) {
         ++length;
       }
       handle(text.substr(0, length));

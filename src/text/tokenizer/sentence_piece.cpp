@@ -99,10 +99,10 @@ std::size_t SentencePiece::word_length(std::string_view text) const {
 
 void SentencePiece::merge_word(std::string_view word, PairMerger& merger,
                                std::vector<Token>& tokens) const {
-  // Most letters merge, so a letter's own token is looked up only if it is left over.
+  // Most code points merge, so a code point's own token is looked up only if it is left over.
   constexpr Token unmerged = -1;
   for (std::string_view rest = word; !rest.empty();) {
-    const std::size_t length = std::max<std::size_t>(utf8_letter_length(rest), 1);
+    const std::size_t length = std::max<std::size_t>(utf8_code_point_length(rest), 1);
     merger.add(length, unmerged);
     rest.remove_prefix(length);
   }
@@ -119,12 +119,12 @@ void SentencePiece::merge_word(std::string_view word, PairMerger& merger,
   });
 }
 
-void SentencePiece::fall_back(std::string_view letter, std::vector<Token>& tokens) const {
+void SentencePiece::fall_back(std::string_view code_point, std::vector<Token>& tokens) const {
   const auto byte_token = [this](char byte) {
     return byte_tokens_[static_cast<unsigned char>(byte)];
   };
-  if (std::ranges::all_of(letter, [&](char byte) { return byte_token(byte) >= 0; })) {
-    for (const char byte : letter) {
+  if (std::ranges::all_of(code_point, [&](char byte) { return byte_token(byte) >= 0; })) {
+    for (const char byte : code_point) {
       tokens.push_back(byte_token(byte));
     }
   } else if (tokens.empty() || tokens.back() != unknown_) {

@@ -13,8 +13,8 @@
 
 namespace kamerton {
 
-/// SentencePiece's BPE: merge the letters of the whole text into ever larger tokens, the highest
-/// score first, and spell a letter that has no token in byte tokens.
+/// SentencePiece's BPE: merge the code points of the whole text into ever larger tokens, the
+/// highest score first, and spell a code point that has no token in byte tokens.
 class SentencePiece final : public Segmenter {
  public:
   /// Turns each "▁" into the space that it stands for.
@@ -31,7 +31,7 @@ class SentencePiece final : public Segmenter {
   /// The length of the shortest start of `text` that no token can reach out of.
   [[nodiscard]] std::size_t word_length(std::string_view text) const;
   void merge_word(std::string_view word, PairMerger& merger, std::vector<Token>& tokens) const;
-  void fall_back(std::string_view letter, std::vector<Token>& tokens) const;
+  void fall_back(std::string_view code_point, std::vector<Token>& tokens) const;
 
   const Vocabulary& vocabulary_;
   SpacePrefix space_prefix_;

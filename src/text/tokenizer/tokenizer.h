@@ -50,7 +50,7 @@ class Tokenizer {
   /// The number of tokens.
   [[nodiscard]] Token size() const { return vocabulary_->size(); }
 
-  /// The bytes that a token stands for, which may end inside a UTF-8 letter: a control token's
+  /// The bytes that a token stands for, which may end inside a UTF-8 code point: a control token's
   /// spelling, and nothing for an unused one. Valid as long as the tokenizer, even a moved one.
   /// Throws ArgumentError for a token outside the vocabulary.
   [[nodiscard]] std::string_view piece(Token token) const;

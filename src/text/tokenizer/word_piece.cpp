@@ -15,80 +15,81 @@
 namespace kamerton {
 namespace {
 
-using Letter = utf8proc_int32_t;
+using CodePoint = utf8proc_int32_t;
 
 /// A longer word is unknown.
-constexpr int most_letters = 100;
-constexpr Letter replacement = 0xFFFD;
+constexpr int most_code_points = 100;
+constexpr CodePoint replacement = 0xFFFD;
 
-/// Removes the first letter of `text`, or one byte that starts none.
-Letter take_letter(std::string_view& text) {
-  const std::size_t length = utf8_letter_length(text);
-  Letter letter = replacement;
+/// Removes the first code point of `text`, or one byte that starts none.
+CodePoint take_code_point(std::string_view& text) {
+  const std::size_t length = utf8_code_point_length(text);
+  CodePoint code_point = replacement;
   if (length > 0) {
     utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()),
-                     static_cast<utf8proc_ssize_t>(length), &letter);
+                     static_cast<utf8proc_ssize_t>(length), &code_point);
   }
   text.remove_prefix(std::max<std::size_t>(length, 1));
-  return letter;
+  return code_point;
 }
 
-void append_letter(Letter letter, std::string& text) {
+void append_code_point(CodePoint code_point, std::string& text) {
   std::array<utf8proc_uint8_t, 4> bytes{};
-  text.append(bytes.begin(), bytes.begin() + utf8proc_encode_char(letter, bytes.data()));
+  text.append(bytes.begin(), bytes.begin() + utf8proc_encode_char(code_point, bytes.data()));
 }
 
-bool is_space(Letter letter) {
-  return letter == '\t' || letter == '\n' || letter == '\r' ||
-         *utf8proc_category_string(letter) == 'Z';
+bool is_space(CodePoint code_point) {
+  return code_point == '\t' || code_point == '\n' || code_point == '\r' ||
+         *utf8proc_category_string(code_point) == 'Z';
 }
 
-bool is_dropped(Letter letter) {
-  const utf8proc_category_t category = utf8proc_category(letter);
-  return letter == replacement || category == UTF8PROC_CATEGORY_CC ||
+bool is_dropped(CodePoint code_point) {
+  const utf8proc_category_t category = utf8proc_category(code_point);
+  return code_point == replacement || category == UTF8PROC_CATEGORY_CC ||
          category == UTF8PROC_CATEGORY_CF || category == UTF8PROC_CATEGORY_CO;
 }
 
 /// Punctuation, ASCII's symbols and ideographs are words by themselves.
-bool stands_alone(Letter letter) {
-  constexpr auto ideographs = std::to_array<std::pair<Letter, Letter>>({{0x3400, 0x4DBF},
-                                                                        {0x4E00, 0x9FFF},
-                                                                        {0xF900, 0xFAFF},
-                                                                        {0x20000, 0x2A6DF},
-                                                                        {0x2A700, 0x2B81F},
-                                                                        {0x2B920, 0x2CEAF},
-                                                                        {0x2F800, 0x2FA1F}});
-  const char category = *utf8proc_category_string(letter);
-  return category == 'P' || (category == 'S' && letter < 0x80) ||
+bool stands_alone(CodePoint code_point) {
+  constexpr auto ideographs = std::to_array<std::pair<CodePoint, CodePoint>>({{0x3400, 0x4DBF},
+                                                                              {0x4E00, 0x9FFF},
+                                                                              {0xF900, 0xFAFF},
+                                                                              {0x20000, 0x2A6DF},
+                                                                              {0x2A700, 0x2B81F},
+                                                                              {0x2B920, 0x2CEAF},
+                                                                              {0x2F800, 0x2FA1F}});
+  const char category = *utf8proc_category_string(code_point);
+  return category == 'P' || (category == 'S' && code_point < 0x80) ||
          std::ranges::any_of(ideographs, [&](const auto& range) {
-           return range.first <= letter && letter <= range.second;
+           return range.first <= code_point && code_point <= range.second;
          });
 }
 
-using Parts = std::array<Letter, 8>;
+using Parts = std::array<CodePoint, 8>;
 
-/// What a letter becomes, which is held in `parts`.
-std::span<const Letter> normalise(Letter letter, bool strips_accents, bool lowers_case,
-                                  Parts& parts) {
-  constexpr Letter dotted_capital_i = 0x130;
-  parts = {letter};
-  std::span<Letter> letters(parts.data(), 1);
+/// What a code point becomes, which is held in `parts`.
+std::span<const CodePoint> normalise(CodePoint code_point, bool strips_accents, bool lowers_case,
+                                     Parts& parts) {
+  constexpr CodePoint dotted_capital_i = 0x130;
+  parts = {code_point};
+  std::span<CodePoint> code_points(parts.data(), 1);
   if (strips_accents) {
-    const auto count = utf8proc_decompose_char(letter, parts.data(), std::ssize(parts),
+    const auto count = utf8proc_decompose_char(code_point, parts.data(), std::ssize(parts),
                                                UTF8PROC_DECOMPOSE, nullptr);
     KAMERTON_ASSERT(count >= 0 && count <= std::ssize(parts));
-    letters = {parts.begin(), std::remove_if(parts.begin(), parts.begin() + count, [](Letter part) {
-                 return utf8proc_category(part) == UTF8PROC_CATEGORY_MN;
-               })};
-  } else if (lowers_case && letter == dotted_capital_i) {
-    // The only letter whose lower case is two.
+    code_points = {parts.begin(),
+                   std::remove_if(parts.begin(), parts.begin() + count, [](CodePoint part) {
+                     return utf8proc_category(part) == UTF8PROC_CATEGORY_MN;
+                   })};
+  } else if (lowers_case && code_point == dotted_capital_i) {
+    // The only code point whose lower case is two.
     parts = {'i', 0x307};
-    letters = {parts.data(), 2};
+    code_points = {parts.data(), 2};
   }
   if (lowers_case) {
-    std::ranges::transform(letters, letters.begin(), utf8proc_tolower);
+    std::ranges::transform(code_points, code_points.begin(), utf8proc_tolower);
   }
-  return letters;
+  return code_points;
 }
 
 /// The token that the first present key names, or else the one at BERT's usual id.
@@ -124,19 +125,19 @@ WordPiece::WordPiece(const Metadata& metadata, const Vocabulary& vocabulary)
 
 void WordPiece::segment(std::string_view text, std::vector<Token>& tokens) const {
   std::string word = " ";
-  int letters = 0;
+  int code_points = 0;
   const auto end_word = [&] {
-    if (letters > most_letters) {
+    if (code_points > most_code_points) {
       tokens.push_back(unknown_);
-    } else if (letters > 0) {
+    } else if (code_points > 0) {
       cover(word, tokens);
     }
     word.resize(1);
-    letters = 0;
+    code_points = 0;
   };
   Parts parts{};
   while (!text.empty()) {
-    const Letter written = take_letter(text);
+    const CodePoint written = take_code_point(text);
     if (is_space(written)) {
       end_word();
       continue;
@@ -144,13 +145,13 @@ void WordPiece::segment(std::string_view text, std::vector<Token>& tokens) const
     if (is_dropped(written)) {
       continue;
     }
-    for (const Letter letter : normalise(written, strips_accents_, lowers_case_, parts)) {
-      const bool alone = stands_alone(letter);
+    for (const CodePoint code_point : normalise(written, strips_accents_, lowers_case_, parts)) {
+      const bool alone = stands_alone(code_point);
       if (alone) {
         end_word();
       }
-      if (++letters <= most_letters) {
-        append_letter(letter, word);
+      if (++code_points <= most_code_points) {
+        append_code_point(code_point, word);
       }
       if (alone) {
         end_word();

@@ -309,7 +309,8 @@ class ToolCallParser::Implementation {
     co_return true;
   }
 
-  /// A client's name may hold letters that would end any other. Takes one that `follower` follows.
+  /// A client's name may hold code points that would end any other. Takes one that `follower`
+  /// follows.
   template <typename Named>
   Parse accept_offered_name(const std::vector<Named>& offered, std::string_view follower,
                             std::string& name) {
@@ -447,12 +448,12 @@ int ToolCallParser::complete_calls() const {
 }
 
 std::string make_tool_call_id() {
-  constexpr std::string_view letters =
+  constexpr std::string_view code_points =
       "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
   std::random_device entropy;
-  std::uniform_int_distribution<std::size_t> pick(0, letters.size() - 1);
+  std::uniform_int_distribution<std::size_t> pick(0, code_points.size() - 1);
   std::string id(9, ' ');
-  std::ranges::generate(id, [&] { return letters[pick(entropy)]; });
+  std::ranges::generate(id, [&] { return code_points[pick(entropy)]; });
   return id;
 }
 

@@ -27,7 +27,8 @@ class ToolCallParser {
   ~ToolCallParser();
 
   /// Takes the reply after its reasoning, with any control token that is among `markers` spelled
-  /// out. The pieces hold whole UTF-8 letters if the text does, and are valid until the next call.
+  /// out. The pieces hold whole UTF-8 code points if the text does, and are valid until the next
+  /// call.
   const std::vector<ToolPiece>& push(std::string_view text);
   /// Yields what was held back because it might have begun a call.
   const std::vector<ToolPiece>& finish();

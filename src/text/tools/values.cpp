@@ -36,7 +36,7 @@ Parse read_code(TextStream& text, std::size_t digits, int& code) {
 
 /// At the `u` or `x` of an escape. Half of a surrogate pair, which many readers of JSON refuse,
 /// becomes U+FFFD.
-Parse read_coded_letter(TextStream& text, std::string& json) {
+Parse read_escaped_code_point(TextStream& text, std::string& json) {
   constexpr int half_mask = 0xFC00;
   constexpr int first_half = 0xD800;
   constexpr int second_half = 0xDC00;
@@ -64,7 +64,7 @@ Parse read_coded_letter(TextStream& text, std::string& json) {
 Parse read_escape(TextStream& text, std::string& json) {
   const int next = co_await text.peek();
   if (next == 'u' || next == 'x') {
-    co_await read_coded_letter(text, json);
+    co_await read_escaped_code_point(text, json);
   } else if (is_one_of(next, "\"\\/bfnrt")) {
     json += {'\\', text.take()};
   } else if (next != TextStream::end) {

@@ -82,12 +82,14 @@ class AttentionTrial {
  public:
   explicit AttentionTrial(const AttentionShape& shape)
       : op_(make_op(shape)),
-        schedule_(random_, shape.traffic.histories, shape.traffic.steps),
+        group_(op_.window() > 0 ? CacheGroup::windowed : CacheGroup::full),
+        schedule_(random_, shape.traffic.histories, shape.traffic.steps, op_.window()),
         options_{schedule_.limits(), shape.cache},
-        program_{{{"input", (op_.heads * (op_.gated ? 2 : 1) + 2 * op_.kv_heads) * op_.head_width},
-                  {"output", op_.heads * op_.head_width}},
+        program_{{{"input", (op_.heads.queries * (op_.heads.gated ? 2 : 1) + 2 * op_.heads.kv) *
+                                op_.heads.width},
+                  {"output", op_.heads.queries * op_.heads.width}},
                  {op_}},
-        page_bytes_(portable_page_bytes(program_.ops, shape.cache)) {
+        page_bytes_(CacheLayout(program_, shape.cache).slot_bytes(group_)) {
     for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
       make_sequence(sequence);
     }
@@ -107,12 +109,12 @@ class AttentionTrial {
     for (int step = 0; step < schedule_.steps(); ++step) {
       const std::vector<float> output = run_step(*stage, step);
       outputs_.push_back({program_.activations[output_id].width, output,
-                          relative_noise(output, op_.head_width, output_noise)});
+                          relative_noise(output, op_.heads.width, output_noise)});
     }
     for (const Part part : {key, value}) {
       const std::vector<float> heads = cached_heads(*stage, part);
-      cache_[part] = {op_.head_width, heads,
-                      relative_noise(heads, op_.head_width, 0x1p-10F + angle_noise)};
+      cache_[part] = {op_.heads.width, heads,
+                      relative_noise(heads, op_.heads.width, 0x1p-10F + angle_noise)};
     }
   }
 
@@ -135,19 +137,20 @@ class AttentionTrial {
 
   AttentionOp make_op(const AttentionShape& shape) {
     const int width = shape.head_width;
-    AttentionOp op{.input = input_id,
-                   .heads = shape.kv_heads * shape.group,
-                   .kv_heads = shape.kv_heads,
-                   .head_width = width,
-                   .rope = make_rope(shape.pairing, (width - shape.unrotated) / 2, shape.magnitude),
-                   .scale = score_spread / std::sqrt(static_cast<float>(width)),
-                   .window = shape.view.window,
-                   .bidirectional = shape.view.bidirectional,
-                   .gated = shape.view.gated,
-                   .output = output_id};
+    AttentionOp op{
+        .input = input_id,
+        .heads = {.queries = shape.kv_heads * shape.group,
+                  .kv = shape.kv_heads,
+                  .width = width,
+                  .rope = make_rope(shape.pairing, (width - shape.unrotated) / 2, shape.magnitude),
+                  .scale = score_spread / std::sqrt(static_cast<float>(width)),
+                  .gated = shape.view.gated},
+        .mask =
+            shape.view.bidirectional ? Mask(BidirectionalMask{}) : CausalMask{shape.view.window},
+        .output = output_id};
     if (shape.norms) {
-      op.query_norm = random_.norm(width);
-      op.key_norm = random_.norm(width);
+      op.heads.query_norm = random_.norm(width);
+      op.heads.key_norm = random_.norm(width);
     }
     return op;
   }
@@ -158,8 +161,8 @@ class AttentionTrial {
 
   [[nodiscard]] std::span<std::byte> slot(std::span<std::byte> page, Part part, int kv_head,
                                           int position) const {
-    const std::size_t bytes = packed_bytes(format(part), op_.head_width);
-    const std::size_t start = part == key ? 0 : page_bytes_ - bytes * op_.kv_heads * page_tokens;
+    const std::size_t bytes = packed_bytes(format(part), op_.heads.width);
+    const std::size_t start = part == key ? 0 : page_bytes_ - bytes * op_.heads.kv * page_tokens;
     return page.subspan(start + (kv_head * page_tokens + position % page_tokens) * bytes, bytes);
   }
 
@@ -167,16 +170,16 @@ class AttentionTrial {
   void make_sequence(int sequence) {
     for (const Part part : {key, value}) {
       std::vector<Head>& heads = heads_[part].emplace_back();
-      for (int index = 0; index < schedule_.length(sequence) * op_.kv_heads; ++index) {
-        heads.push_back(head_clear_of_ties(random_, format(part), op_.head_width));
-        if (const int position = index / op_.kv_heads; position < schedule_.history(sequence)) {
+      for (int index = 0; index < schedule_.length(sequence) * op_.heads.kv; ++index) {
+        heads.push_back(head_clear_of_ties(random_, format(part), op_.heads.width));
+        if (const int position = index / op_.heads.kv; position < schedule_.history(sequence)) {
           std::vector<std::byte>& page =
               history_[schedule_.pages(sequence)[position / page_tokens]];
           if (page.empty()) {
             page = stale_page(page_bytes_);
           }
           encode_weights(format(part), heads.back(),
-                         slot(page, part, index % op_.kv_heads, position));
+                         slot(page, part, index % op_.heads.kv, position));
         }
       }
     }
@@ -185,18 +188,18 @@ class AttentionTrial {
   /// A query that gives about half its weight to one position where kernels tend to slip, however
   /// deep the cache is. The positions just out of its view must get none.
   Head aimed_query(int sequence, int position, int kv_head) {
-    const int first = op_.window > 0 ? std::max(0, position + 1 - op_.window) : 0;
-    const int last = op_.bidirectional ? schedule_.length(sequence) - 1 : position;
+    const int first = op_.window() > 0 ? std::max(0, position + 1 - op_.window()) : 0;
+    const int last = op_.bidirectional() ? schedule_.length(sequence) - 1 : position;
     const int count = last - first + 1;
     const int page_start = (first + random_.below(count)) / page_tokens * page_tokens;
     const std::array targets{first,    first - 1,  last,           last - 1,
                              last + 1, page_start, page_start - 1, first + random_.below(count)};
     const int target =
         std::clamp(targets[random_.below(targets.size())], 0, schedule_.length(sequence) - 1);
-    const Head& aim = heads_[key][sequence][target * op_.kv_heads + kv_head];
+    const Head& aim = heads_[key][sequence][target * op_.heads.kv + kv_head];
     const float score = std::log(static_cast<float>(count)) + score_spread;
-    const float pull = score / (op_.scale * static_cast<float>(op_.head_width));
-    Head query = random_.values(op_.head_width, 0.85F);
+    const float pull = score / (op_.heads.scale * static_cast<float>(op_.heads.width));
+    Head query = random_.values(op_.heads.width, 0.85F);
     for (std::size_t i = 0; i < query.size(); ++i) {
       query[i] += pull * aim[i];
     }
@@ -210,17 +213,18 @@ class AttentionTrial {
       const Segment& segment = schedule_.batch(step).segments[turn];
       for (int position = segment.position; position < segment.position + segment.rows;
            ++position) {
-        for (int head = 0; head < op_.heads; ++head) {
-          const Head query = aimed_query(sequence, position, head / (op_.heads / op_.kv_heads));
-          append(input, undo_position(query, op_.rope, op_.query_norm, position));
-          append(input, random_.values(op_.gated ? op_.head_width : 0));
+        for (int head = 0; head < op_.heads.queries; ++head) {
+          const Head query =
+              aimed_query(sequence, position, head / (op_.heads.queries / op_.heads.kv));
+          append(input, undo_position(query, op_.heads.rope, op_.heads.query_norm, position));
+          append(input, random_.values(op_.heads.gated ? op_.heads.width : 0));
         }
-        const int first = position * op_.kv_heads;
-        for (int index = first; index < first + op_.kv_heads; ++index) {
-          append(input,
-                 undo_position(heads_[key][sequence][index], op_.rope, op_.key_norm, position));
+        const int first = position * op_.heads.kv;
+        for (int index = first; index < first + op_.heads.kv; ++index) {
+          append(input, undo_position(heads_[key][sequence][index], op_.heads.rope,
+                                      op_.heads.key_norm, position));
         }
-        for (int index = first; index < first + op_.kv_heads; ++index) {
+        for (int index = first; index < first + op_.heads.kv; ++index) {
           append(input, heads_[value][sequence][index]);
         }
       }
@@ -234,10 +238,10 @@ class AttentionTrial {
     for (PageId page = options_.limits.pages - 1; page >= 0; --page) {
       const auto found = history_.find(page);
       const bool copied = page % 2 == 1;
-      stage->import_page(copied ? spare_page : page,
+      stage->import_slot({group_, copied ? spare_page : page},
                          found == history_.end() ? stale : found->second);
       if (copied) {
-        stage->copy_page(spare_page, page);
+        stage->copy_slot(group_, {spare_page, page});
       }
     }
     return stage;
@@ -255,12 +259,12 @@ class AttentionTrial {
       const int first = schedule_.history(sequence) / page_tokens * page_tokens;
       for (int position = first; position < schedule_.length(sequence); ++position) {
         if (position % page_tokens == 0) {
-          stage.export_page(schedule_.pages(sequence)[position / page_tokens], page);
+          stage.export_slot({group_, schedule_.pages(sequence)[position / page_tokens]}, page);
         }
-        for (int kv_head = 0; kv_head < op_.kv_heads; ++kv_head) {
-          heads.resize(heads.size() + op_.head_width);
+        for (int kv_head = 0; kv_head < op_.heads.kv; ++kv_head) {
+          heads.resize(heads.size() + op_.heads.width);
           decode_weights(format(part), slot(page, part, kv_head, position),
-                         std::span(heads).last(op_.head_width));
+                         std::span(heads).last(op_.heads.width));
         }
       }
     }
@@ -269,6 +273,7 @@ class AttentionTrial {
 
   Random random_;
   AttentionOp op_;
+  CacheGroup group_;
   Schedule schedule_;
   StageOptions options_;
   Program program_;

@@ -86,18 +86,17 @@ class CrossTrial {
         stored_width_(2 * shape.kv_heads * shape.head_width),
         memories_(random_, std::vector<int>(3), {{{0, shape.longest}, {1, 1}}, {{2, 64}}}),
         program_{{{"queries", width_}, {"output", width_}, {"keys and values", stored_width_}}} {
-    for (const AttentionRole role : {AttentionRole::store, AttentionRole::cross}) {
+    for (const bool stores : {true, false}) {
       for (int layer = 0; layer < layers; ++layer) {
-        const bool stores = role == AttentionRole::store;
         program_.ops.emplace_back(
             AttentionOp{.input = stores ? 2 : 0,
-                        .heads = stores ? 0 : shape.heads,
-                        .kv_heads = shape.kv_heads,
-                        .head_width = shape.head_width,
-                        .scale = 2 / std::sqrt(static_cast<float>(shape.head_width)),
-                        .output = 1,
-                        .role = role,
-                        .shared_cache = layer});
+                        .heads = {.queries = stores ? 0 : shape.heads,
+                                  .kv = shape.kv_heads,
+                                  .width = shape.head_width,
+                                  .scale = 2 / std::sqrt(static_cast<float>(shape.head_width))},
+                        .cache = {layer},
+                        .mask = stores ? Mask() : MemoryMask{},
+                        .output = 1});
       }
     }
     const std::vector<float> values = play(reference_variant());
@@ -122,7 +121,8 @@ class CrossTrial {
     options.limits.segments = 8;
     const auto stage = variant.compile(program_, options);
     for (PageId page = 0; page < options.limits.pages; ++page) {
-      stage->import_page(page, stale_page(portable_page_bytes(program_.ops, cache_)));
+      stage->import_slot({CacheGroup::full, page},
+                         stale_page(CacheLayout(program_, cache_).slot_bytes(CacheGroup::full)));
     }
     Random random;
     for (int turn = 0; turn < memories_.steps() * layers; ++turn) {
@@ -202,13 +202,13 @@ Check prepare_layers(WeightFormat format, int width) {
                                  projection(width, width)},
                  .output = heads});
     program.ops.emplace_back(AttentionOp{.input = heads,
-                                         .heads = width / head_width,
-                                         .kv_heads = width / head_width,
-                                         .head_width = head_width,
-                                         .scale = 0.1F,
-                                         .bidirectional = true,
-                                         .output = attended,
-                                         .shared_cache = 0});
+                                         .heads = {.queries = width / head_width,
+                                                   .kv = width / head_width,
+                                                   .width = head_width,
+                                                   .scale = 0.1F},
+                                         .cache = {0},
+                                         .mask = BidirectionalMask{},
+                                         .output = attended});
     add_to_residual(attended);
     add_norm();
     program.ops.emplace_back(LinearOp{.input = normalized,

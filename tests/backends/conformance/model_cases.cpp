@@ -62,13 +62,14 @@ Program make_model(const ModelShape& shape, Random& random) {
             {common(head_width)},
             {precise(head_width, width)}},
            Epilogue::store, projected);
-    program.ops.emplace_back(AttentionOp{.input = projected,
-                                         .heads = width / head_width,
-                                         .kv_heads = 1,
-                                         .head_width = head_width,
-                                         .rope = make_rope(RopePairing::halves, head_width / 2),
-                                         .scale = 0.2F,
-                                         .output = attended});
+    program.ops.emplace_back(
+        AttentionOp{.input = projected,
+                    .heads = {.queries = width / head_width,
+                              .kv = 1,
+                              .width = head_width,
+                              .rope = make_rope(RopePairing::halves, head_width / 2),
+                              .scale = 0.2F},
+                    .output = attended});
     if (layer == layer_count - 1) {
       program.ops.emplace_back(KeepOutputsOp{{residual, attended}});
     }
@@ -125,12 +126,12 @@ class HybridBuilder {
 
   void add_attention_layer() {
     const AttentionOp op{.input = project({2 * width_, head_width, head_width}),
-                         .heads = width_ / head_width,
-                         .kv_heads = 1,
-                         .head_width = head_width,
-                         .rope = make_rope(RopePairing::halves, head_width / 4),
-                         .scale = 0.2F,
-                         .gated = true,
+                         .heads = {.queries = width_ / head_width,
+                                   .kv = 1,
+                                   .width = head_width,
+                                   .rope = make_rope(RopePairing::halves, head_width / 4),
+                                   .scale = 0.2F,
+                                   .gated = true},
                          .output = activation(width_)};
     add(op);
     add(KeepOutputsOp{{residual, op.output}});
@@ -239,12 +240,13 @@ class ModelTrial {
 
     // The sequences start again, on pages and states that hold leftovers.
     const std::vector<std::byte> stale =
-        stale_page(portable_page_bytes(program_.ops, options_.cache));
+        stale_page(CacheLayout(program_, options_.cache).slot_bytes(CacheGroup::full));
     for (PageId page = 0; page < options_.limits.pages; ++page) {
-      stage->import_page(page, stale);
+      stage->import_slot({CacheGroup::full, page}, stale);
     }
     for (StateId state = 0; state < options_.limits.states; ++state) {
-      stage->import_state(state, stale_page(portable_state_bytes(program_.ops)));
+      stage->import_slot({CacheGroup::recurrent, state},
+                         stale_page(CacheLayout(program_, {}).slot_bytes(CacheGroup::recurrent)));
     }
     expect_identical("repeat", play(*stage), first);
 
@@ -271,7 +273,7 @@ class ModelTrial {
     const int wanted = segment.rows <= 5 ? segment.rows : (segment.rows < 100 ? 1 : 0);
     const int end = segment.first_row + segment.rows;
     for (int row = end - wanted; row < end; ++row) {
-      outputs.push_back({row, {.candidates = 1 + row % 5, .all_logits = true}});
+      outputs.push_back({row, {.candidates = 1 + row % 5, .logits_from = 0}});
     }
   }
 
@@ -330,12 +332,12 @@ class ModelTrial {
         if (rows == 0) {
           break;
         }
-        const Access access = access_of(program_.ops[index]);
-        for (const ActivationId id : access.reads) {
+        const OpTraits traits = traits_of(program_.ops[index]);
+        for (const ActivationId id : traits.reads) {
           stage.write(id, read_rows(*writers[id], id, rows, program_.activations[id].width));
         }
         predictions = stage.run(batch, {index, index + 1});
-        for (const ActivationId id : access.writes) {
+        for (const ActivationId id : traits.writes) {
           writers[id] = &stage;
         }
       }

@@ -41,7 +41,7 @@ Program make_program(Random& random, const RecurrentShape& shape) {
 
 std::vector<float> exported(Stage& stage, StateId state, std::size_t floats) {
   std::vector<float> values(floats);
-  stage.export_state(state, std::as_writable_bytes(std::span(values)));
+  stage.export_slot({CacheGroup::recurrent, state}, std::as_writable_bytes(std::span(values)));
   return values;
 }
 
@@ -52,7 +52,7 @@ class RecurrentTrial {
       : program_(make_program(random_, shape)),
         delta_(std::get_if<DeltaNetOp>(&program_.ops.front())),
         schedule_(random_, shape.traffic.histories, shape.traffic.steps),
-        state_floats_(portable_state_bytes(program_.ops) / sizeof(float)),
+        state_floats_(CacheLayout(program_, {}).slot_bytes(CacheGroup::recurrent) / sizeof(float)),
         limits_(schedule_.limits()) {
     for (const int row : shape.snapshot_rows) {
       snapshots_.push_back({row, limits_.states++});
@@ -143,9 +143,11 @@ class RecurrentTrial {
     std::unique_ptr<Stage> stage = variant.compile(program_, {limits_});
     for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
       const auto bytes = std::as_bytes(std::span(first_states_[sequence]));
-      stage->import_state(sequence % 2 == 0 ? spare_state : schedule_.state(sequence), bytes);
+      stage->import_slot(
+          {CacheGroup::recurrent, sequence % 2 == 0 ? spare_state : schedule_.state(sequence)},
+          bytes);
       if (sequence % 2 == 0) {
-        stage->copy_state(spare_state, schedule_.state(sequence));
+        stage->copy_slot(CacheGroup::recurrent, {spare_state, schedule_.state(sequence)});
       }
     }
     return stage;
@@ -195,7 +197,8 @@ class CenteredTrial {
   [[nodiscard]] std::vector<float> play(const Variant& variant) const {
     const auto stage = variant.compile(program_, {schedule_.limits()});
     for (StateId state = 0; state < schedule_.limits().states; ++state) {
-      stage->import_state(state, stale_page(portable_state_bytes(program_.ops)));
+      stage->import_slot({CacheGroup::recurrent, state},
+                         stale_page(CacheLayout(program_, {}).slot_bytes(CacheGroup::recurrent)));
     }
     Random random;
     std::vector<float> outputs;
@@ -227,14 +230,15 @@ void check_state_slots(const Variant& variant) {
   StageOptions options = options_for_rows(1);
   options.limits.states = states;
   const auto stage = variant.compile(program, options);
-  const std::size_t floats = portable_state_bytes(program.ops) / sizeof(float);
+  const std::size_t floats =
+      CacheLayout(program, {}).slot_bytes(CacheGroup::recurrent) / sizeof(float);
   std::vector<std::vector<float>> contents;
   for (StateId state = 0; state < states; ++state) {
-    stage->import_state(state,
-                        std::as_bytes(std::span(contents.emplace_back(random.values(floats)))));
+    stage->import_slot({CacheGroup::recurrent, state},
+                       std::as_bytes(std::span(contents.emplace_back(random.values(floats)))));
   }
   for (const auto& [from, to] : {std::pair(3, 1), std::pair(0, 3), std::pair(2, 2)}) {
-    stage->copy_state(from, to);
+    stage->copy_slot(CacheGroup::recurrent, {from, to});
     contents[to] = contents[from];
   }
   for (StateId state = 0; state < states; ++state) {
@@ -250,7 +254,8 @@ void check_transfers_beside_steps(const Variant& variant) {
   StageOptions options = options_for_rows(1);
   options.limits.states = 2;
   const auto stage = variant.compile(program, options);
-  const std::size_t floats = portable_state_bytes(program.ops) / sizeof(float);
+  const std::size_t floats =
+      CacheLayout(program, {}).slot_bytes(CacheGroup::recurrent) / sizeof(float);
   const std::vector<float> state = random.values(floats);
   const std::vector<float> input = random.values(program.activations[input_id].width);
   const std::array segments{Segment{.rows = 1}};
@@ -261,7 +266,7 @@ void check_transfers_beside_steps(const Variant& variant) {
   auto other = std::async(std::launch::async, [&] {
     std::vector<float> values = state;
     for (int repeat = 0; repeat < repeats; ++repeat) {
-      stage->import_state(1, std::as_bytes(std::span(values)));
+      stage->import_slot({CacheGroup::recurrent, 1}, std::as_bytes(std::span(values)));
       values = exported(*stage, 1, floats);
     }
     return values;

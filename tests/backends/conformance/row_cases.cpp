@@ -130,12 +130,13 @@ Program attention_program(int first_width, int second_width) {
     const auto input = static_cast<ActivationId>(program.activations.size());
     program.activations.push_back({"input", 4 * kv_heads * width});
     program.activations.push_back({"output", 2 * kv_heads * width});
-    program.ops.emplace_back(AttentionOp{.input = input,
-                                         .heads = 2 * kv_heads,
-                                         .kv_heads = kv_heads,
-                                         .head_width = width,
-                                         .rope = make_rope(RopePairing::adjacent, width / 2),
-                                         .output = input + 1});
+    program.ops.emplace_back(
+        AttentionOp{.input = input,
+                    .heads = {.queries = 2 * kv_heads,
+                              .kv = kv_heads,
+                              .width = width,
+                              .rope = make_rope(RopePairing::adjacent, width / 2)},
+                    .output = input + 1});
   }
   return program;
 }
@@ -149,7 +150,7 @@ class PageTrial {
     for (std::vector<std::byte>& page : contents_) {
       for (const Op& op : program_.ops) {
         const auto& attention = std::get<AttentionOp>(op);
-        const int count = attention.kv_heads * page_tokens * attention.head_width;
+        const int count = attention.heads.kv * page_tokens * attention.heads.width;
         for (const WeightFormat format : {cache.keys, cache.values}) {
           const std::size_t bytes = packed_bytes(format, count);
           page.resize(page.size() + bytes);
@@ -162,14 +163,14 @@ class PageTrial {
   void check(const Variant& variant) const {
     const auto stage = variant.compile(program_, options_);
     for (PageId page = 0; page < pages; ++page) {
-      stage->import_page(page, contents_[page]);
+      stage->import_slot({CacheGroup::full, page}, contents_[page]);
     }
-    stage->copy_page(3, 1);
-    stage->copy_page(0, 3);
-    constexpr std::array<PageId, pages> sources{0, 3, 2, 0};
+    stage->copy_slots(CacheGroup::full, std::array<SlotCopy, 2>{{{3, 1}, {3, 4}}});
+    stage->copy_slot(CacheGroup::full, {0, 3});
+    constexpr std::array<PageId, pages> sources{0, 3, 2, 0, 3};
     std::vector<std::byte> bytes(contents_[0].size());
     for (PageId page = 0; page < pages; ++page) {
-      stage->export_page(page, bytes);
+      stage->export_slot({CacheGroup::full, page}, bytes);
       const auto differs = std::ranges::mismatch(bytes, contents_[sources[page]]).in1;
       if (differs != bytes.end()) {
         throw Mismatch("page {} differs from byte {} of {}", page, differs - bytes.begin(),
@@ -179,12 +180,29 @@ class PageTrial {
   }
 
  private:
-  static constexpr int pages = 4;
+  static constexpr int pages = 5;
 
   Program program_ = attention_program(64, 128);
   StageOptions options_;
   std::array<std::vector<std::byte>, pages> contents_;
 };
+
+/// A stage with only the second layer leaves the first one's part of a page alone.
+void check_own_part(const Variant& variant) {
+  const Program program = attention_program(64, 128);
+  const CacheLayout layout(program, {});
+  const auto stage = variant.compile(program, {1, 2}, options_for_rows(page_tokens));
+  std::vector<std::byte> page(layout.slot_bytes(CacheGroup::full));
+  Random random;
+  encode_weights(WeightFormat::f16, random.values(page.size() / 2), page);
+  stage->import_slot({}, page);
+  std::fill_n(page.begin(), layout.parts().back().offset, std::byte{});
+  std::vector<std::byte> exported(page.size());
+  stage->export_slot({}, exported);
+  if (exported != page) {
+    throw Mismatch("the page's second part did not come back alone, and in its place");
+  }
+}
 
 void check_refusals(const Variant& variant) {
   const Program program = attention_program(64, 80);
@@ -215,6 +233,7 @@ void add_row_cases(std::vector<Case>& cases) {
         fmt::format("{}_{}", format_info(cache.keys).name, format_info(cache.values).name);
     cases.push_back(make_case<PageTrial>("Pages", name, cache));
   }
+  cases.push_back({"Pages", "own_part", [] { return check_own_part; }});
   cases.push_back({"Pages", "refusals", [] { return check_refusals; }});
 }
 

@@ -174,7 +174,7 @@ void check_soft_cap(const Variant& variant, int vocabulary) {
   std::vector<float> logits = Random().values(vocabulary, cap);
   stage->write(0, logits);
   const LogitAdjustment favor{.token = vocabulary - 1, .bias = 3 * cap};
-  const OutputRequest output{0, {.all_logits = true, .adjustments = {&favor, 1}}};
+  const OutputRequest output{0, {.logits_from = 0, .adjustments = {&favor, 1}}};
   const Prediction prediction = run_rows(*stage, 1, {&output, 1}).front();
 
   for (float& logit : logits) {

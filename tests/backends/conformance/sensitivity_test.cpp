@@ -136,25 +136,25 @@ TEST(Sensitivity, Linear) {
 }
 
 bool change_scale(AttentionOp& op) {
-  op.scale *= 1.05F;
+  op.heads.scale *= 1.05F;
   return true;
 }
 
 bool change_one_frequency(AttentionOp& op) {
-  if (op.rope.frequencies.empty()) {
+  if (op.heads.rope.frequencies.empty()) {
     return false;
   }
-  op.rope.frequencies[op.rope.frequencies.size() / 4] *= 1.02F;
+  op.heads.rope.frequencies[op.heads.rope.frequencies.size() / 4] *= 1.02F;
   return true;
 }
 
 bool drop_magnitude(AttentionOp& op) {
-  return std::exchange(op.rope.magnitude, 1) != 1;
+  return std::exchange(op.heads.rope.magnitude, 1) != 1;
 }
 
 bool swap_norms(AttentionOp& op) {
-  std::swap(op.query_norm, op.key_norm);
-  return op.query_norm.has_value();
+  std::swap(op.heads.query_norm, op.heads.key_norm);
+  return op.heads.query_norm.has_value();
 }
 
 TEST(Sensitivity, Attention) {
@@ -164,11 +164,17 @@ TEST(Sensitivity, Attention) {
                               fault<AttentionOp>("swapped norms", swap_norms),
                               fault<AttentionOp>("a wider window",
                                                  [](AttentionOp& op) {
-                                                   op.window += op.window > 0 ? 1 : 0;
-                                                   return op.window > 0;
+                                                   if (op.window() > 0) {
+                                                     op.mask = CausalMask{op.window() + 1};
+                                                   }
+                                                   return op.window() > 0;
                                                  }),
                               fault<AttentionOp>("a causal mask", [](AttentionOp& op) {
-                                return std::exchange(op.bidirectional, false);
+                                if (!op.bidirectional()) {
+                                  return false;
+                                }
+                                op.mask = CausalMask{};
+                                return true;
                               })});
 }
 
@@ -258,7 +264,7 @@ TEST(Sensitivity, Select) {
 TEST(Sensitivity, Model) {
   expect_caught("Model", {weight_fault("a row", drop_last_row),
                           fault<AttentionOp>("RoPE's pairing", [](AttentionOp& op) {
-                            op.rope.pairing = RopePairing::adjacent;
+                            op.heads.rope.pairing = RopePairing::adjacent;
                             return true;
                           })});
 }

@@ -8,7 +8,7 @@
 
 namespace kamerton::conformance {
 
-Schedule::Schedule(Random& random, std::vector<int> histories, std::vector<Step> steps)
+Schedule::Schedule(Random& random, std::vector<int> histories, std::vector<Step> steps, int window)
     : histories_(std::move(histories)), lengths_(histories_), steps_(std::move(steps)) {
   for (const Step& step : steps_) {
     std::vector<Segment>& segments = segments_.emplace_back();
@@ -42,8 +42,15 @@ Schedule::Schedule(Random& random, std::vector<int> histories, std::vector<Step>
       Segment& segment = segments_[step][turn];
       const int needed = divide_up(segment.position + segment.rows, page_tokens);
       segment.pages = pages(steps_[step][turn].sequence).first(needed);
+      if (window > 0) {
+        auto& table = window_tables_.emplace_back(segment.pages.begin(), segment.pages.end());
+        std::fill_n(table.begin(), std::max(0, segment.position - window) / page_tokens, no_page);
+        segment.window_pages = table;
+        segment.pages = {};
+      }
     }
   }
+  limits_.window_pages = window > 0 ? limits_.pages : 0;
 }
 
 std::string Schedule::describe(int step) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <deque>
 #include <string>
 #include <vector>
 
@@ -25,8 +26,9 @@ struct Traffic {
 /// Steps over several sequences, laid out on shuffled pages. Page 0 and state 0 belong to none.
 class Schedule {
  public:
-  /// `histories` gives the positions that each sequence holds before the first step.
-  Schedule(Random& random, std::vector<int> histories, std::vector<Step> steps);
+  /// `histories` gives the positions that each sequence holds before the first step. With a
+  /// `window`, the pages are the windowed group's, and a step's tables lack those behind it.
+  Schedule(Random& random, std::vector<int> histories, std::vector<Step> steps, int window = 0);
   Schedule(const Schedule&) = delete;
   Schedule& operator=(const Schedule&) = delete;
   ~Schedule() = default;
@@ -52,6 +54,7 @@ class Schedule {
   std::vector<Step> steps_;
   std::vector<std::vector<PageId>> pages_;
   std::vector<std::vector<Segment>> segments_;
+  std::deque<std::vector<PageId>> window_tables_;
   StageLimits limits_;
 };
 

@@ -3,31 +3,12 @@
 #include <array>
 #include <cstdint>
 
-#include "backends/cuda/kernels/step.h"
-#include "formats/quant/weight_format.h"
+#include "backends/cuda/kernels/batch.h"
+#include "backends/cuda/kernels/slots.h"
 #include "program/ops.h"
 
 /// The kernels behind Attention.
 namespace kamerton::cuda {
-
-inline constexpr int max_head_width = 256;
-
-/// Heads are padded with zeros to a width that the kernels are compiled for.
-constexpr int padded_head_width(int width) {
-  return width <= 64 ? 64 : width <= 128 ? 128 : max_head_width;
-}
-
-/// The keys or the values of one Attention op: [page][KV head] of the sheets in cache.cuh.
-struct Cache {
-  std::byte* data = nullptr;
-  WeightFormat format = WeightFormat::f16;
-  int sheet_bytes = 0;
-  int page_bytes = 0;
-
-  [[nodiscard]] constexpr std::byte* sheet(PageId page, int kv_head = 0) const {
-    return data + static_cast<std::size_t>(page) * page_bytes + kv_head * sheet_bytes;
-  }
-};
 
 /// A head's norm weights, RoPE and score scale, folded into two factors for each element d:
 /// x[d] * own[d] * cos + x[partner of d] * partner[d] * sin, times the RMS factor if normalised.
@@ -57,10 +38,15 @@ struct AttentionLayer {
   bool gated = false;
   /// The input is queries alone, and a sequence's position is the number of keys that it sees.
   bool cross = false;
+  CacheGroup cache_group = CacheGroup::full;
   Cache keys;
   Cache values;
 
   [[nodiscard]] constexpr int group() const { return heads / kv_heads; }
+  /// The offset of the table for this layer's group.
+  [[nodiscard]] constexpr int page_table(const PackedSegment& segment) const {
+    return cache_group == CacheGroup::windowed ? segment.window_pages : segment.pages;
+  }
   [[nodiscard]] constexpr bool quantized() const {
     return keys.format != WeightFormat::f16 || values.format != WeightFormat::f16;
   }
@@ -83,8 +69,8 @@ struct SplitScratch {
 };
 
 void attend_single_rows(Stream& stream, const Hardware& hardware, const SplitTuning& tuning,
-                        const AttentionLayer& layer, const Step& step, const SplitScratch& scratch,
-                        Lookahead lookahead);
+                        const AttentionLayer& layer, const DeviceBatch& batch,
+                        const SplitScratch& scratch, Lookahead lookahead);
 
 // Sequences with several rows: one kernel fills the cache and the queries, and another attends.
 
@@ -99,22 +85,15 @@ struct UnfinishedInput {
   std::array<const float*, value_role + 1> biases{};  ///< By role. Any may be null.
 };
 
-void prepare_prompts(Stream& stream, const AttentionLayer& layer, const Step& step,
+void prepare_prompts(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
                      const UnfinishedInput& unfinished, std::byte* queries);
-void attend_prompts(Stream& stream, const AttentionLayer& layer, const Step& step,
+void attend_prompts(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
                     const std::byte* queries);
 
 constexpr bool suits_wgmma(const AttentionLayer& layer) {
   return !layer.quantized() && layer.head_width <= 128;
 }
-void attend_prompts_wgmma(Stream& stream, const AttentionLayer& layer, const Step& step,
+void attend_prompts_wgmma(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
                           const std::byte* queries);
-
-// One page's keys or values, to and from [KV head][token][head_width] in GGUF blocks.
-
-void export_cache_page(Stream& stream, const AttentionLayer& layer, const Cache& cache, PageId page,
-                       std::byte* portable);
-void import_cache_page(Stream& stream, const AttentionLayer& layer, const Cache& cache, PageId page,
-                       std::byte* portable);
 
 }  // namespace kamerton::cuda

@@ -138,13 +138,13 @@ __global__ void __launch_bounds__(threads, 2)
 
 }  // namespace
 
-void attend_prompts(Stream& stream, const AttentionLayer& layer, const Step& step,
+void attend_prompts(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
                     const std::byte* queries) {
   with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
     using Shape = Config<Width>;
-    const LaunchShape shape{QueryTile<Width, Shape::rows>::grid(layer, step), threads,
+    const LaunchShape shape{QueryTile<Width, Shape::rows>::grid(layer, batch), threads,
                             Shape::shared_bytes};
-    stream.launch(attend_kernel<Width, Quantized>, shape, {layer, step, queries});
+    stream.launch(attend_kernel<Width, Quantized>, shape, {layer, batch, queries});
   });
 }
 

@@ -28,7 +28,7 @@ constexpr int prefetch_turns = 1;
 
 struct Arguments {
   AttentionLayer layer;
-  const Sequence* sequences;
+  const PackedSegment* segments;
   const std::int32_t* words;
   SplitScratch scratch;
   int teams;
@@ -252,26 +252,26 @@ struct Assignment {
     const int head_bundles = divide_up(group, block_heads);
     const int bundles = arguments.layer.kv_heads * head_bundles;
     const int skipped_heads = team % head_bundles * block_heads;
-    sequence = arguments.sequences[team / bundles];
-    pages = arguments.words + sequence.pages_offset;
+    segment = arguments.segments[team / bundles];
+    pages = arguments.words + arguments.layer.page_table(segment);
     kv_head = team % bundles / head_bundles;
     first_head = kv_head * group + skipped_heads;
     heads = min(block_heads, group - skipped_heads);
     writes_cache = skipped_heads == 0 && split == 0;
 
-    oldest = max(0, sequence.position - arguments.layer.window + 1);
+    oldest = max(0, segment.position - arguments.layer.window + 1);
     const int start = oldest / page_tokens * page_tokens;
     const int even_share =
-        round_up(divide_up(sequence.position - start, arguments.splits), page_tokens);
+        round_up(divide_up(segment.position - start, arguments.splits), page_tokens);
     const int share = max(even_share, arguments.least_keys);
-    splits = max(1, divide_up(sequence.position - start, share));
+    splits = max(1, divide_up(segment.position - start, share));
     begin = start + split * share;
-    end = min(begin + share, sequence.position);
+    end = min(begin + share, segment.position);
   }
 
   int team;  ///< The blocks of a team differ only in their keys.
   int split;
-  Sequence sequence;
+  PackedSegment segment;
   const PageId* pages;
   int kv_head;
   int first_head;
@@ -288,7 +288,7 @@ template <int Width, bool Quantized>
 __device__ void prepare_heads(const AttentionLayer& layer, const Assignment& work,
                               Shared<Width>& shared) {
   constexpr int pieces = Width / 8;
-  const int position = work.sequence.position;
+  const int position = work.segment.position;
   const PageId page = layer.cross ? 0 : work.pages[position / page_tokens];
   const int piece = threadIdx.x % pieces;
 #pragma unroll
@@ -305,7 +305,7 @@ __device__ void prepare_heads(const AttentionLayer& layer, const Assignment& wor
     const PieceTransform<Width> transform(layer, role, piece, position);
     const Cache& cache = role == key_role ? layer.keys : layer.values;
     const WeightFormat format = role == query_role ? WeightFormat::f16 : cache.format;
-    const float* input = find_head(layer, work.sequence.first_row, role, head);
+    const float* input = find_head(layer, work.segment.first_row, role, head);
     await_inputs();
     const StoredPiece stored = encode<Quantized>(transform.apply(input), format);
     if (slot < block_heads + 2) {
@@ -382,7 +382,7 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
   const int piece = threadIdx.x % (Width / 8);
   Piece gates;
   if (layer.gated && head < work.heads) {
-    gates = Piece::load(find_gates(layer, work.sequence.first_row, work.first_head + head),
+    gates = Piece::load(find_gates(layer, work.segment.first_row, work.first_head + head),
                         piece * 8, layer.head_width);
   }
   Mean mean;
@@ -404,7 +404,7 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
     mean = merge_blocks<Width>(partials, work.splits, piece);
   }
   if (head < work.heads) {
-    const std::size_t index = work.sequence.first_row * layer.heads + work.first_head + head;
+    const std::size_t index = work.segment.first_row * layer.heads + work.first_head + head;
     Piece result = mean.value();
 #pragma unroll
     for (int i = 0; layer.gated && i < 8; ++i) {
@@ -417,13 +417,14 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
 }  // namespace
 
 void attend_single_rows(Stream& stream, const Hardware& hardware, const SplitTuning& tuning,
-                        const AttentionLayer& layer, const Step& step, const SplitScratch& scratch,
-                        Lookahead lookahead) {
-  const int teams = step.single_rows.count * layer.kv_heads * divide_up(layer.group(), block_heads);
+                        const AttentionLayer& layer, const DeviceBatch& batch,
+                        const SplitScratch& scratch, Lookahead lookahead) {
+  const int teams =
+      batch.single_rows.count * layer.kv_heads * divide_up(layer.group(), block_heads);
   const int splits = std::clamp(tuning.blocks / teams, 1, max_splits);
   const Arguments arguments{layer,
-                            step.single_rows.sequences,
-                            step.words,
+                            batch.single_rows.segments,
+                            batch.words,
                             scratch,
                             teams,
                             splits,
@@ -431,7 +432,7 @@ void attend_single_rows(Stream& stream, const Hardware& hardware, const SplitTun
                             lookahead};
   with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
     LaunchShape shape{dim3(teams * splits), threads};
-    if (tuning.share_multiprocessor && step.rows == 1) {
+    if (tuning.share_multiprocessor && batch.rows == 1) {
       take_half_of_each(hardware, shape, sizeof(Shared<Width>));
     }
     stream.launch(attend_kernel<Width, Quantized>, shape, arguments);

@@ -151,15 +151,15 @@ __global__ void __launch_bounds__(threads, 1)
 template <int Width>
 void launch(Stream& stream, const PromptArguments& arguments) {
   const int shared_bytes = 2 * (stages * sheet_bytes<Width> + sizeof(RingBarriers));
-  const dim3 grid = QueryTile<Width, rows>::grid(arguments.layer, arguments.step);
+  const dim3 grid = QueryTile<Width, rows>::grid(arguments.layer, arguments.batch);
   stream.launch(attend_kernel<Width>, {grid, threads, shared_bytes}, arguments);
 }
 
 }  // namespace
 
-void attend_prompts_wgmma(Stream& stream, const AttentionLayer& layer, const Step& step,
+void attend_prompts_wgmma(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
                           const std::byte* queries) {
-  (layer.head_width <= 64 ? launch<64> : launch<128>)(stream, {layer, step, queries});
+  (layer.head_width <= 64 ? launch<64> : launch<128>)(stream, {layer, batch, queries});
 }
 
 }  // namespace kamerton::cuda

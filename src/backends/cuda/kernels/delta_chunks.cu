@@ -32,12 +32,12 @@ __global__ void __launch_bounds__(threads)
     convolve_kernel(const __grid_constant__ ChunkArguments arguments) {
   const DeltaLayer& layer = arguments.layer;
   const ConvLayer& conv = layer.conv;
-  const Sequence sequence = arguments.sequences[blockIdx.z];
+  const PackedSegment segment = arguments.segments[blockIdx.z];
   start_next_kernel();
-  if (blockIdx.y * chunk_tokens >= sequence.rows) {
+  if (blockIdx.y * chunk_tokens >= segment.rows) {
     return;
   }
-  const Chunk chunk(arguments, sequence, blockIdx.y);
+  const Chunk chunk(arguments, segment, blockIdx.y);
   const int column = 4 * lane_index();
   const int value_head = static_cast<int>(blockIdx.x) - 2 * layer.key_heads;
   ChunkKeys& keys = chunk.keys()[blockIdx.x % layer.key_heads];
@@ -56,9 +56,9 @@ __global__ void __launch_bounds__(threads)
   Window windows[] = {
       {conv, channel}, {conv, channel + 1}, {conv, channel + 2}, {conv, channel + 3}};
   convolve_run(
-      conv, sequence, first, windows,
+      conv, segment, first, windows,
       [&](int token) {
-        const float4 input = __ldcs(&four_at(conv.input_row(sequence.first_row + token), channel));
+        const float4 input = __ldcs(&four_at(conv.input_row(segment.first_row + token), channel));
         return std::array{input.x, input.y, input.z, input.w};
       },
       [&](int token, const std::array<float, 4>& sums) {
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(threads)
         store(token, {pack_halves(values.x * factor, values.y * factor),
                       pack_halves(values.z * factor, values.w * factor)});
       });
-  for (int token = max(first, sequence.rows); token < first + run_tokens; ++token) {
+  for (int token = max(first, segment.rows); token < first + run_tokens; ++token) {
     store(token, {});
   }
 }
@@ -143,21 +143,20 @@ __global__ void __launch_bounds__(threads, 4)
     solve_kernel(const __grid_constant__ ChunkArguments arguments) {
   __shared__ SolveShared shared;
   const DeltaLayer& layer = arguments.layer;
-  const Sequence sequence = arguments.sequences[blockIdx.z];
+  const PackedSegment segment = arguments.segments[blockIdx.z];
   const int first = blockIdx.y * chunk_tokens;
   start_next_kernel();
-  if (first >= sequence.rows) {
+  if (first >= segment.rows) {
     return;
   }
-  const Chunk chunk(arguments, sequence, blockIdx.y);
+  const Chunk chunk(arguments, segment, blockIdx.y);
   ChunkWeights& weights = chunk.weights()[blockIdx.x];
   const int warp = warp_index();
   await_inputs();
   request_copy<threads>(shared.heads, chunk.keys()[blockIdx.x % layer.key_heads]);
   commit_copies();
   if (warp == 0) {
-    find_gates(layer, blockIdx.x, sequence.first_row + first, sequence.rows - first, shared,
-               weights);
+    find_gates(layer, blockIdx.x, segment.first_row + first, segment.rows - first, shared, weights);
   }
   await_copies<0>();
   __syncthreads();
@@ -268,7 +267,7 @@ __global__ void __launch_bounds__(threads)
     scan_kernel(const __grid_constant__ ChunkArguments arguments) {
   extern __shared__ ScanStage stages[];
   const DeltaLayer& layer = arguments.layer;
-  const Sequence sequence = arguments.sequences[blockIdx.z];
+  const PackedSegment segment = arguments.segments[blockIdx.z];
   const int head = blockIdx.x / Chunk::value_tiles;
   const int warp = warp_index();
   const int first_column = blockIdx.x % Chunk::value_tiles * scan_columns + warp * 16;
@@ -276,25 +275,25 @@ __global__ void __launch_bounds__(threads)
 
   Square state[key_blocks];
   const auto for_each_element = [&](const auto& function) {
-    float* matrix = layer.matrix(sequence.state, head) + first_column;
+    float* matrix = layer.matrix(segment.state, head) + first_column;
 #pragma unroll
     for (int i = 0; i < key_blocks * 8; ++i) {
       const int key = i / 8 * 16 + Square::column(i % 8);
       function(state[i / 8][i % 8], matrix[key * delta_width + Square::row(i % 8)]);
     }
   };
-  if (sequence.position > 0) {
+  if (segment.position > 0) {
     for_each_element([](float& own, const float& stored) { own = stored; });
   }
 
-  const int chunks = divide_up(sequence.rows, chunk_tokens);
+  const int chunks = divide_up(segment.rows, chunk_tokens);
   const bool double_buffered = arguments.stages == 2;
   const auto stage_of = [&](int index) -> ScanStage& {
     return stages[double_buffered ? index % 2 : 0];
   };
   const auto request = [&](int index) {
     if (index < chunks) {
-      const Chunk chunk(arguments, sequence, index);
+      const Chunk chunk(arguments, segment, index);
       request_copy<threads>(stage_of(index).heads, chunk.keys()[head % layer.key_heads]);
       request_copy<threads>(stage_of(index).weights, chunk.weights()[head]);
       request_copy<threads>(stage_of(index).values, chunk.values()[blockIdx.x]);
@@ -318,8 +317,8 @@ __global__ void __launch_bounds__(threads)
 #pragma unroll
     for (int i = 0; i < token_blocks * 8; ++i) {
       const int token = index * chunk_tokens + i / 8 * 16 + Square::column(i % 8);
-      float* output = layer.conv.output_row(sequence.first_row + token);
-      if (token < sequence.rows) {
+      float* output = layer.conv.output_row(segment.first_row + token);
+      if (token < segment.rows) {
         output[head * delta_width + first_column + Square::row(i % 8)] =
             answers[i / 8][i % 8] * usual_query_scale;
       }
@@ -333,15 +332,15 @@ __global__ void __launch_bounds__(threads)
     gate_kernel(const __grid_constant__ ChunkArguments arguments) {
   constexpr int batch = 4;
   const DeltaLayer& layer = arguments.layer;
-  const Sequence sequence = arguments.sequences[blockIdx.z];
+  const PackedSegment segment = arguments.segments[blockIdx.z];
   start_next_kernel();
-  if (blockIdx.x >= sequence.rows) {
+  if (blockIdx.x >= segment.rows) {
     return;
   }
   const int column = 4 * lane_index();
   const float4 weights = four_at(layer.norm_weight, column);
-  const float* gates = layer.conv.input_row(sequence.first_row + blockIdx.x) + layer.gate_column(0);
-  float* output = layer.conv.output_row(sequence.first_row + blockIdx.x);
+  const float* gates = layer.conv.input_row(segment.first_row + blockIdx.x) + layer.gate_column(0);
+  float* output = layer.conv.output_row(segment.first_row + blockIdx.x);
   await_inputs();
   for (int first = warp_index() * batch; first < layer.value_heads; first += warps * batch) {
     float4 results[batch];
@@ -366,13 +365,13 @@ std::size_t chunk_scratch_bytes(const DeltaLayer& layer, int rows, int segments)
 }
 
 void advance_prompts(Stream& stream, const Hardware& hardware, const DeltaLayer& layer,
-                     const SequenceList& list, std::byte* scratch) {
+                     const SegmentList& list, std::byte* scratch) {
   constexpr int stage_bytes = sizeof(ScanStage);
   const int chunks = divide_up(list.most_rows, chunk_tokens);
   const int stages = chunks > 1 && 2 * stage_bytes <= hardware.block_shared_bytes ? 2 : 1;
   const auto launch = [&](auto kernel, int columns, int rows, int shared_bytes = 0) {
     stream.launch(kernel, {dim3(columns, rows, list.count), threads, shared_bytes},
-                  ChunkArguments{layer, list.sequences, scratch, stages});
+                  ChunkArguments{layer, list.segments, scratch, stages});
   };
   launch(convolve_kernel, layer.conv.channels / delta_width, chunks);
   launch(solve_kernel, layer.value_heads, chunks);

@@ -57,7 +57,7 @@ struct ChunkWeights {
 /// A grid's z counts sequences.
 struct ChunkArguments {
   DeltaLayer layer;
-  const Sequence* sequences;
+  const PackedSegment* segments;
   std::byte* scratch;
   int stages;  ///< How many chunks the scan keeps in shared memory.
 };
@@ -73,10 +73,10 @@ class Chunk {
   }
 
   /// Each sequence adds one to the numbering, for its last, partial chunk.
-  __device__ Chunk(const ChunkArguments& arguments, const Sequence& sequence, int index)
+  __device__ Chunk(const ChunkArguments& arguments, const PackedSegment& segment, int index)
       : layer_(arguments.layer),
         start_(arguments.scratch +
-               (sequence.first_row / chunk_tokens + blockIdx.z + index) * bytes(layer_)) {}
+               (segment.first_row / chunk_tokens + blockIdx.z + index) * bytes(layer_)) {}
 
   __device__ ChunkKeys* keys() const { return reinterpret_cast<ChunkKeys*>(start_); }
   __device__ ChunkWeights* weights() const {

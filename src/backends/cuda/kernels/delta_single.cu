@@ -19,7 +19,7 @@ constexpr int warp_rows = width / warps;
 
 struct Arguments {
   DeltaLayer layer;
-  SequenceList list;
+  SegmentList list;
   Lookahead lookahead;
 };
 
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(threads, 2)
     look_ahead(arguments.lookahead);
     return;
   }
-  const Sequence sequence = arguments.list.sequences[index];
+  const PackedSegment segment = arguments.list.segments[index];
   const int head = blockIdx.x % layer.value_heads;
   const int key_head = head % layer.key_heads;
   const int warp = warp_index();
@@ -85,23 +85,23 @@ __global__ void __launch_bounds__(threads, 2)
   const int value_channel = layer.value_column(head) + element;
   Window window(conv, channel);
   Window value_window(conv, value_channel);
-  window.load(conv, sequence);
+  window.load(conv, segment);
   if (has_value) {
-    value_window.load(conv, sequence);
+    value_window.load(conv, segment);
   }
   const DecayGate gate(layer, head);
   const float4 norm_weights = four_at(layer.norm_weight, column);
-  float* matrix = layer.matrix(sequence.state, head) + warp * warp_rows * width + column;
+  float* matrix = layer.matrix(segment.state, head) + warp * warp_rows * width + column;
   float4 rows[warp_rows];
 #pragma unroll
   for (int i = 0; i < warp_rows; ++i) {
-    rows[i] = sequence.position > 0 ? __ldcs(&four_at(matrix, i * width)) : float4{};
+    rows[i] = segment.position > 0 ? __ldcs(&four_at(matrix, i * width)) : float4{};
   }
   const bool arrived_last = arrive(&layer.arrivals[index * layer.key_heads + key_head],
                                    layer.value_heads / layer.key_heads, shared);
 
   await_inputs();
-  const float* input = conv.input_row(sequence.first_row);
+  const float* input = conv.input_row(segment.first_row);
   const float own_input = input[channel];
   const float value_input = input[value_channel];
   const float alpha = input[layer.alpha_column(head)];
@@ -111,10 +111,10 @@ __global__ void __launch_bounds__(threads, 2)
   shared.query_and_key[threadIdx.x] = fast_silu(window.advance(own_input));
   if (has_value) {
     shared.value[element] = fast_silu(value_window.advance(value_input));
-    value_window.store(conv, sequence);
+    value_window.store(conv, segment);
   }
   if (arrived_last) {
-    window.store(conv, sequence);
+    window.store(conv, segment);
   }
   __syncthreads();
 
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(threads, 2)
   const float4 update = scale_and_add(error, fast_sigmoid(beta) * key_scale);
   if (warp == 0) {
     answer = scale_and_add(update, overlap, scale_and_add(sum_over_warps(shared.answers), decay));
-    four_at(conv.output_row(sequence.first_row), head * width + column) = normalize_and_gate(
+    four_at(conv.output_row(segment.first_row), head * width + column) = normalize_and_gate(
         scale_and_add(answer, query_scale), norm_weights, gates, layer.norm_epsilon);
   }
 #pragma unroll
@@ -156,17 +156,17 @@ __global__ void __launch_bounds__(threads, 2)
 /// One token of one key head and its value heads, of any widths, on the state where it lies.
 class AnyShapeToken {
  public:
-  __device__ AnyShapeToken(const DeltaLayer& layer, Sequence sequence, int token, float* shared,
+  __device__ AnyShapeToken(const DeltaLayer& layer, PackedSegment segment, int token, float* shared,
                            float (&sums)[warps])
       : layer_(layer),
-        sequence_(sequence),
-        input_(layer.conv.input_row(sequence.first_row + token)),
-        output_(layer.conv.output_row(sequence.first_row + token)),
+        segment_(segment),
+        input_(layer.conv.input_row(segment.first_row + token)),
+        output_(layer.conv.output_row(segment.first_row + token)),
         query_(shared),
         key_(query_ + layer.key_width),
         answers_(key_ + layer.key_width),
         sums_(sums) {
-    sequence_.position += token;
+    segment_.position += token;
   }
 
   __device__ void run(int key_head) const {
@@ -181,9 +181,9 @@ class AnyShapeToken {
  private:
   __device__ float convolve(int channel) const {
     Window window(layer_.conv, channel);
-    window.load(layer_.conv, sequence_);
+    window.load(layer_.conv, segment_);
     const float sum = window.advance(input_[channel]);
-    window.store(layer_.conv, sequence_);
+    window.store(layer_.conv, segment_);
     return fast_silu(sum);
   }
 
@@ -207,9 +207,9 @@ class AnyShapeToken {
     const float strength = fast_sigmoid(input_[layer_.beta_column(head)]);
     float squares = 0;
     for (int column = threadIdx.x; column < columns; column += threads) {
-      float* matrix = layer_.matrix(sequence_.state, head) + column;
+      float* matrix = layer_.matrix(segment_.state, head) + column;
       const auto decayed = [&](int i) {
-        return sequence_.position > 0 ? matrix[i * columns] * decay : 0;
+        return segment_.position > 0 ? matrix[i * columns] * decay : 0;
       };
       float error = convolve(layer_.value_column(head) + column);
       for (int i = 0; i < layer_.key_width; ++i) {
@@ -232,7 +232,7 @@ class AnyShapeToken {
   }
 
   const DeltaLayer& layer_;
-  Sequence sequence_;  ///< With this token's position.
+  PackedSegment segment_;  ///< With this token's position.
   const float* input_;
   float* output_;
   float* query_;
@@ -245,24 +245,24 @@ __global__ void __launch_bounds__(threads)
     any_shape_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ float vectors[];
   __shared__ float sums[warps];
-  const Sequence sequence = arguments.list.sequences[blockIdx.y];
+  const PackedSegment segment = arguments.list.segments[blockIdx.y];
   start_next_kernel();
   await_inputs();
-  for (int token = 0; token < sequence.rows; ++token) {
-    AnyShapeToken(arguments.layer, sequence, token, vectors, sums).run(blockIdx.x);
+  for (int token = 0; token < segment.rows; ++token) {
+    AnyShapeToken(arguments.layer, segment, token, vectors, sums).run(blockIdx.x);
   }
 }
 
 }  // namespace
 
-void advance_single_rows(Stream& stream, const DeltaLayer& layer, const SequenceList& list,
+void advance_single_rows(Stream& stream, const DeltaLayer& layer, const SegmentList& list,
                          const ChainLink& link) {
   stream.launch(single_row_kernel,
                 link.pad({dim3(list.count * layer.value_heads), threads}, sizeof(Shared)),
                 {layer, list, link.lookahead});
 }
 
-void advance_token_by_token(Stream& stream, const DeltaLayer& layer, const SequenceList& list) {
+void advance_token_by_token(Stream& stream, const DeltaLayer& layer, const SegmentList& list) {
   const LaunchShape shape{dim3(layer.key_heads, list.count), threads,
                           static_cast<int>(token_by_token_bytes(layer))};
   stream.launch(any_shape_kernel, shape, {layer, list, {}});

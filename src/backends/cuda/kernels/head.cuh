@@ -101,9 +101,9 @@ class PieceTransform {
 /// The prepared queries are [KV head][batch row][head of the group][Width] halves, so the rows that
 /// share keys are consecutive.
 template <int Width>
-__device__ inline std::size_t query_offset(const AttentionLayer& layer, const Step& step,
+__device__ inline std::size_t query_offset(const AttentionLayer& layer, const DeviceBatch& batch,
                                            std::size_t kv_head, int row) {
-  return (kv_head * step.rows + row) * layer.group() * (Width * 2);
+  return (kv_head * batch.rows + row) * layer.group() * (Width * 2);
 }
 
 }  // namespace kamerton::cuda

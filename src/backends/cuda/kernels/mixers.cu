@@ -11,7 +11,7 @@ constexpr int threads = warps * warp_size;
 
 struct ConvArguments {
   ConvLayer layer;
-  SequenceList list;
+  SegmentList list;
   int bands;  ///< Of channels, one for each thread of a block.
   int runs;
   Lookahead lookahead;
@@ -19,15 +19,15 @@ struct ConvArguments {
 
 /// `convolve_run` for a centred window, which is a causal one that has read half its taps ahead.
 template <typename Read, typename Emit>
-__device__ void convolve_centered_run(const ConvLayer& layer, const Sequence& sequence, int first,
-                                      Window& window, const Read& read, const Emit& emit) {
+__device__ void convolve_centered_run(const ConvLayer& layer, const PackedSegment& segment,
+                                      int first, Window& window, const Read& read,
+                                      const Emit& emit) {
   const int lead = layer.taps / 2;
-  const int end = min(first + run_tokens, sequence.rows);
+  const int end = min(first + run_tokens, segment.rows);
   await_inputs();
   for (int token = first - 2 * lead; token < end; ++token) {
     const int newest = token + lead;
-    const float sum =
-        window.advance(newest >= 0 && newest < sequence.rows ? read(newest)[0] : 0.0F);
+    const float sum = window.advance(newest >= 0 && newest < segment.rows ? read(newest)[0] : 0.0F);
     if (token >= first) {
       auto values = read(token);
       values[0] = sum;
@@ -44,23 +44,23 @@ __global__ void __launch_bounds__(threads)
   const int channel = blockIdx.x % arguments.bands * threads + threadIdx.x;
   const int first = blockIdx.x / arguments.bands % arguments.runs * run_tokens;
   const int index = blockIdx.x / arguments.bands / arguments.runs;
-  const Sequence sequence =
-      index < arguments.list.count ? arguments.list.sequences[index] : Sequence{};
-  if (first < sequence.rows && channel < layer.channels) {
+  const PackedSegment segment =
+      index < arguments.list.count ? arguments.list.segments[index] : PackedSegment{};
+  if (first < segment.rows && channel < layer.channels) {
     const auto part = [&](int token, int which) {
-      return layer.input_row(sequence.first_row + token)[which * layer.channels + channel];
+      return layer.input_row(segment.first_row + token)[which * layer.channels + channel];
     };
     const auto read = [&](int token) {
       return std::array{part(token, 0) * part(token, 2), part(token, 1)};
     };
     const auto emit = [&](int token, const std::array<float, 2>& values) {
-      layer.output_row(sequence.first_row + token)[channel] = values[0] * values[1];
+      layer.output_row(segment.first_row + token)[channel] = values[0] * values[1];
     };
     Window windows[] = {{layer, channel}};
     if constexpr (Centered) {
-      convolve_centered_run(layer, sequence, first, windows[0], read, emit);
+      convolve_centered_run(layer, segment, first, windows[0], read, emit);
     } else {
-      convolve_run(layer, sequence, first, windows, read, emit);
+      convolve_run(layer, segment, first, windows, read, emit);
     }
   }
   await_inputs();
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(threads)
 
 }  // namespace
 
-void convolve_gated(Stream& stream, const ConvLayer& layer, bool centered, const SequenceList& list,
+void convolve_gated(Stream& stream, const ConvLayer& layer, bool centered, const SegmentList& list,
                     const ChainLink& link) {
   const int bands = divide_up(layer.channels, threads);
   const int runs = divide_up(list.most_rows, run_tokens);

@@ -51,14 +51,14 @@ class Window {
   __device__ Window(const ConvLayer& layer, int channel)
       : weights_(four_at(layer.weights, channel * ChannelConv::max_taps)), channel_(channel) {}
 
-  __device__ void load(const ConvLayer& layer, const Sequence& sequence) {
-    if (sequence.position > 0) {
-      for_each_age(layer, sequence, [](float& own, const float& stored) { own = stored; });
+  __device__ void load(const ConvLayer& layer, const PackedSegment& segment) {
+    if (segment.position > 0) {
+      for_each_age(layer, segment, [](float& own, const float& stored) { own = stored; });
     }
   }
 
-  __device__ void store(const ConvLayer& layer, const Sequence& sequence) {
-    for_each_age(layer, sequence, [](const float& own, float& stored) { stored = own; });
+  __device__ void store(const ConvLayer& layer, const PackedSegment& segment) {
+    for_each_age(layer, segment, [](const float& own, float& stored) { stored = own; });
   }
 
   /// Takes the next input, and returns the convolution there.
@@ -72,12 +72,12 @@ class Window {
 
  private:
   template <typename Function>
-  __device__ void for_each_age(const ConvLayer& layer, const Sequence& sequence,
+  __device__ void for_each_age(const ConvLayer& layer, const PackedSegment& segment,
                                const Function& function) {
 #pragma unroll
     for (int age = 0; age < memory; ++age) {
       if (const int row = age + layer.taps - ChannelConv::max_taps; row >= 0) {
-        function(older_[age], layer.states[sequence.state][row * layer.channels + channel_]);
+        function(older_[age], layer.states[segment.state][row * layer.channels + channel_]);
       }
     }
   }
@@ -95,7 +95,7 @@ inline constexpr int run_tokens = 16;
 /// input for each window, and `values` is that array with those replaced by their convolutions.
 /// Only the first run touches the history: it also replaces it, from the sequence's last inputs.
 template <std::size_t Count, typename Read, typename Emit>
-__device__ void convolve_run(const ConvLayer& layer, const Sequence& sequence, int first,
+__device__ void convolve_run(const ConvLayer& layer, const PackedSegment& segment, int first,
                              Window (&windows)[Count], const Read& read, const Emit& emit) {
   using Values = decltype(read(0));
   const auto advance = [&](Values values) {
@@ -108,7 +108,7 @@ __device__ void convolve_run(const ConvLayer& layer, const Sequence& sequence, i
   if (first == 0) {
 #pragma unroll
     for (Window& window : windows) {
-      window.load(layer, sequence);
+      window.load(layer, segment);
     }
   }
   await_inputs();
@@ -117,14 +117,14 @@ __device__ void convolve_run(const ConvLayer& layer, const Sequence& sequence, i
   Values inputs[Window::memory + run_tokens] = {};
 #pragma unroll
   for (int i = 0; i < Window::memory + run_tokens; ++i) {
-    if (const int token = first - Window::memory + i; token >= 0 && token < sequence.rows) {
+    if (const int token = first - Window::memory + i; token >= 0 && token < segment.rows) {
       inputs[i] = read(token);
     }
   }
 #pragma unroll
   for (int i = 0; i < Window::memory + run_tokens; ++i) {
     const int token = first - Window::memory + i;
-    if (token >= sequence.rows) {
+    if (token >= segment.rows) {
       break;
     }
     if (i >= Window::memory) {
@@ -135,13 +135,13 @@ __device__ void convolve_run(const ConvLayer& layer, const Sequence& sequence, i
   }
 
   if (first == 0) {
-    for (int token = max(run_tokens, sequence.rows - Window::memory); token < sequence.rows;
+    for (int token = max(run_tokens, segment.rows - Window::memory); token < segment.rows;
          ++token) {
       advance(read(token));
     }
 #pragma unroll
     for (Window& window : windows) {
-      window.store(layer, sequence);
+      window.store(layer, segment);
     }
   }
 }

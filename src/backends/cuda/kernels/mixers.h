@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cuda/kernels/step.h"
+#include "backends/cuda/kernels/batch.h"
 #include "base/arithmetic.h"
 #include "program/ops.h"
 
@@ -50,7 +50,7 @@ struct ChainLink {
   }
 };
 
-void convolve_gated(Stream& stream, const ConvLayer& layer, bool centered, const SequenceList& list,
+void convolve_gated(Stream& stream, const ConvLayer& layer, bool centered, const SegmentList& list,
                     const ChainLink& link);
 
 struct DeltaLayer {
@@ -101,21 +101,21 @@ struct DeltaLayer {
 };
 
 /// For the usual shape, and sequences with one row.
-void advance_single_rows(Stream& stream, const DeltaLayer& layer, const SequenceList& list,
+void advance_single_rows(Stream& stream, const DeltaLayer& layer, const SegmentList& list,
                          const ChainLink& link);
 
 /// The scratch that `advance_prompts` needs.
 std::size_t chunk_scratch_bytes(const DeltaLayer& layer, int rows, int segments);
 /// For the usual shape, and sequences of any length.
 void advance_prompts(Stream& stream, const Hardware& hardware, const DeltaLayer& layer,
-                     const SequenceList& list, std::byte* scratch);
+                     const SegmentList& list, std::byte* scratch);
 
 /// The shared memory that `advance_token_by_token` needs.
 constexpr std::size_t token_by_token_bytes(const DeltaLayer& layer) {
   return sizeof(float) * (std::size_t{2} * layer.key_width + layer.value_width);
 }
 /// For any shape, slowly.
-void advance_token_by_token(Stream& stream, const DeltaLayer& layer, const SequenceList& list);
+void advance_token_by_token(Stream& stream, const DeltaLayer& layer, const SegmentList& list);
 
 struct NormLayer {
   const float* input = nullptr;

@@ -16,11 +16,11 @@ constexpr int summary_warps = 4;
 constexpr int rank_threads = 1024;
 constexpr int capacity = 2048;
 constexpr int chunk_stride = select_chunks * warp_size;
-constexpr int batch = 8;
+constexpr int loads_at_once = 8;
 
 struct Arguments {
   Selector selector;
-  const Request* requests;
+  const PackedOutput* requests;
   const std::int32_t* words;
 };
 
@@ -44,14 +44,14 @@ template <typename Function>
 __device__ void scan_chunk(const float* logits, int vocabulary, int chunk,
                            const Function& function) {
   for (int first = chunk * warp_size + lane_index(); first < vocabulary;
-       first += batch * chunk_stride) {
-    float values[batch];
+       first += loads_at_once * chunk_stride) {
+    float values[loads_at_once];
 #pragma unroll
-    for (int i = 0; i < batch; ++i) {
+    for (int i = 0; i < loads_at_once; ++i) {
       values[i] = logits[min(first + i * chunk_stride, vocabulary - 1)];
     }
 #pragma unroll
-    for (int i = 0; i < batch; ++i) {
+    for (int i = 0; i < loads_at_once; ++i) {
       if (first + i * chunk_stride < vocabulary) {
         function(first + i * chunk_stride, values[i]);
       }
@@ -67,12 +67,12 @@ __device__ void merge_across_warp(float& top, float& sum) {
 
 __global__ void summarize_chunks(const Arguments arguments) {
   const Selector& selector = arguments.selector;
-  const Request request = arguments.requests[blockIdx.y];
+  const PackedOutput request = arguments.requests[blockIdx.y];
   const int chunk = blockIdx.x * summary_warps + warp_index();
   float* logits = selector.logits + std::size_t{blockIdx.y} * selector.vocabulary;
   const auto* adjustments =
-      reinterpret_cast<const LogitAdjustment*>(arguments.words + request.adjustments_offset);
-  const std::int32_t* allowed = arguments.words + request.allowed_offset;
+      reinterpret_cast<const LogitAdjustment*>(arguments.words + request.adjustments);
+  const std::int32_t* allowed = arguments.words + request.mask;
   start_next_kernel();
   await_inputs();
 
@@ -81,7 +81,7 @@ __global__ void summarize_chunks(const Arguments arguments) {
                [&](int token, float logit) { logits[token] = cap * tanhf(logit / cap); });
     __syncwarp();
   }
-  for (int index = lane_index(); index < request.adjustments; index += warp_size) {
+  for (int index = lane_index(); index < request.adjustment_count; index += warp_size) {
     const auto [token, bias, repeat_penalty, penalty] = adjustments[index];
     if (token / warp_size % select_chunks == chunk) {
       const float logit = logits[token] + bias;
@@ -95,7 +95,7 @@ __global__ void summarize_chunks(const Arguments arguments) {
   float top = -FLT_MAX;
   float sum = 0;
   scan_chunk(logits, selector.vocabulary, chunk, [&](int token, float logit) {
-    if (request.allowed_offset != 0 && (allowed[token / 32] >> token % 32 & 1) == 0) {
+    if (request.mask != 0 && (allowed[token / 32] >> token % 32 & 1) == 0) {
       logits[token] = -INFINITY;
       return;
     }
@@ -213,12 +213,12 @@ __global__ void __launch_bounds__(rank_threads) rank_candidates(const Arguments 
 
 }  // namespace
 
-void select(Stream& stream, const Selector& selector, const Step& step) {
-  const Arguments arguments{selector, step.requests, step.words};
+void select(Stream& stream, const Selector& selector, const DeviceBatch& batch) {
+  const Arguments arguments{selector, batch.requests, batch.words};
   stream.launch(summarize_chunks,
-                {dim3(select_chunks / summary_warps, step.outputs), summary_warps * warp_size},
+                {dim3(select_chunks / summary_warps, batch.outputs), summary_warps * warp_size},
                 arguments);
-  stream.launch(rank_candidates, {dim3(step.outputs), rank_threads}, arguments);
+  stream.launch(rank_candidates, {dim3(batch.outputs), rank_threads}, arguments);
 }
 
 }  // namespace kamerton::cuda

@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "backends/cuda/kernels/step.h"
+#include "backends/cuda/kernels/batch.h"
 
 /// The kernels behind Select.
 namespace kamerton::cuda {
@@ -31,6 +31,6 @@ struct Selector {
   float soft_cap = 0;
 };
 
-void select(Stream& stream, const Selector& selector, const Step& step);
+void select(Stream& stream, const Selector& selector, const DeviceBatch& batch);
 
 }  // namespace kamerton::cuda

@@ -10,7 +10,7 @@ namespace kamerton::cuda {
 
 struct PromptArguments {
   AttentionLayer layer;
-  Step step;
+  DeviceBatch batch;
   const std::byte* queries;
 };
 
@@ -18,27 +18,27 @@ struct PromptArguments {
 /// The last rows have the most keys, so their blocks go first.
 template <int Width, int Rows>
 struct QueryTile {
-  static dim3 grid(const AttentionLayer& layer, const Step& step) {
-    return dim3(layer.kv_heads, divide_up(step.prompts.most_rows * layer.group(), Rows),
-                step.prompts.count);
+  static dim3 grid(const AttentionLayer& layer, const DeviceBatch& batch) {
+    return dim3(layer.kv_heads, divide_up(batch.prompts.most_rows * layer.group(), Rows),
+                batch.prompts.count);
   }
 
   __device__ explicit QueryTile(const PromptArguments& arguments)
       : layer(arguments.layer),
-        sequence(arguments.step.prompts.sequences[blockIdx.z]),
-        pages(arguments.step.words + sequence.pages_offset),
+        segment(arguments.batch.prompts.segments[blockIdx.z]),
+        pages(arguments.batch.words + layer.page_table(segment)),
         first((gridDim.y - 1 - blockIdx.y) * Rows),
-        rows(min(Rows, sequence.rows * layer.group() - first)),
+        rows(min(Rows, segment.rows * layer.group() - first)),
         queries(arguments.queries + first * (Width * 2) +
-                query_offset<Width>(layer, arguments.step, kv_head(), sequence.first_row)) {}
+                query_offset<Width>(layer, arguments.batch, kv_head(), segment.first_row)) {}
 
   __device__ static int kv_head() { return blockIdx.x; }
   __device__ int token(int row) const { return (first + min(row, rows - 1)) / layer.group(); }
   /// The keys that a row sees.
   __device__ int last_key(int row) const {
-    return sequence.position + (layer.cross           ? -1
-                                : layer.bidirectional ? sequence.rows - 1
-                                                      : token(row));
+    return segment.position + (layer.cross           ? -1
+                               : layer.bidirectional ? segment.rows - 1
+                                                     : token(row));
   }
   __device__ int first_key(int row) const { return max(0, last_key(row) - layer.window + 1); }
 
@@ -48,7 +48,7 @@ struct QueryTile {
   }
 
   const AttentionLayer& layer;
-  Sequence sequence;
+  PackedSegment segment;
   const PageId* pages;
   int first;
   int rows;  ///< Not positive if the prompt is too short to need this block.
@@ -124,7 +124,7 @@ class RunningSoftmax {
       const int row = row_ + 8 * half;
       const float factor = __fdividef(1, lanes_sum<4>(weights_[half]));
       const int head = tile.kv_head() * layer.group() + (tile.first + row) % layer.group();
-      const std::size_t batch_row = tile.sequence.first_row + tile.token(row);
+      const std::size_t batch_row = tile.segment.first_row + tile.token(row);
       float* output = layer.output + (batch_row * layer.heads + head) * layer.head_width;
 #pragma unroll
       for (int group = 0; group < Groups; ++group) {

@@ -25,6 +25,7 @@ namespace kamerton::opencl::cl {
   X(clEnqueueReadBuffer)             \
   X(clEnqueueWriteBuffer)            \
   X(clFinish)                        \
+  X(clFlush)                         \
   X(clGetDeviceIDs)                  \
   X(clGetDeviceInfo)                 \
   X(clGetKernelWorkGroupInfo)        \

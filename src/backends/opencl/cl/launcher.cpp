@@ -55,6 +55,7 @@ class ClCommands final : public Commands {
           "clear a buffer");
   }
 
+  void flush() override { check(cl_.clFlush(queue_.get()), "start its work"); }
   void finish() override { check(cl_.clFinish(queue_.get()), "finish its work"); }
 
  private:

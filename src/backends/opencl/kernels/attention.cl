@@ -16,7 +16,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend(ATTENTION_ARGUMENTS) {
   local float largest[QUERIES];
   local float rescale[QUERIES];
 
-  const struct StepSegment segment = step_segment(step, first_segment + get_group_id(2));
+  const struct PackedSegment segment = batch_segment(batch, first_segment + get_group_id(2));
   const int group = shape.heads / shape.kv_heads;
   const int first = get_group_id(0) * QUERIES;
   const int last = min(first + QUERIES, segment.rows * group) - 1;
@@ -48,7 +48,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend(ATTENTION_ARGUMENTS) {
   float totals[SUMMED] = {0};
 
   for (int index = begin / page_slots; !idle && index * page_slots < end; ++index) {
-    const int page = step[segment.pages + index];
+    const int page = page_of(batch, segment, shape, index);
     // The other slots may hold anything.
     const int first_slot = max(0, begin - index * page_slots);
     const int end_slot = min((int)page_slots, end - index * page_slots);

@@ -70,12 +70,12 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
   local float4 weights[page_slots * QUERIES / 4];
   local float2 softmax[QUERIES];  // The largest score, and what the last page scaled the sums by.
 
-  const struct StepSegment segment = step_segment(step, first_segment + get_group_id(2));
+  const struct PackedSegment segment = batch_segment(batch, first_segment + get_group_id(2));
   const int lane = get_local_id(0);
   const int kv_head = get_group_id(1) / splits;
   const int split = get_group_id(1) % splits;
   const HeadTile tile = find_tile(shape, segment.first_row, kv_head);
-  const struct StepRow row = step_row(step, tile.row);
+  const RowPlace row = place_of(batch, shape, tile.row);
   const int heads = segment.rows == 1 ? tile.count : 0;
   const int begin = shape.window > 0 ? max(0, segment.position + 1 - shape.window) : 0;
   const int end = heads > 0 ? segment.position + (CROSS ? 0 : 1) : 0;
@@ -104,7 +104,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
   float4 sums[QUERIES] = {0};
 
   for (int index = begin / page_slots + split; index * page_slots < end; index += splits) {
-    const int page = step[segment.pages + index];
+    const int page = page_of(batch, segment, shape, index);
     const Slots seen = {max(0, begin - index * page_slots),
                         min((int)page_slots, end - index * page_slots) - 1};
     score_keys((local float*)shares, held.quads,
@@ -180,10 +180,10 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
 // A lane for each quad of each head of a segment.
 kernel WORK_GROUP(group_lanes,
                   1) void merge_splits(global const float* input, global float4* output,
-                                       global const float4* partials, global const int* step,
+                                       global const float4* partials, global const int* batch,
                                        const struct AttentionShape shape, int first_segment,
                                        int splits) {
-  const struct StepSegment segment = step_segment(step, first_segment + get_group_id(1));
+  const struct PackedSegment segment = batch_segment(batch, first_segment + get_group_id(1));
   const int head = get_global_id(0) / HEAD_QUADS;
   const int quad = get_global_id(0) % HEAD_QUADS;
   if (segment.rows != 1 || head >= shape.heads) {

@@ -9,6 +9,24 @@ INLINE size_t head_offset(int bits, int kv_heads, int page, int kv_head, int slo
   return (((size_t)page * kv_heads + kv_head) * page_slots + slot) * HEAD_BYTES(bits);
 }
 
+INLINE int page_of(global const int* batch, struct PackedSegment segment,
+                   struct AttentionShape shape, int index) {
+  return batch[(shape.window > 0 ? segment.window_pages : segment.pages) + index];
+}
+
+// Where a row's key and value go.
+typedef struct {
+  int position;
+  int page;
+} RowPlace;
+
+INLINE RowPlace place_of(global const int* batch, struct AttentionShape shape, int row) {
+  global const struct PackedHeader* header = batch_header(batch);
+  const int pages = shape.window > 0 ? header->row_window_pages : header->row_pages;
+  const RowPlace place = {row_position(batch, row), batch[pages + row]};
+  return place;
+}
+
 INLINE float4 load_cached(int bits, global const uchar* head, int quad) {
   if (bits == 16) {
     return vloada_half4(quad, (global const half*)head);
@@ -61,7 +79,7 @@ INLINE size_t input_offset(struct AttentionShape shape, size_t row, int head) {
 
 #define ATTENTION_ARGUMENTS                                                                   \
   global const float *input, global uchar *keys, global uchar *values, global float4 *output, \
-      global const int *step, const struct AttentionShape shape, int first_segment
+      global const int *batch, const struct AttentionShape shape, int first_segment
 
 INLINE void store_output(struct AttentionShape shape, global const float* input,
                          global float4* output, size_t row, int head, int quad, float4 result) {

@@ -1,4 +1,5 @@
-// What every program starts with, after shared.h. All of it is OpenCL C 1.2 with no extension.
+// What every program starts with, after packed_layout.h and shared.h. All of it is OpenCL C 1.2
+// with no extension.
 //
 // No kernel returns before a barrier, even as a whole work-group: PoCL then miscompiles lane 0.
 
@@ -8,18 +9,24 @@
 #define ROLLED _Pragma("unroll 1")  // For cold loops, to compile quickly.
 #define DIVIDE_UP(value, divisor) (((value) + (divisor)-1) / (divisor))
 
-INLINE struct StepRow step_row(global const int* step, int row) {
-  return ((global const struct StepRow*)((global const struct StepHeader*)step + 1))[row];
+INLINE global const struct PackedHeader* batch_header(global const int* batch) {
+  return (global const struct PackedHeader*)batch;
 }
 
-INLINE struct StepSegment step_segment(global const int* step, int index) {
-  const int offset = ((global const struct StepHeader*)step)->segments;
-  return ((global const struct StepSegment*)(step + offset))[index];
+INLINE int row_token(global const int* batch, int row) {
+  return batch[batch_header(batch)->tokens + row];
 }
 
-INLINE struct StepOutput step_output(global const int* step, int index) {
-  const int offset = ((global const struct StepHeader*)step)->outputs;
-  return ((global const struct StepOutput*)(step + offset))[index];
+INLINE int row_position(global const int* batch, int row) {
+  return batch[batch_header(batch)->positions + row];
+}
+
+INLINE struct PackedSegment batch_segment(global const int* batch, int index) {
+  return ((global const struct PackedSegment*)(batch + batch_header(batch)->segments))[index];
+}
+
+INLINE struct PackedOutput batch_output(global const int* batch, int index) {
+  return ((global const struct PackedOutput*)(batch + batch_header(batch)->outputs))[index];
 }
 
 INLINE float sigmoid(float x) {

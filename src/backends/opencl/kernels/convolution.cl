@@ -34,9 +34,9 @@ INLINE void close_window(const Window* window, global float* history, int channe
 
 kernel WORK_GROUP(group_lanes, 1) void short_conv(global const float* input, global float* output,
                                                   global const float* weights, global float* states,
-                                                  global const int* step, int first_piece,
+                                                  global const int* batch, int first_piece,
                                                   int channels) {
-  const struct StepSegment segment = step_segment(step, first_piece + get_group_id(1));
+  const struct PackedSegment segment = batch_segment(batch, first_piece + get_group_id(1));
   const int channel = get_global_id(0);
   if (channel >= channels) {
     return;
@@ -60,10 +60,10 @@ kernel WORK_GROUP(group_lanes, 1) void short_conv(global const float* input, glo
 
 // Replaces the first `channels` columns with silu(conv()).
 kernel WORK_GROUP(group_lanes, 1) void delta_conv(global float* input, global const float* weights,
-                                                  global float* states, global const int* step,
+                                                  global float* states, global const int* batch,
                                                   int first_piece, int channels,
                                                   const struct DeltaShape shape) {
-  const struct StepSegment segment = step_segment(step, first_piece + get_group_id(1));
+  const struct PackedSegment segment = batch_segment(batch, first_piece + get_group_id(1));
   if (get_global_id(0) >= channels) {
     return;
   }

@@ -6,11 +6,11 @@ INLINE float softplus(float x) {
 }
 
 kernel WORK_GROUP(group_lanes, 1) void delta_rule(global const float* input, global float* output,
-                                                  global float* states, global const int* step,
+                                                  global float* states, global const int* batch,
                                                   int first_piece, global const float* decay_rate,
                                                   global const float* time_bias,
                                                   const struct DeltaShape shape) {
-  const struct StepSegment segment = step_segment(step, first_piece + get_group_id(1));
+  const struct PackedSegment segment = batch_segment(batch, first_piece + get_group_id(1));
   const int columns = shape.value_heads * shape.value_width;
   const int column = get_global_id(0);
   if (column >= columns) {

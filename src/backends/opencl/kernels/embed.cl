@@ -1,10 +1,11 @@
 // Decodes rows of one piece of a table, a run to a lane. Positions add to what tokens left.
 kernel WORK_GROUP(group_lanes, 1) void embed(global const uint* table, global const float4* bias,
-                                             global float4* output, global const int* step,
+                                             global float4* output, global const int* batch,
                                              int width, int first_row, int rows, int by_position,
                                              int accumulates, float scale) {
-  const struct StepRow batch_row = step_row(step, get_group_id(1));
-  const int index = (by_position ? batch_row.position : batch_row.token) - first_row;
+  const int index =
+      (by_position ? row_position(batch, get_group_id(1)) : row_token(batch, get_group_id(1))) -
+      first_row;
   const int place = get_global_id(0);
   if (index < 0 || index >= rows || place >= width / run_weights) {
     return;

@@ -82,7 +82,7 @@ INLINE void transform_heads(local Heads* heads, struct AttentionShape shape, int
 }
 
 INLINE void cache_heads(local const Heads* heads, global uchar* keys, global uchar* values,
-                        struct AttentionShape shape, struct StepRow row, int kv_head) {
+                        struct AttentionShape shape, RowPlace row, int kv_head) {
   local const float* key = (local const float*)(heads->quads + QUERIES * HEAD_QUADS);
   const int slot = row.position % page_slots;
   store_cached(KEY_BITS, keys + head_offset(KEY_BITS, shape.kv_heads, row.page, kv_head, slot),
@@ -94,12 +94,12 @@ INLINE void cache_heads(local const Heads* heads, global uchar* keys, global uch
 
 // Queries go back where they were, and keys and values go to the cache.
 kernel WORK_GROUP(group_lanes, 1) void prepare_heads(global float* input, global uchar* keys,
-                                                     global uchar* values, global const int* step,
+                                                     global uchar* values, global const int* batch,
                                                      const struct AttentionShape shape,
                                                      HEAD_ARGUMENTS) {
   local Heads heads;
   const HeadTile tile = find_tile(shape, get_group_id(2), get_group_id(1));
-  const struct StepRow row = step_row(step, tile.row);
+  const RowPlace row = place_of(batch, shape, tile.row);
   load_heads(&heads, input, shape, tile);
   transform_heads(&heads, shape, row.position, query_norm, key_norm, frequencies);
   for (int item = get_local_id(0); item < tile.count * HEAD_QUADS; item += group_lanes) {

@@ -28,11 +28,11 @@ kernel WORK_GROUP(group_lanes,
 
 // A work-group for each row. A sequence starts where the position is 0.
 kernel WORK_GROUP(group_lanes, 1) void unfold_rows(global const float* input, global float* output,
-                                                   global const int* step, int rows, int width,
+                                                   global const int* batch, int rows, int width,
                                                    int before, int after) {
   const int row = get_group_id(0);
-  const int first = step_row(step, row).position == 0 ? 0 : -before;
-  const int end = row + 1 == rows || step_row(step, row + 1).position == 0 ? width : width + after;
+  const int first = row_position(batch, row) == 0 ? 0 : -before;
+  const int end = row + 1 == rows || row_position(batch, row + 1) == 0 ? width : width + after;
   input += (size_t)row * width;
   output += (size_t)row * (before + width + after) + before;
   for (int column = (int)get_local_id(0) - before; column < width + after; column += group_lanes) {
@@ -41,11 +41,11 @@ kernel WORK_GROUP(group_lanes, 1) void unfold_rows(global const float* input, gl
 }
 
 // A lane for each column. Rows only move towards the front, so none is lost before its turn.
-kernel WORK_GROUP(group_lanes, 1) void keep_outputs(global uint* rows, global const int* step,
+kernel WORK_GROUP(group_lanes, 1) void keep_outputs(global uint* rows, global const int* batch,
                                                     int width, int outputs) {
   const size_t column = get_global_id(0);
   for (int kept = 0; column < width && kept < outputs; ++kept) {
     rows[(size_t)kept * width + column] =
-        rows[(size_t)step_output(step, kept).row * width + column];
+        rows[(size_t)batch_output(batch, kept).row * width + column];
   }
 }

@@ -24,11 +24,11 @@ INLINE ulong best_below(ulong ceiling, global const float* logits, int begin, in
 }
 
 kernel WORK_GROUP(group_lanes, 1) void select_parts(global float* logits, global struct Part* parts,
-                                                    global const int* step, int vocabulary,
+                                                    global const int* batch, int vocabulary,
                                                     float soft_cap) {
   local float room[REDUCTION_ROOM];
   local ulong ranks[REDUCTION_ROOM];
-  const struct StepOutput request = step_output(step, get_group_id(1));
+  const struct PackedOutput request = batch_output(batch, get_group_id(1));
   const int lane = get_local_id(0);
   const int length = DIVIDE_UP(vocabulary, (int)get_num_groups(0));
   const int begin = get_group_id(0) * length;
@@ -42,8 +42,8 @@ kernel WORK_GROUP(group_lanes, 1) void select_parts(global float* logits, global
   barrier(CLK_GLOBAL_MEM_FENCE);
 
   for (int index = lane; index < request.adjustment_count; index += group_lanes) {
-    const struct StepAdjustment change =
-        ((global const struct StepAdjustment*)(step + request.adjustments))[index];
+    const struct PackedAdjustment change =
+        ((global const struct PackedAdjustment*)(batch + request.adjustments))[index];
     if (change.token >= begin && change.token < end) {
       const float logit = logits[change.token] + change.bias;
       logits[change.token] =
@@ -55,7 +55,7 @@ kernel WORK_GROUP(group_lanes, 1) void select_parts(global float* logits, global
 
   float largest = -FLT_MAX;
   for (int token = begin + lane; token < end; token += group_lanes) {
-    if (request.mask != 0 && (step[request.mask + token / 32] >> token % 32 & 1) == 0) {
+    if (request.mask != 0 && (batch[request.mask + token / 32] >> token % 32 & 1) == 0) {
       logits[token] = -INFINITY;
     }
     largest = fmax(largest, logits[token]);
@@ -85,10 +85,10 @@ kernel WORK_GROUP(group_lanes, 1) void select_parts(global float* logits, global
 
 kernel WORK_GROUP(group_lanes, 1) void select_best(global const struct Part* parts,
                                                    global struct Result* results,
-                                                   global const int* step, int part_count) {
+                                                   global const int* batch, int part_count) {
   local float room[REDUCTION_ROOM];
   local ulong ranks[REDUCTION_ROOM];
-  const int wanted = step_output(step, get_group_id(0)).candidates;
+  const int wanted = batch_output(batch, get_group_id(0)).candidates;
   const int lane = get_local_id(0);
   const bool has_part = lane < part_count;
   global const struct Part* part = parts + get_group_id(0) * part_count + (has_part ? lane : 0);

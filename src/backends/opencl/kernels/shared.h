@@ -16,42 +16,6 @@ enum {
   probe_loads = 16,
 };
 
-/// A step is one buffer of ints: this, then a StepRow for each row, then the rest. Offsets count
-/// ints from its start.
-struct StepHeader {
-  int segments;
-  int outputs;
-};
-
-struct StepRow {
-  int token;
-  int position;
-  int page;
-};
-
-struct StepSegment {
-  int first_row;
-  int rows;
-  int position;
-  int state;
-  int pages;
-};
-
-struct StepOutput {
-  int row;
-  int candidates;
-  int adjustments;
-  int adjustment_count;
-  int mask;  ///< 0 if there is none.
-};
-
-struct StepAdjustment {
-  int token;
-  float bias;
-  float repeat_penalty;
-  float penalty;
-};
-
 /// What a product does with each result.
 enum Finish {
   finish_store,

@@ -63,6 +63,7 @@ class ZeCommands final : public Commands {
     });
   }
 
+  void flush() override { stream_.flush(); }
   void finish() override { stream_.finish(); }
 
  private:

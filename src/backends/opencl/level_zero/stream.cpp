@@ -32,6 +32,13 @@ Stream::Stream(ze_context_handle_t context, ze_device_handle_t device)
                                              device_, &request);
 }
 
+void Stream::flush() {
+  const std::scoped_lock lock(mutex_);
+  if (recorded_ > 0) {
+    submit();
+  }
+}
+
 void Stream::finish() {
   const std::scoped_lock lock(mutex_);
   if (recorded_ > 0) {

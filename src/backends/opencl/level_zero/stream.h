@@ -26,6 +26,7 @@ class Stream {
     }
   }
 
+  void flush();
   void finish();
 
  private:

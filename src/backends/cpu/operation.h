@@ -68,7 +68,7 @@ struct Rows {
   }
 };
 
-/// What a step runs on.
+/// What an operation runs on.
 struct Context {
   const Batch& batch;
   int rows;  ///< Of the batch, or of its outputs after KeepOutputs.
@@ -89,16 +89,16 @@ struct Context {
 };
 
 /// One op, ready to run. Making one is cheap: it only says what memory it will need.
-class Step {
+class Operation {
  public:
-  Step() = default;
-  Step(const Step&) = delete;
-  Step& operator=(const Step&) = delete;
-  virtual ~Step() = default;
+  Operation() = default;
+  Operation(const Operation&) = delete;
+  Operation& operator=(const Operation&) = delete;
+  virtual ~Operation() = default;
 
   virtual void run(const Context& context) = 0;
 
-  /// Scratch is shared by all the steps of a stage, so nothing in it outlives a run.
+  /// Scratch is shared by all the operations of a stage, so nothing in it outlives a run.
   [[nodiscard]] std::size_t shared_scratch_bytes() const { return shared_.bytes(); }
   [[nodiscard]] std::size_t thread_scratch_bytes() const { return per_thread_.bytes(); }
 

@@ -1,4 +1,4 @@
-#include "text/jinja/letters.h"
+#include "text/jinja/code_points.h"
 
 #include <utf8proc.h>
 
@@ -18,14 +18,14 @@ utf8proc_category_t category(char32_t code) {
   return utf8proc_category(signed_code(code));
 }
 
-std::string respell(Letter letter, utf8proc_int32_t code) {
-  return code == signed_code(letter.code) ? std::string(letter.bytes)
-                                          : encode_letter(static_cast<char32_t>(code));
+std::string respell(CodePoint code_point, utf8proc_int32_t code) {
+  return code == signed_code(code_point.code) ? std::string(code_point.bytes)
+                                              : encode_code_point(static_cast<char32_t>(code));
 }
 
 }  // namespace
 
-Letter first_letter(std::string_view text) {
+CodePoint first_code_point(std::string_view text) {
   utf8proc_int32_t code = 0;
   const auto length = utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()),
                                        static_cast<utf8proc_ssize_t>(text.size()), &code);
@@ -35,34 +35,34 @@ Letter first_letter(std::string_view text) {
   return {static_cast<char32_t>(code), text.substr(0, static_cast<std::size_t>(length))};
 }
 
-Letter last_letter(std::string_view text) {
+CodePoint last_code_point(std::string_view text) {
   for (std::size_t length = std::min<std::size_t>(4, text.size()); length > 1; --length) {
-    const Letter letter = first_letter(text.substr(text.size() - length));
-    if (letter.bytes.size() == length) {
-      return letter;
+    const CodePoint code_point = first_code_point(text.substr(text.size() - length));
+    if (code_point.bytes.size() == length) {
+      return code_point;
     }
   }
-  return first_letter(text.substr(text.size() - 1));
+  return first_code_point(text.substr(text.size() - 1));
 }
 
-std::size_t count_letters(std::string_view text) {
+std::size_t count_code_points(std::string_view text) {
   Budget::spend(text.size() / 8);
   std::size_t count = 0;
   for (; !text.empty(); ++count) {
-    text.remove_prefix(first_letter(text).bytes.size());
+    text.remove_prefix(first_code_point(text).bytes.size());
   }
   return count;
 }
 
-std::size_t letter_offset(std::string_view text, std::size_t letters) {
+std::size_t code_point_offset(std::string_view text, std::size_t code_points) {
   std::size_t offset = 0;
-  for (; letters > 0 && offset < text.size(); --letters) {
-    offset += first_letter(text.substr(offset)).bytes.size();
+  for (; code_points > 0 && offset < text.size(); --code_points) {
+    offset += first_code_point(text.substr(offset)).bytes.size();
   }
   return offset;
 }
 
-std::string encode_letter(char32_t code) {
+std::string encode_code_point(char32_t code) {
   std::array<utf8proc_uint8_t, 4> bytes{};
   const auto length = utf8proc_encode_char(signed_code(code), bytes.data());
   return {bytes.begin(), bytes.begin() + length};
@@ -93,23 +93,23 @@ bool is_alphabetic(char32_t code) {
 }
 
 std::string_view strip_left(std::string_view text) {
-  while (!text.empty() && is_space(first_letter(text).code)) {
+  while (!text.empty() && is_space(first_code_point(text).code)) {
     Budget::spend(1);
-    text.remove_prefix(first_letter(text).bytes.size());
+    text.remove_prefix(first_code_point(text).bytes.size());
   }
   return text;
 }
 
 std::string_view strip_right(std::string_view text) {
-  while (!text.empty() && is_space(last_letter(text).code)) {
+  while (!text.empty() && is_space(last_code_point(text).code)) {
     Budget::spend(1);
-    text.remove_suffix(last_letter(text).bytes.size());
+    text.remove_suffix(last_code_point(text).bytes.size());
   }
   return text;
 }
 
-void rewrite_letters(const MarkedText& text, Text& output,
-                     const std::function<void(Letter, std::string&)>& rewrite) {
+void rewrite_code_points(const MarkedText& text, Text& output,
+                         const std::function<void(CodePoint, std::string&)>& rewrite) {
   std::size_t position = 0;
   std::string replacement;
   const auto rewrite_up_to = [&](std::size_t end, Origin origin) {
@@ -117,15 +117,15 @@ void rewrite_letters(const MarkedText& text, Text& output,
     Budget::spend((end - position) / 2);
     std::size_t copied = position;
     while (position < end) {
-      const Letter letter = first_letter(run.substr(position));
+      const CodePoint code_point = first_code_point(run.substr(position));
       replacement.clear();
-      rewrite(letter, replacement);
-      if (!replacement.empty() && replacement != letter.bytes) {
+      rewrite(code_point, replacement);
+      if (!replacement.empty() && replacement != code_point.bytes) {
         output.append(run.substr(copied, position - copied), origin);
         output.append(replacement, origin);
-        copied = position + letter.bytes.size();
+        copied = position + code_point.bytes.size();
       }
-      position += letter.bytes.size();
+      position += code_point.bytes.size();
     }
     output.append(run.substr(copied), origin);
   };
@@ -155,13 +155,16 @@ std::optional<double> read_real(std::string_view text) {
   return stream >> number && stream.eof() ? std::optional(number) : std::nullopt;
 }
 
-std::string upper_case(Letter letter) {
-  return letter.code == U'ß' ? "SS" : respell(letter, utf8proc_toupper(signed_code(letter.code)));
+std::string upper_case(CodePoint code_point) {
+  return code_point.code == U'ß'
+             ? "SS"
+             : respell(code_point, utf8proc_toupper(signed_code(code_point.code)));
 }
 
-std::string lower_case(Letter letter) {
-  return letter.code == U'İ' ? "i\u0307"
-                             : respell(letter, utf8proc_tolower(signed_code(letter.code)));
+std::string lower_case(CodePoint code_point) {
+  return code_point.code == U'İ'
+             ? "i\u0307"
+             : respell(code_point, utf8proc_tolower(signed_code(code_point.code)));
 }
 
 }  // namespace kamerton::jinja

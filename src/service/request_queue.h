@@ -8,12 +8,12 @@ namespace kamerton {
 
 /// Holds requests of one kind, waiting and running, and feeds the engine with them. For the
 /// engine's thread alone.
-class Runner {
+class RequestQueue {
  public:
-  Runner() = default;
-  Runner(const Runner&) = delete;
-  Runner& operator=(const Runner&) = delete;
-  virtual ~Runner() = default;
+  RequestQueue() = default;
+  RequestQueue(const RequestQueue&) = delete;
+  RequestQueue& operator=(const RequestQueue&) = delete;
+  virtual ~RequestQueue() = default;
 
   /// Does nothing if the request is not here.
   virtual void cancel(RequestId id) = 0;

@@ -1,10 +1,10 @@
+#include "backends/cuda/kernels/batch.h"
 #include "backends/cuda/kernels/primitives.cuh"
-#include "backends/cuda/kernels/step.h"
 
 namespace kamerton::cuda {
 namespace {
 
-constexpr int threads = step_granule_bytes / sizeof(uint4);
+constexpr int threads = batch_granule_bytes / sizeof(uint4);
 
 struct FetchArguments {
   const uint4* pinned;
@@ -27,7 +27,7 @@ __global__ void fetch_words(const FetchArguments arguments) {
 }
 
 struct KeepArguments {
-  const Request* requests;
+  const PackedOutput* requests;
   int outputs;
   float* rows;
   std::size_t width;
@@ -66,20 +66,20 @@ __global__ void unfold_kernel(const UnfoldArguments arguments) {
 
 }  // namespace
 
-void unfold_rows(Stream& stream, const Step& step, const Unfolding& unfolding) {
-  stream.launch(unfold_kernel, {dim3(step.rows), threads}, {unfolding, step.positions});
+void unfold_rows(Stream& stream, const DeviceBatch& batch, const Unfolding& unfolding) {
+  stream.launch(unfold_kernel, {dim3(batch.rows), threads}, {unfolding, batch.positions});
 }
 
-void fetch_step(Stream& stream, const std::byte* pinned, std::byte* device) {
+void fetch_batch(Stream& stream, const std::byte* pinned, std::byte* device) {
   stream.fence();
   stream.launch(fetch_words, {dim3(1), threads},
                 {reinterpret_cast<const uint4*>(pinned), reinterpret_cast<uint4*>(device)});
   stream.fence();
 }
 
-void keep_outputs(Stream& stream, const Step& step, float* rows, int width) {
+void keep_outputs(Stream& stream, const DeviceBatch& batch, float* rows, int width) {
   stream.launch(keep_rows, {dim3(divide_up(width, threads)), threads},
-                {step.requests, step.outputs, rows, static_cast<std::size_t>(width)});
+                {batch.requests, batch.outputs, rows, static_cast<std::size_t>(width)});
 }
 
 }  // namespace kamerton::cuda

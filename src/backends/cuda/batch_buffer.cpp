@@ -1,0 +1,38 @@
+#include "backends/cuda/batch_buffer.h"
+
+#include "base/arithmetic.h"
+
+namespace kamerton::cuda {
+
+std::size_t BatchBuffer::bytes(const StageLimits& limits, int vocabulary) {
+  return round_up(PackedBatch::capacity(limits, vocabulary) * sizeof(std::int32_t),
+                  batch_granule_bytes);
+}
+
+BatchBuffer::BatchBuffer(const StageLimits& limits, int vocabulary, std::byte* device)
+    : bytes_(bytes(limits, vocabulary)),
+      pinned_(allocate_pinned(bytes_)),
+      device_(device),
+      packed_(limits, vocabulary, PackedBatch::Memories::one_for_each_row) {}
+
+DeviceBatch BatchBuffer::pack(const Batch& batch) {
+  packed_.pack(batch,
+               {reinterpret_cast<std::int32_t*>(pinned_.get()), bytes_ / sizeof(std::int32_t)});
+  const PackedHeader& header = packed_.header();
+  return {.words = device_words(0),
+          .tokens = device_words(header.tokens),
+          .positions = device_words(header.positions),
+          .requests = reinterpret_cast<const PackedOutput*>(device_words(header.outputs)),
+          .single_rows = list(packed_.single_rows()),
+          .prompts = list(packed_.prompts()),
+          .memories = list(packed_.memories()),
+          .rows = batch.rows(),
+          .outputs = static_cast<int>(batch.outputs.size())};
+}
+
+SegmentList BatchBuffer::list(SegmentRun run) const {
+  const auto* all = reinterpret_cast<const PackedSegment*>(device_words(packed_.header().segments));
+  return {all + run.first, run.count, run.most_rows};
+}
+
+}  // namespace kamerton::cuda

@@ -1,0 +1,123 @@
+#include "backends/cuda/passes.h"
+
+#include <optional>
+#include <utility>
+
+#include "backends/cuda/attention.h"
+#include "base/overloaded.h"
+
+namespace kamerton::cuda {
+namespace {
+
+/// The pass that lies `skipped` before the last, if it is of that kind.
+template <typename Kind>
+const Kind* last_pass(std::span<const Pass> passes, std::size_t skipped = 0) {
+  return passes.size() > skipped ? std::get_if<Kind>(&passes[passes.size() - 1 - skipped])
+                                 : nullptr;
+}
+
+/// A split product that only adds to the operand's input is summed as that is read.
+void absorb_addends(std::vector<Pass>& earlier, PrepareOperand& prepare) {
+  const auto* sums = last_pass<FinishSums>(earlier);
+  if (sums != nullptr && sums->token_scales == nullptr && sums->product.epilogue == Epilogue::add &&
+      sums->product.output == prepare.input.rows && sums->product.parts[0].bias == nullptr) {
+    prepare.addends = sums->raw;
+    earlier.pop_back();
+  }
+}
+
+/// Between two of cuBLAS's products, one kernel does an epilogue, a norm and the conversion.
+std::optional<Bridge> build_bridge(std::vector<Pass>& earlier, const PrepareOperand& prepare) {
+  const Input& input = prepare.input;
+  if (input.norm_weight != nullptr || !suits_bridge(input.width)) {
+    return std::nullopt;
+  }
+  Bridge bridge{.width = input.width, .operand = prepare.operand};
+  const float* source = input.rows;
+  std::size_t absorbed = 0;
+  if (const auto* norm = last_pass<Normalize>(earlier);
+      norm != nullptr && norm->rows > 1 && !norm->layer.accumulates &&
+      norm->layer.input != norm->layer.output && norm->layer.output == source) {
+    bridge.norm = norm->layer;
+    bridge.stores_norm = !prepare.spent_input;
+    source = norm->layer.input;
+    ++absorbed;
+  }
+  if (const auto* sums = last_pass<FinishSums>(earlier, absorbed);
+      sums != nullptr && sums->token_scales != nullptr && sums->product.output == source &&
+      !sums->product.gated() && sums->product.epilogue != Epilogue::store) {
+    bridge.raw = sums->raw;
+    bridge.product = sums->product;
+    bridge.stores_product = absorbed > 0 || !prepare.spent_input;
+    ++absorbed;
+  }
+  earlier.resize(earlier.size() - absorbed);
+  return absorbed > 0 ? std::optional(bridge) : std::nullopt;
+}
+
+/// The kernel that prepares a prompt's heads can scale them and add their biases too.
+void absorb_projection(std::vector<Pass>& earlier, const BatchShape& shape, Attend& attend) {
+  const AttentionLayer& layer = attend.op->layer();
+  const int first_role = layer.heads == 0 ? key_role : query_role;
+  const int roles = (layer.cross ? query_role : value_role) + 1 - first_role;
+  const auto* sums = last_pass<FinishSums>(earlier);
+  if (sums == nullptr || sums->raw.values != layer.input ||
+      sums->product.epilogue != Epilogue::store || sums->product.part_count != roles ||
+      layer.pairs > 0 || layer.gated || shape.has_single_rows) {
+    return;
+  }
+  UnfinishedInput input{.token_scales = sums->token_scales};
+  for (int index = 0; index < roles; ++index) {
+    const Part& part = sums->product.parts[index];
+    const int heads = first_role + index == query_role ? layer.heads : layer.kv_heads;
+    if (part.matrix.rows != heads * layer.head_width) {
+      return;
+    }
+    input.biases[first_role + index] = part.bias;
+  }
+  attend.unfinished = input;
+  earlier.pop_back();
+}
+
+}  // namespace
+
+std::vector<Pass> fuse(std::vector<Pass> passes, const BatchShape& shape) {
+  std::vector<Pass> fused;
+  fused.reserve(passes.size());
+  for (Pass& pass : passes) {
+    if (auto* attend = std::get_if<Attend>(&pass)) {
+      absorb_projection(fused, shape, *attend);
+    } else if (auto* prepare = std::get_if<PrepareOperand>(&pass)) {
+      if (prepare->layout != OperandLayout::plain) {
+        absorb_addends(fused, *prepare);
+      } else if (const std::optional<Bridge> bridge = build_bridge(fused, *prepare)) {
+        pass = *bridge;
+      }
+    }
+    fused.push_back(std::move(pass));
+  }
+  return fused;
+}
+
+void launch(std::span<const Pass> passes, const Context& context) {
+  Stream& stream = context.stream;
+  const Overloaded launch_one{
+      [&](const Launch& own) { own(context); },
+      [&](const FinishSums& sums) {
+        finish_products(stream, sums.raw, sums.token_scales, sums.tokens, sums.product);
+      },
+      [&](const Normalize& norm) { normalize_rows(stream, norm.layer, norm.rows, norm.link); },
+      [&](const PrepareOperand& prepare) {
+        prepare_operand(stream, prepare.input, prepare.addends, prepare.layout, prepare.operand);
+      },
+      [&](const Attend& attend) {
+        attend.op->enqueue(context, attend.unfinished, attend.lookahead);
+      },
+      [&](const Bridge& bridge) { cross_bridge(stream, bridge); },
+  };
+  for (const Pass& pass : passes) {
+    std::visit(launch_one, pass);
+  }
+}
+
+}  // namespace kamerton::cuda

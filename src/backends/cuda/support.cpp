@@ -1,0 +1,66 @@
+#include "backends/cuda/support.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "backends/cuda/kernels/experts.h"
+#include "backends/cuda/kernels/limits.h"
+#include "backends/cuda/mixers.h"
+#include "base/overloaded.h"
+
+namespace kamerton::cuda {
+namespace {
+
+using Obstacle = std::optional<std::string>;
+
+Obstacle check_heads(const AttentionOp& op) {
+  if (op.heads.width > max_head_width || op.heads.width % 2 != 0) {
+    return fmt::format("a head's width must be even and at most {}, and is {}", max_head_width,
+                       op.heads.width);
+  }
+  return std::nullopt;
+}
+
+Obstacle check_heads(const DeltaNetOp& op) {
+  if (const int width = std::max(op.key_width, op.value_width); width > max_delta_width) {
+    return fmt::format("a head's width must be at most {}, and is {}", max_delta_width, width);
+  }
+  return std::nullopt;
+}
+
+Obstacle check_counts(std::int64_t experts, int used) {
+  if (experts > max_experts || used > max_used_experts) {
+    return fmt::format("a token may use up to {} of {} experts, and uses {} of {}",
+                       max_used_experts, max_experts, used, experts);
+  }
+  return std::nullopt;
+}
+
+Obstacle check_experts(const ExpertsOp& op, int used) {
+  for (const Tensor* tensor : {&op.gate, &op.up, &op.down}) {
+    if (format_info(tensor->format).quantized && tensor->shape[1] % tile_rows != 0) {
+      return fmt::format("a quantised expert's rows must be a multiple of {}, and {} has {}",
+                         tile_rows, tensor->name, tensor->shape[1]);
+    }
+  }
+  return check_counts(op.gate.shape[2], used);
+}
+
+}  // namespace
+
+Obstacle find_obstacle(const Program& program, const Op& op) {
+  return std::visit(
+      Overloaded{
+          [](const AttentionOp& attention) { return check_heads(attention); },
+          [](const DeltaNetOp& delta) { return check_heads(delta); },
+          [](const RouteOp& route) { return check_counts(route.router.rows(), route.used); },
+          [&](const ExpertsOp& experts) {
+            return check_experts(experts, program.used_experts(experts.route));
+          },
+          [](const auto& /*of any shape*/) { return Obstacle(); },
+      },
+      op);
+}
+
+}  // namespace kamerton::cuda

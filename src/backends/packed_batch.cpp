@@ -1,0 +1,163 @@
+#include "backends/packed_batch.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace kamerton {
+namespace {
+
+static_assert(sizeof(PackedAdjustment) == sizeof(LogitAdjustment));
+
+template <typename Item>
+constexpr std::size_t words_in = sizeof(Item) / sizeof(std::int32_t);
+
+constexpr int words_per_row = 4;
+
+PageId page_at(std::span<const PageId> pages, int position) {
+  // A model may have no use for a group, and then has no table for it.
+  return position / page_tokens < std::ssize(pages) ? pages[position / page_tokens] : 0;
+}
+
+}  // namespace
+
+std::size_t PackedBatch::capacity(const StageLimits& limits, int vocabulary) {
+  // A segment has a table for each paged group, and may have a memory with one more.
+  const std::size_t tables = (paged_groups.size() + 1) * divide_up(limits.context, page_tokens);
+  return words_in<PackedHeader> + std::size_t{words_per_row} * limits.rows +
+         limits.segments * (2 * words_in<PackedSegment> + tables) +
+         RoundCutter::most_pieces(limits) * words_in<PackedSegment> +
+         limits.outputs * (words_in<PackedOutput> + divide_up(vocabulary, 32)) +
+         limits.adjustments * words_in<PackedAdjustment>;
+}
+
+PackedBatch::PackedBatch(const StageLimits& limits, int vocabulary, Memories memories)
+    : limits_(limits),
+      mask_words_(divide_up(vocabulary, 32)),
+      memories_as_(memories),
+      cutter_(limits) {
+  rounds_.reserve(limits.states + 1);
+}
+
+template <typename Item>
+int PackedBatch::reserve(std::size_t count) {
+  const int offset = header_.length;
+  header_.length += static_cast<int>(count * words_in<Item>);
+  KAMERTON_ASSERT(header_.length <= std::ssize(words_));
+  return offset;
+}
+
+template <typename Item>
+int PackedBatch::append(std::span<const Item> items) {
+  const int offset = reserve<Item>(items.size());
+  std::ranges::copy(std::as_bytes(items), std::as_writable_bytes(words_.subspan(offset)).begin());
+  return offset;
+}
+
+template <typename Item>
+void PackedBatch::put(int offset, int index, const Item& item) {
+  std::memcpy(&words_[offset + index * words_in<Item>], &item, sizeof(Item));
+}
+
+void PackedBatch::pack(const Batch& batch, std::span<std::int32_t> words) {
+  const auto segments = static_cast<int>(batch.segments.size());
+  KAMERTON_ASSERT(batch.rows() <= limits_.rows && segments <= limits_.segments &&
+                  std::ssize(batch.outputs) <= limits_.outputs);
+  const auto rounds = batch.snapshots.empty() ? std::span<const Round>() : cutter_.cut(batch);
+  std::size_t entries = batch.memories.empty() ? segments : 2 * segments;
+  for (const Round& round : rounds) {
+    entries += round.pieces.size();
+  }
+  words_ = words;
+  header_ = {};
+  reserve<PackedHeader>(1);
+  for (int* offset :
+       {&header_.tokens, &header_.positions, &header_.row_pages, &header_.row_window_pages}) {
+    *offset = reserve<std::int32_t>(batch.rows());
+  }
+  header_.outputs = reserve<PackedOutput>(batch.outputs.size());
+  header_.segments = reserve<PackedSegment>(entries);
+
+  single_rows_ = {};
+  prompts_ = {.first = static_cast<int>(std::ranges::count(batch.segments, 1, &Segment::rows))};
+  memories_ = {.first = segments};
+  for (const Segment& segment : batch.segments) {
+    pack_segment(batch, segment);
+  }
+  pack_memories(batch);
+  pack_rounds(batch, rounds);
+  pack_outputs(batch);
+  put(0, 0, header_);
+}
+
+void PackedBatch::add_to(SegmentRun& run, const PackedSegment& segment) {
+  put(header_.segments, run.first + run.count++, segment);
+  run.most_rows = std::max(run.most_rows, segment.rows);
+}
+
+int PackedBatch::append_table(std::span<const PageId> pages, int positions) {
+  pages = pages.first(std::min<std::size_t>(pages.size(), divide_up(positions, page_tokens)));
+  const auto behind = static_cast<int>(
+      std::ranges::partition_point(pages, [](PageId page) { return page == no_page; }) -
+      pages.begin());
+  return append(pages.subspan(behind)) - behind;
+}
+
+void PackedBatch::pack_segment(const Batch& batch, const Segment& segment) {
+  const int end = segment.position + segment.rows;
+  add_to(segment.rows == 1 ? single_rows_ : prompts_,
+         {segment.first_row, segment.rows, segment.position, segment.state,
+          append_table(segment.pages, end), append_table(segment.window_pages, end)});
+  for (int position = segment.position; position < end; ++position) {
+    const int row = segment.first_row + position - segment.position;
+    put(header_.tokens, row, batch.tokens.empty() ? 0 : batch.tokens[row]);
+    put(header_.positions, row, position);
+    put(header_.row_pages, row, page_at(segment.pages, position));
+    put(header_.row_window_pages, row, page_at(segment.window_pages, position));
+  }
+}
+
+void PackedBatch::pack_memories(const Batch& batch) {
+  const bool apart = memories_as_ == Memories::one_for_each_row && prompts_.count == 0;
+  for (const Segment& memory : batch.memories) {
+    const int pages = append_table(memory.pages, memory.position);
+    const int together = apart ? 1 : memory.rows;
+    for (int row = memory.first_row; row < memory.first_row + memory.rows; row += together) {
+      add_to(memories_, {row, together, memory.position, memory.state, pages});
+    }
+  }
+}
+
+void PackedBatch::pack_rounds(const Batch& batch, std::span<const Round> rounds) {
+  rounds_.clear();
+  if (rounds.empty()) {
+    rounds_.push_back({.pieces = prompts_});
+  }
+  int next = memories_.first + memories_.count;
+  for (const auto& [pieces, copies] : rounds) {
+    SegmentRun run{.first = next};
+    for (const Segment& piece : pieces) {
+      if (std::ranges::find(batch.segments, piece.state, &Segment::state)->rows > 1) {
+        add_to(run, {piece.first_row, piece.rows, piece.position, piece.state});
+      }
+    }
+    rounds_.push_back({run, copies});
+    next += run.count;
+  }
+}
+
+void PackedBatch::pack_outputs(const Batch& batch) {
+  for (int index = 0; const auto& [row, selection] : batch.outputs) {
+    PackedOutput output{row, selection.candidates};
+    if (mask_words_ > 0) {
+      output.adjustments = append(selection.adjustments);
+      output.adjustment_count = static_cast<int>(selection.adjustments.size());
+      output.mask = selection.allowed.empty() ? 0 : append(selection.allowed.first(mask_words_));
+    }
+    put(header_.outputs, index++, output);
+  }
+}
+
+}  // namespace kamerton

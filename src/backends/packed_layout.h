@@ -1,0 +1,50 @@
+// A batch as a GPU's kernels read it: one buffer of ints, which starts with a PackedHeader. Offsets
+// count ints from that start. This file is C++, CUDA and OpenCL C alike.
+#ifndef KAMERTON_PACKED_LAYOUT_H
+#define KAMERTON_PACKED_LAYOUT_H
+
+#ifdef __cplusplus
+namespace kamerton {
+#endif
+
+/// These offsets depend only on the numbers of rows and outputs.
+struct PackedHeader {
+  int length;  ///< Of the whole buffer.
+  int tokens;  ///< One for each row, as are the next three.
+  int positions;
+  int row_pages;  ///< The page that the row's position lies in.
+  int row_window_pages;
+  int outputs;   ///< PackedOutput.
+  int segments;  ///< PackedSegment, in the runs that PackedBatch lists.
+};
+
+struct PackedSegment {
+  int first_row;
+  int rows;
+  int position;
+  int state;
+  int pages;  ///< The offset of its page table.
+  /// The same for the windowed group. Entries behind the window are not there to be read.
+  int window_pages;
+};
+
+struct PackedOutput {
+  int row;
+  int candidates;
+  int adjustments;  ///< The offset of its PackedAdjustment.
+  int adjustment_count;
+  int mask;  ///< The offset of its mask, or 0 if there is none.
+};
+
+struct PackedAdjustment {
+  int token;
+  float bias;
+  float repeat_penalty;
+  float penalty;
+};
+
+#ifdef __cplusplus
+}  // namespace kamerton
+#endif
+
+#endif

@@ -1,0 +1,137 @@
+#include "program/op_traits.h"
+
+#include "base/overloaded.h"
+
+namespace kamerton {
+namespace {
+
+/// An op that adds to its output reads that too.
+std::vector<ActivationId> with_output(std::vector<ActivationId> reads, bool adds,
+                                      ActivationId output) {
+  if (adds) {
+    reads.push_back(output);
+  }
+  return reads;
+}
+
+std::size_t history_floats(const ChannelConv& conv) {
+  // Validation asks for an op's traits before it has checked the taps.
+  return conv.taps > 0 ? conv.weights.size() - conv.channels() : 0;
+}
+
+OpTraits describe(const EmbedOp& op) {
+  OpTraits traits{.reads = with_output({}, op.accumulates, op.output),
+                  .writes = {op.output},
+                  .tensors = {&op.table},
+                  .tensor_use = TensorUse::lookup};
+  if (op.positions) {
+    traits.tensors.push_back(&*op.positions);
+    traits.positions = op.positions->rows();
+  }
+  return traits;
+}
+
+OpTraits describe(const UnfoldOp& op) {
+  return {.reads = {op.input}, .writes = {op.output}, .whole_sequences = true};
+}
+
+OpTraits describe(const LinearOp& op) {
+  OpTraits traits{.reads = with_output({op.input}, op.epilogue == Epilogue::add, op.output),
+                  .writes = {op.output},
+                  .tensor_use = TensorUse::product,
+                  .row_wise = true};
+  for (const Projection& projection : op.projections) {
+    traits.tensors.push_back(&projection.weights);
+  }
+  if (!op.projections.empty()) {
+    traits.variant = format_info(op.projections.front().weights.format).name;
+  }
+  return traits;
+}
+
+std::string_view variant_of(const AttentionOp& op) {
+  const auto causal = [&](const CausalMask& mask) {
+    return mask.window > 0 ? "windowed" : op.heads.gated ? "gated" : "";
+  };
+  // What only stores has no output, so its faults show in the op that reads them.
+  return op.stores_only()
+             ? "cross"
+             : std::visit(Overloaded{causal, [](BidirectionalMask) { return "bidirectional"; },
+                                     [](MemoryMask) { return "cross"; }},
+                          op.mask);
+}
+
+OpTraits describe(const AttentionOp& op) {
+  return {.variant = variant_of(op),
+          .reads = {op.input},
+          .writes = op.stores_only() ? std::vector<ActivationId>() : std::vector{op.output},
+          .kv = KvShape{op.heads.kv, op.heads.width, op.window(), op.cache.shared},
+          .work_per_score = std::int64_t{2} * op.heads.queries * op.heads.width,
+          .whole_sequences = op.bidirectional(),
+          .reads_memory = op.cross(),
+          .writes_memory = op.stores_only()};
+}
+
+OpTraits describe(const NormOp& op) {
+  return {.reads = with_output({op.input}, op.accumulates, op.output),
+          .writes = {op.output},
+          .row_wise = true};
+}
+
+OpTraits describe(const RouteOp& op) {
+  return {.reads = {op.input},
+          .writes = {op.output},
+          .tensors = {&op.router},
+          .tensor_use = TensorUse::routing,
+          .row_wise = true};
+}
+
+OpTraits describe(const ExpertsOp& op) {
+  OpTraits traits{.reads = {op.residual, op.route},
+                  .writes = {op.residual},
+                  .tensors = {&op.gate, &op.up, &op.down},
+                  .tensor_use = TensorUse::experts,
+                  .route = op.route,
+                  .row_wise = true};
+  if (op.shared) {
+    traits.reads.push_back(*op.shared);
+  }
+  return traits;
+}
+
+OpTraits describe(const ShortConvOp& op) {
+  return {.variant = op.centered ? "centered" : "",
+          .reads = {op.input},
+          .writes = {op.output},
+          .state_floats = history_floats(op.conv),
+          .whole_sequences = op.centered};
+}
+
+OpTraits describe(const DeltaNetOp& op) {
+  const auto matrices = static_cast<std::size_t>(op.value_heads) * op.key_width * op.value_width;
+  return {.reads = {op.input},
+          .writes = {op.output},
+          .state_floats = history_floats(op.conv) + matrices};
+}
+
+OpTraits describe(const KeepOutputsOp& op) {
+  return {.reads = op.activations, .writes = op.activations};
+}
+
+OpTraits describe(const SelectOp& op) {
+  return {.reads = {op.logits}};
+}
+
+}  // namespace
+
+OpTraits traits_of(const Op& op) {
+  return std::visit(
+      []<typename Kind>(const Kind& own) {
+        OpTraits traits = describe(own);
+        traits.name = Kind::name;
+        return traits;
+      },
+      op);
+}
+
+}  // namespace kamerton

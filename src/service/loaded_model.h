@@ -1,0 +1,88 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <future>
+#include <optional>
+
+#include "formats/gguf/reader.h"
+#include "service/service.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace kamerton {
+
+/// A GGUF file and the model that it describes, not yet on any device.
+struct OpenedModel {
+  /// With `embeds`, a decoder ends in its hidden states even if its file names no pooling. Throws
+  /// as `build_model` does.
+  explicit OpenedModel(const std::filesystem::path& file_path, const RopeOverrides& rope = {},
+                       bool embeds = false);
+
+  std::filesystem::path path;
+  GgufFile file;
+  Model model;
+};
+
+struct LoadOptions {
+  EngineOptions engine;
+  int context = 0;  ///< Tokens, for one sequence and for all of them together.
+  /// If set, a context that does not fit is halved, for as long as that leaves this much.
+  std::optional<int> least_context;
+  int sequences = 1;
+  ReplyOptions usual_reply;     ///< There is room for its penalties and biases.
+  int extra_adjustments = 0;    ///< And for this many more that a request may bring.
+  bool caches_prompts = false;  ///< See Capacity.
+  /// Called on another thread.
+  std::function<std::optional<ChatTemplate>(const Metadata&, const Tokenizer&)> load_template =
+      ChatTemplate::from_model;
+  ServiceOptions service;
+};
+
+/// A text model on its devices, with everything that answers requests to it. The commands, the
+/// server and the C API all load one this way.
+///
+/// Either call `start`, or step its service from one thread of your own.
+class LoadedModel {
+ public:
+  /// Places, tunes and loads the model, and meanwhile builds its tokenizer and template.
+  LoadedModel(OpenedModel opened, const LoadOptions& options);
+  LoadedModel(const LoadedModel&) = delete;
+  LoadedModel& operator=(const LoadedModel&) = delete;
+  /// If it has been started, this finishes the requests that it has accepted.
+  ~LoadedModel();
+
+  [[nodiscard]] const std::filesystem::path& path() const { return opened_.path; }
+  [[nodiscard]] const Metadata& metadata() const { return opened_.file.metadata(); }
+  [[nodiscard]] const Model& model() const { return opened_.model; }
+  [[nodiscard]] const Tokenizer& tokenizer() const { return text_.tokenizer; }
+  [[nodiscard]] const std::optional<ChatTemplate>& chat_template() const {
+    return text_.chat_template;
+  }
+  [[nodiscard]] Engine& engine() { return engine_; }
+  [[nodiscard]] Service& service() { return service_; }
+  [[nodiscard]] const Service& service() const { return service_; }
+
+  /// Runs the service on a thread of its own.
+  void start();
+  /// Returns once that has been drained, or throws what stopped it.
+  void join() { running_.get(); }
+
+ private:
+  struct TextParts {
+    TextParts(const Metadata& metadata, const LoadOptions& options)
+        : tokenizer(metadata), chat_template(options.load_template(metadata, tokenizer)) {}
+
+    Tokenizer tokenizer;
+    std::optional<ChatTemplate> chat_template;
+  };
+
+  OpenedModel opened_;
+  std::future<TextParts> building_text_;
+  DeviceRegistry registry_;
+  Engine engine_;
+  TextParts text_;
+  Service service_;
+  std::future<void> running_;
+};
+
+}  // namespace kamerton
