@@ -26,6 +26,7 @@ from client import Json, Stream, running_server, split_flags, stream_all
 
 # Ordinary tokens in every vocabulary.
 TOKENS = range(300, 500)
+SETTLING_SECONDS = 0.5
 
 
 def random_tokens(count: int) -> list[int]:
@@ -106,6 +107,15 @@ def make_cases(options: argparse.Namespace) -> list[Case]:
     ]
 
 
+def take_turns(case: Case, ports: list[int]) -> list[float]:
+    """A server goes on saving its cache after a reply, which must not slow the other's turn."""
+    results = []
+    for port in ports:
+        time.sleep(SETTLING_SECONDS if len(ports) > 1 else 0)
+        results.append(case.measure(port))
+    return results
+
+
 def bench_rate(kamerton: Path, flags: list[str]) -> float:
     command = [str(kamerton.resolve()), "bench", "-o", "json", *flags]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -161,7 +171,7 @@ def main() -> None:
         print(f"Medians of {options.repetitions} runs")
         print(f"{'':<22}{'Kamerton':>10}{'bench':>10}{'of bench':>10}{'peer':>10}{'faster':>10}")
         for case in cases:
-            runs = [[case.measure(port) for port in ports] for _ in range(options.repetitions + 1)]
+            runs = [take_turns(case, ports) for _ in range(options.repetitions + 1)]
             ours, *theirs = map(statistics.median, zip(*runs[1:], strict=True))
             row = f"{case.name:<17}{case.unit:<5}{ours:>10.1f}"
             alone = bench.get(case.bench_flags)

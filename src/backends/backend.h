@@ -73,7 +73,7 @@ struct MemoryUse {
 
 /// A run of ops made ready on one device, with its weights, activations and cache. One thread at a
 /// time may use it, and its work is done in the order given. A batch allocates no memory for
-/// tensors, caches or results.
+/// tensors or caches.
 ///
 /// Exports and imports are the exception: a second thread may make them, one at a time, while the
 /// first runs batches. Nothing else may write that slot meanwhile, or read it during an import.

@@ -78,6 +78,7 @@ void Engine::submit_memory(SequenceId id, const EntryPoint& entry, std::span<con
   for (Token position = 0; position < std::ssize(rows) / width; ++position) {
     sequences_.append(id, {&position, 1});
   }
+  sequences_.renew(id);  // Memories are reused, and must wait their turn each time.
   scheduler_.enqueue(id, {.entry = &entry, .whole = true, .input = rows});
 }
 

@@ -16,8 +16,8 @@
 namespace kamerton {
 
 /// A model loaded on its devices, with the sequences that it is working on. Submit tokens to any
-/// number of sequences, then call `step` until `idle`. Once built it allocates nothing. One thread
-/// at a time may use it.
+/// number of sequences, then call `step` until `idle`. Once built it allocates nothing, though a
+/// stage may for a new shape of batch. One thread at a time may use it.
 ///
 /// To do other work while the devices run, call `launch` in place of `step`, and then `wait` while
 /// it is `busy`. A sequence with rows in flight must be left alone until they have been waited for.
@@ -89,7 +89,8 @@ class Engine {
   [[nodiscard]] const CacheLayout& layout() const { return layout_; }
   [[nodiscard]] bool recurrent() const { return layout_.slot_bytes(CacheGroup::recurrent) > 0; }
   [[nodiscard]] PagePool& pool(CacheGroup group) { return sequences_.pool(group); }
-  /// Each step does this first. Until then, the cache can still take the pages.
+  /// Frees the pages that have fallen behind every window. Each step starts with it, so the
+  /// prompt cache must take any that it wants between steps.
   void slide_windows() { sequences_.slide_windows(); }
   void copy_slot(CacheGroup group, SlotCopy copy) { pipeline_.copy_slots(group, {&copy, 1}); }
   /// Makes an empty sequence hold `tokens`, given their pages. Its state is the caller's to set.

@@ -73,9 +73,9 @@ class Pipeline {
   std::size_t last_route_ = 0;
   std::vector<float> transfer_;
 
-  int queue_depth_ = 0;  ///< That of the only stage. Several stages take turns.
+  int queue_depth_ = 0;  ///< The stage's own depth if there is one stage, else 0.
   std::vector<QueuedBatch> queue_;
-  int started_ = 0;          ///< How many of the queue's first batches that stage has.
+  int started_ = 0;          ///< How many queued batches have been submitted to the stage.
   std::mutex transferring_;  ///< Stages take one export or import at a time.
 };
 

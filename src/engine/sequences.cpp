@@ -51,6 +51,10 @@ SequenceId Sequences::create() {
   return static_cast<SequenceId>(unused - sequences_.begin());
 }
 
+void Sequences::renew(SequenceId id) {
+  at(id).birth = ++births_;
+}
+
 SequenceId Sequences::fork(SequenceId parent) {
   const Sequence& source = at(parent);
   const SequenceId id = create();

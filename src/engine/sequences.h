@@ -18,8 +18,8 @@ constexpr int first_window_page(int window, int length) {
   return std::max(0, length - window) / page_tokens;
 }
 
-/// The most that a sequence keeps. That lets it go on from the start of its last page too, which is
-/// as far as the prompt cache on disk can tell that two texts agree.
+/// The most window pages that a sequence keeps. There is one more than the window needs, because
+/// the disk cache matches whole pages, so a sequence may resume from the start of its last page.
 constexpr int pages_in_window(int window) {
   return divide_up(window, page_tokens) + 1;
 }
@@ -99,8 +99,9 @@ class Sequences {
   /// The free pages that reserving up to `rows` uncached tokens would take.
   [[nodiscard]] int missing_pages(SequenceId id, int rows,
                                   CacheGroup group = CacheGroup::full) const;
-  /// Lower for a sequence that was created earlier.
+  /// Lower for a sequence that was created, or renewed, earlier.
   [[nodiscard]] std::int64_t birth(SequenceId id) const { return at(id).birth; }
+  void renew(SequenceId id);
   [[nodiscard]] PagePool& pool(CacheGroup group = CacheGroup::full) { return pools_[group]; }
   [[nodiscard]] const PagePool& pool(CacheGroup group = CacheGroup::full) const {
     return pools_[group];

@@ -7,7 +7,7 @@
 #include "base/token.h"
 #include "program/cache_groups.h"
 
-/// What one step takes and yields. Everything here is a view: the caller owns the memory.
+/// What one batch takes and yields. Everything here is a view: the caller owns the memory.
 namespace kamerton {
 
 /// Consecutive batch rows that continue one sequence. A batch has at most one per sequence.

@@ -345,6 +345,12 @@ void Batcher::secure_pages(int step_rows) {
       return;
     }
     const auto youngest = std::prev(running_.end());
+    report_text(*youngest);
+    if (const std::optional<FinishReason> reason =
+            youngest->error ? FinishReason::failed : youngest->generation->report_text()) {
+      finish(youngest, *reason);
+      continue;
+    }
     if (youngest->generating()) {
       const std::span<const Token> so_far = engine_.tokens(youngest->sequence);
       youngest->tokens.assign(so_far.begin(), so_far.end());
@@ -372,14 +378,17 @@ void Batcher::advance(Running job, const Prediction& prediction) {
       }
     });
   }
+  if (job->error || reason) {
+    finish(job, job->error ? FinishReason::failed : *reason);
+  }
+}
+
+void Batcher::finish(Running job, FinishReason reason) {
   if (job->error) {
     engine_.truncate(job->sequence, 0);  // What it computed may be the cause.
-    reason = FinishReason::failed;
   }
-  if (reason) {
-    const Job stopped = stop(job);
-    stopped.generation->finish(*reason, stopped.error);
-  }
+  const Job stopped = stop(job);
+  stopped.generation->finish(reason, stopped.error);
 }
 
 void Batcher::release(Job& job) {

@@ -21,8 +21,8 @@ namespace kamerton {
 /// for many round differently, and this way a cached prompt reaches its first logits just as it did
 /// cold.
 ///
-/// Only the choice of tokens lies between two steps. Their text is parsed and reported, and the
-/// cache is kept in order, while the devices run the next batch.
+/// Tokens are chosen, and requests admitted, between two steps. Their text is parsed and reported,
+/// and the cache copies pages out, while the devices run the next batch.
 class Batcher : public RequestQueue {
  public:
   Batcher(Engine& engine, PromptCache& cache, const Tokenizer& tokenizer, bool log_requests);
@@ -91,6 +91,7 @@ class Batcher : public RequestQueue {
   void continue_prefill(Job& job);
   void store(Job& job, Prefix prefix);
   void advance(Running job, const Prediction& prediction);
+  void finish(Running job, FinishReason reason);
   void release(Job& job);
   /// Takes a job off the engine, with its work cached.
   Job stop(Running job);

@@ -38,7 +38,7 @@ struct LoadOptions {
   ServiceOptions service;
 };
 
-/// A text model on its devices, with everything that answers requests to it. The commands, the
+/// A text model on its devices, with everything that answers requests to it. `run`, the
 /// server and the C API all load one this way.
 ///
 /// Either call `start`, or step its service from one thread of your own.

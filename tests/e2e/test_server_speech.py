@@ -1,6 +1,7 @@
 """The audio routes, with the official `openai` package and with forms written by hand."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -58,6 +59,18 @@ def test_the_sdk_reads_every_format(client, jfk, tmp_path):
 
     *deltas, done = ask(stream=True, language="en")
     assert "".join(event.delta for event in deltas) == done.text == reply.text
+
+
+def test_recordings_at_once_get_the_text_that_each_gets_alone(both, jfk):
+    clips = [ffmpeg("-i", jfk, "-t", seconds, "-f", "wav", "-") for seconds in [2.3, 7.7, 11]]
+
+    def transcribe(clip):
+        return words(both.send(TRANSCRIBE, form(clip, language="en"), FORM).json()["text"])
+
+    alone = list(map(transcribe, clips))
+    assert len(set(map(str, alone))) == len(clips)
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(transcribe, clips * 2)) == alone * 2
 
 
 def test_the_sdk_translates(client, jfk):

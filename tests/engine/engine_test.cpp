@@ -161,6 +161,22 @@ TEST_F(Bookkeeping, BothBatchesOfAStepAreInFlightBeforeTheFirstIsRead) {
   EXPECT_TRUE(engine.idle() && !engine.busy());
 }
 
+TEST_F(Bookkeeping, MemoriesAreMadeInTheOrderAskedFor) {
+  Engine& engine = load({.context = 64, .sequences = 2}, 64);
+  device_.receive = [](ActivationId) {};
+  EntryPoint entry = model_.text();
+  entry.yield = EntryPoint::Yield::memory;
+  entry.input = 0;
+  const std::vector<float> rows(std::size_t{4} * model_.program.activations[0].width);
+  const SequenceId older = engine.create();
+  const SequenceId younger = engine.create();
+  engine.submit_memory(younger, entry, rows);
+  engine.submit_memory(older, entry, rows);
+  engine.step();
+  EXPECT_EQ(engine.sequences().cached(younger), 4);
+  EXPECT_EQ(engine.sequences().cached(older), 0);
+}
+
 TEST_F(Bookkeeping, AWindowTakesFewPagesHoweverLongTheSequence) {
   test::add_window(model_.program, 100);
   Engine& engine = load({.context = 6400, .sequences = 2}, 128);

@@ -223,6 +223,15 @@ TEST_P(Caching, GenerationDropsPagesThatAreSlowToCopy) {
   service_.reset();
 }
 
+TEST_P(Caching, ARestoredPrefixPushesOutNothingForGoodHoweverSlowCopiesAre) {
+  ask(noise(900, 1));
+  ask(noise(900, 2));
+  device_.on_export = [] { std::this_thread::sleep_for(std::chrono::milliseconds(30)); };
+  EXPECT_EQ(ask(noise(900, 1)), 899);
+  EXPECT_EQ(ask(noise(900, 2)), 899);
+  service_.reset();
+}
+
 TEST_P(Caching, SnapshotsStayWithinTheirBudget) {
   options_.cache = {.ram_bytes = 0, .snapshot_bytes = 2 * slot_bytes(CacheGroup::recurrent)};
   start();

@@ -54,7 +54,10 @@ class CudaStage final : public Stage {
         plan_(program, ops, options, settings, arena),
         stream_(settings.overlap, settings.hardware.instructions),
         courier_(settings.hardware.instructions) {
-    lanes_.reserve(lane_count);
+    // Two batches are never of the same sequence.
+    while (std::ssize(lanes_) < std::min(lane_count, limits_.segments)) {
+      lanes_.emplace_back(limits_, plan_);
+    }
     if (plan_.workspace.blas != nullptr) {
       blas_.emplace(stream_, plan_.workspace.blas, settings.gemm == Gemm::pedantic);
     }
@@ -75,7 +78,7 @@ class CudaStage final : public Stage {
     transfer(rows.data(), find_activation(activation, rows.size()), rows.size_bytes());
   }
 
-  [[nodiscard]] int queue_depth() const override { return lane_count; }
+  [[nodiscard]] int queue_depth() const override { return static_cast<int>(lanes_.size()); }
 
   void submit(const Batch& batch, OpRange part) override {
     const int number = next_lane();
@@ -188,18 +191,13 @@ class CudaStage final : public Stage {
     stream_.synchronize();
   }
 
-  /// Most callers never have two batches in flight, so a lane is made when it is first needed.
   int next_lane() {
-    KAMERTON_ASSERT(in_flight_ < lane_count);
+    KAMERTON_ASSERT(in_flight_ < queue_depth());
     activate();
     if (in_flight_ > 0) {
       stream_.record(lanes_[oldest_lane_].finished);
     }
-    const int number = (oldest_lane_ + in_flight_) % lane_count;
-    if (number == std::ssize(lanes_)) {
-      lanes_.emplace_back(limits_, plan_);
-    }
-    return number;
+    return (oldest_lane_ + in_flight_) % lane_count;
   }
 
   DeviceBatch pack(Lane& lane, const Batch& batch) const {

@@ -24,8 +24,8 @@ void multiply_wgmma(Stream& /*stream*/, const Hardware& /*hardware*/, BlockShape
   unavailable();
 }
 
-void attend_prompts_wgmma(Stream& /*stream*/, const AttentionLayer& /*layer*/, const Step& /*step*/,
-                          const std::byte* /*queries*/) {
+void attend_prompts_wgmma(Stream& /*stream*/, const AttentionLayer& /*layer*/,
+                          const DeviceBatch& /*batch*/, const std::byte* /*queries*/) {
   unavailable();
 }
 

@@ -107,12 +107,13 @@ void add_serving_flags(Flags& flags, ServeOptions& options) {
   flags.add(
       {"-c,--ctx-size", "N", "Context that requests share; 0 is the model's (default: 32768)"},
       [&](Value value) { options.context = parse_int(value, 0); });
-  flags.add({"-np,--parallel", "N", "Requests that run at once (default: 8)"}, [&](Value value) {
-    constexpr int most = 1024;
-    if (value != "-1") {
-      options.sequences = static_cast<int>(parse_integer(value, 1, most));
-    }
-  });
+  flags.add({"-np,--parallel", "N", "Requests, and recordings, that run at once (default: 8)"},
+            [&](Value value) {
+              constexpr int most = 1024;
+              if (value != "-1") {
+                options.sequences = static_cast<int>(parse_integer(value, 1, most));
+              }
+            });
   flags.add_switch("--embedding,--embeddings", "Fail unless the model is an embedding model",
                    options.embeddings);
   flags.add({"--pooling", "KIND", "Embed, by mean, cls or last (default: the model's)"},

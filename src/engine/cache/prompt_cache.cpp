@@ -160,8 +160,10 @@ bool PromptCache::restore_pages(std::span<const EntryId> entries, Pins& pins,
                                 std::vector<PageId>& pages, Restoration& restoration) {
   for (const EntryId id : entries) {
     const CacheEntry* before = tree_.find(id);
+    // Conversations that take turns on the devices each come back, so none is dropped for another.
     const bool has_room =
-        before != nullptr && (before->slot || tiers_.make_room(before->label.group, 1));
+        before != nullptr &&
+        (before->slot || tiers_.make_room(before->label.group, 1, CacheTiers::Eviction::keeps_all));
     CacheEntry* entry = has_room ? tree_.find(id) : nullptr;
     if (entry == nullptr) {
       return false;

@@ -16,7 +16,7 @@ namespace {
 /// The engine's thread may spend one part in so many of its time waiting for copies to RAM.
 constexpr int waiting_parts = 50;
 constexpr std::chrono::milliseconds waiting_burst{50};
-/// Waiting costs nothing of that while computing the page would take this many times as long.
+/// A wait does not count towards that share if recomputing the page takes this many times as long.
 constexpr int worthwhile_ratio = 16;
 /// Free memory is read again whenever this much has been added to RAM.
 constexpr std::uint64_t measuring_step = std::uint64_t{16} << 20U;
@@ -341,7 +341,7 @@ CacheEntry* CacheTiers::next_to_evict(CacheGroup group) const {
              : least_recent(owners, [&](const CacheEntry* entry) { return evictable(entry); });
 }
 
-bool CacheTiers::make_room(CacheGroup group, int pages) {
+bool CacheTiers::make_room(CacheGroup group, int pages, Eviction eviction) {
   using Clock = TimeShare::Clock;
   const PagePool& pool = engine_.pool(group);
   room_changed_ |= pool.free() < pages;
@@ -351,13 +351,13 @@ bool CacheTiers::make_room(CacheGroup group, int pages) {
       return false;
     }
     const Clock::time_point start = Clock::now();
-    const bool keep = waiting_for_copies_.allows(start);
+    const bool keep = eviction == Eviction::keeps_all || waiting_for_copies_.allows(start);
     if (!keep) {
       cancel_copies_ahead();
     }
     evict(*oldest, keep);
     const auto excess = Clock::now() - start - page_compute_time_ / worthwhile_ratio;
-    if (excess > excess.zero()) {
+    if (eviction == Eviction::may_drop && excess > excess.zero()) {
       waiting_for_copies_.spend(start, start + std::chrono::duration_cast<Clock::duration>(excess));
     }
   }

@@ -56,8 +56,8 @@ class CacheTiers {
   [[nodiscard]] bool hold_in_ram(CacheEntry& entry, SlotId slot);
   /// Marks an entry and its ancestors as just used, and due for the disk if they are long enough.
   void touch(CacheEntry& entry);
-  /// The same for a window page whose parent has just been touched. Most serve only while the
-  /// devices have room for them; those that `last` go where their parents go.
+  /// The same for a window page whose parent has just been touched. With `last`, it follows its
+  /// parent to RAM and disk. Otherwise it is kept only while the devices have room for it.
   void touch_window_page(CacheEntry& entry, bool last);
   /// Removes an entry, and all that depend on it, from every tier and from the tree.
   void forget(CacheEntry& entry);
@@ -69,11 +69,13 @@ class CacheTiers {
 
   // Room.
 
+  enum class Eviction { may_drop, keeps_all };
+
   /// Gives up pages that no sequence uses until `pages` are free. Returns whether they are.
   ///
-  /// Most have been copied to RAM or disk by then. It waits for the others' copies only while that
-  /// takes a small share of the time, or of what computing the pages takes, and else drops them.
-  bool make_room(CacheGroup group, int pages);
+  /// Most have been copied to RAM or disk by then. The others are copied now, unless copies have
+  /// been holding up the engine and `eviction` lets them be dropped.
+  bool make_room(CacheGroup group, int pages, Eviction eviction = Eviction::may_drop);
   void set_time_to_compute_page(std::chrono::duration<double> time) { page_compute_time_ = time; }
   /// Gives up the cache's share of a page, so that a sequence can write to it without a copy.
   void disown(CacheSlot page);

@@ -4,7 +4,8 @@
 
 #include "engine/placement.h"
 
-/// Uses for the memory that a placement leaves over. They never push weights off a device.
+/// Uses for the memory that a placement leaves over. They never push that model's weights off a
+/// device.
 namespace kamerton {
 
 /// Multiplies the sequences, pages and outputs by as much as fits, up to `most`. That is for a

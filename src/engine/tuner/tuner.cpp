@@ -120,6 +120,12 @@ Tuner::Tuner(const Program& program, const Placement& placement, const StagePlan
 bool Tuner::worthwhile() const {
   std::size_t bytes = 0;
   for (const OpRange layer : layers_) {
+    // A sample runs whole layers, so it cannot leave an op to the CPU.
+    if (std::ranges::any_of(program_.slice(layer), [&](const Op& op) {
+          return device_.why_unsupported(program_, op).has_value();
+        })) {
+      return false;
+    }
     bytes += weight_bytes(program_, layer);
   }
   return device_.info().kind != DeviceKind::reference && bytes >= least_bytes;

@@ -53,7 +53,8 @@ void add_figures(Page& page, const SpeechCounters& now) {
   page.add("kamerton:recordings_failed_total", now.failed, "Recordings that failed");
   page.add("kamerton:recordings_unfinished", now.unfinished, "Recordings running or queued");
   page.add("kamerton:audio_seconds_total", now.audio_seconds, "Audio read");
-  page.add("kamerton:transcribing_seconds_total", now.busy_seconds, "Time spent transcribing");
+  page.add("kamerton:transcribing_seconds_total", now.busy_seconds,
+           "Time spent transcribing, summed over recordings");
 }
 
 }  // namespace

@@ -309,7 +309,7 @@ class ToolCallParser::Implementation {
     co_return true;
   }
 
-  /// A client's name may hold code points that would end any other. Takes one that `follower`
+  /// A client's name may hold characters that would end any other. Takes one that `follower`
   /// follows.
   template <typename Named>
   Parse accept_offered_name(const std::vector<Named>& offered, std::string_view follower,
@@ -448,12 +448,12 @@ int ToolCallParser::complete_calls() const {
 }
 
 std::string make_tool_call_id() {
-  constexpr std::string_view code_points =
+  constexpr std::string_view alphabet =
       "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
   std::random_device entropy;
-  std::uniform_int_distribution<std::size_t> pick(0, code_points.size() - 1);
+  std::uniform_int_distribution<std::size_t> pick(0, alphabet.size() - 1);
   std::string id(9, ' ');
-  std::ranges::generate(id, [&] { return code_points[pick(entropy)]; });
+  std::ranges::generate(id, [&] { return alphabet[pick(entropy)]; });
   return id;
 }
 

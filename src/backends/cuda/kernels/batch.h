@@ -6,8 +6,8 @@
 #include "backends/packed_layout.h"
 #include "program/batch.h"
 
-/// A batch as kernels see it. Everything that changes between steps is read from device memory, so
-/// one captured graph serves every step of the same size.
+/// A batch as kernels see it. Everything that changes between batches is read from device memory,
+/// so one captured graph serves every batch of the same size.
 namespace kamerton::cuda {
 
 struct SegmentList {
