@@ -42,7 +42,9 @@ def transcribe(request: urllib.request.Request) -> None:
             sys.exit("a transcript is empty; give a recording of speech")
 
 
-def milliseconds_for(pool: ThreadPoolExecutor, request: urllib.request.Request, count: int) -> float:
+def milliseconds_for(
+    pool: ThreadPoolExecutor, request: urllib.request.Request, count: int
+) -> float:
     start = time.perf_counter()
     list(pool.map(transcribe, [request] * count))
     return 1000 * (time.perf_counter() - start)

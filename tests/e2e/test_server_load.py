@@ -19,7 +19,7 @@ MIB = 1 << 20
 @pytest.fixture
 def serve(kamerton, scripted):
     common = ["-m", scripted, "-c", 2048, "--metrics", "--no-disk-cache"]
-    return lambda *flags: Server(kamerton, *common, *flags)
+    return lambda *flags, **options: Server(kamerton, *common, *flags, **options)
 
 
 def memory(server, name):
@@ -60,7 +60,8 @@ def test_the_scores_in_one_answer_are_bounded(serve):
 
 @pytest.mark.memory
 def test_a_reply_that_memory_cannot_hold_is_answered(serve):
-    with serve() as server:
+    # Each further arena would bring 64 MiB that the cap counts as taken already.
+    with serve(env={"MALLOC_ARENA_MAX": "1"}) as server:
         server.json("/completion", SCORED | {"n_predict": 1})
         size = memory(server, "VmSize")
         resource.prlimit(server.process.pid, resource.RLIMIT_AS, (size + 48 * MIB,) * 2)

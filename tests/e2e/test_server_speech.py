@@ -28,7 +28,7 @@ def part(parameters, content):
 
 @pytest.fixture(scope="module")
 def both(kamerton, scripted, whisper_tiny):
-    flags = ["-c", 256, "--no-disk-cache", "--metrics", "--max-queue", 1]
+    flags = ["-c", 256, "--no-disk-cache", "--metrics", "--max-queue", 1, "-np", 3]
     with Server(kamerton, "-m", scripted, "--speech-model", whisper_tiny, *flags) as server:
         yield server
 
@@ -69,7 +69,7 @@ def test_recordings_at_once_get_the_text_that_each_gets_alone(both, jfk):
 
     alone = list(map(transcribe, clips))
     assert len(set(map(str, alone))) == len(clips)
-    with ThreadPoolExecutor(6) as pool:
+    with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(transcribe, clips * 2)) == alone * 2
 
 
@@ -139,14 +139,14 @@ def test_a_long_recording_holds_up_no_chat_and_stops_when_its_client_leaves(both
     # A quarter of an hour.
     short = ffmpeg("-i", jfk, "-b:a", "12k", "-f", "adts", "-")
     before = {name: both.metric(name) for name in ["audio_seconds_total", "recordings_total"]}
-    connections = [both.start(TRANSCRIBE, form(short * 80), FORM) for _ in range(2)]
-    wait_until(lambda: both.metric("recordings_unfinished") == 2)
+    connections = [both.start(TRANSCRIBE, form(short * 80), FORM) for _ in range(4)]
+    wait_until(lambda: both.metric("recordings_unfinished") == 4)
     assert "--max-queue" in both.refusal(TRANSCRIBE, form(short), 503, headers=FORM)
     assert both.json(CHAT, cued("@count@"))["choices"][0]["message"]["content"] == "one two"
     for connection in connections:
         connection.close()
-    wait_until(lambda: both.metric("recordings_total") == before["recordings_total"] + 2)
-    assert both.metric("recordings_cancelled_total") == 2
+    wait_until(lambda: both.metric("recordings_total") == before["recordings_total"] + 4)
+    assert both.metric("recordings_cancelled_total") == 4
     assert both.metric("audio_seconds_total") < before["audio_seconds_total"] + 800
 
 
