@@ -4,7 +4,9 @@ import gguf
 import numpy as np
 import pytest
 from commands_support import run_script
+from conftest import ROOT
 from formats_support import finish_gguf, read_gguf, refusal
+from llama_server_support import LlamaServer
 
 VALUES = {
     "UINT8": 255,
@@ -21,6 +23,7 @@ VALUES = {
     "STRING": "камертон",
 }
 FORMATS = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
+LETTERS = "root ::= [a-z]{64}"  # Random bytes would not be text.
 
 
 @pytest.fixture
@@ -110,3 +113,26 @@ def test_synthetic_models_have_the_published_shapes_and_sane_weights(driver, tmp
     weights = gguf.dequantize(keys.data, keys.tensor_type)
     assert weights.shape == (256, 1536)
     assert weights.std() == pytest.approx(1536**-0.5, rel=0.1)
+
+
+@pytest.mark.parametrize("experts", [False, True])
+def test_llama_cpp_drafts_with_a_synthetic_mtp_head(llama_cpp, tmp_path, monkeypatch, experts):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    import synth_gguf as synth
+
+    shape = synth.Shape("qwen35", 4, 256, 256, 2, 1, 256, 512, 256, 1e7, value_heads=16)
+    if experts:
+        shape.arch, shape.experts = "qwen35moe", synth.Experts(4, 2, 256)
+    plain = synth.Model(shape, "Q4_K_M")
+    trunk_bytes = plain.bytes_per_token()
+    shape.mtp = True
+    model = synth.Model(shape, "Q4_K_M")
+    assert model.tensors[: len(plain.tensors)] == plain.tensors
+    assert model.bytes_per_token() == trunk_bytes
+    path = tmp_path / "model.gguf"
+    synth.write(path, "small", model, 1)
+
+    flags = ["-m", path, "--spec-type", "draft-mtp", "--spec-draft-p-min", 0]
+    with LlamaServer(llama_cpp("llama-server"), *flags) as server:
+        reply = server.json("/completion", {"prompt": "the", "n_predict": 8, "grammar": LETTERS})
+    assert reply["timings"]["draft_n"] > 0
