@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import tokenizers
 from formats_support import edit_json
 from safetensors.numpy import load_file, save_file
@@ -93,6 +94,10 @@ VARIATIONS = {
             "tie_word_embeddings": True,
         },
     ),
+    "qwen35 with its own layers": (
+        "qwen3_5_text",
+        QWEN35 | {"layer_types": ["linear_attention"] * 2 + ["full_attention"] * 2},
+    ),
     "lfm2moe with scaled weights": (
         "lfm2_moe",
         LFM2_MOE | {"routed_scaling_factor": 2.5, "norm_topk_prob": False, "conv_L_cache": 4},
@@ -154,6 +159,26 @@ def save_model(folder, name, **options):
     model.save_pretrained(folder, **options)
     save_tokenizer(folder, word_piece=name == "bert")
     return model
+
+
+def add_mtp_head(folder):
+    """Gives a Qwen3.5 a head whose layer repeats layer 3. Returns the head's other tensors."""
+    weights = folder / "model.safetensors"
+    tensors = load_file(weights)
+    layer = {
+        name.replace("model.layers.3.", "mtp.layers.0."): values
+        for name, values in tensors.items()
+        if name.startswith("model.layers.3.")
+    }
+    width = COMMON["hidden_size"]
+    shapes = dict.fromkeys(["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"], (width,))
+    rng = np.random.default_rng(0)
+    own = {
+        f"mtp.{name}.weight": rng.normal(0, 0.1, shape).astype(np.float32)
+        for name, shape in (shapes | {"fc": (width, 2 * width)}).items()
+    }
+    save_file(tensors | layer | own, weights)
+    return own
 
 
 def nest(folder, key, prefix, others):

@@ -15,8 +15,9 @@ import numpy as np
 import pytest
 import tokenizers
 from commands_support import refusal, rewrite
-from families_support import DECODERS, MODELS, VOCABULARY, nest, save_model
-from formats_support import read_gguf
+from families_support import DECODERS, MODELS, VOCABULARY, add_mtp_head, nest, save_model
+from formats_support import edit_json, read_gguf
+from llama_server_support import LlamaServer
 from safetensors.numpy import load_file, save_file
 from scores_support import PROSE, score
 from server_support import Server
@@ -168,6 +169,78 @@ def test_a_model_that_hears_or_sees_gives_its_text_model(
     )
     ours = run_steps(tmp_path / "m.gguf", "CPU", [{0: TOKENS}])[0]
     assert_close(name, ours, model.expected(TOKENS))
+
+
+NEXTN_NORMS = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "shared_head_norm": "norm",
+}
+
+
+def block_bytes(path, block):
+    tensors, stem = tensor_bytes(path), f"blk.{block}."
+    return {name.removeprefix(stem): tensors[name] for name in tensors if name.startswith(stem)}
+
+
+def assert_llama_cpp_drafts(llama_cpp, path):
+    request = {"prompt": "the", "n_predict": 8, "grammar": "root ::= [a-z]{200}"}
+    with LlamaServer(llama_cpp("llama-server"), "-m", path, "--spec-type", "draft-mtp") as server:
+        assert server.json("/completion", request)["timings"]["draft_n"] > 0
+
+
+@pytest.mark.parametrize(("name", "nested"), [("qwen35", True), ("qwen35moe", False)])
+def test_an_mtp_head_becomes_one_more_block(kamerton, llama_cpp, converted, tmp_path, name, nested):
+    model, path = converted(name), tmp_path / "m.gguf"
+    folder = shutil.copytree(model.folder, tmp_path / "whole")
+    own = add_mtp_head(folder)
+    if nested:
+        nest(folder, "text_config", "model.language_model.", [])
+    assert "left out" not in kamerton("convert", folder, path, "F32").stderr
+    keys = read_gguf(path)[0]
+    assert (keys[f"{name}.block_count"], keys[f"{name}.nextn_predict_layers"]) == (5, 1)
+    assert tensor_bytes(path).items() > tensor_bytes(model.path).items()
+    expected = block_bytes(path, 3) | {"nextn.eh_proj.weight": own["mtp.fc.weight"].tobytes()}
+    for target, source in NEXTN_NORMS.items():
+        expected[f"nextn.{target}.weight"] = (own[f"mtp.{source}.weight"] + 1).tobytes()
+    assert block_bytes(path, 4) == expected
+    assert_llama_cpp_drafts(llama_cpp, path)
+    run = ("run", "-p", "the", "-n", 8, "--temp", 0, "-dev", "CPU", "-m")
+    assert kamerton(*run, path).stdout == kamerton(*run, model.path).stdout
+
+
+def test_an_mtp_head_follows_the_layers_that_are_kept(kamerton, llama_cpp, tmp_path):
+    whole, cut = tmp_path / "whole.gguf", tmp_path / "cut.gguf"
+    save_model(tmp_path, "qwen35 with its own layers")
+    add_mtp_head(tmp_path)
+    kamerton("convert", tmp_path, whole, "F32")
+    kamerton("convert", whole, cut, "F32", "--layers", 3)
+    for path, layers in [(whole, 4), (cut, 3)]:
+        keys = read_gguf(path)[0]
+        assert (keys["qwen35.block_count"], keys["qwen35.nextn_predict_layers"]) == (layers + 1, 1)
+        assert keys["qwen35.attention.recurrent_layers"] == [True] * 2 + [False] * (layers - 1)
+        assert_llama_cpp_drafts(llama_cpp, path)
+        kamerton("run", "-m", path, "-p", "the", "-n", 1, "-dev", "CPU")
+    assert block_bytes(cut, 3) == block_bytes(whole, 4) and not block_bytes(cut, 4)
+    assert "from 1 to 4" in refusal(kamerton, "convert", whole, cut, "F32", "--layers", 5)
+
+
+@pytest.mark.parametrize("flaw", ["absent", "incomplete", "misshapen"])
+def test_a_checkpoint_without_a_sound_mtp_head_converts_without_one(
+    kamerton, converted, tmp_path, flaw
+):
+    model = converted("qwen35moe")
+    folder = shutil.copytree(model.folder, tmp_path / model.folder.name)
+    edit_json(folder / "config.json", mtp_num_hidden_layers=1)
+    if flaw != "absent":
+        add_mtp_head(folder)
+        tensors = load_file(folder / "model.safetensors")
+        norm = tensors.pop("mtp.norm.weight")
+        tensors |= {"mtp.norm.weight": norm[:32]} if flaw == "misshapen" else {}
+        save_file(tensors, folder / "model.safetensors")
+    messages = kamerton("convert", folder, tmp_path / "m.gguf", "F32").stderr
+    assert ("mtp.norm.weight" in messages) == (flaw != "absent")
+    assert (tmp_path / "m.gguf").read_bytes() == model.path.read_bytes()
 
 
 def as_ollama_saves_it(tensors):
@@ -341,7 +414,7 @@ def test_the_converters_version_rises_with_its_output(converted):
         keys, tensors = read_gguf(converted(name).path)
         layout += [*keys, *((name, tensor.shape.tolist()) for name, tensor in tensors.items())]
     digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
-    assert (keys["kamerton.converter_version"], digest) == (2, "f5b04300825bc35b")
+    assert (keys["kamerton.converter_version"], digest) == (3, "f5b04300825bc35b")
 
 
 def served_embeddings(kamerton, path, texts):

@@ -6,6 +6,7 @@
 
 #include "base/atomic_file.h"
 #include "base/log.h"
+#include "base/storage.h"
 #include "formats/diagnosis.h"
 #include "formats/gguf/layout.h"
 #include "formats/gguf/reader.h"
@@ -66,6 +67,17 @@ SourceModel read_source(const fs::path& input, const fs::path& output) {
   return read_checkpoint(input);
 }
 
+/// The last blocks may be a head for multi-token prediction. Some files declare one that they lack.
+std::uint32_t count_mtp_blocks(const SourceModel& model, const std::string& prefix,
+                               std::uint32_t blocks) {
+  const auto declared = model.metadata.get<std::uint32_t>(prefix + "nextn_predict_layers", 0);
+  const bool present = std::ranges::any_of(model.tensors, [](const SourceTensor& source) {
+    return source.tensor.name.find(".nextn.") != std::string::npos;
+  });
+  return present && declared < blocks ? declared : 0;
+}
+
+/// An MTP head moves up behind the layers that are kept.
 void keep_first_layers(SourceModel& model, int kept) {
   Metadata& metadata = model.metadata;
   const std::string prefix = metadata.get<std::string>("general.architecture") + ".";
@@ -73,7 +85,8 @@ void keep_first_layers(SourceModel& model, int kept) {
     throw ArgumentError("the layers of a speech model cannot be cut; convert all of {}",
                         metadata.source());
   }
-  const auto layers = metadata.get<std::uint32_t>(prefix + "block_count");
+  const auto blocks = metadata.get<std::uint32_t>(prefix + "block_count");
+  const std::uint32_t layers = blocks - count_mtp_blocks(model, prefix, blocks);
   if (kept < 1 || std::cmp_greater(kept, layers)) {
     throw ArgumentError("cannot keep {} layers of {}; choose from 1 to {}", kept, metadata.source(),
                         layers);
@@ -81,22 +94,36 @@ void keep_first_layers(SourceModel& model, int kept) {
   if (std::cmp_equal(kept, layers)) {
     return;
   }
-  metadata.set(prefix + "block_count", static_cast<std::uint32_t>(kept));
-  // Multi-token-prediction blocks come last, so they are the first to go.
-  metadata.erase(prefix + "nextn_predict_layers");
+  const std::uint32_t dropped = layers - kept;
+  metadata.set(prefix + "block_count", blocks - dropped);
+  if (layers == blocks) {
+    metadata.erase(prefix + "nextn_predict_layers");
+  }
   for (MetadataEntry entry : metadata.entries()) {
-    const bool is_per_layer = entry.is_array && entry.count == layers &&
+    const bool is_per_layer = entry.is_array && entry.count == blocks &&
                               entry.type != ValueType::string && entry.key.starts_with(prefix) &&
                               !entry.key.ends_with("_sections");
     if (is_per_layer) {
-      entry.count = kept;
-      entry.bytes = entry.bytes.first(entry.count * value_type_bytes(entry.type));
+      const auto size = static_cast<std::ptrdiff_t>(value_type_bytes(entry.type));
+      std::vector<std::byte> bytes(entry.bytes.begin(), entry.bytes.end());
+      bytes.erase(bytes.begin() + kept * size, bytes.begin() + layers * size);
+      entry.count -= dropped;
+      entry.storage = Storage::adopt(std::move(bytes));
+      entry.bytes = entry.storage->bytes();
       metadata.set(std::move(entry));
     }
   }
   std::erase_if(model.tensors, [&](const SourceTensor& source) {
-    return layer_of(source.tensor.name).value_or(0) >= kept;
+    const std::int64_t block = layer_of(source.tensor.name).value_or(0);
+    return block >= blocks || (block >= kept && block < layers);
   });
+  for (SourceTensor& source : model.tensors) {
+    std::string& name = source.tensor.name;
+    if (const std::int64_t block = layer_of(name).value_or(0); block >= layers) {
+      const std::size_t rest = name.find_first_not_of("0123456789", std::size("blk.") - 1);
+      name.replace(0, rest, fmt::format("blk.{}", block - dropped));
+    }
+  }
 }
 
 void write_model(const SourceModel& model, const FileType& type, const fs::path& output,

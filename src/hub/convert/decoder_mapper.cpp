@@ -43,8 +43,12 @@ void DecoderMapper::run(const std::function<void(std::uint32_t)>& add_layer) {
   tensors_.add_output(table, config_.tied_output);
 }
 
+void DecoderMapper::start_extra_layer() {
+  first_layer_ = layer_ = config_.layers;
+}
+
 std::string DecoderMapper::from(std::string_view name) const {
-  return fmt::format("layers.{}.{}", layer_, name);
+  return fmt::format("layers.{}.{}", layer_ - first_layer_, name);
 }
 
 std::string DecoderMapper::to(std::string_view name) const {

@@ -37,11 +37,17 @@ class DecoderMapper {
   /// Maps the token table, each layer by way of `add_layer`, and the output.
   void run(const std::function<void(std::uint32_t)>& add_layer);
 
+  /// After `run`, makes the current layer the first of another part of the checkpoint. In GGUF it
+  /// follows the model's last.
+  void start_extra_layer();
+
   /// Names in the current layer, in the checkpoint and in GGUF.
   [[nodiscard]] std::string from(std::string_view name) const;
   [[nodiscard]] std::string to(std::string_view name) const;
 
   void add_norm(std::string_view source, std::string_view target);
+  /// By whole names, less their ".weight".
+  void add_norm(const std::string& source, const std::string& target, std::int64_t length);
   void add_attention();
   /// `source` leads the matrices' names, and `suffix` follows them in GGUF.
   void add_feed_forward(std::int64_t hidden, std::string_view source = "",
@@ -50,13 +56,12 @@ class DecoderMapper {
   void add_experts();
 
  private:
-  void add_norm(const std::string& source, const std::string& target, std::int64_t length);
-
   ModelConfig& config_;
   TensorMapper& tensors_;
   DecoderLayout layout_;
   std::vector<float> rope_divisors_;
   std::uint32_t layer_ = 0;
+  std::uint32_t first_layer_ = 0;  ///< The one that the checkpoint numbers 0.
 };
 
 }  // namespace kamerton::hub

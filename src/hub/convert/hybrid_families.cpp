@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
+#include "base/error.h"
 #include "hub/convert/decoder_mapper.h"
 #include "hub/convert/families.h"
 
@@ -82,9 +83,29 @@ void convert_rope_sections(ModelConfig& config) {
   config.metadata().set_array(config.key("rope.dimension_sections"), sections);
 }
 
+/// Adds the head for multi-token prediction as one more block. Its tensors decide whether there is
+/// one, since fine-tuning tends to drop them and keep `mtp_num_hidden_layers`.
+bool add_mtp_head(ModelConfig& config, TensorMapper& tensors, DecoderMapper& mapper,
+                  const std::function<void()>& add_attention_layer) {
+  const std::int64_t width = config.width;
+  try {
+    return tensors.add_part("mtp.", [&] {
+      mapper.start_extra_layer();
+      add_attention_layer();
+      tensors.add_linear("fc", mapper.to("nextn.eh_proj"), {2 * width, width});
+      mapper.add_norm("pre_fc_norm_embedding", mapper.to("nextn.enorm"), width);
+      mapper.add_norm("pre_fc_norm_hidden", mapper.to("nextn.hnorm"), width);
+      mapper.add_norm("norm", mapper.to("nextn.shared_head_norm"), width);
+    });
+  } catch (const FileError& error) {
+    config.note(fmt::format("the MTP head is left out: {}", error.what()));
+    return false;
+  }
+}
+
 void convert_qwen35_family(ModelConfig& config, TensorMapper& tensors, bool experts) {
   const DeltaHeads heads(config);
-  const std::vector<bool> recurrent =
+  std::vector<bool> recurrent =
       config.layers_of_type("linear_attention", config["full_attention_interval"]);
   config.set_pattern("full_attention_interval", "attention.recurrent_layers", recurrent);
   convert_rope_sections(config);
@@ -95,9 +116,9 @@ void convert_qwen35_family(ModelConfig& config, TensorMapper& tensors, bool expe
   DecoderMapper mapper(
       config, tensors,
       {.head_norms = true, .gated_attention = true, .partial_rope = true, .offset_norms = true});
-  mapper.run([&](std::uint32_t layer) {
+  const auto add_layer = [&](bool is_recurrent) {
     mapper.add_norm("input_layernorm", "attn_norm");
-    if (recurrent[layer]) {
+    if (is_recurrent) {
       add_delta_net(mapper, tensors, heads, config.width);
     } else {
       mapper.add_attention();
@@ -111,7 +132,18 @@ void convert_qwen35_family(ModelConfig& config, TensorMapper& tensors, bool expe
     } else {
       mapper.add_feed_forward(hidden);
     }
-  });
+  };
+  mapper.run([&](std::uint32_t layer) { add_layer(recurrent[layer]); });
+  if (add_mtp_head(config, tensors, mapper, [&] { add_layer(false); })) {
+    config.set("block_count", config.layers + 1);
+    config.set("nextn_predict_layers", std::uint32_t{1});
+    // A period describes the layers before the head, but a list has an entry for every block.
+    if (const std::string list = config.key("attention.recurrent_layers");
+        config.metadata().contains(list)) {
+      recurrent.push_back(false);
+      config.metadata().set_array(list, recurrent);
+    }
+  }
   tensors.leave_out("mtp.");
 }
 

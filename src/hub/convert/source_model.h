@@ -42,7 +42,7 @@ struct SourceModel {
 
 /// Raise it whenever a fix or a new tensor changes what a checkpoint converts to, so that cached
 /// conversions are made again.
-inline constexpr std::uint32_t converter_version = 2;
+inline constexpr std::uint32_t converter_version = 3;
 
 /// Throws if a config.json is that of a family, or of quantised weights, that cannot be converted.
 void check_family(const std::filesystem::path& config);

@@ -136,6 +136,26 @@ void TensorMapper::add_experts(const std::string& from, const std::string& block
   }
 }
 
+bool TensorMapper::add_part(std::string prefix, const std::function<void()>& add_tensors) {
+  if (std::ranges::none_of(stored_.all(),
+                           [&](const Tensor& tensor) { return tensor.name.starts_with(prefix); })) {
+    return false;
+  }
+  const std::set<std::string> used = used_;
+  const std::size_t count = tensors_.size();
+  prefix_.swap(prefix);
+  try {
+    add_tensors();
+  } catch (const FileError&) {
+    prefix_.swap(prefix);
+    used_ = used;
+    tensors_.resize(count);
+    throw;
+  }
+  prefix_.swap(prefix);
+  return true;
+}
+
 void TensorMapper::leave_out(std::string_view prefix) {
   for (const Tensor& tensor : stored_.all()) {
     if (tensor.name.starts_with(prefix) && used_.insert(tensor.name).second) {

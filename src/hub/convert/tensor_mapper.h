@@ -49,6 +49,11 @@ class TensorMapper {
   void add_experts(const std::string& from, const std::string& block, const Shape& shape,
                    const std::array<std::string_view, 3>& names);
 
+  /// Maps a part that the model can do without, if any name starts with `prefix`, which stands in
+  /// for the text model's during `add_tensors`. Returns whether it did. For a part that is
+  /// incomplete or misshapen, it throws FileError and has added nothing.
+  bool add_part(std::string prefix, const std::function<void()>& add_tensors);
+
   /// Marks the tensors whose names start with `prefix` as no part of the model.
   void leave_out(std::string_view prefix);
   /// Moves the tensors into `model`. Throws UnsupportedError for one that is left over. If the text
