@@ -132,6 +132,7 @@ def parse_options(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("model", type=Path)
     parser.add_argument("--peer", type=Path, help="llama-server, or another build of kamerton")
     parser.add_argument("--peer-flags", type=shlex.split, default=[], help="for the peer alone")
+    parser.add_argument("--server-flags", type=shlex.split, default=[], help="not for `bench`")
     parser.add_argument("--only", nargs="+", metavar="CASE", help="run only these rows")
     parser.add_argument("--context", type=int, default=32768)
     parser.add_argument("--generate", type=int, default=256, help="tokens that one stream decodes")
@@ -157,7 +158,7 @@ def main() -> None:
         for own_flags in {case.bench_flags for case in cases if case.bench_flags}
     }
 
-    flags += ["-c", str(options.context), "-np", str(options.clients)]
+    flags += ["-c", str(options.context), "-np", str(options.clients), *options.server_flags]
     servers = [(options.kamerton, flags)]
     if options.peer:
         servers.append((options.peer, flags + options.peer_flags))

@@ -25,6 +25,7 @@ struct StageLimits {
   int adjustments = 0;   ///< Summed over a batch's outputs.
   int states = 0;        ///< State ids are below this.
   int window_pages = 0;  ///< The same, for the windowed group's pages.
+  bool drafts = false;   ///< Segments may be tentative.
 
   [[nodiscard]] int slots(CacheGroup group) const {
     return ByGroup<int>{pages, window_pages, states}[group];
@@ -101,6 +102,11 @@ class Stage {
   /// output, valid until the next `submit`; any other returns none.
   virtual std::span<const Prediction> wait() = 0;
 
+  /// Advances a recurrent state over the first rows of a tentative segment. `kept` is that segment
+  /// with fewer rows, or as many, and needs no pages. Call it after the batch's `wait`, and before
+  /// the next decode batch. It may overwrite activations, and return before the work is done.
+  virtual void accept(const Segment& kept) = 0;
+
   // These need the stage to have no batch in flight.
 
   std::span<const Prediction> run(const Batch& batch, OpRange part) {
@@ -137,6 +143,8 @@ struct DeviceInfo {
   DeviceKind kind = DeviceKind::cpu;
   int default_threads = 0;  ///< What a ThreadOptions count of 0 means; 0 where threads are unused.
   bool streams_weights = false;  ///< It honours StageOptions::streamed.
+  /// It keeps the promises of Phase::decode. Otherwise it takes no tentative segment.
+  bool verifies_drafts = true;
   /// Its memory is the host's, as on a phone, so what either allocates is lost to the other.
   bool shares_host_memory = false;
 };

@@ -28,7 +28,7 @@ std::size_t PackedBatch::capacity(const StageLimits& limits, int vocabulary) {
   const std::size_t tables = (paged_groups.size() + 1) * divide_up(limits.context, page_tokens);
   return words_in<PackedHeader> + std::size_t{words_per_row} * limits.rows +
          limits.segments * (2 * words_in<PackedSegment> + tables) +
-         RoundCutter::most_pieces(limits) * words_in<PackedSegment> +
+         (RoundCutter::most_pieces(limits) + max_decode_rows) * words_in<PackedSegment> +
          limits.outputs * (words_in<PackedOutput> + divide_up(vocabulary, 32)) +
          limits.adjustments * words_in<PackedAdjustment>;
 }
@@ -62,8 +62,9 @@ void PackedBatch::put(int offset, int index, const Item& item) {
 }
 
 void PackedBatch::pack(const Batch& batch, std::span<std::int32_t> words) {
-  const auto segments = static_cast<int>(batch.segments.size());
-  KAMERTON_ASSERT(batch.rows() <= limits_.rows && segments <= limits_.segments &&
+  const bool decodes = batch.phase == Phase::decode;
+  const int segments = decodes ? batch.rows() : static_cast<int>(batch.segments.size());
+  KAMERTON_ASSERT(batch.rows() <= limits_.rows && std::ssize(batch.segments) <= limits_.segments &&
                   std::ssize(batch.outputs) <= limits_.outputs);
   const auto rounds = batch.snapshots.empty() ? std::span<const Round>() : cutter_.cut(batch);
   std::size_t entries = batch.memories.empty() ? segments : 2 * segments;
@@ -81,7 +82,9 @@ void PackedBatch::pack(const Batch& batch, std::span<std::int32_t> words) {
   header_.segments = reserve<PackedSegment>(entries);
 
   single_rows_ = {};
-  prompts_ = {.first = static_cast<int>(std::ranges::count(batch.segments, 1, &Segment::rows))};
+  prompts_ = {
+      .first = decodes ? segments
+                       : static_cast<int>(std::ranges::count(batch.segments, 1, &Segment::rows))};
   memories_ = {.first = segments};
   for (const Segment& segment : batch.segments) {
     pack_segment(batch, segment);
@@ -107,9 +110,18 @@ int PackedBatch::append_table(std::span<const PageId> pages, int positions) {
 
 void PackedBatch::pack_segment(const Batch& batch, const Segment& segment) {
   const int end = segment.position + segment.rows;
-  add_to(segment.rows == 1 ? single_rows_ : prompts_,
-         {segment.first_row, segment.rows, segment.position, segment.state,
-          append_table(segment.pages, end), append_table(segment.window_pages, end)});
+  const int pages = append_table(segment.pages, end);
+  const int window_pages = append_table(segment.window_pages, end);
+  if (batch.is_tentative(segment)) {
+    KAMERTON_ASSERT(limits_.drafts && batch.rows() <= max_decode_rows);
+    for (int row = 0; row < segment.rows; ++row) {
+      add_to(single_rows_, {segment.first_row + row, 1, segment.position + row, segment.state,
+                            pages, window_pages, row, segment.rows - 1 - row});
+    }
+  } else {
+    add_to(segment.rows == 1 ? single_rows_ : prompts_,
+           {segment.first_row, segment.rows, segment.position, segment.state, pages, window_pages});
+  }
   for (int position = segment.position; position < end; ++position) {
     const int row = segment.first_row + position - segment.position;
     put(header_.tokens, row, batch.tokens.empty() ? 0 : batch.tokens[row]);
@@ -149,12 +161,20 @@ void PackedBatch::pack_rounds(const Batch& batch, std::span<const Round> rounds)
 }
 
 void PackedBatch::pack_outputs(const Batch& batch) {
+  // Neighbours are often beams or drafts with one mask, which then crosses the bus once.
+  int mask = 0;
+  const auto append_mask = [&](std::span<const std::uint32_t> allowed) {
+    const bool repeats =
+        mask != 0 && std::memcmp(allowed.data(), &words_[mask], allowed.size_bytes()) == 0;
+    return mask = repeats ? mask : append(allowed);
+  };
   for (int index = 0; const auto& [row, selection] : batch.outputs) {
     PackedOutput output{row, selection.candidates};
     if (mask_words_ > 0) {
       output.adjustments = append(selection.adjustments);
       output.adjustment_count = static_cast<int>(selection.adjustments.size());
-      output.mask = selection.allowed.empty() ? 0 : append(selection.allowed.first(mask_words_));
+      output.mask =
+          selection.allowed.empty() ? 0 : append_mask(selection.allowed.first(mask_words_));
     }
     put(header_.outputs, index++, output);
   }

@@ -40,7 +40,7 @@ class PackedBatch {
   void pack(const Batch& batch, std::span<std::int32_t> words);
 
   [[nodiscard]] const PackedHeader& header() const { return header_; }
-  /// The segments with one row. They come first.
+  /// The segments with one row, and each row of the tentative ones. They come first.
   [[nodiscard]] SegmentRun single_rows() const { return single_rows_; }
   /// The other segments, which follow them.
   [[nodiscard]] SegmentRun prompts() const { return prompts_; }

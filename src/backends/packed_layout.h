@@ -26,6 +26,9 @@ struct PackedSegment {
   int pages;  ///< The offset of its page table.
   /// The same for the windowed group. Entries behind the window are not there to be read.
   int window_pages;
+  /// A tentative segment is listed row by row. These count its rows before and after this one.
+  int earlier;
+  int later;
 };
 
 struct PackedOutput {

@@ -9,7 +9,7 @@ kamerton_library(cli
           serve/command.cpp serve/environment.cpp serve/options.cpp reply_flags.cpp
           bench/speech.cpp bench/table.cpp serve/language_model.cpp
           speech/flags.cpp speech/outputs.cpp speech/progress_bar.cpp speech/transcribe.cpp
-          cache.cpp doctor.cpp tune.cpp
+          cache.cpp doctor.cpp speculation_flags.cpp tune.cpp
           console.cpp convert.cpp devices.cpp flags.cpp inspect.cpp load_flags.cpp model_source.cpp
           progress.cpp pull.cpp text_input.cpp tokenize.cpp values.cpp
   PUBLIC kamerton::hub kamerton::server kamerton::text_encoding

@@ -30,7 +30,8 @@ void ModelSource::add_flags(Flags& flags, bool lists) {
   add_pull_flags(flags, pull_);
 }
 
-std::vector<std::filesystem::path> ModelSource::resolve_all() const {
+std::vector<std::filesystem::path> ModelSource::resolve_all(
+    std::filesystem::path* draft_head) const {
   if (empty()) {
     throw ArgumentError("no model was named; give -m FILE or -hf OWNER/NAME");
   }
@@ -41,16 +42,19 @@ std::vector<std::filesystem::path> ModelSource::resolve_all() const {
   for (const std::string& repository : repositories_) {
     hub::PullOptions options = pull_;
     options.model = repository;
+    if (draft_head != nullptr) {
+      options.take_draft_head = [=](const std::filesystem::path& path) { *draft_head = path; };
+    }
     paths.push_back(hub::pull_model(options));
   }
   return paths;
 }
 
-std::filesystem::path ModelSource::resolve() const {
+std::filesystem::path ModelSource::resolve(std::filesystem::path* draft_head) const {
   if (paths_.size() + repositories_.size() > 1) {
     throw ArgumentError("more than one model was named; give either -m or -hf, once");
   }
-  return resolve_all().front();
+  return resolve_all(draft_head).front();
 }
 
 std::filesystem::path ModelSource::pull_other(const std::string& repository) const {

@@ -22,8 +22,11 @@ class ModelSource {
   void add_path(const std::string& path) { paths_.push_back(path); }
 
   /// Downloads what is not cached. Throws ArgumentError if the flags name no model.
-  [[nodiscard]] std::vector<std::filesystem::path> resolve_all() const;
-  [[nodiscard]] std::filesystem::path resolve() const;
+  [[nodiscard]] std::vector<std::filesystem::path> resolve_all(
+      std::filesystem::path* draft_head = nullptr) const;
+  /// Unless `draft_head` is null, it is set to any file of the repository that holds the model's
+  /// MTP head alone.
+  [[nodiscard]] std::filesystem::path resolve(std::filesystem::path* draft_head = nullptr) const;
   [[nodiscard]] bool empty() const { return paths_.empty() && repositories_.empty(); }
   /// Downloads a further repository, with the same token and cache.
   [[nodiscard]] std::filesystem::path pull_other(const std::string& repository) const;

@@ -11,7 +11,7 @@ void pull_command(Arguments arguments) {
   Flags flags(
       "pull",
       "Downloads or repairs a Hugging Face model, converts it if need be, and prints its path.");
-  hub::PullOptions options{.repair = true};
+  hub::PullOptions options{.repair = true, .take_draft_head = [](const std::filesystem::path&) {}};
   flags.add_text({"MODEL", "TEXT", "OWNER/NAME, or OWNER/NAME:TYPE such as :Q4_K_M"},
                  options.model);
   flags.add_text({"-hf,-hfr,--hf-repo", "MODEL", ""}, options.model);

@@ -209,7 +209,6 @@ void add_other_reply_flags(Flags& flags) {
   flags.add_inert("--no-context-shift", "", "the context is never shifted");
   flags.add_refused("--no-jinja,--chat-template", "give a Jinja file with --chat-template-file");
   flags.add_refused("--context-shift,--keep", "old tokens are never dropped; raise -c");
-  flags.add_refused("-md,--model-draft", "there is no speculative decoding; leave it out");
   flags.add_refused("--mmproj,--image,--audio", "models take text only");
 }
 
@@ -222,6 +221,7 @@ void ReplySettings::add_reply_flags(Flags& flags) {
   add_sampling_flags(flags, *this);
   add_other_sampler_flags(flags, *this);
   add_other_reply_flags(flags);
+  speculation.add_flags(flags);
 }
 
 void ReplySettings::settle_sampling(const Metadata& metadata) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cli/flags.h"
+#include "cli/speculation_flags.h"
 #include "service/request.h"
 #include "text/chat/chat_template.h"
 #include "text/chat/template_arguments.h"
@@ -24,6 +25,7 @@ struct ReplySettings {
   ReplyOptions reply;
   std::vector<std::function<void(SamplingOptions&)>> sampling_changes;
   std::string samplers = "ekpmt";  ///< llama.cpp's letters for those that are on.
+  SpeculationFlags speculation;
 
   void add_reply_flags(Flags& flags);
   /// Sets `reply.sampling` to the model's defaults, as the flags change them.

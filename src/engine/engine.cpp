@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <utility>
 #include <vector>
@@ -19,9 +20,13 @@ Engine::Engine(const Model& model, Placement placement)
       runs_whole_(model.program.needs_whole_sequences(model.text().ops)),
       positions_(
           model.program.positions(model.text().ops).value_or(std::numeric_limits<int>::max())),
+      unaccepted_(limits().segments),
       step_rows_(limits().rows) {
   KAMERTON_ASSERT(!recurrent() || limits().states >= limits().segments);
   in_flight_.reserve(2);
+  for (const CacheGroup group : paged_groups) {
+    draft_copies_[group].reserve(max_decode_rows);
+  }
   if (model.embeds()) {
     pooler_.emplace(model, limits());
   }
@@ -37,11 +42,14 @@ SequenceId Engine::fork(SequenceId parent) {
 
 void Engine::release(SequenceId id) {
   scheduler_.cancel(id);
+  unaccepted_[id].reset();
   sequences_.release(id);
 }
 
 void Engine::truncate(SequenceId id, int length) {
   scheduler_.cancel(id);
+  KAMERTON_ASSERT(!unaccepted_[id] || length == 0);
+  unaccepted_[id].reset();
   const int cached = sequences_.cached(id);
   const bool all_or_nothing = recurrent() || pooler_ || !sequences_.can_truncate(id, length);
   sequences_.truncate(id, all_or_nothing && length < cached ? 0 : std::min(length, cached));
@@ -50,6 +58,7 @@ void Engine::truncate(SequenceId id, int length) {
 void Engine::submit(SequenceId id, std::span<const Token> tokens, const Selection& selection,
                     int outputs) {
   check_tokens(tokens);
+  KAMERTON_ASSERT(!unaccepted_[id]);
   if (const auto length = std::ssize(sequences_.tokens(id)) + std::ssize(tokens);
       length > positions_) {
     throw ArgumentError("this {} model has positions for {} tokens, not {}; use a shorter text",
@@ -70,6 +79,61 @@ void Engine::submit(SequenceId id, std::span<const Token> tokens, const Selectio
                           .whole = runs_whole_,
                           .outputs = pooler_ ? 0 : outputs,
                           .selection = selection});
+}
+
+void Engine::submit_drafts(SequenceId id, std::span<const Token> drafts,
+                           std::span<const Selection> selections) {
+  KAMERTON_ASSERT(limits().drafts && sequences_.uncached(id) == 1 && !drafts.empty() &&
+                  selections.size() == drafts.size() + 1);
+  check_tokens(drafts);
+  sequences_.append(id, drafts);
+  scheduler_.enqueue(id, {.entry = &model_.text(),
+                          .whole = true,
+                          .outputs = static_cast<int>(selections.size()),
+                          .selections = selections});
+}
+
+void Engine::accept(SequenceId id, int length) {
+  Segment kept = std::exchange(unaccepted_[id], std::nullopt).value();
+  KAMERTON_ASSERT(length > kept.position && length <= kept.position + kept.rows);
+  kept.rows = length - kept.position;
+  pipeline_.accept(kept);
+  sequences_.truncate(id, length);
+}
+
+std::span<const Prediction> Engine::draft(std::span<const SequenceId> ids,
+                                          std::span<const Token> tokens, int depth) {
+  KAMERTON_ASSERT(!busy() && model_.has_draft_head() && ids.size() <= max_decode_rows);
+  std::array<Segment, max_decode_rows> segments;
+  std::array<OutputRequest, max_decode_rows> outputs;
+  for (int row = 0; const SequenceId id : ids) {
+    const int reserved = sequences_.reserve(id, depth + 1, draft_copies_);
+    KAMERTON_ASSERT(reserved == depth + 1);
+    segments.at(row) = {.first_row = row,
+                        .rows = 1,
+                        .position = sequences_.cached(id) + depth,
+                        .pages = sequences_.pages(id),
+                        .state = id,
+                        .window_pages = sequences_.pages(id, CacheGroup::windowed)};
+    outputs.at(row).row = row;
+    ++row;
+  }
+  using enum EntryPoint::Yield;
+  try {
+    for (const CacheGroup group : paged_groups) {
+      pipeline_.copy_slots(group, draft_copies_[group]);
+      draft_copies_[group].clear();
+    }
+    pipeline_.submit({.tokens = tokens,
+                      .segments = std::span(segments).first(ids.size()),
+                      .outputs = std::span(outputs).first(ids.size()),
+                      .phase = Phase::decode},
+                     model_.program.find(depth == 0 ? first_drafts : later_drafts)->ops);
+    return pipeline_.wait();
+  } catch (...) {
+    abandon_batches();
+    throw;
+  }
 }
 
 void Engine::submit_memory(SequenceId id, const EntryPoint& entry, std::span<const float> rows) {
@@ -155,6 +219,12 @@ std::span<const Output> Engine::wait() {
   in_flight_.erase(in_flight_.begin());
   try {
     const std::span<const Output> outputs = scheduler_.commit(planned, pipeline_.wait());
+    for (const Segment& segment : planned.segments) {
+      if (planned.batch().is_tentative(segment)) {
+        unaccepted_[segment.state] = {
+            segment.first_row, segment.rows, segment.position, {}, segment.state};
+      }
+    }
     return pooler_ ? pooler_->pool(planned.batch(), pipeline_, sequences_) : outputs;
   } catch (...) {
     abandon_batches();

@@ -53,6 +53,21 @@ class Engine {
   /// yields one output for them.
   void submit(SequenceId id, std::span<const Token> tokens, const Selection& selection = {},
               int outputs = 1);
+  /// Appends guesses to a sequence that has one token yet to run. They all run in the next step,
+  /// and each yields a prediction by its selection, so those must last until then. The engine's
+  /// limits must allow drafts, and the step must have the pages and at most `max_decode_rows` such
+  /// rows.
+  void submit_drafts(SequenceId id, std::span<const Token> drafts,
+                     std::span<const Selection> selections);
+  /// Must follow that step: the sequence keeps its first `length` tokens, which include the one
+  /// that was no guess.
+  void accept(SequenceId id, int length);
+  /// Runs the model's draft head, between steps, on sequences that each have one token yet to run.
+  /// At `depth` 0 it takes those tokens. At each later depth it takes its last guesses, for the
+  /// same sequences or the first few of them. The predictions are valid until the engine's next
+  /// batch.
+  std::span<const Prediction> draft(std::span<const SequenceId> ids, std::span<const Token> tokens,
+                                    int depth);
   /// Makes an empty sequence the memory that `entry` yields for these rows of its input. They must
   /// last until it has run, which it has once the sequence has no uncached tokens.
   void submit_memory(SequenceId id, const EntryPoint& entry, std::span<const float> rows);
@@ -132,8 +147,10 @@ class Engine {
   Scheduler scheduler_;
   std::optional<Pooler> pooler_;
   bool runs_whole_;
-  std::int64_t positions_;                ///< The most that the model has for a text.
-  std::vector<PlannedBatch*> in_flight_;  ///< Oldest first.
+  std::int64_t positions_;                          ///< The most that the model has for a text.
+  std::vector<PlannedBatch*> in_flight_;            ///< Oldest first.
+  std::vector<std::optional<Segment>> unaccepted_;  ///< By sequence.
+  Sequences::PageCopies draft_copies_;
   int step_rows_;
   std::span<double> op_seconds_;
   Tally tally_;

@@ -91,7 +91,7 @@ void Pipeline::abandon() noexcept {
 
 std::span<const Prediction> Pipeline::run(const QueuedBatch& queued) {
   const auto& [batch, part, op_seconds] = queued;
-  last_route_ = routes_.size() - 1;
+  last_route_ = batch.phase == Phase::decode ? 0 : routes_.size() - 1;
   while (routes_[last_route_].min_rows > batch.rows()) {
     --last_route_;
   }
@@ -128,6 +128,12 @@ void Pipeline::read(ActivationId activation, std::span<float> rows) {
   Stage* stage = routes_[last_route_].last_writers.at(activation);
   KAMERTON_ASSERT(stage != nullptr);
   stage->read(activation, rows);
+}
+
+void Pipeline::accept(const Segment& kept) {
+  for (Stage* stage : holders_.recurrent) {
+    stage->accept(kept);
+  }
 }
 
 void Pipeline::copy_slots(CacheGroup group, std::span<const SlotCopy> copies) {

@@ -33,6 +33,7 @@ class Pipeline {
   void read(ActivationId activation, std::span<float> rows);
 
   /// As a Stage's, on all stages. Any thread may export and import, as Stage allows.
+  void accept(const Segment& kept);
   void copy_slots(CacheGroup group, std::span<const SlotCopy> copies);
   void export_slot(CacheSlot slot, std::span<std::byte> bytes);
   void import_slot(CacheSlot slot, std::span<const std::byte> bytes);

@@ -110,9 +110,9 @@ std::vector<const Device*> find_targets(DeviceRegistry& registry, const EngineOp
   return registry.default_gpus();
 }
 
-Placement place(const Program& program, DeviceRegistry& registry, const EngineOptions& options,
-                const Capacity& capacity) {
-  const std::vector<const Device*> targets =
+std::vector<const Device*> choose_devices(const Program& program, DeviceRegistry& registry,
+                                          const EngineOptions& options) {
+  std::vector<const Device*> targets =
       tuner::choose_targets(program, registry, options,
                             options.tune ? tuner::Racing::unless_stored : tuner::Racing::never);
   if (OffloadRequest::read(options.stage.picks).given() && !targets.empty()) {
@@ -120,10 +120,15 @@ Placement place(const Program& program, DeviceRegistry& registry, const EngineOp
         "xdna2: the NPU takes only what {} leaves to the CPU; add -dev CPU to give it more",
         targets.front()->info().name);
   }
-  Placement placement = place(program, registry.cpu(), targets, options, capacity);
+  return targets;
+}
+
+Placement settle(const Program& program, const Device& host, std::span<const Device* const> targets,
+                 const EngineOptions& options, const Capacity& capacity) {
+  Placement placement = place(program, host, targets, options, capacity);
   if (options.tune) {
-    placement = tuner::retune(program, registry.cpu(), targets, options, capacity,
-                              std::move(placement), tuner::default_store());
+    placement = tuner::retune(program, host, targets, options, capacity, std::move(placement),
+                              tuner::default_store());
   }
   if (capacity.most_multiples > 1) {
     multiply_limits(program, capacity.most_multiples, options.fit_margin, placement);
@@ -139,6 +144,12 @@ Placement place(const Program& program, DeviceRegistry& registry, const EngineOp
     log::warning("{}", warning);
   }
   return placement;
+}
+
+Placement place(const Program& program, DeviceRegistry& registry, const EngineOptions& options,
+                const Capacity& capacity) {
+  return settle(program, registry.cpu(), choose_devices(program, registry, options), options,
+                capacity);
 }
 
 }  // namespace kamerton

@@ -21,6 +21,7 @@ struct Capacity {
   int outputs = 0;              ///< Predictions in one step; 0 means one per sequence.
   int adjustments = 0;          ///< Logit adjustments for one prediction.
   bool caches_prompts = false;  ///< Spare memory then holds snapshots, and pages behind windows.
+  bool drafts = false;          ///< Drafts are to be verified, if every device in use can do that.
   /// As spare memory allows, it holds up to this many times the sequences, pages and outputs.
   int most_multiples = 1;
   /// What sets the context, for the message when it does not fit. Empty if nothing can.
@@ -116,7 +117,15 @@ Placement place(const Program& program, const Device& host, std::span<const Devi
 /// The devices that `options` name, or else this machine's CUDA cards.
 std::vector<const Device*> find_targets(DeviceRegistry& registry, const EngineOptions& options);
 
-/// Places a program on the CPU and `tuner::choose_targets`, tunes it, and logs the plan.
+/// `tuner::choose_targets`, with a race unless the options forbid it.
+std::vector<const Device*> choose_devices(const Program& program, DeviceRegistry& registry,
+                                          const EngineOptions& options);
+
+/// Places a program, tunes it, gives it what spare memory there is, and logs the plan.
+Placement settle(const Program& program, const Device& host, std::span<const Device* const> targets,
+                 const EngineOptions& options, const Capacity& capacity);
+
+/// Settles a program on the CPU and `choose_devices`.
 Placement place(const Program& program, DeviceRegistry& registry, const EngineOptions& options,
                 const Capacity& capacity);
 

@@ -42,8 +42,8 @@ void Scheduler::enqueue(SequenceId id, const Submission& submission) {
   queue_.insert(younger, {.sequence = id,
                           .submission = submission,
                           .first_output = sequences_.cached(id) + uncached - submission.outputs,
-                          .generating = uncached == 1 &&
-                                        submission.entry->yield == EntryPoint::Yield::predictions});
+                          .generating = (uncached == 1 && submission.outputs == 1) ||
+                                        !submission.selections.empty()});
 }
 
 void Scheduler::request_snapshot(SequenceId id, int length, StateId slot) {
@@ -73,6 +73,12 @@ PlannedBatch* Scheduler::plan(int step_rows) {
     }
   }
   const auto generating = static_cast<int>(planned.tokens.size());
+  if (generating > 0 && generating <= max_decode_rows && planned.memories.empty() &&
+      planned.snapshots.empty()) {
+    planned.phase = Phase::decode;
+  }
+  KAMERTON_ASSERT(planned.phase == Phase::decode ||
+                  planned.segments.size() == planned.tokens.size());
   if (const Request* first = first_prompt();
       first != nullptr && generating > 0 &&
       (generating <= max_decode_rows || first->submission.entry != planned.entry)) {
@@ -98,6 +104,7 @@ PlannedBatch& Scheduler::begin_batch() {
   planned.snapshots.clear();
   planned.outputs.clear();
   planned.adjustments = 0;
+  planned.phase = Phase::prompt;
   return planned;
 }
 
@@ -138,6 +145,7 @@ void Scheduler::add_segment(PlannedBatch& planned, const Request& request, int m
   const int first_row = static_cast<int>(planned.tokens.size());
   const int position = sequences_.cached(id);
   const int silent_rows = std::max(request.first_output - position, 0);
+  const bool tentative = !submission.selections.empty();
   const int wanted = std::min({sequences_.uncached(id), max_rows - first_row,
                                silent_rows + output_room(planned, submission.selection)});
   if (submission.whole && (wanted < sequences_.uncached(id) || !has_pages_for(id))) {
@@ -166,9 +174,10 @@ void Scheduler::add_segment(PlannedBatch& planned, const Request& request, int m
     }
   }
   for (int row = silent_rows; row < rows; ++row) {
-    planned.requests.push_back({.row = first_row + row, .selection = submission.selection});
+    const Selection& selection = tentative ? submission.selections[row] : submission.selection;
+    planned.requests.push_back({.row = first_row + row, .selection = selection});
     planned.outputs.push_back({.sequence = id, .position = position + row});
-    planned.adjustments += static_cast<int>(submission.selection.adjustments.size());
+    planned.adjustments += static_cast<int>(selection.adjustments.size());
   }
 }
 

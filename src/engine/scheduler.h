@@ -25,6 +25,8 @@ struct Submission {
   std::span<const float> input;  ///< Their rows, if the entry point takes any.
   int outputs = 0;               ///< How many of the last yield predictions.
   Selection selection;
+  /// If not empty, the tokens run tentatively, and each yields a prediction by its own selection.
+  std::span<const Selection> selections;
 };
 
 /// A batch, with the memory that it views, and what must be done before it runs.
@@ -40,8 +42,11 @@ struct PlannedBatch {
   std::vector<Snapshot> snapshots;
   std::vector<Output> outputs;  ///< By request.
   int adjustments = 0;
+  Phase phase = Phase::prompt;
 
-  [[nodiscard]] Batch batch() const { return {tokens, segments, requests, memories, snapshots}; }
+  [[nodiscard]] Batch batch() const {
+    return {tokens, segments, requests, memories, snapshots, phase};
+  }
 };
 
 /// Cuts the sequences' uncached tokens into steps. Sequences that are generating go first, and

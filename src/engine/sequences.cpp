@@ -119,8 +119,8 @@ void Sequences::truncate(SequenceId id, int length) {
 }
 
 int Sequences::reserve(SequenceId id, int rows, PageCopies& copies) {
-  KAMERTON_ASSERT(rows > 0 && rows <= uncached(id));
   Sequence& sequence = at(id);
+  KAMERTON_ASSERT(rows > 0 && sequence.cached + rows <= context_);
   for (const CacheGroup group : groups()) {
     rows = static_cast<int>(std::min<std::int64_t>(rows, room(sequence, group)));
   }

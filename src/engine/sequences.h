@@ -93,6 +93,7 @@ class Sequences {
     return at(id).pages[group];
   }
   [[nodiscard]] std::optional<SequenceId> memory(SequenceId id) const { return at(id).memory; }
+  [[nodiscard]] bool in_use(SequenceId id) const { return sequences_[id].in_use; }
   /// How many of the tokens are in the cache.
   [[nodiscard]] int cached(SequenceId id) const { return at(id).cached; }
   [[nodiscard]] int uncached(SequenceId id) const;

@@ -1,5 +1,6 @@
 #include "formats/tensor.h"
 
+#include <algorithm>
 #include <functional>
 #include <numeric>
 #include <utility>
@@ -28,6 +29,12 @@ std::vector<float> Tensor::to_floats() const {
   std::vector<float> values(elements());
   decode_weights(format, bytes, values);
   return values;
+}
+
+bool holds_draft_head(std::span<const Tensor> tensors) {
+  return std::ranges::any_of(tensors, [](const Tensor& tensor) {
+    return tensor.name.find(".nextn.") != std::string::npos;
+  });
 }
 
 void TensorSet::add(Tensor tensor, std::string_view source) {

@@ -48,6 +48,9 @@ struct Tensor {
   [[nodiscard]] std::vector<float> to_floats() const;
 };
 
+/// Whether a GGUF file's tensors include a head for multi-token prediction (MTP).
+bool holds_draft_head(std::span<const Tensor> tensors);
+
 /// Tensors with distinct names, in the order they were added.
 class TensorSet {
  public:

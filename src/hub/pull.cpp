@@ -8,6 +8,7 @@
 
 #include "base/log.h"
 #include "formats/diagnosis.h"
+#include "formats/gguf/reader.h"
 #include "formats/safetensors.h"
 #include "hub/conversion_cache.h"
 #include "hub/convert/convert.h"
@@ -118,6 +119,7 @@ class Pull {
       fs::path path = cache_.snapshot(revision) / files.front().path;
       fetch(revision, files,
             options_.repair || (remote_ && path.extension() == ".gguf" && !opens_as_gguf(path)));
+      fetch_draft_head(revision, files.front(), path);
       return path;
     }
     std::vector<RepositoryFile> files = select_checkpoint(revision);
@@ -133,6 +135,23 @@ class Pull {
       }
       log::warning("using the outdated {}: {}", older->filename().string(), error.what());
       return older;
+    }
+  }
+
+  void fetch_draft_head(const Revision& revision, const RepositoryFile& model,
+                        const fs::path& model_path) {
+    const RepositoryFile* head =
+        options_.take_draft_head ? select_draft_head(revision, model) : nullptr;
+    if (head == nullptr || !opens_as_gguf(model_path) ||
+        holds_draft_head(GgufFile::open(model_path).tensors())) {
+      return;
+    }
+    const fs::path path = cache_.snapshot(revision) / head->path;
+    try {
+      fetch(revision, {head, 1}, options_.repair || (remote_ && !opens_as_gguf(path)));
+      options_.take_draft_head(path);
+    } catch (const Error& error) {
+      log::warning("the MTP head {} was not fetched: {}", quote(head->path), error.what());
     }
   }
 

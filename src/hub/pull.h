@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 
 #include "hub/progress.h"
@@ -16,6 +17,9 @@ struct PullOptions {
   /// Hashes what is cached and replaces what is damaged, and downloads deleted weights to renew an
   /// outdated conversion. That takes too long to do whenever a model starts.
   bool repair = false;
+  /// If this is set, and the repository keeps the model's MTP head in a file of its own, that is
+  /// fetched too and its path passed here. Failing to fetch it costs a warning.
+  std::function<void(const std::filesystem::path&)> take_draft_head;
 };
 
 /// Returns the path of a Hugging Face model's GGUF file (its first shard, if it has several),

@@ -12,7 +12,8 @@ Decoder::Decoder(ModelReader& reader, const DecoderStyle& style)
     : ProgramBuilder(reader),
       style_(style),
       layers_(reader.layers()),
-      embeds_(reader.pooling().has_value()) {
+      embeds_(reader.pooling().has_value()),
+      drafts_(reader.has_draft_head() && !embeds_) {
   check_activation(reader, style.nonlinearity);
   // Ollama keeps a model's vision tower and projector in the same file.
   reader.leave_out("v.");
@@ -30,12 +31,16 @@ Program Decoder::build(const std::function<void(int)>& add_layer) {
     return finish_with_rows(residual);
   }
   const bool tied = !reader().has_tensor("output.weight");
-  Projection output =
-      tied ? Projection{table} : reader().projection("output", table.rows(), width());
-  return finish_with_logits(
-      add({.input = residual, .norm = std::move(output_norm), .projections = {std::move(output)}},
-          "logits"),
-      reader().number_or_zero("final_logit_softcapping"));
+  const LinearOp output{
+      .input = residual,
+      .norm = std::move(output_norm),
+      .projections = {tied ? Projection{table}
+                           : reader().projection("output", table.rows(), width())}};
+  if (drafts_) {
+    return finish_with_head(table, output, add_layer);
+  }
+  return finish_with_logits(add(output, "logits"),
+                            reader().number_or_zero("final_logit_softcapping"));
 }
 
 Program Decoder::build_dense() {
@@ -50,7 +55,7 @@ RmsNorm Decoder::norm(const std::string& stem, int length) {
           reader().number("attention.layer_norm_rms_epsilon")};
 }
 
-void Decoder::add_attention(int layer, const std::function<void(AttentionOp&)>& adjust) {
+AttentionOp Decoder::begin_attention(int layer) {
   AttentionOp op = project_attention(*this, layer, norm(in_block(layer, "attn_norm"), width()),
                                      style_.gated_attention);
   // Read only now that real matrices vouch for the head width, which sizes the frequencies.
@@ -77,6 +82,14 @@ void Decoder::add_attention(int layer, const std::function<void(AttentionOp&)>& 
     op.heads.query_norm = norm(in_block(layer, "attn_q_norm"), op.heads.width);
     op.heads.key_norm = norm(in_block(layer, "attn_k_norm"), op.heads.width);
   }
+  if (layer == layers_) {
+    op.cache.shared = 0;  // The draft head's, which the model's own pass fills too.
+  }
+  return op;
+}
+
+void Decoder::add_attention(int layer, const std::function<void(AttentionOp&)>& adjust) {
+  AttentionOp op = begin_attention(layer);
   if (adjust) {
     adjust(op);
   }
@@ -97,7 +110,7 @@ bool Decoder::has_window(int layer) const {
 }
 
 void Decoder::finish_mixer(int layer, ActivationId mixed, std::string_view stem) {
-  if (layer + 1 == layers_ && !embeds_) {
+  if (layer + 1 == layers_ && !embeds_ && !drafts_) {
     // No later op mixes rows, so the rest of the last layer can skip those that need no output.
     add(KeepOutputsOp{.activations = {residual, mixed}});
   }

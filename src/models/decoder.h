@@ -34,7 +34,8 @@ class Decoder : public ProgramBuilder {
   Decoder(ModelReader& reader, const DecoderStyle& style);
 
   /// The embedding, the layers that `add_layer` adds, and an output matrix that may be tied to the
-  /// token table. A model with a pooling type ends in the output norm instead.
+  /// token table. A model with a pooling type ends in the output norm instead. If the reader has a
+  /// draft head, `add_layer` must add that too, as a layer with attention after the last.
   Program build(const std::function<void(int)>& add_layer);
   /// With attention and a dense feed-forward block in every layer.
   Program build_dense();
@@ -52,6 +53,12 @@ class Decoder : public ProgramBuilder {
   void add_experts(int layer, RouteOp route);
 
  private:
+  /// Adds the projection of the heads, and returns the op that is to follow it.
+  AttentionOp begin_attention(int layer);
+  /// In draft_head.cpp. `output` yields the model's own logits.
+  Program finish_with_head(const Tensor& table, const LinearOp& output,
+                           const std::function<void(int)>& add_layer);
+  void store_head_keys(ActivationId input);
   [[nodiscard]] bool has_window(int layer) const;
   ActivationId add_gated(int layer, std::string_view suffix, int hidden);
   void finish_block(ActivationId input, const std::string& stem, const std::string& post_norm);
@@ -59,6 +66,7 @@ class Decoder : public ProgramBuilder {
   DecoderStyle style_;
   int layers_;
   bool embeds_;
+  bool drafts_;
 };
 
 }  // namespace kamerton

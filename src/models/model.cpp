@@ -68,17 +68,7 @@ const Family& find_family(const Metadata& metadata) {
       metadata.source(), quote(name), known);
 }
 
-}  // namespace
-
-Model build_model(const Metadata& metadata, std::span<const Tensor> tensors,
-                  const RopeOverrides& rope) {
-  const Family& family = find_family(metadata);
-  if (tensors.empty()) {
-    throw FileError("{} holds no weights, so it can only tokenize; use a full model",
-                    metadata.source());
-  }
-  ModelReader reader(metadata, tensors, family.name, rope);
-  check_keys(reader);
+Model build(const Family& family, ModelReader& reader, std::span<const Tensor> tensors) {
   Model model{.family = std::string(family.name), .program = family.build(reader)};
   reader.check_all_used();
   model.program.validate();
@@ -94,9 +84,38 @@ Model build_model(const Metadata& metadata, std::span<const Tensor> tensors,
       model.weight_bytes += tensor.bytes.size();
     }
   }
-  if (const std::size_t count = tensors.size() - reader.tensor_count(); count > 0) {
+  return model;
+}
+
+}  // namespace
+
+Model build_model(const Metadata& metadata, std::span<const Tensor> tensors,
+                  const RopeOverrides& rope) {
+  const Family& family = find_family(metadata);
+  if (tensors.empty()) {
+    throw FileError("{} holds no weights, so it can only tokenize; use a full model",
+                    metadata.source());
+  }
+  ModelReader reader(metadata, tensors, family.name, rope);
+  check_keys(reader);
+  Model model = build(family, reader, tensors);
+  if (const std::size_t count = tensors.size() - reader.tensor_count() - reader.head_tensor_count();
+      count > 0) {
     log::info("{}: {} tensors play no part in the text model, and are left out", metadata.source(),
               count);
+  }
+  return model;
+}
+
+Model build_model_with_head(const Metadata& metadata, std::span<const Tensor> tensors,
+                            const RopeOverrides& rope) {
+  const Family& family = find_family(metadata);
+  ModelReader reader(metadata, tensors, family.name, rope);
+  reader.want_draft_head();
+  Model model = build(family, reader, tensors);
+  if (!model.has_draft_head()) {
+    throw UnsupportedError("{}: Kamerton runs no MTP head for this {} model", metadata.source(),
+                           family.name);
   }
   return model;
 }

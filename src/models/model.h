@@ -28,6 +28,9 @@ struct Model {
   [[nodiscard]] const EntryPoint& text() const { return program.entry_points.front(); }
   /// Whether it turns text into a vector, and so cannot generate.
   [[nodiscard]] bool embeds() const { return text().yield == EntryPoint::Yield::rows; }
+  [[nodiscard]] bool has_draft_head() const {
+    return program.find(EntryPoint::Yield::first_drafts) != nullptr;
+  }
   /// 0 unless it embeds.
   [[nodiscard]] int embedding_width() const {
     return embeds() ? program.activations[text().output].width : 0;
@@ -39,5 +42,10 @@ struct Model {
 /// for a key or tensor that is missing or does not fit the rest.
 Model build_model(const Metadata& metadata, std::span<const Tensor> tensors,
                   const RopeOverrides& rope = {});
+
+/// As `build_model`, which leaves out a head for multi-token prediction (MTP), but with entry
+/// points that draft with it. Throws UnsupportedError if the family's head cannot run.
+Model build_model_with_head(const Metadata& metadata, std::span<const Tensor> tensors,
+                            const RopeOverrides& rope = {});
 
 }  // namespace kamerton

@@ -19,14 +19,6 @@ bool same_shape(std::vector<std::int64_t> left, std::vector<std::int64_t> right)
   return left == right;
 }
 
-Projection rows_of(const Projection& whole, std::int64_t first, std::int64_t count) {
-  Projection part{whole.weights.slice(first, count)};
-  if (!whole.bias.empty()) {
-    part.bias.assign(whole.bias.begin() + first, whole.bias.begin() + first + count);
-  }
-  return part;
-}
-
 /// Half `index` of each matrix in a stack. It stays in the file unless its shape allows no gaps.
 Tensor half_of(const Tensor& merged, int index) {
   Tensor half = merged;
@@ -47,6 +39,14 @@ Tensor half_of(const Tensor& merged, int index) {
 }
 
 }  // namespace
+
+Projection rows_of(const Projection& whole, std::int64_t first, std::int64_t count) {
+  Projection part{whole.weights.slice(first, count)};
+  if (!whole.bias.empty()) {
+    part.bias.assign(whole.bias.begin() + first, whole.bias.begin() + first + count);
+  }
+  return part;
+}
 
 ModelReader::ModelReader(const Metadata& metadata, std::span<const Tensor> tensors,
                          std::string_view family, const RopeOverrides& rope)
@@ -153,8 +153,39 @@ void ModelReader::leave_out(std::string_view prefix) {
 void ModelReader::leave_out_last_blocks(int count) {
   for (int block = 0; block < count; ++block) {
     ++blocks_left_out_;
-    leave_out(fmt::format("blk.{}.", layers()));
+    const std::string prefix = fmt::format("blk.{}.", layers());
+    const bool is_head = block + 1 == count && has_tensors(prefix + "nextn.");
+    const std::size_t before = tensors_.size();
+    if (!is_head || !wants_head_) {
+      leave_out(prefix);
+    }
+    head_tensors_ = is_head ? before - tensors_.size() : 0;
   }
+}
+
+bool ModelReader::has_draft_head() const {
+  return wants_head_ && has_tensors(fmt::format("blk.{}.nextn.", layers()));
+}
+
+std::array<Tensor, 2> ModelReader::column_halves(std::string_view name, std::int64_t rows,
+                                                 std::int64_t half) {
+  const Tensor whole = matrix(name, rows, 2 * half);
+  if (const FormatInfo& format = format_info(whole.format); half % format.block_weights != 0) {
+    throw UnsupportedError("{}: a block of {} spans both halves of a row of {}", metadata_.source(),
+                           format.name, name);
+  }
+  const std::size_t row_bytes = packed_bytes(whole.format, half);
+  const auto copy_half = [&](std::size_t first_byte) {
+    std::vector<std::byte> bytes;
+    bytes.reserve(rows * row_bytes);
+    for (std::int64_t row = 0; row < rows; ++row) {
+      const std::span<const std::byte> own = whole.row(row).subspan(first_byte, row_bytes);
+      bytes.insert(bytes.end(), own.begin(), own.end());
+    }
+    const std::shared_ptr<const Storage> storage = Storage::adopt(std::move(bytes));
+    return Tensor{whole.name, whole.format, {half, rows}, storage->bytes(), storage};
+  };
+  return {copy_half(0), copy_half(row_bytes)};
 }
 
 Tensor ModelReader::tensor(std::string_view name, std::vector<std::int64_t> shape) {

@@ -20,6 +20,9 @@ namespace kamerton {
 /// A tensor's shape for people to read, fastest dimension first: "576 x 49152".
 std::string format_shape(std::span<const std::int64_t> shape);
 
+/// Consecutive outputs of a projection.
+Projection rows_of(const Projection& whole, std::int64_t first, std::int64_t count);
+
 /// A family's view of a model file. Keys are given without the family's prefix, and every value and
 /// shape is checked as it is read: a fault throws FileError, naming the key or the tensor.
 class ModelReader {
@@ -62,7 +65,13 @@ class ModelReader {
   void require_tensor(std::string_view name) const { (void)find(name); }
   /// Forgets the tensors whose names start with `prefix`, since they are no part of the text model.
   void leave_out(std::string_view prefix);
+  /// The first of those is kept, but is no layer, if it is a draft head that is wanted.
   void leave_out_last_blocks(int count);
+  void want_draft_head() { wants_head_ = true; }
+  /// Whether block `layers()` is a draft head that is wanted.
+  [[nodiscard]] bool has_draft_head() const;
+  /// Of a draft head that has been left out.
+  [[nodiscard]] std::size_t head_tensor_count() const { return head_tensors_; }
 
   /// `shape` has the fastest dimension first.
   Tensor tensor(std::string_view name, std::vector<std::int64_t> shape);
@@ -89,6 +98,8 @@ class ModelReader {
   /// The same for two stacks of `shape`, whose merged form has both parts within each matrix.
   std::array<Tensor, 2> stacks(const std::string& merged, const std::string& first,
                                const std::string& second, const std::vector<std::int64_t>& shape);
+  /// A matrix for two inputs side by side, as a copy of its columns for each.
+  std::array<Tensor, 2> column_halves(std::string_view name, std::int64_t rows, std::int64_t half);
 
   /// Throws UnsupportedError if a tensor was never read: the program would not be the file's model.
   void check_all_used() const;
@@ -101,6 +112,8 @@ class ModelReader {
   std::string_view family_;
   RopeOverrides rope_;
   int blocks_left_out_ = 0;
+  bool wants_head_ = false;
+  std::size_t head_tensors_ = 0;
   std::map<std::string_view, const Tensor*> tensors_;
   std::set<std::string_view> unused_;
 };

@@ -73,10 +73,29 @@ void ProgramBuilder::end_encoder(ActivationId input) {
   add_entry_point({.name = "encode", .input = input, .yield = EntryPoint::Yield::memory});
 }
 
-Program ProgramBuilder::finish_with_logits(ActivationId logits, float soft_cap) {
+Op ProgramBuilder::take_last() {
+  Op last = std::move(program_.ops.back());
+  program_.ops.pop_back();
+  return last;
+}
+
+void ProgramBuilder::end_prediction(ActivationId logits, float soft_cap) {
   program_.activations[logits].outputs_only = true;
   add(SelectOp{.logits = logits, .soft_cap = soft_cap});
   add_entry_point({.name = "predict", .yield = EntryPoint::Yield::predictions});
+}
+
+Program ProgramBuilder::finish_with_logits(ActivationId logits, float soft_cap) {
+  end_prediction(logits, soft_cap);
+  return std::move(program_);
+}
+
+Program ProgramBuilder::finish_with_drafts(int later_begin, ActivationId logits) {
+  add(SelectOp{.logits = logits});
+  std::vector<EntryPoint>& entries = program_.entry_points;
+  const int begin = entries.front().ops.end;
+  entries.push_back({"draft", {begin, op_count()}, {}, EntryPoint::Yield::first_drafts});
+  entries.push_back({"draft on", {later_begin, op_count()}, {}, EntryPoint::Yield::later_drafts});
   return std::move(program_);
 }
 

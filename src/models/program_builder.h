@@ -44,6 +44,15 @@ class ProgramBuilder {
   /// Yields a program that turns tokens into rows of `output`.
   Program finish_with_rows(ActivationId output);
 
+ protected:
+  [[nodiscard]] int op_count() const { return program_.all().end; }
+  /// Takes back the op that was added last.
+  Op take_last();
+  /// As `finish_with_logits`, for a program that goes on with a draft head.
+  void end_prediction(ActivationId logits, float soft_cap);
+  /// Adds Select. Later drafts skip the ops before `later_begin`.
+  Program finish_with_drafts(int later_begin, ActivationId logits);
+
  private:
   void add_entry_point(EntryPoint entry);
 

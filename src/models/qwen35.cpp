@@ -90,7 +90,7 @@ Program build(ModelReader& reader, bool experts) {
       reader,
       {.head_norms = true, .gated_attention = true, .feed_forward_norm = "post_attention_norm"});
   return decoder.build([&](int layer) {
-    if (is_recurrent(reader, layer)) {
+    if (layer < reader.layers() && is_recurrent(reader, layer)) {
       add_delta_net(decoder, layer);
     } else {
       decoder.add_attention(layer);

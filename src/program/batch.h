@@ -37,6 +37,8 @@ struct LogitAdjustment {
   float bias = 0;
   float repeat_penalty = 1;
   float penalty = 0;
+
+  bool operator==(const LogitAdjustment&) const = default;
 };
 
 inline constexpr int max_candidates = 128;
@@ -64,7 +66,20 @@ struct Snapshot {
   StateId state = 0;  ///< Receives the copy. No segment or other snapshot of the batch uses it.
 };
 
-/// The rows of any number of sequences, prompt and generation mixed.
+inline constexpr int max_decode_rows = 16;
+
+enum class Phase {
+  /// Any rows, by whichever kernels suit their number.
+  prompt,
+  /// Up to `max_decode_rows` rows, with no memories or snapshots. Each row's results are the same
+  /// bits as if it were the batch's only row, and its segment's earlier rows had each run alone.
+  ///
+  /// A segment of several rows is *tentative*: it fills its pages, but its recurrent state stays as
+  /// it was until Stage::accept.
+  decode,
+};
+
+/// The rows of any number of sequences.
 struct Batch {
   /// One per row. A stage without an Embed op takes float rows instead: see Stage::write.
   std::span<const Token> tokens;
@@ -78,14 +93,15 @@ struct Batch {
   std::span<const Segment> memories;
   /// In ascending row order, at most one per row.
   std::span<const Snapshot> snapshots;
+  Phase phase = Phase::prompt;
 
+  [[nodiscard]] bool is_tentative(const Segment& segment) const {
+    return phase == Phase::decode && segment.rows > 1;
+  }
   [[nodiscard]] int rows() const {
     return segments.empty() ? 0 : segments.back().first_row + segments.back().rows;
   }
 };
-
-/// Up to this many generating rows run in a batch of their own, apart from any prompt.
-inline constexpr int max_decode_rows = 16;
 
 struct Candidate {
   Token token = 0;

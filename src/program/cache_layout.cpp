@@ -38,7 +38,8 @@ CacheLayout::CacheLayout(const Program& program, CacheFormats formats) : formats
     }
     Part part = part_for(traits);
     const auto same = std::ranges::find_if(parts_, [&](const Part& earlier) {
-      return part.kv.shared && earlier.kv.shared == part.kv.shared;
+      return (part.kv.shared && earlier.kv.shared == part.kv.shared) ||
+             (part.shared_state && earlier.shared_state);
     });
     part_of_.push_back(static_cast<int>(same - parts_.begin()));
     if (same == parts_.end()) {
@@ -67,7 +68,9 @@ CacheLayout::CacheLayout(const Program& program, CacheFormats formats, std::span
 
 CacheLayout::Part CacheLayout::part_for(const OpTraits& traits) const {
   if (!traits.kv) {
-    return {.group = CacheGroup::recurrent, .bytes = traits.state_floats * sizeof(float)};
+    return {.group = CacheGroup::recurrent,
+            .bytes = traits.state_floats * sizeof(float),
+            .shared_state = traits.shares_state};
   }
   Part part{.group = traits.kv->window > 0 ? CacheGroup::windowed : CacheGroup::full,
             .kv = *traits.kv,

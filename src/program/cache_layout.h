@@ -26,6 +26,7 @@ class CacheLayout {
     CacheGroup group = CacheGroup::full;
     std::size_t offset = 0;
     std::size_t bytes = 0;
+    bool shared_state = false;
     KvShape kv;
     std::size_t key_bytes = 0;  ///< Of one head at one position.
     std::size_t value_bytes = 0;

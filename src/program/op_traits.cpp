@@ -114,6 +114,13 @@ OpTraits describe(const DeltaNetOp& op) {
           .state_floats = history_floats(op.conv) + matrices};
 }
 
+OpTraits describe(const CarryOp& op) {
+  return {.reads = op.input ? std::vector{*op.input} : std::vector<ActivationId>(),
+          .writes = {op.output},
+          .state_floats = static_cast<std::size_t>(op.width),
+          .shares_state = true};
+}
+
 OpTraits describe(const KeepOutputsOp& op) {
   return {.reads = op.activations, .writes = op.activations};
 }

@@ -49,6 +49,7 @@ struct OpTraits {
   std::int64_t work_per_score = 0;
   /// Its share of a sequence's recurrent state.
   std::size_t state_floats = 0;
+  bool shares_state = false;  ///< With the other ops that say so.
 
   /// Each row's result depends on that row of its activations alone.
   bool row_wise = false;

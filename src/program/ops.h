@@ -136,7 +136,7 @@ struct AttentionOp {
   Mask mask;
   ActivationId output = 0;  ///< [heads.queries * heads.width]
 
-  /// With no query heads it has no output, and only writes a memory for cross attention.
+  /// With no query heads it has no output, and only writes a cache that another op shares.
   [[nodiscard]] bool stores_only() const { return heads.queries == 0; }
   [[nodiscard]] bool cross() const { return std::holds_alternative<MemoryMask>(mask); }
   [[nodiscard]] bool bidirectional() const {
@@ -247,17 +247,28 @@ struct DeltaNetOp {
   ActivationId output = 0;  ///< [value_heads * value_width]
 };
 
+/// Each row of the output is the input's row at the position before, or zeros at position 0. Its
+/// state is the latest row of the input, and all of a program's Carry ops have the same one.
+struct CarryOp {
+  static constexpr std::string_view name = "Carry";
+
+  /// Without one, it takes rows of zeros and leaves the state alone, so it only recalls that.
+  std::optional<ActivationId> input;
+  int width = 0;
+  ActivationId output = 0;
+};
+
 /// Drops the rows that need no output: row i of each listed activation becomes its row
-/// Batch::outputs[i].row, and every later op runs on those rows alone. A program has at most one,
-/// after its last op with state.
+/// Batch::outputs[i].row, and the ops up to the next Select run on those rows alone. None of
+/// them may have state.
 struct KeepOutputsOp {
   static constexpr std::string_view name = "KeepOutputs";
 
   std::vector<ActivationId> activations;
 };
 
-/// Applies each output's Selection to its logits, in place, and yields its Prediction. It is a
-/// program's last op, and follows KeepOutputs.
+/// Applies each output's Selection to its logits, in place, and yields its Prediction. It ends an
+/// entry point, and follows KeepOutputs.
 struct SelectOp {
   static constexpr std::string_view name = "Select";
 
@@ -267,6 +278,6 @@ struct SelectOp {
 };
 
 using Op = std::variant<EmbedOp, UnfoldOp, LinearOp, AttentionOp, NormOp, RouteOp, ExpertsOp,
-                        ShortConvOp, DeltaNetOp, KeepOutputsOp, SelectOp>;
+                        ShortConvOp, DeltaNetOp, CarryOp, KeepOutputsOp, SelectOp>;
 
 }  // namespace kamerton

@@ -1,6 +1,7 @@
 #include "program/program.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "base/error.h"
@@ -86,11 +87,10 @@ class OpChecker {
     require(2 * std::ssize(heads.rope.frequencies) <= heads.width, "RoPE is wider than a head");
     check_norm(heads.query_norm, heads.width);
     check_norm(heads.key_norm, heads.width);
-    if (op.cross() || op.stores_only()) {
-      require(op.cache.shared && !heads.query_norm && !heads.key_norm &&
-                  heads.rope.frequencies.empty() && !heads.gated,
-              "a memory needs a shared cache, and heads with no norms, RoPE or gates");
-    }
+    require(op.cache.shared || !(op.cross() || op.stores_only()), "it needs a shared cache");
+    require(!op.cross() || (!heads.query_norm && !heads.key_norm &&
+                            heads.rope.frequencies.empty() && !heads.gated),
+            "a memory needs heads with no norms, RoPE or gates");
     const std::int64_t input_heads =
         std::int64_t{heads.queries} * (heads.gated ? 2 : 1) + (op.cross() ? 0 : 2 * heads.kv);
     expect("the input width", width(op.input), input_heads * heads.width);
@@ -170,8 +170,22 @@ class OpChecker {
     check_norm(op.output_norm, op.value_width);
   }
 
+  void operator()(const CarryOp& op) const {
+    require(!on_outputs_, "it must precede KeepOutputs");
+    expect("the output width", width(op.output), op.width);
+    if (op.input) {
+      check_mixer(*op.input, op.output);
+      expect("the input width", width(*op.input), op.width);
+    }
+    for (const Op& earlier : program_.slice({0, index_})) {
+      if (const auto* other = std::get_if<CarryOp>(&earlier)) {
+        expect("the width of the state that it shares", other->width, op.width);
+      }
+    }
+  }
+
   void operator()(const KeepOutputsOp& op) const {
-    require(!on_outputs_, "a program has at most one");
+    require(!on_outputs_, "an entry point has at most one");
     for (const ActivationId id : op.activations) {
       require(std::ranges::count(op.activations, id) == 1, "an activation is listed twice");
     }
@@ -181,8 +195,10 @@ class OpChecker {
   }
 
   void operator()(const SelectOp& /*op*/) const {
-    require(on_outputs_ && index_ + 1 == program_.all().end,
-            "it must be the last op, and follow KeepOutputs");
+    const auto ends_here = [&](const EntryPoint& entry) { return entry.ops.end == index_ + 1; };
+    require(on_outputs_ && (index_ + 1 == program_.all().end ||
+                            std::ranges::any_of(program_.entry_points, ends_here)),
+            "it must be the last op of an entry point, and follow KeepOutputs");
   }
 
  private:
@@ -255,9 +271,18 @@ std::span<const Op> Program::slice(OpRange range) const {
   return std::span(ops).subspan(range.begin, range.end - range.begin);
 }
 
+const EntryPoint* Program::find(EntryPoint::Yield yield) const {
+  const auto found = std::ranges::find(entry_points, yield, &EntryPoint::yield);
+  return found != entry_points.end() ? &*found : nullptr;
+}
+
 bool Program::runs_on_outputs(int index) const {
-  return std::ranges::any_of(
-      slice({0, index}), [](const Op& op) { return std::holds_alternative<KeepOutputsOp>(op); });
+  for (const Op& op : std::views::reverse(slice({0, index}))) {
+    if (std::holds_alternative<KeepOutputsOp>(op) || std::holds_alternative<SelectOp>(op)) {
+      return std::holds_alternative<KeepOutputsOp>(op);
+    }
+  }
+  return false;
 }
 
 std::vector<ActivationId> Program::live_at(int index) const {

@@ -31,6 +31,11 @@ struct EntryPoint {
     predictions,  ///< One for each of the batch's outputs.
     rows,         ///< A row of `output` for each of the batch's rows.
     memory,       ///< Keys and values in the batch's pages, for cross attention.
+    /// For each sequence, given its next token, a guess at the one after. The entry point must have
+    /// one row for each sequence.
+    first_drafts,
+    /// The same, given the last batch's guesses, in the same rows.
+    later_drafts,
   };
 
   std::string name;
@@ -51,9 +56,12 @@ struct Program {
   std::vector<EntryPoint> entry_points;
 
   [[nodiscard]] OpRange all() const { return {0, static_cast<int>(ops.size())}; }
+  /// Null if there is none.
+  [[nodiscard]] const EntryPoint* find(EntryPoint::Yield yield) const;
   [[nodiscard]] std::span<const Op> slice(OpRange range) const;
 
-  /// Whether op `index` follows KeepOutputs, and so runs on the output rows alone.
+  /// Whether op `index` follows its entry point's KeepOutputs, and so runs on the output rows
+  /// alone.
   [[nodiscard]] bool runs_on_outputs(int index) const;
 
   /// The activations that ops from `index` on read before they overwrite them: what a stage that

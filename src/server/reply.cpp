@@ -28,6 +28,8 @@ Usage total_usage(Replies replies) {
     const Usage& usage = reply.usage;
     total.prompt_tokens += usage.prompt_tokens;
     total.cached_tokens += usage.cached_tokens;
+    total.drafted_tokens += usage.drafted_tokens;
+    total.accepted_drafts += usage.accepted_drafts;
     total.generated_tokens += usage.generated_tokens;
     total.reasoning_tokens += usage.reasoning_tokens;
     total.prompt_seconds = std::max(total.prompt_seconds, usage.prompt_seconds);
@@ -41,15 +43,20 @@ Json timings(const Usage& usage) {
   const auto ratio = [](double amount, double per) { return per > 0 ? amount / per : 0.0; };
   const int evaluated = usage.prompt_tokens - usage.cached_tokens;
   const int steps = std::max(usage.generated_tokens - 1, 0);
-  return Object{{"cache_n", usage.cached_tokens},
-                {"prompt_n", evaluated},
-                {"prompt_ms", usage.prompt_seconds * milliseconds},
-                {"prompt_per_token_ms", ratio(usage.prompt_seconds * milliseconds, evaluated)},
-                {"prompt_per_second", ratio(evaluated, usage.prompt_seconds)},
-                {"predicted_n", usage.generated_tokens},
-                {"predicted_ms", usage.generation_seconds * milliseconds},
-                {"predicted_per_token_ms", ratio(usage.generation_seconds * milliseconds, steps)},
-                {"predicted_per_second", ratio(steps, usage.generation_seconds)}};
+  Object figures{{"cache_n", usage.cached_tokens},
+                 {"prompt_n", evaluated},
+                 {"prompt_ms", usage.prompt_seconds * milliseconds},
+                 {"prompt_per_token_ms", ratio(usage.prompt_seconds * milliseconds, evaluated)},
+                 {"prompt_per_second", ratio(evaluated, usage.prompt_seconds)},
+                 {"predicted_n", usage.generated_tokens},
+                 {"predicted_ms", usage.generation_seconds * milliseconds},
+                 {"predicted_per_token_ms", ratio(usage.generation_seconds * milliseconds, steps)},
+                 {"predicted_per_second", ratio(steps, usage.generation_seconds)}};
+  if (usage.drafted_tokens > 0) {
+    figures.add("draft_n", usage.drafted_tokens);
+    figures.add("draft_n_accepted", usage.accepted_drafts);
+  }
+  return figures;
 }
 
 Json scored_tokens(std::span<const ScoredToken> tokens, const Tokenizer& tokenizer) {

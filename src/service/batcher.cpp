@@ -28,12 +28,16 @@ std::exception_ptr catch_request_error(const auto& work) {
 
 }  // namespace
 
-Batcher::Batcher(Engine& engine, PromptCache& cache, const Tokenizer& tokenizer, bool log_requests)
+Batcher::Batcher(Engine& engine, PromptCache& cache, const Tokenizer& tokenizer,
+                 Speculator& speculator, bool log_requests)
     : engine_(engine),
       cache_(cache),
       tokenizer_(tokenizer),
+      speculator_(speculator),
       log_requests_(log_requests),
-      pacer_(engine.limits().rows) {}
+      pacer_(engine.limits().rows) {
+  drafts_.reserve(max_decode_rows);
+}
 
 Batcher::~Batcher() {
   for (Job& job : running_) {
@@ -84,8 +88,9 @@ void Batcher::step() {
     cache_.tiers().save_some();
     return;
   }
-  engine_.set_step_rows(rows);
-  run_step();
+  const int drafts = add_drafts(rows);
+  engine_.set_step_rows(std::min(rows + drafts, engine_.limits().rows));
+  run_step(generating() + drafts);
   for (Job& job : running_) {
     if (!job.pauses.empty()) {
       continue_prefill(job);
@@ -210,6 +215,8 @@ void Batcher::report_hit(const Job& job, const CacheHit& hit) const {
 void Batcher::feed(Job& job) {
   const auto rest = std::span<const Token>(job.tokens).subspan(engine_.tokens(job.sequence).size());
   if (job.pauses.empty()) {
+    speculator_.begin(job.sequence,
+                      job.uses_cache() ? &job.generation->options().cache_scope : nullptr);
     engine_.submit(job.sequence, rest, job.generation->selection(job.tokens, {}));
   } else {
     engine_.submit(job.sequence,
@@ -218,9 +225,12 @@ void Batcher::feed(Job& job) {
 }
 
 int Batcher::step_rows() const {
-  const auto generating = static_cast<int>(std::ranges::count_if(running_, &Job::generating));
   const int limit = engine_.limits().rows;
-  return generating == 0 ? limit : std::min(limit, generating + pacer_.prompt_rows());
+  return generating() == 0 ? limit : std::min(limit, generating() + pacer_.prompt_rows());
+}
+
+int Batcher::generating() const {
+  return static_cast<int>(std::ranges::count_if(running_, &Job::generating));
 }
 
 void Batcher::reserve_snapshots(int rows) {
@@ -240,7 +250,52 @@ void Batcher::reserve_snapshots(int rows) {
   }
 }
 
-void Batcher::run_step() {
+int Batcher::add_drafts(int step_rows) {
+  // With a small -ub, prompts keep half of the step.
+  const int most_rows = engine_.limits().rows / (generating() < running() ? 2 : 1);
+  const int spare_rows = std::min(max_decode_rows, most_rows) - generating();
+  if (!speculator_.active() || spare_rows <= 0) {
+    return 0;
+  }
+  const Sequences& sequences = engine_.sequences();
+  drafts_.clear();
+  int new_pages = 0;
+  for (Job& job : running_) {
+    job.draft.sequence = job.sequence;
+    job.draft.most = std::min(spare_rows, job.generation->room_for_drafts());
+    if (!job.generating() || job.draft.most <= 0) {
+      continue;
+    }
+    const int rest_of_page = page_tokens - 1 - sequences.cached(job.sequence) % page_tokens;
+    const auto has_another_page = [&](CacheGroup group) {
+      return cache_.tiers().make_room(group, missing_pages(group, step_rows) + new_pages + 1);
+    };
+    if (job.draft.most > rest_of_page &&
+        std::ranges::all_of(sequences.groups(), has_another_page)) {
+      ++new_pages;
+    } else {
+      job.draft.most = std::min(job.draft.most, rest_of_page);
+    }
+    drafts_.push_back(&job.draft);
+  }
+  speculator_.draft(drafts_, generating(), spare_rows);
+
+  int added = 0;
+  for (Job& job : running_) {
+    std::vector<Token>& tokens = job.draft.tokens;
+    const auto selections =
+        tokens.empty()
+            ? std::span<const Selection>()
+            : job.verification.prepare(*job.generation, engine_.tokens(job.sequence), tokens);
+    if (!tokens.empty()) {
+      engine_.submit_drafts(job.sequence, tokens, selections);
+      added += static_cast<int>(tokens.size());
+    }
+  }
+  return added;
+}
+
+void Batcher::run_step(int decode_rows) {
   const int before = prompt_rows_left();
   const auto start = std::chrono::steady_clock::now();
   engine_.launch();
@@ -248,8 +303,15 @@ void Batcher::run_step() {
   cache_.tiers().copy_ahead();
   cache_.tiers().save_some();
   while (engine_.busy()) {
-    for (const Output& output : engine_.wait()) {
-      advance(std::ranges::find(running_, output.sequence, &Job::sequence), output.prediction);
+    for (std::span<const Output> outputs = engine_.wait(); !outputs.empty();) {
+      const auto job = std::ranges::find(running_, outputs.front().sequence, &Job::sequence);
+      const std::size_t own = job->draft.tokens.size() + 1;
+      advance(job, outputs.first(own));
+      outputs = outputs.subspan(own);
+    }
+    if (const int rows = std::exchange(decode_rows, 0);
+        rows > 0 && rows <= max_decode_rows && before == 0) {
+      speculator_.record_batch(rows, std::chrono::steady_clock::now() - start);
     }
     if (engine_.busy()) {
       report_texts();
@@ -319,18 +381,22 @@ void Batcher::store(Job& job, Prefix prefix) {
   }
 }
 
+int Batcher::missing_pages(CacheGroup group, int step_rows) const {
+  // Generation takes its rows first; prompts then share one step's worth.
+  const Sequences& sequences = engine_.sequences();
+  int pages = 0;
+  for (const Job& job : running_) {
+    pages += sequences.missing_pages(job.sequence, std::max(step_rows, 1), group);
+    step_rows -= sequences.uncached(job.sequence) > 1 ? sequences.uncached(job.sequence) : 0;
+  }
+  return pages;
+}
+
 void Batcher::secure_pages(int step_rows) {
   engine_.slide_windows();
   const Sequences& sequences = engine_.sequences();
   const auto makes_room = [&](CacheGroup group) {
-    // Generation takes its rows first; prompts then share one step's worth.
-    int rows = step_rows;
-    int pages = 0;
-    for (const Job& job : running_) {
-      pages += sequences.missing_pages(job.sequence, std::max(rows, 1), group);
-      rows -= sequences.uncached(job.sequence) > 1 ? sequences.uncached(job.sequence) : 0;
-    }
-    return cache_.tiers().make_room(group, pages);
+    return cache_.tiers().make_room(group, missing_pages(group, step_rows));
   };
   while (!std::ranges::all_of(sequences.groups(), makes_room)) {
     if (running_.size() == 1) {
@@ -362,20 +428,47 @@ void Batcher::secure_pages(int step_rows) {
   }
 }
 
-void Batcher::advance(Running job, const Prediction& prediction) {
+void Batcher::advance(Running job, std::span<const Output> outputs) {
+  Generation& generation = *job->generation;
+  const auto drafted = static_cast<int>(job->draft.tokens.size());
+  int accepted = 0;
   std::optional<FinishReason> reason;
+  Token token = 0;
+  Selection selection;
+  // Returns whether the next output is the one that this token would have led to.
+  const auto take_token = [&](const Output& output) {
+    const auto next = generation.advance(output.prediction);
+    if (const auto* ending = std::get_if<FinishReason>(&next)) {
+      reason = *ending;
+    } else if (!engine_.asynchronous()) {
+      // Where nothing would run beside it, reporting first spares a step at a stop string.
+      reason = generation.report_text();
+    }
+    if (reason) {
+      return false;
+    }
+    token = std::get<Token>(next);
+    selection =
+        generation.selection(engine_.tokens(job->sequence).first(output.position + 1), {&token, 1});
+    return accepted < drafted && speculator_.accepts(job->draft, accepted, token) &&
+           job->verification.foresaw(accepted + 1, selection);
+  };
   if (!job->error) {
     job->error = catch_request_error([&] {
-      const auto next = job->generation->advance(prediction);
-      const Token* token = std::get_if<Token>(&next);
-      // Where nothing would run beside it, reporting first spares a step at a stop string.
-      reason = token == nullptr         ? std::get<FinishReason>(next)
-               : engine_.asynchronous() ? std::optional<FinishReason>()
-                                        : job->generation->report_text();
-      if (!reason) {
-        engine_.submit(job->sequence, {token, 1},
-                       job->generation->selection(engine_.tokens(job->sequence), {token, 1}));
+      while (take_token(outputs[accepted])) {
+        ++accepted;
       }
+    });
+  }
+  if (drafted > 0) {
+    engine_.accept(job->sequence, outputs[accepted].position + 1);
+    speculator_.learn(job->draft, accepted);
+    generation.count_drafts(drafted, accepted);
+    job->draft.tokens.clear();
+  }
+  if (!job->error && !reason) {
+    job->error = catch_request_error([&] {
+      engine_.submit(job->sequence, {&token, 1}, selection);
     });
   }
   if (job->error || reason) {

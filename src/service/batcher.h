@@ -10,6 +10,8 @@
 #include "service/generation.h"
 #include "service/prompt_pacer.h"
 #include "service/request_queue.h"
+#include "service/speculation/speculator.h"
+#include "service/speculation/verification.h"
 
 namespace kamerton {
 
@@ -25,7 +27,8 @@ namespace kamerton {
 /// and the cache copies pages out, while the devices run the next batch.
 class Batcher : public RequestQueue {
  public:
-  Batcher(Engine& engine, PromptCache& cache, const Tokenizer& tokenizer, bool log_requests);
+  Batcher(Engine& engine, PromptCache& cache, const Tokenizer& tokenizer, Speculator& speculator,
+          bool log_requests);
   ~Batcher() override;
 
   void add(RequestId id, std::unique_ptr<Generation> generation, std::vector<Token> prompt);
@@ -60,6 +63,8 @@ class Batcher : public RequestQueue {
     std::vector<int> window_ends;
     PositionRange computed;  ///< Of `tokens`, in this sequence's prefill.
     int stored = 0;          ///< How many tokens it has given to the cache, or got from it.
+    Draft draft;             ///< Its tokens are those of the step in progress.
+    Verification verification;
 
     [[nodiscard]] std::span<const Token> prefill() const {
       return std::span(tokens).first(tokens.size() - 1);
@@ -81,16 +86,23 @@ class Batcher : public RequestQueue {
   void feed(Job& job);
   /// The rows of the next step: fewer than the engine's limit if prompts would stall generation.
   [[nodiscard]] int step_rows() const;
+  [[nodiscard]] int generating() const;
   /// Lets a step of that many rows take snapshots on its way, as far as there are slots for them.
   void reserve_snapshots(int rows);
+  /// What the next step takes from a group's pool, if it has no drafts.
+  [[nodiscard]] int missing_pages(CacheGroup group, int step_rows) const;
   void secure_pages(int step_rows);
-  void run_step();
+  /// Returns how many rows that adds to the step.
+  int add_drafts(int step_rows);
+  /// `decode_rows` counts the generating rows, drafts too.
+  void run_step(int decode_rows);
   [[nodiscard]] int prompt_rows_left() const;
   void report_texts();
   static void report_text(Job& job);
   void continue_prefill(Job& job);
   void store(Job& job, Prefix prefix);
-  void advance(Running job, const Prediction& prediction);
+  /// Takes a token from each output, for as long as those are the drafts that came before the next.
+  void advance(Running job, std::span<const Output> outputs);
   void finish(Running job, FinishReason reason);
   void release(Job& job);
   /// Takes a job off the engine, with its work cached.
@@ -99,11 +111,13 @@ class Batcher : public RequestQueue {
   Engine& engine_;
   PromptCache& cache_;
   const Tokenizer& tokenizer_;
+  Speculator& speculator_;
   bool log_requests_;
   PromptPacer pacer_;
   std::int64_t turn_ = 0;  ///< Of the request that started last.
   std::deque<Job> waiting_;
   std::vector<Job> running_;  ///< In the order in which they started.
+  std::vector<Draft*> drafts_;
   std::int64_t preemptions_ = 0;
 };
 

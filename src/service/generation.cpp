@@ -62,10 +62,40 @@ Selection Generation::selection(std::span<const Token> history, std::span<const 
       selection.allowed = first_mask_;
     }
   }
+  return for_device(selection);
+}
+
+std::optional<Selection> Generation::foresee(std::span<const Token> history,
+                                             std::span<const Token> drafts) {
+  if (tokenizer_.ends_generation(drafts.back())) {
+    return std::nullopt;
+  }
+  Selection selection = sampler_.selection(history, drafts);
+  if (matcher_ && !reasoning()) {
+    selection.allowed = matcher_->allowed_after(drafts);
+    if (selection.allowed.empty()) {
+      return std::nullopt;
+    }
+  }
+  return for_device(selection);
+}
+
+Selection Generation::for_device(const Selection& wanted) {
   // While it reasons, the reply may be made to take the closing token.
   return scorer_
-             ? scorer_->selection(selection, reasoning() && (options_.reasoning_budget || matcher_))
-             : selection;
+             ? scorer_->selection(wanted, reasoning() && (options_.reasoning_budget || matcher_))
+             : wanted;
+}
+
+int Generation::room_for_drafts() const {
+  const int most =
+      std::min(options_.max_tokens.value_or(context_), context_ - usage_.prompt_tokens + 1);
+  return usage_.generated_tokens > 0 ? most - usage_.generated_tokens - 1 : 0;
+}
+
+void Generation::count_drafts(int drafted, int accepted) {
+  usage_.drafted_tokens += drafted;
+  usage_.accepted_drafts += accepted;
 }
 
 std::variant<Token, FinishReason> Generation::advance(const Prediction& prediction) {

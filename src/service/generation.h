@@ -44,6 +44,12 @@ class Generation {
 
   /// What to ask for the token that follows `history` and then `pending`. Valid until `advance`.
   Selection selection(std::span<const Token> history, std::span<const Token> pending);
+  /// What `selection` is likely to give once `drafts` have been taken, or nothing if the reply
+  /// could not go on after them. It ends the validity of the last selection.
+  std::optional<Selection> foresee(std::span<const Token> history, std::span<const Token> drafts);
+  /// How many tokens may yet follow the next one. None do before the first, which must not wait.
+  [[nodiscard]] int room_for_drafts() const;
+  void count_drafts(int drafted, int accepted);
   /// Chooses the next token. Returns it, or why the reply is over.
   std::variant<Token, FinishReason> advance(const Prediction& prediction);
   /// Parses and reports the text of the latest token, unless that has been done. The next step
@@ -58,6 +64,7 @@ class Generation {
   [[nodiscard]] bool reasoning() const { return splitter_ && splitter_->reasoning(); }
   /// The token with which the reply may put off its grammar and reason first.
   [[nodiscard]] std::optional<Token> opening_token() const;
+  Selection for_device(const Selection& wanted);
   Token choose(const Prediction& prediction);
   [[nodiscard]] std::optional<FinishReason> find_limit(std::string_view latest) const;
   [[nodiscard]] bool out_of_time(std::string_view latest) const;

@@ -5,18 +5,10 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "service/speculation/model_drafters.h"
 
 namespace kamerton {
 namespace {
-
-/// A pooling type is what makes a decoder end in its hidden states, and not in logits. Which one it
-/// is can be set later.
-Model build_embedding_model(const GgufFile& file, const RopeOverrides& rope) {
-  constexpr std::uint32_t any_pooling = 1;
-  Metadata metadata = file.metadata();
-  metadata.set(metadata.get<std::string>("general.architecture") + ".pooling_type", any_pooling);
-  return build_model(metadata, file.tensors(), rope);
-}
 
 Capacity capacity_for(const LoadOptions& options, int context) {
   // Each sequence may leave a page part filled.
@@ -28,10 +20,12 @@ Capacity capacity_for(const LoadOptions& options, int context) {
           .caches_prompts = options.caches_prompts};
 }
 
-Placement place_model(const Model& model, DeviceRegistry& registry, const LoadOptions& options) {
+/// Returns `attempt(context)` for the longest context that the options allow and that fits.
+template <typename Attempt>
+auto with_longest_context(const LoadOptions& options, const Attempt& attempt) {
   for (int context = options.context;; context /= 2) {
     try {
-      return place(model.program, registry, options.engine, capacity_for(options, context));
+      return attempt(context);
     } catch (const ResourceError&) {
       if (context / 2 < options.least_context.value_or(context)) {
         throw;
@@ -41,6 +35,60 @@ Placement place_model(const Model& model, DeviceRegistry& registry, const LoadOp
   }
 }
 
+/// A model, with its head or without, and whether its engine is to verify drafts.
+struct Setup {
+  const Model* model = nullptr;
+  bool drafts = false;
+};
+
+/// From the fastest to the one with only what the user has asked for.
+std::vector<Setup> list_setups(const Model& plain, const DraftNetworks& networks,
+                               const SpeculationOptions& options) {
+  std::vector<Setup> setups;
+  if (networks.with_head) {
+    setups.push_back({&*networks.with_head, true});
+    if (networks.head_required) {
+      return setups;
+    }
+  }
+  const bool required = options.context == DrafterUse::required || networks.draft_model;
+  if (!plain.embeds() && (required || options.context == DrafterUse::automatic)) {
+    setups.push_back({&plain, true});
+  }
+  if (!required || plain.embeds()) {
+    setups.push_back({&plain, false});
+  }
+  return setups;
+}
+
+/// The first setup that leaves as much on each device as the last does. Throws ResourceError if
+/// that one does not fit.
+Setup choose_setup(std::span<const Setup> setups, const Device& host,
+                   std::span<const Device* const> targets, const EngineOptions& options,
+                   Capacity capacity) {
+  const auto try_out = [&](const Setup& setup) {
+    capacity.drafts = setup.drafts;
+    return place(setup.model->program, host, targets, options, capacity);
+  };
+  const std::string least = try_out(setups.back()).describe(setups.back().model->program);
+  for (const Setup& setup : setups.first(setups.size() - 1)) {
+    try {
+      const Placement placement = try_out(setup);
+      if (!placement.options.limits.drafts) {
+        break;
+      }
+      if (placement.describe(setup.model->program) == least) {
+        return setup;
+      }
+    } catch (const ResourceError& error) {
+      log::debug("with drafts, {}", error.what());
+    }
+    log::info("there is no room for {}; a smaller -c makes some",
+              setup.model->has_draft_head() ? "the MTP head" : "drafts");
+  }
+  return setups.back();
+}
+
 ServiceOptions for_file(ServiceOptions options, const std::filesystem::path& path) {
   options.model_file = path;
   return options;
@@ -48,20 +96,59 @@ ServiceOptions for_file(ServiceOptions options, const std::filesystem::path& pat
 
 }  // namespace
 
-OpenedModel::OpenedModel(const std::filesystem::path& file_path, const RopeOverrides& rope,
-                         bool embeds)
-    : path(file_path),
-      file(GgufFile::open(file_path)),
-      model(embeds ? build_embedding_model(file, rope)
-                   : build_model(file.metadata(), file.tensors(), rope)) {}
-
 LoadedModel::LoadedModel(OpenedModel opened, const LoadOptions& options)
     : opened_(std::move(opened)),
+      drafters_(open_draft_networks(opened_, options.service.speculation)),
       building_text_(
           std::async(std::launch::async, [&] { return TextParts(metadata(), options); })),
-      engine_(model(), place_model(model(), registry_, options)),
+      draft_engine_(load_draft_model(options)),
+      engine_(load_model(options)),
       text_(building_text_.get()),
-      service_(engine_, text_.tokenizer, text_.chat_template, for_file(options.service, path())) {}
+      service_(engine_, text_.tokenizer, text_.chat_template, for_file(options.service, path()),
+               draft_engine_.get()) {}
+
+std::unique_ptr<Engine> LoadedModel::load_draft_model(const LoadOptions& options) {
+  if (!drafters_.draft_model) {
+    return nullptr;
+  }
+  const SpeculationOptions& speculation = options.service.speculation;
+  EngineOptions own = options.engine;
+  own.devices = speculation.draft_devices.empty() ? own.devices : speculation.draft_devices;
+  own.gpu_layers = speculation.draft_gpu_layers;
+  if (!own.gpu_layers && options.engine.gpu_layers == 0 && speculation.draft_devices.empty()) {
+    own.gpu_layers = 0;
+  }
+  own.cpu_expert_layers.reset();
+  own.tensor_split.clear();
+  const Model& model = *drafters_.draft_model;
+  return std::make_unique<Engine>(model, with_longest_context(options, [&](int context) {
+                                    return place(
+                                        model.program, registry_, own,
+                                        ModelDrafter::capacity_for(capacity_for(options, context)));
+                                  }));
+}
+
+Engine LoadedModel::load_model(const LoadOptions& options) {
+  const std::vector<const Device*> targets =
+      choose_devices(opened_.model.program, registry_, options.engine);
+  const std::vector<Setup> setups =
+      list_setups(opened_.model, drafters_, options.service.speculation);
+  auto [model, placed] = with_longest_context(options, [&](int context) {
+    Capacity capacity = capacity_for(options, context);
+    const Setup setup = choose_setup(setups, registry_.cpu(), targets, options.engine, capacity);
+    capacity.drafts = setup.drafts;
+    Placement placement =
+        settle(setup.model->program, registry_.cpu(), targets, options.engine, capacity);
+    if (setup.drafts && !placement.options.limits.drafts) {
+      log::warning("{} cannot verify drafts, so there are none",
+                   placement.describe(setup.model->program));
+    } else if (setup.model->has_draft_head()) {
+      log::info("the model's MTP head drafts for it; --spec-type none turns that off");
+    }
+    return std::pair(setup.model, std::move(placement));
+  });
+  return {*model, std::move(placed)};
+}
 
 LoadedModel::~LoadedModel() {
   if (running_.valid()) {

@@ -3,25 +3,15 @@
 #include <filesystem>
 #include <functional>
 #include <future>
+#include <memory>
 #include <optional>
 
-#include "formats/gguf/reader.h"
+#include "service/opened_model.h"
 #include "service/service.h"
+#include "service/speculation/draft_files.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace kamerton {
-
-/// A GGUF file and the model that it describes, not yet on any device.
-struct OpenedModel {
-  /// With `embeds`, a decoder ends in its hidden states even if its file names no pooling. Throws
-  /// as `build_model` does.
-  explicit OpenedModel(const std::filesystem::path& file_path, const RopeOverrides& rope = {},
-                       bool embeds = false);
-
-  std::filesystem::path path;
-  GgufFile file;
-  Model model;
-};
 
 struct LoadOptions {
   EngineOptions engine;
@@ -44,7 +34,8 @@ struct LoadOptions {
 /// Either call `start`, or step its service from one thread of your own.
 class LoadedModel {
  public:
-  /// Places, tunes and loads the model, and meanwhile builds its tokenizer and template.
+  /// Places, tunes and loads the model and its drafters, and meanwhile builds its tokenizer and
+  /// template.
   LoadedModel(OpenedModel opened, const LoadOptions& options);
   LoadedModel(const LoadedModel&) = delete;
   LoadedModel& operator=(const LoadedModel&) = delete;
@@ -53,7 +44,7 @@ class LoadedModel {
 
   [[nodiscard]] const std::filesystem::path& path() const { return opened_.path; }
   [[nodiscard]] const Metadata& metadata() const { return opened_.file.metadata(); }
-  [[nodiscard]] const Model& model() const { return opened_.model; }
+  [[nodiscard]] const Model& model() const { return engine_.model(); }
   [[nodiscard]] const Tokenizer& tokenizer() const { return text_.tokenizer; }
   [[nodiscard]] const std::optional<ChatTemplate>& chat_template() const {
     return text_.chat_template;
@@ -76,9 +67,15 @@ class LoadedModel {
     std::optional<ChatTemplate> chat_template;
   };
 
+  /// The draft model is loaded first, so that the model is fitted into what is left.
+  std::unique_ptr<Engine> load_draft_model(const LoadOptions& options);
+  Engine load_model(const LoadOptions& options);
+
   OpenedModel opened_;
+  DraftNetworks drafters_;
   std::future<TextParts> building_text_;
   DeviceRegistry registry_;
+  std::unique_ptr<Engine> draft_engine_;
   Engine engine_;
   TextParts text_;
   Service service_;

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "models/model.h"
+#include "service/speculation/options.h"
 
 namespace kamerton {
 
@@ -30,6 +31,8 @@ struct ServiceOptions {
   std::filesystem::path cache_secret = default_cache_secret();
   /// The model's file, whose size and time of change are part of the disk tier's key.
   std::filesystem::path model_file;
+  /// The service drafts only if its engine's limits allow that, which LoadedModel sees to.
+  SpeculationOptions speculation;
   std::optional<Pooling> pooling;  ///< Unset: the model's own.
   bool log_requests = false;       ///< One line for each request, saying what the cache gave it.
 };

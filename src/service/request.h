@@ -154,10 +154,12 @@ enum class FinishReason {
 struct Usage {
   int prompt_tokens = 0;
   int cached_tokens = 0;      ///< Of the prompt: found in the cache, and not evaluated.
-  int generated_tokens = 0;   ///< The first comes with the prompt; each later one takes a step.
+  int generated_tokens = 0;   ///< The first comes with the prompt.
   double prompt_seconds = 0;  ///< From leaving the queue.
   double generation_seconds = 0;
   int reasoning_tokens = 0;  ///< Of those generated.
+  int drafted_tokens = 0;    ///< Guesses that the model checked.
+  int accepted_drafts = 0;
 };
 
 /// A request's last event.

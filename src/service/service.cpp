@@ -24,11 +24,13 @@ constexpr std::chrono::milliseconds disk_patience{1};
 class Service::Implementation {
  public:
   Implementation(Engine& engine, const Tokenizer& tokenizer,
-                 std::optional<ChatTemplate> chat_template, const ServiceOptions& options)
+                 std::optional<ChatTemplate> chat_template, const ServiceOptions& options,
+                 Engine* draft_engine)
       : engine_(engine),
         preparer_(engine, tokenizer, std::move(chat_template)),
         cache_(engine, cache_options(engine, options)),
-        batcher_(engine, cache_, tokenizer, options.log_requests),
+        speculator_(engine, draft_engine, options.speculation),
+        batcher_(engine, cache_, tokenizer, speculator_, options.log_requests),
         embedder_(engine),
         queue_(engine.model().embeds() ? static_cast<RequestQueue&>(embedder_) : batcher_),
         most_unfinished_(std::int64_t{engine.limits().segments} + options.max_queued) {
@@ -137,6 +139,8 @@ class Service::Implementation {
     counters_.prompt_tokens += finished.usage.prompt_tokens;
     counters_.cached_tokens += finished.usage.cached_tokens;
     counters_.generated_tokens += finished.usage.generated_tokens;
+    counters_.drafted_tokens += finished.usage.drafted_tokens;
+    counters_.accepted_drafts += finished.usage.accepted_drafts;
     counters_.prompt_seconds += finished.usage.prompt_seconds;
     counters_.generation_seconds += finished.usage.generation_seconds;
   }
@@ -198,6 +202,7 @@ class Service::Implementation {
   Engine& engine_;
   Preparer preparer_;
   PromptCache cache_;
+  Speculator speculator_;
   Batcher batcher_;
   Embedder embedder_;
   RequestQueue& queue_;
@@ -214,9 +219,10 @@ class Service::Implementation {
 };
 
 Service::Service(Engine& engine, const Tokenizer& tokenizer,
-                 std::optional<ChatTemplate> chat_template, const ServiceOptions& options)
-    : implementation_(
-          std::make_unique<Implementation>(engine, tokenizer, std::move(chat_template), options)) {}
+                 std::optional<ChatTemplate> chat_template, const ServiceOptions& options,
+                 Engine* draft_engine)
+    : implementation_(std::make_unique<Implementation>(engine, tokenizer, std::move(chat_template),
+                                                       options, draft_engine)) {}
 
 Service::~Service() = default;
 

@@ -27,6 +27,8 @@ struct ServiceCounters {
   std::int64_t prompt_tokens = 0;  ///< The cached ones too.
   std::int64_t cached_tokens = 0;
   std::int64_t generated_tokens = 0;
+  std::int64_t drafted_tokens = 0;
+  std::int64_t accepted_drafts = 0;
   double prompt_seconds = 0;
   double generation_seconds = 0;
 
@@ -46,9 +48,10 @@ struct ServiceCounters {
 /// says otherwise.
 class Service {
  public:
-  /// Takes the engine for itself. The engine and the tokenizer must outlive the service.
+  /// Takes the engine for itself. The engine and the tokenizer must outlive the service, and so
+  /// must `draft_engine`, which holds a draft model unless it is null.
   Service(Engine& engine, const Tokenizer& tokenizer, std::optional<ChatTemplate> chat_template,
-          const ServiceOptions& options = {});
+          const ServiceOptions& options = {}, Engine* draft_engine = nullptr);
   Service(const Service&) = delete;
   Service& operator=(const Service&) = delete;
   /// Drops unfinished requests without a last event.

@@ -133,10 +133,14 @@ void Search::branch_out(std::size_t beam, const Prediction& prediction, int coun
   std::vector<Candidate> best(prediction.candidates.begin(), prediction.candidates.end());
   float log_denominator = prediction.log_denominator;
   Token first = 0;
-  // A segment's end is spread over many timestamps, so they compete with the text as one.
+  // A segment's end is spread over many timestamps, so they compete with the text as one. They
+  // cannot beat a token that has over half of the probability.
+  const bool settled = best.front().token < specials.first_timestamp &&
+                       best.front().logit - log_denominator > std::log(0.51F);
   if (const std::optional<float> together =
-          plan_.timestamps ? log_sum_exp(logits_from(specials.first_timestamp), best.front().logit)
-                           : std::nullopt) {
+          plan_.timestamps && !settled
+              ? log_sum_exp(logits_from(specials.first_timestamp), best.front().logit)
+              : std::nullopt) {
     first = specials.first_timestamp;
     best = find_best(logits_from(first), first, count);
     log_denominator = *together;

@@ -6,6 +6,7 @@ reason, and fails under CI=true.
 """
 
 import functools
+import json
 import os
 import shutil
 import subprocess
@@ -233,6 +234,17 @@ def tiny(kamerton, tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("tiny"))
     kamerton("convert", folder, folder / "tiny.gguf", "F32")
     return folder / "tiny.gguf"
+
+
+@pytest.fixture(scope="session")
+def trained_head(kamerton, tmp_path_factory):
+    """A tiny Qwen3.5 that was trained with its MTP head, and prompts in its language."""
+    from commands_support import run_script
+
+    folder = tmp_path_factory.mktemp("mtp")
+    run_script("scripts/train_mtp.py", folder)
+    kamerton("convert", folder, folder / "model.gguf", "F32")
+    return folder / "model.gguf", json.loads((folder / "prompts.json").read_text())
 
 
 @pytest.fixture(scope="session")

@@ -3,10 +3,7 @@
 Wrong wiring changes no text, so it shows only in the share of drafts that are accepted.
 """
 
-import json
-
 import pytest
-from commands_support import run_script
 from llama_server_support import LlamaServer
 from server_support import Server
 
@@ -14,15 +11,6 @@ from server_support import Server
 REQUEST = {"n_predict": 32, "temperature": 0, "cache_prompt": False}
 # llama.cpp then drafts three tokens in every step, or fewer so as not to pass the reply's end.
 THREE_DRAFTS = ["--spec-type", "draft-mtp", "--spec-draft-n-max", 3, "--spec-draft-p-min", 0]
-
-
-@pytest.fixture(scope="module")
-def trained(kamerton, tmp_path_factory):
-    """The converted model, and prompts in its language."""
-    folder = tmp_path_factory.mktemp("mtp")
-    run_script("scripts/train_mtp.py", folder)
-    kamerton("convert", folder, folder / "model.gguf", "F32")
-    return folder / "model.gguf", json.loads((folder / "prompts.json").read_text())
 
 
 def complete(server, prompts):
@@ -38,8 +26,8 @@ def accepted_share(replies):
 
 
 @pytest.fixture(scope="module")
-def peer_replies(llama_cpp, trained):
-    path, prompts = trained
+def peer_replies(llama_cpp, trained_head):
+    path, prompts = trained_head
     with LlamaServer(llama_cpp("llama-server"), "-m", path, *THREE_DRAFTS) as server:
         return complete(server, prompts)
 
@@ -51,8 +39,8 @@ def test_llama_cpp_accepts_most_drafts_of_a_converted_head(peer_replies):
     assert sum(len(set(text)) for text in texts) > len("".join(texts)) / 2
 
 
-def test_kamerton_accepts_the_same_share(kamerton, trained, peer_replies):
-    path, prompts = trained
+def test_kamerton_accepts_the_same_share(kamerton, trained_head, peer_replies):
+    path, prompts = trained_head
     flags = [*THREE_DRAFTS, "--spec-draft-n-min", 3, "--no-disk-cache"]
     with Server(kamerton, "-m", path, *flags) as server:
         share = accepted_share(complete(server, prompts))

@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 #include <deque>
+#include <map>
 #include <numeric>
 #include <set>
 
@@ -63,7 +64,12 @@ class FakeStage : public Stage {
         }
       }
       advance_window(segment, history);
-      advance_state(segment, history);
+      if (batch.is_tentative(segment)) {
+        check_state(segment, history);
+        tentative_[segment.state] = history;
+      } else {
+        advance_state(segment, history);
+      }
     }
     in_flight_.push_back(std::move(results));
   }
@@ -72,6 +78,11 @@ class FakeStage : public Stage {
     finished_ = std::move(in_flight_.at(0));
     in_flight_.pop_front();
     return finished_.predictions;
+  }
+
+  void accept(const Segment& kept) override {
+    advance_state(
+        kept, std::span(tentative_.extract(kept.state).mapped()).first(kept.position + kept.rows));
   }
 
   std::span<const Prediction> profile(const Batch& batch, OpRange part,
@@ -146,17 +157,22 @@ class FakeStage : public Stage {
     }
   }
 
+  void check_state(const Segment& segment, std::span<const Token> history) const {
+    EXPECT_TRUE(states_.empty() || segment.position == 0 ||
+                states_.at(segment.state) == digest(history.first(segment.position)));
+  }
+
   void advance_state(const Segment& segment, std::span<const Token> history) {
+    check_state(segment, history);
     if (!states_.empty()) {
-      Token& state = states_.at(segment.state);
-      EXPECT_TRUE(segment.position == 0 || state == digest(history.first(segment.position)));
-      state = digest(history);
+      states_.at(segment.state) = digest(history);
     }
   }
 
   void check_limits(const Batch& batch) const {
     EXPECT_EQ(batch.rows(), std::ssize(batch.tokens));
-    EXPECT_LE(batch.rows(), limits_.rows);
+    EXPECT_LE(batch.rows(), batch.phase == Phase::decode ? std::min(limits_.rows, max_decode_rows)
+                                                         : limits_.rows);
     EXPECT_LE(std::ssize(batch.segments), limits_.segments);
     EXPECT_LE(std::ssize(batch.outputs), limits_.outputs);
     std::int64_t adjustments = 0;
@@ -185,6 +201,7 @@ class FakeStage : public Stage {
   int window_;
   ByGroup<Pages> pages_;
   std::vector<Token> states_;
+  std::map<StateId, std::vector<Token>> tentative_;  ///< Each such segment's whole text.
   int vocabulary_;
   std::deque<Results> in_flight_;
   Results finished_;

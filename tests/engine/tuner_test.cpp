@@ -52,6 +52,8 @@ class FaultyStage : public Stage {
 
   std::span<const Prediction> wait() override { return predictions_; }
 
+  void accept(const Segment& kept) override { real_->accept(kept); }
+
   std::span<const Prediction> profile(const Batch& batch, OpRange part,
                                       std::span<double> /*seconds*/) override {
     return run(batch, part);

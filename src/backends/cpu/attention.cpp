@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace kamerton::cpu {
 namespace {
@@ -13,7 +14,7 @@ constexpr int min_split_pages = 2;
 
 /// Runs in up to three rounds: keys and values are stored; blocks of queries attend, one KV head a
 /// task; and if there were too few blocks for the threads, so that each was split over ranges of
-/// pages, the parts are merged in order.
+/// pages, the parts are merged in order. In decode, a block's split depends on its position alone.
 class AttentionOperation final : public Operation {
  public:
   AttentionOperation(const AttentionOp& op, const Settings& settings, KvCache& cache, int layer,
@@ -28,10 +29,15 @@ class AttentionOperation final : public Operation {
         block_rows_(std::max(1, block_queries / std::max(1, group_))),
         padded_width_(round_up(op.heads.width, panel_rows)),
         max_queries_(static_cast<std::size_t>(block_rows_) * group_),
-        partial_floats_(round_up(max_queries_ * (padded_width_ + 2), panel_rows)) {
-    blocks_.reserve(settings.limits.rows / block_rows_ + 2 * settings.limits.segments);
-    parts_ = shared().add<float>(partial_floats_ * 2 * wanted_tasks(settings.most_threads()));
-    whole_ = per_thread().add<float>(partial_floats_);
+        decode_splits_(divide_up(wanted_tasks(settings.plan(true).decode), op.heads.kv)) {
+    blocks_.reserve(settings.limits.rows / block_rows_ + 2 * settings.limits.segments +
+                    max_decode_rows);
+    const int decode_parts =
+        std::min(max_decode_rows, settings.limits.rows) * op.heads.kv * decode_splits_;
+    parts_ = shared().add<float>(
+        std::max(partial_floats(block_rows_) * 2 * wanted_tasks(settings.most_threads()),
+                 partial_floats(1) * decode_parts));
+    whole_ = per_thread().add<float>(partial_floats(block_rows_));
     queries_ = per_thread().add<float>(max_queries_ * op.heads.width);
     scores_ = per_thread().add<float>(max_queries_ * page_tokens);
     lane_totals_ = per_thread().add<float>(max_queries_ * panel_rows);
@@ -52,22 +58,26 @@ class AttentionOperation final : public Operation {
       return;
     }
 
-    const int splits = count_splits(units, context.threads);
+    const int splits = split_blocks(context, units);
     if (splits == 1) {
       context.for_each(units, [&](int unit, std::byte* scratch) {
-        attend(context, unit, 0, 1, whole_.in(scratch), scratch);
-        merge(context, unit, 1, whole_.in(scratch));
+        attend(context, unit, 0, whole_.in(scratch), scratch);
+        merge(context, unit, whole_.in(scratch));
       });
       return;
     }
-    float* parts = parts_.in(context.shared_scratch);
+    const auto parts_of = [&](int unit) {
+      const Block& block = block_of(unit);
+      return parts_.in(context.shared_scratch) + block.first_part +
+             partial_floats(block.rows) * block.splits * kv_head_of(unit);
+    };
     context.for_each(units * splits, [&](int task, std::byte* scratch) {
-      attend(context, task / splits, task % splits, splits, parts + task * partial_floats_,
-             scratch);
+      if (const int unit = task / splits; task % splits < block_of(unit).splits) {
+        attend(context, unit, task % splits, parts_of(unit), scratch);
+      }
     });
-    context.for_each(units, [&](int unit, std::byte* /*scratch*/) {
-      merge(context, unit, splits, parts + partial_floats_ * unit * splits);
-    });
+    context.for_each(
+        units, [&](int unit, std::byte* /*scratch*/) { merge(context, unit, parts_of(unit)); });
   }
 
  private:
@@ -80,6 +90,8 @@ class AttentionOperation final : public Operation {
     int position;
     int first_page;  ///< Of those that any of its rows sees.
     int pages;
+    int splits = 1;
+    std::size_t first_part = 0;  ///< Where its partial results start.
   };
 
   static int wanted_tasks(int threads) { return threads == 1 ? 1 : 2 * threads; }
@@ -91,23 +103,33 @@ class AttentionOperation final : public Operation {
                                  : 0;
   }
 
+  [[nodiscard]] int first_page_at(int position) const {
+    return op_.window() > 0 ? std::max(0, position + 1 - op_.window()) / page_tokens : 0;
+  }
+
   /// Later rows cost more. They come first, so that the tasks left to even things out are small.
   void list_blocks(const Batch& batch) {
     blocks_.clear();
     for (const Segment& segment : op_.cross() ? batch.memories : batch.segments) {
       const int common = common_length(segment);
-      for (int end = segment.rows; end > 0; end -= block_rows_) {
-        const int first = std::max(0, end - block_rows_);
+      const auto pages_seen_by = [&](int row) {
+        return std::pair(first_page_at(segment.position + row),
+                         (segment.position + row) / page_tokens);
+      };
+      for (int end = segment.rows, first = 0; end > 0; end = first) {
+        first = std::max(0, end - block_rows_);
+        while (batch.phase == Phase::decode && pages_seen_by(first) != pages_seen_by(end - 1)) {
+          ++first;
+        }
         const int position = segment.position + first;
-        const int oldest = op_.window() > 0 ? std::max(0, position + 1 - op_.window()) : 0;
         const int length = common > 0 ? common : segment.position + end;
         blocks_.push_back({.segment = &segment,
                            .page_table = segment.page_table(cache_.group()).data(),
                            .first_row = segment.first_row + first,
                            .rows = end - first,
                            .position = position,
-                           .first_page = oldest / page_tokens,
-                           .pages = divide_up(length, page_tokens) - oldest / page_tokens});
+                           .first_page = first_page_at(position),
+                           .pages = divide_up(length, page_tokens) - first_page_at(position)});
       }
     }
   }
@@ -115,12 +137,19 @@ class AttentionOperation final : public Operation {
   [[nodiscard]] const Block& block_of(int unit) const { return blocks_[unit % blocks_.size()]; }
   [[nodiscard]] int kv_head_of(int unit) const { return unit / static_cast<int>(blocks_.size()); }
 
-  [[nodiscard]] int count_splits(int units, int threads) const {
-    int pages = 0;
-    for (const Block& block : blocks_) {
-      pages = std::max(pages, block.pages);
+  /// Returns the most splits that a block has.
+  int split_blocks(const Context& context, int units) {
+    const int wanted = context.batch.phase == Phase::decode
+                           ? decode_splits_
+                           : divide_up(wanted_tasks(context.threads), units);
+    int most = 1;
+    for (std::size_t floats = 0; Block & block : blocks_) {
+      block.splits = std::max(1, std::min(wanted, block.pages / min_split_pages));
+      block.first_part = floats;
+      floats += partial_floats(block.rows) * block.splits * op_.heads.kv;
+      most = std::max(most, block.splits);
     }
-    return std::max(1, std::min(divide_up(wanted_tasks(threads), units), pages / min_split_pages));
+    return most;
   }
 
   [[nodiscard]] float* head_at(Rows rows, int row, int head) const {
@@ -132,9 +161,16 @@ class AttentionOperation final : public Operation {
     return head_at(context.activations[op_.input], row, head * query_stride_);
   }
 
-  [[nodiscard]] PartialAttention partial_at(float* memory) const {
-    float* peaks = memory + max_queries_ * padded_width_;
-    return {memory, peaks, peaks + max_queries_};
+  [[nodiscard]] std::size_t partial_floats(std::size_t rows) const {
+    return round_up(rows * group_ * (padded_width_ + 2), panel_rows);
+  }
+
+  /// `parts` are a unit's.
+  [[nodiscard]] PartialAttention partial_at(const Block& block, float* parts, int split) const {
+    const std::size_t queries = static_cast<std::size_t>(block.rows) * group_;
+    float* values = parts + split * partial_floats(block.rows);
+    float* peaks = values + queries * padded_width_;
+    return {values, peaks, peaks + queries};
   }
 
   void normalize_and_rotate(const std::optional<RmsNorm>& norm, int row, float* head) const {
@@ -160,8 +196,7 @@ class AttentionOperation final : public Operation {
     }
   }
 
-  void attend(const Context& context, int unit, int split, int splits, float* result,
-              std::byte* scratch) const {
+  void attend(const Context& context, int unit, int split, float* parts, std::byte* scratch) const {
     const Block& block = block_of(unit);
     const int kv_head = kv_head_of(unit);
     const Rows queries{queries_.in(scratch), op_.heads.width};
@@ -175,24 +210,25 @@ class AttentionOperation final : public Operation {
     }
     kernels_.attend({.cache = cache_.view(layer_, kv_head),
                      .pages = block.page_table,
-                     .first_page = block.first_page + block.pages * split / splits,
-                     .end_page = block.first_page + block.pages * (split + 1) / splits,
+                     .first_page = block.first_page + block.pages * split / block.splits,
+                     .end_page = block.first_page + block.pages * (split + 1) / block.splits,
                      .queries = queries.first,
                      .query_count = block.rows * group_,
                      .first_position = block.position,
                      .queries_per_position = group_,
                      .window = op_.window(),
                      .length = common_length(*block.segment),
-                     .result = partial_at(result),
+                     .result = partial_at(block, parts, split),
                      .scores = scores_.in(scratch),
                      .lane_totals = lane_totals_.in(scratch),
                      .expanded = expanded_.in(scratch)});
   }
 
-  /// Writes a unit's output from its `splits` consecutive partial results.
-  void merge(const Context& context, int unit, int splits, float* parts) const {
+  /// Writes a unit's output from its partial results.
+  void merge(const Context& context, int unit, float* parts) const {
     const Block& block = block_of(unit);
-    const auto part = [&](int split) { return partial_at(parts + split * partial_floats_); };
+    const int splits = block.splits;
+    const auto part = [&](int split) { return partial_at(block, parts, split); };
     for (int query = 0; query < block.rows * group_; ++query) {
       float peak = part(0).peaks[query];
       for (int split = 1; split < splits; ++split) {
@@ -231,7 +267,7 @@ class AttentionOperation final : public Operation {
   int block_rows_;
   int padded_width_;
   std::size_t max_queries_;
-  std::size_t partial_floats_;
+  int decode_splits_;  ///< Enough for one row to occupy the threads.
   std::vector<Block> blocks_;
   ScratchArray<float> parts_;
   ScratchArray<float> whole_;

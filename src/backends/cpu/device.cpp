@@ -135,7 +135,7 @@ class CpuDevice final : public Device, public Offloading {
                      Course::prompt};
   Choice large_tokens_{"cpu.large_tokens",
                        "the smallest batch for AMX, and for AVX2's 16-bit Q8_0 kernel",
-                       {"32", "16", "64"},
+                       {"32", std::to_string(max_decode_rows + 1), "64"},
                        Course::small_batches};
 };
 

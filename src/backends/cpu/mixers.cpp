@@ -105,8 +105,9 @@ class DeltaNetOperation final : public Operation {
     const Rows output = context.activations[op_.output];
     for_each_head(2 * op_.key_heads + op_.value_heads,
                   [&](const Segment& segment, int head) { convolve(segment, head, input); });
-    for_each_head(op_.value_heads,
-                  [&](const Segment& segment, int head) { advance(segment, head, input, output); });
+    for_each_head(op_.value_heads, [&](const Segment& segment, int head) {
+      advance(segment, context.batch.phase, head, input, output);
+    });
   }
 
  private:
@@ -125,7 +126,7 @@ class DeltaNetOperation final : public Operation {
                            length, op_.l2_epsilon);
   }
 
-  void advance(const Segment& segment, int head, Rows input, Rows output) const {
+  void advance(const Segment& segment, Phase phase, int head, Rows input, Rows output) const {
     float* matrix = conv_.rest_of(segment.state) + head * matrix_floats_;
     if (segment.position == 0) {
       std::fill_n(matrix, matrix_floats_, 0.0F);
@@ -142,6 +143,7 @@ class DeltaNetOperation final : public Operation {
                                .betas = alphas + op_.value_heads + head,
                                .input_stride = static_cast<std::size_t>(input.width),
                                .tokens = segment.rows,
+                               .in_chunks = phase == Phase::prompt,
                                .key_width = op_.key_width,
                                .value_width = op_.value_width,
                                .decay_rate = op_.decay_rate[head],
@@ -157,6 +159,30 @@ class DeltaNetOperation final : public Operation {
   const MixerKernels& kernels_;
   Convolution conv_;
   std::size_t matrix_floats_;
+};
+
+class CarryOperation final : public Operation {
+ public:
+  CarryOperation(const CarryOp& op, OpStates states) : op_(op), states_(states) {}
+
+  void run(const Context& context) override {
+    const Rows output = context.activations[op_.output];
+    for (const Segment& segment : context.batch.segments) {
+      const int first = segment.first_row;
+      const int last = first + segment.rows - 1;
+      std::fill(output[first], output[op_.input ? first + 1 : last + 1], 0.0F);
+      std::copy_n(states_[segment.state], segment.position > 0 ? op_.width : 0, output[first]);
+      if (op_.input) {
+        const Rows input = context.activations[*op_.input];
+        std::copy(input[first], input[last], output[first + 1]);
+        std::copy_n(input[last], op_.width, states_[segment.state]);
+      }
+    }
+  }
+
+ private:
+  const CarryOp& op_;
+  OpStates states_;
 };
 
 class UnfoldOperation final : public Operation {
@@ -217,6 +243,10 @@ std::unique_ptr<Operation> make_short_conv(const ShortConvOp& op, const Settings
 std::unique_ptr<Operation> make_delta_net(const DeltaNetOp& op, const Settings& settings,
                                           OpStates states) {
   return std::make_unique<DeltaNetOperation>(op, settings, states);
+}
+
+std::unique_ptr<Operation> make_carry(const CarryOp& op, OpStates states) {
+  return std::make_unique<CarryOperation>(op, states);
 }
 
 std::unique_ptr<Operation> make_unfold(const UnfoldOp& op) {

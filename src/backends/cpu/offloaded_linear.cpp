@@ -31,7 +31,8 @@ void OffloadedLinear::attach(std::unique_ptr<OffloadedProduct> product, OffloadL
 }
 
 void OffloadedLinear::run(const Context& context) {
-  if (!product_ || context.rows < min_rows_ || link_->failed()) {
+  if (!product_ || context.rows < min_rows_ || context.batch.phase == Phase::decode ||
+      link_->failed()) {
     on_cpu_->run(context);
     return;
   }

@@ -79,6 +79,12 @@ struct Context {
   std::byte* thread_scratch;
   std::size_t thread_scratch_bytes;
 
+  /// The same, for other segments of the same rows.
+  [[nodiscard]] Context with(const Batch& other) const {
+    return {other,   rows,           activations,    pool,
+            threads, shared_scratch, thread_scratch, thread_scratch_bytes};
+  }
+
   /// Calls `function(task, scratch)` for each task in parallel, with its thread's own scratch.
   template <typename Function>
   void for_each(int tasks, const Function& function) const {

@@ -1,6 +1,7 @@
 #include "backends/cpu/stage.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <utility>
 
@@ -17,7 +18,11 @@ namespace kamerton::cpu {
 namespace {
 
 bool makes_embeddings(const Program& program) {
-  return std::ranges::count(program.entry_points, EntryPoint::Yield::rows, &EntryPoint::yield) > 0;
+  return program.find(EntryPoint::Yield::rows) != nullptr;
+}
+
+bool only_generates(const Batch& batch) {
+  return batch.rows() == std::ssize(batch.segments);
 }
 
 }  // namespace
@@ -31,17 +36,22 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
       cache_layout_(stage_layout(program, ops, options)) {
   std::size_t shared_bytes = 0;
   for (int index = ops.begin; index < ops.end; ++index) {
-    const bool on_outputs = program.runs_on_outputs(index);
-    operations_on_all_rows_ += on_outputs ? 0 : 1;
+    Entry& entry = entries_.emplace_back(Entry{.runs_on_outputs = program.runs_on_outputs(index)});
     if (options.is_absent(index)) {
-      operations_.emplace_back();
       continue;
     }
-    const int max_rows = on_outputs ? settings_.limits.outputs : settings_.limits.rows;
-    const Operation& operation = *operations_.emplace_back(
-        offloaded_.wrap(index, max_rows, make_operation(index, max_rows)));
-    shared_bytes = std::max(shared_bytes, operation.shared_scratch_bytes());
-    thread_scratch_bytes_ = std::max(thread_scratch_bytes_, operation.thread_scratch_bytes());
+    const int max_rows = entry.runs_on_outputs ? settings_.limits.outputs : settings_.limits.rows;
+    entry.operation = offloaded_.wrap(index, max_rows, make_operation(index, max_rows));
+    shared_bytes = std::max(shared_bytes, entry.operation->shared_scratch_bytes());
+    thread_scratch_bytes_ =
+        std::max(thread_scratch_bytes_, entry.operation->thread_scratch_bytes());
+    if (const OpTraits traits = traits_of(program.ops[index]);
+        traits.state_floats > 0 && !traits.reads.empty()) {
+      entry.recurrent_input = traits.reads.front();
+      const std::size_t width = program.activations[traits.reads.front()].width;
+      entry.tentative_rows =
+          layout_.add<float>(settings_.limits.drafts ? max_decode_rows * width : 0);
+    }
   }
   for (ActivationId id = 0; id < std::ssize(program.activations); ++id) {
     activation_arrays_.push_back(layout_.add<float>(capacity(id)));
@@ -72,6 +82,7 @@ std::unique_ptr<Operation> CpuStage::make_operation(int index, int max_rows) {
           [&](const NormOp& norm) { return make_norm(norm, settings_); },
           [&](const ShortConvOp& conv) { return make_short_conv(conv, settings_, states); },
           [&](const DeltaNetOp& delta) { return make_delta_net(delta, settings_, states); },
+          [&](const CarryOp& carry) { return make_carry(carry, states); },
           [&](const KeepOutputsOp& keep) { return make_keep_outputs(keep); },
           [&](const SelectOp& select) { return make_select(select, settings_, predictions_); },
       },
@@ -130,37 +141,43 @@ std::span<const Prediction> CpuStage::profile(const Batch& batch, OpRange part,
   return predictions_;
 }
 
+Context CpuStage::context_for(const Batch& batch) const {
+  const bool generating = only_generates(batch);
+  const ThreadPlan& threads = settings_.plan(generating);
+  return {.batch = batch,
+          .rows = batch.rows(),
+          .activations = activations_,
+          .pool = generating && decode_pool_ ? *decode_pool_ : *pool_,
+          .threads = generating ? threads.decode : threads.prefill,
+          .shared_scratch = shared_scratch_.in(scratch_.data()),
+          .thread_scratch = thread_scratch_.in(scratch_.data()),
+          .thread_scratch_bytes = thread_scratch_bytes_};
+}
+
 void CpuStage::run_operations(const Batch& batch, OpRange part, std::span<double> seconds) {
   using Clock = std::chrono::steady_clock;
   const auto outputs = static_cast<int>(batch.outputs.size());
   KAMERTON_ASSERT(batch.rows() <= settings_.limits.rows && outputs <= settings_.limits.outputs);
   KAMERTON_ASSERT(ops().begin <= part.begin && part.end <= ops().end);
-  const bool generating = batch.rows() == std::ssize(batch.segments);
-  const ThreadPlan& threads = settings_.plan(generating);
-  const ScopedAffinity affinity(threads.cpus.front());
-  Context context{.batch = batch,
-                  .rows = 0,
-                  .activations = activations_,
-                  .pool = generating && decode_pool_ ? *decode_pool_ : *pool_,
-                  .threads = generating ? threads.decode : threads.prefill,
-                  .shared_scratch = shared_scratch_.in(scratch_.data()),
-                  .thread_scratch = thread_scratch_.in(scratch_.data()),
-                  .thread_scratch_bytes = thread_scratch_bytes_};
+  const ScopedAffinity affinity(settings_.plan(only_generates(batch)).cpus.front());
+  Context context = context_for(batch);
   predictions_.clear();
   const auto rounds = batch.snapshots.empty() ? std::span<const Round>() : rounds_.cut(batch);
+  const bool tentative = batch.phase == Phase::decode && !only_generates(batch);
+  KAMERTON_ASSERT(!tentative || (settings_.limits.drafts && batch.rows() <= max_decode_rows));
   for (int op = part.begin; op < part.end; ++op) {
-    const std::size_t index = op - ops().begin;
-    context.rows = index < operations_on_all_rows_ ? batch.rows() : outputs;
-    if (context.rows == 0 || !operations_[index]) {
+    const Entry& entry = entries_[op - ops().begin];
+    context.rows = entry.runs_on_outputs ? outputs : batch.rows();
+    if (context.rows == 0 || !entry.operation) {
       continue;
     }
     const Clock::time_point start = seconds.empty() ? Clock::time_point() : Clock::now();
-    if (const int cache_part = cache_layout_.part_of(op);
-        !rounds.empty() && cache_part >= 0 &&
-        cache_layout_.parts()[cache_part].group == CacheGroup::recurrent) {
+    if (entry.recurrent_input && tentative) {
+      run_tentatively(op, context);
+    } else if (entry.recurrent_input && !rounds.empty()) {
       run_in_rounds(op, context, rounds);
     } else {
-      operations_[index]->run(context);
+      entry.operation->run(context);
     }
     if (!seconds.empty()) {
       seconds[op - part.begin] += std::chrono::duration<double>(Clock::now() - start).count();
@@ -170,12 +187,38 @@ void CpuStage::run_operations(const Batch& batch, OpRange part, std::span<double
 
 void CpuStage::run_in_rounds(int op, const Context& context, std::span<const Round> rounds) {
   for (const auto& [pieces, copies] : rounds) {
-    const Batch part{.segments = pieces};
-    operations_[op - ops().begin]->run({part, context.rows, context.activations, context.pool,
-                                        context.threads, context.shared_scratch,
-                                        context.thread_scratch, context.thread_scratch_bytes});
+    entries_[op - ops().begin].operation->run(context.with({.segments = pieces}));
     for (const SlotCopy copy : copies) {
       states_.copy_part(cache_layout_.part_of(op), copy);
+    }
+  }
+}
+
+void CpuStage::run_tentatively(int op, const Context& context) {
+  const Entry& entry = entries_[op - ops().begin];
+  const Rows input = activations_[entry.recurrent_input.value()];
+  std::copy(input[0], input[context.rows], entry.tentative_rows.in(scratch_.data()));
+  std::array<Segment, max_decode_rows> storage;
+  const std::span segments(storage.begin(),
+                           std::ranges::copy(context.batch.segments, storage.begin()).out);
+  for (StateId spare = settings_.limits.states; Segment & segment : segments) {
+    if (context.batch.is_tentative(segment)) {
+      states_.copy_part(cache_layout_.part_of(op), {.from = segment.state, .to = spare});
+      segment.state = spare++;
+    }
+  }
+  entry.operation->run(context.with({.segments = segments, .phase = Phase::decode}));
+}
+
+void CpuStage::accept(const Segment& kept) {
+  const Batch batch{.segments = {&kept, 1}, .phase = Phase::decode};
+  const ScopedAffinity affinity(settings_.plan(only_generates(batch)).cpus.front());
+  for (const Entry& entry : entries_) {
+    if (entry.recurrent_input) {
+      const Rows input = activations_[*entry.recurrent_input];
+      const Rows saved{entry.tentative_rows.in(scratch_.data()), input.width};
+      std::copy(saved[kept.first_row], saved[batch.rows()], input[kept.first_row]);
+      entry.operation->run(context_for(batch));
     }
   }
 }

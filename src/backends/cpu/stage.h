@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "backends/backend.h"
@@ -30,6 +31,7 @@ class CpuStage final : public Stage {
   void read(ActivationId activation, std::span<float> rows) override;
   void submit(const Batch& batch, OpRange part) override { run_operations(batch, part, {}); }
   std::span<const Prediction> wait() override { return predictions_; }
+  void accept(const Segment& kept) override;
   std::span<const Prediction> profile(const Batch& batch, OpRange part,
                                       std::span<double> seconds) override;
   void copy_slots(CacheGroup group, std::span<const SlotCopy> copies) override;
@@ -37,15 +39,28 @@ class CpuStage final : public Stage {
   void import_slot(CacheSlot slot, std::span<const std::byte> bytes) override;
 
  private:
+  struct Entry {
+    std::unique_ptr<Operation> operation;  ///< Null if the op is absent.
+    bool runs_on_outputs = false;
+    /// Set if it advances a recurrent state.
+    std::optional<ActivationId> recurrent_input;
+    ScratchArray<float> tentative_rows;  ///< A copy of that, for `accept`.
+  };
+
+  static constexpr int most_tentative_segments = max_decode_rows / 2;
+
   std::unique_ptr<Operation> make_operation(int index, int max_rows);
   [[nodiscard]] KvCache& pages_of(CacheGroup group) {
     return group == CacheGroup::windowed ? window_pages_ : pages_;
   }
   Rotations& rotations_for(const Rope& rope);
   [[nodiscard]] std::size_t capacity(ActivationId activation) const;
+  [[nodiscard]] Context context_for(const Batch& batch) const;
   /// `seconds` may be empty.
   void run_operations(const Batch& batch, OpRange part, std::span<double> seconds);
   void run_in_rounds(int op, const Context& context, std::span<const Round> rounds);
+  /// Keeps a recurrent op's input, and gives its tentative segments copies of their states.
+  void run_tentatively(int op, const Context& context);
 
   const Program& program_;
   Settings settings_;
@@ -54,12 +69,12 @@ class CpuStage final : public Stage {
   CacheLayout cache_layout_;
   KvCache pages_{cache_layout_, CacheGroup::full, settings_.limits.pages};
   KvCache window_pages_{cache_layout_, CacheGroup::windowed, settings_.limits.window_pages};
-  StateSlots states_{cache_layout_, settings_.limits.states};
+  StateSlots states_{cache_layout_, settings_.limits.states,
+                     settings_.limits.drafts ? most_tentative_segments : 0};
   std::deque<Rotations> rotations_;
   std::vector<Prediction> predictions_;
-  std::vector<std::unique_ptr<Operation>> operations_;  ///< Null for absent ops.
+  std::vector<Entry> entries_;
   RoundCutter rounds_{settings_.limits};
-  std::size_t operations_on_all_rows_ = 0;
 
   ScratchLayout layout_;
   std::vector<ScratchArray<float>> activation_arrays_;

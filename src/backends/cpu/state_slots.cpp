@@ -6,12 +6,14 @@
 
 namespace kamerton::cpu {
 
-StateSlots::StateSlots(const CacheLayout& layout, int slots) : layout_(layout), slots_(slots) {
+StateSlots::StateSlots(const CacheLayout& layout, int slots, int spares)
+    : layout_(layout), slots_(slots), spares_(spares) {
   for (const CacheLayout::Part& part : layout.parts()) {
     offsets_.push_back(slot_bytes_);
     if (part.group == CacheGroup::recurrent) {
       recurrent_parts_.push_back(static_cast<int>(offsets_.size()) - 1);
       slot_bytes_ += part.bytes;
+      spare_bytes_ = std::max(spare_bytes_, part.bytes);
     }
   }
 }
@@ -23,8 +25,11 @@ void StateSlots::allocate(bool lock_memory) {
 }
 
 std::span<std::byte> StateSlots::bytes_of(int part, StateId state) const {
-  KAMERTON_ASSERT(state >= 0 && state < slots_);
-  return {memory_.data() + state * slot_bytes_ + offsets_[part], layout_.parts()[part].bytes};
+  KAMERTON_ASSERT(state >= 0 && state < slots_ + spares_);
+  const std::size_t offset = state < slots_
+                                 ? state * slot_bytes_ + offsets_[part]
+                                 : slots_ * slot_bytes_ + (state - slots_) * spare_bytes_;
+  return {memory_.data() + offset, layout_.parts()[part].bytes};
 }
 
 void StateSlots::copy_part(int part, SlotCopy copy) {

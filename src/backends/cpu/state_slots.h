@@ -13,10 +13,11 @@ namespace kamerton::cpu {
 /// are numbered as in the layout.
 class StateSlots {
  public:
-  /// The layout must outlive it.
-  StateSlots(const CacheLayout& layout, int slots);
+  /// The layout must outlive it. The ids after the slots' are for `spares`, each of which holds any
+  /// one part at a time.
+  StateSlots(const CacheLayout& layout, int slots, int spares);
 
-  [[nodiscard]] std::size_t bytes() const { return slot_bytes_ * slots_; }
+  [[nodiscard]] std::size_t bytes() const { return slot_bytes_ * slots_ + spare_bytes_ * spares_; }
   void allocate(bool lock_memory);
 
   [[nodiscard]] std::span<std::byte> bytes_of(int part, StateId state) const;
@@ -29,9 +30,11 @@ class StateSlots {
  private:
   const CacheLayout& layout_;
   int slots_;
+  int spares_;
   std::vector<int> recurrent_parts_;
   std::vector<std::size_t> offsets_;  ///< In a slot, by part.
   std::size_t slot_bytes_ = 0;
+  std::size_t spare_bytes_ = 0;
   HostBuffer memory_;
 };
 

@@ -12,7 +12,8 @@ include_directories("${PROJECT_SOURCE_DIR}/src")
 
 set(kernels
   attention_prompt attention_single batch bridge cache delta_chunks delta_single experts
-  matmul_half2 matmul_int8 matrix matvec matvec_float mixers operand probe route select slots)
+  matmul_half2 matmul_int8 matrix matvec matvec_float matvec_rows mixers operand probe route select
+  slots)
 list(TRANSFORM kernels REPLACE "(.+)" "kernels/\\1.cu")
 
 # The same kernels as text, for throttled cards: see throttling/ptx.h.

@@ -27,7 +27,8 @@ DeviceBatch BatchBuffer::pack(const Batch& batch) {
           .prompts = list(packed_.prompts()),
           .memories = list(packed_.memories()),
           .rows = batch.rows(),
-          .outputs = static_cast<int>(batch.outputs.size())};
+          .outputs = static_cast<int>(batch.outputs.size()),
+          .decodes = batch.phase == Phase::decode};
 }
 
 SegmentList BatchBuffer::list(SegmentRun run) const {

@@ -71,10 +71,7 @@ void Route::reserve(WorkspaceSize& size, int most_tokens) const {
 }
 
 void Route::lower(const Lowering& lowering) const {
-  lowering.add([this, tokens = lowering.rows](const Context& context) {
-    route(context.stream, context.settings.hardware, context.settings.overlap, router_, tokens,
-          context.workspace.raw);
-  });
+  lowering.add(Routing{router_, lowering.rows, lowering.workspace.raw});
 }
 
 Experts::Experts(const ExpertsOp& op, std::span<float* const> activations, int used, Arena& arena)
@@ -87,8 +84,10 @@ Experts::Experts(const ExpertsOp& op, std::span<float* const> activations, int u
           .epilogue = Epilogue::gate},
       down_{
           .parts = {place_experts(op.down, arena)}, .part_count = 1, .output_width = input_.width},
-      hidden_(arena.constant(
-          std::vector<float>(used * round_up<std::size_t>(hidden_width(), tile_columns)))) {}
+      hidden_(
+          arena.constant(std::vector<float>(std::size_t{max_decode_rows} * used *
+                                            round_up<std::size_t>(hidden_width(), tile_columns)))) {
+}
 
 void Experts::reserve(WorkspaceSize& size, int most_tokens) const {
   const int pairs = most_tokens * choice_.used;
@@ -106,27 +105,30 @@ void Experts::reserve(WorkspaceSize& size, int most_tokens) const {
 
 void Experts::lower(const Lowering& lowering) const {
   const int widest = std::max(input_.width, choice_.used * round_up(hidden_width(), tile_columns));
-  if (lowering.rows == 1 && fusable(up_) && up_.parts[0].matrix.quantized() &&
-      down_.parts[0].matrix.quantized() &&
+  if ((lowering.rows == 1 || lowering.shape.decodes) && fusable(up_) &&
+      up_.parts[0].matrix.quantized() && down_.parts[0].matrix.quantized() &&
       matvec_holds(widest, lowering.settings.hardware.block_shared_bytes)) {
-    lower_token(lowering);
+    lower_tokens(lowering);
   } else {
     lower_batch(lowering);
   }
 }
 
-void Experts::lower_token(const Lowering& lowering) const {
+void Experts::lower_tokens(const Lowering& lowering) const {
   Product up = up_;
   up.output = hidden_;
   up.output_width = round_up(hidden_width(), tile_columns);
   Product down = down_;
   down.epilogue = Epilogue::add;
   down.output = input_.rows;
-  lowering.add([this, up, down, lookahead = lowering.lookahead](const Context& context) {
+  lowering.add([this, up, down, tokens = lowering.rows,
+                lookahead = lowering.lookahead](const Context& context) {
     const Settings& settings = context.settings;
-    multiply_vector(context.stream, settings.hardware, settings.matvec, input_, up, {}, choice_);
+    multiply_vector(context.stream, settings.hardware, settings.matvec, input_, up, {}, {}, choice_,
+                    tokens);
     multiply_vector(context.stream, settings.hardware, settings.matvec,
-                    {hidden_, choice_.used * up.output_width}, down, lookahead, choice_);
+                    {hidden_, choice_.used * up.output_width}, down, lookahead, {}, choice_,
+                    tokens);
   });
 }
 
@@ -136,7 +138,8 @@ void Experts::lower_batch(const Lowering& lowering) const {
   const int pairs = tokens * choice_.used;
   const int rows = ExpertOrder::most_rows(pairs, experts_);
   const ExpertOrder order = lay_out_order(workspace.order, pairs, experts_);
-  const Tiling tiling = choose_expert_tiling(lowering.settings, up_, down_, pairs, experts_);
+  const Tiling tiling = choose_expert_tiling(lowering.settings, up_, down_,
+                                             lowering.rows_to_tile() * choice_.used, experts_);
   lowering.add([=, this](const Context& context) {
     sort_by_expert(context.stream, choice_, tokens, experts_, tiling.shape.tokens, order);
   });

@@ -30,7 +30,7 @@ class Experts {
 
  private:
   [[nodiscard]] int hidden_width() const { return up_.parts[0].matrix.rows; }
-  void lower_token(const Lowering& lowering) const;
+  void lower_tokens(const Lowering& lowering) const;
   void lower_batch(const Lowering& lowering) const;
 
   Input input_;
@@ -38,7 +38,7 @@ class Experts {
   int experts_;
   Product up_;
   Product down_;
-  /// One token's hidden rows, each padded with zeros to whole tiles.
+  /// The hidden rows of decode, each padded with zeros to whole tiles.
   float* hidden_;
 };
 

@@ -20,6 +20,30 @@ bool uses_blas(const Settings& settings, const Matrix& matrix, int tokens) {
              : tokens > few_float_tokens && (settings.gemm == Gemm::half2 || Blas::installed());
 }
 
+bool uses_blas(const Lowering& lowering, const Matrix& matrix) {
+  return !lowering.shape.decodes && uses_blas(lowering.settings, matrix, lowering.rows);
+}
+
+/// The most that any of the launches which a product may be cut into needs for few rows.
+std::size_t most_partial_floats(const Settings& settings, const Input& input,
+                                const Product& whole) {
+  std::size_t most = 0;
+  for (int first = 0; first < whole.part_count; ++first) {
+    Product some;
+    for (const Part& part : parts_of(whole).subspan(first)) {
+      if (!part.matrix.quantized()) {
+        break;
+      }
+      some.parts[some.part_count++] = part;
+      some.epilogue =
+          some.part_count == whole.part_count && fusable(whole) ? whole.epilogue : Epilogue::store;
+      most =
+          std::max(most, few_rows_partial_floats(settings.hardware, settings.matvec, input, some));
+    }
+  }
+  return most;
+}
+
 /// How many rows cuBLAS takes at once. Any format but f16 is expanded first, a slab at a time.
 int slab_rows(const Matrix& matrix) {
   const auto rows = static_cast<int>(expanded_slab_bytes / 2 / padded_width(matrix.columns));
@@ -86,7 +110,7 @@ void multiply_with_blas(const Lowering& lowering, const Input& input, bool spent
 void multiply_batch(const Lowering& lowering, const Input& input, const Product& product) {
   const Workspace& workspace = lowering.workspace;
   const Operand operand{workspace.operand, workspace.token_scales, lowering.rows};
-  const Tiling tiling = choose_tiling(lowering.settings, product, operand.tokens);
+  const Tiling tiling = choose_tiling(lowering.settings, product, lowering.rows_to_tile());
   const RawProducts raw{workspace.splits, product.rows(), tiling.splits};
   lowering.add(PrepareOperand{input, tiling.layout, operand});
   lowering.add(
@@ -101,17 +125,14 @@ void multiply_batch(const Lowering& lowering, const Input& input, const Product&
 void multiply(const Lowering& lowering, const Input& input, const Product& product) {
   const int tokens = lowering.rows;
   const Matrix& matrix = product.parts[0].matrix;
-  if (uses_blas(lowering.settings, matrix, tokens)) {
+  const bool held = matvec_holds(input.width, lowering.settings.hardware.block_shared_bytes);
+  if (uses_blas(lowering, matrix)) {
     multiply_with_blas(lowering, input, false, product);
   } else if (!matrix.quantized()) {
     lowering.add(
         [=](const Context& context) { multiply_floats(context.stream, input, tokens, product); });
-  } else if (tokens == 1 &&
-             matvec_holds(input.width, lowering.settings.hardware.block_shared_bytes)) {
-    lowering.add([=, lookahead = lowering.lookahead](const Context& context) {
-      multiply_vector(context.stream, context.settings.hardware, context.settings.matvec, input,
-                      product, lookahead);
-    });
+  } else if ((tokens == 1 || lowering.shape.decodes) && held) {
+    lowering.add(MultiplyRows{input, product, tokens, lowering.lookahead});
   } else {
     multiply_batch(lowering, input, product);
   }
@@ -145,8 +166,12 @@ Linear::Linear(const LinearOp& op, std::span<float* const> activations, bool spe
 
 void Linear::reserve(WorkspaceSize& size, const Settings& settings, int most_tokens) const {
   size.operand_bytes = std::max(size.operand_bytes, Operand::bytes(most_tokens, input_.width));
-  if (settings.prefill == PrefillKernel::wgmma && most_tokens > 1) {
-    size.split_floats = split_floats(settings.hardware);
+  if (settings.prefill == PrefillKernel::wgmma) {
+    size.split_floats = std::max(size.split_floats, split_floats(settings.hardware));
+  }
+  if (most_tokens > 1) {
+    size.split_floats =
+        std::max(size.split_floats, most_partial_floats(settings, input_, product_));
   }
   bool needs_raw = product_.gated() && !fusable(product_);
   for (const Part& part : parts_of(product_)) {
@@ -166,9 +191,8 @@ void Linear::reserve(WorkspaceSize& size, const Settings& settings, int most_tok
 }
 
 void Linear::lower(const Lowering& lowering) const {
-  if (std::ranges::all_of(parts_of(product_), [&](const Part& part) {
-        return uses_blas(lowering.settings, part.matrix, lowering.rows);
-      })) {
+  if (std::ranges::all_of(parts_of(product_),
+                          [&](const Part& part) { return uses_blas(lowering, part.matrix); })) {
     multiply_with_blas(lowering, input_, spent_input_, product_);
     return;
   }

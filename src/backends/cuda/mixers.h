@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "backends/cuda/arena.h"
 #include "backends/cuda/kernels/mixers.h"
@@ -10,17 +11,22 @@ namespace kamerton::cuda {
 
 inline constexpr int max_delta_width = 2048;
 
-/// A ShortConv op on the device.
-class ShortConv {
+/// A ShortConv or Carry op on the device.
+class Convolution {
  public:
-  ShortConv(const ShortConvOp& op, std::span<float* const> activations, StateSlots states,
-            Arena& arena);
+  Convolution(const ShortConvOp& op, std::span<float* const> activations, StateSlots states,
+              const StageLimits& limits, Arena& arena);
+  Convolution(const CarryOp& op, std::span<float* const> activations, StateSlots states,
+              const StageLimits& limits, Arena& arena);
 
+  [[nodiscard]] const ConvLayer& layer() const { return layer_; }
+  [[nodiscard]] bool advances() const { return advances_; }
   void lower(const Lowering& lowering) const;
 
  private:
   ConvLayer layer_;
-  bool centered_;
+  ConvKind kind_;
+  bool advances_;
 };
 
 /// A DeltaNet op on the device.
@@ -29,6 +35,7 @@ class DeltaNet {
   DeltaNet(const DeltaNetOp& op, std::span<float* const> activations, StateSlots states,
            const StageLimits& limits, Arena& arena);
 
+  [[nodiscard]] const DeltaLayer& layer() const { return layer_; }
   void reserve(WorkspaceSize& size, const StageLimits& limits) const;
   void lower(const Lowering& lowering) const;
 
@@ -36,6 +43,25 @@ class DeltaNet {
   void enqueue(const Context& context, const ChainLink& link) const;
 
   DeltaLayer layer_;
+};
+
+/// A stage's recurrent ops, as Stage::accept takes them.
+class Acceptor {
+ public:
+  void add(const Convolution& op);
+  void add(const DeltaNet& op);
+  /// Follows the last `add`.
+  void place_tables(Arena& arena);
+
+  /// Returns false if there is nothing to do.
+  bool enqueue(Stream& stream, const Segment& kept) const;
+
+ private:
+  std::vector<ConvLayer> convolutions_;
+  std::vector<DeltaLayer> usual_;
+  std::vector<DeltaLayer> unusual_;
+  LayerTable<ConvLayer> convolution_table_;
+  LayerTable<DeltaLayer> usual_table_;
 };
 
 /// A Norm op on the device.

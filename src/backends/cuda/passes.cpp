@@ -1,5 +1,7 @@
 #include "backends/cuda/passes.h"
 
+#include <algorithm>
+#include <array>
 #include <optional>
 #include <utility>
 
@@ -79,12 +81,52 @@ void absorb_projection(std::vector<Pass>& earlier, const BatchShape& shape, Atte
   earlier.pop_back();
 }
 
+/// A shared expert's two products carry the Route op that follows them. Returns whether they do.
+bool board(std::span<Pass> earlier, const Routing& routing) {
+  if (earlier.size() < 2) {
+    return false;
+  }
+  const Router& router = routing.router;
+  const std::array hosts{std::get_if<MultiplyRows>(&earlier[earlier.size() - 2]),
+                         std::get_if<MultiplyRows>(&earlier.back())};
+  const auto independent = [&](const MultiplyRows* host) {
+    return host != nullptr && host->rider.job == Rider::Job::none &&
+           host->tokens == routing.tokens && host->product.output != router.input.rows &&
+           host->product.output != router.output && host->product.output != routing.logits &&
+           host->input.rows != router.output;
+  };
+  if (!std::ranges::all_of(hosts, independent)) {
+    return false;
+  }
+  hosts[0]->rider = {Rider::Job::logits, routing};
+  hosts[1]->rider = {Rider::Job::choice, routing};
+  return true;
+}
+
+void multiply_rows(const Context& context, const MultiplyRows& pass) {
+  const auto& [input, product, tokens, lookahead, rider] = pass;
+  const Settings& settings = context.settings;
+  const Workspace& workspace = context.workspace;
+  if (tokens == 1) {
+    multiply_vector(context.stream, settings.hardware, settings.matvec, input, product, lookahead,
+                    rider);
+  } else {
+    multiply_few_rows(context.stream, settings.hardware, settings.matvec, input,
+                      {workspace.operand, workspace.token_scales, tokens}, workspace.splits,
+                      product, lookahead, rider);
+  }
+}
+
 }  // namespace
 
 std::vector<Pass> fuse(std::vector<Pass> passes, const BatchShape& shape) {
   std::vector<Pass> fused;
   fused.reserve(passes.size());
   for (Pass& pass : passes) {
+    if (const auto* routing = std::get_if<Routing>(&pass);
+        routing != nullptr && board(fused, *routing)) {
+      continue;
+    }
     if (auto* attend = std::get_if<Attend>(&pass)) {
       absorb_projection(fused, shape, *attend);
     } else if (auto* prepare = std::get_if<PrepareOperand>(&pass)) {
@@ -112,6 +154,10 @@ void launch(std::span<const Pass> passes, const Context& context) {
       },
       [&](const Attend& attend) {
         attend.op->enqueue(context, attend.unfinished, attend.lookahead);
+      },
+      [&](const MultiplyRows& rows) { multiply_rows(context, rows); },
+      [&](const Routing& routing) {
+        route(stream, context.settings.hardware, context.settings.overlap, routing);
       },
       [&](const Bridge& bridge) { cross_bridge(stream, bridge); },
   };

@@ -9,6 +9,7 @@
 #include "backends/cuda/batch_buffer.h"
 #include "backends/cuda/blas.h"
 #include "backends/cuda/kernels/bridge.h"
+#include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/kernels/select.h"
 #include "backends/cuda/settings.h"
 #include "backends/cuda/upload.h"
@@ -23,6 +24,7 @@ struct BatchShape {
   int rows = 0;
   int outputs = 0;
   bool has_single_rows = false;
+  bool decodes = false;  ///< See Phase.
 
   auto operator<=>(const BatchShape&) const = default;
 };
@@ -74,8 +76,18 @@ struct Attend {
   UnfinishedInput unfinished;  ///< Set by fusion.
 };
 
+/// Quantised matrices times one token, or the few of a decode batch.
+struct MultiplyRows {
+  Input input;
+  Product product;
+  int tokens = 0;
+  Lookahead lookahead;
+  Rider rider;  ///< Set by fusion.
+};
+
 /// Only fusion makes a Bridge.
-using Pass = std::variant<Launch, FinishSums, Normalize, PrepareOperand, Attend, Bridge>;
+using Pass = std::variant<Launch, FinishSums, Normalize, PrepareOperand, Attend, MultiplyRows,
+                          Routing, Bridge>;
 
 /// What an op is lowered with.
 struct Lowering {
@@ -87,6 +99,9 @@ struct Lowering {
   std::vector<Pass>& passes;
 
   void add(Pass pass) const { passes.push_back(std::move(pass)); }
+
+  /// In decode, a tiling must not depend on how many rows there are.
+  [[nodiscard]] int rows_to_tile() const { return shape.decodes ? max_decode_rows : rows; }
 
   [[nodiscard]] ChainLink link() const {
     return {lookahead, settings.overlap && shape.rows == 1 ? &settings.hardware : nullptr};

@@ -1,6 +1,7 @@
 #include "backends/cuda/plan.h"
 
 #include <algorithm>
+#include <concepts>
 #include <set>
 
 #include "base/overloaded.h"
@@ -37,21 +38,21 @@ bool is_any_of(const Plan::Entry& entry) {
   return entry.op && (std::holds_alternative<Kinds>(*entry.op) || ...);
 }
 
-/// While one kernel ends, the next already holds its first weights, and the one after that is about
-/// to start. So each kernel carries on requesting weights from those of the op after next.
+/// As it ends, each kernel carries on requesting `quota` bytes of weights from those of the op that
+/// lies `distance` ahead.
 void plan_lookahead(std::span<Plan::Entry> entries, std::span<const std::size_t> first_weights,
-                    const std::byte* weights, const Settings& settings) {
+                    const std::byte* weights, Lookahead Plan::Entry::*field, std::size_t distance,
+                    std::size_t quota) {
   const auto stride = [&](std::size_t index) {
     // Which experts will be read is not known yet.
     const bool known = !is_any_of<Experts>(entries[index]);
     const std::size_t bytes = known ? first_weights[index + 1] - first_weights[index] : 0;
     return bytes / Lookahead::stripes / 256 * 256;
   };
-  const std::size_t distance = settings.overlap ? 2 : 1;
   std::size_t target = 0;
   std::size_t taken = 0;
   for (std::size_t index = 0; index < entries.size(); ++index) {
-    const bool mixer = is_any_of<Attention, ShortConv, DeltaNet>(entries[index]);
+    const bool mixer = is_any_of<Attention, Convolution, DeltaNet>(entries[index]);
     if (!mixer && !is_any_of<Linear, Experts, Norm>(entries[index])) {
       continue;
     }
@@ -61,10 +62,10 @@ void plan_lookahead(std::span<Plan::Entry> entries, std::span<const std::size_t>
     }
     if (target < entries.size() && target < index + distance + 2) {
       // A mixer leaves memory idle for longer.
-      const std::size_t quota = mixer ? 2 * settings.lookahead_bytes : settings.lookahead_bytes;
-      const std::size_t bytes = std::min(quota / Lookahead::stripes, stride(target) - taken);
-      entries[index].lookahead = {weights + first_weights[target] + taken, stride(target),
-                                  static_cast<int>(bytes)};
+      const std::size_t bytes =
+          std::min((mixer ? 2 * quota : quota) / Lookahead::stripes, stride(target) - taken);
+      entries[index].*field = {weights + first_weights[target] + taken, stride(target),
+                               static_cast<int>(bytes)};
       taken += bytes;
     }
   }
@@ -92,7 +93,9 @@ Workspace lay_out(const WorkspaceSize& size, const StageLimits& limits, const Se
       .blas = size.blas ? arena.scratch(Blas::workspace_bytes) : nullptr,
   };
   if (size.attention) {
-    const std::size_t blocks = settings.split.blocks;
+    const std::size_t rows =
+        limits.drafts ? max_decode_rows : std::min(limits.segments, max_decode_rows);
+    const std::size_t blocks = rows * settings.split.blocks;
     workspace.split = {arena.scratch<float>(blocks * SplitScratch::block_floats),
                        arena.constant(std::vector<std::uint32_t>(blocks))};
   }
@@ -130,69 +133,83 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
     }
     std::visit(
         Overloaded{
-            [&](const EmbedOp& op) { add(bind_embed(op, activations, arena)); },
+            [&](const EmbedOp& op) {
+      add(bind_embed(op, activations, arena)); },
             [&](const LinearOp& op) {
-              const Linear linear(op, activations, is_spent(program, index, op.input), arena);
-              linear.reserve(size, settings, most_rows);
-              add(linear);
+      const Linear linear(op, activations, is_spent(program, index, op.input), arena);
+      linear.reserve(size, settings, most_rows);
+      add(linear);
             },
             [&](const AttentionOp& op) {
-              const Attention attention(op, activations, cache.part_of(index), arena);
-              attention.reserve(size, limits.rows);
-              add(attention);
+      const Attention attention(op, activations, cache.part_of(index), arena);
+      attention.reserve(size, limits.rows);
+      add(attention);
             },
             [&](const UnfoldOp& op) {
-              add(Unfold{{activations[op.input], activations[op.output], width(op.input), op.before,
-                          op.after}});
+      add(Unfold{
+          {activations[op.input], activations[op.output], width(op.input), op.before, op.after}});
             },
-            [&](const NormOp& op) { add(Norm(op, activations, arena)); },
-            [&](const ShortConvOp& op) {
-              add(ShortConv(op, activations, cache.part_of(index).states, arena));
-            },
-            [&](const DeltaNetOp& op) {
-              const DeltaNet delta(op, activations, cache.part_of(index).states, limits, arena);
-              delta.reserve(size, limits);
-              add(delta);
-            },
-            [&](const RouteOp& op) {
-              const Route route(op, activations, most_rows, arena);
-              route.reserve(size, most_rows);
-              add(route);
-            },
-            [&](const ExpertsOp& op) {
-              const Experts experts(op, activations, program.used_experts(op.route), arena);
-              experts.reserve(size, most_rows);
-              add(experts);
-            },
-            [&](const KeepOutputsOp& op) {
-              KeepOutputs keep;
-              for (const ActivationId id : op.activations) {
-                keep.activations.push_back({activations[id], width(id)});
-              }
-              add(std::move(keep));
-            },
-            [&](const SelectOp& op) {
-              const std::size_t summaries = std::size_t{select_chunks} * limits.outputs;
-              add(Select{{.logits = activations[op.logits],
-                          .vocabulary = width(op.logits),
-                          .summaries = arena.scratch<ChunkSummary>(summaries),
-                          .soft_cap = op.soft_cap}});
-            },
-        },
+            [&](const NormOp& op) {
+      add(Norm(op, activations, arena)); },
+            [&]<typename Kind>(const Kind& op)
+              requires std::same_as<Kind, ShortConvOp> || std::same_as<Kind, CarryOp>
+            {
+              const Convolution conv(op, activations, cache.part_of(index).states, limits, arena);
+              acceptor.add(conv);
+              add(conv);
+  }
+  ,
+      [&](const DeltaNetOp& op) {
+        const DeltaNet delta(op, activations, cache.part_of(index).states, limits, arena);
+        delta.reserve(size, limits);
+        acceptor.add(delta);
+        add(delta);
+      },
+      [&](const RouteOp& op) {
+        const Route route(op, activations, most_rows, arena);
+        route.reserve(size, most_rows);
+        add(route);
+      },
+      [&](const ExpertsOp& op) {
+        const Experts experts(op, activations, program.used_experts(op.route), arena);
+        experts.reserve(size, most_rows);
+        add(experts);
+      },
+      [&](const KeepOutputsOp& op) {
+        KeepOutputs keep;
+        for (const ActivationId id : op.activations) {
+          keep.activations.push_back({activations[id], width(id)});
+        }
+        add(std::move(keep));
+      },
+      [&](const SelectOp& op) {
+        const std::size_t summaries = std::size_t{select_chunks} * limits.outputs;
+        vocabulary = width(op.logits);
+        add(Select{{.logits = activations[op.logits],
+                    .vocabulary = vocabulary,
+                    .summaries = arena.scratch<ChunkSummary>(summaries),
+                    .soft_cap = op.soft_cap}});
+      },
+},
         program.ops[index]);
-    entries.back().streamed = arena.end_streamed();
-  }
-  first_weights.push_back(arena.use().weights);
-  if (arena.weights() != nullptr) {
-    plan_lookahead(entries, first_weights, arena.weights(), settings);
-  }
-  workspace = lay_out(size, limits, settings, arena);
-  batch = arena.scratch(BatchBuffer::bytes(limits, vocabulary()));
+entries.back().streamed = arena.end_streamed();
+}  // namespace kamerton::cuda
+first_weights.push_back(arena.use().weights);
+if (arena.weights() != nullptr) {
+  // With one row, the next kernel already holds its first weights. With more it has yet to start.
+  plan_lookahead(entries, first_weights, arena.weights(), &Entry::lookahead,
+                 settings.overlap ? 2 : 1, settings.lookahead_bytes);
+  plan_lookahead(entries, first_weights, arena.weights(), &Entry::few_rows_lookahead, 1,
+                 std::size_t{2} * settings.lookahead_bytes);
+}
+acceptor.place_tables(arena);
+workspace = lay_out(size, limits, settings, arena);
+batch = arena.scratch(BatchBuffer::bytes(limits, vocabulary));
 }
 
-const Selector* Plan::selector() const {
-  return !entries.empty() && is_any_of<Select>(entries.back())
-             ? &std::get<Select>(entries.back().op.value()).selector
+const Selector* Plan::selector(std::span<const Entry> part) {
+  return !part.empty() && is_any_of<Select>(part.back())
+             ? &std::get<Select>(part.back().op.value()).selector
              : nullptr;
 }
 
@@ -206,12 +223,13 @@ std::vector<Pass> Plan::lower(std::span<const Entry> part, const BatchShape& sha
   };
   mark();
   for (const Entry& entry : part) {
-    const bool looks_ahead = shape.rows == 1 && fusion == Fusion::fused;
+    const bool looks_ahead = (shape.rows == 1 || shape.decodes) && fusion == Fusion::fused;
+    const Lookahead lookahead = shape.rows == 1 ? entry.lookahead : entry.few_rows_lookahead;
     const Lowering lowering{settings,
                             workspace,
                             shape,
                             entry.runs_on_outputs ? shape.outputs : shape.rows,
-                            looks_ahead ? entry.lookahead : Lookahead{},
+                            looks_ahead ? lookahead : Lookahead{},
                             passes};
     if (entry.op && lowering.rows > 0) {
       if (!entry.streamed.empty()) {

@@ -43,13 +43,14 @@ struct Select {
 
 /// A stage's ops, bound to addresses in an arena. Making one touches no device.
 struct Plan {
-  using BoundOp = std::variant<Embed, Unfold, Linear, Attention, Norm, ShortConv, DeltaNet, Route,
+  using BoundOp = std::variant<Embed, Unfold, Linear, Attention, Norm, Convolution, DeltaNet, Route,
                                Experts, KeepOutputs, Select>;
 
   struct Entry {
     std::optional<BoundOp> op;  ///< Nothing for an absent op.
     bool runs_on_outputs = false;
     Lookahead lookahead;
+    Lookahead few_rows_lookahead;
     std::vector<Placement> streamed;
   };
 
@@ -59,11 +60,8 @@ struct Plan {
   Plan(const Program& program, OpRange range, const StageOptions& options, const Settings& settings,
        Arena& arena);
 
-  /// Null unless the stage ends in Select.
-  [[nodiscard]] const Selector* selector() const;
-  [[nodiscard]] int vocabulary() const {
-    return selector() != nullptr ? selector()->vocabulary : 0;
-  }
+  /// Null unless the part ends in Select.
+  [[nodiscard]] static const Selector* selector(std::span<const Entry> part);
 
   /// The passes that take such batches through some of the entries. They point into the plan and
   /// the settings.
@@ -74,6 +72,8 @@ struct Plan {
   std::vector<Entry> entries;
   std::vector<float*> activations;  ///< Null where the stage has no use for one.
   Workspace workspace;
+  Acceptor acceptor;
+  int vocabulary = 0;  ///< 0 without a Select op.
   std::byte* batch = nullptr;
 };
 

@@ -20,7 +20,7 @@ constexpr std::size_t kept_schedules = 8;
 /// What a batch in flight has to itself.
 struct Lane {
   Lane(const StageLimits& limits, const Plan& plan)
-      : buffer(limits, plan.vocabulary(), plan.batch), results(limits.outputs, plan.vocabulary()) {}
+      : buffer(limits, plan.vocabulary, plan.batch), results(limits.outputs, plan.vocabulary) {}
 
   BatchBuffer buffer;
   Results results;
@@ -116,6 +116,13 @@ class CudaStage final : public Stage {
     return lane.results.collect();
   }
 
+  void accept(const Segment& kept) override {
+    activate();
+    if (plan_.acceptor.enqueue(stream_, kept)) {
+      stream_.record(accepted_);
+    }
+  }
+
   std::span<const Prediction> profile(const Batch& batch, OpRange part,
                                       std::span<double> seconds) override {
     KAMERTON_ASSERT(in_flight_ == 0 && seconds.size() == entries(part).size());
@@ -150,18 +157,18 @@ class CudaStage final : public Stage {
   }
 
   void export_slot(CacheSlot slot, std::span<std::byte> bytes) override {
-    activate();
+    prepare_to_move(slot);
     plan_.cache.export_slot(courier_, slot, bytes);
   }
 
   void import_slot(CacheSlot slot, std::span<const std::byte> bytes) override {
-    activate();
+    prepare_to_move(slot);
     plan_.cache.import_slot(courier_, slot, bytes);
   }
 
  private:
   static BatchShape shape_of(const DeviceBatch& batch) {
-    return {batch.rows, batch.outputs, batch.single_rows.count > 0};
+    return {batch.rows, batch.outputs, batch.single_rows.count > 0, batch.decodes};
   }
 
   [[nodiscard]] std::span<const Plan::Entry> entries(OpRange part) const {
@@ -177,6 +184,14 @@ class CudaStage final : public Stage {
   }
 
   void activate() const { check(cudaSetDevice(device_), "select a device"); }
+
+  /// The courier has a stream of its own, and a sequence's state may still be accepting rows.
+  void prepare_to_move(CacheSlot slot) const {
+    activate();
+    if (slot.group == CacheGroup::recurrent) {
+      await(accepted_);
+    }
+  }
 
   [[nodiscard]] float* find_activation(ActivationId id, std::size_t floats) const {
     const Activation& activation = program_.activations.at(id);
@@ -238,7 +253,7 @@ class CudaStage final : public Stage {
 
   /// From here on, the batch is in flight.
   void request_results(Lane& lane, const Batch& batch, OpRange part) {
-    if (const Selector* selector = part.end == ops().end ? plan_.selector() : nullptr) {
+    if (const Selector* selector = Plan::selector(entries(part))) {
       lane.results.request(stream_, selector->logits, batch.outputs);
     } else {
       lane.results.request(stream_, nullptr, {});
@@ -256,6 +271,7 @@ class CudaStage final : public Stage {
   int oldest_lane_ = 0;
   int in_flight_ = 0;
   Stream stream_;
+  Event accepted_ = create_event();
   Courier courier_;
   std::optional<Blas> blas_;
   std::optional<Uploader> uploader_;

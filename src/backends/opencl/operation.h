@@ -38,6 +38,7 @@ std::unique_ptr<Operation> prepare(const Workshop& shop, const RouteOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const ExpertsOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const ShortConvOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const DeltaNetOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const CarryOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const KeepOutputsOp& op);
 
 /// The work-groups that give each of `lanes` a work-item.

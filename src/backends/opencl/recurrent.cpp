@@ -1,4 +1,4 @@
-// The ops that keep a state: ShortConv and DeltaNet.
+// The ops that keep a state: ShortConv, DeltaNet and Carry.
 
 #include "backends/opencl/operation.h"
 
@@ -106,6 +106,32 @@ class DeltaNet final : public Operation {
   Slots states_;
 };
 
+class Carry final : public Operation {
+ public:
+  Carry(Resources& resources, const Slots& states, const CarryOp& op)
+      : width_(op.width),
+        has_input_(op.input.has_value()),
+        kernel_(resources.kernel(recipe_for({.taps = 2}), "carry")),
+        input_(resources.activation(op.input.value_or(op.output))),
+        output_(resources.activation(op.output)),
+        states_(states) {}
+
+  void enqueue(Queue& queue, const DeviceBatch& batch, int /*rows*/) const override {
+    advance_in_rounds(queue, batch, states_, [&](int first, int pieces) {
+      queue.launch(kernel_, {groups_for(width_), pieces}, input_, output_, *states_.buffer,
+                   batch.buffer, first, width_, flag(has_input_));
+    });
+  }
+
+ private:
+  int width_;
+  bool has_input_;
+  Kernel kernel_;
+  const Buffer& input_;
+  const Buffer& output_;
+  Slots states_;
+};
+
 }  // namespace
 
 std::unique_ptr<Operation> prepare(const Workshop& shop, const ShortConvOp& op) {
@@ -114,6 +140,10 @@ std::unique_ptr<Operation> prepare(const Workshop& shop, const ShortConvOp& op) 
 
 std::unique_ptr<Operation> prepare(const Workshop& shop, const DeltaNetOp& op) {
   return std::make_unique<DeltaNet>(shop.resources, shop.cache.front(), op);
+}
+
+std::unique_ptr<Operation> prepare(const Workshop& shop, const CarryOp& op) {
+  return std::make_unique<Carry>(shop.resources, shop.cache.front(), op);
 }
 
 }  // namespace kamerton::opencl

@@ -85,6 +85,10 @@ class OpenClStage final : public Stage {
     return outputs_ > 0 ? plan_.selector->predictions(outputs_) : std::span<const Prediction>();
   }
 
+  void accept(const Segment& /*kept*/) override {
+    throw UnsupportedError("OpenCL devices verify no drafts");
+  }
+
   std::span<const Prediction> profile(const Batch& batch, OpRange part,
                                       std::span<double> seconds) override {
     using Clock = std::chrono::steady_clock;

@@ -133,4 +133,12 @@ void advance(const DeltaNetOp& op, Rows input, Rows output, std::span<float> sta
   });
 }
 
+void advance(const CarryOp& op, Rows input, Rows output, std::span<float> state, int /*threads*/) {
+  std::ranges::fill(output.values, 0);
+  std::ranges::copy(state, output[0].begin());
+  for (int row = 0; op.input && row < input.count(); ++row) {
+    std::ranges::copy(input[row], (row + 1 < input.count() ? output[row + 1] : state).begin());
+  }
+}
+
 }  // namespace kamerton::reference

@@ -10,5 +10,6 @@ namespace kamerton::reference {
 /// layout. The state is rounded to floats after every token, so chunking changes nothing.
 void advance(const ShortConvOp& op, Rows input, Rows output, std::span<float> state, int threads);
 void advance(const DeltaNetOp& op, Rows input, Rows output, std::span<float> state, int threads);
+void advance(const CarryOp& op, Rows input, Rows output, std::span<float> state, int threads);
 
 }  // namespace kamerton::reference

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <map>
 
 #include "backends/reference/attention.h"
 #include "backends/reference/experts.h"
@@ -26,8 +27,12 @@ void check_batch(const Batch& batch, const StageLimits& limits) {
   for (const Segment& segment : batch.segments) {
     KAMERTON_ASSERT(segment.first_row == next_row && segment.rows > 0);
     KAMERTON_ASSERT(segment.position >= 0 && segment.position + segment.rows <= limits.context);
+    KAMERTON_ASSERT(limits.drafts || !batch.is_tentative(segment));
     next_row += segment.rows;
   }
+  KAMERTON_ASSERT(
+      batch.phase == Phase::prompt ||
+      (next_row <= max_decode_rows && batch.memories.empty() && batch.snapshots.empty()));
   int previous_row = -1;
   std::ptrdiff_t adjustments = 0;
   for (const OutputRequest& output : batch.outputs) {
@@ -101,6 +106,13 @@ class ReferenceStage final : public Stage {
 
   std::span<const Prediction> wait() override { return predictions_; }
 
+  void accept(const Segment& kept) override {
+    for (const auto& [index, saved] : tentative_inputs_) {
+      std::ranges::copy(saved, activations_[traits_of(program_.ops[index]).reads.front()].begin());
+      run_op(index, {.segments = {&kept, 1}});
+    }
+  }
+
   std::span<const Prediction> profile(const Batch& batch, OpRange part,
                                       std::span<double> seconds) override {
     using Clock = std::chrono::steady_clock;
@@ -168,6 +180,9 @@ class ReferenceStage final : public Stage {
               const auto shared = op.shared ? std::optional(rows(*op.shared)) : std::nullopt;
               experts(op, rows(op.residual), rows(op.route), shared, threads_);
             },
+            [&](const CarryOp& op) {
+              run_recurrent(index, op, batch, op.input ? rows(*op.input) : Rows(), rows(op.output));
+            },
             [&](const auto& op) {
               run_recurrent(index, op, batch, rows(op.input), rows(op.output));
             },
@@ -201,7 +216,15 @@ class ReferenceStage final : public Stage {
     };
     for (const Segment& segment : batch.segments) {
       KAMERTON_ASSERT(std::ranges::count(batch.segments, segment.state, &Segment::state) == 1);
-      const std::span<float> state = part_of(segment.state);
+      std::span<float> state = part_of(segment.state);
+      std::vector<float> copy;
+      if (batch.is_tentative(segment) || input.values.empty()) {
+        copy.assign(state.begin(), state.end());
+        state = copy;
+      }
+      if (batch.is_tentative(segment) && !input.values.empty()) {
+        tentative_inputs_[index].assign(input.values.begin(), input.values.end());
+      }
       if (segment.position == 0) {
         std::ranges::fill(state, 0);
       }
@@ -267,6 +290,7 @@ class ReferenceStage final : public Stage {
   std::vector<std::vector<float>> activations_;
   std::vector<std::array<Candidate, max_candidates>> candidates_;
   std::vector<Prediction> predictions_;
+  std::map<int, std::vector<float>> tentative_inputs_;  ///< Of each recurrent op.
 };
 
 }  // namespace

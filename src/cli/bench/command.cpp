@@ -30,6 +30,8 @@ class TestFlags {
     add_list(flags, {"-d,--n-depth", "N", "Tokens already in the cache (default: 0)"}, depths_, 0);
     add_list(flags, {"-npl,--n-parallel", "N", "Sequences that each take -p, then are timed on -n"},
              parallel_, 1);
+    add_list(flags, {"-nd,--n-draft", "N", "Drafts that each step of -n verifies and accepts"},
+             drafts_, 0);
     flags.add({"-pg,--prompt-and-gen", "P,N", "Time a prompt and the generation after it together"},
               [this](const std::string& value) {
                 const std::vector<std::string> parts = split(value, ",");
@@ -45,7 +47,10 @@ class TestFlags {
     for (const int depth : or_default(depths_, 0)) {
       for (BenchTest test : tests_at_depth_zero()) {
         test.depth += depth;
-        tests.push_back(test);
+        for (const int drafts : or_default(test.generated > 0 ? drafts_ : std::vector<int>(), 0)) {
+          test.drafts = drafts;
+          tests.push_back(test);
+        }
       }
     }
     std::erase_if(tests, [](const BenchTest& test) { return test.timed_tokens() == 0; });
@@ -57,8 +62,8 @@ class TestFlags {
   }
 
   [[nodiscard]] SpeechBench speech_tests() const {
-    if (!depths_.empty() || !pairs_.empty()) {
-      throw ArgumentError("-d and -pg are for language models; use -p, -n and -npl");
+    if (!depths_.empty() || !drafts_.empty() || !pairs_.empty()) {
+      throw ArgumentError("-d, -nd and -pg are for language models; use -p, -n and -npl");
     }
     return {.prompts = prompts_, .steps = generated_, .sequences = parallel_};
   }
@@ -99,6 +104,7 @@ class TestFlags {
   std::vector<int> generated_;
   std::vector<int> depths_;
   std::vector<int> parallel_;
+  std::vector<int> drafts_;
   std::vector<BenchTest> pairs_;
 };
 
@@ -218,7 +224,7 @@ class Bench {
     std::this_thread::sleep_for(std::chrono::seconds(delay_));
     if (warm_up_) {
       BenchTest shortened = test;
-      shortened.generated = std::min(test.generated, 2);
+      shortened.generated = std::min(test.generated, 2 * (test.drafts + 1));
       workload.prepare(shortened);
       workload.run(shortened);
     }

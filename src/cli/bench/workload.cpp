@@ -12,6 +12,7 @@ namespace kamerton::cli {
 std::string BenchTest::name() const {
   std::string text = prompt > 0 ? fmt::format("pp{}", prompt) : "";
   text += generated > 0 ? fmt::format("{}tg{}", prompt > 0 ? "+" : "", generated) : "";
+  text += drafts > 0 ? fmt::format(" by {}", drafts + 1) : "";
   text += depth > 0 ? fmt::format(" @ d{}", depth) : "";
   return text + (sequences > 1 ? fmt::format(" x{}", sequences) : "");
 }
@@ -23,6 +24,11 @@ Capacity capacity_for(std::span<const BenchTest> tests) {
     if (pages > std::numeric_limits<int>::max() / page_tokens) {
       throw ResourceError("{} needs too large a cache to address; lower -npl or -d", test.name());
     }
+    if (test.drafts > 0 && std::int64_t{test.sequences} * (test.drafts + 1) > max_decode_rows) {
+      throw ArgumentError("{} has more than {} rows in a step; lower -nd or -npl", test.name(),
+                          max_decode_rows);
+    }
+    capacity.drafts |= test.drafts > 0;
     capacity.context = std::max(capacity.context, test.length());
     capacity.sequences = std::max(capacity.sequences, test.sequences);
     capacity.pages = std::max(capacity.pages, static_cast<int>(pages));
@@ -58,19 +64,38 @@ double Workload::run(const BenchTest& test) {
   const std::vector<Token> tokens = random_tokens(first_tokens * test.sequences);
   const Selection selection = sampler_.selection({});
 
+  const std::vector<Selection> selections(test.drafts + 1, selection);
+  const auto add_drafts = [&](SequenceId id, int count) {
+    if (count > 0) {
+      engine_.submit_drafts(id, random_tokens(count), std::span(selections).first(count + 1));
+    }
+  };
+  if (test.drafts > 0 &&
+      (!engine_.limits().drafts || engine_.limits().rows < test.sequences * (test.drafts + 1))) {
+    throw UnsupportedError("{} needs devices that verify drafts, and a large enough -ub",
+                           test.name());
+  }
+
   const auto start = std::chrono::steady_clock::now();
   for (std::size_t index = 0; index < sequences_.size(); ++index) {
     engine_.submit(sequences_[index], std::span(tokens).subspan(index * first_tokens, first_tokens),
                    selection);
+    add_drafts(sequences_[index], test.prompt == 0 ? std::min(test.drafts, test.generated - 1) : 0);
   }
   while (!engine_.idle()) {
-    for (const Output& output : engine_.step()) {
-      if (!output.embedding.empty()) {
+    const std::span<const Output> outputs = engine_.step();
+    for (std::size_t index = 0; index < outputs.size() && outputs[0].embedding.empty(); ++index) {
+      const auto [id, position, prediction, embedding] = outputs[index];
+      const Token next = sampler_.sample(prediction);
+      if (position + 1 < std::ssize(engine_.tokens(id))) {
         continue;
       }
-      const Token next = sampler_.sample(output.prediction);
-      if (output.position + 1 < test.length()) {
-        engine_.submit(output.sequence, {&next, 1}, selection);
+      if (index > 0 && outputs[index - 1].sequence == id) {
+        engine_.accept(id, position + 1);
+      }
+      if (const int left = test.length() - position - 1; left > 0) {
+        engine_.submit(id, {&next, 1}, selection);
+        add_drafts(id, std::min(test.drafts, left - 1));
       }
     }
   }

@@ -16,6 +16,7 @@ struct BenchTest {
   int generated = 0;
   int depth = 0;
   int sequences = 1;
+  int drafts = 0;  ///< Verified with each step's token, and all accepted. They count as generated.
 
   /// "pp512", "tg128 @ d4096", "tg128 @ d256 x8".
   [[nodiscard]] std::string name() const;

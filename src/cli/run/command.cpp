@@ -155,17 +155,19 @@ class Session {
 };
 
 void run_model(RunOptions& options) {
-  OpenedModel opened(options.source.resolve(), options.load.rope);
+  OpenedModel opened(options.speculation.resolve_model(options.source), options.load.rope);
   gather_text(options);
   options.settle_sampling(opened.file.metadata());
-  const LoadOptions load{
-      .engine = options.load.engine,
-      .context = choose_context(options, opened.model),
-      .usual_reply = options.reply,
-      .load_template = [&](const Metadata& metadata, const Tokenizer& tokenizer) {
-        return options.conversation != false ? options.load_template(metadata, tokenizer)
-                                             : std::nullopt;
-      }};
+  const LoadOptions load{.engine = options.load.engine,
+                         .context = choose_context(options, opened.model),
+                         .usual_reply = options.reply,
+                         .load_template =
+                             [&](const Metadata& metadata, const Tokenizer& tokenizer) {
+                               return options.conversation != false
+                                          ? options.load_template(metadata, tokenizer)
+                                          : std::nullopt;
+                             },
+                         .service = {.speculation = options.speculation.resolve(options.source)}};
   LoadedModel model(std::move(opened), load);
 
   Session session(options, model);

@@ -63,9 +63,14 @@ std::string ReplyPrinter::speeds(const Usage& usage) const {
                       (usage.prompt_tokens - usage.cached_tokens) / usage.prompt_seconds,
                       usage.generated_tokens);
   if (const Tally tally = engine_.take_tally(); tally.steps > 0) {
-    line += fmt::format(", {:.1f} tokens/s, {:.1f} GB/s",
-                        static_cast<double>(tally.steps) / usage.generation_seconds,
-                        engine_.work(tally, program.all()).bytes / usage.generation_seconds / 1e9);
+    line += fmt::format(
+        ", {:.1f} tokens/s, {:.1f} GB/s",
+        static_cast<double>(tally.steps + usage.accepted_drafts) / usage.generation_seconds,
+        engine_.work(tally, engine_.model().text().ops).bytes / usage.generation_seconds / 1e9);
+  }
+  if (usage.drafted_tokens > 0) {
+    line +=
+        fmt::format(" | drafts: {} of {} accepted", usage.accepted_drafts, usage.drafted_tokens);
   }
   return line + "]";
 }

@@ -50,7 +50,7 @@ void refuse_idle_flags(const Flags& flags, Arguments words, const ServeOptions& 
   require(!options.source.empty(), "a repository (-hf)", {"--hf-file"});
 }
 
-ModelPaths find_models(const ServeOptions& options) {
+ModelPaths find_models(ServeOptions& options) {
   if (!options.speech_path.empty() && !options.speech_repository.empty()) {
     throw ArgumentError("--speech-model and --speech-hf both name the speech model; give one");
   }
@@ -63,7 +63,7 @@ ModelPaths find_models(const ServeOptions& options) {
       return paths;
     }
   }
-  const std::filesystem::path path = options.source.resolve();
+  const std::filesystem::path path = options.speculation.resolve_model(options.source);
   if (!speech::is_speech_model(path)) {
     paths.language = path;
   } else if (paths.speech.empty()) {

@@ -77,6 +77,7 @@ LanguageModel::LanguageModel(const std::filesystem::path& path, ServeOptions& op
         "or leave out --embeddings",
         path.string());
   }
+  options.service.speculation = options.speculation.resolve(options.source);
   options.settle_sampling(opened_.file.metadata());
 }
 

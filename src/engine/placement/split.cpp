@@ -41,9 +41,11 @@ StageLimits limits_for(const Program& program, const Capacity& capacity, int row
                      ? capacity.pages
                      : checked_size(sequences * divide_up(capacity.context, page_tokens));
   limits.rows = static_cast<int>(std::min<std::int64_t>(rows, sequences * capacity.context));
-  limits.outputs = std::min(limits.rows, std::max(capacity.outputs, capacity.sequences));
+  limits.drafts = capacity.drafts;
+  const int generating = std::max(capacity.sequences, capacity.drafts ? max_decode_rows : 0);
+  limits.outputs = std::min(limits.rows, std::max(capacity.outputs, generating));
   limits.window_pages = count_window_pages(CacheLayout(program, {}).window(), limits);
-  limits.adjustments = checked_size(sequences * capacity.adjustments);
+  limits.adjustments = checked_size(std::int64_t{generating} * capacity.adjustments);
   return limits;
 }
 
@@ -203,7 +205,12 @@ Placement lay_out(const Program& program, std::span<const Device* const> devices
   placement.routes = plan_routes(placed, stage_of, split.streamer.value_or(0));
   placement.tuned = options.tuned;
   placement.step_rows = step_rows(options, placement.uses_gpu());
-  placement.options.limits = limits_for(program, capacity, placement.step_rows);
+  Capacity granted = capacity;
+  granted.drafts =
+      capacity.drafts && std::ranges::all_of(placement.stages, [](const StagePlan& stage) {
+        return stage.device->info().verifies_drafts;
+      });
+  placement.options.limits = limits_for(program, granted, placement.step_rows);
   return placement;
 }
 

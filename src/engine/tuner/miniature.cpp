@@ -234,6 +234,10 @@ class Builder {
         .input = input, .conv = conv(32, 3), .output = activation(32), .centered = true});
   }
 
+  void add_cases(Cases<CarryOp> /*kind*/) {
+    add(CarryOp{.input = residual, .width = width, .output = activation(width)});
+  }
+
   void add_cases(Cases<KeepOutputsOp> /*kind*/) { add(KeepOutputsOp{{residual}}); }
 
   void add_cases(Cases<SelectOp> /*kind*/) {

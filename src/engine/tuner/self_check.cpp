@@ -1,6 +1,7 @@
 #include "engine/tuner/self_check.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <utility>
 
@@ -15,9 +16,17 @@ namespace {
 /// More than a cache page or a chunk of the delta rule, and enough for most large-batch kernels.
 constexpr int prompt_rows = 67;
 
+/// A token follows the prompt, and then these tentative rows: one for each kernel that takes a few.
+constexpr std::array tentative_rows{3, 9};
+
 StageOptions with_limits(StageOptions options) {
-  options.limits = LoneBatch::limits(prompt_rows, prompt_rows + 1);
+  options.limits = LoneBatch::limits(prompt_rows, prompt_rows + 1 + max_decode_rows);
+  options.limits.drafts = true;
   return options;
+}
+
+Phase phase_at(int position) {
+  return position > prompt_rows ? Phase::decode : Phase::prompt;
 }
 
 std::string label_of(const OpTraits& traits) {
@@ -29,11 +38,16 @@ std::string label_of(const OpTraits& traits) {
 SelfCheck::SelfCheck(std::span<const WeightFormat> formats) : program_(make_miniature(formats)) {
   const std::unique_ptr<Device> device = reference::make_device();
   const std::unique_ptr<Stage> stage = device->compile(program_, program_.all(), with_limits({}));
-  for (const auto& [position, rows] : {std::pair(0, prompt_rows), std::pair(prompt_rows, 1)}) {
+  for (const auto& [position, rows] : {std::pair(0, prompt_rows), std::pair(prompt_rows, 1),
+                                       std::pair(prompt_rows + 1, tentative_rows[0]),
+                                       std::pair(prompt_rows + 1, tentative_rows[1])}) {
     for (int op = 0; op < program_.all().end; ++op) {
       const OpTraits traits = traits_of(program_.ops[op]);
       if (position > 0 && traits.writes_memory) {
         continue;  // The token attends to the memory that the prompt stored.
+      }
+      if (phase_at(position) == Phase::decode && (traits.whole_sequences || traits.reads_memory)) {
+        continue;
       }
       Example example{op, traits.whole_sequences ? 0 : position, rows,
                       read(*stage, op, rows, traits.reads)};
@@ -62,7 +76,8 @@ void SelfCheck::work_through(Stage& stage, Example& example) const {
   std::iota(tokens.begin(), tokens.end(), example.position);
   const int op = example.op;
   const LoneBatch batch(example.position, example.rows, tokens,
-                        traits_of(program_.ops[op]).reads_memory ? prompt_rows : 0);
+                        traits_of(program_.ops[op]).reads_memory ? prompt_rows : 0,
+                        phase_at(example.position));
   for (const Prediction& prediction : stage.run(batch.get(), {op, op + 1})) {
     const Candidate best = prediction.candidates.empty() ? Candidate{-1} : prediction.candidates[0];
     example.prediction = {static_cast<float>(best.token), best.logit, prediction.log_denominator};
@@ -76,6 +91,9 @@ std::vector<Verdict> SelfCheck::run(const Device& device, const StageOptions& op
       program_, program_.all(), with_limits({.threads = options.threads, .picks = options.picks}));
   std::vector<Verdict> verdicts;
   for (const Example& expected : examples_) {
+    if (phase_at(expected.position) == Phase::decode && !device.info().verifies_drafts) {
+      continue;
+    }
     Example answer{expected.op, expected.position, expected.rows, expected.inputs};
     answer.prediction.resize(expected.prediction.size());
     work_through(*stage, answer);

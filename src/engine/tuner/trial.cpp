@@ -9,7 +9,7 @@
 
 namespace kamerton::tuner {
 
-LoneBatch::LoneBatch(int position, int rows, std::span<const Token> tokens, int memory)
+LoneBatch::LoneBatch(int position, int rows, std::span<const Token> tokens, int memory, Phase phase)
     : pages_(divide_up(std::max(position + rows, memory), page_tokens)),
       segment_{.rows = rows, .position = position, .pages = pages_, .window_pages = pages_},
       memory_{.rows = rows, .position = memory, .pages = pages_},
@@ -17,7 +17,9 @@ LoneBatch::LoneBatch(int position, int rows, std::span<const Token> tokens, int 
       batch_{tokens,
              {&segment_, 1},
              {&output_, tokens.empty() ? 0U : 1U},
-             {&memory_, memory == 0 ? 0U : 1U}} {
+             {&memory_, memory == 0 ? 0U : 1U},
+             {},
+             phase} {
   std::iota(pages_.begin(), pages_.end(), 0);
 }
 

@@ -16,7 +16,8 @@ namespace kamerton::tuner {
 class LoneBatch {
  public:
   /// Cross attention sees the sequence's first `memory` positions, unless that is 0.
-  LoneBatch(int position, int rows, std::span<const Token> tokens = {}, int memory = 0);
+  LoneBatch(int position, int rows, std::span<const Token> tokens = {}, int memory = 0,
+            Phase phase = Phase::prompt);
   LoneBatch(const LoneBatch&) = delete;
   LoneBatch& operator=(const LoneBatch&) = delete;
   ~LoneBatch() = default;

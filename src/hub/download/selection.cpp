@@ -153,6 +153,25 @@ std::vector<RepositoryFile> select_gguf(const Revision& revision, const ModelNam
   return models.empty() ? models : with_shards(revision, std::ranges::min(models, {}, preference));
 }
 
+const RepositoryFile* select_draft_head(const Revision& revision, const RepositoryFile& model) {
+  const auto folder_of = [](std::string_view path) { return path.substr(0, path.rfind('/') + 1); };
+  // The nearest folder, then the model's own type, and else the smallest, which drafts soonest.
+  const auto rank = [&](const RepositoryFile& file) {
+    return std::tuple(~folder_of(file.path).size(), preference(file) != preference(model),
+                      file.size);
+  };
+  const RepositoryFile* best = nullptr;
+  for (const RepositoryFile& file : revision.files) {
+    const std::string_view folder = folder_of(file.path);
+    const std::string name = upper_case(file.path.substr(folder.size()));
+    if (name.starts_with("MTP-") && name.ends_with(".GGUF") && model.path.starts_with(folder) &&
+        (best == nullptr || rank(file) < rank(*best))) {
+      best = &file;
+    }
+  }
+  return best;
+}
+
 std::vector<RepositoryFile> select_checkpoint(const Revision& revision) {
   const bool is_whole = revision.find(safetensors_name) != nullptr;
   if (revision.find("config.json") == nullptr ||

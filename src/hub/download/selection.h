@@ -26,6 +26,10 @@ std::ptrdiff_t preference(const RepositoryFile& file);
 /// model that fits.
 std::vector<RepositoryFile> select_gguf(const Revision& revision, const ModelName& name);
 
+/// The file that holds a model's MTP head alone, in the model's folder or above it. Null if there
+/// is none.
+const RepositoryFile* select_draft_head(const Revision& revision, const RepositoryFile& model);
+
 /// The files that converting reads, with the weights or their index last. Empty if the revision has
 /// no safetensors model.
 std::vector<RepositoryFile> select_checkpoint(const Revision& revision);

@@ -32,6 +32,9 @@ void add_figures(Page& page, const ServiceCounters& now) {
   page.add("llamacpp:predicted_tokens_seconds", rate(now.generated_tokens, now.generation_seconds),
            "Mean generation rate of one request");
   page.add("llamacpp:n_decode_total", now.steps, "Batches run");
+  page.add("llamacpp:spec_decode_num_draft_tokens_total", now.drafted_tokens, "Drafts checked");
+  page.add("llamacpp:spec_decode_num_accepted_tokens_total", now.accepted_drafts,
+           "Drafts accepted");
   page.add("llamacpp:requests_processing", now.running, "Requests running");
   page.add("llamacpp:requests_deferred", now.queued, "Requests queued");
   page.add("kamerton:requests_total", now.requests, "Requests finished, for any reason");

@@ -42,17 +42,28 @@ class GrammarMatcher::Implementation {
     }
   }
 
-  std::span<const std::uint32_t> allowed() {
-    const State state = recognizer_.relaxed(state_);
-    auto cached = masks_.find(state);
-    if (cached == masks_.end()) {
-      cached = masks_.emplace(state, find_mask(state)).first;
+  std::span<const std::uint32_t> allowed() { return mask_at(state_); }
+
+  std::span<const std::uint32_t> allowed_after(std::span<const Token> tokens) {
+    try {
+      State state = looks_ahead_ ? state_ : Recognizer::rejected;
+      for (const Token token : tokens) {
+        state = state == Recognizer::rejected ? state : state_after(state, token);
+      }
+      if (state != Recognizer::rejected) {
+        recognizer_.count_token();
+        return mask_at(state);
+      }
+    } catch (const ArgumentError&) {
+      // The text may never go that way, so it must not pay for this, and only one trial may fail.
+      recognizer_.forgive_work();
+      looks_ahead_ = false;
     }
-    return cached->second;
+    return {};
   }
 
   void accept(Token token) {
-    const State next = state_after(token);
+    const State next = state_after(state_, token);
     if (next == Recognizer::rejected) {
       throw ArgumentError("the grammar does not allow token {} here", token);
     }
@@ -67,7 +78,10 @@ class GrammarMatcher::Implementation {
 
   [[nodiscard]] bool complete() const { return recognizer_.accepts(state_); }
 
-  void restart() { state_ = recognizer_.restart(); }
+  void restart() {
+    state_ = recognizer_.restart();
+    looks_ahead_ = true;
+  }
   [[nodiscard]] const Grammar& grammar() const { return grammar_; }
   [[nodiscard]] std::size_t peak_bytes() const {
     return std::span(grammar_.automaton().nodes).size_bytes() +
@@ -79,12 +93,22 @@ class GrammarMatcher::Implementation {
     return recognizer_.cached_bytes() + masks_.size() * mask_words_ * sizeof(std::uint32_t);
   }
 
-  State state_after(Token token) {
-    if (!tokens_->contains(token) && std::ranges::count(markers_, token) == 0) {
-      return complete() && tokens_->tokenizer().ends_generation(token) ? state_
-                                                                       : Recognizer::rejected;
+  std::span<const std::uint32_t> mask_at(State exact) {
+    const State state = recognizer_.relaxed(exact);
+    auto cached = masks_.find(state);
+    if (cached == masks_.end()) {
+      cached = masks_.emplace(state, find_mask(state)).first;
     }
-    return state_after_text(state_, token);
+    return cached->second;
+  }
+
+  State state_after(State state, Token token) {
+    if (!tokens_->contains(token) && std::ranges::count(markers_, token) == 0) {
+      return recognizer_.accepts(state) && tokens_->tokenizer().ends_generation(token)
+                 ? state
+                 : Recognizer::rejected;
+    }
+    return state_after_text(state, token);
   }
 
   State state_after_text(State state, Token token) {
@@ -128,6 +152,7 @@ class GrammarMatcher::Implementation {
   std::vector<Token> markers_;
   Recognizer recognizer_;
   State state_;
+  bool looks_ahead_ = true;
   std::size_t mask_words_;
   std::unordered_map<State, Mask> masks_;
   std::size_t forgotten_bytes_ = 0;
@@ -142,6 +167,10 @@ GrammarMatcher::~GrammarMatcher() = default;
 
 std::span<const std::uint32_t> GrammarMatcher::allowed() {
   return implementation_->allowed();
+}
+
+std::span<const std::uint32_t> GrammarMatcher::allowed_after(std::span<const Token> tokens) {
+  return implementation_->allowed_after(tokens);
 }
 
 void GrammarMatcher::accept(Token token) {

@@ -25,6 +25,10 @@ class GrammarMatcher {
   /// the grammar is too ambiguous to follow, or if the vocabulary cannot continue the text.
   [[nodiscard]] std::span<const std::uint32_t> allowed();
 
+  /// What `allowed` would give once `tokens` were accepted, which they are not. It is empty if one
+  /// of them is not allowed, or if `allowed` might throw.
+  [[nodiscard]] std::span<const std::uint32_t> allowed_after(std::span<const Token> tokens);
+
   /// Throws ArgumentError, and changes nothing, if the token is not allowed.
   void accept(Token token);
 

@@ -50,6 +50,8 @@ class Recognizer {
 
   /// Adds one token's share to the allowance of work.
   void count_token();
+  /// Takes back the work that has been counted, after a trial that ran out of its allowance.
+  void forgive_work() { work_ = 0; }
 
   [[nodiscard]] std::size_t cached_bytes() const;
   /// Forgets every state but one, and returns its new name.

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "backends/conformance/compare.h"
+#include "backends/conformance/models.h"
 #include "backends/conformance/predictions.h"
 #include "backends/conformance/sequences.h"
 #include "backends/conformance/suite.h"
@@ -13,190 +14,6 @@ namespace {
 
 using enum WeightFormat;
 using Transcript = std::vector<std::vector<SavedPrediction>>;
-
-constexpr int vocabulary = 515;
-constexpr int head_width = 64;
-constexpr int layer_count = 2;
-enum : ActivationId { residual, projected, attended, hidden, logits };
-
-struct ModelShape {
-  int width = 0;
-  WeightFormat common = f16;
-  WeightFormat precise = f16;  ///< For values, the down projection and the output.
-  CacheFormats cache;
-  bool tied = false;
-  int threads = 0;
-  bool hybrid = false;
-  Size size = Size::full;
-};
-
-/// A Llama-like model. As in real ones, the last layer drops unwanted rows after its attention.
-Program make_model(const ModelShape& shape, Random& random) {
-  const int width = shape.width;
-  const int hidden_width = 2 * width;
-  Program program{{{"residual", width},
-                   {"projected", width + 2 * head_width},
-                   {"attended", width},
-                   {"hidden", hidden_width},
-                   {"logits", vocabulary, true}}};
-  const auto linear = [&](ActivationId input, std::vector<Projection> projections,
-                          Epilogue epilogue, ActivationId output) {
-    LinearOp op{input, {}, std::move(projections), epilogue, Nonlinearity::silu, output};
-    if (input == residual) {
-      op.norm = random.norm(width);
-    }
-    program.ops.emplace_back(std::move(op));
-  };
-  const auto common = [&](int rows) { return random.matrix(shape.common, rows, width); };
-  const auto precise = [&](int rows, int columns) {
-    return random.matrix(shape.precise, rows, columns);
-  };
-
-  const Tensor table = shape.tied ? precise(vocabulary, width) : common(vocabulary);
-  program.ops.emplace_back(
-      EmbedOp{.table = table, .scale = std::sqrt(static_cast<float>(width)), .output = residual});
-  for (int layer = 0; layer < layer_count; ++layer) {
-    const int begin = program.all().end;
-    linear(residual,
-           {{common(width), random.values(width, 0.2F)},
-            {common(head_width)},
-            {precise(head_width, width)}},
-           Epilogue::store, projected);
-    program.ops.emplace_back(
-        AttentionOp{.input = projected,
-                    .heads = {.queries = width / head_width,
-                              .kv = 1,
-                              .width = head_width,
-                              .rope = make_rope(RopePairing::halves, head_width / 2),
-                              .scale = 0.2F},
-                    .output = attended});
-    if (layer == layer_count - 1) {
-      program.ops.emplace_back(KeepOutputsOp{{residual, attended}});
-    }
-    linear(attended, {{common(width)}}, Epilogue::add, residual);
-    linear(residual, {{common(hidden_width)}, {common(hidden_width)}}, Epilogue::gate, hidden);
-    linear(hidden, {{precise(width, hidden_width)}}, Epilogue::add, residual);
-    program.layers.push_back({begin, program.all().end});
-  }
-  linear(residual, {{shape.tied ? table : precise(vocabulary, width)}}, Epilogue::store, logits);
-  program.ops.emplace_back(SelectOp{logits});
-  return program;
-}
-
-/// A layer of each recurrent kind, then gated attention, with experts and a norm after a block.
-/// Rounding cannot change which experts run: one layer uses all, and a large bias picks the
-/// other's.
-class HybridBuilder {
- public:
-  HybridBuilder(const ModelShape& shape, Random& random)
-      : shape_(shape), random_(random), width_(shape.width) {
-    activation(width_);
-    add(EmbedOp{.table = random.matrix(shape.common, vocabulary, width_),
-                .scale = std::sqrt(static_cast<float>(width_))});
-    add_delta_layer();
-    add_conv_layer();
-    add_attention_layer();
-    const ActivationId scores = project({vocabulary});
-    program.activations[scores].outputs_only = true;
-    add(SelectOp{scores});
-  }
-
-  Program program;
-
- private:
-  void add_delta_layer() {
-    const int heads = width_ / 32;
-    DeltaNetOp op = random_.delta_net({heads / 2, 32, heads, 32}, 4);
-    op.input = project({2 * width_, width_, heads, heads});
-    op.output = activation(width_);
-    add(op);
-    contract(op.output, Epilogue::add, residual);
-    add_experts(3, {}, true);
-    end_layer();
-  }
-
-  void add_conv_layer() {
-    const ShortConvOp op{project({3 * width_}), random_.conv(width_, 3), activation(width_)};
-    add(op);
-    const ActivationId result = activation(width_);
-    contract(op.output, Epilogue::store, result);
-    add(NormOp{.input = result, .norm = random_.norm(width_), .accumulates = true});
-    end_layer();
-  }
-
-  void add_attention_layer() {
-    const AttentionOp op{.input = project({2 * width_, head_width, head_width}),
-                         .heads = {.queries = width_ / head_width,
-                                   .kv = 1,
-                                   .width = head_width,
-                                   .rope = make_rope(RopePairing::halves, head_width / 4),
-                                   .scale = 0.2F,
-                                   .gated = true},
-                         .output = activation(width_)};
-    add(op);
-    add(KeepOutputsOp{{residual, op.output}});
-    contract(op.output, Epilogue::add, residual);
-    add_experts(5, {0, 2, 0, 0, 2}, false);
-    end_layer();
-  }
-
-  void add_experts(int count, const std::vector<float>& choice_bias, bool shared) {
-    const int used = choice_bias.empty() ? count : 2;
-    const RouteOp route{.norm = random_.norm(width_),
-                        .router = random_.matrix(f32, count, width_),
-                        .scores = choice_bias.empty() ? RouteScores::softmax : RouteScores::sigmoid,
-                        .choice_bias = choice_bias,
-                        .used = used,
-                        .sum_epsilon = 0,
-                        .shared_gate = random_.values(shared ? width_ : 0, 0.05F),
-                        .output = activation(2 * used + 1)};
-    ExpertsOp op{.norm = route.norm,
-                 .route = route.output,
-                 .gate = random_.stack(shape_.common, count, width_, width_),
-                 .up = random_.stack(shape_.common, count, width_, width_),
-                 .down = random_.stack(shape_.precise, count, width_, width_)};
-    if (shared) {
-      op.shared = activation(width_);
-      contract(project({width_, width_}, Epilogue::gate), Epilogue::store, *op.shared);
-    }
-    add(route);
-    add(op);
-  }
-
-  ActivationId project(const std::vector<int>& parts, Epilogue epilogue = Epilogue::store) {
-    const int rows =
-        epilogue == Epilogue::gate ? parts.front() : std::accumulate(parts.begin(), parts.end(), 0);
-    LinearOp op{.norm = random_.norm(width_), .epilogue = epilogue, .output = activation(rows)};
-    for (const int part : parts) {
-      op.projections.push_back({random_.matrix(part < 32 ? f32 : shape_.common, part, width_)});
-    }
-    add(op);
-    return op.output;
-  }
-
-  void contract(ActivationId input, Epilogue epilogue, ActivationId output) {
-    add(LinearOp{.input = input,
-                 .projections = {{random_.matrix(shape_.precise, width_, width_)}},
-                 .epilogue = epilogue,
-                 .output = output});
-  }
-
-  ActivationId activation(int width) {
-    program.activations.push_back({"activation", width});
-    return static_cast<ActivationId>(program.activations.size()) - 1;
-  }
-
-  void add(Op op) { program.ops.push_back(std::move(op)); }
-
-  void end_layer() {
-    program.layers.push_back(
-        {program.layers.empty() ? 1 : program.layers.back().end, program.all().end});
-  }
-
-  const ModelShape& shape_;
-  Random& random_;
-  int width_;
-};
 
 /// Each batch size comes back, with other sequences and positions, so that whatever a device
 /// captured for it is replayed.
@@ -216,14 +33,14 @@ std::vector<Step> make_steps(Size size) {
 class ModelTrial {
  public:
   explicit ModelTrial(const ModelShape& shape)
-      : program_(shape.hybrid ? HybridBuilder(shape, random_).program : make_model(shape, random_)),
+      : program_(make_model(shape, random_)),
         products_(shape.hybrid ? 16 : 9),
         schedule_(random_, std::vector<int>(9), make_steps(shape.size)),
         options_{schedule_.limits(), shape.cache, {shape.threads}} {
     for (int step = 0; step < schedule_.steps(); ++step) {
       const Batch batch = schedule_.batch(step);
       std::ranges::generate(tokens_.emplace_back(batch.rows()),
-                            [&] { return random_.below(vocabulary); });
+                            [&] { return random_.below(model_vocabulary); });
       std::vector<OutputRequest>& outputs = outputs_.emplace_back();
       for (const Segment& segment : batch.segments) {
         add_outputs(outputs, segment);
@@ -366,7 +183,7 @@ class ModelTrial {
     for (int step = 0; step < schedule_.steps(); ++step) {
       const std::vector<float> expected = all_logits(expected_[step]);
       expect_close(describe(what, step), all_logits(actual[step]),
-                   {vocabulary, expected, relative_noise(expected, vocabulary, noise)});
+                   {model_vocabulary, expected, relative_noise(expected, model_vocabulary, noise)});
       for (const auto& [candidates, log_denominator, values] : actual[step]) {
         if (candidates.empty() || candidates.front().logit != std::ranges::max(values)) {
           throw Mismatch("{}: the first candidate is not the best logit", describe(what, step));
@@ -418,12 +235,6 @@ class ModelTrial {
 
 }  // namespace
 
-Program make_hybrid_model(int width) {
-  Random random;
-  const ModelShape shape{.width = width, .common = f32, .precise = f32};
-  return HybridBuilder(shape, random).program;
-}
-
 void add_model_cases(std::vector<Case>& cases, Size size) {
   const auto add = [&](std::string name, ModelShape shape) {
     shape.size = size;
@@ -433,7 +244,13 @@ void add_model_cases(std::vector<Case>& cases, Size size) {
   add("Q4_0_tied_Q8_0_cache", {192, q4_0, q8_0, {q8_0, q8_0}, true, 3});
   add("F16_tied", {128, f16, f16, {}, true, 1});
   add("hybrid_Q4_K_M", {.width = 256, .common = q4_k, .precise = q6_k, .hybrid = true});
-  add("hybrid_Q8_0", {.width = 192, .common = q8_0, .precise = q8_0, .threads = 3, .hybrid = true});
+  add("hybrid_Q8_0", {.width = 192,
+                      .common = q8_0,
+                      .precise = q8_0,
+                      .threads = 3,
+                      .hybrid = true,
+                      .carries = true,
+                      .recalls = true});
 }
 
 }  // namespace kamerton::conformance

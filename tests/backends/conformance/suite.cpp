@@ -45,6 +45,7 @@ std::vector<Case> all_cases(Size size) {
   add_recurrent_cases(cases, size);
   add_encoder_cases(cases, size);
   add_model_cases(cases, size);
+  add_decode_cases(cases, size);
   return cases;
 }
 

@@ -31,6 +31,18 @@ void expect_sound(const MatvecProblem& problem, const MatvecRoom& room) {
   EXPECT_GE(plan.scales_offset, matvec_header_bytes + problem.input_width);
   EXPECT_GE(plan.partials_offset, plan.scales_offset + problem.input_width / 4);
   EXPECT_GE(plan.rings_offset, plan.partials_offset + problem.teams * plan.team_partials * 4);
+
+  for (const int tokens : {2, 5, 16}) {
+    MatvecPlan few = plan;
+    const FewRowsPlaces places = replan_for_rows(problem, tokens, {room.shared_bytes, 4}, few);
+    EXPECT_LE(few.shared_bytes, room.shared_bytes);
+    EXPECT_EQ(few.shares[0].run_tiles, plan.shares[0].run_tiles);
+    EXPECT_GE(few.partials_offset, matvec_header_bytes + places.shared_input_bytes);
+    const int partials = places.shared_partials ? tokens * problem.teams * few.team_partials : 0;
+    EXPECT_GE(few.rings_offset, few.partials_offset + partials * 4);
+    EXPECT_LE(few.ring_bytes > 0 ? few.shares[0].stages * problem.parts[0].tile_bytes : 0,
+              few.ring_bytes);
+  }
 }
 
 TEST(MatvecPlan, GemmasLogitsFitAGtx1650) {

@@ -27,6 +27,7 @@ struct DeltaTask {
   const float* betas = nullptr;
   std::size_t input_stride = 0;
   int tokens = 0;
+  bool in_chunks = false;  ///< Faster, but it rounds otherwise than one token at a time.
   int key_width = 0;
   int value_width = 0;
   float decay_rate = 0;

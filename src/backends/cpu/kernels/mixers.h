@@ -229,7 +229,7 @@ inline void apply_delta_rule(const DeltaTask& task) {
     __builtin_prefetch(task.matrix + i, 1, 2);
   }
   int token = 0;
-  for (; token + chunk_tokens <= task.tokens; token += chunk_tokens) {
+  for (; task.in_chunks && token + chunk_tokens <= task.tokens; token += chunk_tokens) {
     DeltaChunk<chunk_tokens>(task, token).run();
   }
   for (; token < task.tokens; ++token) {

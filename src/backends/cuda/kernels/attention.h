@@ -55,7 +55,7 @@ struct AttentionLayer {
 // Sequences with one row: a single kernel, which splits each one's keys among blocks.
 
 struct SplitTuning {
-  int blocks = 0;                     ///< How many to aim for in all.
+  int blocks = 0;                     ///< How many to aim for in all, or in decode for each row.
   int least_keys = 0;                 ///< The fewest keys that are worth another block.
   bool share_multiprocessor = false;  ///< As in MatvecTuning.
 };

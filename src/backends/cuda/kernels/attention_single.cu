@@ -9,6 +9,9 @@
 // which lets the scores be the second operand as they lie. The new token never makes the trip
 // through the cache: it joins the merge as one more partial result. If several blocks share a
 // sequence, the last to finish merges theirs, in a fixed order.
+//
+// Each row of a tentative segment is such a sequence. A block whose keys include the segment's
+// earlier rows first stores those itself, as their own blocks do at the same time.
 
 #include <algorithm>
 #include <cfloat>
@@ -34,6 +37,7 @@ struct Arguments {
   int teams;
   int splits;  ///< The most for each team.
   int least_keys;
+  bool holds_places;  ///< See `take_half_of_each`.
   Lookahead lookahead;
 };
 
@@ -88,13 +92,16 @@ class WarpAttention {
   __device__ WarpAttention(const AttentionLayer& layer, const PageId* pages, int kv_head, int begin,
                            int end)
       : layer_(layer), pages_(pages), kv_head_(kv_head), first_key_(begin), end_(end) {
-    if (begin < end) {
-      const PageId page = pages[begin / page_tokens];
-      request_keys(page, begin);
-      request_values(page, begin);
-    }
+    request_first_chunk();
     for (int turn = 1; turn <= prefetch_turns; ++turn) {
       prefetch(begin + turn * warps * chunk_keys);
+    }
+  }
+
+  /// Reads the first chunk again if it has keys from `position` on, which have just been stored.
+  __device__ void refresh(int position) {
+    if (first_key_ + chunk_keys > position) {
+      request_first_chunk();
     }
   }
 
@@ -167,6 +174,14 @@ class WarpAttention {
     if (first < end_ && chunk < 2) {
       const Cache& cache = chunk == 0 ? layer_.keys : layer_.values;
       prefetch_to_l2(cache.sheet(pages_[first / page_tokens], kv_head_), cache.sheet_bytes);
+    }
+  }
+
+  __device__ void request_first_chunk() {
+    if (first_key_ < end_) {
+      const PageId page = pages_[first_key_ / page_tokens];
+      request_keys(page, first_key_);
+      request_values(page, first_key_);
     }
   }
 
@@ -267,6 +282,7 @@ struct Assignment {
     splits = max(1, divide_up(segment.position - start, share));
     begin = start + split * share;
     end = min(begin + share, segment.position);
+    fresh_rows = end > segment.position - segment.earlier ? segment.earlier : 0;
   }
 
   int team;  ///< The blocks of a team differ only in their keys.
@@ -281,38 +297,39 @@ struct Assignment {
   int oldest;  ///< The first key in the window.
   int begin;   ///< Of the cached keys.
   int end;
+  int fresh_rows;  ///< The rows before its own that it must store.
 };
 
-/// Awaits the input, and fills Shared::heads and the new token's place in the cache.
+/// Awaits the input, and fills Shared::heads and the new tokens' places in the cache. The slots
+/// after those of Shared::heads are the keys and values of earlier rows, latest first.
 template <int Width, bool Quantized>
 __device__ void prepare_heads(const AttentionLayer& layer, const Assignment& work,
                               Shared<Width>& shared) {
   constexpr int pieces = Width / 8;
-  const int position = work.segment.position;
-  const PageId page = layer.cross ? 0 : work.pages[position / page_tokens];
+  const int slots = block_heads + 2 * (1 + work.fresh_rows);
   const int piece = threadIdx.x % pieces;
-#pragma unroll
-  for (int first = 0; first < block_heads + 2; first += threads / pieces) {
-    const int slot = first + threadIdx.x / pieces;
-    if (first + warp_index() * warp_size / pieces >= block_heads + 2) {
-      break;
-    }
+#pragma unroll 1
+  for (int first = 0; first + warp_index() * warp_size / pieces < slots;
+       first += threads / pieces) {
+    const int slot = min(first + static_cast<int>(threadIdx.x) / pieces, slots - 1);
     // Cross attention has no new token, so queries fill its slots, and count for nothing.
-    const int role =
-        slot < block_heads || layer.cross ? query_role : min(slot - block_heads + 1, +value_role);
+    const int role = slot < block_heads || layer.cross ? query_role : key_role + slot % 2;
+    const int back = max(slot - block_heads, 0) / 2;
+    const int position = work.segment.position - back;
+    const PageId page = layer.cross ? 0 : work.pages[position / page_tokens];
     const int head =
         role == query_role ? work.first_head + min(slot, work.heads - 1) : work.kv_head;
     const PieceTransform<Width> transform(layer, role, piece, position);
     const Cache& cache = role == key_role ? layer.keys : layer.values;
     const WeightFormat format = role == query_role ? WeightFormat::f16 : cache.format;
-    const float* input = find_head(layer, work.segment.first_row, role, head);
+    const float* input = find_head(layer, work.segment.first_row - back, role, head);
     await_inputs();
     const StoredPiece stored = encode<Quantized>(transform.apply(input), format);
-    if (slot < block_heads + 2) {
+    if (back == 0) {
       shared.heads[slot][piece] = decode<Quantized>(stored, format);
-      if (role != query_role && work.writes_cache) {
-        Sheet<Width, Quantized>(cache, page, head).store(position % page_tokens, piece, stored);
-      }
+    }
+    if (role != query_role && (back > 0 || work.writes_cache)) {
+      Sheet<Width, Quantized>(cache, page, head).store(position % page_tokens, piece, stored);
     }
   }
 }
@@ -367,13 +384,18 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
   const Assignment work(arguments);
   if (work.split >= work.splits) {
     look_ahead();
-    await_inputs();
+    if (arguments.holds_places) {
+      await_inputs();
+    }
     return;
   }
   WarpAttention<Width, Quantized> attention(layer, work.pages, work.kv_head,
                                             work.begin + warp_index() * chunk_keys, work.end);
   prepare_heads<Width, Quantized>(layer, work, shared);
   __syncthreads();
+  if (work.fresh_rows > 0) {
+    attention.refresh(work.segment.position - work.fresh_rows);
+  }
   attention.run(shared, work.oldest);
   look_ahead();
   __syncthreads();
@@ -419,9 +441,10 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
 void attend_single_rows(Stream& stream, const Hardware& hardware, const SplitTuning& tuning,
                         const AttentionLayer& layer, const DeviceBatch& batch,
                         const SplitScratch& scratch, Lookahead lookahead) {
-  const int teams =
-      batch.single_rows.count * layer.kv_heads * divide_up(layer.group(), block_heads);
-  const int splits = std::clamp(tuning.blocks / teams, 1, max_splits);
+  const int row_teams = layer.kv_heads * divide_up(layer.group(), block_heads);
+  const int teams = batch.single_rows.count * row_teams;
+  const int splits = std::clamp(tuning.blocks / (batch.decodes ? row_teams : teams), 1, max_splits);
+  const bool holds_places = tuning.share_multiprocessor && batch.rows == 1;
   const Arguments arguments{layer,
                             batch.single_rows.segments,
                             batch.words,
@@ -429,10 +452,11 @@ void attend_single_rows(Stream& stream, const Hardware& hardware, const SplitTun
                             teams,
                             splits,
                             round_up(tuning.least_keys, page_tokens),
+                            holds_places,
                             lookahead};
   with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
     LaunchShape shape{dim3(teams * splits), threads};
-    if (tuning.share_multiprocessor && batch.rows == 1) {
+    if (holds_places) {
       take_half_of_each(hardware, shape, sizeof(Shared<Width>));
     }
     stream.launch(attend_kernel<Width, Quantized>, shape, arguments);

@@ -28,6 +28,7 @@ struct DeviceBatch {
   SegmentList memories;
   int rows = 0;
   int outputs = 0;
+  bool decodes = false;  ///< See Phase.
 };
 
 /// `fetch_batch` reads this much before it knows the length.

@@ -17,6 +17,7 @@ struct PrepareArguments {
 
 /// A block takes one role of one token, and a thread the same piece of several heads. Blocks past a
 /// prompt's end clear the rest of its last page, so that attention can multiply whole pages.
+/// Decode has none: the rest of its page may be the next row's.
 template <int Width, bool Quantized>
 __global__ void prepare_kernel(const __grid_constant__ PrepareArguments arguments) {
   constexpr int pieces = Width / 8;
@@ -69,7 +70,7 @@ __global__ void prepare_kernel(const __grid_constant__ PrepareArguments argument
 
 void prepare_prompts(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
                      const UnfinishedInput& unfinished, std::byte* queries) {
-  const dim3 grid(batch.prompts.most_rows + page_tokens - 1,
+  const dim3 grid(batch.decodes ? 1 : batch.prompts.most_rows + page_tokens - 1,
                   (layer.cross ? query_role : value_role) + 1, batch.prompts.count);
   with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
     stream.launch(prepare_kernel<Width, Quantized>, {grid, threads},

@@ -6,6 +6,9 @@
 // updated matrix. Queries and keys are scaled afterwards, so their norms cost no barrier.
 //
 // Value heads that share a key head all read its history. The last to have done so replaces it.
+//
+// A tentative segment's rows pass over the matrix in turn, and it is never stored. Their inputs are
+// kept instead, and accepting some runs the same code on them, for all layers in one launch.
 
 #include "backends/cuda/kernels/mixers.cuh"
 
@@ -23,9 +26,15 @@ struct Arguments {
   Lookahead lookahead;
 };
 
+struct AcceptArguments {
+  const DeltaLayer* layers;
+  PackedSegment kept;
+};
+
 struct alignas(16) Shared {
-  float query_and_key[2 * width];
-  float value[width];
+  /// Tokens take turns at these two, so that one is written while the last is still read.
+  float query_and_key[2][2 * width];
+  float value[2][width];
   /// Each warp's part of S'k and of S'q.
   float4 recalled[warps][warp_size];
   float4 answers[warps][warp_size];
@@ -59,20 +68,22 @@ __device__ bool arrive(uint32_t* arrivals, uint32_t blocks, Shared& shared) {
   return shared.arrived_last;
 }
 
-__global__ void __launch_bounds__(threads, 2)
-    single_row_kernel(const __grid_constant__ Arguments arguments) {
+/// What a thread reads of a row, but for the gates.
+struct RowInputs {
+  float own;
+  float value;
+  float alpha;
+  float beta;
+};
+
+/// Takes one value head through a segment's rows. With `Accepts` those are kept ones, and there is
+/// no output.
+template <bool Accepts>
+__device__ void advance_head(const DeltaLayer& layer, const PackedSegment& segment, int head,
+                             uint32_t* arrivals, const Lookahead& lookahead) {
   __shared__ Shared shared;
-  const DeltaLayer& layer = arguments.layer;
   const ConvLayer& conv = layer.conv;
-  start_next_kernel();
-  const int index = blockIdx.x / layer.value_heads;
-  if (index >= arguments.list.count) {
-    await_inputs();
-    look_ahead(arguments.lookahead);
-    return;
-  }
-  const PackedSegment segment = arguments.list.segments[index];
-  const int head = blockIdx.x % layer.value_heads;
+  const bool tentative = !Accepts && segment.rows > 1;
   const int key_head = head % layer.key_heads;
   const int warp = warp_index();
   const int column = 4 * lane_index();
@@ -90,66 +101,123 @@ __global__ void __launch_bounds__(threads, 2)
     value_window.load(conv, segment);
   }
   const DecayGate gate(layer, head);
-  const float4 norm_weights = four_at(layer.norm_weight, column);
   float* matrix = layer.matrix(segment.state, head) + warp * warp_rows * width + column;
   float4 rows[warp_rows];
 #pragma unroll
   for (int i = 0; i < warp_rows; ++i) {
     rows[i] = segment.position > 0 ? __ldcs(&four_at(matrix, i * width)) : float4{};
   }
-  const bool arrived_last = arrive(&layer.arrivals[index * layer.key_heads + key_head],
-                                   layer.value_heads / layer.key_heads, shared);
+  const bool arrived_last =
+      !tentative && arrive(&arrivals[key_head], layer.value_heads / layer.key_heads, shared);
 
   await_inputs();
-  const float* input = conv.input_row(segment.first_row);
-  const float own_input = input[channel];
-  const float value_input = input[value_channel];
-  const float alpha = input[layer.alpha_column(head)];
-  const float beta = input[layer.beta_column(head)];
-  const float4 gates = four_at(input, layer.gate_column(head) + column);
-  look_ahead(arguments.lookahead);
-  shared.query_and_key[threadIdx.x] = fast_silu(window.advance(own_input));
+  const auto read = [&](int row) {
+    const float* input = Accepts ? conv.draft_row(row) : conv.input_row(row);
+    return RowInputs{input[channel], input[value_channel], input[layer.alpha_column(head)],
+                     input[layer.beta_column(head)]};
+  };
+  RowInputs next = read(segment.first_row);
+  look_ahead(lookahead);
+  const int end = segment.first_row + segment.rows;
+#pragma unroll 1
+  for (int row = segment.first_row; row < end; ++row) {
+    const RowInputs inputs = next;
+    next = read(min(row + 1, end - 1));
+    float4 gates{};
+    float4 norm_weights{};
+    if (!Accepts && warp == 0) {
+      gates = four_at(conv.input_row(row), layer.gate_column(head) + column);
+      norm_weights = four_at(layer.norm_weight, column);
+    }
+    float* query = shared.query_and_key[row % 2];
+    const float* key = query + width;
+    query[threadIdx.x] = fast_silu(window.advance(inputs.own));
+    if (has_value) {
+      shared.value[row % 2][element] = fast_silu(value_window.advance(inputs.value));
+    }
+    if (tentative) {
+      float* draft = conv.draft_row(row);
+      draft[channel] = inputs.own;
+      draft[value_channel] = inputs.value;
+      draft[layer.alpha_column(head)] = inputs.alpha;
+      draft[layer.beta_column(head)] = inputs.beta;
+    }
+    const float decay = __expf(gate.log_decay(inputs.alpha));
+    const float strength = fast_sigmoid(inputs.beta);
+    __syncthreads();
+
+    float4 recalled{};
+    float4 answer{};
+#pragma unroll
+    for (int i = 0; i < warp_rows; ++i) {
+      recalled = scale_and_add(rows[i], key[warp * warp_rows + i], recalled);
+      answer = scale_and_add(rows[i], query[warp * warp_rows + i], answer);
+    }
+    shared.recalled[warp][lane_index()] = recalled;
+    if constexpr (!Accepts) {
+      shared.answers[warp][lane_index()] = answer;
+    }
+    const auto product = [&](const float* left, const float* right) {
+      return lanes_sum(dot(four_at(left, column), four_at(right, column)));
+    };
+    const float key_scale = rsqrtf(product(key, key) + layer.l2_epsilon);
+    const float query_scale = rsqrtf(product(query, query) + layer.l2_epsilon) * usual_query_scale;
+    const float overlap = product(query, key);
+    __syncthreads();
+
+    const float4 error = scale_and_add(sum_over_warps(shared.recalled), -decay * key_scale,
+                                       four_at(shared.value[row % 2], column));
+    const float4 update = scale_and_add(error, strength * key_scale);
+    if (!Accepts && warp == 0) {
+      answer = scale_and_add(update, overlap, scale_and_add(sum_over_warps(shared.answers), decay));
+      four_at(conv.output_row(row), head * width + column) = normalize_and_gate(
+          scale_and_add(answer, query_scale), norm_weights, gates, layer.norm_epsilon);
+    }
+#pragma unroll
+    for (int i = 0; i < warp_rows; ++i) {
+      rows[i] = scale_and_add(update, key[warp * warp_rows + i], scale_and_add(rows[i], decay));
+    }
+  }
+
+  if (tentative) {
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < warp_rows; ++i) {
+    __stcs(&four_at(matrix, i * width), rows[i]);
+  }
   if (has_value) {
-    shared.value[element] = fast_silu(value_window.advance(value_input));
     value_window.store(conv, segment);
   }
   if (arrived_last) {
     window.store(conv, segment);
   }
-  __syncthreads();
+}
 
-  const float* query = shared.query_and_key;
-  const float* key = query + width;
-  float4 recalled{};
-  float4 answer{};
-#pragma unroll
-  for (int i = 0; i < warp_rows; ++i) {
-    recalled = scale_and_add(rows[i], key[warp * warp_rows + i], recalled);
-    answer = scale_and_add(rows[i], query[warp * warp_rows + i], answer);
+__global__ void __launch_bounds__(threads, 2)
+    single_row_kernel(const __grid_constant__ Arguments arguments) {
+  const DeltaLayer& layer = arguments.layer;
+  start_next_kernel();
+  const int index = blockIdx.x / layer.value_heads;
+  if (index >= arguments.list.count) {
+    await_inputs();
+    look_ahead(arguments.lookahead);
+    return;
   }
-  shared.recalled[warp][lane_index()] = recalled;
-  shared.answers[warp][lane_index()] = answer;
-  const auto product = [&](const float* left, const float* right) {
-    return lanes_sum(dot(four_at(left, column), four_at(right, column)));
-  };
-  const float key_scale = rsqrtf(product(key, key) + layer.l2_epsilon);
-  const float query_scale = rsqrtf(product(query, query) + layer.l2_epsilon) * usual_query_scale;
-  const float overlap = product(query, key);
-  const float decay = __expf(gate.log_decay(alpha));
-  __syncthreads();
+  const PackedSegment segment = gather_rows(arguments.list.segments[index]);
+  if (segment.rows == 0) {
+    look_ahead(arguments.lookahead);
+    return;
+  }
+  advance_head<false>(layer, segment, blockIdx.x % layer.value_heads,
+                      layer.arrivals + index * layer.key_heads, arguments.lookahead);
+}
 
-  const float4 error = scale_and_add(sum_over_warps(shared.recalled), -decay * key_scale,
-                                     four_at(shared.value, column));
-  const float4 update = scale_and_add(error, fast_sigmoid(beta) * key_scale);
-  if (warp == 0) {
-    answer = scale_and_add(update, overlap, scale_and_add(sum_over_warps(shared.answers), decay));
-    four_at(conv.output_row(segment.first_row), head * width + column) = normalize_and_gate(
-        scale_and_add(answer, query_scale), norm_weights, gates, layer.norm_epsilon);
-  }
-#pragma unroll
-  for (int i = 0; i < warp_rows; ++i) {
-    __stcs(&four_at(matrix, i * width),
-           scale_and_add(update, key[warp * warp_rows + i], scale_and_add(rows[i], decay)));
+__global__ void __launch_bounds__(threads, 2)
+    accept_rows_kernel(const __grid_constant__ AcceptArguments arguments) {
+  const DeltaLayer layer = arguments.layers[blockIdx.y];
+  if (blockIdx.x < layer.value_heads) {
+    advance_head<true>(layer, arguments.kept, blockIdx.x, layer.arrivals, {});
   }
 }
 
@@ -241,16 +309,51 @@ class AnyShapeToken {
   float (&sums_)[warps];
 };
 
+struct AnyShapeArguments {
+  DeltaLayer layer;
+  SegmentList list;
+  PackedSegment lone;  ///< The only segment, if there is no list.
+  StateSlots spares;
+};
+
+/// Keeps tentative rows' inputs, and gives their segments copies of their states.
+__global__ void set_aside_kernel(const __grid_constant__ AnyShapeArguments arguments) {
+  const ConvLayer& conv = arguments.layer.conv;
+  const PackedSegment segment = gather_rows(arguments.list.segments[blockIdx.y]);
+  start_next_kernel();
+  await_inputs();
+  const auto copy = [](const float* from, std::size_t count, float* to) {
+    for (std::size_t i = blockIdx.x * threads + threadIdx.x; i < count; i += gridDim.x * threads) {
+      to[i] = from[i];
+    }
+  };
+  if (segment.rows > 1) {
+    copy(conv.input_row(segment.first_row), segment.rows * conv.input_width,
+         conv.draft_row(segment.first_row));
+    copy(conv.states[segment.state], conv.states.floats, arguments.spares[blockIdx.y]);
+  }
+}
+
 __global__ void __launch_bounds__(threads)
-    any_shape_kernel(const __grid_constant__ Arguments arguments) {
+    any_shape_kernel(const __grid_constant__ AnyShapeArguments arguments) {
   extern __shared__ float vectors[];
   __shared__ float sums[warps];
-  const PackedSegment segment = arguments.list.segments[blockIdx.y];
+  DeltaLayer layer = arguments.layer;
+  PackedSegment segment =
+      arguments.list.count > 0 ? gather_rows(arguments.list.segments[blockIdx.y]) : arguments.lone;
+  if (segment.later > 0) {
+    layer.conv.states = arguments.spares;
+    segment.state = blockIdx.y;
+  }
   start_next_kernel();
   await_inputs();
   for (int token = 0; token < segment.rows; ++token) {
-    AnyShapeToken(arguments.layer, segment, token, vectors, sums).run(blockIdx.x);
+    AnyShapeToken(layer, segment, token, vectors, sums).run(blockIdx.x);
   }
+}
+
+LaunchShape any_shape_launch(const DeltaLayer& layer, int segments) {
+  return {dim3(layer.key_heads, segments), threads, static_cast<int>(token_by_token_bytes(layer))};
 }
 
 }  // namespace
@@ -262,10 +365,24 @@ void advance_single_rows(Stream& stream, const DeltaLayer& layer, const SegmentL
                 {layer, list, link.lookahead});
 }
 
-void advance_token_by_token(Stream& stream, const DeltaLayer& layer, const SegmentList& list) {
-  const LaunchShape shape{dim3(layer.key_heads, list.count), threads,
-                          static_cast<int>(token_by_token_bytes(layer))};
-  stream.launch(any_shape_kernel, shape, {layer, list, {}});
+void accept_single_rows(Stream& stream, const LayerTable<DeltaLayer>& table,
+                        const PackedSegment& kept) {
+  stream.launch(accept_rows_kernel, {dim3(table.most, table.count), threads}, {table.layers, kept});
+}
+
+void advance_token_by_token(Stream& stream, const DeltaLayer& layer, const SegmentList& list,
+                            float* spare_states) {
+  const AnyShapeArguments arguments{layer, list, {}, {spare_states, layer.conv.states.floats}};
+  if (spare_states != nullptr) {
+    stream.launch(set_aside_kernel, {dim3(layer.value_heads, list.count), threads}, arguments);
+  }
+  stream.launch(any_shape_kernel, any_shape_launch(layer, list.count), arguments);
+}
+
+void accept_token_by_token(Stream& stream, const DeltaLayer& layer, const PackedSegment& kept) {
+  AnyShapeArguments arguments{.layer = layer, .lone = kept};
+  arguments.layer.conv.input = layer.conv.drafts;
+  stream.launch(any_shape_kernel, any_shape_launch(layer, 1), arguments);
 }
 
 }  // namespace kamerton::cuda

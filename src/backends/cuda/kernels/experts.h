@@ -24,11 +24,32 @@ struct Router {
   bool shared_gate = false;
   float* output = nullptr;
   std::uint32_t* arrivals = nullptr;  ///< One for each token, and zero between kernels.
+
+  [[nodiscard]] constexpr int rows() const { return experts + (shared_gate ? 1 : 0); }
 };
 
-/// `logits` is scratch for [tokens][experts + 1].
+/// A Route op on one batch.
+struct Routing {
+  Router router;
+  int tokens = 0;
+  float* logits = nullptr;  ///< Room for [token][experts + 1].
+};
+
 void route(Stream& stream, const Hardware& hardware, bool share_multiprocessor,
-           const Router& router, int tokens, float* logits);
+           const Routing& routing);
+
+/// Half of a Routing, for extra blocks of a decode product that does not depend on it. In decode a
+/// kernel's time is mostly latency, and two such products in a row hide all of Route's.
+struct Rider {
+  enum class Job { none, logits, choice };
+
+  Job job = Job::none;
+  Routing routing;
+
+  [[nodiscard]] constexpr int warps() const {
+    return job == Job::none ? 0 : routing.tokens * (job == Job::logits ? routing.router.rows() : 1);
+  }
+};
 
 /// A batch's (token, choice) pairs as rows, sorted by expert. Each expert's rows start at a
 /// multiple of eight, as the operand layouts need.

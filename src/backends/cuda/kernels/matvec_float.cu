@@ -1,8 +1,8 @@
-// Float matrices times one token, in float arithmetic.
+// Float matrices times a few tokens, in float arithmetic.
 //
 // A warp streams two rows with 16-byte loads, so each piece of the input, which comes from L1, is
-// used twice. The two are neighbours, or in a gate the same row of each matrix. Blocks that follow
-// each other take the same rows for successive tokens, so a small batch finds its weights in L2.
+// used twice. The two are neighbours, or in a gate the same row of each matrix. A block takes one
+// token or four, and the next takes the same rows for the tokens after, so it finds them in L2.
 
 #include "backends/cuda/kernels/epilogue.cuh"
 #include "backends/cuda/kernels/operand.cuh"
@@ -12,6 +12,7 @@ namespace kamerton::cuda {
 namespace {
 
 constexpr int warps = 4;
+constexpr int group_tokens = 4;
 
 struct Arguments {
   Input input;
@@ -25,12 +26,13 @@ constexpr int row_pairs(const Product& product, int part) {
   return !product.gated() ? divide_up(rows, 2) : part == 0 ? rows : 0;
 }
 
-template <typename Block>
+template <typename Block, int Tokens>
 __global__ void __launch_bounds__(warps* warp_size)
     multiply_floats_kernel(const __grid_constant__ Arguments arguments) {
   const Input& input = arguments.input;
   const Product& product = arguments.product;
-  const std::size_t token = blockIdx.x % arguments.tokens;
+  const int groups = divide_up(arguments.tokens, Tokens);
+  const int token = blockIdx.x % groups * Tokens;
   start_next_kernel();
   int expert = 0;
   std::size_t source = token;
@@ -43,7 +45,7 @@ __global__ void __launch_bounds__(warps* warp_size)
     return;
   }
 
-  int pair = blockIdx.x / arguments.tokens * warps + warp_index();
+  int pair = blockIdx.x / groups * warps + warp_index();
   int part_index = 0;
   while (pair >= row_pairs(product, part_index)) {
     pair -= row_pairs(product, part_index);
@@ -68,35 +70,43 @@ __global__ void __launch_bounds__(warps* warp_size)
   }
 
   await_inputs();
-  float sums[2] = {};
-  float squares = 0;
-#pragma unroll 4
+  const int tokens = min(Tokens, arguments.tokens - token);
+  float sums[Tokens][2] = {};
+  float squares[Tokens] = {};
+#pragma unroll(Tokens == 1 ? 4 : 2)
   for (int column = lane_index() * 8; column < width; column += warp_size * 8) {
     float values[2][8];
     load_floats(weights[0] + column, values[0]);
     load_floats(weights[1] + column, values[1]);
-    Piece piece = Piece::load(input.rows + source * input.width, column, input.width);
-    if (input.norm_weight != nullptr) {
-      squares += piece.sum_of_squares();
-      piece.multiply(Piece::load(input.norm_weight, column, input.width));
-    }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      sums[0] += values[0][i] * piece.values[i];
-      sums[1] += values[1][i] * piece.values[i];
+    for (int own = 0; own < Tokens; ++own) {
+      Piece piece = Piece::load(input.rows + (source + min(own, tokens - 1)) * input.width, column,
+                                input.width);
+      if (input.norm_weight != nullptr) {
+        squares[own] += piece.sum_of_squares();
+        piece.multiply(Piece::load(input.norm_weight, column, input.width));
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        sums[own][0] = fmaf(values[0][i], piece.values[i], sums[own][0]);
+        sums[own][1] = fmaf(values[1][i], piece.values[i], sums[own][1]);
+      }
     }
   }
 
-  const float factor = rms_factor(input, lanes_sum(squares));
-  const float first = lanes_sum(sums[0]) * factor + bias_of(*parts[0], rows[0]);
-  const float second = lanes_sum(sums[1]) * factor + bias_of(*parts[1], rows[1]);
-  if (lane_index() <= rows[1] - rows[0]) {
-    float& output = product.output[token * product.output_width + parts[0]->first_output +
-                                   first_row + lane_index()];
-    const float value = product.gated()     ? apply(product.nonlinearity, first) * second
-                        : lane_index() == 0 ? first
-                                            : second;
-    output = product.epilogue == Epilogue::add ? output + value : value;
+#pragma unroll
+  for (int own = 0; own < Tokens; ++own) {
+    const float factor = rms_factor(input, lanes_sum(squares[own]));
+    const float first = fmaf(lanes_sum(sums[own][0]), factor, bias_of(*parts[0], rows[0]));
+    const float second = fmaf(lanes_sum(sums[own][1]), factor, bias_of(*parts[1], rows[1]));
+    if (own < tokens && lane_index() <= rows[1] - rows[0]) {
+      float& output = product.output[static_cast<std::size_t>(token + own) * product.output_width +
+                                     parts[0]->first_output + first_row + lane_index()];
+      const float value = product.gated()     ? apply(product.nonlinearity, first) * second
+                          : lane_index() == 0 ? first
+                                              : second;
+      output = product.epilogue == Epilogue::add ? __fadd_rn(output, value) : value;
+    }
   }
 }
 
@@ -108,11 +118,15 @@ void multiply_floats(Stream& stream, const Input& input, int tokens, const Produ
   for (int part = 0; part < product.part_count; ++part) {
     pairs += row_pairs(product, part);
   }
-  const LaunchShape shape{dim3(divide_up(pairs, warps) * tokens), warps * warp_size};
-  quant::FloatFormats::visit(
-      product.parts[0].matrix.format, [&]<typename Block>(std::type_identity<Block>) {
-        stream.launch(multiply_floats_kernel<Block>, shape, {input, product, tokens, experts});
-      });
+  const bool grouped = tokens > 2 && experts == nullptr;
+  const int groups = grouped ? divide_up(tokens, group_tokens) : tokens;
+  const LaunchShape shape{dim3(divide_up(pairs, warps) * groups), warps * warp_size};
+  quant::FloatFormats::visit(product.parts[0].matrix.format,
+                             [&]<typename Block>(std::type_identity<Block>) {
+                               stream.launch(grouped ? multiply_floats_kernel<Block, group_tokens>
+                                                     : multiply_floats_kernel<Block, 1>,
+                                             shape, {input, product, tokens, experts});
+                             });
 }
 
 }  // namespace kamerton::cuda

@@ -29,6 +29,10 @@ struct MatvecProblem {
   /// A team of warps shares a block's rows of one matrix: a gate has two, and a sum one per expert.
   int teams = 1;
   int team_warps = 1;
+
+  [[nodiscard]] int largest_tile_bytes() const {
+    return std::ranges::max(parts, {}, &Part::tile_bytes).tile_bytes;
+  }
 };
 
 /// What a card has for a launch.
@@ -92,14 +96,15 @@ inline MatvecPlan share_rows(const MatvecProblem& problem, int limit) {
   }
 }
 
-/// Gives each warp as deep a ring as ends within `limit`.
-inline void place_rings(const MatvecProblem& problem, int limit, MatvecPlan& plan) {
+/// Gives each warp as deep a ring, of up to `stages`, as ends within `limit`.
+inline void place_rings(const MatvecProblem& problem, int limit, int stages, MatvecPlan& plan) {
   const int warps = problem.teams * problem.team_warps;
   const int room = (limit - plan.rings_offset) / warps;
-  if (room >= std::ranges::max(problem.parts, {}, &MatvecProblem::Part::tile_bytes).tile_bytes) {
+  plan.ring_bytes = 0;
+  if (room >= problem.largest_tile_bytes()) {
     for (int part = 0; const auto& [row_tiles, tile_bytes] : problem.parts) {
       MatvecPlan::Share& share = plan.shares[part++];
-      share.stages = std::min({room / tile_bytes, share.run_tiles, max_copy_stages});
+      share.stages = std::min({room / tile_bytes, share.run_tiles, stages});
       plan.ring_bytes = std::max(plan.ring_bytes, share.stages * tile_bytes);
     }
   }
@@ -122,8 +127,42 @@ inline MatvecPlan plan_matvec(const MatvecProblem& problem, const MatvecRoom& ro
   for (int waves = 2; can_fit && plan.rings_offset > room.shared_bytes; ++waves) {
     plan = matvec::share_rows(problem, waves * room.blocks);
   }
-  matvec::place_rings(problem, room.ring_limit, plan);
+  matvec::place_rings(problem, room.ring_limit, max_copy_stages, plan);
   return plan;
+}
+
+/// Two tokens' bytes, scales and sums for a tile of columns, and some padding.
+inline constexpr int pair_tile_bytes = 2 * (tile_columns + tile_columns / 32 * 8) + 16;
+
+struct FewRowsRoom {
+  int shared_bytes = 0;
+  int stages = 0;  ///< The deepest ring that is wanted.
+};
+
+struct FewRowsPlaces {
+  int shared_input_bytes = 0;  ///< 0 if it stays in global memory.
+  bool shared_partials = false;
+};
+
+/// Lays out shared memory for several tokens, and leaves the plan's shares of the rows as they are.
+/// Rings of two tiles come first. The input and then the partial sums get what room is left.
+inline FewRowsPlaces replan_for_rows(const MatvecProblem& problem, int tokens, FewRowsRoom room,
+                                     MatvecPlan& plan) {
+  const int least_rings =
+      std::min(room.stages, 2) * problem.teams * problem.team_warps * problem.largest_tile_bytes();
+  int used = matvec_header_bytes;
+  const auto take = [&](int bytes) {
+    const bool fits = round_up(used + bytes, 128) + least_rings <= room.shared_bytes;
+    used += fits ? bytes : 0;
+    return fits;
+  };
+  const int input_bytes = problem.column_tiles * divide_up(tokens, 2) * pair_tile_bytes;
+  FewRowsPlaces places{.shared_input_bytes = take(input_bytes) ? input_bytes : 0};
+  plan.partials_offset = used;
+  places.shared_partials = take(tokens * problem.teams * plan.team_partials * int{sizeof(float)});
+  plan.rings_offset = round_up(used, 128);
+  matvec::place_rings(problem, room.shared_bytes, room.stages, plan);
+  return places;
 }
 
 }  // namespace kamerton::cuda

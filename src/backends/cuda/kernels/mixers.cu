@@ -1,4 +1,5 @@
-// ShortConv and Norm. Both are a single pass, bound by latency in decode and by memory in prefill.
+// ShortConv, Carry and Norm. Each is a single pass, bound by latency in decode and by memory in
+// prefill.
 
 #include "backends/cuda/kernels/mixers.cuh"
 #include "backends/cuda/kernels/piece.cuh"
@@ -36,35 +37,67 @@ __device__ void convolve_centered_run(const ConvLayer& layer, const PackedSegmen
   }
 }
 
-template <bool Centered>
+template <ConvKind Kind>
 __global__ void __launch_bounds__(threads)
-    convolve_gated_kernel(const __grid_constant__ ConvArguments arguments) {
+    convolve_kernel(const __grid_constant__ ConvArguments arguments) {
   const ConvLayer& layer = arguments.layer;
   start_next_kernel();
   const int channel = blockIdx.x % arguments.bands * threads + threadIdx.x;
   const int first = blockIdx.x / arguments.bands % arguments.runs * run_tokens;
   const int index = blockIdx.x / arguments.bands / arguments.runs;
   const PackedSegment segment =
-      index < arguments.list.count ? arguments.list.segments[index] : PackedSegment{};
+      index < arguments.list.count ? gather_rows(arguments.list.segments[index]) : PackedSegment{};
   if (first < segment.rows && channel < layer.channels) {
+    const bool has_input = layer.input != nullptr;
+    const bool tentative = segment.later > 0 && has_input;
     const auto part = [&](int token, int which) {
       return layer.input_row(segment.first_row + token)[which * layer.channels + channel];
     };
+    // The convolution's input, its output's factor, and that input again.
     const auto read = [&](int token) {
-      return std::array{part(token, 0) * part(token, 2), part(token, 1)};
+      if constexpr (Kind == ConvKind::plain) {
+        const float input = has_input ? part(token, 0) : 0;
+        return std::array{input, 1.0F, input};
+      } else {
+        const float input = part(token, 0) * part(token, 2);
+        return std::array{input, part(token, 1), input};
+      }
     };
-    const auto emit = [&](int token, const std::array<float, 2>& values) {
+    const auto emit = [&](int token, const std::array<float, 3>& values) {
       layer.output_row(segment.first_row + token)[channel] = values[0] * values[1];
+      if (tentative) {
+        layer.draft_row(segment.first_row + token)[channel] = values[2];
+      }
     };
     Window windows[] = {{layer, channel}};
-    if constexpr (Centered) {
+    if constexpr (Kind == ConvKind::centered) {
       convolve_centered_run(layer, segment, first, windows[0], read, emit);
     } else {
-      convolve_run(layer, segment, first, windows, read, emit);
+      convolve_run(layer, segment, first, windows, read, emit, has_input && !tentative);
     }
   }
   await_inputs();
   look_ahead(arguments.lookahead);
+}
+
+struct AcceptArguments {
+  const ConvLayer* layers;
+  PackedSegment kept;
+};
+
+__global__ void accept_kernel(const __grid_constant__ AcceptArguments arguments) {
+  const ConvLayer layer = arguments.layers[blockIdx.y];
+  const PackedSegment& kept = arguments.kept;
+  const int channel = blockIdx.x * threads + threadIdx.x;
+  await_inputs();
+  if (channel < layer.channels) {
+    Window window(layer, channel);
+    window.load(layer, kept);
+    for (int token = max(0, kept.rows - Window::memory); token < kept.rows; ++token) {
+      window.advance(layer.draft_row(kept.first_row + token)[channel]);
+    }
+    window.store(layer, kept);
+  }
 }
 
 struct NormArguments {
@@ -130,13 +163,21 @@ __global__ void __launch_bounds__(threads)
 
 }  // namespace
 
-void convolve_gated(Stream& stream, const ConvLayer& layer, bool centered, const SegmentList& list,
-                    const ChainLink& link) {
+void convolve(Stream& stream, const ConvLayer& layer, ConvKind kind, const SegmentList& list,
+              const ChainLink& link) {
   const int bands = divide_up(layer.channels, threads);
   const int runs = divide_up(list.most_rows, run_tokens);
-  stream.launch(centered ? convolve_gated_kernel<true> : convolve_gated_kernel<false>,
+  stream.launch(kind == ConvKind::gated      ? convolve_kernel<ConvKind::gated>
+                : kind == ConvKind::centered ? convolve_kernel<ConvKind::centered>
+                                             : convolve_kernel<ConvKind::plain>,
                 link.pad({dim3(bands * runs * list.count), threads}),
                 {layer, list, bands, runs, link.lookahead});
+}
+
+void accept_convolved(Stream& stream, const LayerTable<ConvLayer>& table,
+                      const PackedSegment& kept) {
+  stream.launch(accept_kernel, {dim3(divide_up(table.most, threads), table.count), threads},
+                {table.layers, kept});
 }
 
 void normalize_rows(Stream& stream, const NormLayer& layer, int rows, const ChainLink& link) {

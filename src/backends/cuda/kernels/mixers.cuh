@@ -13,7 +13,9 @@ __device__ inline float fast_silu(float x) {
 }
 
 __device__ inline float dot(const float4& left, const float4& right) {
-  return (left.x * right.x + left.y * right.y) + (left.z * right.z + left.w * right.w);
+  // Written out, so that every kernel rounds it alike.
+  return fmaf(left.x, right.x, __fmul_rn(left.y, right.y)) +
+         fmaf(left.z, right.z, __fmul_rn(left.w, right.w));
 }
 
 __device__ inline const float4& four_at(const float* floats, int index) {
@@ -40,6 +42,13 @@ __device__ inline float sum_over_block(float value, float (&sums)[Warps]) {
 __device__ inline void look_ahead(const Lookahead& lookahead) {
   const int warps = blockDim.x / warp_size;
   prefetch_share(lookahead, blockIdx.x * warps + warp_index(), gridDim.x * warps);
+}
+
+/// A list has a tentative segment row by row. This gives its first entry all the rows, and the
+/// others none.
+__device__ inline PackedSegment gather_rows(PackedSegment entry) {
+  entry.rows = entry.earlier > 0 ? 0 : entry.rows + entry.later;
+  return entry;
 }
 
 /// One channel of a convolution, as it slides along a sequence.
@@ -89,14 +98,17 @@ class Window {
 
 /// Convolutions are shared out in runs of this many tokens.
 inline constexpr int run_tokens = 16;
+static_assert(run_tokens >= max_decode_rows);
 
 /// Awaits the input, and slides windows over the run of a sequence from token `first`, calling
 /// `emit(token, values)` for each of its tokens. `read(token)` returns an array that starts with an
 /// input for each window, and `values` is that array with those replaced by their convolutions.
-/// Only the first run touches the history: it also replaces it, from the sequence's last inputs.
+/// Only the first run touches the history. With `advances` it also replaces it, from the
+/// sequence's last inputs.
 template <std::size_t Count, typename Read, typename Emit>
 __device__ void convolve_run(const ConvLayer& layer, const PackedSegment& segment, int first,
-                             Window (&windows)[Count], const Read& read, const Emit& emit) {
+                             Window (&windows)[Count], const Read& read, const Emit& emit,
+                             bool advances = true) {
   using Values = decltype(read(0));
   const auto advance = [&](Values values) {
 #pragma unroll
@@ -134,7 +146,7 @@ __device__ void convolve_run(const ConvLayer& layer, const PackedSegment& segmen
     }
   }
 
-  if (first == 0) {
+  if (first == 0 && advances) {
     for (int token = max(run_tokens, segment.rows - Window::memory); token < segment.rows;
          ++token) {
       advance(read(token));

@@ -7,7 +7,7 @@
 #include "base/arithmetic.h"
 #include "program/ops.h"
 
-/// The kernels behind ShortConv, DeltaNet and Norm.
+/// The kernels behind ShortConv, Carry, DeltaNet and Norm.
 namespace kamerton::cuda {
 
 /// One op's state for every slot, each in the device-neutral layout.
@@ -29,7 +29,11 @@ struct ConvLayer {
   int taps = 0;
   const float* weights = nullptr;  ///< [channel][max_taps], with zeros for the oldest if unused.
   StateSlots states;
+  /// [max_decode_rows][input_width]: what `accept` needs of tentative rows. For ShortConv and Carry
+  /// a row starts with the convolution's inputs, and for DeltaNet it is the op's input.
+  float* drafts = nullptr;
 
+  [[nodiscard]] constexpr float* draft_row(int row) const { return drafts + row * input_width; }
   [[nodiscard]] constexpr const float* input_row(int row) const {
     return input + row * input_width;
   }
@@ -50,8 +54,26 @@ struct ChainLink {
   }
 };
 
-void convolve_gated(Stream& stream, const ConvLayer& layer, bool centered, const SegmentList& list,
-                    const ChainLink& link);
+enum class ConvKind {
+  gated,     ///< ShortConv.
+  centered,  ///< The same, with the middle tap on the current token.
+  plain,     ///< output = conv(input). A null input is zeros, and leaves the state alone.
+};
+
+void convolve(Stream& stream, const ConvLayer& layer, ConvKind kind, const SegmentList& list,
+              const ChainLink& link);
+
+/// Layers in device memory.
+template <typename Layer>
+struct LayerTable {
+  const Layer* layers = nullptr;
+  int count = 0;
+  int most = 0;  ///< Channels, or value heads.
+};
+
+/// See Stage::accept.
+void accept_convolved(Stream& stream, const LayerTable<ConvLayer>& table,
+                      const PackedSegment& kept);
 
 struct DeltaLayer {
   /// The width of keys and values that the fast kernels are written for.
@@ -68,7 +90,7 @@ struct DeltaLayer {
   const float* time_bias = nullptr;
   const float* norm_weight = nullptr;
   float norm_epsilon = 0;
-  /// [segment][key head], zero between kernels.
+  /// [entry of a list][key head], zero between kernels.
   std::uint32_t* arrivals = nullptr;
 
   /// An even number of heads keeps the input's rows aligned.
@@ -100,9 +122,11 @@ struct DeltaLayer {
   }
 };
 
-/// For the usual shape, and sequences with one row.
+/// For the usual shape, and single rows.
 void advance_single_rows(Stream& stream, const DeltaLayer& layer, const SegmentList& list,
                          const ChainLink& link);
+void accept_single_rows(Stream& stream, const LayerTable<DeltaLayer>& table,
+                        const PackedSegment& kept);
 
 /// The scratch that `advance_prompts` needs.
 std::size_t chunk_scratch_bytes(const DeltaLayer& layer, int rows, int segments);
@@ -114,8 +138,10 @@ void advance_prompts(Stream& stream, const Hardware& hardware, const DeltaLayer&
 constexpr std::size_t token_by_token_bytes(const DeltaLayer& layer) {
   return sizeof(float) * (std::size_t{2} * layer.key_width + layer.value_width);
 }
-/// For any shape, slowly.
-void advance_token_by_token(Stream& stream, const DeltaLayer& layer, const SegmentList& list);
+/// For any shape, slowly. Tentative segments need `spare_states`: one for each entry of the list.
+void advance_token_by_token(Stream& stream, const DeltaLayer& layer, const SegmentList& list,
+                            float* spare_states = nullptr);
+void accept_token_by_token(Stream& stream, const DeltaLayer& layer, const PackedSegment& kept);
 
 struct NormLayer {
   const float* input = nullptr;

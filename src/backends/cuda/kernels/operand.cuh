@@ -80,7 +80,8 @@ __device__ inline float rms_factor(const Input& input, float sum_of_squares) {
   if (input.norm_weight == nullptr) {
     return 1;
   }
-  return rsqrtf(__fdividef(sum_of_squares, static_cast<float>(input.width)) + input.epsilon);
+  return rsqrtf(
+      __fadd_rn(__fdividef(sum_of_squares, static_cast<float>(input.width)), input.epsilon));
 }
 
 }  // namespace kamerton::cuda

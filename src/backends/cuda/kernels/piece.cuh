@@ -66,7 +66,7 @@ struct Piece {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      sum += values[i] * other.values[i];
+      sum = fmaf(values[i], other.values[i], sum);
     }
     return sum;
   }

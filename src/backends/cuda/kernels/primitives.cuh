@@ -105,6 +105,14 @@ __device__ inline Value lanes_max(Value value) {
   return value;
 }
 
+__device__ inline int warp_max(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(all_lanes, value);
+#else
+  return lanes_max(value);
+#endif
+}
+
 // Dependent launch: see Stream.
 
 /// Lets the next kernel start, once every block of this one has called it.
@@ -168,7 +176,10 @@ __device__ inline void copy_16_bytes(std::byte* shared, const std::byte* global)
 
 /// The same for bytes that are read once.
 __device__ inline void stream_16_bytes(std::byte* shared, const std::byte* global) {
-#if __CUDA_ARCH__ >= 800
+  // For sm_90, CUDA 13.0 can assemble this with the hint into an illegal instruction.
+#if __CUDA_ARCH__ >= 900
+  copy_16_bytes(shared, global);
+#elif __CUDA_ARCH__ >= 800
   asm volatile(
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
       "l"(global), "l"(cache_policy(Reuse::none))

@@ -32,12 +32,15 @@ struct ExpertChoice {
   int used = 0;
   const float* shared = nullptr;  ///< The shared expert's results, if there is one.
 
+  [[nodiscard]] constexpr const float* row(int token) const {
+    return route + static_cast<std::ptrdiff_t>(token) * (2 * used + 1);
+  }
   [[nodiscard]] constexpr int expert(int token, int rank) const {
-    return static_cast<int>(route[token * (2 * used + 1) + rank]);
+    return static_cast<int>(row(token)[rank]);
   }
   /// Rank `used` is the shared expert.
   [[nodiscard]] constexpr float weight(int token, int rank) const {
-    return route[token * (2 * used + 1) + used + rank];
+    return row(token)[used + rank];
   }
 };
 
@@ -86,6 +89,8 @@ struct Product {
 
 // One token.
 
+struct Rider;
+
 /// See tile_stream.cuh. Bulk copies need sm_90.
 enum class MatvecLoads { direct, staged, bulk };
 
@@ -98,13 +103,13 @@ struct MatvecTuning {
 
 /// With a choice of experts, a gate stores each expert's row, times its weight, `output_width`
 /// after the last. Any other product takes those rows as its input, and sums the experts' results.
-/// The input must pass `matvec_holds`.
+/// The input must pass `matvec_holds`. Each token reads its weights for itself.
 void multiply_vector(Stream& stream, const Hardware& hardware, const MatvecTuning& tuning,
                      const Input& input, const Product& product, Lookahead lookahead,
-                     const ExpertChoice& choice = {});
+                     const Rider& rider, const ExpertChoice& choice = {}, int tokens = 1);
 
-/// Float matrices, one token at a time: for a few tokens, or for any number without cuBLAS. Each
-/// token may have its own expert, or -1 to be skipped.
+/// Float matrices, for a few tokens, or for any number without cuBLAS. A token's results do not
+/// depend on the others. Each may have its own expert, or -1 to be skipped.
 void multiply_floats(Stream& stream, const Input& input, int tokens, const Product& product,
                      const int* experts = nullptr);
 
@@ -149,6 +154,15 @@ struct Operand {
     return round_up(tokens, 8) * row_bytes + (std::size_t{64} << 10);
   }
 };
+
+/// What `multiply_few_rows` may need as `partials`.
+std::size_t few_rows_partial_floats(const Hardware& hardware, const MatvecTuning& tuning,
+                                    const Input& input, const Product& product);
+/// Gives each of up to `max_decode_rows` tokens the bits that `multiply_vector` would, in one pass
+/// over the weights. It fills the operand itself.
+void multiply_few_rows(Stream& stream, const Hardware& hardware, const MatvecTuning& tuning,
+                       const Input& input, const Operand& operand, float* partials,
+                       const Product& product, Lookahead lookahead, const Rider& rider);
 
 /// The outputs that one block computes.
 struct BlockShape {

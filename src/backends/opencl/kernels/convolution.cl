@@ -58,6 +58,25 @@ kernel WORK_GROUP(group_lanes, 1) void short_conv(global const float* input, glo
   close_window(&window, history, channels);
 }
 
+kernel WORK_GROUP(group_lanes, 1) void carry(global const float* input, global float* output,
+                                             global float* states, global const int* batch,
+                                             int first_piece, int channels, int has_input) {
+  const struct PackedSegment segment = batch_segment(batch, first_piece + get_group_id(1));
+  const int channel = get_global_id(0);
+  if (channel >= channels) {
+    return;
+  }
+  global float* state = states + (size_t)segment.state * channels + channel;
+  float carried = segment.position > 0 ? *state : 0;
+  for (size_t row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
+    output[row * channels + channel] = carried;
+    carried = has_input ? input[row * channels + channel] : 0;
+  }
+  if (has_input) {
+    *state = carried;
+  }
+}
+
 // Replaces the first `channels` columns with silu(conv()).
 kernel WORK_GROUP(group_lanes, 1) void delta_conv(global float* input, global const float* weights,
                                                   global float* states, global const int* batch,

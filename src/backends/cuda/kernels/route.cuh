@@ -1,0 +1,164 @@
+#pragma once
+
+#include <cfloat>
+#include <climits>
+
+#include "backends/cuda/kernels/experts.h"
+#include "backends/cuda/kernels/operand.cuh"
+
+/// Choosing experts, in float arithmetic throughout: a rounded logit would change the choice.
+namespace kamerton::cuda {
+
+inline constexpr int lane_experts = max_experts / warp_size;
+
+/// Integers in the order of the floats, of which none is NaN.
+__device__ inline int ordered_bits(float value) {
+  const int bits = __float_as_int(__fadd_rn(value, 0));
+  return bits ^ (bits >> 31 & INT_MAX);
+}
+
+/// A warp's share. It has `Batch` pieces of each row on their way at once.
+template <int Tokens, int Experts, int Batch>
+__device__ void compute_logits(const Routing& routing, int first_token, int first_expert) {
+  const Router& router = routing.router;
+  const int width = padded_width(router.input.width);
+  const float* weights[Experts];
+#pragma unroll
+  for (int expert = 0; expert < Experts; ++expert) {
+    weights[expert] = router.matrix + min(first_expert + expert, router.experts) * width;
+    prefetch_to_l2(reinterpret_cast<const std::byte*>(weights[expert]),
+                   Tokens == 1 ? width * 4 : 0);
+  }
+  await_inputs();
+
+  float sums[Tokens][Experts] = {};
+  float squares[Tokens] = {};
+#pragma unroll Batch
+  for (int column = lane_index() * 8; column < width; column += warp_size * 8) {
+    Piece rows[Experts];
+#pragma unroll
+    for (int expert = 0; expert < Experts; ++expert) {
+      rows[expert] = Piece::load_aligned(weights[expert], column, width);
+    }
+#pragma unroll
+    for (int token = 0; token < Tokens; ++token) {
+      const std::size_t row = min(first_token + token, routing.tokens - 1);
+      const Piece x =
+          Piece::load(router.input.rows + row * router.input.width, column, router.input.width);
+      squares[token] += x.sum_of_squares();
+#pragma unroll
+      for (int expert = 0; expert < Experts; ++expert) {
+        sums[token][expert] += x.dot(rows[expert]);
+      }
+    }
+  }
+#pragma unroll
+  for (int token = 0; token < Tokens; ++token) {
+    const float factor =
+        rsqrtf(lanes_sum(squares[token]) / router.input.width + router.input.epsilon);
+#pragma unroll
+    for (int expert = 0; expert < Experts; ++expert) {
+      const float logit = lanes_sum(sums[token][expert]) * factor;
+      if (first_token + token < routing.tokens && first_expert + expert <= router.experts) {
+        routing.logits[(first_token + token) * (router.experts + 1) + first_expert + expert] =
+            logit;
+      }
+    }
+  }
+}
+
+/// Calls `function(slot, expert)` for this lane's experts, and for some past the end.
+template <typename Function>
+__device__ void for_own_experts(const Router& router, const Function& function) {
+#pragma unroll
+  for (int slot = 0; slot < lane_experts && slot * warp_size < router.experts; ++slot) {
+    function(slot, slot * warp_size + lane_index());
+  }
+}
+
+__device__ inline void compute_scores(const Router& router, const float* logits,
+                                      float (&scores)[lane_experts]) {
+  float top = -FLT_MAX;
+  for_own_experts(router, [&](int slot, int expert) {
+    scores[slot] = expert < router.experts ? logits[expert] : -INFINITY;
+    top = fmaxf(top, scores[slot]);
+  });
+  if (router.scores == RouteScores::sigmoid) {
+    for_own_experts(router, [&](int slot, int) { scores[slot] = 1 / (1 + expf(-scores[slot])); });
+    return;
+  }
+  top = lanes_max(top);
+  float sum = 0;
+  for_own_experts(router, [&](int slot, int) { sum += scores[slot] = expf(scores[slot] - top); });
+  const float factor = 1 / lanes_sum(sum);
+  for_own_experts(router, [&](int slot, int) { scores[slot] = __fmul_rn(scores[slot], factor); });
+}
+
+/// One warp chooses for one token. The choice is of distinct experts even if the logits are NaN.
+__device__ inline void choose(const Router& router, const float* logits, float* output) {
+  const float shared_logit = logits[router.experts];
+  float scores[lane_experts];
+  compute_scores(router, logits, scores);
+  float merits[lane_experts];
+  for_own_experts(router, [&](int slot, int expert) {
+    const float bias =
+        router.choice_bias != nullptr ? router.choice_bias[min(expert, router.experts - 1)] : 0;
+    merits[slot] = expert < router.experts ? fmaxf(scores[slot] + bias, -FLT_MAX) : -INFINITY;
+  });
+
+  int own_expert = 0;
+  float own_score = 0;
+  for (int rank = 0; rank < router.used; ++rank) {
+    float merit = -INFINITY;
+    float score = 0;
+    int best = 0;
+    for_own_experts(router, [&](int slot, int expert) {
+      if (merits[slot] > merit) {
+        merit = merits[slot];
+        score = scores[slot];
+        best = expert;
+      }
+    });
+    const int key = ordered_bits(merit);
+    const int winner = -warp_max(key == warp_max(key) ? -best : -max_experts);
+    score = __shfl_sync(all_lanes, score, winner % warp_size);
+    for_own_experts(router, [&](int slot, int expert) {
+      merits[slot] = expert == winner ? -INFINITY : merits[slot];
+    });
+    if (lane_index() == rank) {
+      own_expert = winner;
+      own_score = score;
+    }
+  }
+
+  const float sum = router.normalized ? lanes_sum(own_score) + router.sum_epsilon : 1;
+  if (lane_index() < router.used) {
+    output[lane_index()] = static_cast<float>(own_expert);
+    output[router.used + lane_index()] = router.scale * own_score / sum;
+  } else if (lane_index() == router.used) {
+    output[2 * router.used] = router.shared_gate ? 1 / (1 + expf(-shared_logit)) : 1;
+  }
+}
+
+__device__ inline void choose_for(const Routing& routing, int token) {
+  const Router& router = routing.router;
+  choose(router, routing.logits + token * (router.experts + 1),
+         router.output + token * (2 * router.used + 1));
+}
+
+/// The work of block number `block` among a rider's. Any more only await the kernel's inputs.
+__device__ inline void ride(const Rider& rider, int block) {
+  const Routing& routing = rider.routing;
+  const int warps = blockDim.x / warp_size;
+  const int task = block * warps + warp_index();
+  if (task >= rider.warps()) {
+    await_inputs();
+  } else if (rider.job == Rider::Job::logits) {
+    compute_logits<1, 1, 2>(routing, task % routing.tokens, task / routing.tokens);
+  } else {
+    await_inputs();
+    choose_for(routing, task);
+  }
+}
+
+}  // namespace kamerton::cuda

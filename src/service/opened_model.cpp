@@ -1,0 +1,25 @@
+#include "service/opened_model.h"
+
+namespace kamerton {
+namespace {
+
+/// A pooling type is what makes a decoder end in its hidden states, and not in logits. Which one it
+/// is can be set later.
+Model build_embedding_model(const GgufFile& file, const RopeOverrides& rope) {
+  constexpr std::uint32_t any_pooling = 1;
+  Metadata metadata = file.metadata();
+  metadata.set(metadata.get<std::string>("general.architecture") + ".pooling_type", any_pooling);
+  return build_model(metadata, file.tensors(), rope);
+}
+
+}  // namespace
+
+OpenedModel::OpenedModel(const std::filesystem::path& file_path, const RopeOverrides& overrides,
+                         bool embeds)
+    : path(file_path),
+      rope(overrides),
+      file(GgufFile::open(file_path)),
+      model(embeds ? build_embedding_model(file, rope)
+                   : build_model(file.metadata(), file.tensors(), rope)) {}
+
+}  // namespace kamerton

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "engine/engine.h"
+#include "service/speculation/drafter.h"
+
+namespace kamerton {
+
+/// Drafts a token at a time, with one batch of some network for each. It learns only from the
+/// drafts that it makes, so what it has learnt fades while it is idle, and it is tried again.
+class NetworkDrafter : public Drafter {
+ public:
+  NetworkDrafter(const Engine& target, float least_probability);
+
+  void begin(SequenceId sequence, const CacheScope* scope) override;
+  Forecast forecast(SequenceId sequence) final;
+  [[nodiscard]] Seconds time_per_token() const final { return time_per_token_; }
+  void draft(std::span<Draft* const> drafts) final;
+  void learn(const Draft& draft, int accepted) final;
+
+ protected:
+  /// Returns false if it cannot draft for the sequence in this step.
+  virtual bool prepare(SequenceId /*sequence*/) { return true; }
+  /// As Engine::draft.
+  virtual std::span<const Prediction> guess(std::span<const SequenceId> sequences,
+                                            std::span<const Token> tokens, int depth) = 0;
+  virtual void finish() {}
+
+ private:
+  /// For a first draft, and for a later one.
+  using Rates = std::array<Rate, 2>;
+
+  void record_time(Seconds time);
+
+  const Engine& target_;
+  float least_probability_;
+  std::vector<Rates> rates_;  ///< By sequence.
+  Rates overall_;
+  Seconds time_per_token_{};
+};
+
+/// The model's own head for multi-token prediction.
+class HeadDrafter final : public NetworkDrafter {
+ public:
+  HeadDrafter(Engine& engine, float least_probability)
+      : NetworkDrafter(engine, least_probability), engine_(engine) {}
+
+ private:
+  std::span<const Prediction> guess(std::span<const SequenceId> sequences,
+                                    std::span<const Token> tokens, int depth) override {
+    return engine_.draft(sequences, tokens, depth);
+  }
+
+  Engine& engine_;
+};
+
+/// A smaller model on an engine of its own. For each of the target's sequences it has one that
+/// follows the text, and guesses run on a fork of that, so nothing is ever wound back.
+class ModelDrafter final : public NetworkDrafter {
+ public:
+  /// What its engine needs, for a target of that capacity.
+  static Capacity capacity_for(const Capacity& target);
+
+  ModelDrafter(const Engine& target, Engine& engine, float least_probability);
+
+  void begin(SequenceId sequence, const CacheScope* scope) override;
+
+ private:
+  struct Follower {
+    SequenceId text = 0;
+    std::optional<SequenceId> guesses;
+    std::optional<CacheScope> scope;
+  };
+
+  bool prepare(SequenceId sequence) override;
+  std::span<const Prediction> guess(std::span<const SequenceId> sequences,
+                                    std::span<const Token> tokens, int depth) override;
+  void finish() override;
+  /// Submits the target's tokens that the follower lacks, up to `length`.
+  void feed(SequenceId sequence, int length, int outputs);
+
+  const Engine& target_;
+  Engine& engine_;
+  std::vector<Follower> followers_;
+  int promised_pages_ = 0;
+  std::vector<Token> backlog_;
+  std::array<Candidate, max_decode_rows> best_;
+  std::array<Prediction, max_decode_rows> predictions_;
+};
+
+}  // namespace kamerton
