@@ -4,8 +4,8 @@
     identity.py build/bin/kamerton model.gguf [--drafting='FLAGS'] [-- FLAGS FOR BOTH]
 
 One server has `--spec-type none`. Both take the same varied requests, first one by one and then
-four at once. Prompts that run together round differently, so the four find theirs cached. Needs only
-the Python standard library.
+four at once. Prompts that run together round differently, so the four find theirs cached. Needs
+only the Python standard library.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from pathlib import Path
 from client import Json, post, running_server, split_flags
 
 CLIENTS = 4
-WORDS = "red green old new river stone house garden runs sleeps over under the a and of".split()
+WORDS = ["red", "old", "new", "river", "stone", "house", "garden", "runs", "over", "the", "and"]
 ITEM = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 SCHEMA = {"type": "array", "minItems": 8, "items": ITEM}
 TOOL = {"type": "function", "function": {"name": "record", "parameters": ITEM}}

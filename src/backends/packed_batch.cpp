@@ -11,8 +11,10 @@ namespace {
 
 static_assert(sizeof(PackedAdjustment) == sizeof(LogitAdjustment));
 
+constexpr std::size_t word_bytes = 4;
+
 template <typename Item>
-constexpr std::size_t words_in = sizeof(Item) / sizeof(std::int32_t);
+constexpr std::size_t words_in = sizeof(Item) / word_bytes;
 
 constexpr int words_per_row = 4;
 

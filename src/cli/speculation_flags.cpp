@@ -135,6 +135,8 @@ SpeculationOptions SpeculationFlags::resolve(const ModelSource& source) const {
   if (!types_given_ || names_model_ || options.head != DrafterUse::off) {
     options.draft_file =
         repository_.empty() ? std::filesystem::path(file_) : source.pull_other(repository_);
+  } else if (!file_.empty() || !repository_.empty()) {
+    log::warning("the draft model is not used, since --spec-type lacks draft-simple");
   }
   if (synthetic_length_) {
     options.synthetic_rates = synthetic_rates();

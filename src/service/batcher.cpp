@@ -215,8 +215,7 @@ void Batcher::report_hit(const Job& job, const CacheHit& hit) const {
 void Batcher::feed(Job& job) {
   const auto rest = std::span<const Token>(job.tokens).subspan(engine_.tokens(job.sequence).size());
   if (job.pauses.empty()) {
-    speculator_.begin(job.sequence,
-                      job.uses_cache() ? &job.generation->options().cache_scope : nullptr);
+    speculator_.begin(job.sequence, job.generation->options().cache_scope, job.uses_cache());
     engine_.submit(job.sequence, rest, job.generation->selection(job.tokens, {}));
   } else {
     engine_.submit(job.sequence,
@@ -257,42 +256,62 @@ int Batcher::add_drafts(int step_rows) {
   if (!speculator_.active() || spare_rows <= 0) {
     return 0;
   }
+  bound_drafts(step_rows, spare_rows);
+  speculator_.draft(drafts_, generating(), spare_rows);
+  int added = 0;
+  for (Job& job : running_) {
+    std::vector<Token>& tokens = job.draft.tokens;
+    std::span<const Selection> selections;
+    if (!tokens.empty() && !job.error) {
+      job.error = catch_request_error([&] {
+        selections =
+            job.verification.prepare(*job.generation, engine_.tokens(job.sequence), tokens);
+      });
+    }
+    if (selections.size() > 1) {
+      engine_.submit_drafts(job.sequence, tokens, selections);
+      added += static_cast<int>(tokens.size());
+    } else {
+      tokens.clear();
+    }
+  }
+  return added;
+}
+
+void Batcher::bound_drafts(int step_rows, int spare_rows) {
   const Sequences& sequences = engine_.sequences();
+  const auto row_adjustments = [&](const Job& job) {
+    return job.generation->options().sampling.max_adjustments(sequences.cached(job.sequence) +
+                                                              max_decode_rows);
+  };
+  std::int64_t spare_adjustments = engine_.limits().adjustments;
+  for (const Job& job : running_) {
+    spare_adjustments -= job.generating() ? row_adjustments(job) : 0;
+  }
   drafts_.clear();
   int new_pages = 0;
   for (Job& job : running_) {
-    job.draft.sequence = job.sequence;
-    job.draft.most = std::min(spare_rows, job.generation->room_for_drafts());
-    if (!job.generating() || job.draft.most <= 0) {
+    const int each = row_adjustments(job);
+    const auto affordable =
+        each > 0 ? std::min<std::int64_t>(spare_rows, spare_adjustments / each) : spare_rows;
+    int most = std::min(static_cast<int>(affordable), job.generation->room_for_drafts());
+    if (!job.generating() || spare_adjustments < 0 || most <= 0) {
       continue;
     }
     const int rest_of_page = page_tokens - 1 - sequences.cached(job.sequence) % page_tokens;
     const auto has_another_page = [&](CacheGroup group) {
       return cache_.tiers().make_room(group, missing_pages(group, step_rows) + new_pages + 1);
     };
-    if (job.draft.most > rest_of_page &&
-        std::ranges::all_of(sequences.groups(), has_another_page)) {
+    if (most > rest_of_page && std::ranges::all_of(sequences.groups(), has_another_page)) {
       ++new_pages;
     } else {
-      job.draft.most = std::min(job.draft.most, rest_of_page);
+      most = std::min(most, rest_of_page);
     }
+    spare_adjustments -= std::int64_t{most} * each;
+    job.draft.sequence = job.sequence;
+    job.draft.most = most;
     drafts_.push_back(&job.draft);
   }
-  speculator_.draft(drafts_, generating(), spare_rows);
-
-  int added = 0;
-  for (Job& job : running_) {
-    std::vector<Token>& tokens = job.draft.tokens;
-    const auto selections =
-        tokens.empty()
-            ? std::span<const Selection>()
-            : job.verification.prepare(*job.generation, engine_.tokens(job.sequence), tokens);
-    if (!tokens.empty()) {
-      engine_.submit_drafts(job.sequence, tokens, selections);
-      added += static_cast<int>(tokens.size());
-    }
-  }
-  return added;
 }
 
 void Batcher::run_step(int decode_rows) {

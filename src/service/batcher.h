@@ -19,9 +19,9 @@ namespace kamerton {
 /// are to be had, and callers take turns. If pages run out later, the youngest goes back to the
 /// head of the queue, and leaves its work in the cache.
 ///
-/// A prompt's last token always runs in a step of its own, after the rest. Kernels for one row and
-/// for many round differently, and this way a cached prompt reaches its first logits just as it did
-/// cold.
+/// A prompt's last token always runs in a step of its own, after the rest. Kernels for decode and
+/// for prompts round differently, and this way a cached prompt reaches its first logits just as it
+/// did cold.
 ///
 /// Tokens are chosen, and requests admitted, between two steps. Their text is parsed and reported,
 /// and the cache copies pages out, while the devices run the next batch.
@@ -94,6 +94,9 @@ class Batcher : public RequestQueue {
   void secure_pages(int step_rows);
   /// Returns how many rows that adds to the step.
   int add_drafts(int step_rows);
+  /// Lists in `drafts_` the replies that may have drafts, each with as many as there are pages and
+  /// room for logit adjustments for.
+  void bound_drafts(int step_rows, int spare_rows);
   /// `decode_rows` counts the generating rows, drafts too.
   void run_step(int decode_rows);
   [[nodiscard]] int prompt_rows_left() const;

@@ -70,14 +70,18 @@ Setup choose_setup(std::span<const Setup> setups, const Device& host,
     capacity.drafts = setup.drafts;
     return place(setup.model->program, host, targets, options, capacity);
   };
-  const std::string least = try_out(setups.back()).describe(setups.back().model->program);
+  // Further routes are those on which prompts send the CPU's weights to a card.
+  const auto outline = [](const Setup& setup, const Placement& placement) {
+    return std::pair(placement.describe(setup.model->program), placement.routes.size());
+  };
+  const auto least = outline(setups.back(), try_out(setups.back()));
   for (const Setup& setup : setups.first(setups.size() - 1)) {
     try {
       const Placement placement = try_out(setup);
       if (!placement.options.limits.drafts) {
         break;
       }
-      if (placement.describe(setup.model->program) == least) {
+      if (outline(setup, placement) == least) {
         return setup;
       }
     } catch (const ResourceError& error) {
@@ -113,7 +117,13 @@ std::unique_ptr<Engine> LoadedModel::load_draft_model(const LoadOptions& options
   }
   const SpeculationOptions& speculation = options.service.speculation;
   EngineOptions own = options.engine;
-  own.devices = speculation.draft_devices.empty() ? own.devices : speculation.draft_devices;
+  if (!speculation.draft_devices.empty() || speculation.draft_gpu_layers) {
+    own.stage.picks = {};  // They are for the model's devices.
+  }
+  if (!speculation.draft_devices.empty()) {
+    own.devices = speculation.draft_devices;
+    own.main_device = 0;
+  }
   own.gpu_layers = speculation.draft_gpu_layers;
   if (!own.gpu_layers && options.engine.gpu_layers == 0 && speculation.draft_devices.empty()) {
     own.gpu_layers = 0;

@@ -157,6 +157,20 @@ TEST_P(Speculation, EachRowHasThePenaltiesOfTheTokensBeforeIt) {
   EXPECT_GT(reply.finished.value().usage.accepted_drafts, 30);
 }
 
+TEST_P(Speculation, DraftsTakeOnlyTheAdjustmentsThatThereIsRoomFor) {
+  ReplyOptions options{.max_tokens = 60};
+  for (Token token = 0; token < 250; ++token) {
+    options.sampling.biases.push_back({token, 1});
+  }
+  std::array<Reply, 2> replies;
+  for (Reply& reply : replies) {
+    service_->submit({random_letters(100, 7), options}, std::ref(reply));
+  }
+  finish_all(*service_);
+  EXPECT_EQ(replies[1].content, plain_reply(random_letters(100, 7), 60));
+  EXPECT_GT(service_->counters().accepted_drafts, 0);
+}
+
 TEST_P(Speculation, ADraftModelReusesItsWorkOnlyWithinAScope) {
   const auto rows_for = [&](const std::string& key) {
     draft_rows_ = 0;

@@ -45,6 +45,7 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
     shared_bytes = std::max(shared_bytes, entry.operation->shared_scratch_bytes());
     thread_scratch_bytes_ =
         std::max(thread_scratch_bytes_, entry.operation->thread_scratch_bytes());
+    // A Carry op with no input only reads its state.
     if (const OpTraits traits = traits_of(program.ops[index]);
         traits.state_floats > 0 && !traits.reads.empty()) {
       entry.recurrent_input = traits.reads.front();

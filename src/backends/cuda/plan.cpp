@@ -1,7 +1,6 @@
 #include "backends/cuda/plan.h"
 
 #include <algorithm>
-#include <concepts>
 #include <set>
 
 #include "base/overloaded.h"
@@ -124,6 +123,11 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
     const auto add = [&](std::optional<BoundOp> op) {
       entries.push_back({std::move(op), runs_on_outputs});
     };
+    const auto add_convolution = [&](const auto& op) {
+      const Convolution conv(op, activations, cache.part_of(index).states, limits, arena);
+      acceptor.add(conv);
+      add(conv);
+    };
     if (options.is_absent(index)) {
       add(std::nullopt);
       continue;
@@ -133,78 +137,70 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
     }
     std::visit(
         Overloaded{
-            [&](const EmbedOp& op) {
-      add(bind_embed(op, activations, arena)); },
+            [&](const EmbedOp& op) { add(bind_embed(op, activations, arena)); },
             [&](const LinearOp& op) {
-      const Linear linear(op, activations, is_spent(program, index, op.input), arena);
-      linear.reserve(size, settings, most_rows);
-      add(linear);
+              const Linear linear(op, activations, is_spent(program, index, op.input), arena);
+              linear.reserve(size, settings, most_rows);
+              add(linear);
             },
             [&](const AttentionOp& op) {
-      const Attention attention(op, activations, cache.part_of(index), arena);
-      attention.reserve(size, limits.rows);
-      add(attention);
+              const Attention attention(op, activations, cache.part_of(index), arena);
+              attention.reserve(size, limits.rows);
+              add(attention);
             },
             [&](const UnfoldOp& op) {
-      add(Unfold{
-          {activations[op.input], activations[op.output], width(op.input), op.before, op.after}});
+              add(Unfold{{activations[op.input], activations[op.output], width(op.input), op.before,
+                          op.after}});
             },
-            [&](const NormOp& op) {
-      add(Norm(op, activations, arena)); },
-            [&]<typename Kind>(const Kind& op)
-              requires std::same_as<Kind, ShortConvOp> || std::same_as<Kind, CarryOp>
-            {
-              const Convolution conv(op, activations, cache.part_of(index).states, limits, arena);
-              acceptor.add(conv);
-              add(conv);
-  }
-  ,
-      [&](const DeltaNetOp& op) {
-        const DeltaNet delta(op, activations, cache.part_of(index).states, limits, arena);
-        delta.reserve(size, limits);
-        acceptor.add(delta);
-        add(delta);
-      },
-      [&](const RouteOp& op) {
-        const Route route(op, activations, most_rows, arena);
-        route.reserve(size, most_rows);
-        add(route);
-      },
-      [&](const ExpertsOp& op) {
-        const Experts experts(op, activations, program.used_experts(op.route), arena);
-        experts.reserve(size, most_rows);
-        add(experts);
-      },
-      [&](const KeepOutputsOp& op) {
-        KeepOutputs keep;
-        for (const ActivationId id : op.activations) {
-          keep.activations.push_back({activations[id], width(id)});
-        }
-        add(std::move(keep));
-      },
-      [&](const SelectOp& op) {
-        const std::size_t summaries = std::size_t{select_chunks} * limits.outputs;
-        vocabulary = width(op.logits);
-        add(Select{{.logits = activations[op.logits],
-                    .vocabulary = vocabulary,
-                    .summaries = arena.scratch<ChunkSummary>(summaries),
-                    .soft_cap = op.soft_cap}});
-      },
-},
+            [&](const NormOp& op) { add(Norm(op, activations, arena)); },
+            [&](const ShortConvOp& op) { add_convolution(op); },
+            [&](const CarryOp& op) { add_convolution(op); },
+            [&](const DeltaNetOp& op) {
+              const DeltaNet delta(op, activations, cache.part_of(index).states, limits, arena);
+              delta.reserve(size, limits);
+              acceptor.add(delta);
+              add(delta);
+            },
+            [&](const RouteOp& op) {
+              const Route route(op, activations, most_rows, arena);
+              route.reserve(size, most_rows);
+              add(route);
+            },
+            [&](const ExpertsOp& op) {
+              const Experts experts(op, activations, program.used_experts(op.route), arena);
+              experts.reserve(size, most_rows);
+              add(experts);
+            },
+            [&](const KeepOutputsOp& op) {
+              KeepOutputs keep;
+              for (const ActivationId id : op.activations) {
+                keep.activations.push_back({activations[id], width(id)});
+              }
+              add(std::move(keep));
+            },
+            [&](const SelectOp& op) {
+              const std::size_t summaries = std::size_t{select_chunks} * limits.outputs;
+              vocabulary = width(op.logits);
+              add(Select{{.logits = activations[op.logits],
+                          .vocabulary = vocabulary,
+                          .summaries = arena.scratch<ChunkSummary>(summaries),
+                          .soft_cap = op.soft_cap}});
+            },
+        },
         program.ops[index]);
-entries.back().streamed = arena.end_streamed();
-}  // namespace kamerton::cuda
-first_weights.push_back(arena.use().weights);
-if (arena.weights() != nullptr) {
-  // With one row, the next kernel already holds its first weights. With more it has yet to start.
-  plan_lookahead(entries, first_weights, arena.weights(), &Entry::lookahead,
-                 settings.overlap ? 2 : 1, settings.lookahead_bytes);
-  plan_lookahead(entries, first_weights, arena.weights(), &Entry::few_rows_lookahead, 1,
-                 std::size_t{2} * settings.lookahead_bytes);
-}
-acceptor.place_tables(arena);
-workspace = lay_out(size, limits, settings, arena);
-batch = arena.scratch(BatchBuffer::bytes(limits, vocabulary));
+    entries.back().streamed = arena.end_streamed();
+  }
+  first_weights.push_back(arena.use().weights);
+  if (arena.weights() != nullptr) {
+    // With one row, the next kernel already holds its first weights. With more it has yet to start.
+    plan_lookahead(entries, first_weights, arena.weights(), &Entry::lookahead,
+                   settings.overlap ? 2 : 1, settings.lookahead_bytes);
+    plan_lookahead(entries, first_weights, arena.weights(), &Entry::few_rows_lookahead, 1,
+                   std::size_t{2} * settings.lookahead_bytes);
+  }
+  acceptor.place_tables(arena);
+  workspace = lay_out(size, limits, settings, arena);
+  batch = arena.scratch(BatchBuffer::bytes(limits, vocabulary));
 }
 
 const Selector* Plan::selector(std::span<const Entry> part) {

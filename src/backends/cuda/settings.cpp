@@ -100,9 +100,9 @@ std::vector<Choice> kernel_choices(const Hardware& hardware) {
       {"cuda.overlap", "Start each kernel before the last has ended", on_if(hopper), decode, true},
       {"cuda.shared_kib", "Shared memory that a block may use", shared_candidates(hardware)},
       // Bulk copies win on whole models on Hopper, though a sample of layers can say otherwise.
-      {"cuda.matvec", "How one-token products load weights", matvec_candidates(hardware),
+      {"cuda.matvec", "How decode products load weights", matvec_candidates(hardware),
        wgmma ? none : decode},
-      {"cuda.matvec_warps", "Warps in a block of a one-token product",
+      {"cuda.matvec_warps", "Warps in a block of a decode product",
        prefer({"auto", "8", "12", "16"}, hopper ? 0 : 3), decode},
       {"cuda.lookahead_mib", "Later weights that a decode kernel requests into L2 as it ends",
        hopper ? Candidates{"4", "0", "2", "6"} : Candidates{"0", "1", "2", "4"}, decode},

@@ -88,11 +88,12 @@ class CudaStage final : public Stage {
     const auto enqueue_batch = [&] { enqueue(passes_for(key), lane, packed); };
     const bool decodes = packed.prompts.count == 0 && batch.snapshots.empty() &&
                          (packed.outputs == packed.rows || packed.outputs == 0);
-    if (!settings_.graphs || !decodes || streams(part)) {
-      enqueue_batch();
-    } else if (const auto [cached, is_new] = graphs_.try_emplace({key, number}); is_new) {
-      // A size is captured when it comes a second time, so sizes that a busy server only passes
-      // through cost nothing.
+    // A size is captured when it comes a second time, so sizes that a busy server only passes
+    // through cost nothing.
+    const bool replayable = settings_.graphs && decodes && !streams(part);
+    if (const auto [cached, is_new] =
+            replayable ? graphs_.try_emplace({key, number}) : std::pair(graphs_.end(), true);
+        is_new) {
       enqueue_batch();
     } else {
       if (!cached->second) {

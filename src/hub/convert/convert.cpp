@@ -115,11 +115,12 @@ void keep_first_layers(SourceModel& model, int kept) {
   }
   std::erase_if(model.tensors, [&](const SourceTensor& source) {
     const std::int64_t block = layer_of(source.tensor.name).value_or(0);
-    return block >= blocks || (block >= kept && block < layers);
+    return std::cmp_greater_equal(block, blocks) || (block >= kept && std::cmp_less(block, layers));
   });
   for (SourceTensor& source : model.tensors) {
     std::string& name = source.tensor.name;
-    if (const std::int64_t block = layer_of(name).value_or(0); block >= layers) {
+    if (const std::int64_t block = layer_of(name).value_or(0);
+        std::cmp_greater_equal(block, layers)) {
       const std::size_t rest = name.find_first_not_of("0123456789", std::size("blk.") - 1);
       name.replace(0, rest, fmt::format("blk.{}", block - dropped));
     }

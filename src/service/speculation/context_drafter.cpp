@@ -104,7 +104,7 @@ RepeatFinder::Match RepeatFinder::find(std::span<const Token> text) {
 ContextDrafter::ContextDrafter(const Sequences& sequences, int sequence_count)
     : sequences_(sequences), followers_(sequence_count) {}
 
-void ContextDrafter::begin(SequenceId sequence, const CacheScope* /*scope*/) {
+void ContextDrafter::begin(SequenceId sequence, const CacheScope& /*scope*/, bool /*may_reuse*/) {
   Follower& follower = followers_[sequence];
   follower.finder.clear();
   follower.length = 0;

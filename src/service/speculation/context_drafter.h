@@ -43,7 +43,7 @@ class ContextDrafter final : public Drafter {
  public:
   explicit ContextDrafter(const Sequences& sequences, int sequence_count);
 
-  void begin(SequenceId sequence, const CacheScope* scope) override;
+  void begin(SequenceId sequence, const CacheScope& scope, bool may_reuse) override;
   Forecast forecast(SequenceId sequence) override;
   [[nodiscard]] Seconds time_per_token() const override { return {}; }
   void draft(std::span<Draft* const> drafts) override;

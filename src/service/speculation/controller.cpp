@@ -39,36 +39,42 @@ bool BatchCosts::known(int rows) const {
   return sizes_.at(rows).latest > std::max<std::int64_t>(0, batches_ - remembered_batches);
 }
 
-double BatchCosts::ratio(int rows) const {
-  // The nearest known sizes on each side, and the smallest of all.
-  int below = 0;
-  int above = 0;
-  int smallest = 0;
-  double ceiling = 0;  // More rows are never really cheaper.
-  for (int other = max_decode_rows; other > 0; --other) {
-    if (known(other)) {
-      const double own = sizes_.at(other).ratio;
-      ceiling = other < rows ? ceiling : ceiling > 0 ? std::min(ceiling, own) : own;
-      above = other >= rows ? other : above;
-      below = other < rows ? std::max(below, other) : below;
-      smallest = other;
+int BatchCosts::nearest_known(int rows, int direction) const {
+  for (; rows >= 1 && rows <= max_decode_rows; rows += direction) {
+    if (known(rows)) {
+      return rows;
     }
   }
-  const auto at = [&](int size) { return sizes_.at(size).ratio; };
+  return 0;
+}
+
+double BatchCosts::known_ratio(int rows) const {
+  double least = sizes_.at(rows).ratio;
+  for (int larger = rows + 1; larger <= max_decode_rows; ++larger) {
+    least = known(larger) ? std::min(least, sizes_.at(larger).ratio) : least;
+  }
+  return least;
+}
+
+double BatchCosts::ratio(int rows) const {
   const auto usual = [](int size) { return 1 + first_slope * (size - 1); };
-  if (above == rows) {
-    return ceiling;
+  const int below = nearest_known(rows, -1);
+  const int above = nearest_known(rows, 1);
+  const int smallest = nearest_known(1, 1);
+  if (smallest == 0) {
+    return usual(rows);
   }
-  if (above > 0) {
-    return below > 0 ? std::min(ceiling, std::lerp(at(below), ceiling,
-                                                   1.0 * (rows - below) / (above - below)))
-                     : ceiling * usual(rows) / usual(above);
+  if (below > 0 && above > below) {
+    return std::lerp(known_ratio(below), known_ratio(above),
+                     1.0 * (rows - below) / (above - below));
   }
-  if (below == smallest) {
-    return below > 0 ? at(below) * usual(rows) / usual(below) : usual(rows);
+  if (above > 0 || below == smallest) {
+    const int nearest = std::max(above, below);
+    return known_ratio(nearest) * usual(rows) / usual(nearest);
   }
-  const double slope = std::max(0.0, at(below) - at(smallest)) / (below - smallest);
-  return at(below) + slope / 2 * (rows - below);
+  // Beyond the known sizes, a row is taken to cost half of what it has so far.
+  const double slope = (known_ratio(below) - known_ratio(smallest)) / (below - smallest);
+  return known_ratio(below) + slope / 2 * (rows - below);
 }
 
 Allotment allot_rows(std::span<const Forecast> forecasts, int rows, int spare_rows,

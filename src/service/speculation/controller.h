@@ -29,6 +29,10 @@ class BatchCosts {
   };
 
   [[nodiscard]] bool known(int rows) const;
+  /// From `rows` on, upwards or downwards. 0 if there is none.
+  [[nodiscard]] int nearest_known(int rows, int direction) const;
+  /// More rows are never really cheaper, so a larger size's ratio bounds it.
+  [[nodiscard]] double known_ratio(int rows) const;
   [[nodiscard]] double ratio(int rows) const;
 
   int warm_ups_;

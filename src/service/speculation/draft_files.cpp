@@ -35,9 +35,8 @@ void check_vocabulary(const OpenedModel& target, const GgufFile& file, const Mod
   }
   if (differences > own.size() / 100) {
     throw ArgumentError(
-        "the draft model {} has another vocabulary: its token {} is {}, and the model's is {}; use "
-        "a "
-        "smaller model of the same family",
+        "the draft model {} has another vocabulary: its token {} is {}, and the model's is {}; "
+        "use a smaller model of the same family",
         name, left - own.begin(), quote(*left), quote(*right));
   }
 }

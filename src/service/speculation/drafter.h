@@ -63,9 +63,9 @@ class Drafter {
   Drafter& operator=(const Drafter&) = delete;
   virtual ~Drafter() = default;
 
-  /// The sequence is about to generate another reply. It may reuse work on earlier ones of that
-  /// `scope`, unless that is null.
-  virtual void begin(SequenceId sequence, const CacheScope* scope) = 0;
+  /// The sequence is about to generate another reply. Nothing that it has learnt or computed in
+  /// another scope may bear on that, and what it has computed only if it `may_reuse` that.
+  virtual void begin(SequenceId sequence, const CacheScope& scope, bool may_reuse) = 0;
   /// Called once for each step in which the sequence could have drafts.
   virtual Forecast forecast(SequenceId sequence) = 0;
   /// What each further token takes, for any number of sequences together.

@@ -11,11 +11,11 @@ namespace {
 
 /// Before any trial. It is high enough that a drafter gets some.
 constexpr float first_rate = 0.7F;
-constexpr float sequence_memory = 0.97F;
-constexpr float overall_memory = 0.997F;
+constexpr float reply_memory = 0.97F;
+constexpr float scope_memory = 0.997F;
 /// What is left of a rate's weight after each step.
-constexpr float sequence_fading = 0.99F;
-constexpr float overall_fading = 0.995F;
+constexpr float reply_fading = 0.99F;
+constexpr float scope_fading = 0.995F;
 
 /// A follower and its fork may each copy a page that they share, and the fork may start another.
 constexpr int spare_follower_pages = 3;
@@ -23,19 +23,24 @@ constexpr int spare_follower_pages = 3;
 }  // namespace
 
 NetworkDrafter::NetworkDrafter(const Engine& target, float least_probability)
-    : target_(target), least_probability_(least_probability), rates_(target.limits().segments) {}
+    : target_(target), least_probability_(least_probability), records_(target.limits().segments) {}
 
-void NetworkDrafter::begin(SequenceId sequence, const CacheScope* /*scope*/) {
-  rates_[sequence] = {};
+void NetworkDrafter::begin(SequenceId sequence, const CacheScope& scope, bool /*may_reuse*/) {
+  Record& record = records_[sequence];
+  record.in_reply = {};
+  if (record.scope != scope) {
+    record = {.scope = scope};
+  }
 }
 
 Forecast NetworkDrafter::forecast(SequenceId sequence) {
   std::array<float, 2> estimates{};
   for (std::size_t kind = 0; kind < estimates.size(); ++kind) {
-    rates_[sequence].at(kind).fade(sequence_fading);
-    overall_.at(kind).fade(overall_fading);
-    const float prior = overall_.at(kind).estimate(kind == 0 ? first_rate : estimates[0]);
-    estimates.at(kind) = rates_[sequence].at(kind).estimate(prior);
+    records_[sequence].in_reply.at(kind).fade(reply_fading);
+    records_[sequence].in_scope.at(kind).fade(scope_fading);
+    const float prior =
+        records_[sequence].in_scope.at(kind).estimate(kind == 0 ? first_rate : estimates[0]);
+    estimates.at(kind) = records_[sequence].in_reply.at(kind).estimate(prior);
   }
   Forecast forecast{.count = max_drafts};
   float chance = 1;
@@ -51,7 +56,11 @@ void NetworkDrafter::draft(std::span<Draft* const> drafts) {
   std::array<Token, max_decode_rows> tokens{};
   std::size_t count = 0;
   for (Draft* draft : drafts) {
-    if (prepare(draft->sequence)) {
+    const Readiness readiness = prepare(draft->sequence);
+    if (readiness == Readiness::out_of_room) {
+      // As a wrong draft would, this makes way for the other drafters.
+      records_[draft->sequence].in_reply[0].record(false, reply_memory);
+    } else if (readiness == Readiness::ready) {
       active.at(count) = draft;
       sequences.at(count) = draft->sequence;
       tokens.at(count++) = target_.tokens(draft->sequence).back();
@@ -81,8 +90,8 @@ void NetworkDrafter::draft(std::span<Draft* const> drafts) {
 void NetworkDrafter::learn(const Draft& draft, int accepted) {
   for (int depth = 0; depth <= accepted && depth < std::ssize(draft.tokens); ++depth) {
     const int kind = std::min(depth, 1);
-    rates_[draft.sequence].at(kind).record(depth < accepted, sequence_memory);
-    overall_.at(kind).record(depth < accepted, overall_memory);
+    records_[draft.sequence].in_reply.at(kind).record(depth < accepted, reply_memory);
+    records_[draft.sequence].in_scope.at(kind).record(depth < accepted, scope_memory);
   }
 }
 
@@ -111,21 +120,21 @@ ModelDrafter::ModelDrafter(const Engine& target, Engine& engine, float least_pro
   backlog_.reserve(engine.limits().rows + 1);
 }
 
-void ModelDrafter::begin(SequenceId sequence, const CacheScope* scope) {
-  NetworkDrafter::begin(sequence, scope);
+void ModelDrafter::begin(SequenceId sequence, const CacheScope& scope, bool may_reuse) {
+  NetworkDrafter::begin(sequence, scope, may_reuse);
   Follower& follower = followers_[sequence];
   const std::span<const Token> own = engine_.tokens(follower.text);
   const auto shared = std::ranges::mismatch(own, target_.tokens(sequence)).in1 - own.begin();
-  const bool reuses = scope != nullptr && follower.scope == *scope;
+  const bool reuses = may_reuse && follower.scope == scope;
   engine_.truncate(follower.text, reuses ? static_cast<int>(shared) : 0);
-  follower.scope = scope != nullptr ? std::optional(*scope) : std::nullopt;
+  follower.scope = may_reuse ? std::optional(scope) : std::nullopt;
 }
 
-bool ModelDrafter::prepare(SequenceId sequence) {
+NetworkDrafter::Readiness ModelDrafter::prepare(SequenceId sequence) {
   Follower& follower = followers_[sequence];
   const auto length = static_cast<int>(target_.tokens(sequence).size());
   if (length + max_drafts > engine_.longest_sequence()) {
-    return false;
+    return Readiness::out_of_room;
   }
   const int pages = divide_up(length, page_tokens) + spare_follower_pages -
                     static_cast<int>(engine_.sequences().pages(follower.text).size());
@@ -136,7 +145,7 @@ bool ModelDrafter::prepare(SequenceId sequence) {
     }
   }
   if (!has_room()) {
-    return false;
+    return Readiness::out_of_room;
   }
   // A long prompt is taken a step at a time, so that no reply stalls for it.
   const auto followed = static_cast<int>(engine_.tokens(follower.text).size());
@@ -148,7 +157,9 @@ bool ModelDrafter::prepare(SequenceId sequence) {
     }
   }
   promised_pages_ += pages;
-  return length - std::ssize(engine_.tokens(follower.text)) <= max_decode_rows;
+  return length - std::ssize(engine_.tokens(follower.text)) <= max_decode_rows
+             ? Readiness::ready
+             : Readiness::catching_up;
 }
 
 void ModelDrafter::feed(SequenceId sequence, int length, int outputs) {

@@ -14,30 +14,34 @@ class NetworkDrafter : public Drafter {
  public:
   NetworkDrafter(const Engine& target, float least_probability);
 
-  void begin(SequenceId sequence, const CacheScope* scope) override;
+  void begin(SequenceId sequence, const CacheScope& scope, bool may_reuse) override;
   Forecast forecast(SequenceId sequence) final;
   [[nodiscard]] Seconds time_per_token() const final { return time_per_token_; }
   void draft(std::span<Draft* const> drafts) final;
   void learn(const Draft& draft, int accepted) final;
 
  protected:
-  /// Returns false if it cannot draft for the sequence in this step.
-  virtual bool prepare(SequenceId /*sequence*/) { return true; }
+  enum class Readiness { ready, catching_up, out_of_room };
+
+  virtual Readiness prepare(SequenceId /*sequence*/) { return Readiness::ready; }
   /// As Engine::draft.
   virtual std::span<const Prediction> guess(std::span<const SequenceId> sequences,
                                             std::span<const Token> tokens, int depth) = 0;
   virtual void finish() {}
 
  private:
-  /// For a first draft, and for a later one.
-  using Rates = std::array<Rate, 2>;
+  /// What a sequence has shown. Each has a rate for a first draft, and one for a later draft.
+  struct Record {
+    CacheScope scope;
+    std::array<Rate, 2> in_reply;
+    std::array<Rate, 2> in_scope;
+  };
 
   void record_time(Seconds time);
 
   const Engine& target_;
   float least_probability_;
-  std::vector<Rates> rates_;  ///< By sequence.
-  Rates overall_;
+  std::vector<Record> records_;  ///< By sequence.
   Seconds time_per_token_{};
 };
 
@@ -65,7 +69,7 @@ class ModelDrafter final : public NetworkDrafter {
 
   ModelDrafter(const Engine& target, Engine& engine, float least_probability);
 
-  void begin(SequenceId sequence, const CacheScope* scope) override;
+  void begin(SequenceId sequence, const CacheScope& scope, bool may_reuse) override;
 
  private:
   struct Follower {
@@ -74,7 +78,7 @@ class ModelDrafter final : public NetworkDrafter {
     std::optional<CacheScope> scope;
   };
 
-  bool prepare(SequenceId sequence) override;
+  Readiness prepare(SequenceId sequence) override;
   std::span<const Prediction> guess(std::span<const SequenceId> sequences,
                                     std::span<const Token> tokens, int depth) override;
   void finish() override;

@@ -25,8 +25,8 @@ struct SpeculationOptions {
   std::optional<int> most_drafts;  ///< For one sequence in one step. Unset means what pays.
   int least_drafts = 0;            ///< A step has none rather than fewer.
   float least_probability = 0;     ///< A model stops at a guess that it thinks less likely.
-  /// For benchmarks. If not empty, each step has this many drafts, and draft i is accepted with
-  /// probability [i] once those before it have been, whatever it is.
+  /// For benchmarks. If not empty, each step has this many drafts if it can, and draft i is
+  /// accepted with probability [i] once those before it have been, whatever it is.
   std::vector<double> synthetic_rates;
 
   /// Whether the controller has no say in the number of drafts.

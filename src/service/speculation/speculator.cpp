@@ -49,9 +49,9 @@ Speculator::Speculator(Engine& engine, Engine* draft_engine, SpeculationOptions 
   chosen_.reserve(max_decode_rows);
 }
 
-void Speculator::begin(SequenceId sequence, const CacheScope* scope) {
+void Speculator::begin(SequenceId sequence, const CacheScope& scope, bool may_reuse) {
   for (const std::unique_ptr<Drafter>& drafter : drafters_) {
-    drafter->begin(sequence, scope);
+    drafter->begin(sequence, scope, may_reuse);
   }
 }
 
@@ -97,14 +97,17 @@ Speculator::Plan Speculator::best_plan(int rows, int spare_rows) const {
     return best;
   }
   best.allotment.rate = least_speedup * rows / costs_.of(rows).count();
+  const auto consider = [&](int drafter, int depth) {
+    const Plan plan = plan_with(drafter, depth, rows, spare_rows);
+    best = plan.allotment.rate > best.allotment.rate ? plan : best;
+  };
+  if (has_context_) {
+    consider(0, max_drafts);
+  }
   const int deepest = std::min(spare_rows, options_.most_drafts.value_or(usual_network_depth));
-  for (int drafter = 0; drafter < std::ssize(drafters_); ++drafter) {
-    const bool is_free = has_context_ && drafter == 0;
-    for (int depth = is_free ? max_drafts : 1; depth <= (is_free ? max_drafts : deepest); ++depth) {
-      if (const Plan plan = plan_with(drafter, depth, rows, spare_rows);
-          plan.allotment.rate > best.allotment.rate) {
-        best = plan;
-      }
+  for (int network = has_context_ ? 1 : 0; network < std::ssize(drafters_); ++network) {
+    for (int depth = std::max(1, options_.least_drafts); depth <= deepest; ++depth) {
+      consider(network, depth);
     }
   }
   return best;

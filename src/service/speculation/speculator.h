@@ -21,7 +21,7 @@ class Speculator {
 
   [[nodiscard]] bool active() const { return !drafters_.empty(); }
   /// See Drafter::begin.
-  void begin(SequenceId sequence, const CacheScope* scope);
+  void begin(SequenceId sequence, const CacheScope& scope, bool may_reuse);
   /// Fills in the drafts, each up to its `most`, for a batch that has `rows` without them and may
   /// take `spare_rows` more.
   void draft(std::span<Draft* const> drafts, int rows, int spare_rows);

@@ -55,7 +55,8 @@ class GrammarMatcher::Implementation {
         return mask_at(state);
       }
     } catch (const ArgumentError&) {
-      // The text may never go that way, so it must not pay for this, and only one trial may fail.
+      // The text may never go that way, so its allowance is restored. To bound the work that is
+      // forgiven like this, the reply looks ahead no more.
       recognizer_.forgive_work();
       looks_ahead_ = false;
     }

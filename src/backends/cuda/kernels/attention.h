@@ -52,7 +52,7 @@ struct AttentionLayer {
   }
 };
 
-// Sequences with one row: a single kernel, which splits each one's keys among blocks.
+// Single rows, tentative ones too: one kernel, which splits each one's keys among blocks.
 
 struct SplitTuning {
   int blocks = 0;                     ///< How many to aim for in all, or in decode for each row.
