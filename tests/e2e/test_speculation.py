@@ -67,6 +67,15 @@ def test_the_head_drafts_unasked_and_changes_no_text(run):
     assert "left out" not in drafted.stderr
 
 
+def test_opencl_verifies_the_heads_drafts(opencl, run):
+    plain, drafted = (
+        run("-dev", "OpenCL0", *flags.split()) for flags in ["--spec-type none", FORCED]
+    )
+    assert drafted.stdout == plain.stdout
+    accepted, count = drafts_of(drafted)
+    assert count / 2 < accepted <= count
+
+
 @pytest.fixture
 def apart(trained_head, tmp_path):
     """The model without its head, and the head alone."""

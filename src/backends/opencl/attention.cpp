@@ -7,10 +7,10 @@ namespace {
 
 /// What a work-group's queries may take of the 32 KiB of local memory that every device has.
 constexpr int query_floats = 4096;
-/// Fewer are not worth the launch that merges the splits.
-constexpr int pages_per_split = 2;
 
-const std::vector<std::string_view> lone_files{"heads.cl", "attention_lone.cl"};
+/// Either of two kernels may prepare a row's heads, and they must agree.
+const Recipe lone_recipe{.files = {"cache.cl", "heads.cl", "attention_lone.cl"}, .strict = true};
+const Recipe prompt_recipe{.files = {"cache.cl", "attention.cl"}};
 
 AttentionShape shape_of(const AttentionOp& op) {
   return {.heads = op.heads.queries,
@@ -28,6 +28,11 @@ AttentionShape shape_of(const AttentionOp& op) {
 
 int bits_of(WeightFormat format) {
   return format == WeightFormat::f16 ? 16 : format == WeightFormat::q8_0 ? 8 : 4;
+}
+
+/// The most rows of a decode batch.
+int most_decoded(const StageLimits& limits) {
+  return std::min(max_decode_rows, limits.drafts ? limits.rows : limits.segments);
 }
 
 class Attention final : public Operation {
@@ -48,22 +53,27 @@ class Attention final : public Operation {
         key_norm_(resources.upload(op.heads.key_norm)),
         frequencies_(resources.upload(op.heads.rope.frequencies)),
         partials_(resources.scratch(Scratch::results, sizeof(float) * (op.heads.width + 4) *
-                                                          op.heads.queries * most_splits_)),
-        prepare_(create_kernel(resources, lone_files, lone_queries_, "prepare_heads")),
-        attend_lone_(create_kernel(resources, lone_files, lone_queries_, "attend_lone")),
-        merge_(create_kernel(resources, lone_files, lone_queries_, "merge_splits")),
-        attend_prompt_(create_kernel(resources, {"attention.cl"}, prompt_queries_, "attend")) {}
+                                                          op.heads.queries * most_splits_ *
+                                                          most_decoded(resources.limits()))),
+        prepare_(create_kernel(resources, lone_recipe, lone_queries_, "prepare_heads")),
+        attend_lone_(create_kernel(resources, lone_recipe, lone_queries_, "attend_lone")),
+        merge_(create_kernel(resources, lone_recipe, lone_queries_, "merge_splits")),
+        attend_prompt_(create_kernel(resources, prompt_recipe, prompt_queries_, "attend")) {}
 
   void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
     const int first = cross_ ? batch.packed.memories().first : 0;
     const std::span<const Segment> attending = cross_ ? batch.host.memories : batch.host.segments;
+    const bool decodes = batch.host.phase == Phase::decode;
     int longest = 0;
     int lone_context = 0;
     for (const Segment& segment : attending) {
       longest = std::max(longest, segment.rows);
-      lone_context = std::max(lone_context, segment.rows == 1 ? segment.position + 1 : 0);
+      if (decodes || segment.rows == 1) {
+        lone_context = std::max(lone_context, segment.position + segment.rows);
+      }
     }
-    const auto segments = static_cast<int>(attending.size());
+    // A tentative segment is listed as lone rows, and they need each other's keys in the cache.
+    const int segments = decodes ? rows : static_cast<int>(attending.size());
     const int tiles = divide_up(group_, lone_queries_);
     const bool fused = longest == 1 && tiles == 1;
 
@@ -74,15 +84,16 @@ class Attention final : public Operation {
     if (shape_.heads == 0) {
       return;
     }
-    if (longest > 1) {
+    if (longest > 1 && !decodes) {
       queue.launch(attend_prompt_,
                    {divide_up(longest * group_, prompt_queries_), shape_.kv_heads, segments},
                    input_, keys_, values_, output_, batch.buffer, shape_, first);
     }
     if (lone_context > 0) {
       const int seen = shape_.window > 0 ? std::min(lone_context, shape_.window) : lone_context;
-      const int splits = std::max(
-          1, std::min(most_splits_ / segments, divide_up(seen, pages_per_split * page_tokens)));
+      // In a decode batch, a row's splits must not depend on how many others there are.
+      const int allowed = decodes ? most_splits_ : std::max(1, most_splits_ / segments);
+      const int splits = std::min(allowed, divide_up(seen, int{split_slots}));
       queue.launch(attend_lone_, {tiles, shape_.kv_heads * splits, segments}, input_, keys_,
                    values_, output_, batch.buffer, shape_, first, query_norm_, key_norm_,
                    frequencies_, partials_, splits, flag(fused));
@@ -94,16 +105,14 @@ class Attention final : public Operation {
   }
 
  private:
-  Kernel create_kernel(const Resources& resources, std::vector<std::string_view> files, int queries,
+  Kernel create_kernel(const Resources& resources, Recipe recipe, int queries,
                        const char* name) const {
-    files.insert(files.begin(), "cache.cl");
-    return resources.kernel({std::move(files),
-                             {{"HEAD_WIDTH", head_width_},
-                              {"KEY_BITS", bits_of(resources.cache_formats().keys)},
-                              {"VALUE_BITS", bits_of(resources.cache_formats().values)},
-                              {"CROSS", flag(cross_)},
-                              {"QUERIES", queries}}},
-                            name);
+    recipe.macros = {{"HEAD_WIDTH", head_width_},
+                     {"KEY_BITS", bits_of(resources.cache_formats().keys)},
+                     {"VALUE_BITS", bits_of(resources.cache_formats().values)},
+                     {"CROSS", flag(cross_)},
+                     {"QUERIES", queries}};
+    return resources.kernel(recipe, name);
   }
 
   AttentionShape shape_;

@@ -24,9 +24,9 @@ std::string version_name(int language_version) {
 Source assemble(const Recipe& recipe, const std::string& macros) {
   std::vector<std::string_view> files{"packed_layout.h", "shared.h", "common.cl"};
   files.insert(files.end(), recipe.files.begin(), recipe.files.end());
-  Source source{
-      files.back(), macros,
-      fmt::format("-cl-std=CL{} -cl-mad-enable -w", version_name(recipe.language_version))};
+  Source source{files.back(), macros,
+                fmt::format("-cl-std=CL{}{} -w", version_name(recipe.language_version),
+                            recipe.strict ? "" : " -cl-mad-enable")};
   for (const std::string_view file : files) {
     source.text += fmt::format("#line 1 \"{}\"\n{}", file, source_of(file));
   }
@@ -66,6 +66,11 @@ Kernel Context::create_kernel(const Recipe& recipe, const char* name) {
   std::string macros;
   for (const auto& [macro, value] : recipe.macros) {
     macros += fmt::format("#define {} ({})\n", macro, value);
+  }
+  if (recipe.strict) {
+    // A device that cannot fuse emulates `fma` slowly, and has only one way to round `mad`.
+    macros += fmt::format("#pragma OPENCL FP_CONTRACT OFF\n#define MULTIPLY_ADD {}\n",
+                          traits().fuses ? "fma" : "mad");
   }
   const std::scoped_lock lock(compiling_);
   Build& build = builds_[fmt::format("{}{} {}", macros, fmt::join(recipe.files, " "),

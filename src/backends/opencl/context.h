@@ -82,6 +82,9 @@ class Kernel {
 struct Recipe {
   std::vector<std::string_view> files;
   std::map<std::string_view, std::int64_t> macros;
+  /// The compiler may fuse no product with a sum, except where MULTIPLY_ADD says so. A formula then
+  /// gives the same bits in any kernel and in any turn of a loop, as Phase::decode needs.
+  bool strict = false;
   int language_version = 120;  ///< As in Traits.
 };
 

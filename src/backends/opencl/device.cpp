@@ -43,7 +43,6 @@ class OpenClDevice final : public Device {
               .backend = std::string(api.name),
               .description = fmt::format("{}{}", context_.traits().name, api.suffix),
               .kind = context_.traits().is_gpu ? DeviceKind::gpu : DeviceKind::cpu,
-              .verifies_drafts = false,
               .shares_host_memory = shares_host_memory(context_.traits())} {}
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }

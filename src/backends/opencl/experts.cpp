@@ -41,8 +41,8 @@ class Route final : public Operation {
         logits_(shop.resources.scratch(Scratch::results,
                                        sizeof(float) * shop.most_rows * (shape_.experts + 1))) {}
 
-  void enqueue(Queue& queue, const DeviceBatch& /*batch*/, int rows) const override {
-    router_.enqueue(queue, input_, logits_, rows);
+  void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
+    router_.enqueue(queue, input_, logits_, rows, batch.host.phase);
     queue.launch(choose_, {rows}, logits_, choice_bias_, output_, shape_);
   }
 
@@ -79,9 +79,9 @@ class Experts final : public Operation {
         order_(for_each_pair(shop, Scratch::order, sizeof(int))),
         tiles_(for_each_pair(shop, Scratch::tiles, sizeof(Tile))) {}
 
-  void enqueue(Queue& queue, const DeviceBatch& /*batch*/, int rows) const override {
+  void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
     const int pairs = rows * used_;
-    const int size = tile_size_for(divide_up(pairs, experts_), settings_);
+    const int size = tile_size_for(divide_up(pairs, experts_), batch.host.phase, settings_);
     // The host never learns the routes, so it launches enough tiles for any.
     Workload work{pairs, used_, size, std::min(pairs, pairs / size + experts_), &tiles_, &order_};
     queue.launch(group_, {}, route_, order_, tiles_, used_, pairs, size, work.tile_count);

@@ -28,6 +28,7 @@ struct Traits {
   std::size_t largest_buffer = 0;
   std::size_t largest_image = 0;  ///< In texels of 16 bytes; 0 if there are no images.
   bool compiles_source = true;    ///< If not, only programs that an earlier run built are on offer.
+  bool fuses = false;             ///< It multiplies and adds floats with one rounding.
   int language_version = 120;     ///< The latest OpenCL C: 120, 200 or 300.
   std::vector<std::string> extensions;  ///< With OpenCL C 3.0's features.
   std::vector<int> subgroup_sizes;      ///< Those that a kernel can require.

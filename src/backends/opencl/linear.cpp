@@ -59,8 +59,8 @@ class Linear final : public Operation {
         input_(shop.resources.activation(op.input)),
         output_(shop.resources.activation(op.output)) {}
 
-  void enqueue(Queue& queue, const DeviceBatch& /*batch*/, int rows) const override {
-    products_.enqueue(queue, input_, output_, rows);
+  void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
+    products_.enqueue(queue, input_, output_, rows, batch.host.phase);
   }
 
  private:

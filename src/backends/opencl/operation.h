@@ -19,6 +19,8 @@ class Operation {
 
   /// `rows` is never 0. After KeepOutputs, it counts the outputs.
   virtual void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const = 0;
+  /// The op's part of Stage::accept, if it has a recurrent state.
+  virtual void accept(Queue& /*queue*/, const Segment& /*kept*/) const {}
 };
 
 /// What an op is built from.

@@ -1,6 +1,7 @@
 #include "backends/opencl/product.h"
 
 #include <algorithm>
+#include <array>
 
 #include "backends/opencl/variants.h"
 #include "base/arithmetic.h"
@@ -9,6 +10,7 @@ namespace kamerton::opencl {
 namespace {
 
 constexpr int few_tokens = 4;
+constexpr std::array vector_sizes{1, few_tokens};
 
 /// Projections that one launch takes.
 struct Bundle {
@@ -65,8 +67,11 @@ Curve curve_of(Nonlinearity nonlinearity) {
 
 }  // namespace
 
-int tile_size_for(int tokens, const Settings& settings) {
-  return tokens <= 1 ? 1 : tokens < settings.matmul_from ? few_tokens : int{tile_tokens};
+int tile_size_for(int tokens, Phase phase, const Settings& settings) {
+  if (phase == Phase::prompt && tokens >= settings.matmul_from) {
+    return tile_tokens;
+  }
+  return tokens <= 1 ? 1 : few_tokens;
 }
 
 Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& op, int most_tokens)
@@ -74,6 +79,7 @@ Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& 
   shape_.width = static_cast<int>(op.projections.front().weights.columns());
   shape_.curve = curve_of(op.nonlinearity);
   shape_.epsilon = op.norm ? op.norm->epsilon : 0;
+  const int largest = tile_size_for(most_tokens, Phase::prompt, settings_);
   for (const Bundle& part : bundle(op)) {
     const int first_column = part.finish == finish_store ? shape_.output_width : 0;
     MatrixParts parts{.paired = part.finish == finish_gate};
@@ -84,10 +90,10 @@ Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& 
     }
     Launch launch{&matrices.add(parts), &resources.upload(join_biases(part)), part.finish,
                   first_column};
-    for (const int size : {1, few_tokens, int{tile_tokens}}) {
-      if (size <= tile_size_for(most_tokens, settings_)) {
-        launch.kernels.emplace(size, choose_kernel(resources, parts, *launch.matrix, size));
-      }
+    launch.kernels = choose_kernels(resources, parts, *launch.matrix,
+                                    std::span(vector_sizes).first(largest == 1 ? 1 : 2));
+    if (largest == tile_tokens) {
+      launch.kernels.merge(choose_kernels(resources, parts, *launch.matrix, {&largest, 1}));
     }
     launches_.push_back(std::move(launch));
   }
@@ -110,8 +116,9 @@ void Products::enqueue(Queue& queue, const Buffer& input, const Buffer& output,
   }
 }
 
-void Products::enqueue(Queue& queue, const Buffer& input, const Buffer& output, int tokens) const {
-  const int size = tile_size_for(tokens, settings_);
+void Products::enqueue(Queue& queue, const Buffer& input, const Buffer& output, int tokens,
+                       Phase phase) const {
+  const int size = tile_size_for(tokens, phase, settings_);
   enqueue(queue, input, output,
           {.tokens = tokens, .tile_size = size, .tile_count = divide_up(tokens, size)});
 }

@@ -1,14 +1,14 @@
 #pragma once
 
-#include <map>
 #include <vector>
 
 #include "backends/opencl/product_kernel.h"
 
 namespace kamerton::opencl {
 
-/// How many tokens a work-group takes, when a matrix has this many.
-int tile_size_for(int tokens, const Settings& settings);
+/// How many tokens a work-group takes, when a matrix has this many. The sizes that a decode batch
+/// gets all give a token the same bits.
+int tile_size_for(int tokens, Phase phase, const Settings& settings);
 
 /// A Linear op's products, in as few launches as their formats allow. Its tensors may be stacks of
 /// experts.
@@ -19,7 +19,8 @@ class Products {
 
   void enqueue(Queue& queue, const Buffer& input, const Buffer& output, const Workload& work) const;
   /// For matrices that are no stacks.
-  void enqueue(Queue& queue, const Buffer& input, const Buffer& output, int tokens) const;
+  void enqueue(Queue& queue, const Buffer& input, const Buffer& output, int tokens,
+               Phase phase) const;
 
  private:
   struct Launch {
@@ -27,7 +28,7 @@ class Products {
     const Buffer* bias;
     Finish finish;
     int first_column;
-    std::map<int, ProductKernel> kernels;  ///< By tile size.
+    ProductKernels kernels;
   };
 
   const Settings& settings_;

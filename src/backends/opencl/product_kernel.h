@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "backends/opencl/kernels/shared.h"
 #include "backends/opencl/matrix.h"
 #include "base/arithmetic.h"
@@ -45,5 +47,8 @@ struct ProductKernel {
     }
   }
 };
+
+/// By tile size.
+using ProductKernels = std::map<int, ProductKernel>;
 
 }  // namespace kamerton::opencl

@@ -1,67 +1,120 @@
 // The ops that keep a state: ShortConv, DeltaNet and Carry.
 
+#include <algorithm>
+#include <optional>
+
 #include "backends/opencl/operation.h"
 
 namespace kamerton::opencl {
 namespace {
 
 Recipe recipe_for(const ChannelConv& conv, bool centered = false) {
-  return {{"convolution.cl"}, {{"TAPS", conv.taps}, {"LEAD", centered ? conv.taps / 2 : 0}}};
+  return {.files = {"pieces.cl", "convolution.cl"},
+          .macros = {{"TAPS", conv.taps}, {"LEAD", centered ? conv.taps / 2 : 0}},
+          .strict = true};
+}
+
+Recipe recipe_for(const DeltaNetOp& op) {
+  return {
+      .files = {"pieces.cl", "delta.cl"}, .macros = {{"KEY_WIDTH", op.key_width}}, .strict = true};
 }
 
 int history_floats(const ChannelConv& conv) {
   return (conv.taps - 1) * conv.channels();
 }
 
-/// Calls `advance(first piece, pieces)` for the single rows, and then for each round of the prompts
-/// before it takes that round's snapshots.
-template <typename Advance>
-void advance_in_rounds(Queue& queue, const DeviceBatch& batch, const Slots& states,
-                       const Advance& advance) {
-  const auto advance_run = [&](SegmentRun run) {
-    if (run.count > 0) {
-      advance(run.first, run.count);
-    }
-  };
-  advance_run(batch.packed.single_rows());
-  for (const auto& [pieces, copies] : batch.packed.rounds()) {
-    advance_run(pieces);
-    for (const auto& [from, to] : copies) {
-      queue.copy(*states.buffer, from * states.bytes, to * states.bytes, states.bytes);
-    }
-  }
-}
-
-class ShortConv final : public Operation {
- public:
-  ShortConv(Resources& resources, const Slots& states, const ShortConvOp& op)
-      : channels_(op.conv.channels()),
-        kernel_(resources.kernel(recipe_for(op.conv, op.centered), "short_conv")),
-        input_(resources.activation(op.input)),
-        output_(resources.activation(op.output)),
-        weights_(resources.upload(op.conv.weights)),
-        states_(states) {}
-
-  void enqueue(Queue& queue, const DeviceBatch& batch, int /*rows*/) const override {
-    advance_in_rounds(queue, batch, states_, [&](int first, int pieces) {
-      queue.launch(kernel_, {groups_for(channels_), pieces}, input_, output_, weights_,
-                   *states_.buffer, batch.buffer, first, channels_);
-    });
-  }
-
- private:
-  int channels_;
-  Kernel kernel_;
-  const Buffer& input_;
-  const Buffer& output_;
-  const Buffer& weights_;
-  Slots states_;
+/// The rows of one launch, as kernels/pieces.cl takes them.
+struct Pieces {
+  const Buffer& batch;
+  SegmentRun run;
+  PackedSegment kept{};
 };
 
-class DeltaNet final : public Operation {
+/// Decides which rows advance an op's states, and when. The kernels leave a tentative segment's
+/// state alone, so its inputs are saved, and `accept` runs the same kernels on those that are kept.
+class Recurrent : public Operation {
+ public:
+  void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
+    const auto is_tentative = [&](const Segment& each) { return batch.host.is_tentative(each); };
+    if (saves() && std::ranges::any_of(batch.host.segments, is_tentative)) {
+      const int floats = rows * saved_width_;
+      queue.launch(save_, {groups_for(floats)}, input_, saved_, floats);
+    }
+    const auto advance_run = [&](SegmentRun run) {
+      if (run.count > 0) {
+        advance(queue, input_, *states_.buffer, {batch.buffer, run});
+      }
+    };
+    advance_run(batch.packed.single_rows());
+    for (const auto& [pieces, copies] : batch.packed.rounds()) {
+      advance_run(pieces);
+      for (const auto& [from, to] : copies) {
+        queue.copy(*states_.buffer, from * states_.bytes, to * states_.bytes, states_.bytes);
+      }
+    }
+  }
+
+  void accept(Queue& queue, const Segment& kept) const final {
+    if (saves()) {
+      advance(queue, saved_, *states_.buffer,
+              {Buffer(), {.count = 1}, {kept.first_row, kept.rows, kept.position, kept.state}});
+    }
+  }
+
+ protected:
+  /// An op without an input never changes a state.
+  Recurrent(Resources& resources, const Slots& states, std::optional<ActivationId> input)
+      : input_(input ? resources.activation(*input) : none_),
+        states_(states),
+        saved_width_(input && resources.limits().drafts ? resources.width(*input) : 0),
+        saved_(resources.allocate(sizeof(float) * max_decode_rows * saved_width_,
+                                  &MemoryUse::scratch)),
+        save_(saves() ? resources.kernel({{"rows.cl"}}, "copy_rows") : Kernel()) {}
+
+  [[nodiscard]] const Buffer& input() const { return input_; }
+
+ private:
+  [[nodiscard]] bool saves() const { return saved_width_ > 0; }
+
+  virtual void advance(Queue& queue, const Buffer& input, const Buffer& states,
+                       const Pieces& pieces) const = 0;
+
+  Buffer none_;
+  const Buffer& input_;
+  Slots states_;
+  int saved_width_;
+  const Buffer& saved_;
+  Kernel save_;
+};
+
+class ShortConv final : public Recurrent {
+ public:
+  ShortConv(Resources& resources, const Slots& states, const ShortConvOp& op)
+      : Recurrent(resources, states, op.input),
+        channels_(op.conv.channels()),
+        kernel_(resources.kernel(recipe_for(op.conv, op.centered), "short_conv")),
+        output_(resources.activation(op.output)),
+        weights_(resources.upload(op.conv.weights)) {}
+
+ private:
+  void advance(Queue& queue, const Buffer& input, const Buffer& states,
+               const Pieces& pieces) const override {
+    const auto& [batch, run, kept] = pieces;
+    queue.launch(kernel_, {groups_for(channels_), run.count}, input, output_, weights_, states,
+                 batch, run.first, kept, channels_);
+  }
+
+  int channels_;
+  Kernel kernel_;
+  const Buffer& output_;
+  const Buffer& weights_;
+};
+
+class DeltaNet final : public Recurrent {
  public:
   DeltaNet(Resources& resources, const Slots& states, const DeltaNetOp& op)
-      : channels_(op.conv.channels()),
+      : Recurrent(resources, states, op.input),
+        channels_(op.conv.channels()),
         shape_{.key_heads = op.key_heads,
                .value_heads = op.value_heads,
                .value_width = op.value_width,
@@ -71,65 +124,60 @@ class DeltaNet final : public Operation {
                .l2_epsilon = op.l2_epsilon,
                .norm_epsilon = op.output_norm.epsilon},
         convolve_(resources.kernel(recipe_for(op.conv), "delta_conv")),
-        advance_(resources.kernel({{"delta.cl"}, {{"KEY_WIDTH", op.key_width}}}, "delta_rule")),
-        gate_(resources.kernel({{"delta.cl"}, {{"KEY_WIDTH", op.key_width}}}, "delta_output")),
-        input_(resources.activation(op.input)),
+        rule_(resources.kernel(recipe_for(op), "delta_rule")),
+        gate_(resources.kernel(recipe_for(op), "delta_output")),
         output_(resources.activation(op.output)),
         weights_(resources.upload(op.conv.weights)),
         decay_rate_(resources.upload(op.decay_rate)),
         time_bias_(resources.upload(op.time_bias)),
-        norm_(resources.upload(op.output_norm.weight)),
-        states_(states) {}
+        norm_(resources.upload(op.output_norm.weight)) {}
 
   void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
-    advance_in_rounds(queue, batch, states_, [&](int first, int pieces) {
-      queue.launch(convolve_, {groups_for(channels_), pieces}, input_, weights_, *states_.buffer,
-                   batch.buffer, first, channels_, shape_);
-      queue.launch(advance_, {groups_for(shape_.value_heads * shape_.value_width), pieces}, input_,
-                   output_, *states_.buffer, batch.buffer, first, decay_rate_, time_bias_, shape_);
-    });
-    queue.launch(gate_, {shape_.value_heads, rows}, input_, output_, norm_, shape_);
+    Recurrent::enqueue(queue, batch, rows);
+    queue.launch(gate_, {shape_.value_heads, rows}, input(), output_, norm_, shape_);
   }
 
  private:
+  void advance(Queue& queue, const Buffer& input, const Buffer& states,
+               const Pieces& pieces) const override {
+    const auto& [batch, run, kept] = pieces;
+    queue.launch(convolve_, {groups_for(channels_), run.count}, input, weights_, states, batch,
+                 run.first, kept, channels_, shape_);
+    queue.launch(rule_, {groups_for(shape_.value_heads * shape_.value_width), run.count}, input,
+                 output_, states, batch, run.first, kept, decay_rate_, time_bias_, shape_);
+  }
+
   int channels_;
   DeltaShape shape_;
   Kernel convolve_;
-  Kernel advance_;
+  Kernel rule_;
   Kernel gate_;
-  const Buffer& input_;
   const Buffer& output_;
   const Buffer& weights_;
   const Buffer& decay_rate_;
   const Buffer& time_bias_;
   const Buffer& norm_;
-  Slots states_;
 };
 
-class Carry final : public Operation {
+class Carry final : public Recurrent {
  public:
   Carry(Resources& resources, const Slots& states, const CarryOp& op)
-      : width_(op.width),
-        has_input_(op.input.has_value()),
-        kernel_(resources.kernel(recipe_for({.taps = 2}), "carry")),
-        input_(resources.activation(op.input.value_or(op.output))),
-        output_(resources.activation(op.output)),
-        states_(states) {}
-
-  void enqueue(Queue& queue, const DeviceBatch& batch, int /*rows*/) const override {
-    advance_in_rounds(queue, batch, states_, [&](int first, int pieces) {
-      queue.launch(kernel_, {groups_for(width_), pieces}, input_, output_, *states_.buffer,
-                   batch.buffer, first, width_, flag(has_input_));
-    });
-  }
+      : Recurrent(resources, states, op.input),
+        width_(op.width),
+        kernel_(resources.kernel(recipe_for(ChannelConv{.taps = 2}), "carry")),
+        output_(resources.activation(op.output)) {}
 
  private:
+  void advance(Queue& queue, const Buffer& input, const Buffer& states,
+               const Pieces& pieces) const override {
+    const auto& [batch, run, kept] = pieces;
+    queue.launch(kernel_, {groups_for(width_), run.count}, input, output_, states, batch, run.first,
+                 kept, width_);
+  }
+
   int width_;
-  bool has_input_;
   Kernel kernel_;
-  const Buffer& input_;
   const Buffer& output_;
-  Slots states_;
 };
 
 }  // namespace

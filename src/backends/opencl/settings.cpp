@@ -115,7 +115,7 @@ const Choice ahead_choice{"opencl.words_ahead",
                           Course::decode};
 
 const Choice matmul_choice{"opencl.matmul_from",
-                           "The fewest tokens that take the tiled product",
+                           "The fewest tokens of a prompt that take the tiled product",
                            {"17", "9", "33"},
                            Course::small_batches};
 

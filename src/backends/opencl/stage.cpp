@@ -15,6 +15,7 @@ namespace {
 struct Plan {
   struct Entry {
     std::unique_ptr<Operation> operation;  ///< Null if the op is absent.
+    Selector* selector = nullptr;          ///< The same, if it is a Select op.
     bool runs_on_outputs = false;
   };
 
@@ -24,6 +25,7 @@ struct Plan {
     const CacheLayout layout = stage_layout(program, ops, options);
     resources.allocate_cache(layout);
     entries.resize(ops.end - ops.begin);
+    int vocabulary = 0;
     for (const int index : present_ops(ops, options)) {
       Entry& entry = entries[index - ops.begin];
       entry.runs_on_outputs = program.runs_on_outputs(index);
@@ -33,21 +35,21 @@ struct Plan {
                           part >= 0 ? resources.cache_part(part) : std::span<const Slots>()};
       const auto prepare_select = [&](const SelectOp& op) -> std::unique_ptr<Operation> {
         auto made = std::make_unique<Selector>(resources, op);
-        selector = made.get();
+        entry.selector = made.get();
+        vocabulary = made->vocabulary();
         return made;
       };
       entry.operation =
           std::visit(Overloaded{prepare_select, [&](const auto& op) { return prepare(shop, op); }},
                      program.ops[index]);
     }
-    batches.emplace(resources, selector != nullptr ? selector->vocabulary() : 0);
+    batches.emplace(resources, vocabulary);
     resources.allocate_scratch();
   }
 
   Resources resources;
   MatrixStore matrices;
   std::vector<Entry> entries;
-  Selector* selector = nullptr;
   std::optional<BatchSender> batches;
 };
 
@@ -82,11 +84,17 @@ class OpenClStage final : public Stage {
   std::span<const Prediction> wait() override {
     const std::scoped_lock lock(mutex_);
     queue_.finish();
-    return outputs_ > 0 ? plan_.selector->predictions(outputs_) : std::span<const Prediction>();
+    return selector_ != nullptr ? selector_->predictions(outputs_) : std::span<const Prediction>();
   }
 
-  void accept(const Segment& /*kept*/) override {
-    throw UnsupportedError("OpenCL devices verify no drafts");
+  void accept(const Segment& kept) override {
+    const std::scoped_lock lock(mutex_);
+    for (const Plan::Entry& entry : plan_.entries) {
+      if (entry.operation) {
+        entry.operation->accept(queue_, kept);
+      }
+    }
+    queue_.flush();
   }
 
   std::span<const Prediction> profile(const Batch& batch, OpRange part,
@@ -125,17 +133,19 @@ class OpenClStage final : public Stage {
     KAMERTON_ASSERT(ops().begin <= part.begin && part.end <= ops().end);
     const std::scoped_lock lock(mutex_);
     const DeviceBatch sent = plan_.batches->send(queue_, batch);
+    outputs_ = batch.outputs.size();
+    selector_ = nullptr;
     for (int index = part.begin; index < part.end; ++index) {
-      const auto& [operation, runs_on_outputs] = plan_.entries[index - ops().begin];
-      const int rows = runs_on_outputs ? static_cast<int>(batch.outputs.size()) : batch.rows();
+      const auto& [operation, selector, runs_on_outputs] = plan_.entries[index - ops().begin];
+      const int rows = runs_on_outputs ? static_cast<int>(outputs_) : batch.rows();
       if (operation && rows > 0) {
         operation->enqueue(queue_, sent, rows);
       }
+      selector_ = selector;
       after_each(index);
     }
-    outputs_ = plan_.selector != nullptr && part.end == ops().end ? batch.outputs.size() : 0;
-    if (outputs_ > 0) {
-      plan_.selector->request_results(queue_, batch);
+    if (selector_ != nullptr) {
+      selector_->request_results(queue_, batch);
     }
     queue_.flush();
   }
@@ -155,7 +165,8 @@ class OpenClStage final : public Stage {
   std::mutex mutex_;  ///< There is one queue, so exports and imports run between batches.
   Queue queue_;
   Plan plan_;
-  std::size_t outputs_ = 0;  ///< The predictions that the batch in flight will yield.
+  std::size_t outputs_ = 0;       ///< Of the batch in flight.
+  Selector* selector_ = nullptr;  ///< The last op that it runs, if that is a Select op.
 };
 
 }  // namespace

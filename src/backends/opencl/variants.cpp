@@ -64,13 +64,12 @@ class Designer {
 
  private:
   /// As many as fill the device, so a matrix of few rows gets more. Each token needs one to finish
-  /// it, and the sums of all must fit in local memory.
+  /// it. They decide the order of the sums, so they are the same for every tile size.
   [[nodiscard]] int slices() const {
     constexpr int fewest = 4;
-    constexpr int most_sums = 2048;
     const Matrix::Piece& piece = matrix_.pieces.front();
-    const int lanes =
-        std::min(static_cast<int>(traits_.largest_work_group), most_sums / tile_size_);
+    const auto lanes =
+        static_cast<int>(std::min<std::size_t>(traits_.largest_work_group, most_sums));
     const int wanted = std::min({settings_.device_lanes / piece.rows, lanes / settings_.panel_rows,
                                  matrix_.width / run_weights, 32});
     return static_cast<int>(std::bit_floor<unsigned>(std::max(wanted, fewest)));
@@ -99,6 +98,7 @@ class Designer {
     Recipe result = recipe({"slices.cl"});
     result.files.insert(result.files.end(), files);
     result.macros.insert({{"TOKENS", tile_size_}, {"SLICES", slices()}});
+    result.strict = true;
     return result;
   }
 
@@ -141,29 +141,34 @@ class Designer {
   int tile_size_;
 };
 
-}  // namespace
+/// Builds the kernels of one matrix.
+class Builder {
+ public:
+  Builder(Resources& resources, const MatrixParts& parts, const Matrix& matrix)
+      : resources_(resources), parts_(parts), matrix_(matrix) {}
 
-ProductKernel choose_kernel(Resources& resources, const MatrixParts& parts, const Matrix& matrix,
-                            int tile_size) {
-  if (resources.queue() == nullptr) {
-    return {};
+  [[nodiscard]] ProductKernel portable(int tile_size) const {
+    const Designer designer(resources_, matrix_, tile_size);
+    return build(designer, designer.portable());
   }
-  const Designer designer(resources, matrix, tile_size);
-  const auto build = [&](const Design& design) {
-    return ProductKernel{resources.kernel(design.recipe, design.function), designer.group_rows(),
-                         design.reads_image};
-  };
-  if (const std::optional<Design> variant = designer.variant()) {
-    std::optional<bool>& right = resources.verdict(designer.name());
+
+  /// Empty if the settings ask for none, or if it does not compile or is wrong.
+  [[nodiscard]] std::optional<ProductKernel> variant(int tile_size) const {
+    const Designer designer(resources_, matrix_, tile_size);
+    const std::optional<Design> design = designer.variant();
+    if (!design) {
+      return std::nullopt;
+    }
+    std::optional<bool>& right = resources_.verdict(designer.name());
     const auto reject = [&](std::string_view reason) {
       log::warning("{} falls back to the portable one: {}", designer.name(), reason);
       right = false;
     };
     try {
       if (right.value_or(true)) {
-        ProductKernel kernel = build(*variant);
+        ProductKernel kernel = build(designer, *design);
         if (!right) {
-          check_known_answer(resources, kernel, parts, matrix, tile_size);
+          check_known_answer(resources_, kernel, parts_, matrix_, tile_size);
         }
         right = true;
         return kernel;
@@ -173,8 +178,40 @@ ProductKernel choose_kernel(Resources& resources, const MatrixParts& parts, cons
     } catch (const DeviceError& error) {
       reject(error.what());
     }
+    return std::nullopt;
   }
-  return build(designer.portable());
+
+ private:
+  [[nodiscard]] ProductKernel build(const Designer& designer, const Design& design) const {
+    return {resources_.kernel(design.recipe, design.function), designer.group_rows(),
+            design.reads_image};
+  }
+
+  Resources& resources_;
+  const MatrixParts& parts_;
+  const Matrix& matrix_;
+};
+
+}  // namespace
+
+ProductKernels choose_kernels(Resources& resources, const MatrixParts& parts, const Matrix& matrix,
+                              std::span<const int> tile_sizes) {
+  ProductKernels kernels;
+  if (resources.queue() == nullptr) {
+    return kernels;
+  }
+  const Builder builder(resources, parts, matrix);
+  for (const int size : tile_sizes) {
+    if (std::optional<ProductKernel> kernel = builder.variant(size)) {
+      kernels.emplace(size, std::move(*kernel));
+    }
+  }
+  if (kernels.size() < tile_sizes.size()) {
+    for (const int size : tile_sizes) {
+      kernels.insert_or_assign(size, builder.portable(size));
+    }
+  }
+  return kernels;
 }
 
 }  // namespace kamerton::opencl

@@ -74,6 +74,7 @@ Traits traits_of(cl_device_id device) {
       .integrated = is_integrated(device),
       .largest_buffer = query<cl_ulong>(device, CL_DEVICE_MAX_MEM_ALLOC_SIZE),
       .compiles_source = query<cl_bool>(device, CL_DEVICE_COMPILER_AVAILABLE) != CL_FALSE,
+      .fuses = (query<cl_device_fp_config>(device, CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_FMA) != 0,
       .language_version = language_version(device),
       .extensions = extensions(device)};
   if (query<cl_bool>(device, CL_DEVICE_IMAGE_SUPPORT) != CL_FALSE) {

@@ -3,8 +3,8 @@
 //
 // A work-group takes QUERIES heads that share a KV head. For scores, 8 neighbouring lanes share a
 // key. For sums, a lane takes one quad of the head, and crews of lanes divide the slots. One row is
-// too little to fill a device, so its pages are dealt among `splits` work-groups, which
-// `merge_splits` joins.
+// too little to fill a device, so its pages are dealt among several work-groups, which
+// `merge_splits` joins. A launch has `most_splits` of those for each row, and the spare ones idle.
 
 #define KEY_LANES 8
 #define KEYS_AT_ONCE (group_lanes / KEY_LANES)
@@ -19,6 +19,14 @@ typedef struct {
   int first;
   int last;
 } Slots;
+
+INLINE int first_seen(struct AttentionShape shape, int position) {
+  return shape.window > 0 ? max(0, position + 1 - shape.window) : 0;
+}
+
+INLINE int splits_for(struct AttentionShape shape, int position, int most_splits) {
+  return min(most_splits, DIVIDE_UP(position + 1 - first_seen(shape, position), split_slots));
+}
 
 // Leaves each lane's share of each score in shares[query][slot][KEY_LANES].
 INLINE void score_keys(local float* shares, local const float4* queries, global const uchar* keys,
@@ -55,7 +63,8 @@ INLINE void sum_values(float4* sums, local const float* weights, global const uc
     const float4 part =
         load_cached(VALUE_BITS, values + read_slot * HEAD_BYTES(VALUE_BITS), lane % HEAD_QUADS);
     UNROLLED for (int query = 0; query < QUERIES; ++query) {
-      sums[query] += (slot == read_slot ? weights[read_slot * QUERIES + query] : 0) * part;
+      const float4 weight = slot == read_slot ? weights[read_slot * QUERIES + query] : 0;
+      sums[query] = MULTIPLY_ADD(weight, part, sums[query]);
     }
   }
 }
@@ -63,7 +72,8 @@ INLINE void sum_values(float4* sums, local const float* weights, global const uc
 // With `fused`, it does the work of `prepare_heads` too, which saves a launch. That needs the only
 // reader of a new key to be the work-group that writes it.
 kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARGUMENTS,
-                                                   global float4* partials, int splits, int fused) {
+                                                   global float4* partials, int most_splits,
+                                                   int fused) {
   local Heads held;
   local float4 shares[QUERIES][group_lanes];
   local float4 scores[QUERIES][page_slots / 4];
@@ -72,12 +82,13 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
 
   const struct PackedSegment segment = batch_segment(batch, first_segment + get_group_id(2));
   const int lane = get_local_id(0);
-  const int kv_head = get_group_id(1) / splits;
-  const int split = get_group_id(1) % splits;
+  const int kv_head = get_group_id(1) / most_splits;
+  const int split = get_group_id(1) % most_splits;
+  const int splits = splits_for(shape, segment.position, most_splits);
   const HeadTile tile = find_tile(shape, segment.first_row, kv_head);
   const RowPlace row = place_of(batch, shape, tile.row);
-  const int heads = segment.rows == 1 ? tile.count : 0;
-  const int begin = shape.window > 0 ? max(0, segment.position + 1 - shape.window) : 0;
+  const int heads = segment.rows == 1 && split < splits ? tile.count : 0;
+  const int begin = first_seen(shape, segment.position);
   const int end = heads > 0 ? segment.position + (CROSS ? 0 : 1) : 0;
 
   struct AttentionShape changes = shape;
@@ -128,7 +139,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
       const float rescale = exp(largest[own] - top);
       const float weight = exp(((local float*)scores[query])[own_slot] - top);
       ((local float*)weights)[own_slot * QUERIES + query] = weight;
-      totals[own] = totals[own] * rescale + weight;
+      totals[own] = MULTIPLY_ADD(totals[own], rescale, weight);
       largest[own] = top;
       if (own_slot == 0) {
         softmax[query] = (float2)(top, rescale);
@@ -167,8 +178,8 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
                    sum / sum_of(total));
     } else {
       global float4* partial =
-          partials +
-          ((get_group_id(2) * shape.heads + tile.first + query) * splits + split) * PARTIAL_QUADS;
+          partials + ((get_group_id(2) * shape.heads + tile.first + query) * most_splits + split) *
+                         PARTIAL_QUADS;
       partial[quad] = sum;
       if (quad == 0) {
         partial[HEAD_QUADS] = (float4)(softmax[query].x, sum_of(total), 0, 0);
@@ -182,14 +193,15 @@ kernel WORK_GROUP(group_lanes,
                   1) void merge_splits(global const float* input, global float4* output,
                                        global const float4* partials, global const int* batch,
                                        const struct AttentionShape shape, int first_segment,
-                                       int splits) {
+                                       int most_splits) {
   const struct PackedSegment segment = batch_segment(batch, first_segment + get_group_id(1));
   const int head = get_global_id(0) / HEAD_QUADS;
   const int quad = get_global_id(0) % HEAD_QUADS;
-  if (segment.rows != 1 || head >= shape.heads) {
+  const int splits = splits_for(shape, segment.position, most_splits);
+  if (segment.rows != 1 || splits == 1 || head >= shape.heads) {
     return;
   }
-  partials += (get_group_id(1) * shape.heads + head) * splits * PARTIAL_QUADS;
+  partials += (get_group_id(1) * shape.heads + head) * most_splits * PARTIAL_QUADS;
   float top = -FLT_MAX;
   _Pragma("unroll 8") for (int split = 0; split < splits; ++split) {
     top = fmax(top, partials[split * PARTIAL_QUADS + HEAD_QUADS].x);

@@ -9,6 +9,11 @@
 #define ROLLED _Pragma("unroll 1")  // For cold loops, to compile quickly.
 #define DIVIDE_UP(value, divisor) (((value) + (divisor)-1) / (divisor))
 
+// A strict Recipe defines it as a built-in function, so its operands must be of one type.
+#ifndef MULTIPLY_ADD
+#define MULTIPLY_ADD(left, right, sum) ((left) * (right) + (sum))
+#endif
+
 INLINE global const struct PackedHeader* batch_header(global const int* batch) {
   return (global const struct PackedHeader*)batch;
 }
@@ -43,7 +48,10 @@ INLINE float largest_of(float4 values) {
 
 // As one chain of multiply-adds, which `dot` does not promise.
 INLINE float add_products(float sum, float4 left, float4 right) {
-  return sum + left.x * right.x + left.y * right.y + left.z * right.z + left.w * right.w;
+  sum = MULTIPLY_ADD(left.x, right.x, sum);
+  sum = MULTIPLY_ADD(left.y, right.y, sum);
+  sum = MULTIPLY_ADD(left.z, right.z, sum);
+  return MULTIPLY_ADD(left.w, right.w, sum);
 }
 
 INLINE float add(float left, float right) {

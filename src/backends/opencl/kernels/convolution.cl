@@ -21,7 +21,7 @@ INLINE float slide(Window* window, float input) {
   float sum = 0;
   UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
     window->inputs[tap] = tap + 1 < TAPS ? window->inputs[tap + 1] : input;
-    sum += window->weights[tap] * window->inputs[tap];
+    sum = MULTIPLY_ADD(window->weights[tap], window->inputs[tap], sum);
   }
   return sum;
 }
@@ -34,11 +34,10 @@ INLINE void close_window(const Window* window, global float* history, int channe
 
 kernel WORK_GROUP(group_lanes, 1) void short_conv(global const float* input, global float* output,
                                                   global const float* weights, global float* states,
-                                                  global const int* batch, int first_piece,
-                                                  int channels) {
-  const struct PackedSegment segment = batch_segment(batch, first_piece + get_group_id(1));
+                                                  PIECE_ARGUMENTS, int channels) {
+  const struct PackedSegment segment = find_piece(batch, first_piece, kept);
   const int channel = get_global_id(0);
-  if (channel >= channels) {
+  if (channel >= channels || segment.rows == 0) {
     return;
   }
   global float* history = states + (size_t)segment.state * (TAPS - 1) * channels;
@@ -55,35 +54,36 @@ kernel WORK_GROUP(group_lanes, 1) void short_conv(global const float* input, glo
       output[token * channels] = input[token * stride + channels] * sum;
     }
   }
-  close_window(&window, history, channels);
+  if (!is_tentative(segment)) {
+    close_window(&window, history, channels);
+  }
 }
 
+// `input` may be null.
 kernel WORK_GROUP(group_lanes, 1) void carry(global const float* input, global float* output,
-                                             global float* states, global const int* batch,
-                                             int first_piece, int channels, int has_input) {
-  const struct PackedSegment segment = batch_segment(batch, first_piece + get_group_id(1));
+                                             global float* states, PIECE_ARGUMENTS, int channels) {
+  const struct PackedSegment segment = find_piece(batch, first_piece, kept);
   const int channel = get_global_id(0);
-  if (channel >= channels) {
+  if (channel >= channels || segment.rows == 0) {
     return;
   }
   global float* state = states + (size_t)segment.state * channels + channel;
   float carried = segment.position > 0 ? *state : 0;
   for (size_t row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
     output[row * channels + channel] = carried;
-    carried = has_input ? input[row * channels + channel] : 0;
+    carried = input ? input[row * channels + channel] : 0;
   }
-  if (has_input) {
+  if (input && !is_tentative(segment)) {
     *state = carried;
   }
 }
 
 // Replaces the first `channels` columns with silu(conv()).
 kernel WORK_GROUP(group_lanes, 1) void delta_conv(global float* input, global const float* weights,
-                                                  global float* states, global const int* batch,
-                                                  int first_piece, int channels,
-                                                  const struct DeltaShape shape) {
-  const struct PackedSegment segment = batch_segment(batch, first_piece + get_group_id(1));
-  if (get_global_id(0) >= channels) {
+                                                  global float* states, PIECE_ARGUMENTS,
+                                                  int channels, const struct DeltaShape shape) {
+  const struct PackedSegment segment = find_piece(batch, first_piece, kept);
+  if (get_global_id(0) >= channels || segment.rows == 0) {
     return;
   }
   global float* history = states + (size_t)segment.state * shape.state_floats;
@@ -93,5 +93,7 @@ kernel WORK_GROUP(group_lanes, 1) void delta_conv(global float* input, global co
     const float sum = slide(&window, *value);
     *value = sum * sigmoid(sum);
   }
-  close_window(&window, history, channels);
+  if (!is_tentative(segment)) {
+    close_window(&window, history, channels);
+  }
 }

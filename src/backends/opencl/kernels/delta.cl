@@ -6,14 +6,14 @@ INLINE float softplus(float x) {
 }
 
 kernel WORK_GROUP(group_lanes, 1) void delta_rule(global const float* input, global float* output,
-                                                  global float* states, global const int* batch,
-                                                  int first_piece, global const float* decay_rate,
+                                                  global float* states, PIECE_ARGUMENTS,
+                                                  global const float* decay_rate,
                                                   global const float* time_bias,
                                                   const struct DeltaShape shape) {
-  const struct PackedSegment segment = batch_segment(batch, first_piece + get_group_id(1));
+  const struct PackedSegment segment = find_piece(batch, first_piece, kept);
   const int columns = shape.value_heads * shape.value_width;
   const int column = get_global_id(0);
-  if (column >= columns) {
+  if (column >= columns || segment.rows == 0) {
     return;
   }
   const int head = column / shape.value_width;
@@ -36,25 +36,28 @@ kernel WORK_GROUP(group_lanes, 1) void delta_rule(global const float* input, glo
     float recalled = 0;
     float key_squares = shape.l2_epsilon;
     UNROLLED for (int i = 0; i < KEY_WIDTH; ++i) {
-      recalled += memory[i] * key[i];
-      key_squares += key[i] * key[i];
+      recalled = MULTIPLY_ADD(memory[i], key[i], recalled);
+      key_squares = MULTIPLY_ADD(key[i], key[i], key_squares);
     }
     const float key_factor = rsqrt(key_squares);
-    const float surprise = token[2 * key_floats + column] - decay * recalled * key_factor;
+    const float surprise =
+        MULTIPLY_ADD(-decay * recalled, key_factor, token[2 * key_floats + column]);
     const float change = sigmoid(alpha[shape.value_heads]) * surprise * key_factor;
 
     float result = 0;
     float query_squares = shape.l2_epsilon;
     UNROLLED for (int i = 0; i < KEY_WIDTH; ++i) {
-      memory[i] = decay * memory[i] + key[i] * change;
-      result += memory[i] * query[i];
-      query_squares += query[i] * query[i];
+      memory[i] = MULTIPLY_ADD(key[i], change, decay * memory[i]);
+      result = MULTIPLY_ADD(memory[i], query[i], result);
+      query_squares = MULTIPLY_ADD(query[i], query[i], query_squares);
     }
     output[row * columns + column] = result * rsqrt(query_squares * KEY_WIDTH);
   }
 
-  UNROLLED for (int i = 0; i < KEY_WIDTH; ++i) {
-    stored[i * shape.value_width] = memory[i];
+  if (!is_tentative(segment)) {
+    UNROLLED for (int i = 0; i < KEY_WIDTH; ++i) {
+      stored[i * shape.value_width] = memory[i];
+    }
   }
 }
 

@@ -50,7 +50,7 @@ INLINE void transform_heads(local Heads* heads, struct AttentionShape shape, int
     if (is_key ? key_norm != 0 : query_norm != 0) {
       float4 squares = 0;
       for (int quad = lane * HEAD_QUADS; quad < (lane + 1) * HEAD_QUADS; ++quad) {
-        squares += heads->quads[quad] * heads->quads[quad];
+        squares = MULTIPLY_ADD(heads->quads[quad], heads->quads[quad], squares);
       }
       factor *=
           rsqrt(sum_of(squares) / HEAD_WIDTH + (is_key ? shape.key_epsilon : shape.query_epsilon));
@@ -73,8 +73,8 @@ INLINE void transform_heads(local Heads* heads, struct AttentionShape shape, int
     local float* first = (local float*)heads->quads + (shape.rope_adjacent ? 2 * pair : pair);
     local float* second = first + (shape.rope_adjacent ? 1 : shape.rope_pairs);
     UNROLLED for (int at = 0; at <= QUERIES * HEAD_WIDTH; at += HEAD_WIDTH) {
-      const float turned = first[at] * cosine - second[at] * sine;
-      second[at] = first[at] * sine + second[at] * cosine;
+      const float turned = MULTIPLY_ADD(first[at], cosine, -second[at] * sine);
+      second[at] = MULTIPLY_ADD(first[at], sine, second[at] * cosine);
       first[at] = turned;
     }
   }

@@ -3,6 +3,8 @@
 // Lanes never exchange weights, and all of a slice reads the same input from local memory, which is
 // a broadcast. Each lane keeps DEPTH runs in flight, and asks for the first ones before it waits
 // for the input.
+//
+// However long a chunk is, slice r % SLICES takes run r, and lane q % LANES stages quad q.
 
 #define CHUNK_QUADS (STAGED_QUADS / TOKENS)
 #define CHUNK_RUNS (CHUNK_QUADS / RUN_QUADS)
@@ -20,11 +22,11 @@ INLINE void add_run(float2* partials, Row row, const Run* run, local const float
       }
     }
     UNROLLED for (int token = 0; token < TOKENS; ++token) {
-      partials[token].x += dots[token] * step_of(run, start);
+      partials[token].x = MULTIPLY_ADD(dots[token], step_of(run, start), partials[token].x);
       if (SCALE_BITS == 32) {
         local const float4* sums = quad_sums + (token * CHUNK_QUADS + start) / 4;
-        partials[token].x +=
-            sum_of(GROUPS == 1 ? sums[0] + sums[1] : sums[0]) * offset_of(run, start);
+        const float sum = sum_of(GROUPS == 1 ? sums[0] + sums[1] : sums[0]);
+        partials[token].x = MULTIPLY_ADD(sum, offset_of(run, start), partials[token].x);
       }
     }
   }
@@ -36,6 +38,7 @@ kernel WORK_GROUP(PANEL, SLICES) void matvec(PRODUCT_ARGUMENTS) {
 
   const struct Tile tile = find_tile(tiles, shape.tokens, TOKENS);
   const int slice = get_local_id(1);
+  const int lane = slice * PANEL + get_local_id(0);
   const int runs = runs_for(shape, tile);
   const Row row = row_of(matrix, shape, tile, get_global_id(0));
   Run ahead[DEPTH];
@@ -46,10 +49,11 @@ kernel WORK_GROUP(PANEL, SLICES) void matvec(PRODUCT_ARGUMENTS) {
 
   for (int first = 0; first < runs; first += CHUNK_RUNS) {
     const int count = min(CHUNK_RUNS, runs - first);
+    const int own_quad = CHUNK_QUADS < LANES ? (lane - first * RUN_QUADS) & (LANES - 1) : lane;
     UNROLLED for (int token = 0; token < TOKENS; ++token) {
       global const float4* source = input_of(input, shape, token_of(order, tile, token));
-      UNROLLED for (int start = 0; start < CHUNK_QUADS; start += SLICES * PANEL) {
-        const int quad = start + slice * PANEL + get_local_id(0);
+      UNROLLED for (int start = 0; start < CHUNK_QUADS; start += LANES) {
+        const int quad = start + own_quad;
         // No branch comes before the loads, so that they all leave together.
         const int place = first * RUN_QUADS + min(quad, count * RUN_QUADS - 1);
         const float4 raw = source[place];

@@ -51,7 +51,10 @@ INLINE void add_run(float2* partials, Row row, const Run* run, const float4* hel
       }
     }
     UNROLLED for (int token = 0; token < TOKENS; ++token) {
-      partials[token].x += dots[token] * step_of(run, start) + sums[token] * offset_of(run, start);
+      partials[token].x = MULTIPLY_ADD(dots[token], step_of(run, start), partials[token].x);
+      if (SCALE_BITS == 32) {
+        partials[token].x = MULTIPLY_ADD(sums[token], offset_of(run, start), partials[token].x);
+      }
     }
   }
 }
@@ -74,13 +77,15 @@ SUBGROUP_SIZE void matvec_subgroups(PRODUCT_ARGUMENTS TEXELS) {
   for (int done = 0; done < share; done += size / RUN_QUADS) {
     const int quad = (start + done) * RUN_QUADS + get_sub_group_local_id();
     const int place = min(quad, end * RUN_QUADS - 1);
+    // Every subgroup of the slice sees the same input. Which lane counts a quad's squares must not
+    // depend on their size, which a driver may choose anew for each kernel.
+    const bool counts = (quad - start * RUN_QUADS) % PANEL == get_local_id(0);
     float4 held[TOKENS];
     UNROLLED for (int token = 0; token < TOKENS; ++token) {
       const float4 stored = input_of(input, shape, token_of(order, tile, token))[place];
       const float4 raw = quad == place ? stored : 0;
       held[token] = weigh(raw, norm, place);
-      // Every subgroup of the slice sees the same input, and only the first counts it.
-      partials[token].y += get_local_id(0) < size ? add_products(0, raw, raw) : 0;
+      partials[token].y += counts ? add_products(0, raw, raw) : 0;
     }
     for (int turn = 0; turn < min(share - done, size / RUN_QUADS); ++turn) {
       const int index = min(start + done + turn, end - 1);

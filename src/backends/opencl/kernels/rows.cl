@@ -49,3 +49,12 @@ kernel WORK_GROUP(group_lanes, 1) void keep_outputs(global uint* rows, global co
         rows[(size_t)batch_output(batch, kept).row * width + column];
   }
 }
+
+// A lane for each float.
+kernel WORK_GROUP(group_lanes, 1) void copy_rows(global const float* input, global float* output,
+                                                 int floats) {
+  const int index = get_global_id(0);
+  if (index < floats) {
+    output[index] = input[index];
+  }
+}

@@ -11,7 +11,9 @@ enum {
   run_weights = 32,   ///< A row of a matrix decodes this many weights at a time.
   tile_rows = 128,    ///< Of the matrix, in one work-group of `matmul`.
   tile_tokens = 64,
+  most_sums = 2048,  ///< What the lanes of a product of vectors put in local memory at once.
   page_slots = 64,
+  split_slots = 2 * page_slots,  ///< Fewer are not worth the launch that merges attention's splits.
   most_candidates = 128,
   probe_loads = 16,
 };

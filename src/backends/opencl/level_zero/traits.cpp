@@ -67,6 +67,7 @@ Traits traits_of(ze_driver_handle_t driver, ze_device_handle_t device) {
                 .local_bytes = compute.maxSharedLocalMemory,
                 .integrated = (general.flags & ZE_DEVICE_PROPERTY_FLAG_INTEGRATED) != 0,
                 .largest_buffer = general.maxMemAllocSize,
+                .fuses = true,  // As every Intel GPU does.
                 .language_version = 300,
                 .extensions = extensions(device)};
   for (const std::uint32_t size : std::span(compute.subGroupSizes, compute.numSubGroupSizes)) {
