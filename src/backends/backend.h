@@ -143,8 +143,6 @@ struct DeviceInfo {
   DeviceKind kind = DeviceKind::cpu;
   int default_threads = 0;  ///< What a ThreadOptions count of 0 means; 0 where threads are unused.
   bool streams_weights = false;  ///< It honours StageOptions::streamed.
-  /// It keeps the promises of Phase::decode. Otherwise it takes no tentative segment.
-  bool verifies_drafts = true;
   /// Its memory is the host's, as on a phone, so what either allocates is lost to the other.
   bool shares_host_memory = false;
 };

@@ -21,7 +21,7 @@ struct Capacity {
   int outputs = 0;              ///< Predictions in one step; 0 means one per sequence.
   int adjustments = 0;          ///< Logit adjustments for one prediction.
   bool caches_prompts = false;  ///< Spare memory then holds snapshots, and pages behind windows.
-  bool drafts = false;          ///< Drafts are to be verified, if every device in use can do that.
+  bool drafts = false;          ///< Drafts are to be verified.
   /// As spare memory allows, it holds up to this many times the sequences, pages and outputs.
   int most_multiples = 1;
   /// What sets the context, for the message when it does not fit. Empty if nothing can.

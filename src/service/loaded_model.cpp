@@ -73,11 +73,7 @@ Setup choose_setup(std::span<const Setup> setups, const Device& host,
   const std::string least = try_out(setups.back()).describe(setups.back().model->program);
   for (const Setup& setup : setups.first(setups.size() - 1)) {
     try {
-      const Placement placement = try_out(setup);
-      if (!placement.options.limits.drafts) {
-        break;
-      }
-      if (placement.describe(setup.model->program) == least) {
+      if (try_out(setup).describe(setup.model->program) == least) {
         return setup;
       }
     } catch (const ResourceError& error) {
@@ -139,10 +135,7 @@ Engine LoadedModel::load_model(const LoadOptions& options) {
     capacity.drafts = setup.drafts;
     Placement placement =
         settle(setup.model->program, registry_.cpu(), targets, options.engine, capacity);
-    if (setup.drafts && !placement.options.limits.drafts) {
-      log::warning("{} cannot verify drafts, so there are none",
-                   placement.describe(setup.model->program));
-    } else if (setup.model->has_draft_head()) {
+    if (setup.model->has_draft_head()) {
       log::info("the model's MTP head drafts for it; --spec-type none turns that off");
     }
     return std::pair(setup.model, std::move(placement));

@@ -70,10 +70,8 @@ double Workload::run(const BenchTest& test) {
       engine_.submit_drafts(id, random_tokens(count), std::span(selections).first(count + 1));
     }
   };
-  if (test.drafts > 0 &&
-      (!engine_.limits().drafts || engine_.limits().rows < test.sequences * (test.drafts + 1))) {
-    throw UnsupportedError("{} needs devices that verify drafts, and a large enough -ub",
-                           test.name());
+  if (test.drafts > 0 && engine_.limits().rows < test.sequences * (test.drafts + 1)) {
+    throw UnsupportedError("{} needs a larger -ub", test.name());
   }
 
   const auto start = std::chrono::steady_clock::now();

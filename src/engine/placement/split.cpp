@@ -205,12 +205,7 @@ Placement lay_out(const Program& program, std::span<const Device* const> devices
   placement.routes = plan_routes(placed, stage_of, split.streamer.value_or(0));
   placement.tuned = options.tuned;
   placement.step_rows = step_rows(options, placement.uses_gpu());
-  Capacity granted = capacity;
-  granted.drafts =
-      capacity.drafts && std::ranges::all_of(placement.stages, [](const StagePlan& stage) {
-        return stage.device->info().verifies_drafts;
-      });
-  placement.options.limits = limits_for(program, granted, placement.step_rows);
+  placement.options.limits = limits_for(program, capacity, placement.step_rows);
   return placement;
 }
 

@@ -91,9 +91,6 @@ std::vector<Verdict> SelfCheck::run(const Device& device, const StageOptions& op
       program_, program_.all(), with_limits({.threads = options.threads, .picks = options.picks}));
   std::vector<Verdict> verdicts;
   for (const Example& expected : examples_) {
-    if (phase_at(expected.position) == Phase::decode && !device.info().verifies_drafts) {
-      continue;
-    }
     Example answer{expected.op, expected.position, expected.rows, expected.inputs};
     answer.prediction.resize(expected.prediction.size());
     work_through(*stage, answer);

@@ -61,9 +61,6 @@ class DecodeTrial {
   }
 
   void check(const Variant& variant) const {
-    if (!variant.device->info().verifies_drafts) {
-      return;
-    }
     const auto stage = variant.compile(program_, options_);
     std::vector<std::vector<Attempt>> alone;
     for (const std::vector<Attempt>& step : attempts) {
