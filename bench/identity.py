@@ -80,14 +80,14 @@ def main() -> None:
             stack.enter_context(running_server(options.kamerton, flags + extra, cache))
             for extra in [["--spec-type", "none"], options.drafting]
         )
-        pool = stack.enter_context(ThreadPoolExecutor(CLIENTS))
+        pools = [stack.enter_context(ThreadPoolExecutor(count)) for count in [1, CLIENTS]]
         timings = []
         different = 0
         for first in range(0, options.requests // 2, CLIENTS):
             bodies = [make_request(first + index, options.tokens) for index in range(CLIENTS)]
-            for apply in [map, pool.map]:
-                expected = list(apply(ask, [plain] * CLIENTS, bodies))
-                actual = list(apply(ask, [drafting] * CLIENTS, bodies))
+            for pool in pools:
+                expected = list(pool.map(ask, [plain] * CLIENTS, bodies))
+                actual = list(pool.map(ask, [drafting] * CLIENTS, bodies))
                 different += sum(a[0] != b[0] for a, b in zip(actual, expected, strict=True))
                 timings += [figures for _, figures in actual]
     generated, drafted, accepted = (

@@ -87,27 +87,33 @@ __device__ void multiply_run(const Arguments& arguments, Run run, Tiles& tiles,
   }
 }
 
-template <typename Formats, MatvecLoads Loads>
+/// Only with `Experts` can there be a choice, a rider or several tokens. A small model's step is
+/// mostly the kernels' first and last instructions, so the others leave those out.
+template <typename Formats, MatvecLoads Loads, bool Experts>
 __global__ void __launch_bounds__(matvec_warps* warp_size, 2)
     multiply_vector_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) std::byte shared[];
   const bool gated = arguments.product.gated();
-  const bool routed = arguments.choice.route != nullptr;
+  const bool routed = Experts && arguments.choice.route != nullptr;
   if (routed && gated) {
     // Only the choice says which weights to load. The sum that follows may then read it at once.
     await_inputs();
   }
   start_next_kernel();
   if (blockIdx.x >= arguments.working_blocks) {
-    ride(arguments.rider, blockIdx.x - arguments.working_blocks);
+    if constexpr (Experts) {
+      ride(arguments.rider, blockIdx.x - arguments.working_blocks);
+    } else {
+      await_inputs();
+    }
     return;
   }
   Header& header = at<Header>(shared, 0);
   const SharedInput input{shared + sizeof(Header), &at<float2>(shared, arguments.scales_offset)};
   float* partials = &at<float>(shared, arguments.partials_offset);
 
-  const Assignment work(arguments);
-  const int token = blockIdx.y;
+  const Assignment work(arguments, Experts);
+  const int token = Experts ? blockIdx.y : 0;
   const int warp = warp_index();
   const int warps = blockDim.x / warp_size;
   const Run run(arguments, work, warp);
@@ -137,14 +143,14 @@ __global__ void __launch_bounds__(matvec_warps* warp_size, 2)
     header.squares[warp] = lanes_sum(squares);
   }
   const bool finishes = warp * warp_size < work.rows;
-  const Output first_output =
-      finishes ? Output(arguments, work, token, threadIdx.x) : Output(arguments);
-  const int first_column = run.team * arguments.team_columns;
+  const Output<Experts> first_output =
+      finishes ? Output<Experts>(arguments, work, token, threadIdx.x) : Output<Experts>(arguments);
+  const int first_column = Experts ? run.team * arguments.team_columns : 0;
   with_format(Formats{}, work.part.matrix.format, [&]<typename Block>(Block) {
     multiply_run<Block>(arguments, run, tiles,
                         {input.bytes + first_column, input.scales + first_column / 32}, partials);
   });
-  if (token + 1 == gridDim.y) {
+  if (!Experts || token + 1 == gridDim.y) {
     prefetch_share(arguments.lookahead, blockIdx.x * warps + warp,
                    arguments.working_blocks * warps);
   }
@@ -155,16 +161,25 @@ __global__ void __launch_bounds__(matvec_warps* warp_size, 2)
     first_output.finish(partials, factor);
 #pragma unroll 1
     for (int row = threadIdx.x + blockDim.x; row < work.rows; row += blockDim.x) {
-      Output(arguments, work, token, row).finish(partials, factor);
+      Output<Experts>(arguments, work, token, row).finish(partials, factor);
     }
   }
 }
 
-template <typename Formats>
+template <typename Formats, bool Experts>
 auto kernel_for(MatvecLoads loads) {
-  return loads == MatvecLoads::bulk     ? multiply_vector_kernel<Formats, MatvecLoads::bulk>
-         : loads == MatvecLoads::staged ? multiply_vector_kernel<Formats, MatvecLoads::staged>
-                                        : multiply_vector_kernel<Formats, MatvecLoads::direct>;
+  using enum MatvecLoads;
+  return loads == bulk     ? multiply_vector_kernel<Formats, bulk, Experts>
+         : loads == staged ? multiply_vector_kernel<Formats, staged, Experts>
+                           : multiply_vector_kernel<Formats, direct, Experts>;
+}
+
+/// Coded formats take far longer to decode than those instructions do.
+auto kernel_for(const Arguments& arguments, MatvecLoads loads) {
+  const bool experts = arguments.choice.route != nullptr || arguments.rider.job != Rider::Job::none;
+  return arguments.product.coded() ? kernel_for<quant::CodedFormats, true>(loads)
+         : experts                 ? kernel_for<quant::QuantizedFormats, true>(loads)
+                                   : kernel_for<quant::QuantizedFormats, false>(loads);
 }
 
 /// More warps finish a small product sooner. Fewer have deeper rings and leave shorter queues.
@@ -239,8 +254,7 @@ void multiply_vector(Stream& stream, const Hardware& hardware, const MatvecTunin
   const matvec::Division division(hardware, tuning, input, product, choice);
   matvec::Arguments arguments = division.arguments(lookahead, rider);
   const MatvecLoads loads = division.plan.ring_bytes > 0 ? tuning.loads : MatvecLoads::direct;
-  const auto kernel = product.coded() ? matvec::kernel_for<quant::CodedFormats>(loads)
-                                      : matvec::kernel_for<quant::QuantizedFormats>(loads);
+  const auto kernel = matvec::kernel_for(arguments, loads);
   LaunchShape shape{
       dim3(arguments.working_blocks + divide_up(rider.warps() * warp_size, division.threads()),
            tokens),

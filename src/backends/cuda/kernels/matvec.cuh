@@ -177,8 +177,8 @@ class QuadSum {
 
 /// A block's rows.
 struct Assignment {
-  __device__ explicit Assignment(const Arguments& arguments)
-      : rank(arguments.expert_blocks.divide(blockIdx.x)),
+  __device__ Assignment(const Arguments& arguments, bool routed)
+      : rank(routed ? arguments.expert_blocks.divide(blockIdx.x) : 0),
         block(blockIdx.x - rank * arguments.expert_blocks.value()),
         part_index(static_cast<int>(block >= arguments.sharing[1].first_block) +
                    static_cast<int>(block >= arguments.sharing[2].first_block) +
@@ -242,7 +242,9 @@ __device__ inline TileRun find_tiles(const Arguments& arguments, const Assignmen
           arguments.paced};
 }
 
-/// One output. All that does not depend on the partial sums is fetched when it is made.
+/// One output. All that does not depend on the partial sums is fetched when it is made. Without
+/// `Routed`, there must be no choice of experts.
+template <bool Routed>
 class Output {
  public:
   __device__ explicit Output(const Arguments& arguments) : arguments_(arguments) {}
@@ -256,15 +258,15 @@ class Output {
     first_partial_ = row + first_warp * tile_rows;
     last_partial_ =
         work.sharing.run_tiles.divide(first + arguments.column_tiles.value() - 1) - first_warp;
-    index_ = token * arguments.token_outputs + work.rank * product.output_width +
+    index_ = token * arguments.token_outputs + (Routed ? work.rank * product.output_width : 0) +
              work.part.first_output + matrix_row;
     bias_ = bias_of(work.part, matrix_row);
     if (product.gated()) {
       other_ = bias_of(product.parts[1], matrix_row);
-      weight_ = choice.route != nullptr ? choice.weight(token, work.rank) : 1;
+      weight_ = Routed && choice.route != nullptr ? choice.weight(token, work.rank) : 1;
     } else if (product.epilogue == Epilogue::add && row < work.rows) {
       other_ = product.output[index_];
-      if (choice.shared != nullptr) {
+      if (Routed && choice.shared != nullptr) {
         bias_ = choice.shared[index_];
         weight_ = choice.weight(token, choice.used);
       }
@@ -281,7 +283,7 @@ class Output {
       return;
     }
 #pragma unroll 1
-    for (int team = 1; team < arguments_.teams; ++team) {
+    for (int team = 1; Routed && team < arguments_.teams; ++team) {
       sum += sum_team(partials, team);
     }
     product.output[index_] = __fmaf_rn(sum, factor, __fmaf_rn(bias_, weight_, other_));

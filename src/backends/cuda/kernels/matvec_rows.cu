@@ -335,7 +335,7 @@ __global__ void __launch_bounds__(2 * 12 * warp_size)
     ride(common.rider, blockIdx.x - common.working_blocks);
     return;
   }
-  const Assignment work(common);
+  const Assignment work(common, false);
   const int warps = common.teams * common.team_warps.value();
   const bool leads = warp_index() < warps;
   const int warp = warp_index() - (leads ? 0 : warps);
@@ -358,7 +358,7 @@ __global__ void __launch_bounds__(2 * 12 * warp_size)
     return common.input.norm_weight != nullptr ? arguments.operand.token_scales[token] : 1;
   };
   const int first_token = min(static_cast<int>(threadIdx.x) / work.rows, tokens - 1);
-  const Output first_output(common, work, first_token, threadIdx.x % work.rows);
+  const Output<false> first_output(common, work, first_token, threadIdx.x % work.rows);
   const float first_factor = factor_of(first_token);
   await_copies<0>();
   __syncthreads();
@@ -381,7 +381,7 @@ __global__ void __launch_bounds__(2 * 12 * warp_size)
 #pragma unroll 1
   for (int index = threadIdx.x + blockDim.x; index < tokens * work.rows; index += blockDim.x) {
     const int token = index / work.rows;
-    Output(common, work, token, index % work.rows)
+    Output<false>(common, work, token, index % work.rows)
         .finish(partials + token * token_partials, factor_of(token));
   }
 }
