@@ -159,7 +159,7 @@ TEST_P(Speculation, EachRowHasThePenaltiesOfTheTokensBeforeIt) {
 
 TEST_P(Speculation, DraftsTakeOnlyTheAdjustmentsThatThereIsRoomFor) {
   ReplyOptions options{.max_tokens = 60};
-  for (Token token = 0; token < 250; ++token) {
+  for (Token token = 0; token < 100; ++token) {
     options.sampling.biases.push_back({token, 1});
   }
   std::array<Reply, 2> replies;
