@@ -3,17 +3,35 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <map>
 #include <utility>
 #include <vector>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "program/op_traits.h"
 
 namespace kamerton {
 namespace {
 
+/// A cache lies on one device, and an op on another would read one that nothing writes.
+void check_shared_caches(const Program& program, const Placement& placement) {
+  std::map<int, int> stages;
+  for (const auto& [stage, ops] : placement.routes.front().ranges) {
+    for (const Op& op : program.slice(ops)) {
+      if (const auto kv = traits_of(op).kv;
+          kv && kv->shared && stages.try_emplace(*kv->shared, stage).first->second != stage) {
+        throw ResourceError(
+            "layers that share keys and values lie on different devices; offload all layers to "
+            "one device, or none");
+      }
+    }
+  }
+}
+
 /// Loads the placement, or else replaces it with its fallback.
 Pipeline load_pipeline(const Program& program, Placement& placement) {
+  check_shared_caches(program, placement);
   try {
     return {program, placement};
   } catch (const ResourceError& error) {

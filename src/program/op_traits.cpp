@@ -51,6 +51,9 @@ OpTraits describe(const LinearOp& op) {
     traits.tensors.push_back(&projection.weights);
     add_terms(projection.terms, traits);
   }
+  if (op.factors) {
+    traits.reads.push_back(op.factors->activation);
+  }
   if (!op.projections.empty()) {
     traits.variant = format_info(op.projections.front().weights.format).name;
   }
@@ -59,6 +62,9 @@ OpTraits describe(const LinearOp& op) {
 
 std::string_view variant_of(const AttentionOp& op) {
   const auto causal = [&](const CausalMask& mask) {
+    if (op.cache.borrowed || !op.heads.sinks.empty()) {
+      return op.cache.borrowed ? "borrowing" : "with sinks";
+    }
     return mask.window > 0 ? "windowed" : op.heads.gated ? "gated" : "";
   };
   const auto bidirectional = [](const BidirectionalMask& mask) {
@@ -100,7 +106,7 @@ OpTraits describe(const RouteOp& op) {
 
 OpTraits describe(const ExpertsOp& op) {
   OpTraits traits{.reads = {op.residual, op.route},
-                  .writes = {op.residual},
+                  .writes = {op.output.value_or(op.residual)},
                   .tensors = {&op.gate, &op.up, &op.down},
                   .tensor_use = TensorUse::experts,
                   .route = op.route,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+#include <cstdint>
 #include <optional>
 #include <string_view>
 #include <variant>
@@ -77,6 +79,12 @@ enum class Nonlinearity {
   gelu_erf,
 };
 
+/// Consecutive columns of an activation, as many as their user needs.
+struct Columns {
+  ActivationId activation = 0;
+  int first = 0;
+};
+
 /// Up to `max_projections` matrices, each in its own format, applied to one optionally normalised
 /// input. The input and the output are different activations.
 struct LinearOp {
@@ -89,6 +97,7 @@ struct LinearOp {
   Epilogue epilogue = Epilogue::store;
   Nonlinearity nonlinearity = Nonlinearity::silu;
   ActivationId output = 0;
+  std::optional<Columns> factors;  ///< They multiply the result of Epilogue::activate.
 };
 
 enum class RopePairing {
@@ -104,6 +113,17 @@ struct Rope {
   float magnitude = 1;
 };
 
+/// Sharpens attention as the context grows, by a factor on the queries that rises in steps.
+struct QueryGrowth {
+  float rate = 0;
+  int period = 1;
+
+  [[nodiscard]] double at(int position) const {
+    const int steps = position / period;
+    return 1 + rate * std::log1p(steps);
+  }
+};
+
 /// The heads in an Attention op's input, and what is done to them: each query and key head is
 /// normalised and then rotated. Query head h uses KV head h / (queries / kv).
 struct Heads {
@@ -116,6 +136,13 @@ struct Heads {
   float scale = 1;  ///< Multiplies the scores before the softmax.
   /// Each query head in the input is followed by as many gates, whose sigmoids multiply its output.
   bool gated = false;
+  /// The input ends with one gate for each query head, whose sigmoid multiplies that head's output.
+  bool head_gates = false;
+  /// If set, each value head is divided by sqrt(the mean of its squares + this).
+  std::optional<float> value_epsilon;
+  QueryGrowth growth;
+  /// Empty, or for each query head one more score in its softmax, whose value is all zeros.
+  std::vector<float> sinks;
 };
 
 /// Which cache an Attention op uses.
@@ -123,6 +150,9 @@ struct CacheChoice {
   /// If set, the ops that have this number use one cache, so a page holds what the last of them
   /// wrote. Otherwise the op has its own.
   std::optional<int> shared;
+  /// The op writes nothing, since an earlier one has put the batch's keys and values in the shared
+  /// cache. Its input holds none, and its mask is causal.
+  bool borrowed = false;
 };
 
 /// A token sees itself and those before it.
@@ -161,6 +191,12 @@ struct AttentionOp {
   /// With no query heads it has no output, and only writes a cache that another op shares.
   [[nodiscard]] bool stores_only() const { return heads.queries == 0; }
   [[nodiscard]] bool cross() const { return std::holds_alternative<MemoryMask>(mask); }
+  [[nodiscard]] bool stores_keys() const { return !cross() && !cache.borrowed; }
+  [[nodiscard]] std::int64_t input_width() const {
+    const std::int64_t queries = heads.queries;
+    const std::int64_t all = queries * (heads.gated ? 2 : 1) + (stores_keys() ? 2 * heads.kv : 0);
+    return all * heads.width + (heads.head_gates ? queries : 0);
+  }
   [[nodiscard]] bool bidirectional() const {
     return std::holds_alternative<BidirectionalMask>(mask);
   }
@@ -186,9 +222,13 @@ struct NormOp {
   ActivationId input = 0;
   RmsNorm norm;
   bool centered = false;     ///< The row's mean is subtracted first, which makes it a layer norm.
-  std::vector<float> bias;   ///< Empty, or added last.
-  bool accumulates = false;  ///< The result is added to the output.
+  std::vector<float> bias;   ///< Empty, or as long as the norm and added last.
+  bool accumulates = false;  ///< The result is added to the output,
+  float kept = 1;            ///< once that has been multiplied by this.
   ActivationId output = 0;
+  int stretches = 1;  ///< A row is this many inputs of the norm's length, each taken by itself.
+
+  [[nodiscard]] int length() const { return static_cast<int>(norm.weight.size()); }
 };
 
 enum class RouteScores { softmax, sigmoid };
@@ -200,21 +240,30 @@ struct RouteOp {
 
   ActivationId input = 0;
   RmsNorm norm;
-  Tensor router;  ///< [experts, width] in F32, since rounding would change the choice.
+  Tensor router;            ///< [experts, width] in F32, since rounding would change the choice.
+  std::vector<float> bias;  ///< Empty, or added to the logits.
   RouteScores scores = RouteScores::softmax;
   std::vector<float> choice_bias;  ///< Empty, or added to the scores for choosing alone.
   int used = 0;
   /// A weight is `scale` times its score, over the sum of the chosen scores plus this if it is set.
   std::optional<float> sum_epsilon;
   float scale = 1;
+  std::vector<float> expert_scales;  ///< Empty, or a further factor on each expert's weight.
   /// The shared expert's weight is sigmoid(shared_gate . the normalised input), or 1 if this is
   /// empty.
   std::vector<float> shared_gate;
   ActivationId output = 0;  ///< [2 * used + 1]
 };
 
-/// With x the normalised row, adds weight * down(silu(gate * x) * (up * x)) to the row for each of
-/// its chosen experts, and the shared expert's result times its weight.
+/// A bounded form of silu(gate) * up. With g = min(gate, limit) and u = clamp(up, -limit, limit),
+/// it is g * sigmoid(slope * g) * (u + 1).
+struct ClampedSwiglu {
+  float limit = 0;
+  float slope = 0;
+};
+
+/// With x the normalised row, adds weight * down(nonlinearity(gate(x)) * up(x)) to the row for each
+/// of its chosen experts, and the shared expert's result times its weight.
 struct ExpertsOp {
   static constexpr std::string_view name = "Experts";
 
@@ -225,12 +274,20 @@ struct ExpertsOp {
   Tensor up;                           ///< [experts, hidden, width]
   Tensor down;                         ///< [experts, width, hidden]
   std::optional<ActivationId> shared;  ///< Computed by ordinary Linear ops.
+  /// Each is empty, or has a value for each row of its tensor, expert by expert.
+  std::vector<float> gate_bias;
+  std::vector<float> up_bias;
+  std::vector<float> down_bias;
+  Nonlinearity nonlinearity = Nonlinearity::silu;
+  std::optional<ClampedSwiglu> clamped;  ///< If set, it joins gate and up instead.
+  /// If set, the weighted sum is stored here, and the residual stays as it is.
+  std::optional<ActivationId> output;
 };
 
 /// A causal convolution of each channel by itself. Its state is the last `taps - 1` inputs, as
 /// [age, oldest first][channel] floats.
 struct ChannelConv {
-  static constexpr int max_taps = 4;
+  static constexpr int max_taps = 8;
 
   int taps = 0;                ///< At least 2.
   std::vector<float> weights;  ///< [channel][tap]. The last tap multiplies the current token.
@@ -272,7 +329,7 @@ struct BlockConvOp {
 /// keys [key_heads][key_width], values and gates [value_heads][value_width], then alpha and beta
 /// [value_heads]. Queries, keys and values pass through silu(conv()). Each query and key head is
 /// divided by sqrt(its sum of squares + l2_epsilon), and queries by sqrt(key_width) too. Value head
-/// h uses key head h % key_heads, and has a matrix S [key_width][value_width]. For each token:
+/// h uses key head `key_head_of(h)`, and has a matrix S [key_width][value_width]. For each token:
 ///
 ///     S *= exp(decay_rate[h] * softplus(alpha[h] + time_bias[h]))
 ///     S += k * (sigmoid(beta[h]) * (v - S'k))'
@@ -293,6 +350,12 @@ struct DeltaNetOp {
   std::vector<float> time_bias;
   RmsNorm output_norm;      ///< [value_width]
   ActivationId output = 0;  ///< [value_heads * value_width]
+  /// The value heads that share a key head are neighbours. Otherwise the key heads take turns.
+  bool adjacent_values = false;
+
+  [[nodiscard]] int key_head_of(int value_head) const {
+    return adjacent_values ? value_head / (value_heads / key_heads) : value_head % key_heads;
+  }
 };
 
 /// Each row of the output is the input's row at the position before, or zeros at position 0. Its

@@ -82,6 +82,12 @@ class OpChecker {
     } else {
       expect("the projection count", count, op.epilogue == Epilogue::gate ? 2 : 1);
     }
+    if (op.factors) {
+      const auto [id, first] = *op.factors;
+      require(op.epilogue == Epilogue::activate && id != op.output,
+              "factors need a nonlinearity, and an activation of their own");
+      require(first >= 0 && first + rows <= width(id), "its factors lie outside their activation");
+    }
   }
 
   void operator()(const AttentionOp& op) const {
@@ -93,13 +99,17 @@ class OpChecker {
     require(2 * std::ssize(heads.rope.frequencies) <= heads.width, "RoPE is wider than a head");
     check_norm(heads.query_norm, heads.width);
     check_norm(heads.key_norm, heads.width);
-    require(op.cache.shared || !(op.cross() || op.stores_only()), "it needs a shared cache");
-    require(!op.cross() || (!heads.query_norm && !heads.key_norm &&
-                            heads.rope.frequencies.empty() && !heads.gated),
-            "a memory needs heads with no norms, RoPE or gates");
-    const std::int64_t input_heads =
-        std::int64_t{heads.queries} * (heads.gated ? 2 : 1) + (op.cross() ? 0 : 2 * heads.kv);
-    expect("the input width", width(op.input), input_heads * heads.width);
+    check_optional("the number of sinks", heads.sinks, heads.queries);
+    require(heads.growth.period > 0, "the queries' growth needs a period");
+    require(!heads.gated || !heads.head_gates, "it has two kinds of gates");
+    require(op.cache.shared || (op.stores_keys() && !op.stores_only()), "it needs a shared cache");
+    require(
+        !op.cross() || (!heads.query_norm && !heads.key_norm && heads.rope.frequencies.empty() &&
+                        heads.growth.rate == 0 && !heads.gated && !heads.head_gates),
+        "a memory needs heads with no norms, RoPE or gates");
+    require(!op.cache.borrowed || std::holds_alternative<CausalMask>(op.mask),
+            "a borrowed cache needs a causal mask");
+    expect("the input width", width(op.input), op.input_width());
     if (op.stores_only()) {
       require(!on_outputs_, "it must precede KeepOutputs");
       require(std::holds_alternative<CausalMask>(op.mask),
@@ -113,8 +123,10 @@ class OpChecker {
   void operator()(const NormOp& op) const {
     require(!op.accumulates || op.input != op.output, "its input and output must differ");
     expect("the output width", width(op.output), width(op.input));
-    check_norm(op.norm, width(op.input));
-    check_optional("the bias length", op.bias, width(op.input));
+    require(op.stretches > 0 && width(op.input) % op.stretches == 0,
+            "its stretches must divide the input");
+    check_norm(op.norm, width(op.input) / op.stretches);
+    check_optional("the bias length", op.bias, op.length());
   }
 
   void operator()(const RouteOp& op) const {
@@ -124,6 +136,8 @@ class OpChecker {
             "it must use from one to all of the experts");
     check_norm(op.norm, width(op.input));
     expect(op.router.name + "'s row length", op.router.columns(), width(op.input));
+    check_optional("the bias length", op.bias, op.router.rows());
+    check_optional("the number of experts' scales", op.expert_scales, op.router.rows());
     check_optional("the choice bias's length", op.choice_bias, op.router.rows());
     check_optional("the shared gate's length", op.shared_gate, width(op.input));
     expect("the output width", width(op.output), 2 * op.used + 1);
@@ -140,6 +154,15 @@ class OpChecker {
       expect(tensor->name + "'s row length", tensor->shape[0], down ? hidden : width(op.residual));
       expect(tensor->name + "'s row count", tensor->shape[1], down ? width(op.residual) : hidden);
       expect(tensor->name + "'s expert count", tensor->shape[2], experts);
+    }
+    check_optional("the gate's bias length", op.gate_bias, op.gate.rows());
+    check_optional("the up projection's bias length", op.up_bias, op.up.rows());
+    check_optional("the down projection's bias length", op.down_bias, op.down.rows());
+    require(!op.clamped || op.clamped->limit > 0, "its limit must be positive");
+    if (op.output) {
+      require(op.output != op.residual && op.output != op.route && op.output != op.shared,
+              "its activations must differ");
+      expect("the output width", width(*op.output), width(op.residual));
     }
     const int used = width(op.route) / 2;
     require(width(op.route) % 2 == 1 && used >= 1 && used <= experts,

@@ -152,6 +152,7 @@ TEST(SelfCheck, CatchesAFaultInEachKindOfAttentionAndConvolution) {
   expect_blamed<AttentionOp>("Attention bidirectional",
                              [](auto& op) { return op.bidirectional() && op.reach() == 0; });
   expect_blamed<AttentionOp>("Attention two-sided window", [](auto& op) { return op.reach() > 0; });
+  expect_blamed<AttentionOp>("Attention borrowing", [](auto& op) { return op.cache.borrowed; });
   expect_blamed<AttentionOp>("Attention cross", [](auto& op) { return op.cross(); });
   expect_blamed<ShortConvOp>("ShortConv", [](auto& op) { return !op.centered; });
   expect_blamed<ShortConvOp>("ShortConv centered", [](auto& op) { return op.centered; });

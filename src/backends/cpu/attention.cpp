@@ -29,7 +29,8 @@ class AttentionOperation final : public Operation {
         block_rows_(std::max(1, block_queries / std::max(1, group_))),
         padded_width_(round_up(op.heads.width, panel_rows)),
         max_queries_(static_cast<std::size_t>(block_rows_) * group_),
-        decode_splits_(divide_up(wanted_tasks(settings.plan(true).decode), op.heads.kv)) {
+        decode_splits_(divide_up(wanted_tasks(settings.plan(true).decode), op.heads.kv)),
+        ones_(op.heads.value_epsilon ? op.heads.width : 0, 1) {
     blocks_.reserve(settings.limits.rows / block_rows_ + 2 * settings.limits.segments +
                     max_decode_rows);
     const int decode_parts =
@@ -51,7 +52,7 @@ class AttentionOperation final : public Operation {
     // A lone token is stored sooner than other threads could be told about it.
     Context storing = context;
     storing.threads = context.rows == 1 && op_.heads.kv <= 2 ? 1 : context.threads;
-    if (!op_.cross()) {
+    if (op_.stores_keys()) {
       storing.for_each(units, [&](int unit, std::byte* scratch) { store(context, unit, scratch); });
     }
     if (op_.stores_only()) {
@@ -193,6 +194,12 @@ class AttentionOperation final : public Operation {
     rotations_.rotate(row, head);
   }
 
+  [[nodiscard]] float scale_at(int position) const {
+    const Heads& heads = op_.heads;
+    return heads.growth.rate == 0 ? heads.scale
+                                  : static_cast<float>(heads.scale * heads.growth.at(position));
+  }
+
   void store(const Context& context, int unit, std::byte* scratch) const {
     const Block& block = block_of(unit);
     const int head = kv_head_of(unit);
@@ -203,10 +210,13 @@ class AttentionOperation final : public Operation {
       const int row = block.first_row + index;
       const int position = block.position + index;
       float* key = head_at(input, row, key_head);
-      const float* value = head_at(input, row, key_head + op_.heads.kv);
+      float* value = head_at(input, row, key_head + op_.heads.kv);
       prefetch_below(key, input);
       prefetch_below(value, input);
       normalize_and_rotate(op_.heads.key_norm, row, key);
+      if (const std::optional<float> epsilon = op_.heads.value_epsilon) {
+        kernels_.normalize(value, ones_.data(), *epsilon, op_.heads.width, value);
+      }
       cache_.write(kernels_,
                    {layer_, head, block.page_table[position / page_tokens], position % page_tokens},
                    {key, width}, {value, width}, scratch);
@@ -224,7 +234,8 @@ class AttentionOperation final : public Operation {
       prefetch_below(source, context.activations[op_.input]);
       std::copy_n(source, op_.heads.width, head);
       normalize_and_rotate(op_.heads.query_norm, row, head);
-      kernels_.scale(head, op_.heads.scale, op_.heads.width, head, /*adds=*/false);
+      kernels_.scale(head, scale_at(block.position + query / group_), op_.heads.width, head,
+                     /*adds=*/false);
     }
     kernels_.attend({.cache = cache_.view(layer_, kv_head),
                      .pages = block.page_table,
@@ -262,6 +273,13 @@ class AttentionOperation final : public Operation {
       }
       const int row = block.first_row + query / group_;
       const int head = kv_head_of(unit) * group_ + query % group_;
+      if (!op_.heads.sinks.empty()) {
+        total += std::exp(op_.heads.sinks[head] - peak);
+      }
+      if (op_.heads.head_gates) {
+        const Rows input = context.activations[op_.input];
+        total *= 1 + std::exp(-input[row][input.width - op_.heads.queries + head]);
+      }
       float* output = head_at(context.activations[op_.output], row, head);
       const int width = op_.heads.width;
       prefetch_below(output, context.activations[op_.output]);
@@ -285,7 +303,8 @@ class AttentionOperation final : public Operation {
   int block_rows_;
   int padded_width_;
   std::size_t max_queries_;
-  int decode_splits_;  ///< Enough for one row to occupy the threads.
+  int decode_splits_;        ///< Enough for one row to occupy the threads.
+  std::vector<float> ones_;  ///< The weights of the values' norm.
   std::vector<Block> blocks_;
   ScratchArray<float> parts_;
   ScratchArray<float> whole_;

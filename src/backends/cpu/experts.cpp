@@ -25,8 +25,10 @@ struct Group {
 /// whole number of bands, it shares its first and last with its neighbours.
 class Stack {
  public:
-  Stack(const Tensor& tensor, const Settings& settings, PackedWeights& weights)
+  Stack(const Tensor& tensor, std::span<const float> bias, const Settings& settings,
+        PackedWeights& weights)
       : matrix_(weights.add(tensor)),
+        bias_(bias),
         products_(settings, tensor.format),
         columns_(static_cast<int>(tensor.shape[0])),
         rows_(static_cast<int>(tensor.shape[1])),
@@ -38,6 +40,10 @@ class Stack {
     return divide_up(rows_ + band_rows - std::gcd(rows_, band_rows), band_rows);
   }
   [[nodiscard]] std::size_t input_bytes() const { return input_bytes_; }
+  /// Null if there is none.
+  [[nodiscard]] const float* bias(int expert, int row) const {
+    return bias_.empty() ? nullptr : &bias_[static_cast<std::size_t>(expert) * rows_ + row];
+  }
 
   void prepare(const float* row, const Group& group, int slot, std::byte* inputs) const {
     products_.kernel(group.slots).prepare(row, columns_, input(group, slot, inputs));
@@ -57,6 +63,7 @@ class Stack {
   }
 
   const PackedMatrix& matrix_;
+  std::span<const float> bias_;
   Products products_;
   int columns_;
   int rows_;
@@ -73,9 +80,9 @@ class ExpertsOperation final : public Operation {
       : op_(op),
         settings_(settings),
         used_(used),
-        gate_(op.gate, settings, weights),
-        up_(op.up, settings, weights),
-        down_(op.down, settings, weights),
+        gate_(op.gate, op.gate_bias, settings, weights),
+        up_(op.up, op.up_bias, settings, weights),
+        down_(op.down, op.down_bias, settings, weights),
         ends_(op.gate.shape[2]) {
     const std::size_t slots = static_cast<std::size_t>(max_rows) * used;
     const std::size_t groups = std::min(slots, ends_.size() + slots / settings.task_tokens);
@@ -181,10 +188,12 @@ class ExpertsOperation final : public Operation {
       const int band_start = band * band_rows - group.expert * output.width % band_rows;
       const int first_row = std::max(band_start, 0);
       EpilogueTask epilogue{.epilogue = products == 2 ? Epilogue::gate : Epilogue::store,
+                            .nonlinearity = op_.nonlinearity,
                             .tokens = group.slots,
                             .rows = std::min(band_start + band_rows, output.width) - first_row,
                             .output = output[group.first_slot] + first_row,
-                            .output_stride = static_cast<std::size_t>(output.width)};
+                            .output_stride = static_cast<std::size_t>(output.width),
+                            .clamped = products == 2 && op_.clamped ? &*op_.clamped : nullptr};
       if (epilogue.rows <= 0) {
         return;
       }
@@ -196,16 +205,18 @@ class ExpertsOperation final : public Operation {
                                  .scratch = kernel_scratch_.in(scratch),
                                  .prefetch_bytes = settings_.prefetch_bytes});
         epilogue.sums[index] = sums_[index].in(scratch) + (first_row - band_start);
+        epilogue.bias[index] = stacks[index]->bias(group.expert, first_row);
       }
       settings_.kernels.finish(epilogue);
     });
   }
 
   void merge(const Context& context, Rows results, int row, int first, int count) const {
-    float* residual = context.activations[op_.residual][row] + first;
+    float* sums = context.activations[op_.output.value_or(op_.residual)][row] + first;
+    std::fill_n(sums, op_.output ? count : 0, 0.0F);
     const float* weights = context.activations[op_.route][row] + used_;
     const auto add = [&](const float* values, float weight) {
-      std::transform(values, values + count, residual, residual,
+      std::transform(values, values + count, sums, sums,
                      [weight](float value, float sum) { return sum + weight * value; });
     };
     for (int rank = 0; rank < used_; ++rank) {

@@ -298,6 +298,18 @@ class LinearOperation final : public Operation {
         epilogue.bias[index] = bias.empty() ? nullptr : &bias[row];
       }
       settings_.kernels.finish(epilogue);
+      if (op_.factors) {
+        multiply_by_factors(context, *op_.factors, task, row, epilogue.rows);
+      }
+    }
+  }
+
+  void multiply_by_factors(const Context& context, Columns factors, const Task& task, int first,
+                           int count) const {
+    for (int token = task.first_token; token < task.first_token + task.tokens; ++token) {
+      float* values = context.activations[op_.output][token] + first;
+      const float* own = context.activations[factors.activation][token] + factors.first + first;
+      std::transform(values, values + count, own, values, std::multiplies());
     }
   }
 

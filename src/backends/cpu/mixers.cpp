@@ -132,7 +132,7 @@ class DeltaNetOperation final : public Operation {
       std::fill_n(matrix, matrix_floats_, 0.0F);
     }
     const float* row = input[segment.first_row];
-    const int key_head = head % op_.key_heads;
+    const int key_head = op_.key_head_of(head);
     const int column = head * op_.value_width;
     const float* alphas = row + conv_.channels() + output.width;
     kernels_.apply_delta_rule({.queries = row + first_channel(key_head),
@@ -252,14 +252,17 @@ class NormOperation final : public Operation {
   void run(const Context& context) override {
     const Rows input = context.activations[op_.input];
     with_threads_for(context, input.width).for_each(context.rows, [&](int row, std::byte*) {
-      kernels_.normalize_row({.input = input[row],
-                              .width = input.width,
-                              .weight = op_.norm.weight.data(),
-                              .bias = op_.bias.empty() ? nullptr : op_.bias.data(),
-                              .epsilon = op_.norm.epsilon,
-                              .centered = op_.centered,
-                              .accumulates = op_.accumulates,
-                              .output = context.activations[op_.output][row]});
+      for (int first = 0; first < input.width; first += op_.length()) {
+        kernels_.normalize_row({.input = input[row] + first,
+                                .width = op_.length(),
+                                .weight = op_.norm.weight.data(),
+                                .bias = op_.bias.empty() ? nullptr : op_.bias.data(),
+                                .epsilon = op_.norm.epsilon,
+                                .centered = op_.centered,
+                                .accumulates = op_.accumulates,
+                                .kept = op_.kept,
+                                .output = context.activations[op_.output][row] + first});
+      }
     });
   }
 

@@ -14,7 +14,8 @@ std::unique_ptr<Operation> OffloadedLayers::wrap(int index, int max_rows,
   const auto layer = std::ranges::find_if(
       program_.layers, [&](OpRange ops) { return ops.begin <= index && index < ops.end; });
   const std::ptrdiff_t number = layer - program_.layers.begin();
-  if (linear == nullptr || layer == program_.layers.end() || number >= request_.layers) {
+  if (linear == nullptr || linear->factors || layer == program_.layers.end() ||
+      number >= request_.layers) {
     return on_cpu;
   }
   auto operation =

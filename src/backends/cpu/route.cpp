@@ -86,6 +86,7 @@ class RouteOperation final : public Operation {
 
   void score(const Context& context, int row, std::span<double> scores) const {
     std::ranges::fill(scores, 0);
+    std::ranges::copy(op_.bias, scores.begin());
     for (int band = 0; band < router_.bands(); ++band) {
       const int first = band * band_rows;
       for (int span = 0; span < spans_; ++span) {
@@ -124,7 +125,9 @@ class RouteOperation final : public Operation {
     }
     const double factor = op_.sum_epsilon ? op_.scale / (total + *op_.sum_epsilon) : op_.scale;
     for (int rank = 0; rank < op_.used; ++rank) {
-      output[op_.used + rank] = static_cast<float>(factor * scores[static_cast<int>(output[rank])]);
+      const auto expert = static_cast<int>(output[rank]);
+      const double own_scale = op_.expert_scales.empty() ? 1 : op_.expert_scales[expert];
+      output[op_.used + rank] = static_cast<float>(factor * scores[expert] * own_scale);
     }
   }
 

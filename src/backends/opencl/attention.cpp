@@ -16,6 +16,8 @@ AttentionShape shape_of(const AttentionOp& op) {
   return {.heads = op.heads.queries,
           .kv_heads = op.heads.kv,
           .gated = flag(op.heads.gated),
+          .head_gates = flag(op.heads.head_gates),
+          .input_width = static_cast<int>(op.input_width()),
           .window = op.window(),
           .bidirectional = flag(!std::holds_alternative<CausalMask>(op.mask)),
           .reach = op.reach(),
@@ -24,7 +26,11 @@ AttentionShape shape_of(const AttentionOp& op) {
           .rope_magnitude = op.heads.rope.magnitude,
           .query_epsilon = op.heads.query_norm ? op.heads.query_norm->epsilon : 0,
           .key_epsilon = op.heads.key_norm ? op.heads.key_norm->epsilon : 0,
-          .scale = op.heads.scale};
+          .normalizes_values = flag(op.heads.value_epsilon.has_value()),
+          .value_epsilon = op.heads.value_epsilon.value_or(0),
+          .scale = op.heads.scale,
+          .growth_rate = op.heads.growth.rate,
+          .growth_period = op.heads.growth.period};
 }
 
 int bits_of(WeightFormat format) {
@@ -41,6 +47,7 @@ class Attention final : public Operation {
   Attention(Resources& resources, std::span<const Slots> cache, const AttentionOp& op)
       : shape_(shape_of(op)),
         cross_(op.cross()),
+        stores_keys_(op.stores_keys()),
         head_width_(op.heads.width),
         group_(op.heads.queries / op.heads.kv),
         most_splits_(resources.settings().attention_splits),
@@ -53,6 +60,7 @@ class Attention final : public Operation {
         query_norm_(resources.upload(op.heads.query_norm)),
         key_norm_(resources.upload(op.heads.key_norm)),
         frequencies_(resources.upload(op.heads.rope.frequencies)),
+        sinks_(resources.upload(op.heads.sinks)),
         partials_(resources.scratch(Scratch::results, sizeof(float) * (op.heads.width + 4) *
                                                           op.heads.queries * most_splits_ *
                                                           most_decoded(resources.limits()))),
@@ -88,7 +96,7 @@ class Attention final : public Operation {
     if (longest > 1 && !decodes) {
       queue.launch(attend_prompt_,
                    {divide_up(longest * group_, prompt_queries_), shape_.kv_heads, segments},
-                   input_, keys_, values_, output_, batch.buffer, shape_, first);
+                   input_, keys_, values_, output_, batch.buffer, shape_, first, sinks_);
     }
     if (lone_context > 0) {
       const int seen = shape_.window > 0 ? std::min(lone_context, shape_.window) : lone_context;
@@ -96,11 +104,11 @@ class Attention final : public Operation {
       const int allowed = decodes ? most_splits_ : std::max(1, most_splits_ / segments);
       const int splits = std::min(allowed, divide_up(seen, int{split_slots}));
       queue.launch(attend_lone_, {tiles, shape_.kv_heads * splits, segments}, input_, keys_,
-                   values_, output_, batch.buffer, shape_, first, query_norm_, key_norm_,
+                   values_, output_, batch.buffer, shape_, first, sinks_, query_norm_, key_norm_,
                    frequencies_, partials_, splits, flag(fused));
       if (splits > 1) {
         queue.launch(merge_, {groups_for(shape_.heads * head_width_ / 4), segments}, input_,
-                     output_, partials_, batch.buffer, shape_, first, splits);
+                     output_, partials_, batch.buffer, shape_, first, sinks_, splits);
       }
     }
   }
@@ -112,12 +120,14 @@ class Attention final : public Operation {
                      {"KEY_BITS", bits_of(resources.cache_formats().keys)},
                      {"VALUE_BITS", bits_of(resources.cache_formats().values)},
                      {"CROSS", flag(cross_)},
+                     {"STORES", flag(stores_keys_)},
                      {"QUERIES", queries}};
     return resources.kernel(recipe, name);
   }
 
   AttentionShape shape_;
   bool cross_;
+  bool stores_keys_;
   int head_width_;
   int group_;
   int most_splits_;
@@ -130,6 +140,7 @@ class Attention final : public Operation {
   const Buffer& query_norm_;
   const Buffer& key_norm_;
   const Buffer& frequencies_;
+  const Buffer& sinks_;
   const Buffer& partials_;
   Kernel prepare_;
   Kernel attend_lone_;

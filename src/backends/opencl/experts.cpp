@@ -14,7 +14,7 @@ Recipe recipe_for(std::int64_t experts) {
 
 /// The shared expert's gate is one more row of the router.
 LinearOp router_of(const RouteOp& op) {
-  LinearOp linear{.norm = op.norm, .projections = {{op.router}}};
+  LinearOp linear{.norm = op.norm, .projections = {{op.router, op.bias}}};
   if (!op.shared_gate.empty()) {
     linear.projections.push_back({{.name = op.router.name,
                                    .shape = {op.router.columns(), 1},
@@ -38,12 +38,13 @@ class Route final : public Operation {
         input_(shop.resources.activation(op.input)),
         output_(shop.resources.activation(op.output)),
         choice_bias_(shop.resources.upload(op.choice_bias)),
+        expert_scales_(shop.resources.upload(op.expert_scales)),
         logits_(shop.resources.scratch(Scratch::results,
                                        sizeof(float) * shop.most_rows * (shape_.experts + 1))) {}
 
   void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
     router_.enqueue(queue, input_, logits_, rows, batch.host.phase);
-    queue.launch(choose_, {rows}, logits_, choice_bias_, output_, shape_);
+    queue.launch(choose_, {rows}, logits_, choice_bias_, expert_scales_, output_, shape_);
   }
 
  private:
@@ -53,6 +54,7 @@ class Route final : public Operation {
   const Buffer& input_;
   const Buffer& output_;
   const Buffer& choice_bias_;
+  const Buffer& expert_scales_;
   const Buffer& logits_;
 };
 
@@ -64,20 +66,29 @@ class Experts final : public Operation {
         used_(shop.resources.width(op.route) / 2),
         width_(shop.resources.width(op.residual)),
         most_pairs_(shop.most_rows * used_),
+        accumulates_(!op.output),
         expand_(shop.resources, shop.matrices,
-                {.norm = op.norm, .projections = {{op.gate}, {op.up}}, .epilogue = Epilogue::gate},
+                {.norm = op.norm,
+                 .projections = {{op.gate, op.gate_bias}, {op.up, op.up_bias}},
+                 .epilogue = Epilogue::gate,
+                 .nonlinearity = op.nonlinearity},
                 divide_up(most_pairs_, experts_)),
-        contract_(shop.resources, shop.matrices, {.projections = {{op.down}}},
+        contract_(shop.resources, shop.matrices, {.projections = {{op.down, op.down_bias}}},
                   divide_up(most_pairs_, experts_)),
         group_(shop.resources.kernel(recipe_for(experts_), "group_pairs")),
         mix_(shop.resources.kernel(recipe_for(experts_), "mix_experts")),
         residual_(shop.resources.activation(op.residual)),
+        output_(shop.resources.activation(op.output.value_or(op.residual))),
         route_(shop.resources.activation(op.route)),
         shared_(op.shared ? shop.resources.activation(*op.shared) : none_),
         hidden_(for_each_pair(shop, Scratch::hidden, sizeof(float) * op.gate.shape[1])),
         results_(for_each_pair(shop, Scratch::results, sizeof(float) * width_)),
         order_(for_each_pair(shop, Scratch::order, sizeof(int))),
-        tiles_(for_each_pair(shop, Scratch::tiles, sizeof(Tile))) {}
+        tiles_(for_each_pair(shop, Scratch::tiles, sizeof(Tile))) {
+    if (op.clamped) {
+      expand_.clamp(*op.clamped);
+    }
+  }
 
   void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
     const int pairs = rows * used_;
@@ -88,8 +99,8 @@ class Experts final : public Operation {
     expand_.enqueue(queue, residual_, hidden_, work);
     work.tokens_per_input = 1;
     contract_.enqueue(queue, hidden_, results_, work);
-    queue.launch(mix_, {groups_for(width_), rows}, residual_, route_, results_, shared_, width_,
-                 used_);
+    queue.launch(mix_, {groups_for(width_), rows}, output_, route_, results_, shared_, width_,
+                 used_, flag(accumulates_));
   }
 
  private:
@@ -102,12 +113,14 @@ class Experts final : public Operation {
   int used_;
   int width_;
   int most_pairs_;
+  bool accumulates_;
   Products expand_;
   Products contract_;
   Kernel group_;
   Kernel mix_;
   Buffer none_;
   const Buffer& residual_;
+  const Buffer& output_;
   const Buffer& route_;
   const Buffer& shared_;
   const Buffer& hidden_;

@@ -64,16 +64,36 @@ class Linear final : public Operation {
   Linear(const Workshop& shop, const LinearOp& op)
       : products_(shop.resources, shop.matrices, op, shop.most_rows, shop.on_outputs),
         input_(shop.resources.activation(op.input)),
-        output_(shop.resources.activation(op.output)) {}
+        output_(shop.resources.activation(op.output)),
+        width_(shop.resources.width(op.output)) {
+    if (op.factors) {
+      factors_ = {shop.resources.kernel({{"rows.cl"}}, "multiply_rows"),
+                  &shop.resources.activation(op.factors->activation),
+                  shop.resources.width(op.factors->activation), op.factors->first};
+    }
+  }
 
   void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
     products_.enqueue(queue, input_, output_, rows, batch);
+    if (factors_) {
+      queue.launch(factors_->kernel, {groups_for(width_), rows}, output_, *factors_->buffer, width_,
+                   factors_->width, factors_->first);
+    }
   }
 
  private:
+  struct Factors {
+    Kernel kernel;
+    const Buffer* buffer;
+    int width;
+    int first;
+  };
+
   Products products_;
   const Buffer& input_;
   const Buffer& output_;
+  int width_;
+  std::optional<Factors> factors_;
 };
 
 }  // namespace

@@ -40,7 +40,7 @@ std::vector<Bundle> bundle(const LinearOp& op) {
   return bundles;
 }
 
-/// One for each row of the bundle's matrix, or none if all are zero.
+/// One for each row of the bundle's matrix, expert by expert, or none if all are zero.
 std::vector<float> join_biases(const Bundle& bundle) {
   const bool paired = bundle.finish == finish_gate;
   std::vector<float> joined;
@@ -50,9 +50,10 @@ std::vector<float> join_biases(const Bundle& bundle) {
   }
   std::size_t first = 0;
   for (const auto& [weights, bias, terms] : bundle.projections) {
-    joined.resize(bias.empty() ? joined.size() : rows);
-    for (std::size_t row = 0; row < bias.size(); ++row) {
-      joined[first + (paired ? 2 * row : row)] = bias[row];
+    const std::size_t own_rows = weights.shape[1];
+    joined.resize(bias.empty() ? joined.size() : bias.size() / own_rows * rows);
+    for (std::size_t index = 0; index < bias.size(); ++index) {
+      joined[index / own_rows * rows + first + index % own_rows * (paired ? 2 : 1)] = bias[index];
     }
     first += paired ? 1 : weights.shape[1];
   }
@@ -110,6 +111,12 @@ Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& 
   }
 }
 
+void Products::clamp(const ClampedSwiglu& curve) {
+  shape_.curve = curve_clamped;
+  shape_.limit = curve.limit;
+  shape_.slope = curve.slope;
+}
+
 Workload Products::workload(int tokens, Phase phase) const {
   const int size = tile_size_for(tokens, phase, settings_);
   return {.tokens = tokens, .tile_size = size, .tile_count = divide_up(tokens, size)};
@@ -121,6 +128,7 @@ void Products::enqueue_launch(Queue& queue, const Launch& launch, const Buffer& 
   shape.tokens = work.tokens;
   shape.tokens_per_input = work.tokens_per_input;
   shape.bias_stride = adapted ? launch.rows : 0;
+  shape.expert_bias_stride = launch.rows;
   shape.finish = launch.finish;
   shape.first_column = launch.first_column;
   const Buffer& bias = adapted ? *token_biases_ : *launch.bias;

@@ -19,6 +19,9 @@ class Products {
   Products(Resources& resources, MatrixStore& matrices, const LinearOp& op, int most_tokens,
            bool on_outputs = false);
 
+  /// Replaces the gate's nonlinearity.
+  void clamp(const ClampedSwiglu& curve);
+
   void enqueue(Queue& queue, const Buffer& input, const Buffer& output, const Workload& work) const;
   /// For matrices that are no stacks.
   void enqueue(Queue& queue, const Buffer& input, const Buffer& output, int tokens,

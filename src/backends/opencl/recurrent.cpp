@@ -117,6 +117,7 @@ class DeltaNet final : public Recurrent {
         channels_(op.conv.channels()),
         shape_{.key_heads = op.key_heads,
                .value_heads = op.value_heads,
+               .adjacent_values = flag(op.adjacent_values),
                .value_width = op.value_width,
                .input_width = resources.width(op.input),
                .history_floats = history_floats(op.conv),

@@ -13,12 +13,11 @@ class Norm final : public Operation {
         input_(resources.activation(op.input)),
         output_(resources.activation(op.output)),
         weight_(resources.upload(op.norm.weight)),
-        bias_(resources.upload(op.bias)),
-        width_(resources.width(op.input)) {}
+        bias_(resources.upload(op.bias)) {}
 
   void enqueue(Queue& queue, const DeviceBatch& /*batch*/, int rows) const override {
-    queue.launch(kernel_, {rows}, input_, output_, weight_, bias_, width_, op_.norm.epsilon,
-                 flag(op_.centered), flag(op_.accumulates));
+    queue.launch(kernel_, {rows * op_.stretches}, input_, output_, weight_, bias_, op_.length(),
+                 op_.norm.epsilon, flag(op_.centered), flag(op_.accumulates), op_.kept);
   }
 
  private:
@@ -28,7 +27,6 @@ class Norm final : public Operation {
   const Buffer& output_;
   const Buffer& weight_;
   const Buffer& bias_;
-  int width_;
 };
 
 class Unfold final : public Operation {

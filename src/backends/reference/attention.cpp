@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "base/error.h"
 #include "base/parallel_for.h"
@@ -28,15 +29,15 @@ Head rotated(Head head, const Rope& rope, int position) {
   return head;
 }
 
-/// softmax(scale * keys * query) * values.
+/// softmax(scale * keys * query) * values, where the softmax has `sink` as one more score.
 Head attend(const Head& query, std::span<const Head> keys, std::span<const Head> values,
-            double scale) {
+            double scale, double sink) {
   std::vector<double> scores(keys.size());
   std::ranges::transform(keys, scores.begin(),
                          [&](const Head& key) { return scale * dot(query, key); });
-  const double largest = std::ranges::max(scores);
+  const double largest = std::max(std::ranges::max(scores), sink);
   Head result(query.size());
-  double total = 0;
+  double total = std::exp(sink - largest);
   for (std::size_t position = 0; position < scores.size(); ++position) {
     const double weight = std::exp(scores[position] - largest);
     total += weight;
@@ -49,6 +50,53 @@ Head attend(const Head& query, std::span<const Head> keys, std::span<const Head>
   }
   return result;
 }
+
+double sink_of(const Heads& heads, int head) {
+  return heads.sinks.empty() ? -std::numeric_limits<double>::infinity() : heads.sinks[head];
+}
+
+/// One row of the op's input, as its heads are once they are prepared.
+class InputRow {
+ public:
+  InputRow(const Heads& heads, std::span<const float> values, int position)
+      : heads_(heads), values_(values), position_(position), query_stride_(heads.gated ? 2 : 1) {}
+
+  [[nodiscard]] Head query(int head) const {
+    return rotated(head_at(head * query_stride_, heads_.query_norm), heads_.rope, position_);
+  }
+  [[nodiscard]] Head key(int head) const {
+    return rotated(head_at(first_key() + head, heads_.key_norm), heads_.rope, position_);
+  }
+  [[nodiscard]] Head value(int head) const {
+    std::optional<RmsNorm> norm;
+    if (heads_.value_epsilon) {
+      norm = {std::vector<float>(heads_.width, 1), *heads_.value_epsilon};
+    }
+    return head_at(first_key() + heads_.kv + head, norm);
+  }
+
+  /// Applies any gates to a query head's result.
+  void gate(int head, Head& result) const {
+    for (int i = 0; i < heads_.width; ++i) {
+      if (heads_.gated) {
+        result[i] *= sigmoid(values_[(2 * head + 1) * heads_.width + i]);
+      } else if (heads_.head_gates) {
+        result[i] *= sigmoid(values_.last(heads_.queries)[head]);
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] int first_key() const { return heads_.queries * query_stride_; }
+  [[nodiscard]] Head head_at(std::size_t index, const std::optional<RmsNorm>& norm) const {
+    return normalized(values_.subspan(index * heads_.width, heads_.width), norm);
+  }
+
+  const Heads& heads_;
+  std::span<const float> values_;
+  int position_;
+  int query_stride_;
+};
 
 /// One KV head of one sequence, in the key or the value cache.
 class CachedHeads {
@@ -100,23 +148,18 @@ void attention(const AttentionOp& op, std::span<const Segment> segments, Rows in
                const CacheView& keys, const CacheView& values, int threads) {
   const int group = op.heads.queries / op.heads.kv;
   const std::size_t width = op.heads.width;
-  const int query_stride = op.heads.gated ? 2 : 1;
-  const int first_key = op.heads.queries * query_stride;
-  const bool cross = op.cross();
   for (const Segment& segment : segments) {
-    const int length = segment.position + (cross ? 0 : segment.rows);
+    const int length = segment.position + (op.cross() ? 0 : segment.rows);
     KAMERTON_ASSERT(!op.bidirectional() || segment.position == 0);
-    const auto input_head = [&](int row, int head, const std::optional<RmsNorm>& norm) {
-      return normalized(input[segment.first_row + row].subspan(head * width, width), norm);
+    const auto input_row = [&](int row) {
+      return InputRow(op.heads, input[segment.first_row + row], segment.position + row);
     };
     for (int kv_head = 0; kv_head < op.heads.kv; ++kv_head) {
       const CachedHeads key_cache(keys, segment, kv_head, op.heads.width);
       const CachedHeads value_cache(values, segment, kv_head, op.heads.width);
-      for (int row = 0; row < length - segment.position; ++row) {
-        const int position = segment.position + row;
-        const Head key = input_head(row, first_key + kv_head, op.heads.key_norm);
-        key_cache.store(position, rotated(key, op.heads.rope, position));
-        value_cache.store(position, input_head(row, first_key + op.heads.kv + kv_head, {}));
+      for (int row = 0; op.stores_keys() && row < segment.rows; ++row) {
+        key_cache.store(segment.position + row, input_row(row).key(kv_head));
+        value_cache.store(segment.position + row, input_row(row).value(kv_head));
       }
 
       const std::vector<Head> all_keys = key_cache.load(oldest_seen(op, segment.position), length);
@@ -129,14 +172,11 @@ void attention(const AttentionOp& op, std::span<const Segment> segments, Rows in
         const int ahead = causal ? 0 : op.reach() > 0 ? op.reach() : length;
         const int count = std::min(position + 1 + ahead, length) - first;
         for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-          const Head query = rotated(input_head(row, head * query_stride, op.heads.query_norm),
-                                     op.heads.rope, position);
-          Head result = attend(query, std::span(all_keys).subspan(first, count),
-                               std::span(all_values).subspan(first, count), op.heads.scale);
-          if (op.heads.gated) {
-            std::ranges::transform(result, input_head(row, 2 * head + 1, {}), result.begin(),
-                                   [](double value, double gate) { return value * sigmoid(gate); });
-          }
+          Head result =
+              attend(input_row(row).query(head), std::span(all_keys).subspan(first, count),
+                     std::span(all_values).subspan(first, count),
+                     op.heads.scale * op.heads.growth.at(position), sink_of(op.heads, head));
+          input_row(row).gate(head, result);
           std::ranges::copy(result, output[segment.first_row + row].subspan(head * width).begin());
         }
       });

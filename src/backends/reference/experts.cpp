@@ -43,26 +43,40 @@ std::vector<int> choose(const RouteOp& op, std::span<const double> scores) {
   return chosen;
 }
 
-Projection expert_of(const Tensor& stack, int expert) {
-  return {stack.slice(expert * stack.shape[1], stack.shape[1])};
+Projection expert_of(const Tensor& stack, const std::vector<float>& bias, int expert) {
+  const std::int64_t rows = stack.shape[1];
+  Projection projection{stack.slice(expert * rows, rows)};
+  if (!bias.empty()) {
+    projection.bias.assign(bias.begin() + expert * rows, bias.begin() + (expert + 1) * rows);
+  }
+  return projection;
+}
+
+double join(const ExpertsOp& op, double gate, double up) {
+  if (!op.clamped) {
+    return activate(op.nonlinearity, gate) * up;
+  }
+  const double limit = op.clamped->limit;
+  gate = std::min(gate, limit);
+  return gate * sigmoid(op.clamped->slope * gate) * (std::clamp(up, -limit, limit) + 1);
 }
 
 Matrix run_expert(const ExpertsOp& op, int expert, const Matrix& inputs, int threads) {
-  const Matrix gates = project(expert_of(op.gate, expert), inputs, threads);
-  Matrix hidden = project(expert_of(op.up, expert), inputs, threads);
+  const Matrix gates = project(expert_of(op.gate, op.gate_bias, expert), inputs, threads);
+  Matrix hidden = project(expert_of(op.up, op.up_bias, expert), inputs, threads);
   for (std::size_t row = 0; row < hidden.size(); ++row) {
     for (std::size_t i = 0; i < hidden[row].size(); ++i) {
-      hidden[row][i] *= silu(gates[row][i]);
+      hidden[row][i] = join(op, gates[row][i], hidden[row][i]);
     }
   }
-  return project(expert_of(op.down, expert), hidden, threads);
+  return project(expert_of(op.down, op.down_bias, expert), hidden, threads);
 }
 
 }  // namespace
 
 void route(const RouteOp& op, Rows input, Rows output, int threads) {
   const Matrix inputs = normalized(input, op.norm);
-  const Matrix logits = project({op.router}, inputs, threads);
+  const Matrix logits = project({op.router, op.bias}, inputs, threads);
   const std::vector<double> shared_gate(op.shared_gate.begin(), op.shared_gate.end());
   for (int row = 0; row < input.count(); ++row) {
     const std::vector<double> scores = scores_of(op.scores, logits[row]);
@@ -73,8 +87,10 @@ void route(const RouteOp& op, Rows input, Rows output, int threads) {
     }
     const double factor = op.scale / (op.sum_epsilon ? total + *op.sum_epsilon : 1);
     for (int slot = 0; slot < op.used; ++slot) {
-      output[row][slot] = static_cast<float>(chosen[slot]);
-      output[row][op.used + slot] = static_cast<float>(scores[chosen[slot]] * factor);
+      const int expert = chosen[slot];
+      const double own_scale = op.expert_scales.empty() ? 1 : op.expert_scales[expert];
+      output[row][slot] = static_cast<float>(expert);
+      output[row][op.used + slot] = static_cast<float>(scores[expert] * factor * own_scale);
     }
     output[row].back() =
         shared_gate.empty() ? 1 : static_cast<float>(sigmoid(dot(shared_gate, inputs[row])));
@@ -82,7 +98,7 @@ void route(const RouteOp& op, Rows input, Rows output, int threads) {
 }
 
 void experts(const ExpertsOp& op, Rows residual, Rows routes, std::optional<Rows> shared,
-             int threads) {
+             Rows output, int threads) {
   struct Use {
     int row;
     double weight;
@@ -97,7 +113,8 @@ void experts(const ExpertsOp& op, Rows residual, Rows routes, std::optional<Rows
     }
   }
 
-  Matrix sums = normalized(residual, {});
+  Matrix sums = op.output ? Matrix(residual.count(), std::vector<double>(residual.width))
+                          : normalized(residual, {});
   const auto accumulate = [&](const Use& use, const auto& values) {
     for (int i = 0; i < residual.width; ++i) {
       sums[use.row][i] += use.weight * values[i];
@@ -117,7 +134,7 @@ void experts(const ExpertsOp& op, Rows residual, Rows routes, std::optional<Rows
     if (shared) {
       accumulate({row, routes[row].back()}, (*shared)[row]);
     }
-    std::ranges::copy(sums[row], residual[row].begin());
+    std::ranges::copy(sums[row], output[row].begin());
   }
 }
 

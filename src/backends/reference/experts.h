@@ -8,6 +8,6 @@ namespace kamerton::reference {
 
 void route(const RouteOp& op, Rows input, Rows output, int threads);
 void experts(const ExpertsOp& op, Rows residual, Rows routes, std::optional<Rows> shared,
-             int threads);
+             Rows output, int threads);
 
 }  // namespace kamerton::reference

@@ -1,8 +1,6 @@
 #include "backends/reference/linear.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numbers>
 #include <numeric>
 
 #include "base/arithmetic.h"
@@ -11,17 +9,6 @@
 
 namespace kamerton::reference {
 namespace {
-
-double activate(Nonlinearity nonlinearity, double x) {
-  if (nonlinearity == Nonlinearity::silu) {
-    return silu(x);
-  }
-  if (nonlinearity == Nonlinearity::gelu_erf) {
-    return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
-  }
-  const double inner = std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x);
-  return x / 2 * (1 + std::tanh(inner));
-}
 
 /// Column `column` of the output, given a row's projections side by side.
 double finish(const LinearOp& op, std::span<const double> projected, int column, float previous) {
@@ -112,6 +99,7 @@ void unfold(const UnfoldOp& op, const Batch& batch, Rows input, Rows output) {
 }
 
 void norm(const NormOp& op, Rows input, Rows output) {
+  input.width = output.width = op.length();
   for (int row = 0; row < input.count(); ++row) {
     std::vector<double> values = normalized(input[row], {});
     const double mean = std::accumulate(values.begin(), values.end(), 0.0) / input.width;
@@ -121,13 +109,14 @@ void norm(const NormOp& op, Rows input, Rows output) {
     normalize(values, op.norm);
     for (int i = 0; i < output.width; ++i) {
       const double bias = op.bias.empty() ? 0 : op.bias[i];
-      output[row][i] = static_cast<float>(values[i] + bias + (op.accumulates ? output[row][i] : 0));
+      const double earlier = op.accumulates ? static_cast<double>(op.kept) * output[row][i] : 0;
+      output[row][i] = static_cast<float>(values[i] + bias + earlier);
     }
   }
 }
 
-void linear(const LinearOp& op, const Batch& batch, bool on_outputs, Rows input, Rows output,
-            int threads) {
+void linear(const LinearOp& op, const Batch& batch, bool on_outputs, Rows input, Rows factors,
+            Rows output, int threads) {
   const Matrix inputs = normalized(input, op.norm);
   Matrix projected(input.count());
   for (const Projection& projection : op.projections) {
@@ -146,7 +135,8 @@ void linear(const LinearOp& op, const Batch& batch, bool on_outputs, Rows input,
   for (int row = 0; row < output.count(); ++row) {
     for (int column = 0; column < output.width; ++column) {
       float& value = output[row][column];
-      value = static_cast<float>(finish(op, projected[row], column, value));
+      const double factor = op.factors ? factors[row][op.factors->first + column] : 1;
+      value = static_cast<float>(finish(op, projected[row], column, value) * factor);
     }
   }
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 namespace kamerton::reference {
@@ -13,6 +14,17 @@ double sigmoid(double x) {
 
 double silu(double x) {
   return x * sigmoid(x);
+}
+
+double activate(Nonlinearity nonlinearity, double x) {
+  if (nonlinearity == Nonlinearity::silu) {
+    return silu(x);
+  }
+  if (nonlinearity == Nonlinearity::gelu_erf) {
+    return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
+  }
+  const double inner = std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x);
+  return x / 2 * (1 + std::tanh(inner));
 }
 
 double dot(std::span<const double> left, std::span<const double> right) {

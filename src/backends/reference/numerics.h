@@ -24,6 +24,7 @@ using Matrix = std::vector<std::vector<double>>;
 
 double sigmoid(double x);
 double silu(double x);
+double activate(Nonlinearity nonlinearity, double x);
 double dot(std::span<const double> left, std::span<const double> right);
 
 void normalize(std::span<double> values, const RmsNorm& norm);

@@ -69,7 +69,7 @@ void delta_step(const DeltaNetOp& op, std::size_t head, std::span<const float> i
                 std::span<const double> mixed, Rows memory, std::span<float> output) {
   const std::size_t key_width = op.key_width;
   const std::size_t value_width = op.value_width;
-  const std::size_t key_head = head % op.key_heads;
+  const std::size_t key_head = op.key_head_of(static_cast<int>(head));
   const std::vector<double> query =
       unit_length(mixed.subspan(key_head * key_width, key_width), op.l2_epsilon);
   const std::vector<double> key =

@@ -163,41 +163,42 @@ class ReferenceStage final : public Stage {
       const int width = program_.activations[id].width;
       return Rows{std::span(activations_[id]).first(count * width), width};
     };
-    std::visit(Overloaded{
-                   [&](const EmbedOp& op) { embed(op, batch, rows(op.output)); },
-                   [&](const UnfoldOp& op) { unfold(op, batch, rows(op.input), rows(op.output)); },
-                   [&](const LinearOp& op) {
-                     linear(op, batch, program_.runs_on_outputs(index), rows(op.input),
-                            rows(op.output), threads_);
-                   },
-                   [&](const AttentionOp& op) {
-                     run_attention(index, op, batch, rows(op.input),
-                                   op.stores_only() ? Rows() : rows(op.output));
-                   },
-                   [&](const KeepOutputsOp& op) {
-                     for (const ActivationId id : op.activations) {
-                       keep_outputs(batch, rows(id));
-                     }
-                   },
-                   [&](const SelectOp& op) { run_select(op, batch, rows(op.logits)); },
-                   [&](const NormOp& op) { norm(op, rows(op.input), rows(op.output)); },
-                   [&](const RouteOp& op) { route(op, rows(op.input), rows(op.output), threads_); },
-                   [&](const ExpertsOp& op) {
-                     const auto shared = op.shared ? std::optional(rows(*op.shared)) : std::nullopt;
-                     experts(op, rows(op.residual), rows(op.route), shared, threads_);
-                   },
-                   [&](const BlockConvOp& op) {
-                     block_conv(op, batch, rows(op.input), rows(op.corrections), rows(op.output));
-                   },
-                   [&](const CarryOp& op) {
-                     run_recurrent(index, op, batch, op.input ? rows(*op.input) : Rows(),
-                                   rows(op.output));
-                   },
-                   [&](const auto& op) {
-                     run_recurrent(index, op, batch, rows(op.input), rows(op.output));
-                   },
-               },
-               program_.ops[index]);
+    std::visit(
+        Overloaded{
+            [&](const EmbedOp& op) { embed(op, batch, rows(op.output)); },
+            [&](const UnfoldOp& op) { unfold(op, batch, rows(op.input), rows(op.output)); },
+            [&](const LinearOp& op) {
+              linear(op, batch, program_.runs_on_outputs(index), rows(op.input),
+                     op.factors ? rows(op.factors->activation) : Rows(), rows(op.output), threads_);
+            },
+            [&](const AttentionOp& op) {
+              run_attention(index, op, batch, rows(op.input),
+                            op.stores_only() ? Rows() : rows(op.output));
+            },
+            [&](const KeepOutputsOp& op) {
+              for (const ActivationId id : op.activations) {
+                keep_outputs(batch, rows(id));
+              }
+            },
+            [&](const SelectOp& op) { run_select(op, batch, rows(op.logits)); },
+            [&](const NormOp& op) { norm(op, rows(op.input), rows(op.output)); },
+            [&](const RouteOp& op) { route(op, rows(op.input), rows(op.output), threads_); },
+            [&](const ExpertsOp& op) {
+              const auto shared = op.shared ? std::optional(rows(*op.shared)) : std::nullopt;
+              experts(op, rows(op.residual), rows(op.route), shared,
+                      rows(op.output.value_or(op.residual)), threads_);
+            },
+            [&](const BlockConvOp& op) {
+              block_conv(op, batch, rows(op.input), rows(op.corrections), rows(op.output));
+            },
+            [&](const CarryOp& op) {
+              run_recurrent(index, op, batch, op.input ? rows(*op.input) : Rows(), rows(op.output));
+            },
+            [&](const auto& op) {
+              run_recurrent(index, op, batch, rows(op.input), rows(op.output));
+            },
+        },
+        program_.ops[index]);
   }
 
   void run_attention(int index, const AttentionOp& op, const Batch& batch, Rows input,

@@ -81,7 +81,7 @@ class Builder {
 
   RmsNorm norm(int columns) { return {random_values(columns, random_), 1e-6F}; }
 
-  ChannelConv conv(int channels, int taps = ChannelConv::max_taps) {
+  ChannelConv conv(int channels, int taps = 4) {
     return {taps, random_values(static_cast<std::size_t>(taps) * channels, random_)};
   }
 
@@ -149,11 +149,17 @@ class Builder {
                  .projections = {{matrix({width, width})}},
                  .epilogue = Epilogue::add,
                  .output = residual});
+    add(LinearOp{.input = residual,
+                 .norm = norm(width),
+                 .projections = {{matrix({width, 32})}},
+                 .epilogue = Epilogue::activate,
+                 .output = activation(32),
+                 .factors = Columns{gated, 64}});
   }
 
   void add_cases(Cases<AttentionOp> /*kind*/) { add_cases_of_each(Cases<Mask>()); }
 
-  /// A decoder's attention: plain, windowed and gated.
+  /// A decoder's attention: plain, windowed, with the rarer options, and gated.
   void add_cases(Cases<CausalMask> /*kind*/) {
     AttentionOp op{.input = project((heads + 2) * head_width),
                    .heads = {.queries = heads,
@@ -175,9 +181,33 @@ class Builder {
     windowed.mask = CausalMask{.window = 9};
     add(std::move(windowed));
 
+    add_rarer_attention(op);
+
     op.input = project((2 * heads + 2) * head_width);
     op.heads.gated = true;
     add(std::move(op));
+  }
+
+  /// One op with the widest heads and every rare option, and another that borrows its cache.
+  void add_rarer_attention(AttentionOp op) {
+    constexpr int widest = 512;
+    op.heads = {.queries = 4,
+                .kv = 1,
+                .width = widest,
+                .query_norm = norm(widest),
+                .key_norm = norm(widest),
+                .rope = op.heads.rope,
+                .scale = 0.05F,
+                .head_gates = true,
+                .value_epsilon = 1e-6F,
+                .growth = {.rate = 0.2F, .period = 16},
+                .sinks = random_values(4, random_)};
+    op.output = activation(op.heads.queries * widest);
+    for (const bool borrowed : {false, true}) {
+      op.cache = {.shared = 2, .borrowed = borrowed};
+      op.input = project(static_cast<int>(op.input_width()));
+      add(op);
+    }
   }
 
   /// With the narrow heads that encoders have.
@@ -219,6 +249,12 @@ class Builder {
 
   void add_cases(Cases<NormOp> /*kind*/) {
     add(NormOp{.input = residual, .norm = norm(width), .centered = true, .output = residual});
+    add(NormOp{.input = project(width),
+               .norm = norm(64),
+               .accumulates = true,
+               .kept = 0.5F,
+               .output = residual,
+               .stretches = width / 64});
   }
 
   void add_cases(Cases<RouteOp> /*kind*/) {
@@ -228,6 +264,11 @@ class Builder {
                 .router = matrix({width, experts}, WeightFormat::f32),
                 .used = used_experts,
                 .output = route_});
+    RouteOp adjusted = std::get<RouteOp>(program.ops.back());
+    adjusted.bias = random_values(experts, random_);
+    adjusted.expert_scales = random_values(experts, random_);
+    adjusted.output = activation(2 * used_experts + 1);
+    add(std::move(adjusted));
   }
 
   void add_cases(Cases<ExpertsOp> /*kind*/) {
@@ -239,6 +280,13 @@ class Builder {
                   .gate = std::move(gate),
                   .up = std::move(up),
                   .down = matrix({width, width, experts})});
+    ExpertsOp clamped = std::get<ExpertsOp>(program.ops.back());
+    for (std::vector<float>* bias : {&clamped.gate_bias, &clamped.up_bias, &clamped.down_bias}) {
+      *bias = random_values(std::size_t{experts} * width, random_);
+    }
+    clamped.clamped = ClampedSwiglu{.limit = 1, .slope = 1.7F};
+    clamped.output = activation(width);
+    add(std::move(clamped));
   }
 
   void add_cases(Cases<DeltaNetOp> /*kind*/) {
@@ -259,6 +307,8 @@ class Builder {
   void add_cases(Cases<ShortConvOp> /*kind*/) {
     const ActivationId input = project(3 * 32);
     add(ShortConvOp{.input = input, .conv = conv(32), .output = activation(32)});
+    add(ShortConvOp{
+        .input = input, .conv = conv(32, ChannelConv::max_taps), .output = activation(32)});
     add(ShortConvOp{
         .input = input, .conv = conv(32, 3), .output = activation(32), .centered = true});
   }

@@ -97,10 +97,20 @@ void SelfCheck::work_through(Stage& stage, Example& example) const {
 std::vector<Verdict> SelfCheck::run(
     const Device& device, const StageOptions& options,
     const std::function<void(const std::string&, int, int)>& progress) const {
-  const std::unique_ptr<Stage> stage = device.compile(
-      program_, program_.all(), with_limits({.threads = options.threads, .picks = options.picks}));
+  StageOptions own = with_limits({.threads = options.threads, .picks = options.picks});
+  // Placement gives the CPU what a device cannot run.
+  for (int op = 0; op < program_.all().end; ++op) {
+    if (device.why_unsupported(program_, program_.ops[op])) {
+      own.absent.push_back(op);
+    }
+  }
+  const std::unique_ptr<Stage> stage = device.compile(program_, program_.all(), own);
   std::vector<Verdict> verdicts;
   for (int done = 0; const Example& expected : examples_) {
+    if (own.is_absent(expected.op)) {
+      ++done;
+      continue;
+    }
     const std::string label = label_of(traits_of(program_.ops[expected.op]));
     if (progress) {
       progress(label, done++, static_cast<int>(examples_.size()));

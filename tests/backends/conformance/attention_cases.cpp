@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <iterator>
 #include <map>
 
 #include "backends/conformance/compare.h"
@@ -15,8 +16,8 @@ using enum WeightFormat;
 using enum RopePairing;
 using Head = std::vector<float>;
 
-constexpr ActivationId input_id = 0;
-constexpr ActivationId output_id = 1;
+enum : ActivationId { input_id, output_id, lender_output_id, queries_id };
+
 constexpr PageId spare_page = 0;
 /// The root mean square of the scores: sharp enough that a few positions decide each output.
 constexpr float score_spread = 2;
@@ -26,6 +27,11 @@ struct View {
   bool gated = false;
   bool bidirectional = false;
   bool block = false;
+  bool head_gates = false;
+  bool value_norm = false;
+  bool growth = false;
+  bool sinks = false;
+  bool borrowed = false;  ///< A second op gives the output, from the cache that the first fills.
 };
 
 struct AttentionShape {
@@ -86,10 +92,7 @@ class AttentionTrial {
         group_(op_.window() > 0 ? CacheGroup::windowed : CacheGroup::full),
         schedule_(random_, shape.traffic.histories, shape.traffic.steps, op_.window()),
         options_{schedule_.limits(), shape.cache},
-        program_{{{"input", (op_.heads.queries * (op_.heads.gated ? 2 : 1) + 2 * op_.heads.kv) *
-                                op_.heads.width},
-                  {"output", op_.heads.queries * op_.heads.width}},
-                 {op_}},
+        program_(make_program(shape.view.borrowed)),
         page_bytes_(CacheLayout(program_, shape.cache).slot_bytes(group_)) {
     options_.limits.drafts = op_.sees_block();
     for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
@@ -146,7 +149,9 @@ class AttentionTrial {
                   .width = width,
                   .rope = make_rope(shape.pairing, (width - shape.unrotated) / 2, shape.magnitude),
                   .scale = score_spread / std::sqrt(static_cast<float>(width)),
-                  .gated = shape.view.gated},
+                  .gated = shape.view.gated,
+                  .head_gates = shape.view.head_gates,
+                  .growth = {.rate = shape.view.growth ? 0.1F : 0, .period = 63}},
         .mask = shape.view.bidirectional ? Mask(BidirectionalMask{shape.view.window})
                 : shape.view.block       ? Mask(BlockMask{shape.view.window})
                                          : CausalMask{shape.view.window},
@@ -155,7 +160,32 @@ class AttentionTrial {
       op.heads.query_norm = random_.norm(width);
       op.heads.key_norm = random_.norm(width);
     }
+    if (shape.view.value_norm) {
+      op.heads.value_epsilon = 0.05F;
+    }
+    if (shape.view.sinks) {
+      // From no weight to most of it.
+      op.heads.sinks = random_.values(op.heads.queries, 2 * score_spread);
+    }
     return op;
+  }
+
+  [[nodiscard]] Program make_program(bool borrows) const {
+    const int output_width = op_.heads.queries * op_.heads.width;
+    Program program{{{"input", static_cast<int>(op_.input_width())}, {"output", output_width}},
+                    {op_}};
+    if (borrows) {
+      AttentionOp lender = op_;
+      lender.cache.shared = 0;
+      lender.output = lender_output_id;
+      AttentionOp borrower = op_;
+      borrower.cache = {.shared = 0, .borrowed = true};
+      borrower.input = queries_id;
+      program.activations.push_back({"lender's output", output_width});
+      program.activations.push_back({"queries", output_width});
+      program.ops = {lender, borrower};
+    }
+    return program;
   }
 
   [[nodiscard]] WeightFormat format(Part part) const {
@@ -233,6 +263,7 @@ class AttentionTrial {
         for (int index = first; index < first + op_.heads.kv; ++index) {
           append(input, heads_[value][sequence][index]);
         }
+        append(input, random_.values(op_.heads.head_gates ? op_.heads.queries : 0, 2));
       }
     }
   }
@@ -256,6 +287,15 @@ class AttentionTrial {
   std::vector<float> run_step(Stage& stage, int step) const {
     Batch batch = schedule_.batch(step);
     batch.phase = op_.sees_block() ? Phase::decode : Phase::prompt;
+    if (program_.ops.size() > 1) {
+      // The borrower's queries are the lender's backwards, so that its output differs.
+      std::vector<float> queries;
+      for (auto row = inputs_[step].begin(); row != inputs_[step].end(); row += op_.input_width()) {
+        std::reverse_copy(row, row + program_.activations[queries_id].width,
+                          std::back_inserter(queries));
+      }
+      stage.write(queries_id, queries);
+    }
     return run_mixer(stage, program_, batch, inputs_[step]);
   }
 
@@ -370,6 +410,22 @@ void add_attention_cases(std::vector<Case>& cases, Size size) {
   add("window_100", mixed, {256, 1, 4, {}, halves, true}, {100});
   add("window_512", deep, {128, 2, 4}, {512});
   add("window_33_gated", crowded_traffic(18), {64, 1, 2}, {33, true});
+  add("sinks", mixed, {64, 2, 8, {}, halves}, {.sinks = true});
+  add("sinks_deep", deep, {128, 1, 3, {q8_0, q8_0}}, {.sinks = true});
+  add("sinks_window_128", deep, {64, 1, 8, {}, halves}, {.window = 128, .sinks = true});
+  add("growth", mixed, {128, 2, 4}, {.growth = true});
+  add("head_gates", mixed, {128, 2, 4, {}, halves, true}, {.head_gates = true});
+  add("head_gates_deep", deep, {64, 1, 12}, {.head_gates = true});
+  add("value_norm", mixed, {256, 2, 2, {}, halves, true}, {.window = 100, .value_norm = true});
+  add("value_norm", mixed, {64, 1, 3, {q8_0, q4_0}}, {.value_norm = true});
+  add("value_norm", mixed, {512, 2, 8, {}, halves, true}, {.value_norm = true});
+  add("mixed", mixed, {512, 1, 3, {q8_0, q4_0}, halves, true});
+  add("mixed", mixed, {384, 1, 2, {}, adjacent, false, 128});
+  add("deep", deep, {512, 1, 4, {}, halves, true});
+  add("borrowed", mixed, {128, 2, 4, {q8_0, q8_0}, halves, true}, {.borrowed = true});
+  add("borrowed_window_100", mixed, {256, 1, 8, {}, halves, true},
+      {.window = 100, .borrowed = true});
+  add("borrowed_deep", deep, {512, 1, 4, {}, halves, true}, {.borrowed = true});
   const Traffic whole = whole_traffic(size);
   add("bidirectional", whole, {32, 3, 1, {}, adjacent, false, 32}, {.bidirectional = true});
   add("bidirectional", whole, {64, 2, 1, {}, adjacent, false, 64}, {.bidirectional = true});

@@ -204,6 +204,7 @@ void add_decode_cases(std::vector<Case>& cases, Size size) {
                         .carries = true});
   add("hybrid_F16",
       {.width = 128, .threads = 1, .hybrid = true, .size = Size::small, .carries = true});
+  add("borrowing_F16", {.width = 128, .hybrid = true, .size = Size::small, .borrows = true});
   add("adapters_Q4_K_M",
       {.width = 256, .common = q4_k, .precise = q6_k, .size = Size::small, .adapted = true});
   add("adapters_hybrid_F16",

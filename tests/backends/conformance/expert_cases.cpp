@@ -12,7 +12,7 @@ namespace {
 
 using enum WeightFormat;
 
-enum : ActivationId { residual_id, route_id, shared_id };
+enum : ActivationId { residual_id, route_id, shared_id, output_id };
 
 struct RouteShape {
   int width = 0;
@@ -23,6 +23,8 @@ struct RouteShape {
   bool shared = false;
   float scale = 1;
   bool ties = false;
+  bool bias = false;
+  bool expert_scales = false;
   Size size = Size::full;
 };
 
@@ -52,6 +54,7 @@ bool is_clear_choice(RouteOp op, const std::vector<float>& input) {
   op.used = std::min(op.used + 1, static_cast<int>(op.router.rows()));
   op.sum_epsilon.reset();
   op.scale = 1;
+  op.expert_scales.clear();
   const std::vector<float> route = route_trial(op, input).expected.values;
   const auto rank = [&](int slot) {
     const float bias = op.choice_bias.empty() ? 0 : op.choice_bias[static_cast<int>(route[slot])];
@@ -76,11 +79,14 @@ StockTrial make_route_trial(const RouteShape& shape) {
                    .norm = random.norm(shape.width),
                    .router = shape.ties ? tying_router(random, shape.experts, shape.width)
                                         : random.matrix(f32, shape.experts, shape.width),
+                   .bias = random.values(shape.bias ? shape.experts : 0),
                    .scores = shape.scores,
                    .choice_bias = random.values(biased ? shape.experts : 0, 0.2F),
                    .used = shape.used,
                    .sum_epsilon = shape.sum_epsilon,
                    .scale = shape.scale,
+                   .expert_scales = shape.expert_scales ? random.norm(shape.experts).weight
+                                                        : std::vector<float>(),
                    .shared_gate = random.values(shape.shared ? shape.width : 0, 0.05F),
                    .output = route_id};
   std::vector<float> inputs;
@@ -95,7 +101,8 @@ StockTrial make_route_trial(const RouteShape& shape) {
   trial.row_counts = usual_row_counts(shape.size);
   for (int index = 0; index < std::ssize(trial.expected.values); ++index) {
     const bool is_expert = index % trial.expected.width < op.used;
-    trial.expected.noise.push_back(is_expert ? 0 : 0x1p-16F * trial.expected.values[index]);
+    trial.expected.noise.push_back(is_expert ? 0
+                                             : 0x1p-16F * std::abs(trial.expected.values[index]));
   }
   return trial;
 }
@@ -109,6 +116,10 @@ struct ExpertsShape {
   bool shared = false;
   /// Every row uses the last expert, most use a few others, and some experts get no row.
   bool skewed = false;
+  bool biases = false;
+  Nonlinearity nonlinearity = Nonlinearity::silu;
+  bool clamped = false;
+  bool stores = false;
   std::vector<int> row_counts;
 };
 
@@ -136,22 +147,37 @@ StockTrial make_experts_trial(const ExpertsShape& shape) {
                .route = route_id,
                .gate = random.stack(shape.formats[0], shape.experts, shape.hidden, shape.width),
                .up = random.stack(shape.formats[1], shape.experts, shape.hidden, shape.width),
-               .down = random.stack(shape.formats[2], shape.experts, shape.width, shape.hidden)};
+               .down = random.stack(shape.formats[2], shape.experts, shape.width, shape.hidden),
+               .gate_bias = random.values(shape.biases ? shape.experts * shape.hidden : 0, 0.5F),
+               .up_bias = random.values(shape.biases ? shape.experts * shape.hidden : 0, 0.5F),
+               .down_bias = random.values(shape.biases ? shape.experts * shape.width : 0, 0.5F),
+               .nonlinearity = shape.nonlinearity};
+  if (shape.clamped) {
+    // Low enough that many sums reach it.
+    op.clamped = ClampedSwiglu{.limit = 1.25F, .slope = 1.702F};
+  }
+  if (shape.stores) {
+    op.output = output_id;
+  }
   StockTrial trial{.program = {{{"residual", shape.width},
                                 {"route", 2 * shape.used + 1},
-                                {"shared", shape.width}},
+                                {"shared", shape.width},
+                                {"output", shape.width}},
                                {op}},
                    .stock = std::ranges::max(shape.row_counts) > 100 ? 67 : 11,
-                   .output = residual_id,
+                   .output = op.output.value_or(residual_id),
                    .row_counts = shape.row_counts};
   for (int row = 0; row < trial.stock; ++row) {
     append(trial.inputs[residual_id],
            random.values(shape.width, magnitudes[row % magnitudes.size()]));
     append(trial.inputs[route_id], random_route(random, shape));
   }
+  trial.inputs.try_emplace(trial.output, trial.inputs[residual_id].size(), not_a_number);
   trial.ask_reference();
   std::vector<float> routed = trial.expected.values;
-  std::ranges::transform(routed, trial.inputs[residual_id], routed.begin(), std::minus());
+  if (!shape.stores) {
+    std::ranges::transform(routed, trial.inputs[residual_id], routed.begin(), std::minus());
+  }
   if (shape.shared) {
     std::get<ExpertsOp>(trial.program.ops.front()).shared = shared_id;
     trial.inputs[shared_id] = random.values(routed.size(), 0.5F);
@@ -178,6 +204,9 @@ void add_route_cases(std::vector<Case>& cases, Size size) {
   add("all_of_3", {32, 3, 3, softmax, 0.0F});
   add("softmax_ties", {64, 200, 8, softmax, 0.0F, false, 1, true});
   add("sigmoid_ties", {64, 19, 6, sigmoid, 1e-6F, false, 1, true});
+  add("bias", {.width = 96, .experts = 32, .used = 4, .sum_epsilon = 0.0F, .bias = true});
+  add("expert_scales",
+      {.width = 64, .experts = 128, .used = 8, .sum_epsilon = 0.0F, .expert_scales = true});
 }
 
 }  // namespace
@@ -199,6 +228,19 @@ void add_expert_cases(std::vector<Case>& cases, Size size) {
   add("skewed_shared", {128, 64, 16, 4, {q8_0, q8_0, q8_0}, true, true}, usual);
   add("many_experts", {64, 32, 512, 10, {q4_0, q4_0, q5_0}, true}, usual);
   add("mixed_formats", {256, 32, 6, 1, {q5_k, q4_0, f16}, false, true}, usual);
+  const auto add_clamped = [&](std::string name, ExpertsShape shape) {
+    shape.biases = shape.clamped = true;
+    add(std::move(name), std::move(shape), usual);
+  };
+  add_clamped("clamped_MXFP4", {320, 320, 8, 4, {mxfp4, mxfp4, mxfp4}});
+  add_clamped("clamped_mixed", {96, 96, 5, 2, {q8_0, f16, bf16}});
+  const auto add_stored = [&](std::string name, ExpertsShape shape) {
+    shape.nonlinearity = Nonlinearity::gelu;
+    shape.stores = true;
+    add(std::move(name), std::move(shape), usual);
+  };
+  add_stored("stored_gelu", {256, 192, 16, 8, {q4_k, q4_k, q8_0}});
+  add_stored("stored_gelu_float", {64, 32, 4, 2, {f32, f32, f32}, true});
   if (size == Size::full) {
     add("hidden_512", {512, 512, 16, 8, {q4_k, q4_k, q6_k}, true}, {1, 2, 9, 130});
     add("hidden_1792", {2048, 1792, 6, 4, {q8_0, q8_0, q8_0}}, {1, 3, 33});

@@ -14,6 +14,8 @@ using enum Epilogue;
 
 constexpr ActivationId input_id = 0;
 constexpr ActivationId output_id = 1;
+constexpr ActivationId factors_id = 2;
+constexpr int first_factor = 24;
 constexpr int group_width = 32;
 constexpr float outlier_value = 100'000;
 
@@ -34,6 +36,7 @@ struct LinearShape {
   bool optional = false;
   /// As large as a real model's, so run on fewer rows.
   bool large = false;
+  bool factors = false;
   Size size = Size::full;
 };
 
@@ -43,7 +46,7 @@ Program program_of(const LinearOp& op) {
     width = (op.epilogue == store ? width : 0) + static_cast<int>(projection.weights.rows());
   }
   const auto input_width = static_cast<int>(op.projections.front().weights.columns());
-  return {{{"input", input_width}, {"output", width}}, {op}};
+  return {{{"input", input_width}, {"output", width}, {"factors", 2 * first_factor + width}}, {op}};
 }
 
 /// The length of the error that rounding each group to 8 bits leaves in a normalised input.
@@ -92,6 +95,9 @@ class LinearTrial {
     for (const auto& [format, rows, bias] : shape.matrices) {
       op.projections.push_back(
           {random.matrix(format, rows, shape.width), random.values(bias ? rows : 0, 0.5F)});
+    }
+    if (shape.factors) {
+      op.factors = Columns{factors_id, first_factor};
     }
     trial_ = {.program = program_of(op), .stock = stock_, .output = output_id};
     make_inputs(random);
@@ -143,6 +149,10 @@ class LinearTrial {
       }
       append(trial_.inputs[input_id], input);
       append(trial_.inputs[output_id], before);
+      // None is above 1, so they add no noise.
+      for (int column = 0; shape_.factors && column < 2 * first_factor + width; ++column) {
+        trial_.inputs[factors_id].push_back(random.between(-1, 1));
+      }
     }
   }
 
@@ -237,6 +247,13 @@ void add_linear_cases(std::vector<Case>& cases, Size size) {
   add_case("activate_erf_float", {96, {{f16, 64, true}}, activate, false, gelu_erf});
   add_case("activate_silu", {256, {{q4_k, 48}}, activate, true});
   add_case("gate_erf", {64, {{q4_0, 40}, {q4_0, 40}}, gate, true, gelu_erf});
+  for (const WeightFormat format : {q8_0, f32}) {
+    add_case(fmt::format("factors_{}", format_info(format).name), {.width = 96,
+                                                                   .matrices = {{format, 160}},
+                                                                   .epilogue = activate,
+                                                                   .nonlinearity = gelu,
+                                                                   .factors = true});
+  }
   add_case("ragged_width",
            {.width = 172, .matrices = {{f16, 37}, {f32, 8}}, .norm = true, .optional = true});
 

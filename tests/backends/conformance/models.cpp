@@ -79,6 +79,10 @@ class HybridBuilder {
                 .scale = std::sqrt(static_cast<float>(width_))});
     add_delta_layer();
     add_conv_layer();
+    if (shape.borrows) {
+      add_borrowing_layer(head_width, 200);
+      add_borrowing_layer(512, 0);
+    }
     add_attention_layer();
     const ActivationId scores = project({model_vocabulary});
     program.activations[scores].outputs_only = true;
@@ -101,7 +105,8 @@ class HybridBuilder {
   }
 
   void add_conv_layer() {
-    const ShortConvOp op{project({3 * width_}), random_.conv(width_, 3), activation(width_)};
+    const ShortConvOp op{project({3 * width_}), random_.conv(width_, shape_.borrows ? 7 : 3),
+                         activation(width_)};
     add(op);
     const ActivationId result = activation(width_);
     contract(op.output, Epilogue::store, result);
@@ -119,6 +124,28 @@ class HybridBuilder {
     const CarryOp op{input, width_, activation(width_)};
     add(op);
     contract(op.output, Epilogue::add, residual);
+  }
+
+  void add_borrowing_layer(int own_width, int window) {
+    AttentionOp op{.heads = {.queries = 4,
+                             .kv = 1,
+                             .width = own_width,
+                             .rope = make_rope(RopePairing::halves, own_width / 2),
+                             .scale = 0.1F,
+                             .head_gates = true,
+                             .value_epsilon = 1e-6F,
+                             .growth = {.rate = 0.1F, .period = 64},
+                             .sinks = random_.values(4)},
+                   .cache = {.shared = own_width},
+                   .mask = CausalMask{window},
+                   .output = activation(4 * own_width)};
+    for (const bool borrowed : {false, true}) {
+      op.cache.borrowed = borrowed;
+      op.input = project({static_cast<int>(op.input_width()) - 4, 4});
+      add(op);
+      contract(op.output, Epilogue::add, residual);
+    }
+    end_layer();
   }
 
   void add_attention_layer() {
@@ -172,8 +199,9 @@ class HybridBuilder {
   }
 
   void contract(ActivationId input, Epilogue epilogue, ActivationId output) {
+    const int columns = program.activations[input].width;
     add(LinearOp{.input = input,
-                 .projections = {{random_.matrix(shape_.precise, width_, width_)}},
+                 .projections = {{random_.matrix(shape_.precise, width_, columns)}},
                  .epilogue = epilogue,
                  .output = output});
   }

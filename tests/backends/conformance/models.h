@@ -23,6 +23,8 @@ struct ModelShape {
   bool carries = false;  ///< A hybrid also has a Carry op,
   bool recalls = false;  ///< and before it one with no input.
   bool adapted = false;  ///< For decode cases: each sequence uses two adapters in its own way.
+  /// A hybrid model gets a long convolution, and layers that borrow a cache, with rare options.
+  bool borrows = false;
 };
 
 Program make_model(const ModelShape& shape, Random& random);

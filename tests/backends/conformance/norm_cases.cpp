@@ -13,18 +13,23 @@ struct NormShape {
   Target target = Target::other;
   bool centered = false;
   bool bias = false;
+  int stretches = 1;
+  float kept = 1;
   Size size = Size::full;
 };
 
 StockTrial make_norm_trial(const NormShape& shape) {
   constexpr std::array magnitudes{1.0F, 0.01F, 0.0F, 3000.0F};
   Random random;
+  const int length = shape.width / shape.stretches;
   const NormOp op{.input = 0,
-                  .norm = random.norm(shape.width),
+                  .norm = random.norm(length),
                   .centered = shape.centered,
-                  .bias = random.values(shape.bias ? shape.width : 0, 0.5F),
+                  .bias = random.values(shape.bias ? length : 0, 0.5F),
                   .accumulates = shape.target == Target::accumulated,
-                  .output = shape.target == Target::in_place ? 0 : 1};
+                  .kept = shape.kept,
+                  .output = shape.target == Target::in_place ? 0 : 1,
+                  .stretches = shape.stretches};
   StockTrial trial{.program = {{{"input", shape.width}, {"output", shape.width}}, {op}},
                    .stock = 11,
                    .output = op.output,
@@ -56,6 +61,8 @@ void add_norm_cases(std::vector<Case>& cases, Size size) {
   add("layer", {33, Target::other, true});
   add("layer_in_place", {384, Target::in_place, true, true});
   add("layer_accumulated", {96, Target::accumulated, true, true});
+  add("rms_kept", {.width = 704, .target = Target::accumulated, .kept = 0.3F});
+  add("rms_stretches", {.width = 5 * 256, .target = Target::accumulated, .stretches = 5});
 }
 
 }  // namespace kamerton::conformance

@@ -25,6 +25,7 @@ struct RecurrentShape {
   DeltaShape delta;
   Traffic traffic;
   std::vector<int> snapshot_rows;  ///< Each step takes a snapshot after those that it has.
+  bool adjacent_values = false;
 };
 
 Program make_program(Random& random, const RecurrentShape& shape) {
@@ -35,6 +36,7 @@ Program make_program(Random& random, const RecurrentShape& shape) {
   DeltaNetOp op = random.delta_net(shape.delta, shape.taps);
   op.input = input_id;
   op.output = output_id;
+  op.adjacent_values = shape.adjacent_values;
   return {{{"input", shape.delta.input_width()}, {"output", op.value_heads * op.value_width}},
           {op}};
 }
@@ -310,6 +312,9 @@ void add_recurrent_cases(std::vector<Case>& cases, Size size) {
   add_conv("taps_2", 16, 2, ragged);
   add_conv("taps_3", size == Size::full ? 2048 : 256, 3, ragged);
   add_conv("taps_4", 100, 4, ragged);
+  add_conv("taps_5", 40, 5, crowded);
+  add_conv("taps_7", 288, 7, ragged);
+  add_conv("taps_8", 32, 8, lengthy);
   add_conv("crowded", 96, 3, crowded);
   add_conv("long", 128, 3, lengthy);
   cases.push_back(make_case<CenteredTrial>("ShortConv", "centered", 100));
@@ -345,6 +350,10 @@ void add_recurrent_cases(std::vector<Case>& cases, Size size) {
     cases.push_back(
         make_case<RecurrentTrial>("DeltaNet", fmt::format("snapshots_w{}", width),
                                   RecurrentShape{4, 0, {1, width, 2, width}, mixed, rows}));
+    cases.push_back(make_case<RecurrentTrial>(
+        "DeltaNet", fmt::format("adjacent_values_w{}", width),
+        RecurrentShape{
+            .taps = 4, .delta = {2, width, 6, width}, .traffic = ragged, .adjacent_values = true}));
   }
   cases.push_back({"States", "slots", [] { return check_state_slots; }});
   cases.push_back({"States", "beside_steps", [] { return check_transfers_beside_steps; }});

@@ -76,6 +76,13 @@ inline Floats activate(Nonlinearity nonlinearity, Floats x) {
   return x * sigmoid(argument);
 }
 
+inline Floats clamped_swiglu(ClampedSwiglu curve, Floats gate, Floats up) {
+  const auto limit = broadcast<Floats>(curve.limit);
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return gate * sigmoid(curve.slope * gate) * (up + 1.0F);
+}
+
 /// `result(projection, earlier)` gives each vector of the output. Its arguments load the same place
 /// in a projection, by its index, and in the output.
 [[gnu::always_inline]] inline void finish_with(const EpilogueTask task, const auto& result) {
@@ -97,7 +104,10 @@ inline Floats activate(Nonlinearity nonlinearity, Floats x) {
 
 [[gnu::flatten]] inline void finish(const EpilogueTask& task) {
   const Nonlinearity curve = task.nonlinearity;
-  if (task.epilogue == Epilogue::gate) {
+  if (task.clamped != nullptr) {
+    const ClampedSwiglu clamped = *task.clamped;
+    finish_with(task, [&](auto sum, auto) { return clamped_swiglu(clamped, sum(0), sum(1)); });
+  } else if (task.epilogue == Epilogue::gate) {
     finish_with(task, [&](auto sum, auto) { return activate(curve, sum(0)) * sum(1); });
   } else if (task.epilogue == Epilogue::activate) {
     finish_with(task, [&](auto sum, auto) { return activate(curve, sum(0)); });

@@ -88,6 +88,7 @@ struct EpilogueTask {
   std::array<const float*, 2> bias{};  ///< [rows], or null.
   float* output = nullptr;
   std::size_t output_stride = 0;
+  const ClampedSwiglu* clamped = nullptr;  ///< Null, or a gate's function instead.
 };
 
 /// One KV head of one Attention op, across all pages. See KvCache for the layout.

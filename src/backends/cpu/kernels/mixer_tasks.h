@@ -39,7 +39,7 @@ struct DeltaTask {
   std::size_t output_stride = 0;
 };
 
-/// One row of a Norm op.
+/// What a Norm op takes by itself: a row, or a stretch of one.
 struct NormTask {
   const float* input = nullptr;
   int width = 0;
@@ -48,6 +48,7 @@ struct NormTask {
   float epsilon = 0;
   bool centered = false;
   bool accumulates = false;
+  float kept = 1;
   float* output = nullptr;
 };
 

@@ -258,7 +258,7 @@ inline void normalize_row(const NormTask& task) {
       result += load_some(task.bias + i, left);
     }
     if (task.accumulates) {
-      result += load_some(task.output + i, left);
+      result += task.kept * load_some(task.output + i, left);
     }
     store_some(task.output + i, left, result);
   }

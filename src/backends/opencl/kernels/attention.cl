@@ -109,8 +109,9 @@ kernel WORK_GROUP(group_lanes, 1) void attend(ATTENTION_ARGUMENTS) {
     const int query = first + first_summed + own;
     const int head = kv_head * group + query % group;
     if (!idle && query <= last) {
-      store_output(shape, input, output, segment.first_row + query / group, head, own_quad,
-                   sums[own] / totals[own]);
+      store_output(
+          shape, input, output, segment.first_row + query / group, head, own_quad,
+          sums[own] / (totals[own] + sink_weight(sinks, head, largest[first_summed + own])));
     }
   }
 }

@@ -95,9 +95,10 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
   struct AttentionShape changes = shape;
   changes.rope_pairs *= fused;
   changes.scale = fused ? shape.scale : 1;
+  changes.growth_rate = fused ? shape.growth_rate : 0;
   load_heads(&held, input, shape, tile);
   transform_heads(&held, changes, row.position, fused ? query_norm : 0, key_norm, frequencies);
-  if (fused && !CROSS && (row.position / page_slots - begin / page_slots) % splits == split) {
+  if (fused && STORES && (row.position / page_slots - begin / page_slots) % splits == split) {
     cache_heads(&held, keys, values, shape, row, kv_head);
   }
   if (lane < QUERIES) {
@@ -175,8 +176,9 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
       total += scores[query][slots];
     }
     if (splits == 1) {
-      store_output(shape, input, output, segment.first_row, tile.first + query, quad,
-                   sum / sum_of(total));
+      store_output(
+          shape, input, output, segment.first_row, tile.first + query, quad,
+          sum / (sum_of(total) + sink_weight(sinks, tile.first + query, softmax[query].x)));
     } else {
       global float4* partial =
           partials + ((get_group_id(2) * shape.heads + tile.first + query) * most_splits + split) *
@@ -194,7 +196,7 @@ kernel WORK_GROUP(group_lanes,
                   1) void merge_splits(global const float* input, global float4* output,
                                        global const float4* partials, global const int* batch,
                                        const struct AttentionShape shape, int first_segment,
-                                       int most_splits) {
+                                       global const float* sinks, int most_splits) {
   const struct PackedSegment segment = batch_segment(batch, first_segment + get_group_id(1));
   const int head = get_global_id(0) / HEAD_QUADS;
   const int quad = get_global_id(0) % HEAD_QUADS;
@@ -215,5 +217,6 @@ kernel WORK_GROUP(group_lanes,
     sum += weight * partials[split * PARTIAL_QUADS + quad];
     total += weight * summary.y;
   }
-  store_output(shape, input, output, segment.first_row, head, quad, sum / total);
+  store_output(shape, input, output, segment.first_row, head, quad,
+               sum / (total + sink_weight(sinks, head, top)));
 }

@@ -1,5 +1,6 @@
 // The KV cache, in the device-neutral layout: [page][KV head][slot], then a head in GGUF blocks.
-// KEY_BITS and VALUE_BITS are 16, 8 or 4, for F16, Q8_0 and Q4_0. CROSS is 1 for cross attention.
+// KEY_BITS and VALUE_BITS are 16, 8 or 4, for F16, Q8_0 and Q4_0. CROSS is 1 for cross attention,
+// and STORES is 1 if the input has keys and values.
 
 #define HEAD_QUADS (HEAD_WIDTH / 4)
 #define BLOCK_BYTES(bits) (2 + 4 * (bits))
@@ -73,18 +74,26 @@ INLINE void store_cached(int bits, global uchar* head, local const float* values
 // Where a head starts in the op's input. Heads count queries, then keys, then values.
 INLINE size_t input_offset(struct AttentionShape shape, size_t row, int head) {
   const int gates = shape.gated ? shape.heads : 0;
-  const int keys_and_values = CROSS ? 0 : 2 * shape.kv_heads;
-  return (row * (shape.heads + gates + keys_and_values) + head + min(head, gates)) * HEAD_WIDTH;
+  return row * shape.input_width + (head + min(head, gates)) * HEAD_WIDTH;
 }
 
+// `sinks` may be null.
 #define ATTENTION_ARGUMENTS                                                                   \
   global const float *input, global uchar *keys, global uchar *values, global float4 *output, \
-      global const int *batch, const struct AttentionShape shape, int first_segment
+      global const int *batch, const struct AttentionShape shape, int first_segment,          \
+      global const float *sinks
+
+// A head's sink adds this to a softmax's total, whose largest score was `top`.
+INLINE float sink_weight(global const float* sinks, int head, float top) {
+  return sinks ? exp(sinks[head] - top) : 0;
+}
 
 INLINE void store_output(struct AttentionShape shape, global const float* input,
                          global float4* output, size_t row, int head, int quad, float4 result) {
   if (shape.gated) {
     result /= 1 + exp(-vload4(HEAD_QUADS + quad, input + input_offset(shape, row, head)));
+  } else if (shape.head_gates) {
+    result *= sigmoid(input[(row + 1) * shape.input_width - shape.heads + head]);
   }
   output[(row * shape.heads + head) * HEAD_QUADS + quad] = result;
 }

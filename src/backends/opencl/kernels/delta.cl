@@ -17,6 +17,8 @@ kernel WORK_GROUP(group_lanes, 1) void delta_rule(global const float* input, glo
     return;
   }
   const int head = column / shape.value_width;
+  const int key_head =
+      shape.adjacent_values ? head / (shape.value_heads / shape.key_heads) : head % shape.key_heads;
   const int key_floats = shape.key_heads * KEY_WIDTH;
   global float* stored = states + (size_t)segment.state * shape.state_floats +
                          shape.history_floats + head * KEY_WIDTH * shape.value_width +
@@ -28,7 +30,7 @@ kernel WORK_GROUP(group_lanes, 1) void delta_rule(global const float* input, glo
 
   for (size_t row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
     global const float* token = input + row * shape.input_width;
-    global const float* query = token + head % shape.key_heads * KEY_WIDTH;
+    global const float* query = token + key_head * KEY_WIDTH;
     global const float* key = query + key_floats;
     global const float* alpha = token + 2 * (key_floats + columns) + head;
     const float decay = exp(decay_rate[head] * softplus(*alpha + time_bias[head]));

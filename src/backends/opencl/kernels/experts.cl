@@ -5,9 +5,10 @@ INLINE float score_of(struct RouteShape shape, float logit, float largest, float
   return shape.softmax ? exp(logit - largest) / total : sigmoid(logit);
 }
 
-// A work-group for each row. `choice_bias` may be null.
+// A work-group for each row. `choice_bias` and `expert_scales` may be null.
 kernel WORK_GROUP(group_lanes, 1) void choose_experts(global const float* logits,
                                                       global const float* choice_bias,
+                                                      global const float* expert_scales,
                                                       global float* route,
                                                       const struct RouteShape shape) {
   local float room[REDUCTION_ROOM];
@@ -42,7 +43,7 @@ kernel WORK_GROUP(group_lanes, 1) void choose_experts(global const float* logits
     if (lane == 0) {
       const float score = score_of(shape, logits[index_of(chosen)], largest, total);
       route[slot] = index_of(chosen);
-      route[shape.used + slot] = score;
+      route[shape.used + slot] = score * (expert_scales ? expert_scales[index_of(chosen)] : 1);
       chosen_sum += score;
     }
   }
@@ -107,10 +108,10 @@ kernel WORK_GROUP(group_lanes, 1) void group_pairs(global const float* route, gl
 }
 
 // A lane for each column of each row. `shared` may be null.
-kernel WORK_GROUP(group_lanes,
-                  1) void mix_experts(global float* residual, global const float* route,
-                                      global const float* results, global const float* shared,
-                                      int width, int used) {
+kernel WORK_GROUP(group_lanes, 1) void mix_experts(global float* output, global const float* route,
+                                                   global const float* results,
+                                                   global const float* shared, int width, int used,
+                                                   int accumulates) {
   const size_t column = get_global_id(0);
   const size_t row = get_group_id(1);
   if (column >= width) {
@@ -121,5 +122,5 @@ kernel WORK_GROUP(group_lanes,
   for (int slot = 0; slot < used; ++slot) {
     sum += weights[slot] * results[(row * used + slot) * width + column];
   }
-  residual[row * width + column] += sum;
+  output[row * width + column] = sum + (accumulates ? output[row * width + column] : 0);
 }

@@ -8,7 +8,7 @@
 
 typedef struct {
   float4 quads[HELD_HEADS * HEAD_QUADS];
-  float factors[QUERIES + 1];
+  float factors[HELD_HEADS];
 } Heads;
 
 // The queries of one work-group.
@@ -33,7 +33,7 @@ INLINE void load_heads(local Heads* heads, global const float* input, struct Att
     const int head = held < QUERIES
                          ? tile.first + held
                          : shape.heads + (held - QUERIES) * shape.kv_heads + tile.kv_head;
-    const bool present = held < QUERIES ? held < tile.count : !CROSS;
+    const bool present = held < QUERIES ? held < tile.count : STORES;
     heads->quads[item] =
         present ? vload4(item % HEAD_QUADS, input + input_offset(shape, tile.row, head)) : 0;
   }
@@ -44,25 +44,29 @@ INLINE void load_heads(local Heads* heads, global const float* input, struct Att
 INLINE void transform_heads(local Heads* heads, struct AttentionShape shape, int position,
                             HEAD_ARGUMENTS) {
   const int lane = get_local_id(0);
-  if (lane <= QUERIES) {
+  if (lane < HELD_HEADS) {
+    const bool is_query = lane < QUERIES;
     const bool is_key = lane == QUERIES;
-    float factor = is_key ? 1 : shape.scale;
-    if (is_key ? key_norm != 0 : query_norm != 0) {
+    const float growth = 1 + shape.growth_rate * log1p((float)(position / shape.growth_period));
+    float factor = is_query ? shape.scale * growth : 1;
+    if (is_query ? query_norm != 0 : is_key ? key_norm != 0 : shape.normalizes_values) {
       float4 squares = 0;
       for (int quad = lane * HEAD_QUADS; quad < (lane + 1) * HEAD_QUADS; ++quad) {
         squares = MULTIPLY_ADD(heads->quads[quad], heads->quads[quad], squares);
       }
-      factor *=
-          rsqrt(sum_of(squares) / HEAD_WIDTH + (is_key ? shape.key_epsilon : shape.query_epsilon));
+      const float epsilon = is_query ? shape.query_epsilon
+                            : is_key ? shape.key_epsilon
+                                     : shape.value_epsilon;
+      factor *= rsqrt(sum_of(squares) / HEAD_WIDTH + epsilon);
     }
     heads->factors[lane] = factor;
   }
   barrier(CLK_LOCAL_MEM_FENCE);
 
-  for (int item = lane; item < (QUERIES + 1) * HEAD_QUADS; item += group_lanes) {
-    global const float* norm = item < QUERIES * HEAD_QUADS ? query_norm : key_norm;
-    heads->quads[item] *=
-        heads->factors[item / HEAD_QUADS] * (norm ? vload4(item % HEAD_QUADS, norm) : 1);
+  for (int item = lane; item < HELD_HEADS * HEAD_QUADS; item += group_lanes) {
+    const int held = item / HEAD_QUADS;
+    global const float* norm = held < QUERIES ? query_norm : held == QUERIES ? key_norm : 0;
+    heads->quads[item] *= heads->factors[held] * (norm ? vload4(item % HEAD_QUADS, norm) : 1);
   }
   barrier(CLK_LOCAL_MEM_FENCE);
 
@@ -106,7 +110,7 @@ kernel WORK_GROUP(group_lanes, 1) void prepare_heads(global float* input, global
     vstore4(heads.quads[item], item % HEAD_QUADS,
             input + input_offset(shape, tile.row, tile.first + item / HEAD_QUADS));
   }
-  if (get_group_id(0) == 0 && !CROSS) {
+  if (get_group_id(0) == 0 && STORES) {
     cache_heads(&heads, keys, values, shape, row, tile.kv_head);
   }
 }

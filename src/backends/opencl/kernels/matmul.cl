@@ -87,7 +87,7 @@ kernel WORK_GROUP(group_lanes, 1) void matmul(PRODUCT_ARGUMENTS) {
     for (int token = first; token < min(tile.count, first + tile_tokens / 2); ++token) {
       local const float* results = (local const float*)weights[token - first];
       const float factor = norm_factor(norm, shape, squares[0][token] + squares[1][token]);
-      finish(shape, bias, output, token_of(order, tile, token), get_global_id(0),
+      finish(shape, bias, output, tile.expert, token_of(order, tile, token), get_global_id(0),
              results[lane] * factor, results[lane | 1] * factor);
     }
     barrier(CLK_LOCAL_MEM_FENCE);

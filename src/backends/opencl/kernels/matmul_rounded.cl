@@ -48,7 +48,7 @@ kernel WORK_GROUP(group_lanes, 1) SUBGROUP_SIZE void matmul_rounded(PRODUCT_ARGU
     barrier(CLK_LOCAL_MEM_FENCE);
     ROLLED for (int token = first; token < min(tile.count, first + 8); ++token) {
       const float factor = norm_factor(norm, shape, squares[0][token] + squares[1][token]);
-      finish(shape, bias, output, token_of(order, tile, token), get_global_id(0),
+      finish(shape, bias, output, tile.expert, token_of(order, tile, token), get_global_id(0),
              results[token % 8][lane] * factor, results[token % 8][lane | 1] * factor);
     }
     barrier(CLK_LOCAL_MEM_FENCE);

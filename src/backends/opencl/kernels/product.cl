@@ -48,18 +48,27 @@ INLINE float norm_factor(global const float* norm, struct ProductShape shape, fl
   return norm ? rsqrt(squares / shape.width + shape.epsilon) : 1;
 }
 
-INLINE float activate(int curve, float x) {
-  if (curve == curve_gelu_erf) {
+INLINE float activate(struct ProductShape shape, float x) {
+  if (shape.curve == curve_clamped) {
+    x = x > shape.limit ? shape.limit : x;
+    return x * sigmoid(shape.slope * x);
+  }
+  if (shape.curve == curve_gelu_erf) {
     return x / 2 * (1 + erf(x * M_SQRT1_2_F));
   }
   // (1 + tanh(y)) / 2 is sigmoid(2y).
   const float inner = 2 * M_2_SQRTPI_F * M_SQRT1_2_F * (x + 0.044715f * x * x * x);
-  return x * sigmoid(curve == curve_silu ? x : inner);
+  return x * sigmoid(shape.curve == curve_silu ? x : inner);
+}
+
+// What a gate makes of its second factor.
+INLINE float gated(struct ProductShape shape, float x) {
+  return shape.curve == curve_clamped ? clamp(x, -shape.limit, shape.limit) + 1 : x;
 }
 
 // `next` is the result of the following row, which only a gate uses.
 INLINE void finish(struct ProductShape shape, global const float* bias, global float* output,
-                   int token, int row, float value, float next) {
+                   int expert, int token, int row, float value, float next) {
   const bool gates = shape.finish == finish_gate;
   if (row >= shape.rows || (gates && row % 2 == 1)) {
     return;
@@ -67,17 +76,18 @@ INLINE void finish(struct ProductShape shape, global const float* bias, global f
   row += shape.first_row;
   global float* target =
       output + (size_t)token * shape.output_width + shape.first_column + (gates ? row / 2 : row);
-  const size_t own_bias = (size_t)token * shape.bias_stride + row;
+  const size_t own_bias =
+      (size_t)token * shape.bias_stride + expert * shape.expert_bias_stride + row;
   value += bias ? bias[own_bias] : 0;
   if (gates || shape.finish == finish_activate) {
-    value = activate(shape.curve, value);
+    value = activate(shape, value);
   }
   if (gates) {
-    value *= next + (bias ? bias[own_bias + 1] : 0);
+    value *= gated(shape, next + (bias ? bias[own_bias + 1] : 0));
   } else if (shape.finish == finish_add) {
     value += *target;
   } else if (shape.finish == finish_multiply) {
-    value *= *target;
+    value = gated(shape, value) * *target;
   }
   *target = value;
 }

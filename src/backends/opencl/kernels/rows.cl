@@ -1,10 +1,12 @@
 // Ops that work a row at a time.
 
-// A work-group for each row. `bias` may be null, and the input may be the output.
+// A work-group for each stretch of `width` floats. `bias` may be null, and the input may be the
+// output.
 kernel WORK_GROUP(group_lanes,
                   1) void normalize_rows(global const float* input, global float* output,
                                          global const float* weight, global const float* bias,
-                                         int width, float epsilon, int centered, int accumulates) {
+                                         int width, float epsilon, int centered, int accumulates,
+                                         float kept) {
   local float room[REDUCTION_ROOM];
   const int lane = get_local_id(0);
   input += get_group_id(0) * width;
@@ -22,7 +24,7 @@ kernel WORK_GROUP(group_lanes,
   const float factor = rsqrt(group_sum(room, squares) / width + epsilon);
   for (int column = lane; column < width; column += group_lanes) {
     output[column] = (input[column] - mean) * factor * weight[column] + (bias ? bias[column] : 0) +
-                     (accumulates ? output[column] : 0);
+                     (accumulates ? kept * output[column] : 0);
   }
 }
 
@@ -66,6 +68,17 @@ kernel WORK_GROUP(group_lanes, 1) void keep_outputs(global uint* rows, global co
   for (int kept = 0; column < width && kept < outputs; ++kept) {
     rows[(size_t)kept * width + column] =
         rows[(size_t)batch_output(batch, kept).row * width + column];
+  }
+}
+
+// A lane for each column of each row.
+kernel WORK_GROUP(group_lanes, 1) void multiply_rows(global float* values,
+                                                     global const float* factors, int width,
+                                                     int factor_width, int first_factor) {
+  const size_t column = get_global_id(0);
+  const size_t row = get_group_id(1);
+  if (column < width) {
+    values[row * width + column] *= factors[row * factor_width + first_factor + column];
   }
 }
 

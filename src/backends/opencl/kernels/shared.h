@@ -28,7 +28,7 @@ enum Finish {
   finish_gate,  ///< Rows come in pairs: the first is activated, and multiplies the second.
 };
 
-enum Curve { curve_silu, curve_gelu, curve_gelu_erf };
+enum Curve { curve_silu, curve_gelu, curve_gelu_erf, curve_clamped };
 
 struct ProductShape {
   int width;
@@ -39,8 +39,11 @@ struct ProductShape {
   int tokens;
   int tokens_per_input;  ///< Consecutive tokens that share an input row.
   int bias_stride;       ///< Not 0 if each token has its own biases, which is how adapters come in.
+  int expert_bias_stride;
   int finish;
   int curve;
+  float limit;  ///< Of curve_clamped, which is a ClampedSwiglu.
+  float slope;
   float epsilon;
   int zero;  ///< A 0 that the compiler cannot see: see Row in weights.cl.
 };
@@ -68,6 +71,8 @@ struct AttentionShape {
   int heads;
   int kv_heads;
   int gated;
+  int head_gates;
+  int input_width;
   int window;
   int bidirectional;
   int reach;
@@ -76,7 +81,11 @@ struct AttentionShape {
   float rope_magnitude;
   float query_epsilon;
   float key_epsilon;
+  int normalizes_values;
+  float value_epsilon;
   float scale;
+  float growth_rate;
+  int growth_period;
 };
 
 struct RouteShape {
@@ -92,6 +101,7 @@ struct RouteShape {
 struct DeltaShape {
   int key_heads;
   int value_heads;
+  int adjacent_values;
   int value_width;
   int input_width;
   int history_floats;

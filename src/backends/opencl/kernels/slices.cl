@@ -42,7 +42,7 @@ INLINE void join_slices(local float2* room, const float2* partials, struct Tile 
       }
     }
     const float factor = norm_factor(norm, shape, squares);
-    finish(shape, bias, output, token_of(order, tile, slice), get_global_id(0),
+    finish(shape, bias, output, tile.expert, token_of(order, tile, slice), get_global_id(0),
            totals[lane].x * factor, totals[lane | 1].x * factor);
   }
 }
