@@ -42,12 +42,20 @@ HeadTransform make_transform(const AttentionOp& op, const std::optional<RmsNorm>
   return {arena.constant(own), arena.constant(partner), norm.has_value(), norm ? norm->epsilon : 0};
 }
 
+std::vector<float> make_sinks(std::vector<float> sinks) {
+  for (float& sink : sinks) {
+    sink *= std::numbers::log2e_v<float>;
+  }
+  return sinks;
+}
+
 }  // namespace
 
 Attention::Attention(const AttentionOp& op, std::span<float* const> activations,
                      const CacheMemory::Part& cache, Arena& arena) {
   layer_ = {
       .input = activations[op.input],
+      .input_width = static_cast<int>(op.input_width()),
       .output = op.stores_only() ? nullptr : activations[op.output],
       .heads = op.heads.queries,
       .kv_heads = op.heads.kv,
@@ -55,6 +63,8 @@ Attention::Attention(const AttentionOp& op, std::span<float* const> activations,
       .query = make_transform(op, op.heads.query_norm,
                               op.heads.scale * std::numbers::log2e_v<float>, arena),
       .key = make_transform(op, op.heads.key_norm, 1, arena),
+      .growth = op.heads.growth,
+      .sinks = arena.constant(make_sinks(op.heads.sinks)),
       .turns = arena.constant(make_turns(op)),
       .pairing = op.heads.rope.pairing,
       .pairs = static_cast<int>(op.heads.rope.frequencies.size()),
@@ -64,11 +74,15 @@ Attention::Attention(const AttentionOp& op, std::span<float* const> activations,
                                     : 0,
       .block = op.sees_block(),
       .gated = op.heads.gated,
+      .head_gates = op.heads.head_gates,
       .cross = op.cross(),
+      .borrowed = op.cache.borrowed,
       .cache_group = cache.group,
       .keys = cache.keys,
       .values = cache.values,
   };
+  layer_.value = {layer_.key.own, layer_.key.partner, op.heads.value_epsilon.has_value(),
+                  op.heads.value_epsilon.value_or(0)};
 }
 
 void Attention::reserve(WorkspaceSize& size, int most_rows) const {
@@ -83,14 +97,16 @@ void Attention::enqueue(const Context& context, const UnfinishedInput& unfinishe
   const Settings& settings = context.settings;
   const Workspace& workspace = context.workspace;
   DeviceBatch batch = context.batch;
-  if (layer_.heads == 0 || layer_.block) {
+  const bool stores_first = layer_.heads == 0 || (layer_.stores_keys() && !layer_.has_new_token());
+  if (stores_first) {
     // The prompts follow the single rows in memory, and one kernel stores both.
     DeviceBatch all = batch;
     all.prompts = {batch.single_rows.segments, batch.single_rows.count + batch.prompts.count,
                    std::max(batch.single_rows.most_rows, batch.prompts.most_rows)};
     prepare_prompts(stream, layer_, all, unfinished, workspace.operand);
-    // Later kernels read the cache before they await their inputs.
-    stream.fence();
+    if (layer_.heads == 0 || !layer_.awaits_keys()) {
+      stream.fence();  // Later kernels read the cache before they await their inputs.
+    }
   }
   if (layer_.heads == 0) {
     return;
@@ -105,7 +121,9 @@ void Attention::enqueue(const Context& context, const UnfinishedInput& unfinishe
                        lookahead);
   }
   if (batch.prompts.count > 0) {
-    prepare_prompts(stream, layer_, batch, unfinished, workspace.operand);
+    if (!stores_first) {
+      prepare_prompts(stream, layer_, batch, unfinished, workspace.operand);
+    }
     (settings.wgmma_attention ? attend_prompts_wgmma : attend_prompts)(stream, layer_, batch,
                                                                        workspace.operand);
   }

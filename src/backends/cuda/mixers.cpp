@@ -12,10 +12,10 @@ static_assert(token_by_token_bytes({.key_width = max_delta_width, .value_width =
 
 ConvLayer make_conv(const ChannelConv& conv, StateSlots states, Arena& arena) {
   const std::size_t channels = conv.channels();
-  std::vector<float> weights(channels * ChannelConv::max_taps);
+  std::vector<float> weights(channels * padded_taps(conv.taps));
   for (std::size_t channel = 0; channel < channels; ++channel) {
     std::copy_n(&conv.weights[channel * conv.taps], conv.taps,
-                &weights[(channel + 1) * ChannelConv::max_taps - conv.taps]);
+                &weights[(channel + 1) * padded_taps(conv.taps) - conv.taps]);
   }
   return {.channels = conv.channels(),
           .taps = conv.taps,
@@ -98,6 +98,7 @@ DeltaNet::DeltaNet(const DeltaNetOp& op, std::span<float* const> activations, St
       .key_width = op.key_width,
       .value_heads = op.value_heads,
       .value_width = op.value_width,
+      .adjacent_values = op.adjacent_values,
       .l2_epsilon = op.l2_epsilon,
       .decay_rate = arena.constant(op.decay_rate),
       .time_bias = arena.constant(op.time_bias),
@@ -182,11 +183,13 @@ bool Acceptor::enqueue(Stream& stream, const Segment& kept) const {
 Norm::Norm(const NormOp& op, std::span<float* const> activations, Arena& arena)
     : layer_{.input = activations[op.input],
              .output = activations[op.output],
-             .width = static_cast<int>(op.norm.weight.size()),
+             .width = op.length(),
+             .stretches = op.stretches,
              .weight = arena.constant(op.norm.weight),
              .bias = arena.constant(op.bias),
              .epsilon = op.norm.epsilon,
              .centered = op.centered,
-             .accumulates = op.accumulates} {}
+             .accumulates = op.accumulates,
+             .kept = op.kept} {}
 
 }  // namespace kamerton::cuda

@@ -21,14 +21,25 @@ struct HeadTransform {
 
 enum HeadRole : int { query_role, key_role, value_role };
 
+/// The most columns of a head that a warp's registers hold. Two warps share a wider head.
+inline constexpr int warp_head_width = 256;
+
+constexpr int warps_per_head(int padded_width) {
+  return padded_width > warp_head_width ? 2 : 1;
+}
+
 struct AttentionLayer {
   const float* input = nullptr;
+  int input_width = 0;
   float* output = nullptr;
   int heads = 0;
   int kv_heads = 0;
   int head_width = 0;
   HeadTransform query;  ///< Also scales for a base-2 softmax.
   HeadTransform key;
+  HeadTransform value;  ///< Only its norm applies.
+  QueryGrowth growth;
+  const float* sinks = nullptr;  ///< Null, or scaled for a base-2 softmax.
   /// Each element's angle per position in 2^-32 turns, so that overflow does the range reduction.
   const std::uint32_t* turns = nullptr;
   RopePairing pairing = RopePairing::adjacent;
@@ -37,15 +48,21 @@ struct AttentionLayer {
   int ahead = 0;   ///< How many keys after its own a token of a prompt may see.
   bool block = false;  ///< See BlockMask. The block's keys are in the cache already.
   bool gated = false;
+  bool head_gates = false;
   /// The input is queries alone, and a sequence's position is the number of keys that it sees.
   bool cross = false;
+  bool borrowed = false;  ///< See CacheChoice.
   CacheGroup cache_group = CacheGroup::full;
   Cache keys;
   Cache values;
 
   [[nodiscard]] constexpr int group() const { return heads / kv_heads; }
-  /// Whether a single row brings a key and a value of its own.
-  [[nodiscard]] constexpr bool has_new_token() const { return !cross && !block; }
+  [[nodiscard]] constexpr bool wide() const { return head_width > warp_head_width; }
+  [[nodiscard]] constexpr bool stores_keys() const { return !cross && !borrowed; }
+  /// Whether the kernel for single rows stores their keys and values itself.
+  [[nodiscard]] constexpr bool has_new_token() const { return stores_keys() && !block && !wide(); }
+  /// Otherwise, whether a causal row's own key is in the cache once that kernel has its inputs.
+  [[nodiscard]] constexpr bool awaits_keys() const { return !cross && !block && !has_new_token(); }
   /// The offset of the table for this layer's group.
   [[nodiscard]] constexpr int page_table(const PackedSegment& segment) const {
     return cache_group == CacheGroup::windowed ? segment.window_pages : segment.pages;

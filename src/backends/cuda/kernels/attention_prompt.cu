@@ -5,6 +5,8 @@
 // have one buffer each: values arrive while keys are multiplied, and the next keys while values
 // are. That takes 64 KiB, which Turing has. Quantised ones arrive in registers, and are decoded
 // into the same buffers.
+//
+// Two warps share the rows of a wide head. Both compute the scores, and each sums half the values.
 
 #include "backends/cuda/kernels/softmax.cuh"
 
@@ -17,8 +19,9 @@ constexpr int threads = warps * warp_size;
 template <int Width>
 struct Config {
   static constexpr int fragments = Width <= 128 ? 2 : 1;  ///< Of 16 rows, for each warp.
-  static constexpr int rows = warps * fragments * 16;
-  static constexpr int keys = Width <= 128 ? page_tokens : page_tokens / 2;
+  static constexpr int parts = warps_per_head(Width);
+  static constexpr int rows = warps / parts * fragments * 16;
+  static constexpr int keys = Width <= 128 ? page_tokens : page_tokens * 128 / Width;
   static constexpr int query_bytes = rows * Width * 2;
   static constexpr int key_bytes = keys * Width * 2;
   static constexpr int shared_bytes = query_bytes + 2 * key_bytes;
@@ -107,12 +110,13 @@ __global__ void __launch_bounds__(threads, 2)
     await_copies<0>();
     __syncthreads();
   };
-  const int first_row = warp_index() * fragments * 16;
+  const int first_row = warp_index() / Shape::parts * fragments * 16;
+  const int part = warp_index() % Shape::parts;
   const int start = tile.first_key(0) / Shape::keys * Shape::keys;
   const int last_key = tile.last_key(tile.rows - 1);
   const int2 seen_by_all = {tile.first_key(tile.rows - 1), tile.last_key(0)};
   RunningSoftmax softmax[2] = {{tile, first_row}, {tile, first_row + 16}};
-  float sums[fragments][Width / 8][4] = {};
+  float sums[fragments][Width / Shape::parts / 8][4] = {};
 
   await_inputs();
   for (int index = threadIdx.x; index < Shape::rows * Width / 8; index += threads) {
@@ -140,11 +144,11 @@ __global__ void __launch_bounds__(threads, 2)
       softmax[i].weigh(scores[i]);
       softmax[i].rescale(sums[i]);
     }
-    multiply_values(sums, scores, values);
+    multiply_values(sums, scores, values + part * (Shape::key_bytes / Shape::parts));
   }
 #pragma unroll
   for (int i = 0; i < fragments; ++i) {
-    softmax[i].store(tile, sums[i]);
+    softmax[i].store(tile, sums[i], part * (Width / Shape::parts));
   }
 }
 

@@ -12,6 +12,10 @@
 //
 // Each row of a tentative segment is such a sequence. A block whose keys include the segment's
 // earlier rows first stores those itself, as their own blocks do at the same time.
+//
+// Two warps share each chunk of a wide head. Each takes half the columns of its keys and values,
+// and they add their scores. Another kernel has stored such a head's new keys, as with a borrowed
+// cache.
 
 #include <algorithm>
 #include <cfloat>
@@ -24,6 +28,7 @@ namespace {
 
 constexpr int warps = 8;
 constexpr int threads = warps * warp_size;
+static_assert(warps <= paired_warps);
 constexpr int block_heads = SplitScratch::block_heads;
 constexpr int chunk_keys = 16;
 constexpr int max_splits = 32;
@@ -45,12 +50,14 @@ template <int Width>
 struct Shared {
   /// Odd in units of 64 bytes, which spreads a fragment's rows over the banks.
   static constexpr int pitch = Width / 8 + 4;
+  /// A crew is the warps that share a chunk.
+  static constexpr int crews = warps / warps_per_head(Width);
 
   /// The queries, then the new key and value as the cache rounds them.
   uint4 heads[block_heads + 2][pitch];
-  /// Each warp's normalised output, and the base-2 logarithm of its weight.
-  uint4 partials[warps][block_heads][Width / 8 + 1];
-  float logs[warps][block_heads];
+  /// Each crew's normalised output, and the base-2 logarithm of its weight.
+  uint4 partials[crews][block_heads][Width / 8 + 1];
+  float logs[crews][block_heads];
 };
 
 /// A softmax-weighted mean of pieces.
@@ -91,10 +98,14 @@ class WarpAttention {
  public:
   __device__ WarpAttention(const AttentionLayer& layer, const PageId* pages, int kv_head, int begin,
                            int end)
-      : layer_(layer), pages_(pages), kv_head_(kv_head), first_key_(begin), end_(end) {
+      : layer_(layer),
+        pages_(pages),
+        kv_head_(kv_head),
+        first_key_(begin + crew() * chunk_keys),
+        end_(end) {
     request_first_chunk();
     for (int turn = 1; turn <= prefetch_turns; ++turn) {
-      prefetch(begin + turn * warps * chunk_keys);
+      prefetch(first_key_ + turn * turn_keys);
     }
   }
 
@@ -106,13 +117,13 @@ class WarpAttention {
   }
 
   __device__ void run(Shared<Width>& shared, int oldest) {
-    float sums[Width / 16][4] = {};
+    float sums[own_width / 16][4] = {};
     float top = -FLT_MAX;
     float weight = 0;
-    for (; first_key_ < end_; first_key_ += warps * chunk_keys) {
-      const int next = first_key_ + warps * chunk_keys;
+    for (; first_key_ < end_; first_key_ += turn_keys) {
+      const int next = first_key_ + turn_keys;
       const PageId next_page = pages_[min(next, end_ - 1) / page_tokens];
-      prefetch(next + prefetch_turns * warps * chunk_keys);
+      prefetch(next + prefetch_turns * turn_keys);
       float scores[4];
       score(shared, oldest, scores);
       if (next < end_) {
@@ -138,21 +149,30 @@ class WarpAttention {
 
     weight = lanes_sum<4>(weight);
     scale_heads(sums, weight > 0 ? __fdividef(1, weight) : 0);
-    shared.logs[warp_index()][group()] = top + __log2f(weight);
+    shared.logs[crew()][group()] = top + __log2f(weight);
 #pragma unroll
     for (int i = 0; i < 2 * value_pieces; ++i) {
       const auto pair = [&](int word) {
         return pack_halves(sums[i / 2 * 4 + word][i % 2], sums[i / 2 * 4 + word][2 + i % 2]);
       };
-      shared.partials[warp_index()][2 * member() + i % 2][i / 2 * 8 + group()] = {pair(0), pair(1),
-                                                                                  pair(2), pair(3)};
+      shared.partials[crew()][2 * member() + i % 2][first_piece() + i / 2 * 8 + group()] = {
+          pair(0), pair(1), pair(2), pair(3)};
     }
   }
 
  private:
-  static constexpr int key_pieces = Width / 32;
-  static constexpr int value_pieces = Width / 64;
+  static constexpr int parts = warps_per_head(Width);
+  static constexpr int own_width = Width / parts;
+  static constexpr int turn_keys = Shared<Width>::crews * chunk_keys;
+  static constexpr int key_pieces = own_width / 32;
+  static constexpr int value_pieces = own_width / 64;
 
+  __device__ static int crew() {
+    return warp_index() / parts;
+  }
+  __device__ static int first_piece() {
+    return warp_index() % parts * (own_width / 8);
+  }
   __device__ static int group() {
     return lane_index() / 4;
   }
@@ -168,10 +188,10 @@ class WarpAttention {
     return min(key, end_ - 1) % page_tokens;
   }
 
-  /// Four warps share a page. The first asks L2 for its keys, and the second for its values.
+  /// Four crews share a page. The first asks L2 for its keys, and the second for its values.
   __device__ void prefetch(int first) const {
     const int chunk = first % page_tokens / chunk_keys;
-    if (first < end_ && chunk < 2) {
+    if (first < end_ && chunk < 2 && first_piece() == 0) {
       const Cache& cache = chunk == 0 ? layer_.keys : layer_.values;
       prefetch_to_l2(cache.sheet(pages_[first / page_tokens], kv_head_), cache.sheet_bytes);
     }
@@ -189,7 +209,8 @@ class WarpAttention {
     const Sheet<Width, Quantized> sheet(layer_.keys, page, kv_head_);
 #pragma unroll
     for (int i = 0; i < 2 * key_pieces; ++i) {
-      keys_[i % 2][i / 2] = sheet.load(token(first + i % 2 * 8 + group()), i / 2 * 4 + member());
+      keys_[i % 2][i / 2] =
+          sheet.load(token(first + i % 2 * 8 + group()), first_piece() + i / 2 * 4 + member());
     }
   }
 
@@ -197,7 +218,8 @@ class WarpAttention {
     const Sheet<Width, Quantized> sheet(layer_.values, page, kv_head_);
 #pragma unroll
     for (int i = 0; i < 4 * value_pieces; ++i) {
-      values_[i % 4][i / 4] = sheet.load(token(first + own_key(i % 4)), i / 4 * 8 + group());
+      values_[i % 4][i / 4] =
+          sheet.load(token(first + own_key(i % 4)), first_piece() + i / 4 * 8 + group());
     }
   }
 
@@ -205,7 +227,7 @@ class WarpAttention {
     float sums[2][4] = {};
 #pragma unroll
     for (int piece = 0; piece < key_pieces; ++piece) {
-      const uint4 query = shared.heads[group()][piece * 4 + member()];
+      const uint4 query = shared.heads[group()][first_piece() + piece * 4 + member()];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint4 key = decode<Quantized>(keys_[half][piece], layer_.keys.format);
@@ -213,14 +235,20 @@ class WarpAttention {
         multiply_halves(sums[half], {query.z, 0, query.w, 0}, key.z, key.w);
       }
     }
+    float4 whole = {sums[0][0], sums[0][1], sums[1][0], sums[1][1]};
+    if constexpr (parts > 1) {
+      whole = sum_over_pair(whole);
+    }
+    const float dots[] = {whole.x, whole.y, whole.z, whole.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int key = first_key_ + own_key(i);
-      scores[i] = key >= oldest && key < end_ ? sums[i / 2][i % 2] : -INFINITY;
+      scores[i] = key >= oldest && key < end_ ? dots[i] : -INFINITY;
     }
   }
 
-  __device__ void accumulate(float (&sums)[Width / 16][4], uint32_t early, uint32_t late) const {
+  __device__ void accumulate(float (&sums)[own_width / 16][4], uint32_t early,
+                             uint32_t late) const {
 #pragma unroll
     for (int piece = 0; piece < value_pieces; ++piece) {
       uint4 values[4];
@@ -241,11 +269,11 @@ class WarpAttention {
   }
 
   /// Multiplies each head's sums by the factor that the lanes which score that head hold.
-  __device__ static void scale_heads(float (&sums)[Width / 16][4], float factor) {
+  __device__ static void scale_heads(float (&sums)[own_width / 16][4], float factor) {
     const float factors[2] = {__shfl_sync(all_lanes, factor, 8 * member()),
                               __shfl_sync(all_lanes, factor, 8 * member() + 4)};
 #pragma unroll
-    for (int i = 0; i < Width / 4; ++i) {
+    for (int i = 0; i < own_width / 4; ++i) {
       sums[i / 4][i % 4] *= factors[i % 2];
     }
   }
@@ -276,13 +304,17 @@ struct Assignment {
 
     oldest = max(0, segment.position - arguments.layer.window + 1);
     const int start = oldest / page_tokens * page_tokens;
-    const int cached = segment.position + (arguments.layer.block ? 1 + segment.later : 0);
+    const int own_keys = arguments.layer.block           ? 1 + segment.later
+                         : arguments.layer.awaits_keys() ? 1
+                                                         : 0;
+    const int cached = segment.position + own_keys;
     const int even_share = round_up(divide_up(cached - start, arguments.splits), page_tokens);
     const int share = max(even_share, arguments.least_keys);
     splits = max(1, divide_up(cached - start, share));
     begin = start + split * share;
     end = min(begin + share, cached);
-    fresh_rows = !arguments.layer.block && end > cached - segment.earlier ? segment.earlier : 0;
+    fresh_rows =
+        arguments.layer.has_new_token() && end > cached - segment.earlier ? segment.earlier : 0;
   }
 
   int team;  ///< The blocks of a team differ only in their keys.
@@ -335,20 +367,24 @@ __device__ void prepare_heads(const AttentionLayer& layer, const Assignment& wor
   }
 }
 
-/// Merges the warps' results, and if asked the new token too.
+/// Merges the crews' results, and if asked the new token too.
 template <int Width>
-__device__ Mean merge_warps(const Shared<Width>& shared, bool with_new_token, int head, int piece) {
-  Piece pieces[warps + 1];
-  float logs[warps + 1];
+__device__ Mean merge_crews(const Shared<Width>& shared, bool with_new_token, int head, int piece) {
+  constexpr int crews = Shared<Width>::crews;
+  constexpr bool narrow = warps_per_head(Width) == 1;
+  Piece pieces[crews + (narrow ? 1 : 0)];
+  float logs[crews + (narrow ? 1 : 0)];
 #pragma unroll
-  for (int warp = 0; warp < warps; ++warp) {
-    pieces[warp] = Piece::from_halves(shared.partials[warp][head][piece]);
-    logs[warp] = shared.logs[warp][head];
+  for (int crew = 0; crew < crews; ++crew) {
+    pieces[crew] = Piece::from_halves(shared.partials[crew][head][piece]);
+    logs[crew] = shared.logs[crew][head];
   }
-  const auto load = [&](int slot) { return Piece::from_halves(shared.heads[slot][piece]); };
-  const float score = lanes_sum<Width / 8>(load(head).dot(load(block_heads)));
-  pieces[warps] = load(block_heads + 1);
-  logs[warps] = with_new_token ? score : -INFINITY;
+  if constexpr (narrow) {
+    const auto load = [&](int slot) { return Piece::from_halves(shared.heads[slot][piece]); };
+    const float score = lanes_sum<Width / 8>(load(head).dot(load(block_heads)));
+    pieces[crews] = load(block_heads + 1);
+    logs[crews] = with_new_token ? score : -INFINITY;
+  }
   Mean mean;
   mean.add(pieces, logs);
   return mean;
@@ -373,6 +409,63 @@ __device__ Mean merge_blocks(const float* partials, int splits, int piece) {
   return mean;
 }
 
+/// Merges the block's results, and if it is the last of its team, the team's. A thread takes one
+/// piece of a head, or of two if they are wide.
+template <int Width>
+__device__ void write_output(const Arguments& arguments, const Assignment& work,
+                             const Shared<Width>& shared) {
+  constexpr int turns = warps_per_head(Width);
+  const AttentionLayer& layer = arguments.layer;
+  const std::size_t row = work.segment.first_row;
+  const int piece = threadIdx.x % (Width / 8);
+  const auto head_in = [](int turn) {
+    return static_cast<int>(turn * threads + threadIdx.x) / (Width / 8);
+  };
+  const auto partials_of = [&](int head) {
+    return arguments.scratch.partials + work.team * arguments.splits * SplitScratch::block_floats +
+           head * (Width + 4);
+  };
+  Piece gates[turns];
+  Mean means[turns];
+#pragma unroll
+  for (int turn = 0; turn < turns; ++turn) {
+    const int head = head_in(turn);
+    if (layer.gated && head < work.heads) {
+      gates[turn] =
+          Piece::load(find_gates(layer, row, work.first_head + head), piece * 8, layer.head_width);
+    }
+    if (head < block_heads) {
+      means[turn] = merge_crews(shared, work.split == 0 && layer.has_new_token(), head, piece);
+    }
+    if (work.splits > 1 && head < work.heads) {
+      float* own = partials_of(head) + work.split * SplitScratch::block_floats;
+      means[turn].value().store(own, piece * 8, Width);
+      own[Width] = means[turn].top + __log2f(means[turn].weight);
+    }
+  }
+  if (work.splits > 1 && !arrived_last(arguments.scratch.arrivals[work.team], work.splits)) {
+    return;
+  }
+#pragma unroll
+  for (int turn = 0; turn < turns; ++turn) {
+    if (head_in(turn) >= work.heads) {
+      return;
+    }
+    const int head = work.first_head + head_in(turn);
+    const Mean mean = work.splits > 1
+                          ? merge_blocks<Width>(partials_of(head_in(turn)), work.splits, piece)
+                          : means[turn];
+    Piece result = mean.sum;
+    result.scale(output_factor(layer, row, head, mean.weight, mean.top));
+#pragma unroll
+    for (int i = 0; layer.gated && i < 8; ++i) {
+      result.values[i] *= fast_sigmoid(gates[turn].values[i]);
+    }
+    result.store(layer.output + (row * layer.heads + head) * layer.head_width, piece * 8,
+                 layer.head_width);
+  }
+}
+
 template <int Width, bool Quantized>
 __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
     attend_kernel(const __grid_constant__ Arguments arguments) {
@@ -390,8 +483,10 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
     }
     return;
   }
-  WarpAttention<Width, Quantized> attention(layer, work.pages, work.kv_head,
-                                            work.begin + warp_index() * chunk_keys, work.end);
+  if (layer.awaits_keys()) {
+    await_inputs();
+  }
+  WarpAttention<Width, Quantized> attention(layer, work.pages, work.kv_head, work.begin, work.end);
   prepare_heads<Width, Quantized>(layer, work, shared);
   __syncthreads();
   if (work.fresh_rows > 0) {
@@ -400,41 +495,7 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
   attention.run(shared, work.oldest);
   look_ahead();
   __syncthreads();
-
-  const int head = threadIdx.x / (Width / 8);
-  const int piece = threadIdx.x % (Width / 8);
-  Piece gates;
-  if (layer.gated && head < work.heads) {
-    gates = Piece::load(find_gates(layer, work.segment.first_row, work.first_head + head),
-                        piece * 8, layer.head_width);
-  }
-  Mean mean;
-  if (head < block_heads) {
-    mean = merge_warps(shared, work.split == 0 && layer.has_new_token(), head, piece);
-  }
-  if (work.splits > 1) {
-    float* partials = arguments.scratch.partials +
-                      work.team * arguments.splits * SplitScratch::block_floats +
-                      head * (Width + 4);
-    if (head < work.heads) {
-      float* own = partials + work.split * SplitScratch::block_floats;
-      mean.value().store(own, piece * 8, Width);
-      own[Width] = mean.top + __log2f(mean.weight);
-    }
-    if (!arrived_last(arguments.scratch.arrivals[work.team], work.splits) || head >= work.heads) {
-      return;
-    }
-    mean = merge_blocks<Width>(partials, work.splits, piece);
-  }
-  if (head < work.heads) {
-    const std::size_t index = work.segment.first_row * layer.heads + work.first_head + head;
-    Piece result = mean.value();
-#pragma unroll
-    for (int i = 0; layer.gated && i < 8; ++i) {
-      result.values[i] *= fast_sigmoid(gates.values[i]);
-    }
-    result.store(layer.output + index * layer.head_width, piece * 8, layer.head_width);
-  }
+  write_output<Width>(arguments, work, shared);
 }
 
 }  // namespace
@@ -458,7 +519,9 @@ void attend_single_rows(Stream& stream, const Hardware& hardware, const SplitTun
   with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
     LaunchShape shape{dim3(teams * splits), threads};
     if (holds_places) {
-      take_half_of_each(hardware, shape, sizeof(Shared<Width>));
+      take_half_of_each(
+          hardware, shape,
+          sizeof(Shared<Width>) + (warps_per_head(Width) > 1 ? pair_exchange_bytes : 0));
     }
     stream.launch(attend_kernel<Width, Quantized>, shape, arguments);
   });

@@ -278,9 +278,13 @@ __global__ void __launch_bounds__(threads, 1)
 void attend_prompts_wgmma(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
                           const std::byte* queries) {
   with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
-    const LaunchShape shape{QueryTile<Width, rows>::grid(layer, batch), threads,
-                            Config<Width>::barriers + 2 * int{sizeof(RingBarriers)}};
-    stream.launch(attend_wgmma_kernel<Width, Quantized>, shape, {layer, batch, queries});
+    if constexpr (warps_per_head(Width) > 1) {
+      attend_prompts(stream, layer, batch, queries);
+    } else {
+      const LaunchShape shape{QueryTile<Width, rows>::grid(layer, batch), threads,
+                              Config<Width>::barriers + 2 * int{sizeof(RingBarriers)}};
+      stream.launch(attend_wgmma_kernel<Width, Quantized>, shape, {layer, batch, queries});
+    }
   });
 }
 

@@ -71,7 +71,7 @@ __global__ void prepare_kernel(const __grid_constant__ PrepareArguments argument
 void prepare_prompts(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
                      const UnfinishedInput& unfinished, std::byte* queries) {
   const dim3 grid(batch.decodes ? 1 : batch.prompts.most_rows + page_tokens - 1,
-                  (layer.cross ? query_role : value_role) + 1, batch.prompts.count);
+                  (layer.stores_keys() ? value_role : query_role) + 1, batch.prompts.count);
   with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
     stream.launch(prepare_kernel<Width, Quantized>, {grid, threads},
                   {layer, batch, unfinished, queries});

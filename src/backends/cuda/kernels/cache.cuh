@@ -166,8 +166,10 @@ class SheetDecoder {
 #pragma unroll
     for (int round = 0; round < rounds; ++round) {
       const int first = (part * rounds + round) * Threads;
-      const int place = first % slice_pairs + threadIdx.x % Threads;
-      pairs_[round] = sheet.load_pair(first / slice_pairs, first_token + place / 4, place % 4);
+      const unsigned own = threadIdx.x % Threads;
+      const int slice = first / slice_pairs + own / slice_pairs;
+      const int place = first % slice_pairs + own % slice_pairs;
+      pairs_[round] = sheet.load_pair(slice, first_token + place / 4, place % 4);
     }
   }
 
@@ -182,7 +184,7 @@ class SheetDecoder {
  private:
   static constexpr int slice_pairs = Tokens * 4;
   static constexpr int rounds = Width / 64 * slice_pairs / Threads / Parts;
-  static_assert(rounds > 0 && slice_pairs % Threads == 0);
+  static_assert(rounds > 0 && (slice_pairs % Threads == 0 || Threads % slice_pairs == 0));
 
   template <WeightFormat Format>
   __device__ void store_as(std::byte* shared, int part) const {
@@ -204,18 +206,22 @@ class SheetDecoder {
 template <typename Function>
 void with_sheet_kind(const AttentionLayer& layer, const Function& function) {
   const auto with_width = [&]<int Width>(std::integral_constant<int, Width>) {
-    if (padded_head_width(layer.head_width) != Width) {
-      return;
-    }
     if (layer.quantized()) {
       function.template operator()<Width, true>();
     } else {
       function.template operator()<Width, false>();
     }
   };
-  with_width(std::integral_constant<int, 64>{});
-  with_width(std::integral_constant<int, 128>{});
-  with_width(std::integral_constant<int, max_head_width>{});
+  switch (padded_head_width(layer.head_width)) {
+    case 64:
+      return with_width(std::integral_constant<int, 64>{});
+    case 128:
+      return with_width(std::integral_constant<int, 128>{});
+    case 256:
+      return with_width(std::integral_constant<int, 256>{});
+    default:
+      return with_width(std::integral_constant<int, max_head_width>{});
+  }
 }
 
 }  // namespace kamerton::cuda

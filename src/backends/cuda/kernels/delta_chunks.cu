@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(threads)
 
   const int channel = blockIdx.x * delta_width + column;
   const int first = blockIdx.y * chunk_tokens + warp_index() * run_tokens;
-  Window windows[] = {
+  Window<> windows[] = {
       {conv, channel}, {conv, channel + 1}, {conv, channel + 2}, {conv, channel + 3}};
   convolve_run(
       conv, segment, first, windows,
@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(threads, 4)
   ChunkWeights& weights = chunk.weights()[blockIdx.x];
   const int warp = warp_index();
   await_inputs();
-  request_copy<threads>(shared.heads, chunk.keys()[blockIdx.x % layer.key_heads]);
+  request_copy<threads>(shared.heads, chunk.keys()[layer.key_head_of(blockIdx.x)]);
   commit_copies();
   if (warp == 0) {
     find_gates(layer, blockIdx.x, segment.first_row + first, segment.rows - first, shared, weights);
@@ -294,7 +294,7 @@ __global__ void __launch_bounds__(threads)
   const auto request = [&](int index) {
     if (index < chunks) {
       const Chunk chunk(arguments, segment, index);
-      request_copy<threads>(stage_of(index).heads, chunk.keys()[head % layer.key_heads]);
+      request_copy<threads>(stage_of(index).heads, chunk.keys()[layer.key_head_of(head)]);
       request_copy<threads>(stage_of(index).weights, chunk.weights()[head]);
       request_copy<threads>(stage_of(index).values, chunk.values()[blockIdx.x]);
       commit_copies();

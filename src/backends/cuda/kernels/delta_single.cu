@@ -84,7 +84,7 @@ __device__ void advance_head(const DeltaLayer& layer, const PackedSegment& segme
   __shared__ Shared shared;
   const ConvLayer& conv = layer.conv;
   const bool tentative = !Accepts && segment.rows > 1;
-  const int key_head = head % layer.key_heads;
+  const int key_head = layer.key_head_of(head);
   const int warp = warp_index();
   const int column = 4 * lane_index();
 
@@ -94,8 +94,8 @@ __device__ void advance_head(const DeltaLayer& layer, const PackedSegment& segme
   const int channel =
       (has_value ? layer.query_column(key_head) : layer.key_column(key_head)) + element;
   const int value_channel = layer.value_column(head) + element;
-  Window window(conv, channel);
-  Window value_window(conv, value_channel);
+  Window<> window(conv, channel);
+  Window<> value_window(conv, value_channel);
   window.load(conv, segment);
   if (has_value) {
     value_window.load(conv, segment);
@@ -107,8 +107,7 @@ __device__ void advance_head(const DeltaLayer& layer, const PackedSegment& segme
   for (int i = 0; i < warp_rows; ++i) {
     rows[i] = segment.position > 0 ? __ldcs(&four_at(matrix, i * width)) : float4{};
   }
-  const bool arrived_last =
-      !tentative && arrive(&arrivals[key_head], layer.value_heads / layer.key_heads, shared);
+  const bool arrived_last = !tentative && arrive(&arrivals[key_head], layer.group(), shared);
 
   await_inputs();
   const auto read = [&](int row) {
@@ -241,14 +240,14 @@ class AnyShapeToken {
     prepare(layer_.query_column(key_head), rsqrtf(static_cast<float>(layer_.key_width)), query_);
     prepare(layer_.key_column(key_head), 1, key_);
     __syncthreads();
-    for (int head = key_head; head < layer_.value_heads; head += layer_.key_heads) {
-      advance(head);
+    for (int index = 0; index < layer_.group(); ++index) {
+      advance(layer_.value_head_of(key_head, index));
     }
   }
 
  private:
   __device__ float convolve(int channel) const {
-    Window window(layer_.conv, channel);
+    Window<> window(layer_.conv, channel);
     window.load(layer_.conv, segment_);
     const float sum = window.advance(input_[channel]);
     window.store(layer_.conv, segment_);

@@ -12,13 +12,48 @@ __device__ inline const float* find_head(const AttentionLayer& layer, std::size_
   const int queries = layer.heads * query_stride;
   const int index = role == query_role ? head * query_stride
                                        : queries + (role - key_role) * layer.kv_heads + head;
-  return layer.input +
-         (row * (queries + (layer.cross ? 0 : 2 * layer.kv_heads)) + index) * layer.head_width;
+  return layer.input + row * layer.input_width + index * layer.head_width;
 }
 
 /// The gates of a query head, in a layer that has them.
 __device__ inline const float* find_gates(const AttentionLayer& layer, std::size_t row, int head) {
   return find_head(layer, row, query_role, head) + layer.head_width;
+}
+
+/// What turns a query head's weighted sum into its output, given the total of those weights and the
+/// score that has a weight of 1.
+__device__ inline float output_factor(const AttentionLayer& layer, std::size_t row, int head,
+                                      float total, float top) {
+  const float sink = layer.sinks != nullptr ? fast_exp2(layer.sinks[head] - top) : 0;
+  const float* gates = layer.input + (row + 1) * layer.input_width - layer.heads;
+  return __fdividef(layer.head_gates ? fast_sigmoid(gates[head]) : 1, total + sink);
+}
+
+/// For blocks of up to this many warps.
+inline constexpr int paired_warps = 8;
+inline constexpr int pair_exchange_bytes = paired_warps * warp_size * sizeof(float4);
+
+/// Adds what the same lane has in the other warp of an even and an odd one. Both must call it.
+__device__ inline float4 sum_over_pair(const float4& own) {
+  __shared__ float4 exchange[paired_warps * warp_size];
+  const auto meet = [] {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + warp_index() / 2), "n"(2 * warp_size) : "memory");
+  };
+  exchange[threadIdx.x] = own;
+  meet();
+  const float4 other = exchange[threadIdx.x ^ warp_size];
+  meet();
+  return {own.x + other.x, own.y + other.y, own.z + other.z, own.w + other.w};
+}
+
+/// Over the neighbouring threads that hold the pieces of a head.
+template <int Width>
+__device__ float sum_over_head(float value) {
+  if constexpr (warps_per_head(Width) == 1) {
+    return lanes_sum<Width / 8>(value);
+  } else {
+    return sum_over_pair({lanes_sum(value)}).x;
+  }
 }
 
 /// A HeadTransform for one piece at one position. It does not depend on the input, so it can be
@@ -28,8 +63,10 @@ class PieceTransform {
  public:
   __device__ PieceTransform(const AttentionLayer& layer, int role, int piece, uint32_t position)
       : layer_(layer),
-        transform_(role == query_role ? layer.query : layer.key),
-        unchanged_(role == value_role),
+        transform_(role == query_role ? layer.query
+                   : role == key_role ? layer.key
+                                      : layer.value),
+        unrotated_(role == value_role),
         column_(piece * 8),
         own_(Piece::load_aligned(transform_.own, column_, Width)),
         partner_(Piece::load_aligned(transform_.partner, column_, Width)) {
@@ -42,9 +79,14 @@ class PieceTransform {
       own_.values[i] *= __cosf(angle);
       partner_.values[i] *= __sinf(angle);
     }
+    if (role == query_role && layer.growth.rate != 0) {
+      const float growth = 1 + layer.growth.rate * __logf(1 + position / layer.growth.period);
+      own_.scale(growth);
+      partner_.scale(growth);
+    }
   }
 
-  /// Neighbouring lanes hold the pieces of a head, and the whole warp must call it.
+  /// Neighbouring threads hold the pieces of a head, and their whole warps must call it.
   __device__ Piece apply(const float* head) const {
     return apply(head, Piece::load(head, column_, layer_.head_width));
   }
@@ -53,18 +95,19 @@ class PieceTransform {
   __device__ Piece apply(const float* head, const Piece& input) const {
     const Piece partners = load_partners(head, input);
     float factor = 1;
-    if (layer_.query.normalized || layer_.key.normalized) {
+    if (layer_.query.normalized || layer_.key.normalized || layer_.value.normalized) {
       const float mean =
-          __fdividef(lanes_sum<Width / 8>(input.sum_of_squares()), layer_.head_width);
+          __fdividef(sum_over_head<Width>(input.sum_of_squares()), layer_.head_width);
       factor = transform_.normalized ? rsqrtf(mean + transform_.epsilon) : 1;
     }
     Piece result;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      result.values[i] =
-          (input.values[i] * own_.values[i] + partners.values[i] * partner_.values[i]) * factor;
+      const float turned =
+          input.values[i] * own_.values[i] + partners.values[i] * partner_.values[i];
+      result.values[i] = (unrotated_ ? input.values[i] : turned) * factor;
     }
-    return unchanged_ ? input : result;
+    return result;
   }
 
  private:
@@ -92,7 +135,7 @@ class PieceTransform {
 
   const AttentionLayer& layer_;
   const HeadTransform& transform_;
-  bool unchanged_;
+  bool unrotated_;
   int column_;
   Piece own_;
   Piece partner_;

@@ -19,9 +19,9 @@ struct ConvArguments {
 };
 
 /// `convolve_run` for a centred window, which is a causal one that has read half its taps ahead.
-template <typename Read, typename Emit>
+template <int Taps, typename Read, typename Emit>
 __device__ void convolve_centered_run(const ConvLayer& layer, const PackedSegment& segment,
-                                      int first, Window& window, const Read& read,
+                                      int first, Window<Taps>& window, const Read& read,
                                       const Emit& emit) {
   const int lead = layer.taps / 2;
   const int end = min(first + run_tokens, segment.rows);
@@ -37,7 +37,7 @@ __device__ void convolve_centered_run(const ConvLayer& layer, const PackedSegmen
   }
 }
 
-template <ConvKind Kind>
+template <ConvKind Kind, int Taps = usual_taps>
 __global__ void __launch_bounds__(threads)
     convolve_kernel(const __grid_constant__ ConvArguments arguments) {
   const ConvLayer& layer = arguments.layer;
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(threads)
         layer.draft_row(segment.first_row + token)[channel] = values[2];
       }
     };
-    Window windows[] = {{layer, channel}};
+    Window<Taps> windows[] = {{layer, channel}};
     if constexpr (Kind == ConvKind::centered) {
       convolve_centered_run(layer, segment, first, windows[0], read, emit);
     } else {
@@ -85,19 +85,30 @@ struct AcceptArguments {
   PackedSegment kept;
 };
 
+template <int Taps>
+__device__ void accept_channel(const ConvLayer& layer, const PackedSegment& kept, int channel) {
+  Window<Taps> window(layer, channel);
+  window.load(layer, kept);
+  for (int token = max(0, kept.rows - Window<Taps>::memory); token < kept.rows; ++token) {
+    window.advance(layer.draft_row(kept.first_row + token)[channel]);
+  }
+  window.store(layer, kept);
+}
+
 __global__ void accept_kernel(const __grid_constant__ AcceptArguments arguments) {
   const ConvLayer layer = arguments.layers[blockIdx.y];
-  const PackedSegment& kept = arguments.kept;
   const int channel = blockIdx.x * threads + threadIdx.x;
   await_inputs();
-  if (channel < layer.channels) {
-    Window window(layer, channel);
-    window.load(layer, kept);
-    for (int token = max(0, kept.rows - Window::memory); token < kept.rows; ++token) {
-      window.advance(layer.draft_row(kept.first_row + token)[channel]);
-    }
-    window.store(layer, kept);
+  if (channel < layer.channels && layer.taps <= usual_taps) {
+    accept_channel<usual_taps>(layer, arguments.kept, channel);
+  } else if (channel < layer.channels) {
+    accept_channel<ChannelConv::max_taps>(layer, arguments.kept, channel);
   }
+}
+
+template <ConvKind Kind>
+auto convolve_kernel_for(int taps) {
+  return taps <= usual_taps ? convolve_kernel<Kind> : convolve_kernel<Kind, ChannelConv::max_taps>;
 }
 
 struct NormArguments {
@@ -106,7 +117,7 @@ struct NormArguments {
   Lookahead lookahead;
 };
 
-/// A block takes a row. Passes after the first find it in L1.
+/// A block takes a row, or a stretch of one. Passes after the first find it in L1.
 __global__ void __launch_bounds__(threads)
     normalize_kernel(const __grid_constant__ NormArguments arguments) {
   __shared__ float sums[warps];
@@ -154,8 +165,8 @@ __global__ void __launch_bounds__(threads)
     Piece piece = deviations(column);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      piece.values[i] =
-          piece.values[i] * factor * weights.values[i] + bias.values[i] + before.values[i];
+      piece.values[i] = piece.values[i] * factor * weights.values[i] + bias.values[i] +
+                        layer.kept * before.values[i];
     }
     piece.store(output, column, width);
   });
@@ -167,8 +178,8 @@ void convolve(Stream& stream, const ConvLayer& layer, ConvKind kind, const Segme
               const ChainLink& link) {
   const int bands = divide_up(layer.channels, threads);
   const int runs = divide_up(list.most_rows, run_tokens);
-  stream.launch(kind == ConvKind::gated      ? convolve_kernel<ConvKind::gated>
-                : kind == ConvKind::centered ? convolve_kernel<ConvKind::centered>
+  stream.launch(kind == ConvKind::gated      ? convolve_kernel_for<ConvKind::gated>(layer.taps)
+                : kind == ConvKind::centered ? convolve_kernel_for<ConvKind::centered>(layer.taps)
                                              : convolve_kernel<ConvKind::plain>,
                 link.pad({dim3(bands * runs * list.count), threads}),
                 {layer, list, bands, runs, link.lookahead});
@@ -181,8 +192,9 @@ void accept_convolved(Stream& stream, const LayerTable<ConvLayer>& table,
 }
 
 void normalize_rows(Stream& stream, const NormLayer& layer, int rows, const ChainLink& link) {
-  stream.launch(normalize_kernel, link.pad({dim3(rows), threads}, warps * sizeof(float)),
-                {layer, rows, link.lookahead});
+  const int stretches = rows * layer.stretches;
+  stream.launch(normalize_kernel, link.pad({dim3(stretches), threads}, warps * sizeof(float)),
+                {layer, stretches, link.lookahead});
 }
 
 }  // namespace kamerton::cuda

@@ -52,13 +52,18 @@ __device__ inline PackedSegment gather_rows(PackedSegment entry) {
 }
 
 /// One channel of a convolution, as it slides along a sequence.
+template <int Taps = usual_taps>
 class Window {
  public:
-  static constexpr int memory = ChannelConv::max_taps - 1;
+  static constexpr int memory = Taps - 1;
 
   /// It starts with nothing behind it.
-  __device__ Window(const ConvLayer& layer, int channel)
-      : weights_(four_at(layer.weights, channel * ChannelConv::max_taps)), channel_(channel) {}
+  __device__ Window(const ConvLayer& layer, int channel) : channel_(channel) {
+#pragma unroll
+    for (int quad = 0; quad < Taps / 4; ++quad) {
+      weights_[quad] = four_at(layer.weights, channel * Taps + 4 * quad);
+    }
+  }
 
   __device__ void load(const ConvLayer& layer, const PackedSegment& segment) {
     if (segment.position > 0) {
@@ -72,10 +77,21 @@ class Window {
 
   /// Takes the next input, and returns the convolution there.
   __device__ float advance(float input) {
-    const float sum = dot(weights_, {older_[0], older_[1], older_[2], input});
-    older_[0] = older_[1];
-    older_[1] = older_[2];
-    older_[2] = input;
+    const auto quad_sum = [&](int quad) {
+      const int age = 4 * quad;
+      const float newest = age + 3 < memory ? older_[(age + 3) % memory] : input;
+      return dot(weights_[quad], {older_[age], older_[age + 1], older_[age + 2], newest});
+    };
+    float sum = quad_sum(0);
+#pragma unroll
+    for (int quad = 1; quad < Taps / 4; ++quad) {
+      sum += quad_sum(quad);
+    }
+#pragma unroll
+    for (int age = 1; age < memory; ++age) {
+      older_[age - 1] = older_[age];
+    }
+    older_[memory - 1] = input;
     return sum;
   }
 
@@ -85,13 +101,13 @@ class Window {
                                const Function& function) {
 #pragma unroll
     for (int age = 0; age < memory; ++age) {
-      if (const int row = age + layer.taps - ChannelConv::max_taps; row >= 0) {
+      if (const int row = age + layer.taps - Taps; row >= 0) {
         function(older_[age], layer.states[segment.state][row * layer.channels + channel_]);
       }
     }
   }
 
-  float4 weights_;
+  float4 weights_[Taps / 4];
   int channel_;
   float older_[memory] = {};
 };
@@ -105,10 +121,11 @@ static_assert(run_tokens >= max_decode_rows);
 /// input for each window, and `values` is that array with those replaced by their convolutions.
 /// Only the first run touches the history. With `advances` it also replaces it, from the
 /// sequence's last inputs.
-template <std::size_t Count, typename Read, typename Emit>
+template <int Taps, std::size_t Count, typename Read, typename Emit>
 __device__ void convolve_run(const ConvLayer& layer, const PackedSegment& segment, int first,
-                             Window (&windows)[Count], const Read& read, const Emit& emit,
+                             Window<Taps> (&windows)[Count], const Read& read, const Emit& emit,
                              bool advances = true) {
+  constexpr int memory = Window<Taps>::memory;
   using Values = decltype(read(0));
   const auto advance = [&](Values values) {
 #pragma unroll
@@ -119,27 +136,27 @@ __device__ void convolve_run(const ConvLayer& layer, const PackedSegment& segmen
   };
   if (first == 0) {
 #pragma unroll
-    for (Window& window : windows) {
+    for (Window<Taps>& window : windows) {
       window.load(layer, segment);
     }
   }
   await_inputs();
 
   // Every load is under way before the first store.
-  Values inputs[Window::memory + run_tokens] = {};
+  Values inputs[memory + run_tokens] = {};
 #pragma unroll
-  for (int i = 0; i < Window::memory + run_tokens; ++i) {
-    if (const int token = first - Window::memory + i; token >= 0 && token < segment.rows) {
+  for (int i = 0; i < memory + run_tokens; ++i) {
+    if (const int token = first - memory + i; token >= 0 && token < segment.rows) {
       inputs[i] = read(token);
     }
   }
 #pragma unroll
-  for (int i = 0; i < Window::memory + run_tokens; ++i) {
-    const int token = first - Window::memory + i;
+  for (int i = 0; i < memory + run_tokens; ++i) {
+    const int token = first - memory + i;
     if (token >= segment.rows) {
       break;
     }
-    if (i >= Window::memory) {
+    if (i >= memory) {
       emit(token, advance(inputs[i]));
     } else if (first > 0) {
       advance(inputs[i]);
@@ -147,12 +164,11 @@ __device__ void convolve_run(const ConvLayer& layer, const PackedSegment& segmen
   }
 
   if (first == 0 && advances) {
-    for (int token = max(run_tokens, segment.rows - Window::memory); token < segment.rows;
-         ++token) {
+    for (int token = max(run_tokens, segment.rows - memory); token < segment.rows; ++token) {
       advance(read(token));
     }
 #pragma unroll
-    for (Window& window : windows) {
+    for (Window<Taps>& window : windows) {
       window.store(layer, segment);
     }
   }

@@ -19,6 +19,13 @@ struct StateSlots {
   [[nodiscard]] constexpr std::size_t bytes() const { return floats * sizeof(float); }
 };
 
+/// Kernels are compiled for this many taps, and those of ShortConv also for ChannelConv::max_taps.
+inline constexpr int usual_taps = 4;
+
+constexpr int padded_taps(int taps) {
+  return taps <= usual_taps ? usual_taps : ChannelConv::max_taps;
+}
+
 /// What both recurrent ops have: rows in and out, and a convolution whose history starts a slot.
 struct ConvLayer {
   const float* input = nullptr;
@@ -27,7 +34,7 @@ struct ConvLayer {
   std::size_t output_width = 0;
   int channels = 0;
   int taps = 0;
-  const float* weights = nullptr;  ///< [channel][max_taps], with zeros for the oldest if unused.
+  const float* weights = nullptr;  ///< [channel][padded_taps], with zeros for the oldest if unused.
   StateSlots states;
   /// [max_decode_rows][input_width]: what `accept` needs of tentative rows. For ShortConv and Carry
   /// a row starts with the convolution's inputs, and for DeltaNet it is the op's input.
@@ -85,6 +92,7 @@ struct DeltaLayer {
   int key_width = 0;
   int value_heads = 0;
   int value_width = 0;
+  bool adjacent_values = false;
   float l2_epsilon = 0;
   const float* decay_rate = nullptr;
   const float* time_bias = nullptr;
@@ -96,6 +104,15 @@ struct DeltaLayer {
   /// An even number of heads keeps the input's rows aligned.
   [[nodiscard]] constexpr bool usual() const {
     return key_width == usual_width && value_width == usual_width && value_heads % 2 == 0;
+  }
+
+  [[nodiscard]] constexpr int group() const { return value_heads / key_heads; }
+  [[nodiscard]] constexpr int key_head_of(int head) const {
+    return adjacent_values ? head / group() : head % key_heads;
+  }
+  /// One of the `group()` that use a key head.
+  [[nodiscard]] constexpr int value_head_of(int key_head, int index) const {
+    return adjacent_values ? key_head * group() + index : index * key_heads + key_head;
   }
 
   // Columns of the input.
@@ -147,11 +164,13 @@ struct NormLayer {
   const float* input = nullptr;
   float* output = nullptr;
   int width = 0;
+  int stretches = 1;  ///< Of that width, in a row.
   const float* weight = nullptr;
   const float* bias = nullptr;  ///< Null for none.
   float epsilon = 0;
   bool centered = false;
   bool accumulates = false;
+  float kept = 1;
 };
 
 void normalize_rows(Stream& stream, const NormLayer& layer, int rows, const ChainLink& link);

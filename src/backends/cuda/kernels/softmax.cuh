@@ -118,19 +118,22 @@ class RunningSoftmax {
             pack_halves(late[0], late[1]), pack_halves(late[2], late[3])};
   }
 
+  /// The sums are those of a head's columns from `skipped_columns` on.
   template <typename Tile, int Groups>
-  __device__ void store(const Tile& tile, const float (&sums)[Groups][4]) const {
+  __device__ void store(const Tile& tile, const float (&sums)[Groups][4],
+                        int skipped_columns = 0) const {
     const AttentionLayer& layer = tile.layer;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = row_ + 8 * half;
-      const float factor = __fdividef(1, lanes_sum<4>(weights_[half]));
+      const float total = lanes_sum<4>(weights_[half]);
       if (row >= tile.rows) {
         continue;
       }
       const int head = tile.kv_head() * layer.group() + (tile.first + row) % layer.group();
       const std::size_t batch_row = tile.segment.first_row + tile.token(row);
-      const int first_column = lane_index() % 4 * 2;
+      const float factor = output_factor(layer, batch_row, head, total, tops_[half]);
+      const int first_column = skipped_columns + lane_index() % 4 * 2;
       const int columns = layer.head_width - first_column;
       auto* output = reinterpret_cast<float2*>(
           layer.output + (batch_row * layer.heads + head) * layer.head_width + first_column);
