@@ -21,13 +21,27 @@ std::span<const std::byte> Tensor::row_range(std::int64_t first, std::int64_t co
 }
 
 Tensor Tensor::slice(std::int64_t first, std::int64_t count) const {
-  return {name, format, {columns(), count}, row_range(first, count), storage};
+  Tensor part{name, format, {columns(), count}, row_range(first, count), storage};
+  if (!scales.empty()) {
+    KAMERTON_ASSERT(scales.size() == 1 || first % shape[1] + count <= shape[1]);
+    part.scales = {scale_of(first)};
+  }
+  return part;
+}
+
+float Tensor::scale_of(std::int64_t row) const {
+  return scales.empty() ? 1 : scales[row * std::ssize(scales) / rows()];
+}
+
+void Tensor::decode_row(std::int64_t index, std::span<float> weights) const {
+  decode_weights(format, row(index).first(packed_bytes(format, weights.size())), weights,
+                 scale_of(index));
 }
 
 std::vector<float> Tensor::to_floats() const {
-  KAMERTON_ASSERT(gap == 0);
+  KAMERTON_ASSERT(gap == 0 && scales.size() <= 1);
   std::vector<float> values(elements());
-  decode_weights(format, bytes, values);
+  decode_weights(format, bytes, values, scale_of(0));
   return values;
 }
 

@@ -26,6 +26,8 @@ struct Tensor {
   /// Bytes of another tensor that lie after each matrix of a stack, where a file interleaves two
   /// stacks. `bytes` then spans the gaps too, and `shape[1]` is a multiple of `rows_between_gaps`.
   std::size_t gap = 0;
+  /// Empty, or in a `scaled` format a factor of the weights, for each matrix of a stack.
+  std::vector<float> scales;
 
   static constexpr int rows_between_gaps = 32;
 
@@ -43,8 +45,12 @@ struct Tensor {
   }
   /// Consecutive rows, which must have no gap among them.
   [[nodiscard]] std::span<const std::byte> row_range(std::int64_t first, std::int64_t count) const;
-  /// Those rows as a matrix.
+  /// Those rows as a matrix. They must share their scale.
   [[nodiscard]] Tensor slice(std::int64_t first, std::int64_t count) const;
+
+  [[nodiscard]] float scale_of(std::int64_t row) const;
+  /// Decodes the first blocks of a row, or all of them.
+  void decode_row(std::int64_t index, std::span<float> weights) const;
   [[nodiscard]] std::vector<float> to_floats() const;
 };
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/storage.h"
 #include "formats/diagnosis.h"
 
@@ -35,7 +36,7 @@ Tensor half_of(const Tensor& merged, int index) {
     bytes.insert(bytes.end(), matrix.begin(), matrix.end());
   }
   const auto storage = Storage::adopt(std::move(bytes));
-  return {half.name, half.format, half.shape, storage->bytes(), storage};
+  return {half.name, half.format, half.shape, storage->bytes(), storage, 0, half.scales};
 }
 
 }  // namespace
@@ -185,7 +186,8 @@ std::vector<Tensor> ModelReader::column_parts(std::string_view name, std::int64_
       bytes.insert(bytes.end(), own.begin(), own.end());
     }
     const std::shared_ptr<const Storage> storage = Storage::adopt(std::move(bytes));
-    parts.push_back({whole.name, whole.format, {width, rows}, storage->bytes(), storage});
+    parts.push_back(
+        {whole.name, whole.format, {width, rows}, storage->bytes(), storage, 0, whole.scales});
   }
   return parts;
 }
@@ -193,6 +195,9 @@ std::vector<Tensor> ModelReader::column_parts(std::string_view name, std::int64_
 Tensor ModelReader::tensor(std::string_view name, std::vector<std::int64_t> shape) {
   Tensor result = take(name, shape);
   result.shape = std::move(shape);
+  if (format_info(result.format).scaled) {
+    result.scales = take_scales(result);
+  }
   return result;
 }
 
@@ -220,6 +225,7 @@ Tensor ModelReader::float_matrix(std::string_view name, std::int64_t rows, std::
     const std::vector<float> values = result.to_floats();
     const auto bytes = std::as_bytes(std::span(values));
     result.format = WeightFormat::f32;
+    result.scales.clear();
     result.storage = Storage::adopt({bytes.begin(), bytes.end()});
     result.bytes = result.storage->bytes();
   }
@@ -290,6 +296,22 @@ const Tensor& ModelReader::find(std::string_view name) const {
                        family_);
   }
   return *found->second;
+}
+
+std::vector<float> ModelReader::take_scales(const Tensor& weights) {
+  const std::string stem = weights.name.substr(0, weights.name.rfind('.'));
+  if (unused_.erase(stem + ".input_scale") > 0 && !std::exchange(has_input_scales_, true)) {
+    log::info("the input_scale tensors play no part: they are for rounding inputs to 4 bits");
+  }
+  if (!has_tensor(stem + ".scale")) {
+    return {};
+  }
+  std::vector<float> scales =
+      vector(stem + ".scale", weights.shape.size() > 2 ? weights.shape[2] : 1);
+  if (!std::ranges::all_of(scales, [](float scale) { return std::isfinite(scale); })) {
+    throw_inconsistent(metadata_.source(), "the tensor {}.scale is not finite", stem);
+  }
+  return scales;
 }
 
 const Tensor& ModelReader::take(std::string_view name, const std::vector<std::int64_t>& shape) {

@@ -75,7 +75,7 @@ class ModelReader {
   /// Of a draft head that has been left out.
   [[nodiscard]] std::size_t head_tensor_count() const { return head_tensors_; }
 
-  /// `shape` has the fastest dimension first.
+  /// `shape` has the fastest dimension first. In a scaled format, it comes with its scales.
   Tensor tensor(std::string_view name, std::vector<std::int64_t> shape);
   /// A matrix with as many rows as the file gives it.
   Tensor table(std::string_view name, int width);
@@ -109,6 +109,7 @@ class ModelReader {
 
  private:
   [[nodiscard]] const Tensor& find(std::string_view name) const;
+  std::vector<float> take_scales(const Tensor& weights);
   const Tensor& take(std::string_view name, const std::vector<std::int64_t>& shape);
 
   const Metadata& metadata_;
@@ -116,6 +117,7 @@ class ModelReader {
   RopeOverrides rope_;
   int blocks_left_out_ = 0;
   bool wants_head_ = false;
+  bool has_input_scales_ = false;
   std::size_t head_tensors_ = 0;
   std::map<std::string_view, const Tensor*> tensors_;
   std::set<std::string_view> unused_;

@@ -27,6 +27,33 @@ def finish_gguf(writer):
     writer.close()
 
 
+def repack_gguf(source, target, pack, more_keys=None):
+    """Copies a model, with the tensors that `pack(matrix)` returns by name for each matrix.
+
+    Each is an array of floats, or a type's id and the bytes of a tensor of the matrix's shape.
+    """
+    keys, tensors = read_gguf(source)
+    writer = gguf.GGUFWriter(target, keys.pop("general.architecture"))
+    for name, value in (keys | (more_keys or {})).items():
+        if type(value) is int:
+            writer.add_uint32(name, value)
+        else:
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    contents = {name: (tensor.tensor_type, tensor.data) for name, tensor in tensors.items()}
+    for tensor in tensors.values():
+        if tensor.tensor_type != gguf.GGMLQuantizationType.F32:
+            contents |= pack(tensor)
+    for name, content in contents.items():
+        if isinstance(content, tuple):
+            # The package would look up the block size of a type whose bytes are unsigned.
+            kind, data = content[0], content[1].view(np.int8)
+            writer.add_tensor(name, data, tensors[name].shape[::-1].tolist(), kind)
+        else:
+            writer.add_tensor(name, content)
+    finish_gguf(writer)
+    return target
+
+
 def refusal(driver, kind, *arguments, **options):
     """The message of a refusal, which must be one line and of that type of error."""
     lines = driver.error(*arguments, **options).splitlines()

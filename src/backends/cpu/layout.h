@@ -96,7 +96,8 @@ struct PanelBlock {
 
 template <typename Block>
 using PanelOf = std::conditional_t<quant::CodedFormat<Block>,
-                                   quant::CodedPanel<Block, quant::ByteOrder>, PanelBlock<Block>>;
+                                   quant::CodedPanel<quant::HeldAs<Block>, quant::ByteOrder>,
+                                   PanelBlock<Block>>;
 
 /// A band of a repacked matrix. A quantised panel is a row of PanelOf<Block>, and a float panel is
 /// [column][panel_rows]. Each panel is followed in memory by the same panel of the next band, so a
@@ -105,6 +106,7 @@ struct Band {
   const std::byte* first_panel = nullptr;
   std::size_t panel_stride = 0;
   int columns = 0;
+  const float* scales = nullptr;  ///< In a scaled format, that of each row's matrix.
 };
 
 }  // namespace kamerton::cpu

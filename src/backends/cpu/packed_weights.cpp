@@ -71,7 +71,7 @@ void repack_panel(const std::byte* source, int rows, std::size_t blocks, std::by
       Block block;
       std::memcpy(&block, source + (row * blocks + index) * sizeof(Block), sizeof(Block));
       if constexpr (quant::CodedFormat<Block>) {
-        reinterpret_cast<PanelOf<Block>*>(panel)[index].store(row, block);
+        reinterpret_cast<PanelOf<Block>*>(panel)[index].store(row, block.split());
       } else if constexpr (Block::quantized) {
         repack_block(block, row, reinterpret_cast<PanelBlock<Block>*>(panel)[index]);
       } else {
@@ -88,12 +88,18 @@ PackedMatrix::PackedMatrix(const Tensor& source)
       rows_(static_cast<int>(source.rows())),
       columns_(static_cast<int>(source.columns())),
       bands_(divide_up(rows_, band_rows)),
-      span_bytes_(packed_bytes(source.format, span_columns) * panel_rows),
-      panel_bytes_(packed_bytes(source.format, columns_) * panel_rows),
+      span_bytes_(packed_bytes(format_info(source.format).held_as, span_columns) * panel_rows),
+      panel_bytes_(packed_bytes(format_info(source.format).held_as, columns_) * panel_rows),
       panel_stride_(stagger(panel_bytes_ * bands_)) {}
 
 void PackedMatrix::fill(std::byte* memory, ThreadPool& pool) {
   data_ = memory;
+  if (format_info(source_->format).scaled) {
+    scales_.resize(static_cast<std::size_t>(bands_) * band_rows);
+    for (int row = 0; row < rows_; ++row) {
+      scales_[row] = source_->scale_of(row);
+    }
+  }
   static_assert(Tensor::rows_between_gaps % panel_rows == 0);
   const int panels = divide_up(rows_, panel_rows);
   const auto slice_panels = static_cast<int>(divide_up(slice_bytes, panel_bytes_));

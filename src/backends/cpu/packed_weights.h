@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <deque>
 #include <span>
+#include <vector>
 
 #include "backends/cpu/layout.h"
 #include "backends/cpu/system/host_buffer.h"
@@ -22,12 +23,15 @@ class PackedMatrix {
   [[nodiscard]] int bands() const { return bands_; }
   [[nodiscard]] std::size_t bytes() const { return panel_stride_ * band_panels; }
   [[nodiscard]] Band band(int index) const {
-    return {data_ + index * panel_bytes_, panel_stride_, columns_};
+    return {data_ + index * panel_bytes_, panel_stride_, columns_,
+            scales_.empty() ? nullptr : &scales_[index * band_rows]};
   }
   /// Up to `count` spans of a band.
   [[nodiscard]] Band spans(int index, int first, int count) const {
-    return {band(index).first_panel + first * span_bytes_, panel_stride_,
-            std::min(count * span_columns, columns_ - first * span_columns)};
+    Band part = band(index);
+    part.first_panel += first * span_bytes_;
+    part.columns = std::min(count * span_columns, columns_ - first * span_columns);
+    return part;
   }
 
   /// Repacks the source into `bytes()` of zeros, releasing the source's memory as it goes.
@@ -42,6 +46,7 @@ class PackedMatrix {
   std::size_t panel_bytes_;
   std::size_t panel_stride_;
   std::byte* data_ = nullptr;
+  std::vector<float> scales_;  ///< See Band.
 };
 
 /// A matrix whose rows stay as they are stored.

@@ -15,7 +15,7 @@ Matrix describe_matrix(const Tensor& tensor) {
                 .rows = static_cast<int>(tensor.rows()),
                 .columns = static_cast<int>(tensor.columns())};
   if (format_info(tensor.format).quantized) {
-    matrix.tile_bytes = tile_rows * static_cast<int>(packed_bytes(tensor.format, tile_columns));
+    matrix.tile_bytes = tile_bytes_of(tensor.format);
     matrix.coded = format_info(tensor.format).coded;
   }
   return matrix;

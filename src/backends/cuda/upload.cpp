@@ -41,7 +41,8 @@ std::vector<Uploader::Slab> Uploader::cut_slabs(std::span<const Placement> place
         round_up(static_cast<int>(divide_up(preferred_slab_bytes, row_bytes)), tile_rows);
     static_assert(Tensor::rows_between_gaps % tile_rows == 0);
     const Tensor& tensor = *placement.tensor;
-    const int unbroken = tensor.gap == 0 ? matrix.rows : static_cast<int>(tensor.shape[1]);
+    const bool uniform = tensor.gap == 0 && tensor.scales.size() <= 1;
+    const int unbroken = uniform ? matrix.rows : static_cast<int>(tensor.shape[1]);
     for (int first = 0; first < matrix.rows;) {
       const int count = std::min(step, unbroken - first % unbroken);
       slabs.push_back({&placement, {first, count}, tensor.row_range(first, count)});
@@ -88,7 +89,7 @@ void Uploader::work(std::size_t lane, Job& job) {
     std::memcpy(pinned, bytes.data(), bytes.size());
     stream.copy(staging, pinned, bytes.size());
     stream.record(sent.at(slot));
-    repack(stream, placement->matrix, rows, staging);
+    repack(stream, placement->matrix, rows, staging, placement->tensor->scale_of(rows.first));
     if (job.release && placement->tensor->storage) {
       placement->tensor->storage->release(bytes);
     }

@@ -75,7 +75,7 @@ void check_known_answer(Resources& resources, const ProductKernel& kernel, const
   std::vector<float> weights(width);
   for (int index = 0; index < std::max(rows, tile_size); ++index) {
     const int row = index % rows;
-    decode_weights(matrix.format, parts.row(0, row), weights);
+    decode_weights(matrix.format, parts.row(0, row), weights, parts.scale_of(0, row));
     for (const int token : {index % tile_size, (7 * index + 3) % tile_size}) {
       const auto [value, bound] = multiply(weights, norm, std::span(inputs).subspan(token * width));
       const float result = results[token * rows + row];

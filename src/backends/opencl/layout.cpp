@@ -23,6 +23,7 @@ constexpr void set_planes(Layout& layout, int code_bits) {
 
 template <CodedFormat Block>
 constexpr void describe_codes(Layout& layout) {
+  static_assert(quant::code_bits<Block> > 1 || (Block::levels[0] == -1 && Block::levels[1] == 1));
   const auto is_gap = [](int level, int next) { return next != level + 1; };
   if (std::ranges::adjacent_find(Block::levels, is_gap) == Block::levels.end()) {
     layout.zero = -Block::levels.front();
@@ -43,6 +44,7 @@ constexpr void describe_codes(Layout& layout) {
   layout.step_first = Block::group_scale.first;
   layout.step_stride = Block::group_scale.stride;
   layout.step_divisor = static_cast<int>(1 / Block::group_scale.unit);
+  layout.floating_steps = Block::group_scale.floating;
 }
 
 template <typename Block>
@@ -56,7 +58,9 @@ constexpr Layout describe() {
     layout.block_runs = Block::block_weights / run_weights;
     if constexpr (CodedFormat<Block>) {
       describe_codes<Block>(layout);
-      layout.scale_bits = Block::has_offset ? 32 : 8 * sizeof(typename Block::Scale);
+      layout.scale_bits = quant::ScaledFormat<Block> ? 0
+                          : Block::has_offset        ? 32
+                                                     : 8 * sizeof(typename Block::Scale);
     } else {
       set_planes(layout, Block::bits);
       layout.zero = Block::zero;
@@ -105,7 +109,9 @@ class RowWriter {
       }
       end_run();
     }
-    put_scales(fields.scale, fields.minimum_scale);
+    if constexpr (!quant::ScaledFormat<Block>) {
+      put_scales(fields.scale, fields.minimum_scale);
+    }
   }
 
  private:
@@ -186,7 +192,7 @@ class RowWriter {
 int Layout::row_words(int width) const {
   const int runs = width / run_weights;
   return runs * run_words() + divide_up(runs * detail_bits(), 32) +
-         divide_up(runs / block_runs * scale_bits, 32);
+         divide_up(runs / block_runs * scale_bits, 32) + (floating_steps ? 1 : 0);
 }
 
 int Layout::load_words(const Settings& settings) const {
@@ -215,7 +221,7 @@ std::vector<std::uint32_t> codebook_of(WeightFormat format) {
   return quads;
 }
 
-void repack_row(WeightFormat format, std::span<const std::byte> row,
+void repack_row(WeightFormat format, std::span<const std::byte> row, float scale,
                 std::span<std::uint32_t> words) {
   quant::AllFormats::visit(format, [&]<typename Block>(std::type_identity<Block>) {
     if constexpr (Block::quantized) {
@@ -226,6 +232,9 @@ void repack_row(WeightFormat format, std::span<const std::byte> row,
         Block block;
         std::memcpy(&block, &row[index * sizeof(Block)], sizeof(Block));
         writer.add(block);
+      }
+      if constexpr (quant::ScaledFormat<Block>) {
+        words.back() = std::bit_cast<std::uint32_t>(scale);
       }
     } else {
       std::memcpy(words.data(), row.data(), row.size());
@@ -261,6 +270,7 @@ Recipe weights_recipe(WeightFormat format, const Settings& settings) {
            {"STEP_FIRST", layout.step_first},
            {"STEP_STRIDE", layout.step_stride},
            {"STEP_DIVISOR", layout.step_divisor},
+           {"FLOATING_STEPS", layout.floating_steps},
            {"BLOCK_RUNS", layout.block_runs},
            {"SCALE_BITS", layout.scale_bits}}};
 }

@@ -24,6 +24,7 @@ struct Layout {
   int high_bits = 0;
   bool brain_floats = false;
   /// A weight's level is its code less `zero`, unless `levels` has a signed byte for each code.
+  /// Codes of one bit are -1 and 1.
   int zero = 0;
   std::array<std::int8_t, 16> levels{};
 
@@ -41,6 +42,8 @@ struct Layout {
   int step_first = 1;
   int step_stride = 1;
   int step_divisor = 1;
+  /// Or it is the code as an E4M3 number, times a float that ends the row, over the divisor.
+  bool floating_steps = false;
 
   int block_runs = 1;
   int scale_bits = 0;  ///< 8 for a power of two, 16 for a half, 32 with a half for the minima.
@@ -68,8 +71,8 @@ Layout layout_of(WeightFormat format);
 /// What precedes the rows in a matrix's buffer: for each quad of each entry, four codes.
 std::vector<std::uint32_t> codebook_of(WeightFormat format);
 
-/// Fills `words`, which are `row_words` long, from a row as a file holds it.
-void repack_row(WeightFormat format, std::span<const std::byte> row,
+/// Fills `words`, which are `row_words` long, from a row as a file holds it and its matrix's scale.
+void repack_row(WeightFormat format, std::span<const std::byte> row, float scale,
                 std::span<std::uint32_t> words);
 
 /// A recipe for kernels/weights.cl, to which the caller adds its own files.

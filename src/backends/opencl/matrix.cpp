@@ -18,6 +18,20 @@ constexpr std::size_t staging_bytes = std::size_t{32} << 20U;
 /// Less than this is not worth a thread.
 constexpr std::size_t thread_bytes = std::size_t{256} << 10U;
 
+/// The tensor that holds a row of an expert's matrix, and the row's index in it.
+std::pair<const Tensor*, std::int64_t> locate(const MatrixParts& parts, int expert,
+                                              std::int64_t index) {
+  const Tensor* tensor = parts.tensors.data();
+  if (parts.paired) {
+    tensor += index % 2;
+    index /= 2;
+  }
+  for (; index >= tensor->shape[1]; ++tensor) {
+    index -= tensor->shape[1];
+  }
+  return {tensor, expert * tensor->shape[1] + index};
+}
+
 class MatrixBuilder {
  public:
   MatrixBuilder(Resources& resources, const MatrixParts& parts)
@@ -76,7 +90,8 @@ class MatrixBuilder {
     std::vector<std::uint32_t> words(row_words_);
     for (int lane = 0; lane < panel_rows_; ++lane) {
       const int row = std::min(panel % expert_panels * panel_rows_ + lane, piece.rows - 1);
-      repack_row(first_.format, parts_.row(panel / expert_panels, piece.first_row + row), words);
+      const auto [tensor, index] = locate(parts_, panel / expert_panels, piece.first_row + row);
+      repack_row(first_.format, tensor->row(index), tensor->scale_of(index), words);
       for (int word = 0; word < row_words_; ++word) {
         // Details and scales are fetched a word at a time. A load's size is a power of two.
         const int load = word < run_words ? load_words : 1;
@@ -122,15 +137,13 @@ class MatrixBuilder {
 }  // namespace
 
 std::span<const std::byte> MatrixParts::row(int expert, std::int64_t index) const {
-  auto tensor = tensors.begin();
-  if (paired) {
-    tensor += index % 2;
-    index /= 2;
-  }
-  for (; index >= tensor->shape[1]; ++tensor) {
-    index -= tensor->shape[1];
-  }
-  return tensor->row(expert * tensor->shape[1] + index);
+  const auto [tensor, own] = locate(*this, expert, index);
+  return tensor->row(own);
+}
+
+float MatrixParts::scale_of(int expert, std::int64_t index) const {
+  const auto [tensor, own] = locate(*this, expert, index);
+  return tensor->scale_of(own);
 }
 
 const Matrix& MatrixStore::add(const MatrixParts& parts) {

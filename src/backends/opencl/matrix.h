@@ -16,6 +16,7 @@ struct MatrixParts {
 
   /// As the file holds it.
   [[nodiscard]] std::span<const std::byte> row(int expert, std::int64_t index) const;
+  [[nodiscard]] float scale_of(int expert, std::int64_t index) const;
 };
 
 /// A matrix on the device. Its rows lie in *panels*: the first load of each of a panel's rows, then

@@ -26,7 +26,7 @@ void add_term(const LowRankTerm& term, const Segment& segment, const std::vector
               std::span<double> sums) {
   const double scale = static_cast<double>(segment.scale_of(term.adapter)) * term.factor;
   for (std::size_t i = 0; scale != 0 && i < sums.size(); ++i) {
-    sums[i] += scale * dot(decoded(term.up.format, term.up.row(i), term.rank()), reduced);
+    sums[i] += scale * dot(decoded(term.up, i), reduced);
   }
 }
 
@@ -45,8 +45,7 @@ Matrix project(const Projection& projection, const Matrix& inputs, int threads) 
     const int first = panel_index * panel_rows;
     Matrix panel;
     for (int row = first; row < std::min(rows, first + panel_rows); ++row) {
-      panel.push_back(
-          decoded(weights.format, weights.row(row), static_cast<int>(weights.columns())));
+      panel.push_back(decoded(weights, row));
     }
     for (std::size_t input = 0; input < inputs.size(); ++input) {
       for (std::size_t i = 0; i < panel.size(); ++i) {
@@ -62,7 +61,7 @@ void embed(const EmbedOp& op, const Batch& batch, Rows output) {
   KAMERTON_ASSERT(std::ssize(batch.tokens) == output.count());
   const auto row_of = [&](const Tensor& table, int index) {
     KAMERTON_ASSERT(index >= 0 && index < table.rows());
-    return decoded(table.format, table.row(index), static_cast<int>(table.columns()));
+    return decoded(table, index);
   };
   for (const Segment& segment : batch.segments) {
     for (int offset = 0; offset < segment.rows; ++offset) {

@@ -74,4 +74,10 @@ std::vector<double> decoded(WeightFormat format, std::span<const std::byte> pack
   return {values.begin(), values.end()};
 }
 
+std::vector<double> decoded(const Tensor& tensor, int row) {
+  std::vector<float> values(tensor.columns());
+  tensor.decode_row(row, values);
+  return {values.begin(), values.end()};
+}
+
 }  // namespace kamerton::reference

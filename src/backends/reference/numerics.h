@@ -33,5 +33,6 @@ std::vector<double> normalized(std::span<const float> values, const std::optiona
 Matrix normalized(Rows rows, const std::optional<RmsNorm>& norm);
 
 std::vector<double> decoded(WeightFormat format, std::span<const std::byte> packed, int count);
+std::vector<double> decoded(const Tensor& tensor, int row);
 
 }  // namespace kamerton::reference

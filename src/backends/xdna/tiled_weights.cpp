@@ -22,7 +22,7 @@ void decode_row(MatrixOffload::Matrices matrices, std::int64_t row, std::span<fl
     row -= matrices.front()->rows();
     matrices = matrices.subspan(1);
   }
-  decode_weights(matrices.front()->format, matrices.front()->row(row), values);
+  matrices.front()->decode_row(row, values);
 }
 
 }  // namespace

@@ -32,6 +32,8 @@ class Builder {
   Program program;
 
  private:
+  static constexpr float matrix_scale = 0x1p-12F;  ///< For a scaled format.
+
   void add(Op op) { program.ops.push_back(std::move(op)); }
 
   ActivationId activation(int columns) {
@@ -47,7 +49,7 @@ class Builder {
     std::vector<float> weights(format.block_weights);
     while (blocks.size() < count * block.size()) {
       std::ranges::generate(block, [&] { return static_cast<std::byte>(random_() >> 8U); });
-      decode_weights(format.format, block, weights);
+      decode_weights(format.format, block, weights, format.scaled ? matrix_scale : 1);
       const float squares =
           std::inner_product(weights.begin(), weights.end(), weights.begin(), 0.F);
       const float gain = squares / static_cast<float>(weights.size()) * width;
@@ -72,6 +74,7 @@ class Builder {
     }
     tensor.storage = Storage::adopt(std::move(bytes));
     tensor.bytes = tensor.storage->bytes();
+    tensor.scales.assign(info.scaled ? 1 : 0, matrix_scale);
     return tensor;
   }
 

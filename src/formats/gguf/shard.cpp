@@ -169,11 +169,6 @@ std::string foreign_format_name(std::uint32_t type) {
       {33, "Q4_0_8_8"},
       {34, "TQ1_0"},
       {35, "TQ2_0"},
-      {40, "NVFP4"},
-      {41, "Q1_0"},
-      {42, "Q2_0"},
-      {142, "PQ2_0"},
-      {143, "PTQ1_0"},
   });
   for (const auto& [id, name] : names) {
     if (id == type) {
@@ -229,14 +224,51 @@ TableRow read_row(Cursor& cursor) {
   return {std::move(tensor), cursor.bounded("a tensor's offset", largest_size), size};
 }
 
-/// Checks that the tensors are aligned and apart, and returns where the last one ends.
-std::uint64_t check_placement(std::string_view source, std::span<const TableRow> rows,
-                              std::uint64_t alignment) {
+std::vector<std::size_t> order_by_offset(std::span<const TableRow> rows) {
   std::vector<std::size_t> order(rows.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](std::size_t index) { return rows[index].offset; });
+  return order;
+}
+
+/// The first ternary Bonsai files hold PQ2_0 under the id that Q2_0 later took. Only the room shows
+/// it: each such tensor has just enough for PQ2_0, and some have too little for Q2_0.
+bool mislabels_pq2_0(std::span<const TableRow> rows, std::uint64_t alignment) {
+  const std::vector<std::size_t> order = order_by_offset(rows);
+  bool cramped = false;
+  for (std::size_t place = 0; place < order.size(); ++place) {
+    const auto& [tensor, offset, size] = rows[order[place]];
+    if (tensor.format != WeightFormat::q2_0) {
+      continue;
+    }
+    if (tensor.columns() % format_info(WeightFormat::pq2_0).block_weights != 0) {
+      return false;
+    }
+    if (place + 1 < order.size()) {
+      const std::uint64_t room = rows[order[place + 1]].offset - offset;
+      if (room != round_up(packed_bytes(WeightFormat::pq2_0, tensor.elements()), alignment)) {
+        return false;
+      }
+      cramped |= room < size;
+    }
+  }
+  return cramped;
+}
+
+void relabel_as_pq2_0(std::span<TableRow> rows) {
+  for (TableRow& row : rows) {
+    if (row.tensor.format == WeightFormat::q2_0) {
+      row.tensor.format = WeightFormat::pq2_0;
+      row.size = row.tensor.size_bytes();
+    }
+  }
+}
+
+/// Checks that the tensors are aligned and apart, and returns where the last one ends.
+std::uint64_t check_placement(std::string_view source, std::span<const TableRow> rows,
+                              std::uint64_t alignment) {
   std::uint64_t end = 0;
-  for (const std::size_t index : order) {
+  for (const std::size_t index : order_by_offset(rows)) {
     const TableRow& row = rows[index];
     if (row.offset % alignment != 0) {
       throw_corrupt(source, "tensor {} is at offset {}, which is not a multiple of {}",
@@ -290,6 +322,9 @@ std::vector<Tensor> Shard::read_tensors() const {
   for (std::uint64_t index = 0; index < tensor_count_; ++index) {
     // NOLINTNEXTLINE(performance-inefficient-vector-operation): the count may be a lie.
     rows.push_back(read_row(cursor));
+  }
+  if (mislabels_pq2_0(rows, alignment)) {
+    relabel_as_pq2_0(rows);
   }
   const std::size_t data_start = round_up(cursor.position(), alignment);
   const std::uint64_t needed = data_start + check_placement(cursor.source(), rows, alignment);

@@ -13,6 +13,11 @@
 #include "formats/quant/iq4_nl.h"
 #include "formats/quant/iq4_xs.h"
 #include "formats/quant/mxfp4.h"
+#include "formats/quant/nvfp4.h"
+#include "formats/quant/pq2_0.h"
+#include "formats/quant/ptq1_0.h"
+#include "formats/quant/q1_0.h"
+#include "formats/quant/q2_0.h"
 #include "formats/quant/q2_k.h"
 #include "formats/quant/q3_k.h"
 #include "formats/quant/q4_0.h"
@@ -49,8 +54,18 @@ struct FormatList {
 using FloatFormats = FormatList<F32, F16, BF16>;
 using QuantizedFormats = FormatList<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K>;
 using CodedFormats = FormatList<Q2_K, Q3_K, IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS,
-                                IQ1_S, IQ1_M, MXFP4>;
+                                IQ1_S, IQ1_M, MXFP4, NVFP4, Q2_0, PQ2_0, Q1_0>;
+/// Coded formats with no kernels of their own: see `HeldAs`.
+using WidenedFormats = FormatList<PTQ1_0>;
 using EncodableFormats = decltype(FloatFormats{} + QuantizedFormats{});
-using AllFormats = decltype(EncodableFormats{} + CodedFormats{});
+using AllFormats = decltype(EncodableFormats{} + CodedFormats{} + WidenedFormats{});
+
+/// `FormatInfo::held_as`, for device code.
+constexpr WeightFormat held_format(WeightFormat format) {
+  WeightFormat held = format;
+  WidenedFormats::visit(
+      format, [&]<typename Block>(std::type_identity<Block>) { held = HeldAs<Block>::format; });
+  return held;
+}
 
 }  // namespace kamerton::quant

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <concepts>
+#include <type_traits>
 
 #include "formats/quant/block.h"
 
@@ -20,16 +21,27 @@ enum class Signs {
   each_group,
 };
 
-/// The scale of a group with code `c` is `(first + c * stride) * unit`.
+/// The scale of a group with code `c` is `(first + c * stride) * unit`. If it is `floating`, `c`
+/// is instead an E4M3 number with no sign or NaN, which `unit` multiplies.
 struct GroupScales {
   int bits = 0;
   int first = 1;
   int stride = 1;
   float unit = 1;
+  bool floating = false;
 
   [[nodiscard]] constexpr float of(int code) const {
+    if (floating) {
+      const int in_512ths = code < 8 ? code : (8 + code % 8) << (code / 8 - 1);
+      return static_cast<float>(in_512ths) / 512 * unit;
+    }
     return static_cast<float>(first + code * stride) * unit;
   }
+};
+
+/// The `Scale` of a block that has none of its own, and takes that of its matrix.
+struct MatrixScale {
+  [[nodiscard]] static constexpr float to_float() { return 1; }
 };
 
 /// `Bits` is enough for any level, as an integer.
@@ -65,6 +77,20 @@ concept CodebookFormat = CodedFormat<Block> && requires {
   Block::codebook;
 };
 
+template <typename Block>
+concept ScaledFormat = std::same_as<typename Block::Scale, MatrixScale>;
+
+template <typename Block>
+struct Holder : std::type_identity<Block> {};
+template <typename Block>
+requires std::is_class_v<typename Block::Held>
+struct Holder<Block> : std::type_identity<typename Block::Held> {
+};
+
+/// What back ends repack a block to: its own format, or a `Held` one that has the same `Fields`.
+template <typename Block>
+using HeldAs = typename Holder<Block>::type;
+
 template <CodedFormat Block>
 inline constexpr int code_bits = std::countr_zero(Block::levels.size());
 
@@ -96,15 +122,29 @@ constexpr std::uint8_t with_even_parity(unsigned bits) {
   return static_cast<std::uint8_t>((bits & 127U) | parity << 7);
 }
 
-/// Each run of 32 codes has its first half in the low nibbles of 16 bytes, and its second above.
-template <std::size_t Size>
+/// Codes that follow each other from the lowest bits of the first byte.
+template <int Bits, std::size_t Size>
+constexpr std::array<std::uint8_t, Size * 8 / Bits> split_in_order(
+    const std::array<std::uint8_t, Size>& bytes) {
+  constexpr std::size_t per_byte = 8 / Bits;
+  std::array<std::uint8_t, Size * 8 / Bits> codes{};
+  for (std::size_t byte = 0; byte < Size; ++byte) {
+    for (std::size_t i = 0; i < per_byte; ++i) {
+      codes[byte * per_byte + i] = (bytes[byte] >> (i * Bits)) & ((1 << Bits) - 1);
+    }
+  }
+  return codes;
+}
+
+/// Each `Run` codes have their first half in the low nibbles of their bytes, and the second above.
+template <std::size_t Run = 32, std::size_t Size>
 constexpr std::array<std::uint8_t, 2 * Size> split_nibbles(
     const std::array<std::uint8_t, Size>& nibbles) {
   std::array<std::uint8_t, 2 * Size> codes{};
-  for (std::size_t first = 0; first < Size; first += 16) {
-    for (std::size_t i = 0; i < 16; ++i) {
+  for (std::size_t first = 0; first < Size; first += Run / 2) {
+    for (std::size_t i = 0; i < Run / 2; ++i) {
       codes[2 * first + i] = nibbles[first + i] & 15;
-      codes[2 * first + i + 16] = nibbles[first + i] >> 4;
+      codes[2 * first + i + Run / 2] = nibbles[first + i] >> 4;
     }
   }
   return codes;

@@ -87,13 +87,13 @@ class CodedPanel {
   static constexpr int runs = Block::block_weights / 32;
   using Scale = typename Block::Scale;
 
-  /// A listed code of three bits keeps its top one apart, like a sign.
+  /// A listed code of one or three bits keeps its top one apart, like a sign.
   static constexpr Signs signs =
-      !CodebookFormat<Block> && code_bits<Block> == 3 ? Signs::each_weight : Block::signs;
+      !CodebookFormat<Block> && code_bits<Block> % 2 == 1 ? Signs::each_weight : Block::signs;
   static constexpr int low_bits = code_bits<Block> - (signs == Signs::none ? 0 : 1);
   /// Low bits come in words of two or four quads: as listed, or from a pair of codebook entries.
   static constexpr int word_quads = low_bits == 2 ? 4 : 2;
-  static constexpr int run_words = 8 / word_quads;
+  static constexpr int run_words = low_bits == 0 ? 0 : 8 / word_quads;
 
   /// The pair of indices that gives word `index` of the block's low bits.
   [[gnu::always_inline]] static constexpr auto index_pair(const auto& row, unsigned index) {
@@ -150,8 +150,7 @@ class CodedPanel {
     return at<Scale>(sizeof(Block) - sizeof(Scale)) + row;
   }
 
-  constexpr void store(int row, const Block& block) {
-    const typename Block::Fields fields = block.split();
+  constexpr void store(int row, const typename Block::Fields& fields) {
     std::array<std::uint32_t, words + 1> packed{};
     for (int run = 0; run < runs; ++run) {
       pack_codes(fields, run, packed.data());
@@ -166,11 +165,14 @@ class CodedPanel {
     if constexpr (Block::has_offset) {
       at<Half>(field_bytes)[row] = fields.minimum_scale;
     }
-    at<Scale>(sizeof(Block) - sizeof(Scale))[row] = fields.scale;
+    if constexpr (!ScaledFormat<Block>) {
+      at<Scale>(sizeof(Block) - sizeof(Scale))[row] = fields.scale;
+    }
   }
 
  private:
-  static constexpr int field_bytes = sizeof(Block) - sizeof(Scale) * (Block::has_offset ? 2 : 1);
+  static constexpr int scale_count = ScaledFormat<Block> ? 0 : Block::has_offset ? 2 : 1;
+  static constexpr int field_bytes = sizeof(Block) - sizeof(Scale) * scale_count;
   static constexpr int words = field_bytes / 4;
   static constexpr int run_groups = 32 / Block::group_weights;
   static constexpr bool has_sign_words = signs == Signs::each_weight || signs == Signs::even;

@@ -13,13 +13,14 @@ namespace {
 template <typename... Blocks>
 constexpr auto describe(quant::FormatList<Blocks...> /*formats*/) {
   return std::array{FormatInfo{Blocks::format, Blocks::name, Blocks::block_weights, sizeof(Blocks),
-                               Blocks::quantized, quant::CodedFormat<Blocks>}...};
+                               Blocks::quantized, quant::CodedFormat<Blocks>,
+                               quant::ScaledFormat<Blocks>, quant::HeldAs<Blocks>::format}...};
 }
 
 constexpr auto format_table = describe(quant::AllFormats{});
 
 template <typename Block>
-void decode_block(const Block& block, float* weights) {
+void decode_block(const Block& block, float /*matrix_scale*/, float* weights) {
   if constexpr (Block::quantized) {
     const auto unpacked = block.unpack();
     for (int group = 0; group < Block::groups; ++group) {
@@ -36,10 +37,11 @@ void decode_block(const Block& block, float* weights) {
 }
 
 template <quant::CodedFormat Block>
-void decode_block(const Block& block, float* weights) {
+void decode_block(const Block& block, float matrix_scale, float* weights) {
   const auto fields = block.split();
+  const float scale = fields.scale.to_float() * matrix_scale;
   for (int group = 0; group < Block::groups; ++group) {
-    const float step = fields.scale.to_float() * Block::group_scale.of(fields.group_scales[group]);
+    const float step = scale * Block::group_scale.of(fields.group_scales[group]);
     const float minimum =
         fields.minimum_scale.to_float() * static_cast<float>(fields.group_minima[group]);
     for (int i = group * Block::group_weights; i < (group + 1) * Block::group_weights; ++i) {
@@ -78,13 +80,14 @@ std::size_t packed_bytes(WeightFormat format, std::size_t weights) {
 }
 
 void decode_weights(WeightFormat format, std::span<const std::byte> packed,
-                    std::span<float> weights) {
+                    std::span<float> weights, float matrix_scale) {
+  KAMERTON_ASSERT(matrix_scale == 1 || format_info(format).scaled);
   KAMERTON_ASSERT(packed.size() == packed_bytes(format, weights.size()));
   quant::AllFormats::visit(format, [&]<typename Block>(std::type_identity<Block>) {
     for (std::size_t index = 0; index < packed.size() / sizeof(Block); ++index) {
       Block block;
       std::memcpy(&block, &packed[index * sizeof(Block)], sizeof(Block));
-      decode_block(block, &weights[index * Block::block_weights]);
+      decode_block(block, matrix_scale, &weights[index * Block::block_weights]);
     }
   });
 }

@@ -33,6 +33,11 @@ enum class WeightFormat : std::uint32_t {
   iq1_m = 29,
   bf16 = 30,
   mxfp4 = 39,
+  nvfp4 = 40,
+  q1_0 = 41,
+  q2_0 = 42,
+  pq2_0 = 142,
+  ptq1_0 = 143,
 };
 
 struct FormatInfo {
@@ -41,7 +46,11 @@ struct FormatInfo {
   int block_weights;
   int block_bytes;
   bool quantized;
-  bool coded;  ///< See coded.h. These have no encoders.
+  bool coded;   ///< See coded.h. These have no encoders.
+  bool scaled;  ///< Its matrices can have `Tensor::scales`.
+  /// The format whose layout and kernels back ends use for it: itself, or one that holds its
+  /// weights.
+  WeightFormat held_as;
 };
 
 std::span<const FormatInfo> weight_formats();
@@ -53,8 +62,9 @@ std::optional<WeightFormat> find_weight_format(std::string_view name);
 /// The size of `weights` values, which must be whole blocks.
 std::size_t packed_bytes(WeightFormat format, std::size_t weights);
 
-/// Decodes whole blocks, exactly. `packed` needs no alignment.
+/// Decodes whole blocks, exactly. `packed` needs no alignment. Only a `scaled` format takes the
+/// scale of their matrix.
 void decode_weights(WeightFormat format, std::span<const std::byte> packed,
-                    std::span<float> weights);
+                    std::span<float> weights, float matrix_scale = 1);
 
 }  // namespace kamerton

@@ -80,6 +80,22 @@ WeightFormat mixed_format(const FileType& type, std::string_view name, bool is_o
   return boost ? type.boosted : type.usual;
 }
 
+/// A file in another format would still need the scale, which only a scaled format takes.
+void require_unscaled(const Tensor& matrix, const SourceModel& model) {
+  if (!format_info(matrix.format).scaled) {
+    return;
+  }
+  const std::string name = matrix.name.substr(0, matrix.name.rfind('.')) + ".scale";
+  for (const SourceTensor& source : model.tensors) {
+    if (source.tensor.name == name) {
+      throw UnsupportedError(
+          "cannot change the format of {}, which {} scales; run this file as it is, or convert "
+          "the model's 16-bit weights",
+          quote(matrix.name), quote(name));
+    }
+  }
+}
+
 /// The format that the user has asked for, for one matrix.
 class MixRules {
  public:
@@ -196,6 +212,9 @@ std::vector<WeightFormat> choose_formats(const FileType& type, const SourceModel
             ? rules.find(tensor).value_or(type.copies() ? tensor.format : mixed)
             : f32;
     formats.push_back(fit_to_row(wanted, tensor.columns()));
+    if (formats.back() != tensor.format) {
+      require_unscaled(tensor, model);
+    }
     misfits += formats.back() == wanted ? 0 : 1;
   }
   rules.warn_of_unused();

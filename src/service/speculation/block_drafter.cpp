@@ -61,13 +61,13 @@ BlockDrafter::Guess BlockDrafter::choose(int row, const Prediction& prediction, 
   }
   const Tensor& predecessors = drafting_.selector->predecessors;
   const Tensor& successors = drafting_.selector->successors;
-  decode_weights(predecessors.format, predecessors.row(previous), query_);
+  predecessors.decode_row(previous, query_);
   std::ranges::transform(query_, std::span(gates_).subspan(row * rank_), query_.begin(),
                          std::multiplies());
   std::array<float, max_candidates> storage{};
   const std::span scores = std::span(storage).first(candidates.size());
   std::ranges::transform(candidates, scores.begin(), [&](const Candidate& candidate) {
-    decode_weights(successors.format, successors.row(candidate.token), successor_);
+    successors.decode_row(candidate.token, successor_);
     return std::transform_reduce(query_.begin(), query_.end(), successor_.begin(), candidate.logit);
   });
   const auto best = std::ranges::max_element(scores);

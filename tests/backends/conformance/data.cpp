@@ -112,7 +112,10 @@ std::vector<int> Random::permutation(int count) {
 
 Tensor Random::matrix(WeightFormat format, int rows, int columns) {
   std::vector<std::byte> bytes(packed_bytes(format, static_cast<std::size_t>(rows) * columns));
-  const float magnitude = 1 / std::sqrt(static_cast<float>(columns));
+  // The blocks of a scaled format hold large numbers, as in real files.
+  const bool scaled = format_info(format).scaled;
+  const float scale = scaled ? between(1, 2) / 8192 : 1;
+  const float magnitude = 1 / std::sqrt(static_cast<float>(columns)) / scale;
   quant::AllFormats::visit(format, [&]<typename Block>(std::type_identity<Block>) {
     // Drawing from a stock of blocks is far quicker than packing each one.
     const std::size_t count = bytes.size() / sizeof(Block);
@@ -123,7 +126,9 @@ Tensor Random::matrix(WeightFormat format, int rows, int columns) {
       std::memcpy(&bytes[index * sizeof(Block)], &stock[pick], sizeof(Block));
     }
   });
-  return make_tensor(format, rows, columns, std::move(bytes));
+  Tensor tensor = make_tensor(format, rows, columns, std::move(bytes));
+  tensor.scales.assign(scaled ? 1 : 0, scale);
+  return tensor;
 }
 
 RmsNorm Random::norm(int width) {
@@ -135,6 +140,9 @@ RmsNorm Random::norm(int width) {
 Tensor Random::stack(WeightFormat format, int count, int rows, int columns) {
   Tensor tensor = matrix(format, count * rows, columns);
   tensor.shape = {columns, rows, count};
+  while (!tensor.scales.empty() && std::ssize(tensor.scales) < count) {
+    tensor.scales.push_back(tensor.scales.front() * between(0.6F, 1.4F));
+  }
   return tensor;
 }
 

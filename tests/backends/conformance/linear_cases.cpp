@@ -71,8 +71,7 @@ std::vector<float> weight_gains(const LinearOp& op) {
     const float factor = format_info(weights.format).quantized ? 2 : 1;
     std::vector<float> sample(std::min<std::int64_t>(weights.columns(), 1024));
     for (std::int64_t row = 0; row < weights.rows(); ++row) {
-      const std::size_t bytes = packed_bytes(weights.format, sample.size());
-      decode_weights(weights.format, weights.row(row).first(bytes), sample);
+      weights.decode_row(row, sample);
       gains.push_back(factor * root_mean_square(sample));
     }
   }
@@ -227,6 +226,8 @@ void add_linear_cases(std::vector<Case>& cases, Size size) {
   add_case("mixed_k", {512, {{q4_k, 128}, {q5_k, 32}, {q6_k, 32}}, store, true});
   add_case("mixed_coded", {512, {{iq2_s, 80}, {iq4_nl, 32}, {q2_k, 19}}, store, true});
   add_case("mixed_kinds", {256, {{iq3_s, 48}, {q4_k, 32, true}, {mxfp4, 16}}, store, true});
+  add_case("mixed_narrow", {384, {{ptq1_0, 40}, {nvfp4, 21}, {q1_0, 35}, {nvfp4, 16}}, store});
+  add_case("mixed_narrow_gate", {320, {{nvfp4, 77}, {q2_0, 77}}, gate, true});
   add_case("mixed_coded_gate", {256, {{iq1_m, 77}, {iq4_xs, 77}}, gate, true});
   add_case("mixed_simple", {160, {{q5_0, 47, true}, {q8_0, 5, true}, {q4_1, 21, true}}});
   add_case("mixed_float", {256, {{f16, 35}, {q4_0, 64, true}, {bf16, 9}}, store, true});

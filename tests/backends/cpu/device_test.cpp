@@ -118,7 +118,7 @@ TEST(CpuDevice, HoldsTiedWeightsOnceAndNoLargerThanInTheFile) {
   for (const FormatInfo& info : weight_formats()) {
     const Program program = tied_program(info.format, 128, 256);
     EXPECT_EQ(device->estimate(program, program.all(), conformance::options_for_rows(1)).weights,
-              packed_bytes(info.format, std::size_t{128} * 256))
+              packed_bytes(info.held_as, std::size_t{128} * 256))
         << info.name;
   }
 }

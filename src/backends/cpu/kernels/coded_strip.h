@@ -46,6 +46,11 @@ template <quant::CodebookFormat Block>
   }
 }
 
+/// See GroupScales. A normal number's fields only move, and its exponent's bias goes from 7 to 127.
+[[gnu::always_inline]] inline Floats widen_e4m3(Ints codes) {
+  return codes < 8 ? to_floats(codes) * 0x1p-9F : as<Floats>((codes << 20) + (120 << 23));
+}
+
 /// One block of each row of a strip.
 template <quant::CodedFormat Block>
 class CodedStrip {
@@ -62,9 +67,21 @@ class CodedStrip {
   }
 
   /// Writes each group's step and offset, `band_rows` apart, and looks up any codebook entries.
-  [[gnu::always_inline]] void unpack(float* steps, float* offsets, StripEntries& entries) const {
-    if constexpr (Block::groups == 1) {
-      store(steps, block_scale());
+  /// Only a scaled format reads the `band_scales`, from row `band_row` on.
+  [[gnu::always_inline]] void unpack(const float* band_scales, int band_row, float* steps,
+                                     float* offsets, StripEntries& entries) const {
+    if constexpr (Block::group_scale.floating) {
+      const Floats scale = load_floats(band_scales + band_row) * Block::group_scale.unit;
+      KAMERTON_UNROLL
+      for (int group = 0; group < Block::groups; ++group) {
+        store(steps + group * band_rows, widen_e4m3(scale_code(group)) * scale);
+      }
+    } else if constexpr (Block::group_scale.bits == 0) {
+      const Floats scale = block_scale();
+      KAMERTON_UNROLL
+      for (int group = 0; group < Block::groups; ++group) {
+        store(steps + group * band_rows, scale);
+      }
     } else {
       unpack_groups(*this, steps, offsets, entries);
     }
@@ -73,6 +90,10 @@ class CodedStrip {
   /// A quad of levels, plus `stored_zero`.
   [[nodiscard, gnu::always_inline]] Words values(const StripEntries& entries, unsigned run,
                                                  unsigned quad) const {
+    if constexpr (Panel::low_bits == 0) {
+      static_assert(stored_levels[0] == 0 && stored_levels[1] == 2);
+      return Panel::template sign_codes<1>(*this, run, quad);
+    }
     const unsigned index = run * Panel::run_words + quad / Panel::word_quads;
     Words codes =
         Panel::low_codes(quant::CodebookFormat<Block> ? entries[index] : word(index), quad);
@@ -107,7 +128,6 @@ class CodedStrip {
       look_up_entries<Block>(entries.data(), pairs);
     }
     const Floats scale = strip.block_scale();
-    constexpr int run_groups = Block::groups / Panel::runs;
     constexpr quant::GroupScales rule = Block::group_scale;
     const Floats first = scale * (rule.first * rule.unit);
     const Floats stride = scale * (rule.stride * rule.unit);
@@ -115,13 +135,17 @@ class CodedStrip {
         Block::has_offset ? -widen_halves(strip.panel_.minimum_scale(strip.first_row_)) : scale;
     KAMERTON_UNROLL
     for (int group = 0; group < Block::groups; ++group) {
-      const Words code = Panel::scale_code(strip, group / run_groups, group % run_groups);
-      store(steps + group * band_rows, to_floats(as<Ints>(code)) * stride + first);
+      store(steps + group * band_rows, to_floats(strip.scale_code(group)) * stride + first);
       if constexpr (Block::has_offset) {
         store(offsets + group * band_rows,
               minimum * to_floats(as<Ints>(Panel::minimum_code(strip, group))));
       }
     }
+  }
+
+  [[nodiscard, gnu::always_inline]] Ints scale_code(int group) const {
+    constexpr int run_groups = Block::groups / Panel::runs;
+    return as<Ints>(Panel::scale_code(*this, group / run_groups, group % run_groups));
   }
 
   [[nodiscard, gnu::always_inline]] Floats block_scale() const {

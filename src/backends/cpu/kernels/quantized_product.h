@@ -100,13 +100,11 @@ template <typename Groups>
   }
 }
 
-template <typename Block>
+template <typename Groups, int Zero>
 void quantize_input(const float* row, int columns, PreparedInput input) {
-  using Groups = GroupingOf<Block>;
-  constexpr int zero = flips_sign<Block> ? 128 : stored_zero<Block>;
   for (int run = 0; run < columns / run_columns; ++run) {
     auto& span = *span_at<typename Groups::InputSpan>(input, run / span_runs);
-    quantize_run<Groups>(row + run * run_columns, zero, span[run % span_runs]);
+    quantize_run<Groups>(row + run * run_columns, Zero, span[run % span_runs]);
   }
 }
 
@@ -246,9 +244,12 @@ void multiply_quantized(const ProductTask& task) {
 
 template <typename Block>
 FormatKernels quantized_kernels() {
-  return {{sizeof(typename GroupingOf<Block>::InputSpan), quantize_input<Block>,
-           multiply_quantized<Block>},
-          read_quantized_row<Block>};
+  using Held = quant::HeldAs<Block>;
+  using Groups = GroupingOf<Held>;
+  constexpr int zero = flips_sign<Held> ? 128 : stored_zero<Held>;
+  return {
+      {sizeof(typename Groups::InputSpan), quantize_input<Groups, zero>, multiply_quantized<Held>},
+      read_quantized_row<Held>};
 }
 
 }  // namespace kamerton::cpu::KAMERTON_ISA

@@ -161,7 +161,7 @@ ProductKernel tile_product(WeightFormat format) {
   ProductKernel result;
   using Formats = decltype(quant::QuantizedFormats{} + quant::CodedFormats{} +
                            quant::FormatList<quant::BF16>{});
-  Formats::visit(format, [&]<typename Block>(std::type_identity<Block>) {
+  Formats::visit(quant::held_format(format), [&]<typename Block>(std::type_identity<Block>) {
     result = {sizeof(PairedSpan), pair_input, multiply_by_tiles<Tiles, Block>};
   });
   return result;

@@ -37,6 +37,7 @@ class PackedSpan {
   PackedSpan(const Band& band, int first_column)
       : start_(band.first_panel + first_column / Block::block_weights * sizeof(Panel)),
         panel_stride_(band.panel_stride),
+        scales_(band.scales),
         runs_(std::min(band.columns - first_column, +span_columns) / run_columns) {}
 
   [[nodiscard]] int runs() const { return runs_; }
@@ -79,8 +80,10 @@ class PackedSpan {
       KAMERTON_UNROLL
       for (int strip = 0; strip < band_strips; ++strip) {
         if constexpr (quant::CodedFormat<Block>) {
+          const int group = index * Block::groups;
+          const int row = strip * lanes;
           CodedStrip<Block>(block(strip, index), first_row(strip))
-              .unpack(&steps.steps[index][strip * lanes], &steps.offsets[index][strip * lanes],
+              .unpack(scales_, row, &steps.steps[group][row], &steps.offsets[group][row],
                       steps.entries[strip]);
         } else {
           unpack_kind<0>(strip, index, steps.steps.data());
@@ -146,6 +149,7 @@ class PackedSpan {
 
   const std::byte* start_;
   std::size_t panel_stride_;
+  const float* scales_;
   int runs_;
 };
 

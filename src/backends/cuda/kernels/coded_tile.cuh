@@ -3,7 +3,7 @@
 #include "backends/cuda/kernels/tile.cuh"
 #include "formats/quant/coded_panel.h"
 
-/// Tiles of the coded formats: one panel (formats/quant/coded_panel.h), or eight side by side.
+/// Tiles of the coded formats: panels (formats/quant/coded_panel.h) side by side.
 ///
 /// A panel yields four codes as the four nibbles of a short, which is what the byte permutation
 /// instruction takes as its selector. So the levels stay in registers, and one instruction looks up
@@ -25,16 +25,17 @@ inline constexpr uint32_t level_word = [] {
 
 template <quant::CodedFormat Block>
 struct Tile<Block> {
-  using Panel = quant::CodedPanel<Block, quant::NibbleOrder>;
+  using Panel = quant::CodedPanel<quant::HeldAs<Block>, quant::NibbleOrder>;
 
-  static constexpr int bytes = tile_columns / Block::block_weights * sizeof(Panel);
+  static constexpr int scale_offset = tile_columns / Block::block_weights * sizeof(Panel);
+  static constexpr int bytes = scale_offset + (quant::ScaledFormat<Block> ? tile_scale_bytes : 0);
   static constexpr bool is_signed = true;
   static constexpr bool plain_nibbles = false;
   static constexpr float unit = 1;
   static constexpr int groups_per_block = 32 / Block::group_weights;
 
   __device__ static void store(std::byte* tile, int row, int index, const Block& block) {
-    reinterpret_cast<Panel*>(tile)[index].store(row, block);
+    reinterpret_cast<Panel*>(tile)[index].store(row, block.split());
   }
 };
 
@@ -47,9 +48,13 @@ class Quad<Block> {
  public:
   Quad() = default;
   __device__ Quad(const std::byte* tile, int row, int quad)
-      : panels_(reinterpret_cast<const Panel*>(tile) + (whole_tile ? 0 : quad * quad_blocks)),
+      : panels_(reinterpret_cast<const Panel*>(tile) + quad * (quad_blocks / Panel::runs)),
         row_(row),
-        first_run_(whole_tile ? (quad & 1U) * quad_blocks : 0) {}
+        first_run_(whole_tile ? (quad & 1U) * quad_blocks : 0) {
+    if constexpr (quant::ScaledFormat<Block>) {
+      matrix_scale_ = at<float>(tile, Layout::scale_offset);
+    }
+  }
 
   __device__ uint4 values(int block, int half) const {
     return {values(block, half, 0), values(block, half, 1), values(block, half, 2),
@@ -83,14 +88,19 @@ class Quad<Block> {
   __device__ float step(int group) const {
     constexpr quant::GroupScales rule = Block::group_scale;
     const int block = group / Layout::groups_per_block;
-    const float scale = widen(*panel(block).scale(row_));
+    const float scale = block_scale(block);
     if constexpr (rule.bits == 0) {
       return scale;
     } else {
       const uint32_t code =
           Panel::scale_code(row(block), run(block), group % Layout::groups_per_block);
-      return fmaf(static_cast<float>(code), scale * (rule.stride * rule.unit),
-                  scale * (rule.first * rule.unit));
+      if constexpr (rule.floating) {
+        // At the top of a half, whose exponent has 8 more bias, an E4M3 number is in 256ths.
+        return widen(Half{static_cast<std::uint16_t>(code << 7)}) * (scale * (256 * rule.unit));
+      } else {
+        return fmaf(static_cast<float>(code), scale * (rule.stride * rule.unit),
+                    scale * (rule.first * rule.unit));
+      }
     }
   }
 
@@ -120,9 +130,21 @@ class Quad<Block> {
   __device__ static float widen(Half scale) { return __half2float(__ushort_as_half(scale.bits)); }
   __device__ static float widen(quant::PowerOfTwo scale) { return scale.to_float(); }
 
-  __device__ const Panel& panel(int block) const { return panels_[whole_tile ? 0 : block]; }
+  __device__ float block_scale(int block) const {
+    if constexpr (quant::ScaledFormat<Block>) {
+      return matrix_scale_;
+    } else {
+      return widen(*panel(block).scale(row_));
+    }
+  }
+
+  __device__ const Panel& panel(int block) const {
+    return panels_[whole_tile ? 0 : block / Panel::runs];
+  }
   __device__ Row row(int block) const { return {&panel(block), row_}; }
-  __device__ unsigned run(int block) const { return whole_tile ? first_run_ | block : 0; }
+  __device__ unsigned run(int block) const {
+    return whole_tile ? first_run_ | block : block % Panel::runs;
+  }
 
   /// Four of a block's 32 codes, in the low half of a word.
   __device__ uint32_t codes(int block, unsigned four) const {
@@ -145,6 +167,7 @@ class Quad<Block> {
   const Panel* panels_;
   unsigned row_;
   unsigned first_run_;
+  float matrix_scale_;
 };
 
 }  // namespace kamerton::cuda

@@ -11,13 +11,14 @@ struct RepackArguments {
   Matrix matrix;
   RowRange rows;
   const std::byte* file_rows;
+  float scale;
 };
 
 /// A thread unpacks one block of the file. Neighbouring threads take neighbouring rows, so their
 /// stores fill whole planes.
 template <typename Block>
 __global__ void repack_tiles(const RepackArguments arguments) {
-  const auto& [matrix, rows, file_rows] = arguments;
+  const auto& [matrix, rows, file_rows, scale] = arguments;
   constexpr int blocks_per_tile = tile_columns / Block::block_weights;
   const int row_in_tile = threadIdx.x % tile_rows;
   const int row = blockIdx.x * tile_rows + row_in_tile;
@@ -30,13 +31,18 @@ __global__ void repack_tiles(const RepackArguments arguments) {
   if (row < rows.count && index < blocks_per_row) {
     block = reinterpret_cast<const Block*>(file_rows)[row * blocks_per_row + index];
   }
-  Tile<Block>::store(matrix.tile((rows.first + row) / tile_rows, index / blocks_per_tile),
-                     row_in_tile, index % blocks_per_tile, block);
+  std::byte* tile = matrix.tile((rows.first + row) / tile_rows, index / blocks_per_tile);
+  Tile<Block>::store(tile, row_in_tile, index % blocks_per_tile, block);
+  if constexpr (quant::ScaledFormat<Block>) {
+    if (row_in_tile == 0 && index % blocks_per_tile == 0) {
+      at<float>(tile, Tile<Block>::scale_offset) = scale;
+    }
+  }
 }
 
 template <typename Block>
 __global__ void pad_rows(const RepackArguments arguments) {
-  const auto& [matrix, rows, file_rows] = arguments;
+  const auto& [matrix, rows, file_rows, scale] = arguments;
   const int width = padded_width(matrix.columns);
   const Block* from = reinterpret_cast<const Block*>(file_rows) + blockIdx.x * matrix.columns;
   Block* to = reinterpret_cast<Block*>(matrix.data) + std::size_t{rows.first + blockIdx.x} * width;
@@ -136,8 +142,9 @@ LaunchShape decode_shape(const Matrix& matrix, int rows) {
 
 }  // namespace
 
-void repack(Stream& stream, const Matrix& matrix, RowRange rows, const std::byte* file_rows) {
-  const RepackArguments arguments{matrix, rows, file_rows};
+void repack(Stream& stream, const Matrix& matrix, RowRange rows, const std::byte* file_rows,
+            float scale) {
+  const RepackArguments arguments{matrix, rows, file_rows, scale};
   stream.fence();
   quant::AllFormats::visit(matrix.format, [&]<typename Block>(std::type_identity<Block>) {
     if constexpr (Block::quantized) {

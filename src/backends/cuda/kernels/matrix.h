@@ -15,6 +15,15 @@ constexpr int padded_width(int columns) {
   return round_up(columns, 8);
 }
 
+/// A tile of a scaled format ends with its matrix's scale, in a sector of its own.
+inline constexpr int tile_scale_bytes = 32;
+
+inline int tile_bytes_of(WeightFormat format) {
+  const FormatInfo& info = format_info(format);
+  return tile_rows * static_cast<int>(packed_bytes(info.held_as, tile_columns)) +
+         (info.scaled ? tile_scale_bytes : 0);
+}
+
 /// Weights on the device: the one copy that decode, batches, prefill and Embed all read.
 ///
 /// A quantised matrix is [row tile][column tile] of the tiles in tile.cuh, padded with zeros. A
@@ -48,8 +57,10 @@ struct RowRange {
   int count = 0;
 };
 
-/// Fills rows of a matrix from their bytes as in the file. The range starts at a tile's edge.
-void repack(Stream& stream, const Matrix& matrix, RowRange rows, const std::byte* file_rows);
+/// Fills rows of a matrix from their bytes as in the file. The range starts at a tile's edge, and
+/// has one `scale`: see Tensor::scales.
+void repack(Stream& stream, const Matrix& matrix, RowRange rows, const std::byte* file_rows,
+            float scale);
 
 /// Writes rows as `padded_width` halves each.
 void expand_to_halves(Stream& stream, const Matrix& matrix, RowRange rows, std::byte* halves);

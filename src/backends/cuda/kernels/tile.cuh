@@ -346,11 +346,13 @@ __device__ void Tile<Block>::store(std::byte* tile, int row, int index, const Bl
   }
 }
 
-/// Calls `function(Block{})`, for its type alone, with the listed block that `format` names.
+/// Calls `function(Block{})`, for its type alone, with the listed block that holds `format`.
 template <typename... Blocks, typename Function>
 __device__ __forceinline__ void with_format(quant::FormatList<Blocks...> /*list*/,
                                             WeightFormat format, const Function& function) {
-  (void)((format == Blocks::format && (function(Blocks{}), true)) || ...);
+  constexpr bool coded = (quant::CodedFormat<Blocks> || ...);
+  const WeightFormat held = coded ? quant::held_format(format) : format;
+  (void)((held == Blocks::format && (function(Blocks{}), true)) || ...);
 }
 
 /// Eight consecutive weights of a float matrix.

@@ -33,7 +33,7 @@ INLINE Row find_row(global const uint* matrix, int width, int row) {
   const int runs = width / run_weights;
   const int details = runs * RUN_WORDS;
   const int scales = details + DIVIDE_UP(runs * DETAIL_BITS, 32);
-  const int row_words = scales + DIVIDE_UP(runs / BLOCK_RUNS * SCALE_BITS, 32);
+  const int row_words = scales + DIVIDE_UP(runs / BLOCK_RUNS * SCALE_BITS, 32) + FLOATING_STEPS;
   global const uint* panel = matrix + CODEBOOK_WORDS + (size_t)(row / PANEL) * row_words * PANEL;
   const int lane = row % PANEL;
   const Row result = {matrix, panel + lane * LOAD_WORDS, panel + details * PANEL + lane,
@@ -62,7 +62,8 @@ INLINE Run request_run(Row row, uint index) {
 #endif
   }
   run.details = fetch_field(row.details, index, DETAIL_BITS);
-  run.scales = fetch_field(row.scales, index / BLOCK_RUNS, SCALE_BITS);
+  run.scales =
+      FLOATING_STEPS ? *row.scales : fetch_field(row.scales, index / BLOCK_RUNS, SCALE_BITS);
   return run;
 }
 
@@ -87,12 +88,16 @@ INLINE uint bits_of(uint word, int first, int count) {
 
 // The weights of quad `quad` are `step_of` times their levels, plus `offset_of`.
 INLINE float step_of(const Run* run, int quad) {
+  const int code = bits_of(run->details, quad * GROUPS / RUN_QUADS * STEP_BITS, STEP_BITS);
+  if (FLOATING_STEPS) {
+    const float e4m3 = code < 8 ? code * 0x1p-9f : as_float((code << 20) + (120 << 23));
+    return e4m3 * (as_float(run->scales) * (1.0f / STEP_DIVISOR));
+  }
   if (SCALE_BITS == 0) {
     return 1;
   }
   const uint exponent = run->scales & 255;
   const float power = as_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23);
-  const int code = bits_of(run->details, quad * GROUPS / RUN_QUADS * STEP_BITS, STEP_BITS);
   return (SCALE_BITS == 8 ? power : unpack_halves(run->scales).x) *
          ((float)(STEP_FIRST + code * STEP_STRIDE) / STEP_DIVISOR);
 }
@@ -162,6 +167,10 @@ INLINE float4 convert_fields(Row row, uint word, int first, int bits) {
 }
 
 INLINE float4 levels_of(Row row, const Run* run, int quad) {
+  if (LOW_BITS == 1) {
+    const uint4 raised = (uint4)(run->words[0]) << ((uint4)(31, 23, 15, 7) - quad);
+    return as_float4((raised & 0x80000000u) ^ as_uint(-1.0f));
+  }
   if (LOW_LEVELS == 0 && ENTRY_QUADS == 0 && HIGH_BITS == 0) {
     return convert_fields(row, run->words[quad * LOW_BITS / 8], quad * LOW_BITS % 8, LOW_BITS);
   }
