@@ -172,7 +172,7 @@ template <typename Block, int Tokens>
     const PackedSpan<Block> span(task.band, first);
     const auto* inputs = span_at<typename Groups::InputSpan>(task.input, first / span_columns);
     span.for_runs(steps, [&](int run) {
-      KAMERTON_UNROLL
+      KAMERTON_UNROLL_BAND
       for (int first_strip = 0; first_strip < band_strips; first_strip += tile_strips) {
         const auto weights = [&](int strip, int quad) {
           span.prefetch(first_strip + strip, run, quad, distance);

@@ -77,7 +77,7 @@ class PackedSpan {
   /// read strictly forwards, without which it is half as fast.
   [[gnu::always_inline]] void for_runs(SpanSteps& steps, const auto& function) const {
     for (int index = 0; index < runs_ / Panel::runs; ++index) {
-      KAMERTON_UNROLL
+      KAMERTON_UNROLL_BAND
       for (int strip = 0; strip < band_strips; ++strip) {
         if constexpr (quant::CodedFormat<Block>) {
           const int group = index * Block::groups;

@@ -20,6 +20,14 @@
 /// Unrolls a loop of constant length, so that the arrays it indexes live in registers.
 #define KAMERTON_UNROLL _Pragma("GCC unroll 32")
 
+/// Unrolls a loop over a band's strips. The portable set has 16 long ones: unrolling those gains
+/// little, and would be a third of the time that it takes to compile.
+#ifdef KAMERTON_ISA_PORTABLE
+#define KAMERTON_UNROLL_BAND _Pragma("GCC unroll 1")
+#else
+#define KAMERTON_UNROLL_BAND KAMERTON_UNROLL
+#endif
+
 /// The vector layer: one instruction set's primitives, and what is built on them for all.
 namespace kamerton::cpu::KAMERTON_ISA {
 
