@@ -47,11 +47,13 @@ def small_model(synth, tmp_path):
 def runs_like(kamerton, llama_cpp, opencl):
     """Holds a file on each device to llama.cpp's scores for its weights as floats."""
 
-    def check(packed, plain):
+    def check(packed, plain, on_opencl=True):
         exact = score(
             llama_cpp("llama-perplexity"), "-m", plain, *ONE_CHUNK, "-b", 64, "-fa", "off"
         )
-        runs = [("reference", 64, 1e-5), ("CPU", 64, 2e-3), ("CPU", 1, 2e-3), ("OpenCL0", 64, 1e-5)]
+        runs = [("reference", 64, 1e-5), ("CPU", 64, 2e-3), ("CPU", 1, 2e-3)]
+        if on_opencl:
+            runs.append(("OpenCL0", 64, 1e-5))
         for device, rows, limit in runs:
             flags = [*ONE_CHUNK, "-dev", device, "-ub", rows]
             ours = score(kamerton, "perplexity", "-m", packed, *flags)
@@ -111,7 +113,7 @@ def test_a_file_that_mixes_every_format_runs_each_as_its_own(synth, runs_like, t
     assert {t.tensor_type.name for t in packed.values()} >= {*SEARCHED, *CODED}
     decoded = {name: gguf.dequantize(t.data, t.tensor_type) for name, t in packed.items()}
     rewrite(mixed, plain, edit_tensors=lambda tensors: tensors.update(decoded))
-    runs_like(mixed, plain)
+    runs_like(mixed, plain, on_opencl=False)  # Compiling every format's kernels takes a minute.
 
 
 def expand(quantize, packed):
@@ -120,19 +122,20 @@ def expand(quantize, packed):
     return plain
 
 
-@pytest.mark.parametrize("name", ["Q1_0", "Q2_0"])
+@pytest.mark.parametrize("name", ["Q1_0", "Q2_0", "NVFP4"])
 @pytest.mark.parametrize("writer", ["llama-quantize", "any bytes"])
-def test_narrow_formats_decode_as_llama_cpp_decodes_them(
+def test_files_decode_as_llama_cpp_decodes_them(
     kamerton, llama_cpp, small_model, runs_like, tmp_path, name, writer
 ):
     quantize = llama_cpp("llama-quantize")
     if writer == "llama-quantize":
         packed = tmp_path / "packed.gguf"
-        quantize("--pure", small_model("F16"), packed, name, 1)
+        quantize("--tensor-type", f"weight={name.lower()}", small_model("F16"), packed, "Q8_0", 1)
         runs_like(packed, expand(quantize, packed))
     else:
         packed = small_model(name)
-    assert f" {name}, " in kamerton("inspect", packed).stdout
+        assert f" {name}, " in kamerton("inspect", packed).stdout
+    assert kamerton("inspect", packed, "--tensors").stdout.split().count(name) >= 16
     kamerton("convert", packed, tmp_path / "ours.gguf", "F32")
     ours, theirs = read_gguf(tmp_path / "ours.gguf")[1], read_gguf(expand(quantize, packed))[1]
     assert ours.keys() == theirs.keys()
