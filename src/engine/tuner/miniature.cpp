@@ -149,12 +149,13 @@ class Builder {
                  .projections = {{matrix({width, width})}},
                  .epilogue = Epilogue::add,
                  .output = residual});
+    const ActivationId factors = project(width + 32);
     add(LinearOp{.input = residual,
                  .norm = norm(width),
-                 .projections = {{matrix({width, 32})}},
+                 .projections = {{matrix({width, width})}},
                  .epilogue = Epilogue::activate,
-                 .output = activation(32),
-                 .factors = Columns{gated, 64}});
+                 .output = activation(width),
+                 .factors = Columns{factors, 32}});
   }
 
   void add_cases(Cases<AttentionOp> /*kind*/) { add_cases_of_each(Cases<Mask>()); }

@@ -296,7 +296,12 @@ class AttentionTrial {
       }
       stage.write(queries_id, queries);
     }
-    return run_mixer(stage, program_, batch, inputs_[step]);
+    std::vector<float> outputs = run_mixer(stage, program_, batch, inputs_[step]);
+    if (program_.ops.size() > 1) {
+      append(outputs, read_rows(stage, lender_output_id, batch.rows(),
+                                program_.activations[lender_output_id].width));
+    }
+    return outputs;
   }
 
   /// One row per head, by sequence, position and KV head, from the pages that the steps wrote.

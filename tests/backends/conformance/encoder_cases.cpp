@@ -184,8 +184,11 @@ Check prepare_layers(WeightFormat format, int width) {
     return Projection{random.matrix(format, rows, columns), random.values(bias ? rows : 0, 0.5F)};
   };
   const auto add_norm = [&] {
-    program.ops.emplace_back(
-        NormOp{residual, random.norm(width), true, random.values(width, 0.5F), false, normalized});
+    program.ops.emplace_back(NormOp{.input = residual,
+                                    .norm = random.norm(width),
+                                    .centered = true,
+                                    .bias = random.values(width, 0.5F),
+                                    .output = normalized});
   };
   const auto add_to_residual = [&](ActivationId input) {
     program.ops.emplace_back(
