@@ -175,7 +175,7 @@ constexpr auto refused = std::to_array<Refused>({
      "--video-timestamp-interval,--video-ffmpeg-dir,--vision-gemma-4b-default,"
      "--vision-gemma-12b-default",
      text_only},
-    {replying, "--gpt-oss-20b-default,--gpt-oss-120b-default", "Kamerton does not run gpt-oss"},
+    {replying, "--gpt-oss-20b-default,--gpt-oss-120b-default", "name the model with -hf or -m"},
 
     {server,
      "--tools,--tools-runtime,--mcp-servers-config,--mcp-servers-json,-ag,--agent,--ui-mcp-proxy,"

@@ -11,6 +11,7 @@ kamerton_library(convert
     convert/dflash.cpp
     convert/encoder_families.cpp
     convert/file_type.cpp
+    convert/gemma_families.cpp
     convert/hybrid_families.cpp
     convert/model_config.cpp
     convert/peft_adapter.cpp

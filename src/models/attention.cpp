@@ -22,12 +22,20 @@ BidirectionalMask read_two_sided_window(const ModelReader& reader) {
   return {.reach = read_window(reader) / 2};
 }
 
-AttentionOp project_attention(ProgramBuilder& builder, int layer, LinearOp linear, bool gated) {
+AttentionOp project_attention(ProgramBuilder& builder, int layer, LinearOp linear,
+                              const AttentionForm& form) {
   ModelReader& reader = builder.reader();
   AttentionOp op{.heads = {.queries = reader.count("attention.head_count"),
                            .kv = kv_heads_in(reader, layer),
-                           .gated = gated}};
-  op.heads.width = reader.count("attention.key_length", builder.width() / op.heads.queries);
+                           .gated = form.gated,
+                           .head_gates = form.head_gates},
+                 .cache = form.cache};
+  const bool own_width = form.windowed && reader.count_or_zero("attention.key_length_swa") > 0;
+  const std::string_view value_key =
+      own_width ? "attention.value_length_swa" : "attention.value_length";
+  op.heads.width = own_width
+                       ? reader.count("attention.key_length_swa")
+                       : reader.count("attention.key_length", builder.width() / op.heads.queries);
   reader.require(op.heads.kv > 0 && op.heads.queries % op.heads.kv == 0, "attention.head_count_kv",
                  fmt::format("a divisor of the head count, {}", op.heads.queries));
   reader.require(op.heads.width > 0, "attention.head_count", "at most the embedding length");
@@ -37,19 +45,28 @@ AttentionOp project_attention(ProgramBuilder& builder, int layer, LinearOp linea
   }
 
   const std::int64_t output_width = std::int64_t{op.heads.queries} * op.heads.width;
-  const std::int64_t query_width = gated ? 2 * output_width : output_width;
+  const std::int64_t query_width = form.gated ? 2 * output_width : output_width;
   const std::int64_t kv_width = std::int64_t{op.heads.kv} * op.heads.width;
   const auto projection = [&](std::string_view stem, std::int64_t rows) {
     return reader.projection(in_block(layer, stem), rows, builder.width());
   };
-  if (reader.has_tensor(in_block(layer, "attn_qkv.weight"))) {
+  if (form.cache.borrowed) {
+    linear.projections = {projection("attn_q", query_width)};
+    // Some files keep the tensors that such a layer has no use for.
+    reader.leave_out(in_block(layer, "attn_k"));
+    reader.leave_out(in_block(layer, "attn_v"));
+  } else if (reader.has_tensor(in_block(layer, "attn_qkv.weight"))) {
     linear.projections = {projection("attn_qkv", query_width + 2 * kv_width)};
   } else {
+    const bool same =
+        form.keys_may_be_values && !reader.has_tensor(in_block(layer, "attn_v.weight"));
     linear.projections = {projection("attn_q", query_width), projection("attn_k", kv_width),
-                          projection("attn_v", kv_width)};
+                          projection(same ? "attn_k" : "attn_v", kv_width)};
   }
-  reader.require_supported(reader.count("attention.value_length", op.heads.width) == op.heads.width,
-                           "attention.value_length");
+  if (form.head_gates) {
+    linear.projections.push_back(projection("attn_gate", op.heads.queries));
+  }
+  reader.require_supported(reader.count(value_key, op.heads.width) == op.heads.width, value_key);
   op.input = builder.add(std::move(linear), "projected");
   op.output = builder.activation("attended", output_width);
   return op;

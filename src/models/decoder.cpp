@@ -21,9 +21,13 @@ Decoder::Decoder(ModelReader& reader, const DecoderStyle& style)
   reader.leave_out("mm.");
 }
 
-Program Decoder::build(const std::function<void(int)>& add_layer) {
+Program Decoder::build(const std::function<void(int)>& add_layer,
+                       const std::function<std::vector<ActivationId>()>& add_inputs) {
   const Tensor table = reader().token_table("token_embd.weight", width());
   add(EmbedOp{.table = table, .scale = style_.embedding_scale, .output = residual});
+  if (add_inputs) {
+    layer_inputs_ = add_inputs();
+  }
   add_layers(layers_, add_layer);
   RmsNorm output_norm = norm(std::string(style_.output_norm), width());
   if (embeds_) {
@@ -59,16 +63,15 @@ RmsNorm Decoder::norm(const std::string& stem, int length) {
 AttentionOp Decoder::begin_attention(int layer) {
   AttentionOp op = project_attention(
       *this, layer, {.input = residual, .norm = norm(in_block(layer, "attn_norm"), width())},
-      style_.gated_attention);
+      {.gated = style_.gated_attention,
+       .head_gates = style_.head_gates,
+       .windowed = has_window(layer),
+       .keys_may_be_values = style_.keys_may_be_values,
+       .cache = cache_of(layer)});
   // Read only now that real matrices vouch for the head width, which sizes the frequencies.
-  op.heads.rope =
-      read_rope(reader(), op.heads.width, style_.rope_pairing, style_.default_rope_base);
+  op.heads.rope = read_layer_rope(layer, op.heads.width);
   if (has_window(layer)) {
     op.mask = CausalMask{.window = read_window(reader())};
-    if (const float base = reader().number("rope.freq_base_swa", style_.default_window_rope_base);
-        base != 0) {
-      op.heads.rope = plain_rope(op.heads.rope, base);
-    }
   }
   if (style_.bidirectional) {
     op.mask = op.window() > 0 ? read_two_sided_window(reader()) : BidirectionalMask{};
@@ -84,12 +87,47 @@ AttentionOp Decoder::begin_attention(int layer) {
   }
   if (style_.head_norms) {
     op.heads.query_norm = norm(in_block(layer, "attn_q_norm"), op.heads.width);
+  }
+  if (style_.head_norms && op.stores_keys()) {
     op.heads.key_norm = norm(in_block(layer, "attn_k_norm"), op.heads.width);
   }
-  if (layer == layers_) {
-    op.cache.shared = 0;  // The draft head's, which the model's own pass fills too.
-  }
   return op;
+}
+
+Rope Decoder::read_layer_rope(int layer, int head_width) {
+  const float window_base =
+      has_window(layer) ? reader().number("rope.freq_base_swa", style_.default_window_rope_base)
+                        : 0;
+  if (window_base != 0) {
+    return read_window_rope(reader(), head_width, style_.rope_pairing, window_base);
+  }
+  Rope rope = read_rope(reader(), head_width, style_.rope_pairing, style_.default_rope_base,
+                        style_.yarn_edges);
+  const int width = 2 * static_cast<int>(rope.frequencies.size());
+  reader().require_supported(
+      !has_window(layer) || reader().count("rope.dimension_count_swa", width) == width,
+      "rope.dimension_count_swa");
+  return rope;
+}
+
+/// The last layers may have no keys, and borrow those of the last layer of their kind that has.
+/// Drafters number their caches from 0 up, so these count down.
+CacheChoice Decoder::cache_of(int layer) const {
+  if (layer == layers_) {
+    return {.shared = 0};  // The draft head's, which the model's own pass fills too.
+  }
+  constexpr std::string_view name = "attention.shared_kv_layers";
+  const int own = layers_ - reader().count_or_zero(name);
+  if (own == layers_) {
+    return {};
+  }
+  int lender = own - 1;
+  while (lender >= 0 && has_window(lender) != has_window(layer)) {
+    --lender;
+  }
+  reader().require(lender >= 0, name, "few enough to leave a layer of each kind its own keys");
+  return layer < lender ? CacheChoice()
+                        : CacheChoice{.shared = -1 - lender, .borrowed = layer > lender};
 }
 
 void Decoder::add_attention(int layer, const std::function<void(AttentionOp&)>& adjust) {
@@ -116,17 +154,26 @@ bool Decoder::has_window(int layer) const {
 void Decoder::finish_mixer(int layer, ActivationId mixed, std::string_view stem) {
   if (layer + 1 == layers_ && !embeds_ && !drafts_) {
     // No later op mixes rows, so the rest of the last layer can skip those that need no output.
-    add(KeepOutputsOp{.activations = {residual, mixed}});
+    KeepOutputsOp keep{.activations = {residual, mixed}};
+    keep.activations.insert(keep.activations.end(), layer_inputs_.begin(), layer_inputs_.end());
+    add(std::move(keep));
   }
   finish_block(mixed, in_block(layer, stem), in_block(layer, "post_attention_norm"));
 }
 
 void Decoder::add_feed_forward(int layer) {
-  const ActivationId gated = add_gated(layer, "", reader().count("feed_forward_length"));
-  finish_block(gated, in_block(layer, "ffn_down"), in_block(layer, "post_ffw_norm"));
+  finish_block(add_gated(layer), in_block(layer, "ffn_down"), in_block(layer, "post_ffw_norm"));
 }
 
-void Decoder::add_experts(int layer, RouteOp route) {
+ActivationId Decoder::add_gated(int layer) {
+  constexpr std::string_view name = "feed_forward_length";
+  const int hidden = reader().is_list(name) ? reader().in_layer(name, layer) : reader().count(name);
+  reader().require(hidden > 0, name, "positive for every layer");
+  return add_gated(layer, "", hidden);
+}
+
+void Decoder::add_experts(int layer, RouteOp route,
+                          const std::function<void(RouteOp&, ExpertsOp&)>& adjust) {
   ModelReader& file = reader();
   const auto name = [&](std::string_view stem) { return in_block(layer, stem); };
   const int experts = file.count("expert_count");
@@ -157,20 +204,28 @@ void Decoder::add_experts(int layer, RouteOp route) {
                .route = route.output,
                .gate = gate,
                .up = up,
-               .down = file.tensor(name("ffn_down_exps.weight"), {hidden, width(), experts})};
-  if (!route.shared_gate.empty()) {
+               .down = file.tensor(name("ffn_down_exps.weight"), {hidden, width(), experts}),
+               .nonlinearity = style_.nonlinearity};
+  if (const std::int64_t count = file.count_or_zero("expert_shared_count");
+      count > 0 || !route.shared_gate.empty()) {
+    constexpr std::string_view shared_width = "expert_shared_feed_forward_length";
     const ActivationId gated =
-        add_gated(layer, "_shexp", file.count("expert_shared_feed_forward_length"));
+        add_gated(layer, "_shexp",
+                  file.count_or_zero(shared_width) > 0 || count == 0 ? file.count(shared_width)
+                                                                     : count * hidden);
     op.shared = add({.input = gated, .projections = {contraction(gated, name("ffn_down_shexp"))}},
                     "shared");
+  }
+  if (adjust) {
+    adjust(route, op);
   }
   add(std::move(route));
   add(std::move(op));
 }
 
-ActivationId Decoder::add_gated(int layer, std::string_view suffix, int hidden) {
+ActivationId Decoder::add_gated(int layer, std::string_view suffix, std::int64_t hidden) {
   const auto name = [&](std::string_view stem) { return in_block(layer, stem).append(suffix); };
-  const auto [gate, up] = reader().projections(name("ffn_gate_up"), {name("ffn_gate"), hidden},
+  const auto [gate, up] = reader().projections(name(style_.gate_and_up), {name("ffn_gate"), hidden},
                                                {name("ffn_up"), hidden}, width());
   return add({.input = residual,
               .norm = norm(in_block(layer, style_.feed_forward_norm), width()),
@@ -182,14 +237,27 @@ ActivationId Decoder::add_gated(int layer, std::string_view suffix, int hidden) 
 
 void Decoder::finish_block(ActivationId input, const std::string& stem,
                            const std::string& post_norm) {
-  if (!style_.post_norms) {
+  if (style_.post_norms) {
+    add_normalized(input, stem, post_norm);
+  } else {
     add_to_residual(input, stem);
-    return;
   }
+}
+
+void Decoder::add_normalized(ActivationId input, const std::string& stem,
+                             const std::string& post_norm) {
   const ActivationId result =
       add({.input = input, .projections = {contraction(input, stem)}}, "result");
   add(NormOp{
       .input = result, .norm = norm(post_norm, width()), .accumulates = true, .output = residual});
+}
+
+void Decoder::scale_residual(float factor) {
+  auto& op = std::get<NormOp>(program().ops.back());
+  op.kept = factor;
+  for (float& weight : op.norm.weight) {
+    weight *= factor;
+  }
 }
 
 }  // namespace kamerton

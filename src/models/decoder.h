@@ -3,6 +3,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "models/program_builder.h"
 
@@ -14,6 +15,8 @@ struct DecoderStyle {
   /// Each query and key head is normalised before RoPE.
   bool head_norms = false;
   bool gated_attention = false;
+  bool head_gates = false;
+  bool keys_may_be_values = false;  ///< As in AttentionForm.
   /// It embeds, and its tokens and their windows look both ways.
   bool bidirectional = false;
   Nonlinearity nonlinearity = Nonlinearity::silu;
@@ -26,6 +29,9 @@ struct DecoderStyle {
   int default_window_period = 0;
   /// Unless it is 0, layers with a window have a RoPE of their own, which is never scaled.
   float default_window_rope_base = 0;
+  YarnEdges yarn_edges = YarnEdges::whole;
+  /// Where `ffn_gate` and `ffn_up` are one matrix, its name.
+  std::string_view gate_and_up = "ffn_gate_up";
   std::string_view feed_forward_norm = "ffn_norm";
   std::string_view output_norm = "output_norm";
 };
@@ -38,7 +44,10 @@ class Decoder : public ProgramBuilder {
   /// The embedding, the layers that `add_layer` adds, and an output matrix that may be tied to the
   /// token table. A model with a pooling type ends in the output norm instead. If the reader has a
   /// draft head, `add_layer` must add that too, as a layer with attention after the last.
-  Program build(const std::function<void(int)>& add_layer);
+  /// `add_inputs` may add ops before the first layer, and returns those of their results that the
+  /// layers read.
+  Program build(const std::function<void(int)>& add_layer,
+                const std::function<std::vector<ActivationId>()>& add_inputs = {});
   /// With attention and a dense feed-forward block in every layer.
   Program build_dense();
 
@@ -50,9 +59,17 @@ class Decoder : public ProgramBuilder {
   void finish_mixer(int layer, ActivationId mixed, std::string_view stem);
 
   void add_feed_forward(int layer);
-  /// `route` need only say how scores become weights. If it has a shared gate, there is a shared
-  /// expert.
-  void add_experts(int layer, RouteOp route);
+  /// The first half of that block. Returns its hidden rows.
+  ActivationId add_gated(int layer);
+  /// `route` need only say how scores become weights. If it has a shared gate, or the file says so,
+  /// there is a shared expert. `adjust` may change the ops before they are added.
+  void add_experts(int layer, RouteOp route,
+                   const std::function<void(RouteOp&, ExpertsOp&)>& adjust = {});
+
+  /// residual += the norm `post_norm` of (`stem` * input).
+  void add_normalized(ActivationId input, const std::string& stem, const std::string& post_norm);
+  /// Multiplies the residual stream, which the last op must have added a norm's result to.
+  void scale_residual(float factor);
 
  private:
   /// Adds the projection of the heads, and returns the op that is to follow it.
@@ -62,13 +79,16 @@ class Decoder : public ProgramBuilder {
                            const std::function<void(int)>& add_layer);
   void store_head_keys(ActivationId input);
   [[nodiscard]] bool has_window(int layer) const;
-  ActivationId add_gated(int layer, std::string_view suffix, int hidden);
+  [[nodiscard]] Rope read_layer_rope(int layer, int head_width);
+  [[nodiscard]] CacheChoice cache_of(int layer) const;
+  ActivationId add_gated(int layer, std::string_view suffix, std::int64_t hidden);
   void finish_block(ActivationId input, const std::string& stem, const std::string& post_norm);
 
   DecoderStyle style_;
   int layers_;
   bool embeds_;
   bool drafts_;
+  std::vector<ActivationId> layer_inputs_;
 };
 
 }  // namespace kamerton

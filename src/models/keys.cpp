@@ -91,6 +91,7 @@ constexpr auto understood_keys =
                                      "rope.scaling.original_context_length",
                                      "rope.scaling.type",
                                      "rope.scaling.yarn_beta_",
+                                     "rope.scaling.yarn_truncate",
                                      "shortconv.l_cache",
                                      "ssm.conv_kernel",
                                      "ssm.group_count",
@@ -144,11 +145,6 @@ void check_keys(const ModelReader& reader, std::span<const std::string_view> own
                })) {
       unknown.push_back(entry.key);
     }
-  }
-  if (const MetadataEntry* banned = metadata.entry("tokenizer.ggml.suppress_tokens");
-      banned != nullptr && banned->count > 0) {
-    throw UnsupportedError("{} has the key {}, which Kamerton does not apply; choose another model",
-                           metadata.source(), banned->key);
   }
   if (!unknown.empty()) {
     log::warning("{} has {} key(s) that Kamerton does not know and does not apply, such as {}",

@@ -1,4 +1,4 @@
-// LFM2 and LFM2.5: short gated convolutions, with attention in the layers that have KV heads.
+// LFM2 to LFM3: short gated convolutions, with attention in the layers that have KV heads.
 
 #include "models/attention.h"
 #include "models/decoder.h"
@@ -34,8 +34,10 @@ RouteOp read_route(ModelReader& reader, int layer) {
           .sum_epsilon = 1e-6F};
 }
 
-Program build(ModelReader& reader, int dense_layers) {
-  Decoder decoder(reader, {.head_norms = true, .output_norm = "token_embd_norm"});
+constexpr DecoderStyle lfm2_style{.head_norms = true, .output_norm = "token_embd_norm"};
+
+Program build(ModelReader& reader, const DecoderStyle& style, int dense_layers) {
+  Decoder decoder(reader, style);
   return decoder.build([&](int layer) {
     if (kv_heads_in(reader, layer) == 0) {
       add_short_conv(decoder, layer);
@@ -53,11 +55,23 @@ Program build(ModelReader& reader, int dense_layers) {
 }  // namespace
 
 Program build_lfm2(ModelReader& reader) {
-  return build(reader, reader.layers());
+  return build(reader, lfm2_style, reader.layers());
 }
 
 Program build_lfm2_moe(ModelReader& reader) {
-  return build(reader, reader.count_or_zero("leading_dense_block_count"));
+  return build(reader, lfm2_style, reader.count_or_zero("leading_dense_block_count"));
+}
+
+Program build_lfm3(ModelReader& reader) {
+  // In a model that looks both ways, the windows and convolutions would still be causal.
+  reader.require_supported(reader.flag("attention.causal", true), "attention.causal");
+  return build(reader,
+               {.head_norms = true,
+                .head_gates = reader.has_tensor_ending(".attn_gate.weight"),
+                .post_norms = reader.has_tensor("blk.0.post_ffw_norm.weight"),
+                .default_rope_base = 1e6F,
+                .default_window_rope_base = 10000},
+               reader.layers());
 }
 
 }  // namespace kamerton

@@ -17,20 +17,32 @@ struct Family {
   std::string_view name;
   Program (*build)(ModelReader&);
   void (*read_head)(ModelReader&, Model&) = nullptr;
+  std::span<const std::string_view> own_keys;  ///< Those that other families refuse.
 };
+
+constexpr auto gemma4_keys = std::to_array<std::string_view>({"attention.shared_kv_layers"});
+constexpr auto mistral3_keys = std::to_array<std::string_view>(
+    {"attention.temperature_scale", "rope.scaling.yarn_log_multiplier"});
 
 constexpr auto families = std::to_array<Family>({
     {"bert", build_bert, read_bert_head},
     {"gemma-embedding", build_gemma_embedding},
     {"gemma3", build_gemma3},
+    {"gemma4", build_gemma4, nullptr, gemma4_keys},
+    {"glm4moe", build_glm4_moe},
+    {"gpt-oss", build_gpt_oss},
     {"lfm2", build_lfm2},
     {"lfm2moe", build_lfm2_moe},
+    {"lfm3", build_lfm3},
     {"llama", build_llama},
+    {"mistral3", build_mistral3, nullptr, mistral3_keys},
     {"modern-bert", build_modern_bert, read_modern_bert_head},
     {"nomic-bert", build_nomic_bert},
+    {"phi3", build_phi3},
     {"qwen2", build_qwen2},
     {"qwen3", build_qwen3, read_qwen3_head},
     {"qwen3moe", build_qwen3_moe},
+    {"qwen3next", build_qwen3_next},
     {"qwen35", build_qwen35},
     {"qwen35moe", build_qwen35_moe},
 });
@@ -44,6 +56,7 @@ void reject_companion(const Metadata& metadata) {
       {"dflash", "a drafter for -md"},
       {"dspark", "a drafter"},
       {"eagle3", "a drafter"},
+      {"gemma4-assistant", "a drafter"},
       {"imatrix", "an importance matrix"},
   });
   for (const auto& [name, what] : companions) {
@@ -109,7 +122,7 @@ Model build_model(const Metadata& metadata, std::span<const Tensor> tensors,
                     metadata.source());
   }
   ModelReader reader(metadata, tensors, family.name, rope);
-  check_keys(reader);
+  check_keys(reader, family.own_keys);
   Model model = build(family, reader, tensors);
   if (const std::size_t count = tensors.size() - reader.tensor_count() - reader.head_tensor_count();
       count > 0) {

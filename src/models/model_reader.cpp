@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "base/error.h"
@@ -46,6 +47,21 @@ Projection rows_of(const Projection& whole, std::int64_t first, std::int64_t cou
     part.bias.assign(whole.bias.begin() + first, whole.bias.begin() + first + count);
   }
   return part;
+}
+
+Tensor gather_runs(const Tensor& matrix, std::span<const std::int64_t> lengths) {
+  const std::int64_t group = std::reduce(lengths.begin(), lengths.end());
+  std::vector<std::byte> bytes;
+  bytes.reserve(matrix.size_bytes());
+  for (std::int64_t offset = 0; const std::int64_t length : lengths) {
+    for (std::int64_t first = offset; first < matrix.rows(); first += group) {
+      const std::span<const std::byte> run = matrix.row_range(first, length);
+      bytes.insert(bytes.end(), run.begin(), run.end());
+    }
+    offset += length;
+  }
+  const auto storage = Storage::adopt(std::move(bytes));
+  return {matrix.name, matrix.format, matrix.shape, storage->bytes(), storage};
 }
 
 ModelReader::ModelReader(const Metadata& metadata, std::span<const Tensor> tensors,
@@ -143,12 +159,24 @@ bool ModelReader::has_tensors(std::string_view prefix) const {
   return first != tensors_.end() && first->first.starts_with(prefix);
 }
 
+bool ModelReader::has_tensor_ending(std::string_view suffix) const {
+  return std::ranges::any_of(tensors_,
+                             [&](const auto& entry) { return entry.first.ends_with(suffix); });
+}
+
 void ModelReader::leave_out(std::string_view prefix) {
   while (has_tensors(prefix)) {
     const auto first = tensors_.lower_bound(prefix);
     unused_.erase(first->first);
     tensors_.erase(first);
   }
+}
+
+int ModelReader::declared_draft_blocks() const {
+  constexpr std::string_view name = "nextn_predict_layers";
+  require(count_or_zero(name) < std::min(count("block_count"), 64), name,
+          "less than 64 and the block count");
+  return count_or_zero(name);
 }
 
 void ModelReader::leave_out_last_blocks(int count) {
@@ -236,6 +264,11 @@ ChannelConv ModelReader::conv(std::string_view name, std::string_view taps_key,
 
 std::vector<float> ModelReader::vector(std::string_view name, std::int64_t length) {
   return take(name, {length}).to_floats();
+}
+
+std::vector<float> ModelReader::floats(std::string_view name, std::int64_t rows,
+                                       std::int64_t columns) {
+  return matrix(name, rows, columns).to_floats();
 }
 
 Projection ModelReader::projection(const std::string& stem, std::int64_t rows,

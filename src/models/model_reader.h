@@ -23,6 +23,10 @@ std::string format_shape(std::span<const std::int64_t> shape);
 /// Consecutive outputs of a projection.
 Projection rows_of(const Projection& whole, std::int64_t first, std::int64_t count);
 
+/// For a matrix whose rows are equal groups, each with a run of each of these lengths in turn: a
+/// copy that has every group's first run, then every group's second, and so on.
+Tensor gather_runs(const Tensor& matrix, std::span<const std::int64_t> lengths);
+
 /// A family's view of a model file. Keys are given without the family's prefix, and every value and
 /// shape is checked as it is read: a fault throws FileError, naming the key or the tensor.
 class ModelReader {
@@ -63,10 +67,13 @@ class ModelReader {
 
   [[nodiscard]] bool has_tensor(std::string_view name) const { return tensors_.contains(name); }
   [[nodiscard]] bool has_tensors(std::string_view prefix) const;
+  [[nodiscard]] bool has_tensor_ending(std::string_view suffix) const;
   [[nodiscard]] std::size_t tensor_count() const { return tensors_.size(); }
   void require_tensor(std::string_view name) const { (void)find(name); }
   /// Forgets the tensors whose names start with `prefix`, since they are no part of the text model.
   void leave_out(std::string_view prefix);
+  /// `nextn_predict_layers`: how many of the last blocks are for multi-token prediction.
+  [[nodiscard]] int declared_draft_blocks() const;
   /// The first of those is kept, but is no layer, if it is a draft head that is wanted.
   void leave_out_last_blocks(int count);
   void want_draft_head() { wants_head_ = true; }
@@ -86,6 +93,8 @@ class ModelReader {
   Tensor float_matrix(std::string_view name, std::int64_t rows, std::int64_t columns);
   ChannelConv conv(std::string_view name, std::string_view taps_key, std::int64_t channels);
   std::vector<float> vector(std::string_view name, std::int64_t length);
+  /// A small matrix, row by row.
+  std::vector<float> floats(std::string_view name, std::int64_t rows, std::int64_t columns);
   /// `stem`.weight, and `stem`.bias if the file has it.
   Projection projection(const std::string& stem, std::int64_t rows, std::int64_t columns);
 

@@ -36,7 +36,8 @@ Program build_modern_bert(ModelReader& reader) {
     rope = read_rope(reader, attention.heads.width, RopePairing::halves, 160000);
     attention.mask = BidirectionalMask{};
     if (is_local(reader, layer)) {
-      rope = plain_rope(rope, reader.number("rope.freq_base_swa", 10000));
+      rope = read_window_rope(reader, attention.heads.width, rope.pairing,
+                              reader.number("rope.freq_base_swa", 10000));
       attention.mask = read_two_sided_window(reader);
     }
     builder.add(attention);

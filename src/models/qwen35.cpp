@@ -1,6 +1,7 @@
-// Qwen3.5 and later: gated delta-rule layers, with gated attention in every few.
+// Qwen3-Next, Qwen3.5 and later: gated delta-rule layers, with gated attention in every few.
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 #include "formats/diagnosis.h"
@@ -30,9 +31,7 @@ bool is_recurrent(const ModelReader& reader, int layer) {
 /// and not every writer says so.
 void leave_out_extras(ModelReader& reader) {
   const int blocks = reader.layers();
-  int extra = reader.count_or_zero("nextn_predict_layers");
-  reader.require(extra < std::min(blocks, 64), "nextn_predict_layers",
-                 "less than 64 and the block count");
+  int extra = reader.declared_draft_blocks();
   const std::string last = in_block(blocks - 1, "");
   const bool after_whole_groups = blocks > 1 && (blocks - 1) % attention_interval(reader) == 0;
   if (reader.has_tensors(last + "nextn.") || (after_whole_groups && !reader.has_tensors(last))) {
@@ -42,17 +41,47 @@ void leave_out_extras(ModelReader& reader) {
   reader.leave_out("mtp.");
 }
 
-void add_delta_net(Decoder& decoder, int layer) {
+/// Queries, keys and values; gates; alpha; and beta.
+std::vector<Projection> read_projections(Decoder& decoder, int layer, const DeltaNetOp& op) {
+  ModelReader& reader = decoder.reader();
+  const auto name = [&](std::string_view stem) { return in_block(layer, stem); };
+  // Qwen3-Next's merged matrices hold all of one key head's rows, and then the next one's.
+  const auto unmerge = [&](std::string_view stem, std::int64_t first, std::int64_t second,
+                           std::initializer_list<std::int64_t> runs) {
+    const Tensor whole =
+        gather_runs(reader.matrix(name(stem), first + second, decoder.width()), runs);
+    return std::array{Projection{whole.slice(0, first)}, Projection{whole.slice(first, second)}};
+  };
+  const std::int64_t group = op.value_heads / op.key_heads;
+  const std::int64_t values = std::int64_t{op.value_heads} * op.value_width;
+  const std::int64_t channels = std::int64_t{2} * op.key_heads * op.key_width + values;
+  const auto [qkv, gate] =
+      op.adjacent_values && reader.has_tensor(name("ssm_in.weight"))
+          ? unmerge("ssm_in.weight", channels, values,
+                    {op.key_width, op.key_width, group * op.value_width, group * op.value_width})
+          : reader.projections(name("attn_qkv_gate"), {name("attn_qkv"), channels},
+                               {name("attn_gate"), values}, decoder.width());
+  const auto [beta, alpha] =
+      op.adjacent_values
+          ? unmerge("ssm_ba.weight", op.value_heads, op.value_heads, {group, group})
+          : reader.projections(name("ssm_beta_alpha"), {name("ssm_beta"), op.value_heads},
+                               {name("ssm_alpha"), op.value_heads}, decoder.width());
+  return {qkv, gate, alpha, beta};
+}
+
+void add_delta_net(Decoder& decoder, int layer, bool adjacent_values) {
   ModelReader& reader = decoder.reader();
   const auto name = [&](std::string_view stem) { return in_block(layer, stem); };
   DeltaNetOp op{.key_heads = reader.count("ssm.group_count"),
                 .key_width = reader.count("ssm.state_size"),
                 .value_heads = reader.count("ssm.time_step_rank"),
-                .l2_epsilon = 1e-6F};
+                .l2_epsilon = 1e-6F,
+                .adjacent_values = adjacent_values};
   const int values = reader.count("ssm.inner_size");
   reader.require(op.value_heads % op.key_heads == 0 && values % op.value_heads == 0,
                  "ssm.time_step_rank", "a multiple of ssm.group_count that divides ssm.inner_size");
-  if (op.value_heads != op.key_heads && !reader.flag("ssm.v_head_reordered", true)) {
+  if (!adjacent_values && op.value_heads != op.key_heads &&
+      !reader.flag("ssm.v_head_reordered", true)) {
     throw UnsupportedError(
         "{} keeps its value heads in the checkpoint's order; run `kamerton convert` on the "
         "checkpoint",
@@ -60,14 +89,9 @@ void add_delta_net(Decoder& decoder, int layer) {
   }
   op.value_width = values / op.value_heads;
   const std::int64_t channels = std::int64_t{2} * op.key_heads * op.key_width + values;
-  const auto [qkv, gate] = reader.projections(name("attn_qkv_gate"), {name("attn_qkv"), channels},
-                                              {name("attn_gate"), values}, decoder.width());
-  const auto [beta, alpha] =
-      reader.projections(name("ssm_beta_alpha"), {name("ssm_beta"), op.value_heads},
-                         {name("ssm_alpha"), op.value_heads}, decoder.width());
   op.input = decoder.add({.input = Decoder::residual,
                           .norm = decoder.norm(name("attn_norm"), decoder.width()),
-                          .projections = {qkv, gate, alpha, beta}},
+                          .projections = read_projections(decoder, layer, op)},
                          "projected");
   op.conv = reader.conv(name("ssm_conv1d.weight"), "ssm.conv_kernel", channels);
   op.decay_rate = reader.vector(name("ssm_a"), op.value_heads);
@@ -83,19 +107,21 @@ void add_delta_net(Decoder& decoder, int layer) {
   decoder.finish_mixer(layer, op.output, "ssm_out");
 }
 
+enum class Kind { dense, experts, next };
+
 /// RoPE's sections only tell an image's axes apart. For text they all hold the same position.
-Program build(ModelReader& reader, bool experts) {
+Program build(ModelReader& reader, Kind kind) {
   leave_out_extras(reader);
   Decoder decoder(
       reader,
       {.head_norms = true, .gated_attention = true, .feed_forward_norm = "post_attention_norm"});
   return decoder.build([&](int layer) {
     if (layer < reader.layers() && is_recurrent(reader, layer)) {
-      add_delta_net(decoder, layer);
+      add_delta_net(decoder, layer, kind == Kind::next);
     } else {
       decoder.add_attention(layer);
     }
-    if (experts) {
+    if (kind != Kind::dense) {
       const std::string gate = in_block(layer, "ffn_gate_inp_shexp.weight");
       decoder.add_experts(layer,
                           {.sum_epsilon = 0, .shared_gate = reader.vector(gate, decoder.width())});
@@ -107,12 +133,16 @@ Program build(ModelReader& reader, bool experts) {
 
 }  // namespace
 
+Program build_qwen3_next(ModelReader& reader) {
+  return build(reader, Kind::next);
+}
+
 Program build_qwen35(ModelReader& reader) {
-  return build(reader, false);
+  return build(reader, Kind::dense);
 }
 
 Program build_qwen35_moe(ModelReader& reader) {
-  return build(reader, true);
+  return build(reader, Kind::experts);
 }
 
 }  // namespace kamerton

@@ -1,6 +1,7 @@
 #include "models/rope.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numbers>
 #include <vector>
@@ -12,11 +13,16 @@
 namespace kamerton {
 namespace {
 
+constexpr std::string_view short_divisors = "rope_factors_short.weight";
+
 RopeScaling read_scaling(const ModelReader& reader) {
   const std::string key = reader.key("rope.scaling.type");
   const auto name = reader.metadata().get<std::string_view>(key, "linear");
   if (const auto scaling = find_rope_scaling(name)) {
     return *scaling;
+  }
+  if (name == "longrope" && reader.has_tensor(short_divisors)) {
+    return RopeScaling::none;
   }
   throw UnsupportedError("{}: {} is {}; choose a model with none, linear or yarn",
                          reader.metadata().source(), key, quote(name));
@@ -32,22 +38,47 @@ float read_factor(const ModelReader& reader) {
   return 1;
 }
 
-/// Llama 3's scaling arrives as a divisor for each pair.
-std::vector<float> read_divisors(ModelReader& reader, int pairs) {
-  constexpr std::string_view name = "rope_freqs.weight";
-  std::vector<float> divisors =
-      reader.has_tensor(name) ? reader.vector(name, pairs) : std::vector<float>(pairs, 1);
+/// Of a head's elements, those that are rotated.
+int read_width(const ModelReader& reader, std::string_view name, int usual, int head_width) {
+  const int width = reader.count(name, usual);
+  reader.require(width % 2 == 0 && width <= head_width, name,
+                 fmt::format("even and at most the head's width of {}", head_width));
+  return width;
+}
+
+std::vector<float> read_divisors(ModelReader& reader, std::string_view name, int pairs) {
+  std::vector<float> divisors = reader.vector(name, pairs);
   if (!std::ranges::all_of(divisors, [](float divisor) { return divisor > 0; })) {
     throw_inconsistent(reader.metadata().source(), "{} holds a value that is not positive", name);
   }
   return divisors;
 }
 
+/// Llama 3's scaling arrives as a divisor for each pair. LongRoPE has two such lists, one of them
+/// for contexts that are no longer than the original.
+std::vector<float> read_divisors(ModelReader& reader, int pairs) {
+  if (reader.has_tensor(short_divisors)) {
+    const std::array lists{read_divisors(reader, short_divisors, pairs),
+                           read_divisors(reader, "rope_factors_long.weight", pairs)};
+    const int context = reader.rope_overrides().context.value_or(reader.count("context_length"));
+    return lists[context > reader.count("rope.scaling.original_context_length") ? 1 : 0];
+  }
+  constexpr std::string_view name = "rope_freqs.weight";
+  return reader.has_tensor(name) ? read_divisors(reader, name, pairs)
+                                 : std::vector<float>(pairs, 1);
+}
+
+/// Mistral's files give the weight of a second such factor, which divides the usual one.
+double yarn_magnitude(const ModelReader& reader, double factor) {
+  const double growth = 0.1 * std::log(std::max(factor, 1.0));
+  return (1 + growth) / (1 + growth * reader.number_or_zero("rope.scaling.yarn_log_multiplier"));
+}
+
 /// YaRN leaves alone the pairs that turn many times within the original context, slows down those
 /// that turn less than once, and blends linearly between the two.
 class YarnRamp {
  public:
-  YarnRamp(const ModelReader& reader, int width, double base) {
+  YarnRamp(const ModelReader& reader, int width, double base, YarnEdges edges) {
     const RopeOverrides& overrides = reader.rope_overrides();
     const int context = overrides.original_context.value_or(
         reader.count("rope.scaling.original_context_length", reader.count("context_length")));
@@ -58,8 +89,9 @@ class YarnRamp {
         overrides.beta_fast.value_or(reader.number("rope.scaling.yarn_beta_fast", 32)));
     const double slow = pair_that_turns(
         overrides.beta_slow.value_or(reader.number("rope.scaling.yarn_beta_slow", 1)));
-    first_ = std::max(std::floor(fast), 0.0);
-    length_ = std::max(std::min(std::ceil(slow), width - 1.0) - first_, 0.001);
+    const bool whole = reader.flag("rope.scaling.yarn_truncate", edges == YarnEdges::whole);
+    first_ = std::max(whole ? std::floor(fast) : fast, 0.0);
+    length_ = std::max(std::min(whole ? std::ceil(slow) : slow, width - 1.0) - first_, 0.001);
   }
 
   /// From 0, for a pair that is left alone, to 1.
@@ -84,13 +116,10 @@ std::optional<RopeScaling> find_rope_scaling(std::string_view name) {
   return name == "yarn" ? std::optional(RopeScaling::yarn) : std::nullopt;
 }
 
-Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing, float default_base) {
+Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing, float default_base,
+               YarnEdges edges) {
   const RopeOverrides& overrides = reader.rope_overrides();
-  const int width = reader.count("rope.dimension_count", head_width);
-  reader.require(width % 2 == 0 && width <= head_width, "rope.dimension_count",
-                 fmt::format("even and at most the head's width of {}", head_width));
-  reader.require_supported(reader.count("rope.dimension_count_swa", width) == width,
-                           "rope.dimension_count_swa");
+  const int width = read_width(reader, "rope.dimension_count", head_width, head_width);
   const double base = overrides.base.value_or(reader.number("rope.freq_base", default_base));
   reader.require(base > 1, "rope.freq_base", "above 1");
 
@@ -107,8 +136,8 @@ Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing, float d
       overrides.extrapolation.value_or(scaling == RopeScaling::yarn ? 1 : 0);
   std::optional<YarnRamp> ramp;
   if (extrapolation > 0) {
-    ramp.emplace(reader, width, base);
-    rope.magnitude *= static_cast<float>(1 + 0.1 * std::log(std::max(factor, 1.0)));
+    ramp.emplace(reader, width, base, edges);
+    rope.magnitude *= static_cast<float>(yarn_magnitude(reader, factor));
   }
   const std::vector<float> divisors = read_divisors(reader, width / 2);
   for (int pair = 0; pair < width / 2; ++pair) {
@@ -119,13 +148,18 @@ Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing, float d
   return rope;
 }
 
-Rope plain_rope(const Rope& like, double base) {
-  Rope rope{.pairing = like.pairing};
-  const auto pairs = static_cast<int>(like.frequencies.size());
-  for (int pair = 0; pair < pairs; ++pair) {
-    rope.frequencies.push_back(static_cast<float>(std::pow(base, -1.0 * pair / pairs)));
+Rope read_window_rope(const ModelReader& reader, int head_width, RopePairing pairing, float base) {
+  const int usual = std::min(reader.count("rope.dimension_count", head_width), head_width);
+  const int width = read_width(reader, "rope.dimension_count_swa", usual, head_width);
+  Rope rope{.pairing = pairing};
+  for (int pair = 0; pair < width / 2; ++pair) {
+    rope.frequencies.push_back(static_cast<float>(std::pow(base, -2.0 * pair / width)));
   }
   return rope;
+}
+
+bool rope_depends_on_context(std::span<const Tensor> tensors) {
+  return std::ranges::count(tensors, short_divisors, &Tensor::name) > 0;
 }
 
 }  // namespace kamerton

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "program/ops.h"
@@ -24,13 +25,22 @@ struct RopeOverrides {
   std::optional<float> beta_slow;       ///< Those that turn less often are slowed in full.
   std::optional<float> extrapolation;   ///< How much of YaRN's blend applies, from 0 to 1.
   std::optional<float> magnitude;       ///< Multiplies the rotated queries and keys.
+  /// The most tokens that a sequence will have. LongRoPE has other frequencies for a short context.
+  std::optional<int> context;
 };
 
-/// Reduces a model's `rope.*` keys, its `rope_freqs` tensor (Llama 3's scaling) and the overrides
-/// to frequencies and a magnitude.
-Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing, float default_base);
+/// Whether YaRN's blend starts and ends at whole pairs.
+enum class YarnEdges { whole, exact };
 
-/// RoPE over the same pairs as `like`, with another base and no scaling.
-Rope plain_rope(const Rope& like, double base);
+/// Reduces a model's `rope.*` keys, its tensors of divisors (Llama 3's scaling, or LongRoPE's) and
+/// the overrides to frequencies and a magnitude.
+Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing, float default_base,
+               YarnEdges edges = YarnEdges::whole);
+
+/// The RoPE of layers with a window, where they have a base of their own. It is never scaled.
+Rope read_window_rope(const ModelReader& reader, int head_width, RopePairing pairing, float base);
+
+/// Whether RopeOverrides::context matters to a file with these tensors.
+bool rope_depends_on_context(std::span<const Tensor> tensors);
 
 }  // namespace kamerton

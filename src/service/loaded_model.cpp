@@ -1,5 +1,6 @@
 #include "service/loaded_model.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -11,13 +12,16 @@
 namespace kamerton {
 namespace {
 
-Capacity capacity_for(const LoadOptions& options, int context) {
+Capacity capacity_for(const OpenedModel& opened, const LoadOptions& options, int context) {
+  const MetadataEntry* suppressed = opened.file.metadata().entry(Tokenizer::suppressed_key);
+  const auto bans = static_cast<int>(std::min<std::uint64_t>(
+      suppressed != nullptr ? suppressed->count : 0, opened.model.vocabulary));
   // Each sequence may leave a page part filled.
   return {.context = context,
           .sequences = options.sequences,
           .pages = divide_up(context, page_tokens) + options.sequences,
-          .adjustments =
-              Service::adjustments_for(options.usual_reply, context) + options.extra_adjustments,
+          .adjustments = Service::adjustments_for(options.usual_reply, context) +
+                         options.extra_adjustments + bans,
           .caches_prompts = options.caches_prompts,
           .scores_prompts = options.scores_prompts};
 }
@@ -107,7 +111,7 @@ ServiceOptions for_file(ServiceOptions options, const std::filesystem::path& pat
 }  // namespace
 
 LoadedModel::LoadedModel(OpenedModel opened, const LoadOptions& options, DeviceRegistry registry)
-    : opened_(std::move(opened)),
+    : opened_(std::move(opened).for_context(options.context)),
       drafters_(open_draft_networks(opened_, options.service.speculation)),
       building_text_(
           std::async(std::launch::async, [&] { return TextParts(metadata(), options); })),
@@ -120,9 +124,9 @@ LoadedModel::LoadedModel(OpenedModel opened, const LoadOptions& options, DeviceR
 
 Footprint LoadedModel::shortfall(const OpenedModel& opened, DeviceRegistry& registry,
                                  const LoadOptions& options, const Footprint& reclaimable) {
-  std::vector<Capacity> capacities{capacity_for(options, options.context)};
+  std::vector<Capacity> capacities{capacity_for(opened, options, options.context)};
   while (const std::optional<int> context = next_context(options, capacities.back().context)) {
-    capacities.push_back(capacity_for(options, *context));
+    capacities.push_back(capacity_for(opened, options, *context));
   }
   // A drafter's cache is taken to be as large as its weights.
   std::uint64_t drafter_bytes = 0;
@@ -154,11 +158,11 @@ std::unique_ptr<Engine> LoadedModel::load_draft_model(const LoadOptions& options
   own.cpu_expert_layers.reset();
   own.tensor_split.clear();
   const Model& model = *drafters_.draft_model;
-  return std::make_unique<Engine>(model, with_longest_context(options, [&](int context) {
-                                    return place(
-                                        model.program, registry_, own,
-                                        ModelDrafter::capacity_for(capacity_for(options, context)));
-                                  }));
+  return std::make_unique<Engine>(
+      model, with_longest_context(options, [&](int context) {
+        return place(model.program, registry_, own,
+                     ModelDrafter::capacity_for(capacity_for(opened_, options, context)));
+      }));
 }
 
 Engine LoadedModel::load_model(const LoadOptions& options) {
@@ -170,7 +174,7 @@ Engine LoadedModel::load_model(const LoadOptions& options) {
   const std::vector<Setup> setups =
       list_setups(opened_.model, drafters_, options.service.speculation);
   auto [model, placed] = with_longest_context(options, [&](int context) {
-    Capacity capacity = capacity_for(options, context);
+    Capacity capacity = capacity_for(opened_, options, context);
     const Setup setup = choose_setup(setups, registry_.cpu(), targets, options.engine, capacity);
     capacity.drafts = setup.drafts;
     Placement placement =

@@ -33,4 +33,14 @@ void OpenedModel::attach_adapters(std::span<const AdapterFile> files) {
   adapters.attach_to(model);
 }
 
+OpenedModel OpenedModel::for_context(int context) && {
+  if (rope_depends_on_context(file.tensors())) {
+    rope.context = context;
+    model = model.embeds() ? build_embedding_model(file, rope)
+                           : build_model(file.metadata(), file.tensors(), rope);
+    adapters.attach_to(model);
+  }
+  return std::move(*this);
+}
+
 }  // namespace kamerton

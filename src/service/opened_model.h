@@ -21,6 +21,8 @@ struct OpenedModel {
 
   /// Gives `model` these adapters, in place of any others. Throws as Adapters does.
   void attach_adapters(std::span<const AdapterFile> files);
+  /// Itself, with the model built anew if its RoPE depends on how long sequences will be.
+  [[nodiscard]] OpenedModel for_context(int context) &&;
 
   std::filesystem::path path;
   RopeOverrides rope;

@@ -64,6 +64,87 @@ GEMMA3 = {
     },
 }
 
+# The published head counts and widths, of 26B-A4B.
+GEMMA4 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 24,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 256,
+    "num_global_key_value_heads": 2,
+    "global_head_dim": 512,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+}
+GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 4,  # With 6, two experts tie within the cache's rounding.
+    "top_k_experts": 2,
+    "moe_intermediate_size": 96,
+}
+GEMMA4_SMALL = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "sliding_window": 24,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "global_head_dim": 128,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+GPT_OSS = {
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "sliding_window": 24,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+}
+MISTRAL3 = {
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    **scaled("yarn", mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3, **ORIGINAL),
+}
+
+
+def long_rope(original, pairs, **settings):
+    factors = {
+        "short_factor": np.linspace(1, 2, pairs).tolist(),
+        "long_factor": np.linspace(1, 30, pairs).tolist(),
+    }
+    return {
+        "original_max_position_embeddings": original,
+        "max_position_embeddings": 1024,
+        "rope_parameters": rope("longrope", **factors, **settings),
+    }
+
+
+PHI3 = {"hidden_size": 192, "num_attention_heads": 2}
+QWEN3_NEXT = QWEN35_MOE | {
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "rope_parameters": rope(partial_rotary_factor=0.25),
+}
+LFM3 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["conv", "full_attention", "conv", "sliding_attention"],
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "sliding_window": 24,
+}
+GLM4_MOE = {
+    "num_hidden_layers": 3,
+    "num_attention_heads": 24,
+    "head_dim": 128,
+    "attention_bias": True,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 96,
+}
+
 # By GGUF architecture: the model type and its settings.
 DECODERS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
@@ -75,6 +156,13 @@ DECODERS = {
     "lfm2": ("lfm2", LFM2 | {"block_multiple_of": 32, "block_ffn_dim_multiplier": 1.5}),
     "lfm2moe": ("lfm2_moe", LFM2_MOE),
     "gemma3": ("gemma3_text", GEMMA3),
+    "gemma4": ("gemma4_text", GEMMA4 | GEMMA4_EXPERTS),
+    "gpt-oss": ("gpt_oss", GPT_OSS | scaled("yarn", **ORIGINAL)),
+    "mistral3": ("ministral3", MISTRAL3),
+    "phi3": ("phi3", PHI3 | long_rope(64, 48)),
+    "qwen3next": ("qwen3_next", QWEN3_NEXT),
+    "lfm3": ("lfm3", LFM3),
+    "glm4moe": ("glm4_moe", GLM4_MOE),
 }
 VARIATIONS = {
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -115,6 +203,22 @@ VARIATIONS = {
             "query_pre_attn_scalar": 100,
         },
     ),
+    "gemma4 dense": ("gemma4_unified_text", GEMMA4),
+    "gemma4 small": ("gemma4_text", GEMMA4_SMALL),
+    "gpt-oss with exact YaRN": ("gpt_oss", GPT_OSS | scaled("yarn", truncate=False, **ORIGINAL)),
+    "phi3 with a window": ("phi3", PHI3 | {"sliding_window": 70}),
+    "phi3 with partial RoPE": (
+        "phi3",
+        {"tie_word_embeddings": True} | long_rope(64, 12, partial_rotary_factor=0.75),
+    ),
+    "lfm3 with no gates or later norms": (
+        "lfm3",
+        LFM3 | {"use_attention_gate": False, "use_sandwich_norm": False},
+    ),
+    "glm4moe with head norms": (
+        "glm4_moe",
+        GLM4_MOE | {"use_qk_norm": True, "n_shared_experts": 2, "routed_scaling_factor": 2.5},
+    ),
 }
 MODELS = DECODERS | VARIATIONS | {"bert": ("bert", {"num_key_value_heads": 4, "pad_token_id": 0})}
 
@@ -125,12 +229,19 @@ def randomise(model):
         if "norm" in name.lower() and name.endswith("weight"):
             # About its initial value, which is 0 where the family adds the 1 itself.
             values += values.new_empty(values.shape).uniform_(-0.5, 0.5)
+        elif name.endswith(("scale", "scalar")):
+            values.uniform_(0.5, 1.5)
         elif name.endswith("A_log"):
             values.uniform_(-4, 0)  # Memories of one token to fifty.
         elif values.dim() == 1:
             values.normal_(0, 0.2)
         else:
             values.normal_(0, values.shape[-1] ** -0.5)
+    for name, values in model.state_dict().items():
+        if model.config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+            values *= len(values) ** -0.5  # The family leaves the scores' scale to this norm.
+        elif name.endswith("gate_up_proj_bias"):
+            values.normal_(0, 4)  # So that some reach gpt-oss's limit of 7.
 
 
 def save_tokenizer(folder, word_piece):
@@ -149,13 +260,14 @@ def save_tokenizer(folder, word_piece):
     edit_json(folder / "tokenizer_config.json", **names)
 
 
-def save_model(folder, name, **options):
-    """Returns the model. `options` go to `save_pretrained`."""
+def save_model(folder, name, changes=None, **options):
+    """Returns the model, with those `changes` to its settings. `options` are for saving it."""
     import torch
     from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
     model_type, settings = MODELS[name]
-    config = AutoConfig.for_model(model_type, **json.loads(json.dumps(COMMON | settings)))
+    settings = json.loads(json.dumps(COMMON | settings | (changes or {})))
+    config = AutoConfig.for_model(model_type, **settings)
     torch.manual_seed(0)
     kind = AutoModel if name == "bert" else AutoModelForCausalLM
     model = kind.from_config(config, dtype=torch.float32).eval()

@@ -1,5 +1,6 @@
 """The predictions that `kamerton perplexity` and llama-perplexity write, in their one format."""
 
+import math
 import re
 import struct
 import tempfile
@@ -44,5 +45,6 @@ def score(program, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "logits"
         result = program(*arguments, "-f", PROSE, "--kl-divergence-base", path)
-        perplexity = re.search(r"Final estimate: PPL = (\S+)", result.stdout + result.stderr)[1]
-        return Scores(*read_logits(path), float(perplexity))
+        # On a busy machine, llama-perplexity may exit before its log's last lines are written.
+        stated = re.search(r"Final estimate: PPL = (\S+)", result.stdout + result.stderr)
+        return Scores(*read_logits(path), float(stated[1]) if stated else math.nan)

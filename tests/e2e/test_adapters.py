@@ -44,6 +44,7 @@ ADAPTERS = {
     "qwen35moe": ("qwen35moe", {"target_modules": r".*(shared_expert\.\w+|self_attn\.\w)_proj"}),
     "lfm2moe": ("lfm2moe", {"target_modules": r".*(_proj|0\.feed_forward\.w\d)"}),
     "gemma3": ("gemma3", {"target_modules": [*DENSE, "embed_tokens"]}),
+    "gemma4": ("gemma4", {"target_modules": DENSE}),
     "bert": ("bert", {"target_modules": r"encoder.*(query|value|dense)"}),
 }
 PROMPT = list(range(5, 145))

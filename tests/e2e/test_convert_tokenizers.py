@@ -7,6 +7,7 @@ import random
 import pytest
 import sentencepiece
 import tokenizers
+from families_support import save_model
 from formats_support import TEMPLATE, TEXT, edit_json, read_gguf, refusal, write_checkpoint
 from text_support import ask
 from tokenizers import normalizers, pre_tokenizers, processors
@@ -179,6 +180,29 @@ def test_metaspace_gives_the_ids_of_tokenizers(folder, convert, our_ids, scheme,
     convert()
     texts = ["a</s>b", "<s>the", "the</s> fork", " the", "  the", "▁the", "<s> </s>", TEXT[:300]]
     assert our_ids(texts) == [tokenizer.encode(t, add_special_tokens=False).ids for t in texts]
+
+
+def test_added_tokens_take_the_space_that_they_are_told_to(folder, convert, our_ids):
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    sides = {"<l>": {"lstrip": True}, "<r>": {"rstrip": True}, "<n>": {}}
+    tokenizer.add_special_tokens([tokenizers.AddedToken(t, **side) for t, side in sides.items()])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    convert()
+    texts = ["a \n<l> b <r>\u3000\n c <n> d", "<r> <l>", " <l><r> "]
+    assert our_ids(texts) == [tokenizer.encode(t, add_special_tokens=False).ids for t in texts]
+
+
+def test_gemma4_keeps_its_merges(kamerton, our_ids, peer_ids, tmp_path):
+    save_model(tmp_path, "gemma4 small")
+    tokenizer = add_tokenizer_json(tmp_path, train_sentence_piece(tmp_path))
+    tokenizer.pre_tokenizer = None
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    kamerton("convert", tmp_path, tmp_path / "out.gguf")
+    assert read_gguf(tmp_path / "out.gguf")[0]["tokenizer.ggml.model"] == "gemma4"
+    texts = [SAMPLE, TEXT[:300]]
+    assert our_ids(texts) == [tokenizer.encode(t, add_special_tokens=False).ids for t in texts]
+    assert peer_ids() == tokenizer.encode(SAMPLE).ids
 
 
 @pytest.mark.parametrize(

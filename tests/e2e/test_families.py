@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import tokenizers
 from commands_support import refusal, rewrite
-from families_support import DECODERS, MODELS, VOCABULARY, add_mtp_head, nest, save_model
+from families_support import DECODERS, MODELS, VOCABULARY, add_mtp_head, long_rope, nest, save_model
 from formats_support import edit_json, read_gguf
 from llama_server_support import LlamaServer
 from safetensors.numpy import load_file, save_file
@@ -100,7 +100,8 @@ def test_opencl_matches_transformers(opencl, converted, run_steps, name):
     assert_close("OpenCL0", rows, model.expected(TOKENS))
 
 
-@pytest.mark.parametrize("name", [*DECODERS, "mixtral"])
+# The llama.cpp that the tests were written against has no LFM3.
+@pytest.mark.parametrize("name", [*sorted(DECODERS.keys() - {"lfm3"}), "mixtral", "gemma4 small"])
 def test_predictions_match_llama_cpp(kamerton, llama_cpp, converted, name):
     def logits(*command):
         scores = score(*command, "-m", converted(name).path, "-c", 150, "--chunks", 1, "-t", 1)
@@ -111,7 +112,9 @@ def test_predictions_match_llama_cpp(kamerton, llama_cpp, converted, name):
     assert_close(name, ours, logits(llama_cpp("llama-perplexity"), *exact))
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "lfm2", "lfm2moe", "gemma3"])
+@pytest.mark.parametrize(
+    "name", ["qwen35", "qwen35moe", "lfm2", "lfm2moe", "gemma3", "gemma4 small"]
+)
 @pytest.mark.parametrize("device", DEVICES)
 def test_steps_and_neighbours_do_not_change_a_result(converted, run_steps, name, device):
     model = converted(name)
@@ -389,6 +392,114 @@ def test_ollamas_lfm2_is_the_checkpoints_model(converted, run_steps, tmp_path):
     assert_close("lfm2", run_steps(path, "CPU", [{0: TOKENS}])[0], model.expected(TOKENS))
 
 
+def test_long_rope_goes_by_the_context(kamerton, tmp_path):
+    import torch
+
+    oracle = save_model(tmp_path, "phi3", long_rope(256, 48))
+    kamerton("convert", tmp_path, tmp_path / "m.gguf", "F32")
+    with torch.no_grad():
+        expected = oracle(torch.tensor(TOKENS)[None]).logits[0, -1].log_softmax(0).max().item()
+
+    def best(context):
+        request = {"prompt": TOKENS.tolist(), "n_predict": 1, "n_probs": 1, "temperature": 0}
+        with Server(kamerton, "-m", tmp_path / "m.gguf", "-c", context, "--no-disk-cache") as it:
+            return it.json("/completion", request)["completion_probabilities"][0]["logprob"]
+
+    assert best(256) == pytest.approx(expected, abs=5e-3)
+    assert best(257) != pytest.approx(expected, abs=5e-2)
+
+
+def test_qwen3_next_with_one_input_matrix(converted, run_steps, tmp_path):
+    """The first files kept the checkpoint's matrix, whose rows go key head by key head."""
+    model = converted("qwen3next")
+    stored = load_file(model.folder / "model.safetensors")
+
+    def merge(tensors):
+        for layer in range(3):
+            del tensors[f"blk.{layer}.attn_qkv.weight"], tensors[f"blk.{layer}.attn_gate.weight"]
+            name = f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"
+            tensors[f"blk.{layer}.ssm_in.weight"] = stored[name]
+
+    path = rewrite(model.path, tmp_path / "m.gguf", None, merge)
+    assert_close("ssm_in", run_steps(path, "CPU", [{0: TOKENS}])[0], model.expected(TOKENS))
+
+
+def test_mistrals_weight_for_yarn_divides_its_magnitude(converted, run_steps, tmp_path):
+    """llama.cpp's converter writes that weight, and ours the magnitude."""
+    model = converted("mistral3")
+    keys = {
+        "mistral3.rope.scaling.attn_factor": None,
+        "mistral3.rope.scaling.yarn_log_multiplier": 1.0,
+    }
+    path = rewrite(model.path, tmp_path / "m.gguf", keys)
+    assert_close("mistral3", run_steps(path, "CPU", [{0: TOKENS}])[0], model.expected(TOKENS))
+
+
+def test_gpt_oss_has_exact_yarn_unless_its_file_says_otherwise(converted, run_steps, tmp_path):
+    model = converted("gpt-oss with exact YaRN")
+    path = rewrite(model.path, tmp_path / "m.gguf", {"gpt-oss.rope.scaling.yarn_truncate": None})
+    assert_close("gpt-oss", run_steps(path, "CPU", [{0: TOKENS}])[0], model.expected(TOKENS))
+
+
+def test_gemma4s_published_settings_convert_alike(kamerton, converted, tmp_path):
+    """They name the global heads once, and nest the text model."""
+    model = converted("gemma4")
+    folder = shutil.copytree(model.folder, tmp_path / "whole")
+    settings = {"global_head_dim": 512, "num_global_key_value_heads": 2, "per_layer_config": None}
+    edit_json(folder / "config.json", **settings)
+    nest(folder, "text_config", "model.language_model.", ["model.vision_tower.a"])
+    kamerton("convert", folder, tmp_path / "m.gguf", "F32")
+    assert tensor_bytes(tmp_path / "m.gguf") == tensor_bytes(model.path)
+
+
+def test_a_reply_never_holds_a_suppressed_token(kamerton, converted, tmp_path):
+    model = converted("llama")
+    request = {"prompt": TOKENS.tolist(), "n_predict": 1, "temperature": 0, "return_tokens": True}
+    first, second = model.expected(TOKENS)[-1].argsort()[::-1][:2].tolist()
+    folder = shutil.copytree(model.folder, tmp_path / "whole")
+    edit_json(folder / "generation_config.json", suppress_tokens=[first])
+    kamerton("convert", folder, tmp_path / "m.gguf", "F32")
+    with Server(kamerton, "-m", tmp_path / "m.gguf", "-c", 256, "--no-disk-cache") as server:
+        assert server.json("/completion", request)["tokens"] == [second]
+    kamerton("run", "-m", tmp_path / "m.gguf", "-p", "the", "-n", 2, "-dev", "CPU")
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "value"),
+    [
+        ("gpt-oss", "swiglu_limit", 5.0),
+        ("glm4moe", "n_group", 2),
+        ("gemma4", "use_bidirectional_attention", "all"),
+        ("qwen3next", "mlp_only_layers", [1]),
+        ("lfm3", "conv_bias", True),
+    ],
+)
+def test_a_variant_that_gguf_cannot_hold_is_refused(
+    kamerton, converted, tmp_path, name, setting, value
+):
+    folder = shutil.copytree(converted(name).folder, tmp_path / "variant")
+    edit_json(folder / "config.json", **{setting: value})
+    assert setting in refusal(kamerton, "convert", folder, tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("gemma4 small", "gemma4.attention.shared_kv_layers", 4),
+        ("gemma4 small", "gemma4.attention.value_length_swa", 32),
+        ("gpt-oss", "gpt-oss.rope.freq_base_swa", 100.0),
+        ("glm4moe", "glm4moe.expert_group_count", 2),
+        ("lfm3", "lfm3.attention.causal", False),
+        ("llama", "llama.attention.temperature_scale", 0.1),
+    ],
+)
+def test_a_variant_that_would_run_wrongly_is_refused(
+    kamerton, converted, tmp_path, name, key, value
+):
+    path = rewrite(converted(name).path, tmp_path / "m.gguf", {key: value})
+    assert key in refusal(kamerton, "run", "-m", path, "-p", "the")
+
+
 def test_the_first_berts_names_convert(kamerton, converted, tmp_path):
     """bert-base-cased has `gamma` and `beta`, and no special tokens in its settings."""
     model = converted("bert")
@@ -414,7 +525,7 @@ def test_the_converters_version_rises_with_its_output(converted):
         keys, tensors = read_gguf(converted(name).path)
         layout += [*keys, *((name, tensor.shape.tolist()) for name, tensor in tensors.items())]
     digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
-    assert (keys["kamerton.converter_version"], digest) == (3, "f5b04300825bc35b")
+    assert (keys["kamerton.converter_version"], digest) == (4, "ddc690d3833f01f4")
 
 
 def served_embeddings(kamerton, path, texts):

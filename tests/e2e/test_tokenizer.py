@@ -50,16 +50,41 @@ def assert_agrees(driver, model, oracle, more_texts=()):
         )
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "bert-bge"])
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "bert-bge", "gemma-4", "phi-3"])
 def test_published_ids(built, shared_data, name):
     model = shared_data / "tokenizers" / f"ggml-vocab-{name}.gguf"
-    texts = (
-        model.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    )
+    separator = "\n__ggml_vocab_test__\n"
+    listed = model.with_suffix(".gguf.inp").read_bytes().decode()
+    texts = listed.removesuffix(separator).split(separator)
     lines = model.with_suffix(".gguf.out").read_text().splitlines()
     assert len(texts) == len(lines) > 40
     answers = ask(built("tokenizer_driver"), model, texts)
     assert [answer["ids"] for answer in answers] == [list(map(int, line.split())) for line in lines]
+
+
+@pytest.mark.parametrize("name", ["gemma-4", "phi-3"])
+def test_markers_agree_with_llama_cpp(built, llama_cpp, shared_data, name):
+    model = shared_data / "tokenizers" / f"ggml-vocab-{name}.gguf"
+    text = (
+        "<s> a<|user|>\n Hi <|end|>\n<|assistant|>\n<|endoftext|> b"
+        '<|turn>model\n<|channel>thought\n\n\n<channel|> <|"|>x<|"|><turn|>\n'
+    )
+    flags = ("-m", model, "--ids", "--stdin", "--no-bos", "--no-escape", "--log-disable")
+    expected = json.loads(llama_cpp("llama-tokenize")(*flags, input=text).stdout)
+    assert ask(built("tokenizer_driver"), model, [text])[0]["ids"] == expected
+
+
+def test_gemma4_agrees_with_tokenizers(built, shared_data):
+    """The oracle is built from the file's tokens and merges, with the publisher's steps."""
+    model = shared_data / "tokenizers" / "ggml-vocab-gemma-4.gguf"
+    keys = read_gguf(model)[0]
+    vocab = {piece: token for token, piece in enumerate(keys["tokenizer.ggml.tokens"])}
+    merges = [tuple(merge.split(" ")) for merge in keys["tokenizer.ggml.merges"]]
+    oracle = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
+    oracle.normalizer = normalizers.Replace(" ", "▁")
+    texts = [text for text in [*AWKWARD, *random_texts()] if "<" not in text]
+    answers = ask(built("tokenizer_driver"), model, texts)
+    assert [answer["ids"] for answer in answers] == [oracle.encode(text).ids for text in texts]
 
 
 def test_gpt2_agrees_with_tokenizers(built, shared_data, download):

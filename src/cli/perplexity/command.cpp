@@ -66,14 +66,17 @@ class Perplexity {
       }
       require_not_input(base_path_, inputs_);
     }
-    const Model model = with_adapters(build_model(file.metadata(), file.tensors(), settings_.rope),
-                                      settings_.adapters.files());
+    Model model = build(file);
     if (model.embeds()) {
       throw ArgumentError("this {} model makes embeddings, and predicts no tokens; use another",
                           model.family);
     }
     const Tokenizer tokenizer(file.metadata());
     ChunkedText text = compare_ ? open_base(model) : tokenize(tokenizer);
+    if (rope_depends_on_context(file.tensors())) {
+      settings_.rope.context = text.context;
+      model = build(file);
+    }
     if (max_chunks_ > 0 && max_chunks_ < text.chunks()) {
       text.tokens.resize(static_cast<std::size_t>(max_chunks_) * text.context);
     }
@@ -105,6 +108,11 @@ class Perplexity {
   }
 
  private:
+  [[nodiscard]] Model build(const GgufFile& file) const {
+    return with_adapters(build_model(file.metadata(), file.tensors(), settings_.rope),
+                         settings_.adapters.files());
+  }
+
   ChunkedText open_base(const Model& model) {
     const ChunkedText& text = reader_.emplace(base_path_, model.vocabulary).text();
     if (context_ != 0 && context_ != text.context) {

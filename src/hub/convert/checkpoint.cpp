@@ -30,6 +30,22 @@ constexpr std::string_view gemma3_defaults = R"({
   "max_position_embeddings": 131072, "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
   "sliding_window": 4096, "sliding_window_pattern": 6, "rope_theta": 1e6,
   "rope_local_base_freq": 1e4})";
+constexpr std::string_view gemma4_defaults = R"({
+  "tie_word_embeddings": true, "head_dim": 256, "global_head_dim": 512, "sliding_window": 512,
+  "sliding_window_pattern": 6, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0,
+  "rope_parameters": {
+    "sliding_attention": {"rope_theta": 1e4},
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25,
+                       "rope_theta": 1e6}}})";
+constexpr std::string_view glm4_moe_defaults = R"({
+  "partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5, "first_k_dense_replace": 1,
+  "n_shared_experts": 1, "routed_scaling_factor": 1, "norm_topk_prob": true})";
+constexpr std::string_view gpt_oss_defaults = R"({
+  "attention_bias": true, "rms_norm_eps": 1e-5, "rope_theta": 150000, "sliding_window": 128,
+  "sliding_window_pattern": 2, "swiglu_limit": 7, "swiglu_alpha": 1.702})";
+constexpr std::string_view lfm3_defaults = R"({
+  "tie_word_embeddings": true, "norm_eps": 1e-5, "head_dim": 128, "sliding_window": 256,
+  "use_sandwich_norm": true, "use_attention_gate": true, "rope_local_base_freq": 1e4})";
 constexpr std::string_view lfm2_defaults = R"({
   "tie_word_embeddings": true, "norm_eps": 1e-5, "rope_theta": 1e6, "block_multiple_of": 256})";
 constexpr std::string_view qwen35_defaults = R"({
@@ -49,16 +65,24 @@ constexpr auto families = std::to_array<Family>({
     {"bert", "bert", convert_bert, bert_defaults, true},
     {"camembert", "bert", convert_roberta, roberta_defaults, true},
     {"gemma3_text", "gemma3", convert_gemma3, gemma3_defaults},
+    {"gemma4_text", "gemma4", convert_gemma4, gemma4_defaults},
+    {"gemma4_unified_text", "gemma4", convert_gemma4, gemma4_defaults},
+    {"glm4_moe", "glm4moe", convert_glm4_moe, glm4_moe_defaults},
+    {"gpt_oss", "gpt-oss", convert_gpt_oss, gpt_oss_defaults},
     {"lfm2", "lfm2", convert_lfm2, lfm2_defaults},
     {"lfm2_moe", "lfm2moe", convert_lfm2_moe, lfm2_defaults},
+    {"lfm3", "lfm3", convert_lfm3, lfm3_defaults},
     {"llama", "llama", convert_llama},
+    {"ministral3", "mistral3", convert_ministral3, R"({"rms_norm_eps": 1e-5})"},
     {"mistral", "llama", convert_mistral},
     {"mixtral", "llama", convert_mixtral, R"({"rope_theta": 1e6, "rms_norm_eps": 1e-5})"},
     {"modernbert", "modern-bert", convert_modern_bert, modern_bert_defaults, true},
     {"nomic_bert", "nomic-bert", convert_nomic_bert, nomic_bert_defaults},
+    {"phi3", "phi3", convert_phi3, R"({"rms_norm_eps": 1e-5})"},
     {"qwen2", "qwen2", convert_qwen2},
     {"qwen3", "qwen3", convert_qwen3},
     {"qwen3_moe", "qwen3moe", convert_qwen3_moe, R"({"norm_topk_prob": false})"},
+    {"qwen3_next", "qwen3next", convert_qwen3_next, qwen35_defaults},
     {"qwen3_5_text", "qwen35", convert_qwen35, qwen35_defaults},
     {"qwen3_5_moe_text", "qwen35moe", convert_qwen35_moe, qwen35_defaults},
     {"roberta", "bert", convert_roberta, roberta_defaults, true},

@@ -22,7 +22,7 @@ DecoderMapper::DecoderMapper(ModelConfig& config, TensorMapper& tensors,
     : config_(config),
       tensors_(tensors),
       layout_(layout),
-      rope_divisors_(convert_rope(config, layout.partial_rope)) {
+      rope_divisors_(convert_rope(config, layout.rope)) {
   const JsonView activation = config["hidden_activation"].or_else(config["hidden_act"]);
   require_supported(activation.text_or(layout.activation) == layout.activation, activation);
   config.set(
@@ -38,8 +38,8 @@ void DecoderMapper::run(const std::function<void(std::uint32_t)>& add_layer) {
 }
 
 void DecoderMapper::add_layers(const std::function<void(std::uint32_t)>& add_layer) {
-  if (!rope_divisors_.empty()) {
-    tensors_.add_values("rope_freqs.weight", rope_divisors_);
+  for (const auto& [name, divisors] : rope_divisors_) {
+    tensors_.add_values(name, divisors);
   }
   for (layer_ = 0; layer_ < config_.layers; ++layer_) {
     add_layer(layer_);
@@ -72,7 +72,7 @@ void DecoderMapper::add_norm(const std::string& source, const std::string& targe
   tensors_.add(source + ".weight", target + ".weight", {length}, edits);
 }
 
-void DecoderMapper::add_attention() {
+void DecoderMapper::add_attention(int count) {
   const std::int64_t width = config_.width;
   const std::int64_t head = config_.head_width;
   const std::int64_t queries = config_.heads * head;
@@ -86,10 +86,16 @@ void DecoderMapper::add_attention() {
   const std::string stem = from("self_attn.");
   tensors_.add_linear(stem + "q_proj", to("attn_q"),
                       {width, layout_.gated_attention ? 2 * queries : queries}, bias, rotary);
-  tensors_.add_linear(stem + "k_proj", to("attn_k"), {width, keys}, bias, rotary);
-  tensors_.add_linear(stem + "v_proj", to("attn_v"), {width, keys}, bias);
+  if (count > 1) {
+    tensors_.add_linear(stem + "k_proj", to("attn_k"), {width, keys}, bias, rotary);
+  }
+  if (count > 2) {
+    tensors_.add_linear(stem + "v_proj", to("attn_v"), {width, keys}, bias);
+  }
   if (layout_.head_norms) {
     add_norm((stem + "q_").append(layout_.head_norm), to("attn_q_norm"), head);
+  }
+  if (layout_.head_norms && count > 1) {
     add_norm((stem + "k_").append(layout_.head_norm), to("attn_k_norm"), head);
   }
   tensors_.add_linear(stem + std::string(layout_.attention_output), to("attn_output"),
@@ -108,20 +114,28 @@ void DecoderMapper::add_feed_forward(std::int64_t hidden, std::string_view sourc
   add(2, "ffn_down", {hidden, config_.width});
 }
 
-void DecoderMapper::add_experts() {
-  const std::uint32_t experts = config_.set_size(
-      "expert_count", config_["num_experts"].or_else(config_["num_local_experts"]));
-  config_.set("expert_used_count", size_of(config_["num_experts_per_tok"], experts));
-  const std::uint32_t hidden =
-      config_.set_size("expert_feed_forward_length",
-                       config_["moe_intermediate_size"].or_else(config_["intermediate_size"]));
+Shape DecoderMapper::set_expert_keys() {
+  const std::uint32_t experts =
+      config_.set_size("expert_count", config_["n_routed_experts"]
+                                           .or_else(config_["num_experts"])
+                                           .or_else(config_["num_local_experts"]));
+  config_.set("expert_used_count",
+              size_of(config_["top_k_experts"].or_else(config_["num_experts_per_tok"]), experts));
+  const std::uint32_t hidden = config_.set_size("expert_feed_forward_length",
+                                                config_["moe_intermediate_size"]
+                                                    .or_else(config_["expert_intermediate_size"])
+                                                    .or_else(config_["intermediate_size"]));
   if (!config_["norm_topk_prob"].flag_or(true)) {
     config_.set("expert_weights_norm", false);
   }
+  return {config_.width, hidden, experts};
+}
+
+void DecoderMapper::add_experts() {
+  const Shape shape = set_expert_keys();
   const std::string stem = from(layout_.feed_forward);
-  tensors_.add_linear(stem + "gate", to("ffn_gate_inp"), {config_.width, experts});
-  tensors_.add_experts(stem + "experts.", to(""), {config_.width, hidden, experts},
-                       layout_.gate_up_down);
+  tensors_.add_linear(stem + "gate", to("ffn_gate_inp"), {config_.width, shape[2]});
+  tensors_.add_experts(stem + "experts.", to(""), shape, layout_.gate_up_down);
 }
 
 }  // namespace kamerton::hub

@@ -16,7 +16,7 @@ struct DecoderLayout {
   bool always_qkv_bias = false;
   bool head_norms = false;
   bool gated_attention = false;
-  bool partial_rope = false;
+  RopeLayout rope;
   /// Norms multiply by 1 + weight, which GGUF stores as their weight.
   bool offset_norms = false;
   std::string_view activation = "silu";
@@ -50,18 +50,21 @@ class DecoderMapper {
   void add_norm(std::string_view source, std::string_view target);
   /// By whole names, less their ".weight".
   void add_norm(const std::string& source, const std::string& target, std::int64_t length);
-  void add_attention();
+  /// Leaves out the matrices from `count` on, of queries, keys and values.
+  void add_attention(int count = 3);
   /// `source` leads the matrices' names, and `suffix` follows them in GGUF.
   void add_feed_forward(std::int64_t hidden, std::string_view source = "",
                         std::string_view suffix = "");
   /// With the router and the keys.
   void add_experts();
+  /// Only the keys. Returns the shape of the stack of gates.
+  Shape set_expert_keys();
 
  private:
   ModelConfig& config_;
   TensorMapper& tensors_;
   DecoderLayout layout_;
-  std::vector<float> rope_divisors_;
+  RopeDivisors rope_divisors_;
   std::uint32_t layer_ = 0;
   std::uint32_t first_layer_ = 0;  ///< The one that the checkpoint numbers 0.
 };

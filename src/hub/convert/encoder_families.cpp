@@ -128,7 +128,8 @@ void convert_nomic_bert(ModelConfig& config, TensorMapper& tensors) {
                     config["activation_function"]);
   config.make_encoder();
   set_layer_norm_epsilon(config, config["layer_norm_epsilon"].or_else(config["layer_norm_eps"]));
-  require_supported(convert_rope(config, false, "rotary_emb_base").empty(), config["rope_scaling"]);
+  require_supported(convert_rope(config, {.base_name = "rotary_emb_base"}).empty(),
+                    config["rope_scaling"]);
   const std::int64_t width = config.width;
   const std::int64_t heads = std::int64_t{config.heads} * config.head_width;
   const std::uint32_t hidden = config.set_size("feed_forward_length", config["intermediate_size"]);
@@ -155,7 +156,7 @@ void convert_modern_bert(ModelConfig& config, TensorMapper& tensors) {
   config.set("hidden_activation", activation.text());
   config.make_encoder();
   set_layer_norm_epsilon(config, config["norm_eps"]);
-  require_supported(convert_rope(config, false, "global_rope_theta").empty(),
+  require_supported(convert_rope(config, {.base_name = "global_rope_theta"}).empty(),
                     config["rope_parameters"]);
   convert_modern_bert_windows(config);
   const std::int64_t width = config.width;

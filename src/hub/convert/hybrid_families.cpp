@@ -1,6 +1,7 @@
 // The families that mix recurrent layers with attention.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -41,6 +42,26 @@ struct DeltaHeads {
     };
   }
 
+  /// Qwen3-Next merges queries, keys, values and gates, with all of one key head's together. This
+  /// picks those of each kind from `first` to `end`, kind by kind.
+  [[nodiscard]] Reorder merged_kinds(int first, int end) const {
+    return [*this, first, end](std::int64_t length) {
+      const std::int64_t group = values / keys * value_width;
+      const std::array starts{std::int64_t{0}, key_width, 2 * key_width, 2 * key_width + group,
+                              length / keys};
+      Order order;
+      for (int kind = first; kind < end; ++kind) {
+        for (std::int64_t row = 0; row < length; ++row) {
+          if (const std::int64_t within = row % starts.back();
+              within >= starts[kind] && within < starts[kind + 1]) {
+            order.push_back(row);
+          }
+        }
+      }
+      return order;
+    };
+  }
+
   std::int64_t keys;
   std::int64_t key_width;
   std::int64_t values;
@@ -48,20 +69,30 @@ struct DeltaHeads {
   std::int64_t taps;
 };
 
+/// With `merged`, it is Qwen3-Next's, whose heads keep their order in GGUF.
 void add_delta_net(const DecoderMapper& mapper, TensorMapper& tensors, const DeltaHeads& heads,
-                   std::int64_t width) {
+                   std::int64_t width, bool merged) {
   const auto add = [&](std::string_view from, std::string_view to, const Shape& shape,
                        const TensorEdits& edits) {
     tensors.add(mapper.from("linear_attn.").append(from), mapper.to(to), shape, edits);
   };
   const std::int64_t values = heads.values * heads.value_width;
   const std::int64_t channels = 2 * heads.keys * heads.key_width + values;
-  const Reorder whole_heads = heads.cycled(heads.value_width);
-  const Reorder one_per_head = heads.cycled(1);
-  add("in_proj_qkv.weight", "attn_qkv.weight", {width, channels}, {whole_heads});
-  add("in_proj_z.weight", "attn_gate.weight", {width, values}, {whole_heads});
-  add("in_proj_a.weight", "ssm_alpha.weight", {width, heads.values}, {one_per_head});
-  add("in_proj_b.weight", "ssm_beta.weight", {width, heads.values}, {one_per_head});
+  const Reorder whole_heads = merged ? Reorder() : heads.cycled(heads.value_width);
+  const Reorder one_per_head = merged ? Reorder() : heads.cycled(1);
+  if (merged) {
+    const std::string all = mapper.from("linear_attn.in_proj_qkvz.weight");
+    tensors.add_rows(all, mapper.to("attn_qkv.weight"), {width, channels + values},
+                     heads.merged_kinds(0, 3));
+    tensors.add_rows(all, mapper.to("attn_gate.weight"), {width, channels + values},
+                     heads.merged_kinds(3, 4));
+    add("in_proj_ba.weight", "ssm_ba.weight", {width, 2 * heads.values}, {});
+  } else {
+    add("in_proj_qkv.weight", "attn_qkv.weight", {width, channels}, {whole_heads});
+    add("in_proj_z.weight", "attn_gate.weight", {width, values}, {whole_heads});
+    add("in_proj_a.weight", "ssm_alpha.weight", {width, heads.values}, {one_per_head});
+    add("in_proj_b.weight", "ssm_beta.weight", {width, heads.values}, {one_per_head});
+  }
   add("conv1d.weight", "ssm_conv1d.weight", {heads.taps, channels}, {whole_heads});
   add("A_log", "ssm_a", {heads.values},
       {.rows = one_per_head, .value = [](float logarithm) { return -std::exp(logarithm); }});
@@ -103,23 +134,28 @@ bool add_mtp_head(ModelConfig& config, TensorMapper& tensors, DecoderMapper& map
   }
 }
 
-void convert_qwen35_family(ModelConfig& config, TensorMapper& tensors, bool experts) {
+void convert_qwen35_family(ModelConfig& config, TensorMapper& tensors, bool experts,
+                           bool merged = false) {
   const DeltaHeads heads(config);
   std::vector<bool> recurrent =
       config.layers_of_type("linear_attention", config["full_attention_interval"]);
   config.set_pattern("full_attention_interval", "attention.recurrent_layers", recurrent);
-  convert_rope_sections(config);
+  if (!merged) {
+    convert_rope_sections(config);
+  }
   const std::uint32_t hidden =
       experts ? config.set_size("expert_shared_feed_forward_length",
                                 config["shared_expert_intermediate_size"])
               : config.set_size("feed_forward_length", config["intermediate_size"]);
-  DecoderMapper mapper(
-      config, tensors,
-      {.head_norms = true, .gated_attention = true, .partial_rope = true, .offset_norms = true});
+  DecoderMapper mapper(config, tensors,
+                       {.head_norms = true,
+                        .gated_attention = true,
+                        .rope = {.may_be_partial = true},
+                        .offset_norms = true});
   const auto add_layer = [&](bool is_recurrent) {
     mapper.add_norm("input_layernorm", "attn_norm");
     if (is_recurrent) {
-      add_delta_net(mapper, tensors, heads, config.width);
+      add_delta_net(mapper, tensors, heads, config.width, merged);
     } else {
       mapper.add_attention();
     }
@@ -159,10 +195,18 @@ std::vector<bool> lfm2_conv_layers(const ModelConfig& config) {
   return conv;
 }
 
-void convert_lfm2_family(ModelConfig& config, TensorMapper& tensors, std::uint32_t hidden,
-                         std::uint32_t dense_layers) {
+constexpr DecoderLayout lfm2_layout{.head_norms = true,
+                                    .attention_output = "out_proj",
+                                    .head_norm = "layernorm",
+                                    .feed_forward = "feed_forward.",
+                                    .gate_up_down = {"w1", "w3", "w2"},
+                                    .final_norm = "embedding_norm",
+                                    .output_norm = "token_embd_norm"};
+
+void convert_lfm_family(ModelConfig& config, TensorMapper& tensors, const DecoderLayout& layout,
+                        const std::vector<bool>& conv, std::uint32_t hidden,
+                        std::uint32_t dense_layers) {
   require_supported(!config["conv_bias"].flag_or(false), config["conv_bias"]);
-  const std::vector<bool> conv = lfm2_conv_layers(config);
   std::vector<std::int32_t> kv_heads;
   kv_heads.reserve(conv.size());
   for (const bool is_conv : conv) {
@@ -172,14 +216,7 @@ void convert_lfm2_family(ModelConfig& config, TensorMapper& tensors, std::uint32
   config.set("feed_forward_length", hidden);
   const std::int64_t taps = config.set_size("shortconv.l_cache", config["conv_L_cache"]);
   const std::int64_t width = config.width;
-  DecoderMapper mapper(config, tensors,
-                       {.head_norms = true,
-                        .attention_output = "out_proj",
-                        .head_norm = "layernorm",
-                        .feed_forward = "feed_forward.",
-                        .gate_up_down = {"w1", "w3", "w2"},
-                        .final_norm = "embedding_norm",
-                        .output_norm = "token_embd_norm"});
+  DecoderMapper mapper(config, tensors, layout);
   mapper.run([&](std::uint32_t layer) {
     mapper.add_norm("operator_norm", "attn_norm");
     if (conv[layer]) {
@@ -190,6 +227,14 @@ void convert_lfm2_family(ModelConfig& config, TensorMapper& tensors, std::uint32
                          {width, width});
     } else {
       mapper.add_attention();
+    }
+    if (!conv[layer] && config["use_attention_gate"].flag_or(false)) {
+      tensors.add_linear(mapper.from("self_attn.gate_proj"), mapper.to("attn_gate"),
+                         {width, config.heads});
+    }
+    if (config["use_sandwich_norm"].flag_or(false)) {
+      mapper.add_norm("post_operator_norm", "post_attention_norm");
+      mapper.add_norm("post_ffn_norm", "post_ffw_norm");
     }
     mapper.add_norm("ffn_norm", "ffn_norm");
     if (layer < dense_layers) {
@@ -203,6 +248,11 @@ void convert_lfm2_family(ModelConfig& config, TensorMapper& tensors, std::uint32
 }
 
 }  // namespace
+
+void convert_qwen3_next(ModelConfig& config, TensorMapper& tensors) {
+  require_experts_throughout(config);
+  convert_qwen35_family(config, tensors, true, true);
+}
 
 void convert_qwen35(ModelConfig& config, TensorMapper& tensors) {
   convert_qwen35_family(config, tensors, false);
@@ -222,11 +272,10 @@ void convert_lfm2(ModelConfig& config, TensorMapper& tensors) {
                        multiple) *
              multiple;
   }
-  convert_lfm2_family(config, tensors, hidden, config.layers);
+  convert_lfm_family(config, tensors, lfm2_layout, lfm2_conv_layers(config), hidden, config.layers);
 }
 
 void convert_lfm2_moe(ModelConfig& config, TensorMapper& tensors) {
-  constexpr std::uint32_t sigmoid_gating = 2;
   require_supported(config["use_expert_bias"].flag_or(true), config["use_expert_bias"]);
   const auto dense_layers =
       static_cast<std::uint32_t>(config["num_dense_layers"].integer(0, config.layers));
@@ -235,7 +284,22 @@ void convert_lfm2_moe(ModelConfig& config, TensorMapper& tensors) {
   if (const JsonView scale = config["routed_scaling_factor"]; scale.number_or(1) != 1) {
     config.set("expert_weights_scale", static_cast<float>(positive(scale)));
   }
-  convert_lfm2_family(config, tensors, size_of(config["intermediate_size"]), dense_layers);
+  convert_lfm_family(config, tensors, lfm2_layout, lfm2_conv_layers(config),
+                     size_of(config["intermediate_size"]), dense_layers);
+}
+
+void convert_lfm3(ModelConfig& config, TensorMapper& tensors) {
+  const JsonView types = config["layer_types"];
+  convert_window(config);
+  config.metadata().set_array(config.key("attention.sliding_window_pattern"),
+                              config.layers_of_type("sliding_attention", types, "conv"));
+  convert_lfm_family(config, tensors,
+                     {.head_norms = true,
+                      .feed_forward = lfm2_layout.feed_forward,
+                      .gate_up_down = lfm2_layout.gate_up_down,
+                      .final_norm = lfm2_layout.final_norm},
+                     config.layers_of_type("conv", types, "sliding_attention"),
+                     size_of(config["intermediate_size"]), config.layers);
 }
 
 }  // namespace kamerton::hub

@@ -11,7 +11,6 @@ namespace kamerton::hub {
 namespace {
 
 constexpr std::uint32_t most_layers = 1 << 12;
-constexpr std::uint32_t widest_head = 1 << 14;
 
 /// Llama 3 slows the pairs that turned only a few times over the original context by the full
 /// factor, leaves those that turned often, and blends between the two.
@@ -35,13 +34,13 @@ std::vector<float> llama3_divisors(const JsonView& rope, double base, std::uint3
 
 /// Returns the context that the scaling reaches.
 std::uint32_t convert_yarn(const JsonView& rope, std::uint32_t context, ModelConfig& config) {
-  require_supported(rope["truncate"].flag_or(true), rope["truncate"]);
   const double factor = positive(rope["factor"]);
   const JsonView stated = rope["original_max_position_embeddings"];
   const std::uint32_t original = stated ? size_of(stated, longest_context) : context;
   config.set("rope.scaling.type", std::string_view("yarn"));
   config.set("rope.scaling.factor", static_cast<float>(factor));
   config.set("rope.scaling.original_context_length", original);
+  config.set("rope.scaling.yarn_truncate", rope["truncate"].flag_or(true));
   for (const std::string_view name : {"beta_fast", "beta_slow"}) {
     if (rope[name]) {
       config.set(fmt::format("rope.scaling.yarn_{}", name),
@@ -64,6 +63,41 @@ std::uint32_t convert_yarn(const JsonView& rope, std::uint32_t context, ModelCon
   }
   return static_cast<std::uint32_t>(
       std::clamp<double>(original * factor, context, longest_context));
+}
+
+/// Only the first pairs turn. GGUF gives the others a divisor that stops them.
+std::vector<float> proportional_divisors(double share, std::uint32_t head_width) {
+  std::vector<float> divisors(static_cast<std::size_t>(share * head_width / 2), 1);
+  divisors.resize(head_width / 2, 1e30F);
+  return divisors;
+}
+
+/// LongRoPE has divisors for contexts within the original one, and others for longer ones.
+RopeDivisors convert_long_rope(const JsonView& rope, std::uint32_t width, ModelConfig& config) {
+  constexpr std::string_view original_name = "original_max_position_embeddings";
+  const std::uint32_t original =
+      size_of(config[original_name].or_else(rope[original_name]), longest_context);
+  const double factor =
+      rope["factor"] ? positive(rope["factor"]) : static_cast<double>(config.context) / original;
+  const double usual =
+      factor > 1 && original > 1 ? std::sqrt(1 + std::log(factor) / std::log(original)) : 1;
+  config.set("rope.scaling.original_context_length", original);
+  config.set(
+      "rope.scaling.attn_factor",
+      static_cast<float>(rope["attention_factor"] ? positive(rope["attention_factor"]) : usual));
+  RopeDivisors lists;
+  for (const std::string_view kind : {"long", "short"}) {
+    const JsonView list = rope[fmt::format("{}_factor", kind)];
+    std::vector<float> divisors;
+    for (const JsonView& item : list.items()) {
+      divisors.push_back(static_cast<float>(positive(item)));
+    }
+    if (divisors.size() != width / 2) {
+      list.reject(fmt::format("a list of {} numbers", width / 2));
+    }
+    lists.emplace_back(fmt::format("rope_factors_{}.weight", kind), std::move(divisors));
+  }
+  return lists;
 }
 
 }  // namespace
@@ -121,11 +155,13 @@ JsonView ModelConfig::operator[](std::string_view name) const {
   return json_[name].or_else(defaults_[name]);
 }
 
-std::vector<bool> ModelConfig::layers_of_type(std::string_view type, const JsonView& period) const {
+std::vector<bool> ModelConfig::layers_of_type(std::string_view type, const JsonView& period,
+                                              std::string_view third) const {
   const JsonView list = json_["layer_types"];
   std::vector<bool> matches;
   for (const JsonView& item : list.items()) {
-    require_supported(item.text() == type || item.text() == "full_attention", item);
+    require_supported(
+        item.text() == type || item.text() == third || item.text() == "full_attention", item);
     matches.push_back(item.text() == type);
   }
   while (!list && matches.size() < layers) {
@@ -166,29 +202,37 @@ void ModelConfig::make_encoder() {
   }
 }
 
-std::vector<float> convert_rope(ModelConfig& config, bool may_be_partial,
-                                std::string_view base_name) {
+RopeDivisors convert_rope(ModelConfig& config, const RopeLayout& layout) {
   // Version 5 of `transformers` moved the base and the scaling into one object, or one for each
   // type of layer.
   const JsonView parameters =
       config["rope_parameters"]["full_attention"].or_else(config["rope_parameters"]);
   const JsonView rope = config["rope_scaling"].or_else(parameters);
-  const JsonView stated_base = parameters["rope_theta"].or_else(config[base_name]);
+  const JsonView stated_base = parameters["rope_theta"].or_else(config[layout.base_name]);
   const double base = stated_base ? positive(stated_base) : 10000;
   const JsonView fraction = rope["partial_rotary_factor"]
                                 .or_else(parameters["partial_rotary_factor"])
                                 .or_else(config["partial_rotary_factor"]);
   const double share = fraction ? positive(fraction) : 1;
-  require_supported(share == 1 || (may_be_partial && share < 1), fraction);
-  const auto width = static_cast<std::uint32_t>(config.head_width * share);
+  const JsonView type = rope["rope_type"].or_else(rope["type"]);
+  const std::string_view name = type.text_or("default");
+  const bool proportional = name == "proportional";
+  require_supported(share == 1 || ((layout.may_be_partial || proportional) && share < 1), fraction);
+  const auto width = static_cast<std::uint32_t>(config.head_width * (proportional ? 1 : share));
   require_supported(width > 0 && width % 2 == 0, fraction);
   config.set("rope.freq_base", static_cast<float>(base));
   config.set("rope.dimension_count", width);
 
-  const JsonView type = rope["rope_type"].or_else(rope["type"]);
-  const std::string_view name = type.text_or("default");
   if (name == "llama3") {
-    return llama3_divisors(rope, base, width);
+    return {{"rope_freqs.weight", llama3_divisors(rope, base, width)}};
+  }
+  if (proportional) {
+    require_supported(rope["factor"].number_or(1) == 1, rope["factor"]);
+    return {{"rope_freqs.weight", proportional_divisors(share, width)}};
+  }
+  // The first such checkpoints have other names for it.
+  if (layout.may_be_long && (name == "longrope" || name == "su" || name == "yarn")) {
+    return convert_long_rope(rope, width, config);
   }
   if (name == "yarn") {
     config.context = convert_yarn(rope, config.context, config);
@@ -201,6 +245,21 @@ std::vector<float> convert_rope(ModelConfig& config, bool may_be_partial,
     require_supported(name == "default" || name == "dynamic", type);
   }
   return {};
+}
+
+void convert_window(ModelConfig& config) {
+  config.set("attention.sliding_window", size_of(config["sliding_window"], longest_context));
+  const JsonView rope = config["rope_parameters"]["sliding_attention"];
+  require_supported(rope["rope_type"].text_or("default") == "default", rope["rope_type"]);
+  require_supported(rope["partial_rotary_factor"].number_or(1) == 1, rope["partial_rotary_factor"]);
+  config.set(
+      "rope.freq_base_swa",
+      static_cast<float>(positive(rope["rope_theta"].or_else(config["rope_local_base_freq"]))));
+}
+
+void require_experts_throughout(const ModelConfig& config) {
+  require_supported(config["decoder_sparse_step"].number_or(1) == 1, config["decoder_sparse_step"]);
+  require_supported(config["mlp_only_layers"].items().empty(), config["mlp_only_layers"]);
 }
 
 void convert_sampling(const JsonView& json, Metadata& metadata) {

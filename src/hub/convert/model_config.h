@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "formats/gguf/metadata.h"
@@ -14,11 +15,15 @@ namespace kamerton::hub {
 /// Far beyond any real model. They bound what a damaged file can make us allocate.
 inline constexpr std::uint32_t largest_size = 1 << 24;
 inline constexpr std::uint32_t longest_context = 1 << 30;
+inline constexpr std::uint32_t widest_head = 1 << 14;
 
 /// Values of `pooling_type`.
 inline constexpr std::uint32_t mean_pooling = 1;
 inline constexpr std::uint32_t cls_pooling = 2;
 inline constexpr std::uint32_t rank_pooling = 4;
+
+/// A value of `expert_gating_func`.
+inline constexpr std::uint32_t sigmoid_gating = 2;
 
 std::uint32_t size_of(const JsonView& value, std::uint32_t highest = largest_size);
 double positive(const JsonView& value);
@@ -35,9 +40,9 @@ class ModelConfig {
 
   JsonView operator[](std::string_view name) const;
   /// Whether `layer_types` gives each layer this type rather than full attention. Without that
-  /// list, all but the last layer of each `period` have it.
-  [[nodiscard]] std::vector<bool> layers_of_type(std::string_view type,
-                                                 const JsonView& period) const;
+  /// list, all but the last layer of each `period` have it. A family may know a `third` type.
+  [[nodiscard]] std::vector<bool> layers_of_type(std::string_view type, const JsonView& period,
+                                                 std::string_view third = "full_attention") const;
 
   [[nodiscard]] Metadata& metadata() const { return metadata_; }
   void note(std::string text) { notes_.push_back(std::move(text)); }
@@ -74,10 +79,24 @@ class ModelConfig {
   std::vector<std::string>& notes_;
 };
 
-/// Sets the `rope` keys, and lengthens the context to what their scaling reaches. For Llama 3's
-/// scaling, returns what each frequency is divided by. Older files have the base as `base_name`.
-std::vector<float> convert_rope(ModelConfig& config, bool may_be_partial,
-                                std::string_view base_name = "rope_theta");
+/// What a family's RoPE may be, beyond the usual kinds.
+struct RopeLayout {
+  bool may_be_partial = false;
+  bool may_be_long = false;
+  std::string_view base_name = "rope_theta";  ///< In older files.
+};
+
+/// What each frequency is divided by, under the name of a GGUF tensor.
+using RopeDivisors = std::vector<std::pair<std::string, std::vector<float>>>;
+
+/// Sets the `rope` keys, and lengthens the context to what their scaling reaches.
+RopeDivisors convert_rope(ModelConfig& config, const RopeLayout& layout = {});
+
+/// Sets the keys for the window of the layers that have one, and for their own RoPE.
+void convert_window(ModelConfig& config);
+
+/// Throws UnsupportedError if some of a Qwen's layers are dense.
+void require_experts_throughout(const ModelConfig& config);
 
 /// Sets the `general.sampling` keys from generation_config.json.
 void convert_sampling(const JsonView& json, Metadata& metadata);

@@ -139,12 +139,14 @@ std::string outline_config(const Program& program) {
     layer_types += fmt::format(R"({}"{}")", layer_types.empty() ? "" : ",", type);
   }
   return fmt::format(
-      R"({{"num_hidden_layers": {}, "layer_types": [{}], "num_dense_layers": {}, "head_dim": {}, {}
+      R"({{"num_hidden_layers": {0}, "layer_types": [{1}], "num_dense_layers": {2},
+          "head_dim": {3}, {4}
           "hidden_size": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 1,
           "intermediate_size": 1, "max_position_embeddings": 1, "partial_rotary_factor": 1,
           "type_vocab_size": 1, "num_experts": 1, "num_experts_per_tok": 1, "conv_L_cache": 1,
           "moe_intermediate_size": 1, "shared_expert_intermediate_size": 1,
-          "linear_conv_kernel_dim": 1}})",
+          "linear_conv_kernel_dim": 1, "n_routed_experts": 1, "first_k_dense_replace": {2},
+          "hidden_size_per_layer_input": 1}})",
       program.layers.size(), layer_types, dense_layers, head_width, delta_heads);
 }
 

@@ -28,9 +28,11 @@ inline std::vector<float> reordered(std::vector<float> values, const Order& orde
 struct SourceTensor {
   Tensor tensor;
   /// If there are any, the tensor has no bytes of its own: it is these equal matrices, stacked.
+  /// `row_order` may then leave some of their rows out.
   std::vector<Tensor> parts;
   Order row_order;
   Order column_order;
+  bool transposed = false;  ///< The columns of the parts, which are floats, count as their rows.
 };
 
 /// A model in GGUF's terms, before a file type is chosen.
@@ -42,7 +44,7 @@ struct SourceModel {
 
 /// Raise it whenever a fix or a new tensor changes what a checkpoint converts to, so that cached
 /// conversions are made again.
-inline constexpr std::uint32_t converter_version = 3;
+inline constexpr std::uint32_t converter_version = 4;
 
 /// Throws if a config.json is that of a family, or of quantised weights, that cannot be converted.
 void check_family(const std::filesystem::path& config);

@@ -121,11 +121,24 @@ void TensorMapper::add_head(const std::string& from, const std::string& to, cons
   prefix_ = std::move(text_prefix);
 }
 
-void TensorMapper::add_values(std::string to, std::span<const float> values) {
+void TensorMapper::add_values(std::string to, std::span<const float> values, Shape shape) {
   const auto bytes = std::as_bytes(values);
   const auto storage = Storage::adopt({bytes.begin(), bytes.end()});
   tensors_.push_back(
-      {{std::move(to), WeightFormat::f32, {std::ssize(values)}, storage->bytes(), storage}});
+      {{std::move(to), WeightFormat::f32,
+        shape.empty() ? Shape{std::ssize(values)} : std::move(shape), storage->bytes(), storage}});
+}
+
+void TensorMapper::add_rows(const std::string& from, std::string to, const Shape& shape,
+                            const Reorder& pick) {
+  const Tensor whole = take(prefix_ + from, shape);
+  if (!absent_bytes_) {
+    const Order order = pick(whole.rows());
+    tensors_.push_back(
+        {.tensor = {std::move(to), whole.format, {whole.columns(), std::ssize(order)}},
+         .parts = {whole},
+         .row_order = order});
+  }
 }
 
 void TensorMapper::add_experts(const std::string& from, const std::string& block,
@@ -156,6 +169,34 @@ void TensorMapper::add_experts(const std::string& from, const std::string& block
     stack.tensor = {
         block + targets[index], stack.parts.front().format, {matrix[0], matrix[1], experts}};
   }
+}
+
+void TensorMapper::add_interleaved_experts(const std::string& from, const std::string& block,
+                                           const Shape& shape) {
+  const std::int64_t experts = shape[2];
+  // Each stack is every `count`th output of a stored one.
+  const auto add_stacks = [&](const std::string& name, std::int64_t inputs, std::int64_t outputs,
+                              std::initializer_list<std::string_view> targets) {
+    const auto count = std::ssize(targets);
+    const Tensor whole = take(prefix_ + from + name, {count * outputs, inputs, experts});
+    const Tensor biases = take(prefix_ + from + name + "_bias", {count * outputs, experts});
+    for (std::int64_t first = 0; first < count && !absent_bytes_; ++first) {
+      const std::string stem = block + std::string(std::data(targets)[first]);
+      SourceTensor stack{.tensor = {stem + ".weight", whole.format, {inputs, outputs, experts}},
+                         .transposed = true};
+      for (std::int64_t expert = 0; expert < experts; ++expert) {
+        stack.parts.push_back(whole.slice(expert * inputs, inputs));
+      }
+      for (std::int64_t row = 0; row < experts * outputs; ++row) {
+        stack.row_order.push_back(row * count + first);
+      }
+      add_values(stem + ".bias", reordered(biases.to_floats(), stack.row_order),
+                 {outputs, experts});
+      tensors_.push_back(std::move(stack));
+    }
+  };
+  add_stacks("gate_up_proj", shape[0], shape[1], {"ffn_gate_exps", "ffn_up_exps"});
+  add_stacks("down_proj", shape[1], shape[0], {"ffn_down_exps"});
 }
 
 bool TensorMapper::add_part(std::string prefix, const std::function<void()>& add_tensors) {

@@ -57,11 +57,19 @@ class TensorMapper {
                   bool has_bias = false, const TensorEdits& edits = {});
   /// The same for a part of a head, which lies outside the text model and lacks its prefix.
   void add_head(const std::string& from, const std::string& to, const Shape& shape, bool has_bias);
-  void add_values(std::string to, std::span<const float> values);
+  /// Without a shape, they are a vector.
+  void add_values(std::string to, std::span<const float> values, Shape shape = {});
+  /// Adds those of a matrix's rows that `pick` lists. An adapter cannot change such a matrix.
+  void add_rows(const std::string& from, std::string to, const Shape& shape, const Reorder& pick);
   /// Stacks the experts' matrices, whether they are stored one by one under the three `names` (of
   /// gate, up and down) or already stacked. `shape` is the gate stack's.
   void add_experts(const std::string& from, const std::string& block, const Shape& shape,
                    const std::array<std::string_view, 3>& names);
+
+  /// The same for gpt-oss, whose stacked matrices are transposed and have biases, and whose gate
+  /// and up take turns in one of them.
+  void add_interleaved_experts(const std::string& from, const std::string& block,
+                               const Shape& shape);
 
   /// Maps a part that the model can do without, if any name starts with `prefix`, which stands in
   /// for the text model's during `add_tensors`. Returns whether it did. For a part that is
@@ -70,6 +78,8 @@ class TensorMapper {
 
   /// Marks the tensors whose names start with `prefix` as no part of the model.
   void leave_out(std::string_view prefix);
+  /// The same, within the text model.
+  void leave_out_own(std::string_view prefix) { leave_out(prefix_ + std::string(prefix)); }
   /// Moves the tensors into `model`. Throws UnsupportedError for one that is left over. If the text
   /// model is `one_part` of the checkpoint, the other parts are left out.
   void finish(std::string_view model_type, bool one_part, SourceModel& model);

@@ -43,5 +43,7 @@ void read_unigram_json(const JsonView& tokenizer, TokenList& tokens, Metadata& m
 void read_sentence_piece_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata);
 void read_sentence_piece_model(const std::filesystem::path& path, TokenList& tokens,
                                Metadata& metadata);
+/// As `read_sentence_piece_json`, but it keeps the merges, as Gemma 4's files do.
+void read_merged_pieces_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata);
 
 }  // namespace kamerton::hub

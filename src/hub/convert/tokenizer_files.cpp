@@ -5,6 +5,7 @@
 #include <iterator>
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "base/storage.h"
 #include "formats/diagnosis.h"
@@ -70,6 +71,20 @@ std::size_t read_added_tokens(const TokenizerFiles& files, TokenList& tokens) {
     add(id, added["content"].text(), added["special"].flag_or(false));
   }
   return left_out.size();
+}
+
+/// Lists the added tokens that take the white space on one side of them.
+void convert_stripping(const TokenizerFiles& files, std::string_view side, std::string_view key,
+                       std::size_t token_count, Metadata& metadata) {
+  std::vector<std::uint32_t> ids;
+  for (const JsonView& added : files.tokenizer["added_tokens"].items()) {
+    if (added[side].flag_or(false) && std::cmp_less(added["id"].integer(), token_count)) {
+      ids.push_back(static_cast<std::uint32_t>(added["id"].integer()));
+    }
+  }
+  if (!ids.empty()) {
+    metadata.set_array(key, ids);
+  }
 }
 
 /// The ids in a setting that is null, an id or a list of them. Some files write "none" as -1.
@@ -183,6 +198,13 @@ void convert_special_tokens(const TokenizerFiles& files, const JsonView& config,
   if (!ends.empty()) {
     metadata.set_array("tokenizer.ggml.eos_token_ids", ends);
   }
+  // Whisper's search has rules of its own.
+  if (const JsonView list = generation["suppress_tokens"];
+      metadata.get<std::string>("general.architecture") != "whisper" && !list.items().empty()) {
+    const std::vector<std::uint32_t> banned = read_ids(list, tokens);
+    metadata.set_array(Tokenizer::suppressed_key,
+                       std::vector<std::int32_t>(banned.begin(), banned.end()));
+  }
 }
 
 void convert_chat_templates(const fs::path& folder, const JsonView& settings, Metadata& metadata) {
@@ -265,6 +287,8 @@ void convert_tokenizer(const fs::path& folder, const JsonView& config, const Jso
     read_word_piece_json(files.tokenizer, tokens, metadata);
   } else if (byte_level) {
     read_byte_level_json(files.tokenizer, tokens, metadata);
+  } else if (files.tokenizer && metadata.get<std::string>("general.architecture") == "gemma4") {
+    read_merged_pieces_json(files.tokenizer, tokens, metadata);
   } else if (!is_absent(folder / "tokenizer.model")) {
     read_sentence_piece_model(folder / "tokenizer.model", tokens, metadata);
   } else if (files.tokenizer) {
@@ -280,6 +304,8 @@ void convert_tokenizer(const fs::path& folder, const JsonView& config, const Jso
     model.notes.push_back(
         fmt::format("{} added token(s) have no row in the model, and are left out", count));
   }
+  convert_stripping(files, "lstrip", SpaceStripper::left_key, token_count, metadata);
+  convert_stripping(files, "rstrip", SpaceStripper::right_key, token_count, metadata);
   convert_special_tokens(files, config, generation, tokens, metadata);
   set_token_arrays(tokens, sentence_piece, metadata);
   convert_chat_templates(folder, files.settings, metadata);

@@ -53,6 +53,15 @@ std::pair<std::string_view, std::string_view> read_merge(const JsonView& merge) 
   merge.reject("a pair of tokens");
 }
 
+std::vector<std::string> list_merges(const JsonView& tokenizer) {
+  std::vector<std::string> merges;
+  for (const JsonView& merge : tokenizer["model"]["merges"].items()) {
+    const auto [left, right] = read_merge(merge);
+    merges.push_back(fmt::format("{} {}", left, right));
+  }
+  return merges;
+}
+
 /// The pattern that a pre-tokenizer step cuts the text with. Empty if it does not cut.
 std::string_view pattern_of(const JsonView& step) {
   const std::string_view type = step["type"].text();
@@ -271,14 +280,9 @@ void read_word_piece_json(const JsonView& tokenizer, TokenList& tokens, Metadata
 
 void read_byte_level_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata) {
   read_vocabulary(tokenizer["model"], tokens);
-  std::vector<std::string> merges;
-  for (const JsonView& merge : tokenizer["model"]["merges"].items()) {
-    const auto [left, right] = read_merge(merge);
-    merges.push_back(fmt::format("{} {}", left, right));
-  }
   metadata.set("tokenizer.ggml.model", "gpt2");
   convert_pre_tokenizer(tokenizer, metadata);
-  metadata.set_array("tokenizer.ggml.merges", merges);
+  metadata.set_array("tokenizer.ggml.merges", list_merges(tokenizer));
 }
 
 void read_unigram_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata) {
@@ -331,6 +335,12 @@ void read_sentence_piece_json(const JsonView& tokenizer, TokenList& tokens, Meta
   }
   metadata.set("tokenizer.ggml.model", "llama");
   metadata.set("tokenizer.ggml.add_space_prefix", adds_space_prefix(tokenizer));
+}
+
+void read_merged_pieces_json(const JsonView& tokenizer, TokenList& tokens, Metadata& metadata) {
+  read_sentence_piece_json(tokenizer, tokens, metadata);
+  metadata.set("tokenizer.ggml.model", "gemma4");
+  metadata.set_array("tokenizer.ggml.merges", list_merges(tokenizer));
 }
 
 }  // namespace kamerton::hub

@@ -19,6 +19,22 @@ namespace {
 constexpr std::int64_t least_task_weights = 1 << 16;
 constexpr std::int64_t most_task_weights = 1 << 20;
 
+std::span<const Tensor> parts_of(const SourceTensor& source) {
+  return source.parts.empty() ? std::span(&source.tensor, 1) : source.parts;
+}
+
+/// Copies it into `bytes`, and returns those.
+std::span<const std::byte> read_column(const Tensor& matrix, std::int64_t column,
+                                       std::vector<std::byte>& bytes) {
+  const std::size_t size = packed_bytes(matrix.format, 1);
+  const std::size_t stride = size * matrix.columns();
+  bytes.resize(size * matrix.rows());
+  for (std::size_t to = 0, from = size * column; to < bytes.size(); to += size, from += stride) {
+    std::copy_n(&matrix.bytes[from], size, &bytes[to]);
+  }
+  return bytes;
+}
+
 class RowTranscoder {
  public:
   RowTranscoder(const SourceTensor& source, WeightFormat format, std::string_view input)
@@ -28,11 +44,16 @@ class RowTranscoder {
   void operator()(std::int64_t first, std::span<std::byte> packed) const {
     const Tensor& tensor = source_.tensor;
     std::vector<float> weights(tensor.columns());
+    std::vector<std::byte> column;
     const std::size_t row_bytes = packed_bytes(format_, weights.size());
     for (std::int64_t row = first; !packed.empty(); ++row) {
       const std::int64_t index = source_.row_order.empty() ? row : source_.row_order[row];
-      const Tensor& part = source_.parts.empty() ? tensor : source_.parts[index / tensor.shape[1]];
-      const auto stored = part.row(index % part.rows());
+      const std::span<const Tensor> parts = parts_of(source_);
+      const std::int64_t part_rows =
+          source_.transposed ? parts.front().columns() : parts.front().rows();
+      const Tensor& part = parts[index / part_rows];
+      const auto stored = source_.transposed ? read_column(part, index % part_rows, column)
+                                             : part.row(index % part_rows);
       decode_weights(part.format, stored, weights);
       weights = reordered(std::move(weights), source_.column_order);
       const float magnitude = largest_magnitude(weights);
@@ -98,7 +119,7 @@ void transcode(const SourceTensor& source, WeightFormat format, int threads, std
       tasks.pop_front();
     }
   }
-  for (const Tensor& part : source.parts.empty() ? std::span(&tensor, 1) : source.parts) {
+  for (const Tensor& part : parts_of(source)) {
     part.storage->release(part.bytes);
   }
 }

@@ -1,7 +1,5 @@
 // The decoders with attention in every layer.
 
-#include <cmath>
-
 #include "base/error.h"
 #include "hub/convert/decoder_mapper.h"
 #include "hub/convert/families.h"
@@ -39,17 +37,6 @@ void convert_mistral_window(ModelConfig& config) {
   }
 }
 
-void convert_gemma_windows(ModelConfig& config) {
-  config.set("attention.sliding_window", size_of(config["sliding_window"], longest_context));
-  const JsonView local_rope = config["rope_parameters"]["sliding_attention"];
-  require_supported(local_rope["rope_type"].text_or("default") == "default",
-                    local_rope["rope_type"]);
-  config.set("rope.freq_base_swa", static_cast<float>(positive(local_rope["rope_theta"].or_else(
-                                       config["rope_local_base_freq"]))));
-  config.set_pattern("attention.sliding_window_pattern", "attention.sliding_window_pattern",
-                     config.layers_of_type("sliding_attention", config["sliding_window_pattern"]));
-}
-
 }  // namespace
 
 void convert_llama(ModelConfig& config, TensorMapper& tensors) {
@@ -79,36 +66,90 @@ void convert_qwen3(ModelConfig& config, TensorMapper& tensors) {
 }
 
 void convert_qwen3_moe(ModelConfig& config, TensorMapper& tensors) {
-  require_supported(config["decoder_sparse_step"].number_or(1) == 1, config["decoder_sparse_step"]);
-  require_supported(config["mlp_only_layers"].items().empty(), config["mlp_only_layers"]);
+  require_experts_throughout(config);
   convert_plain(config, tensors, {.head_norms = true}, true);
 }
 
-void convert_gemma3(ModelConfig& config, TensorMapper& tensors) {
-  require_supported(!config["attn_logit_softcapping"], config["attn_logit_softcapping"]);
-  if (const JsonView cap = config["final_logit_softcapping"]) {
-    config.set("final_logit_softcapping", static_cast<float>(positive(cap)));
+void convert_ministral3(ModelConfig& config, TensorMapper& tensors) {
+  convert_mistral(config, tensors);
+  const JsonView rope = config["rope_parameters"];
+  if (const JsonView rate = rope["llama_4_scaling_beta"]; rate.number_or(0) != 0) {
+    config.set("attention.temperature_scale", static_cast<float>(positive(rate)));
+    config.set("rope.scaling.original_context_length",
+               size_of(rope["original_max_position_embeddings"], longest_context));
   }
-  convert_gemma_windows(config);
-  config.set("attention.scale",
-             static_cast<float>(1 / std::sqrt(positive(config["query_pre_attn_scalar"]))));
-  const std::uint32_t hidden = config.set_size("feed_forward_length", config["intermediate_size"]);
-  DecoderMapper mapper(
-      config, tensors,
-      {.head_norms = true, .offset_norms = true, .activation = "gelu_pytorch_tanh"});
+}
+
+void convert_phi3(ModelConfig& config, TensorMapper& tensors) {
+  convert_mistral_window(config);
+  const std::int64_t width = config.width;
+  const std::int64_t hidden = config.set_size("feed_forward_length", config["intermediate_size"]);
+  const std::int64_t queries = std::int64_t{config.heads} * config.head_width;
+  const std::int64_t keys = std::int64_t{config.kv_heads} * config.head_width;
+  DecoderMapper mapper(config, tensors, {.rope = {.may_be_partial = true, .may_be_long = true}});
+  const auto add = [&](std::string_view from, std::string_view to, const Shape& shape) {
+    tensors.add_linear(mapper.from(from), mapper.to(to), shape);
+  };
   mapper.run([&](std::uint32_t /*layer*/) {
     mapper.add_norm("input_layernorm", "attn_norm");
-    mapper.add_attention();
-    mapper.add_norm("post_attention_layernorm", "post_attention_norm");
-    mapper.add_norm("pre_feedforward_layernorm", "ffn_norm");
-    mapper.add_feed_forward(hidden);
-    mapper.add_norm("post_feedforward_layernorm", "post_ffw_norm");
+    add("self_attn.qkv_proj", "attn_qkv", {width, queries + 2 * keys});
+    add("self_attn.o_proj", "attn_output", {queries, width});
+    mapper.add_norm("post_attention_layernorm", "ffn_norm");
+    add("mlp.gate_up_proj", "ffn_up", {width, 2 * hidden});
+    add("mlp.down_proj", "ffn_down", {hidden, width});
   });
 }
 
-void convert_gemma_embedding(ModelConfig& config, TensorMapper& tensors) {
-  config.make_encoder();
-  convert_gemma3(config, tensors);
+void convert_gpt_oss(ModelConfig& config, TensorMapper& tensors) {
+  // GGUF has no keys for these.
+  require_supported(config["swiglu_limit"].number() == 7, config["swiglu_limit"]);
+  require_supported(config["swiglu_alpha"].number() == 1.702, config["swiglu_alpha"]);
+  config.set("attention.sliding_window", size_of(config["sliding_window"], longest_context));
+  config.set_pattern("attention.sliding_window_pattern", "attention.sliding_window_pattern",
+                     config.layers_of_type("sliding_attention", config["sliding_window_pattern"]));
+  config.set_size("feed_forward_length", config["intermediate_size"]);
+  DecoderMapper mapper(config, tensors, {});
+  const Shape experts = mapper.set_expert_keys();
+  mapper.run([&](std::uint32_t /*layer*/) {
+    mapper.add_norm("input_layernorm", "attn_norm");
+    mapper.add_attention();
+    tensors.add(mapper.from("self_attn.sinks"), mapper.to("attn_sinks.weight"), {config.heads});
+    mapper.add_norm("post_attention_layernorm", "post_attention_norm");
+    tensors.add_linear(mapper.from("mlp.router"), mapper.to("ffn_gate_inp"),
+                       {config.width, experts[2]}, true);
+    tensors.add_interleaved_experts(mapper.from("mlp.experts."), mapper.to(""), experts);
+  });
+}
+
+void convert_glm4_moe(ModelConfig& config, TensorMapper& tensors) {
+  require_supported(config["n_group"].number_or(1) == 1, config["n_group"]);
+  const auto dense_layers =
+      static_cast<std::uint32_t>(config["first_k_dense_replace"].integer(0, config.layers));
+  const std::uint32_t hidden = config.set_size("feed_forward_length", config["intermediate_size"]);
+  const std::int64_t shared = config.set_size("expert_shared_count", config["n_shared_experts"]);
+  config.set("leading_dense_block_count", dense_layers);
+  config.set("expert_gating_func", sigmoid_gating);
+  config.set("expert_weights_scale", static_cast<float>(positive(config["routed_scaling_factor"])));
+  config.set("expert_weights_norm", config["norm_topk_prob"].flag());
+  DecoderMapper mapper(config, tensors,
+                       {.always_qkv_bias = config["attention_bias"].flag_or(false),
+                        .head_norms = config["use_qk_norm"].flag_or(false),
+                        .rope = {.may_be_partial = true}});
+  const Shape experts = mapper.set_expert_keys();
+  mapper.run([&](std::uint32_t layer) {
+    mapper.add_norm("input_layernorm", "attn_norm");
+    mapper.add_attention();
+    mapper.add_norm("post_attention_layernorm", "post_attention_norm");
+    if (layer < dense_layers) {
+      mapper.add_feed_forward(hidden);
+      return;
+    }
+    mapper.add_experts();
+    tensors.add(mapper.from("mlp.gate.e_score_correction_bias"), mapper.to("exp_probs_b.bias"),
+                {experts[2]});
+    mapper.add_feed_forward(shared * experts[1], "shared_experts.", "_shexp");
+  });
+  tensors.leave_out_own(fmt::format("layers.{}.", config.layers));  // The MTP head.
 }
 
 }  // namespace kamerton::hub

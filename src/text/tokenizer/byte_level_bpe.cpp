@@ -1,6 +1,7 @@
 #include "text/tokenizer/byte_level_bpe.h"
 
 #include <algorithm>
+#include <functional>
 #include <iterator>
 #include <optional>
 
@@ -8,12 +9,9 @@
 #include "base/log.h"
 #include "formats/diagnosis.h"
 #include "formats/gguf/metadata.h"
-#include "text/tokenizer/added_tokens.h"
 
 namespace kamerton {
 namespace {
-
-constexpr std::string_view merges_key = "tokenizer.ggml.merges";
 
 /// The byte that each code point stands for, or -1. Printable bytes stand for themselves, and the
 /// other 68 take the code points from U+0100 on.
@@ -71,58 +69,14 @@ void ByteLevelBpe::unescape(std::string_view spelling, std::string& bytes) {
 }
 
 ByteLevelBpe::ByteLevelBpe(const Metadata& metadata, const Vocabulary& vocabulary)
-    : vocabulary_(vocabulary), rules_(read_rules(metadata)), pre_tokenizer_(rules_) {
+    : vocabulary_(vocabulary),
+      rules_(read_rules(metadata)),
+      pre_tokenizer_(rules_),
+      merges_(metadata, vocabulary, unescape) {
   for (std::size_t byte = 0; byte < byte_tokens_.size(); ++byte) {
     const auto code_point = static_cast<char>(byte);
     byte_tokens_[byte] = vocabulary.find({&code_point, 1}).value_or(-1);
   }
-  read_merges(metadata);
-}
-
-void ByteLevelBpe::read_merges(const Metadata& metadata) {
-  const auto merges = metadata.get_array<std::string_view>(merges_key);
-  splits_.resize(merges.size());
-  first_ranks_.assign(static_cast<std::size_t>(vocabulary_.size()), Merge::never);
-  std::optional<AddedTokens> added_tokens;
-  std::string bytes;
-  for (std::uint32_t rank = 0; rank < merges.size(); ++rank) {
-    const std::string_view merge = merges[rank];
-    const auto fail = [&](std::string_view fault) {
-      fail_vocabulary(metadata, merges_key,
-                      fmt::format("has {} at {}, which {}", quote(merge), rank, fault));
-    };
-    const std::size_t space = merge.find(' ', 1);
-    if (space == std::string_view::npos || space + 1 == merge.size()) {
-      fail("is not two tokens with a space between");
-    }
-    bytes.clear();
-    unescape(merge.substr(0, space), bytes);
-    const auto left_length = static_cast<std::uint32_t>(bytes.size());
-    unescape(merge.substr(space + 1), bytes);
-    if (const std::optional<Token> token = vocabulary_.find(bytes)) {
-      if (rank_of(*token, left_length) == Merge::never) {
-        std::uint32_t& first = first_ranks_[static_cast<std::size_t>(*token)];
-        splits_[rank] = {left_length, first};
-        first = rank;
-      }
-      continue;
-    }
-    // A merge that makes a control token is legal, but must never apply.
-    if (!added_tokens) {
-      added_tokens.emplace(vocabulary_);
-    }
-    if (!added_tokens->find(bytes)) {
-      fail("does not make a token");
-    }
-  }
-}
-
-std::uint32_t ByteLevelBpe::rank_of(Token token, std::size_t left_length) const {
-  std::uint32_t rank = first_ranks_[static_cast<std::size_t>(token)];
-  while (rank != Merge::never && splits_[rank].left_length != left_length) {
-    rank = splits_[rank].next;
-  }
-  return rank;
 }
 
 bool ByteLevelBpe::has_token(char byte) const {
@@ -155,11 +109,7 @@ void ByteLevelBpe::merge_word(std::string_view word, PairMerger& merger,
   for (const char byte : word) {
     merger.add(1, byte_tokens_[static_cast<unsigned char>(byte)]);
   }
-  const auto find_merge = [this](std::string_view bytes, std::size_t left_length) {
-    const std::optional<Token> token = vocabulary_.find(bytes);
-    return token ? Merge{rank_of(*token, left_length), *token} : Merge{};
-  };
-  merger.merge(word, find_merge,
+  merger.merge(word, std::bind_front(&MergeTable::find, &merges_),
                [&](std::string_view /*bytes*/, Token token) { tokens.push_back(token); });
 }
 

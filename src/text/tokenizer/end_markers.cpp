@@ -13,8 +13,8 @@ namespace {
 constexpr auto spellings = std::to_array<std::string_view>(
     {// The end of a turn or a text.
      "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>",
-     "<|return|>", "<|call|>", "</s>", "<eos>", "<end_of_utterance>", "<end_of_turn>",
-     "<｜end▁of▁sentence｜>", "<EOT>", "▁<EOT>", " <EOT>",
+     "<|return|>", "<|call|>", "</s>", "<eos>", "<end_of_utterance>", "<end_of_turn>", "<turn|>",
+     "<|tool_response>", "<｜end▁of▁sentence｜>", "<EOT>", "▁<EOT>", " <EOT>",
      // What a model of code writes once a gap is filled: padding, or the next file or repository.
      "<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|file_sep|>", "<file_sep>", "<fim-file>",
      "<|repo_name|>", "<|fim_repo|>", "<repo_name>", "<reponame>", "<fim-repo>"});

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
 #include <optional>
 
 #include "base/error.h"
@@ -19,12 +20,16 @@ std::uint32_t rank_of(float score) {
   return score < 0 ? bits : ~bits & 0x7FFFFFFFU;
 }
 
+bool has_merges(const Metadata& metadata) {
+  return metadata.get<std::string_view>("tokenizer.ggml.model") == "gemma4";
+}
+
 SpacePrefix read_space_prefix(const Metadata& metadata) {
   const auto scheme = metadata.get<std::string_view>(scheme_key, "always");
   if (scheme != "always" && scheme != "first") {
     fail_vocabulary(metadata, scheme_key, R"(is neither "always" nor "first")");
   }
-  if (!metadata.get<bool>("tokenizer.ggml.add_space_prefix", true)) {
+  if (!metadata.get<bool>("tokenizer.ggml.add_space_prefix", !has_merges(metadata))) {
     return SpacePrefix::none;
   }
   return scheme == "first" ? SpacePrefix::first : SpacePrefix::each;
@@ -48,11 +53,13 @@ SentencePiece::SentencePiece(const Metadata& metadata, const Vocabulary& vocabul
       shares_prefix_(metadata.contains(scheme_key)),
       splits_at_spaces_(metadata.get<bool>("tokenizer.metaspace.split", false)),
       unknown_(find_token(metadata, "tokenizer.ggml.unknown_token_id", vocabulary).value_or(0)) {
-  const auto scores = read_scores(metadata, vocabulary);
-  ranks_.reserve(scores.size());
+  if (has_merges(metadata)) {
+    merges_.emplace(metadata, vocabulary, unescape);
+  } else {
+    std::ranges::transform(read_scores(metadata, vocabulary), std::back_inserter(ranks_), rank_of);
+  }
   byte_tokens_.fill(-1);
   for (Token token = 0; token < vocabulary.size(); ++token) {
-    ranks_.push_back(rank_of(scores[static_cast<std::size_t>(token)]));
     const std::string_view piece = vocabulary.piece(token);
     if (vocabulary.kind(token) == TokenKind::byte) {
       byte_tokens_[static_cast<unsigned char>(piece.front())] = token;
@@ -98,7 +105,10 @@ void SentencePiece::merge_word(std::string_view word, PairMerger& merger,
     merger.add(length, unmerged);
     rest.remove_prefix(length);
   }
-  const auto find_merge = [this](std::string_view bytes, std::size_t /*left_length*/) {
+  const auto find_merge = [this](std::string_view bytes, std::size_t left_length) {
+    if (merges_) {
+      return merges_->find(bytes, left_length);
+    }
     const std::optional<Token> token = vocabulary_.find(bytes);
     return token ? Merge{ranks_[static_cast<std::size_t>(*token)], *token} : Merge{};
   };

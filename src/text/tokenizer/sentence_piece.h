@@ -3,10 +3,12 @@
 #include <array>
 #include <bitset>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "text/tokenizer/merge_table.h"
 #include "text/tokenizer/pair_merger.h"
 #include "text/tokenizer/segmenter.h"
 #include "text/tokenizer/vocabulary.h"
@@ -14,7 +16,8 @@
 namespace kamerton {
 
 /// SentencePiece's BPE: merge the code points of the whole text into ever larger tokens, the
-/// highest score first, and spell a code point that has no token in byte tokens.
+/// highest score first, and spell a code point that has no token in byte tokens. Gemma 4
+/// has a list of merges in place of the scores.
 class SentencePiece final : public Segmenter {
  public:
   /// Turns each "▁" into the space that it stands for.
@@ -39,7 +42,8 @@ class SentencePiece final : public Segmenter {
   bool shares_prefix_;
   bool splits_at_spaces_;
   Token unknown_;
-  std::vector<std::uint32_t> ranks_;      ///< By token.
+  std::optional<MergeTable> merges_;
+  std::vector<std::uint32_t> ranks_;      ///< By token, if there are no merges.
   std::array<Token, 256> byte_tokens_{};  ///< -1 where the vocabulary has none.
   std::bitset<256> precedes_space_;       ///< The bytes that come before a space in some token.
 };

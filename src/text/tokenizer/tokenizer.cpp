@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 
 #include "base/error.h"
 #include "base/units.h"
@@ -34,7 +35,8 @@ constexpr Algorithm algorithm(std::string_view name) {
 }
 
 constexpr std::array algorithms{algorithm<ByteLevelBpe>("gpt2"), algorithm<SentencePiece>("llama"),
-                                algorithm<Unigram>("t5"), algorithm<WordPiece>("bert")};
+                                algorithm<SentencePiece>("gemma4"), algorithm<Unigram>("t5"),
+                                algorithm<WordPiece>("bert")};
 
 const Algorithm& find_algorithm(const Metadata& metadata) {
   const auto name = metadata.get<std::string_view>("tokenizer.ggml.model");
@@ -45,7 +47,7 @@ const Algorithm& find_algorithm(const Metadata& metadata) {
   }
   throw UnsupportedError(
       "{}: tokenizer.ggml.model is {}; use a model with byte-level BPE (\"gpt2\"), "
-      "SentencePiece (\"llama\"), Unigram (\"t5\") or WordPiece (\"bert\")",
+      "SentencePiece (\"llama\", \"gemma4\"), Unigram (\"t5\") or WordPiece (\"bert\")",
       metadata.source(), quote(name));
 }
 
@@ -62,12 +64,8 @@ std::vector<Token> read_end_tokens(const Metadata& metadata, const Vocabulary& v
       tokens.push_back(*token);
     }
   }
-  constexpr std::string_view list_key = "tokenizer.ggml.eos_token_ids";
-  if (metadata.contains(list_key)) {
-    for (const std::int64_t id : metadata.get_array<std::int64_t>(list_key)) {
-      tokens.push_back(checked_token(metadata, list_key, id, vocabulary));
-    }
-  }
+  std::ranges::copy(read_tokens(metadata, "tokenizer.ggml.eos_token_ids", vocabulary),
+                    std::back_inserter(tokens));
   std::ranges::sort(tokens);
   tokens.erase(std::ranges::unique(tokens).begin(), tokens.end());
   return tokens;
@@ -89,9 +87,11 @@ Tokenizer::Tokenizer(const Metadata& metadata)
     : vocabulary_(std::make_unique<Vocabulary>(metadata, find_algorithm(metadata).unescape)),
       segmenter_(find_algorithm(metadata).make(metadata, *vocabulary_)),
       added_tokens_(*vocabulary_),
+      stripper_(metadata, *vocabulary_),
       bos_(find_token(metadata, "tokenizer.ggml.bos_token_id", *vocabulary_)),
       eos_(find_token(metadata, "tokenizer.ggml.eos_token_id", *vocabulary_)),
-      end_tokens_(read_end_tokens(metadata, *vocabulary_)) {
+      end_tokens_(read_end_tokens(metadata, *vocabulary_)),
+      suppressed_tokens_(read_tokens(metadata, suppressed_key, *vocabulary_)) {
   if (const std::optional<Frame> frame = segmenter_->frame()) {
     bos_ = frame->first;
     eos_ = frame->last;
@@ -139,10 +139,13 @@ std::vector<Token> Tokenizer::encode_unframed(const MarkedText& text) const {
   std::span<const MarkedText::Range> user_ranges = text.user_ranges();
   std::vector<Token> tokens;
   std::size_t done = 0;
-  const auto segment_up_to = [&](std::size_t end) {
-    if (end > done) {
-      segmenter_->segment(bytes.substr(done, end - done), tokens);
+  std::optional<Token> before;
+  const auto segment_up_to = [&](std::size_t end, std::optional<Token> after) {
+    const std::string_view part = stripper_.between(before, bytes.substr(done, end - done), after);
+    if (!part.empty()) {
+      segmenter_->segment(part, tokens);
     }
+    before = after;
   };
   for (std::size_t position = 0; position < bytes.size(); ++position) {
     if (!added_tokens_.may_start_with(bytes[position])) {
@@ -154,13 +157,13 @@ std::vector<Token> Tokenizer::encode_unframed(const MarkedText& text) const {
     const std::size_t markup_end =
         user_ranges.empty() ? bytes.size() : std::max(user_ranges.front().begin, position);
     if (const auto added = added_tokens_.match(bytes.substr(position), markup_end - position)) {
-      segment_up_to(position);
+      segment_up_to(position, added->token);
       tokens.push_back(added->token);
       done = position + added->spelling.size();
       position = done - 1;
     }
   }
-  segment_up_to(bytes.size());
+  segment_up_to(bytes.size(), std::nullopt);
   return tokens;
 }
 

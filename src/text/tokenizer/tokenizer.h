@@ -10,6 +10,7 @@
 #include "base/token.h"
 #include "text/marked_text.h"
 #include "text/tokenizer/added_tokens.h"
+#include "text/tokenizer/space_stripper.h"
 #include "text/tokenizer/vocabulary.h"
 
 namespace kamerton {
@@ -31,6 +32,8 @@ enum class ControlTokens { hide, show };
 /// Turns text into a model's tokens and back. Immutable, so any number of threads may share one.
 class Tokenizer {
  public:
+  static constexpr std::string_view suppressed_key = "tokenizer.ggml.suppress_tokens";
+
   /// Reads the `tokenizer.ggml.*` keys and keeps no reference to `metadata`. Throws FileError for
   /// a corrupt vocabulary, and UnsupportedError for an unknown tokenizer or pre-tokenizer.
   explicit Tokenizer(const Metadata& metadata);
@@ -74,6 +77,8 @@ class Tokenizer {
   /// The tokens that end generation, ascending: EOS and the model's end-of-turn markers.
   [[nodiscard]] std::span<const Token> end_tokens() const { return end_tokens_; }
   [[nodiscard]] bool ends_generation(Token token) const;
+  /// Those that the file says a reply must never hold, under `suppressed_key`.
+  [[nodiscard]] std::span<const Token> suppressed_tokens() const { return suppressed_tokens_; }
 
  private:
   [[nodiscard]] std::vector<Token> encode_unframed(const MarkedText& text) const;
@@ -82,12 +87,14 @@ class Tokenizer {
   std::unique_ptr<const Vocabulary> vocabulary_;
   std::unique_ptr<const Segmenter> segmenter_;
   AddedTokens added_tokens_;
+  SpaceStripper stripper_;
   std::optional<Token> bos_;
   std::optional<Token> eos_;
   bool adds_bos_ = false;
   bool adds_eos_ = false;
   bool doubles_separator_ = false;
   std::vector<Token> end_tokens_;
+  std::vector<Token> suppressed_tokens_;
 };
 
 }  // namespace kamerton

@@ -154,6 +154,18 @@ Token checked_token(const Metadata& metadata, std::string_view key, std::int64_t
   return static_cast<Token>(id);
 }
 
+std::vector<Token> read_tokens(const Metadata& metadata, std::string_view key,
+                               const Vocabulary& vocabulary) {
+  std::vector<Token> tokens;
+  if (metadata.contains(key)) {
+    for (const std::int64_t id : metadata.get_array<std::int64_t>(key)) {
+      tokens.push_back(checked_token(metadata, key, id, vocabulary));
+    }
+  }
+  std::ranges::sort(tokens);
+  return tokens;
+}
+
 std::optional<Token> find_token(const Metadata& metadata, std::string_view key,
                                 const Vocabulary& vocabulary) {
   const auto id = metadata.find<std::int64_t>(key);

@@ -85,6 +85,10 @@ std::vector<float> read_scores(const Metadata& metadata, const Vocabulary& vocab
 Token checked_token(const Metadata& metadata, std::string_view key, std::int64_t id,
                     const Vocabulary& vocabulary);
 
+/// The tokens that `key` lists, ascending, or none if it is absent. Throws as `checked_token` does.
+std::vector<Token> read_tokens(const Metadata& metadata, std::string_view key,
+                               const Vocabulary& vocabulary);
+
 /// The token that `key` names, if the key is there. Throws as `checked_token` does.
 std::optional<Token> find_token(const Metadata& metadata, std::string_view key,
                                 const Vocabulary& vocabulary);
