@@ -34,6 +34,7 @@ Generation::Generation(ReplyOptions options, const Setup& setup,
   }
   if (setup.is_chat) {
     splitter_.emplace(tokenizer_, setup.prompt, setup.continues_reasoning);
+    splitter_->show_calls(tools_.has_value());
   }
   if (options_.reasoning_budget && !options_.budget_message.empty()) {
     budget_message_ = tokenizer_.encode({options_.budget_message, Origin::user}, Framing::none);
@@ -224,7 +225,7 @@ Token Generation::choose(const Prediction& prediction) {
     if (past_budget >= 0 && past_budget < std::ssize(budget_message_)) {
       return budget_message_[past_budget];
     }
-    const bool spent = past_budget == std::ssize(budget_message_);
+    const bool spent = past_budget >= std::ssize(budget_message_);
     // A reply that ended inside its reasoning would never meet its grammar.
     const bool quits = matcher_ && tokenizer_.ends_generation(token);
     return spent || quits ? splitter_->closing_token().value_or(token) : token;
@@ -250,15 +251,17 @@ ReplyPiece Generation::piece_of(Token token) {
     const bool was_reasoning = reasoning();
     const ReplyPiece piece = splitter_->push(token);
     const bool is_tag = was_reasoning != reasoning();
-    if (!is_tag && options_.shows_control && tokenizer_.is_control(token)) {
+    if (!is_tag && piece.bytes.empty() && options_.shows_control && tokenizer_.is_control(token)) {
       return {tokenizer_.piece(token), options_.split_reasoning && reasoning()};
     }
     if (options_.split_reasoning) {
       return piece;
     }
     if (is_tag) {
-      // The tag itself, which some vocabularies count as a control token.
-      return {.bytes = tokenizer_.piece(token)};
+      return {.bytes = splitter_->latest_tag()};
+    }
+    if (splitter_->reads_headers()) {
+      return {.bytes = piece.bytes};
     }
   }
   const bool is_hidden = tokenizer_.is_control(token) && !options_.shows_control;

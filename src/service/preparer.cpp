@@ -8,6 +8,7 @@
 #include "service/pair_encoder.h"
 #include "service/tool_use.h"
 #include "text/tokenizer/tokenizer.h"
+#include "text/tools/harmony_grammar.h"
 
 namespace kamerton {
 namespace {
@@ -69,14 +70,23 @@ ReplyJob Preparer::prepare_reply(const Request& request, std::span<const Token> 
     *options.sampling.seed += index;
   }
   std::ranges::copy(encoder_.turn_ends(request.prompt), std::back_inserter(options.stops));
+  const auto* chat = std::get_if<Conversation>(&request.prompt);
+  const std::optional<HarmonyReader> harmony =
+      chat != nullptr ? HarmonyReader::after(tokenizer_, prompt) : std::nullopt;
+  const bool has_headers = harmony && harmony->part() != HarmonyReader::Part::content;
+  if (has_headers && options.grammar) {
+    options.grammar = in_final_message(*options.grammar);
+  }
   std::optional<ToolCallParser> tools =
       prepare_tools(encoder_, tokenizer_, request.prompt, options);
+  if (has_headers && options.grammar) {
+    options.grammar = after_analysis(*options.grammar, harmony->part());
+  }
   if (!options.parses_reply) {
     tools.reset();
     options.split_reasoning = false;
   }
   options = checked_options(std::move(options));
-  const auto* chat = std::get_if<Conversation>(&request.prompt);
   const Generation::Setup setup{
       .tokenizer = tokenizer_,
       .matchers = matchers_,
@@ -186,6 +196,9 @@ ReplyOptions Preparer::checked_options(ReplyOptions options) const {
     for (const Token token : tokenizer_.end_tokens()) {
       options.sampling.biases.push_back({token, ban});
     }
+  }
+  for (const Token token : tokenizer_.suppressed_tokens()) {
+    options.sampling.biases.push_back({token, ban});
   }
   const StageLimits& limits = engine_.limits();
   if (const int needed = options.sampling.max_adjustments(limits.context);

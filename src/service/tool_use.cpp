@@ -7,6 +7,7 @@
 #include "formats/diagnosis.h"
 #include "text/grammar/automaton.h"
 #include "text/tokenizer/tokenizer.h"
+#include "text/tools/harmony_grammar.h"
 #include "text/tools/tool_grammar.h"
 
 namespace kamerton {
@@ -60,6 +61,9 @@ std::optional<ToolCallParser> prepare_tools(const PromptEncoder& encoder,
     // The tools stay in the prompt, for the cache's sake, and would tempt the model.
     if (const std::optional<Token> marker = tokenizer.find(tool_markers(format).open)) {
       options.sampling.biases.push_back({*marker, -std::numeric_limits<float>::infinity()});
+    } else if (format == ToolFormat::harmony && !options.grammar && !options.ignore_end &&
+               conversation->end == PromptEnd::new_reply) {
+      options.grammar = any_final_message();  // No one token starts its calls.
     }
     return std::nullopt;
   }

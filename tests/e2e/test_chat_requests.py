@@ -34,12 +34,13 @@ def server(scripted_server):
 
 @pytest.fixture
 def model_that_says(monkeypatch, tmp_path):
-    """Writes a model that follows the cue `@say@` with a text, in which markers are tokens."""
+    """Writes a model that follows the cue `@say@` with a text, in which markers are tokens. With a
+    list of `markers`, the text is a list of tokens, of which none comes twice."""
 
-    def write(text, template=server_support.TEMPLATE):
-        script = [piece for piece in re.split(MARKER, text) if piece]
-        markers = [marker for marker in re.findall(MARKER, text) if marker.isascii()]
-        pieces = [*server_support.PIECES, *map(str.encode, ["@say@", *script])]
+    def write(text, template=server_support.TEMPLATE, markers=None):
+        script = [piece for piece in re.split(MARKER, text) if piece] if markers is None else text
+        markers = markers or [marker for marker in re.findall(MARKER, text) if marker.isascii()]
+        pieces = [*server_support.PIECES, *map(str.encode, ["@say@", *script, *markers])]
         monkeypatch.setattr(server_support, "PIECES", list(dict.fromkeys(pieces)))
         monkeypatch.setattr(server_support, "WHOLE", [*server_support.WHOLE, "@say@"])
         monkeypatch.setattr(server_support, "SCRIPTS", {"@say@": script})
@@ -106,6 +107,63 @@ def test_a_call_as_jinja2_renders_it_comes_back(
     with serve(model=model_that_says(f"Let me see.\n{text}", published(template) + "@say@")) as it:
         reply = reply_to(it, {"messages": [user("Hi")], "tools": TOOLS})
     assert (reply["content"], calls_of(reply)) == ("Let me see.", [("weather", arguments)])
+
+
+HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|constrain|>"]
+ANALYSIS = ["<|channel|>", "analysis", "<|message|>", "Look it up", "<|end|>", "<|start|>"]
+ASKED = {"messages": [user("Hi")], "tools": TOOLS}
+
+
+@pytest.fixture
+def gpt_oss(serve, model_that_says, published):
+    """Serves a model that reasons, and then writes these tokens."""
+    template = published("openai-gpt-oss-120b") + "@say@"
+    return lambda *rest: serve(model=model_that_says([*ANALYSIS, *rest], template, HARMONY))
+
+
+def test_harmonys_channels_part_reasoning_from_content(gpt_oss):
+    with gpt_oss("assistant<|channel|>final<|message|>", "Sunny") as it:
+        for fields in [{}, {"tool_choice": "none"}, {"tool_choice": "auto", "tools": []}]:
+            reply = reply_to(it, ASKED | fields)
+            assert (reply["reasoning_content"], reply["content"]) == ("Look it up", "Sunny")
+        whole = reply_to(it, ASKED | {"reasoning_format": "none"})
+        assert whole["content"] == "<think>Look it up</think>Sunny"
+        held = reply_to(it, {"messages": [user("Hi")], "grammar": 'root ::= "Rain"'})
+        assert (held["reasoning_content"], held["content"]) == ("Look it up", "Rain")
+        brief = reply_to(it, ASKED | {"thinking_budget_tokens": 0})
+        assert (brief.get("reasoning_content", ""), brief["content"]) == ("", "Sunny")
+
+
+def test_a_harmony_message_to_a_tool_is_a_call(gpt_oss):
+    header = ["assistant<|channel|>commentary to=functions.weather ", "<|constrain|>"]
+    with gpt_oss(*header, "json<|message|>", '{"city": "Oslo"}') as it:
+        for choice in ["auto", "required"]:
+            reply = reply_to(it, ASKED | {"tool_choice": choice})
+            assert (reply["reasoning_content"], reply["content"] or "") == ("Look it up", "")
+            assert calls_of(reply) == [("weather", {"city": "Oslo"})]
+        # The template takes a text or reasoning before a call, and a client may send both.
+        result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": "Dry"}
+        prompt = prompt_of(it, [user("Hi"), reply | {"content": "Wait."}, result], tools=TOOLS)
+        assert "<|message|>Look it up\n\nWait.<|end|>" in prompt
+
+
+def test_gpt_oss_is_kept_from_reasoning_by_an_empty_analysis(serve, published):
+    with serve(template=published("openai-gpt-oss-120b")) as it:
+        assert prompt_of(it, reasoning_effort="none").endswith(
+            "assistant<|channel|>analysis<|message|><|end|><|start|>assistant"
+        )
+
+
+def test_gemma4_reasons_and_calls(serve, model_that_says, published):
+    thought = ["<|channel>", "thought", "\n", "Look it up", "<channel|>"]
+    call = ["<|tool_call>", "call:weather{city:", '<|"|>', 'Oslo<|"|>}', "<tool_call|>"]
+    markers = [piece for piece in thought + call if piece.startswith("<")]
+    template = published("google-gemma-4-31B-it") + "@say@"
+    with serve(model=model_that_says(thought + call, template, markers)) as it:
+        for choice in ["auto", "required"]:
+            reply = reply_to(it, ASKED | {"tool_choice": choice, "reasoning_effort": "high"})
+            assert reply["reasoning_content"] == "Look it up"
+            assert calls_of(reply) == [("weather", {"city": "Oslo"})]
 
 
 def test_xml_arguments_take_their_types_from_the_schema(serve, model_that_says, published):

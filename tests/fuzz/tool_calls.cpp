@@ -21,7 +21,11 @@ constexpr std::array replies{
     R"([TOOL_CALLS][{"name": "write", "arguments": {path: a}, "id": "x"}, {"name": "now"}])",
     R"(So[TOOL_CALLS]write[ARGS]{"count": 1}[TOOL_CALLS]now[CALL_ID]abc123XYZ[ARGS]{})",
     "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>now\n```json\n{}\n```"
-    "<｜tool▁call▁end｜><｜tool▁call▁begin｜>write<｜tool▁sep｜>{\"count\": 1}<｜tool▁call▁end｜>"};
+    "<｜tool▁call▁end｜><｜tool▁call▁begin｜>write<｜tool▁sep｜>{\"count\": 1}<｜tool▁call▁end｜>",
+    R"(<|tool_call>call:write{path:<|"|>a"\<|"|>,x:[{<|"|>k<|"|>:-1.5}]}<tool_call|><|tool_call>call:now{})",
+    "<tool_call>write\n<arg_key>path</arg_key>\n<arg_value>a</arg_value><arg_key>count</arg_key>"
+    "<arg_value>2</arg_value></tool_call><tool_call>now</tool_call>",
+    R"(<|start|>assistant<|channel|>commentary to=functions.write <|constrain|>json<|message|>{"path": "a"})"};
 
 constexpr std::string_view definition =
     R"({"type":"function","function":{"name":"write","parameters":{"type":"object",)"
@@ -98,7 +102,10 @@ bool check_definition(std::string_view input) {
   return accepts<ArgumentError>([&] {
     const std::vector<Tool> tools = read_tools(Inputs{std::string(input)});
     if (const auto text = draw_text(tool_call_grammar(format, tools, false), input)) {
-      const Reply reply = parse(format, tools, *text, text->size());
+      // Harmony's prompt has the start of the first header.
+      const std::string whole =
+          std::string(format == ToolFormat::harmony ? tool_markers(format).open : "") + *text;
+      const Reply reply = parse(format, tools, whole, whole.size());
       require(reply.complete_calls == 1 && reply.calls.front().name == tools.front().name,
               "what a tool's grammar allows is read as a call of it", *text);
     }

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "formats/gguf/metadata.h"
+#include "text/chat/harmony.h"
 #include "text/chat/history.h"
 #include "text/chat/reasoning_splitter.h"
 #include "text/chat/template_arguments.h"
@@ -50,6 +51,7 @@ std::optional<MarkedText> cut_at_continuation_tag(const MarkedText& prompt) {
 /// Where the marker starts, if the template ends the prompt with it, white space aside.
 std::optional<std::size_t> find_last_marker(const MarkedText& prompt, std::string_view marker) {
   const std::string_view text = jinja::strip_right(prompt.text());
+  marker = jinja::strip_right(marker);
   const std::size_t markup = prompt.user_ranges().empty() ? 0 : prompt.user_ranges().back().end;
   if (!text.substr(std::min(markup, text.size())).ends_with(marker)) {
     return std::nullopt;
@@ -73,7 +75,7 @@ class ChatTemplate::Renderer {
         eos_(spelling(tokenizer, tokenizer.eos())),
         calls_in_content_(mentions(lfm_tool_list) && !mentions("tool_calls")) {
     if (const auto markers = find_reasoning_markers(tokenizer)) {
-      open_reasoning_ = tokenizer.piece(markers->open);
+      open_reasoning_ = std::string(tokenizer.piece(markers->open)).append(markers->label);
       close_reasoning_ = tokenizer.piece(markers->close);
     }
     takes_tools_ = shows_tools();
@@ -96,6 +98,10 @@ class ChatTemplate::Renderer {
     // The template of a model that always reasons has no switch.
     if (find_last_marker(prompt, open_reasoning_) && forbids_reasoning(conversation)) {
       prompt.append("\n" + close_reasoning_ + "\n\n", Origin::markup);
+    } else if (find_last_marker(prompt, harmony::reply_start) && forbids_reasoning(conversation)) {
+      prompt.append(
+          fmt::format("{}{}{}", harmony::analysis_header, harmony::end, harmony::reply_start),
+          Origin::markup);
     }
     return prompt;
   }

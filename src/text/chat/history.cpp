@@ -235,6 +235,9 @@ TemplateQuirks find_quirks(const TrialRenderer& render) {
     quirks.needs_user_first = quirks.needs_user_first || loses({call, result, reply, user});
     quirks.needs_single_calls = loses({user, two_calls, result, result});
     quirks.needs_call_before_result = loses({user, reply, result, reply});
+    const ChatMessage wordy{
+        Role::assistant, "Content", "Reasoning", {{"probe0000", "probe", "{}"}}};
+    quirks.needs_one_text_before_call = !render({{Role::user, "Hello"}, wordy});
     quirks.needs_short_ids = !renders_whole(render, {user, call, result}, "call_with_a_long_id_");
   }
   return quirks;
@@ -246,6 +249,12 @@ Messages adapt_history(Messages messages, const TemplateQuirks& quirks) {
       return message.role == Role::assistant && message.content.empty() &&
              message.tool_calls.empty();
     });
+  }
+  for (ChatMessage& message : messages) {
+    if (quirks.needs_one_text_before_call && !message.tool_calls.empty() &&
+        !message.reasoning.empty()) {
+      append_paragraph(message.reasoning, std::exchange(message.content, {}));
+    }
   }
   if (quirks.needs_short_ids) {
     shorten_ids(messages);

@@ -26,7 +26,8 @@ struct TemplateQuirks {
   bool needs_reply_text = false;
   bool needs_single_calls = false;
   bool needs_call_before_result = false;
-  bool needs_short_ids = false;  ///< Nine letters or digits.
+  bool needs_one_text_before_call = false;  ///< Content or reasoning, but not both.
+  bool needs_short_ids = false;             ///< Nine letters or digits.
 };
 
 /// A template's prompt for some messages, or nothing if it rejects them.

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "base/token.h"
+#include "text/chat/harmony.h"
 
 namespace kamerton {
 
@@ -15,6 +16,7 @@ class Tokenizer;
 struct ReasoningMarkers {
   Token open = 0;
   Token close = 0;
+  std::string_view label;  ///< Text that follows `open`, and is no part of the reasoning.
 };
 
 /// Nothing if the vocabulary has no pair that we know.
@@ -30,6 +32,7 @@ struct ReplyPiece {
 /// Parts a reply's reasoning from its content as tokens arrive. It switches on token ids, so a
 /// model that spells out "</think>" in ordinary tokens goes on reasoning. Only a reply's start can
 /// open reasoning. The markers, the white space around them and control tokens yield no bytes.
+/// A reply in the Harmony format goes by its headers instead.
 class ReasoningSplitter {
  public:
   /// `prompt` tells whether the template has just opened the reasoning, and `continues_reasoning`
@@ -42,7 +45,13 @@ class ReasoningSplitter {
   /// Ends any reasoning, for a model that goes on to a tool call without closing it.
   void close() { enter(Phase::content); }
 
+  /// See HarmonyReader.
+  void show_calls(bool shows);
+  [[nodiscard]] bool reads_headers() const { return harmony_.has_value(); }
+
   [[nodiscard]] bool reasoning() const { return phase_ == Phase::reasoning; }
+  /// How a reply that is left whole marks the latest start or end of reasoning.
+  [[nodiscard]] std::string_view latest_tag() const;
 
   /// The token that would open reasoning now. Nothing once the reply is past its start.
   [[nodiscard]] std::optional<Token> opening_token() const {
@@ -56,10 +65,14 @@ class ReasoningSplitter {
   enum class Phase { start, reasoning, content };
 
   void enter(Phase phase);
+  void follow_prompt(std::span<const Token> prompt);
+  std::string_view skip_label(std::string_view bytes);
 
   const Tokenizer* tokenizer_;
   std::optional<Token> open_;
   std::optional<Token> close_;
+  std::optional<HarmonyReader> harmony_;
+  std::string_view label_;  ///< What has yet to come of it.
   Phase phase_ = Phase::content;
   bool after_marker_ = false;
   std::string held_;  ///< White space that is dropped if a marker follows.

@@ -91,9 +91,9 @@ ObjectOutline outline_object(Document& document) {
 }
 
 /// For what is left of a schema that allows nothing or is too large.
-Automaton compile_any(const Json& schema, std::string_view terminator) {
+Automaton compile_any(const Json& schema, const Notation& notation) {
   Document document(schema);
-  return compile_schemas(document, Conjunctions{{document, {&schema}}}, terminator);
+  return compile_schemas(document, Conjunctions{{document, {&schema}}}, notation);
 }
 
 }  // namespace
@@ -120,12 +120,13 @@ ObjectOutline LooseSchema::outline() {
   }
 }
 
-Automaton LooseSchema::object() {
+Automaton LooseSchema::object(std::string_view quote) {
   Document& document = parsed_->document;
   try {
-    return compile_schemas(document, Conjunctions{{document, {&document.root()}}});
+    return compile_schemas(document, Conjunctions{{document, {&document.root()}}},
+                           {.quote = quote});
   } catch (const ArgumentError&) {
-    return compile_any({{"type", "object"}}, {});
+    return compile_any({{"type", "object"}}, {.quote = quote});
   }
 }
 
@@ -133,9 +134,9 @@ Automaton LooseSchema::property(const std::string& name, std::string_view termin
   Document& document = parsed_->document;
   try {
     const Conjunctions objects = alternatives({{document, {&document.root()}}});
-    return compile_schemas(document, property_schemas(objects, name), terminator);
+    return compile_schemas(document, property_schemas(objects, name), {terminator});
   } catch (const ArgumentError&) {
-    return compile_any(true, terminator);
+    return compile_any(true, {terminator});
   }
 }
 

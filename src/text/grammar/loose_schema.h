@@ -37,8 +37,8 @@ class LooseSchema {
   ~LooseSchema();
 
   ObjectOutline outline();
-  /// The JSON texts of the whole object.
-  Automaton object();
+  /// The texts of the whole object. See Notation for `quote`.
+  Automaton object(std::string_view quote = {});
   /// Those of one property's value. With a `terminator`, a string is bare, and does not hold it.
   Automaton property(const std::string& name, std::string_view terminator);
 

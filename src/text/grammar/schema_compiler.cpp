@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -154,17 +155,26 @@ Pattern quoted(Pattern text) {
   return sequence(literal("\""), std::move(text), literal("\""));
 }
 
+bool is_key_byte(unsigned char byte) {
+  return std::isalnum(byte) != 0 || byte == '_' || byte == '.' || byte == '-';
+}
+
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char byte) { return std::tolower(byte); });
+  return text;
+}
+
 /// Makes one rule for each conjunction that it meets. A queue takes the place of recursion, so
 /// schemas may refer to themselves.
 class SchemaCompiler {
  public:
-  explicit SchemaCompiler(Document& document) : document_(document) {}
+  SchemaCompiler(Document& document, const Notation& notation)
+      : document_(document), terminator_(notation.terminator), quote_(notation.quote) {}
 
-  Automaton compile(std::span<const Conjunction> schemas, std::string_view terminator) && {
-    terminator_ = terminator;
+  Automaton compile(std::span<const Conjunction> schemas) && {
     Pattern root = choice();
     for (const Conjunction& schema : schemas) {
-      root.parts.push_back(rule_for(schema, !terminator.empty()));
+      root.parts.push_back(rule_for(schema, !terminator_.empty()));
     }
     while (!pending_.empty()) {
       const auto& [key, rule] = *pending_.back();
@@ -247,6 +257,9 @@ class SchemaCompiler {
   }
 
   [[nodiscard]] Pattern constant_pattern(const Json& value) const {
+    if (value.is_string()) {
+      return literal(spelling(value.get<std::string>()));
+    }
     if (!value.is_structured()) {
       return literal(value.dump());
     }
@@ -264,6 +277,10 @@ class SchemaCompiler {
     const TextRules rules = text_rules(schema, document_);
     if (bare) {
       return bare_text(rules, terminator_, document_, builder_);
+    }
+    if (!quote_.empty()) {
+      return sequence(literal(quote_), bare_text(rules, quote_, document_, builder_),
+                      literal(quote_));
     }
     return quoted(rules.has_regex() ? escaped_text(rules, document_, builder_)
                                     : repeat(code_point_, rules.least, rules.most));
@@ -291,7 +308,10 @@ class SchemaCompiler {
 
   Pattern object_pattern(const Conjunction& schema) {
     const std::vector<std::string> required_names = schema.required();
-    const std::vector<std::string> names = schema.property_names();
+    std::vector<std::string> names = schema.property_names();
+    if (!quote_.empty()) {
+      std::ranges::sort(names, {}, lower_case);
+    }
     // Where patterns are not enforced, any property may be one of theirs.
     const bool patterned = !document_.strict() && !schema.all("patternProperties").empty();
     const Schemas additional = patterned ? Schemas() : schema.all("additionalProperties");
@@ -304,9 +324,12 @@ class SchemaCompiler {
     // From each property on: the members if none came before, and if some did.
     Pattern first = choice();
     Pattern rest = sequence();
-    if (shape.open) {
-      const Pattern other = builder_.share(sequence(quoted(text_other_than(names, builder_)),
-                                                    colon_, rule_for({document_, additional})));
+    // A bare key could repeat a listed one.
+    if (shape.open && (quote_.empty() || names.empty())) {
+      Pattern key =
+          quote_.empty() ? quoted(text_other_than(names, builder_)) : read_regex(R"(^[\w.-]+$)");
+      const Pattern other =
+          builder_.share(sequence(std::move(key), colon_, rule_for({document_, additional})));
       rest = builder_.share(repeat(sequence(comma_, other), 0, unbounded));
       first = sequence(other, rest);
     }
@@ -320,7 +343,12 @@ class SchemaCompiler {
   }
 
   [[nodiscard]] Pattern member(const std::string& name, Pattern value) const {
-    return sequence(literal(Json(name).dump()), colon_, std::move(value));
+    const bool bare = !quote_.empty() && !name.empty() && std::ranges::all_of(name, is_key_byte);
+    return sequence(literal(bare ? name : spelling(name)), colon_, std::move(value));
+  }
+
+  [[nodiscard]] std::string spelling(const std::string& text) const {
+    return quote_.empty() ? Json(text).dump() : fmt::format("{0}{1}{0}", quote_, text);
   }
 
   [[nodiscard]] Pattern bracketed(std::string_view brackets, Pattern items,
@@ -332,13 +360,16 @@ class SchemaCompiler {
 
   Document& document_;
   std::string_view terminator_;
+  std::string_view quote_;
   Builder builder_{schema_subject};
   Rules rules_;
   std::vector<Rules::const_iterator> pending_;
   /// Enough for indented JSON, but not for a model to write white space for ever.
-  Pattern space_ = builder_.share(read_regex(R"(^( |\n[ \t]{0,32})?$)"));
+  Pattern space_ =
+      builder_.share(!quote_.empty() ? sequence() : read_regex(R"(^( |\n[ \t]{0,32})?$)"));
   Pattern comma_ = builder_.share(sequence(literal(","), space_));
-  Pattern colon_ = builder_.share(sequence(literal(":"), maybe(literal(" "))));
+  Pattern colon_ =
+      builder_.share(sequence(literal(":"), quote_.empty() ? maybe(literal(" ")) : sequence()));
   Pattern code_point_ = builder_.share(any_string_code_point());
 };
 
@@ -364,8 +395,8 @@ Json parse_schema(std::string_view source) {
 }
 
 Automaton compile_schemas(Document& document, std::span<const Conjunction> schemas,
-                          std::string_view terminator) {
-  return SchemaCompiler(document).compile(schemas, terminator);
+                          const Notation& notation) {
+  return SchemaCompiler(document, notation).compile(schemas);
 }
 
 }  // namespace grammar

@@ -5,15 +5,16 @@
 
 #include "text/grammar/automaton.h"
 #include "text/grammar/conjunction.h"
+#include "text/grammar/notation.h"
 
 namespace kamerton::grammar {
 
 /// Throws ArgumentError for a source that is not JSON, or is too large.
 Json parse_schema(std::string_view source);
 
-/// The JSON texts that are valid under any of `schemas`. With a `terminator`, a value that is a
-/// string is written bare, and does not hold it. Throws ArgumentError, and as `Document::refuse`.
+/// The texts that are valid under any of `schemas`. Throws ArgumentError, and as
+/// `Document::refuse`.
 Automaton compile_schemas(Document& document, std::span<const Conjunction> schemas,
-                          std::string_view terminator = {});
+                          const Notation& notation = {});
 
 }  // namespace kamerton::grammar

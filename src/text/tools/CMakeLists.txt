@@ -1,4 +1,5 @@
 kamerton_library(tools
-  SOURCES plain_tools.cpp tool_call_parser.cpp tool_grammar.cpp tool_set.cpp values.cpp
+  SOURCES harmony_grammar.cpp plain_tools.cpp tool_call_parser.cpp tool_grammar.cpp tool_set.cpp
+          values.cpp
   PUBLIC kamerton::chat kamerton::grammar
   PRIVATE nlohmann_json::nlohmann_json)

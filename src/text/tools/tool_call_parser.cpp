@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "text/chat/harmony.h"
 #include "text/tools/values.h"
 
 namespace kamerton {
@@ -40,6 +41,17 @@ std::string typed_value(const std::string& text, const grammar::ValueOutline& ou
   return fits || (outline.types & grammar::type::string) == 0 ? json : tools::quote(text);
 }
 
+/// What ends a bare value.
+struct ValueEnd {
+  std::string_view tag;
+  std::array<std::string_view, 3> following_tags;
+  std::string_view padding;  ///< It may stand on either side of the value.
+};
+
+constexpr ValueEnd qwen_value_end{
+    "</parameter>", {"<parameter=", "</function>", "</tool_call>"}, "\n"};
+constexpr ValueEnd glm_value_end{glm_markers[3], {glm_markers[0], "</tool_call>"}};
+
 }  // namespace
 
 class ToolCallParser::Implementation {
@@ -47,6 +59,7 @@ class ToolCallParser::Implementation {
   Implementation(ToolFormat format, std::vector<Tool> tools)
       : format_(format),
         markers_(tool_markers(format)),
+        value_end_(format == ToolFormat::glm ? glm_value_end : qwen_value_end),
         tools_(std::move(tools)),
         reply_(read_reply()) {
     reply_.await_suspend(std::noop_coroutine());
@@ -103,6 +116,9 @@ class ToolCallParser::Implementation {
   }
 
   Parse read_marked_calls() {
+    if (format_ == ToolFormat::harmony) {
+      co_return co_await read_harmony_call();
+    }
     co_await skip_space(text_);
     const bool listed = co_await text_.accept("[");
     while (co_await read_call()) {
@@ -129,8 +145,13 @@ class ToolCallParser::Implementation {
       co_await read_json_call(format_ == ToolFormat::llama3);
     } else if (co_await text_.accept("<function=")) {
       co_await read_xml_call();
+    } else if (format_ == ToolFormat::glm) {
+      co_await read_glm_call();
+    } else if (format_ == ToolFormat::gemma) {
+      co_await text_.accept("call:");
+      co_await read_named_call("{");
     } else {
-      co_await read_named_call();
+      co_await read_named_call(markers_.arguments.empty() ? "(" : markers_.arguments);
     }
     if (calls_ == earlier_calls) {
       text_.rewind(start);
@@ -254,11 +275,10 @@ class ToolCallParser::Implementation {
     co_return co_await skip_space(text_);
   }
 
-  /// `f(x=1)` or `f[ARGS]{"x": 1}`. An id is dropped, since a model's own may come twice.
-  Parse read_named_call() {
+  /// `f(x=1)`, `f{x:1}` or `f[ARGS]{"x": 1}`. An id is dropped, since a model's own may come twice.
+  Parse read_named_call(std::string_view after_name) {
     std::string name;
-    co_await accept_offered_name(tools_, markers_.arguments.empty() ? "(" : markers_.arguments,
-                                 name);
+    co_await accept_offered_name(tools_, after_name, name);
     if (name.empty()) {
       co_await accept_offered_name(tools_, mistral_id_marker, name);
     }
@@ -280,6 +300,78 @@ class ToolCallParser::Implementation {
     co_return true;
   }
 
+  /// After the role. The header names the tool before its channel, or after it.
+  Parse read_harmony_call() {
+    std::string name;
+    while (!co_await text_.accept(harmony::message)) {
+      if (co_await text_.accept(harmony::recipient)) {
+        co_await text_.accept(harmony::functions);
+        name.clear();
+        co_await read_tool_name({harmony::channel, harmony::constrain, harmony::message, " "},
+                                name);
+      } else if (co_await text_.peek() == TextStream::end) {
+        co_return false;
+      } else {
+        text_.take();
+      }
+    }
+    const bool has_arguments = co_await accept_after_space("{");
+    if (name.empty() || !has_arguments) {
+      co_return false;
+    }
+    open_call(name);
+    close_call(co_await tools::read_members(text_, arguments_, '}'));
+    co_return true;
+  }
+
+  Parse read_glm_call() {
+    const auto& [open_key, close_key, open_value, close_value] = glm_markers;
+    std::string name;
+    co_await read_tool_name({open_key, markers_.close, "\n"}, name);
+    const std::size_t after_name = text_.position();
+    const bool is_call = co_await accept_following_tag();
+    if (name.empty() || !is_call) {
+      co_return false;
+    }
+    text_.rewind(after_name);
+    const Tool* tool = find_tool(tools_, name);
+    open_call(name);
+    arguments_ += '{';
+    for (std::string_view separator; co_await accept_after_space(open_key);) {
+      std::string key;
+      while (!co_await text_.accept(close_key)) {
+        if (co_await text_.peek() == TextStream::end) {
+          co_return false;
+        }
+        key += text_.take();
+      }
+      co_await accept_after_space(open_value);
+      if (!co_await read_xml_argument(tool, std::exchange(separator, ", "), key)) {
+        co_return false;
+      }
+    }
+    co_await skip_space(text_);
+    const bool goes_on = co_await text_.peek() != TextStream::end;
+    arguments_ += goes_on ? "}" : "";
+    close_call(goes_on);
+    co_return true;
+  }
+
+  /// An offered name that one of `followers` follows, or else any plain one.
+  Parse read_tool_name(std::array<std::string_view, 4> followers, std::string& name) {
+    for (const std::string_view follower : followers) {
+      if (co_await accept_offered_name(tools_, follower, name)) {
+        co_return true;
+      }
+    }
+    co_return co_await tools::read_name(text_, name);
+  }
+
+  Parse read_xml_argument(const Tool* tool, std::string_view separator, const std::string& key) {
+    arguments_.append(separator).append(tools::quote(key)).append(": ");
+    return read_xml_value(tool != nullptr ? tool->outline_of(key) : any_value_);
+  }
+
   /// After `<function=`.
   Parse read_xml_call() {
     std::string name;
@@ -296,9 +388,7 @@ class ToolCallParser::Implementation {
         co_await accept_offered_name(tool->parameters.properties, ">", key);
       }
       co_await read_tag_name(key);
-      arguments_.append(std::exchange(separator, ", ")).append(tools::quote(key)).append(": ");
-      const grammar::ValueOutline& outline = tool != nullptr ? tool->outline_of(key) : any_value_;
-      if (!co_await read_xml_value(outline)) {
+      if (!co_await read_xml_argument(tool, std::exchange(separator, ", "), key)) {
         co_return false;
       }
     }
@@ -344,7 +434,7 @@ class ToolCallParser::Implementation {
     const bool streams = outline.types == grammar::type::string;
     std::string held;
     arguments_ += streams ? "\"" : "";
-    co_await text_.accept("\n");
+    co_await text_.accept(value_end_.padding);
     for (int next = co_await text_.peek(); next != TextStream::end; next = co_await text_.peek()) {
       if (next == '\n' || next == '<') {
         if (co_await accept_value_end()) {
@@ -360,8 +450,8 @@ class ToolCallParser::Implementation {
   /// A value may hold the closing tag itself, so the tag counts only before another of the call's.
   Parse accept_value_end() {
     const std::size_t start = text_.position();
-    co_await text_.accept("\n");
-    bool ends = co_await text_.accept("</parameter>");
+    co_await text_.accept(value_end_.padding);
+    bool ends = co_await text_.accept(value_end_.tag);
     const std::size_t after_tag = text_.position();
     if (ends) {
       ends = co_await accept_following_tag();
@@ -373,7 +463,7 @@ class ToolCallParser::Implementation {
   /// Finds the end of the text too.
   Parse accept_following_tag() {
     co_await skip_space(text_);
-    for (const std::string_view tag : following_tags) {
+    for (const std::string_view tag : value_end_.following_tags) {
       if (co_await text_.accept(tag)) {
         co_return true;
       }
@@ -409,11 +499,9 @@ class ToolCallParser::Implementation {
     arguments_.clear();
   }
 
-  static constexpr std::array<std::string_view, 3> following_tags{"<parameter=", "</function>",
-                                                                  "</tool_call>"};
-
   ToolFormat format_;
   ToolMarkers markers_;
+  ValueEnd value_end_;
   std::vector<Tool> tools_;
   grammar::ValueOutline any_value_;
   TextStream text_;

@@ -7,6 +7,7 @@
 #include "text/grammar/automaton.h"
 #include "text/grammar/regex.h"
 #include "text/grammar/text_rules.h"
+#include "text/tools/harmony_grammar.h"
 #include "text/tools/values.h"
 
 namespace kamerton {
@@ -24,17 +25,27 @@ class CallGrammar {
       any_call.parts.push_back(call(tool));
     }
     Pattern root = reply(builder_.share(any_call), parallel ? unbounded : 0);
-    if (optional) {
+    if (optional && format_ == ToolFormat::harmony) {
+      root = choice(builder_.include(any_final_message().automaton()), std::move(root));
+    } else if (optional) {
       root = sequence(content(), maybe(std::move(root)));
     }
-    std::vector<std::string_view> markers{markers_.open, markers_.arguments, markers_.close};
-    if (format_ == ToolFormat::mistral_args) {
-      markers.push_back(mistral_id_marker);
-    }
-    return {std::move(builder_).finish(root), std::move(markers)};
+    return {std::move(builder_).finish(root), markers()};
   }
 
  private:
+  [[nodiscard]] std::vector<std::string_view> markers() const {
+    if (format_ == ToolFormat::harmony) {
+      return harmony_markers();
+    }
+    std::vector<std::string_view> all{markers_.open, markers_.arguments, markers_.close};
+    // The grammars of these two leave out their other markers.
+    if (format_ != ToolFormat::deepseek && format_ != ToolFormat::mistral_list) {
+      all.insert(all.end(), markers_.others.begin(), markers_.others.end());
+    }
+    return all;
+  }
+
   Pattern content() {
     std::vector<std::string_view> openings{markers_.open};
     if (format_ == ToolFormat::deepseek) {
@@ -51,7 +62,12 @@ class CallGrammar {
     const Pattern close = literal(markers_.close);
     switch (format_) {
       case ToolFormat::llama3:
-        return one;  // Its template takes one call in a turn.
+      case ToolFormat::harmony:
+        return one;  // Their templates take one call in a turn.
+      case ToolFormat::gemma:
+        return several(sequence(open, one, close), "");
+      case ToolFormat::glm:
+        return several(sequence(line_break(), open, one, line_break(), close), "");
       case ToolFormat::lfm:
       case ToolFormat::mistral_list:
         return sequence(open, literal("["), several(one, ", "), literal("]"), close);
@@ -70,6 +86,13 @@ class CallGrammar {
         return xml_call(tool);
       case ToolFormat::lfm:
         return python_call(tool);
+      case ToolFormat::gemma:
+        return sequence(literal("call:" + bare_name(tool)),
+                        include(LooseSchema(tool.schema).object(gemma_quote)));
+      case ToolFormat::glm:
+        return glm_call(tool);
+      case ToolFormat::harmony:
+        return harmony_call(tool);
       case ToolFormat::mistral_args:
         return sequence(literal(bare_name(tool)),
                         maybe(sequence(literal(mistral_id_marker), read_regex(R"(^\w{9}$)"))),
@@ -102,6 +125,34 @@ class CallGrammar {
       pattern.parts.push_back(repeat(std::move(element), parameter.required ? 1 : 0, 1));
     }
     return sequence(std::move(pattern), literal("</function>"));
+  }
+
+  /// GLM-4.5 has one between its tags, and later models have none.
+  static Pattern line_break() { return maybe(literal("\n")); }
+
+  Pattern glm_call(const Tool& tool) {
+    const auto& [open_key, close_key, open_value, close_value] = glm_markers;
+    Pattern pattern = sequence(literal(bare_name(tool)));
+    LooseSchema schema(tool.schema);
+    for (const PropertyOutline& parameter : tool.parameters.properties) {
+      Pattern element =
+          sequence(line_break(), literal(open_key), literal(parameter.name), literal(close_key),
+                   line_break(), literal(open_value),
+                   include(schema.property(parameter.name, close_value)), literal(close_value));
+      pattern.parts.push_back(repeat(std::move(element), parameter.required ? 1 : 0, 1));
+    }
+    return pattern;
+  }
+
+  /// From after the role, which the prompt has.
+  Pattern harmony_call(const Tool& tool) {
+    const Pattern recipient = sequence(literal(harmony::recipient), literal(harmony::functions),
+                                       literal(bare_name(tool)));
+    const Pattern channel = sequence(literal(harmony::channel), literal("commentary"));
+    return sequence(
+        choice(sequence(channel, recipient), sequence(recipient, channel)),
+        maybe(sequence(literal(" "), maybe(literal(harmony::constrain)), literal("json"))),
+        literal(harmony::message), arguments(tool));
   }
 
   Pattern python_call(const Tool& tool) {

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "text/chat/harmony.h"
 
 namespace kamerton {
 namespace {
@@ -37,7 +38,10 @@ Tool read_tool(const std::string& definition, std::size_t index) {
 
 std::optional<ToolFormat> detect_tool_format(std::string_view template_source) {
   // In order: a later sign also occurs in the templates of an earlier format.
-  constexpr std::array<std::pair<std::string_view, ToolFormat>, 8> signs{{
+  constexpr std::array<std::pair<std::string_view, ToolFormat>, 11> signs{{
+      {harmony::channel, ToolFormat::harmony},
+      {"<|tool_call>", ToolFormat::gemma},
+      {glm_markers.front(), ToolFormat::glm},
       {"<function=", ToolFormat::qwen_xml},
       {"<|tool_call_start|>", ToolFormat::lfm},
       {"List of tools: ", ToolFormat::lfm},
@@ -47,12 +51,8 @@ std::optional<ToolFormat> detect_tool_format(std::string_view template_source) {
       {deepseek_markers.front(), ToolFormat::deepseek},
       {"<tool_call>", ToolFormat::hermes},
   }};
-  const auto has = [&](std::string_view sign) {
-    return template_source.find(sign) != std::string_view::npos;
-  };
   for (const auto& [sign, format] : signs) {
-    // GLM has Hermes' marker around a format of its own.
-    if (has(sign) && !has("<arg_key>")) {
+    if (template_source.find(sign) != std::string_view::npos) {
       return format;
     }
   }
@@ -70,6 +70,12 @@ ToolMarkers tool_markers(ToolFormat format) {
       return {"[TOOL_CALLS]", "[ARGS]", "", {&mistral_id_marker, 1}};
     case ToolFormat::deepseek:
       return {"<tool_call>", "", "</tool_call>", deepseek_markers};
+    case ToolFormat::gemma:
+      return {"<|tool_call>", "", "<tool_call|>", {&gemma_quote, 1}};
+    case ToolFormat::glm:
+      return {"<tool_call>", "", "</tool_call>", glm_markers};
+    case ToolFormat::harmony:
+      return {harmony::reply_start, "", ""};
     default:
       return {"<tool_call>", "", "</tool_call>"};
   }

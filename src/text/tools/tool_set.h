@@ -21,12 +21,20 @@ enum class ToolFormat {
   mistral_list,  ///< [TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}]
   mistral_args,  ///< [TOOL_CALLS]f[ARGS]{"x": 1}, perhaps with [CALL_ID]abc123XYZ after the name
   deepseek,      ///< As `hermes`, which prompts ask for, or in the tokens of `deepseek_markers`
+  gemma,         ///< <|tool_call>call:f{x:1}<tool_call|>, with `gemma_quote` around strings
+  glm,           ///< <tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>
+  harmony,       ///< <|start|>assistant to=functions.f<|channel|>commentary<|message|>{"x": 1}
 };
 
 /// The format that a chat template writes, or nothing if it has none that we know.
 std::optional<ToolFormat> detect_tool_format(std::string_view template_source);
 
 inline constexpr std::string_view mistral_id_marker = "[CALL_ID]";
+inline constexpr std::string_view gemma_quote = "<|\"|>";
+
+/// Around an argument's key, and around its value.
+inline constexpr auto glm_markers =
+    std::to_array<std::string_view>({"<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"});
 
 /// Around all of a reply's calls, around each one, and inside it.
 inline constexpr auto deepseek_markers = std::to_array<std::string_view>(

@@ -5,6 +5,8 @@
 #include <cctype>
 #include <nlohmann/json.hpp>
 
+#include "text/tools/tool_set.h"
+
 namespace kamerton::tools {
 namespace {
 
@@ -132,6 +134,40 @@ Parse read_string(TextStream& text, std::string& json, bool is_argument = false)
   co_return false;
 }
 
+/// After Gemma's quote. Nothing inside is escaped.
+Parse read_raw_string(TextStream& text, std::string& json) {
+  json += '"';
+  // GCC 12 miscompiles a coroutine that awaits in a condition and has no variable around that.
+  for (int next = co_await text.peek(); next != TextStream::end; next = co_await text.peek()) {
+    if (co_await text.accept(gemma_quote)) {
+      json += '"';
+      co_return true;
+    }
+    append_escaped(json, text.take());
+  }
+  co_return false;
+}
+
+/// Takes nothing.
+Parse starts_raw_string(TextStream& text) {
+  const std::size_t start = text.position();
+  const bool found = co_await text.accept(gemma_quote);
+  text.rewind(start);
+  co_return found;
+}
+
+/// At least one byte, and any more up to punctuation.
+Parse read_bare_key(TextStream& text, std::string& json) {
+  std::string key(1, text.take());
+  for (int next = co_await text.peek();
+       next != TextStream::end && !is_one_of(next, ":=,\"'([{)]}<\n");
+       next = co_await text.peek()) {
+    key += text.take();
+  }
+  json += quote(key.erase(key.find_last_not_of(" \t\r") + 1));
+  co_return true;
+}
+
 /// A number, a constant, or else a string without its quotes. It may be empty.
 Parse read_word(TextStream& text, std::string& json) {
   std::string word;
@@ -154,12 +190,10 @@ Parse read_key(TextStream& text, std::string& json) {
   const int next = co_await text.peek();
   if (is_one_of(next, "\"'")) {
     co_await read_string(text, json);
+  } else if (co_await text.accept(gemma_quote)) {
+    co_await read_raw_string(text, json);
   } else {
-    std::string name;
-    if (!co_await read_name(text, name)) {
-      name += text.take();
-    }
-    json += quote(name);
+    co_await read_bare_key(text, json);
   }
   co_await skip_space(text);
   const int separator = co_await text.peek();
@@ -182,7 +216,11 @@ Parse read_items(TextStream& text, std::string& json, char closer, bool keyed, i
     if (next == ',' || next == closer) {
       text.take();
     }
-    if (is_one_of(next, ")]}<")) {
+    bool ends = is_one_of(next, ")]}<");
+    if (next == '<') {
+      ends = !co_await starts_raw_string(text);
+    }
+    if (ends) {
       json += keyed ? '}' : ']';
       co_return true;
     }
@@ -242,6 +280,9 @@ Parse read_value(TextStream& text, std::string& json, int depth) {
   }
   if (is_one_of(next, "\"'")) {
     co_return co_await read_string(text, json);
+  }
+  if (co_await text.accept(gemma_quote)) {
+    co_return co_await read_raw_string(text, json);
   }
   if (is_one_of(next, "{[(") && depth < most_depth) {
     text.take();

@@ -5,9 +5,9 @@
 
 #include "text/tools/text_stream.h"
 
-/// Reading values as models write them: JSON or Python literals, with the usual slips. Whatever
-/// they are given, these functions append valid JSON to `json` as they go, unless the text ends
-/// first.
+/// Reading values as models write them: JSON, Python literals or Gemma's, with the usual slips.
+/// Whatever they are given, these functions append valid JSON to `json` as they go, unless the text
+/// ends first.
 namespace kamerton::tools {
 
 Parse skip_space(TextStream& text);

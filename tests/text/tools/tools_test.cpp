@@ -3,7 +3,6 @@
 
 #include <nlohmann/json.hpp>
 #include <random>
-#include <set>
 
 #include "base/error.h"
 #include "formats/gguf/metadata.h"
@@ -11,6 +10,7 @@
 #include "text/chat/chat_template.h"
 #include "text/grammar/matcher.h"
 #include "text/tokenizer/tokenizer.h"
+#include "text/tools/harmony_grammar.h"
 #include "text/tools/plain_tools.h"
 #include "text/tools/tool_call_parser.h"
 #include "text/tools/tool_grammar.h"
@@ -21,8 +21,9 @@ namespace {
 using nlohmann::json;
 
 constexpr std::array all_formats{
-    ToolFormat::hermes,       ToolFormat::qwen_xml,     ToolFormat::lfm,     ToolFormat::llama3,
-    ToolFormat::mistral_list, ToolFormat::mistral_args, ToolFormat::deepseek};
+    ToolFormat::hermes,       ToolFormat::qwen_xml,     ToolFormat::lfm,      ToolFormat::llama3,
+    ToolFormat::mistral_list, ToolFormat::mistral_args, ToolFormat::deepseek, ToolFormat::gemma,
+    ToolFormat::glm,          ToolFormat::harmony};
 
 std::vector<std::string> definitions() {
   return {
@@ -118,6 +119,32 @@ TEST(ToolCallParser, ReadsEachFormat) {
       ToolFormat::llama3,
       R"(<|python_tag|>{"name": "write", "parameters": {"path": "a"}}; {"name": "now", "parameters": {}})",
       R"(["", "write", {"path": "a"}, "now", {}])");
+}
+
+TEST(ToolCallParser, ReadsGemmasAndGlmsRawStrings) {
+  constexpr std::string_view calls =
+      R"(["Sure.", "write", {"path": "\n\"},\\<", "count": 2, "$a b": [{"c": "d"}]}, "now", {}])";
+  expect_reply(
+      ToolFormat::gemma,
+      "Sure.<|tool_call>call:write{path:<|\"|>\n\"},\\<<|\"|>,count:2,"
+      "$a b:[{<|\"|>c<|\"|>:<|\"|>d<|\"|>}]}<tool_call|><|tool_call>call:now{}<tool_call|>",
+      calls);
+  expect_reply(
+      ToolFormat::glm,
+      "Sure.\n<tool_call>write\n<arg_key>path</arg_key>\n<arg_value>\n\"},\\<</arg_value>\n"
+      "<arg_key>count</arg_key><arg_value>2</arg_value><arg_key>$a b</arg_key>"
+      "<arg_value>[{\"c\": \"d\"}]</arg_value></tool_call>\n<tool_call>now</tool_call>",
+      calls);
+}
+
+TEST(ToolCallParser, AHarmonyHeaderNamesItsToolOnEitherSideOfTheChannel) {
+  for (const std::string header : {" to=functions.write<|channel|>commentary json",
+                                   "<|channel|>commentary to=functions.write <|constrain|>json",
+                                   "<|channel|>analysis to=write"}) {
+    expect_reply(ToolFormat::harmony,
+                 "Wait.<|start|>assistant" + header + R"(<|message|>{"path": "a"})",
+                 R"(["Wait.", "write", {"path": "a"}])");
+  }
 }
 
 TEST(ToolCallParser, ABareObjectIsACallOnlyIfItNamesAnOfferedTool) {
@@ -302,10 +329,42 @@ TEST(ToolCallGrammar, HoldsCallsToTheirSchemas) {
   check(ToolFormat::mistral_args, "[TOOL_CALLS]write[CALL_ID]abc123XYZ[ARGS]{}", good, "{}");
   check(ToolFormat::lfm, "<|tool_call_start|>[write({})]<|tool_call_end|>", R"(path="a", mode="w")",
         R"(path="a", mode="x")");
+  check(ToolFormat::glm,
+        "<tool_call>write<arg_key>path</arg_key><arg_value>{}</arg_value></tool_call>", "a\n</arg",
+        "a</arg_value>b");
   check(ToolFormat::qwen_xml,
         "<tool_call>\n<function=write>\n<parameter=path>\n{}\n</parameter>\n</function>\n</"
         "tool_call>",
         "<</p> </param<", "a</parameter>b");
+}
+
+TEST(ToolCallGrammar, HoldsGemmasNotationToTheSchema) {
+  const std::vector<std::string> offered{
+      R"({"name": "f", "parameters": {"required": ["z"], "properties": {
+      "z": {"type": "array", "items": {"enum": ["x", 1]}}, "a b": {"type": "object"},
+      "m": {"type": "string", "maxLength": 2}}}})"};
+  const Grammar grammar = tool_call_grammar(ToolFormat::gemma, read_tools(offered), false);
+  const auto allows = [&](const std::string& arguments) {
+    return matches(grammar, "<|tool_call>call:f{" + arguments + "}<tool_call|>");
+  };
+  EXPECT_TRUE(allows(R"(<|"|>a b<|"|>:{k:null},m:<|"|>"\<|"|>,z:[<|"|>x<|"|>,1])"));
+  EXPECT_FALSE(allows(R"(z:["x"])") || allows(R"("z":[])") || allows(R"(m:<|"|>abc<|"|>,z:[])") ||
+               allows(""));
+}
+
+TEST(ToolCallGrammar, HoldsAHarmonyReplyToItsHeaders) {
+  const Grammar calls = optional_call_grammar(ToolFormat::harmony, read_tools(definitions()), true);
+  const Grammar fresh = after_analysis(calls, HarmonyReader::Part::header);
+  const std::string analysis = "<|channel|>analysis<|message|><|start|>assistant";
+  for (const std::string last :
+       {"<|channel|>final<|message|>Hi", " to=functions.now<|channel|>commentary<|message|>{}",
+        "<|channel|>commentary to=functions.now <|constrain|>json<|message|>{}"}) {
+    EXPECT_TRUE(matches(fresh, last) && matches(fresh, analysis + last)) << last;
+    EXPECT_TRUE(matches(after_analysis(calls, HarmonyReader::Part::reasoning),
+                        "<|start|>assistant" + last));
+  }
+  EXPECT_FALSE(matches(fresh, "Hi") || matches(fresh, analysis) ||
+               matches(fresh, " to=functions.write<|channel|>commentary<|message|>{}"));
 }
 
 TEST(ToolCallGrammar, ANameMayHoldAnyLetters) {
@@ -412,9 +471,6 @@ void expect_round_trip(const std::filesystem::path& path) {
 }
 
 TEST(ToolCallParser, ReadsWhatEveryPublishedTemplateWrites) {
-  // Kamerton does not run these families.
-  const std::set<std::string> others{"GLM-4.7-Flash", "google-gemma-4-31B-it",
-                                     "openai-gpt-oss-120b"};
   int templates = 0;
   for (const char* name : {"templates", "tool-templates"}) {
     const auto folder = test::shared_data(name);
@@ -422,13 +478,11 @@ TEST(ToolCallParser, ReadsWhatEveryPublishedTemplateWrites) {
       return;
     }
     for (const std::filesystem::path& path : std::filesystem::directory_iterator(*folder)) {
-      if (!others.contains(path.stem().string())) {
-        expect_round_trip(path);
-        ++templates;
-      }
+      expect_round_trip(path);
+      ++templates;
     }
   }
-  EXPECT_GE(templates, 18);
+  EXPECT_GE(templates, 21);
 }
 
 }  // namespace
