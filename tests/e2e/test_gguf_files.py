@@ -1,5 +1,8 @@
 """The GGUF reader and writer against files from the `gguf` package and llama-gguf-split."""
 
+import dataclasses
+import math
+
 import gguf
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ from commands_support import run_script
 from conftest import ROOT
 from formats_support import finish_gguf, read_gguf, refusal
 from llama_server_support import LlamaServer
+from scores_support import score
 
 VALUES = {
     "UINT8": 255,
@@ -113,6 +117,27 @@ def test_synthetic_models_have_the_published_shapes_and_sane_weights(driver, tmp
     weights = gguf.dequantize(keys.data, keys.tensor_type)
     assert weights.shape == (256, 1536)
     assert weights.std() == pytest.approx(1536**-0.5, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"), [("gemma4-26b-a4b", 25.2), ("gemma4-31b", 30.7), ("gpt-oss-20b", 20.9)]
+)
+def test_a_synthetic_shape_runs_as_in_llama_cpp(
+    kamerton, llama_cpp, tmp_path, monkeypatch, name, billions
+):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    import synth_gguf as synth
+
+    shape = synth.SHAPES[name]
+    parameters = sum(math.prod(tensor.dims) for tensor in synth.Model(shape, "Q4_K_M").tensors)
+    assert round(parameters / 1e9, 1) == billions
+    experts = shape.experts and synth.Experts(2, 2, 96)
+    small = dataclasses.replace(shape, layers=2, width=256, ffn=96, vocab=512, experts=experts)
+    synth.write(tmp_path / "m.gguf", name, synth.Model(small, "Q4_K_M"), 1)
+    flags = ["-m", tmp_path / "m.gguf", "-c", 64, "--chunks", 1, "-t", 1]
+    ours = score(kamerton, "perplexity", "-dev", "CPU", *flags).log_probabilities
+    theirs = score(llama_cpp("llama-perplexity"), *flags, "-b", 64).log_probabilities
+    assert np.corrcoef(ours.ravel(), theirs.ravel())[0, 1] > 0.99
 
 
 @pytest.mark.parametrize("experts", [False, True])
