@@ -29,7 +29,7 @@ struct RopeOverrides {
   std::optional<int> context;
 };
 
-/// Whether YaRN's blend starts and ends at whole pairs.
+/// Whether YaRN's blend starts and ends at whole pairs, in a file that does not say.
 enum class YarnEdges { whole, exact };
 
 /// Reduces a model's `rope.*` keys, its tensors of divisors (Llama 3's scaling, or LongRoPE's) and

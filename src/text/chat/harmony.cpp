@@ -19,7 +19,7 @@ std::optional<HarmonyReader> HarmonyReader::after(const Tokenizer& tokenizer,
   if (!start || !end || !tokenizer.find(harmony::channel)) {
     return std::nullopt;
   }
-  const auto latest = std::find(prompt.rbegin(), prompt.rend(), *start);
+  const auto latest = std::ranges::find(prompt.rbegin(), prompt.rend(), *start);
   if (latest == prompt.rend()) {
     return std::nullopt;
   }
