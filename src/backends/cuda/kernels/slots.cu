@@ -142,6 +142,7 @@ void convert_page(Stream& stream, const PageConversion& caches, Conversion direc
   stream.fence();
   stream.launch(width == 64    ? convert_kernel<64>
                 : width == 128 ? convert_kernel<128>
+                : width == 256 ? convert_kernel<256>
                                : convert_kernel<max_head_width>,
                 {dim3(caches.most_kv_heads, caches.count), page_tokens * width / 32},
                 {caches.caches, page, portable, direction == Conversion::to_portable});

@@ -11,11 +11,11 @@
 /// one launch.
 namespace kamerton::cuda {
 
-inline constexpr int max_head_width = 256;
+inline constexpr int max_head_width = 512;
 
 /// Heads are padded with zeros to a width that the kernels are compiled for.
 constexpr int padded_head_width(int width) {
-  return width <= 64 ? 64 : width <= 128 ? 128 : max_head_width;
+  return width <= 64 ? 64 : width <= 128 ? 128 : width <= 256 ? 256 : max_head_width;
 }
 
 /// The keys or the values of one Attention op: [page][KV head] of the sheets in cache.cuh.
