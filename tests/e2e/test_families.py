@@ -392,6 +392,14 @@ def test_ollamas_lfm2_is_the_checkpoints_model(converted, run_steps, tmp_path):
     assert_close("lfm2", run_steps(path, "CPU", [{0: TOKENS}])[0], model.expected(TOKENS))
 
 
+def test_layers_that_share_a_cache_may_be_split_between_devices(kamerton, converted):
+    def predictions(*flags):
+        model = ["-m", converted("gemma4 small").path, "-c", 150, "--chunks", 1]
+        return score(kamerton, "perplexity", *model, *flags).log_probabilities
+
+    assert_close("split", predictions("-dev", "reference", "-ngl", 2), predictions("-dev", "CPU"))
+
+
 def test_long_rope_goes_by_the_context(kamerton, tmp_path):
     import torch
 

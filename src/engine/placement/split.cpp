@@ -94,6 +94,16 @@ std::vector<OpPlacement> find_homes(const Program& program, const Split& split) 
   return placed;
 }
 
+/// A cache lies on one device, so the ops that share one run where the last of them does.
+void gather_sharers(const Program& program, std::span<OpPlacement> placed) {
+  std::map<int, int> homes;
+  for (int index = static_cast<int>(placed.size()) - 1; index >= 0; --index) {
+    if (const auto kv = traits_of(program.ops[index]).kv; kv && kv->shared) {
+      placed[index].home = homes.try_emplace(*kv->shared, placed[index].home).first->second;
+    }
+  }
+}
+
 /// Moves to the host each op that its device cannot run. Returns a warning for each kind of op.
 std::vector<std::string> move_unsupported(const Program& program,
                                           std::span<const Device* const> devices,
@@ -192,6 +202,7 @@ int count_units(const Program& program) {
 Placement lay_out(const Program& program, std::span<const Device* const> devices,
                   const Split& split, const EngineOptions& options, const Capacity& capacity) {
   std::vector<OpPlacement> placed = find_homes(program, split);
+  gather_sharers(program, placed);
   Placement placement{.host = devices.front(),
                       .options = options.stage,
                       .warnings = move_unsupported(program, devices, placed)};
