@@ -62,7 +62,7 @@ Tensor gather_runs(const Tensor& matrix, std::span<const std::int64_t> lengths) 
     offset += length;
   }
   const auto storage = Storage::adopt(std::move(bytes));
-  return {matrix.name, matrix.format, matrix.shape, storage->bytes(), storage};
+  return {matrix.name, matrix.format, matrix.shape, storage->bytes(), storage, 0, matrix.scales};
 }
 
 ModelReader::ModelReader(const Metadata& metadata, std::span<const Tensor> tensors,
