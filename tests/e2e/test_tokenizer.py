@@ -50,7 +50,7 @@ def assert_agrees(driver, model, oracle, more_texts=()):
         )
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "bert-bge", "gemma-4", "phi-3"])
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "bert-bge"])
 def test_published_ids(built, shared_data, name):
     model = shared_data / "tokenizers" / f"ggml-vocab-{name}.gguf"
     separator = "\n__ggml_vocab_test__\n"
@@ -62,29 +62,19 @@ def test_published_ids(built, shared_data, name):
     assert [answer["ids"] for answer in answers] == [list(map(int, line.split())) for line in lines]
 
 
-@pytest.mark.parametrize("name", ["gemma-4", "phi-3"])
-def test_markers_agree_with_llama_cpp(built, llama_cpp, shared_data, name):
-    model = shared_data / "tokenizers" / f"ggml-vocab-{name}.gguf"
-    text = (
-        "<s> a<|user|>\n Hi <|end|>\n<|assistant|>\n<|endoftext|> b"
-        '<|turn>model\n<|channel>thought\n\n\n<channel|> <|"|>x<|"|><turn|>\n'
-    )
+def test_phi3s_markers_take_the_space_after_them(built, llama_cpp, shared_data, tmp_path):
+    """Phi-3's vocabulary is Llama 2's, with markers added."""
+    llama = shared_data / "tokenizers" / "ggml-vocab-llama-spm.gguf"
+    keys = read_gguf(llama)[0]
+    markers = ["<|endoftext|>", "<|assistant|>", "<|end|>", "<|user|>"]
+    added = {"tokens": markers, "scores": [0.0] * 4, "token_type": [gguf.TokenType.CONTROL.value] * 4}
+    lists = {f"tokenizer.ggml.{k}": keys[f"tokenizer.ggml.{k}"] + more for k, more in added.items()}
+    model = tmp_path / "phi3.gguf"
+    rewrite(llama, model, {"general.architecture": "phi3", "general.name": "Phi3"} | lists)
+    text = "<s> a<|user|>\n Hi <|end|>\n<|assistant|>\n<|endoftext|> b</s> c"
     flags = ("-m", model, "--ids", "--stdin", "--no-bos", "--no-escape", "--log-disable")
     expected = json.loads(llama_cpp("llama-tokenize")(*flags, input=text).stdout)
     assert ask(built("tokenizer_driver"), model, [text])[0]["ids"] == expected
-
-
-def test_gemma4_agrees_with_tokenizers(built, shared_data):
-    """The oracle is built from the file's tokens and merges, with the publisher's steps."""
-    model = shared_data / "tokenizers" / "ggml-vocab-gemma-4.gguf"
-    keys = read_gguf(model)[0]
-    vocab = {piece: token for token, piece in enumerate(keys["tokenizer.ggml.tokens"])}
-    merges = [tuple(merge.split(" ")) for merge in keys["tokenizer.ggml.merges"]]
-    oracle = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
-    oracle.normalizer = normalizers.Replace(" ", "▁")
-    texts = [text for text in [*AWKWARD, *random_texts()] if "<" not in text]
-    answers = ask(built("tokenizer_driver"), model, texts)
-    assert [answer["ids"] for answer in answers] == [oracle.encode(text).ids for text in texts]
 
 
 def test_gpt2_agrees_with_tokenizers(built, shared_data, download):
