@@ -73,8 +73,9 @@ void add_dense_block_and_experts(Decoder& decoder, int layer) {
   decoder.add_experts(layer, {.sum_epsilon = 0}, [&](RouteOp& route, ExpertsOp& op) {
     route.norm.weight = times(reader.vector(name("ffn_gate_inp.scale"), width),
                               1 / std::sqrt(static_cast<float>(width)));
-    // Converters may fold these into the experts.
-    if (const std::string scales = name("ffn_down_exps.scale"); reader.has_tensor(scales)) {
+    // Converters may fold these into the experts, and a scaled format has taken them already.
+    if (const std::string scales = name("ffn_down_exps.scale");
+        op.down.scales.empty() && reader.has_tensor(scales)) {
       route.expert_scales = reader.vector(scales, route.router.rows());
     }
     op.norm = decoder.norm(name("pre_ffw_norm_2"), width);

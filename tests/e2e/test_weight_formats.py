@@ -31,10 +31,13 @@ def synth(monkeypatch):
 def small_model(synth, tmp_path):
     """Its widths are not whole spans or tiles of 256."""
 
-    def write(file_type, experts=False):
+    def write(file_type, family="qwen3"):
         shape = synth.Shape("qwen3", 2, 384, 640, 4, 2, 64, 512, 256, 1e4)
-        if experts:
+        if family == "qwen35moe":
             shape = synth.Shape("qwen35moe", 4, 384, 128, 2, 1, 256, 512, 256, 1e4, value_heads=16)
+        elif family == "gemma4":
+            shape = synth.Shape("gemma4", 6, 384, 128, 2, 1, 256, 512, 256, 1e4, global_kv_heads=1)
+        if family != "qwen3":
             shape.experts = synth.Experts(4, 4, 128)
         path = tmp_path / f"small-{file_type}.gguf"
         synth.write(path, "small", synth.Model(shape, file_type), 1)
@@ -218,17 +221,19 @@ def with_scales(source, scales_of):
             f"{stem}.input_scale": scales * 7,
         }
 
+    def unpack(tensors):
+        for name, values in decoded.items():
+            tensors[name] = values
+            tensors.pop(name.replace(".weight", ".scale"), None)  # Gemma 4 has some of its own.
+
     scaled = repack_gguf(source, source.with_stem("scaled"), pack)
-    plain = source.with_stem("plain")
-    return scaled, rewrite(source, plain, edit_tensors=lambda tensors: tensors.update(decoded))
+    return scaled, rewrite(source, source.with_stem("plain"), edit_tensors=unpack)
 
 
-@pytest.mark.parametrize("experts", [False, True])
-def test_nvfp4_takes_the_scale_of_each_matrix_and_expert(
-    llama_cpp, small_model, runs_like, experts
-):
+@pytest.mark.parametrize("family", ["qwen3", "qwen35moe", "gemma4"])
+def test_nvfp4_takes_the_scale_of_each_matrix_and_expert(llama_cpp, small_model, runs_like, family):
     uniform = np.random.default_rng(5).uniform
-    scaled, plain = with_scales(small_model("NVFP4", experts), lambda n: uniform(2e-4, 8e-4, n))
+    scaled, plain = with_scales(small_model("NVFP4", family), lambda n: uniform(2e-4, 8e-4, n))
     exact = runs_like(scaled, plain)
     theirs = score(llama_cpp("llama-perplexity"), "-m", scaled, *ONE_CHUNK, "-b", 64)
     assert abs(theirs.divergence_from(exact)) < 2e-3
