@@ -61,9 +61,10 @@ struct StageOptions {
   /// unless `copy_weights`), and are sent to the device each time they run. Empty unless
   /// DeviceInfo::streams_weights.
   std::vector<int> streamed;
-  /// Sorted indices of Experts ops whose matrices stay in pinned host memory. The device fetches
-  /// those that a batch needs, and keeps the latest `expert_slots` of each op. Results are the same
-  /// bits as if it kept them all. Empty unless DeviceInfo::caches_experts.
+  /// Sorted indices of Experts ops of which the device keeps only the `expert_slots` experts that
+  /// were used last. A GPU has the others in pinned host memory, and the CPU in the mapped file.
+  /// Results do not depend on what is kept. Empty unless DeviceInfo::caches_experts, or if any op
+  /// is streamed.
   std::vector<int> cached;
   int expert_slots = 0;
 
@@ -195,9 +196,13 @@ class Device {
   [[nodiscard]] virtual std::unique_ptr<EnergyMeter> open_energy_meter() const { return nullptr; }
   /// Takes well under a second.
   [[nodiscard]] virtual DeviceRates measure_rates(const StageOptions& options) const = 0;
-  /// Whether it fetches from the host's memory quickly enough for a cache of experts to beat the
-  /// CPU.
-  [[nodiscard]] virtual bool has_fast_bus() const { return false; }
+  /// How fast it fetches from the host's pinned memory, or 0 if it cannot.
+  [[nodiscard]] virtual double bus_bytes_per_second() const { return 0; }
+  /// Whether it would have the CPU run some of a cached op's misses.
+  [[nodiscard]] virtual bool shares_misses(const Program& /*program*/, const ExpertsOp& /*op*/,
+                                           const Picks& /*picks*/) const {
+    return false;
+  }
 
   /// Says why, if the device cannot run an op of this program: "its heads are wider than 256".
   [[nodiscard]] virtual std::optional<std::string> why_unsupported(const Program& /*program*/,

@@ -58,13 +58,21 @@ Storage::~Storage() {
 }
 
 void Storage::release(std::span<const std::byte> part) const {
+  advise(part, MADV_DONTNEED);
+}
+
+void Storage::read_ahead(std::span<const std::byte> part) const {
+  advise(part, MADV_WILLNEED);
+}
+
+void Storage::advise(std::span<const std::byte> part, int advice) const {
   if (!mapped_ || part.empty()) {
     return;
   }
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   const std::size_t lead = static_cast<std::size_t>(part.data() - bytes_.data()) % page;
-  // Only a hint: if it fails, the pages merely stay resident.
-  madvise(const_cast<std::byte*>(part.data() - lead), lead + part.size(), MADV_DONTNEED);
+  // Only a hint: if it fails, the pages merely stay where they are.
+  madvise(const_cast<std::byte*>(part.data() - lead), lead + part.size(), advice);
 }
 
 }  // namespace kamerton

@@ -24,9 +24,13 @@ class Storage {
   /// Takes a part that has been copied elsewhere out of resident memory. It stays readable: a
   /// mapped file is paged in again.
   void release(std::span<const std::byte> part) const;
+  /// Has the system start to read a part of a mapped file.
+  void read_ahead(std::span<const std::byte> part) const;
 
  private:
   Storage() = default;
+
+  void advise(std::span<const std::byte> part, int advice) const;
 
   std::vector<std::byte> owned_;
   std::span<const std::byte> bytes_;

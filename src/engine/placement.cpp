@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backends/offload_request.h"
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/placement/cached_experts.h"
@@ -51,6 +52,14 @@ void check_picks(const Placement& placement) {
 }
 
 }  // namespace
+
+Capacity Capacity::shortened(int tokens) const {
+  Capacity shorter = *this;
+  shorter.context = tokens;
+  shorter.pages = static_cast<int>(divide_up(std::int64_t{pages} * divide_up(tokens, page_tokens),
+                                             divide_up(context, page_tokens)));
+  return shorter;
+}
 
 StageOptions Placement::options_for(const StagePlan& stage) const {
   StageOptions own = options;

@@ -28,6 +28,11 @@ struct Capacity {
   int most_multiples = 1;
   /// What sets the context, for the message when it does not fit. Empty if nothing can.
   std::string_view context_flags = "-c";
+  /// If set, the caller would rather go down to this context than leave experts in the file.
+  std::optional<int> least_context;
+
+  /// The same with a shorter context, and its share of the pages.
+  [[nodiscard]] Capacity shortened(int tokens) const;
 };
 
 /// A value of EngineOptions::gpu_layers that no model reaches.
@@ -59,8 +64,8 @@ struct EngineOptions {
   std::optional<int> cpu_expert_layers;
   /// The first that matches a tensor decides (-ot). They can keep further experts on the CPU.
   std::vector<TensorOverride> overrides;
-  /// The most that a GPU spends on caching experts that do not fit (--moe-cache-mib). With 0, the
-  /// CPU multiplies them. Unset means all that is spare, if the GPU's bus is fast.
+  /// The most that a GPU spends on caching experts that do not fit (--moe-cache-mib). Unset means
+  /// all that is spare. Unless it is above 0, a GPU with a slow bus leaves them all to the CPU.
   std::optional<std::uint64_t> expert_cache_bytes;
   /// What an automatic fit leaves free on each device, for its driver and other programs (-fitt).
   std::uint64_t fit_margin = std::uint64_t{512} << 20U;
@@ -114,7 +119,8 @@ struct Placement {
   std::vector<StageRoute> routes;
   StageOptions options;
   TunedPicks tuned;
-  int step_rows = 0;  ///< As asked for or tuned; the limits may be lower.
+  int step_rows = 0;          ///< As asked for or tuned; the limits may be lower.
+  int cpu_matrix_layers = 0;  ///< So many, from the first, have only their caches on a GPU.
   /// Where it falls short of what the options asked for, and why.
   std::vector<std::string> warnings;
   /// If not null, a slower one that pins no memory and so may load where this cannot.

@@ -12,10 +12,20 @@
 namespace kamerton {
 namespace {
 
+/// The context to try if this one does not fit.
+std::optional<int> next_context(const LoadOptions& options, int context) {
+  return context / 2 >= options.least_context.value_or(context) ? std::optional(context / 2)
+                                                                : std::nullopt;
+}
+
 Capacity capacity_for(const OpenedModel& opened, const LoadOptions& options, int context) {
   const MetadataEntry* suppressed = opened.file.metadata().entry(Tokenizer::suppressed_key);
   const auto bans = static_cast<int>(std::min<std::uint64_t>(
       suppressed != nullptr ? suppressed->count : 0, opened.model.vocabulary));
+  std::optional<int> least;
+  while (const std::optional<int> next = next_context(options, least.value_or(context))) {
+    least = next;
+  }
   // Each sequence may leave a page part filled.
   return {.context = context,
           .sequences = options.sequences,
@@ -23,13 +33,8 @@ Capacity capacity_for(const OpenedModel& opened, const LoadOptions& options, int
           .adjustments = Service::adjustments_for(options.usual_reply, context) +
                          options.extra_adjustments + bans,
           .caches_prompts = options.caches_prompts,
-          .scores_prompts = options.scores_prompts};
-}
-
-/// The context to try if this one does not fit.
-std::optional<int> next_context(const LoadOptions& options, int context) {
-  return context / 2 >= options.least_context.value_or(context) ? std::optional(context / 2)
-                                                                : std::nullopt;
+          .scores_prompts = options.scores_prompts,
+          .least_context = least};
 }
 
 /// Returns `attempt(context)` for the longest context that the options allow and that fits.

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import gguf
-from conftest import ROOT
+from conftest import ROOT, Program
 from formats_support import finish_gguf
 
 
@@ -30,6 +30,10 @@ def rewrite(source, target, keys=None, edit_tensors=None):
         writer.add_tensor(name, values)
     finish_gguf(writer)
     return target
+
+
+def limited(kamerton, limit, *words):
+    return Program("sh"), "-c", f'ulimit {limit}; exec "$@"', "sh", kamerton.path, *words
 
 
 def refusal(program, *arguments, **options):

@@ -7,8 +7,8 @@ from urllib.request import urlretrieve
 
 import numpy as np
 import pytest
-from commands_support import refusal, rewrite, run_script
-from conftest import Program, tool
+from commands_support import limited, refusal, rewrite, run_script
+from conftest import tool
 from formats_support import TEXT, edit_json, write_checkpoint
 from mock_hub import PAGE_SIZE, REPOSITORY, MockHub
 from server_support import Server
@@ -190,10 +190,6 @@ def test_converting_large_weights_to_a_wider_type(kamerton, remedy, tmp_path):
     assert remedy("convert", folder, "out.gguf", "F16") == "convert to BF16 or F32"
     for name in ["BF16", "F32"]:
         kamerton("convert", folder, "out.gguf", name)
-
-
-def limited(kamerton, limit, *words):
-    return Program("sh"), "-c", f'ulimit {limit}; exec "$@"', "sh", kamerton.path, *words
 
 
 def test_finding_room(kamerton, tiny):

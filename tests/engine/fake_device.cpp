@@ -232,7 +232,7 @@ FakeDevice::FakeDevice(const std::string& name, DeviceKind kind, std::uint64_t f
     : info_{.name = name,
             .kind = kind,
             .streams_weights = kind == DeviceKind::gpu,
-            .caches_experts = kind == DeviceKind::gpu},
+            .caches_experts = true},
       free_bytes_(free_units * unit_bytes) {}
 
 std::vector<Choice> FakeDevice::choices() const {
@@ -255,8 +255,10 @@ MemoryUse FakeDevice::estimate(const Program& program, OpRange ops,
       use.weights += table_units * unit_bytes;
     } else if (std::holds_alternative<SelectOp>(op)) {
       use.weights += unit_bytes;
+    } else if (std::holds_alternative<LinearOp>(op) && !options.is_streamed(index)) {
+      use.weights += linear_bytes;
     } else if (options.is_cached(index)) {
-      use.pinned += expert_units * unit_bytes;
+      use.pinned += info_.kind == DeviceKind::gpu ? expert_units * unit_bytes : 0;
       use.experts +=
           expert_units * unit_bytes / std::get<ExpertsOp>(op).gate.shape[2] * options.expert_slots;
     } else if (std::holds_alternative<ExpertsOp>(op) && !options.is_streamed(index)) {

@@ -33,7 +33,11 @@ class FakeDevice : public Device {
   [[nodiscard]] DeviceMemory memory() const override { return {free_bytes_, free_bytes_}; }
   [[nodiscard]] std::vector<Choice> choices() const override;
   [[nodiscard]] DeviceRates measure_rates(const StageOptions& options) const override;
-  [[nodiscard]] bool has_fast_bus() const override { return fast_bus; }
+  [[nodiscard]] double bus_bytes_per_second() const override { return bus_rate; }
+  [[nodiscard]] bool shares_misses(const Program& /*program*/, const ExpertsOp& /*op*/,
+                                   const Picks& /*picks*/) const override {
+    return shares_with_cpu;
+  }
   [[nodiscard]] MemoryUse estimate(const Program& program, OpRange ops,
                                    const StageOptions& options) const override;
   [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
@@ -55,9 +59,11 @@ class FakeDevice : public Device {
   int queue_depth = 0;
   DeviceRates rates;
   std::uint64_t page_bytes = 0;     ///< What each layer needs for a cache page.
+  std::uint64_t linear_bytes = 0;   ///< What each Linear op needs besides, unless it is streamed.
   std::uint64_t table_units = 0;    ///< What the token table needs.
   std::uint64_t staging_units = 0;  ///< What streaming any weights needs.
-  bool fast_bus = false;
+  double bus_rate = 0;
+  bool shares_with_cpu = true;
   bool can_pin = true;
 
  private:

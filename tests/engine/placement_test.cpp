@@ -85,7 +85,7 @@ class PlacingExperts : public Placing {
 class CachingExperts : public PlacingExperts {
  protected:
   CachingExperts() {
-    adjust = [](FakeDevice& device) { device.fast_bus = true; };
+    adjust = [](FakeDevice& device) { device.bus_rate = 6e9; };
   }
 
   /// How many layers' experts are cached, and in how many slots each.
@@ -106,7 +106,7 @@ TEST_F(CachingExperts, TakesInLayersUntilTheCacheIsAmple) {
   EXPECT_EQ(caches(15), std::pair(1, 6));
   EXPECT_EQ(caches(14), std::pair(2, 6));
   EXPECT_EQ(caches(10), std::pair(3, 4));
-  EXPECT_EQ(caches(5), none);
+  EXPECT_EQ(caches(5), std::pair(3, 0));
   EXPECT_EQ(on_gpus({10}).step_rows, 4096);
   EXPECT_THAT(format_plan(program, on_gpus({10})),
               testing::Contains(AllOf(HasSubstr("4 of 8 experts in each of 3 layers"),
@@ -120,7 +120,9 @@ TEST_F(CachingExperts, LeavesTheHostSomeOfItsMemory) {
 
 TEST_F(CachingExperts, FollowsTheFlags) {
   constexpr std::uint64_t unit = FakeDevice::unit_bytes;
-  EXPECT_EQ(caches(10, {.expert_cache_bytes = 0}), none);
+  // Once the cache is at its bound, further layers keep their own experts.
+  EXPECT_EQ(caches(10, {.expert_cache_bytes = 0}), std::pair(2, 0));
+  EXPECT_EQ(caches(10, {.expert_cache_bytes = unit}), std::pair(2, 1));
   EXPECT_EQ(caches(10, {.stream = false}), none);
   EXPECT_EQ(caches(10, {.cpu_expert_layers = 2}), std::pair(2, 2));
   EXPECT_EQ(caches(10, {.cpu_expert_layers = 3, .expert_cache_bytes = 3 * unit}), std::pair(3, 2));
@@ -130,7 +132,23 @@ TEST_F(CachingExperts, FollowsTheFlags) {
 TEST_F(CachingExperts, NeedsAFastBusUnlessItIsAskedFor) {
   adjust = [](FakeDevice& /*device*/) {};
   EXPECT_EQ(caches(10), none);
+  EXPECT_EQ(caches(10, {.expert_cache_bytes = 0}), none);
   EXPECT_EQ(caches(10, {.expert_cache_bytes = 6 * FakeDevice::unit_bytes}), std::pair(3, 4));
+}
+
+TEST_F(CachingExperts, NeedsMoreOfTheBusAndTheCardIfTheCpuCannotShareMisses) {
+  const auto alone_at = [&](double rate) {
+    adjust = [=](FakeDevice& device) {
+      device.bus_rate = rate;
+      device.shares_with_cpu = false;
+    };
+  };
+  alone_at(6e9);
+  EXPECT_EQ(caches(10), none);
+  alone_at(12e9);
+  EXPECT_EQ(caches(10), std::pair(3, 4));
+  EXPECT_EQ(caches(5), none);
+  EXPECT_EQ(caches(10, {.expert_cache_bytes = 0}), none);
 }
 
 TEST_F(CachingExperts, GivesWayToTheCpuIfMemoryCannotBePinned) {
@@ -138,13 +156,65 @@ TEST_F(CachingExperts, GivesWayToTheCpuIfMemoryCannotBePinned) {
   model.program = program;
   const auto loaded = [&](bool can_pin) {
     adjust = [=](FakeDevice& device) {
-      device.fast_bus = true;
+      device.bus_rate = 6e9;
       device.can_pin = can_pin;
     };
     return Engine(model, on_gpus({10})).placement().describe(program);
   };
   EXPECT_EQ(loaded(true), "GPU0 (cached experts)");
   EXPECT_THAT(loaded(false), HasSubstr("CPU (experts of 2 layers)"));
+}
+
+TEST_F(PlacingExperts, ReadsExpertsThatExceedTheHostFromTheFile) {
+  const auto on_host = [&](int units, const EngineOptions& options = {}) {
+    return on_gpus({}, options, {.context = 4096}, units);
+  };
+  EXPECT_EQ(on_host(16).describe(program), "CPU");
+  const Placement placement = on_host(12);
+  EXPECT_EQ(placement.describe(program), "CPU (experts read as needed)");
+  EXPECT_THAT(format_plan(program, placement),
+              testing::Contains(AllOf(HasSubstr("4 of 8 experts in each of 3 layers"),
+                                      HasSubstr("reads the others from the file"))));
+  EXPECT_THAT(placement.warnings, ElementsAre(HasSubstr("needs 16.00 MiB")));
+  // A token's own experts must fit, and the flags may forbid depending on the file.
+  EXPECT_EQ(on_host(8).stages.front().expert_slots, 2);
+  EXPECT_THROW(on_host(7), ResourceError);
+  EXPECT_THROW(on_host(12, {.stage = {.copy_weights = true}}), ResourceError);
+  EXPECT_THROW(on_host(12, {.stage = {.lock_memory = true}}), ResourceError);
+
+  const Placement beside_gpu = on_gpus({8}, {}, {.context = 4096}, 6);
+  EXPECT_EQ(beside_gpu.describe(program),
+            "CPU (experts of 2 layers, read as needed) + GPU0 (3 layers)");
+  EXPECT_EQ(beside_gpu.stages.front().expert_slots, 5);
+  EXPECT_THAT(beside_gpu.warnings, ElementsAre(HasSubstr("prompts will not send"),
+                                               HasSubstr("read from the file as needed")));
+}
+
+TEST_F(PlacingExperts, PrefersAShorterContextToReadingExperts) {
+  adjust = [](FakeDevice& device) { device.page_bytes = FakeDevice::unit_bytes / 64; };
+  const auto describe = [&](int host_units, std::optional<int> least_context) {
+    return on_gpus({}, {}, {.context = 4096, .least_context = least_context}, host_units)
+        .describe(program);
+  };
+  EXPECT_EQ(describe(17, std::nullopt), "CPU (experts read as needed)");
+  EXPECT_THROW(describe(17, 1024), ResourceError);
+  EXPECT_EQ(describe(16, 1024), "CPU (experts read as needed)");
+}
+
+TEST_F(Placing, LeavesOnlyMatricesOnTheHostIfTheirCachesHaveRoom) {
+  // A layer has four of them, and the output one: 30 units in all.
+  adjust = [](FakeDevice& device) { device.linear_bytes = 2 * FakeDevice::unit_bytes; };
+  const Placement placement = on_gpus({22});
+  EXPECT_EQ(placement.describe(program), "CPU (matrices of 1 layer) + GPU0 (3 layers)");
+  EXPECT_THAT(placement.warnings, ElementsAre(HasSubstr("matrices of 1 of 3 layers")));
+  // Generation goes to the host before and after that layer's attention, and a prompt never.
+  EXPECT_EQ(placement.route_for(1).ranges.size(), 5);
+  EXPECT_EQ(placement.route_for(512).ranges.size(), 1);
+
+  const std::string whole = "CPU (1 layer) + GPU0 (2 layers)";
+  EXPECT_EQ(layout({21}), whole);
+  EXPECT_EQ(layout({22}, {.gpu_layers = 3}), whole);
+  EXPECT_EQ(layout({22}, {.stream = false}), whole);
 }
 
 TEST_F(Placing, SnapshotsTakeHalfOfWhatIsSpare) {

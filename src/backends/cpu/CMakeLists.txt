@@ -1,10 +1,13 @@
-kamerton_library(cpu
-  SOURCES attention.cpp device.cpp experts.cpp instruction_sets.cpp kv_cache.cpp linear.cpp
-          low_rank.cpp mixers.cpp offload_link.cpp offloaded_layers.cpp offloaded_linear.cpp
-          outputs.cpp packed_weights.cpp rates.cpp rotations.cpp route.cpp stage.cpp state_slots.cpp
-          system/core_sets.cpp system/host_buffer.cpp system/power.cpp system/thread_plan.cpp
+kamerton_library(cpu_system
+  SOURCES system/core_sets.cpp system/host_buffer.cpp system/power.cpp system/thread_plan.cpp
           system/thread_pool.cpp system/topology.cpp
   PUBLIC kamerton::backend)
+
+kamerton_library(cpu
+  SOURCES attention.cpp device.cpp expert_slots.cpp experts.cpp instruction_sets.cpp kv_cache.cpp
+          linear.cpp low_rank.cpp mixers.cpp offload_link.cpp offloaded_layers.cpp offloaded_linear.cpp
+          outputs.cpp packed_weights.cpp rates.cpp rotations.cpp route.cpp stage.cpp state_slots.cpp
+  PUBLIC kamerton::cpu_system)
 kamerton_hot_sources(attention.cpp experts.cpp packed_weights.cpp rotations.cpp)
 
 option(KAMERTON_NATIVE "Leave out the x86 kernels that this machine's CPU cannot run" OFF)

@@ -113,7 +113,8 @@ class CpuDevice final : public Device, public Offloading {
                    .backend = "CPU",
                    .description = read_cpu_name(),
                    .kind = DeviceKind::cpu,
-                   .default_threads = topology_.default_threads()};
+                   .default_threads = topology_.default_threads(),
+                   .caches_experts = true};
   // A narrower set seldom wins, and its slow laps would use up a quick race.
   Choice instruction_set_{.name = "cpu.isa",
                           .description = "the instruction set of the kernels",

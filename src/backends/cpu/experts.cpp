@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <span>
+#include <utility>
 
 #include "backends/cpu/products.h"
 #include "base/error.h"
@@ -21,13 +23,24 @@ struct Group {
   std::size_t first_input = 0;  ///< Its place among the prepared inputs, with their padding.
 };
 
-/// One of the three projections. Its experts are stacked into one matrix, so unless an expert has a
-/// whole number of bands, it shares its first and last with its neighbours.
+/// Consecutive groups.
+using Groups = std::span<const Group>;
+
+/// One of the three projections. Without a cache, its experts are stacked into one matrix, so
+/// unless an expert has a whole number of bands, it shares its first and last with its neighbours.
 class Stack {
  public:
-  Stack(const Tensor& tensor, std::span<const float> bias, const Settings& settings,
-        PackedWeights& weights)
-      : matrix_(weights.add(tensor)),
+  /// Where its matrices are: in `cache` if there is one, and otherwise among `weights`.
+  struct Home {
+    PackedWeights& weights;
+    const ExpertSlots* cache;
+    int projection;
+  };
+
+  Stack(const Tensor& tensor, std::span<const float> bias, const Settings& settings, Home home)
+      : stacked_(home.cache == nullptr ? &home.weights.add(tensor) : nullptr),
+        cache_(home.cache),
+        projection_(home.projection),
         bias_(bias),
         products_(settings, tensor.format),
         columns_(static_cast<int>(tensor.shape[0])),
@@ -39,6 +52,8 @@ class Stack {
   [[nodiscard]] int bands() const {
     return divide_up(rows_ + band_rows - std::gcd(rows_, band_rows), band_rows);
   }
+  /// Where an expert's rows start in its matrix.
+  [[nodiscard]] int first_row(int expert) const { return cache_ == nullptr ? expert * rows_ : 0; }
   [[nodiscard]] std::size_t input_bytes() const { return input_bytes_; }
   /// Null if there is none.
   [[nodiscard]] const float* bias(int expert, int row) const {
@@ -51,7 +66,9 @@ class Stack {
 
   /// `task` has all but its band and input.
   void multiply(const Group& group, int band, std::byte* inputs, ProductTask task) const {
-    task.band = matrix_.band(group.expert * rows_ / band_rows + band);
+    const PackedMatrix& matrix =
+        cache_ == nullptr ? *stacked_ : cache_->matrix(group.expert, projection_);
+    task.band = matrix.band(first_row(group.expert) / band_rows + band);
     task.input = input(group, group.first_slot, inputs);
     products_.kernel(group.slots).multiply(task);
   }
@@ -62,7 +79,9 @@ class Stack {
                            slot - group.first_slot);
   }
 
-  const PackedMatrix& matrix_;
+  const PackedMatrix* stacked_;
+  const ExpertSlots* cache_;
+  int projection_;
   std::span<const float> bias_;
   Products products_;
   int columns_;
@@ -73,27 +92,37 @@ class Stack {
 /// A *slot* is one choice of one row. Slots are sorted by expert, so each chosen expert is read
 /// once and the others not at all. The rounds are: prepare the inputs; gate and up; prepare the
 /// hidden rows; down; and add each row's results, in the order of its choices.
+///
+/// With a cache, the three middle rounds take the experts in waves: first those that it holds,
+/// while the system reads the others, and then as many of those at a time as it has room for.
 class ExpertsOperation final : public Operation {
  public:
   ExpertsOperation(const ExpertsOp& op, int used, int max_rows, const Settings& settings,
-                   PackedWeights& weights)
+                   PackedWeights& weights, ExpertSlots* cache)
       : op_(op),
         settings_(settings),
+        cache_(cache),
         used_(used),
-        gate_(op.gate, op.gate_bias, settings, weights),
-        up_(op.up, op.up_bias, settings, weights),
-        down_(op.down, op.down_bias, settings, weights),
+        gate_(op.gate, op.gate_bias, settings, {weights, cache, 0}),
+        up_(op.up, op.up_bias, settings, {weights, cache, 1}),
+        down_(op.down, op.down_bias, settings, {weights, cache, 2}),
         ends_(op.gate.shape[2]) {
     const std::size_t slots = static_cast<std::size_t>(max_rows) * used;
     const std::size_t groups = std::min(slots, ends_.size() + slots / settings.task_tokens);
     const std::size_t inputs =
         slots + token_padding * std::min(groups, slots / settings.large_tokens);
     groups_.reserve(groups);
+    chosen_.reserve(ends_.size());
+    missing_.reserve(ends_.size());
     slot_of_choice_ = shared().add<int>(slots);
     group_of_slot_ = shared().add<int>(slots);
     inputs_ = shared().add<std::byte>(inputs * std::max(gate_.input_bytes(), down_.input_bytes()));
     up_inputs_ = shares_input() ? inputs_ : shared().add<std::byte>(inputs * up_.input_bytes());
     results_ = shared().add<float>(slots * std::max(gate_.rows(), down_.rows()));
+    // A later wave needs the gate's inputs, and an earlier one has left its results.
+    down_inputs_ =
+        cache == nullptr ? inputs_ : shared().add<std::byte>(inputs * down_.input_bytes());
+    hidden_ = cache == nullptr ? results_ : shared().add<float>(slots * gate_.rows());
     normalized_ = per_thread().add<float>(down_.rows());
     kernel_scratch_ = per_thread().add<std::byte>(product_scratch_bytes);
     // The epilogue reads whole vectors, even from the middle of a band.
@@ -107,14 +136,25 @@ class ExpertsOperation final : public Operation {
     sort_choices(context);
     context.for_each(context.rows,
                      [&](int row, std::byte* scratch) { prepare_row(context, row, scratch); });
-    const Rows hidden{results_.in(context.shared_scratch), gate_.rows()};
-    project(context, {&gate_, &up_}, hidden);
-    context.for_each(context.rows * used_, [&](int slot, std::byte* /*scratch*/) {
-      down_.prepare(hidden[slot], group_of(context, slot), slot,
-                    inputs_.in(context.shared_scratch));
-    });
-    const Rows results{hidden.first, down_.rows()};
-    project(context, {&down_, nullptr}, results);
+    const Rows results{results_.in(context.shared_scratch), down_.rows()};
+    Groups rest = groups_;
+    const auto run_wave = [&](std::span<const int> experts) {
+      const auto end = std::ranges::find(rest, ends_[experts.back()], &Group::first_slot);
+      run_groups(context, {rest.begin(), end}, results);
+      rest = {end, rest.end()};
+    };
+    const std::size_t held = chosen_.size() - missing_.size();
+    if (held > 0) {
+      run_wave(std::span(chosen_).first(held));
+    }
+    for (std::span<const int> missing = missing_; !missing.empty();) {
+      const auto wave = missing.first(std::min<std::size_t>(missing.size(), cache_->size()));
+      for (const int expert : wave) {
+        cache_->load(expert, context.pool);
+      }
+      run_wave(wave);
+      missing = missing.subspan(wave.size());
+    }
     const int columns = context.rows < context.threads ? merge_columns : results.width;
     const int parts = divide_up(results.width, columns);
     context.for_each(context.rows * parts, [&](int task, std::byte* /*scratch*/) {
@@ -134,6 +174,18 @@ class ExpertsOperation final : public Operation {
     return slot_of_choice_.in(context.shared_scratch)[row * used_ + rank];
   }
 
+  /// Lists the experts that `ends_` counts any slots for.
+  void order_experts() {
+    chosen_.clear();
+    missing_.clear();
+    for (int expert = 0; expert < std::ssize(ends_); ++expert) {
+      if (ends_[expert] > 0) {
+        (cache_ == nullptr || cache_->request(expert) ? chosen_ : missing_).push_back(expert);
+      }
+    }
+    chosen_.insert(chosen_.end(), missing_.begin(), missing_.end());
+  }
+
   /// A counting sort.
   void sort_choices(const Context& context) {
     const int choices = context.rows * used_;
@@ -146,13 +198,17 @@ class ExpertsOperation final : public Operation {
     for (int choice = 0; choice < choices; ++choice) {
       ++ends_[expert_of(choice)];
     }
-    std::exclusive_scan(ends_.begin(), ends_.end(), ends_.begin(), 0);
+    order_experts();
+    for (int first = 0; const int expert : chosen_) {
+      first += std::exchange(ends_[expert], first);
+    }
     for (int choice = 0; choice < choices; ++choice) {
       slot_of_choice_.in(context.shared_scratch)[choice] = ends_[expert_of(choice)]++;
     }
     groups_.clear();
     Group next;
-    for (; next.expert < std::ssize(ends_); ++next.expert) {
+    for (const int expert : chosen_) {
+      next.expert = expert;
       while (next.first_slot < ends_[next.expert]) {
         next.slots = std::min(ends_[next.expert] - next.first_slot, settings_.task_tokens);
         std::fill_n(group_of_slot_.in(context.shared_scratch) + next.first_slot, next.slots,
@@ -177,15 +233,29 @@ class ExpertsOperation final : public Operation {
     }
   }
 
+  void run_groups(const Context& context, Groups groups, Rows results) const {
+    const Rows hidden{hidden_.in(context.shared_scratch), gate_.rows()};
+    project(context, groups, {&gate_, &up_}, hidden);
+    const int first = groups.front().first_slot;
+    const int slots = groups.back().first_slot + groups.back().slots - first;
+    context.for_each(slots, [&](int task, std::byte* /*scratch*/) {
+      const int slot = first + task;
+      down_.prepare(hidden[slot], group_of(context, slot), slot,
+                    down_inputs_.in(context.shared_scratch));
+    });
+    project(context, groups, {&down_, nullptr}, results);
+  }
+
   /// Fills each slot's row of `output` from one stack, or from two as a gate. A task is one band of
   /// one group, and consecutive tasks read consecutive memory.
-  void project(const Context& context, std::array<const Stack*, 2> stacks, Rows output) const {
+  void project(const Context& context, Groups groups, std::array<const Stack*, 2> stacks,
+               Rows output) const {
     const int bands = stacks[0]->bands();
     const int products = stacks[1] != nullptr ? 2 : 1;
-    context.for_each(static_cast<int>(groups_.size()) * bands, [&](int task, std::byte* scratch) {
-      const Group& group = groups_[task / bands];
+    context.for_each(static_cast<int>(groups.size()) * bands, [&](int task, std::byte* scratch) {
+      const Group& group = groups[task / bands];
       const int band = task % bands;
-      const int band_start = band * band_rows - group.expert * output.width % band_rows;
+      const int band_start = band * band_rows - stacks[0]->first_row(group.expert) % band_rows;
       const int first_row = std::max(band_start, 0);
       EpilogueTask epilogue{.epilogue = products == 2 ? Epilogue::gate : Epilogue::store,
                             .nonlinearity = op_.nonlinearity,
@@ -199,7 +269,10 @@ class ExpertsOperation final : public Operation {
       }
       for (int index = 0; index < products; ++index) {
         stacks[index]->multiply(group, band,
-                                (index == 0 ? inputs_ : up_inputs_).in(context.shared_scratch),
+                                (products == 1 ? down_inputs_
+                                 : index == 0  ? inputs_
+                                               : up_inputs_)
+                                    .in(context.shared_scratch),
                                 {.tokens = group.slots,
                                  .sums = sums_[index].in(scratch),
                                  .scratch = kernel_scratch_.in(scratch),
@@ -229,17 +302,22 @@ class ExpertsOperation final : public Operation {
 
   const ExpertsOp& op_;
   const Settings& settings_;
+  ExpertSlots* cache_;
   int used_;
   Stack gate_;
   Stack up_;
   Stack down_;
-  std::vector<int> ends_;  ///< Of each expert's slots.
+  std::vector<int> ends_;     ///< Of each expert's slots.
+  std::vector<int> chosen_;   ///< The experts, in the order of their slots.
+  std::vector<int> missing_;  ///< The last of those, which the cache lacks.
   std::vector<Group> groups_;
   ScratchArray<int> slot_of_choice_;
   ScratchArray<int> group_of_slot_;
-  ScratchArray<std::byte> inputs_;  ///< The gate's, and later the down projection's.
+  ScratchArray<std::byte> inputs_;  ///< The gate's.
   ScratchArray<std::byte> up_inputs_;
-  ScratchArray<float> results_;  ///< The hidden rows, and later the down projection's results.
+  ScratchArray<std::byte> down_inputs_;
+  ScratchArray<float> hidden_;
+  ScratchArray<float> results_;
   ScratchArray<float> normalized_;
   ScratchArray<std::byte> kernel_scratch_;
   std::array<ScratchArray<float>, 2> sums_;
@@ -248,8 +326,9 @@ class ExpertsOperation final : public Operation {
 }  // namespace
 
 std::unique_ptr<Operation> make_experts(const ExpertsOp& op, int used, int max_rows,
-                                        const Settings& settings, PackedWeights& weights) {
-  return std::make_unique<ExpertsOperation>(op, used, max_rows, settings, weights);
+                                        const Settings& settings, PackedWeights& weights,
+                                        ExpertSlots* cache) {
+  return std::make_unique<ExpertsOperation>(op, used, max_rows, settings, weights, cache);
 }
 
 }  // namespace kamerton::cpu

@@ -41,7 +41,7 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
       continue;
     }
     const int max_rows = entry.runs_on_outputs ? settings_.limits.outputs : settings_.limits.rows;
-    entry.operation = offloaded_.wrap(index, max_rows, make_operation(index, max_rows));
+    entry.operation = offloaded_.wrap(index, max_rows, make_operation(index, max_rows, options));
     shared_bytes = std::max(shared_bytes, entry.operation->shared_scratch_bytes());
     thread_scratch_bytes_ =
         std::max(thread_scratch_bytes_, entry.operation->thread_scratch_bytes());
@@ -61,7 +61,8 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
   thread_scratch_ = layout_.add<std::byte>(thread_scratch_bytes_ * settings_.most_threads());
 }
 
-std::unique_ptr<Operation> CpuStage::make_operation(int index, int max_rows) {
+std::unique_ptr<Operation> CpuStage::make_operation(int index, int max_rows,
+                                                    const StageOptions& options) {
   const int part = cache_layout_.part_of(index);
   const OpStates states{states_, part};
   return std::visit(
@@ -77,7 +78,10 @@ std::unique_ptr<Operation> CpuStage::make_operation(int index, int max_rows) {
           [&](const RouteOp& route) { return make_route(route, max_rows, settings_, weights_); },
           [&](const ExpertsOp& experts) {
             const int used = program_.used_experts(experts.route);
-            return make_experts(experts, used, max_rows, settings_, weights_);
+            ExpertSlots* cache = options.is_cached(index)
+                                     ? &expert_slots_.emplace_back(experts, options.expert_slots)
+                                     : nullptr;
+            return make_experts(experts, used, max_rows, settings_, weights_, cache);
           },
           [&](const UnfoldOp& unfold) { return make_unfold(unfold); },
           [&](const NormOp& norm) { return make_norm(norm, settings_); },
@@ -104,15 +108,22 @@ std::size_t CpuStage::capacity(ActivationId activation) const {
 }
 
 MemoryUse CpuStage::memory_use() const {
-  return {.weights = weights_.bytes(),
-          .cache = pages_.bytes() + window_pages_.bytes() + states_.bytes(),
-          .scratch = layout_.bytes()};
+  MemoryUse use{.weights = weights_.bytes(),
+                .cache = pages_.bytes() + window_pages_.bytes() + states_.bytes(),
+                .scratch = layout_.bytes()};
+  for (const ExpertSlots& slots : expert_slots_) {
+    use.experts += slots.bytes();
+  }
+  return use;
 }
 
 void CpuStage::load(bool lock_memory) {
   pages_.allocate(lock_memory);
   window_pages_.allocate(lock_memory);
   states_.allocate(lock_memory);
+  for (ExpertSlots& slots : expert_slots_) {
+    slots.allocate();
+  }
   scratch_ = HostBuffer(layout_.bytes(), "activations", lock_memory);
   for (ActivationId id = 0; id < std::ssize(activation_arrays_); ++id) {
     activations_.push_back(

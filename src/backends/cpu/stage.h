@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backends/backend.h"
+#include "backends/cpu/expert_slots.h"
 #include "backends/cpu/kv_cache.h"
 #include "backends/cpu/offloaded_layers.h"
 #include "backends/cpu/operation.h"
@@ -50,7 +51,7 @@ class CpuStage final : public Stage {
 
   static constexpr int most_tentative_segments = max_decode_rows / 2;
 
-  std::unique_ptr<Operation> make_operation(int index, int max_rows);
+  std::unique_ptr<Operation> make_operation(int index, int max_rows, const StageOptions& options);
   [[nodiscard]] KvCache& pages_of(CacheGroup group) {
     return group == CacheGroup::windowed ? window_pages_ : pages_;
   }
@@ -68,6 +69,7 @@ class CpuStage final : public Stage {
   const Program& program_;
   Settings settings_;
   PackedWeights weights_;
+  std::deque<ExpertSlots> expert_slots_;
   OffloadedLayers offloaded_;
   CacheLayout cache_layout_;
   KvCache pages_{cache_layout_, CacheGroup::full, settings_.limits.pages};

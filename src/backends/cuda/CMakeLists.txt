@@ -34,13 +34,15 @@ kamerton_library(throttling
           throttling/ptx_rewriter.cpp
   PUBLIC kamerton::base)
 
+add_subdirectory(host)
+
 add_library(kamerton-cuda MODULE
   arena.cpp attention.cpp batch_buffer.cpp blas.cpp cache_memory.cpp courier.cpp device.cpp
   diagnosis.cpp energy.cpp expert_cache.cpp experts.cpp linear.cpp mixers.cpp module.cpp passes.cpp
-  plan.cpp restricted_kernels.cpp results.cpp runtime.cpp settings.cpp stage.cpp support.cpp
-  terms.cpp tiling.cpp upload.cpp kernels/probe_instructions.cu ${kernels})
+  pinned_region.cpp plan.cpp prefetcher.cpp restricted_kernels.cpp results.cpp runtime.cpp
+  settings.cpp stage.cpp streamer.cpp support.cpp terms.cpp tiling.cpp upload.cpp kernels/probe_instructions.cu ${kernels})
 target_link_libraries(kamerton-cuda PRIVATE
-  kamerton::backend kamerton::throttling CUDA::cudart_static ${CMAKE_DL_LIBS})
+  kamerton::cuda_host kamerton::throttling CUDA::cudart_static ${CMAKE_DL_LIBS})
 target_link_options(kamerton-cuda PRIVATE -Wl,--no-undefined)
 set_target_properties(kamerton-cuda PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${KAMERTON_MODULE_DIRECTORY}"

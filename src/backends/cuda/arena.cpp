@@ -29,8 +29,8 @@ Matrix Arena::matrix(const Tensor& tensor) {
     }
   }
   Matrix matrix = describe_matrix(tensor);
-  matrix.data = streamed_ ? take(stored_bytes(matrix), streamed_bytes_, sizes_.total())
-                          : take(stored_bytes(matrix), use_.weights);
+  matrix.data =
+      streamed_ ? landing(stored_bytes(matrix)) : take(stored_bytes(matrix), use_.weights);
   (streamed_ ? *streamed_ : placements_).push_back({&tensor, matrix});
   return matrix;
 }
@@ -43,14 +43,17 @@ Matrix Arena::resident_matrix(const Tensor& tensor) {
 }
 
 std::vector<Placement> Arena::end_streamed() {
-  most_streamed_bytes_ = std::max(most_streamed_bytes_, std::exchange(streamed_bytes_, 0));
   return std::exchange(streamed_, std::nullopt).value_or(std::vector<Placement>());
 }
 
-std::byte* Arena::shared_scratch(std::size_t bytes) {
-  std::uint64_t taken = 0;
-  std::byte* address = take(bytes, taken, sizes_.total());
-  most_streamed_bytes_ = std::max(most_streamed_bytes_, taken);
+void Arena::next_landing() {
+  landing_ = 1 - landing_;
+  landed_bytes_ = 0;
+}
+
+std::byte* Arena::landing(std::size_t bytes) {
+  std::byte* address = take(bytes, landed_bytes_, sizes_.total() + landing_ * second_landing_);
+  landing_bytes_.at(landing_) = std::max(landing_bytes_.at(landing_), landed_bytes_);
   return address;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -31,9 +32,13 @@ class Arena {
  public:
   Arena() = default;
   /// Weights come first, in the order of their ops, then experts' slots, the cache and scratch, and
-  /// last the place that streamed weights take in turns.
+  /// last two *landings*. Weights that only pass through the device take those in turns, so one can
+  /// be filled while the other is read.
   Arena(std::byte* memory, std::byte* pinned, const Arena& sized)
-      : memory_(memory), pinned_(pinned), sizes_(sized.use_) {}
+      : memory_(memory),
+        pinned_(pinned),
+        sizes_(sized.use_),
+        second_landing_(sized.landing_bytes_[0]) {}
 
   template <typename Value = std::byte>
   Value* scratch(std::size_t count) {
@@ -44,8 +49,9 @@ class Arena {
     return take(bytes, use_.cache, sizes_.weights + sizes_.experts);
   }
   std::byte* expert_slots(std::size_t bytes) { return take(bytes, use_.experts, sizes_.weights); }
-  /// The place of streamed weights, which any other op may overwrite.
-  std::byte* shared_scratch(std::size_t bytes);
+  /// Starts the next turn.
+  void next_landing();
+  std::byte* landing(std::size_t bytes);
   /// In the host's memory.
   std::byte* pinned(std::size_t bytes);
 
@@ -60,14 +66,14 @@ class Arena {
   /// The same, even between the next two.
   Matrix resident_matrix(const Tensor& tensor);
 
-  /// Between these two, matrices are not resident: the caller sends them before each use.
+  /// Between these two, matrices lie in the landing: the caller sends them before each use.
   void begin_streamed() { streamed_.emplace(); }
   std::vector<Placement> end_streamed();
 
   [[nodiscard]] const std::byte* weights() const { return memory_; }
   [[nodiscard]] MemoryUse use() const {
     MemoryUse all = use_;
-    all.scratch += most_streamed_bytes_;
+    all.scratch += landing_bytes_[0] + landing_bytes_[1];
     return all;
   }
   [[nodiscard]] std::span<const Placement> placements() const { return placements_; }
@@ -80,12 +86,14 @@ class Arena {
   std::byte* memory_ = nullptr;
   std::byte* pinned_ = nullptr;
   MemoryUse sizes_;
+  std::uint64_t second_landing_ = 0;  ///< From the first.
   MemoryUse use_;
   std::vector<Placement> placements_;
   std::vector<Constant> constants_;
   std::optional<std::vector<Placement>> streamed_;
-  std::uint64_t streamed_bytes_ = 0;
-  std::uint64_t most_streamed_bytes_ = 0;
+  std::array<std::uint64_t, 2> landing_bytes_{};
+  int landing_ = 1;
+  std::uint64_t landed_bytes_ = 0;  ///< In this turn.
 };
 
 }  // namespace kamerton::cuda

@@ -10,6 +10,7 @@
 #include "backends/cuda/blas.h"
 #include "backends/cuda/diagnosis.h"
 #include "backends/cuda/energy.h"
+#include "backends/cuda/experts.h"
 #include "backends/cuda/kernels/probe.h"
 #include "backends/cuda/stage.h"
 #include "backends/cuda/support.h"
@@ -132,30 +133,19 @@ class CudaDevice final : public Device {
             settings.prefill == PrefillKernel::blas ? 0 : best_rate(stream, 5, multiply)};
   }
 
-  [[nodiscard]] bool has_fast_bus() const override {
-    // Midway between 16 lanes of PCIe 3 and 8, so that noise does not change the answer.
-    constexpr double least_bytes_per_second = 9e9;
-    constexpr std::size_t bytes = std::size_t{16} << 20;
-    constexpr int tries = 12;  // An idle link takes some milliseconds to speed up.
-    activate();
-    const std::scoped_lock lock(probing_);
-    if (!fast_bus_) {
-      try {
-        const PinnedBuffer from = allocate_pinned(bytes);
-        const DeviceBuffer to = allocate_device(bytes);
-        Stream stream;
-        const double rate = best_rate(stream, tries, [&] {
-          stream.copy(to.get(), from.get(), bytes);
-          return static_cast<double>(bytes);
-        });
-        log::debug("{} reads the host's memory at {:.1f} GB/s", info_.name, rate / 1e9);
-        fast_bus_ = rate >= least_bytes_per_second;
-      } catch (const ResourceError& error) {
-        log::debug("{}", error.what());
-        return false;
-      }
+  [[nodiscard]] double bus_bytes_per_second() const override {
+    try {
+      return bus_rate();
+    } catch (const ResourceError& error) {
+      log::debug("{}", error.what());
+      return 0;
     }
-    return *fast_bus_;
+  }
+
+  [[nodiscard]] bool shares_misses(const Program& program, const ExpertsOp& op,
+                                   const Picks& picks) const override {
+    return cpu_can_imitate(op, program.used_experts(op.route),
+                           resolve_settings(activate(), picks).hardware);
   }
 
   [[nodiscard]] std::optional<std::string> why_unsupported(const Program& program,
@@ -172,7 +162,9 @@ class CudaDevice final : public Device {
   [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
                                                const StageOptions& options) const override {
     require_support(*this, program, ops, options);
-    return make_stage(index_, program, ops, options, resolve_settings(activate(), options.picks));
+    Settings settings = resolve_settings(activate(), options.picks);
+    settings.bus_bytes_per_second = options.cached.empty() ? 0 : bus_rate();
+    return make_stage(index_, program, ops, options, settings);
   }
 
  private:
@@ -196,6 +188,25 @@ class CudaDevice final : public Device {
     return hardware_;
   }
 
+  /// Bytes a second from pinned memory, measured once. Throws ResourceError if none can be had.
+  [[nodiscard]] double bus_rate() const {
+    constexpr std::size_t bytes = std::size_t{16} << 20;
+    constexpr int tries = 12;  // An idle link takes some milliseconds to speed up.
+    activate();
+    const std::scoped_lock lock(probing_);
+    if (bus_rate_ == 0) {
+      const PinnedBuffer from = allocate_pinned(bytes);
+      const DeviceBuffer to = allocate_device(bytes);
+      Stream stream;
+      bus_rate_ = best_rate(stream, tries, [&] {
+        stream.copy(to.get(), from.get(), bytes);
+        return static_cast<double>(bytes);
+      });
+      log::debug("{} reads the host's memory at {:.1f} GB/s", info_.name, bus_rate_ / 1e9);
+    }
+    return bus_rate_;
+  }
+
   [[nodiscard]] std::string describe_throttling() const {
     const std::string slow = slowdowns_.list_throttled();
     const std::string replacements = hardware_.instructions.list_replacements();
@@ -208,7 +219,7 @@ class CudaDevice final : public Device {
   mutable std::mutex probing_;
   mutable Hardware hardware_;
   mutable Slowdowns slowdowns_;
-  mutable std::optional<bool> fast_bus_;
+  mutable double bus_rate_ = 0;
 };
 
 }  // namespace

@@ -2,34 +2,40 @@
 
 #include <array>
 #include <span>
+#include <string>
 
 #include "backends/cuda/arena.h"
+#include "backends/cuda/host/expert_runner.h"
 #include "backends/cuda/kernels/expert_cache.h"
-#include "backends/cuda/passes.h"
+#include "backends/cuda/upload.h"
 
 namespace kamerton::cuda {
 
-/// An Experts op's matrices in pinned memory, and the slots in which the device keeps the latest.
+/// An Experts op's weights in pinned memory, and the slots in which the device keeps the latest.
 class ExpertCache {
  public:
-  ExpertCache(const ExpertsOp& op, int used, int slots, Arena& arena);
+  /// Up to `routed_tokens` of a batch can have experts with few rows.
+  ExpertCache(const ExpertsOp& op, int used, int slots, int routed_tokens, Arena& arena);
 
   /// Gate, up and down. Where a product takes an expert's number, it now takes a slot's.
   [[nodiscard]] std::array<Part, 3> parts() const;
-  /// The matrices, placed in the spare slots, through which they are loaded.
-  [[nodiscard]] std::span<const Placement> placements() const { return placements_; }
-
-  /// Fills the pinned memory, and the slots with the first experts.
-  void load(Uploader& uploader, Stream& stream) const;
-  /// Adds the pass that fetches the chosen experts.
-  void lower(const Lowering& lowering, const ExpertChoice& choice) const;
-
+  /// The same for the CPU, but for the order of its sums.
+  [[nodiscard]] const HostedExperts& hosted() const { return hosted_; }
   [[nodiscard]] const ExpertPool& pool() const { return pool_; }
 
+  /// What an Uploader must be sized for.
+  [[nodiscard]] std::array<Placement, 3> placements() const;
+  /// Fills the pinned memory, and the slots with the first experts.
+  void load(Uploader& uploader, Stream& stream) const;
+
  private:
+  [[nodiscard]] Matrix matrix_in(std::byte* record, std::size_t index) const;
+
+  std::array<const Tensor*, 3> tensors_;
+  std::array<std::span<const float>, 3> biases_;
   ExpertPool pool_;
+  HostedExperts hosted_;
   std::byte* records_ = nullptr;
-  std::array<Placement, 3> placements_;
   int slots_;
 };
 

@@ -145,8 +145,8 @@ void multiply(const Lowering& lowering, const Input& input, const Product& produ
 
 }  // namespace
 
-Linear::Linear(const LinearOp& op, std::span<float* const> activations, bool spent_input,
-               Arena& arena)
+Linear::Linear(const LinearOp& op, const Program& program, std::span<float* const> activations,
+               bool spent_input, Arena& arena)
     : terms_(op.projections, arena), spent_input_(spent_input) {
   input_.rows = activations[op.input];
   input_.width = static_cast<int>(op.projections.front().weights.columns());
@@ -155,8 +155,12 @@ Linear::Linear(const LinearOp& op, std::span<float* const> activations, bool spe
     input_.epsilon = op.norm->epsilon;
   }
   product_.epilogue = op.epilogue;
-  product_.nonlinearity = op.nonlinearity;
+  product_.set_nonlinearity(op.nonlinearity);
   product_.output = activations[op.output];
+  if (op.factors && activations[op.factors->activation] != nullptr) {
+    product_.factors = activations[op.factors->activation] + op.factors->first;
+    product_.factor_pitch = program.activations[op.factors->activation].width;
+  }
   for (const Projection& projection : op.projections) {
     const int first_output = product_.gated() ? 0 : product_.rows();
     const Matrix matrix = arena.matrix(projection.weights);

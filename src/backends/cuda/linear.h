@@ -13,7 +13,8 @@ class Linear {
  public:
   /// `activations` are the addresses of a program's activations. No later op reads a
   /// `spent_input`, so fused passes need not store it.
-  Linear(const LinearOp& op, std::span<float* const> activations, bool spent_input, Arena& arena);
+  Linear(const LinearOp& op, const Program& program, std::span<float* const> activations,
+         bool spent_input, Arena& arena);
 
   void reserve(WorkspaceSize& size, const Settings& settings, int most_tokens);
   void lower(const Lowering& lowering) const;

@@ -47,7 +47,8 @@ std::optional<Bridge> build_bridge(std::vector<Pass>& earlier, const PrepareOper
   }
   if (const auto* sums = last_pass<FinishSums>(earlier, absorbed);
       sums != nullptr && sums->token_scales != nullptr && sums->product.output == source &&
-      !sums->product.gated() && sums->product.epilogue != Epilogue::store) {
+      sums->product.factors == nullptr && !sums->product.gated() &&
+      sums->product.epilogue != Epilogue::store) {
     bridge.raw = sums->raw;
     bridge.product = sums->product;
     bridge.stores_product = absorbed > 0 || !prepare.spent_input;

@@ -11,8 +11,9 @@
 #include "backends/cuda/kernels/bridge.h"
 #include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/kernels/select.h"
+#include "backends/cuda/prefetcher.h"
 #include "backends/cuda/settings.h"
-#include "backends/cuda/upload.h"
+#include "backends/cuda/streamer.h"
 #include "backends/cuda/workspace.h"
 
 /// For each shape of batch, a stage's ops are lowered once to a list of passes, and neighbours in
@@ -36,7 +37,8 @@ struct Context {
   const Settings& settings;
   const Workspace& workspace;
   Blas* blas;
-  Uploader* uploader;
+  Streamer* streamer;
+  Prefetcher* prefetcher;
   const DeviceBatch& batch;
   const BatchBuffer& buffer;
   SelectResult* results;

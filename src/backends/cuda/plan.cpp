@@ -4,6 +4,7 @@
 #include <iterator>
 #include <set>
 
+#include "base/error.h"
 #include "base/overloaded.h"
 
 namespace kamerton::cuda {
@@ -36,6 +37,21 @@ bool is_spent(const Program& program, int index, ActivationId id) {
 template <typename... Kinds>
 bool is_any_of(const Plan::Entry& entry) {
   return entry.op && (std::holds_alternative<Kinds>(*entry.op) || ...);
+}
+
+const Experts* find_experts(const Plan::Entry& entry) {
+  return entry.op ? std::get_if<Experts>(&*entry.op) : nullptr;
+}
+
+std::vector<const ExpertPool*> pools_to_prefetch(std::span<const Plan::Entry> part, int rows) {
+  std::vector<const ExpertPool*> pools;
+  for (const Plan::Entry& entry : part) {
+    if (const Experts* experts = find_experts(entry);
+        experts != nullptr && experts->prefetches(rows, entry.runs_on_outputs)) {
+      pools.push_back(&experts->cache().value().pool());
+    }
+  }
+  return pools;
 }
 
 /// As it ends, each kernel carries on requesting `quota` bytes of weights from those of the op that
@@ -97,6 +113,19 @@ BlockConv bind_block_conv(const BlockConvOp& op, const Program& program,
            .accumulates = op.accumulates}};
 }
 
+Postbox lay_out_postbox(const WorkspaceSize& size, Arena& arena) {
+  const auto pin = [&]<typename Value>(Value*& values, std::size_t count) {
+    values = reinterpret_cast<Value*>(arena.pinned(count * sizeof(Value)));
+  };
+  Postbox postbox{.counts = arena.constant(std::vector<RequestCounts>(1)),
+                  .arrivals = arena.constant(std::vector<std::uint32_t>(1))};
+  pin(postbox.mailbox.header, 1);
+  pin(postbox.mailbox.routes, size.host_route_floats);
+  pin(postbox.mailbox.inputs, size.host_input_blocks);
+  pin(postbox.mailbox.results, size.host_result_floats);
+  return postbox;
+}
+
 Workspace lay_out(const WorkspaceSize& size, const StageLimits& limits, const Settings& settings,
                   Arena& arena) {
   Workspace workspace{
@@ -112,6 +141,9 @@ Workspace lay_out(const WorkspaceSize& size, const StageLimits& limits, const Se
       .addends = arena.scratch<float>(size.addend_floats),
       .mailboxes = {arena.scratch<float>(size.mailbox_floats), size.mailbox_floats},
   };
+  if (size.host_result_floats > 0) {
+    workspace.postbox = lay_out_postbox(size, arena);
+  }
   if (size.attention) {
     const std::size_t rows =
         limits.drafts ? max_decode_rows : std::min(limits.segments, max_decode_rows);
@@ -128,6 +160,7 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
            const Settings& settings, Arena& arena)
     : cache(stage_layout(program, range, options), options.limits, arena),
       activations(program.activations.size()) {
+  KAMERTON_ASSERT(options.streamed.empty() || options.cached.empty());  // Both need the landings.
   const StageLimits& limits = options.limits;
   const auto width = [&](ActivationId id) { return program.activations[id].width; };
   for (const ActivationId id : activations_of(program, present_ops(range, options))) {
@@ -154,7 +187,7 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
       continue;
     }
     if (options.is_streamed(index)) {
-      arena.begin_streamed();
+      begin_streamed(program, index, arena);
     }
     std::visit(
         Overloaded{
@@ -164,7 +197,7 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
               add(embed);
             },
             [&](const LinearOp& op) {
-              Linear linear(op, activations, is_spent(program, index, op.input), arena);
+              Linear linear(op, program, activations, is_spent(program, index, op.input), arena);
               linear.reserve(size, settings, most_rows);
               add(linear);
             },
@@ -194,9 +227,10 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
             },
             [&](const ExpertsOp& op) {
               const Experts experts(
-                  op, activations, program.used_experts(op.route),
-                  options.is_cached(index) ? std::optional(options.expert_slots) : std::nullopt,
-                  arena);
+                  op, activations,
+                  {program.used_experts(op.route), most_rows,
+                   options.is_cached(index) ? std::optional(options.expert_slots) : std::nullopt},
+                  settings, arena);
               experts.reserve(size, most_rows);
               add(experts);
             },
@@ -217,7 +251,10 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
             },
         },
         program.ops[index]);
-    entries.back().streamed = arena.end_streamed();
+    if (options.is_streamed(index)) {
+      std::ranges::copy(arena.end_streamed(), std::back_inserter(streamed.back().placements));
+      entries.back().group = static_cast<int>(streamed.size()) - 1;
+    }
   }
   first_weights.push_back(arena.use().weights);
   if (arena.weights() != nullptr) {
@@ -233,12 +270,42 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
   batch = arena.scratch(BatchBuffer::bytes(limits, vocabulary));
 }
 
+void Plan::begin_streamed(const Program& program, int index, Arena& arena) {
+  const auto layer_of = [&](int op) {
+    return std::ranges::upper_bound(program.layers, op, {}, &OpRange::end);
+  };
+  const bool experts = std::holds_alternative<ExpertsOp>(program.ops[index]);
+  if (streamed.empty() || experts || streamed.back().experts ||
+      layer_of(streamed.back().first_op) != layer_of(index)) {
+    streamed.push_back({.first_op = index, .experts = experts});
+    arena.next_landing();
+  }
+  arena.begin_streamed();
+}
+
+const HostedExperts* Plan::hosted_experts() const {
+  for (const Entry& entry : entries) {
+    if (const Experts* experts = find_experts(entry);
+        experts != nullptr && experts->hosted() != nullptr) {
+      return experts->hosted();
+    }
+  }
+  return nullptr;
+}
+
+bool Plan::needs_host(std::span<const Entry> part, const BatchShape& shape) {
+  return std::ranges::any_of(part, [&](const Entry& entry) {
+    const Experts* experts = find_experts(entry);
+    return entry.group ||
+           (experts != nullptr && experts->prefetches(shape.rows, entry.runs_on_outputs));
+  });
+}
+
 void Plan::load_experts(int device) const {
   std::vector<const ExpertCache*> caches;
   std::vector<Placement> placements;
   for (const Entry& entry : entries) {
-    const auto* experts = entry.op ? std::get_if<Experts>(&*entry.op) : nullptr;
-    if (experts != nullptr && experts->cache()) {
+    if (const Experts* experts = find_experts(entry); experts != nullptr && experts->cache()) {
       caches.push_back(&*experts->cache());
       std::ranges::copy(caches.back()->placements(), std::back_inserter(placements));
     }
@@ -271,6 +338,11 @@ std::vector<Pass> Plan::lower(std::span<const Entry> part, const BatchShape& sha
       context.stream.fill(std::as_writable_bytes(context.workspace.mailboxes), empty_mailbox_byte);
     });
   }
+  if (auto pools = pools_to_prefetch(part, shape.rows); !pools.empty()) {
+    passes.emplace_back([pools = std::move(pools), rows = shape.rows](const Context& context) {
+      context.prefetcher->begin(context.stream, pools, rows);
+    });
+  }
   mark();
   for (const Entry& entry : part) {
     const bool looks_ahead = (shape.rows == 1 || shape.decodes) && fusion == Fusion::fused;
@@ -283,10 +355,14 @@ std::vector<Pass> Plan::lower(std::span<const Entry> part, const BatchShape& sha
                             looks_ahead ? lookahead : Lookahead{},
                             passes};
     if (entry.op && lowering.rows > 0) {
-      if (!entry.streamed.empty()) {
-        lowering.add([&entry](const Context& context) {
-          context.stream.synchronize();  // The last streamed op's weights will be overwritten.
-          context.uploader->send(entry.streamed, false);
+      if (entry.group) {
+        // Smaller batches stream the dense matrices alone, so experts may never be asked for.
+        const int next = *entry.group + 1;
+        const bool sends_next = next < std::ssize(streamed) &&
+                                (!streamed[next].experts ||
+                                 std::ranges::count(part, std::optional(next), &Entry::group) > 0);
+        lowering.add([group = *entry.group, sends_next](const Context& context) {
+          context.streamer->acquire(context.stream, group, sends_next);
         });
       }
       std::visit([&](const auto& op) { op.lower(lowering); }, *entry.op);

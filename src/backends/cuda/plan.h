@@ -59,7 +59,7 @@ struct Plan {
     bool runs_on_outputs = false;
     Lookahead lookahead;
     Lookahead few_rows_lookahead;
-    std::vector<Placement> streamed;
+    std::optional<int> group;  ///< Of `streamed`.
   };
 
   /// With `apart`, no pass does the work of two ops, and the time is marked around each op.
@@ -71,6 +71,12 @@ struct Plan {
   /// Fills the caches of experts, and their pinned memory.
   void load_experts(int device) const;
 
+  /// The first that the CPU can run, if any.
+  [[nodiscard]] const HostedExperts* hosted_experts() const;
+
+  /// Whether the host works for such a batch between its launches, which a graph cannot hold.
+  [[nodiscard]] static bool needs_host(std::span<const Entry> part, const BatchShape& shape);
+
   /// Null unless the part ends in Select.
   [[nodiscard]] static const Selector* selector(std::span<const Entry> part);
 
@@ -81,11 +87,15 @@ struct Plan {
 
   CacheMemory cache;
   std::vector<Entry> entries;
+  std::vector<StreamedGroup> streamed;
   std::vector<float*> activations;  ///< Null where the stage has no use for one.
   Workspace workspace;
   Acceptor acceptor;
   int vocabulary = 0;  ///< 0 without a Select op.
   std::byte* batch = nullptr;
+
+ private:
+  void begin_streamed(const Program& program, int index, Arena& arena);
 };
 
 }  // namespace kamerton::cuda

@@ -31,13 +31,17 @@ DeviceBuffer allocate_device(std::size_t bytes) {
   return DeviceBuffer(static_cast<std::byte*>(address));
 }
 
-PinnedBuffer allocate_pinned(std::size_t bytes) {
-  void* address = nullptr;
-  if (const cudaError_t status = cudaMallocHost(&address, bytes); status != cudaSuccess) {
+void check_pinning(cudaError_t status, std::size_t bytes) {
+  if (status != cudaSuccess) {
     cudaGetLastError();
     throw ResourceError("CUDA cannot pin {} of the host's memory: {}", format_bytes(bytes),
                         cudaGetErrorString(status));
   }
+}
+
+PinnedBuffer allocate_pinned(std::size_t bytes) {
+  void* address = nullptr;
+  check_pinning(cudaMallocHost(&address, bytes), bytes);
   return PinnedBuffer(static_cast<std::byte*>(address));
 }
 
@@ -92,6 +96,11 @@ void Stream::copy_rows(void* to, std::size_t to_pitch, Rows from, std::size_t ro
 
 void Stream::record(const Event& event) {
   check(cudaEventRecord(event.get(), get()), "record an event");
+  fence();
+}
+
+void Stream::wait_for(const Event& event) {
+  check(cudaStreamWaitEvent(get(), event.get()), "wait for an event");
   fence();
 }
 

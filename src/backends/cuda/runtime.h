@@ -30,6 +30,9 @@ using PinnedBuffer = Owned<std::byte*, cudaFreeHost>;
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
+/// Throws ResourceError.
+void check_pinning(cudaError_t status, std::size_t bytes);
+
 DeviceBuffer allocate_device(std::size_t bytes);
 PinnedBuffer allocate_pinned(std::size_t bytes);
 Event create_event();
@@ -102,6 +105,8 @@ class Stream {
   void copy_rows(void* to, std::size_t to_pitch, Rows from, std::size_t row_bytes,
                  std::size_t rows);
   void record(const Event& event);
+  /// Holds its later work until the work before the event is done.
+  void wait_for(const Event& event);
   /// Records an event that can be timed, during a capture.
   void record_in_graph(const Event& event);
   void synchronize() const;

@@ -39,14 +39,14 @@ Candidates matvec_candidates(const Hardware& hardware) {
 }
 
 /// The device's own limit, and those of smaller cards.
-Candidates shared_candidates(const Hardware& hardware) {
+Choice shared_choice(const Hardware& hardware) {
   Candidates sizes{"all"};
   for (const int kibibytes : {99, 64}) {
     if (kibibytes * 1024 < hardware.block_shared_bytes) {
       sizes.push_back(std::to_string(kibibytes));
     }
   }
-  return sizes;
+  return {"cuda.shared_kib", "Shared memory that a block may use", sizes};
 }
 
 /// The same candidates, with number `usual` first.
@@ -92,20 +92,24 @@ Hardware restrict_hardware(Hardware hardware, const Picks& picks) {
 std::vector<Choice> kernel_choices(const Hardware& hardware) {
   using enum Course;
   const bool hopper = hardware.architecture >= 90;
+  // Two kernels share a multiprocessor only at the cost of their rings, unless it is this large.
+  const bool roomy = hopper && hardware.multiprocessor_shared_bytes >= 160 << 10;
   const bool wgmma = hardware.capability == 90 && !wgmma_shapes().empty();
   const bool int8_mma = hardware.instructions.int8_mma;
+  const bool fast_bytes = int8_mma || hardware.instructions.dot == Dot::dp4a;
   const bool f16_mma = hardware.instructions.f16_mma;
   return {
       {"cuda.graphs", "Replay decode steps as captured graphs", on_if(true), decode, true},
-      {"cuda.overlap", "Start each kernel before the last has ended", on_if(hopper), decode, true},
-      {"cuda.shared_kib", "Shared memory that a block may use", shared_candidates(hardware)},
+      {"cuda.overlap", "Start each kernel before the last has ended",
+       prefer(on_if(hopper), hopper && !roomy ? 1 : 0), decode, roomy},
       // Bulk copies win on whole models on Hopper, though a sample of layers can say otherwise.
       {"cuda.matvec", "How decode products load weights", matvec_candidates(hardware),
        wgmma ? none : decode},
       {"cuda.matvec_warps", "Warps in a block of a decode product",
-       prefer({"auto", "8", "12", "16"}, hopper ? 0 : 3), decode},
+       prefer({"auto", "8", "12", "16"}, roomy ? 0 : 3), decode},
       {"cuda.lookahead_mib", "Later weights that a decode kernel requests into L2 as it ends",
-       hopper ? Candidates{"4", "0", "2", "6"} : Candidates{"0", "1", "2", "4"}, decode},
+       hopper ? prefer({"0", "2", "4", "6"}, roomy ? 2 : 0) : Candidates{"0", "1", "2", "4"},
+       decode},
       {"cuda.split_blocks",
        "Decode attention blocks for each multiprocessor",
        {"1", "2"},
@@ -115,7 +119,7 @@ std::vector<Choice> kernel_choices(const Hardware& hardware) {
        {"512", "128", "256"},
        long_decode},
       {"cuda.prefill", "The kernel for large batches",
-       wgmma ? Candidates{"wgmma", "int8", "blas"} : prefer({"int8", "blas"}, int8_mma ? 0 : 1),
+       wgmma ? Candidates{"wgmma", "int8", "blas"} : prefer({"int8", "blas"}, fast_bytes ? 0 : 1),
        prompt, wgmma},
       {"cuda.gemm", "What multiplies float weights, and others for cuda.prefill=blas",
        prefer(gemm_names, f16_mma ? 0 : 2), f16_mma ? none : prompt},
@@ -130,6 +134,12 @@ std::vector<Choice> kernel_choices(const Hardware& hardware) {
        shape_candidates(int8_shapes()), small_batches, true},
       {"cuda.wgmma_tile", "Rows by tokens in a block of the wgmma kernel",
        shape_candidates(wgmma ? wgmma_shapes() : std::span<const BlockShape>()), long_prompt, true},
+      {"cuda.cpu_share",
+       "The percentage of the experts that miss the cache which the CPU runs",
+       {"auto", "0", "25", "50", "75", "100"}},
+      {"cuda.forced_misses",
+       "For benchmarks, the percentage of the cache's experts that count as missing",
+       {"0", "20", "50"}},
   };
 }
 
@@ -137,6 +147,7 @@ std::vector<Choice> kernel_choices(const Hardware& hardware) {
 
 std::vector<Choice> list_choices(const Hardware& hardware) {
   std::vector<Choice> choices = kernel_choices(restrict_hardware(hardware, {}));
+  choices.insert(choices.begin(), shared_choice(hardware));
   const auto instructions = instruction_choices(hardware.instructions);
   choices.insert(choices.begin(), instructions.begin(), instructions.end());
   return choices;
@@ -144,6 +155,11 @@ std::vector<Choice> list_choices(const Hardware& hardware) {
 
 Settings resolve_settings(const Hardware& hardware, const Picks& picks) {
   Settings settings{restrict_hardware(hardware, picks)};
+  const bool all_shared = picks.get(shared_choice(hardware)) == "all";
+  if (!all_shared) {
+    settings.hardware.block_shared_bytes = picks.get_number(shared_choice(hardware)) * 1024;
+    settings.hardware.multiprocessor_shared_bytes = settings.hardware.block_shared_bytes + 1024;
+  }
   const std::vector<Choice> choices = kernel_choices(settings.hardware);
   const auto text = [&](std::string_view name) {
     const auto choice = std::ranges::find(choices, "cuda." + std::string(name), &Choice::name);
@@ -152,11 +168,6 @@ Settings resolve_settings(const Hardware& hardware, const Picks& picks) {
   };
   const auto number = [&](std::string_view name) { return std::stoi(text(name)); };
 
-  const bool all_shared = text("shared_kib") == "all";
-  if (!all_shared) {
-    settings.hardware.block_shared_bytes = number("shared_kib") * 1024;
-    settings.hardware.multiprocessor_shared_bytes = settings.hardware.block_shared_bytes + 1024;
-  }
   settings.graphs = text("graphs") == "on";
   settings.overlap = text("overlap") == "on";
   settings.matvec = {.warps = text("matvec_warps") == "auto" ? 0 : number("matvec_warps"),
@@ -177,6 +188,10 @@ Settings resolve_settings(const Hardware& hardware, const Picks& picks) {
   settings.wgmma_attention = text("attention") == "wgmma" && all_shared;
   settings.int8_shape = find_shape(int8_shapes(), text("int8_tile"));
   settings.wgmma_shape = find_shape(wgmma_shapes(), text("wgmma_tile"));
+  if (text("cpu_share") != "auto") {
+    settings.cpu_share = number("cpu_share");
+  }
+  settings.forced_misses = number("forced_misses");
   return settings;
 }
 

@@ -30,6 +30,10 @@ struct Settings {
   /// Empty to choose by the shape of each product.
   std::optional<BlockShape> int8_shape;
   std::optional<BlockShape> wgmma_shape;
+  /// The percentage of the missing experts that the CPU runs. A stage measures it if it is empty.
+  std::optional<int> cpu_share;
+  int forced_misses = 0;            ///< See Fetch.
+  double bus_bytes_per_second = 0;  ///< Only for a stage that caches experts.
 };
 
 std::vector<Choice> list_choices(const Hardware& hardware);

@@ -6,6 +6,8 @@
 #include <map>
 #include <optional>
 
+#include "backends/cuda/host/expert_server.h"
+#include "backends/cuda/pinned_region.h"
 #include "backends/cuda/plan.h"
 #include "backends/cuda/results.h"
 #include "base/error.h"
@@ -48,7 +50,7 @@ struct Schedule {
 class CudaStage final : public Stage {
  public:
   CudaStage(int device, const Program& program, OpRange ops, const StageOptions& options,
-            const Settings& settings, DeviceBuffer memory, PinnedBuffer pinned, Arena& arena)
+            const Settings& settings, DeviceBuffer memory, PinnedRegion pinned, Arena& arena)
       : Stage(ops),
         device_(device),
         program_(program),
@@ -66,15 +68,17 @@ class CudaStage final : public Stage {
     if (plan_.workspace.blas != nullptr) {
       blas_.emplace(stream_, plan_.workspace.blas, settings.gemm == Gemm::pedantic);
     }
-    std::vector<Placement> streamed;
-    for (const Plan::Entry& entry : plan_.entries) {
-      streamed.insert(streamed.end(), entry.streamed.begin(), entry.streamed.end());
+    if (!plan_.streamed.empty()) {
+      streamer_.emplace(device, plan_.streamed);
     }
-    if (!streamed.empty()) {
-      uploader_.emplace(device, streamed);
+    if (!options.cached.empty()) {
+      prefetcher_.emplace(options.cached.size());
     }
     upload(device, arena);
     plan_.load_experts(device);
+    if (const HostedExperts* experts = plan_.hosted_experts()) {
+      start_server(*experts, options.threads);
+    }
   }
   CudaStage(const CudaStage&) = delete;
   CudaStage& operator=(const CudaStage&) = delete;
@@ -107,7 +111,8 @@ class CudaStage final : public Stage {
                          (packed.outputs == packed.rows || packed.outputs == 0);
     // A size is captured when it comes a second time, so sizes that a busy server only passes
     // through cost nothing.
-    const bool replayable = settings_.graphs && decodes && !streams(part);
+    const bool replayable =
+        settings_.graphs && decodes && !Plan::needs_host(entries(part), key.shape);
     if (const auto [cached, is_new] =
             replayable ? graphs_.try_emplace({key, number}) : std::pair(graphs_.end(), true);
         is_new) {
@@ -130,6 +135,9 @@ class CudaStage final : public Stage {
       await(lane.finished);
     } else {
       stream_.synchronize();
+      if (server_) {
+        server_->close();
+      }
     }
     if (++batches_ >= next_report_ && !followed) {
       next_report_ *= 2;
@@ -158,7 +166,7 @@ class CudaStage final : public Stage {
     };
     // As a graph, short ops are not timed waiting for the host to launch them.
     Graph graph;
-    if (streams(part)) {
+    if (Plan::needs_host(entries(part), shape_of(packed))) {
       enqueue_batch(&Stream::record);
     } else {
       graph = stream_.capture([&] { enqueue_batch(&Stream::record_in_graph); });
@@ -199,11 +207,15 @@ class CudaStage final : public Stage {
     return std::span(plan_.entries).subspan(part.begin - ops().begin, part.end - part.begin);
   }
 
-  /// A graph cannot hold the host's part in streaming.
-  [[nodiscard]] bool streams(OpRange part) const {
-    return uploader_ && std::ranges::any_of(entries(part), [](const Plan::Entry& entry) {
-             return !entry.streamed.empty();
-           });
+  /// The CPU and the bus share the misses so that they finish together.
+  void start_server(const HostedExperts& experts, const ThreadOptions& threads) {
+    server_.emplace(*find_tile_kernels(), plan_.workspace.postbox.mailbox,
+                    plan_beside_engine(threads));
+    if (!settings_.cpu_share) {
+      const double rate = server_->measure_rate(experts);
+      log::debug("the CPU runs CUDA{}'s experts at {:.1f} GB/s", device_, rate / 1e9);
+      settings_.cpu_share = static_cast<int>(100 * rate / (rate + settings_.bus_bytes_per_second));
+    }
   }
 
   void activate() const { check(cudaSetDevice(device_), "select a device"); }
@@ -242,6 +254,9 @@ class CudaStage final : public Stage {
   int next_lane() {
     KAMERTON_ASSERT(in_flight_ < queue_depth());
     activate();
+    if (server_) {
+      server_->open();
+    }
     if (in_flight_ > 0) {
       stream_.record(lanes_[oldest_lane_].finished);
     }
@@ -277,7 +292,8 @@ class CudaStage final : public Stage {
                     .settings = settings_,
                     .workspace = plan_.workspace,
                     .blas = blas_ ? &*blas_ : nullptr,
-                    .uploader = uploader_ ? &*uploader_ : nullptr,
+                    .streamer = streamer_ ? &*streamer_ : nullptr,
+                    .prefetcher = prefetcher_ ? &*prefetcher_ : nullptr,
                     .batch = batch,
                     .buffer = lane.buffer,
                     .results = lane.results.selected(),
@@ -299,7 +315,7 @@ class CudaStage final : public Stage {
   StageLimits limits_;
   Settings settings_;
   DeviceBuffer memory_;
-  PinnedBuffer pinned_;
+  PinnedRegion pinned_;
   Plan plan_;
   std::vector<Lane> lanes_;
   int oldest_lane_ = 0;
@@ -310,7 +326,9 @@ class CudaStage final : public Stage {
   Event accepted_ = create_event();
   Courier courier_;
   std::optional<Blas> blas_;
-  std::optional<Uploader> uploader_;
+  std::optional<Streamer> streamer_;
+  std::optional<Prefetcher> prefetcher_;
+  std::optional<ExpertServer> server_;
   std::list<Schedule> schedules_;  ///< The latest first.
   /// For batches that only decode. A graph holds the addresses of its lane.
   std::map<std::pair<ScheduleKey, int>, Graph> graphs_;
@@ -330,8 +348,8 @@ std::unique_ptr<Stage> make_stage(int device, const Program& program, OpRange op
   Arena sized;
   const Plan plan(program, ops, options, settings, sized);
   DeviceBuffer memory = allocate_device(sized.use().total());
-  PinnedBuffer pinned = sized.use().pinned > 0 ? allocate_pinned(sized.use().pinned) : nullptr;
-  Arena arena(memory.get(), pinned.get(), sized);
+  PinnedRegion pinned(sized.use().pinned);
+  Arena arena(memory.get(), pinned.data(), sized);
   return std::make_unique<CudaStage>(device, program, ops, options, settings, std::move(memory),
                                      std::move(pinned), arena);
 }

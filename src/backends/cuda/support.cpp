@@ -50,18 +50,7 @@ Obstacle check_counts(std::int64_t experts, int used) {
   return std::nullopt;
 }
 
-Obstacle check_route(const RouteOp& op) {
-  if (!op.bias.empty() || !op.expert_scales.empty()) {
-    return "a router can have no bias, and no scale for each expert";
-  }
-  return check_counts(op.router.rows(), op.used);
-}
-
 Obstacle check_experts(const ExpertsOp& op, int used) {
-  if (!op.gate_bias.empty() || !op.up_bias.empty() || !op.down_bias.empty() || op.clamped ||
-      op.nonlinearity != Nonlinearity::silu || op.output) {
-    return "experts must be plain SwiGLU, with no biases, and add to their input";
-  }
   for (const Tensor* tensor : {&op.gate, &op.up, &op.down}) {
     if (format_info(tensor->format).quantized && tensor->shape[1] % tile_rows != 0) {
       return fmt::format("a quantised expert's rows must be a multiple of {}, and {} has {}",
@@ -74,23 +63,21 @@ Obstacle check_experts(const ExpertsOp& op, int used) {
 }  // namespace
 
 Obstacle find_obstacle(const Program& program, const Op& op) {
-  return std::visit(Overloaded{
-                        [](const AttentionOp& attention) { return check_heads(attention); },
-                        [](const DeltaNetOp& delta) { return check_heads(delta); },
-                        [](const RouteOp& route) { return check_route(route); },
-                        [](const LinearOp& linear) {
-                          return unless(!linear.factors, "a product's result can have no factors");
-                        },
-                        [](const NormOp& norm) {
-                          return unless(norm.stretches == 1 || norm.accumulates,
-                                        "a norm over stretches of a row must add to its output");
-                        },
-                        [&](const ExpertsOp& experts) {
-                          return check_experts(experts, program.used_experts(experts.route));
-                        },
-                        [](const auto& /*of any shape*/) { return Obstacle(); },
-                    },
-                    op);
+  return std::visit(
+      Overloaded{
+          [](const AttentionOp& attention) { return check_heads(attention); },
+          [](const DeltaNetOp& delta) { return check_heads(delta); },
+          [](const RouteOp& route) { return check_counts(route.router.rows(), route.used); },
+          [](const NormOp& norm) {
+            return unless(norm.stretches == 1 || norm.accumulates,
+                          "a norm over stretches of a row must add to its output");
+          },
+          [&](const ExpertsOp& experts) {
+            return check_experts(experts, program.used_experts(experts.route));
+          },
+          [](const auto& /*of any shape*/) { return Obstacle(); },
+      },
+      op);
 }
 
 }  // namespace kamerton::cuda

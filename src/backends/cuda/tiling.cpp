@@ -63,13 +63,9 @@ std::optional<Tiling> search(const Hardware& hardware, const Problem& problem, O
   const bool int8 = layout == OperandLayout::int8;
   std::optional<Tiling> best;
   double least_cycles = 0;
-  const auto offered = int8 ? int8_shapes(problem.coded) : wgmma_shapes(problem.coded);
   for (const BlockShape shape : shapes) {
-    if (std::ranges::find(offered, shape) == offered.end()) {
-      continue;
-    }
-    if (int8 && (int8_stage_bytes(shape, problem.tile_bytes) > hardware.block_shared_bytes ||
-                 (shape.rows == large_int8_rows && hardware.architecture < 80))) {
+    if (int8 ? !int8_suits(hardware, shape, problem.tile_bytes, problem.coded)
+             : std::ranges::count(wgmma_shapes(problem.coded), shape) == 0) {
       continue;
     }
     for (int splits = 1; splits <= (int8 ? 1 : problem.most_splits); ++splits) {

@@ -20,6 +20,10 @@ struct WorkspaceSize {
   std::size_t low_floats = 0;
   std::size_t addend_floats = 0;
   std::size_t mailbox_floats = 0;  ///< These are not shared: each op adds its own.
+  // The CPU's mailbox.
+  std::size_t host_route_floats = 0;
+  std::size_t host_input_blocks = 0;
+  std::size_t host_result_floats = 0;
   bool blas = false;
   bool attention = false;
 };
@@ -38,6 +42,7 @@ struct Workspace {
   float* addends = nullptr;
   std::span<float> mailboxes;
   ExpertTally* expert_tally = nullptr;  ///< Null with no cache of experts.
+  Postbox postbox;                      ///< Empty unless the CPU can run some of them.
   SplitScratch split;
 };
 

@@ -1,7 +1,6 @@
 #include "engine/placement/cached_experts.h"
 
 #include <algorithm>
-#include <limits>
 #include <ranges>
 
 namespace kamerton {
@@ -9,15 +8,24 @@ namespace {
 
 /// Every step of a prompt fetches most of the experts that are not cached, however long it is.
 constexpr int long_step_rows = 4096;
-/// A cache with less than this share of the experts misses too often to beat the CPU.
-constexpr double least_share = 1.0 / 8;
 /// With this share, it gains little from taking in the experts of further layers.
 constexpr double ample_share = 2.0 / 3;
 
+/// What a cache needs to beat the CPU alone. Each rate lies midway between two kinds of bus, so
+/// that noise does not change the answer.
+struct Needs {
+  double bus_bytes_per_second = 0;
+  double share = 0;  ///< Of the experts.
+};
+/// If the CPU runs some misses, only a prompt's busier experts must cross: 8 lanes of PCIe 3 do.
+constexpr Needs needs_with_cpu{.bus_bytes_per_second = 4.5e9};
+constexpr Needs needs_alone{.bus_bytes_per_second = 9e9, .share = 1.0 / 8};
+
 struct CacheFit {
   Fit fit;
-  double share =
-      1;  ///< Of its experts, that the smallest cache holds. Negative if there is no room.
+  /// Of its experts, that the smallest cache holds. Negative if there is no room.
+  double share = 1;
+  bool has_spare_room = true;  ///< On each GPU, since the options bound its cache.
   bool can_pin = true;
 };
 
@@ -28,8 +36,8 @@ class CacheFitter {
       : program_(program), machine_(machine), options_(options), capacity_(capacity) {}
 
   /// A slot serves better than the same bytes of a layer's fixed experts, so it takes in layers
-  /// until the caches are ample or the host is full.
-  [[nodiscard]] std::optional<Fit> best(Split split) const {
+  /// until the caches are ample or at their bound, or the host is full.
+  [[nodiscard]] std::optional<Fit> best(Split split, double least_share) const {
     const bool chosen =
         options_.cpu_expert_layers || options_.gpu_layers || !split.further_expert_layers.empty();
     const int most = chosen ? split.cpu_expert_layers : count_units(program_) - 1;
@@ -39,21 +47,22 @@ class CacheFitter {
     };
     const int least = split.cpu_expert_layers;
     const auto counts = std::views::iota(least, most);
-    const int layers =
-        least + static_cast<int>(std::ranges::partition_point(
-                                     counts,
-                                     [&](int count) {
-                                       const CacheFit candidate = with_layers(count);
-                                       return candidate.can_pin && candidate.share < ample_share;
-                                     }) -
-                                 counts.begin());
+    const int layers = least + static_cast<int>(std::ranges::partition_point(
+                                                    counts,
+                                                    [&](int count) {
+                                                      const CacheFit candidate = with_layers(count);
+                                                      return candidate.can_pin &&
+                                                             candidate.share < ample_share &&
+                                                             !candidate.has_spare_room;
+                                                    }) -
+                                                counts.begin());
     CacheFit candidate = with_layers(layers);
     if (!candidate.can_pin && layers > least) {
       candidate = with_layers(layers - 1);
     }
-    const bool enough =
-        options_.expert_cache_bytes ? candidate.share > 0 : candidate.share >= least_share;
-    return candidate.can_pin && enough ? std::optional(std::move(candidate.fit)) : std::nullopt;
+    return candidate.can_pin && candidate.share >= least_share
+               ? std::optional(std::move(candidate.fit))
+               : std::nullopt;
   }
 
  private:
@@ -62,15 +71,15 @@ class CacheFitter {
     Placement& placement = candidate.fit.placement;
     std::uint64_t host_bytes = 0;
     for (StagePlan& stage : placement.stages) {
-      const auto device =
-          std::ranges::find(machine_.devices, stage.device) - machine_.devices.begin();
-      stage.free_bytes = machine_.free_bytes[device];
-      stage.memory = estimate(placement, stage);
-      host_bytes += device == 0 ? stage.memory.total() : stage.memory.pinned;
-      if (device > 0 && stage.memory.total() + options_.fit_margin > stage.free_bytes) {
+      stage.free_bytes = machine_.free_on(*stage.device);
+      stage.memory = stage.device->estimate(program_, stage.ops, placement.options_for(stage));
+      const bool on_host = stage.device == placement.host;
+      host_bytes += on_host ? stage.memory.total() : stage.memory.pinned;
+      if (!on_host && stage.memory.total() + options_.fit_margin > stage.free_bytes) {
         candidate.share = -1;
+        candidate.has_spare_room = false;
       } else if (!stage.cached.empty()) {
-        candidate.share = std::min(candidate.share, fill_cache(placement, stage));
+        fill_cache(stage, candidate);
       }
     }
     // Pinned memory cannot be swapped out, so the host keeps some for everything else.
@@ -78,22 +87,15 @@ class CacheFitter {
     return candidate;
   }
 
-  /// Gives the stage the slots that it has room for, and returns their share of its experts.
-  double fill_cache(const Placement& placement, StagePlan& stage) const {
+  /// Gives the stage the slots that it has room for.
+  void fill_cache(StagePlan& stage, CacheFit& candidate) const {
     std::uint64_t spare = stage.free_bytes - stage.memory.total() - options_.fit_margin;
     spare -= capacity_.caches_prompts ? spare / 16 : 0;  // For snapshots.
-    spare = std::min(spare, options_.expert_cache_bytes.value_or(spare));
-    const auto experts = static_cast<std::uint64_t>(
-        traits_of(program_.ops[stage.cached.front()]).tensors.front()->shape[2]);
-    stage.expert_slots = 1;
-    const std::uint64_t slot_bytes = estimate(placement, stage).total() - stage.memory.total();
-    stage.expert_slots = static_cast<int>(std::min(experts, spare / slot_bytes));
-    stage.memory = estimate(placement, stage);
-    return static_cast<double>(stage.expert_slots) / static_cast<double>(experts);
-  }
-
-  [[nodiscard]] MemoryUse estimate(const Placement& placement, const StagePlan& stage) const {
-    return stage.device->estimate(program_, stage.ops, placement.options_for(stage));
+    SlotBudget budget{.all = stage.memory.total() + spare};
+    budget.slots = options_.expert_cache_bytes.value_or(budget.slots);
+    candidate.has_spare_room &= budget.slots <= spare;
+    candidate.share = std::min(candidate.share,
+                               fill_expert_slots(program_, candidate.fit.placement, stage, budget));
   }
 
   const Program& program_;
@@ -102,17 +104,33 @@ class CacheFitter {
   const Capacity& capacity_;
 };
 
-/// Whether each GPU with layers can cache experts. Unless the user has asked for that, it must also
-/// fetch them about as fast as a CPU could multiply them.
-bool suits_devices(const Machine& machine, const EngineOptions& options, const Split& split) {
+/// The least share of the experts that is worth caching, unless a GPU with layers cannot cache any
+/// or has too slow a bus. The user can ask for a cache all the same.
+std::optional<double> find_least_share(const Program& program, const Machine& machine,
+                                       const EngineOptions& options, const Split& split) {
+  double share = 0;
   for (std::size_t index = 1; index < machine.devices.size(); ++index) {
     const Device& device = *machine.devices[index];
-    if (split.units[index] > 0 && (!device.info().caches_experts ||
-                                   (!options.expert_cache_bytes && !device.has_fast_bus()))) {
-      return false;
+    if (split.units[index] == 0) {
+      continue;
     }
+    if (!device.info().caches_experts) {
+      return std::nullopt;
+    }
+    if (options.expert_cache_bytes.value_or(0) > 0) {
+      continue;
+    }
+    const bool shares = std::ranges::all_of(program.ops, [&](const Op& op) {
+      const auto* experts = std::get_if<ExpertsOp>(&op);
+      return experts == nullptr || device.shares_misses(program, *experts, options.stage.picks);
+    });
+    const Needs needs = shares ? needs_with_cpu : needs_alone;
+    if (device.bus_bytes_per_second() < needs.bus_bytes_per_second) {
+      return std::nullopt;
+    }
+    share = std::max(share, needs.share);
   }
-  return true;
+  return share;
 }
 
 }  // namespace
@@ -129,7 +147,12 @@ std::optional<Fit> cache_experts(const Program& program, const Machine& machine,
                    });
       });
   if (plain.overfull || plain.split.units.front() > 0 || !leaves_experts || !options.stream ||
-      options.expert_cache_bytes == 0 || !suits_devices(machine, options, plain.split)) {
+      !plain.placement.stages.front().cached.empty()) {
+    return std::nullopt;
+  }
+  const std::optional<double> least_share =
+      find_least_share(program, machine, options, plain.split);
+  if (!least_share) {
     return std::nullopt;
   }
   // With the token table on a GPU too, one stage runs the whole step.
@@ -139,9 +162,10 @@ std::optional<Fit> cache_experts(const Program& program, const Machine& machine,
   split.streamer = std::nullopt;
   EngineOptions longer = options;
   longer.step_rows = options.step_rows > 0 ? options.step_rows : long_step_rows;
-  std::optional<Fit> fit = CacheFitter(program, machine, longer, capacity).best(split);
+  std::optional<Fit> fit =
+      CacheFitter(program, machine, longer, capacity).best(split, *least_share);
   if (!fit && options.step_rows == 0) {
-    fit = CacheFitter(program, machine, options, capacity).best(split);
+    fit = CacheFitter(program, machine, options, capacity).best(split, *least_share);
   }
   const auto caches = [](const StagePlan& stage) { return !stage.cached.empty(); };
   return fit && std::ranges::any_of(fit->placement.stages, caches) ? fit : std::nullopt;

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "engine/placement/overrides.h"
+#include "engine/placement/unloaded_experts.h"
 
 namespace kamerton {
 namespace {
@@ -27,6 +28,10 @@ bool has_tied_table(const Program& program) {
            return traits.tensor_use == TensorUse::product &&
                   traits.tensors.front()->bytes.data() == first.tensors.front()->bytes.data();
          });
+}
+
+bool overfills_host(const Fit& fit, const Machine& machine) {
+  return fit.overfull && fit.placement.stages[*fit.overfull].device == machine.devices.front();
 }
 
 /// How much stays on the host.
@@ -57,9 +62,11 @@ class Fitter {
       return descend(false);
     }
     Fit fit = descend(true);
-    const std::string obstacle = fit.overfull ? "there is no room to stage them" : second_copy(fit);
+    const std::string obstacle = fit.overfull && !overfills_host(fit, machine_)
+                                     ? "there is no room to stage them"
+                                     : second_copy(fit);
     if (obstacle.empty()) {
-      return fit;
+      return keep_caches_on_gpu(fit).value_or(fit);
     }
     fit = descend(false);
     fit.placement.warnings.push_back(
@@ -111,7 +118,7 @@ class Fitter {
     Fit fit;
     for (const Rung& rung : ladder()) {
       fit = weigh(share_out(rung, streams));
-      if (!fit.overfull || fit.placement.stages[*fit.overfull].device == machine_.devices.front()) {
+      if (!fit.overfull || overfills_host(fit, machine_)) {
         if (!options_.gpu_layers && targets() > 0 && rung.offloaded < units()) {
           fit.placement.warnings.push_back(fmt::format(
               "only {} of {} layers fit on {}; the rest run on the CPU. A smaller -c helps",
@@ -121,6 +128,30 @@ class Fitter {
       }
     }
     return fit;
+  }
+
+  /// Where whole layers are left on the host, their attention and mixers slow every prompt. So a
+  /// dense model leaves only their matrices, if up to a quarter more layers then make room.
+  [[nodiscard]] std::optional<Fit> keep_caches_on_gpu(const Fit& whole) const {
+    const int left = whole.split.units.front();
+    if (left == 0 || whole.overfull || options_.gpu_layers || targets() > 1 ||
+        has_experts(program_.ops)) {
+      return std::nullopt;
+    }
+    Split split = whole.split;
+    split.units = {0, units()};
+    split.cpu_matrix_layers = left;
+    for (; split.cpu_matrix_layers <= std::min(left + left / 4, units() - 1);
+         ++split.cpu_matrix_layers) {
+      if (Fit fit = weigh(split); !fit.overfull && second_copy(fit).empty()) {
+        fit.placement.warnings.push_back(fmt::format(
+            "the matrices of {} of {} layers do not fit on {}; the CPU multiplies them in "
+            "generation. A smaller -c helps",
+            split.cpu_matrix_layers, units() - 1, machine_.devices[main_device()]->info().name));
+        return fit;
+      }
+    }
+    return std::nullopt;
   }
 
   [[nodiscard]] Split share_out(const Rung& rung, bool streams) const {
@@ -193,10 +224,8 @@ class Fitter {
 
   /// What its device has free. Of the host's memory, it can have only what other stages leave.
   [[nodiscard]] std::uint64_t room_for(const Placement& placement, const StagePlan& stage) const {
-    const auto device =
-        std::ranges::find(machine_.devices, stage.device) - machine_.devices.begin();
     if (!uses_host_memory(stage)) {
-      return machine_.free_bytes[device];
+      return machine_.free_on(*stage.device);
     }
     std::uint64_t left = machine_.free_bytes.front();
     for (const StagePlan& other : placement.stages) {
@@ -204,7 +233,7 @@ class Fitter {
         left -= std::min(left, estimate(placement, other).total());
       }
     }
-    return std::min(left, machine_.free_bytes[device]);
+    return std::min(left, machine_.free_on(*stage.device));
   }
 
   [[nodiscard]] bool fits(const Split& split, int device) const {
@@ -234,7 +263,7 @@ class Fitter {
       bytes += streamed_bytes(program_, stage);
     }
     const StagePlan& host = fit.placement.stages.front();
-    if (bytes <= host.free_bytes - host.memory.total()) {
+    if (bytes == 0 || host.memory.total() + bytes <= host.free_bytes) {
       return {};
     }
     return fmt::format("that needs another {} of host memory", format_bytes(bytes));
@@ -263,13 +292,43 @@ Machine::Machine(const Device& host, std::span<const Device* const> targets)
   }
 }
 
+std::uint64_t Machine::free_on(const Device& device) const {
+  return free_bytes[std::ranges::find(devices, &device) - devices.begin()];
+}
+
 Fit find_fit(const Program& program, const Machine& machine, const EngineOptions& options,
              const Capacity& capacity) {
   const ExpertOverrides overrides = resolve_overrides(program, options.overrides);
-  Fit fit = Fitter(program, machine, options, capacity, overrides.cpu_layers).best();
+  const auto fit_whole = [&](const Capacity& wanted) {
+    return Fitter(program, machine, options, wanted, overrides.cpu_layers).best();
+  };
+  Fit fit = fit_whole(capacity);
+  if (overfills_host(fit, machine) &&
+      (!capacity.least_context ||
+       fit_whole(capacity.shortened(*capacity.least_context)).overfull)) {
+    fit = leave_experts_in_file(program, machine, options, capacity, fit).value_or(fit);
+  }
   std::vector<std::string>& warnings = fit.placement.warnings;
   warnings.insert(warnings.end(), overrides.warnings.begin(), overrides.warnings.end());
   return fit;
+}
+
+double fill_expert_slots(const Program& program, const Placement& placement, StagePlan& stage,
+                         const SlotBudget& budget) {
+  const auto estimate = [&](std::int64_t slots) {
+    stage.expert_slots = static_cast<int>(slots);
+    return stage.device->estimate(program, stage.ops, placement.options_for(stage));
+  };
+  const std::int64_t experts =
+      traits_of(program.ops[stage.cached.front()]).tensors.front()->shape[2];
+  // Memory is linear in the slots, but each also spares a GPU some room for misses.
+  const MemoryUse one = estimate(1);
+  const auto growth = static_cast<std::int64_t>(estimate(2).total() - one.total());
+  const auto spare = static_cast<std::int64_t>(budget.all - one.total());
+  const std::int64_t fitting = growth > 0 ? (spare + growth) / growth : experts;
+  const auto allowed = static_cast<std::int64_t>(budget.slots / one.experts);
+  stage.memory = estimate(std::clamp<std::int64_t>(std::min(fitting, allowed), 0, experts));
+  return static_cast<double>(stage.expert_slots) / static_cast<double>(experts);
 }
 
 std::uint64_t streamed_bytes(const Program& program, const StagePlan& stage) {

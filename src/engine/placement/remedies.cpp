@@ -54,10 +54,7 @@ std::string smaller_context(const Program& program, const Machine& machine,
   const int wanted = divide_up(capacity.context, page_tokens);
   const auto counts = std::views::iota(1, wanted);
   const auto too_many = std::ranges::partition_point(counts, [&](int pages) {
-    Capacity smaller = capacity;
-    smaller.context = pages * page_tokens;
-    smaller.pages = static_cast<int>((std::int64_t{capacity.pages} * pages + wanted - 1) / wanted);
-    return !find_fit(program, machine, options, smaller).overfull;
+    return !find_fit(program, machine, options, capacity.shortened(pages * page_tokens)).overfull;
   });
   const auto pages = static_cast<int>(too_many - counts.begin());
   return pages > 0

@@ -9,15 +9,24 @@
 namespace kamerton {
 namespace {
 
+bool reads_experts(const StagePlan& stage) {
+  return !stage.cached.empty() && stage.device->info().kind != DeviceKind::gpu;
+}
+
 /// "4 layers, experts of 9": the layers that a stage holds, and those of which it has only experts.
 std::string describe_share(const Program& program, const Placement& placement, int stage) {
   std::vector<bool> holds(program.ops.size());
   for (const StageRange& range : placement.routes.front().ranges) {
     std::fill(holds.begin() + range.ops.begin, holds.begin() + range.ops.end, range.stage == stage);
   }
-  int layers = 0;
+  const int divided = placement.cpu_matrix_layers;
+  const bool on_host = placement.stages[stage].device == placement.host;
+  if (divided > 0 && on_host) {
+    return fmt::format("matrices of {} layer{}", divided, divided == 1 ? "" : "s");
+  }
+  int layers = divided;
   int experts = 0;
-  for (const OpRange layer : program.layers) {
+  for (const OpRange layer : std::span(program.layers).subspan(divided)) {
     if (holds[layer.begin]) {
       ++layers;
     } else if (std::count(holds.begin() + layer.begin, holds.begin() + layer.end, true) > 0) {
@@ -42,13 +51,16 @@ std::string describe_share(const Program& program, const Placement& placement, i
 std::string summarize_plan(const Program& program, const Placement& placement) {
   if (placement.stages.size() == 1) {
     const StagePlan& stage = placement.stages.front();
-    return stage.device->info().name + (stage.cached.empty() ? "" : " (cached experts)");
+    return stage.device->info().name + (stage.cached.empty()   ? ""
+                                        : reads_experts(stage) ? " (experts read as needed)"
+                                                               : " (cached experts)");
   }
   std::string text;
   for (int index = 0; index < std::ssize(placement.stages); ++index) {
-    text += fmt::format("{}{} ({})", text.empty() ? "" : " + ",
-                        placement.stages[index].device->info().name,
-                        describe_share(program, placement, index));
+    const StagePlan& stage = placement.stages[index];
+    text += fmt::format("{}{} ({}{})", text.empty() ? "" : " + ", stage.device->info().name,
+                        describe_share(program, placement, index),
+                        reads_experts(stage) ? ", read as needed" : "");
   }
   return text;
 }
@@ -64,13 +76,13 @@ std::vector<std::string> format_plan(const Program& program, const Placement& pl
                     format_bytes(stage.memory.cache), format_bytes(stage.memory.scratch),
                     format_bytes(stage.free_bytes)));
     if (!stage.cached.empty()) {
-      lines.push_back(
-          fmt::format("{} caches {} of {} experts in each of {} layers, in {}; they all lie in {} "
-                      "of pinned memory",
-                      name, stage.expert_slots,
-                      traits_of(program.ops[stage.cached.front()]).tensors.front()->shape[2],
-                      stage.cached.size(), format_bytes(stage.memory.experts),
-                      format_bytes(stage.memory.pinned)));
+      lines.push_back(fmt::format(
+          "{} caches {} of {} experts in each of {} layers, in {}; {}", name, stage.expert_slots,
+          traits_of(program.ops[stage.cached.front()]).tensors.front()->shape[2],
+          stage.cached.size(), format_bytes(stage.memory.experts),
+          reads_experts(stage) ? "it reads the others from the file as needed"
+                               : fmt::format("they all lie in {} of pinned memory",
+                                             format_bytes(stage.memory.pinned))));
     }
     if (!stage.streamed.empty()) {
       const int first = placement.routes[1].min_rows;

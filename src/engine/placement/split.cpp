@@ -83,8 +83,10 @@ std::vector<OpPlacement> find_homes(const Program& program, const Split& split) 
       const bool cpu_experts = unit < split.cpu_expert_layers ||
                                std::ranges::binary_search(split.further_expert_layers, unit);
       for (int index = first_op(program, unit); index < first_op(program, unit + 1); ++index) {
-        const TensorUse use = traits_of(program.ops[index]).tensor_use;
+        const OpTraits traits = traits_of(program.ops[index]);
+        const TensorUse use = traits.tensor_use;
         const bool kept = (use == TensorUse::experts && cpu_experts) ||
+                          (traits.row_wise && unit < split.cpu_matrix_layers) ||
                           (use == TensorUse::lookup && split.cpu_table);
         placed[index].cached = kept && use == TensorUse::experts && split.caches_experts;
         placed[index].home = kept && !placed[index].cached ? 0 : device;
@@ -222,6 +224,7 @@ Placement lay_out(const Program& program, std::span<const Device* const> devices
     }
   }
   placement.routes = plan_routes(placed, stage_of, split.streamer.value_or(0));
+  placement.cpu_matrix_layers = split.cpu_matrix_layers;
   placement.tuned = options.tuned;
   placement.step_rows = step_rows(options, placement.uses_gpu());
   placement.options.limits = limits_for(program, capacity, placement.step_rows);

@@ -17,6 +17,8 @@ struct Split {
   /// Those experts only lie in the host's memory, and their layers' devices cache and multiply
   /// them.
   bool caches_experts = false;
+  /// Layers below this leave their matrices on the host, and only their caches on their devices.
+  int cpu_matrix_layers = 0;
   bool cpu_table = false;       ///< The token table stays on the host, not with the first layer.
   std::optional<int> streamer;  ///< The device that large batches send the host's matrices to.
 };

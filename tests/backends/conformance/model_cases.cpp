@@ -82,10 +82,12 @@ class ModelTrial {
       expect_near_reference("streamed, ", play_streamed(variant));
     }
     if (variant.device->info().caches_experts) {
-      for (const int slots : {0, 1, 3, 1000}) {
+      const Transcript all_kept = play(*variant.compile(program_, with_cached_experts(1000)));
+      expect_near_reference("cached experts, ", all_kept);
+      for (const int slots : {0, 1, 3}) {
         const auto cached = variant.compile(program_, with_cached_experts(slots));
-        expect_identical(fmt::format("{} slots of experts", slots), play(*cached), first);
-        expect_identical(fmt::format("{} warm slots of experts", slots), play(*cached), first);
+        expect_identical(fmt::format("{} slots of experts", slots), play(*cached), all_kept);
+        expect_identical(fmt::format("{} warm slots of experts", slots), play(*cached), all_kept);
       }
     }
     check_estimate(variant);

@@ -30,6 +30,34 @@ std::vector<float> run_batch(const StockTrial& trial, Stage& stage, int rows, in
   return read_rows(stage, trial.output, rows, trial.program.activations[trial.output].width);
 }
 
+Expected cycle(const Expected& stock, int stock_rows, int rows) {
+  return {stock.width, cycle(stock.values, stock_rows, rows), cycle(stock.noise, stock_rows, rows)};
+}
+
+/// A lone Experts op gives the same bits whatever its cache holds, cold or warm.
+void check_caches(const StockTrial& trial, const Variant& variant, int limit) {
+  constexpr int all = 1000;
+  std::map<int, std::vector<float>> first_results;
+  for (const int slots : {all, 0, 3}) {
+    StageOptions options = options_for_rows(limit);
+    options.cached = {0};
+    options.expert_slots = slots;
+    const auto stage = variant.compile(trial.program, options);
+    for (const int rows : trial.row_counts) {
+      const std::string what = fmt::format("{} rows with {} slots", rows, slots);
+      const std::vector<float> results = run_batch(trial, *stage, rows, limit);
+      if (slots == all) {
+        expect_close(what, results, cycle(trial.expected, trial.stock, rows));
+        first_results[rows] = results;
+      } else {
+        expect_equal(what, results, first_results[rows], trial.expected.width);
+        expect_equal(what + ", again", run_batch(trial, *stage, rows, limit), results,
+                     trial.expected.width);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<int> usual_row_counts(Size size) {
@@ -51,14 +79,17 @@ void StockTrial::check(const Variant& variant) const {
   for (const int rows : row_counts) {
     try {
       expect_close(fmt::format("{} rows", rows), run_batch(*this, *stage, rows, limit),
-                   {expected.width, cycle(expected.values, stock, rows),
-                    cycle(expected.noise, stock, rows)});
+                   cycle(expected, stock, rows));
     } catch (const Mismatch& mismatch) {
       failures += failures.empty() ? mismatch.what() : fmt::format(" +{}", rows);
     }
   }
   if (!failures.empty()) {
     throw Mismatch("{}", failures);
+  }
+  if (variant.device->info().caches_experts &&
+      std::holds_alternative<ExpertsOp>(program.ops.front())) {
+    check_caches(*this, variant, limit);
   }
 }
 

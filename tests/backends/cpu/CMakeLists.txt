@@ -9,6 +9,9 @@ kamerton_test(cpu
 
 get_target_property(instruction_sets kamerton_cpu KAMERTON_INSTRUCTION_SETS)
 list(REMOVE_ITEM instruction_sets portable neon)
+if(TARGET kamerton_cpu_avx2_tiles)
+  list(APPEND instruction_sets avx2_tiles)
+endif()
 foreach(isa IN LISTS instruction_sets)
   add_test(NAME cpu_kernel_symbols_${isa}
     COMMAND "${CMAKE_COMMAND}" "-DNM=${CMAKE_NM}" -DISA=${isa}

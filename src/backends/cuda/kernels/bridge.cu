@@ -73,7 +73,7 @@ __device__ void finish_product(const Bridge& bridge, std::size_t token, Share& s
     share.for_each([&](Piece& piece, int) {
 #pragma unroll
       for (float& value : piece.values) {
-        value = activate(product.nonlinearity, value);
+        value = activate(product, value);
       }
     });
   }

@@ -8,20 +8,22 @@
 
 namespace kamerton::cuda {
 
-__device__ inline float apply(Nonlinearity nonlinearity, float x) {
-  // Both are x times a sigmoid, since (1 + tanh(y)) / 2 = sigmoid(2y).
-  const float argument =
-      nonlinearity == Nonlinearity::silu ? x : x * (1.5957691F + 0.071354816F * x * x);
-  return __fdividef(x, 1 + __expf(-argument));
+__device__ inline float join(const Gating& gating, float gate, float up) {
+  return gating.join(gate, up, [](float x) { return fast_sigmoid(x); });
 }
 
-/// `apply`, for every nonlinearity.
-__device__ inline float activate(Nonlinearity nonlinearity, float x) {
-  return nonlinearity == Nonlinearity::gelu_erf ? x * normcdff(x) : apply(nonlinearity, x);
+/// `join`, for every nonlinearity.
+__device__ inline float activate(const Product& product, float gate, float up = 1) {
+  return product.nonlinearity == Nonlinearity::gelu_erf ? gate * normcdff(gate) * up
+                                                        : join(product.gating, gate, up);
 }
 
-__device__ inline float bias_of(const Part& part, int row) {
-  return part.bias != nullptr ? __ldg(part.bias + row) : 0;
+__device__ inline float bias_of(const Part& part, int row, int expert) {
+  return part.bias != nullptr ? __ldg(part.bias + expert * part.expert_biases + row) : 0;
+}
+
+__device__ inline int expert_of(const Product& product, int token) {
+  return product.experts != nullptr ? product.experts[token] : 0;
 }
 
 /// The row tiles that one block of a tensor-core kernel multiplies, in its `Tiles` slots.
@@ -69,9 +71,10 @@ class Band {
       return;
     }
     const bool has_lower = !product_.gated() && upper + 8 < part.matrix.rows;
-    const float upper_bias = bias_of(part, upper);
-    const float lower_bias = product_.gated() ? bias_of(product_.parts[1], upper)
-                             : has_lower      ? bias_of(part, upper + 8)
+    const int expert = expert_of(product_, tokens - 1);  // A block's tokens share it.
+    const float upper_bias = bias_of(part, upper, expert);
+    const float lower_bias = product_.gated() ? bias_of(product_.parts[1], upper, expert)
+                             : has_lower      ? bias_of(part, upper + 8, expert)
                                               : 0;
     const int own_token = first_token + lane_index() % 4 * 2;
     const std::size_t stride = product_.output_width;
@@ -80,31 +83,28 @@ class Band {
 #pragma unroll
       for (int i = 0; i < 2 * Groups; ++i) {
         const int token = i / 2 * 8 + i % 2;
-        if (own_token + token < tokens) {
-          function(i, output + token * stride, sums[i / 2][i % 2] + upper_bias,
-                   sums[i / 2][2 + i % 2] + lower_bias);
-        }
+        function(i, own_token + token < tokens, output + token * stride,
+                 sums[i / 2][i % 2] + upper_bias, sums[i / 2][2 + i % 2] + lower_bias);
       }
     };
 
     if (product_.gated()) {
-      for_each_token([&](int, float* address, float gate, float up) {
-        *address = apply(product_.nonlinearity, gate) * up;
+      const Gating gating = product_.gating;
+      for_each_token([&](int, bool exists, float* address, float gate, float up) {
+        store_if(exists, address, join(gating, gate, up));
       });
       return;
     }
     // All the loads come before any store, so that they overlap.
     float2 earlier[2 * Groups] = {};
     if (product_.epilogue == Epilogue::add) {
-      for_each_token([&](int i, const float* address, float, float) {
-        earlier[i] = {address[0], has_lower ? address[8] : 0};
+      for_each_token([&](int i, bool exists, const float* address, float, float) {
+        earlier[i] = {exists ? address[0] : 0, exists && has_lower ? address[8] : 0};
       });
     }
-    for_each_token([&](int i, float* address, float first, float second) {
-      address[0] = earlier[i].x + first;
-      if (has_lower) {
-        address[8] = earlier[i].y + second;
-      }
+    for_each_token([&](int i, bool exists, float* address, float first, float second) {
+      store_if(exists, address, earlier[i].x + first);
+      store_if(exists && has_lower, address + 8, earlier[i].y + second);
     });
   }
 

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(max_experts) sort_kernel(const SortArguments a
   const auto slot_of = [&](int chosen) {
     return arguments.slots != nullptr ? arguments.slots[chosen] : chosen;
   };
-  const int count = counts[expert];
+  const int count = counts[expert] > 0 && slot_of(expert) >= 0 ? counts[expert] : 0;
   const int first_row = scan_block(round_up(count, 8)).x;
   const int2 blocks = scan_block(divide_up(count, arguments.block_tokens));
   for (int block = 0; block * arguments.block_tokens < count; ++block) {
@@ -57,10 +57,13 @@ __global__ void __launch_bounds__(max_experts) sort_kernel(const SortArguments a
 #pragma unroll 4
   for (int pair = threadIdx.x; pair < arguments.pairs; pair += max_experts) {
     const int chosen = expert_of(pair);
-    const int row = atomicAdd(&counts[chosen], 1);
+    const int slot = slot_of(chosen);
+    const int row = slot >= 0 ? atomicAdd(&counts[chosen], 1) : -1;
     order.places[pair] = row;
-    order.row_tokens[row] = pair / choice.used;
-    order.row_experts[row] = slot_of(chosen);
+    if (row >= 0) {
+      order.row_tokens[row] = pair / choice.used;
+      order.row_experts[row] = slot;
+    }
   }
 }
 
@@ -68,8 +71,9 @@ struct CombineArguments {
   ExpertChoice choice;
   const int* places;
   const float* results;
-  float* residual;
+  float* output;
   int width;
+  bool accumulates;
 };
 
 constexpr int combine_threads = 128;
@@ -83,17 +87,17 @@ __global__ void combine_kernel(const CombineArguments arguments) {
   };
   start_next_kernel();
   await_inputs();
-  Piece sum = load(arguments.residual, token);
+  Piece sum = arguments.accumulates ? load(arguments.output, token) : Piece{};
   if (choice.shared != nullptr) {
     sum.add(load(choice.shared, token), choice.weight(token, choice.used));
   }
 #pragma unroll 4
   for (int rank = 0; rank < choice.used; ++rank) {
-    sum.add(load(arguments.results, arguments.places[token * choice.used + rank]),
-            choice.weight(token, rank));
+    if (const int row = arguments.places[token * choice.used + rank]; row >= 0) {
+      sum.add(load(arguments.results, row), choice.weight(token, rank));
+    }
   }
-  sum.store(arguments.residual + std::size_t{blockIdx.x} * arguments.width, column,
-            arguments.width);
+  sum.store(arguments.output + std::size_t{blockIdx.x} * arguments.width, column, arguments.width);
 }
 
 }  // namespace
@@ -105,10 +109,11 @@ void sort_by_expert(Stream& stream, const ExpertChoice& choice, int tokens, int 
 }
 
 void combine_experts(Stream& stream, const ExpertChoice& choice, int tokens, const int* places,
-                     const float* results, const Input& residual) {
-  const dim3 grid(tokens, divide_up(residual.width, combine_threads * 8));
-  stream.launch(combine_kernel, {grid, combine_threads},
-                {choice, places, results, residual.rows, residual.width});
+                     const float* results, const Product& down) {
+  const dim3 grid(tokens, divide_up(down.output_width, combine_threads * 8));
+  stream.launch(
+      combine_kernel, {grid, combine_threads},
+      {choice, places, results, down.output, down.output_width, down.epilogue == Epilogue::add});
 }
 
 }  // namespace kamerton::cuda

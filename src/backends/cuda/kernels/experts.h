@@ -14,7 +14,10 @@ struct Router {
   Input input;  ///< Its norm's weights are folded into the matrix.
   /// [experts + 1][padded_width]. The last row is the shared expert's gate.
   const float* matrix = nullptr;
+  // Each is null, or has a value for each expert.
+  const float* bias = nullptr;
   const float* choice_bias = nullptr;
+  const float* expert_scales = nullptr;
   int experts = 0;
   int used = 0;
   RouteScores scores = RouteScores::softmax;
@@ -61,7 +64,7 @@ struct ExpertOrder {
     return pairs < experts ? pairs : (pairs - experts) / block_tokens + experts;
   }
 
-  int* places = nullptr;       ///< Each pair's row.
+  int* places = nullptr;       ///< Each pair's row, or -1 if it is left out.
   int* row_tokens = nullptr;   ///< Each row's token, or -1 for padding.
   int* row_experts = nullptr;  ///< The same for its expert.
   TokenBlock* blocks = nullptr;
@@ -69,13 +72,14 @@ struct ExpertOrder {
 };
 
 /// Also cuts each expert's rows into blocks of up to `block_tokens`. Unless `slots` is null,
-/// the order names each expert by its element of that.
+/// the order names each expert by its element of that, and leaves out those whose element is
+/// negative.
 void sort_by_expert(Stream& stream, const ExpertChoice& choice, int tokens, int experts,
                     int block_tokens, const ExpertOrder& order, const int* slots);
 
-/// Adds the weighted results, which are in sorted rows, and the shared expert's to each token's
-/// row.
+/// Sums each token's weighted results, which are in sorted rows, and the shared expert's. The sums
+/// go where the down product's epilogue would put them.
 void combine_experts(Stream& stream, const ExpertChoice& choice, int tokens, const int* places,
-                     const float* results, const Input& residual);
+                     const float* results, const Product& down);
 
 }  // namespace kamerton::cuda

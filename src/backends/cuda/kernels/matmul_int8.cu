@@ -44,7 +44,8 @@ struct Config {
 
 using Configs = std::tuple<Config<2, 1, 1, 1>, Config<2, 1, 1, 2>, Config<2, 1, 1, 4>,
                            Config<4, 1, 1, 4>, Config<4, 2, 2, 4>>;
-using CodedConfigs = std::tuple<Config<2, 1, 1, 1>, Config<4, 2, 2, 4>>;
+/// For coded formats, and for dot products.
+using FewConfigs = std::tuple<Config<2, 1, 1, 1>, Config<4, 2, 2, 4>>;
 
 struct Arguments {
   Operand operand;
@@ -60,7 +61,7 @@ struct WarpRole {
   int column_rank = warp_index() / (Shape::row_warps * Shape::token_warps);
 };
 
-template <typename Shape, typename Block>
+template <typename Shape, typename Block, ByteUnit Unit>
 __device__ void accumulate(float (&sums)[Shape::fragments][Shape::groups][4],
                            const Arguments& arguments, const Band<Shape::band_tiles>& band,
                            const TokenBlock& tokens, std::byte* ring) {
@@ -114,11 +115,14 @@ __device__ void accumulate(float (&sums)[Shape::fragments][Shape::groups][4],
 #pragma unroll 1
     for (int quad = role.column_rank; quad < quads; quad += Shape::column_warps) {
       const std::byte* groups = ring + (stage * stage_tiles + quad / 2) * pitch;
-      QuadWeights<Block, Shape::fragments> weights(band, groups + Shape::operand_bytes,
-                                                   role.first_fragment, quad % 2);
-      weights.template multiply<Int8Layout::group_bytes>(
-          sums,
-          groups + role.first_group * Int8Layout::group_bytes + quad % 2 * Int8Layout::quad_bytes);
+      const std::byte* tiles = groups + Shape::operand_bytes;
+      const std::byte* inputs =
+          groups + role.first_group * Int8Layout::group_bytes + quad % 2 * Int8Layout::quad_bytes;
+      QuadWeights<Block, Shape::fragments, Unit>(band, tiles, role.first_fragment, quad % 2)
+          .template multiply<Int8Layout::group_bytes>(sums, inputs);
+      if (quad % 2 == 0) {
+        add_offsets<Block, Int8Layout::group_bytes>(sums, band, tiles, role.first_fragment, inputs);
+      }
     }
     __syncthreads();
     request_weights(step + stages, stage);
@@ -127,9 +131,8 @@ __device__ void accumulate(float (&sums)[Shape::fragments][Shape::groups][4],
   }
 }
 
-template <typename Shape, typename Formats>
-__global__ void __launch_bounds__(threads, 2)
-    multiply_int8_kernel(const __grid_constant__ Arguments arguments) {
+template <typename Shape, typename Formats, ByteUnit Unit>
+__device__ __forceinline__ void multiply_block(const Arguments& arguments) {
   extern __shared__ __align__(16) std::byte shared[];
   start_next_kernel();
   // Neighbouring blocks share their weights.
@@ -144,7 +147,7 @@ __global__ void __launch_bounds__(threads, 2)
 
   float sums[Shape::fragments][Shape::groups][4] = {};
   with_format(Formats{}, band.format(), [&]<typename Block>(Block) {
-    accumulate<Shape, Block>(sums, arguments, band, tokens, shared);
+    accumulate<Shape, Block, Unit>(sums, arguments, band, tokens, shared);
   });
 
   if constexpr (Shape::column_warps > 1) {
@@ -179,37 +182,73 @@ __global__ void __launch_bounds__(threads, 2)
   }
 }
 
+template <typename Shape, typename Formats>
+__global__ void __launch_bounds__(threads, 2)
+    multiply_int8_kernel(const __grid_constant__ Arguments arguments) {
+  multiply_block<Shape, Formats, ByteUnit::tensor_cores>(arguments);
+}
+
+/// Only a card that avoids an instruction runs it, and such a card runs the PTX.
+template <typename Shape, typename Formats>
+__global__ void __launch_bounds__(threads, 2)
+    multiply_dots_kernel(const __grid_constant__ Arguments arguments) {
+#ifdef KAMERTON_MAY_LOSE_FMA
+  multiply_block<Shape, Formats, ByteUnit::dot_products>(arguments);
+#else
+  __trap();
+#endif
+}
+
+int stage_bytes_of(BlockShape shape, int tile_bytes) {
+  int bytes = 0;
+  with_config<Configs>(shape, [&](auto config) { bytes = config.stage_bytes(tile_bytes); });
+  return bytes;
+}
+
 }  // namespace
 
-std::span<const BlockShape> int8_shapes(bool coded) {
+std::span<const BlockShape> int8_shapes() {
   static const auto all = [] {
     std::vector shapes(shapes_of<Configs>().begin(), shapes_of<Configs>().end());
     shapes.insert(shapes.end(), large_int8_shapes().begin(), large_int8_shapes().end());
     return shapes;
   }();
-  return coded ? shapes_of<CodedConfigs>() : all;
+  return all;
 }
 
-int int8_stage_bytes(BlockShape shape, int tile_bytes) {
-  int bytes = large_int8_shared_bytes(shape, tile_bytes);
-  with_config<Configs>(shape, [&](auto config) { bytes = config.stage_bytes(tile_bytes); });
-  return bytes;
+bool int8_suits(const Hardware& hardware, BlockShape shape, int tile_bytes, bool coded) {
+  if ((coded || !hardware.instructions.int8_mma) &&
+      std::ranges::count(shapes_of<FewConfigs>(), shape) == 0) {
+    return false;
+  }
+  return shape.rows == large_int8_rows
+             ? large_int8_suits(hardware, shape, tile_bytes)
+             : stage_bytes_of(shape, tile_bytes) <= hardware.block_shared_bytes;
 }
 
 void multiply_int8(Stream& stream, const Hardware& hardware, BlockShape shape,
                    const Operand& operand, const Product& product) {
   if (shape.rows == large_int8_rows) {
-    multiply_int8_large(stream, shape, operand, product);
+    multiply_int8_large(stream, hardware, shape, operand, product);
     return;
   }
   const int blocks = product.bands(shape.rows / tile_rows) * operand.most_blocks(shape.tokens);
-  const int stage_bytes = int8_stage_bytes(shape, product.largest_tile_bytes());
+  const int stage_bytes = stage_bytes_of(shape, product.largest_tile_bytes());
   // Two resident blocks hide each other's barriers, which is worth more than a deeper ring.
   const int stages = std::clamp(hardware.half_shared_bytes() / stage_bytes, 1, max_copy_stages);
-  with_kernel<Configs, CodedConfigs>(shape, product, [&](auto config, auto formats) {
-    stream.launch(multiply_int8_kernel<decltype(config), decltype(formats)>,
-                  {dim3(blocks), threads, stages * stage_bytes}, {operand, product, stages});
-  });
+  const auto launch = [&](void (*kernel)(Arguments)) {
+    stream.launch(kernel, {dim3(blocks), threads, stages * stage_bytes},
+                  {operand, product, stages});
+  };
+  if (hardware.instructions.int8_mma) {
+    with_kernel<Configs, FewConfigs>(shape, product, [&](auto config, auto formats) {
+      launch(multiply_int8_kernel<decltype(config), decltype(formats)>);
+    });
+  } else {
+    with_kernel<FewConfigs, FewConfigs>(shape, product, [&](auto config, auto formats) {
+      launch(multiply_dots_kernel<decltype(config), decltype(formats)>);
+    });
+  }
 }
 
 }  // namespace kamerton::cuda

@@ -15,15 +15,6 @@ constexpr int padded_width(int columns) {
   return round_up(columns, 8);
 }
 
-/// A tile of a scaled format ends with its matrix's scale, in a sector of its own.
-inline constexpr int tile_scale_bytes = 32;
-
-inline int tile_bytes_of(WeightFormat format) {
-  const FormatInfo& info = format_info(format);
-  return tile_rows * static_cast<int>(packed_bytes(info.held_as, tile_columns)) +
-         (info.scaled ? tile_scale_bytes : 0);
-}
-
 /// Weights on the device: the one copy that decode, batches, prefill and Embed all read.
 ///
 /// A quantised matrix is [row tile][column tile] of the tiles in tile.cuh, padded with zeros. A

@@ -63,9 +63,15 @@ __device__ QuadSum<Block> dot_quad(const Quad<Block>& quad, const std::byte* byt
   return total;
 }
 
+/// What an expert's sums start from.
+struct WeightedBias {
+  const float* values = nullptr;  ///< Null, or from the first row of a warp's run.
+  float weight = 0;
+};
+
 template <typename Block, typename Tiles>
 __device__ void multiply_run(const Arguments& arguments, Run run, Tiles& tiles,
-                             const SharedInput& input, float* partials) {
+                             const SharedInput& input, WeightedBias bias, float* partials) {
   constexpr int tile_bytes = Tile<Block>::bytes;
   const int quad_index = lane_index() / tile_rows;
   const int row = lane_index() % tile_rows;
@@ -75,6 +81,10 @@ __device__ void multiply_run(const Arguments& arguments, Run run, Tiles& tiles,
     const std::byte* bytes = input.bytes + first_block * 32;
     const auto* scales = reinterpret_cast<const float4*>(input.scales + first_block);
     float sum = 0;
+    if (bias.values != nullptr) {
+      sum = first_block == 0 ? __fmul_rn(bias.values[row], bias.weight) : 0;
+      bias.values += tile_rows;
+    }
 #pragma unroll 1
     for (int tile = 0; tile < row_count; ++tile) {
       const Quad<Block> quad(tiles.template open<tile_bytes>(), row, quad_index);
@@ -86,6 +96,45 @@ __device__ void multiply_run(const Arguments& arguments, Run run, Tiles& tiles,
     partials[run.partials + row] = sum + __shfl_xor_sync(all_lanes, sum, tile_rows);
     run.end_row(row_count);
   }
+}
+
+__device__ void skip_run(const Arguments& arguments, Run run, float* partials) {
+  for (; run.count > 0; run.end_row(run.tiles_in_row(arguments))) {
+    partials[run.partials + lane_index() % tile_rows] = 0;
+  }
+}
+
+__device__ void await_answer(const HostResults& host) {
+  RequestCounts& counts = *host.counts;
+  const uint32_t asked = __ldcg(&counts.asked);
+  if (atomicExch(&counts.watched, asked) != asked) {
+    while (load_flag<Scope::system>(host.answered) != asked) {
+    }
+    store_flag<Scope::device>(&counts.answered, asked);
+  }
+  while (load_flag<Scope::device>(&counts.answered) != asked) {
+  }
+}
+
+/// The whole block waits for the CPU. A team that has skipped its expert for that then takes the
+/// CPU's sums as its first partial ones.
+__device__ void collect_from_host(const Arguments& arguments, const Assignment& work, int token,
+                                  int team, bool wanted, float* partials) {
+  const HostResults& host = arguments.choice.host;
+  if (threadIdx.x == 0) {
+    await_answer(host);
+  }
+  __syncthreads();
+  const int team_threads = arguments.team_warps.value() * warp_size;
+  const float* results = host.results + work.first_tile * tile_rows +
+                         (token * arguments.teams + team) * work.part.matrix.rows;
+#pragma unroll 4
+  for (int row = threadIdx.x - team * team_threads; wanted && row < work.rows;
+       row += team_threads) {
+    partials[team * arguments.team_partials + first_partial(arguments, work, row)] =
+        __ldcv(results + row);
+  }
+  __syncthreads();
 }
 
 /// What a kernel can do beside a plain product. A small model's step is mostly the kernels' first
@@ -150,10 +199,24 @@ __global__ void __launch_bounds__((Kind == Extras::adapters ? 2 * 14 : matvec_wa
   }
   const Run run(arguments, work, warp);
   int expert = 0;
+  bool awaits_host = false;
+  WeightedBias bias;
   if (routed) {
     // Past L1, which can hold an earlier layer's choice until this kernel has awaited its input.
-    const float index = __ldcg(arguments.choice.row(token) + (gated ? work.rank : run.team));
-    expert = __shfl_sync(all_lanes, static_cast<int>(index), 0);
+    const ExpertChoice& choice = arguments.choice;
+    const float* route = choice.row(token);
+    const auto chosen = static_cast<int>(__ldcg(route + min(lane_index(), choice.used - 1)));
+    expert = __shfl_sync(all_lanes, chosen, gated ? work.rank : run.team);
+    awaits_host = !gated && __any_sync(all_lanes, chosen == ExpertChoice::on_host);
+    if (gated ? expert < 0 : __all_sync(all_lanes, chosen == ExpertChoice::left_out)) {
+      await_inputs();
+      return;
+    }
+    if (!gated && work.part.bias != nullptr && expert >= 0) {
+      const int first_tile = work.first_tile + arguments.column_tiles.divide(run.start);
+      bias = {work.part.bias + expert * work.part.expert_biases + first_tile * tile_rows,
+              __ldcg(route + choice.used + run.team)};
+    }
   }
   TileStream<Loads> tiles(find_tiles(arguments, work, run, expert, shared, warp));
 
@@ -180,17 +243,26 @@ __global__ void __launch_bounds__((Kind == Extras::adapters ? 2 * 14 : matvec_wa
   }
   const bool finishes = warp * warp_size < work.rows;
   const Output<experts> first_output =
-      finishes ? Output<experts>(arguments, work, token, threadIdx.x) : Output<experts>(arguments);
+      finishes ? Output<experts>(arguments, work, token, threadIdx.x, expert)
+               : Output<experts>(arguments);
   const int first_column = experts ? run.team * arguments.team_columns : 0;
-  with_format(Formats{}, work.part.matrix.format, [&]<typename Block>(Block) {
-    multiply_run<Block>(arguments, run, tiles,
-                        {input.bytes + first_column, input.scales + first_column / 32}, partials);
-  });
+  if (expert < 0) {
+    skip_run(arguments, run, partials);
+  } else {
+    with_format(Formats{}, work.part.matrix.format, [&]<typename Block>(Block) {
+      multiply_run<Block>(arguments, run, tiles,
+                          {input.bytes + first_column, input.scales + first_column / 32}, bias,
+                          partials);
+    });
+  }
   if (!experts || token + 1 == gridDim.y) {
     prefetch_share(arguments.lookahead, blockIdx.x * warps + warp,
                    arguments.working_blocks * warps);
   }
   __syncthreads();
+  if (awaits_host) {
+    collect_from_host(arguments, work, token, run.team, expert == ExpertChoice::on_host, partials);
+  }
 
   if (threadIdx.x < work.rows) {
     const float factor = input_factor(source, header.squares);
@@ -205,7 +277,8 @@ __global__ void __launch_bounds__((Kind == Extras::adapters ? 2 * 14 : matvec_wa
     first_output.finish(partials, factor, addends_of(threadIdx.x));
 #pragma unroll 1
     for (int row = threadIdx.x + threads; row < work.rows; row += threads) {
-      Output<experts>(arguments, work, token, row).finish(partials, factor, addends_of(row));
+      Output<experts>(arguments, work, token, row, expert)
+          .finish(partials, factor, addends_of(row));
     }
   }
 }
@@ -319,6 +392,13 @@ void multiply_vector(Stream& stream, const Hardware& hardware, const MatvecTunin
                      const Rider& rider, const ExpertChoice& choice, int tokens) {
   const matvec::Division division(hardware, tuning, input, product, choice);
   matvec::launch(stream, hardware, tuning, division, division.arguments(lookahead, rider), tokens);
+}
+
+MatvecShares find_shares(const Hardware& hardware, const MatvecTuning& tuning, const Input& input,
+                         const Product& product, const ExpertChoice& choice) {
+  const matvec::Division division(hardware, tuning, input, product, choice);
+  const MatvecPlan::Share& share = division.plan.shares.front();
+  return {division.threads(), {share.band_tiles, share.run_tiles}};
 }
 
 void multiply_adapted_vector(Stream& stream, const Hardware& hardware, const MatvecTuning& tuning,

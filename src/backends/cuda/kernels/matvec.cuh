@@ -14,9 +14,9 @@
 
 /// What the products of decode share: matvec.cu for one token, and matvec_rows.cu for a few.
 ///
-/// The two must give the same bits. Sums of bytes are exact however they are made, so it is enough
-/// that both share out the tiles alike, and that all their float arithmetic is here. It uses
-/// intrinsics, which the compiler never contracts.
+/// The two must give the same bits, and so must host/tile_product.cpp for experts. Sums of bytes
+/// are exact however they are made, so it is enough that both share out the tiles alike, and that
+/// all their float arithmetic is here. It uses intrinsics, which the compiler never contracts.
 namespace kamerton::cuda::matvec {
 
 /// Divides numbers below a million in three instructions.
@@ -237,7 +237,7 @@ __device__ inline TileRun find_tiles(const Arguments& arguments, const Assignmen
   const Part& part =
       arguments.product.parts[arguments.product.gated() ? run.team : work.part_index];
   return {part.matrix.tile(work.first_tile, run.start) + expert * part.expert_bytes,
-          run.count,
+          expert >= 0 ? run.count : 0,
           part.matrix.tile_bytes,
           shared + arguments.rings_offset + warp * arguments.ring_bytes,
           at<Header>(shared, 0).barriers[warp],
@@ -257,30 +257,38 @@ __device__ inline float2 load_addends(const Product& product, const Assignment& 
   return {first[0], first[second]};
 }
 
+/// Where a team's first partial sum for a row of the block lies. Those of later warps follow, a
+/// tile's rows apart.
+__device__ inline int first_partial(const Arguments& arguments, const Assignment& work, int row) {
+  return row + work.sharing.run_tiles.divide(row / tile_rows * arguments.column_tiles.value()) *
+                   tile_rows;
+}
+
 /// One output. All that does not depend on the partial sums is fetched when it is made. Without
-/// `Routed`, there must be no choice of experts.
+/// `Routed`, there must be no choice of experts. `expert` is a gate's.
 template <bool Routed>
 class Output {
  public:
   __device__ explicit Output(const Arguments& arguments) : arguments_(arguments) {}
-  __device__ Output(const Arguments& arguments, const Assignment& work, int token, int row)
+  __device__ Output(const Arguments& arguments, const Assignment& work, int token, int row,
+                    int expert = 0)
       : arguments_(arguments) {
     const Product& product = arguments.product;
     const ExpertChoice& choice = arguments.choice;
     const int matrix_row = work.first_tile * tile_rows + min(row, work.rows - 1);
-    const int first = row / tile_rows * arguments.column_tiles.value();
-    const int first_warp = work.sharing.run_tiles.divide(first);
-    first_partial_ = row + first_warp * tile_rows;
-    last_partial_ =
-        work.sharing.run_tiles.divide(first + arguments.column_tiles.value() - 1) - first_warp;
+    const bool routed = Routed && choice.route != nullptr;
+    const int last_tile = (row / tile_rows + 1) * arguments.column_tiles.value() - 1;
+    first_partial_ = first_partial(arguments, work, row);
+    last_partial_ = work.sharing.run_tiles.divide(last_tile) - (first_partial_ - row) / tile_rows;
     index_ = token * arguments.token_outputs + (Routed ? work.rank * product.output_width : 0) +
              work.part.first_output + matrix_row;
-    bias_ = bias_of(work.part, matrix_row);
+    // In a sum of experts, each team has started from its own bias.
+    bias_ = routed && !product.gated() ? 0 : bias_of(work.part, matrix_row, expert);
     if (product.gated()) {
-      other_ = bias_of(product.parts[1], matrix_row);
-      weight_ = Routed && choice.route != nullptr ? choice.weight(token, work.rank) : 1;
-    } else if (product.epilogue == Epilogue::add && row < work.rows) {
-      other_ = product.output[index_];
+      other_ = bias_of(product.parts[1], matrix_row, expert);
+      weight_ = routed ? choice.weight(token, work.rank) : 1;
+    } else if (row < work.rows) {
+      other_ = product.epilogue == Epilogue::add ? product.output[index_] : 0;
       if (Routed && choice.shared != nullptr) {
         bias_ = choice.shared[index_];
         weight_ = choice.weight(token, choice.used);
@@ -294,8 +302,10 @@ class Output {
     float sum = sum_team(partials, 0) + addends.x;
     if (product.gated()) {
       const float up = __fmaf_rn(sum_team(partials, 1) + addends.y, factor, other_);
-      product.output[index_] =
-          apply(product.nonlinearity, __fmaf_rn(sum, factor, bias_)) * up * weight_;
+      const float gate = __fmaf_rn(sum, factor, bias_);
+      product.output[index_] = Routed && arguments_.choice.route != nullptr
+                                   ? product.gating.join_exactly(gate, up) * weight_
+                                   : join(product.gating, gate, up);
       return;
     }
 #pragma unroll 1

@@ -18,7 +18,6 @@ struct Arguments {
   Input input;
   Product product;
   int tokens;
-  const int* experts;
 };
 
 constexpr int row_pairs(const Product& product, int part) {
@@ -36,9 +35,9 @@ __global__ void __launch_bounds__(warps* warp_size)
   start_next_kernel();
   int expert = 0;
   std::size_t source = token;
-  if (arguments.experts != nullptr) {
+  if (product.experts != nullptr) {
     await_inputs();
-    expert = arguments.experts[token];
+    expert = product.experts[token];
     source = input.sources != nullptr ? input.sources[token] : token;
   }
   if (expert < 0) {
@@ -97,12 +96,12 @@ __global__ void __launch_bounds__(warps* warp_size)
 #pragma unroll
   for (int own = 0; own < Tokens; ++own) {
     const float factor = rms_factor(input, lanes_sum(squares[own]));
-    const float first = fmaf(lanes_sum(sums[own][0]), factor, bias_of(*parts[0], rows[0]));
-    const float second = fmaf(lanes_sum(sums[own][1]), factor, bias_of(*parts[1], rows[1]));
+    const float first = fmaf(lanes_sum(sums[own][0]), factor, bias_of(*parts[0], rows[0], expert));
+    const float second = fmaf(lanes_sum(sums[own][1]), factor, bias_of(*parts[1], rows[1], expert));
     if (own < tokens && lane_index() <= rows[1] - rows[0]) {
       float& output = product.output[static_cast<std::size_t>(token + own) * product.output_width +
                                      parts[0]->first_output + first_row + lane_index()];
-      const float value = product.gated()     ? apply(product.nonlinearity, first) * second
+      const float value = product.gated()     ? join(product.gating, first, second)
                           : lane_index() == 0 ? first
                                               : second;
       output = product.epilogue == Epilogue::add ? __fadd_rn(output, value) : value;
@@ -112,20 +111,19 @@ __global__ void __launch_bounds__(warps* warp_size)
 
 }  // namespace
 
-void multiply_floats(Stream& stream, const Input& input, int tokens, const Product& product,
-                     const int* experts) {
+void multiply_floats(Stream& stream, const Input& input, int tokens, const Product& product) {
   int pairs = 0;
   for (int part = 0; part < product.part_count; ++part) {
     pairs += row_pairs(product, part);
   }
-  const bool grouped = tokens > 2 && experts == nullptr;
+  const bool grouped = tokens > 2 && product.experts == nullptr;
   const int groups = grouped ? divide_up(tokens, group_tokens) : tokens;
   const LaunchShape shape{dim3(divide_up(pairs, warps) * groups), warps * warp_size};
   quant::FloatFormats::visit(product.parts[0].matrix.format,
                              [&]<typename Block>(std::type_identity<Block>) {
                                stream.launch(grouped ? multiply_floats_kernel<Block, group_tokens>
                                                      : multiply_floats_kernel<Block, 1>,
-                                             shape, {input, product, tokens, experts});
+                                             shape, {input, product, tokens});
                              });
 }
 

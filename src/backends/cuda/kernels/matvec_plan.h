@@ -61,6 +61,13 @@ struct MatvecPlan {
   int shared_bytes = 0;
 };
 
+/// What decides the order of a row's floats. A band's tiles are numbered row by row, and each warp
+/// sums a run of them. The warps' sums for a row are then added in turn.
+struct SumOrder {
+  int band_tiles = 1;  ///< Rows of tiles in a band.
+  int run_tiles = 1;
+};
+
 namespace matvec {
 
 /// Places all that comes before the rings, for bands of up to `band_tiles`.

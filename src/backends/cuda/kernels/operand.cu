@@ -167,7 +167,8 @@ __global__ void finish_rows(const __grid_constant__ FinishArguments arguments) {
   int row = blockIdx.y * finish_threads + threadIdx.x;
   start_next_kernel();
   await_inputs();
-  if (row >= arguments.outputs) {
+  const int expert = expert_of(product, token);
+  if (row >= arguments.outputs || expert < 0) {
     return;
   }
   const float* raw = arguments.raw.values + token * arguments.raw.stride + row;
@@ -177,16 +178,20 @@ __global__ void finish_rows(const __grid_constant__ FinishArguments arguments) {
   }
   const float scale = arguments.token_scales != nullptr ? arguments.token_scales[token] : 1;
   const auto finish = [&](const float* first, const Part& owner) {
-    return sum_splits(first, arguments.raw) * scale + bias_of(owner, row);
+    return sum_splits(first, arguments.raw) * scale + bias_of(owner, row, expert);
   };
   float& output = product.output[token * product.output_width + part->first_output + row];
   const float earlier = product.epilogue == Epilogue::add ? output : 0;
-  float value = finish(raw, *part);
+  const float value = finish(raw, *part);
   if (product.gated() || product.epilogue == Epilogue::activate) {
-    value = activate(product.nonlinearity, value);
+    const float factor = product.gated() ? finish(raw + part->matrix.rows, product.parts[1])
+                         : product.factors != nullptr
+                             ? product.factors[token * product.factor_pitch + row]
+                             : 1;
+    output = activate(product, value, factor);
+  } else {
+    output = earlier + value;
   }
-  output =
-      product.gated() ? value * finish(raw + part->matrix.rows, product.parts[1]) : earlier + value;
 }
 
 }  // namespace

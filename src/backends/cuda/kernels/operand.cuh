@@ -64,22 +64,22 @@ struct QuantizedPiece {
   float sum;    ///< Of the block's values as quantised, which is what weight offsets multiply.
 };
 
+__device__ inline int sum_bytes(uint2 bytes) {
+  return dot_bytes<true>(byte_ones, bytes.x, dot_bytes<true>(byte_ones, bytes.y, 0));
+}
+
 /// Four neighbouring lanes quantise a block of 32. The whole warp must call it.
 __device__ inline QuantizedPiece quantize(const Piece& piece) {
-  const float largest = lanes_max<4>(piece.largest_magnitude());
-  const float factor = largest > 1e-30F ? __fdividef(127, largest) : 0;
+  const ByteRounding rounding(lanes_max<4>(piece.largest_magnitude()));
   int rounded[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    // Adding 1.5 * 2^23 leaves the nearest integer in the low bits, without a slow conversion.
-    rounded[i] = __float_as_int(fmaf(piece.values[i], factor, 0x1.8p23F));
+    rounded[i] = rounding.round(piece.values[i]);
   }
   const uint2 bytes = {pack_bytes(rounded[0], rounded[1], rounded[2], rounded[3]),
                        pack_bytes(rounded[4], rounded[5], rounded[6], rounded[7])};
-  const int sum =
-      lanes_sum<4>(dot_bytes<true>(byte_ones, bytes.x, dot_bytes<true>(byte_ones, bytes.y, 0)));
-  const float scale = largest * (1.0F / 127);
-  return {bytes, scale, scale * static_cast<float>(sum)};
+  const int sum = lanes_sum<4>(sum_bytes(bytes));
+  return {bytes, rounding.scale(), rounding.scale() * static_cast<float>(sum)};
 }
 
 __device__ inline float rms_factor(const Input& input, float sum_of_squares) {

@@ -66,6 +66,15 @@ __device__ inline uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t 
   return word;
 }
 
+/// With a branch, the compiler would move the value's whole computation into it, and a run of such
+/// stores would no longer overlap.
+__device__ inline void store_if(bool wanted, float* global, float value) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.global.f32 [%0], %1;\n}" ::"l"(global),
+      "f"(value), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
 /// (biased - bias) * factor, rounded once, where the bias times the factor is exact.
 __device__ inline float scale_biased(float biased, float bias, float factor) {
 #ifdef KAMERTON_MAY_LOSE_FMA
@@ -142,6 +151,30 @@ __device__ inline bool arrived_last(uint32_t& counter, uint32_t blocks) {
   return __syncthreads_or(last) != 0;
 }
 
+// Whoever within the scope sees a flag's new value also sees what was written before that.
+
+enum class Scope { device, system };
+
+template <Scope Within>
+__device__ uint32_t load_flag(const uint32_t* flag) {
+  uint32_t value;
+  if constexpr (Within == Scope::system) {
+    asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  } else {
+    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  }
+  return value;
+}
+
+template <Scope Within>
+__device__ void store_flag(uint32_t* flag, uint32_t value) {
+  if constexpr (Within == Scope::system) {
+    asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+  } else {
+    asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+  }
+}
+
 /// Whether bytes will be read again. L2 gives up the others first, so weights that stream through
 /// it do not push out activations, code and prefetched weights.
 enum class Reuse { likely, none };
@@ -164,13 +197,15 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// An offset that is part of the instruction costs no register.
+template <int Offset = 0>
 __device__ inline void copy_16_bytes(std::byte* shared, const std::byte* global) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
-               "l"(global)
+  asm volatile("cp.async.cg.shared.global [%0 + %2], [%1 + %2], 16;" ::"r"(shared_address(shared)),
+               "l"(global), "n"(Offset)
                : "memory");
 #else
-  at<uint4>(shared, 0) = __ldcg(reinterpret_cast<const uint4*>(global));
+  at<uint4>(shared, Offset) = __ldcg(&at<uint4>(global, Offset));
 #endif
 }
 
@@ -190,13 +225,13 @@ __device__ inline void stream_16_bytes(std::byte* shared, const std::byte* globa
 }
 
 /// `Threads` threads, of which this is number `thread`, copy `Bytes` bytes between them.
-template <int Bytes, int Threads>
+template <int Bytes, int Threads, int Offset = 0>
 __device__ inline void copy_together(std::byte* shared, const std::byte* global, int thread) {
-#pragma unroll
-  for (int offset = 0; offset < Bytes; offset += Threads * 16) {
-    if (offset + Threads * 16 <= Bytes || offset + thread * 16 < Bytes) {
-      copy_16_bytes(shared + offset + thread * 16, global + offset + thread * 16);
+  if constexpr (Offset < Bytes) {
+    if (Offset + Threads * 16 <= Bytes || Offset + thread * 16 < Bytes) {
+      copy_16_bytes<Offset>(shared + thread * 16, global + thread * 16);
     }
+    copy_together<Bytes, Threads, Offset + Threads * 16>(shared, global, thread);
   }
 }
 

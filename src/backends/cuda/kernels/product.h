@@ -3,7 +3,9 @@
 #include <array>
 #include <span>
 
+#include "backends/cuda/kernels/exact_math.h"
 #include "backends/cuda/kernels/matrix.h"
+#include "backends/cuda/kernels/matvec_plan.h"
 #include "program/ops.h"
 
 /// The kernels behind Linear.
@@ -22,15 +24,39 @@ struct Input {
 struct Part {
   Matrix matrix;
   const float* bias = nullptr;
-  int first_output = 0;          ///< The output column of the matrix's first row.
-  std::size_t expert_bytes = 0;  ///< From one expert's matrix to the next.
+  int first_output = 0;           ///< The output column of the matrix's first row.
+  std::size_t expert_bytes = 0;   ///< From one expert's matrix to the next.
+  std::size_t expert_biases = 0;  ///< The same for its biases, in floats.
+};
+
+/// A stage's account of its requests to the CPU, in the device's memory. Each holds a request's
+/// number.
+struct RequestCounts {
+  std::uint32_t asked = 0;
+  /// Reads of one word of the host's memory queue up. So one thread watches for the answer, and
+  /// tells the others.
+  std::uint32_t watched = 0;
+  std::uint32_t answered = 0;
+};
+
+/// Where the CPU leaves its share of the experts' results: see host/mailbox.h.
+struct HostResults {
+  const float* results = nullptr;
+  const std::uint32_t* answered = nullptr;
+  RequestCounts* counts = nullptr;
 };
 
 /// The rows of a Route op's output.
 struct ExpertChoice {
+  /// What `multiply_vector` takes in place of an expert: one that the CPU runs, or one to leave
+  /// out.
+  static constexpr int on_host = -1;
+  static constexpr int left_out = -2;
+
   const float* route = nullptr;
   int used = 0;
   const float* shared = nullptr;  ///< The shared expert's results, if there is one.
+  HostResults host;
 
   [[nodiscard]] constexpr const float* row(int token) const {
     return route + static_cast<std::ptrdiff_t>(token) * (2 * used + 1);
@@ -52,11 +78,22 @@ struct Product {
   int part_count = 0;
   Epilogue epilogue = Epilogue::store;
   Nonlinearity nonlinearity = Nonlinearity::silu;
+  Gating gating;  ///< For a gate, unless the nonlinearity is gelu_erf.
   float* output = nullptr;
   int output_width = 0;
   /// Null, or [token][the parts' rows side by side], which join the sums before the norm's RMS
   /// factor. Only `multiply_few_rows` takes them, and `multiply_vector` for coded formats.
   const float* addends = nullptr;
+  /// Null, or for a batch each token's expert, with -1 for a token to skip.
+  const int* experts = nullptr;
+  /// Null, or rows that multiply the results of the activate epilogue.
+  const float* factors = nullptr;
+  int factor_pitch = 0;
+
+  constexpr void set_nonlinearity(Nonlinearity kind) {
+    nonlinearity = kind;
+    gating = kind == Nonlinearity::silu ? Gating{} : Gating::gelu();
+  }
 
   [[nodiscard]] constexpr bool gated() const { return epilogue == Epilogue::gate; }
   [[nodiscard]] constexpr bool coded() const { return parts[0].matrix.coded; }
@@ -105,16 +142,24 @@ struct MatvecTuning {
 };
 
 /// With a choice of experts, a gate stores each expert's row, times its weight, `output_width`
-/// after the last. Any other product takes those rows as its input, and sums the experts' results.
+/// after the last. Any other product takes those rows as its input, and sums the experts' results
+/// and their weighted biases.
 /// The input must pass `matvec_holds`. Each token reads its weights for itself.
 void multiply_vector(Stream& stream, const Hardware& hardware, const MatvecTuning& tuning,
                      const Input& input, const Product& product, Lookahead lookahead,
                      const Rider& rider, const ExpertChoice& choice = {}, int tokens = 1);
 
+/// How `multiply_vector` shares a product out, which is all that its bits depend on.
+struct MatvecShares {
+  int threads = 0;
+  SumOrder order;
+};
+MatvecShares find_shares(const Hardware& hardware, const MatvecTuning& tuning, const Input& input,
+                         const Product& product, const ExpertChoice& choice);
+
 /// Float matrices, for a few tokens, or for any number without cuBLAS. A token's results do not
-/// depend on the others. Each may have its own expert, or -1 to be skipped.
-void multiply_floats(Stream& stream, const Input& input, int tokens, const Product& product,
-                     const int* experts = nullptr);
+/// depend on the others.
+void multiply_floats(Stream& stream, const Input& input, int tokens, const Product& product);
 
 // Several tokens: the input is first normalised and converted into an operand, once.
 
@@ -175,13 +220,13 @@ struct BlockShape {
   bool operator==(const BlockShape&) const = default;
 };
 
-/// Shapes with this many rows need sm_80.
+/// Shapes with this many rows have a kernel of their own.
 inline constexpr int large_int8_rows = 256;
 
-/// Coded formats have only some of the shapes, since each multiplies their dozen decoders.
-std::span<const BlockShape> int8_shapes(bool coded = false);
-/// The shared memory that a shape cannot run without.
-int int8_stage_bytes(BlockShape shape, int tile_bytes);
+std::span<const BlockShape> int8_shapes();
+/// Whether the card has a kernel of that shape for such tiles, and the shared memory for it. Coded
+/// formats have only some of the shapes, since each multiplies their many decoders.
+bool int8_suits(const Hardware& hardware, BlockShape shape, int tile_bytes, bool coded);
 void multiply_int8(Stream& stream, const Hardware& hardware, BlockShape shape,
                    const Operand& operand, const Product& product);
 
@@ -200,7 +245,7 @@ struct RawProducts {
 
 /// The same matrices, with no biases and no epilogue.
 constexpr Product unfinished(const Product& product, RawProducts raw) {
-  Product bare{.output = raw.values, .output_width = raw.stride};
+  Product bare{.output = raw.values, .output_width = raw.stride, .experts = product.experts};
   for (int index = 0; index < product.part_count; ++index) {
     bare.parts[index] = {product.parts[index].matrix, nullptr, bare.rows(),
                          product.parts[index].expert_bytes};

@@ -80,7 +80,8 @@ __device__ inline void compute_scores(const Router& router, const float* logits,
                                       float (&scores)[lane_experts]) {
   float top = -FLT_MAX;
   for_own_experts(router, [&](int slot, int expert) {
-    scores[slot] = expert < router.experts ? logits[expert] : -INFINITY;
+    const float bias = router.bias != nullptr ? router.bias[min(expert, router.experts - 1)] : 0;
+    scores[slot] = expert < router.experts ? logits[expert] + bias : -INFINITY;
     top = fmaxf(top, scores[slot]);
   });
   if (router.scores == RouteScores::sigmoid) {
@@ -134,7 +135,8 @@ __device__ inline void choose(const Router& router, const float* logits, float* 
   const float sum = router.normalized ? lanes_sum(own_score) + router.sum_epsilon : 1;
   if (lane_index() < router.used) {
     output[lane_index()] = static_cast<float>(own_expert);
-    output[router.used + lane_index()] = router.scale * own_score / sum;
+    const float scale = router.expert_scales != nullptr ? router.expert_scales[own_expert] : 1;
+    output[router.used + lane_index()] = router.scale * own_score / sum * scale;
   } else if (lane_index() == router.used) {
     output[2 * router.used] = router.shared_gate ? 1 / (1 + expf(-shared_logit)) : 1;
   }

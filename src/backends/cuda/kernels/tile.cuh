@@ -38,8 +38,17 @@ __device__ __half2 scale_bytes(uint32_t bytes, int pair, __half factor) {
   return __hmul2(__hsub2(biased, __float2half2_rn(1024 + Zero)), __half2half2(factor));
 }
 
+/// Drops the lowest `Bits` of two words.
+template <int Bits>
+__device__ void shift_down(uint2& words) {
+  words.x = __funnelshift_rc(words.x, words.y, Bits);
+  if constexpr (Bits < 32) {
+    words.y >>= Bits;
+  }
+}
+
 // A Scales type gives each group's step and offset as a float, or those of a pair of groups as
-// halves. After `skip_pair`, the quad's third block is its first.
+// halves. `skip` is as in Quad.
 
 /// Formats of 32-weight blocks: a plane of eight half scales, then one of offsets if it has them.
 template <typename Block>
@@ -59,9 +68,10 @@ class HalfScales {
   __device__ __half2 offsets(int pair) const {
     return as_halves(pair == 0 ? offsets_.x : offsets_.y);
   }
-  __device__ void skip_pair() {
-    steps_.x = steps_.y;
-    offsets_.x = offsets_.y;
+  template <int Blocks>
+  __device__ void skip() {
+    shift_down<16 * Blocks>(steps_);
+    shift_down<16 * Blocks>(offsets_);
   }
 
   __device__ static void store(std::byte* planes, int row, int index,
@@ -109,9 +119,10 @@ class SixBitScales {
   __device__ __half2 offsets(int pair) const {
     return scale_bytes<0>(minima_, pair, __hneg(__high2half(factors_)));
   }
-  __device__ void skip_pair() {
-    scales_ >>= 16;
-    minima_ >>= 16;
+  template <int Blocks>
+  __device__ void skip() {
+    scales_ >>= 8 * Blocks;
+    minima_ >>= 8 * Blocks;
   }
 
   __device__ static void store(std::byte* planes, int row, int /*index*/,
@@ -149,7 +160,10 @@ class ByteScales {
   __device__ __half2 steps(int pair) const {
     return scale_bytes<128>(biased_scales(pair / 2), pair % 2, factor_);
   }
-  __device__ void skip_pair() { scales_.x = scales_.y; }
+  template <int Blocks>
+  __device__ void skip() {
+    shift_down<16 * Blocks>(scales_);
+  }
 
   __device__ static void store(std::byte* planes, int row, int /*index*/,
                                const typename Block::Unpacked& block) {
@@ -245,12 +259,20 @@ class Quad : public Tile<Block>::Scales {
     return {convert(0), convert(1)};
   }
 
-  /// Lets a loop take the quad two blocks at a time, as blocks 0 and 1.
-  __device__ void skip_pair() {
-    Layout::Scales::skip_pair();
-    values_ += 2 * block_stride;
-    if constexpr (Layout::extra_bits > 0) {
-      extra_[0] = Layout::extra_bits == 1 ? uint4{extra_[0].z, extra_[0].w} : extra_[1];
+  /// Lets a loop take the quad one or two blocks at a time: the next ones become the first.
+  template <int Blocks>
+  __device__ void skip() {
+    Layout::Scales::template skip<Blocks>();
+    values_ += Blocks * block_stride;
+    constexpr int words = Blocks * Layout::extra_bits;
+    static_assert(words % 2 == 0);
+    if constexpr (words == 4) {
+      extra_[0] = extra_[1];
+    } else if constexpr (Layout::extra_bits == 2) {
+      extra_[0] = {extra_[0].z, extra_[0].w, extra_[1].x, extra_[1].y};
+      extra_[1] = {extra_[1].z, extra_[1].w};
+    } else if constexpr (Layout::extra_bits == 1) {
+      extra_[0] = {extra_[0].z, extra_[0].w};
     }
   }
 
