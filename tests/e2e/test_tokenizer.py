@@ -67,11 +67,8 @@ def test_phi3s_markers_take_the_space_after_them(built, llama_cpp, shared_data, 
     llama = shared_data / "tokenizers" / "ggml-vocab-llama-spm.gguf"
     keys = read_gguf(llama)[0]
     markers = ["<|endoftext|>", "<|assistant|>", "<|end|>", "<|user|>"]
-    added = {
-        "tokens": markers,
-        "scores": [0.0] * 4,
-        "token_type": [gguf.TokenType.CONTROL.value] * 4,
-    }
+    control = gguf.TokenType.CONTROL.value
+    added = {"tokens": markers, "scores": [0.0] * 4, "token_type": [control] * 4}
     lists = {f"tokenizer.ggml.{k}": keys[f"tokenizer.ggml.{k}"] + more for k, more in added.items()}
     model = tmp_path / "phi3.gguf"
     rewrite(llama, model, {"general.architecture": "phi3", "general.name": "Phi3"} | lists)

@@ -61,7 +61,10 @@ class AllOffloaded final : public Device {
     changed.picks.set(OffloadRequest::min_tokens_pick, "1");
     testing::internal::CaptureStderr();
     std::unique_ptr<Stage> stage = cpu_->compile(programs_.back(), ops, changed);
-    EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("offloaded 1 layers"));
+    // A product with factors stays on the CPU.
+    const bool offloads = !std::get<LinearOp>(program.ops.front()).factors;
+    EXPECT_THAT(testing::internal::GetCapturedStderr(),
+                HasSubstr(offloads ? "offloaded 1 layers" : "offloaded 0 layers"));
     return stage;
   }
 

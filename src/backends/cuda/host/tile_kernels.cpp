@@ -1,7 +1,7 @@
 #include "backends/cuda/host/tile_kernels.h"
 
 namespace kamerton::cpu::avx2_tiles {
-extern const cuda::TileKernels kernels;
+const cuda::TileKernels& kernels();
 }  // namespace kamerton::cpu::avx2_tiles
 
 namespace kamerton::cuda {
@@ -9,7 +9,7 @@ namespace kamerton::cuda {
 const TileKernels* find_tile_kernels() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return &cpu::avx2_tiles::kernels;
+    return &cpu::avx2_tiles::kernels();
   }
 #endif
   return nullptr;

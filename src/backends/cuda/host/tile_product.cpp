@@ -147,6 +147,9 @@ InputBlock gate(const cuda::GateTask& task) {
 
 }  // namespace
 
-extern const cuda::TileKernels kernels{multiply, gate};
+const cuda::TileKernels& kernels() {
+  static constexpr cuda::TileKernels table{multiply, gate};
+  return table;
+}
 
 }  // namespace kamerton::cpu::KAMERTON_ISA
