@@ -120,23 +120,22 @@ class Rewriter {
 
   /// In an mma, lane 4g + t holds quarter t of rows g (and g + 8) of A and of column g of B, and
   /// owns the sums of those rows with columns 2t and 2t + 1. This fetches each quarter that it
-  /// needs into `left0`, `left1` and `right`, and calls `multiply(quarter, row, column)`.
+  /// needs into `left0`, `left1` and `right`, and calls `multiply(quarter, row, column)`. Every
+  /// lane takes them in the same order, so that a sum's rounding does not depend on its column.
   void gather_factors(std::initializer_list<std::string_view> rows, std::string_view column,
                       const auto& multiply) {
-    emit(".reg .b32 own_quarter, first_source, source, left<2>, right;");
-    emit("mov.u32 own_quarter, %laneid;");
-    emit("and.b32 own_quarter, own_quarter, 3;");
-    emit("mul.lo.s32 first_source, own_quarter, 9;");
+    emit(".reg .b32 lane, row_lane, column_lane, source, left<2>, right;");
+    emit("mov.u32 lane, %laneid;");
+    emit("and.b32 row_lane, lane, 28;");
+    emit("and.b32 column_lane, lane, 3;");
+    emit("mul.lo.s32 column_lane, column_lane, 8;");
     for (int quarter = 0; quarter < 4; ++quarter) {
+      emit("add.s32 source, row_lane, {};", quarter);
       for (int row = 0; const std::string_view word : rows) {
-        if (quarter == 0) {
-          emit("mov.b32 left{}, {};", row++, word);
-        } else {
-          emit("shfl.sync.bfly.b32 left{}, {}, {}, 31, -1;", row++, word, quarter);
-        }
+        emit("shfl.sync.idx.b32 left{}, {}, source, 31, -1;", row++, word);
       }
       for (const int own_column : {0, 1}) {
-        emit("xor.b32 source, first_source, {};", own_column * 4 + quarter);
+        emit("add.s32 source, column_lane, {};", own_column * 4 + quarter);
         emit("shfl.sync.idx.b32 right, {}, source, 31, -1;", column);
         for (int row = 0; row < std::ssize(rows); ++row) {
           multiply(quarter, row, own_column);
