@@ -208,7 +208,8 @@ def with_scales(source, scales_of):
     def pack(tensor):
         stem, values = tensor.name.removesuffix(".weight"), tensor.data
         decoded[tensor.name] = gguf.dequantize(values, tensor.tensor_type)
-        if not stem.startswith("blk."):
+        # llama.cpp takes no scale for merged experts.
+        if not stem.startswith("blk.") or stem.endswith("gate_up_exps"):
             return {}
         packed = values.copy()
         packed.reshape(-1, 36)[:, :4] += 88  # Near the top of E4M3's range.
