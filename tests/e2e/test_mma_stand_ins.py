@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from conftest import unavailable
 
+pytestmark = pytest.mark.cuda
+
 LANES = np.arange(32)
 
 
