@@ -45,17 +45,14 @@ class CacheFitter {
       split.cpu_expert_layers = layers;
       return weigh(split);
     };
+    const auto wants_another_layer = [&](int count) {
+      const CacheFit candidate = with_layers(count);
+      return candidate.can_pin && candidate.share < ample_share && !candidate.has_spare_room;
+    };
     const int least = split.cpu_expert_layers;
     const auto counts = std::views::iota(least, most);
-    const int layers = least + static_cast<int>(std::ranges::partition_point(
-                                                    counts,
-                                                    [&](int count) {
-                                                      const CacheFit candidate = with_layers(count);
-                                                      return candidate.can_pin &&
-                                                             candidate.share < ample_share &&
-                                                             !candidate.has_spare_room;
-                                                    }) -
-                                                counts.begin());
+    const auto settled = std::ranges::partition_point(counts, wants_another_layer);
+    const int layers = least + static_cast<int>(settled - counts.begin());
     CacheFit candidate = with_layers(layers);
     if (!candidate.can_pin && layers > least) {
       candidate = with_layers(layers - 1);
