@@ -30,12 +30,14 @@ Work tensor_work(const Program& program, const OpTraits& traits, const Tensor& t
                  std::int64_t steps, std::int64_t rows) {
   switch (traits.tensor_use) {
     case TensorUse::product:
+    case TensorUse::heads:
     case TensorUse::routing:
       return product(tensor, steps, rows);
     case TensorUse::experts:
       return experts_work(tensor, program.used_experts(traits.route), steps, rows);
     case TensorUse::none:
     case TensorUse::lookup:
+    case TensorUse::unloaded:
       break;
   }
   return {};

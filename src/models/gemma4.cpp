@@ -34,12 +34,17 @@ ActivationId add_layer_inputs(Decoder& decoder, int length) {
       "projected");
   // The model first divides the projection by the root of its width, which only epsilon notices.
   const RmsNorm norm = decoder.norm("per_layer_proj_norm", length);
-  decoder.add(NormOp{.input = projected,
-                     .norm = {times(norm.weight, 1 / std::numbers::sqrt2_v<float>),
-                              norm.epsilon * static_cast<float>(decoder.width())},
-                     .accumulates = true,
-                     .output = inputs,
-                     .stretches = reader.layers()});
+  const std::vector<float> stretch = times(norm.weight, 1 / std::numbers::sqrt2_v<float>);
+  std::vector<float> weights;
+  for (int layer = 0; layer < reader.layers(); ++layer) {
+    weights.insert(weights.end(), stretch.begin(), stretch.end());
+  }
+  decoder.add(
+      NormOp{.input = projected,
+             .norm = {std::move(weights), norm.epsilon * static_cast<float>(decoder.width())},
+             .accumulates = true,
+             .output = inputs,
+             .stretches = reader.layers()});
   return inputs;
 }
 
@@ -71,8 +76,8 @@ void add_dense_block_and_experts(Decoder& decoder, int layer) {
       {.input = gated, .projections = {decoder.contraction(gated, name("ffn_down"))}}, "result");
   const ActivationId routed = decoder.activation("routed", width);
   decoder.add_experts(layer, {.sum_epsilon = 0}, [&](RouteOp& route, ExpertsOp& op) {
-    route.norm.weight = times(reader.vector(name("ffn_gate_inp.scale"), width),
-                              1 / std::sqrt(static_cast<float>(width)));
+    route.norm->weight = times(reader.vector(name("ffn_gate_inp.scale"), width),
+                               1 / std::sqrt(static_cast<float>(width)));
     // Converters may fold these into the experts, and a scaled format has taken them already.
     if (const std::string scales = name("ffn_down_exps.scale");
         op.down.scales.empty() && reader.has_tensor(scales)) {

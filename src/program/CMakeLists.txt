@@ -1,1 +1,2 @@
-kamerton_library(program SOURCES cache_layout.cpp op_traits.cpp program.cpp PUBLIC kamerton::quant)
+kamerton_library(program SOURCES cache_layout.cpp op_traits.cpp program.cpp validation.cpp
+  PUBLIC kamerton::quant)

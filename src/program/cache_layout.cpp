@@ -75,7 +75,9 @@ CacheLayout::Part CacheLayout::part_for(const OpTraits& traits) const {
   Part part{.group = traits.kv->window > 0 ? CacheGroup::windowed : CacheGroup::full,
             .kv = *traits.kv,
             .key_bytes = cached_head_bytes(formats_.keys, traits.kv->head_width),
-            .value_bytes = cached_head_bytes(formats_.values, traits.kv->head_width)};
+            .value_bytes = traits.kv->has_values
+                               ? cached_head_bytes(formats_.values, traits.kv->head_width)
+                               : 0};
   part.bytes = (part.key_bytes + part.value_bytes) * part.kv.heads * page_tokens;
   return part;
 }

@@ -20,7 +20,7 @@ class CacheLayout {
  public:
   /// One op's share of every slot of a group, or that of several ops with one cache.
   ///
-  /// In a page it is the keys and then the values, each as [KV head][page_tokens][head width] in
+  /// In a page it is the keys and then any values, each as [KV head][page_tokens][head width] in
   /// its format's GGUF blocks. In a state it is the floats that ops.h describes.
   struct Part {
     CacheGroup group = CacheGroup::full;

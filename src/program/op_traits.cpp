@@ -1,5 +1,8 @@
 #include "program/op_traits.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "base/overloaded.h"
 
 namespace kamerton {
@@ -38,6 +41,13 @@ OpTraits describe(const EmbedOp& op) {
   return traits;
 }
 
+OpTraits describe(const NgramOp& op) {
+  return {.writes = {op.output},
+          .tensors = {&op.table},
+          .tensor_use = TensorUse::unloaded,
+          .state_floats = op.multipliers.empty() ? 0 : op.multipliers.size() - 1};
+}
+
 OpTraits describe(const UnfoldOp& op) {
   return {.reads = {op.input}, .writes = {op.output}, .whole_sequences = true};
 }
@@ -74,13 +84,15 @@ std::string_view variant_of(const AttentionOp& op) {
   return op.stores_only()
              ? "cross"
              : std::visit(Overloaded{causal, bidirectional, [](MemoryMask) { return "cross"; },
-                                     [](BlockMask) { return "block"; }},
+                                     [](BlockMask) { return "block"; },
+                                     [](IndexedMask) { return "indexed"; }},
                           op.mask);
 }
 
 OpTraits describe(const AttentionOp& op) {
   return {.variant = variant_of(op),
-          .reads = {op.input},
+          .reads = op.indexed() != nullptr ? std::vector{op.input, op.indexed()->spans}
+                                           : std::vector{op.input},
           .writes = op.stores_only() ? std::vector<ActivationId>() : std::vector{op.output},
           .kv = KvShape{op.heads.kv, op.heads.width, op.window(), op.cache.shared},
           .work_per_score = std::int64_t{2} * op.heads.queries * op.heads.width,
@@ -90,8 +102,56 @@ OpTraits describe(const AttentionOp& op) {
           .writes_memory = op.stores_only()};
 }
 
+OpTraits describe(const LatentAttentionOp& op) {
+  OpTraits traits{.reads = {op.latents},
+                  .kv = KvShape{.heads = 1,
+                                .head_width = op.rank() + op.rope_width(),
+                                .shared = op.shared_cache,
+                                .has_values = false},
+                  .writes_memory = op.stores_only};
+  if (!op.stores_only) {
+    traits.reads.push_back(op.queries);
+    traits.writes = {op.output};
+    traits.tensors = {&op.key_up, &op.value_up};
+    traits.tensor_use = TensorUse::heads;
+    // Validation asks for an op's traits before it has checked the shapes.
+    const std::int64_t heads = op.key_up.shape.empty() ? 0 : op.key_up.shape.back();
+    traits.work_per_score = heads * (2 * op.rank() + op.rope_width());
+  }
+  return traits;
+}
+
+OpTraits describe(const IndexOp& op) {
+  return {.reads = {op.input},
+          .writes = {op.output},
+          .kv = KvShape{.heads = 1, .head_width = op.width(), .has_values = false},
+          .work_per_score = std::int64_t{op.heads} * op.width() / std::max(op.span_tokens, 1)};
+}
+
 OpTraits describe(const NormOp& op) {
   return {.reads = with_output({op.input}, op.accumulates, op.output),
+          .writes = {op.output},
+          .row_wise = true};
+}
+
+OpTraits describe(const HadamardOp& op) {
+  return {.reads = {op.input}, .writes = {op.output}, .row_wise = true};
+}
+
+OpTraits describe(const MixOp& op) {
+  return {.reads = {op.input, op.gates}, .writes = {op.output}, .row_wise = true};
+}
+
+OpTraits describe(const SpreadOp& op) {
+  std::vector<ActivationId> reads =
+      std::visit(Overloaded{[](EqualShares) { return std::vector<ActivationId>(); },
+                            [](const LearnedShares& shares) { return std::vector{shares.source}; },
+                            [](MatchedShares shares) {
+                              return std::vector{shares.keys, shares.queries};
+                            }},
+                 op.shares);
+  reads.push_back(op.input);
+  return {.reads = with_output(std::move(reads), op.accumulates, op.output),
           .writes = {op.output},
           .row_wise = true};
 }
@@ -107,10 +167,13 @@ OpTraits describe(const RouteOp& op) {
 OpTraits describe(const ExpertsOp& op) {
   OpTraits traits{.reads = {op.residual, op.route},
                   .writes = {op.output.value_or(op.residual)},
-                  .tensors = {&op.gate, &op.up, &op.down},
+                  .tensors = {&op.up, &op.down},
                   .tensor_use = TensorUse::experts,
                   .route = op.route,
                   .row_wise = true};
+  if (op.gated()) {
+    traits.tensors.insert(traits.tensors.begin(), &op.gate);
+  }
   if (op.shared) {
     traits.reads.push_back(*op.shared);
   }
@@ -123,6 +186,25 @@ OpTraits describe(const ShortConvOp& op) {
           .writes = {op.output},
           .state_floats = history_floats(op.conv),
           .whole_sequences = op.centered};
+}
+
+OpTraits describe(const SiluConvOp& op) {
+  return {.reads = with_output({op.input.activation}, op.accumulates, op.output),
+          .writes = {op.output},
+          .state_floats = history_floats(op.conv) * op.dilation};
+}
+
+OpTraits describe(const ScanOp& op) {
+  std::vector<ActivationId> reads;
+  for (const Columns& columns : {op.values, op.gates, op.steps, op.selections}) {
+    if (std::ranges::count(reads, columns.activation) == 0) {
+      reads.push_back(columns.activation);
+    }
+  }
+  return {.variant = op.decays_by_head() ? "" : "by state",
+          .reads = std::move(reads),
+          .writes = {op.output},
+          .state_floats = static_cast<std::size_t>(op.heads) * op.head_width * op.state_width};
 }
 
 OpTraits describe(const BlockConvOp& op) {

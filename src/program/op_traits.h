@@ -15,8 +15,10 @@ namespace kamerton {
 /// How an op uses its tensors, which decides its cost and where they may lie.
 enum class TensorUse {
   none,
-  lookup,   ///< It reads one row of each for a batch row.
-  product,  ///< It multiplies every batch row by each.
+  lookup,    ///< It reads one row of each for a batch row.
+  unloaded,  ///< It reads a few rows of each for a batch row, from the file as it needs them.
+  product,   ///< It multiplies every batch row by each.
+  heads,    ///< It multiplies each head of a batch row by its own matrix. They stay with its cache.
   routing,  ///< The same, but to choose experts, so that rounding can change the result greatly.
   experts,  ///< It multiplies a batch row by the few experts that were chosen for it.
 };
@@ -27,6 +29,7 @@ struct KvShape {
   int head_width = 0;
   int window = 0;             ///< 0 for none.
   std::optional<int> shared;  ///< See CacheChoice.
+  bool has_values = true;     ///< Otherwise it keeps keys alone.
 
   bool operator==(const KvShape&) const = default;
 };

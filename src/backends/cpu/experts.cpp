@@ -222,8 +222,8 @@ class ExpertsOperation final : public Operation {
 
   void prepare_row(const Context& context, int row, std::byte* scratch) const {
     float* values = normalized_.in(scratch);
-    settings_.kernels.normalize(context.activations[op_.residual][row], op_.norm.weight.data(),
-                                op_.norm.epsilon, down_.rows(), values);
+    settings_.kernels.normalize(context.activations[op_.residual][row], op_.norm->weight.data(),
+                                op_.norm->epsilon, down_.rows(), values);
     for (int rank = 0; rank < used_; ++rank) {
       const int slot = slot_of(context, row, rank);
       gate_.prepare(values, group_of(context, slot), slot, inputs_.in(context.shared_scratch));

@@ -64,8 +64,8 @@ class RouteOperation final : public Operation {
 
   void prepare(const Context& context, int row, std::byte* scratch) const {
     float* values = normalized_.in(scratch);
-    settings_.kernels.normalize(context.activations[op_.input][row], op_.norm.weight.data(),
-                                op_.norm.epsilon, columns_, values);
+    settings_.kernels.normalize(context.activations[op_.input][row], op_.norm->weight.data(),
+                                op_.norm->epsilon, columns_, values);
     kernel_.prepare(values, columns_, input_at(context, 0, row));
     const std::vector<float>& gate = op_.shared_gate;
     const double shared_weight =

@@ -89,6 +89,9 @@ std::unique_ptr<Operation> CpuStage::make_operation(int index, int max_rows,
           [&](const BlockConvOp& conv) { return make_block_conv(conv); },
           [&](const DeltaNetOp& delta) { return make_delta_net(delta, settings_, states); },
           [&](const CarryOp& carry) { return make_carry(carry, states); },
+          [](const auto& op) -> std::unique_ptr<Operation> {
+            throw UnsupportedError("{} has no kernel", op.name);
+          },
           [&](const KeepOutputsOp& keep) { return make_keep_outputs(keep); },
           [&](const SelectOp& select) { return make_select(select, settings_, predictions_); },
       },

@@ -10,14 +10,14 @@ namespace kamerton::cuda {
 namespace {
 
 std::vector<float> fold_router(const RouteOp& op) {
-  const std::size_t width = op.norm.weight.size();
+  const std::size_t width = op.norm->weight.size();
   const std::size_t stride = padded_width(static_cast<int>(width));
   std::vector<float> rows = op.router.to_floats();
   rows.insert(rows.end(), op.shared_gate.begin(), op.shared_gate.end());
   std::vector<float> folded((op.router.rows() + 1) * stride);
   for (std::size_t row = 0; row < rows.size() / width; ++row) {
     for (std::size_t column = 0; column < width; ++column) {
-      folded[row * stride + column] = rows[row * width + column] * op.norm.weight[column];
+      folded[row * stride + column] = rows[row * width + column] * op.norm->weight[column];
     }
   }
   return folded;
@@ -76,7 +76,7 @@ Route::Route(const RouteOp& op, std::span<float* const> activations, int most_to
              Arena& arena) {
   router_ = {
       .input = {activations[op.input], static_cast<int>(op.router.columns()), nullptr,
-                op.norm.epsilon},
+                op.norm->epsilon},
       .matrix = arena.constant(fold_router(op)),
       .bias = arena.constant(op.bias),
       .choice_bias = arena.constant(op.choice_bias),
@@ -104,7 +104,7 @@ void Route::lower(const Lowering& lowering) const {
 Experts::Experts(const ExpertsOp& op, std::span<float* const> activations, const Shape& shape,
                  const Settings& settings, Arena& arena)
     : input_{activations[op.residual], static_cast<int>(op.gate.columns()),
-             arena.constant(op.norm.weight), op.norm.epsilon},
+             arena.constant(op.norm->weight), op.norm->epsilon},
       choice_{activations[op.route], shape.used, op.shared ? activations[*op.shared] : nullptr},
       experts_(static_cast<int>(op.gate.shape[2])),
       short_prompt_(std::min(shape.most_tokens, short_prompt_mean_rows * experts_ / shape.used)) {

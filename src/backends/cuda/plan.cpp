@@ -234,6 +234,7 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
               experts.reserve(size, most_rows);
               add(experts);
             },
+            [](const auto& op) -> void { throw UnsupportedError("{} has no kernel", op.name); },
             [&](const KeepOutputsOp& op) {
               KeepOutputs keep;
               for (const ActivationId id : op.activations) {

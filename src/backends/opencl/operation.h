@@ -44,6 +44,10 @@ std::unique_ptr<Operation> prepare(const Workshop& shop, const BlockConvOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const DeltaNetOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const CarryOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const KeepOutputsOp& op);
+template <typename Kind>
+std::unique_ptr<Operation> prepare(const Workshop& /*shop*/, const Kind& /*op*/) {
+  throw UnsupportedError("{} has no kernel", Kind::name);
+}
 
 /// The work-groups that give each of `lanes` a work-item.
 constexpr int groups_for(int lanes) {

@@ -194,9 +194,13 @@ class ReferenceStage final : public Stage {
             [&](const CarryOp& op) {
               run_recurrent(index, op, batch, op.input ? rows(*op.input) : Rows(), rows(op.output));
             },
-            [&](const auto& op) {
+            [&](const ShortConvOp& op) {
               run_recurrent(index, op, batch, rows(op.input), rows(op.output));
             },
+            [&](const DeltaNetOp& op) {
+              run_recurrent(index, op, batch, rows(op.input), rows(op.output));
+            },
+            [](const auto& op) { throw UnsupportedError("{} has no kernel", op.name); },
         },
         program_.ops[index]);
   }

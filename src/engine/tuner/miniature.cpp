@@ -117,6 +117,9 @@ class Builder {
     (add_cases(Cases<Kinds>()), ...);
   }
 
+  template <typename Kind>
+  void add_cases(Cases<Kind> /*kind*/) {}
+
   void add_cases(Cases<EmbedOp> /*kind*/) {
     add(EmbedOp{.table = matrix({width, width}), .output = activation(width)});
     EmbedOp adapted = std::get<EmbedOp>(program.ops.back());
@@ -254,7 +257,7 @@ class Builder {
   void add_cases(Cases<NormOp> /*kind*/) {
     add(NormOp{.input = residual, .norm = norm(width), .centered = true, .output = residual});
     add(NormOp{.input = project(width),
-               .norm = norm(64),
+               .norm = norm(width),
                .accumulates = true,
                .kept = 0.5F,
                .output = residual,

@@ -212,7 +212,7 @@ TEST(Sensitivity, Route) {
 TEST(Sensitivity, Experts) {
   expect_caught(
       "Experts",
-      {scaled<ExpertsOp>("epsilon", 2, [](ExpertsOp& op) -> float& { return op.norm.epsilon; }),
+      {scaled<ExpertsOp>("epsilon", 2, [](ExpertsOp& op) -> float& { return op.norm->epsilon; }),
        fault<ExpertsOp>("a hidden column",
                         [](ExpertsOp& op) {
                           return op.down.columns() < 100 && edit_weights(op.down, drop_last_column);

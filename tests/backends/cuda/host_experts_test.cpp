@@ -152,10 +152,10 @@ class ServedOp {
     for (std::size_t token = 0; token < tokens; ++token) {
       const auto row = rows.subspan(token * width, width);
       std::vector<float> weighted(width);
-      std::ranges::transform(row, op.norm.weight, weighted.begin(), std::multiplies());
+      std::ranges::transform(row, op.norm->weight, weighted.begin(), std::multiplies());
       std::ranges::copy(round_to_bytes(weighted), &inputs_[token * input_blocks]);
       routes_[(token + 1) * route_width - 1] =
-          1 / std::hypot(conformance::root_mean_square(row), std::sqrt(op.norm.epsilon));
+          1 / std::hypot(conformance::root_mean_square(row), std::sqrt(op.norm->epsilon));
     }
     std::ranges::fill(results, conformance::not_a_number);
     header_.tokens = tokens;
