@@ -9,7 +9,7 @@
 
 namespace kamerton::reference {
 
-/// The keys or the values of one Attention op: a view into pages in the device-neutral layout.
+/// The keys or the values of one op: a view into pages in the device-neutral layout.
 struct CacheView {
   CacheGroup group = CacheGroup::full;
   std::span<std::byte> pages;
@@ -21,7 +21,11 @@ struct CacheView {
 /// The first position that a token sees.
 int oldest_seen(const AttentionOp& op, int position);
 
-void attention(const AttentionOp& op, std::span<const Segment> segments, Rows input, Rows output,
+void attention(const AttentionOp& op, std::span<const Segment> segments, const Operands& rows,
                const CacheView& keys, const CacheView& values, int threads);
+void latent_attention(const LatentAttentionOp& op, const Segment& segment, const Operands& rows,
+                      const CacheView& cache, int threads);
+void choose_spans(const IndexOp& op, const Segment& segment, const Operands& rows,
+                  const CacheView& cache, int threads);
 
 }  // namespace kamerton::reference

@@ -27,20 +27,43 @@ std::vector<double> scores_of(RouteScores kind, std::vector<double> logits) {
   return logits;
 }
 
-/// Picks one at a time, so that even NaN scores give distinct experts.
-std::vector<int> choose(const RouteOp& op, std::span<const double> scores) {
-  const auto rank = [&](int expert) {
-    return scores[expert] + (op.choice_bias.empty() ? 0 : op.choice_bias[expert]);
-  };
-  std::vector<int> left(scores.size());
-  std::iota(left.begin(), left.end(), 0);
+/// Picks one at a time, so that even NaN scores give distinct results.
+std::vector<int> best_of(std::vector<int> left, std::span<const double> ranks, int count) {
   std::vector<int> chosen;
-  while (std::ssize(chosen) < op.used) {
-    const auto best = std::ranges::max_element(left, {}, rank);
+  while (std::ssize(chosen) < count) {
+    const auto best = std::ranges::max_element(left, {}, [&](int index) { return ranks[index]; });
     chosen.push_back(*best);
     left.erase(best);
   }
   return chosen;
+}
+
+std::vector<int> numbers(int first, int count) {
+  std::vector<int> result(count);
+  std::iota(result.begin(), result.end(), first);
+  return result;
+}
+
+/// The experts of the best groups, in ascending order.
+std::vector<int> eligible(const RouteGroups& groups, std::span<const double> ranks) {
+  const int size = static_cast<int>(ranks.size()) / groups.count;
+  std::vector<double> group_ranks(groups.count);
+  for (int group = 0; groups.count > 1 && group < groups.count; ++group) {
+    for (const int expert : best_of(numbers(group * size, size), ranks, groups.summed)) {
+      group_ranks[group] += ranks[expert];
+    }
+  }
+  const std::vector<int> best = best_of(numbers(0, groups.count), group_ranks, groups.used);
+  std::vector<int> experts = numbers(0, static_cast<int>(ranks.size()));
+  std::erase_if(experts, [&](int expert) { return std::ranges::count(best, expert / size) == 0; });
+  return experts;
+}
+
+std::vector<int> choose(const RouteOp& op, std::vector<double> ranks) {
+  for (std::size_t expert = 0; expert < op.choice_bias.size(); ++expert) {
+    ranks[expert] += op.choice_bias[expert];
+  }
+  return best_of(eligible(op.groups, ranks), ranks, op.used);
 }
 
 Projection expert_of(const Tensor& stack, const std::vector<float>& bias, int expert) {
@@ -62,11 +85,13 @@ double join(const ExpertsOp& op, double gate, double up) {
 }
 
 Matrix run_expert(const ExpertsOp& op, int expert, const Matrix& inputs, int threads) {
-  const Matrix gates = project(expert_of(op.gate, op.gate_bias, expert), inputs, threads);
+  const Matrix gates =
+      op.gated() ? project(expert_of(op.gate, op.gate_bias, expert), inputs, threads) : Matrix();
   Matrix hidden = project(expert_of(op.up, op.up_bias, expert), inputs, threads);
   for (std::size_t row = 0; row < hidden.size(); ++row) {
     for (std::size_t i = 0; i < hidden[row].size(); ++i) {
-      hidden[row][i] = join(op, gates[row][i], hidden[row][i]);
+      double& value = hidden[row][i];
+      value = op.gated() ? join(op, gates[row][i], value) : activate(op.nonlinearity, value);
     }
   }
   return project(expert_of(op.down, op.down_bias, expert), hidden, threads);
@@ -104,7 +129,7 @@ void experts(const ExpertsOp& op, Rows residual, Rows routes, std::optional<Rows
     double weight;
   };
   const int used = routes.width / 2;
-  std::vector<std::vector<Use>> uses(op.gate.shape[2]);
+  std::vector<std::vector<Use>> uses(op.up.shape[2]);
   for (int row = 0; row < residual.count(); ++row) {
     for (int slot = 0; slot < used; ++slot) {
       KAMERTON_ASSERT(routes[row][slot] >= 0 &&

@@ -1,7 +1,6 @@
 #include "backends/reference/linear.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -93,23 +92,6 @@ void unfold(const UnfoldOp& op, const Batch& batch, Rows input, Rows output) {
         output[segment.first_row + row][column] =
             index >= 0 && index < std::ssize(values) ? values[index] : 0;
       }
-    }
-  }
-}
-
-void norm(const NormOp& op, Rows input, Rows output) {
-  input.width = output.width = op.length();
-  for (int row = 0; row < input.count(); ++row) {
-    std::vector<double> values = normalized(input[row], {});
-    const double mean = std::accumulate(values.begin(), values.end(), 0.0) / input.width;
-    for (double& value : values) {
-      value -= op.centered ? mean : 0;
-    }
-    normalize(values, op.norm);
-    for (int i = 0; i < output.width; ++i) {
-      const double bias = op.bias.empty() ? 0 : op.bias[i];
-      const double earlier = op.accumulates ? static_cast<double>(op.kept) * output[row][i] : 0;
-      output[row][i] = static_cast<float>(values[i] + bias + earlier);
     }
   }
 }

@@ -16,9 +16,16 @@ double silu(double x) {
   return x * sigmoid(x);
 }
 
+double softplus(double x) {
+  return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x)));
+}
+
 double activate(Nonlinearity nonlinearity, double x) {
   if (nonlinearity == Nonlinearity::silu) {
     return silu(x);
+  }
+  if (nonlinearity == Nonlinearity::squared_relu) {
+    return x < 0 ? 0 : x * x;
   }
   if (nonlinearity == Nonlinearity::gelu_erf) {
     return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -20,11 +21,16 @@ struct Rows {
   }
 };
 
+/// Gives the same rows of any activation.
+using Operands = std::function<Rows(ActivationId)>;
+
 using Matrix = std::vector<std::vector<double>>;
 
 double sigmoid(double x);
 double silu(double x);
+double softplus(double x);
 double activate(Nonlinearity nonlinearity, double x);
+/// Over the length of `left`.
 double dot(std::span<const double> left, std::span<const double> right);
 
 void normalize(std::span<double> values, const RmsNorm& norm);

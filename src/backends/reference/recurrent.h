@@ -3,13 +3,24 @@
 #include <span>
 
 #include "backends/reference/numerics.h"
+#include "base/token.h"
 
 namespace kamerton::reference {
 
-/// Each takes the rows of one segment, and advances its state, which is in the device-neutral
-/// layout. The state is rounded to floats after every token, so chunking changes nothing.
-void advance(const ShortConvOp& op, Rows input, Rows output, std::span<float> state, int threads);
-void advance(const DeltaNetOp& op, Rows input, Rows output, std::span<float> state, int threads);
-void advance(const CarryOp& op, Rows input, Rows output, std::span<float> state, int threads);
+/// Consecutive rows of one segment, and the state before them in the device-neutral layout.
+struct Run {
+  Operands rows;
+  std::span<const Token> tokens;  ///< Empty if the batch has none.
+  std::span<float> state;
+  int threads = 1;
+};
+
+/// Each advances the state, and rounds it to floats after every token, so chunking changes nothing.
+void advance(const ShortConvOp& op, const Run& run);
+void advance(const SiluConvOp& op, const Run& run);
+void advance(const ScanOp& op, const Run& run);
+void advance(const DeltaNetOp& op, const Run& run);
+void advance(const CarryOp& op, const Run& run);
+void advance(const NgramOp& op, const Run& run);
 
 }  // namespace kamerton::reference

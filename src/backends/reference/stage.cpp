@@ -10,6 +10,7 @@
 #include "backends/reference/experts.h"
 #include "backends/reference/linear.h"
 #include "backends/reference/recurrent.h"
+#include "backends/reference/rows.h"
 #include "backends/reference/select.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -111,8 +112,10 @@ class ReferenceStage final : public Stage {
 
   void accept(const Segment& kept) override {
     for (const auto& [index, saved] : tentative_inputs_) {
-      std::ranges::copy(saved, activations_[traits_of(program_.ops[index]).reads.front()].begin());
-      run_op(index, {.segments = {&kept, 1}});
+      for (const auto& [id, rows] : saved.activations) {
+        std::ranges::copy(rows, activations_[id].begin());
+      }
+      run_op(index, {.tokens = saved.tokens, .segments = {&kept, 1}});
     }
   }
 
@@ -156,57 +159,75 @@ class ReferenceStage final : public Stage {
   }
 
  private:
+  /// What a recurrent op read in a batch with a tentative segment.
+  struct Inputs {
+    std::vector<Token> tokens;
+    std::map<ActivationId, std::vector<float>> activations;
+  };
+
   void run_op(int index, const Batch& batch) {
     KAMERTON_ASSERT(batch.phase == Phase::decode || !traits_of(program_.ops[index]).blocks);
     const std::size_t count = program_.runs_on_outputs(index) ? batch.outputs.size() : batch.rows();
-    const auto rows = [&](ActivationId id) {
+    const Operands rows = [&](ActivationId id) {
       const int width = program_.activations[id].width;
       return Rows{std::span(activations_[id]).first(count * width), width};
     };
-    std::visit(
-        Overloaded{
-            [&](const EmbedOp& op) { embed(op, batch, rows(op.output)); },
-            [&](const UnfoldOp& op) { unfold(op, batch, rows(op.input), rows(op.output)); },
-            [&](const LinearOp& op) {
-              linear(op, batch, program_.runs_on_outputs(index), rows(op.input),
-                     op.factors ? rows(op.factors->activation) : Rows(), rows(op.output), threads_);
-            },
-            [&](const AttentionOp& op) {
-              run_attention(index, op, batch, rows(op.input),
-                            op.stores_only() ? Rows() : rows(op.output));
-            },
-            [&](const KeepOutputsOp& op) {
-              for (const ActivationId id : op.activations) {
-                keep_outputs(batch, rows(id));
-              }
-            },
-            [&](const SelectOp& op) { run_select(op, batch, rows(op.logits)); },
-            [&](const NormOp& op) { norm(op, rows(op.input), rows(op.output)); },
-            [&](const RouteOp& op) { route(op, rows(op.input), rows(op.output), threads_); },
-            [&](const ExpertsOp& op) {
-              const auto shared = op.shared ? std::optional(rows(*op.shared)) : std::nullopt;
-              experts(op, rows(op.residual), rows(op.route), shared,
-                      rows(op.output.value_or(op.residual)), threads_);
-            },
-            [&](const BlockConvOp& op) {
-              block_conv(op, batch, rows(op.input), rows(op.corrections), rows(op.output));
-            },
-            [&](const CarryOp& op) {
-              run_recurrent(index, op, batch, op.input ? rows(*op.input) : Rows(), rows(op.output));
-            },
-            [&](const ShortConvOp& op) {
-              run_recurrent(index, op, batch, rows(op.input), rows(op.output));
-            },
-            [&](const DeltaNetOp& op) {
-              run_recurrent(index, op, batch, rows(op.input), rows(op.output));
-            },
-            [](const auto& op) { throw UnsupportedError("{} has no kernel", op.name); },
-        },
-        program_.ops[index]);
+    std::visit(Overloaded{
+                   [&](const EmbedOp& op) { embed(op, batch, rows(op.output)); },
+                   [&](const UnfoldOp& op) { unfold(op, batch, rows(op.input), rows(op.output)); },
+                   [&](const LinearOp& op) {
+                     linear(op, batch, program_.runs_on_outputs(index), rows(op.input),
+                            op.factors ? rows(op.factors->activation) : Rows(), rows(op.output),
+                            threads_);
+                   },
+                   [&](const AttentionOp& op) { run_attention(index, op, batch, rows); },
+                   [&](const LatentAttentionOp& op) {
+                     for (const Segment& segment : batch.segments) {
+                       latent_attention(op, segment, rows, keys_of(index, segment), threads_);
+                     }
+                   },
+                   [&](const IndexOp& op) {
+                     for (const Segment& segment : batch.segments) {
+                       choose_spans(op, segment, rows, keys_of(index, segment), threads_);
+                     }
+                   },
+                   [&](const KeepOutputsOp& op) {
+                     for (const ActivationId id : op.activations) {
+                       keep_outputs(batch, rows(id));
+                     }
+                   },
+                   [&](const SelectOp& op) { run_select(op, batch, rows(op.logits)); },
+                   [&](const NormOp& op) { norm(op, rows(op.input), rows(op.output)); },
+                   [&](const HadamardOp& op) { hadamard(op, rows(op.input), rows(op.output)); },
+                   [&](const MixOp& op) { mix(rows(op.input), rows(op.gates), rows(op.output)); },
+                   [&](const SpreadOp& op) { spread(op, rows); },
+                   [&](const RouteOp& op) { route(op, rows(op.input), rows(op.output), threads_); },
+                   [&](const ExpertsOp& op) {
+                     const auto shared = op.shared ? std::optional(rows(*op.shared)) : std::nullopt;
+                     experts(op, rows(op.residual), rows(op.route), shared,
+                             rows(op.output.value_or(op.residual)), threads_);
+                   },
+                   [&](const BlockConvOp& op) {
+                     block_conv(op, batch, rows(op.input), rows(op.corrections), rows(op.output));
+                   },
+                   [&](const auto& op) { run_recurrent(index, op, batch, rows); },
+               },
+               program_.ops[index]);
   }
 
-  void run_attention(int index, const AttentionOp& op, const Batch& batch, Rows input,
-                     Rows output) {
+  CacheView keys_of(int index) {
+    const CacheLayout::Part& part = layout_.parts()[layout_.part_of(index)];
+    const auto pages = std::as_writable_bytes(std::span(slots_[layout_.part_of(index)]));
+    return {part.group, pages, part.bytes, 0, layout_.formats().keys};
+  }
+
+  /// The same for an op that reads all of a segment's pages.
+  CacheView keys_of(int index, const Segment& segment) {
+    check_pages(segment.pages, 0, segment.position + segment.rows, limits_.pages);
+    return keys_of(index);
+  }
+
+  void run_attention(int index, const AttentionOp& op, const Batch& batch, const Operands& rows) {
     if (op.cross()) {
       check_memories(batch, limits_);
     }
@@ -216,41 +237,55 @@ class ReferenceStage final : public Stage {
       check_pages(segment.page_table(part.group), oldest_seen(op, segment.position),
                   segment.position + (op.cross() ? 0 : segment.rows), limits_.slots(part.group));
     }
-    const auto pages = std::as_writable_bytes(std::span(slots_[layout_.part_of(index)]));
-    const CacheView keys{part.group, pages, part.bytes, 0, layout_.formats().keys};
-    const CacheView values{part.group, pages, part.bytes, part.all_key_bytes(),
-                           layout_.formats().values};
-    attention(op, segments, input, output, keys, values, threads_);
+    CacheView values = keys_of(index);
+    values.offset = part.all_key_bytes();
+    values.format = layout_.formats().values;
+    attention(op, segments, rows, keys_of(index), values, threads_);
+  }
+
+  void save_inputs(int index, const Batch& batch, const Operands& rows) {
+    Inputs& saved = tentative_inputs_[index];
+    saved.tokens.assign(batch.tokens.begin(), batch.tokens.end());
+    for (const ActivationId id : traits_of(program_.ops[index]).reads) {
+      saved.activations[id].assign(rows(id).values.begin(), rows(id).values.end());
+    }
   }
 
   template <typename Recurrent>
-  void run_recurrent(int index, const Recurrent& op, const Batch& batch, Rows input, Rows output) {
+  void run_recurrent(int index, const Recurrent& op, const Batch& batch, const Operands& rows) {
     const auto part_of = [&](StateId state) {
       const std::span<std::byte> bytes = bytes_of(layout_.part_of(index), state);
       return std::span(reinterpret_cast<float*>(bytes.data()), bytes.size() / sizeof(float));
     };
+    const auto* carry = std::get_if<CarryOp>(&program_.ops[index]);
+    const bool only_recalls = carry != nullptr && !carry->input;
+    if (!only_recalls && std::ranges::any_of(batch.segments, [&](const Segment& segment) {
+          return batch.is_tentative(segment);
+        })) {
+      save_inputs(index, batch, rows);
+    }
     for (const Segment& segment : batch.segments) {
       KAMERTON_ASSERT(std::ranges::count(batch.segments, segment.state, &Segment::state) == 1);
       std::span<float> state = part_of(segment.state);
       std::vector<float> copy;
-      if (batch.is_tentative(segment) || input.values.empty()) {
+      if (batch.is_tentative(segment) || only_recalls) {
         copy.assign(state.begin(), state.end());
         state = copy;
-      }
-      if (batch.is_tentative(segment) && !input.values.empty()) {
-        tentative_inputs_[index].assign(input.values.begin(), input.values.end());
       }
       if (segment.position == 0) {
         std::ranges::fill(state, 0);
       }
       int next = segment.first_row;
       const auto advance_to = [&](int end) {
-        const auto part = [&](Rows rows) {
-          const std::size_t width = rows.width;
-          return Rows{rows.values.subspan(next * width, (end - next) * width), rows.width};
+        const auto part = [&](ActivationId id) {
+          const Rows all = rows(id);
+          const std::size_t width = all.width;
+          return Rows{all.values.subspan(next * width, (end - next) * width), all.width};
         };
         if (next < end) {
-          advance(op, part(input), part(output), state, threads_);
+          const auto tokens =
+              batch.tokens.empty() ? batch.tokens : batch.tokens.subspan(next, end - next);
+          advance(op, Run{part, tokens, state, threads_});
         }
         next = end;
       };
@@ -305,7 +340,7 @@ class ReferenceStage final : public Stage {
   std::vector<std::vector<float>> activations_;
   std::vector<std::array<Candidate, max_candidates>> candidates_;
   std::vector<Prediction> predictions_;
-  std::map<int, std::vector<float>> tentative_inputs_;  ///< Of each recurrent op.
+  std::map<int, Inputs> tentative_inputs_;  ///< By op.
 };
 
 }  // namespace
