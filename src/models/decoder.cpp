@@ -8,6 +8,27 @@
 #include "models/keys.h"
 
 namespace kamerton {
+namespace {
+
+/// With a softmax, a group is as good as its best expert; with sigmoids, as its best two.
+RouteGroups read_groups(const ModelReader& reader, const RouteOp& route) {
+  const int count = reader.count_or_zero("expert_group_count");
+  if (count <= 1) {
+    return {};
+  }
+  const RouteGroups groups{count, reader.count("expert_group_used_count"),
+                           route.scores == RouteScores::softmax ? 1 : 2};
+  const std::int64_t size = route.router.rows() / count;
+  reader.require(
+      route.router.rows() % count == 0 && size >= groups.summed, "expert_group_count",
+      fmt::format("a divisor of the expert count that leaves {} in a group", groups.summed));
+  reader.require(groups.used <= count && groups.used * size >= route.used,
+                 "expert_group_used_count",
+                 "at most the group count, and enough to hold the experts that a token uses");
+  return groups.used < count ? groups : RouteGroups();
+}
+
+}  // namespace
 
 Decoder::Decoder(ModelReader& reader, const DecoderStyle& style)
     : ProgramBuilder(reader),
@@ -24,16 +45,20 @@ Decoder::Decoder(ModelReader& reader, const DecoderStyle& style)
 Program Decoder::build(const std::function<void(int)>& add_layer,
                        const std::function<std::vector<ActivationId>()>& add_inputs) {
   const Tensor table = reader().token_table("token_embd.weight", width());
-  add(EmbedOp{.table = table, .scale = style_.embedding_scale, .output = residual});
+  add(EmbedOp{
+      .table = table, .scale = style_.embedding_scale / style_.block_scale, .output = residual});
   if (add_inputs) {
     layer_inputs_ = add_inputs();
   }
   add_layers(layers_, add_layer);
-  RmsNorm output_norm = norm(std::string(style_.output_norm), width());
+  RmsNorm output_norm = residual_norm(std::string(style_.output_norm));
   if (embeds_) {
     reader().leave_out("output.");
     add(NormOp{.input = residual, .norm = std::move(output_norm), .output = residual});
     return finish_embedding(*this, residual);
+  }
+  for (float& weight : output_norm.weight) {
+    weight *= style_.logit_scale;
   }
   const bool tied = !reader().has_tensor("output.weight");
   const LinearOp output{
@@ -60,16 +85,23 @@ RmsNorm Decoder::norm(const std::string& stem, int length) {
           reader().number("attention.layer_norm_rms_epsilon")};
 }
 
+RmsNorm Decoder::residual_norm(const std::string& stem) {
+  RmsNorm result = norm(stem, width());
+  result.epsilon /= style_.block_scale * style_.block_scale;
+  return result;
+}
+
 AttentionOp Decoder::begin_attention(int layer) {
-  AttentionOp op = project_attention(
-      *this, layer, {.input = residual, .norm = norm(in_block(layer, "attn_norm"), width())},
-      {.gated = style_.gated_attention,
-       .head_gates = style_.head_gates,
-       .windowed = has_window(layer),
-       .keys_may_be_values = style_.keys_may_be_values,
-       .cache = cache_of(layer)});
+  AttentionOp op = project_attention(*this, layer, begin_mixer(layer),
+                                     {.gated = style_.gated_attention,
+                                      .head_gates = style_.head_gates,
+                                      .windowed = has_window(layer),
+                                      .keys_may_be_values = style_.keys_may_be_values,
+                                      .cache = cache_of(layer)});
   // Read only now that real matrices vouch for the head width, which sizes the frequencies.
-  op.heads.rope = read_layer_rope(layer, op.heads.width);
+  if (style_.rotates) {
+    op.heads.rope = read_layer_rope(layer, op.heads.width);
+  }
   if (has_window(layer)) {
     op.mask = CausalMask{.window = read_window(reader())};
   }
@@ -151,14 +183,23 @@ bool Decoder::has_window(int layer) const {
   return period == 0 || (layer + 1) % period != 0;
 }
 
-void Decoder::finish_mixer(int layer, ActivationId mixed, std::string_view stem) {
+LinearOp Decoder::begin_mixer(int layer) {
+  return {.input = residual, .norm = residual_norm(in_block(layer, "attn_norm"))};
+}
+
+void Decoder::finish_mixer(int layer, ActivationId mixed, std::string_view stem,
+                           std::optional<RmsNorm> mixed_norm) {
+  keep_outputs_if_last(layer, {mixed});
+  finish_block(mixed, in_block(layer, stem), in_block(layer, "post_attention_norm"),
+               std::move(mixed_norm));
+}
+
+void Decoder::keep_outputs_if_last(int layer, std::vector<ActivationId> live) {
   if (layer + 1 == layers_ && !embeds_ && !drafts_) {
-    // No later op mixes rows, so the rest of the last layer can skip those that need no output.
-    KeepOutputsOp keep{.activations = {residual, mixed}};
-    keep.activations.insert(keep.activations.end(), layer_inputs_.begin(), layer_inputs_.end());
-    add(std::move(keep));
+    live.insert(live.begin(), residual);
+    live.insert(live.end(), layer_inputs_.begin(), layer_inputs_.end());
+    add(KeepOutputsOp{.activations = std::move(live)});
   }
-  finish_block(mixed, in_block(layer, stem), in_block(layer, "post_attention_norm"));
 }
 
 void Decoder::add_feed_forward(int layer) {
@@ -166,25 +207,38 @@ void Decoder::add_feed_forward(int layer) {
 }
 
 ActivationId Decoder::add_gated(int layer) {
-  constexpr std::string_view name = "feed_forward_length";
-  const int hidden = reader().is_list(name) ? reader().in_layer(name, layer) : reader().count(name);
-  reader().require(hidden > 0, name, "positive for every layer");
-  return add_gated(layer, "", hidden);
+  return add_gated(layer, "", reader().count_in("feed_forward_length", layer));
 }
 
 void Decoder::add_experts(int layer, RouteOp route,
                           const std::function<void(RouteOp&, ExpertsOp&)>& adjust) {
+  route = read_route(layer, std::move(route));
+  ExpertsOp op = read_experts(layer, width());
+  op.residual = residual;
+  op.norm = route.norm;
+  op.route = route.output;
+  if (const std::string down = in_block(layer, "ffn_down_shexp");
+      reader().count_or_zero("expert_shared_count") > 0 || !route.shared_gate.empty() ||
+      reader().has_tensor(down + ".weight")) {
+    const ActivationId hidden = add_shared_hidden(layer);
+    op.shared = add({.input = hidden, .projections = {contraction(hidden, down)}}, "shared");
+  }
+  if (adjust) {
+    adjust(route, op);
+  }
+  add(std::move(route));
+  add(std::move(op));
+}
+
+RouteOp Decoder::read_route(int layer, RouteOp route) {
   ModelReader& file = reader();
-  const auto name = [&](std::string_view stem) { return in_block(layer, stem); };
   const int experts = file.count("expert_count");
-  constexpr std::string_view own_width = "expert_feed_forward_length";
-  const int hidden =
-      file.count(file.count_or_zero(own_width) > 0 ? own_width : "feed_forward_length");
   route.input = residual;
-  route.norm = norm(name(style_.feed_forward_norm), width());
-  route.router = file.float_matrix(name("ffn_gate_inp.weight"), experts, width());
-  route.used = file.count("expert_used_count");
+  route.norm = residual_norm(in_block(layer, style_.feed_forward_norm));
+  route.router = file.float_matrix(in_block(layer, "ffn_gate_inp.weight"), experts, width());
+  route.used = file.count_in("expert_used_count", layer);
   file.require(route.used <= experts, "expert_used_count", "at most the expert count");
+  route.groups = read_groups(file, route);
   route.output = activation("route", 2 * route.used + 1);
   const int function = file.count_or_zero("expert_gating_func");
   file.require_supported(
@@ -196,51 +250,62 @@ void Decoder::add_experts(int layer, RouteOp route,
   if (const float scale = file.number_or_zero("expert_weights_scale"); scale != 0) {
     route.scale = scale;
   }
+  return route;
+}
 
-  const auto [gate, up] = file.stacks(name("ffn_gate_up_exps"), name("ffn_gate_exps"),
-                                      name("ffn_up_exps"), {width(), hidden, experts});
-  ExpertsOp op{.residual = residual,
-               .norm = route.norm,
-               .route = route.output,
-               .gate = gate,
-               .up = up,
-               .down = file.tensor(name("ffn_down_exps.weight"), {hidden, width(), experts}),
-               .nonlinearity = style_.nonlinearity};
-  if (const std::int64_t count = file.count_or_zero("expert_shared_count");
-      count > 0 || !route.shared_gate.empty()) {
-    constexpr std::string_view shared_width = "expert_shared_feed_forward_length";
-    const ActivationId gated =
-        add_gated(layer, "_shexp",
-                  file.count_or_zero(shared_width) > 0 || count == 0 ? file.count(shared_width)
-                                                                     : count * hidden);
-    op.shared = add({.input = gated, .projections = {contraction(gated, name("ffn_down_shexp"))}},
-                    "shared");
+int Decoder::expert_width(int layer) const {
+  constexpr std::string_view own = "expert_feed_forward_length";
+  const bool has_own = reader().is_list(own) || reader().count_or_zero(own) > 0;
+  return reader().count_in(has_own ? own : "feed_forward_length", layer);
+}
+
+ExpertsOp Decoder::read_experts(int layer, int row_width) {
+  ModelReader& file = reader();
+  const auto name = [&](std::string_view stem) { return in_block(layer, stem); };
+  const int experts = file.count("expert_count");
+  const int hidden = expert_width(layer);
+  ExpertsOp op{.nonlinearity = style_.nonlinearity};
+  if (style_.gated_feed_forward) {
+    const auto [gate, up] = file.stacks(name("ffn_gate_up_exps"), name("ffn_gate_exps"),
+                                        name("ffn_up_exps"), {row_width, hidden, experts});
+    op.gate = gate;
+    op.up = up;
+  } else {
+    op.up = file.tensor(name("ffn_up_exps.weight"), {row_width, hidden, experts});
   }
-  if (adjust) {
-    adjust(route, op);
-  }
-  add(std::move(route));
-  add(std::move(op));
+  op.down = file.tensor(name("ffn_down_exps.weight"), {hidden, row_width, experts});
+  return op;
+}
+
+ActivationId Decoder::add_shared_hidden(int layer) {
+  constexpr std::string_view own = "expert_shared_feed_forward_length";
+  const std::int64_t count = reader().count_or_zero("expert_shared_count");
+  const bool has_own = reader().count_or_zero(own) > 0 || count == 0;
+  return add_gated(layer, "_shexp", has_own ? reader().count(own) : count * expert_width(layer));
 }
 
 ActivationId Decoder::add_gated(int layer, std::string_view suffix, std::int64_t hidden) {
   const auto name = [&](std::string_view stem) { return in_block(layer, stem).append(suffix); };
-  const auto [gate, up] = reader().projections(name(style_.gate_and_up), {name("ffn_gate"), hidden},
-                                               {name("ffn_up"), hidden}, width());
-  return add({.input = residual,
-              .norm = norm(in_block(layer, style_.feed_forward_norm), width()),
-              .projections = {gate, up},
-              .epilogue = Epilogue::gate,
-              .nonlinearity = style_.nonlinearity},
-             "gated");
+  LinearOp op{.input = residual, .nonlinearity = style_.nonlinearity};
+  if (style_.gated_feed_forward) {
+    const auto [gate, up] = reader().projections(
+        name(style_.gate_and_up), {name("ffn_gate"), hidden}, {name("ffn_up"), hidden}, width());
+    op.projections = {gate, up};
+    op.epilogue = Epilogue::gate;
+  } else {
+    op.projections = {reader().projection(name("ffn_up"), hidden, width())};
+    op.epilogue = Epilogue::activate;
+  }
+  op.norm = residual_norm(in_block(layer, style_.feed_forward_norm));
+  return add(std::move(op), "gated");
 }
 
 void Decoder::finish_block(ActivationId input, const std::string& stem,
-                           const std::string& post_norm) {
+                           const std::string& post_norm, std::optional<RmsNorm> input_norm) {
   if (style_.post_norms) {
     add_normalized(input, stem, post_norm);
   } else {
-    add_to_residual(input, stem);
+    add_to_residual(input, stem, std::move(input_norm));
   }
 }
 
@@ -258,6 +323,17 @@ void Decoder::scale_residual(float factor) {
   for (float& weight : op.norm.weight) {
     weight *= factor;
   }
+}
+
+RouteOp read_deepseek_route(ModelReader& reader, int layer, RouteScores scores) {
+  RouteOp route{.scores = scores};
+  if (const std::string bias = in_block(layer, "exp_probs_b.bias"); reader.has_tensor(bias)) {
+    route.choice_bias = reader.vector(bias, reader.count("expert_count"));
+  }
+  if (reader.flag("expert_weights_norm", false)) {
+    route.sum_epsilon = 1e-20F;
+  }
+  return route;
 }
 
 }  // namespace kamerton

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,6 +12,7 @@ namespace kamerton {
 
 /// How a family departs from the plain decoder.
 struct DecoderStyle {
+  bool rotates = true;  ///< Otherwise attention knows nothing of positions.
   RopePairing rope_pairing = RopePairing::halves;
   /// Each query and key head is normalised before RoPE.
   bool head_norms = false;
@@ -20,9 +22,15 @@ struct DecoderStyle {
   /// It embeds, and its tokens and their windows look both ways.
   bool bidirectional = false;
   Nonlinearity nonlinearity = Nonlinearity::silu;
+  /// Otherwise a feed-forward block or an expert is down(nonlinearity(up(x))).
+  bool gated_feed_forward = true;
   /// Each block's result is normalised before it joins the residual stream.
   bool post_norms = false;
   float embedding_scale = 1;
+  /// A factor on each block's result. Since norms ignore scale, it is applied by keeping the
+  /// residual stream divided by it.
+  float block_scale = 1;
+  float logit_scale = 1;
   float default_rope_base = 10000;
   /// Unless the file says otherwise, the last of every so many layers has no window. 0: all have
   /// it.
@@ -55,8 +63,15 @@ class Decoder : public ProgramBuilder {
 
   /// `adjust` may change the op before it is added.
   void add_attention(int layer, const std::function<void(AttentionOp&)>& adjust = {});
-  /// Follows a mixer op: the matrix `stem` takes its output to the residual stream.
-  void finish_mixer(int layer, ActivationId mixed, std::string_view stem);
+  /// The op that precedes a mixer, still without its matrices and output.
+  LinearOp begin_mixer(int layer);
+  /// Follows a mixer op: the matrix `stem` takes its output, after any norm, to the residual
+  /// stream.
+  void finish_mixer(int layer, ActivationId mixed, std::string_view stem,
+                    std::optional<RmsNorm> mixed_norm = {});
+  /// For the point in a layer after which no op mixes rows. The rest of the last layer then skips
+  /// the rows that need no output. `live` are what it reads beside the residual stream.
+  void keep_outputs_if_last(int layer, std::vector<ActivationId> live = {});
 
   void add_feed_forward(int layer);
   /// The first half of that block. Returns its hidden rows.
@@ -65,6 +80,15 @@ class Decoder : public ProgramBuilder {
   /// there is a shared expert. `adjust` may change the ops before they are added.
   void add_experts(int layer, RouteOp route,
                    const std::function<void(RouteOp&, ExpertsOp&)>& adjust = {});
+
+  // The parts of that block, for a family that joins them in another way.
+
+  /// Completes such a `route`.
+  RouteOp read_route(int layer, RouteOp route);
+  /// An op with only its matrices, which work on rows of `row_width`, and its nonlinearity.
+  ExpertsOp read_experts(int layer, int row_width);
+  /// The first half of the shared expert. Returns its hidden rows.
+  ActivationId add_shared_hidden(int layer);
 
   /// residual += the norm `post_norm` of (`stem` * input).
   void add_normalized(ActivationId input, const std::string& stem, const std::string& post_norm);
@@ -82,7 +106,10 @@ class Decoder : public ProgramBuilder {
   [[nodiscard]] Rope read_layer_rope(int layer, int head_width);
   [[nodiscard]] CacheChoice cache_of(int layer) const;
   ActivationId add_gated(int layer, std::string_view suffix, std::int64_t hidden);
-  void finish_block(ActivationId input, const std::string& stem, const std::string& post_norm);
+  [[nodiscard]] int expert_width(int layer) const;
+  RmsNorm residual_norm(const std::string& stem);
+  void finish_block(ActivationId input, const std::string& stem, const std::string& post_norm,
+                    std::optional<RmsNorm> input_norm = {});
 
   DecoderStyle style_;
   int layers_;
@@ -90,5 +117,9 @@ class Decoder : public ProgramBuilder {
   bool drafts_;
   std::vector<ActivationId> layer_inputs_;
 };
+
+/// For `add_experts`. Any bias is for choosing alone, and only a file that says so has its weights
+/// normalised.
+RouteOp read_deepseek_route(ModelReader& reader, int layer, RouteScores scores);
 
 }  // namespace kamerton

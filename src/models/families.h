@@ -7,17 +7,22 @@
 namespace kamerton {
 
 Program build_bert(ModelReader& reader);
+Program build_deepseek2(ModelReader& reader);
 Program build_gemma3(ModelReader& reader);
 Program build_gemma4(ModelReader& reader);
 Program build_gemma_embedding(ModelReader& reader);
 Program build_glm4_moe(ModelReader& reader);
 Program build_gpt_oss(ModelReader& reader);
+Program build_granite_hybrid(ModelReader& reader);
 Program build_lfm2(ModelReader& reader);
 Program build_lfm2_moe(ModelReader& reader);
 Program build_lfm3(ModelReader& reader);
 Program build_llama(ModelReader& reader);
+Program build_mamba(ModelReader& reader);
+Program build_mamba2(ModelReader& reader);
 Program build_mistral3(ModelReader& reader);
 Program build_modern_bert(ModelReader& reader);
+Program build_nemotron_h(ModelReader& reader);
 Program build_nomic_bert(ModelReader& reader);
 Program build_phi3(ModelReader& reader);
 Program build_qwen2(ModelReader& reader);

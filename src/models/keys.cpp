@@ -25,7 +25,6 @@ constexpr auto unapplied_keys = std::to_array<UnappliedKey>({
     {"attention.value_scale", 1},
     {"attn_logit_softcapping"},
     {"embedding_scale", 1},
-    {"expert_group_count", 1},
     {"logit_scale", 1},
     {"num_loops", 1},
     {"residual_scale", 1},
@@ -65,7 +64,7 @@ constexpr auto understood_keys =
                                      "expert_count",
                                      "expert_feed_forward_length",
                                      "expert_gating_func",
-                                     "expert_group_used_count",
+                                     "expert_group_",
                                      "expert_shared_",
                                      "expert_used_count",
                                      "expert_weights_",
@@ -76,6 +75,7 @@ constexpr auto understood_keys =
                                      "image_token_id",
                                      "leading_dense_block_count",
                                      "mm.",
+                                     "moe_latent_size",
                                      "mrope_sections",
                                      "nextn_predict_layers",
                                      "norm_top_k_prob",
@@ -96,6 +96,7 @@ constexpr auto understood_keys =
                                      "ssm.conv_kernel",
                                      "ssm.group_count",
                                      "ssm.inner_size",
+                                     "ssm.norm_epsilon",
                                      "ssm.state_size",
                                      "ssm.time_step_rank",
                                      "ssm.v_head_reordered",
@@ -160,6 +161,9 @@ Nonlinearity read_activation(const ModelReader& reader, Nonlinearity usual) {
   if (name == "silu" || name == "swish" || name == "swiglu") {
     return Nonlinearity::silu;
   }
+  if (name == "relu2" && usual == Nonlinearity::squared_relu) {
+    return usual;
+  }
   reader.require_supported(name->starts_with("gelu") || name == "geglu", activation_key);
   return name->ends_with("tanh") || name == "gelu_new" ? Nonlinearity::gelu
                                                        : Nonlinearity::gelu_erf;
@@ -167,8 +171,10 @@ Nonlinearity read_activation(const ModelReader& reader, Nonlinearity usual) {
 
 void check_activation(const ModelReader& reader, Nonlinearity nonlinearity) {
   // Files do not reliably tell the two forms of GELU apart.
-  reader.require_supported((read_activation(reader, nonlinearity) == Nonlinearity::silu) ==
-                               (nonlinearity == Nonlinearity::silu),
+  const auto kind = [](Nonlinearity exact) {
+    return exact == Nonlinearity::gelu_erf ? Nonlinearity::gelu : exact;
+  };
+  reader.require_supported(kind(read_activation(reader, nonlinearity)) == kind(nonlinearity),
                            activation_key);
 }
 

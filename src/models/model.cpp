@@ -20,23 +20,35 @@ struct Family {
   std::span<const std::string_view> own_keys;  ///< Those that other families refuse.
 };
 
+constexpr auto deepseek2_keys = std::to_array<std::string_view>(
+    {"attention.kv_lora_rank", "attention.q_lora_rank", "attention.temperature_length",
+     "attention.temperature_scale", "rope.scaling.yarn_log_multiplier"});
 constexpr auto gemma4_keys = std::to_array<std::string_view>({"attention.shared_kv_layers"});
+constexpr auto granite_keys =
+    std::to_array<std::string_view>({"embedding_scale", "logit_scale", "residual_scale"});
+constexpr auto mamba_keys = std::to_array<std::string_view>({"ssm.dt_b_c_rms"});
 constexpr auto mistral3_keys = std::to_array<std::string_view>(
     {"attention.temperature_scale", "rope.scaling.yarn_log_multiplier"});
 
 constexpr auto families = std::to_array<Family>({
     {"bert", build_bert, read_bert_head},
+    {"deepseek2", build_deepseek2, nullptr, deepseek2_keys},
     {"gemma-embedding", build_gemma_embedding},
     {"gemma3", build_gemma3},
     {"gemma4", build_gemma4, nullptr, gemma4_keys},
     {"glm4moe", build_glm4_moe},
     {"gpt-oss", build_gpt_oss},
+    {"granitehybrid", build_granite_hybrid, nullptr, granite_keys},
     {"lfm2", build_lfm2},
     {"lfm2moe", build_lfm2_moe},
     {"lfm3", build_lfm3},
     {"llama", build_llama},
+    {"mamba", build_mamba, nullptr, mamba_keys},
+    {"mamba2", build_mamba2},
     {"mistral3", build_mistral3, nullptr, mistral3_keys},
     {"modern-bert", build_modern_bert, read_modern_bert_head},
+    {"nemotron_h", build_nemotron_h},
+    {"nemotron_h_moe", build_nemotron_h},
     {"nomic-bert", build_nomic_bert},
     {"phi3", build_phi3},
     {"qwen2", build_qwen2},

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/storage.h"
 #include "formats/diagnosis.h"
+#include "formats/quant/encode.h"
 
 namespace kamerton {
 namespace {
@@ -36,8 +37,8 @@ Tensor half_of(const Tensor& merged, int index) {
     const auto matrix = half.row_range(row, rows);
     bytes.insert(bytes.end(), matrix.begin(), matrix.end());
   }
-  const auto storage = Storage::adopt(std::move(bytes));
-  return {half.name, half.format, half.shape, storage->bytes(), storage, 0, half.scales};
+  adopt_bytes(half, std::move(bytes));
+  return half;
 }
 
 }  // namespace
@@ -61,8 +62,22 @@ Tensor gather_runs(const Tensor& matrix, std::span<const std::int64_t> lengths) 
     }
     offset += length;
   }
-  const auto storage = Storage::adopt(std::move(bytes));
-  return {matrix.name, matrix.format, matrix.shape, storage->bytes(), storage, 0, matrix.scales};
+  Tensor gathered = matrix;
+  adopt_bytes(gathered, std::move(bytes));
+  return gathered;
+}
+
+void adopt_bytes(Tensor& tensor, std::vector<std::byte> bytes) {
+  tensor.storage = Storage::adopt(std::move(bytes));
+  tensor.bytes = tensor.storage->bytes();
+  tensor.gap = 0;
+}
+
+void append_encoded(WeightFormat format, std::span<const float> weights,
+                    std::vector<std::byte>& bytes) {
+  const std::size_t size = packed_bytes(format, weights.size());
+  bytes.resize(bytes.size() + size);
+  encode_weights(format, weights, std::span(bytes).last(size));
 }
 
 ModelReader::ModelReader(const Metadata& metadata, std::span<const Tensor> tensors,
@@ -111,6 +126,12 @@ int ModelReader::in_layer(std::string_view name, int layer) const {
   require(value >= 0 && value <= max_count, name,
           fmt::format("a list of numbers from 0 to {}", max_count));
   return static_cast<int>(value);
+}
+
+int ModelReader::count_in(std::string_view name, int layer) const {
+  const int value = is_list(name) ? in_layer(name, layer) : count(name);
+  require(value > 0, name, "positive for every layer");
+  return value;
 }
 
 std::optional<Pooling> ModelReader::pooling(std::string_view name) const {
@@ -213,9 +234,9 @@ std::vector<Tensor> ModelReader::column_parts(std::string_view name, std::int64_
       const std::span<const std::byte> own = whole.row(row).subspan(first_byte, row_bytes);
       bytes.insert(bytes.end(), own.begin(), own.end());
     }
-    const std::shared_ptr<const Storage> storage = Storage::adopt(std::move(bytes));
-    parts.push_back(
-        {whole.name, whole.format, {width, rows}, storage->bytes(), storage, 0, whole.scales});
+    Tensor& part = parts.emplace_back(whole);
+    part.shape = {width, rows};
+    adopt_bytes(part, std::move(bytes));
   }
   return parts;
 }
@@ -254,8 +275,7 @@ Tensor ModelReader::float_matrix(std::string_view name, std::int64_t rows, std::
     const auto bytes = std::as_bytes(std::span(values));
     result.format = WeightFormat::f32;
     result.scales.clear();
-    result.storage = Storage::adopt({bytes.begin(), bytes.end()});
-    result.bytes = result.storage->bytes();
+    adopt_bytes(result, {bytes.begin(), bytes.end()});
   }
   return result;
 }
@@ -275,6 +295,15 @@ std::vector<float> ModelReader::vector(std::string_view name, std::int64_t lengt
 std::vector<float> ModelReader::floats(std::string_view name, std::int64_t rows,
                                        std::int64_t columns) {
   return matrix(name, rows, columns).to_floats();
+}
+
+std::vector<float> ModelReader::decay_rates(std::string_view name,
+                                            const std::vector<std::int64_t>& shape) {
+  std::vector<float> rates = take(name, shape).to_floats();
+  if (!std::ranges::all_of(rates, [](float rate) { return rate <= 0; })) {
+    throw_inconsistent(metadata_.source(), "{} holds a value that is not negative", name);
+  }
+  return rates;
 }
 
 Projection ModelReader::projection(const std::string& stem, std::int64_t rows,

@@ -27,6 +27,13 @@ Projection rows_of(const Projection& whole, std::int64_t first, std::int64_t cou
 /// copy that has every group's first run, then every group's second, and so on.
 Tensor gather_runs(const Tensor& matrix, std::span<const std::int64_t> lengths);
 
+/// Gives a tensor bytes of its own.
+void adopt_bytes(Tensor& tensor, std::vector<std::byte> bytes);
+
+/// Appends whole blocks of a format that has an encoder.
+void append_encoded(WeightFormat format, std::span<const float> weights,
+                    std::vector<std::byte>& bytes);
+
 /// A family's view of a model file. Keys are given without the family's prefix, and every value and
 /// shape is checked as it is read: a fault throws FileError, naming the key or the tensor.
 class ModelReader {
@@ -50,6 +57,8 @@ class ModelReader {
   [[nodiscard]] bool is_list(std::string_view name) const;
   /// One layer's entry in a list of whole numbers from 0 up, or of flags.
   [[nodiscard]] int in_layer(std::string_view name, int layer) const;
+  /// A positive number for one layer, from such a list or from one number for all.
+  [[nodiscard]] int count_in(std::string_view name, int layer) const;
   /// `block_count`, less the blocks that are left out.
   [[nodiscard]] int layers() const { return count("block_count") - blocks_left_out_; }
   /// Set if the file says that the model is for embeddings.
@@ -95,6 +104,8 @@ class ModelReader {
   std::vector<float> vector(std::string_view name, std::int64_t length);
   /// A small matrix, row by row.
   std::vector<float> floats(std::string_view name, std::int64_t rows, std::int64_t columns);
+  /// The rates at which a recurrent state fades, none of which may be positive.
+  std::vector<float> decay_rates(std::string_view name, const std::vector<std::int64_t>& shape);
   /// `stem`.weight, and `stem`.bias if the file has it.
   Projection projection(const std::string& stem, std::int64_t rows, std::int64_t columns);
 

@@ -44,8 +44,10 @@ ActivationId ProgramBuilder::add(LinearOp op, std::string_view output_name) {
   return output;
 }
 
-void ProgramBuilder::add_to_residual(ActivationId input, const std::string& stem) {
+void ProgramBuilder::add_to_residual(ActivationId input, const std::string& stem,
+                                     std::optional<RmsNorm> norm) {
   add(LinearOp{.input = input,
+               .norm = std::move(norm),
                .projections = {contraction(input, stem)},
                .epilogue = Epilogue::add,
                .output = residual});

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,8 +28,9 @@ class ProgramBuilder {
   void add(Op op);
   /// Adds the op with an output of the given name, and returns that.
   ActivationId add(LinearOp op, std::string_view output_name);
-  /// residual += `stem` * input.
-  void add_to_residual(ActivationId input, const std::string& stem);
+  /// residual += `stem` * the optionally normalised input.
+  void add_to_residual(ActivationId input, const std::string& stem,
+                       std::optional<RmsNorm> norm = {});
   /// `stem`, as a matrix from `input` to the residual stream's width.
   Projection contraction(ActivationId input, const std::string& stem);
 

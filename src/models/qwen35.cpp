@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "base/error.h"
-#include "formats/diagnosis.h"
 #include "models/attention.h"
 #include "models/decoder.h"
 #include "models/families.h"
@@ -89,16 +89,11 @@ void add_delta_net(Decoder& decoder, int layer, bool adjacent_values) {
   }
   op.value_width = values / op.value_heads;
   const std::int64_t channels = std::int64_t{2} * op.key_heads * op.key_width + values;
-  op.input = decoder.add({.input = Decoder::residual,
-                          .norm = decoder.norm(name("attn_norm"), decoder.width()),
-                          .projections = read_projections(decoder, layer, op)},
-                         "projected");
+  LinearOp linear = decoder.begin_mixer(layer);
+  linear.projections = read_projections(decoder, layer, op);
+  op.input = decoder.add(std::move(linear), "projected");
   op.conv = reader.conv(name("ssm_conv1d.weight"), "ssm.conv_kernel", channels);
-  op.decay_rate = reader.vector(name("ssm_a"), op.value_heads);
-  if (!std::ranges::all_of(op.decay_rate, [](float rate) { return rate <= 0; })) {
-    throw_inconsistent(reader.metadata().source(), "{} holds a value that is not negative",
-                       name("ssm_a"));
-  }
+  op.decay_rate = reader.decay_rates(name("ssm_a"), {op.value_heads});
   op.time_bias = reader.vector(name(reader.has_tensor(name("ssm_dt")) ? "ssm_dt" : "ssm_dt.bias"),
                                op.value_heads);
   op.output_norm = decoder.norm(name("ssm_norm"), op.value_width);

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <numbers>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -14,6 +15,8 @@ namespace kamerton {
 namespace {
 
 constexpr std::string_view short_divisors = "rope_factors_short.weight";
+constexpr std::string_view log_multiplier = "rope.scaling.yarn_log_multiplier";
+constexpr double yarn_growth = 0.1;
 
 RopeScaling read_scaling(const ModelReader& reader) {
   const std::string key = reader.key("rope.scaling.type");
@@ -68,12 +71,6 @@ std::vector<float> read_divisors(ModelReader& reader, int pairs) {
                                  : std::vector<float>(pairs, 1);
 }
 
-/// Mistral's files give the weight of a second such factor, which divides the usual one.
-double yarn_magnitude(const ModelReader& reader, double factor) {
-  const double growth = 0.1 * std::log(std::max(factor, 1.0));
-  return (1 + growth) / (1 + growth * reader.number_or_zero("rope.scaling.yarn_log_multiplier"));
-}
-
 /// YaRN leaves alone the pairs that turn many times within the original context, slows down those
 /// that turn less than once, and blends linearly between the two.
 class YarnRamp {
@@ -104,20 +101,13 @@ class YarnRamp {
   double length_;
 };
 
-}  // namespace
+struct Frequencies {
+  Rope rope;           ///< Without YaRN's magnitude.
+  double stretch = 0;  ///< The logarithm of YaRN's factor, from which that follows.
+};
 
-std::optional<RopeScaling> find_rope_scaling(std::string_view name) {
-  if (name == "none") {
-    return RopeScaling::none;
-  }
-  if (name == "linear") {
-    return RopeScaling::linear;
-  }
-  return name == "yarn" ? std::optional(RopeScaling::yarn) : std::nullopt;
-}
-
-Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing, float default_base,
-               YarnEdges edges) {
+Frequencies read_frequencies(ModelReader& reader, int head_width, RopePairing pairing,
+                             float default_base, YarnEdges edges) {
   const RopeOverrides& overrides = reader.rope_overrides();
   const int width = read_width(reader, "rope.dimension_count", head_width, head_width);
   const double base = overrides.base.value_or(reader.number("rope.freq_base", default_base));
@@ -137,7 +127,6 @@ Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing, float d
   std::optional<YarnRamp> ramp;
   if (extrapolation > 0) {
     ramp.emplace(reader, width, base, edges);
-    rope.magnitude *= static_cast<float>(yarn_magnitude(reader, factor));
   }
   const std::vector<float> divisors = read_divisors(reader, width / 2);
   for (int pair = 0; pair < width / 2; ++pair) {
@@ -145,7 +134,39 @@ Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing, float d
     const double slowed_share = ramp ? std::lerp(1.0, ramp->slowed_share(pair), extrapolation) : 1;
     rope.frequencies.push_back(static_cast<float>(std::lerp(plain, plain / factor, slowed_share)));
   }
-  return rope;
+  return {std::move(rope), ramp ? std::log(std::max(factor, 1.0)) : 0};
+}
+
+}  // namespace
+
+std::optional<RopeScaling> find_rope_scaling(std::string_view name) {
+  if (name == "none") {
+    return RopeScaling::none;
+  }
+  if (name == "linear") {
+    return RopeScaling::linear;
+  }
+  return name == "yarn" ? std::optional(RopeScaling::yarn) : std::nullopt;
+}
+
+Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing, float default_base,
+               YarnEdges edges) {
+  auto [rope, stretch] = read_frequencies(reader, head_width, pairing, default_base, edges);
+  // Mistral's files give the weight of a second such factor, which divides the usual one.
+  const double growth = yarn_growth * stretch;
+  rope.magnitude *=
+      static_cast<float>((1 + growth) / (1 + growth * reader.number_or_zero(log_multiplier)));
+  return std::move(rope);
+}
+
+LatentRope read_latent_rope(ModelReader& reader, int width) {
+  const float rate = reader.number_or_zero(log_multiplier);
+  if (rate == 0) {
+    return {read_rope(reader, width, RopePairing::adjacent, 10000)};
+  }
+  auto [rope, stretch] =
+      read_frequencies(reader, width, RopePairing::adjacent, 10000, YarnEdges::whole);
+  return {std::move(rope), static_cast<float>(std::pow(1 + rate * stretch, 2))};
 }
 
 Rope read_window_rope(const ModelReader& reader, int head_width, RopePairing pairing, float base) {

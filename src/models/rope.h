@@ -37,6 +37,14 @@ enum class YarnEdges { whole, exact };
 Rope read_rope(ModelReader& reader, int head_width, RopePairing pairing, float default_base,
                YarnEdges edges = YarnEdges::whole);
 
+struct LatentRope {
+  Rope rope;
+  float sharpening = 1;  ///< A factor on the scores.
+};
+
+/// As `read_rope`, for DeepSeek, whose YaRN lengthens whole heads and not just their rotated parts.
+LatentRope read_latent_rope(ModelReader& reader, int width);
+
 /// The RoPE of layers with a window, where they have a base of their own. It is never scaled.
 Rope read_window_rope(const ModelReader& reader, int head_width, RopePairing pairing, float base);
 

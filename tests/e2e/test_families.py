@@ -496,7 +496,7 @@ def test_a_variant_that_gguf_cannot_hold_is_refused(
         ("gemma4 small", "gemma4.attention.shared_kv_layers", 4),
         ("gemma4 small", "gemma4.attention.value_length_swa", 32),
         ("gpt-oss", "gpt-oss.rope.freq_base_swa", 100.0),
-        ("glm4moe", "glm4moe.expert_group_count", 2),
+        ("glm4moe", "glm4moe.expert_gating_func", 1),
         ("lfm3", "lfm3.attention.causal", False),
         ("llama", "llama.attention.temperature_scale", 0.1),
     ],
