@@ -13,7 +13,7 @@ include_directories("${PROJECT_SOURCE_DIR}/src")
 set(kernels
   adapter attention_prompt attention_single batch block_conv bridge cache delta_chunks delta_single
   expert_cache experts matmul_half2 matmul_int8 matmul_int8_large matrix matvec matvec_float
-  matvec_rows mixers operand probe route select slots)
+  matvec_rows mixers operand probe route select selective_scan slots)
 list(TRANSFORM kernels REPLACE "(.+)" "kernels/\\1.cu")
 
 # The same kernels as text, for throttled cards: see throttling/ptx.h.

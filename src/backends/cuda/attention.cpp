@@ -68,6 +68,7 @@ Attention::Attention(const AttentionOp& op, std::span<float* const> activations,
       .turns = arena.constant(make_turns(op)),
       .pairing = op.heads.rope.pairing,
       .pairs = static_cast<int>(op.heads.rope.frequencies.size()),
+      .rope_offset = op.heads.rope.offset,
       .window = op.lookback() > 0 ? op.lookback() : std::numeric_limits<int>::max(),
       .ahead = op.reach() > 0       ? op.reach()
                : op.bidirectional() ? std::numeric_limits<int>::max() / 2

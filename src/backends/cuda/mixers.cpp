@@ -1,6 +1,8 @@
 #include "backends/cuda/mixers.h"
 
 #include <algorithm>
+#include <functional>
+#include <numbers>
 
 #include "backends/cuda/kernels/limits.h"
 
@@ -32,8 +34,34 @@ ChannelConv delay(int channels) {
   return conv;
 }
 
+/// The same convolution with its taps side by side.
+ChannelConv undilated(const SiluConvOp& op) {
+  const std::size_t taps = op.history() + 1;
+  ChannelConv conv{.taps = op.history() + 1,
+                   .weights = std::vector<float>(taps * op.conv.channels())};
+  for (std::size_t index = 0; index < op.conv.weights.size(); ++index) {
+    conv.weights[index / op.conv.taps * taps + index % op.conv.taps * op.dilation] =
+        op.conv.weights[index];
+  }
+  return conv;
+}
+
+ColumnView place_drafts(std::size_t width, const StageLimits& limits, Arena& arena) {
+  return {arena.scratch<float>(limits.drafts ? max_decode_rows * width : 0), width};
+}
+
 float* place_drafts(const ConvLayer& layer, const StageLimits& limits, Arena& arena) {
-  return arena.scratch<float>(limits.drafts ? max_decode_rows * layer.input_width : 0);
+  return place_drafts(layer.input_width, limits, arena).first;
+}
+
+/// Counters for each entry of a list of single rows.
+std::uint32_t* place_arrivals(std::size_t each, const StageLimits& limits, Arena& arena) {
+  return arena.constant(
+      std::vector<std::uint32_t>(each * std::max(limits.segments, max_decode_rows)));
+}
+
+bool lies_in_first_row(const float* address, const float* rows, std::size_t width) {
+  return !std::less()(address, rows) && std::less()(address, rows + width);
 }
 
 /// Calls `advance(pieces)` for each round of the batch's prompts, and then takes its snapshots. A
@@ -52,6 +80,12 @@ void advance_in_rounds(const Context& context, const StateSlots& states, const A
 
 }  // namespace
 
+ColumnView view_of(Columns columns, const Program& program, std::span<float* const> activations) {
+  float* rows = activations[columns.activation];
+  return {rows != nullptr ? rows + columns.first : nullptr,
+          static_cast<std::size_t>(program.activations[columns.activation].width)};
+}
+
 Convolution::Convolution(const ShortConvOp& op, std::span<float* const> activations,
                          StateSlots states, const StageLimits& limits, Arena& arena)
     : layer_(make_conv(op.conv, states, arena)),
@@ -62,6 +96,20 @@ Convolution::Convolution(const ShortConvOp& op, std::span<float* const> activati
   layer_.output_width = layer_.channels;
   layer_.input_width = 3 * layer_.output_width;
   layer_.drafts = place_drafts(layer_, limits, arena);
+}
+
+Convolution::Convolution(const SiluConvOp& op, const Program& program,
+                         std::span<float* const> activations, StateSlots states,
+                         const StageLimits& limits, Arena& arena)
+    : layer_(make_conv(undilated(op), states, arena)), kind_(ConvKind::silu), advances_(true) {
+  const ColumnView input = view_of(op.input, program, activations);
+  layer_.input = input.first;
+  layer_.input_width = input.pitch;
+  layer_.output = activations[op.output];
+  layer_.output_width = layer_.channels;
+  layer_.drafts = place_drafts(layer_, limits, arena);
+  layer_.bias = arena.constant(op.bias);
+  layer_.accumulates = op.accumulates;
 }
 
 Convolution::Convolution(const CarryOp& op, std::span<float* const> activations, StateSlots states,
@@ -75,23 +123,70 @@ Convolution::Convolution(const CarryOp& op, std::span<float* const> activations,
   layer_.drafts = place_drafts(layer_, limits, arena);
 }
 
-void Convolution::lower(const Lowering& lowering) const {
-  lowering.add([this, link = lowering.link()](const Context& context) {
-    const auto advance = [&](const SegmentList& list) {
-      convolve(context.stream, layer_, kind_, list, link);
-    };
-    if (context.batch.single_rows.count > 0) {
-      advance(context.batch.single_rows);
-    }
-    advance_in_rounds(context, layer_.states, advance);
-  });
+void Convolution::enqueue(const Context& context, const ChainLink& link) const {
+  const auto advance = [&](const SegmentList& list) {
+    convolve(context.stream, layer_, kind_, list, link);
+  };
+  if (context.batch.single_rows.count > 0) {
+    advance(context.batch.single_rows);
+  }
+  advance_in_rounds(context, layer_.states, advance);
+}
+
+Scan::Scan(const ScanOp& op, const Program& program, std::span<float* const> activations,
+           StateSlots states, const StageLimits& limits, Arena& arena) {
+  const auto view = [&](Columns columns) { return view_of(columns, program, activations); };
+  std::vector<float> rates = op.decay_rate;
+  for (float& rate : rates) {
+    rate *= std::numbers::log2e_v<float>;
+  }
+  layer_ = {
+      .inputs = {view(op.values), view(op.steps), view(op.selections)},
+      .gates = view(op.gates),
+      .output = view({op.output}),
+      .heads = op.heads,
+      .head_width = op.head_width,
+      .groups = op.groups,
+      .state_width = op.state_width,
+      .decays_by_head = op.decays_by_head(),
+      .decay_rate = arena.constant(rates),
+      .time_bias = arena.constant(op.time_bias),
+      .skip = arena.constant(op.skip),
+      .states = states,
+      .arrivals = place_arrivals(op.groups, limits, arena),
+  };
+  layer_.drafts = {place_drafts(layer_.channels(), limits, arena),
+                   place_drafts(op.heads, limits, arena),
+                   place_drafts(layer_.selections(), limits, arena)};
+}
+
+bool Scan::can_absorb(const Convolution& op) const {
+  const ConvLayer& conv = op.layer();
+  const auto convolved = [&](const ColumnView& view) {
+    return lies_in_first_row(view.first, conv.output, conv.output_width);
+  };
+  return op.kind() == ConvKind::silu && conv.taps <= usual_taps && !conv.accumulates &&
+         layer_.decays_by_head && conv.channels == layer_.channels() + layer_.selections() &&
+         layer_.inputs.values.first == conv.output &&
+         layer_.inputs.selections.first == conv.output + layer_.channels() &&
+         !convolved(layer_.inputs.steps) && !convolved(layer_.gates) &&
+         !lies_in_first_row(conv.input, layer_.output.first, layer_.output.pitch);
+}
+
+void Scan::enqueue(const Context& context, const ScanRows& pass) const {
+  if (const SegmentList& list = context.batch.single_rows; list.count > 0) {
+    scan_single_rows(context.stream, layer_, pass.conv, list, pass.link);
+  }
+  if (pass.conv.layer.channels > 0) {
+    advance_in_rounds(context, pass.conv.layer.states, [](const SegmentList& /*no prompts*/) {});
+  }
+  advance_in_rounds(context, layer_.states,
+                    [&](const SegmentList& list) { scan_prompts(context.stream, layer_, list); });
 }
 
 DeltaNet::DeltaNet(const DeltaNetOp& op, std::span<float* const> activations, StateSlots states,
                    const StageLimits& limits, Arena& arena) {
   const std::size_t output_width = static_cast<std::size_t>(op.value_heads) * op.value_width;
-  const std::size_t arrivals =
-      static_cast<std::size_t>(std::max(limits.segments, max_decode_rows)) * op.key_heads;
   layer_ = {
       .conv = make_conv(op.conv, states, arena),
       .key_heads = op.key_heads,
@@ -104,7 +199,8 @@ DeltaNet::DeltaNet(const DeltaNetOp& op, std::span<float* const> activations, St
       .time_bias = arena.constant(op.time_bias),
       .norm_weight = arena.constant(op.output_norm.weight),
       .norm_epsilon = op.output_norm.epsilon,
-      .arrivals = arena.constant(std::vector<std::uint32_t>(arrivals)),
+      .sigmoid_gates = op.sigmoid_gates,
+      .arrivals = place_arrivals(op.key_heads, limits, arena),
   };
   layer_.conv.input = activations[op.input];
   layer_.conv.input_width = layer_.beta_column(op.value_heads);
@@ -153,6 +249,12 @@ void Acceptor::add(const Convolution& op) {
   }
 }
 
+void Acceptor::add(const Scan& op) {
+  const auto alike = std::ranges::find_if(
+      scans_, [&](const Scans& scans) { return scans.layers.front().resembles(op.layer()); });
+  (alike != scans_.end() ? *alike : scans_.emplace_back()).layers.push_back(op.layer());
+}
+
 void Acceptor::add(const DeltaNet& op) {
   (op.layer().usual() ? usual_ : unusual_).push_back(op.layer());
   usual_table_.most = std::max(usual_table_.most, op.layer().value_heads);
@@ -163,13 +265,19 @@ void Acceptor::place_tables(Arena& arena) {
   convolution_table_.count = static_cast<int>(convolutions_.size());
   usual_table_.layers = arena.constant(usual_);
   usual_table_.count = static_cast<int>(usual_.size());
+  for (auto& [layers, table] : scans_) {
+    table = {arena.constant(layers), static_cast<int>(layers.size())};
+  }
 }
 
 bool Acceptor::enqueue(Stream& stream, const Segment& kept) const {
   const PackedSegment packed{kept.first_row, kept.rows, kept.position, kept.state};
-  stream.fence();  // The delta rule reads its state before it awaits its inputs.
+  stream.fence();  // Kernels read their states before they await their inputs.
   if (!usual_.empty()) {
     accept_single_rows(stream, usual_table_, packed);
+  }
+  for (const auto& [layers, table] : scans_) {
+    accept_scanned(stream, layers.front(), table, packed);
   }
   if (!convolutions_.empty()) {
     accept_convolved(stream, convolution_table_, packed);
@@ -177,7 +285,7 @@ bool Acceptor::enqueue(Stream& stream, const Segment& kept) const {
   for (const DeltaLayer& layer : unusual_) {
     accept_token_by_token(stream, layer, packed);
   }
-  return !usual_.empty() || !convolutions_.empty() || !unusual_.empty();
+  return !usual_.empty() || !scans_.empty() || !convolutions_.empty() || !unusual_.empty();
 }
 
 Norm::Norm(const NormOp& op, std::span<float* const> activations, Arena& arena)

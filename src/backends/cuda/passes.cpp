@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backends/cuda/attention.h"
+#include "backends/cuda/mixers.h"
 #include "base/overloaded.h"
 
 namespace kamerton::cuda {
@@ -38,7 +39,7 @@ std::optional<Bridge> build_bridge(std::vector<Pass>& earlier, const PrepareOper
   const float* source = input.rows;
   std::size_t absorbed = 0;
   if (const auto* norm = last_pass<Normalize>(earlier);
-      norm != nullptr && norm->rows > 1 && !norm->layer.accumulates &&
+      norm != nullptr && norm->rows > 1 && !norm->layer.accumulates && norm->layer.stretches == 1 &&
       norm->layer.input != norm->layer.output && norm->layer.output == source) {
     bridge.norm = norm->layer;
     bridge.stores_norm = !prepare.spent_input;
@@ -80,6 +81,15 @@ void absorb_projection(std::vector<Pass>& earlier, const BatchShape& shape, Atte
   }
   attend.unfinished = input;
   earlier.pop_back();
+}
+
+/// In decode, a scan convolves its inputs as it reads them.
+void absorb_convolution(std::vector<Pass>& earlier, const BatchShape& shape, ScanRows& scan) {
+  const auto* convolve = last_pass<Convolve>(earlier);
+  if (convolve != nullptr && shape.decodes && scan.op->can_absorb(*convolve->op)) {
+    scan.conv = {convolve->op->layer(), convolve->link.lookahead};
+    earlier.pop_back();
+  }
 }
 
 /// A shared expert's two products carry the Route op that follows them. Returns whether they do.
@@ -130,6 +140,8 @@ std::vector<Pass> fuse(std::vector<Pass> passes, const BatchShape& shape) {
     }
     if (auto* attend = std::get_if<Attend>(&pass)) {
       absorb_projection(fused, shape, *attend);
+    } else if (auto* scan = std::get_if<ScanRows>(&pass)) {
+      absorb_convolution(fused, shape, *scan);
     } else if (auto* prepare = std::get_if<PrepareOperand>(&pass)) {
       if (prepare->layout != OperandLayout::plain) {
         absorb_addends(fused, *prepare);
@@ -156,6 +168,8 @@ void launch(std::span<const Pass> passes, const Context& context) {
       [&](const Attend& attend) {
         attend.op->enqueue(context, attend.unfinished, attend.lookahead);
       },
+      [&](const Convolve& convolve) { convolve.op->enqueue(context, convolve.link); },
+      [&](const ScanRows& scan) { scan.op->enqueue(context, scan); },
       [&](const MultiplyRows& rows) { multiply_rows(context, rows); },
       [&](const Routing& routing) {
         route(stream, context.settings.hardware, context.settings.overlap, routing);

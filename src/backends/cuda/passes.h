@@ -11,6 +11,7 @@
 #include "backends/cuda/kernels/bridge.h"
 #include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/kernels/select.h"
+#include "backends/cuda/kernels/selective_scan.h"
 #include "backends/cuda/prefetcher.h"
 #include "backends/cuda/settings.h"
 #include "backends/cuda/streamer.h"
@@ -46,6 +47,8 @@ struct Context {
 };
 
 class Attention;
+class Convolution;
+class Scan;
 
 /// A pass that fuses with no other.
 using Launch = std::function<void(const Context&)>;
@@ -79,6 +82,17 @@ struct Attend {
   UnfinishedInput unfinished;  ///< Set by fusion.
 };
 
+struct Convolve {
+  const Convolution* op = nullptr;
+  ChainLink link;
+};
+
+struct ScanRows {
+  const Scan* op = nullptr;
+  ChainLink link;
+  FusedConv conv;  ///< Set by fusion.
+};
+
 /// Quantised matrices times one token, or the few of a decode batch.
 struct MultiplyRows {
   Input input;
@@ -89,8 +103,8 @@ struct MultiplyRows {
 };
 
 /// Only fusion makes a Bridge.
-using Pass = std::variant<Launch, FinishSums, Normalize, PrepareOperand, Attend, MultiplyRows,
-                          Routing, Bridge>;
+using Pass = std::variant<Launch, FinishSums, Normalize, PrepareOperand, Attend, Convolve, ScanRows,
+                          MultiplyRows, Routing, Bridge>;
 
 /// What an op is lowered with.
 struct Lowering {

@@ -68,7 +68,7 @@ void plan_lookahead(std::span<Plan::Entry> entries, std::span<const std::size_t>
   std::size_t target = 0;
   std::size_t taken = 0;
   for (std::size_t index = 0; index < entries.size(); ++index) {
-    const bool mixer = is_any_of<Attention, Convolution, DeltaNet>(entries[index]);
+    const bool mixer = is_any_of<Attention, Convolution, Scan, DeltaNet>(entries[index]);
     if (!mixer && !is_any_of<Linear, Experts, Norm>(entries[index])) {
       continue;
     }
@@ -100,17 +100,16 @@ Embed bind_embed(const EmbedOp& op, std::span<float* const> activations, Arena& 
 
 BlockConv bind_block_conv(const BlockConvOp& op, const Program& program,
                           std::span<float* const> activations, Arena& arena) {
-  // An arena that only sizes a stage gives no addresses.
-  const float* corrections = activations[op.corrections];
-  return {{.input = activations[op.input],
-           .weights = arena.constant(op.weights),
-           .corrections = corrections != nullptr ? corrections + op.first_correction : nullptr,
-           .output = activations[op.output],
-           .width = program.activations[op.input].width,
-           .taps = op.taps,
-           .group_width = op.group_width,
-           .correction_pitch = program.activations[op.corrections].width,
-           .accumulates = op.accumulates}};
+  return {
+      {.input = activations[op.input],
+       .weights = arena.constant(op.weights),
+       .corrections = view_of({op.corrections, op.first_correction}, program, activations).first,
+       .output = activations[op.output],
+       .width = program.activations[op.input].width,
+       .taps = op.taps,
+       .group_width = op.group_width,
+       .correction_pitch = program.activations[op.corrections].width,
+       .accumulates = op.accumulates}};
 }
 
 Postbox lay_out_postbox(const WorkspaceSize& size, Arena& arena) {
@@ -177,10 +176,10 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
     const auto add = [&](std::optional<BoundOp> op) {
       entries.push_back({std::move(op), runs_on_outputs});
     };
-    const auto add_convolution = [&](const auto& op) {
-      const Convolution conv(op, activations, cache.part_of(index).states, limits, arena);
-      acceptor.add(conv);
-      add(conv);
+    const auto states = [&] { return cache.part_of(index).states; };
+    const auto add_recurrent = [&](const auto& op) {
+      acceptor.add(op);
+      add(op);
     };
     if (options.is_absent(index)) {
       add(std::nullopt);
@@ -211,14 +210,23 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
                           op.after}});
             },
             [&](const NormOp& op) { add(Norm(op, activations, arena)); },
-            [&](const ShortConvOp& op) { add_convolution(op); },
+            [&](const ShortConvOp& op) {
+              add_recurrent(Convolution(op, activations, states(), limits, arena));
+            },
+            [&](const SiluConvOp& op) {
+              add_recurrent(Convolution(op, program, activations, states(), limits, arena));
+            },
+            [&](const ScanOp& op) {
+              add_recurrent(Scan(op, program, activations, states(), limits, arena));
+            },
             [&](const BlockConvOp& op) { add(bind_block_conv(op, program, activations, arena)); },
-            [&](const CarryOp& op) { add_convolution(op); },
+            [&](const CarryOp& op) {
+              add_recurrent(Convolution(op, activations, states(), limits, arena));
+            },
             [&](const DeltaNetOp& op) {
-              const DeltaNet delta(op, activations, cache.part_of(index).states, limits, arena);
+              const DeltaNet delta(op, activations, states(), limits, arena);
               delta.reserve(size, limits);
-              acceptor.add(delta);
-              add(delta);
+              add_recurrent(delta);
             },
             [&](const RouteOp& op) {
               const Route route(op, activations, most_rows, arena);

@@ -51,7 +51,7 @@ struct Select {
 
 /// A stage's ops, bound to addresses in an arena. Making one touches no device.
 struct Plan {
-  using BoundOp = std::variant<Embed, Unfold, Linear, Attention, Norm, Convolution, BlockConv,
+  using BoundOp = std::variant<Embed, Unfold, Linear, Attention, Norm, Convolution, BlockConv, Scan,
                                DeltaNet, Route, Experts, KeepOutputs, Select>;
 
   struct Entry {

@@ -14,6 +14,11 @@ namespace {
 
 using Obstacle = std::optional<std::string>;
 
+Obstacle at_most(std::string_view what, int value, int limit) {
+  return value <= limit ? Obstacle()
+                        : fmt::format("{} must be at most {}, and is {}", what, limit, value);
+}
+
 Obstacle check_heads(const AttentionOp& op) {
   if (op.heads.width > max_head_width || op.heads.width % 2 != 0) {
     return fmt::format("a head's width must be even and at most {}, and is {}", max_head_width,
@@ -28,18 +33,11 @@ Obstacle check_heads(const AttentionOp& op) {
 }
 
 Obstacle check_heads(const DeltaNetOp& op) {
-  if (const int width = std::max(op.key_width, op.value_width); width > max_delta_width) {
-    return fmt::format("a head's width must be at most {}, and is {}", max_delta_width, width);
-  }
   if (op.conv.taps > usual_taps) {
     return fmt::format("its convolution may have up to {} taps, and has {}", usual_taps,
                        op.conv.taps);
   }
-  return std::nullopt;
-}
-
-Obstacle unless(bool supported, std::string_view reason) {
-  return supported ? Obstacle() : std::string(reason);
+  return at_most("a head's width", std::max(op.key_width, op.value_width), max_delta_width);
 }
 
 Obstacle check_counts(std::int64_t experts, int used) {
@@ -68,9 +66,11 @@ Obstacle find_obstacle(const Program& program, const Op& op) {
           [](const AttentionOp& attention) { return check_heads(attention); },
           [](const DeltaNetOp& delta) { return check_heads(delta); },
           [](const RouteOp& route) { return check_counts(route.router.rows(), route.used); },
-          [](const NormOp& norm) {
-            return unless(norm.stretches == 1 || norm.accumulates,
-                          "a norm over stretches of a row must add to its output");
+          [](const ScanOp& scan) {
+            return at_most("a state's width", scan.state_width, ScanLayer::widest_state);
+          },
+          [](const NgramOp& /*ngram*/) {
+            return Obstacle("its table stays in the file, which only the CPU reads");
           },
           [&](const ExpertsOp& experts) {
             return check_experts(experts, program.used_experts(experts.route));

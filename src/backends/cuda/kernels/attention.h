@@ -44,6 +44,7 @@ struct AttentionLayer {
   const std::uint32_t* turns = nullptr;
   RopePairing pairing = RopePairing::adjacent;
   int pairs = 0;
+  int rope_offset = 0;
   int window = 0;  ///< The keys that a token sees up to its own. Never 0: all is a large number.
   int ahead = 0;   ///< How many keys after its own a token of a prompt may see.
   bool block = false;  ///< See BlockMask. The block's keys are in the cache already.

@@ -347,8 +347,8 @@ __global__ void __launch_bounds__(threads)
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
       const int index = min(first + i, layer.value_heads - 1) * delta_width + column;
-      results[i] = normalize_and_gate(four_at(output, index), weights,
-                                      __ldcs(&four_at(gates, index)), layer.norm_epsilon);
+      results[i] = normalize_and_gate(layer, four_at(output, index), weights,
+                                      __ldcs(&four_at(gates, index)));
     }
 #pragma unroll
     for (int i = 0; i < batch && first + i < layer.value_heads; ++i) {

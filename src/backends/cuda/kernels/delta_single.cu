@@ -169,8 +169,8 @@ __device__ void advance_head(const DeltaLayer& layer, const PackedSegment& segme
     const float4 update = scale_and_add(error, strength * key_scale);
     if (!Accepts && warp == 0) {
       answer = scale_and_add(update, overlap, scale_and_add(sum_over_warps(shared.answers), decay));
-      four_at(conv.output_row(row), head * width + column) = normalize_and_gate(
-          scale_and_add(answer, query_scale), norm_weights, gates, layer.norm_epsilon);
+      four_at(conv.output_row(row), head * width + column) =
+          normalize_and_gate(layer, scale_and_add(answer, query_scale), norm_weights, gates);
     }
 #pragma unroll
     for (int i = 0; i < warp_rows; ++i) {
@@ -293,8 +293,9 @@ class AnyShapeToken {
     const float factor =
         rsqrtf(sum_over_block(squares, sums_) / static_cast<float>(columns) + layer_.norm_epsilon);
     for (int column = threadIdx.x; column < columns; column += threads) {
-      output_[head * columns + column] = answers_[column] * factor * layer_.norm_weight[column] *
-                                         fast_silu(input_[layer_.gate_column(head) + column]);
+      output_[head * columns + column] =
+          answers_[column] * factor * layer_.norm_weight[column] *
+          open_gate(layer_, input_[layer_.gate_column(head) + column]);
     }
   }
 

@@ -74,7 +74,8 @@ class PieceTransform {
     const uint4 rates[2] = {turns[0], turns[1]};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const auto phase = static_cast<int>(word_of(rates[i / 4], i % 4) * position);
+      const auto phase =
+          static_cast<int>(word_of(rates[i / 4], i % 4) * (position + layer.rope_offset));
       const float angle = static_cast<float>(phase) * (6.2831853F * 0x1p-32F);
       own_.values[i] *= __cosf(angle);
       partner_.values[i] *= __sinf(angle);

@@ -1,5 +1,5 @@
-// ShortConv, Carry and Norm. Each is a single pass, bound by latency in decode and by memory in
-// prefill.
+// ShortConv, SiluConv, Carry and Norm. Each is a single pass, bound by latency in decode and by
+// memory in prefill.
 
 #include "backends/cuda/kernels/mixers.cuh"
 #include "backends/cuda/kernels/piece.cuh"
@@ -53,18 +53,24 @@ __global__ void __launch_bounds__(threads)
     const auto part = [&](int token, int which) {
       return layer.input_row(segment.first_row + token)[which * layer.channels + channel];
     };
-    // The convolution's input, its output's factor, and that input again.
+    const float bias = Kind == ConvKind::silu && layer.bias != nullptr ? layer.bias[channel] : 0;
+    // The convolution's input, its output's factor or addend, and that input again.
     const auto read = [&](int token) {
       if constexpr (Kind == ConvKind::plain) {
         const float input = has_input ? part(token, 0) : 0;
         return std::array{input, 1.0F, input};
+      } else if constexpr (Kind == ConvKind::silu) {
+        const float input = part(token, 0);
+        const float* output = layer.output_row(segment.first_row + token);
+        return std::array{input, layer.accumulates ? output[channel] : 0, input};
       } else {
         const float input = part(token, 0) * part(token, 2);
         return std::array{input, part(token, 1), input};
       }
     };
     const auto emit = [&](int token, const std::array<float, 3>& values) {
-      layer.output_row(segment.first_row + token)[channel] = values[0] * values[1];
+      layer.output_row(segment.first_row + token)[channel] =
+          Kind == ConvKind::silu ? add_silu(values[0] + bias, values[1]) : values[0] * values[1];
       if (tentative) {
         layer.draft_row(segment.first_row + token)[channel] = values[2];
       }
@@ -99,16 +105,36 @@ __global__ void accept_kernel(const __grid_constant__ AcceptArguments arguments)
   const ConvLayer layer = arguments.layers[blockIdx.y];
   const int channel = blockIdx.x * threads + threadIdx.x;
   await_inputs();
-  if (channel < layer.channels && layer.taps <= usual_taps) {
-    accept_channel<usual_taps>(layer, arguments.kept, channel);
-  } else if (channel < layer.channels) {
-    accept_channel<ChannelConv::max_taps>(layer, arguments.kept, channel);
+  if (channel >= layer.channels) {
+    return;
+  }
+  switch (padded_taps(layer.taps)) {
+    case usual_taps:
+      return accept_channel<usual_taps>(layer, arguments.kept, channel);
+    case ChannelConv::max_taps:
+      return accept_channel<ChannelConv::max_taps>(layer, arguments.kept, channel);
+    default:
+      return accept_channel<dilated_taps>(layer, arguments.kept, channel);
   }
 }
 
 template <ConvKind Kind>
 auto convolve_kernel_for(int taps) {
   return taps <= usual_taps ? convolve_kernel<Kind> : convolve_kernel<Kind, ChannelConv::max_taps>;
+}
+
+auto convolve_kernel_for(ConvKind kind, int taps) {
+  switch (kind) {
+    case ConvKind::gated:
+      return convolve_kernel_for<ConvKind::gated>(taps);
+    case ConvKind::centered:
+      return convolve_kernel_for<ConvKind::centered>(taps);
+    case ConvKind::silu:
+      return taps <= ChannelConv::max_taps ? convolve_kernel_for<ConvKind::silu>(taps)
+                                           : convolve_kernel<ConvKind::silu, dilated_taps>;
+    default:
+      return convolve_kernel<ConvKind::plain>;
+  }
 }
 
 struct NormArguments {
@@ -130,7 +156,8 @@ __global__ void __launch_bounds__(threads)
   };
   start_next_kernel();
   if (blockIdx.x == 0 && warp_index() == 0) {
-    prefetch_to_l2(reinterpret_cast<const std::byte*>(layer.weight), width / 4 * 16);
+    prefetch_to_l2(reinterpret_cast<const std::byte*>(layer.weight),
+                   layer.stretches * width / 4 * 16);
   }
   await_inputs();
   look_ahead(arguments.lookahead);
@@ -139,6 +166,7 @@ __global__ void __launch_bounds__(threads)
   }
   const float* input = layer.input + std::size_t{blockIdx.x} * width;
   float* output = layer.output + std::size_t{blockIdx.x} * width;
+  const int skipped = blockIdx.x % layer.stretches * width;
 
   float mean = 0;
   if (layer.centered) {
@@ -159,8 +187,9 @@ __global__ void __launch_bounds__(threads)
       rsqrtf(sum_over_block(squares, sums) / static_cast<float>(width) + layer.epsilon);
 
   for_each_piece([&](int column) {
-    const Piece weights = Piece::load(layer.weight, column, width);
-    const Piece bias = layer.bias != nullptr ? Piece::load(layer.bias, column, width) : Piece{};
+    const Piece weights = Piece::load(layer.weight + skipped, column, width);
+    const Piece bias =
+        layer.bias != nullptr ? Piece::load(layer.bias + skipped, column, width) : Piece{};
     const Piece before = layer.accumulates ? Piece::load(output, column, width) : Piece{};
     Piece piece = deviations(column);
 #pragma unroll
@@ -178,9 +207,7 @@ void convolve(Stream& stream, const ConvLayer& layer, ConvKind kind, const Segme
               const ChainLink& link) {
   const int bands = divide_up(layer.channels, threads);
   const int runs = divide_up(list.most_rows, run_tokens);
-  stream.launch(kind == ConvKind::gated      ? convolve_kernel_for<ConvKind::gated>(layer.taps)
-                : kind == ConvKind::centered ? convolve_kernel_for<ConvKind::centered>(layer.taps)
-                                             : convolve_kernel<ConvKind::plain>,
+  stream.launch(convolve_kernel_for(kind, layer.taps),
                 link.pad({dim3(bands * runs * list.count), threads}),
                 {layer, list, bands, runs, link.lookahead});
 }

@@ -12,6 +12,15 @@ __device__ inline float fast_silu(float x) {
   return x * fast_sigmoid(x);
 }
 
+/// silu(x) + addend, which every kernel rounds alike.
+__device__ inline float add_silu(float x, float addend) {
+  return fmaf(x, fast_sigmoid(x), addend);
+}
+
+__device__ inline float softplus(float x) {
+  return fmaxf(x, 0) + log1pf(__expf(-fabsf(x)));
+}
+
 __device__ inline float dot(const float4& left, const float4& right) {
   // Written out, so that every kernel rounds it alike.
   return fmaf(left.x, right.x, __fmul_rn(left.y, right.y)) +
@@ -57,12 +66,17 @@ class Window {
  public:
   static constexpr int memory = Taps - 1;
 
+  Window() = default;
   /// It starts with nothing behind it.
   __device__ Window(const ConvLayer& layer, int channel) : channel_(channel) {
 #pragma unroll
     for (int quad = 0; quad < Taps / 4; ++quad) {
       weights_[quad] = four_at(layer.weights, channel * Taps + 4 * quad);
     }
+  }
+
+  __device__ int channel() const {
+    return channel_;
   }
 
   __device__ void load(const ConvLayer& layer, const PackedSegment& segment) {
@@ -114,7 +128,7 @@ class Window {
 
 /// Convolutions are shared out in runs of this many tokens.
 inline constexpr int run_tokens = 16;
-static_assert(run_tokens >= max_decode_rows);
+static_assert(run_tokens >= max_decode_rows && run_tokens >= SiluConvOp::max_history);
 
 /// Awaits the input, and slides windows over the run of a sequence from token `first`, calling
 /// `emit(token, values)` for each of its tokens. `read(token)` returns an array that starts with an
@@ -180,24 +194,26 @@ class DecayGate {
   __device__ DecayGate(const DeltaLayer& layer, int head)
       : rate_(layer.decay_rate[head]), bias_(layer.time_bias[head]) {}
 
-  __device__ float log_decay(float alpha) const {
-    const float time = alpha + bias_;
-    return rate_ * (fmaxf(time, 0) + log1pf(__expf(-fabsf(time))));
-  }
+  __device__ float log_decay(float alpha) const { return rate_ * softplus(alpha + bias_); }
 
  private:
   float rate_;
   float bias_;
 };
 
+__device__ inline float open_gate(const DeltaLayer& layer, float gate) {
+  return (layer.sigmoid_gates ? 1 : gate) * fast_sigmoid(gate);
+}
+
 /// A warp turns one head of the usual width into its output, four values in each lane.
-__device__ inline float4 normalize_and_gate(const float4& values, const float4& weights,
-                                            const float4& gates, float epsilon) {
-  const float factor = rsqrtf(lanes_sum(dot(values, values)) / DeltaLayer::usual_width + epsilon);
-  return {values.x * factor * weights.x * fast_silu(gates.x),
-          values.y * factor * weights.y * fast_silu(gates.y),
-          values.z * factor * weights.z * fast_silu(gates.z),
-          values.w * factor * weights.w * fast_silu(gates.w)};
+__device__ inline float4 normalize_and_gate(const DeltaLayer& layer, const float4& values,
+                                            const float4& weights, const float4& gates) {
+  const float factor =
+      rsqrtf(lanes_sum(dot(values, values)) / DeltaLayer::usual_width + layer.norm_epsilon);
+  return {values.x * factor * weights.x * open_gate(layer, gates.x),
+          values.y * factor * weights.y * open_gate(layer, gates.y),
+          values.z * factor * weights.z * open_gate(layer, gates.z),
+          values.w * factor * weights.w * open_gate(layer, gates.w)};
 }
 
 /// 1 / sqrt(usual_width)

@@ -7,7 +7,7 @@
 #include "base/arithmetic.h"
 #include "program/ops.h"
 
-/// The kernels behind ShortConv, Carry, DeltaNet and Norm.
+/// The kernels behind ShortConv, SiluConv, Carry, DeltaNet and Norm.
 namespace kamerton::cuda {
 
 /// One op's state for every slot, each in the device-neutral layout.
@@ -19,14 +19,19 @@ struct StateSlots {
   [[nodiscard]] constexpr std::size_t bytes() const { return floats * sizeof(float); }
 };
 
-/// Kernels are compiled for this many taps, and those of ShortConv also for ChannelConv::max_taps.
+/// Kernels are compiled for this many taps, and those of ShortConv and SiluConv also for
+/// ChannelConv::max_taps.
 inline constexpr int usual_taps = 4;
+/// A dilated convolution is a plain one with zeros between its taps, which can make it this long.
+inline constexpr int dilated_taps = round_up(SiluConvOp::max_history + 1, 4);
 
 constexpr int padded_taps(int taps) {
-  return taps <= usual_taps ? usual_taps : ChannelConv::max_taps;
+  return taps <= usual_taps              ? usual_taps
+         : taps <= ChannelConv::max_taps ? ChannelConv::max_taps
+                                         : dilated_taps;
 }
 
-/// What both recurrent ops have: rows in and out, and a convolution whose history starts a slot.
+/// What most recurrent ops have: rows in and out, and a convolution whose history starts a slot.
 struct ConvLayer {
   const float* input = nullptr;
   std::size_t input_width = 0;
@@ -36,9 +41,12 @@ struct ConvLayer {
   int taps = 0;
   const float* weights = nullptr;  ///< [channel][padded_taps], with zeros for the oldest if unused.
   StateSlots states;
-  /// [max_decode_rows][input_width]: what `accept` needs of tentative rows. For ShortConv and Carry
-  /// a row starts with the convolution's inputs, and for DeltaNet it is the op's input.
+  /// [max_decode_rows][input_width]: what `accept` needs of tentative rows. For DeltaNet a row is
+  /// the op's input, and otherwise it starts with the convolution's inputs.
   float* drafts = nullptr;
+  // For SiluConv.
+  const float* bias = nullptr;  ///< Null for none.
+  bool accumulates = false;
 
   [[nodiscard]] constexpr float* draft_row(int row) const { return drafts + row * input_width; }
   [[nodiscard]] constexpr const float* input_row(int row) const {
@@ -64,6 +72,7 @@ struct ChainLink {
 enum class ConvKind {
   gated,     ///< ShortConv.
   centered,  ///< The same, with the middle tap on the current token.
+  silu,      ///< SiluConv.
   plain,     ///< output = conv(input). A null input is zeros, and leaves the state alone.
 };
 
@@ -98,6 +107,7 @@ struct DeltaLayer {
   const float* time_bias = nullptr;
   const float* norm_weight = nullptr;
   float norm_epsilon = 0;
+  bool sigmoid_gates = false;
   /// [entry of a list][key head], zero between kernels.
   std::uint32_t* arrivals = nullptr;
 
@@ -164,9 +174,9 @@ struct NormLayer {
   const float* input = nullptr;
   float* output = nullptr;
   int width = 0;
-  int stretches = 1;  ///< Of that width, in a row.
-  const float* weight = nullptr;
-  const float* bias = nullptr;  ///< Null for none.
+  int stretches = 1;              ///< Of that width, in a row.
+  const float* weight = nullptr;  ///< For a whole row, as is the next.
+  const float* bias = nullptr;    ///< Null for none.
   float epsilon = 0;
   bool centered = false;
   bool accumulates = false;
