@@ -24,6 +24,7 @@ AttentionShape shape_of(const AttentionOp& op) {
           .rope_pairs = static_cast<int>(op.heads.rope.frequencies.size()),
           .rope_adjacent = flag(op.heads.rope.pairing == RopePairing::adjacent),
           .rope_magnitude = op.heads.rope.magnitude,
+          .rope_offset = op.heads.rope.offset,
           .query_epsilon = op.heads.query_norm ? op.heads.query_norm->epsilon : 0,
           .key_epsilon = op.heads.key_norm ? op.heads.key_norm->epsilon : 0,
           .normalizes_values = flag(op.heads.value_epsilon.has_value()),

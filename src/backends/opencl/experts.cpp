@@ -8,8 +8,8 @@
 namespace kamerton::opencl {
 namespace {
 
-Recipe recipe_for(std::int64_t experts) {
-  return {{"experts.cl"}, {{"EXPERTS", experts}}};
+Recipe recipe_for(std::int64_t experts, int groups = 1) {
+  return {{"experts.cl"}, {{"EXPERTS", experts}, {"GROUPS", groups}}};
 }
 
 /// The shared expert's gate is one more row of the router.
@@ -23,18 +23,33 @@ LinearOp router_of(const RouteOp& op) {
   return linear;
 }
 
+/// What takes a row to an expert's hidden row.
+LinearOp expansion_of(const ExpertsOp& op) {
+  LinearOp linear{.norm = op.norm,
+                  .epilogue = op.gated() ? Epilogue::gate : Epilogue::activate,
+                  .nonlinearity = op.nonlinearity};
+  if (op.gated()) {
+    linear.projections.push_back({op.gate, op.gate_bias});
+  }
+  linear.projections.push_back({op.up, op.up_bias});
+  return linear;
+}
+
 class Route final : public Operation {
  public:
   Route(const Workshop& shop, const RouteOp& op)
       : shape_{.experts = static_cast<int>(op.router.rows()),
                .used = op.used,
+               .used_groups = op.groups.used,
+               .summed = op.groups.summed,
                .softmax = flag(op.scores == RouteScores::softmax),
                .shared = flag(!op.shared_gate.empty()),
                .normalizes = flag(op.sum_epsilon.has_value()),
                .sum_epsilon = op.sum_epsilon.value_or(0),
                .scale = op.scale},
         router_(shop.resources, shop.matrices, router_of(op), shop.most_rows),
-        choose_(shop.resources.kernel(recipe_for(shape_.experts), "choose_experts")),
+        choose_(
+            shop.resources.kernel(recipe_for(shape_.experts, op.groups.count), "choose_experts")),
         input_(shop.resources.activation(op.input)),
         output_(shop.resources.activation(op.output)),
         choice_bias_(shop.resources.upload(op.choice_bias)),
@@ -62,17 +77,12 @@ class Experts final : public Operation {
  public:
   Experts(const Workshop& shop, const ExpertsOp& op)
       : settings_(shop.resources.settings()),
-        experts_(static_cast<int>(op.gate.shape[2])),
+        experts_(static_cast<int>(op.up.shape[2])),
         used_(shop.resources.width(op.route) / 2),
         width_(shop.resources.width(op.residual)),
         most_pairs_(shop.most_rows * used_),
         accumulates_(!op.output),
-        expand_(shop.resources, shop.matrices,
-                {.norm = op.norm,
-                 .projections = {{op.gate, op.gate_bias}, {op.up, op.up_bias}},
-                 .epilogue = Epilogue::gate,
-                 .nonlinearity = op.nonlinearity},
-                divide_up(most_pairs_, experts_)),
+        expand_(shop.resources, shop.matrices, expansion_of(op), divide_up(most_pairs_, experts_)),
         contract_(shop.resources, shop.matrices, {.projections = {{op.down, op.down_bias}}},
                   divide_up(most_pairs_, experts_)),
         group_(shop.resources.kernel(recipe_for(experts_), "group_pairs")),
@@ -81,7 +91,7 @@ class Experts final : public Operation {
         output_(shop.resources.activation(op.output.value_or(op.residual))),
         route_(shop.resources.activation(op.route)),
         shared_(op.shared ? shop.resources.activation(*op.shared) : none_),
-        hidden_(for_each_pair(shop, Scratch::hidden, sizeof(float) * op.gate.shape[1])),
+        hidden_(for_each_pair(shop, Scratch::hidden, sizeof(float) * op.up.shape[1])),
         results_(for_each_pair(shop, Scratch::results, sizeof(float) * width_)),
         order_(for_each_pair(shop, Scratch::order, sizeof(int))),
         tiles_(for_each_pair(shop, Scratch::tiles, sizeof(Tile))) {

@@ -61,9 +61,17 @@ std::vector<float> join_biases(const Bundle& bundle) {
 }
 
 Curve curve_of(Nonlinearity nonlinearity) {
-  return nonlinearity == Nonlinearity::silu   ? curve_silu
-         : nonlinearity == Nonlinearity::gelu ? curve_gelu
-                                              : curve_gelu_erf;
+  switch (nonlinearity) {
+    case Nonlinearity::gelu:
+      return curve_gelu;
+    case Nonlinearity::gelu_erf:
+      return curve_gelu_erf;
+    case Nonlinearity::squared_relu:
+      return curve_squared_relu;
+    case Nonlinearity::silu:
+      break;
+  }
+  return curve_silu;
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ class Norm final : public Operation {
         bias_(resources.upload(op.bias)) {}
 
   void enqueue(Queue& queue, const DeviceBatch& /*batch*/, int rows) const override {
-    queue.launch(kernel_, {rows * op_.stretches}, input_, output_, weight_, bias_, op_.length(),
+    queue.launch(kernel_, {op_.stretches, rows}, input_, output_, weight_, bias_, op_.length(),
                  op_.norm.epsilon, flag(op_.centered), flag(op_.accumulates), op_.kept);
   }
 

@@ -81,6 +81,6 @@ kernel WORK_GROUP(group_lanes, 1) void delta_output(global const float* input, g
   }
   const float factor = rsqrt(group_sum(room, squares) / width + shape.norm_epsilon);
   for (int i = get_local_id(0); i < width; i += group_lanes) {
-    output[i] *= factor * norm[i] * gates[i] * sigmoid(gates[i]);
+    output[i] *= factor * norm[i] * (shape.sigmoid_gates ? 1 : gates[i]) * sigmoid(gates[i]);
   }
 }

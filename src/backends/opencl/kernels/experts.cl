@@ -5,6 +5,33 @@ INLINE float score_of(struct RouteShape shape, float logit, float largest, float
   return shape.softmax ? exp(logit - largest) / total : sigmoid(logit);
 }
 
+// Even NaN scores must give distinct choices, so they rank last.
+INLINE ulong rank_score(float score, int index) {
+  return rank_of(fmax(score, -INFINITY), index);
+}
+
+// Leaves a rank of 0 to the experts of all but the best groups.
+INLINE void keep_best_groups(local ulong* experts, struct RouteShape shape, local ulong* groups) {
+  const int size = EXPERTS / GROUPS;
+  for (int group = get_local_id(0); group < GROUPS; group += group_lanes) {
+    ulong best = 0;
+    ulong second = 0;
+    for (int expert = group * size; expert < (group + 1) * size; ++expert) {
+      second = max(second, min(best, experts[expert]));
+      best = max(best, experts[expert]);
+    }
+    groups[group] = rank_score(value_of(best) + (shape.summed == 2 ? value_of(second) : 0), group);
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  for (int expert = get_local_id(0); expert < EXPERTS; expert += group_lanes) {
+    int better = 0;
+    for (int group = 0; group < GROUPS; ++group) {
+      better += groups[group] > groups[expert / size];
+    }
+    experts[expert] = better < shape.used_groups ? experts[expert] : 0;
+  }
+}
+
 // A work-group for each row. `choice_bias` and `expert_scales` may be null.
 kernel WORK_GROUP(group_lanes, 1) void choose_experts(global const float* logits,
                                                       global const float* choice_bias,
@@ -13,6 +40,8 @@ kernel WORK_GROUP(group_lanes, 1) void choose_experts(global const float* logits
                                                       const struct RouteShape shape) {
   local float room[REDUCTION_ROOM];
   local ulong ranks[REDUCTION_ROOM];
+  local ulong experts[EXPERTS];
+  local ulong groups[GROUPS];
   const int lane = get_local_id(0);
   logits += get_group_id(0) * (shape.experts + shape.shared);
   route += get_group_id(0) * (2 * shape.used + 1);
@@ -28,16 +57,21 @@ kernel WORK_GROUP(group_lanes, 1) void choose_experts(global const float* logits
   }
   total = group_sum(room, total);
 
+  for (int expert = lane; expert < shape.experts; expert += group_lanes) {
+    const float score = score_of(shape, logits[expert], largest, total);
+    experts[expert] = rank_score(score + (choice_bias ? choice_bias[expert] : 0), expert);
+  }
+  if (GROUPS > 1) {
+    barrier(CLK_LOCAL_MEM_FENCE);
+    keep_best_groups(experts, shape, groups);
+  }
+
   ulong chosen = ULONG_MAX;
   float chosen_sum = 0;
   for (int slot = 0; slot < shape.used; ++slot) {
     ulong best = 0;
     for (int expert = lane; expert < shape.experts; expert += group_lanes) {
-      const float score = score_of(shape, logits[expert], largest, total);
-      // Even NaN scores must give distinct experts, so they rank last.
-      const ulong rank =
-          rank_of(fmax(score + (choice_bias ? choice_bias[expert] : 0), -INFINITY), expert);
-      best = rank < chosen ? max(best, rank) : best;
+      best = experts[expert] < chosen ? max(best, experts[expert]) : best;
     }
     chosen = group_best(ranks, best);
     if (lane == 0) {

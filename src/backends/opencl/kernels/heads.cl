@@ -71,7 +71,7 @@ INLINE void transform_heads(local Heads* heads, struct AttentionShape shape, int
   barrier(CLK_LOCAL_MEM_FENCE);
 
   for (int pair = lane; pair < shape.rope_pairs; pair += group_lanes) {
-    const float angle = position * frequencies[pair];
+    const float angle = (position + shape.rope_offset) * frequencies[pair];
     const float cosine = cos(angle) * shape.rope_magnitude;
     const float sine = sin(angle) * shape.rope_magnitude;
     local float* first = (local float*)heads->quads + (shape.rope_adjacent ? 2 * pair : pair);

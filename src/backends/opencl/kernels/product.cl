@@ -53,6 +53,9 @@ INLINE float activate(struct ProductShape shape, float x) {
     x = x > shape.limit ? shape.limit : x;
     return x * sigmoid(shape.slope * x);
   }
+  if (shape.curve == curve_squared_relu) {
+    return x < 0 ? 0 : x * x;
+  }
   if (shape.curve == curve_gelu_erf) {
     return x / 2 * (1 + erf(x * M_SQRT1_2_F));
   }

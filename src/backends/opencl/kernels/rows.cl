@@ -1,7 +1,7 @@
 // Ops that work a row at a time.
 
-// A work-group for each stretch of `width` floats. `bias` may be null, and the input may be the
-// output.
+// A work-group for each stretch of `width` floats, in each row. `bias` may be null, and the input
+// may be the output.
 kernel WORK_GROUP(group_lanes,
                   1) void normalize_rows(global const float* input, global float* output,
                                          global const float* weight, global const float* bias,
@@ -9,8 +9,10 @@ kernel WORK_GROUP(group_lanes,
                                          float kept) {
   local float room[REDUCTION_ROOM];
   const int lane = get_local_id(0);
-  input += get_group_id(0) * width;
-  output += get_group_id(0) * width;
+  const int first = get_group_id(0) * width;
+  const size_t start = get_group_id(1) * get_num_groups(0) * width + first;
+  input += start;
+  output += start;
 
   float sum = 0;
   for (int column = lane; centered && column < width; column += group_lanes) {
@@ -23,8 +25,8 @@ kernel WORK_GROUP(group_lanes,
   }
   const float factor = rsqrt(group_sum(room, squares) / width + epsilon);
   for (int column = lane; column < width; column += group_lanes) {
-    output[column] = (input[column] - mean) * factor * weight[column] + (bias ? bias[column] : 0) +
-                     (accumulates ? kept * output[column] : 0);
+    output[column] = (input[column] - mean) * factor * weight[first + column] +
+                     (bias ? bias[first + column] : 0) + (accumulates ? kept * output[column] : 0);
   }
 }
 

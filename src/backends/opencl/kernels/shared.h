@@ -28,7 +28,7 @@ enum Finish {
   finish_gate,  ///< Rows come in pairs: the first is activated, and multiplies the second.
 };
 
-enum Curve { curve_silu, curve_gelu, curve_gelu_erf, curve_clamped };
+enum Curve { curve_silu, curve_gelu, curve_gelu_erf, curve_squared_relu, curve_clamped };
 
 struct ProductShape {
   int width;
@@ -79,6 +79,7 @@ struct AttentionShape {
   int rope_pairs;
   int rope_adjacent;
   float rope_magnitude;
+  int rope_offset;
   float query_epsilon;
   float key_epsilon;
   int normalizes_values;
@@ -91,6 +92,8 @@ struct AttentionShape {
 struct RouteShape {
   int experts;
   int used;
+  int used_groups;
+  int summed;  ///< As in RouteGroups.
   int softmax;
   int shared;  ///< The shared expert's logit follows the others.
   int normalizes;
@@ -108,6 +111,7 @@ struct DeltaShape {
   int state_floats;
   float l2_epsilon;
   float norm_epsilon;
+  int sigmoid_gates;
 };
 
 #ifdef __cplusplus
