@@ -36,18 +36,21 @@ std::unique_ptr<Operation> prepare(const Workshop& shop, const EmbedOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const UnfoldOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const LinearOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const AttentionOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const LatentAttentionOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const IndexOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const NormOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const HadamardOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const MixOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const SpreadOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const RouteOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const ExpertsOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const ShortConvOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const SiluConvOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const BlockConvOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const ScanOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const DeltaNetOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const CarryOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const KeepOutputsOp& op);
-template <typename Kind>
-std::unique_ptr<Operation> prepare(const Workshop& /*shop*/, const Kind& /*op*/) {
-  throw UnsupportedError("{} has no kernel", Kind::name);
-}
 
 /// The work-groups that give each of `lanes` a work-item.
 constexpr int groups_for(int lanes) {

@@ -125,6 +125,12 @@ void Products::clamp(const ClampedSwiglu& curve) {
   shape_.slope = curve.slope;
 }
 
+void Products::apply_to_heads(int heads, int input_stride, int output_stride) {
+  shape_.heads = heads;
+  shape_.input_gap = input_stride - shape_.width;
+  shape_.output_width = output_stride;
+}
+
 Workload Products::workload(int tokens, Phase phase) const {
   const int size = tile_size_for(tokens, phase, settings_);
   return {.tokens = tokens, .tile_size = size, .tile_count = divide_up(tokens, size)};

@@ -12,7 +12,7 @@ namespace kamerton::opencl {
 int tile_size_for(int tokens, Phase phase, const Settings& settings);
 
 /// A Linear op's products, in as few launches as their formats allow. Its tensors may be stacks of
-/// experts.
+/// experts or heads.
 class Products {
  public:
   /// `most_tokens` bounds the tokens of one matrix, so kernels for more are never compiled.
@@ -21,9 +21,11 @@ class Products {
 
   /// Replaces the gate's nonlinearity.
   void clamp(const ClampedSwiglu& curve);
+  /// Gives each matrix of the stack one head of every token. Heads lie this many floats apart.
+  void apply_to_heads(int heads, int input_stride, int output_stride);
 
   void enqueue(Queue& queue, const Buffer& input, const Buffer& output, const Workload& work) const;
-  /// For matrices that are no stacks.
+  /// For matrices that are no experts.
   void enqueue(Queue& queue, const Buffer& input, const Buffer& output, int tokens,
                Phase phase) const;
   /// The same, with the terms of the adapters that the batch uses.

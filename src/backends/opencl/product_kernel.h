@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 
 #include "backends/opencl/kernels/shared.h"
@@ -35,8 +36,9 @@ struct ProductKernel {
               const Workload& work, const ProductShape& shape) const {
     const Buffer none;
     const auto launch_with = [&](const auto&... image) {
-      queue.launch(kernel, {divide_up(shape.rows, group_rows), work.tile_count}, *piece.buffer,
-                   buffers.bias, buffers.norm, buffers.input, buffers.output,
+      queue.launch(kernel,
+                   {divide_up(shape.rows, group_rows), work.tile_count, std::max(shape.heads, 1)},
+                   *piece.buffer, buffers.bias, buffers.norm, buffers.input, buffers.output,
                    work.tiles != nullptr ? *work.tiles : none,
                    work.order != nullptr ? *work.order : none, shape, image...);
     };

@@ -17,10 +17,10 @@ const Buffer& Resources::allocate(std::size_t bytes, std::uint64_t MemoryUse::*k
   return buffers_.emplace_back(create_buffer(bytes, kind));
 }
 
-const Buffer& Resources::upload(std::span<const float> values) {
-  const Buffer& buffer = allocate(values.size_bytes(), &MemoryUse::weights);
-  if (queue_ != nullptr && !values.empty()) {
-    queue_->write(buffer, 0, std::as_bytes(values));
+const Buffer& Resources::upload(std::span<const std::byte> bytes) {
+  const Buffer& buffer = allocate(bytes.size(), &MemoryUse::weights);
+  if (queue_ != nullptr && !bytes.empty()) {
+    queue_->write(buffer, 0, bytes);
     queue_->finish();
   }
   return buffer;
@@ -64,7 +64,9 @@ void Resources::allocate_cache(const CacheLayout& layout) {
     if (key_bytes > 0) {
       add(0, key_bytes);
     }
-    add(key_bytes, part.bytes - key_bytes);
+    if (part.bytes > key_bytes) {
+      add(key_bytes, part.bytes - key_bytes);
+    }
   }
 }
 

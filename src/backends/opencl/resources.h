@@ -42,7 +42,8 @@ class Resources {
 
   const Buffer& allocate(std::size_t bytes, std::uint64_t MemoryUse::*kind);
   /// An empty buffer for no values.
-  const Buffer& upload(std::span<const float> values);
+  const Buffer& upload(std::span<const std::byte> bytes);
+  const Buffer& upload(std::span<const float> values) { return upload(std::as_bytes(values)); }
   const Buffer& upload(const std::optional<RmsNorm>& norm);
   const Buffer& activation(ActivationId id);
   /// It stays empty until `allocate_scratch`, when every op has said how much it needs.
@@ -51,7 +52,7 @@ class Resources {
 
   /// Allocates the stage's parts of the cache, before any op is built.
   void allocate_cache(const CacheLayout& layout);
-  /// One part's keys and then its values, or else its state.
+  /// One part's keys and then any values, or else its state.
   [[nodiscard]] std::span<const Slots> cache_part(int part) const { return cache_parts_.at(part); }
   [[nodiscard]] std::span<const Slots> cache_group(CacheGroup group) const {
     return cache_groups_[group];

@@ -39,9 +39,13 @@ struct Plan {
         vocabulary = made->vocabulary();
         return made;
       };
-      entry.operation =
-          std::visit(Overloaded{prepare_select, [&](const auto& op) { return prepare(shop, op); }},
-                     program.ops[index]);
+      // `find_obstacle` keeps it off the device.
+      const auto refuse = [](const NgramOp& /*op*/) -> std::unique_ptr<Operation> {
+        throw UnsupportedError("{} cannot run on this device", NgramOp::name);
+      };
+      entry.operation = std::visit(
+          Overloaded{prepare_select, refuse, [&](const auto& op) { return prepare(shop, op); }},
+          program.ops[index]);
     }
     batches.emplace(resources, vocabulary);
     resources.allocate_scratch();

@@ -7,7 +7,7 @@
 
 #define TEAMS (group_lanes / page_slots)
 #define SCORED (QUERIES / TEAMS)
-#define CREWS (group_lanes / HEAD_QUADS)
+#define CREWS (group_lanes / VALUE_QUADS)
 #define SUMMED DIVIDE_UP(QUERIES, CREWS)
 
 kernel WORK_GROUP(group_lanes, 1) void attend(ATTENTION_ARGUMENTS) {
@@ -43,8 +43,8 @@ kernel WORK_GROUP(group_lanes, 1) void attend(ATTENTION_ARGUMENTS) {
 
   const int own_slot = lane % page_slots;
   const int first_scored = lane / page_slots * SCORED;
-  const int own_quad = lane % HEAD_QUADS;
-  const int first_summed = lane / HEAD_QUADS * SUMMED;
+  const int own_quad = lane % VALUE_QUADS;
+  const int first_summed = lane / VALUE_QUADS * SUMMED;
   float4 sums[SUMMED] = {0};
   float totals[SUMMED] = {0};
 

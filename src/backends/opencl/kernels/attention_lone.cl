@@ -5,27 +5,101 @@
 // key. For sums, a lane takes one quad of the head, and crews of lanes divide the slots. One row is
 // too little to fill a device, so its pages are dealt among several work-groups, which
 // `merge_splits` joins. A launch has `most_splits` of those for each row, and the spare ones idle.
+//
+// Under an IndexedMask, a page is gathered from the row's spans, so the others cost nothing.
 
 #define KEY_LANES 8
 #define KEYS_AT_ONCE (group_lanes / KEY_LANES)
 #define KEY_PASSES (page_slots / KEYS_AT_ONCE)
 #define TEAMS (group_lanes / page_slots)
-#define CREWS (group_lanes / HEAD_QUADS)
+#define CREWS (group_lanes / VALUE_QUADS)
 // A split's sums, then its largest score and its total.
-#define PARTIAL_QUADS (HEAD_QUADS + 1)
+#define PARTIAL_QUADS (VALUE_QUADS + 1)
 
-// The slots of a page that a row sees. The others may hold anything, and are never read.
+// What a row sees of a page. The other slots may hold anything, and are never read.
 typedef struct {
   int first;
   int last;
+  int base;                // The head_number of slot 0.
+  local const int* heads;  // With spans, that of each slot instead, inverted if it is hidden.
 } Slots;
 
-INLINE int first_seen(struct AttentionShape shape, int position) {
-  return shape.window > 0 ? max(0, position + 1 - shape.window) : 0;
+// The positions that a row sees, from `begin` up to `end`, without the rest of its block.
+typedef struct {
+  int begin;
+  int end;
+} Extent;
+
+INLINE bool is_seen(Slots seen, int slot) {
+  return slot >= seen.first && slot <= seen.last && (SPAN_TOKENS == 0 || seen.heads[slot] >= 0);
 }
 
-INLINE int splits_for(struct AttentionShape shape, int position, int most_splits) {
-  return min(most_splits, DIVIDE_UP(position + 1 - first_seen(shape, position), split_slots));
+// In place of a slot that is not seen, it gives one that is safe to read.
+INLINE global const uchar* find_head(int bits, global const uchar* cache, Slots seen, int slot) {
+  slot = clamp(slot, seen.first, seen.last);
+  return SPAN_TOKENS ? cache + (size_t)max(seen.heads[slot], ~seen.heads[slot]) * HEAD_BYTES(bits)
+                     : cache + (size_t)seen.base * HEAD_BYTES(bits) + slot * HEAD_BYTES(bits);
+}
+
+#if SPAN_TOKENS
+
+// Every row has spans of its own, so each counts as a segment, even in a prompt.
+INLINE struct PackedSegment lone_segment(global const int* batch, int first_segment, int row) {
+  struct PackedSegment segment = batch_segment(batch, 0);
+  for (int index = 1; row < segment.first_row || row >= segment.first_row + segment.rows; ++index) {
+    segment = batch_segment(batch, index);
+  }
+  segment.position += row - segment.first_row;
+  segment.first_row = row;
+  segment.rows = 1;
+  return segment;
+}
+
+// Its positions are those of the chosen spans put end to end, with the unfilled one last.
+INLINE Extent extent_of(struct AttentionShape shape, int position) {
+  const int spans = min(shape.budget, (position + 1) / SPAN_TOKENS);
+  const Extent extent = {0, spans * SPAN_TOKENS + (position + 1) % SPAN_TOKENS};
+  return extent;
+}
+
+// Lists the heads that make up page `index` of that extent.
+INLINE void gather_page(local int* heads, global const float* spans, global const int* batch,
+                        struct PackedSegment segment, struct AttentionShape shape, int kv_head,
+                        int index) {
+  barrier(CLK_LOCAL_MEM_FENCE);
+  const int slot = get_local_id(0);
+  if (slot < page_slots) {
+    const int full = (segment.position + 1) / SPAN_TOKENS;
+    const int entry = (index * page_slots + slot) / SPAN_TOKENS;
+    const bool listed = entry < min(shape.budget, full);
+    const int span =
+        listed ? convert_int_sat(spans[(size_t)segment.first_row * shape.budget + entry]) : full;
+    const bool hidden = listed && (span < 0 || span >= full);
+    const int position =
+        hidden ? segment.position : min(span * SPAN_TOKENS + slot % SPAN_TOKENS, segment.position);
+    const int head =
+        head_number(shape.kv_heads, page_of(batch, segment, shape, position / page_slots), kv_head,
+                    position % page_slots);
+    heads[slot] = hidden ? ~head : head;
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+}
+
+#else
+
+INLINE struct PackedSegment lone_segment(global const int* batch, int first_segment, int index) {
+  return batch_segment(batch, first_segment + index);
+}
+
+INLINE Extent extent_of(struct AttentionShape shape, int position) {
+  const Extent extent = {shape.window > 0 ? max(0, position + 1 - shape.window) : 0, position + 1};
+  return extent;
+}
+
+#endif
+
+INLINE int splits_for(Extent extent, int most_splits) {
+  return min(most_splits, DIVIDE_UP(extent.end - extent.begin, split_slots));
 }
 
 // Leaves each lane's share of each score in shares[query][slot][KEY_LANES].
@@ -37,8 +111,8 @@ INLINE void score_keys(local float* shares, local const float4* queries, global 
     const int quad = start + lane % KEY_LANES;
     if (HEAD_QUADS % KEY_LANES == 0 || quad < HEAD_QUADS) {
       UNROLLED for (int pass = 0; pass < KEY_PASSES; ++pass) {
-        const int slot = clamp(pass * KEYS_AT_ONCE + lane / KEY_LANES, seen.first, seen.last);
-        const float4 part = load_cached(KEY_BITS, keys + slot * HEAD_BYTES(KEY_BITS), quad);
+        const int slot = pass * KEYS_AT_ONCE + lane / KEY_LANES;
+        const float4 part = load_cached(KEY_BITS, find_head(KEY_BITS, keys, seen, slot), quad);
         UNROLLED for (int query = 0; query < QUERIES; ++query) {
           dots[pass][query] =
               add_products(dots[pass][query], part, queries[query * HEAD_QUADS + quad]);
@@ -58,10 +132,10 @@ INLINE void sum_values(float4* sums, local const float* weights, global const uc
                        Slots seen) {
   const int lane = get_local_id(0);
   _Pragma("unroll 16") for (int start = 0; start < page_slots; start += CREWS) {
-    const int slot = start + lane / HEAD_QUADS;
+    const int slot = start + lane / VALUE_QUADS;
     const int read_slot = clamp(slot, seen.first, seen.last);
     const float4 part =
-        load_cached(VALUE_BITS, values + read_slot * HEAD_BYTES(VALUE_BITS), lane % HEAD_QUADS);
+        load_cached(VALUE_BITS, find_head(VALUE_BITS, values, seen, slot), lane % VALUE_QUADS);
     UNROLLED for (int query = 0; query < QUERIES; ++query) {
       const float4 weight = slot == read_slot ? weights[read_slot * QUERIES + query] : 0;
       sums[query] = MULTIPLY_ADD(weight, part, sums[query]);
@@ -70,8 +144,9 @@ INLINE void sum_values(float4* sums, local const float* weights, global const uc
 }
 
 // With `fused`, it does the work of `prepare_heads` too, which saves a launch. That needs the only
-// reader of a new key to be the work-group that writes it.
+// reader of a new key to be the work-group that writes it. Only an IndexedMask has `spans`.
 kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARGUMENTS,
+                                                   global const float* spans,
                                                    global float4* partials, int most_splits,
                                                    int fused) {
   local Heads held;
@@ -79,18 +154,20 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
   local float4 scores[QUERIES][page_slots / 4];
   local float4 weights[page_slots * QUERIES / 4];
   local float2 softmax[QUERIES];  // The largest score, and what the last page scaled the sums by.
+  local int gathered[SPAN_TOKENS ? page_slots : 1];
 
-  const struct PackedSegment segment = batch_segment(batch, first_segment + get_group_id(2));
+  const struct PackedSegment segment = lone_segment(batch, first_segment, get_group_id(2));
   const int lane = get_local_id(0);
   const int kv_head = get_group_id(1) / most_splits;
   const int split = get_group_id(1) % most_splits;
-  const int splits = splits_for(shape, segment.position, most_splits);
+  const Extent extent = extent_of(shape, segment.position);
+  const int splits = splits_for(extent, most_splits);
   const HeadTile tile = find_tile(shape, segment.first_row, kv_head);
   const RowPlace row = place_of(batch, shape, tile.row);
   const int heads = segment.rows == 1 && split < splits ? tile.count : 0;
-  const int begin = first_seen(shape, segment.position);
+  const int begin = extent.begin;
   const int ahead = shape.bidirectional ? segment.later : 0;  // The rest of a block.
-  const int end = heads > 0 ? segment.position + (CROSS ? 0 : 1 + ahead) : 0;
+  const int end = heads > 0 ? extent.end + (CROSS ? -1 : ahead) : 0;
 
   struct AttentionShape changes = shape;
   changes.rope_pairs *= fused;
@@ -117,17 +194,21 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
   float4 sums[QUERIES] = {0};
 
   for (int index = begin / page_slots + split; index * page_slots < end; index += splits) {
-    const int page = page_of(batch, segment, shape, index);
+#if SPAN_TOKENS
+    gather_page(gathered, spans, batch, segment, shape, kv_head, index);
+    const int base = 0;
+#else
+    const int base = head_number(shape.kv_heads, page_of(batch, segment, shape, index), kv_head, 0);
+#endif
     const Slots seen = {max(0, begin - index * page_slots),
-                        min((int)page_slots, end - index * page_slots) - 1};
-    score_keys((local float*)shares, held.quads,
-               keys + head_offset(KEY_BITS, shape.kv_heads, page, kv_head, 0), seen);
+                        min((int)page_slots, end - index * page_slots) - 1, base, gathered};
+    score_keys((local float*)shares, held.quads, keys, seen);
     barrier(CLK_LOCAL_MEM_FENCE);
 
     UNROLLED for (int own = 0; own < QUERIES / TEAMS; ++own) {
       local const float4* parts = shares[first_own + own] + 2 * own_slot;
       ((local float*)scores[first_own + own])[own_slot] =
-          own_slot >= seen.first && own_slot <= seen.last ? sum_of(parts[0] + parts[1]) : -INFINITY;
+          is_seen(seen, own_slot) ? sum_of(parts[0] + parts[1]) : -INFINITY;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
@@ -152,8 +233,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
     UNROLLED for (int query = 0; query < QUERIES; ++query) {
       sums[query] *= softmax[query].y;
     }
-    sum_values(sums, (local float*)weights,
-               values + head_offset(VALUE_BITS, shape.kv_heads, page, kv_head, 0), seen);
+    sum_values(sums, (local float*)weights, values, seen);
   }
 
   UNROLLED for (int query = 0; query < QUERIES; ++query) {
@@ -164,13 +244,13 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
   }
   barrier(CLK_LOCAL_MEM_FENCE);
 
-  for (int item = lane; item < heads * HEAD_QUADS; item += group_lanes) {
-    const int query = item / HEAD_QUADS;
-    const int quad = item % HEAD_QUADS;
+  for (int item = lane; item < heads * VALUE_QUADS; item += group_lanes) {
+    const int query = item / VALUE_QUADS;
+    const int quad = item % VALUE_QUADS;
     float4 sum = 0;
     float4 total = 0;
     UNROLLED for (int crew = 0; crew < CREWS; ++crew) {
-      sum += shares[query][crew * HEAD_QUADS + quad];
+      sum += shares[query][crew * VALUE_QUADS + quad];
     }
     UNROLLED for (int slots = 0; slots < page_slots / 4; ++slots) {
       total += scores[query][slots];
@@ -185,7 +265,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
                          PARTIAL_QUADS;
       partial[quad] = sum;
       if (quad == 0) {
-        partial[HEAD_QUADS] = (float4)(softmax[query].x, sum_of(total), 0, 0);
+        partial[VALUE_QUADS] = (float4)(softmax[query].x, sum_of(total), 0, 0);
       }
     }
   }
@@ -197,22 +277,22 @@ kernel WORK_GROUP(group_lanes,
                                        global const float4* partials, global const int* batch,
                                        const struct AttentionShape shape, int first_segment,
                                        global const float* sinks, int most_splits) {
-  const struct PackedSegment segment = batch_segment(batch, first_segment + get_group_id(1));
-  const int head = get_global_id(0) / HEAD_QUADS;
-  const int quad = get_global_id(0) % HEAD_QUADS;
-  const int splits = splits_for(shape, segment.position, most_splits);
+  const struct PackedSegment segment = lone_segment(batch, first_segment, get_group_id(1));
+  const int head = get_global_id(0) / VALUE_QUADS;
+  const int quad = get_global_id(0) % VALUE_QUADS;
+  const int splits = splits_for(extent_of(shape, segment.position), most_splits);
   if (segment.rows != 1 || splits == 1 || head >= shape.heads) {
     return;
   }
   partials += (get_group_id(1) * shape.heads + head) * most_splits * PARTIAL_QUADS;
   float top = -FLT_MAX;
   _Pragma("unroll 8") for (int split = 0; split < splits; ++split) {
-    top = fmax(top, partials[split * PARTIAL_QUADS + HEAD_QUADS].x);
+    top = fmax(top, partials[split * PARTIAL_QUADS + VALUE_QUADS].x);
   }
   float4 sum = 0;
   float total = 0;
   _Pragma("unroll 8") for (int split = 0; split < splits; ++split) {
-    const float4 summary = partials[split * PARTIAL_QUADS + HEAD_QUADS];
+    const float4 summary = partials[split * PARTIAL_QUADS + VALUE_QUADS];
     const float weight = exp(summary.x - top);
     sum += weight * partials[split * PARTIAL_QUADS + quad];
     total += weight * summary.y;

@@ -1,13 +1,20 @@
 // The KV cache, in the device-neutral layout: [page][KV head][slot], then a head in GGUF blocks.
 // KEY_BITS and VALUE_BITS are 16, 8 or 4, for F16, Q8_0 and Q4_0. CROSS is 1 for cross attention,
-// and STORES is 1 if the input has keys and values.
+// and STORES is 1 if the input has keys and values. A value is the first VALUE_WIDTH elements of a
+// cached head, which is a key if the cache has no others. SPAN_TOKENS is 0 unless spans are
+// indexed.
 
 #define HEAD_QUADS (HEAD_WIDTH / 4)
+#define VALUE_QUADS (VALUE_WIDTH / 4)
 #define BLOCK_BYTES(bits) (2 + 4 * (bits))
 #define HEAD_BYTES(bits) ((bits) == 16 ? 2 * HEAD_WIDTH : HEAD_WIDTH / 32 * BLOCK_BYTES(bits))
 
+INLINE int head_number(int kv_heads, int page, int kv_head, int slot) {
+  return (page * kv_heads + kv_head) * page_slots + slot;
+}
+
 INLINE size_t head_offset(int bits, int kv_heads, int page, int kv_head, int slot) {
-  return (((size_t)page * kv_heads + kv_head) * page_slots + slot) * HEAD_BYTES(bits);
+  return (size_t)head_number(kv_heads, page, kv_head, slot) * HEAD_BYTES(bits);
 }
 
 INLINE int page_of(global const int* batch, struct PackedSegment segment,
@@ -95,5 +102,5 @@ INLINE void store_output(struct AttentionShape shape, global const float* input,
   } else if (shape.head_gates) {
     result *= sigmoid(input[(row + 1) * shape.input_width - shape.heads + head]);
   }
-  output[(row * shape.heads + head) * HEAD_QUADS + quad] = result;
+  output[(row * shape.heads + head) * VALUE_QUADS + quad] = result;
 }

@@ -34,8 +34,16 @@ INLINE struct PackedOutput batch_output(global const int* batch, int index) {
   return ((global const struct PackedOutput*)(batch + batch_header(batch)->outputs))[index];
 }
 
+INLINE float read_strip(global const float* rows, struct Strip strip, size_t row, int column) {
+  return rows[row * strip.stride + strip.first + column];
+}
+
 INLINE float sigmoid(float x) {
   return 1 / (1 + exp(-x));
+}
+
+INLINE float softplus(float x) {
+  return fmax(x, 0) + log1p(exp(-fabs(x)));
 }
 
 INLINE float sum_of(float4 values) {
@@ -84,6 +92,15 @@ INLINE float add(float left, float right) {
 DEFINE_REDUCTION(group_sum, float, add)
 DEFINE_REDUCTION(group_largest, float, fmax)
 DEFINE_REDUCTION(group_best, ulong, max)
+
+INLINE float group_dot(local float* room, global const float* left, global const float* right,
+                       int length) {
+  float sum = 0;
+  _Pragma("unroll 8") for (int i = get_local_id(0); i < length; i += group_lanes) {
+    sum = MULTIPLY_ADD(left[i], right[i], sum);
+  }
+  return group_sum(room, sum);
+}
 
 // A rank orders values as floats, and equal ones by the lower index. No rank is 0.
 INLINE ulong rank_of(float value, int index) {

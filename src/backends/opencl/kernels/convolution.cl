@@ -1,9 +1,12 @@
-// Convolutions of TAPS taps. A lane follows one channel through one segment, with the last inputs
-// in registers. A centred window is a causal one that has read LEAD tokens ahead, from no history.
+// Convolutions of TAPS taps, DILATION tokens apart. A lane follows one channel through one segment,
+// with the last inputs in registers. A centred window is a causal one that has read LEAD tokens
+// ahead, from no history.
+
+#define HISTORY ((TAPS - 1) * DILATION)
 
 typedef struct {
   float weights[TAPS];
-  float inputs[TAPS];
+  float inputs[HISTORY + 1];
 } Window;
 
 INLINE Window open_window(global const float* weights, global const float* history, int channels,
@@ -12,23 +15,28 @@ INLINE Window open_window(global const float* weights, global const float* histo
   Window window;
   UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
     window.weights[tap] = weights[channel * TAPS + tap];
-    window.inputs[tap] = tap == 0 || fresh ? 0 : history[(tap - 1) * channels + channel];
+  }
+  UNROLLED for (int at = 0; at <= HISTORY; ++at) {
+    window.inputs[at] = at == 0 || fresh ? 0 : history[(at - 1) * channels + channel];
   }
   return window;
 }
 
 INLINE float slide(Window* window, float input) {
+  UNROLLED for (int at = 0; at < HISTORY; ++at) {
+    window->inputs[at] = window->inputs[at + 1];
+  }
+  window->inputs[HISTORY] = input;
   float sum = 0;
   UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
-    window->inputs[tap] = tap + 1 < TAPS ? window->inputs[tap + 1] : input;
-    sum = MULTIPLY_ADD(window->weights[tap], window->inputs[tap], sum);
+    sum = MULTIPLY_ADD(window->weights[tap], window->inputs[tap * DILATION], sum);
   }
   return sum;
 }
 
 INLINE void close_window(const Window* window, global float* history, int channels) {
-  UNROLLED for (int tap = 1; tap < TAPS; ++tap) {
-    history[(tap - 1) * channels + get_global_id(0)] = window->inputs[tap];
+  UNROLLED for (int at = 1; at <= HISTORY; ++at) {
+    history[(at - 1) * channels + get_global_id(0)] = window->inputs[at];
   }
 }
 
@@ -40,7 +48,7 @@ kernel WORK_GROUP(group_lanes, 1) void short_conv(global const float* input, glo
   if (channel >= channels || segment.rows == 0) {
     return;
   }
-  global float* history = states + (size_t)segment.state * (TAPS - 1) * channels;
+  global float* history = states + (size_t)segment.state * HISTORY * channels;
   Window window = open_window(weights, history, channels, segment.position == 0);
   const size_t stride = 3 * (size_t)channels;
   input += segment.first_row * stride + channel;
@@ -55,6 +63,41 @@ kernel WORK_GROUP(group_lanes, 1) void short_conv(global const float* input, glo
     }
   }
   if (!is_tentative(segment)) {
+    close_window(&window, history, channels);
+  }
+}
+
+// The input stays as it is, so work-groups divide a segment's rows too. The history is shorter than
+// their shares, and only the first one reads or writes it. `bias` may be null.
+kernel WORK_GROUP(group_lanes,
+                  1) void silu_conv(global const float* restrict input,
+                                    global float* restrict output, global const float* weights,
+                                    global const float* bias, global float* states, PIECE_ARGUMENTS,
+                                    int channels, const struct Strip strip, int accumulates) {
+  const struct PackedSegment segment = find_piece(batch, first_piece, kept);
+  const int channel = get_global_id(0);
+  const int skipped = get_group_id(2) * convolved_rows;
+  if (channel >= channels || skipped >= segment.rows) {
+    return;
+  }
+  const int last = segment.first_row + segment.rows;
+  const int begin = segment.first_row + skipped;
+  const int end = min(begin + convolved_rows, last);
+  global float* history = states + (size_t)segment.state * HISTORY * channels;
+  Window window = open_window(weights, history, channels, segment.position == 0 || skipped > 0);
+  for (int row = begin - min(skipped, HISTORY); row < begin; ++row) {
+    slide(&window, read_strip(input, strip, row, channel));
+  }
+  const float offset = bias ? bias[channel] : 0;
+  _Pragma("unroll 4") for (int row = begin; row < end; ++row) {
+    const float sum = slide(&window, read_strip(input, strip, row, channel)) + offset;
+    global float* target = output + (size_t)row * channels + channel;
+    *target = sum * sigmoid(sum) + (accumulates ? *target : 0);
+  }
+  if (skipped == 0 && !is_tentative(segment)) {
+    for (int row = max(end, last - HISTORY); row < last; ++row) {
+      slide(&window, read_strip(input, strip, row, channel));
+    }
     close_window(&window, history, channels);
   }
 }

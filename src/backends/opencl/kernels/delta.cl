@@ -1,10 +1,6 @@
 // The gated delta rule. The columns of a head's matrix never meet, so a lane keeps one in registers
 // for a whole segment, and there is no barrier. Its neighbours read the same keys and queries.
 
-INLINE float softplus(float x) {
-  return fmax(x, 0) + log1p(exp(-fabs(x)));
-}
-
 kernel WORK_GROUP(group_lanes, 1) void delta_rule(global const float* input, global float* output,
                                                   global float* states, PIECE_ARGUMENTS,
                                                   global const float* decay_rate,

@@ -127,12 +127,13 @@ kernel WORK_GROUP(group_lanes, 1) void group_pairs(global const float* route, gl
   barrier(CLK_LOCAL_MEM_FENCE);
   for (int expert = lane; expert < EXPERTS; expert += group_lanes) {
     for (int done = 0; done < counts[expert]; done += size) {
-      const struct Tile tile = {expert, cursors[expert] + done, min(size, counts[expert] - done)};
+      const struct Tile tile = {expert, cursors[expert] + done, min(size, counts[expert] - done),
+                                1};
       tiles[first_tiles[expert] + done / size] = tile;
     }
   }
   for (int index = first_tiles[EXPERTS] + lane; index < tile_count; index += group_lanes) {
-    const struct Tile empty = {0, 0, 0};
+    const struct Tile empty = {0, 0, 0, 1};
     tiles[index] = empty;
   }
   barrier(CLK_LOCAL_MEM_FENCE);

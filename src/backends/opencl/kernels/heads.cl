@@ -40,6 +40,24 @@ INLINE void load_heads(local Heads* heads, global const float* input, struct Att
   barrier(CLK_LOCAL_MEM_FENCE);
 }
 
+// The cosine and the sine that a pair turns by.
+INLINE float2 turn_of(struct AttentionShape shape, global const float* frequencies, int position,
+                      int pair) {
+  const float angle = (position + shape.rope_offset) * frequencies[pair];
+  return (float2)(cos(angle), sin(angle)) * shape.rope_magnitude;
+}
+
+// Where a pair's two elements are.
+INLINE int2 pair_of(struct AttentionShape shape, int pair) {
+  return shape.rope_adjacent ? (int2)(2 * pair, 2 * pair + 1)
+                             : (int2)(pair, pair + shape.rope_pairs);
+}
+
+INLINE float2 turn_pair(float first, float second, float2 turn) {
+  return (float2)(MULTIPLY_ADD(first, turn.x, -second * turn.y),
+                  MULTIPLY_ADD(first, turn.y, second * turn.x));
+}
+
 // Queries are scaled too.
 INLINE void transform_heads(local Heads* heads, struct AttentionShape shape, int position,
                             HEAD_ARGUMENTS) {
@@ -71,32 +89,47 @@ INLINE void transform_heads(local Heads* heads, struct AttentionShape shape, int
   barrier(CLK_LOCAL_MEM_FENCE);
 
   for (int pair = lane; pair < shape.rope_pairs; pair += group_lanes) {
-    const float angle = (position + shape.rope_offset) * frequencies[pair];
-    const float cosine = cos(angle) * shape.rope_magnitude;
-    const float sine = sin(angle) * shape.rope_magnitude;
-    local float* first = (local float*)heads->quads + (shape.rope_adjacent ? 2 * pair : pair);
-    local float* second = first + (shape.rope_adjacent ? 1 : shape.rope_pairs);
+    const float2 turn = turn_of(shape, frequencies, position, pair);
+    local float* first = (local float*)heads->quads + pair_of(shape, pair).x;
+    local float* second = (local float*)heads->quads + pair_of(shape, pair).y;
     UNROLLED for (int at = 0; at <= QUERIES * HEAD_WIDTH; at += HEAD_WIDTH) {
-      const float turned = MULTIPLY_ADD(first[at], cosine, -second[at] * sine);
-      second[at] = MULTIPLY_ADD(first[at], sine, second[at] * cosine);
-      first[at] = turned;
+      const float2 turned = turn_pair(first[at], second[at], turn);
+      first[at] = turned.x;
+      second[at] = turned.y;
     }
   }
   barrier(CLK_LOCAL_MEM_FENCE);
 }
 
-INLINE void cache_heads(local const Heads* heads, global uchar* keys, global uchar* values,
-                        struct AttentionShape shape, RowPlace row, int kv_head) {
-  local const float* key = (local const float*)(heads->quads + QUERIES * HEAD_QUADS);
-  const int slot = row.position % page_slots;
-  store_cached(KEY_BITS, keys + head_offset(KEY_BITS, shape.kv_heads, row.page, kv_head, slot),
-               key);
-  store_cached(VALUE_BITS,
-               values + head_offset(VALUE_BITS, shape.kv_heads, row.page, kv_head, slot),
-               key + HEAD_WIDTH);
+INLINE local float4* held_key(local Heads* heads) {
+  return heads->quads + QUERIES * HEAD_QUADS;
 }
 
-// Queries go back where they were, and keys and values go to the cache.
+INLINE void cache_head(int bits, global uchar* cache, struct AttentionShape shape, RowPlace row,
+                       int kv_head, local const float4* head) {
+  store_cached(
+      bits, cache + head_offset(bits, shape.kv_heads, row.page, kv_head, row.position % page_slots),
+      (local const float*)head);
+}
+
+INLINE void cache_heads(local Heads* heads, global uchar* keys, global uchar* values,
+                        struct AttentionShape shape, RowPlace row, int kv_head) {
+  cache_head(KEY_BITS, keys, shape, row, kv_head, held_key(heads));
+  cache_head(VALUE_BITS, values, shape, row, kv_head, held_key(heads) + HEAD_QUADS);
+}
+
+// Queries go back where they were, and any key and value stay in `heads`.
+INLINE void prepare_tile(local Heads* heads, global float* input, struct AttentionShape shape,
+                         HeadTile tile, int position, HEAD_ARGUMENTS) {
+  load_heads(heads, input, shape, tile);
+  transform_heads(heads, shape, position, query_norm, key_norm, frequencies);
+  for (int item = get_local_id(0); item < tile.count * HEAD_QUADS; item += group_lanes) {
+    vstore4(heads->quads[item], item % HEAD_QUADS,
+            input + input_offset(shape, tile.row, tile.first + item / HEAD_QUADS));
+  }
+}
+
+// A work-group for each tile of each row. Keys and values go to the cache.
 kernel WORK_GROUP(group_lanes, 1) void prepare_heads(global float* input, global uchar* keys,
                                                      global uchar* values, global const int* batch,
                                                      const struct AttentionShape shape,
@@ -104,12 +137,7 @@ kernel WORK_GROUP(group_lanes, 1) void prepare_heads(global float* input, global
   local Heads heads;
   const HeadTile tile = find_tile(shape, get_group_id(2), get_group_id(1));
   const RowPlace row = place_of(batch, shape, tile.row);
-  load_heads(&heads, input, shape, tile);
-  transform_heads(&heads, shape, row.position, query_norm, key_norm, frequencies);
-  for (int item = get_local_id(0); item < tile.count * HEAD_QUADS; item += group_lanes) {
-    vstore4(heads.quads[item], item % HEAD_QUADS,
-            input + input_offset(shape, tile.row, tile.first + item / HEAD_QUADS));
-  }
+  prepare_tile(&heads, input, shape, tile, row.position, query_norm, key_norm, frequencies);
   if (get_group_id(0) == 0 && STORES) {
     cache_heads(&heads, keys, values, shape, row, tile.kv_head);
   }

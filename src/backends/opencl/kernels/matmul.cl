@@ -26,7 +26,7 @@ kernel WORK_GROUP(group_lanes, 1) void matmul(PRODUCT_ARGUMENTS) {
   local float4 inputs[run_weights][TOKEN_QUADS];
   local float squares[2][tile_tokens];
 
-  const struct Tile tile = find_tile(tiles, shape.tokens, tile_tokens);
+  const struct Tile tile = find_tile(tiles, shape, tile_tokens);
   const int lane = get_local_id(0);
   const int runs = runs_for(shape, tile);
   const Row row = row_of(matrix, shape, tile, get_global_id(0));

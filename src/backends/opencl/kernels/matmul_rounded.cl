@@ -9,7 +9,7 @@ kernel WORK_GROUP(group_lanes, 1) SUBGROUP_SIZE void matmul_rounded(PRODUCT_ARGU
   local float squares[2][tile_tokens];
   local float results[8][tile_rows];
 
-  const struct Tile tile = find_tile(tiles, shape.tokens, tile_tokens);
+  const struct Tile tile = find_tile(tiles, shape, tile_tokens);
   const int lane = get_local_id(0);
   const int runs = runs_for(shape, tile);
   const Row row = row_of(matrix, shape, tile, get_global_id(0));

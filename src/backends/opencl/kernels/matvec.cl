@@ -36,7 +36,7 @@ kernel WORK_GROUP(PANEL, SLICES) void matvec(PRODUCT_ARGUMENTS) {
   local float4 inputs[STAGED_QUADS > JOINING_QUADS ? STAGED_QUADS : JOINING_QUADS];
   local float4 quad_sums[STAGED_QUADS / 4];
 
-  const struct Tile tile = find_tile(tiles, shape.tokens, TOKENS);
+  const struct Tile tile = find_tile(tiles, shape, TOKENS);
   const int slice = get_local_id(1);
   const int lane = slice * PANEL + get_local_id(0);
   const int runs = runs_for(shape, tile);

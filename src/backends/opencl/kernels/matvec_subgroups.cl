@@ -63,7 +63,7 @@ kernel WORK_GROUP(PANEL, SLICES)
 SUBGROUP_SIZE void matvec_subgroups(PRODUCT_ARGUMENTS TEXELS) {
   local float4 room[JOINING_QUADS];
 
-  const struct Tile tile = find_tile(tiles, shape.tokens, TOKENS);
+  const struct Tile tile = find_tile(tiles, shape, TOKENS);
   const int size = SUBGROUP > 0 ? SUBGROUP : get_max_sub_group_size();
   const int runs = runs_for(shape, tile);
   const int share = DIVIDE_UP(runs, SLICES);

@@ -1,5 +1,6 @@
 // What matvec.cl and matmul.cl share. A product takes one piece of a matrix, or of a stack of
-// experts. The input's norm is fused: its weights scale the input, and its divisor the results.
+// experts or heads. The input's norm is fused: its weights scale the input, and its divisor the
+// results.
 
 #define HALF_QUADS (RUN_QUADS / 2)
 
@@ -10,10 +11,12 @@
       global float *restrict output, global const struct Tile *tiles, global const int *order, \
       const struct ProductShape shape
 
-INLINE struct Tile find_tile(global const struct Tile* tiles, int tokens, int size) {
-  const int index = get_group_id(1);
-  const struct Tile dense = {0, index * size, min(size, tokens - index * size)};
-  return tiles ? tiles[index] : dense;
+INLINE struct Tile find_tile(global const struct Tile* tiles, struct ProductShape shape, int size) {
+  const int first = get_group_id(1) * size;
+  const int head = get_group_id(2);
+  const int stride = max(shape.heads, 1);
+  const struct Tile dense = {head, first * stride + head, min(size, shape.tokens - first), stride};
+  return tiles ? tiles[get_group_id(1)] : dense;
 }
 
 INLINE int runs_for(struct ProductShape shape, struct Tile tile) {
@@ -22,7 +25,7 @@ INLINE int runs_for(struct ProductShape shape, struct Tile tile) {
 
 // Past the tile's end, it repeats the last one.
 INLINE int token_of(global const int* order, struct Tile tile, int index) {
-  const int entry = tile.first + max(0, min(index, tile.count - 1));
+  const int entry = tile.first + max(0, min(index, tile.count - 1)) * tile.stride;
   return order ? order[entry] : entry;
 }
 
@@ -30,7 +33,7 @@ INLINE global const float4* input_of(global const float* input, struct ProductSh
                                      int token) {
   // Division is slow, and only experts need it.
   const int row = shape.tokens_per_input == 1 ? token : token / shape.tokens_per_input;
-  return (global const float4*)(input + (size_t)row * shape.width);
+  return (global const float4*)(input + (size_t)row * (shape.width + shape.input_gap));
 }
 
 INLINE Row row_of(global const uint* matrix, struct ProductShape shape, struct Tile tile, int row) {

@@ -17,6 +17,17 @@ enum {
   most_candidates = 128,
   probe_loads = 16,
   low_rank_tokens = 4,  ///< In one work-group of low_rank.cl, which holds them in a float4.
+  convolved_rows = 32,  ///< In one work-group of `silu_conv`.
+  widest_state = 256,   ///< Of a Scan op, whose b and c pass through local memory.
+  longest_hadamard = 4096,
+  ranks_per_lane = 32,  ///< In `select_spans`, whose work-group chooses among `part_ranks`.
+  part_ranks = ranks_per_lane * group_lanes,
+};
+
+/// Consecutive columns of the rows in a buffer.
+struct Strip {
+  int first;
+  int stride;
 };
 
 /// What a product does with each result.
@@ -38,7 +49,9 @@ struct ProductShape {
   int output_width;
   int tokens;
   int tokens_per_input;  ///< Consecutive tokens that share an input row.
-  int bias_stride;       ///< Not 0 if each token has its own biases, which is how adapters come in.
+  int input_gap;         ///< The floats after each input row that are no part of it.
+  int heads;        ///< If not 0, each token has this many rows, one for each matrix of the stack.
+  int bias_stride;  ///< Not 0 if each token has its own biases, which is how adapters come in.
   int expert_bias_stride;
   int finish;
   int curve;
@@ -60,11 +73,12 @@ struct LowRankShape {
   float epsilon;
 };
 
-/// The tokens of one work-group: entries `first` on of a list, all for one expert.
+/// The tokens of one work-group: entries of a list, all for one expert.
 struct Tile {
   int expert;
   int first;
   int count;
+  int stride;
 };
 
 struct AttentionShape {
@@ -76,6 +90,7 @@ struct AttentionShape {
   int window;
   int bidirectional;
   int reach;
+  int budget;  ///< The spans that an Index op lists for a row.
   int rope_pairs;
   int rope_adjacent;
   float rope_magnitude;
@@ -87,6 +102,13 @@ struct AttentionShape {
   float scale;
   float growth_rate;
   int growth_period;
+};
+
+/// The rows of a batch whose spans are being chosen, and how many ranks each has room for.
+struct IndexRound {
+  int first_row;
+  int end_row;
+  int stride;
 };
 
 struct RouteShape {
@@ -112,6 +134,25 @@ struct DeltaShape {
   float l2_epsilon;
   float norm_epsilon;
   int sigmoid_gates;
+};
+
+enum ShareKind { shares_equal, shares_learned, shares_matched };
+
+struct SpreadShape {
+  int width;  ///< Of a stream.
+  int shares;
+  float least_match;
+  int accumulates;
+};
+
+struct ScanShape {
+  int head_width;
+  int groups;
+  int group_columns;  ///< The values of all the heads in one group.
+  struct Strip values;
+  struct Strip gates;
+  struct Strip steps;
+  struct Strip selections;
 };
 
 #ifdef __cplusplus

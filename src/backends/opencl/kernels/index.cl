@@ -1,0 +1,128 @@
+// The Index op's cache and scores. A span's key lies in the slot of its last token.
+
+INLINE bool closes_span(int position) {
+  return (position + 1) % SPAN_TOKENS == 0;
+}
+
+INLINE float4 load_key(global const float* input, struct AttentionShape shape, int row, int quad) {
+  return vload4(quad, input + input_offset(shape, row, shape.heads));
+}
+
+// A work-group for each tile of each row's queries. The first also caches the row's key as it is,
+// unless that closes a span.
+kernel WORK_GROUP(group_lanes, 1) void prepare_index(global float* input, global uchar* keys,
+                                                     global const int* batch,
+                                                     const struct AttentionShape shape,
+                                                     HEAD_ARGUMENTS) {
+  local Heads heads;
+  local float4 key[HEAD_QUADS];
+  const HeadTile tile = find_tile(shape, get_group_id(1), 0);
+  const RowPlace row = place_of(batch, shape, tile.row);
+  for (int quad = get_local_id(0); quad < HEAD_QUADS; quad += group_lanes) {
+    key[quad] = load_key(input, shape, tile.row, quad);
+  }
+  prepare_tile(&heads, input, shape, tile, row.position, query_norm, key_norm, frequencies);
+  if (get_group_id(0) == 0 && !closes_span(row.position)) {
+    cache_head(KEY_BITS, keys, shape, row, 0, key);
+  }
+}
+
+// A work-group for each row. It follows `prepare_index`, so a span's other keys are in the cache.
+kernel WORK_GROUP(group_lanes, 1) void close_spans(global const float* input, global uchar* keys,
+                                                   global const int* batch,
+                                                   const struct AttentionShape shape,
+                                                   global const float* key_norm,
+                                                   global const float* frequencies) {
+  local Heads heads;
+  const HeadTile no_queries = {get_group_id(0), 0, 0, 0};
+  const RowPlace row = place_of(batch, shape, no_queries.row);
+  const bool closes = closes_span(row.position);
+  const int first = row.position / SPAN_TOKENS * SPAN_TOKENS;
+  load_heads(&heads, input, shape, no_queries);
+  for (int quad = get_local_id(0); closes && quad < HEAD_QUADS; quad += group_lanes) {
+    float4 sum = load_key(input, shape, no_queries.row, quad);
+    for (int token = 0; token < SPAN_TOKENS - 1; ++token) {
+      sum += load_cached(
+          KEY_BITS, keys + head_offset(KEY_BITS, 1, row.page, 0, first % page_slots + token), quad);
+    }
+    held_key(&heads)[quad] = sum / SPAN_TOKENS;
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  transform_heads(&heads, shape, first, 0, key_norm, frequencies);
+  if (closes) {
+    cache_head(KEY_BITS, keys, shape, row, 0, held_key(&heads));
+  }
+}
+
+// A work-group scores `group_lanes` spans for ROWS rows of a segment, so that even one row fills
+// the device, and a prompt reads a key once for several. Keys pass through local memory a slab of
+// SLAB_QUADS at a time: neighbouring lanes load one, and then each lane takes its own span's, for
+// QUERIES heads of every row. A score's sums have the same order whatever ROWS is.
+#define SLAB_QUADS 8
+#define SLAB_SPANS (group_lanes / SLAB_QUADS)
+
+// A row within the budget needs no ranks, and may get none.
+kernel WORK_GROUP(group_lanes,
+                  1) void score_spans(global const float* input, global const uchar* keys,
+                                      global ulong* ranks, global const int* batch,
+                                      const struct AttentionShape shape, int first_segment,
+                                      const struct IndexRound current) {
+  local float4 slabs[group_lanes][SLAB_QUADS + 1];
+  local float4 queries[ROWS * QUERIES][SLAB_QUADS];
+
+  const struct PackedSegment segment = batch_segment(batch, first_segment + get_group_id(2));
+  const int lane = get_local_id(0);
+  const int first_row = max(segment.first_row, current.first_row) + get_group_id(1) * ROWS;
+  const int rows = min(ROWS, min(segment.first_row + segment.rows, current.end_row) - first_row);
+  const int spans = (segment.position + first_row - segment.first_row + rows) / SPAN_TOKENS;
+  const int first_span = get_group_id(0) * group_lanes;
+  const bool idle = rows <= 0 || spans <= max(shape.budget, first_span);
+
+  int loaded[SLAB_QUADS];  // The head_number of each key that this lane brings in.
+  UNROLLED for (int turn = 0; turn < SLAB_QUADS; ++turn) {
+    const int span = min(first_span + turn * SLAB_SPANS + lane / SLAB_QUADS, spans - 1);
+    const int position = (span + 1) * SPAN_TOKENS - 1;
+    loaded[turn] = idle ? 0
+                        : head_number(1, page_of(batch, segment, shape, position / page_slots), 0,
+                                      position % page_slots);
+  }
+
+  float scores[ROWS] = {0};
+  for (int first_head = 0; first_head < (idle ? 0 : shape.heads); first_head += QUERIES) {
+    float dots[ROWS * QUERIES] = {0};
+    ROLLED for (int start = 0; start < HEAD_QUADS; start += SLAB_QUADS) {
+      const int quad = min(start + lane % SLAB_QUADS, HEAD_QUADS - 1);
+      UNROLLED for (int turn = 0; turn < SLAB_QUADS; ++turn) {
+        slabs[turn * SLAB_SPANS + lane / SLAB_QUADS][lane % SLAB_QUADS] =
+            load_cached(KEY_BITS, keys + (size_t)loaded[turn] * HEAD_BYTES(KEY_BITS), quad);
+      }
+      for (int query = lane / SLAB_QUADS; query < ROWS * QUERIES; query += SLAB_SPANS) {
+        const int row = query / QUERIES;
+        const int head = first_head + query % QUERIES;
+        const bool present = row < rows && head < shape.heads && quad == start + lane % SLAB_QUADS;
+        queries[query][lane % SLAB_QUADS] =
+            present ? vload4(quad, input + input_offset(shape, first_row + row, head)) : 0;
+      }
+      barrier(CLK_LOCAL_MEM_FENCE);
+
+      UNROLLED for (int within = 0; within < SLAB_QUADS; ++within) {
+        const float4 part = slabs[lane][within];
+        UNROLLED for (int query = 0; query < ROWS * QUERIES; ++query) {
+          dots[query] = add_products(dots[query], part, queries[query][within]);
+        }
+      }
+      barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    UNROLLED for (int query = 0; query < ROWS * QUERIES; ++query) {
+      scores[query / QUERIES] += fmax(dots[query], 0);
+    }
+  }
+
+  const int span = first_span + lane;
+  UNROLLED for (int row = 0; row < ROWS; ++row) {
+    if (!idle && row < rows && span < spans) {
+      ranks[(size_t)(first_row + row - current.first_row) * current.stride + span] =
+          rank_of(scores[row], span);
+    }
+  }
+}

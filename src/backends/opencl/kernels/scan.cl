@@ -1,0 +1,108 @@
+// Mamba's selective scan. A *column* is one element of one head, and has STATE_WIDTH floats of
+// state. TEAM neighbouring lanes keep those in registers for a whole segment, so a state is read
+// and written once, in whole lines.
+//
+// A work-group's columns belong to one group. It takes CHUNK tokens at a time: it stages what they
+// need, runs the recurrence with no barrier or global load, and then adds up each team's sums.
+
+#define STATE_QUADS (STATE_WIDTH / 4)
+#define OWN_QUADS DIVIDE_UP(STATE_QUADS, TEAM)
+#define COLUMNS (group_lanes / TEAM)
+#define CHUNK 8
+
+// Lanes take turns at a column's quads.
+INLINE int state_quad(int own) {
+  return own * TEAM + get_local_id(0) % TEAM;
+}
+
+INLINE bool has_quad(int own) {
+  return STATE_QUADS % TEAM == 0 || state_quad(own) < STATE_QUADS;
+}
+
+kernel WORK_GROUP(group_lanes,
+                  1) void scan(global const float* values, global const float* gates,
+                               global const float* steps, global const float* selections,
+                               global float* output, global float4* states, PIECE_ARGUMENTS,
+                               global const float* decay_rate, global const float* time_bias,
+                               global const float* skip, const struct ScanShape shape) {
+  local float4 selected[CHUNK][2][STATE_QUADS];  // b and c.
+  // The step times the value. Then the decay if a head has only one, or else the step.
+  local float2 drives[CHUNK][COLUMNS];
+  local float sums[CHUNK][group_lanes];
+
+  const struct PackedSegment segment = find_piece(batch, first_piece, kept);
+  const int lane = get_local_id(0);
+  const int group = get_group_id(2);
+  const int columns = shape.groups * shape.group_columns;
+  const int first = group * shape.group_columns + get_group_id(0) * COLUMNS;
+  const int last = (group + 1) * shape.group_columns - 1;
+  const int own_column = min(first + lane / TEAM, last);
+  const bool active = segment.rows > 0 && first + lane / TEAM <= last;
+  states += ((size_t)segment.state * columns + own_column) * STATE_QUADS;
+
+  float4 state[OWN_QUADS];
+  float4 rates[OWN_QUADS];
+  UNROLLED for (int own = 0; own < OWN_QUADS; ++own) {
+    const int rate = own_column / shape.head_width * STATE_QUADS + state_quad(own);
+    state[own] = active && has_quad(own) && segment.position > 0 ? states[state_quad(own)] : 0;
+    rates[own] = !DECAYS_BY_HEAD && has_quad(own) ? ((global const float4*)decay_rate)[rate] : 0;
+  }
+
+  for (int done = 0; done < segment.rows; done += CHUNK) {
+    const int tokens = min(CHUNK, segment.rows - done);
+    const size_t row = segment.first_row + done;
+    _Pragma("unroll 4") for (int item = lane; item < tokens * 2 * STATE_WIDTH;
+                             item += group_lanes) {
+      const int vector = item / STATE_WIDTH;
+      const int place = (vector % 2 * shape.groups + group) * STATE_WIDTH + item % STATE_WIDTH;
+      ((local float*)selected)[item] =
+          read_strip(selections, shape.selections, row + vector / 2, place);
+    }
+    for (int item = lane; item < tokens * COLUMNS; item += group_lanes) {
+      const int token = item / COLUMNS;
+      const int column = min(first + item % COLUMNS, last);
+      const int head = column / shape.head_width;
+      const float step =
+          softplus(read_strip(steps, shape.steps, row + token, head) + time_bias[head]);
+      drives[token][item % COLUMNS] =
+          (float2)(step * read_strip(values, shape.values, row + token, column),
+                   DECAYS_BY_HEAD ? exp(step * decay_rate[head]) : step);
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    for (int token = 0; token < tokens; ++token) {
+      const float2 drive = drives[token][lane / TEAM];
+      float4 sum = 0;
+      UNROLLED for (int own = 0; own < OWN_QUADS; ++own) {
+        if (has_quad(own)) {
+          const float4 decay = DECAYS_BY_HEAD ? (float4)drive.y : exp(drive.y * rates[own]);
+          state[own] =
+              MULTIPLY_ADD(state[own], decay, drive.x * selected[token][0][state_quad(own)]);
+          sum = MULTIPLY_ADD(state[own], selected[token][1][state_quad(own)], sum);
+        }
+      }
+      sums[token][lane] = sum_of(sum);
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    for (int item = lane; item < tokens * COLUMNS; item += group_lanes) {
+      const int token = item / COLUMNS;
+      const int column = first + item % COLUMNS;
+      if (column <= last) {
+        float sum =
+            skip[column / shape.head_width] * read_strip(values, shape.values, row + token, column);
+        UNROLLED for (int member = 0; member < TEAM; ++member) {
+          sum += sums[token][item % COLUMNS * TEAM + member];
+        }
+        const float gate = read_strip(gates, shape.gates, row + token, column);
+        output[(row + token) * columns + column] = sum * gate * sigmoid(gate);
+      }
+    }
+  }
+
+  UNROLLED for (int own = 0; own < OWN_QUADS; ++own) {
+    if (active && has_quad(own) && !is_tentative(segment)) {
+      states[state_quad(own)] = state[own];
+    }
+  }
+}
