@@ -157,13 +157,10 @@ std::optional<Fit> cache_experts(const Program& program, const Machine& machine,
   split.caches_experts = true;
   split.cpu_table = false;
   split.streamer = std::nullopt;
-  EngineOptions longer = options;
-  longer.step_rows = options.step_rows > 0 ? options.step_rows : long_step_rows;
-  std::optional<Fit> fit =
-      CacheFitter(program, machine, longer, capacity).best(split, *least_share);
-  if (!fit && options.step_rows == 0) {
-    fit = CacheFitter(program, machine, options, capacity).best(split, *least_share);
-  }
+  const std::optional<Fit> fit =
+      prefer_long_steps(options, long_step_rows, [&](const EngineOptions& tried) {
+        return CacheFitter(program, machine, tried, capacity).best(split, *least_share);
+      });
   const auto caches = [](const StagePlan& stage) { return !stage.cached.empty(); };
   return fit && std::ranges::any_of(fit->placement.stages, caches) ? fit : std::nullopt;
 }

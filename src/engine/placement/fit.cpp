@@ -313,6 +313,19 @@ Fit find_fit(const Program& program, const Machine& machine, const EngineOptions
   return fit;
 }
 
+std::optional<Fit> prefer_long_steps(
+    const EngineOptions& options, int rows,
+    const std::function<std::optional<Fit>(const EngineOptions&)>& attempt) {
+  if (options.step_rows == 0) {
+    EngineOptions longer = options;
+    longer.step_rows = rows;
+    if (std::optional<Fit> fit = attempt(longer)) {
+      return fit;
+    }
+  }
+  return attempt(options);
+}
+
 double fill_expert_slots(const Program& program, const Placement& placement, StagePlan& stage,
                          const SlotBudget& budget) {
   const auto estimate = [&](std::int64_t slots) {

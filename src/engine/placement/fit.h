@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <optional>
 #include <span>
@@ -32,6 +33,11 @@ struct Fit {
 /// for stay in the file.
 Fit find_fit(const Program& program, const Machine& machine, const EngineOptions& options,
              const Capacity& capacity);
+
+/// Tries steps of `rows` and then the default, unless the options give a length.
+std::optional<Fit> prefer_long_steps(
+    const EngineOptions& options, int rows,
+    const std::function<std::optional<Fit>(const EngineOptions&)>& attempt);
 
 struct SlotBudget {
   std::uint64_t all = 0;  ///< For the whole stage.

@@ -53,12 +53,10 @@ std::optional<Fit> leave_experts_in_file(const Program& program, const Machine& 
       options.stage.lock_memory) {
     return std::nullopt;
   }
-  EngineOptions longer = options;
-  longer.step_rows = options.step_rows > 0 ? options.step_rows : rereading_step_rows;
-  std::optional<Fit> fit = fit_slots(program, machine, longer, capacity, overfull.split);
-  if (!fit && options.step_rows == 0) {
-    fit = fit_slots(program, machine, options, capacity, overfull.split);
-  }
+  std::optional<Fit> fit =
+      prefer_long_steps(options, rereading_step_rows, [&](const EngineOptions& tried) {
+        return fit_slots(program, machine, tried, capacity, overfull.split);
+      });
   if (fit) {
     fit->placement.warnings = overfull.placement.warnings;
     fit->placement.warnings.push_back(fmt::format(
