@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <random>
 
 #include "base/error.h"
 
@@ -89,6 +90,34 @@ TEST(Sampler, DrawsFromBeyondTheDevicesCandidates) {
     ++counts.at(sampler.sample({candidates, std::log(float{vocabulary}), logits}));
   }
   EXPECT_THAT(counts, testing::Each(testing::AllOf(testing::Gt(14), testing::Lt(70))));
+}
+
+TEST(Candidates, RanksALargeRowAsAStableSortDoes) {
+  constexpr int tokens = 100000;
+  std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): it must repeat.
+  Candidates candidates(tokens, tokens);
+  for (const float floor : {-1000.0F, -2.0F}) {
+    std::vector<float> logits(tokens);
+    std::vector<Candidate> expected;
+    for (Token token = 0; float& logit : logits) {
+      // Half are whole numbers, so there are ties, and zeros of both signs.
+      logit = std::normal_distribution<float>(0, 3)(random);
+      logit = token % 50 == 0 ? -INFINITY : token % 2 == 0 ? std::round(logit) : logit;
+      if (logit >= floor) {
+        expected.push_back({token, logit});
+      }
+      ++token;
+    }
+    std::ranges::stable_sort(expected, std::greater(), &Candidate::logit);
+    candidates.reset({std::span(expected).first(max_candidates), 0, logits});
+    candidates.at(20000);
+    candidates.drop_below(floor);
+    candidates.scale(2);
+    for (std::size_t rank = 0; const auto& [token, logit] : expected) {
+      ASSERT_THAT(candidates.at(rank++), testing::Optional(FieldsAre(token, 2 * logit))) << rank;
+    }
+    EXPECT_FALSE(candidates.at(expected.size()));
+  }
 }
 
 TEST(Sampler, AsksForNoMoreThanItNeeds) {

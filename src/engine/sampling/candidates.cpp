@@ -2,10 +2,22 @@
 
 #include <cmath>
 
+#include "engine/sampling/radix_sort.h"
+
 namespace kamerton {
+namespace {
+
+/// To pick and sort more tokens than this takes longer than a radix sort of a large vocabulary.
+constexpr std::size_t most_by_comparing = 16384;
+
+}  // namespace
 
 Candidates::Candidates(int vocabulary, int most_listed) : vocabulary_(vocabulary) {
   listed_.reserve(most_listed);
+  if (most_listed > max_candidates) {
+    sorted_.reserve(vocabulary);
+    sorting_scratch_.reserve(vocabulary);
+  }
 }
 
 void Candidates::reset(const Prediction& prediction) {
@@ -13,14 +25,6 @@ void Candidates::reset(const Prediction& prediction) {
   log_denominator_ = prediction.log_denominator;
   width_ = vocabulary_;
   take_row(prediction.logits, listed_.back());
-}
-
-std::optional<Candidate> Candidates::at(std::size_t rank) {
-  constexpr std::size_t growth = 7;
-  if (rank >= listed_.size() && !row_.empty()) {
-    list_more(std::max(rank + 1 - listed_.size(), growth * listed_.size()));
-  }
-  return rank < listed_.size() ? std::optional(listed_[rank]) : std::nullopt;
 }
 
 double Candidates::log_denominator() {
@@ -133,36 +137,73 @@ void Candidates::take_row(std::span<const float> row, Candidate boundary) {
   boundary_ = boundary;
   factor_ = 1;
   floor_ = lowest;
+  upcoming_ = {};
+}
+
+void Candidates::list_up_to(std::size_t rank) {
+  constexpr std::size_t growth = 7;
+  if (!row_.empty()) {
+    list_more(std::max(rank + 1 - listed_.size(), growth * listed_.size()));
+  }
 }
 
 void Candidates::list_more(std::size_t count) {
   const std::size_t start = listed_.size();
+  if (count > most_by_comparing || !upcoming_.empty()) {
+    append_many(count);
+  } else {
+    append_few(count);
+  }
+  if (listed_.size() == start + count) {
+    boundary_ = listed_.back();
+  } else {
+    row_ = {};
+  }
+  for (Candidate& candidate : std::span(listed_).subspan(start)) {
+    candidate.logit *= factor_;
+  }
+}
+
+void Candidates::append_few(std::size_t count) {
+  const std::size_t start = listed_.size();
   const auto added = [&] { return std::span(listed_).subspan(start); };
-  Candidate worst_kept{.logit = -infinity};
+  float worst_kept = -infinity;
   const auto trim = [&] {
     const std::span unsorted = added();
     std::ranges::nth_element(unsorted, std::next(unsorted.begin(), count - 1), better);
     listed_.resize(start + count);
-    worst_kept = listed_.back();
+    worst_kept = listed_.back().logit;
   };
   for (Token token = 0; token < std::ssize(row_); ++token) {
-    if (row_[token] > worst_kept.logit && is_unlisted(token)) {
+    if (row_[token] > worst_kept && is_unlisted(token)) {
       listed_.push_back({token, row_[token]});
       if (added().size() == 2 * count) {
         trim();
       }
     }
   }
-  if (added().size() >= count) {
+  if (added().size() > count) {
     trim();
-    boundary_ = worst_kept;
-  } else {
-    row_ = {};
   }
   std::ranges::sort(added(), better);
-  for (Candidate& candidate : added()) {
-    candidate.logit *= factor_;
+}
+
+void Candidates::append_many(std::size_t count) {
+  if (upcoming_.empty()) {
+    sorted_.clear();
+    for (Token token = 0; token < std::ssize(row_); ++token) {
+      if (is_unlisted(token)) {
+        sorted_.push_back({token, row_[token]});
+      }
+    }
+    radix_sort(sorted_, sorting_scratch_);
+    upcoming_ = sorted_;
   }
+  const std::span wanted = upcoming_.first(std::min(count, upcoming_.size()));
+  const auto end = std::ranges::partition_point(
+      wanted, [&](Candidate candidate) { return is_unlisted(candidate.token); });
+  listed_.insert(listed_.end(), wanted.begin(), end);
+  upcoming_ = upcoming_.subspan(end - wanted.begin());
 }
 
 void Candidates::reorder() {

@@ -25,7 +25,12 @@ class Candidates {
   void reset(const Prediction& prediction);
 
   /// The token of that rank, from 0 for the best, if there are so many.
-  std::optional<Candidate> at(std::size_t rank);
+  std::optional<Candidate> at(std::size_t rank) {
+    if (rank >= listed_.size()) {
+      list_up_to(rank);
+    }
+    return rank < listed_.size() ? std::optional(listed_[rank]) : std::nullopt;
+  }
   [[nodiscard]] Candidate best() const { return listed_.front(); }
   /// log(sum(exp(logit))).
   double log_denominator();
@@ -83,16 +88,22 @@ class Candidates {
   static constexpr float infinity = std::numeric_limits<float>::infinity();
   static constexpr float lowest = std::numeric_limits<float>::lowest();
 
-  /// Select's order.
-  static bool better(const Candidate& left, const Candidate& right) {
+  /// Select's order. It is an object, so that sorts inline it.
+  static constexpr auto better = [](const Candidate& left, const Candidate& right) {
     return left.logit != right.logit ? left.logit > right.logit : left.token < right.token;
-  }
+  };
   [[nodiscard]] bool is_unlisted(Token token) const {
     return row_[token] * factor_ >= floor_ && better(boundary_, {token, row_[token]});
   }
   void take_row(std::span<const float> row, Candidate boundary);
-  /// Lists the best `count` of the unlisted tokens, in one pass over the row.
+  void list_up_to(std::size_t rank);
+  /// Lists the best `count` of the unlisted tokens.
   void list_more(std::size_t count);
+  // Two ways to append those, in order, with their logits as in the row.
+  /// In one pass over the row, which passes by most tokens.
+  void append_few(std::size_t count);
+  /// By sorting them all, once for each row.
+  void append_many(std::size_t count);
   void reorder();
 
   std::size_t vocabulary_;
@@ -106,6 +117,10 @@ class Candidates {
   float factor_ = 1;            ///< From the row's values to logits.
   float floor_ = lowest;
   std::vector<float> own_row_;  ///< The row, after a transform.
+  /// Empty, or the next of the row's tokens, in order. `floor_` may since have passed some.
+  std::span<const Candidate> upcoming_;
+  std::vector<Candidate> sorted_;  ///< What that views.
+  std::vector<Candidate> sorting_scratch_;
 };
 
 }  // namespace kamerton
