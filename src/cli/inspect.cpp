@@ -10,6 +10,7 @@
 #include "cli/load_flags.h"
 #include "cli/model_source.h"
 #include "cli/values.h"
+#include "engine/cache_contents.h"
 #include "engine/placement/report.h"
 #include "engine/tuner/device_race.h"
 #include "formats/diagnosis.h"
@@ -32,6 +33,20 @@ std::string printable(std::string_view name) {
   return quoted.size() == name.size() + 2 ? std::string(name) : quoted;
 }
 
+std::string describe_pages(const CacheLayout& layout) {
+  if (!has_keys(layout)) {
+    return "with no KV cache";
+  }
+  const auto per_token = [&](CacheGroup group) {
+    return format_bytes(layout.slot_bytes(group) / page_tokens);
+  };
+  return fmt::format("at {} of f16 KV cache each{}", per_token(CacheGroup::full),
+                     layout.window() > 0
+                         ? fmt::format(", and {} more for each of the last {}",
+                                       per_token(CacheGroup::windowed), layout.window())
+                         : "");
+}
+
 /// Throws if the model cannot run.
 Model print_summary(const GgufFile& file, const RopeOverrides& rope) {
   output("File        {} (GGUF v{}, {} shard(s))\n", file.paths().front().string(), file.version(),
@@ -39,17 +54,15 @@ Model print_summary(const GgufFile& file, const RopeOverrides& rope) {
   Model model = build_model(file.metadata(), file.tensors(), rope);
   output("Model       {}, {} layers\n", describe_model(model, file.metadata()),
          model.program.layers.size());
-  output("Weights     {} for {} parameters\n", format_bytes(model.weight_bytes), model.parameters);
+  const std::uint64_t unloaded = unloaded_bytes(model.program);
+  output("Weights     {} for {} parameters{}\n", format_bytes(model.weight_bytes), model.parameters,
+         unloaded > 0 ? fmt::format(", of which {} stay in the file", format_bytes(unloaded)) : "");
   output("Vocabulary  {} tokens\n", Tokenizer(file.metadata()).size());
   const CacheLayout layout(model.program, {});
-  const auto per_token = [&](CacheGroup group) {
-    return format_bytes(layout.slot_bytes(group) / page_tokens);
-  };
-  output("Context     {} tokens, at {} of f16 KV cache each{}\n", model.trained_context,
-         per_token(CacheGroup::full),
-         layout.window() > 0 ? fmt::format(", and {} more for each of the last {}",
-                                           per_token(CacheGroup::windowed), layout.window())
-                             : "");
+  output("Context     {} tokens, {}\n", model.trained_context, describe_pages(layout));
+  if (const std::size_t bytes = layout.slot_bytes(CacheGroup::recurrent); bytes > 0) {
+    output("State       {} for each sequence\n", format_bytes(bytes));
+  }
   return model;
 }
 
@@ -67,7 +80,8 @@ void print_fit(const Model& model, const EngineOptions& options, int context) {
     return;
   }
   output("Fits        yes, with a context of {}\n", context);
-  for (const auto& lines : {format_plan(program, placement), placement.warnings}) {
+  for (const auto& lines : {format_plan(program, placement),
+                            list_idle_settings(program, placement.options), placement.warnings}) {
     for (const std::string& line : lines) {
       output("            {}\n", line);
     }

@@ -3,35 +3,19 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <map>
 #include <utility>
 #include <vector>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "engine/cache_contents.h"
 #include "program/op_traits.h"
 
 namespace kamerton {
 namespace {
 
-/// A cache lies on one device, and an op on another would read one that nothing writes.
-void check_shared_caches(const Program& program, const Placement& placement) {
-  std::map<int, int> stages;
-  for (const auto& [stage, ops] : placement.routes.front().ranges) {
-    for (const Op& op : program.slice(ops)) {
-      if (const auto kv = traits_of(op).kv;
-          kv && kv->shared && stages.try_emplace(*kv->shared, stage).first->second != stage) {
-        throw ResourceError(
-            "layers that share keys and values lie on different devices; offload all layers to "
-            "one device, or none");
-      }
-    }
-  }
-}
-
 /// Loads the placement, or else replaces it with its fallback.
 Pipeline load_pipeline(const Program& program, Placement& placement) {
-  check_shared_caches(program, placement);
   try {
     return {program, placement};
   } catch (const ResourceError& error) {
@@ -51,6 +35,8 @@ Engine::Engine(const Model& model, Placement placement)
     : model_(model),
       placement_(std::move(placement)),
       layout_(model.program, placement_.options.cache),
+      recurrent_(needs_snapshots(layout_)),
+      blank_state_(recurrent_ ? 0 : layout_.slot_bytes(CacheGroup::recurrent)),
       pipeline_(load_pipeline(model.program, placement_)),
       sequences_(limits(), layout_.window()),
       scheduler_(sequences_, limits()),
@@ -92,7 +78,7 @@ void Engine::set_adapters(SequenceId id, std::span<const AdapterScale> scales) {
 
 SequenceId Engine::fork(SequenceId parent) {
   const SequenceId child = sequences_.fork(parent);
-  if (recurrent() && sequences_.cached(child) > 0) {
+  if (layout_.slot_bytes(CacheGroup::recurrent) > 0 && sequences_.cached(child) > 0) {
     copy_slot(CacheGroup::recurrent, {parent, child});
   }
   return child;
@@ -111,6 +97,21 @@ void Engine::truncate(SequenceId id, int length) {
   const int cached = sequences_.cached(id);
   const bool all_or_nothing = recurrent() || pooler_ || !sequences_.can_truncate(id, length);
   sequences_.truncate(id, all_or_nothing && length < cached ? 0 : std::min(length, cached));
+  if (sequences_.cached(id) < cached) {
+    clear_drafters_state(id);
+  }
+}
+
+void Engine::adopt(SequenceId id, std::span<const Token> tokens,
+                   const Sequences::PageTables& pages) {
+  sequences_.adopt(id, tokens, pages);
+  clear_drafters_state(id);
+}
+
+void Engine::clear_drafters_state(SequenceId id) {
+  if (!blank_state_.empty() && sequences_.cached(id) > 0) {
+    pipeline_.import_slot({CacheGroup::recurrent, id}, blank_state_);
+  }
 }
 
 void Engine::submit(SequenceId id, std::span<const Token> tokens, const Selection& selection,

@@ -123,16 +123,16 @@ class Engine {
   // What a prompt cache needs. A sequence's state is in the slot with its id, and the slots past
   // the last sequence's are for snapshots.
   [[nodiscard]] const CacheLayout& layout() const { return layout_; }
-  [[nodiscard]] bool recurrent() const { return layout_.slot_bytes(CacheGroup::recurrent) > 0; }
+  /// Whether a sequence can resume only from a snapshot.
+  [[nodiscard]] bool recurrent() const { return recurrent_; }
   [[nodiscard]] PagePool& pool(CacheGroup group) { return sequences_.pool(group); }
   /// Frees the pages that have fallen behind every window. Each step starts with it, so the
   /// prompt cache must take any that it wants between steps.
   void slide_windows() { sequences_.slide_windows(); }
   void copy_slot(CacheGroup group, SlotCopy copy) { pipeline_.copy_slots(group, {&copy, 1}); }
-  /// Makes an empty sequence hold `tokens`, given their pages. Its state is the caller's to set.
-  void adopt(SequenceId id, std::span<const Token> tokens, const Sequences::PageTables& pages) {
-    sequences_.adopt(id, tokens, pages);
-  }
+  /// Makes an empty sequence hold `tokens`, given their pages. If the model is `recurrent`, its
+  /// state is the caller's to set.
+  void adopt(SequenceId id, std::span<const Token> tokens, const Sequences::PageTables& pages);
   /// Has the step that caches a sequence's first `length` tokens copy the state after them into
   /// `slot`. Ask in ascending order. Truncating or releasing the sequence withdraws the request.
   void take_snapshot(SequenceId id, int length, StateId slot) {
@@ -159,6 +159,8 @@ class Engine {
   std::span<const Prediction> run_drafter(const EntryPoint& entry, std::span<const DraftRows> parts,
                                           int skipped, std::span<const Token> tokens,
                                           int candidates);
+  /// For a sequence that is to go on from where its drafters' state was not kept.
+  void clear_drafters_state(SequenceId id);
   /// Returns false if the scheduler has no batch to give.
   bool launch_batch();
   void launch_first_batch();
@@ -167,6 +169,8 @@ class Engine {
   const Model& model_;
   Placement placement_;
   CacheLayout layout_;
+  bool recurrent_;
+  std::vector<std::byte> blank_state_;  ///< Empty unless drafters alone have a state.
   Pipeline pipeline_;
   Sequences sequences_;
   Scheduler scheduler_;

@@ -30,7 +30,7 @@ Pipeline::Pipeline(const Program& program, const Placement& placement) : program
     }
   }
   transfer_.resize(largest);
-  queue_depth_ = stages_.size() == 1 ? stages_.front()->queue_depth() : 0;
+  queue_depth_ = placement.working_stages().size() == 1 ? stages_.back()->queue_depth() : 0;
   queue_.reserve(2);
 }
 
@@ -61,7 +61,7 @@ Pipeline::Route Pipeline::build_route(const StageRoute& plan) const {
 
 void Pipeline::submit(const Batch& batch, OpRange part, std::span<double> op_seconds) {
   if (op_seconds.empty() && started_ == std::ssize(queue_) && started_ < queue_depth_) {
-    stages_.front()->submit(batch, part);
+    run({batch, part, {}}, /*waits=*/false);
     ++started_;
   }
   queue_.push_back({batch, part, op_seconds});
@@ -72,24 +72,32 @@ std::span<const Prediction> Pipeline::wait() {
   const QueuedBatch oldest = queue_.front();
   queue_.erase(queue_.begin());
   if (started_ == 0) {
-    return run(oldest);
+    return run(oldest, /*waits=*/true);
   }
   --started_;
-  return stages_.front()->wait();
+  return stages_.back()->wait();
 }
 
 void Pipeline::abandon() noexcept {
   queue_.clear();
   for (; started_ > 0; --started_) {
     try {
-      stages_.front()->wait();
+      stages_.back()->wait();
     } catch (const std::exception& error) {
       log::debug("a later batch failed too: {}", error.what());
     }
   }
 }
 
-std::span<const Prediction> Pipeline::run(const QueuedBatch& queued) {
+void Pipeline::hand_over(const Section& section, std::size_t rows) {
+  for (const auto& [activation, from] : section.handovers) {
+    const auto values = std::span(transfer_).first(rows * program_.activations[activation].width);
+    from->read(activation, values);
+    section.stage->write(activation, values);
+  }
+}
+
+std::span<const Prediction> Pipeline::run(const QueuedBatch& queued, bool waits) {
   const auto& [batch, part, op_seconds] = queued;
   last_route_ = batch.phase == Phase::decode ? 0 : routes_.size() - 1;
   while (routes_[last_route_].min_rows > batch.rows()) {
@@ -106,16 +114,17 @@ std::span<const Prediction> Pipeline::run(const QueuedBatch& queued) {
       continue;
     }
     // A section that starts before the part is handed only what its earlier ops read.
-    const std::size_t handovers = ops.begin == section.ops.begin ? section.handovers.size() : 0;
-    for (const auto& [activation, from] : std::span(section.handovers).first(handovers)) {
-      const auto values = std::span(transfer_).first(rows * program_.activations[activation].width);
-      from->read(activation, values);
-      section.stage->write(activation, values);
+    if (ops.begin == section.ops.begin) {
+      hand_over(section, rows);
     }
-    predictions = op_seconds.empty()
-                      ? section.stage->run(batch, ops)
-                      : section.stage->profile(batch, ops,
-                                               op_seconds.subspan(ops.begin, ops.end - ops.begin));
+    if (!waits && section.stage == stages_.back().get()) {
+      section.stage->submit(batch, ops);
+    } else if (op_seconds.empty()) {
+      predictions = section.stage->run(batch, ops);
+    } else {
+      predictions =
+          section.stage->profile(batch, ops, op_seconds.subspan(ops.begin, ops.end - ops.begin));
+    }
   }
   return predictions;
 }

@@ -11,6 +11,9 @@ namespace kamerton {
 
 /// The compiled stages of a placement. It takes each batch along the route for its size, and hands
 /// a stage only the activations that it reads and that another has changed.
+///
+/// Batches are queued on a device that runs the whole program, or all of it but the host's lookups
+/// at its start. Those run at `submit`, beside any earlier batch.
 class Pipeline {
  public:
   /// Loads the weights. The program and the devices must outlive the pipeline.
@@ -65,7 +68,9 @@ class Pipeline {
   };
 
   [[nodiscard]] Route build_route(const StageRoute& plan) const;
-  std::span<const Prediction> run(const QueuedBatch& queued);
+  void hand_over(const Section& section, std::size_t rows);
+  /// Takes a batch along its route. With `waits` cleared, it leaves the last stage at work.
+  std::span<const Prediction> run(const QueuedBatch& queued, bool waits);
 
   const Program& program_;
   std::vector<std::unique_ptr<Stage>> stages_;
@@ -74,9 +79,9 @@ class Pipeline {
   std::size_t last_route_ = 0;
   std::vector<float> transfer_;
 
-  int queue_depth_ = 0;  ///< The stage's own depth if there is one stage, else 0.
+  int queue_depth_ = 0;  ///< The last stage's own depth if it does all the work, else 0.
   std::vector<QueuedBatch> queue_;
-  int started_ = 0;          ///< How many queued batches have been submitted to the stage.
+  int started_ = 0;          ///< How many queued batches have been submitted to that stage.
   std::mutex transferring_;  ///< Stages take one export or import at a time.
 };
 

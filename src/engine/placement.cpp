@@ -159,6 +159,9 @@ Placement settle(const Program& program, const Device& host, std::span<const Dev
     // With one device to choose from, there is no decision to show.
     log::write(targets.empty() ? log::Level::debug : log::Level::info, line);
   }
+  for (const std::string& line : list_idle_settings(program, placement.options)) {
+    log::info("{}", line);
+  }
   for (const std::string& warning : placement.warnings) {
     log::warning("{}", warning);
   }

@@ -94,6 +94,8 @@ struct StagePlan {
   std::vector<int> streamed;
   std::vector<int> cached;
   int expert_slots = 0;
+  /// It has only the program's first few ops, and they only look up rows for a later stage.
+  bool only_looks_up = false;
   MemoryUse memory;
   std::uint64_t free_bytes = 0;  ///< On the device, before loading.
 };
@@ -119,8 +121,7 @@ struct Placement {
   std::vector<StageRoute> routes;
   StageOptions options;
   TunedPicks tuned;
-  int step_rows = 0;          ///< As asked for or tuned; the limits may be lower.
-  int cpu_matrix_layers = 0;  ///< So many, from the first, have only their caches on a GPU.
+  int step_rows = 0;  ///< As asked for or tuned; the limits may be lower.
   /// Where it falls short of what the options asked for, and why.
   std::vector<std::string> warnings;
   /// If not null, a slower one that pins no memory and so may load where this cannot.
@@ -129,6 +130,10 @@ struct Placement {
   [[nodiscard]] StageOptions options_for(const StagePlan& stage) const;
   [[nodiscard]] const StageRoute& route_for(std::int64_t rows) const;
 
+  /// All but one that only looks up rows, which takes next to no time.
+  [[nodiscard]] std::span<const StagePlan> working_stages() const {
+    return std::span(stages).subspan(stages.front().only_looks_up ? 1 : 0);
+  }
   [[nodiscard]] bool uses_gpu() const;
   /// For people: "CUDA0", or "CPU (4 layers, experts of 9) + CUDA0 (28 layers)".
   [[nodiscard]] std::string describe(const Program& program) const;

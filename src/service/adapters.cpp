@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <set>
 #include <string>
 
 #include "base/half.h"
@@ -96,22 +97,25 @@ class Adapters::Fitter {
  public:
   explicit Fitter(const Model& model) : family_(model.family) {
     const std::vector<Op>& ops = model.program.ops;
+    std::set<ActivationId> transformed;
     for (std::size_t index = 0; index < ops.size(); ++index) {
+      const OpTraits traits = traits_of(ops[index]);
       if (const auto* embed = std::get_if<EmbedOp>(&ops[index])) {
         targets_[embed->table.name] = {&embed->table, TensorUse::lookup, 0, embed->table.rows()};
       } else if (const auto* linear = std::get_if<LinearOp>(&ops[index])) {
-        for (const Projection& projection : linear->projections) {
-          const Tensor& weights = projection.weights;
-          const bool tied = weights.name == "token_embd.weight";
-          targets_[tied ? "output.weight" : weights.name] = {&weights, TensorUse::product, 0,
-                                                             weights.rows()};
-        }
-        if (index + 1 < ops.size() && std::holds_alternative<AttentionOp>(ops[index + 1])) {
-          add_merged_heads(linear->projections.front().weights,
-                           std::get<AttentionOp>(ops[index + 1]).heads);
+        const Op* next = index + 1 < ops.size() ? &ops[index + 1] : nullptr;
+        add_matrices(*linear, std::get_if<AttentionOp>(next), transformed.contains(linear->input));
+      } else {
+        for (const Tensor* tensor : traits.tensors) {
+          unchangeable_[tensor->name] = describe_use(traits.tensor_use);
         }
       }
+      std::ranges::for_each(traits.writes, [&](ActivationId id) { transformed.erase(id); });
+      if (const auto* hadamard = std::get_if<HadamardOp>(&ops[index])) {
+        transformed.insert(hadamard->output);
+      }
     }
+    std::erase_if(targets_, [&](const auto& named) { return unchangeable_.contains(named.first); });
   }
 
   /// Shapes come first, since they say best that an adapter is another model's.
@@ -182,6 +186,31 @@ class Adapters::Fitter {
     }
   };
 
+  static std::string_view describe_use(TensorUse use) {
+    return use == TensorUse::heads      ? "a matrix inside latent attention"
+           : use == TensorUse::unloaded ? "a table that stays in the model's file"
+                                        : "a part of the routed experts";
+  }
+
+  /// `attention` is the op that follows, if it is one.
+  void add_matrices(const LinearOp& linear, const AttentionOp* attention, bool transformed) {
+    for (const Projection& projection : linear.projections) {
+      const Tensor& weights = projection.weights;
+      const std::string name = weights.name == "token_embd.weight" ? "output.weight" : weights.name;
+      const Target& known =
+          targets_.try_emplace(name, Target{&weights, TensorUse::product, 0, weights.rows()})
+              .first->second;
+      if (transformed) {
+        unchangeable_[name] = "a matrix that is stored under a Hadamard transform";
+      } else if (known.tensor->bytes.data() != weights.bytes.data()) {
+        unchangeable_[name] = "a matrix that runs in several parts";
+      }
+    }
+    if (attention != nullptr && !transformed) {
+      add_merged_heads(linear.projections.front().weights, attention->heads);
+    }
+  }
+
   /// A model's file may merge the three matrices that its checkpoint keeps apart.
   void add_merged_heads(const Tensor& weights, const Heads& heads) {
     constexpr std::string_view ending = "qkv.weight";
@@ -214,11 +243,20 @@ class Adapters::Fitter {
   }
 
   [[noreturn]] void refuse_target(const std::string& source, const hub::SourceTerm& term) const {
+    const auto refuse = [&](std::string_view what) {
+      hub::refuse_adapter(fmt::format("{} changes {}, {}", source, quote(term.name), what));
+    };
+    if (const auto found = unchangeable_.find(term.matrix); found != unchangeable_.end()) {
+      refuse(found->second);
+    }
+    // A checkpoint has these in other pieces than the model's file.
     const std::string names = term.name + " " + term.matrix;
-    for (const std::string_view sign : {".experts", "_exps", "ffn_gate_inp"}) {
+    for (const auto& [sign, use] : {std::pair{".experts", TensorUse::experts},
+                                    {"_exps", TensorUse::experts},
+                                    {"ffn_gate_inp", TensorUse::routing},
+                                    {"kv_b", TensorUse::heads}}) {
       if (names.find(sign) != std::string::npos) {
-        hub::refuse_adapter(
-            fmt::format("{} changes {}, a part of the routed experts", source, quote(term.name)));
+        refuse(describe_use(use));
       }
     }
     throw ArgumentError(
@@ -229,6 +267,8 @@ class Adapters::Fitter {
 
   std::string family_;
   std::map<std::string, Target> targets_;
+  /// What each of the model's other tensors is, for the message that refuses it.
+  std::map<std::string, std::string_view> unchangeable_;
 };
 
 Adapters::Adapters(std::span<const AdapterFile> files, const Model& model) {

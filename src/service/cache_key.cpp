@@ -6,6 +6,7 @@
 
 #include "base/cache_folder.h"
 #include "base/error.h"
+#include "engine/cache_contents.h"
 
 namespace kamerton {
 namespace {
@@ -17,6 +18,12 @@ namespace fs = std::filesystem;
 constexpr int numerics_version = 1;
 constexpr std::size_t sample_bytes = 1024;
 
+/// With the default for what the model does not cache.
+CacheFormats formats_in_use(const CacheLayout& layout) {
+  return {.keys = has_keys(layout) ? layout.formats().keys : CacheFormats().keys,
+          .values = has_values(layout) ? layout.formats().values : CacheFormats().values};
+}
+
 }  // namespace
 
 std::uint64_t cache_key(const Engine& engine, const ServiceOptions& options) {
@@ -26,10 +33,14 @@ std::uint64_t cache_key(const Engine& engine, const ServiceOptions& options) {
     key = XXH3_64bits_withSeed(bytes.data(), bytes.size(), key);
   };
   const auto mix_text = [&](std::string_view text) { mix(std::as_bytes(std::span(text))); };
+  const auto mix_rope = [&](const Rope& rope, float scale, int window) {
+    mix(std::as_bytes(std::span(rope.frequencies)));
+    mix_text(fmt::format("{} {} {}", rope.magnitude, scale, window));
+  };
 
   std::error_code ignored;
   const CacheLayout& layout = engine.layout();
-  const CacheFormats formats = layout.formats();
+  const CacheFormats formats = formats_in_use(layout);
   mix_text(fmt::format("{} {} {} {} {} {} {} {} {}", numerics_version, engine.model().family,
                        fs::file_size(model_file, ignored),
                        fs::last_write_time(model_file, ignored).time_since_epoch().count(),
@@ -44,9 +55,11 @@ std::uint64_t cache_key(const Engine& engine, const ServiceOptions& options) {
       mix(tensor->bytes.first(std::min(tensor->bytes.size(), sample_bytes)));
     }
     if (const auto* attention = std::get_if<AttentionOp>(&op)) {
-      mix(std::as_bytes(std::span(attention->heads.rope.frequencies)));
-      mix_text(fmt::format("{} {} {}", attention->heads.rope.magnitude, attention->heads.scale,
-                           attention->window()));
+      mix_rope(attention->heads.rope, attention->heads.scale, attention->window());
+    } else if (const auto* latent = std::get_if<LatentAttentionOp>(&op)) {
+      mix_rope(latent->rope, latent->scale, 0);
+    } else if (const auto* index = std::get_if<IndexOp>(&op)) {
+      mix_rope(index->rope, 1, 0);
     }
   }
   return key;
@@ -66,7 +79,7 @@ PromptCacheOptions cache_options(const Engine& engine, const ServiceOptions& opt
   PromptCacheOptions cache{.ram_bytes = options.cache.ram_bytes,
                            .snapshot_bytes = options.cache.snapshot_bytes};
   if (!options.cache_folder.empty() && options.cache.disk_bytes > 0 && !engine.model().embeds()) {
-    const CacheFormats formats = engine.placement().options.cache;
+    const CacheFormats formats = formats_in_use(engine.layout());
     cache.disk = {
         .folder = options.cache_folder,
         .secret_file = options.cache_secret,

@@ -222,6 +222,40 @@ void add_recurrent_op(Program& program) {
       ShortConvOp{.conv = {.taps = 2, .weights = std::vector<float>(512)}};
 }
 
+void add_ngram_op(Program& program) {
+  const EmbedOp embed = std::get<EmbedOp>(program.ops.front());
+  const auto width = static_cast<int>(embed.table.columns());
+  const auto rows = static_cast<ActivationId>(program.activations.size());
+  program.activations.push_back({"n-grams", width});
+  NgramOp ngram{.table = embed.table,
+                .multipliers = {3, 5, 7},
+                .heads = {{.n = 3, .rows = embed.table.rows()}},
+                .output = rows};
+  ngram.table.name = "per_layer_token_embd.weight";
+  program.ops.insert(program.ops.begin() + 1, NormOp{.input = rows,
+                                                     .norm = {std::vector<float>(width, 1), 1e-6F},
+                                                     .accumulates = true,
+                                                     .output = embed.output});
+  program.ops.insert(program.ops.begin(), std::move(ngram));
+  for (OpRange& layer : program.layers) {
+    layer = {layer.begin + 2, layer.end + 2};
+  }
+  for (EntryPoint& entry : program.entry_points) {
+    entry.ops.end += 2;
+  }
+}
+
+void remove_attention(Program& program) {
+  for (Op& op : program.ops) {
+    if (const auto* attention = std::get_if<AttentionOp>(&op)) {
+      const std::size_t width = program.activations[attention->output].width;
+      op = SiluConvOp{.input = {attention->input},
+                      .conv = {.taps = 4, .weights = std::vector<float>(4 * width, 0.5F)},
+                      .output = attention->output};
+    }
+  }
+}
+
 void add_window(Program& program, int window) {
   const auto attention =
       std::ranges::find_if(program.ops, [](const Op& op) { return traits_of(op).kv.has_value(); });
@@ -248,7 +282,7 @@ MemoryUse FakeDevice::estimate(const Program& program, OpRange ops,
   MemoryUse use{.scratch = options.streamed.empty() ? 0 : staging_units * unit_bytes};
   for (const int index : present_ops(ops, options)) {
     const Op& op = program.ops[index];
-    if (std::holds_alternative<AttentionOp>(op)) {
+    if (traits_of(op).kv) {
       use.weights += unit_bytes;
       use.cache += page_bytes * options.limits.pages;
     } else if (std::holds_alternative<EmbedOp>(op)) {
@@ -260,7 +294,7 @@ MemoryUse FakeDevice::estimate(const Program& program, OpRange ops,
     } else if (options.is_cached(index)) {
       use.pinned += info_.kind == DeviceKind::gpu ? expert_units * unit_bytes : 0;
       use.experts +=
-          expert_units * unit_bytes / std::get<ExpertsOp>(op).gate.shape[2] * options.expert_slots;
+          expert_units * unit_bytes / std::get<ExpertsOp>(op).up.shape[2] * options.expert_slots;
     } else if (std::holds_alternative<ExpertsOp>(op) && !options.is_streamed(index)) {
       use.weights += expert_units * unit_bytes;
     }

@@ -14,6 +14,12 @@ Token digest(std::span<const Token> tokens);
 /// Makes a program recurrent, as far as a FakeDevice can tell. Its state is a `digest`.
 void add_recurrent_op(Program& program);
 
+/// Starts a program with an Ngram op, whose rows are added to the token's embedding.
+void add_ngram_op(Program& program);
+
+/// Puts a convolution in place of each Attention op, so that the program has no KV cache.
+void remove_attention(Program& program);
+
 /// Gives a program's first Attention op a window.
 void add_window(Program& program, int window);
 

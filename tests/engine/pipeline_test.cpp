@@ -7,6 +7,7 @@
 
 #include "backends/conformance/compare.h"
 #include "backends/conformance/suite.h"
+#include "models/tiny_model.h"
 
 namespace kamerton {
 namespace {
@@ -14,7 +15,7 @@ namespace {
 using Floats = std::vector<float>;
 using Bytes = std::vector<std::byte>;
 
-/// A real device that lacks one kind of op.
+/// A real device that lacks one kind of op, or one variant.
 class LimitedDevice : public Device {
  public:
   LimitedDevice(const Device& real, std::string_view lacking) : real_(real), lacking_(lacking) {}
@@ -27,7 +28,9 @@ class LimitedDevice : public Device {
   }
   [[nodiscard]] std::optional<std::string> why_unsupported(const Program& /*program*/,
                                                            const Op& op) const override {
-    return traits_of(op).name == lacking_ ? std::optional("it has no kernel") : std::nullopt;
+    const OpTraits traits = traits_of(op);
+    const bool lacks = !lacking_.empty() && (traits.name == lacking_ || traits.variant == lacking_);
+    return lacks ? std::optional("it has no kernel") : std::nullopt;
   }
   [[nodiscard]] MemoryUse estimate(const Program& program, OpRange ops,
                                    const StageOptions& options) const override {
@@ -170,6 +173,20 @@ TEST(Splits, PutAnOpThatTheTargetLacksOnTheHostAndSaySo) {
     second.take_over(first);
     EXPECT_EQ(second.feed({1, 5}), first.feed({1, 5})) << op;
   }
+}
+
+TEST(Splits, KeepTheOpsThatShareACacheTogether) {
+  Program program = test::TinyModel().build().program;
+  for (const OpRange layer : std::span(program.layers).last(2)) {
+    std::get<AttentionOp>(program.ops[layer.begin + 1]).cache.shared = 0;
+  }
+  std::get<AttentionOp>(program.ops[program.layers.back().begin + 1]).heads.sinks = {0, 0};
+  DeviceRegistry hosts;
+  DeviceRegistry targets;
+  const LimitedDevice target(targets.find("reference"), "with sinks");
+  EXPECT_EQ(place(program, hosts.cpu(), {{&target}}, {.gpu_layers = all_layers}, {.context = 64})
+                .describe(program),
+            "CPU (2 layers) + reference (1 layer, matrices of 2)");
 }
 
 TEST(Splits, ShareOneLayoutOfPagesAndStates) {

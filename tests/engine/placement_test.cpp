@@ -9,6 +9,7 @@
 #include "engine/engine.h"
 #include "engine/fake_device.h"
 #include "engine/pipeline.h"
+#include "engine/placement/fit.h"
 #include "engine/placement/report.h"
 #include "engine/placement/spare_slots.h"
 #include "models/tiny_model.h"
@@ -20,6 +21,7 @@ using test::FakeDevice;
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
+using testing::IsEmpty;
 using testing::ThrowsMessage;
 
 /// Replaces each layer's feed-forward block with two of eight experts. Fake devices never read
@@ -40,6 +42,22 @@ Program with_experts(Program program) {
                                            .gate = stack(64, 96),
                                            .up = stack(64, 96),
                                            .down = stack(96, 64)};
+  }
+  return program;
+}
+
+/// Gives each layer latent attention, whose matrices fake devices never read.
+Program with_latent_attention(Program program) {
+  for (Op& op : program.ops) {
+    if (const auto* attention = std::get_if<AttentionOp>(&op)) {
+      op = LatentAttentionOp{.queries = attention->input,
+                             .latents = attention->input,
+                             .norm = {std::vector<float>(32)},
+                             .rope = {.frequencies = std::vector<float>(16)},
+                             .key_up = {.name = "attn_k_b.weight", .shape = {32, 32, 2}},
+                             .value_up = {.name = "attn_v_b.weight", .shape = {32, 32, 2}},
+                             .output = attention->output};
+    }
   }
   return program;
 }
@@ -217,6 +235,131 @@ TEST_F(Placing, LeavesOnlyMatricesOnTheHostIfTheirCachesHaveRoom) {
   EXPECT_EQ(layout({22}, {.stream = false}), whole);
 }
 
+TEST_F(Placing, KeepsAHeadsMatricesWithItsCache) {
+  program = with_latent_attention(program);
+  adjust = [](FakeDevice& device) { device.linear_bytes = 2 * FakeDevice::unit_bytes; };
+  const int latent = program.layers.front().begin + 1;
+  const auto device_of = [&](const Placement& placement, int rows) {
+    const std::vector<StageRange>& ranges = placement.route_for(rows).ranges;
+    const auto range = std::ranges::upper_bound(ranges, latent, {},
+                                                [](const StageRange& any) { return any.ops.end; });
+    return placement.stages[range->stage].device->info().name;
+  };
+  const Placement divided = on_gpus({22});
+  EXPECT_EQ(divided.describe(program), "CPU (matrices of 1 layer) + GPU0 (3 layers)");
+  EXPECT_EQ(device_of(divided, 1), "GPU0");
+
+  const Placement streaming = on_gpus({22}, {.gpu_layers = 3});
+  EXPECT_THAT(streaming.stages.back().streamed, testing::SizeIs(4));
+  EXPECT_EQ(device_of(streaming, 512), "CPU");
+
+  const Placement named = on_gpus({99}, {.overrides = {{"attn_[kv]_b", "CPU"}}});
+  EXPECT_EQ(named.describe(program), "GPU0");
+  EXPECT_THAT(named.warnings, ElementsAre(HasSubstr("6 tensors that it names stay")));
+}
+
+TEST_F(Placing, SaysWhichCacheFormatsChangeNothing) {
+  const auto idle = [&](CacheFormats formats) {
+    return list_idle_settings(program, {.cache = formats});
+  };
+  const CacheFormats keys{.keys = WeightFormat::q8_0};
+  const CacheFormats values{.values = WeightFormat::q8_0};
+  EXPECT_THAT(idle(values), IsEmpty());
+  program = with_latent_attention(program);
+  EXPECT_THAT(idle(keys), IsEmpty());
+  EXPECT_THAT(idle(values), ElementsAre(HasSubstr("-ctv has no effect")));
+  program = test::TinyModel().build().program;
+  test::remove_attention(program);
+  EXPECT_THAT(idle({}), IsEmpty());
+  EXPECT_THAT(idle(keys), ElementsAre(HasSubstr("no KV cache")));
+}
+
+TEST_F(Placing, GivesEachSequenceAWholeContextIfPagesAreEmpty) {
+  const Capacity shared{.context = 640, .sequences = 4, .pages = 14};
+  EXPECT_EQ(on_gpus({9}, {}, shared).options.limits.pages, 14);
+  test::remove_attention(program);
+  EXPECT_EQ(on_gpus({9}, {}, shared).options.limits.pages, 44);
+  EXPECT_THAT([&] { on_gpus({}, {}, shared, 0); },
+              ThrowsMessage<ResourceError>(testing::EndsWith("is free; choose a smaller model")));
+}
+
+TEST_F(Placing, LeavesAnNgramTableInTheFileWhateverIsOffloaded) {
+  test::add_ngram_op(program);
+  for (const EngineOptions& options :
+       {EngineOptions(), {.gpu_layers = all_layers, .overrides = {{"per_layer", "CPU"}}}}) {
+    const Placement placement = on_gpus({4}, options, {.context = 4096}, 0);
+    EXPECT_EQ(placement.describe(program), "CPU (n-gram table) + GPU0 (3 layers)");
+    EXPECT_THAT(placement.warnings, IsEmpty());
+    EXPECT_THAT(placement.routes, testing::SizeIs(1));
+    EXPECT_THAT(placement.working_stages(), testing::SizeIs(1));
+  }
+  EXPECT_THAT(on_gpus({3}).working_stages(), testing::SizeIs(2));
+  EXPECT_THAT(
+      format_plan(program, on_gpus({4})),
+      testing::Contains("CPU reads the 65.00 KiB of the n-gram table from the file as needed"));
+  EXPECT_THAT(list_idle_settings(program, {}), IsEmpty());
+  EXPECT_THAT(list_idle_settings(program, {.lock_memory = true}),
+              ElementsAre(HasSubstr("stays in the file")));
+}
+
+TEST_F(Placing, GivesUpTheTokenTableBehindAnNgramTable) {
+  adjust = [](FakeDevice& device) { device.table_units = 1; };
+  test::TinyModel untied;
+  untied.set_tensor("output.weight", {test::TinyModel::width, test::TinyModel::vocabulary});
+  program = untied.build().program;
+  test::add_ngram_op(program);
+  EXPECT_EQ(layout({4}), "CPU (token and n-gram tables) + GPU0 (3 layers)");
+}
+
+TEST_F(Placing, NamesAFileTypeByTheWeightsThatAreLoaded) {
+  adjust = [](FakeDevice& device) { device.page_bytes = FakeDevice::unit_bytes / 8; };
+  test::add_ngram_op(program);
+  std::get<NgramOp>(program.ops.front()).table = {.format = WeightFormat::q4_0,
+                                                  .shape = {64, 1 << 20}};
+  EXPECT_THAT([&] { on_gpus({}, {}, {.context = 64}, 1); },
+              ThrowsMessage<ResourceError>(HasSubstr("fit with a file of type Q4_K_M or smaller")));
+}
+
+TEST_F(Placing, QueuesBatchesOnAGpuBehindTheHostsLookups) {
+  test::add_ngram_op(program);
+  std::vector<std::string> events;
+  adjust = [&](FakeDevice& device) {
+    device.queue_depth = device.info().kind == DeviceKind::gpu ? 2 : 0;
+    device.observe = [&](const Batch& /*batch*/) { events.push_back(device.info().name); };
+    device.receive = [&](ActivationId id) { events.push_back(program.activations[id].name); };
+  };
+  const Capacity capacity{.context = 64, .sequences = 2};
+  EXPECT_FALSE(Pipeline(program, on_gpus({3}, {}, capacity)).asynchronous());
+  Pipeline pipeline(program, on_gpus({4}, {}, capacity));
+  EXPECT_TRUE(pipeline.asynchronous());
+  const std::vector<Token> tokens(5);
+  const std::vector<PageId> pages{0, 1};
+  const Segment first{.rows = 5, .pages = std::span(pages).first(1)};
+  const Segment second{.rows = 5, .pages = std::span(pages).last(1), .state = 1};
+  pipeline.submit({tokens, {&first, 1}}, program.all());
+  pipeline.submit({tokens, {&second, 1}}, program.all());
+  EXPECT_THAT(std::exchange(events, {}),
+              ElementsAre("CPU", "n-grams", "GPU0", "CPU", "n-grams", "GPU0"));
+  pipeline.wait();
+  pipeline.wait();
+
+  // A drafter's entry point has no use for the host.
+  pipeline.submit({tokens, {&first, 1}}, {program.layers.back().begin, program.all().end});
+  pipeline.wait();
+  EXPECT_THAT(events, ElementsAre("GPU0"));
+}
+
+TEST_F(CachingExperts, CachesExpertsWithNoGateBesideAnNgramTable) {
+  for (const OpRange layer : program.layers) {
+    std::get<ExpertsOp>(program.ops[layer.end - 1]).gate = {};
+  }
+  EXPECT_EQ(caches(10), std::pair(3, 4));
+  EXPECT_EQ(streamed_bytes(program, on_gpus({10}).fallback->stages.back()),
+            2 * 2 * sizeof(float) * 8 * 64 * 96);
+  test::add_ngram_op(program);
+  EXPECT_EQ(layout({10}), "CPU (n-gram table) + GPU0 (3 layers, cached experts)");
+}
+
 TEST_F(Placing, SnapshotsTakeHalfOfWhatIsSpare) {
   test::add_recurrent_op(program);
   const std::uint64_t state = CacheLayout(program, {}).slot_bytes(CacheGroup::recurrent);
@@ -380,7 +523,7 @@ TEST_F(PlacingExperts, KeepsTheExpertsThatOverridesName) {
   };
   const Placement all = with({{".ffn_.*_exps.", "CPU"}});
   EXPECT_EQ(all.describe(program), layout({99}, {.cpu_expert_layers = all_layers}));
-  EXPECT_THAT(all.warnings, testing::IsEmpty());
+  EXPECT_THAT(all.warnings, IsEmpty());
 
   const Placement last = with({{R"(blk\.[01]\.ffn_up_exps)", "GPU0"}, {"exps", "CPU"}});
   EXPECT_THAT(last.stages.back().absent, ElementsAre(program.layers[2].end - 1));
@@ -430,7 +573,7 @@ TEST_F(PlacingExperts, HandsOverOnlyWhatIsReadAndHasChanged) {
     return std::exchange(handed, {});
   };
   EXPECT_THAT(run(127), ElementsAre("CPU residual", "CPU route", "GPU0 residual"));
-  EXPECT_THAT(run(128), testing::IsEmpty());
+  EXPECT_THAT(run(128), IsEmpty());
 }
 
 TEST_F(PlacingExperts, ExpectsGenerationToReadOnlyTheChosenExperts) {

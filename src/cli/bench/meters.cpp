@@ -61,7 +61,7 @@ std::uint64_t MemoryMeter::device_free() const {
 }
 
 PowerMeter::PowerMeter(const Placement& placement) {
-  for (const StagePlan& stage : placement.stages) {
+  for (const StagePlan& stage : placement.working_stages()) {
     if (!meters_.emplace_back(stage.device->open_energy_meter())) {
       meters_.clear();
       break;

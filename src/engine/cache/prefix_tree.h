@@ -9,6 +9,7 @@
 
 #include "engine/cache/sealing.h"
 #include "engine/cache/transfer.h"
+#include "engine/cache_contents.h"
 #include "program/batch.h"
 #include "program/cache_layout.h"
 
@@ -80,7 +81,7 @@ class PrefixTree {
 
   /// The layout says what a prefix needs besides its pages: a snapshot, a window, both or neither.
   explicit PrefixTree(const CacheLayout& layout)
-      : needs_snapshot_(layout.slot_bytes(CacheGroup::recurrent) > 0), window_(layout.window()) {}
+      : needs_snapshot_(needs_snapshots(layout)), window_(layout.window()) {}
   PrefixTree(const PrefixTree&) = delete;
   PrefixTree& operator=(const PrefixTree&) = delete;
   ~PrefixTree() = default;

@@ -154,9 +154,15 @@ void CacheTiers::forget(CacheEntry& entry) {
   }
 }
 
+bool CacheTiers::is_kept(const CacheEntry& entry) const {
+  // No budget bounds the pages that are empty, so RAM holds only those that lead somewhere.
+  const bool dead_end = groups_[entry.label.group].bytes == 0 && entry.children.empty();
+  return entry.slot || entry.on_disk || (entry.ram && !dead_end);
+}
+
 void CacheTiers::forget_if_nowhere(CacheEntry& entry) {
-  if (!entry.slot && !entry.ram && !entry.on_disk) {
-    forget(entry);
+  for (CacheEntry* next = &entry; next != &tree_.root() && !is_kept(*next);) {
+    forget(*std::exchange(next, next->parent));
   }
 }
 

@@ -170,6 +170,8 @@ class CacheTiers {
   void set_ram(CacheEntry& entry, SharedBytes bytes);
   void measure_ram();
   void trim_ram();
+  [[nodiscard]] bool is_kept(const CacheEntry& entry) const;
+  /// Likewise for the ancestors that were kept only for it.
   void forget_if_nowhere(CacheEntry& entry);
 
   Engine& engine_;

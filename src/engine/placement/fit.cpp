@@ -21,13 +21,16 @@ bool has_experts(std::span<const Op> ops) {
 
 /// Whether the token table is also the output matrix, so that moving it would free nothing.
 bool has_tied_table(const Program& program) {
-  const OpTraits first = traits_of(program.ops.front());
-  return first.tensor_use != TensorUse::lookup ||
-         std::ranges::any_of(program.ops, [&](const Op& op) {
-           const OpTraits traits = traits_of(op);
-           return traits.tensor_use == TensorUse::product &&
-                  traits.tensors.front()->bytes.data() == first.tensors.front()->bytes.data();
-         });
+  const auto lookup = std::ranges::find_if(
+      program.ops, [](const Op& op) { return traits_of(op).tensor_use == TensorUse::lookup; });
+  if (lookup == program.ops.end()) {
+    return true;
+  }
+  const std::byte* table = traits_of(*lookup).tensors.front()->bytes.data();
+  return std::ranges::any_of(program.ops, [&](const Op& op) {
+    const OpTraits traits = traits_of(op);
+    return traits.tensor_use == TensorUse::product && traits.tensors.front()->bytes.data() == table;
+  });
 }
 
 bool overfills_host(const Fit& fit, const Machine& machine) {

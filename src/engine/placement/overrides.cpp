@@ -40,8 +40,9 @@ ExpertOverrides resolve_overrides(const Program& program,
     for (const Tensor* tensor : traits.tensors) {
       if (const TensorOverride* match = first_match(*tensor)) {
         const bool keeps = traits.tensor_use == TensorUse::experts && match->on_cpu();
+        const bool is_there = traits.tensor_use == TensorUse::unloaded && match->on_cpu();
         kept = kept || keeps;
-        unmoved += keeps ? 0 : 1;
+        unmoved += keeps || is_there ? 0 : 1;
         ++matched;
       }
     }

@@ -9,6 +9,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/units.h"
+#include "engine/cache_contents.h"
 
 namespace kamerton {
 namespace {
@@ -66,8 +67,10 @@ std::string smaller_context(const Program& program, const Machine& machine,
 std::string smaller_file(const Program& program, const StagePlan& stage) {
   std::map<const std::byte*, const Tensor*> distinct;
   for (const Op& op : program.ops) {
-    for (const Tensor* tensor : traits_of(op).tensors) {
-      distinct[tensor->bytes.data()] = tensor;
+    if (const OpTraits traits = traits_of(op); traits.tensor_use != TensorUse::unloaded) {
+      for (const Tensor* tensor : traits.tensors) {
+        distinct[tensor->bytes.data()] = tensor;
+      }
     }
   }
   double bits = 0;
@@ -98,7 +101,7 @@ std::string explain_misfit(const Program& program, const Machine& machine,
     }
   }
   if (remedies.empty()) {
-    remedies = capacity.context_flags.empty()
+    remedies = capacity.context_flags.empty() || !has_keys(CacheLayout(program, {}))
                    ? "choose a smaller model"
                    : fmt::format("lower {} and use a smaller file, or choose a smaller model",
                                  capacity.context_flags);

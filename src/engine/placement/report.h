@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string>
 #include <vector>
@@ -12,6 +13,12 @@ namespace kamerton {
 
 /// See Placement::describe.
 std::string summarize_plan(const Program& program, const Placement& placement);
+
+/// The size of the tensors that stay in the file, wherever the rest goes.
+std::uint64_t unloaded_bytes(const Program& program);
+
+/// A line for each setting that changes nothing for this program.
+std::vector<std::string> list_idle_settings(const Program& program, const StageOptions& options);
 
 /// Lines that say what each device holds, in how much memory, and what is streamed to it.
 std::vector<std::string> format_plan(const Program& program, const Placement& placement);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/cache_contents.h"
+
 namespace kamerton {
 namespace {
 
@@ -83,10 +85,12 @@ void add_prompt_cache_slots(const Program& program, std::uint64_t margin, Placem
       set_limits(program, limits, placement);
     }
   };
-  add(limits.states, CacheGroup::recurrent,
-      placement.uses_gpu() ? std::min(most_snapshots, snapshots_per_sequence * limits.segments)
-                           : cpu_snapshots,
-      most_snapshot_bytes);
+  if (needs_snapshots(CacheLayout(program, {}))) {
+    add(limits.states, CacheGroup::recurrent,
+        placement.uses_gpu() ? std::min(most_snapshots, snapshots_per_sequence * limits.segments)
+                             : cpu_snapshots,
+        most_snapshot_bytes);
+  }
   add(limits.window_pages, CacheGroup::windowed, limits.pages - limits.window_pages,
       most_window_bytes);
 }

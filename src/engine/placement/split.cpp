@@ -8,6 +8,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "engine/cache_contents.h"
 #include "engine/sequences.h"
 
 namespace kamerton {
@@ -30,6 +31,17 @@ int count_window_pages(int window, const StageLimits& limits) {
   return window == 0 ? 0 : static_cast<int>(std::min<std::int64_t>(limits.pages, wanted));
 }
 
+int count_pages(const CacheLayout& layout, const Capacity& capacity) {
+  const std::int64_t sequences = capacity.sequences;
+  const int whole = divide_up(capacity.context, page_tokens);
+  if (capacity.pages == 0) {
+    return checked_size(sequences * whole);
+  }
+  // Empty pages cost nothing, so no sequence need wait for another's, or for one to copy to.
+  return has_keys(layout) ? capacity.pages
+                          : std::max(capacity.pages, checked_size(sequences * (whole + 1)));
+}
+
 StageLimits limits_for(const Program& program, const Capacity& capacity, int rows) {
   if (program.needs_whole_sequences(program.all())) {
     rows = std::max(rows, capacity.context);  // Its sequences cannot be cut into chunks.
@@ -37,15 +49,14 @@ StageLimits limits_for(const Program& program, const Capacity& capacity, int row
   const std::int64_t sequences = capacity.sequences;
   StageLimits limits{
       .segments = capacity.sequences, .context = capacity.context, .states = capacity.sequences};
-  limits.pages = capacity.pages > 0
-                     ? capacity.pages
-                     : checked_size(sequences * divide_up(capacity.context, page_tokens));
+  const CacheLayout layout(program, {});
+  limits.pages = count_pages(layout, capacity);
   limits.rows = static_cast<int>(std::min<std::int64_t>(rows, sequences * capacity.context));
   limits.drafts = capacity.drafts;
   limits.adapters = program.adapters();
   const int generating = std::max(capacity.sequences, capacity.drafts ? max_decode_rows : 0);
   limits.outputs = std::min(limits.rows, std::max(capacity.outputs, generating));
-  limits.window_pages = count_window_pages(CacheLayout(program, {}).window(), limits);
+  limits.window_pages = count_window_pages(layout.window(), limits);
   limits.adjustments = checked_size(std::int64_t{generating} * capacity.adjustments);
   return limits;
 }
@@ -87,7 +98,8 @@ std::vector<OpPlacement> find_homes(const Program& program, const Split& split) 
         const TensorUse use = traits.tensor_use;
         const bool kept = (use == TensorUse::experts && cpu_experts) ||
                           (traits.row_wise && unit < split.cpu_matrix_layers) ||
-                          (use == TensorUse::lookup && split.cpu_table);
+                          (use == TensorUse::lookup && split.cpu_table) ||
+                          use == TensorUse::unloaded;
         placed[index].cached = kept && use == TensorUse::experts && split.caches_experts;
         placed[index].home = kept && !placed[index].cached ? 0 : device;
       }
@@ -96,12 +108,30 @@ std::vector<OpPlacement> find_homes(const Program& program, const Split& split) 
   return placed;
 }
 
-/// A cache lies on one device, so the ops that share one run where the last of them does.
-void gather_sharers(const Program& program, std::span<OpPlacement> placed) {
-  std::map<int, int> homes;
-  for (int index = static_cast<int>(placed.size()) - 1; index >= 0; --index) {
+/// The indices of the ops that use each shared cache, in order. A cache lies on one device, so they
+/// must all run there.
+std::map<int, std::vector<int>> find_sharers(const Program& program) {
+  std::map<int, std::vector<int>> sharers;
+  for (int index = 0; index < program.all().end; ++index) {
     if (const auto kv = traits_of(program.ops[index]).kv; kv && kv->shared) {
-      placed[index].home = homes.try_emplace(*kv->shared, placed[index].home).first->second;
+      sharers[*kv->shared].push_back(index);
+    }
+  }
+  return sharers;
+}
+
+/// They run where the last of them does, or on the host if that device cannot run them all.
+void gather_sharers(const Program& program, std::span<const Device* const> devices,
+                    std::span<OpPlacement> placed) {
+  for (const auto& [cache, ops] : find_sharers(program)) {
+    const int home = placed[ops.back()].home;
+    const auto is_supported = [&](int index) {
+      return !devices[home]->why_unsupported(program, program.ops[index]);
+    };
+    const bool stays = std::ranges::all_of(ops, is_supported);
+    for (const int index : ops) {
+      // One that is the cause is left to `move_unsupported`, which says so.
+      placed[index].home = stays || !is_supported(index) ? home : 0;
     }
   }
 }
@@ -173,6 +203,13 @@ StagePlan plan_stage(const Program& program, std::span<const OpPlacement> placed
   return stage;
 }
 
+bool only_looks_up(const Program& program, OpRange ops) {
+  return ops.begin == 0 && std::ranges::all_of(program.slice(ops), [](const Op& op) {
+           const TensorUse use = traits_of(op).tensor_use;
+           return use == TensorUse::lookup || use == TensorUse::unloaded;
+         });
+}
+
 std::vector<StageRoute> plan_routes(std::span<const OpPlacement> placed,
                                     std::span<const int> stage_of, int streamer) {
   std::set<int> thresholds{0};
@@ -204,7 +241,7 @@ int count_units(const Program& program) {
 Placement lay_out(const Program& program, std::span<const Device* const> devices,
                   const Split& split, const EngineOptions& options, const Capacity& capacity) {
   std::vector<OpPlacement> placed = find_homes(program, split);
-  gather_sharers(program, placed);
+  gather_sharers(program, devices, placed);
   Placement placement{.host = devices.front(),
                       .options = options.stage,
                       .warnings = move_unsupported(program, devices, placed)};
@@ -220,11 +257,12 @@ Placement lay_out(const Program& program, std::span<const Device* const> devices
     StagePlan stage = plan_stage(program, placed, device, split.streamer == device);
     if (stage.ops.end > 0) {
       stage.device = devices[device];
+      stage.only_looks_up = device == 0 && stage.absent.empty() &&
+                            stage.ops.end < program.all().end && only_looks_up(program, stage.ops);
       placement.stages.push_back(std::move(stage));
     }
   }
   placement.routes = plan_routes(placed, stage_of, split.streamer.value_or(0));
-  placement.cpu_matrix_layers = split.cpu_matrix_layers;
   placement.tuned = options.tuned;
   placement.step_rows = step_rows(options, placement.uses_gpu());
   placement.options.limits = limits_for(program, capacity, placement.step_rows);
