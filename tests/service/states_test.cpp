@@ -91,8 +91,8 @@ TEST_F(NoAttention, PagesAreForgottenWithTheirSnapshots) {
   }
   service_->drain();
   service_->run();
-  // Two prompts' three snapshots each, and their seven pages.
-  EXPECT_THAT(service_->park_cache().entries, testing::SizeIs(2 * (3 + 7)));
+  // Three prompts' two snapshots each, and their seven pages.
+  EXPECT_THAT(service_->park_cache().entries, testing::SizeIs(3 * (2 + 7)));
 }
 
 TEST_F(NoAttention, DraftsChangeNoReply) {
