@@ -14,28 +14,28 @@ std::array<std::size_t, 2> elements_of(const Rope& rope, std::size_t pair) {
                                                : std::array{pair, pair + rope.frequencies.size()};
 }
 
-std::vector<std::uint32_t> make_turns(const AttentionOp& op) {
-  std::vector<std::uint32_t> turns(padded_head_width(op.heads.width));
-  for (std::size_t pair = 0; pair < op.heads.rope.frequencies.size(); ++pair) {
-    const double rate = op.heads.rope.frequencies[pair] / (2 * std::numbers::pi);
-    for (const std::size_t element : elements_of(op.heads.rope, pair)) {
+std::vector<std::uint32_t> make_turns(const Heads& heads) {
+  std::vector<std::uint32_t> turns(padded_head_width(heads.width));
+  for (std::size_t pair = 0; pair < heads.rope.frequencies.size(); ++pair) {
+    const double rate = heads.rope.frequencies[pair] / (2 * std::numbers::pi);
+    for (const std::size_t element : elements_of(heads.rope, pair)) {
       turns[element] = static_cast<std::uint32_t>(std::llround(std::ldexp(rate, 32)));
     }
   }
   return turns;
 }
 
-HeadTransform make_transform(const AttentionOp& op, const std::optional<RmsNorm>& norm, float scale,
+HeadTransform make_transform(const Heads& heads, const std::optional<RmsNorm>& norm, float scale,
                              Arena& arena) {
-  std::vector<float> own(padded_head_width(op.heads.width));
+  std::vector<float> own(padded_head_width(heads.width));
   std::vector<float> partner(own.size());
-  for (int element = 0; element < op.heads.width; ++element) {
+  for (int element = 0; element < heads.width; ++element) {
     own[element] = norm ? norm->weight[element] * scale : scale;
   }
-  for (std::size_t pair = 0; pair < op.heads.rope.frequencies.size(); ++pair) {
-    const auto [first, second] = elements_of(op.heads.rope, pair);
-    own[first] *= op.heads.rope.magnitude;
-    own[second] *= op.heads.rope.magnitude;
+  for (std::size_t pair = 0; pair < heads.rope.frequencies.size(); ++pair) {
+    const auto [first, second] = elements_of(heads.rope, pair);
+    own[first] *= heads.rope.magnitude;
+    own[second] *= heads.rope.magnitude;
     partner[first] = -own[second];
     partner[second] = own[first];
   }
@@ -51,39 +51,49 @@ std::vector<float> make_sinks(std::vector<float> sinks) {
 
 }  // namespace
 
-Attention::Attention(const AttentionOp& op, std::span<float* const> activations,
-                     const CacheMemory::Part& cache, Arena& arena) {
-  layer_ = {
-      .input = activations[op.input],
-      .input_width = static_cast<int>(op.input_width()),
-      .output = op.stores_only() ? nullptr : activations[op.output],
-      .heads = op.heads.queries,
-      .kv_heads = op.heads.kv,
-      .head_width = op.heads.width,
-      .query = make_transform(op, op.heads.query_norm,
-                              op.heads.scale * std::numbers::log2e_v<float>, arena),
-      .key = make_transform(op, op.heads.key_norm, 1, arena),
-      .growth = op.heads.growth,
-      .sinks = arena.constant(make_sinks(op.heads.sinks)),
-      .turns = arena.constant(make_turns(op)),
-      .pairing = op.heads.rope.pairing,
-      .pairs = static_cast<int>(op.heads.rope.frequencies.size()),
-      .rope_offset = op.heads.rope.offset,
-      .window = op.lookback() > 0 ? op.lookback() : std::numeric_limits<int>::max(),
-      .ahead = op.reach() > 0       ? op.reach()
-               : op.bidirectional() ? std::numeric_limits<int>::max() / 2
-                                    : 0,
-      .block = op.sees_block(),
-      .gated = op.heads.gated,
-      .head_gates = op.heads.head_gates,
-      .cross = op.cross(),
-      .borrowed = op.cache.borrowed,
-      .cache_group = cache.group,
-      .keys = cache.keys,
-      .values = cache.values,
+AttentionLayer bind_heads(const Heads& heads, float query_scale, Arena& arena) {
+  AttentionLayer layer{
+      .heads = heads.queries,
+      .kv_heads = heads.kv,
+      .head_width = heads.width,
+      .query = make_transform(heads, heads.query_norm, query_scale, arena),
+      .key = make_transform(heads, heads.key_norm, 1, arena),
+      .growth = heads.growth,
+      .sinks = arena.constant(make_sinks(heads.sinks)),
+      .turns = arena.constant(make_turns(heads)),
+      .pairing = heads.rope.pairing,
+      .pairs = static_cast<int>(heads.rope.frequencies.size()),
+      .rope_offset = heads.rope.offset,
+      .gated = heads.gated,
+      .head_gates = heads.head_gates,
   };
-  layer_.value = {layer_.key.own, layer_.key.partner, op.heads.value_epsilon.has_value(),
-                  op.heads.value_epsilon.value_or(0)};
+  layer.value = {layer.key.own, layer.key.partner, heads.value_epsilon.has_value(),
+                 heads.value_epsilon.value_or(0)};
+  return layer;
+}
+
+Attention::Attention(const AttentionOp& op, const Program& program,
+                     std::span<float* const> activations, const CacheMemory::Part& cache,
+                     Arena& arena)
+    : layer_(bind_heads(op.heads, op.heads.scale * std::numbers::log2e_v<float>, arena)) {
+  layer_.input = activations[op.input];
+  layer_.input_width = static_cast<int>(op.input_width());
+  layer_.output = op.stores_only() ? nullptr : activations[op.output];
+  layer_.window = op.lookback() > 0 ? op.lookback() : std::numeric_limits<int>::max();
+  layer_.ahead = op.reach() > 0       ? op.reach()
+                 : op.bidirectional() ? std::numeric_limits<int>::max() / 2
+                                      : 0;
+  layer_.block = op.sees_block();
+  layer_.cross = op.cross();
+  layer_.borrowed = op.cache.borrowed;
+  if (const IndexedMask* mask = op.indexed()) {
+    layer_.spans = activations[mask->spans];
+    layer_.budget = program.activations[mask->spans].width;
+    layer_.span_tokens = mask->span_tokens;
+  }
+  layer_.cache_group = cache.group;
+  layer_.keys = cache.keys;
+  layer_.values = cache.values;
 }
 
 void Attention::reserve(WorkspaceSize& size, int most_rows) const {
@@ -121,7 +131,9 @@ void Attention::enqueue(const Context& context, const UnfinishedInput& unfinishe
     attend_single_rows(stream, settings.hardware, settings.split, layer_, batch, workspace.split,
                        lookahead);
   }
-  if (batch.prompts.count > 0) {
+  if (layer_.unchosen(context.buffer.longest(batch.prompts)) > 0) {
+    attend_indexed_prompts(stream, layer_, batch);
+  } else if (batch.prompts.count > 0) {
     if (!stores_first) {
       prepare_prompts(stream, layer_, batch, unfinished, workspace.operand);
     }

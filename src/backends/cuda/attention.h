@@ -7,10 +7,13 @@
 
 namespace kamerton::cuda {
 
+/// A layer with these heads, and as yet no input, mask or cache.
+AttentionLayer bind_heads(const Heads& heads, float query_scale, Arena& arena);
+
 /// An Attention op on the device.
 class Attention {
  public:
-  Attention(const AttentionOp& op, std::span<float* const> activations,
+  Attention(const AttentionOp& op, const Program& program, std::span<float* const> activations,
             const CacheMemory::Part& cache, Arena& arena);
 
   void reserve(WorkspaceSize& size, int most_rows) const;

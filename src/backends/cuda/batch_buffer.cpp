@@ -1,5 +1,7 @@
 #include "backends/cuda/batch_buffer.h"
 
+#include <algorithm>
+
 #include "base/arithmetic.h"
 
 namespace kamerton::cuda {
@@ -37,6 +39,23 @@ DeviceBatch BatchBuffer::pack(const Batch& batch) {
 SegmentList BatchBuffer::list(SegmentRun run) const {
   const auto* all = reinterpret_cast<const PackedSegment*>(device_words(packed_.header().segments));
   return {all + run.first, run.count, run.most_rows};
+}
+
+std::span<const PackedSegment> BatchBuffer::on_host(const SegmentList& list) const {
+  if (list.count == 0) {
+    return {};
+  }
+  const std::byte* first =
+      pinned_.get() + (reinterpret_cast<const std::byte*>(list.segments) - device_);
+  return {reinterpret_cast<const PackedSegment*>(first), static_cast<std::size_t>(list.count)};
+}
+
+int BatchBuffer::longest(const SegmentList& list) const {
+  int tokens = 0;
+  for (const PackedSegment& segment : on_host(list)) {
+    tokens = std::max(tokens, segment.position + segment.rows);
+  }
+  return tokens;
 }
 
 }  // namespace kamerton::cuda

@@ -23,6 +23,9 @@ class BatchBuffer {
   // These are of the batch last packed.
   [[nodiscard]] std::span<const PackedRound> rounds() const { return packed_.rounds(); }
   [[nodiscard]] SegmentList list(SegmentRun run) const;
+  [[nodiscard]] std::span<const PackedSegment> on_host(const SegmentList& list) const;
+  /// The most tokens that a segment's sequence has at its end, or 0.
+  [[nodiscard]] int longest(const SegmentList& list) const;
 
   void enqueue_fetch(Stream& stream) const { fetch_batch(stream, pinned_.get(), device_); }
 

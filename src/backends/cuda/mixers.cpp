@@ -47,7 +47,8 @@ ChannelConv undilated(const SiluConvOp& op) {
 }
 
 ColumnView place_drafts(std::size_t width, const StageLimits& limits, Arena& arena) {
-  return {arena.scratch<float>(limits.drafts ? max_decode_rows * width : 0), width};
+  return {arena.scratch<float>(limits.drafts ? max_decode_rows * width : 0),
+          static_cast<std::uint32_t>(width)};
 }
 
 float* place_drafts(const ConvLayer& layer, const StageLimits& limits, Arena& arena) {
@@ -83,7 +84,7 @@ void advance_in_rounds(const Context& context, const StateSlots& states, const A
 ColumnView view_of(Columns columns, const Program& program, std::span<float* const> activations) {
   float* rows = activations[columns.activation];
   return {rows != nullptr ? rows + columns.first : nullptr,
-          static_cast<std::size_t>(program.activations[columns.activation].width)};
+          static_cast<std::uint32_t>(program.activations[columns.activation].width)};
 }
 
 Convolution::Convolution(const ShortConvOp& op, std::span<float* const> activations,

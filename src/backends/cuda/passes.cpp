@@ -67,7 +67,7 @@ void absorb_projection(std::vector<Pass>& earlier, const BatchShape& shape, Atte
   const auto* sums = last_pass<FinishSums>(earlier);
   if (sums == nullptr || sums->raw.values != layer.input ||
       sums->product.epilogue != Epilogue::store || sums->product.part_count != roles ||
-      layer.pairs > 0 || layer.gated || shape.has_single_rows) {
+      layer.pairs > 0 || layer.gated || layer.indexed() || shape.has_single_rows) {
     return;
   }
   UnfinishedInput input{.token_scales = sums->token_scales};

@@ -69,7 +69,7 @@ void plan_lookahead(std::span<Plan::Entry> entries, std::span<const std::size_t>
   std::size_t taken = 0;
   for (std::size_t index = 0; index < entries.size(); ++index) {
     const bool mixer = is_any_of<Attention, Convolution, Scan, DeltaNet>(entries[index]);
-    if (!mixer && !is_any_of<Linear, Experts, Norm>(entries[index])) {
+    if (!mixer && !is_any_of<Linear, Experts, Index, Norm, Hadamard, Mix, Spread>(entries[index])) {
       continue;
     }
     for (; target < entries.size() && (target < index + distance || taken == stride(target));
@@ -201,15 +201,26 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
               add(linear);
             },
             [&](const AttentionOp& op) {
-              const Attention attention(op, activations, cache.part_of(index), arena);
+              const Attention attention(op, program, activations, cache.part_of(index), arena);
               attention.reserve(size, limits.rows);
               add(attention);
+            },
+            [&](const IndexOp& op) {
+              const Index chooser(op, activations, cache.part_of(index), limits, arena);
+              chooser.reserve(size, limits.rows);
+              add(chooser);
             },
             [&](const UnfoldOp& op) {
               add(Unfold{{activations[op.input], activations[op.output], width(op.input), op.before,
                           op.after}});
             },
             [&](const NormOp& op) { add(Norm(op, activations, arena)); },
+            [&](const HadamardOp& op) {
+              add(bind_hadamard(op, width(op.input), activations, arena));
+            },
+            [&](const MixOp& op) { add(bind_mix(op, width(op.output), activations)); },
+            [&](const SpreadOp& op) { add(bind_spread(op, width(op.input), activations, arena)); },
+            [](const NgramOp& op) { throw UnsupportedError("{} runs only on the CPU", op.name); },
             [&](const ShortConvOp& op) {
               add_recurrent(Convolution(op, activations, states(), limits, arena));
             },

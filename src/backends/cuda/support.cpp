@@ -6,6 +6,7 @@
 
 #include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/kernels/limits.h"
+#include "backends/cuda/kernels/rows.h"
 #include "backends/cuda/mixers.h"
 #include "base/overloaded.h"
 
@@ -30,6 +31,13 @@ Obstacle check_heads(const AttentionOp& op) {
                        op.heads.queries);
   }
   return std::nullopt;
+}
+
+/// Of an Index op, or of attention over what that chooses.
+Obstacle check_choice(int head_width, int budget) {
+  const Obstacle obstacle =
+      at_most("a head's width in sparse attention", head_width, warp_head_width);
+  return obstacle ? obstacle : at_most("the number of chosen spans", budget, max_budget);
 }
 
 Obstacle check_heads(const DeltaNetOp& op) {
@@ -63,7 +71,18 @@ Obstacle check_experts(const ExpertsOp& op, int used) {
 Obstacle find_obstacle(const Program& program, const Op& op) {
   return std::visit(
       Overloaded{
-          [](const AttentionOp& attention) { return check_heads(attention); },
+          [&](const AttentionOp& attention) {
+            const Obstacle obstacle = check_heads(attention);
+            const IndexedMask* mask = attention.indexed();
+            return obstacle || mask == nullptr
+                       ? obstacle
+                       : check_choice(attention.heads.width,
+                                      program.activations[mask->spans].width);
+          },
+          [](const IndexOp& index) { return check_choice(index.width(), index.budget); },
+          [](const HadamardOp& hadamard) {
+            return at_most("its block", hadamard.block, HadamardLayer::largest_block);
+          },
           [](const DeltaNetOp& delta) { return check_heads(delta); },
           [](const RouteOp& route) { return check_counts(route.router.rows(), route.used); },
           [](const ScanOp& scan) {

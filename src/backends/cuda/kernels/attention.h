@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -53,15 +54,27 @@ struct AttentionLayer {
   /// The input is queries alone, and a sequence's position is the number of keys that it sees.
   bool cross = false;
   bool borrowed = false;  ///< See CacheChoice.
+  // See IndexedMask.
+  const float* spans = nullptr;  ///< [row][budget]
+  int budget = 0;
+  int span_tokens = 0;  ///< 0 under another mask.
   CacheGroup cache_group = CacheGroup::full;
   Cache keys;
   Cache values;
 
   [[nodiscard]] constexpr int group() const { return heads / kv_heads; }
   [[nodiscard]] constexpr bool wide() const { return head_width > warp_head_width; }
+  [[nodiscard]] constexpr bool indexed() const { return span_tokens > 0; }
+  /// How many of a sequence's first `tokens` the last of them does not see, since no span that was
+  /// chosen holds them.
+  [[nodiscard]] constexpr int unchosen(int tokens) const {
+    return indexed() ? std::max(tokens / span_tokens - budget, 0) * span_tokens : 0;
+  }
   [[nodiscard]] constexpr bool stores_keys() const { return !cross && !borrowed; }
   /// Whether the kernel for single rows stores their keys and values itself.
-  [[nodiscard]] constexpr bool has_new_token() const { return stores_keys() && !block && !wide(); }
+  [[nodiscard]] constexpr bool has_new_token() const {
+    return stores_keys() && !block && !wide() && !indexed();
+  }
   /// Otherwise, whether a causal row's own key is in the cache once that kernel has its inputs.
   [[nodiscard]] constexpr bool awaits_keys() const { return !cross && !block && !has_new_token(); }
   /// The offset of the table for this layer's group.
@@ -92,6 +105,12 @@ struct SplitScratch {
 void attend_single_rows(Stream& stream, const Hardware& hardware, const SplitTuning& tuning,
                         const AttentionLayer& layer, const DeviceBatch& batch,
                         const SplitScratch& scratch, Lookahead lookahead);
+
+/// The most spans whose places fit in a block's shared memory.
+inline constexpr int max_budget = 4096;
+
+/// Under an IndexedMask each row of a prompt has keys of its own, so the same kernel takes it.
+void attend_indexed_prompts(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch);
 
 // Sequences with several rows: one kernel fills the cache and the queries, and another attends.
 

@@ -16,6 +16,9 @@
 // Two warps share each chunk of a wide head. Each takes half the columns of its keys and values,
 // and they add their scores. Another kernel has stored such a head's new keys, as with a borrowed
 // cache.
+//
+// Under an IndexedMask, a row's keys are numbered as if its spans lay end to end, and a block first
+// looks up where its own spans are. A row may not see its own key, so another kernel stores that.
 
 #include <algorithm>
 #include <cfloat>
@@ -44,6 +47,7 @@ struct Arguments {
   int least_keys;
   bool holds_places;  ///< See `take_half_of_each`.
   Lookahead lookahead;
+  int tokens = 1;  ///< The most rows of a segment. Only an IndexedMask has more than one.
 };
 
 template <int Width>
@@ -91,15 +95,42 @@ struct Mean {
   }
 };
 
+/// Where a sequence's keys lie. A chunk has one page, which can be looked up ahead of it.
+struct PagedKeys {
+  static constexpr bool whole_pages = true;
+
+  __device__ PageId page_of(int key) const { return pages[key / page_tokens]; }
+  /// The key's page and its token there.
+  __device__ int2 locate(PageId chunk_page, int key) const {
+    return {chunk_page, key % page_tokens};
+  }
+
+  const PageId* pages;
+};
+
+/// The same for the keys that a row has chosen.
+struct ChosenKeys {
+  static constexpr bool whole_pages = false;
+
+  __device__ PageId page_of(int /*key*/) const { return 0; }
+  __device__ int2 locate(PageId /*chunk_page*/, int key) const {
+    const uint32_t place = places[key >> span_bits] + (key & ((1 << span_bits) - 1));
+    return make_int2(place / page_tokens, place % page_tokens);
+  }
+
+  const uint32_t* places;  ///< Of each span's first token, among those of all pages.
+  int span_bits;
+};
+
 /// One warp's pass over its chunks. Lane 4g + t scores head g against keys 2t, 2t + 1, 2t + 8 and
 /// 2t + 9, and sums pieces g, g + 8, ... of the output for heads 2t and 2t + 1.
-template <int Width, bool Quantized>
+template <int Width, bool Quantized, typename Keys>
 class WarpAttention {
  public:
-  __device__ WarpAttention(const AttentionLayer& layer, const PageId* pages, int kv_head, int begin,
+  __device__ WarpAttention(const AttentionLayer& layer, const Keys& where, int kv_head, int begin,
                            int end)
       : layer_(layer),
-        pages_(pages),
+        where_(where),
         kv_head_(kv_head),
         first_key_(begin + crew() * chunk_keys),
         end_(end) {
@@ -122,7 +153,7 @@ class WarpAttention {
     float weight = 0;
     for (; first_key_ < end_; first_key_ += turn_keys) {
       const int next = first_key_ + turn_keys;
-      const PageId next_page = pages_[min(next, end_ - 1) / page_tokens];
+      const PageId next_page = where_.page_of(min(next, end_ - 1));
       prefetch(next + prefetch_turns * turn_keys);
       float scores[4];
       score(shared, oldest, scores);
@@ -184,42 +215,41 @@ class WarpAttention {
   }
 
   /// Slots past the end may hold NaN, so their lanes read the last real token instead.
-  __device__ int token(int key) const {
-    return min(key, end_ - 1) % page_tokens;
+  __device__ StoredPiece load(const Cache& cache, PageId chunk_page, int key, int piece) const {
+    const auto [page, token] = where_.locate(chunk_page, min(key, end_ - 1));
+    return Sheet<Width, Quantized>(cache, page, kv_head_).load(token, first_piece() + piece);
   }
 
   /// Four crews share a page. The first asks L2 for its keys, and the second for its values.
   __device__ void prefetch(int first) const {
     const int chunk = first % page_tokens / chunk_keys;
-    if (first < end_ && chunk < 2 && first_piece() == 0) {
+    if (Keys::whole_pages && first < end_ && chunk < 2 && first_piece() == 0) {
       const Cache& cache = chunk == 0 ? layer_.keys : layer_.values;
-      prefetch_to_l2(cache.sheet(pages_[first / page_tokens], kv_head_), cache.sheet_bytes);
+      prefetch_to_l2(cache.sheet(where_.page_of(first), kv_head_), cache.sheet_bytes);
     }
   }
 
   __device__ void request_first_chunk() {
     if (first_key_ < end_) {
-      const PageId page = pages_[first_key_ / page_tokens];
+      const PageId page = where_.page_of(first_key_);
       request_keys(page, first_key_);
       request_values(page, first_key_);
     }
   }
 
   __device__ void request_keys(PageId page, int first) {
-    const Sheet<Width, Quantized> sheet(layer_.keys, page, kv_head_);
 #pragma unroll
     for (int i = 0; i < 2 * key_pieces; ++i) {
       keys_[i % 2][i / 2] =
-          sheet.load(token(first + i % 2 * 8 + group()), first_piece() + i / 2 * 4 + member());
+          load(layer_.keys, page, first + i % 2 * 8 + group(), i / 2 * 4 + member());
     }
   }
 
   __device__ void request_values(PageId page, int first) {
-    const Sheet<Width, Quantized> sheet(layer_.values, page, kv_head_);
 #pragma unroll
     for (int i = 0; i < 4 * value_pieces; ++i) {
       values_[i % 4][i / 4] =
-          sheet.load(token(first + own_key(i % 4)), first_piece() + i / 4 * 8 + group());
+          load(layer_.values, page, first + own_key(i % 4), i / 4 * 8 + group());
     }
   }
 
@@ -279,7 +309,7 @@ class WarpAttention {
   }
 
   const AttentionLayer& layer_;
-  const PageId* pages_;
+  Keys where_;
   int kv_head_;
   int first_key_;
   int end_;
@@ -289,13 +319,17 @@ class WarpAttention {
 
 /// A block's share of the work.
 struct Assignment {
-  __device__ explicit Assignment(const Arguments& arguments)
+  __device__ Assignment(const Arguments& arguments, bool indexed)
       : team(blockIdx.x % arguments.teams), split(blockIdx.x / arguments.teams) {
     const int group = arguments.layer.group();
     const int head_bundles = divide_up(group, block_heads);
     const int bundles = arguments.layer.kv_heads * head_bundles;
     const int skipped_heads = team % head_bundles * block_heads;
-    segment = arguments.segments[team / bundles];
+    const int tokens = indexed ? arguments.tokens : 1;
+    const int token = team / bundles % tokens;
+    segment = arguments.segments[team / bundles / tokens];
+    segment.first_row += token;
+    segment.position += token;
     pages = arguments.words + arguments.layer.page_table(segment);
     kv_head = team % bundles / head_bundles;
     first_head = kv_head * group + skipped_heads;
@@ -307,10 +341,11 @@ struct Assignment {
     const int own_keys = arguments.layer.block           ? 1 + segment.later
                          : arguments.layer.awaits_keys() ? 1
                                                          : 0;
-    const int cached = segment.position + own_keys;
+    const int unchosen = indexed ? arguments.layer.unchosen(segment.position + 1) : 0;
+    const int cached = segment.position + own_keys - unchosen;
     const int even_share = round_up(divide_up(cached - start, arguments.splits), page_tokens);
     const int share = max(even_share, arguments.least_keys);
-    splits = max(1, divide_up(cached - start, share));
+    splits = indexed && token >= segment.rows ? 0 : max(1, divide_up(cached - start, share));
     begin = start + split * share;
     end = min(begin + share, cached);
     fresh_rows =
@@ -331,6 +366,30 @@ struct Assignment {
   int end;
   int fresh_rows;  ///< The rows before its own that it must store.
 };
+
+/// The whole block must call it, once it has its inputs.
+template <bool Indexed>
+__device__ auto find_keys(const AttentionLayer& layer, const Assignment& work) {
+  if constexpr (Indexed) {
+    extern __shared__ uint32_t places[];
+    const int full = (work.segment.position + 1) / layer.span_tokens;
+    const float* chosen =
+        layer.spans + static_cast<std::size_t>(work.segment.first_row) * layer.budget;
+    for (int index = work.begin / layer.span_tokens + threadIdx.x;
+         index * layer.span_tokens < work.end; index += threads) {
+      // Whatever the activation holds, a span stays within the sequence.
+      const int span = index < min(full, layer.budget)
+                           ? min(max(static_cast<int>(chosen[index]), 0), full - 1)
+                           : full;
+      const int position = span * layer.span_tokens;
+      places[index] = work.pages[position / page_tokens] * page_tokens + position % page_tokens;
+    }
+    __syncthreads();
+    return ChosenKeys{places, __ffs(layer.span_tokens) - 1};
+  } else {
+    return PagedKeys{work.pages};
+  }
+}
 
 /// Awaits the input, and fills Shared::heads and the new tokens' places in the cache. The slots
 /// after those of Shared::heads are the keys and values of earlier rows, latest first.
@@ -466,7 +525,7 @@ __device__ void write_output(const Arguments& arguments, const Assignment& work,
   }
 }
 
-template <int Width, bool Quantized>
+template <int Width, bool Quantized, bool Indexed>
 __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
     attend_kernel(const __grid_constant__ Arguments arguments) {
   __shared__ Shared<Width> shared;
@@ -475,7 +534,7 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
   const auto look_ahead = [&] {
     prefetch_share(arguments.lookahead, blockIdx.x * warps + warp_index(), gridDim.x * warps);
   };
-  const Assignment work(arguments);
+  const Assignment work(arguments, Indexed);
   if (work.split >= work.splits) {
     look_ahead();
     if (arguments.holds_places) {
@@ -486,7 +545,9 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
   if (layer.awaits_keys()) {
     await_inputs();
   }
-  WarpAttention<Width, Quantized> attention(layer, work.pages, work.kv_head, work.begin, work.end);
+  auto keys = find_keys<Indexed>(layer, work);
+  WarpAttention<Width, Quantized, decltype(keys)> attention(layer, keys, work.kv_head, work.begin,
+                                                            work.end);
   prepare_heads<Width, Quantized>(layer, work, shared);
   __syncthreads();
   if (work.fresh_rows > 0) {
@@ -498,33 +559,63 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
   write_output<Width>(arguments, work, shared);
 }
 
+template <int Width, bool Quantized, bool Indexed>
+void launch(Stream& stream, const Hardware& hardware, const Arguments& arguments) {
+  const int places = Indexed ? arguments.layer.budget + 1 : 0;
+  LaunchShape shape{dim3(arguments.teams * arguments.splits), threads,
+                    static_cast<int>(places * sizeof(uint32_t))};
+  static_assert(!Indexed || sizeof(Shared<Width>) + (max_budget + 1) * sizeof(uint32_t) <=
+                                least_block_shared_bytes);
+  if (arguments.holds_places) {
+    take_half_of_each(
+        hardware, shape,
+        sizeof(Shared<Width>) + (warps_per_head(Width) > 1 ? pair_exchange_bytes : 0));
+  }
+  stream.launch(attend_kernel<Width, Quantized, Indexed>, shape, arguments);
+}
+
+void launch(Stream& stream, const Hardware& hardware, const Arguments& arguments) {
+  if (arguments.layer.indexed()) {
+    with_narrow_sheet_kind(arguments.layer, [&]<int Width, bool Quantized>() {
+      launch<Width, Quantized, true>(stream, hardware, arguments);
+    });
+  } else {
+    with_sheet_kind(arguments.layer, [&]<int Width, bool Quantized>() {
+      launch<Width, Quantized, false>(stream, hardware, arguments);
+    });
+  }
+}
+
+int teams_of_a_row(const AttentionLayer& layer) {
+  return layer.kv_heads * divide_up(layer.group(), block_heads);
+}
+
 }  // namespace
 
 void attend_single_rows(Stream& stream, const Hardware& hardware, const SplitTuning& tuning,
                         const AttentionLayer& layer, const DeviceBatch& batch,
                         const SplitScratch& scratch, Lookahead lookahead) {
-  const int row_teams = layer.kv_heads * divide_up(layer.group(), block_heads);
+  const int row_teams = teams_of_a_row(layer);
   const int teams = batch.single_rows.count * row_teams;
   const int splits = std::clamp(tuning.blocks / (batch.decodes ? row_teams : teams), 1, max_splits);
   const bool holds_places = tuning.share_multiprocessor && batch.rows == 1;
-  const Arguments arguments{layer,
-                            batch.single_rows.segments,
-                            batch.words,
-                            scratch,
-                            teams,
-                            splits,
-                            round_up(tuning.least_keys, page_tokens),
-                            holds_places,
-                            lookahead};
-  with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
-    LaunchShape shape{dim3(teams * splits), threads};
-    if (holds_places) {
-      take_half_of_each(
-          hardware, shape,
-          sizeof(Shared<Width>) + (warps_per_head(Width) > 1 ? pair_exchange_bytes : 0));
-    }
-    stream.launch(attend_kernel<Width, Quantized>, shape, arguments);
-  });
+  // Chosen keys cannot be requested early, so they are worth more blocks.
+  const int least_keys = layer.indexed() ? tuning.least_keys / 2 : tuning.least_keys;
+  const Arguments arguments{
+      layer,  batch.single_rows.segments,        batch.words,  scratch,  teams,
+      splits, round_up(least_keys, page_tokens), holds_places, lookahead};
+  launch(stream, hardware, arguments);
+}
+
+void attend_indexed_prompts(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch) {
+  const SegmentList& list = batch.prompts;
+  launch(stream, {},
+         {.layer = layer,
+          .segments = list.segments,
+          .words = batch.words,
+          .teams = list.count * list.most_rows * teams_of_a_row(layer),
+          .splits = 1,
+          .tokens = list.most_rows});
 }
 
 }  // namespace kamerton::cuda

@@ -224,4 +224,14 @@ void with_sheet_kind(const AttentionLayer& layer, const Function& function) {
   }
 }
 
+/// The same for a layer that is not wide.
+template <typename Function>
+void with_narrow_sheet_kind(const AttentionLayer& layer, const Function& function) {
+  with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
+    if constexpr (warps_per_head(Width) == 1) {
+      function.template operator()<Width, Quantized>();
+    }
+  });
+}
+
 }  // namespace kamerton::cuda

@@ -248,14 +248,14 @@ class Feeder {
     for (int i = 0; i < Shape::own_selections; ++i) {
       const int token = Shape::chunk_tokens > 1 ? place(i) / (2 * Shape::width) : 0;
       chunk.selections[i] =
-          inputs.selections[min(first_row + token, end_ - 1)][selection_column(i)];
+          inputs.selections.at(min(first_row + token, end_ - 1), selection_column(i));
     }
 #pragma unroll
     for (int i = 0; i < Shape::own_tokens; ++i) {
       const int row = min(first_row + own_token(i), end_ - 1);
-      chunk.values[i] = inputs.values[row][channel_];
-      chunk.steps[i] = inputs.steps[row][head_];
-      chunk.gates[i] = Shape::job == Job::accept ? 0 : layer_.gates[row][channel_];
+      chunk.values[i] = inputs.values.at(row, channel_);
+      chunk.steps[i] = inputs.steps.at(row, head_);
+      chunk.gates[i] = Shape::job == Job::accept ? 0 : layer_.gates.at(row, channel_);
     }
     return chunk;
   }
@@ -264,10 +264,10 @@ class Feeder {
   __device__ void keep(const Chunk<Shape>& chunk, int row) const {
 #pragma unroll
     for (int i = 0; i < Shape::own_selections; ++i) {
-      layer_.drafts.selections[row][selection_column(i)] = chunk.selections[i];
+      layer_.drafts.selections.at(row, selection_column(i)) = chunk.selections[i];
     }
-    layer_.drafts.values[row][channel_] = chunk.values[0];
-    layer_.drafts.steps[row][head_] = chunk.steps[0];
+    layer_.drafts.values.at(row, channel_) = chunk.values[0];
+    layer_.drafts.steps.at(row, head_) = chunk.steps[0];
   }
 
   __device__ void stage(const Chunk<Shape>& chunk, int first_row, Shared<Shape>& shared) const {
@@ -281,7 +281,8 @@ class Feeder {
 #pragma unroll
     for (int i = 0; i < Shape::own_tokens; ++i) {
       const int token = own_token(i);
-      const float step = first_row + token < end_ ? softplus(chunk.steps[i] + time_bias_) : 0;
+      const float step =
+          softplus(first_row + token < end_ ? chunk.steps[i] + time_bias_ : -INFINITY);
       if (takes_tokens()) {
         shared.impulses[token][lane_index()] = step * chunk.values[i];
         shared.decays[token][lane_index()] = Shape::by_head ? fast_exp2(step * rate_) : step;
@@ -296,7 +297,7 @@ class Feeder {
       const int row = first_row + own_token(i);
       const float sum = fmaf(skip_, chunk.values[i], shared.answers[own_token(i)][lane_index()]);
       store_if(takes_tokens() && row < end_ && lane_index() < band_.count,
-               layer_.output[row] + channel_, sum * fast_silu(chunk.gates[i]));
+               &layer_.output.at(row, channel_), sum * fast_silu(chunk.gates[i]));
     }
   }
 
@@ -519,8 +520,9 @@ void scan_single_rows(Stream& stream, const ScanLayer& layer, const FusedConv& c
     return;
   }
   auto* unconvolved = const_cast<float*>(conv.layer.input);
-  arguments.layer.inputs.values = {unconvolved, conv.layer.input_width};
-  arguments.layer.inputs.selections = {unconvolved + layer.channels(), conv.layer.input_width};
+  const auto pitch = static_cast<std::uint32_t>(conv.layer.input_width);
+  arguments.layer.inputs.values = {unconvolved, pitch};
+  arguments.layer.inputs.selections = {unconvolved + layer.channels(), pitch};
   with_config<Job::convolve_and_decode>(layer, launch);
 }
 

@@ -8,9 +8,13 @@ namespace kamerton::cuda {
 /// Some columns of each row of a batch.
 struct ColumnView {
   float* first = nullptr;
-  std::size_t pitch = 0;
+  std::uint32_t pitch = 0;
 
-  [[nodiscard]] constexpr float* operator[](int row) const { return first + row * pitch; }
+  /// Unsigned factors of 32 bits make an address one instruction.
+  [[nodiscard]] constexpr float& at(std::uint32_t row, int column) const {
+    const std::uint32_t row_bytes = pitch * sizeof(float);
+    return (first + column)[std::uint64_t{row} * row_bytes / sizeof(float)];
+  }
 };
 
 /// What a Scan op's state depends on.
