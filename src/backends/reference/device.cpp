@@ -53,7 +53,8 @@ class ReferenceDevice final : public Device {
           distinct_tensors[tensor->bytes.data()] = tensor->size_bytes();
         }
       }
-      if (options.is_streamed(index)) {
+      if (options.is_streamed(index) ||
+          traits_of(program.ops[index]).tensor_use == TensorUse::unloaded) {
         continue;
       }
       for (const Tensor* tensor : traits_of(program.ops[index]).tensors) {

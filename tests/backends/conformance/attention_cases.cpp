@@ -2,25 +2,20 @@
 #include <array>
 #include <cmath>
 #include <iterator>
-#include <map>
 
 #include "backends/conformance/compare.h"
-#include "backends/conformance/sequences.h"
-#include "backends/conformance/suite.h"
-#include "formats/quant/encode.h"
+#include "backends/conformance/heads.h"
 
 namespace kamerton::conformance {
 namespace {
 
 using enum WeightFormat;
 using enum RopePairing;
-using Head = std::vector<float>;
+using enum PagedHeads::Half;
 
 enum : ActivationId { input_id, output_id, lender_output_id, queries_id };
-
-constexpr PageId spare_page = 0;
-/// The root mean square of the scores: sharp enough that a few positions decide each output.
-constexpr float score_spread = 2;
+/// In a program that borrows nothing.
+constexpr ActivationId spans_id = 2;
 
 struct View {
   int window = 0;  ///< Or the reach, if it is bidirectional.
@@ -32,6 +27,9 @@ struct View {
   bool growth = false;
   bool sinks = false;
   bool borrowed = false;  ///< A second op gives the output, from the cache that the first fills.
+  int offset = 0;         ///< Of that second op's RoPE.
+  int span_tokens = 0;    ///< If not 0, the mask is indexed.
+  int budget = 0;
 };
 
 struct AttentionShape {
@@ -47,54 +45,17 @@ struct AttentionShape {
   View view;
 };
 
-/// A head whose values lie off `format`'s grid but well clear of its rounding ties, so that every
-/// sound way to compute it leaves the same levels in the cache.
-Head head_clear_of_ties(Random& random, WeightFormat format, int width) {
-  const int top = format == q4_0 ? 8 : 127;
-  Head head(width);
-  for (int first = 0; first < width; first += 32) {
-    const int count = std::min(32, width - first);
-    const float sign = random.below(2) == 0 ? 1 : -1;
-    const float step = sign * random.between(1.2F, 2.2F) / static_cast<float>(top);
-    for (int i = first; i < first + count; ++i) {
-      const auto level = static_cast<float>(random.below(2 * top - 1) - top + 1);
-      head[i] = (level + random.between(-0.3F, 0.3F)) * step;
-    }
-    head[first + random.below(count)] = static_cast<float>(top) * step;
-  }
-  return head;
-}
-
-/// An input that the norm and RoPE turn into a multiple of `head`.
-Head undo_position(Head head, const Rope& rope, const std::optional<RmsNorm>& norm, int position) {
-  const std::size_t pairs = rope.frequencies.size();
-  for (std::size_t pair = 0; pair < pairs; ++pair) {
-    float& first = head[rope.pairing == adjacent ? 2 * pair : pair];
-    float& second = head[rope.pairing == adjacent ? 2 * pair + 1 : pair + pairs];
-    const double angle = position * static_cast<double>(rope.frequencies[pair]);
-    const auto cosine = static_cast<float>(std::cos(angle)) / rope.magnitude;
-    const auto sine = static_cast<float>(std::sin(angle)) / rope.magnitude;
-    second = second * cosine - std::exchange(first, first * cosine + second * sine) * sine;
-  }
-  if (norm) {
-    for (std::size_t i = 0; i < head.size(); ++i) {
-      head[i] *= 3 / norm->weight[i];
-    }
-  }
-  return head;
-}
-
 /// One Attention op over several steps. Checks each step's output, then what the cache holds.
 class AttentionTrial {
  public:
   explicit AttentionTrial(const AttentionShape& shape)
       : op_(make_op(shape)),
-        group_(op_.window() > 0 ? CacheGroup::windowed : CacheGroup::full),
+        budget_(shape.view.budget),
         schedule_(random_, shape.traffic.histories, shape.traffic.steps, op_.window()),
         options_{schedule_.limits(), shape.cache},
-        program_(make_program(shape.view.borrowed)),
-        page_bytes_(CacheLayout(program_, shape.cache).slot_bytes(group_)) {
-    options_.limits.drafts = op_.sees_block();
+        program_(make_program(shape.view)),
+        pages_(program_, shape.cache, schedule_) {
+    options_.limits.drafts = op_.sees_block() || op_.indexed() != nullptr;
     for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
       make_sequence(sequence);
     }
@@ -102,13 +63,9 @@ class AttentionTrial {
       make_input(step);
     }
 
-    // Queries and probabilities may be rounded to 8 bits beside a quantised cache, and otherwise
-    // to 16. An error in a score is the same relative error in its probability.
-    const bool quantized = shape.cache.keys != f16 || shape.cache.values != f16;
-    const float rounding = quantized ? 2 * eight_bit_noise : 0x1p-10F;
-    // A float holds a RoPE angle to about 2^-24 of its size, which is up to the position.
-    const float angle_noise = 0x1p-23F * static_cast<float>(schedule_.limits().context);
-    const float output_noise = (rounding + angle_noise) * (score_spread + 1);
+    // An error in a score is the same relative error in its probability.
+    const float output_noise =
+        (query_noise(shape.cache) + angle_noise(schedule_)) * (score_spread + 1);
 
     const std::unique_ptr<Stage> stage = start(reference_variant());
     for (int step = 0; step < schedule_.steps(); ++step) {
@@ -116,10 +73,10 @@ class AttentionTrial {
       outputs_.push_back({program_.activations[output_id].width, output,
                           relative_noise(output, op_.heads.width, output_noise)});
     }
-    for (const Part part : {key, value}) {
-      const std::vector<float> heads = cached_heads(*stage, part);
+    for (const auto part : {key, value}) {
+      const std::vector<float> heads = pages_.read_written(*stage, part);
       cache_[part] = {op_.heads.width, heads,
-                      relative_noise(heads, op_.heads.width, 0x1p-10F + angle_noise)};
+                      relative_noise(heads, op_.heads.width, 0x1p-10F + angle_noise(schedule_))};
     }
   }
 
@@ -130,16 +87,14 @@ class AttentionTrial {
       outputs[step] = run_step(*stage, step);
     }
     // A fault in the cache also spoils the outputs, so it is the one to report.
-    expect_close("cached keys", cached_heads(*stage, key), cache_[key]);
-    expect_close("cached values", cached_heads(*stage, value), cache_[value]);
+    expect_close("cached keys", pages_.read_written(*stage, key), cache_[key]);
+    expect_close("cached values", pages_.read_written(*stage, value), cache_[value]);
     for (int step = 0; step < schedule_.steps(); ++step) {
       expect_close(schedule_.describe(step), outputs[step], outputs_[step]);
     }
   }
 
  private:
-  enum Part { key, value };
-
   AttentionOp make_op(const AttentionShape& shape) {
     const int width = shape.head_width;
     AttentionOp op{
@@ -156,6 +111,9 @@ class AttentionTrial {
                 : shape.view.block       ? Mask(BlockMask{shape.view.window})
                                          : CausalMask{shape.view.window},
         .output = output_id};
+    if (shape.view.span_tokens > 0) {
+      op.mask = IndexedMask{spans_id, shape.view.span_tokens};
+    }
     if (shape.norms) {
       op.heads.query_norm = random_.norm(width);
       op.heads.key_norm = random_.norm(width);
@@ -170,17 +128,21 @@ class AttentionTrial {
     return op;
   }
 
-  [[nodiscard]] Program make_program(bool borrows) const {
+  [[nodiscard]] Program make_program(const View& view) const {
     const int output_width = op_.heads.queries * op_.heads.width;
     Program program{{{"input", static_cast<int>(op_.input_width())}, {"output", output_width}},
                     {op_}};
-    if (borrows) {
+    if (op_.indexed() != nullptr) {
+      program.activations.push_back({"spans", budget_});
+    }
+    if (view.borrowed) {
       AttentionOp lender = op_;
       lender.cache.shared = 0;
       lender.output = lender_output_id;
       AttentionOp borrower = op_;
       borrower.cache = {.shared = 0, .borrowed = true};
       borrower.input = queries_id;
+      borrower.heads.rope.offset = view.offset;
       program.activations.push_back({"lender's output", output_width});
       program.activations.push_back({"queries", output_width});
       program.ops = {lender, borrower};
@@ -188,34 +150,24 @@ class AttentionTrial {
     return program;
   }
 
-  [[nodiscard]] WeightFormat format(Part part) const {
-    return part == key ? options_.cache.keys : options_.cache.values;
-  }
-
-  [[nodiscard]] std::span<std::byte> slot(std::span<std::byte> page, Part part, int kv_head,
-                                          int position) const {
-    const std::size_t bytes = packed_bytes(format(part), op_.heads.width);
-    const std::size_t start = part == key ? 0 : page_bytes_ - bytes * op_.heads.kv * page_tokens;
-    return page.subspan(start + (kv_head * page_tokens + position % page_tokens) * bytes, bytes);
-  }
-
   /// Draws a sequence's keys and values as the cache should hold them, and pages its history.
   void make_sequence(int sequence) {
-    for (const Part part : {key, value}) {
+    for (const auto part : {key, value}) {
       std::vector<Head>& heads = heads_[part].emplace_back();
       for (int index = 0; index < schedule_.length(sequence) * op_.heads.kv; ++index) {
-        heads.push_back(head_clear_of_ties(random_, format(part), op_.heads.width));
-        if (const int position = index / op_.heads.kv; position < schedule_.history(sequence)) {
-          std::vector<std::byte>& page =
-              history_[schedule_.pages(sequence)[position / page_tokens]];
-          if (page.empty()) {
-            page = stale_page(page_bytes_);
-          }
-          encode_weights(format(part), heads.back(),
-                         slot(page, part, index % op_.heads.kv, position));
-        }
+        heads.push_back(head_clear_of_ties(random_, pages_.format(part), op_.heads.width));
+        pages_.put(part, sequence, index / op_.heads.kv, index % op_.heads.kv, heads.back());
       }
     }
+  }
+
+  /// As many spans as the budget allows, at random, as an Index op would list them.
+  std::vector<float> choose_spans(int position) {
+    std::vector<int> spans = random_.permutation((position + 1) / op_.indexed()->span_tokens);
+    spans.resize(std::min<std::size_t>(spans.size(), budget_));
+    std::ranges::sort(spans);
+    spans.resize(budget_, -1);
+    return {spans.begin(), spans.end()};
   }
 
   /// A query that gives about half its weight to one position where kernels tend to slip, however
@@ -223,15 +175,21 @@ class AttentionTrial {
   Head aimed_query(int sequence, const Segment& segment, int position, int kv_head) {
     const int first = op_.lookback() > 0 ? std::max(0, position + 1 - op_.lookback()) : 0;
     const int newest = segment.position + segment.rows - 1;
-    const int last = std::holds_alternative<CausalMask>(op_.mask) ? position
+    const int last = !op_.bidirectional() && !op_.sees_block() ? position
                      : op_.reach() > 0 ? std::min(position + op_.reach(), newest)
                                        : newest;
-    const int count = last - first + 1;
-    const int page_start = (first + random_.below(count)) / page_tokens * page_tokens;
-    const std::array targets{first,    first - 1,  last,           last - 1,
-                             last + 1, page_start, page_start - 1, first + random_.below(count)};
-    const int target =
-        std::clamp(targets[random_.below(targets.size())], 0, schedule_.length(sequence) - 1);
+    int count = last - first + 1;
+    int target = slippery_position(random_, first, last, schedule_.length(sequence));
+    if (const IndexedMask* mask = op_.indexed()) {
+      count = std::min(count, (budget_ + 1) * mask->span_tokens);
+      const auto span =
+          static_cast<int>(std::span(spans_.back()).last(budget_)[random_.below(budget_)]);
+      if (span >= 0 && random_.below(3) > 0) {
+        const int start = span * mask->span_tokens;
+        target = slippery_position(random_, start, start + mask->span_tokens - 1,
+                                   schedule_.length(sequence));
+      }
+    }
     const Head& aim = heads_[key][sequence][target * op_.heads.kv + kv_head];
     const float score = std::log(static_cast<float>(count)) + score_spread;
     const float pull = score / (op_.heads.scale * static_cast<float>(op_.heads.width));
@@ -244,11 +202,15 @@ class AttentionTrial {
 
   void make_input(int step) {
     std::vector<float>& input = inputs_.emplace_back();
+    spans_.emplace_back();
     for (std::size_t turn = 0; turn < schedule_.turns(step).size(); ++turn) {
       const int sequence = schedule_.turns(step)[turn].sequence;
       const Segment& segment = schedule_.batch(step).segments[turn];
       for (int position = segment.position; position < segment.position + segment.rows;
            ++position) {
+        if (op_.indexed() != nullptr) {
+          append(spans_.back(), choose_spans(position));
+        }
         for (int head = 0; head < op_.heads.queries; ++head) {
           const Head query =
               aimed_query(sequence, segment, position, head / (op_.heads.queries / op_.heads.kv));
@@ -268,25 +230,19 @@ class AttentionTrial {
     }
   }
 
-  /// A stage that holds the histories, half of them by way of a copy, and NaN everywhere else.
   [[nodiscard]] std::unique_ptr<Stage> start(const Variant& variant) const {
     std::unique_ptr<Stage> stage = variant.compile(program_, options_);
-    const std::vector<std::byte> stale = stale_page(page_bytes_);
-    for (PageId page = options_.limits.pages - 1; page >= 0; --page) {
-      const auto found = history_.find(page);
-      const bool copied = page % 2 == 1;
-      stage->import_slot({group_, copied ? spare_page : page},
-                         found == history_.end() ? stale : found->second);
-      if (copied) {
-        stage->copy_slot(group_, {spare_page, page});
-      }
-    }
+    pages_.install(*stage);
     return stage;
   }
 
   std::vector<float> run_step(Stage& stage, int step) const {
     Batch batch = schedule_.batch(step);
     batch.phase = op_.sees_block() ? Phase::decode : Phase::prompt;
+    if (op_.indexed() != nullptr) {
+      batch = batch_of_either_phase(schedule_, step);
+      stage.write(spans_id, spans_[step]);
+    }
     if (program_.ops.size() > 1) {
       // The borrower's queries are the lender's backwards, so that its output differs.
       std::vector<float> queries;
@@ -304,60 +260,20 @@ class AttentionTrial {
     return outputs;
   }
 
-  /// One row per head, by sequence, position and KV head, from the pages that the steps wrote.
-  std::vector<float> cached_heads(Stage& stage, Part part) const {
-    std::vector<float> heads;
-    std::vector<std::byte> page(page_bytes_);
-    for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
-      const int first = schedule_.history(sequence) / page_tokens * page_tokens;
-      for (int position = first; position < schedule_.length(sequence); ++position) {
-        if (position % page_tokens == 0) {
-          stage.export_slot({group_, schedule_.pages(sequence)[position / page_tokens]}, page);
-        }
-        for (int kv_head = 0; kv_head < op_.heads.kv; ++kv_head) {
-          heads.resize(heads.size() + op_.heads.width);
-          decode_weights(format(part), slot(page, part, kv_head, position),
-                         std::span(heads).last(op_.heads.width));
-        }
-      }
-    }
-    return heads;
-  }
-
   Random random_;
   AttentionOp op_;
-  CacheGroup group_;
+  int budget_;
   Schedule schedule_;
   StageOptions options_;
   Program program_;
-  std::size_t page_bytes_;
+  PagedHeads pages_;
   /// By part, sequence, and then position and KV head.
   std::array<std::vector<std::vector<Head>>, 2> heads_;
-  std::map<PageId, std::vector<std::byte>> history_;
+  std::vector<std::vector<float>> spans_;
   std::vector<std::vector<float>> inputs_;
   std::vector<Expected> outputs_;
   std::array<Expected, 2> cache_;
 };
-
-/// Prompts and generation, alone and mixed, starting and ending on both sides of page edges.
-Traffic mixed_traffic(Size size) {
-  const int prompt = size == Size::full ? 130 : 35;
-  return {{0, 62, 0, 127, 200},
-          {{{0, 1}},
-           {{1, 1}},
-           {{1, 1}},
-           {{1, 1}},
-           {{2, prompt}},
-           decode_step(5),
-           {{3, 1}, {0, 17}, {4, 1}, {2, 3}, {1, 33}},
-           {{4, 2}},
-           {{3, 9}}}};
-}
-
-Traffic deep_traffic(Size size) {
-  const int depth = size == Size::full ? 4500 : 600;
-  return {{depth, 3, depth / 4}, {{{0, 1}}, decode_step(3), {{1, 1}, {0, 40}}, {{0, 4}}, {{0, 1}}}};
-}
 
 /// Each sequence comes whole, as bidirectional attention needs.
 Traffic whole_traffic(Size size) {
@@ -431,6 +347,13 @@ void add_attention_cases(std::vector<Case>& cases, Size size) {
   add("borrowed_window_100", mixed, {256, 1, 8, {}, halves, true},
       {.window = 100, .borrowed = true});
   add("borrowed_deep", deep, {512, 1, 4, {}, halves, true}, {.borrowed = true});
+  add("borrowed_offset", mixed, {128, 2, 4, {}, halves, true}, {.borrowed = true, .offset = 3});
+  add("indexed", mixed, {64, 2, 3}, {.span_tokens = 4, .budget = 5});
+  add("indexed", mixed, {80, 1, 1}, {.span_tokens = 1, .budget = 70});
+  add("indexed", mixed, {128, 1, 4, {q8_0, q4_0}, halves, true}, {.span_tokens = 16, .budget = 3});
+  add("indexed_deep", deep, {64, 1, 6, {q4_0, q8_0}}, {.span_tokens = 4, .budget = 37});
+  add("indexed_gated_deep", deep, {256, 2, 12, {}, halves, true, 192},
+      {.gated = true, .span_tokens = 4, .budget = size == Size::full ? 512 : 64});
   const Traffic whole = whole_traffic(size);
   add("bidirectional", whole, {32, 3, 1, {}, adjacent, false, 32}, {.bidirectional = true});
   add("bidirectional", whole, {64, 2, 1, {}, adjacent, false, 64}, {.bidirectional = true});

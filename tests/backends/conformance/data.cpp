@@ -174,6 +174,39 @@ DeltaNetOp Random::delta_net(const DeltaShape& shape, int taps) {
   return op;
 }
 
+ScanOp Random::scan(const ScanShape& shape) {
+  ScanOp op{.heads = shape.heads,
+            .head_width = shape.head_width,
+            .groups = shape.groups,
+            .state_width = shape.state_width,
+            .skip = values(shape.heads)};
+  const int period = shape.by_state ? shape.state_width : shape.heads;
+  for (int index = 0; index < shape.heads * (shape.by_state ? period : 1); ++index) {
+    const float share = static_cast<float>(index % period) / static_cast<float>(period - 1);
+    op.decay_rate.push_back(-shape.weakest_decay * between(0.8F, 1.2F) *
+                            std::pow(shape.strongest_decay / shape.weakest_decay, share));
+  }
+  for (int head = 0; head < shape.heads; ++head) {
+    op.time_bias.push_back(between(-3, -1));
+  }
+  return op;
+}
+
+NgramOp Random::ngram(WeightFormat format, int columns, int longest) {
+  NgramOp op{.separator = 2};
+  std::int64_t rows = 0;
+  for (int n = 1; n <= longest; ++n) {
+    const std::uint64_t high = next();
+    op.multipliers.push_back(high << 32U | next() | 1U);
+    for (int head = 0; head < 2 && n > 1; ++head) {
+      op.heads.push_back({n, rows, 101 + 2 * below(100)});
+      rows += op.heads.back().rows;
+    }
+  }
+  op.table = matrix(format, static_cast<int>(rows), columns);
+  return op;
+}
+
 Tensor make_tensor(WeightFormat format, int rows, int columns, std::vector<std::byte> bytes) {
   const std::shared_ptr<const Storage> storage = Storage::adopt(std::move(bytes));
   return {"weights", format, {columns, rows}, storage->bytes(), storage};

@@ -25,6 +25,17 @@ struct DeltaShape {
   }
 };
 
+struct ScanShape {
+  int heads = 0;
+  int head_width = 0;
+  int groups = 0;
+  int state_width = 0;
+  bool by_state = false;
+  /// As in DeltaShape. If `by_state`, they run through each head's state.
+  float weakest_decay = 0.05F;
+  float strongest_decay = 8;
+};
+
 /// Test data that is the same on every platform and in every run.
 class Random {
  public:
@@ -42,8 +53,13 @@ class Random {
   Tensor stack(WeightFormat format, int count, int rows, int columns);
   RmsNorm norm(int width);
   ChannelConv conv(int channels, int taps);
-  /// Without its activations.
+
+  // These ops lack their activations.
+
   DeltaNetOp delta_net(const DeltaShape& shape, int taps);
+  ScanOp scan(const ScanShape& shape);
+  /// With two heads for each n from 2 to `longest`, and 2 as its separator.
+  NgramOp ngram(WeightFormat format, int columns, int longest);
 
   std::uint32_t next();
 

@@ -94,6 +94,9 @@ class DecodeTrial {
   }
 
   void check(const Variant& variant) const {
+    if (variant.leaves_to_cpu(program_)) {
+      return;
+    }
     const auto stage = variant.compile(program_, options_);
     std::vector<std::vector<Attempt>> alone;
     for (const std::vector<Attempt>& step : attempts) {
@@ -209,9 +212,27 @@ void add_decode_cases(std::vector<Case>& cases, Size size) {
       {.width = 256, .common = q4_k, .precise = q6_k, .size = Size::small, .adapted = true});
   add("adapters_hybrid_F16",
       {.width = 128, .threads = 3, .hybrid = true, .size = Size::small, .adapted = true});
+  const auto add_layers = [&](std::string name, Layers layers, ModelShape shape) {
+    shape.width = 256;
+    shape.hybrid = true;
+    shape.layers = layers;
+    add(std::move(name), shape);
+  };
+  add_layers("latent", Layers::latent, {.size = Size::small});
+  add_layers("latent_Q8_0_cache", Layers::latent,
+             {.common = q4_k, .cache = {q8_0, q8_0}, .threads = 3});
+  add_layers("state_space", Layers::state_space, {.threads = 3, .size = Size::small});
+  add_layers("streams", Layers::streams, {.size = Size::small, .span_budget = 9});
+  add_layers("streams_Q8_0_cache", Layers::streams,
+             {.common = q8_0, .cache = {q8_0, q8_0}, .threads = 3, .span_budget = 70});
+  add_layers("ngrams", Layers::convolving, {.size = Size::small, .ngrams = true});
   if (size == Size::small) {
     return;
   }
+  add_layers("latent_published", Layers::latent, {.common = q8_0, .published = true});
+  add_layers("state_space_published", Layers::state_space,
+             {.size = Size::small, .published = true});
+  add_layers("streams_published", Layers::streams, {.published = true});
   // Wide enough that a GPU's warps share rows, and that sixteen tokens overflow its shared memory.
   add("wide", {.width = 1024, .common = q4_k, .precise = q6_k, .hidden_width = 12288});
   for (const FormatInfo& format : weight_formats()) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
+#include <numeric>
 
 #include "backends/conformance/data.h"
 #include "backends/conformance/stock_trial.h"
@@ -25,6 +27,8 @@ struct RouteShape {
   bool ties = false;
   bool bias = false;
   bool expert_scales = false;
+  bool norm = true;
+  RouteGroups groups;
   Size size = Size::full;
 };
 
@@ -49,24 +53,50 @@ StockTrial route_trial(const RouteOp& op, std::vector<float> inputs) {
   return trial;
 }
 
-/// Whether the best experts either tie, or stand too far apart for float sums to reorder them.
-bool is_clear_choice(RouteOp op, const std::vector<float>& input) {
-  op.used = std::min(op.used + 1, static_cast<int>(op.router.rows()));
-  op.sum_epsilon.reset();
-  op.scale = 1;
-  op.expert_scales.clear();
-  const std::vector<float> route = route_trial(op, input).expected.values;
-  const auto rank = [&](int slot) {
-    const float bias = op.choice_bias.empty() ? 0 : op.choice_bias[static_cast<int>(route[slot])];
-    return route[op.used + slot] + bias;
-  };
-  for (int slot = 1; slot < op.used; ++slot) {
-    const float gap = rank(slot - 1) - rank(slot);
-    if (gap != 0 && gap < 1e-4F * std::abs(rank(slot))) {
+/// Whether the best `count` either tie, or stand too far apart for float sums to reorder them.
+bool are_clearly_ordered(std::vector<float> ranks, int count) {
+  std::ranges::sort(ranks, std::greater());
+  for (int slot = 1; slot <= count && slot < std::ssize(ranks); ++slot) {
+    const float gap = ranks[slot - 1] - ranks[slot];
+    if (gap != 0 && gap < 1e-4F * std::abs(ranks[slot])) {
       return false;
     }
   }
   return true;
+}
+
+/// The score for choosing of each expert in the groups that the op uses, and 0 for the others.
+std::vector<float> ranks_of(RouteOp op, const std::vector<float>& input) {
+  std::vector<float> ranks(op.router.rows());
+  op.used = static_cast<int>(ranks.size()) / op.groups.count * op.groups.used;
+  op.sum_epsilon.reset();
+  op.scale = 1;
+  op.expert_scales.clear();
+  const std::vector<float> route = route_trial(op, input).expected.values;
+  for (int slot = 0; slot < op.used; ++slot) {
+    const auto expert = static_cast<int>(route[slot]);
+    ranks[expert] = route[op.used + slot] + (op.choice_bias.empty() ? 0 : op.choice_bias[expert]);
+  }
+  return ranks;
+}
+
+bool is_clear_choice(const RouteOp& op, const std::vector<float>& input) {
+  RouteOp ungrouped = op;
+  ungrouped.groups = {};
+  std::vector<float> ranks = ranks_of(ungrouped, input);
+  std::vector<float> group_ranks;
+  const auto size = std::ssize(ranks) / op.groups.count;
+  for (auto group = ranks.begin(); op.groups.count > 1 && group != ranks.end(); group += size) {
+    std::sort(group, group + size, std::greater());
+    group_ranks.push_back(std::accumulate(group, group + op.groups.summed, 0.0F));
+  }
+  return are_clearly_ordered(group_ranks, op.groups.used) &&
+         are_clearly_ordered(ranks_of(op, input), op.used);
+}
+
+/// Nothing brings an input without a norm back to unit size.
+float input_magnitude(float magnitude, bool norm) {
+  return norm || magnitude == 0 ? magnitude : std::clamp(magnitude, 0.3F, 2.0F);
 }
 
 StockTrial make_route_trial(const RouteShape& shape) {
@@ -76,12 +106,13 @@ StockTrial make_route_trial(const RouteShape& shape) {
   Random random;
   const bool biased = shape.scores == RouteScores::sigmoid && !shape.ties;
   const RouteOp op{.input = residual_id,
-                   .norm = random.norm(shape.width),
+                   .norm = shape.norm ? std::optional(random.norm(shape.width)) : std::nullopt,
                    .router = shape.ties ? tying_router(random, shape.experts, shape.width)
                                         : random.matrix(f32, shape.experts, shape.width),
                    .bias = random.values(shape.bias ? shape.experts : 0),
                    .scores = shape.scores,
                    .choice_bias = random.values(biased ? shape.experts : 0, 0.2F),
+                   .groups = shape.groups,
                    .used = shape.used,
                    .sum_epsilon = shape.sum_epsilon,
                    .scale = shape.scale,
@@ -91,8 +122,8 @@ StockTrial make_route_trial(const RouteShape& shape) {
                    .output = route_id};
   std::vector<float> inputs;
   for (std::size_t attempt = 0; std::ssize(inputs) < std::int64_t{stock} * shape.width; ++attempt) {
-    const std::vector<float> input =
-        random.values(shape.width, magnitudes[attempt % magnitudes.size()]);
+    const std::vector<float> input = random.values(
+        shape.width, input_magnitude(magnitudes[attempt % magnitudes.size()], shape.norm));
     if (is_clear_choice(op, input)) {
       inputs.insert(inputs.end(), input.begin(), input.end());
     }
@@ -120,6 +151,8 @@ struct ExpertsShape {
   Nonlinearity nonlinearity = Nonlinearity::silu;
   bool clamped = false;
   bool stores = false;
+  bool gated = true;
+  bool norm = true;
   std::vector<int> row_counts;
 };
 
@@ -143,7 +176,7 @@ StockTrial make_experts_trial(const ExpertsShape& shape) {
   constexpr std::array magnitudes{1.0F, 0.01F, 30.0F, 0.5F};
   Random random;
   ExpertsOp op{.residual = residual_id,
-               .norm = random.norm(shape.width),
+               .norm = shape.norm ? std::optional(random.norm(shape.width)) : std::nullopt,
                .route = route_id,
                .gate = random.stack(shape.formats[0], shape.experts, shape.hidden, shape.width),
                .up = random.stack(shape.formats[1], shape.experts, shape.hidden, shape.width),
@@ -152,6 +185,10 @@ StockTrial make_experts_trial(const ExpertsShape& shape) {
                .up_bias = random.values(shape.biases ? shape.experts * shape.hidden : 0, 0.5F),
                .down_bias = random.values(shape.biases ? shape.experts * shape.width : 0, 0.5F),
                .nonlinearity = shape.nonlinearity};
+  if (!shape.gated) {
+    op.gate = {};
+    op.gate_bias.clear();
+  }
   if (shape.clamped) {
     // Low enough that many sums reach it.
     op.clamped = ClampedSwiglu{.limit = 1.25F, .slope = 1.702F};
@@ -169,7 +206,8 @@ StockTrial make_experts_trial(const ExpertsShape& shape) {
                    .row_counts = shape.row_counts};
   for (int row = 0; row < trial.stock; ++row) {
     append(trial.inputs[residual_id],
-           random.values(shape.width, magnitudes[row % magnitudes.size()]));
+           random.values(shape.width,
+                         input_magnitude(magnitudes[row % magnitudes.size()], shape.norm)));
     append(trial.inputs[route_id], random_route(random, shape));
   }
   trial.inputs.try_emplace(trial.output, trial.inputs[residual_id].size(), not_a_number);
@@ -207,6 +245,21 @@ void add_route_cases(std::vector<Case>& cases, Size size) {
   add("bias", {.width = 96, .experts = 32, .used = 4, .sum_epsilon = 0.0F, .bias = true});
   add("expert_scales",
       {.width = 64, .experts = 128, .used = 8, .sum_epsilon = 0.0F, .expert_scales = true});
+  add("sigmoid_22_of_512", {128, 512, 22, sigmoid, 1e-20F, false, 5});
+  add("no_norm", {.width = 320,
+                  .experts = 512,
+                  .used = 10,
+                  .sum_epsilon = 0.0F,
+                  .shared = true,
+                  .norm = false});
+  const auto add_grouped = [&](std::string name, RouteShape shape, RouteGroups groups) {
+    shape.groups = groups;
+    add(std::move(name), shape);
+  };
+  add_grouped("groups_4_of_8", {224, 256, 8, sigmoid, 1e-20F, false, 2.5F}, {8, 4});
+  add_grouped("groups_3_of_8_by_best", {96, 160, 6, softmax}, {8, 3, 1});
+  add_grouped("groups_1_of_3", {32, 15, 5, sigmoid}, {3, 1});
+  add_grouped("groups_ties", {64, 24, 5, sigmoid, 0.0F, false, 1, true}, {6, 2});
 }
 
 }  // namespace
@@ -241,7 +294,30 @@ void add_expert_cases(std::vector<Case>& cases, Size size) {
   };
   add_stored("stored_gelu", {256, 192, 16, 8, {q4_k, q4_k, q8_0}});
   add_stored("stored_gelu_float", {64, 32, 4, 2, {f32, f32, f32}, true});
+  const auto gateless = [](ExpertsShape shape) {
+    shape.nonlinearity = Nonlinearity::squared_relu;
+    shape.gated = false;
+    return shape;
+  };
+  const auto unnormalised = [](ExpertsShape shape) {
+    shape.norm = false;
+    shape.stores = true;
+    return shape;
+  };
+  add("gateless", gateless({288, 160, 8, 3, {q5_0, q5_0, q8_0}, true}), usual);
+  add("gateless_float_biases", gateless({64, 96, 4, 2, {f16, f16, f32}, false, true, true}), usual);
+  add("gateless_22_of_512", unnormalised(gateless({64, 96, 512, 22, {q8_0, q8_0, q8_0}})), usual);
+  add("no_norm_10_of_512", unnormalised({256, 64, 512, 10, {q4_k, q4_k, q8_0}, true}), usual);
+  add("no_norm",
+      {.width = 96,
+       .hidden = 64,
+       .experts = 6,
+       .used = 2,
+       .formats = {q8_0, q8_0, q8_0},
+       .norm = false},
+      usual);
   if (size == Size::full) {
+    add("gateless_1856", gateless({2688, 1856, 8, 6, {q5_0, q5_0, q8_0}, true}), {1, 3, 33});
     add("hidden_512", {512, 512, 16, 8, {q4_k, q4_k, q6_k}, true}, {1, 2, 9, 130});
     add("hidden_1792", {2048, 1792, 6, 4, {q8_0, q8_0, q8_0}}, {1, 3, 33});
     // A token's hidden rows are more than the 64 KiB of shared memory that some GPUs give a block.

@@ -184,6 +184,10 @@ class LinearTrial {
               0x1p-11F * first * second;
         }
         const float value = trial_.expected.values[row * width + column];
+        if (op.nonlinearity == Nonlinearity::squared_relu) {
+          // Its slope is twice its argument, as far as that may itself be off.
+          deviation *= 2 * (std::sqrt(value) + 3 * deviation);
+        }
         trial_.expected.noise.push_back(deviation + 0x1p-20F * std::abs(value));
       }
     }
@@ -247,6 +251,9 @@ void add_linear_cases(std::vector<Case>& cases, Size size) {
   add_case("activate_erf", {384, {{q8_0, 131, true}}, activate, false, gelu_erf});
   add_case("activate_erf_float", {96, {{f16, 64, true}}, activate, false, gelu_erf});
   add_case("activate_silu", {256, {{q4_k, 48}}, activate, true});
+  constexpr Nonlinearity squared_relu = Nonlinearity::squared_relu;
+  add_case("activate_squared_relu", {288, {{q5_0, 116}}, activate, true, squared_relu});
+  add_case("activate_squared_relu_float", {96, {{f16, 70, true}}, activate, true, squared_relu});
   add_case("gate_erf", {64, {{q4_0, 40}, {q4_0, 40}}, gate, true, gelu_erf});
   for (const WeightFormat format : {q8_0, f32}) {
     add_case(fmt::format("factors_{}", format_info(format).name), {.width = 96,

@@ -51,6 +51,9 @@ class ModelTrial {
   }
 
   void check(const Variant& variant) const {
+    if (variant.leaves_to_cpu(program_)) {
+      return;
+    }
     const auto stage = variant.compile(program_, options_);
     const Transcript first = play(*stage);
     expect_near_reference("", first);
@@ -271,6 +274,16 @@ void add_model_cases(std::vector<Case>& cases, Size size) {
                       .hybrid = true,
                       .carries = true,
                       .recalls = true});
+  add("latent_Q4_K_M",
+      {.width = 256, .common = q4_k, .precise = q6_k, .hybrid = true, .layers = Layers::latent});
+  add("state_space_Q8_0", {.width = 192,
+                           .common = q8_0,
+                           .precise = q8_0,
+                           .threads = 3,
+                           .hybrid = true,
+                           .layers = Layers::state_space});
+  add("streams_F16", {.width = 128, .hybrid = true, .layers = Layers::streams});
+  add("ngrams_F16", {.width = 128, .hybrid = true, .ngrams = true});
 }
 
 }  // namespace kamerton::conformance

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 namespace kamerton::conformance {
 namespace {
@@ -67,9 +68,8 @@ Program make_dense_model(const ModelShape& shape, Random& random) {
   return program;
 }
 
-/// A layer of each recurrent kind, then gated attention, with experts and a norm after a block.
-/// Rounding cannot change which experts run: one layer uses all, and a large bias picks the
-/// other's.
+/// Some Layers, and then gated attention with experts. Rounding cannot change which experts run: a
+/// layer uses all, or a large bias picks them.
 class HybridBuilder {
  public:
   HybridBuilder(const ModelShape& shape, Random& random)
@@ -77,8 +77,19 @@ class HybridBuilder {
     activation(width_);
     add(EmbedOp{.table = random.matrix(shape.common, model_vocabulary, width_),
                 .scale = std::sqrt(static_cast<float>(width_))});
-    add_delta_layer();
-    add_conv_layer();
+    if (shape.ngrams) {
+      add_ngram_layer();
+    }
+    if (shape.layers == Layers::latent) {
+      add_latent_layer();
+    } else if (shape.layers == Layers::state_space) {
+      add_state_space_layer();
+    } else if (shape.layers == Layers::streams) {
+      add_streams_layer();
+    } else {
+      add_delta_layer();
+      add_conv_layer();
+    }
     if (shape.borrows) {
       add_borrowing_layer(head_width, 200);
       add_borrowing_layer(512, 0);
@@ -118,6 +129,123 @@ class HybridBuilder {
       add_carry(result);
     }
     end_layer();
+  }
+
+  void add_ngram_layer() {
+    NgramOp op = random_.ngram(q8_0, 64, 3);
+    op.output = activation(4 * 64);
+    add(op);
+    const ActivationId projected_rows = activation(width_);
+    contract(op.output, Epilogue::store, projected_rows);
+    add(SiluConvOp{.input = {projected_rows},
+                   .conv = random_.conv(width_, 4),
+                   .dilation = 3,
+                   .accumulates = true,
+                   .output = residual});
+    end_layer();
+  }
+
+  void add_latent_layer() {
+    const int heads = shape_.published ? 20 : 4;
+    const int rank = shape_.published ? 512 : 256;
+    const int plain_width = shape_.published ? 192 : 32;
+    const int value_width = shape_.published ? 256 : 64;
+    const LatentAttentionOp op{.queries = project({heads * (plain_width + 64)}),
+                               .latents = project({rank + 64}),
+                               .norm = random_.norm(rank),
+                               .rope = make_rope(RopePairing::adjacent, 32),
+                               .key_up = random_.stack(q8_0, heads, rank, plain_width),
+                               .value_up = random_.stack(shape_.common, heads, value_width, rank),
+                               .scale = 0.07F,
+                               .output = activation(heads * value_width)};
+    add(op);
+    contract(op.output, Epilogue::add, residual);
+    // The group of the largest bias loses to one with two large ones.
+    auto [route, experts] = make_experts(6, {0, 5, 0, 4, 4, 0}, true);
+    route.groups = {.count = 2, .used = 1};
+    add(route);
+    add(experts);
+    end_layer();
+  }
+
+  void add_state_space_layer() {
+    add_scan(shape_.published ? ScanShape{16, 64, 8, 128} : ScanShape{8, 32, 2, 32});
+    auto [route, experts] = make_experts(3, {}, true);
+    experts.gate = {};
+    experts.nonlinearity = Nonlinearity::squared_relu;
+    add(route);
+    add(experts);
+    add_scan({256, 1, 1, 16, true});
+    end_layer();
+  }
+
+  void add_scan(const ScanShape& shape) {
+    const int inner = shape.heads * shape.head_width;
+    const int channels = inner + 2 * shape.groups * shape.state_width;
+    const ActivationId input = project({inner, channels, shape.heads});
+    const SiluConvOp conv{.input = {input, inner},
+                          .conv = random_.conv(channels, 4),
+                          .bias = random_.values(channels, 0.2F),
+                          .output = activation(channels)};
+    add(conv);
+    ScanOp op = random_.scan(shape);
+    op.gates = {input};
+    op.steps = {input, inner + channels};
+    op.values = {conv.output};
+    op.selections = {conv.output, inner};
+    op.output = activation(inner);
+    add(op);
+    RmsNorm norm = random_.norm(inner);
+    norm.epsilon = 1;
+    add(NormOp{.input = op.output, .norm = norm, .output = op.output, .stretches = shape.groups});
+    contract(op.output, Epilogue::add, residual);
+  }
+
+  void add_streams_layer() {
+    constexpr int count = 3;
+    const ActivationId streams = activation(count * width_);
+    add(SpreadOp{.input = residual, .streams = count, .output = streams});
+    const ActivationId result = activation(width_);
+    contract(add_indexed_attention(), Epilogue::store, result);
+    const Tensor weights = random_.matrix(f32, count, count * width_);
+    const ActivationId normal = activation(count * width_);
+    add(NormOp{.input = streams,
+               .norm = random_.norm(count * width_),
+               .output = normal,
+               .stretches = count});
+    add(SpreadOp{result, count, LearnedShares{normal, weights.to_floats()}, true, streams});
+    add(SpreadOp{result, count, MatchedShares{normal, streams}, false, activation(count * width_)});
+    const ActivationId gates = std::get<SpreadOp>(program.ops.back()).output;
+    add(MixOp{streams, gates, count, result});
+    add(HadamardOp{.input = result, .norm = random_.norm(width_), .block = 64, .output = residual});
+    const auto [route, experts] = make_experts(3, {}, false, /*normalizes=*/false);
+    add(route);
+    add(experts);
+    end_layer();
+  }
+
+  /// Returns its output.
+  ActivationId add_indexed_attention() {
+    const IndexOp index{.input = project({4 * 128, 128}),
+                        .heads = 4,
+                        .query_norm = random_.norm(128),
+                        .key_norm = random_.norm(128),
+                        .rope = make_rope(RopePairing::halves, 32),
+                        .span_tokens = 4,
+                        .budget = shape_.span_budget,
+                        .output = activation(shape_.span_budget)};
+    add(index);
+    AttentionOp op{.heads = {.queries = shape_.published ? 24 : 4,
+                             .kv = 2,
+                             .width = shape_.published ? 256 : head_width,
+                             .rope = index.rope,
+                             .scale = 0.1F,
+                             .gated = true},
+                   .mask = IndexedMask{index.output, index.span_tokens}};
+    op.input = project({static_cast<int>(op.input_width())});
+    op.output = activation(op.heads.queries * op.heads.width);
+    add(op);
+    return op.output;
   }
 
   void add_carry(std::optional<ActivationId> input) {
@@ -165,8 +293,16 @@ class HybridBuilder {
   }
 
   void add_experts(int count, const std::vector<float>& choice_bias, bool shared) {
+    const auto [route, experts] = make_experts(count, choice_bias, shared);
+    add(route);
+    add(experts);
+  }
+
+  /// It adds only the ops of any shared expert.
+  std::pair<RouteOp, ExpertsOp> make_experts(int count, const std::vector<float>& choice_bias,
+                                             bool shared, bool normalizes = true) {
     const int used = choice_bias.empty() ? count : 2;
-    const RouteOp route{.norm = random_.norm(width_),
+    const RouteOp route{.norm = normalizes ? std::optional(random_.norm(width_)) : std::nullopt,
                         .router = random_.matrix(f32, count, width_),
                         .scores = choice_bias.empty() ? RouteScores::softmax : RouteScores::sigmoid,
                         .choice_bias = choice_bias,
@@ -183,8 +319,7 @@ class HybridBuilder {
       op.shared = activation(width_);
       contract(project({width_, width_}, Epilogue::gate), Epilogue::store, *op.shared);
     }
-    add(route);
-    add(op);
+    return {route, op};
   }
 
   ActivationId project(const std::vector<int>& parts, Epilogue epilogue = Epilogue::store) {

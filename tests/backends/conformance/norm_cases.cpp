@@ -21,11 +21,10 @@ struct NormShape {
 StockTrial make_norm_trial(const NormShape& shape) {
   constexpr std::array magnitudes{1.0F, 0.01F, 0.0F, 3000.0F};
   Random random;
-  const int length = shape.width / shape.stretches;
   const NormOp op{.input = 0,
-                  .norm = random.norm(length),
+                  .norm = random.norm(shape.width),
                   .centered = shape.centered,
-                  .bias = random.values(shape.bias ? length : 0, 0.5F),
+                  .bias = random.values(shape.bias ? shape.width : 0, 0.5F),
                   .accumulates = shape.target == Target::accumulated,
                   .kept = shape.kept,
                   .output = shape.target == Target::in_place ? 0 : 1,
@@ -63,6 +62,9 @@ void add_norm_cases(std::vector<Case>& cases, Size size) {
   add("layer_accumulated", {96, Target::accumulated, true, true});
   add("rms_kept", {.width = 704, .target = Target::accumulated, .kept = 0.3F});
   add("rms_stretches", {.width = 5 * 256, .target = Target::accumulated, .stretches = 5});
+  add("rms_stretches_stored", {.width = size == Size::full ? 4 * 2560 : 4 * 160, .stretches = 4});
+  add("rms_stretches_in_place", {.width = 8 * 512, .target = Target::in_place, .stretches = 8});
+  add("layer_stretches", {.width = 3 * 37, .centered = true, .bias = true, .stretches = 3});
 }
 
 }  // namespace kamerton::conformance

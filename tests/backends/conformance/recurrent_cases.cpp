@@ -5,180 +5,72 @@
 #include <cmath>
 #include <future>
 
-#include "backends/conformance/compare.h"
-#include "backends/conformance/sequences.h"
-#include "backends/conformance/suite.h"
+#include "backends/conformance/recurrent_trial.h"
 
 namespace kamerton::conformance {
 namespace {
 
 constexpr ActivationId input_id = 0;
 constexpr ActivationId output_id = 1;
-constexpr StateId spare_state = 0;
 /// The chunked delta rule may multiply 16-bit floats, several in a row, with sums in floats.
 constexpr float delta_noise = 0x1p-7F;
 constexpr float float_noise = 0x1p-21F;
 
-struct RecurrentShape {
-  int taps = 0;
-  int channels = 0;  ///< Of a ShortConv op, or 0 for DeltaNet.
-  DeltaShape delta;
-  Traffic traffic;
-  std::vector<int> snapshot_rows;  ///< Each step takes a snapshot after those that it has.
+std::vector<float> history_noise(std::span<const float> state) {
+  return relative_noise(state, static_cast<int>(state.size()), float_noise);
+}
+
+RecurrentSubject short_conv(int channels, int taps, Random& random) {
+  return {{{{"input", 3 * channels}, {"output", channels}},
+           {ShortConvOp{input_id, random.conv(channels, taps), output_id}}},
+          [=](std::span<const float> output, const Inputs& /*inputs*/) {
+            return relative_noise(output, channels, 4 * float_noise);
+          },
+          history_noise};
+}
+
+struct DeltaOptions {
+  int taps = 4;
   bool adjacent_values = false;
+  bool sigmoid_gates = false;
 };
 
-Program make_program(Random& random, const RecurrentShape& shape) {
-  if (shape.channels > 0) {
-    return {{{"input", 3 * shape.channels}, {"output", shape.channels}},
-            {ShortConvOp{input_id, random.conv(shape.channels, shape.taps), output_id}}};
-  }
-  DeltaNetOp op = random.delta_net(shape.delta, shape.taps);
+RecurrentSubject delta_net(const DeltaShape& shape, DeltaOptions options, Random& random) {
+  DeltaNetOp op = random.delta_net(shape, options.taps);
   op.input = input_id;
   op.output = output_id;
-  op.adjacent_values = shape.adjacent_values;
-  return {{{"input", shape.delta.input_width()}, {"output", op.value_heads * op.value_width}},
-          {op}};
-}
-
-std::vector<float> exported(Stage& stage, StateId state, std::size_t floats) {
-  std::vector<float> values(floats);
-  stage.export_slot({CacheGroup::recurrent, state}, std::as_writable_bytes(std::span(values)));
-  return values;
-}
-
-/// One recurrent op over several steps. Checks each step's output, then every state.
-class RecurrentTrial {
- public:
-  explicit RecurrentTrial(const RecurrentShape& shape)
-      : program_(make_program(random_, shape)),
-        delta_(std::get_if<DeltaNetOp>(&program_.ops.front())),
-        schedule_(random_, shape.traffic.histories, shape.traffic.steps),
-        state_floats_(CacheLayout(program_, {}).slot_bytes(CacheGroup::recurrent) / sizeof(float)),
-        limits_(schedule_.limits()) {
-    for (const int row : shape.snapshot_rows) {
-      snapshots_.push_back({row, limits_.states++});
+  op.adjacent_values = options.adjacent_values;
+  op.sigmoid_gates = options.sigmoid_gates;
+  const int columns = op.value_heads * op.value_width;
+  const auto output_noise = [=](std::span<const float> output, const Inputs& inputs) {
+    std::vector<float> noise = relative_noise(output, columns, 4 * float_noise);
+    for (std::size_t index = 0; index < noise.size(); ++index) {
+      // The norm leaves a head at about unit size, and the gate then scales its error.
+      const float gate = inputs.at(
+          input_id)[index / columns * shape.input_width() + op.conv.channels() + index % columns];
+      noise[index] += delta_noise * (op.sigmoid_gates ? 1 : std::abs(gate)) / (1 + std::exp(-gate));
     }
-    for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
-      first_states_.push_back(schedule_.history(sequence) > 0
-                                  ? random_.values(state_floats_, 0.2F)
-                                  : std::vector(state_floats_, not_a_number));
-    }
-    const std::unique_ptr<Stage> stage = start(reference_variant());
-    for (int step = 0; step < schedule_.steps(); ++step) {
-      inputs_.emplace_back();
-      for (int row = 0; row < schedule_.batch(step).rows(); ++row) {
-        append(inputs_[step], make_row());
-      }
-      outputs_.push_back(with_output_noise(run_step(*stage, step), inputs_[step]));
-      for (const Snapshot& snapshot : batch(step).snapshots) {
-        taken_.push_back(with_state_noise(exported(*stage, snapshot.state, state_floats_)));
-      }
-    }
-    for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
-      last_states_.push_back(
-          with_state_noise(exported(*stage, schedule_.state(sequence), state_floats_)));
-    }
-  }
-
-  void check(const Variant& variant) const {
-    const std::unique_ptr<Stage> stage = start(variant);
-    const std::vector<float> spare = exported(*stage, spare_state, state_floats_);
-    auto expected = taken_.begin();
-    for (int step = 0; step < schedule_.steps(); ++step) {
-      expect_close(schedule_.describe(step), run_step(*stage, step), outputs_[step]);
-      for (const auto& [row, state] : batch(step).snapshots) {
-        expect_close(fmt::format("snapshot after row {} of {}", row, schedule_.describe(step)),
-                     exported(*stage, state, state_floats_), *expected++);
-      }
-    }
-    for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
-      expect_close(fmt::format("state of sequence {}", sequence),
-                   exported(*stage, schedule_.state(sequence), state_floats_),
-                   last_states_[sequence]);
-    }
-    expect_equal("an unused state", exported(*stage, spare_state, state_floats_), spare,
-                 width(output_id));
-  }
-
- private:
-  [[nodiscard]] int width(ActivationId id) const { return program_.activations[id].width; }
-
-  /// A query leans towards its key, as in real models, so that what it recalls rarely cancels.
-  std::vector<float> make_row() {
-    std::vector<float> row = random_.values(width(input_id));
-    const int keys = delta_ != nullptr ? delta_->key_heads * delta_->key_width : 0;
+    return noise;
+  };
+  const auto state_noise = [=](std::span<const float> state) {
+    std::vector<float> noise = history_noise(state);
+    const int matrix = shape.key_width * shape.value_width;
+    const std::size_t count = static_cast<std::size_t>(shape.value_heads) * matrix;
+    std::ranges::copy(relative_noise(state.last(count), matrix, 1.5F * delta_noise),
+                      std::span(noise).last(count).begin());
+    return noise;
+  };
+  // A query leans towards its key, as in real models, so that what it recalls rarely cancels.
+  const auto lean = [keys = shape.key_heads * shape.key_width](std::span<float> row) {
     for (int i = 0; i < keys; ++i) {
       row[i] = 0.6F * row[i] + 0.8F * row[keys + i];
     }
-    return row;
-  }
-
-  [[nodiscard]] Expected with_output_noise(const std::vector<float>& values,
-                                           std::span<const float> inputs) const {
-    const std::size_t columns = width(output_id);
-    Expected expected{width(output_id), values,
-                      relative_noise(values, width(output_id), 4 * float_noise)};
-    for (std::size_t index = 0; delta_ != nullptr && index < values.size(); ++index) {
-      // The norm leaves a head at about unit size, and the gate then scales its error.
-      const float gate =
-          inputs[index / columns * width(input_id) + delta_->conv.channels() + index % columns];
-      expected.noise[index] += delta_noise * std::abs(gate / (1 + std::exp(-gate)));
-    }
-    return expected;
-  }
-
-  [[nodiscard]] Expected with_state_noise(const std::vector<float>& values) const {
-    Expected expected{delta_ != nullptr ? delta_->value_width : width(output_id), values,
-                      relative_noise(values, static_cast<int>(values.size()), float_noise)};
-    if (delta_ != nullptr) {
-      const int matrix = delta_->key_width * delta_->value_width;
-      const std::size_t count = static_cast<std::size_t>(delta_->value_heads) * matrix;
-      std::ranges::copy(relative_noise(std::span(values).last(count), matrix, 1.5F * delta_noise),
-                        std::span(expected.noise).last(count).begin());
-    }
-    return expected;
-  }
-
-  /// A stage that holds the first states, half of them by way of a copy.
-  [[nodiscard]] std::unique_ptr<Stage> start(const Variant& variant) const {
-    std::unique_ptr<Stage> stage = variant.compile(program_, {limits_});
-    for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
-      const auto bytes = std::as_bytes(std::span(first_states_[sequence]));
-      stage->import_slot(
-          {CacheGroup::recurrent, sequence % 2 == 0 ? spare_state : schedule_.state(sequence)},
-          bytes);
-      if (sequence % 2 == 0) {
-        stage->copy_slot(CacheGroup::recurrent, {spare_state, schedule_.state(sequence)});
-      }
-    }
-    return stage;
-  }
-
-  [[nodiscard]] Batch batch(int step) const {
-    Batch whole = schedule_.batch(step);
-    whole.snapshots = {snapshots_.begin(),
-                       std::ranges::lower_bound(snapshots_, whole.rows(), {}, &Snapshot::row)};
-    return whole;
-  }
-
-  std::vector<float> run_step(Stage& stage, int step) const {
-    return run_mixer(stage, program_, batch(step), inputs_[step]);
-  }
-
-  Random random_;
-  Program program_;
-  const DeltaNetOp* delta_;
-  Schedule schedule_;
-  std::size_t state_floats_;
-  StageLimits limits_;
-  std::vector<Snapshot> snapshots_;
-  std::vector<std::vector<float>> first_states_;
-  std::vector<std::vector<float>> inputs_;
-  std::vector<Expected> outputs_;
-  std::vector<Expected> taken_;  ///< By step, and then by snapshot.
-  std::vector<Expected> last_states_;
-};
+  };
+  return {{{{"input", shape.input_width()}, {"output", columns}}, {op}},
+          output_noise,
+          state_noise,
+          lean};
+}
 
 /// Whole sequences that lie side by side in a batch, on states that are NaN.
 class CenteredTrial {
@@ -252,7 +144,7 @@ void check_state_slots(const Variant& variant) {
 /// Another thread exports and imports one state while steps advance a second.
 void check_transfers_beside_steps(const Variant& variant) {
   Random random;
-  const Program program = make_program(random, {.taps = 4, .delta = {1, 128, 2, 128}});
+  const Program program = delta_net({1, 128, 2, 128}, {}, random).program;
   StageOptions options = options_for_rows(1);
   options.limits.states = 2;
   const auto stage = variant.compile(program, options);
@@ -279,35 +171,15 @@ void check_transfers_beside_steps(const Variant& variant) {
   expect_equal("a state moved beside steps", other.get(), state, 128);
 }
 
-/// Token by token, in pieces shorter than the convolution, around chunk edges, and batched.
-Traffic ragged_traffic(Size size) {
-  Traffic traffic{{0, 70, 0, 1, 0},
-                  {{{0, 1}},
-                   {{0, 1}},
-                   {{1, 1}},
-                   {{0, 1}},
-                   {{2, 2}},
-                   {{2, 65}},
-                   decode_step(5),
-                   {{3, 1}, {0, 17}, {4, 1}, {2, 3}, {1, 2}},
-                   {{4, 1}, {1, 1}},
-                   {{0, 1}}}};
-  if (size == Size::full) {
-    traffic.steps.insert(traffic.steps.end(),
-                         {{{3, 63}}, {{4, 64}, {1, 130}, {0, 1}}, decode_step(5)});
-  }
-  return traffic;
-}
-
 }  // namespace
 
 void add_recurrent_cases(std::vector<Case>& cases, Size size) {
   const Traffic ragged = ragged_traffic(size);
   const Traffic crowded = crowded_traffic(size == Size::full ? 65 : 18);
-  const Traffic lengthy{{0}, {{{0, size == Size::full ? 600 : 130}}, {{0, 1}}, {{0, 128}}}};
+  const Traffic lengthy = lengthy_traffic(size);
   const auto add_conv = [&](std::string name, int channels, int taps, const Traffic& traffic) {
-    cases.push_back(make_case<RecurrentTrial>("ShortConv", std::move(name),
-                                              RecurrentShape{taps, channels, {}, traffic}));
+    cases.push_back(make_recurrent_case("ShortConv", std::move(name),
+                                        {std::bind_front(short_conv, channels, taps), traffic}));
   };
   add_conv("taps_2", 16, 2, ragged);
   add_conv("taps_3", size == Size::full ? 2048 : 256, 3, ragged);
@@ -322,15 +194,15 @@ void add_recurrent_cases(std::vector<Case>& cases, Size size) {
       make_case<CenteredTrial>("ShortConv", "centered_wide", size == Size::full ? 1024 : 288));
 
   const auto add_delta = [&](std::string_view kind, const Traffic& traffic, DeltaShape shape,
-                             int taps = 4) {
+                             DeltaOptions options = {}) {
     std::string name = fmt::format("{}_k{}x{}_v{}x{}", kind, shape.key_heads, shape.key_width,
                                    shape.value_heads, shape.value_width);
-    cases.push_back(make_case<RecurrentTrial>("DeltaNet", std::move(name),
-                                              RecurrentShape{taps, 0, shape, traffic}));
+    cases.push_back(make_recurrent_case("DeltaNet", std::move(name),
+                                        {std::bind_front(delta_net, shape, options), traffic}));
   };
   add_delta("ragged", ragged, {2, 16, 6, 16});
-  add_delta("ragged", ragged, {3, 32, 3, 32}, 2);
-  add_delta("ragged", ragged, {2, 32, 4, 64}, 3);
+  add_delta("ragged", ragged, {3, 32, 3, 32}, {.taps = 2});
+  add_delta("ragged", ragged, {2, 32, 4, 64}, {.taps = 3});
   add_delta("ragged", ragged, {1, 64, 3, 16});
   add_delta("ragged", ragged, {2, 128, 4, 128});
   add_delta("strong_decay", ragged, {1, 128, 2, 128, 4, 60});
@@ -340,20 +212,15 @@ void add_recurrent_cases(std::vector<Case>& cases, Size size) {
   if (size == Size::full) {
     add_delta("wide", {{9, 0}, {{{0, 1}}, {{1, 70}}, decode_step(2)}}, {16, 128, 32, 128});
   }
-  // After a lone row, after neighbouring rows, within a chunk, and at a segment's end.
-  const Traffic mixed{{5, 0, 70},
-                      {{{0, 1}, {1, 140}, {2, 20}}, decode_step(3), {{2, 3}, {0, 1}, {1, 30}}}};
-  const std::vector rows{0, 1, 2, 20, 90, 140, 150};
-  cases.push_back(
-      make_case<RecurrentTrial>("ShortConv", "snapshots", RecurrentShape{4, 100, {}, mixed, rows}));
+  cases.push_back(make_recurrent_case("ShortConv", "snapshots",
+                                      with_snapshots(std::bind_front(short_conv, 100, 4))));
   for (const int width : {16, 128}) {
     cases.push_back(
-        make_case<RecurrentTrial>("DeltaNet", fmt::format("snapshots_w{}", width),
-                                  RecurrentShape{4, 0, {1, width, 2, width}, mixed, rows}));
-    cases.push_back(make_case<RecurrentTrial>(
-        "DeltaNet", fmt::format("adjacent_values_w{}", width),
-        RecurrentShape{
-            .taps = 4, .delta = {2, width, 6, width}, .traffic = ragged, .adjacent_values = true}));
+        make_recurrent_case("DeltaNet", fmt::format("snapshots_w{}", width),
+                            with_snapshots(std::bind_front(
+                                delta_net, DeltaShape{1, width, 2, width}, DeltaOptions()))));
+    add_delta("adjacent_values", ragged, {2, width, 6, width}, {.adjacent_values = true});
+    add_delta("sigmoid_gates", ragged, {1, width, 2, width}, {.sigmoid_gates = true});
   }
   cases.push_back({"States", "slots", [] { return check_state_slots; }});
   cases.push_back({"States", "beside_steps", [] { return check_transfers_beside_steps; }});

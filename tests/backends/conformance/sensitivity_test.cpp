@@ -157,11 +157,21 @@ bool swap_norms(AttentionOp& op) {
   return op.heads.query_norm.has_value();
 }
 
+bool drop_offset(AttentionOp& op) {
+  return std::exchange(op.heads.rope.offset, 0) != 0;
+}
+
+bool drop_spans(AttentionOp& op) {
+  return op.indexed() != nullptr && std::exchange(op.mask, CausalMask{}).index() != 0;
+}
+
 TEST(Sensitivity, Attention) {
   expect_caught("Attention", {fault<AttentionOp>("the scale", change_scale),
                               fault<AttentionOp>("a frequency", change_one_frequency),
                               fault<AttentionOp>("the magnitude", drop_magnitude),
                               fault<AttentionOp>("swapped norms", swap_norms),
+                              fault<AttentionOp>("the offset", drop_offset),
+                              fault<AttentionOp>("the spans", drop_spans),
                               fault<AttentionOp>("a wider window",
                                                  [](AttentionOp& op) {
                                                    if (op.window() > 0) {
@@ -198,6 +208,8 @@ TEST(Sensitivity, Norm) {
   expect_caught(
       "Norm",
       {scaled<NormOp>("epsilon", 1.1F, [](NormOp& op) -> float& { return op.norm.epsilon; }),
+       fault<NormOp>("the stretches",
+                     [](NormOp& op) { return std::exchange(op.stretches, 1) > 1; }),
        fault<NormOp>("the mean", [](NormOp& op) { return std::exchange(op.centered, false); })});
 }
 
@@ -205,6 +217,13 @@ TEST(Sensitivity, Route) {
   expect_caught(
       "Route",
       {scaled<RouteOp>("the scale", 1.001F, [](RouteOp& op) -> float& { return op.scale; }),
+       fault<RouteOp>("the groups",
+                      [](RouteOp& op) { return std::exchange(op.groups, {}).count > 1; }),
+       fault<RouteOp>("a group's score",
+                      [](RouteOp& op) {
+                        op.groups.summed = 3 - op.groups.summed;
+                        return op.groups.count > 1;
+                      }),
        fault<RouteOp>("the bias",
                       [](RouteOp& op) { return !std::exchange(op.choice_bias, {}).empty(); })});
 }
@@ -212,7 +231,14 @@ TEST(Sensitivity, Route) {
 TEST(Sensitivity, Experts) {
   expect_caught(
       "Experts",
-      {scaled<ExpertsOp>("epsilon", 2, [](ExpertsOp& op) -> float& { return op.norm->epsilon; }),
+      {fault<ExpertsOp>("epsilon",
+                        [](ExpertsOp& op) { return op.norm && (op.norm->epsilon *= 2) > 0; }),
+       fault<ExpertsOp>("the square",
+                        [](ExpertsOp& op) {
+                          return std::exchange(op.nonlinearity,
+                                               op.gated() ? op.nonlinearity : Nonlinearity::gelu) ==
+                                 Nonlinearity::squared_relu;
+                        }),
        fault<ExpertsOp>("a hidden column",
                         [](ExpertsOp& op) {
                           return op.down.columns() < 100 && edit_weights(op.down, drop_last_column);
@@ -237,10 +263,108 @@ TEST(Sensitivity, DeltaNet) {
                           [](DeltaNetOp& op) -> float& { return op.conv.weights.back(); }),
        scaled<DeltaNetOp>("the keys' epsilon", 3,
                           [](DeltaNetOp& op) -> float& { return op.l2_epsilon; }),
+       fault<DeltaNetOp>("the gates",
+                         [](DeltaNetOp& op) { return std::exchange(op.sigmoid_gates, false); }),
        fault<DeltaNetOp>("the decay", [](DeltaNetOp& op) {
          op.decay_rate.front() -= 0.02F;
          return op.decay_rate.front() > -1;
        })});
+}
+
+TEST(Sensitivity, LatentAttention) {
+  using Latent = LatentAttentionOp;
+  expect_caught(
+      "LatentAttention",
+      {scaled<Latent>("the scale", 1.1F, [](Latent& op) -> float& { return op.scale; }),
+       scaled<Latent>("a frequency", 1.02F,
+                      [](Latent& op) -> float& { return op.rope.frequencies[2]; }),
+       scaled<Latent>("a norm's weight", 1.2F,
+                      [](Latent& op) -> float& { return op.norm.weight.back(); }),
+       fault<Latent>("the growth",
+                     [](Latent& op) { return std::exchange(op.growth.rate, 0) != 0; }),
+       fault<Latent>("a column of the keys",
+                     [](Latent& op) { return edit_weights(op.key_up, drop_last_column); }),
+       fault<Latent>("a row of the values",
+                     [](Latent& op) { return edit_weights(op.value_up, drop_last_row); })});
+}
+
+TEST(Sensitivity, Index) {
+  expect_caught("Index",
+                {scaled<IndexOp>("a frequency", 1.02F,
+                                 [](IndexOp& op) -> float& { return op.rope.frequencies[2]; }),
+                 scaled<IndexOp>("a key's weight", 1.2F,
+                                 [](IndexOp& op) -> float& { return op.key_norm.weight.back(); }),
+                 scaled<IndexOp>("a query's weight", -1,
+                                 [](IndexOp& op) -> float& { return op.query_norm.weight.back(); }),
+                 fault<IndexOp>("shorter spans", [](IndexOp& op) {
+                   return op.span_tokens > 1 && (op.span_tokens /= 2) > 0;
+                 })});
+}
+
+TEST(Sensitivity, SiluConv) {
+  expect_caught(
+      "SiluConv",
+      {scaled<SiluConvOp>("a tap", 1.01F,
+                          [](SiluConvOp& op) -> float& { return op.conv.weights.front(); }),
+       fault<SiluConvOp>("the bias",
+                         [](SiluConvOp& op) { return !std::exchange(op.bias, {}).empty(); }),
+       fault<SiluConvOp>("the columns",
+                         [](SiluConvOp& op) { return std::exchange(op.input.first, 0) > 0; })});
+}
+
+TEST(Sensitivity, Scan) {
+  expect_caught("Scan", {scaled<ScanOp>("a time bias", 1.1F,
+                                        [](ScanOp& op) -> float& { return op.time_bias.front(); }),
+                         fault<ScanOp>("a skip weight",
+                                       [](ScanOp& op) {
+                                         op.skip.back() += 0.5F;
+                                         return true;
+                                       }),
+                         fault<ScanOp>("the decay", [](ScanOp& op) {
+                           op.decay_rate.front() = op.decay_rate.front() * 1.2F - 0.01F;
+                           return true;
+                         })});
+}
+
+TEST(Sensitivity, Ngram) {
+  expect_caught("Ngram",
+                {fault<NgramOp>("the separator", [](NgramOp& op) { return ++op.separator > 0; }),
+                 fault<NgramOp>("a multiplier's high bit", [](NgramOp& op) {
+                   op.multipliers.back() ^= std::uint64_t{1} << 63U;
+                   return true;
+                 })});
+}
+
+TEST(Sensitivity, Hadamard) {
+  expect_caught(
+      "Hadamard",
+      {fault<HadamardOp>("smaller blocks",
+                         [](HadamardOp& op) { return op.block > 1 && (op.block /= 2) > 0; }),
+       fault<HadamardOp>("epsilon",
+                         [](HadamardOp& op) { return op.norm && (op.norm->epsilon *= 1.1F) > 0; }),
+       fault<HadamardOp>(
+           "a factor",
+           [](HadamardOp& op) { return !op.before.empty() && (op.before.back() += 0.01F) != 0; }),
+       fault<HadamardOp>("the sources",
+                         [](HadamardOp& op) { return !std::exchange(op.sources, {}).empty(); })});
+}
+
+TEST(Sensitivity, Streams) {
+  expect_caught("Mix", {fault<MixOp>("swapped inputs", [](MixOp& op) {
+                  std::swap(op.input, op.gates);
+                  return true;
+                })});
+  expect_caught(
+      "Spread",
+      {fault<SpreadOp>("a weight",
+                       [](SpreadOp& op) {
+                         auto* learned = std::get_if<LearnedShares>(&op.shares);
+                         return learned != nullptr && (learned->weights.back() += 0.01F) != 0;
+                       }),
+       fault<SpreadOp>("the shares",
+                       [](SpreadOp& op) { return std::exchange(op.shares, {}).index() > 0; }),
+       fault<SpreadOp>("the sum",
+                       [](SpreadOp& op) { return std::exchange(op.accumulates, false); })});
 }
 
 /// Scales the first product that adds to the residual, if its weights have that format.

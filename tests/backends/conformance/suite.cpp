@@ -17,6 +17,14 @@ bool Variant::sums_in_halves() const {
   });
 }
 
+bool Variant::leaves_to_cpu(const Program& program) const {
+  return device->info().kind == DeviceKind::gpu &&
+         std::ranges::any_of(program.ops, [&](const Op& op) {
+           return traits_of(op).tensor_use == TensorUse::unloaded &&
+                  device->why_unsupported(program, op);
+         });
+}
+
 std::unique_ptr<Stage> Variant::compile(const Program& program, StageOptions options) const {
   return compile(program, program.all(), std::move(options));
 }
@@ -41,10 +49,15 @@ std::vector<Case> all_cases(Size size) {
   add_linear_cases(cases, size);
   add_adapter_cases(cases, size);
   add_attention_cases(cases, size);
+  add_latent_cases(cases, size);
+  add_index_cases(cases, size);
   add_block_conv_cases(cases);
   add_norm_cases(cases, size);
   add_expert_cases(cases, size);
   add_recurrent_cases(cases, size);
+  add_state_space_cases(cases, size);
+  add_ngram_cases(cases, size);
+  add_stream_cases(cases, size);
   add_encoder_cases(cases, size);
   add_model_cases(cases, size);
   add_decode_cases(cases, size);

@@ -21,6 +21,9 @@ struct Variant {
   /// Whether some of its products keep partial sums in 16-bit floats.
   [[nodiscard]] bool sums_in_halves() const;
 
+  /// Whether it declines a table that stays in its file, as a GPU may.
+  [[nodiscard]] bool leaves_to_cpu(const Program& program) const;
+
   [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, StageOptions options) const;
   [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
                                                StageOptions options) const;
@@ -57,18 +60,23 @@ enum class Size { small, full };
 void add_linear_cases(std::vector<Case>& cases, Size size);
 void add_adapter_cases(std::vector<Case>& cases, Size size);
 void add_attention_cases(std::vector<Case>& cases, Size size);
+void add_latent_cases(std::vector<Case>& cases, Size size);
+void add_index_cases(std::vector<Case>& cases, Size size);
 void add_block_conv_cases(std::vector<Case>& cases);
 void add_norm_cases(std::vector<Case>& cases, Size size);
 void add_expert_cases(std::vector<Case>& cases, Size size);
 void add_recurrent_cases(std::vector<Case>& cases, Size size);
+void add_state_space_cases(std::vector<Case>& cases, Size size);
+void add_ngram_cases(std::vector<Case>& cases, Size size);
+void add_stream_cases(std::vector<Case>& cases, Size size);
 void add_row_cases(std::vector<Case>& cases);
 void add_select_cases(std::vector<Case>& cases, Size size);
 void add_encoder_cases(std::vector<Case>& cases, Size size);
 void add_model_cases(std::vector<Case>& cases, Size size);
 void add_decode_cases(std::vector<Case>& cases, Size size);
 
-/// Three layers with F32 weights, which between them have every kind of op but Unfold, BlockConv
-/// and Carry.
+/// Three layers with F32 weights, which between them have both convolving mixers, attention and
+/// experts.
 Program make_hybrid_model(int width);
 
 std::vector<Case> all_cases(Size size);
