@@ -65,6 +65,10 @@ void Storage::read_ahead(std::span<const std::byte> part) const {
   advise(part, MADV_WILLNEED);
 }
 
+void Storage::expect_random_reads(std::span<const std::byte> part) const {
+  advise(part, MADV_RANDOM);
+}
+
 void Storage::advise(std::span<const std::byte> part, int advice) const {
   if (!mapped_ || part.empty()) {
     return;

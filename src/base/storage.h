@@ -26,6 +26,8 @@ class Storage {
   void release(std::span<const std::byte> part) const;
   /// Has the system start to read a part of a mapped file.
   void read_ahead(std::span<const std::byte> part) const;
+  /// Stops it from reading more of that part than is touched.
+  void expect_random_reads(std::span<const std::byte> part) const;
 
  private:
   Storage() = default;

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 #include <utility>
+
+#include "base/error.h"
 
 namespace kamerton::cpu {
 namespace {
@@ -15,10 +18,14 @@ constexpr int min_split_pages = 2;
 /// Runs in up to three rounds: keys and values are stored; blocks of queries attend, one KV head a
 /// task; and if there were too few blocks for the threads, so that each was split over ranges of
 /// pages, the parts are merged in order. In decode, a block's split depends on its position alone.
+///
+/// Under an IndexedMask, a row that sees only some of its sequence is a block by itself. It gathers
+/// what it sees into a page of scratch, again and again, so its cost does not grow with the
+/// context.
 class AttentionOperation final : public Operation {
  public:
   AttentionOperation(const AttentionOp& op, const Settings& settings, KvCache& cache, int layer,
-                     Rotations& rotations)
+                     Rotations& rotations, int value_width)
       : op_(op),
         kernels_(settings.kernels),
         cache_(cache),
@@ -27,12 +34,13 @@ class AttentionOperation final : public Operation {
         query_stride_(op.heads.gated ? 2 : 1),
         group_(op.heads.queries / op.heads.kv),
         block_rows_(std::max(1, block_queries / std::max(1, group_))),
-        padded_width_(round_up(op.heads.width, panel_rows)),
+        value_width_(value_width),
+        padded_width_(round_up(value_width, panel_rows)),
         max_queries_(static_cast<std::size_t>(block_rows_) * group_),
         decode_splits_(divide_up(wanted_tasks(settings.plan(true).decode), op.heads.kv)),
         ones_(op.heads.value_epsilon ? op.heads.width : 0, 1) {
-    blocks_.reserve(settings.limits.rows / block_rows_ + 2 * settings.limits.segments +
-                    max_decode_rows);
+    blocks_.reserve(settings.limits.rows / (op.indexed() != nullptr ? 1 : block_rows_) +
+                    2 * settings.limits.segments + max_decode_rows);
     const int decode_parts =
         std::min(max_decode_rows, settings.limits.rows) * op.heads.kv * decode_splits_;
     parts_ = shared().add<float>(
@@ -42,12 +50,16 @@ class AttentionOperation final : public Operation {
     queries_ = per_thread().add<float>(max_queries_ * op.heads.width);
     scores_ = per_thread().add<float>(max_queries_ * page_tokens);
     lane_totals_ = per_thread().add<float>(max_queries_ * panel_rows);
-    expanded_ = per_thread().add<float>(static_cast<std::size_t>(page_tokens) * padded_width_);
+    expanded_ = per_thread().add<float>(static_cast<std::size_t>(page_tokens) *
+                                        round_up(op.heads.width, panel_rows));
+    // As in KvCache, with a spare line.
+    gathered_ = per_thread().add<std::byte>(
+        op.indexed() != nullptr ? cache.head_bytes(layer) + cache_line_bytes : 0);
   }
 
   void run(const Context& context) override {
     rotations_.update(context);
-    list_blocks(context.batch);
+    list_blocks(context);
     const int units = static_cast<int>(blocks_.size()) * op_.heads.kv;
     // A lone token is stored sooner than other threads could be told about it.
     Context storing = context;
@@ -91,6 +103,8 @@ class AttentionOperation final : public Operation {
     int position;
     int first_page;  ///< Of those that any of its rows sees.
     int pages;
+    int spans =
+        -1;  ///< How many its one row has chosen, if it gathers them. Its pages are then those.
     int splits = 1;
     std::size_t first_part = 0;  ///< Where its partial results start.
   };
@@ -104,7 +118,7 @@ class AttentionOperation final : public Operation {
 
   /// How many keys after its own a row may see.
   [[nodiscard]] int ahead_in(const Segment& segment) const {
-    if (std::holds_alternative<CausalMask>(op_.mask)) {
+    if (std::holds_alternative<CausalMask>(op_.mask) || op_.indexed() != nullptr) {
       return 0;
     }
     return op_.reach() > 0 ? op_.reach() : segment.rows;
@@ -114,19 +128,49 @@ class AttentionOperation final : public Operation {
     return op_.lookback() > 0 ? std::max(0, position + 1 - op_.lookback()) / page_tokens : 0;
   }
 
+  /// How many spans a row has chosen, or -1 if it sees every earlier token.
+  [[nodiscard]] int chosen_spans(const Context& context, const Segment& segment, int row) const {
+    const IndexedMask* mask = op_.indexed();
+    if (mask == nullptr) {
+      return -1;
+    }
+    const Rows lists = context.activations[mask->spans];
+    const std::span<const float> list(lists[segment.first_row + row], lists.width);
+    const auto count = static_cast<int>(
+        std::ranges::partition_point(list, [](float span) { return span >= 0; }) - list.begin());
+    return count < (segment.position + row + 1) / mask->span_tokens ? count : -1;
+  }
+
+  /// Of a block that gathers: its spans' tokens, and then those that fill no span yet.
+  [[nodiscard]] int gathered_tokens(const Block& block) const {
+    const int span_tokens = op_.indexed()->span_tokens;
+    return block.spans * span_tokens + (block.position + 1) % span_tokens;
+  }
+
+  /// The first row of the block that ends before `end`.
+  [[nodiscard]] int block_start(const Context& context, const Segment& segment, int end) const {
+    const auto pages_seen_by = [&](int row) {
+      return std::pair(first_page_at(segment.position + row),
+                       (segment.position + row) / page_tokens);
+    };
+    const auto joins = [&](int row) {
+      return chosen_spans(context, segment, row) < 0 &&
+             (context.batch.phase == Phase::prompt || pages_seen_by(row) == pages_seen_by(end - 1));
+    };
+    int first = end - 1;
+    while (first > std::max(0, end - block_rows_) && joins(first) && joins(first - 1)) {
+      --first;
+    }
+    return first;
+  }
+
   /// Later rows cost more. They come first, so that the tasks left to even things out are small.
-  void list_blocks(const Batch& batch) {
+  void list_blocks(const Context& context) {
+    const Batch& batch = context.batch;
     blocks_.clear();
     for (const Segment& segment : op_.cross() ? batch.memories : batch.segments) {
-      const auto pages_seen_by = [&](int row) {
-        return std::pair(first_page_at(segment.position + row),
-                         (segment.position + row) / page_tokens);
-      };
       for (int end = segment.rows, first = 0; end > 0; end = first) {
-        first = std::max(0, end - block_rows_);
-        while (batch.phase == Phase::decode && pages_seen_by(first) != pages_seen_by(end - 1)) {
-          ++first;
-        }
+        first = block_start(context, segment, end);
         const int position = segment.position + first;
         const int length = std::min(segment.position + end + ahead_in(segment), length_of(segment));
         blocks_.push_back({.segment = &segment,
@@ -135,7 +179,11 @@ class AttentionOperation final : public Operation {
                            .rows = end - first,
                            .position = position,
                            .first_page = first_page_at(position),
-                           .pages = divide_up(length, page_tokens) - first_page_at(position)});
+                           .pages = divide_up(length, page_tokens) - first_page_at(position),
+                           .spans = chosen_spans(context, segment, first)});
+        if (Block& block = blocks_.back(); block.spans >= 0) {
+          block.pages = divide_up(gathered_tokens(block), page_tokens);
+        }
       }
     }
   }
@@ -237,21 +285,65 @@ class AttentionOperation final : public Operation {
       kernels_.scale(head, scale_at(block.position + query / group_), op_.heads.width, head,
                      /*adds=*/false);
     }
-    kernels_.attend({.cache = cache_.view(layer_, kv_head),
-                     .pages = block.page_table,
-                     .first_page = block.first_page + block.pages * split / block.splits,
-                     .end_page = block.first_page + block.pages * (split + 1) / block.splits,
-                     .queries = queries.first,
-                     .query_count = block.rows * group_,
-                     .first_position = block.position,
-                     .queries_per_position = group_,
-                     .lookback = op_.lookback(),
-                     .ahead = ahead_in(*block.segment),
-                     .length = length_of(*block.segment),
-                     .result = partial_at(block, parts, split),
-                     .scores = scores_.in(scratch),
-                     .lane_totals = lane_totals_.in(scratch),
-                     .expanded = expanded_.in(scratch)});
+    const AttentionTask task{
+        .cache = cache_.view(layer_, kv_head),
+        .pages = block.page_table,
+        .first_page = block.first_page + block.pages * split / block.splits,
+        .end_page = block.first_page + block.pages * (split + 1) / block.splits,
+        .queries = queries.first,
+        .query_count = block.rows * group_,
+        .first_position = block.position,
+        .queries_per_position = group_,
+        .lookback = op_.lookback(),
+        .ahead = ahead_in(*block.segment),
+        .length = length_of(*block.segment),
+        .value_width = padded_width_,
+        .result = partial_at(block, parts, split),
+        .scores = scores_.in(scratch),
+        .lane_totals = lane_totals_.in(scratch),
+        .expanded = expanded_.in(scratch)};
+    if (block.spans < 0) {
+      kernels_.attend(task);
+    } else {
+      attend_gathered(context, unit, task, gathered_.in(scratch));
+    }
+  }
+
+  /// Fills `page` with one of a gathering block's pages, and returns how many tokens that has.
+  int gather(const Context& context, int unit, int number, std::byte* page) const {
+    const Block& block = block_of(unit);
+    const auto [list, span_tokens] = *op_.indexed();
+    const int first = number * page_tokens;
+    const int count = std::min(gathered_tokens(block) - first, +page_tokens);
+    for (int token = 0; token < count; token += span_tokens) {
+      const int index = (first + token) / span_tokens;
+      const int full = (block.position + 1) / span_tokens;
+      const int span = index < block.spans
+                           ? static_cast<int>(context.activations[list][block.first_row][index])
+                           : full;
+      KAMERTON_ASSERT(span < full || index == block.spans);
+      const int position = span * span_tokens;
+      cache_.gather({layer_, kv_head_of(unit), block.page_table[position / page_tokens],
+                     position % page_tokens},
+                    std::min(span_tokens, count - token), page, token);
+    }
+    return count;
+  }
+
+  void attend_gathered(const Context& context, int unit, const AttentionTask& whole,
+                       std::byte* page) const {
+    constexpr PageId only_page = 0;
+    AttentionTask task = whole;
+    task.cache = cache_.view_of(layer_, page);
+    task.pages = &only_page;
+    task.first_page = 0;
+    task.end_page = 1;
+    for (int number = whole.first_page; number < whole.end_page; ++number) {
+      task.length = gather(context, unit, number, page);
+      task.first_position = task.length - 1;
+      task.resumes = number > whole.first_page;
+      kernels_.attend(task);
+    }
   }
 
   /// Writes a unit's output from its partial results.
@@ -281,7 +373,7 @@ class AttentionOperation final : public Operation {
         total *= 1 + std::exp(-input[row][input.width - op_.heads.queries + head]);
       }
       float* output = head_at(context.activations[op_.output], row, head);
-      const int width = op_.heads.width;
+      const int width = value_width_;
       prefetch_below(output, context.activations[op_.output]);
       for (int split = 0; split < splits; ++split) {
         const float* values = Rows{part(split).values, padded_width_}[query];
@@ -301,7 +393,8 @@ class AttentionOperation final : public Operation {
   int query_stride_;  ///< In heads of the input.
   int group_;         ///< Query heads for each KV head.
   int block_rows_;
-  int padded_width_;
+  int value_width_;
+  int padded_width_;  ///< That, in whole panels.
   std::size_t max_queries_;
   int decode_splits_;        ///< Enough for one row to occupy the threads.
   std::vector<float> ones_;  ///< The weights of the values' norm.
@@ -312,13 +405,15 @@ class AttentionOperation final : public Operation {
   ScratchArray<float> scores_;
   ScratchArray<float> lane_totals_;
   ScratchArray<float> expanded_;
+  ScratchArray<std::byte> gathered_;
 };
 
 }  // namespace
 
 std::unique_ptr<Operation> make_attention(const AttentionOp& op, const Settings& settings,
-                                          KvCache& cache, int layer, Rotations& rotations) {
-  return std::make_unique<AttentionOperation>(op, settings, cache, layer, rotations);
+                                          KvCache& cache, int layer, Rotations& rotations,
+                                          int value_width) {
+  return std::make_unique<AttentionOperation>(op, settings, cache, layer, rotations, value_width);
 }
 
 }  // namespace kamerton::cpu

@@ -8,9 +8,12 @@
 namespace kamerton::cpu {
 
 ExpertSlots::ExpertSlots(const ExpertsOp& op, int slots)
-    : stacks_{&op.gate, &op.up, &op.down},
-      slots_(std::clamp<std::int64_t>(slots, 1, op.gate.shape[2])),
-      slot_of_expert_(op.gate.shape[2], none) {
+    : stacks_{&op.up, &op.down},
+      slots_(std::clamp<std::int64_t>(slots, 1, op.up.shape[2])),
+      slot_of_expert_(op.up.shape[2], none) {
+  if (op.gated()) {
+    stacks_.insert(stacks_.begin(), &op.gate);
+  }
   for (int projection = 0; projection < std::ssize(stacks_); ++projection) {
     slot_bytes_ += PackedMatrix(source(0, projection)).bytes();
   }
@@ -50,7 +53,8 @@ void ExpertSlots::load(int expert, ThreadPool& pool) {
   }
 }
 
-const PackedMatrix& ExpertSlots::matrix(int expert, int projection) const {
+const PackedMatrix& ExpertSlots::matrix(int expert, const Tensor& stack) const {
+  const auto projection = std::ranges::find(stacks_, &stack) - stacks_.begin();
   return slots_[slot_of_expert_[expert]].matrices.at(projection).value();
 }
 

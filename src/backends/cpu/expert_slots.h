@@ -27,8 +27,8 @@ class ExpertSlots {
   /// Repacks an expert into the slot that was requested or loaded longest ago.
   void load(int expert, ThreadPool& pool);
 
-  /// The gate (0), up (1) or down (2) matrix of an expert that has a slot.
-  [[nodiscard]] const PackedMatrix& matrix(int expert, int projection) const;
+  /// The matrix in one of the op's tensors of an expert that has a slot.
+  [[nodiscard]] const PackedMatrix& matrix(int expert, const Tensor& stack) const;
 
  private:
   static constexpr int none = -1;
@@ -42,7 +42,7 @@ class ExpertSlots {
 
   [[nodiscard]] Tensor source(int expert, int projection) const;
 
-  std::array<const Tensor*, 3> stacks_;
+  std::vector<const Tensor*> stacks_;
   std::size_t slot_bytes_ = 0;
   std::vector<Slot> slots_;
   std::vector<int> slot_of_expert_;

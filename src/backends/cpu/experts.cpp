@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
+#include <optional>
 #include <span>
 #include <utility>
 
-#include "backends/cpu/products.h"
+#include "backends/cpu/stack.h"
 #include "base/error.h"
 
 namespace kamerton::cpu {
@@ -15,79 +15,8 @@ namespace {
 /// How many columns of a row one task adds to the residual, when there are few rows.
 constexpr int merge_columns = 512;
 
-/// Consecutive slots that use one expert.
-struct Group {
-  int expert = 0;
-  int first_slot = 0;
-  int slots = 0;
-  std::size_t first_input = 0;  ///< Its place among the prepared inputs, with their padding.
-};
-
 /// Consecutive groups.
 using Groups = std::span<const Group>;
-
-/// One of the three projections. Without a cache, its experts are stacked into one matrix, so
-/// unless an expert has a whole number of bands, it shares its first and last with its neighbours.
-class Stack {
- public:
-  /// Where its matrices are: in `cache` if there is one, and otherwise among `weights`.
-  struct Home {
-    PackedWeights& weights;
-    const ExpertSlots* cache;
-    int projection;
-  };
-
-  Stack(const Tensor& tensor, std::span<const float> bias, const Settings& settings, Home home)
-      : stacked_(home.cache == nullptr ? &home.weights.add(tensor) : nullptr),
-        cache_(home.cache),
-        projection_(home.projection),
-        bias_(bias),
-        products_(settings, tensor.format),
-        columns_(static_cast<int>(tensor.shape[0])),
-        rows_(static_cast<int>(tensor.shape[1])),
-        input_bytes_(round_up(products_.row_bytes(columns_), cache_line_bytes)) {}
-
-  [[nodiscard]] int rows() const { return rows_; }
-  /// The most that any expert touches.
-  [[nodiscard]] int bands() const {
-    return divide_up(rows_ + band_rows - std::gcd(rows_, band_rows), band_rows);
-  }
-  /// Where an expert's rows start in its matrix.
-  [[nodiscard]] int first_row(int expert) const { return cache_ == nullptr ? expert * rows_ : 0; }
-  [[nodiscard]] std::size_t input_bytes() const { return input_bytes_; }
-  /// Null if there is none.
-  [[nodiscard]] const float* bias(int expert, int row) const {
-    return bias_.empty() ? nullptr : &bias_[static_cast<std::size_t>(expert) * rows_ + row];
-  }
-
-  void prepare(const float* row, const Group& group, int slot, std::byte* inputs) const {
-    products_.kernel(group.slots).prepare(row, columns_, input(group, slot, inputs));
-  }
-
-  /// `task` has all but its band and input.
-  void multiply(const Group& group, int band, std::byte* inputs, ProductTask task) const {
-    const PackedMatrix& matrix =
-        cache_ == nullptr ? *stacked_ : cache_->matrix(group.expert, projection_);
-    task.band = matrix.band(first_row(group.expert) / band_rows + band);
-    task.input = input(group, group.first_slot, inputs);
-    products_.kernel(group.slots).multiply(task);
-  }
-
- private:
-  [[nodiscard]] PreparedInput input(const Group& group, int slot, std::byte* inputs) const {
-    return products_.input(inputs + group.first_input * input_bytes_, group.slots,
-                           slot - group.first_slot);
-  }
-
-  const PackedMatrix* stacked_;
-  const ExpertSlots* cache_;
-  int projection_;
-  std::span<const float> bias_;
-  Products products_;
-  int columns_;
-  int rows_;
-  std::size_t input_bytes_;
-};
 
 /// A *slot* is one choice of one row. Slots are sorted by expert, so each chosen expert is read
 /// once and the others not at all. The rounds are: prepare the inputs; gate and up; prepare the
@@ -103,10 +32,9 @@ class ExpertsOperation final : public Operation {
         settings_(settings),
         cache_(cache),
         used_(used),
-        gate_(op.gate, op.gate_bias, settings, {weights, cache, 0}),
-        up_(op.up, op.up_bias, settings, {weights, cache, 1}),
-        down_(op.down, op.down_bias, settings, {weights, cache, 2}),
-        ends_(op.gate.shape[2]) {
+        up_(op.up, op.up_bias, settings, weights, cache),
+        down_(op.down, op.down_bias, settings, weights, cache),
+        ends_(op.up.shape[2]) {
     const std::size_t slots = static_cast<std::size_t>(max_rows) * used;
     const std::size_t groups = std::min(slots, ends_.size() + slots / settings.task_tokens);
     const std::size_t inputs =
@@ -116,19 +44,22 @@ class ExpertsOperation final : public Operation {
     missing_.reserve(ends_.size());
     slot_of_choice_ = shared().add<int>(slots);
     group_of_slot_ = shared().add<int>(slots);
-    inputs_ = shared().add<std::byte>(inputs * std::max(gate_.input_bytes(), down_.input_bytes()));
-    up_inputs_ = shares_input() ? inputs_ : shared().add<std::byte>(inputs * up_.input_bytes());
-    results_ = shared().add<float>(slots * std::max(gate_.rows(), down_.rows()));
-    // A later wave needs the gate's inputs, and an earlier one has left its results.
+    inputs_ = shared().add<std::byte>(inputs * std::max(up_.input_bytes(), down_.input_bytes()));
+    if (op.gated()) {
+      const Stack& gate = gate_.emplace(op.gate, op.gate_bias, settings, weights, cache);
+      gate_inputs_ =
+          shares_input() ? inputs_ : shared().add<std::byte>(inputs * gate.input_bytes());
+    }
+    results_ = shared().add<float>(slots * std::max(up_.rows(), down_.rows()));
+    // A later wave needs the first inputs, and an earlier one has left its results.
     down_inputs_ =
         cache == nullptr ? inputs_ : shared().add<std::byte>(inputs * down_.input_bytes());
-    hidden_ = cache == nullptr ? results_ : shared().add<float>(slots * gate_.rows());
+    hidden_ = cache == nullptr ? results_ : shared().add<float>(slots * up_.rows());
     normalized_ = per_thread().add<float>(down_.rows());
     kernel_scratch_ = per_thread().add<std::byte>(product_scratch_bytes);
-    // The epilogue reads whole vectors, even from the middle of a band.
     const std::size_t tokens = std::min<std::size_t>(slots, settings.task_tokens);
     for (ScratchArray<float>& sums : sums_) {
-      sums = per_thread().add<float>(round_up(tokens, token_padding) * band_rows + panel_rows);
+      sums = per_thread().add<float>(Stack::sum_floats(tokens));
     }
   }
 
@@ -164,6 +95,12 @@ class ExpertsOperation final : public Operation {
   }
 
  private:
+  /// A stack, and its prepared inputs.
+  struct Product {
+    const Stack* stack;
+    ScratchArray<std::byte> inputs;
+  };
+
   [[nodiscard]] bool shares_input() const { return op_.gate.format == op_.up.format; }
 
   [[nodiscard]] const Group& group_of(const Context& context, int slot) const {
@@ -208,9 +145,9 @@ class ExpertsOperation final : public Operation {
     groups_.clear();
     Group next;
     for (const int expert : chosen_) {
-      next.expert = expert;
-      while (next.first_slot < ends_[next.expert]) {
-        next.slots = std::min(ends_[next.expert] - next.first_slot, settings_.task_tokens);
+      next.matrix = expert;
+      while (next.first_slot < ends_[expert]) {
+        next.slots = std::min(ends_[expert] - next.first_slot, settings_.task_tokens);
         std::fill_n(group_of_slot_.in(context.shared_scratch) + next.first_slot, next.slots,
                     static_cast<int>(groups_.size()));
         groups_.push_back(next);
@@ -221,21 +158,27 @@ class ExpertsOperation final : public Operation {
   }
 
   void prepare_row(const Context& context, int row, std::byte* scratch) const {
-    float* values = normalized_.in(scratch);
-    settings_.kernels.normalize(context.activations[op_.residual][row], op_.norm->weight.data(),
-                                op_.norm->epsilon, down_.rows(), values);
+    const float* values =
+        normalized(settings_.kernels, op_.norm, context.activations[op_.residual][row],
+                   normalized_.in(scratch));
     for (int rank = 0; rank < used_; ++rank) {
       const int slot = slot_of(context, row, rank);
-      gate_.prepare(values, group_of(context, slot), slot, inputs_.in(context.shared_scratch));
-      if (!shares_input()) {
-        up_.prepare(values, group_of(context, slot), slot, up_inputs_.in(context.shared_scratch));
+      up_.prepare(values, group_of(context, slot), slot, inputs_.in(context.shared_scratch));
+      if (gate_ && !shares_input()) {
+        gate_->prepare(values, group_of(context, slot), slot,
+                       gate_inputs_.in(context.shared_scratch));
       }
     }
   }
 
   void run_groups(const Context& context, Groups groups, Rows results) const {
-    const Rows hidden{hidden_.in(context.shared_scratch), gate_.rows()};
-    project(context, groups, {&gate_, &up_}, hidden);
+    const Rows hidden{hidden_.in(context.shared_scratch), up_.rows()};
+    if (gate_) {
+      project(context, groups, Epilogue::gate, {{{&*gate_, gate_inputs_}, {&up_, inputs_}}},
+              hidden);
+    } else {
+      project(context, groups, Epilogue::activate, {{{&up_, inputs_}}}, hidden);
+    }
     const int first = groups.front().first_slot;
     const int slots = groups.back().first_slot + groups.back().slots - first;
     context.for_each(slots, [&](int task, std::byte* /*scratch*/) {
@@ -243,42 +186,38 @@ class ExpertsOperation final : public Operation {
       down_.prepare(hidden[slot], group_of(context, slot), slot,
                     down_inputs_.in(context.shared_scratch));
     });
-    project(context, groups, {&down_, nullptr}, results);
+    project(context, groups, Epilogue::store, {{{&down_, down_inputs_}}}, results);
   }
 
-  /// Fills each slot's row of `output` from one stack, or from two as a gate. A task is one band of
-  /// one group, and consecutive tasks read consecutive memory.
-  void project(const Context& context, Groups groups, std::array<const Stack*, 2> stacks,
-               Rows output) const {
-    const int bands = stacks[0]->bands();
-    const int products = stacks[1] != nullptr ? 2 : 1;
+  /// Fills each slot's row of `output` from one product, or from two as a gate. A task is one band
+  /// of one group, and consecutive tasks read consecutive memory.
+  void project(const Context& context, Groups groups, Epilogue kind,
+               std::array<Product, 2> products, Rows output) const {
+    const int bands = products[0].stack->bands();
+    const bool gated = kind == Epilogue::gate;
     context.for_each(static_cast<int>(groups.size()) * bands, [&](int task, std::byte* scratch) {
       const Group& group = groups[task / bands];
       const int band = task % bands;
-      const int band_start = band * band_rows - stacks[0]->first_row(group.expert) % band_rows;
-      const int first_row = std::max(band_start, 0);
-      EpilogueTask epilogue{.epilogue = products == 2 ? Epilogue::gate : Epilogue::store,
-                            .nonlinearity = op_.nonlinearity,
-                            .tokens = group.slots,
-                            .rows = std::min(band_start + band_rows, output.width) - first_row,
-                            .output = output[group.first_slot] + first_row,
-                            .output_stride = static_cast<std::size_t>(output.width),
-                            .clamped = products == 2 && op_.clamped ? &*op_.clamped : nullptr};
-      if (epilogue.rows <= 0) {
+      const Stack::BandRows rows = products[0].stack->rows_in(group.matrix, band);
+      if (rows.count <= 0) {
         return;
       }
-      for (int index = 0; index < products; ++index) {
-        stacks[index]->multiply(group, band,
-                                (products == 1 ? down_inputs_
-                                 : index == 0  ? inputs_
-                                               : up_inputs_)
-                                    .in(context.shared_scratch),
-                                {.tokens = group.slots,
-                                 .sums = sums_[index].in(scratch),
-                                 .scratch = kernel_scratch_.in(scratch),
-                                 .prefetch_bytes = settings_.prefetch_bytes});
-        epilogue.sums[index] = sums_[index].in(scratch) + (first_row - band_start);
-        epilogue.bias[index] = stacks[index]->bias(group.expert, first_row);
+      EpilogueTask epilogue{.epilogue = kind,
+                            .nonlinearity = op_.nonlinearity,
+                            .tokens = group.slots,
+                            .rows = rows.count,
+                            .output = output[group.first_slot] + rows.first,
+                            .output_stride = static_cast<std::size_t>(output.width),
+                            .clamped = gated && op_.clamped ? &*op_.clamped : nullptr};
+      for (int index = 0; index < (gated ? 2 : 1); ++index) {
+        const auto [stack, inputs] = products[index];
+        stack->multiply(group, band, inputs.in(context.shared_scratch),
+                        {.tokens = group.slots,
+                         .sums = sums_[index].in(scratch),
+                         .scratch = kernel_scratch_.in(scratch),
+                         .prefetch_bytes = settings_.prefetch_bytes});
+        epilogue.sums[index] = sums_[index].in(scratch) + rows.skipped;
+        epilogue.bias[index] = stack->bias(group.matrix, rows.first);
       }
       settings_.kernels.finish(epilogue);
     });
@@ -304,17 +243,17 @@ class ExpertsOperation final : public Operation {
   const Settings& settings_;
   ExpertSlots* cache_;
   int used_;
-  Stack gate_;
   Stack up_;
   Stack down_;
+  std::optional<Stack> gate_;
   std::vector<int> ends_;     ///< Of each expert's slots.
   std::vector<int> chosen_;   ///< The experts, in the order of their slots.
   std::vector<int> missing_;  ///< The last of those, which the cache lacks.
   std::vector<Group> groups_;
   ScratchArray<int> slot_of_choice_;
   ScratchArray<int> group_of_slot_;
-  ScratchArray<std::byte> inputs_;  ///< The gate's.
-  ScratchArray<std::byte> up_inputs_;
+  ScratchArray<std::byte> inputs_;  ///< Of `up_`.
+  ScratchArray<std::byte> gate_inputs_;
   ScratchArray<std::byte> down_inputs_;
   ScratchArray<float> hidden_;
   ScratchArray<float> results_;

@@ -9,22 +9,57 @@
 
 namespace kamerton::cpu {
 
+namespace {
+
+void encode(const Kernels& kernels, WeightFormat format, std::span<const float> row,
+            std::span<std::byte> bytes) {
+  if (format == WeightFormat::f16) {
+    kernels.round_to_halves(row.data(), static_cast<int>(row.size()), bytes.data());
+  } else {
+    encode_weights(format, row, bytes);
+  }
+}
+
+/// Copies `size` bytes at each of `count` places, `stride` apart on both sides. Small powers of two
+/// are single moves.
+template <std::size_t Size = 16>
+void copy_strided(const std::byte* from, std::byte* to, std::size_t size, std::size_t count,
+                  std::size_t stride) {
+  if constexpr (Size > 0) {
+    if (size != Size) {
+      copy_strided<Size / 2>(from, to, size, count, stride);
+      return;
+    }
+  }
+  for (std::size_t offset = 0; offset < count * stride; offset += stride) {
+    std::memcpy(to + offset, from + offset, Size > 0 ? Size : size);
+  }
+}
+
+}  // namespace
+
 KvCache::KvCache(const CacheLayout& layout, CacheGroup group, int pages)
     : formats_(layout.formats()), group_(group), pages_(pages) {
   for (const CacheLayout::Part& part : layout.parts()) {
     Layer& layer = layers_.emplace_back();
     if (part.group == group) {
-      layer = {
-          .offset = page_bytes_,
-          .portable_offset = part.offset,
-          .heads = part.kv.heads,
-          .head_width = part.kv.head_width,
-          .key_bytes = part.key_bytes,
-          .value_bytes = part.value_bytes,
-          .value_stride = packed_bytes(formats_.values, round_up(part.kv.head_width, panel_rows))};
-      page_bytes_ += (layer.key_bytes + layer.value_stride) * page_tokens * layer.heads;
+      const bool both = part.kv.has_values;
+      const WeightFormat format = both ? formats_.values : formats_.keys;
+      layer = {.offset = page_bytes_,
+               .portable_offset = part.offset,
+               .heads = part.kv.heads,
+               .head_width = part.kv.head_width,
+               .key_bytes = both ? part.key_bytes : 0,
+               .value_bytes = both ? part.value_bytes : part.key_bytes,
+               .value_stride = packed_bytes(format, round_up(part.kv.head_width, panel_rows)),
+               .value_format = format};
+      page_bytes_ += head_bytes(static_cast<int>(layers_.size()) - 1) * layer.heads;
     }
   }
+}
+
+std::size_t KvCache::head_bytes(int layer) const {
+  return (layers_[layer].key_bytes + layers_[layer].value_stride) * page_tokens;
 }
 
 void KvCache::allocate(bool lock_memory) {
@@ -40,9 +75,7 @@ std::byte* KvCache::page_at(PageId page) const {
 }
 
 std::byte* KvCache::keys_at(Slot slot) const {
-  const Layer& layer = layers_[slot.layer];
-  return page_at(slot.page) + layer.offset +
-         (layer.key_bytes + layer.value_stride) * page_tokens * slot.head;
+  return page_at(slot.page) + layers_[slot.layer].offset + head_bytes(slot.layer) * slot.head;
 }
 
 std::byte* KvCache::value_at(Slot slot) const {
@@ -51,13 +84,18 @@ std::byte* KvCache::value_at(Slot slot) const {
 }
 
 CacheView KvCache::view(int layer, int head) const {
-  const int head_width = layers_[layer].head_width;
-  return {.keys = keys_at({layer, head}),
-          .values = value_at({layer, head}),
+  return view_of(layer, keys_at({layer, head}));
+}
+
+CacheView KvCache::view_of(int layer, const std::byte* page) const {
+  const Layer& own = layers_[layer];
+  return {.keys = own.key_bytes > 0 ? page : nullptr,
+          .values = page + own.key_bytes * page_tokens,
           .page_stride = page_bytes_,
-          .formats = formats_,
-          .head_width = head_width,
-          .padded_width = round_up(head_width, panel_rows)};
+          .formats = {formats_.keys, own.value_format},
+          .head_width = own.head_width,
+          .padded_width = round_up(own.head_width, panel_rows),
+          .row_bytes = own.value_stride};
 }
 
 void KvCache::for_key_parts(Slot slot, const auto& copy) const {
@@ -91,19 +129,37 @@ void KvCache::for_page_parts(PageId page, const auto& copy) const {
 void KvCache::write(const Kernels& kernels, Slot slot, std::span<const float> key,
                     std::span<const float> value, std::byte* scratch) {
   const Layer& layer = layers_[slot.layer];
-  const auto encode = [&](WeightFormat format, std::span<const float> row,
-                          std::span<std::byte> bytes) {
-    if (format == WeightFormat::f16) {
-      kernels.round_to_halves(row.data(), static_cast<int>(row.size()), bytes.data());
-    } else {
-      encode_weights(format, row, bytes);
-    }
-  };
-  encode(formats_.keys, key, {scratch, layer.key_bytes});
+  encode(kernels, formats_.keys, key, {scratch, layer.key_bytes});
   for_key_parts(slot, [&](std::size_t offset, std::byte* cached, std::size_t size) {
     std::memcpy(cached, scratch + offset, size);
   });
-  encode(formats_.values, value, {value_at(slot), layer.value_bytes});
+  write_row(kernels, slot, value);
+}
+
+void KvCache::write_row(const Kernels& kernels, Slot slot, std::span<const float> row) {
+  const Layer& layer = layers_[slot.layer];
+  encode(kernels, layer.value_format, row, {value_at(slot), layer.value_bytes});
+}
+
+void KvCache::read_row(Slot slot, std::span<float> row) const {
+  const Layer& layer = layers_[slot.layer];
+  decode_weights(layer.value_format, {value_at(slot), layer.value_bytes}, row);
+}
+
+void KvCache::gather(Slot from, int tokens, std::byte* page, int to) const {
+  const Layer& layer = layers_[from.layer];
+  const std::byte* keys = keys_at(from);
+  const std::size_t block_bytes = format_info(formats_.keys).block_bytes;
+  const std::size_t blocks = layer.key_bytes / block_bytes;
+  copy_strided(keys + from.token * sizeof(Half), page + to * sizeof(Half), tokens * sizeof(Half),
+               blocks, block_bytes * page_tokens);
+  for (std::size_t block = 0; block_bytes > sizeof(Half) && block < blocks; ++block) {
+    const std::size_t start = (block * block_bytes + sizeof(Half)) * page_tokens;
+    copy_strided(keys + start + from.token, page + start + to, tokens, block_bytes - sizeof(Half),
+                 page_tokens);
+  }
+  std::copy_n(value_at(from), tokens * layer.value_stride,
+              page + layer.key_bytes * page_tokens + to * layer.value_stride);
 }
 
 void KvCache::copy_page(SlotCopy copy) {

@@ -15,7 +15,8 @@ namespace kamerton::cpu {
 ///
 /// Values are [page_tokens] rows of GGUF blocks, each padded to whole panels. Keys are the same
 /// rows transposed, so that a vector holds one part of many tokens: each f16 value, each block's
-/// scale and each of its other bytes is followed by that of the next token.
+/// scale and each of its other bytes is followed by that of the next token. A part that has no
+/// values keeps its keys as if they were values, and only so.
 class KvCache {
  public:
   struct Slot {
@@ -24,6 +25,11 @@ class KvCache {
     PageId page = 0;
     int token = 0;  ///< Within the page.
   };
+
+  /// Of the only head of a part in the full group.
+  static Slot slot_of(int layer, const Segment& segment, int position) {
+    return {layer, 0, segment.pages[position / page_tokens], position % page_tokens};
+  }
 
   KvCache(const CacheLayout& layout, CacheGroup group, int pages);
 
@@ -35,6 +41,16 @@ class KvCache {
   /// Rounds and stores one head of one token. `scratch` is as large as `key`.
   void write(const Kernels& kernels, Slot slot, std::span<const float> key,
              std::span<const float> value, std::byte* scratch);
+  /// The same, and its inverse, for a part that has no values.
+  void write_row(const Kernels& kernels, Slot slot, std::span<const float> row);
+  void read_row(Slot slot, std::span<float> row) const;
+
+  /// Of one head's part of a page.
+  [[nodiscard]] std::size_t head_bytes(int layer) const;
+  /// Copies `tokens` from `from` on into `page`, which is such a part, from its token `to` on.
+  void gather(Slot from, int tokens, std::byte* page, int to) const;
+  /// That part, as page 0.
+  [[nodiscard]] CacheView view_of(int layer, const std::byte* page) const;
 
   void copy_page(SlotCopy copy);
   void export_page(PageId page, std::span<std::byte> bytes) const;
@@ -49,6 +65,7 @@ class KvCache {
     std::size_t key_bytes = 0;  ///< Of one token.
     std::size_t value_bytes = 0;
     std::size_t value_stride = 0;
+    WeightFormat value_format = WeightFormat::f16;
   };
 
   [[nodiscard]] std::byte* page_at(PageId page) const;

@@ -222,12 +222,8 @@ class LinearOperation final : public Operation {
   }
 
   void prepare(const Context& context, int row, std::byte* scratch) const {
-    const float* values = context.activations[op_.input][row];
-    if (op_.norm) {
-      settings_.kernels.normalize(values, op_.norm->weight.data(), op_.norm->epsilon, columns_,
-                                  normalized_.in(scratch));
-      values = normalized_.in(scratch);
-    }
+    const float* values = normalized(settings_.kernels, op_.norm,
+                                     context.activations[op_.input][row], normalized_.in(scratch));
     const int count = takes_second_pass(context, row) ? 2 : 1;
     if (count == 2) {
       settings_.kernels.split_at_rounding(values, columns_, split_.in(scratch),

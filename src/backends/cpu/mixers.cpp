@@ -6,19 +6,12 @@
 namespace kamerton::cpu {
 namespace {
 
-/// A step with less than this many floats is done sooner than other threads could be told of it.
-constexpr int least_shared_floats = 8192;
-
-Context with_threads_for(Context context, int width) {
-  context.threads = context.rows < divide_up(least_shared_floats, width) ? 1 : context.threads;
-  return context;
-}
-
 /// A ChannelConv with its weights as [tap][channel], and the place of its state.
 class Convolution {
  public:
-  Convolution(const ChannelConv& conv, OpStates states)
+  Convolution(const ChannelConv& conv, OpStates states, int dilation = 1)
       : taps_(conv.taps),
+        ages_((conv.taps - 1) * dilation),
         channels_(conv.channels()),
         weights_(conv.weights.size()),
         states_(states) {
@@ -30,13 +23,13 @@ class Convolution {
   [[nodiscard]] int channels() const { return channels_; }
   /// What follows its history in the op's state.
   [[nodiscard]] float* rest_of(StateId state) const {
-    return states_[state] + static_cast<std::size_t>(channels_) * (taps_ - 1);
+    return states_[state] + static_cast<std::size_t>(channels_) * ages_;
   }
 
   /// Some channels of a segment, whose history is cleared if the sequence starts here.
   [[nodiscard]] ConvTask begin(const Segment& segment, Rows input, int first, int count) const {
     const Rows history{states_[segment.state] + first, channels_};
-    for (int age = 0; age < taps_ - 1 && segment.position == 0; ++age) {
+    for (int age = 0; age < ages_ && segment.position == 0; ++age) {
       std::fill_n(history[age], count, 0.0F);
     }
     return {.input = input[segment.first_row] + first,
@@ -49,8 +42,22 @@ class Convolution {
             .history = history.first};
   }
 
+  /// Calls `function(task, segment, first channel)` in parallel, for some channels of a segment.
+  void for_each_task(const Context& context, Rows input, const auto& function) const {
+    constexpr int task_channels = 128;
+    const int runs = divide_up(channels_, task_channels);
+    const int tasks = runs * static_cast<int>(context.batch.segments.size());
+    with_threads_for(context, channels_).for_each(tasks, [&](int task, std::byte* /*scratch*/) {
+      const Segment& segment = context.batch.segments[task / runs];
+      const int first = task % runs * task_channels;
+      function(begin(segment, input, first, std::min(task_channels, channels_ - first)), segment,
+               first);
+    });
+  }
+
  private:
   int taps_;
+  int ages_;
   int channels_;
   std::vector<float> weights_;
   OpStates states_;
@@ -63,24 +70,116 @@ class ShortConvOperation final : public Operation {
 
   void run(const Context& context) override {
     const auto convolve = op_.centered ? kernels_.convolve_centered : kernels_.convolve_gated;
-    const int channels = conv_.channels();
-    const int runs = divide_up(channels, task_channels);
-    const int tasks = runs * static_cast<int>(context.batch.segments.size());
-    with_threads_for(context, channels).for_each(tasks, [&](int task, std::byte* /*scratch*/) {
-      const Segment& segment = context.batch.segments[task / runs];
-      const int first = task % runs * task_channels;
-      convolve(conv_.begin(segment, context.activations[op_.input], first,
-                           std::min(task_channels, channels - first)),
-               context.activations[op_.output][segment.first_row] + first);
+    conv_.for_each_task(context, context.activations[op_.input],
+                        [&](const ConvTask& task, const Segment& segment, int first) {
+                          convolve(task,
+                                   context.activations[op_.output][segment.first_row] + first);
+                        });
+  }
+
+ private:
+  const ShortConvOp& op_;
+  const MixerKernels& kernels_;
+  Convolution conv_;
+};
+
+class SiluConvOperation final : public Operation {
+ public:
+  SiluConvOperation(const SiluConvOp& op, const Settings& settings, OpStates states)
+      : op_(op), kernels_(settings.kernels.mixers), conv_(op.conv, states, op.dilation) {}
+
+  void run(const Context& context) override {
+    Rows input = context.activations[op_.input.activation];
+    input.first += op_.input.first;
+    conv_.for_each_task(
+        context, input, [&](const ConvTask& task, const Segment& segment, int first) {
+          kernels_.convolve_silu(
+              task, {.dilation = op_.dilation,
+                     .bias = op_.bias.empty() ? nullptr : &op_.bias[first],
+                     .accumulates = op_.accumulates,
+                     .output = context.activations[op_.output][segment.first_row] + first});
+        });
+  }
+
+ private:
+  const SiluConvOp& op_;
+  const MixerKernels& kernels_;
+  Convolution conv_;
+};
+
+/// A task is one head of one segment, or several heads of a group if they are one wide.
+class ScanOperation final : public Operation {
+ public:
+  ScanOperation(const ScanOp& op, const Settings& settings, OpStates states)
+      : op_(op),
+        kernels_(settings.kernels.mixers),
+        states_(states),
+        by_state_(!op.decays_by_head() || op.head_width == 1),
+        task_heads_(op.head_width == 1 ? 64 : 1) {
+    for (int channel = 0; channel < op.heads * op.head_width; ++channel) {
+      const int head = channel / op.head_width;
+      time_bias_.push_back(op.time_bias[head]);
+      skip_.push_back(op.skip[head]);
+      for (int n = 0; by_state_ && n < op.state_width; ++n) {
+        decay_rate_.push_back(
+            op.decay_rate[op.decays_by_head() ? head : head * op.state_width + n]);
+      }
+    }
+  }
+
+  void run(const Context& context) override {
+    const auto segments = static_cast<int>(context.batch.segments.size());
+    const int group_heads = op_.heads / op_.groups;
+    const int runs = divide_up(group_heads, task_heads_);
+    context.for_each(op_.groups * runs * segments, [&](int task, std::byte* /*scratch*/) {
+      const int group = task / segments / runs;
+      const int first = task / segments % runs * task_heads_;
+      advance(context, context.batch.segments[task % segments], group * group_heads + first,
+              std::min(task_heads_, group_heads - first));
     });
   }
 
  private:
-  static constexpr int task_channels = 128;
+  void advance(const Context& context, const Segment& segment, int head, int heads) const {
+    const auto from = [&](Columns columns, int first) {
+      const Rows rows = context.activations[columns.activation];
+      return StridedRows{rows[segment.first_row] + columns.first + first,
+                         static_cast<std::size_t>(rows.width)};
+    };
+    const int group = head / (op_.heads / op_.groups);
+    const int first = head * op_.head_width;
+    const std::size_t first_state = static_cast<std::size_t>(first) * op_.state_width;
+    float* state = states_[segment.state] + first_state;
+    std::fill_n(state, segment.position == 0 ? heads * op_.head_width * op_.state_width : 0, 0.0F);
+    const Rows output = context.activations[op_.output];
+    kernels_.scan({.values = from(op_.values, first),
+                   .gates = from(op_.gates, first),
+                   .steps = from(op_.steps, head),
+                   .b = from(op_.selections, group * op_.state_width),
+                   .c = from(op_.selections, (op_.groups + group) * op_.state_width),
+                   .tokens = segment.rows,
+                   .in_chunks = context.batch.phase == Phase::prompt,
+                   .channels = heads * op_.head_width,
+                   .state_width = op_.state_width,
+                   .one_head = op_.head_width > 1,
+                   .by_state = by_state_,
+                   .decay_rate = by_state_ ? &decay_rate_[first_state] : &op_.decay_rate[head],
+                   .time_bias = &time_bias_[first],
+                   .skip = &skip_[first],
+                   .state = state,
+                   .output = output[segment.first_row] + first,
+                   .output_stride = static_cast<std::size_t>(output.width)});
+  }
 
-  const ShortConvOp& op_;
+  const ScanOp& op_;
   const MixerKernels& kernels_;
-  Convolution conv_;
+  OpStates states_;
+  bool by_state_;
+  int task_heads_;
+  // The op's, for each channel.
+  std::vector<float> decay_rate_;  ///< Empty unless `by_state_`.
+  std::vector<float> time_bias_;
+  std::vector<float> skip_;
 };
 
 /// Runs in two rounds of one head of one segment a task: queries, keys and values are convolved in
@@ -150,6 +249,7 @@ class DeltaNetOperation final : public Operation {
                                .time_bias = op_.time_bias[head],
                                .norm_weight = op_.output_norm.weight.data(),
                                .norm_epsilon = op_.output_norm.epsilon,
+                               .sigmoid_gates = op_.sigmoid_gates,
                                .matrix = matrix,
                                .output = output[segment.first_row] + column,
                                .output_stride = static_cast<std::size_t>(output.width)});
@@ -185,97 +285,20 @@ class CarryOperation final : public Operation {
   OpStates states_;
 };
 
-class BlockConvOperation final : public Operation {
- public:
-  explicit BlockConvOperation(const BlockConvOp& op) : op_(op) {}
-
-  void run(const Context& context) override {
-    const Rows input = context.activations[op_.input];
-    const Rows output = context.activations[op_.output];
-    const int groups = input.width / op_.group_width;
-    for (const Segment& segment : context.batch.segments) {
-      with_threads_for(context, input.width).for_each(segment.rows, [&](int index, std::byte*) {
-        const int row = segment.first_row + index;
-        const float* corrections = context.activations[op_.corrections][row] + op_.first_correction;
-        std::fill_n(output[row], op_.accumulates ? 0 : output.width, 0.0F);
-        for (int tap = 0; tap < op_.taps && tap <= index; ++tap) {
-          add_tap(&op_.weights[tap * input.width], corrections + tap * groups, groups,
-                  input[row - tap], output[row]);
-        }
-      });
-    }
-  }
-
- private:
-  void add_tap(const float* weights, const float* corrections, int groups, const float* input,
-               float* __restrict output) const {
-    const int width = op_.group_width;
-    for (int group = 0; group < groups; ++group) {
-      for (int channel = group * width; channel < (group + 1) * width; ++channel) {
-        output[channel] += (weights[channel] + corrections[group]) * input[channel];
-      }
-    }
-  }
-
-  const BlockConvOp& op_;
-};
-
-class UnfoldOperation final : public Operation {
- public:
-  explicit UnfoldOperation(const UnfoldOp& op) : op_(op) {}
-
-  void run(const Context& context) override {
-    const Rows input = context.activations[op_.input];
-    const Rows output = context.activations[op_.output];
-    for (const Segment& segment : context.batch.segments) {
-      with_threads_for(context, output.width).for_each(segment.rows, [&](int index, std::byte*) {
-        const int row = segment.first_row + index;
-        const int leading = index == 0 ? op_.before : 0;
-        const int trailing = index + 1 == segment.rows ? op_.after : 0;
-        float* next = std::fill_n(output[row], leading, 0.0F);
-        next = std::copy_n(input[row] + (leading - op_.before), output.width - leading - trailing,
-                           next);
-        std::fill_n(next, trailing, 0.0F);
-      });
-    }
-  }
-
- private:
-  const UnfoldOp& op_;
-};
-
-class NormOperation final : public Operation {
- public:
-  NormOperation(const NormOp& op, const Settings& settings)
-      : op_(op), kernels_(settings.kernels.mixers) {}
-
-  void run(const Context& context) override {
-    const Rows input = context.activations[op_.input];
-    with_threads_for(context, input.width).for_each(context.rows, [&](int row, std::byte*) {
-      for (int first = 0; first < input.width; first += op_.length()) {
-        kernels_.normalize_row({.input = input[row] + first,
-                                .width = op_.length(),
-                                .weight = op_.norm.weight.data(),
-                                .bias = op_.bias.empty() ? nullptr : op_.bias.data(),
-                                .epsilon = op_.norm.epsilon,
-                                .centered = op_.centered,
-                                .accumulates = op_.accumulates,
-                                .kept = op_.kept,
-                                .output = context.activations[op_.output][row] + first});
-      }
-    });
-  }
-
- private:
-  const NormOp& op_;
-  const MixerKernels& kernels_;
-};
-
 }  // namespace
 
 std::unique_ptr<Operation> make_short_conv(const ShortConvOp& op, const Settings& settings,
                                            OpStates states) {
   return std::make_unique<ShortConvOperation>(op, settings, states);
+}
+
+std::unique_ptr<Operation> make_silu_conv(const SiluConvOp& op, const Settings& settings,
+                                          OpStates states) {
+  return std::make_unique<SiluConvOperation>(op, settings, states);
+}
+
+std::unique_ptr<Operation> make_scan(const ScanOp& op, const Settings& settings, OpStates states) {
+  return std::make_unique<ScanOperation>(op, settings, states);
 }
 
 std::unique_ptr<Operation> make_delta_net(const DeltaNetOp& op, const Settings& settings,
@@ -285,18 +308,6 @@ std::unique_ptr<Operation> make_delta_net(const DeltaNetOp& op, const Settings& 
 
 std::unique_ptr<Operation> make_carry(const CarryOp& op, OpStates states) {
   return std::make_unique<CarryOperation>(op, states);
-}
-
-std::unique_ptr<Operation> make_block_conv(const BlockConvOp& op) {
-  return std::make_unique<BlockConvOperation>(op);
-}
-
-std::unique_ptr<Operation> make_unfold(const UnfoldOp& op) {
-  return std::make_unique<UnfoldOperation>(op);
-}
-
-std::unique_ptr<Operation> make_norm(const NormOp& op, const Settings& settings) {
-  return std::make_unique<NormOperation>(op, settings);
 }
 
 }  // namespace kamerton::cpu

@@ -96,6 +96,25 @@ struct Context {
   }
 };
 
+/// The same context, with one thread for work that would be done sooner than others could be told
+/// of it. Each row has `width` floats.
+inline Context with_threads_for(Context context, int width) {
+  constexpr int least_shared_floats = 8192;
+  context.threads = context.rows < divide_up(least_shared_floats, width) ? 1 : context.threads;
+  return context;
+}
+
+/// The row, or if there is a norm, its result in `scratch`.
+inline const float* normalized(const Kernels& kernels, const std::optional<RmsNorm>& norm,
+                               const float* row, float* scratch) {
+  if (!norm) {
+    return row;
+  }
+  kernels.normalize(row, norm->weight.data(), norm->epsilon, static_cast<int>(norm->weight.size()),
+                    scratch);
+  return scratch;
+}
+
 /// One op, ready to run. Making one is cheap: it only says what memory it will need.
 class Operation {
  public:

@@ -25,10 +25,13 @@ Rotations::Rotations(const Rope& rope, int max_rows)
 
 bool Rotations::serves(const Rope& rope) const {
   return rope.pairing == rope_.pairing && rope.magnitude == rope_.magnitude &&
-         rope.frequencies == rope_.frequencies;
+         rope.offset == rope_.offset && rope.frequencies == rope_.frequencies;
 }
 
 void Rotations::update(const Context& context) {
+  if (rope_.frequencies.empty()) {
+    return;
+  }
   stale_rows_.clear();
   for (const Segment& segment : context.batch.segments) {
     for (int index = 0; index < segment.rows; ++index) {
@@ -39,24 +42,33 @@ void Rotations::update(const Context& context) {
       }
     }
   }
-  context.for_each(static_cast<int>(stale_rows_.size()),
-                   [&](int task, std::byte* /*scratch*/) { compute(stale_rows_[task]); });
+  context.for_each(static_cast<int>(stale_rows_.size()), [&](int task, std::byte* /*scratch*/) {
+    const int row = stale_rows_[task];
+    compute(positions_[row], &factors_[2 * rope_.frequencies.size() * row]);
+  });
 }
 
-void Rotations::compute(int row) {
+void Rotations::compute(int position, float* factors) const {
   const std::size_t pairs = rope_.frequencies.size();
-  float* factors = factors_.data() + 2 * pairs * row;
   for (std::size_t pair = 0; pair < pairs; ++pair) {
     // In single precision the angle would be off by a hundredth at long contexts.
-    const double angle = positions_[row] * static_cast<double>(rope_.frequencies[pair]);
+    const double angle = (position + rope_.offset) * static_cast<double>(rope_.frequencies[pair]);
     factors[pair] = static_cast<float>(std::cos(angle) * rope_.magnitude);
     factors[pairs + pair] = static_cast<float>(std::sin(angle) * rope_.magnitude);
   }
 }
 
 void Rotations::rotate(int row, float* head) const {
+  apply(factors_.data() + 2 * rope_.frequencies.size() * row, head);
+}
+
+void Rotations::rotate_at(int position, float* head, float* scratch) const {
+  compute(position, scratch);
+  apply(scratch, head);
+}
+
+void Rotations::apply(const float* factors, float* head) const {
   const std::size_t pairs = rope_.frequencies.size();
-  const float* factors = factors_.data() + 2 * pairs * row;
   if (rope_.pairing == RopePairing::adjacent) {
     rotate_pairs<2>(head, head + 1, factors, pairs);
   } else {

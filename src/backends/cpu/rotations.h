@@ -18,9 +18,12 @@ class Rotations {
   /// Makes them right for the context's batch.
   void update(const Context& context);
   void rotate(int row, float* head) const;
+  /// As at any position, which is slower. `scratch` is as wide as the head.
+  void rotate_at(int position, float* head, float* scratch) const;
 
  private:
-  void compute(int row);
+  void compute(int position, float* factors) const;
+  void apply(const float* factors, float* head) const;
 
   const Rope& rope_;
   std::vector<int> positions_;

@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numeric>
 
 namespace kamerton::cpu {
 namespace {
 
 constexpr int task_tokens = 64;
+constexpr double least_merit = std::numeric_limits<float>::lowest();
+constexpr double excluded = -std::numeric_limits<double>::infinity();
 
 double sigmoid(double x) {
   return 1 / (1 + std::exp(-x));
@@ -33,6 +34,7 @@ class RouteOperation final : public Operation {
     kernel_scratch_ = per_thread().add<std::byte>(product_scratch_bytes);
     scores_ = per_thread().add<double>(router_.rows());
     merits_ = per_thread().add<double>(router_.rows());
+    group_merits_ = per_thread().add<double>(op.groups.count);
   }
 
   void run(const Context& context) override {
@@ -47,7 +49,12 @@ class RouteOperation final : public Operation {
     context.for_each(context.rows, [&](int row, std::byte* scratch) {
       const std::span<double> scores(scores_.in(scratch), router_.rows());
       score(context, row, scores);
-      choose(scores, {merits_.in(scratch), scores.size()}, context.activations[op_.output][row]);
+      const std::span<double> merits(merits_.in(scratch), scores.size());
+      weigh(scores, merits);
+      if (op_.groups.used < op_.groups.count) {
+        drop_groups(merits, std::span(group_merits_.in(scratch), op_.groups.count));
+      }
+      choose(scores, merits, context.activations[op_.output][row]);
     });
   }
 
@@ -63,13 +70,12 @@ class RouteOperation final : public Operation {
   }
 
   void prepare(const Context& context, int row, std::byte* scratch) const {
-    float* values = normalized_.in(scratch);
-    settings_.kernels.normalize(context.activations[op_.input][row], op_.norm->weight.data(),
-                                op_.norm->epsilon, columns_, values);
+    const float* values = normalized(settings_.kernels, op_.norm,
+                                     context.activations[op_.input][row], normalized_.in(scratch));
     kernel_.prepare(values, columns_, input_at(context, 0, row));
     const std::vector<float>& gate = op_.shared_gate;
     const double shared_weight =
-        gate.empty() ? 1 : sigmoid(std::transform_reduce(gate.begin(), gate.end(), values, 0.0F));
+        gate.empty() ? 1 : sigmoid(settings_.kernels.rows.dot(gate.data(), values, columns_));
     const Rows output = context.activations[op_.output];
     output[row][output.width - 1] = static_cast<float>(shared_weight);
   }
@@ -109,17 +115,40 @@ class RouteOperation final : public Operation {
     std::ranges::transform(scores, scores.begin(), [&](double value) { return value / total; });
   }
 
-  /// The choices are distinct experts even if the scores are NaN.
-  void choose(std::span<const double> scores, std::span<double> merits, float* output) const {
-    using Limits = std::numeric_limits<double>;
+  /// Merits are finite, so the choices are distinct experts even if the scores are NaN.
+  void weigh(std::span<const double> scores, std::span<double> merits) const {
     for (std::size_t expert = 0; expert < scores.size(); ++expert) {
       const double merit = scores[expert] + (op_.choice_bias.empty() ? 0 : op_.choice_bias[expert]);
-      merits[expert] = merit > Limits::lowest() ? merit : Limits::lowest();
+      merits[expert] = merit > least_merit ? merit : least_merit;
     }
+  }
+
+  void drop_groups(std::span<double> merits, std::span<double> group_merits) const {
+    const std::size_t size = merits.size() / group_merits.size();
+    for (std::size_t group = 0; group < group_merits.size(); ++group) {
+      double best = excluded;
+      double second = excluded;
+      for (const double merit : merits.subspan(group * size, size)) {
+        second = std::max(second, std::min(best, merit));
+        best = std::max(best, merit);
+      }
+      group_merits[group] = op_.groups.summed == 2 ? best + second : best;
+    }
+    for (int rank = 0; rank < op_.groups.used; ++rank) {
+      *std::ranges::max_element(group_merits) = excluded;
+    }
+    for (std::size_t group = 0; group < group_merits.size(); ++group) {
+      if (group_merits[group] != excluded) {
+        std::ranges::fill(merits.subspan(group * size, size), excluded);
+      }
+    }
+  }
+
+  void choose(std::span<const double> scores, std::span<double> merits, float* output) const {
     double total = 0;
     for (int rank = 0; rank < op_.used; ++rank) {
       const auto best = std::ranges::max_element(merits) - merits.begin();
-      merits[best] = -Limits::infinity();
+      merits[best] = excluded;
       output[rank] = static_cast<float>(best);
       total += scores[best];
     }
@@ -143,6 +172,7 @@ class RouteOperation final : public Operation {
   ScratchArray<std::byte> kernel_scratch_;
   ScratchArray<double> scores_;
   ScratchArray<double> merits_;
+  ScratchArray<double> group_merits_;
 };
 
 }  // namespace

@@ -7,10 +7,14 @@
 
 #include "backends/cpu/attention.h"
 #include "backends/cpu/experts.h"
+#include "backends/cpu/index.h"
+#include "backends/cpu/latent_attention.h"
 #include "backends/cpu/linear.h"
 #include "backends/cpu/mixers.h"
+#include "backends/cpu/ngram.h"
 #include "backends/cpu/outputs.h"
 #include "backends/cpu/route.h"
+#include "backends/cpu/rows.h"
 #include "base/error.h"
 #include "base/overloaded.h"
 
@@ -19,6 +23,11 @@ namespace {
 
 bool makes_embeddings(const Program& program) {
   return program.find(EntryPoint::Yield::rows) != nullptr;
+}
+
+bool advances_state(const Op& op) {
+  const auto* carry = std::get_if<CarryOp>(&op);
+  return carry != nullptr ? carry->input.has_value() : traits_of(op).state_floats > 0;
 }
 
 bool only_generates(const Batch& batch) {
@@ -45,13 +54,12 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
     shared_bytes = std::max(shared_bytes, entry.operation->shared_scratch_bytes());
     thread_scratch_bytes_ =
         std::max(thread_scratch_bytes_, entry.operation->thread_scratch_bytes());
-    // A Carry op with no input only reads its state.
-    if (const OpTraits traits = traits_of(program.ops[index]);
-        traits.state_floats > 0 && !traits.reads.empty()) {
-      entry.recurrent_input = traits.reads.front();
-      const std::size_t width = program.activations[traits.reads.front()].width;
-      entry.tentative_rows =
-          layout_.add<float>(settings_.limits.drafts ? max_decode_rows * width : 0);
+    entry.advances_state = advances_state(program.ops[index]);
+    if (entry.advances_state && settings_.limits.drafts) {
+      for (const ActivationId id : traits_of(program.ops[index]).reads) {
+        const std::size_t width = program.activations[id].width;
+        entry.saved_inputs.push_back({id, layout_.add<float>(max_decode_rows * width)});
+      }
     }
   }
   for (ActivationId id = 0; id < std::ssize(program.activations); ++id) {
@@ -73,7 +81,14 @@ std::unique_ptr<Operation> CpuStage::make_operation(int index, int max_rows,
           },
           [&](const AttentionOp& attention) {
             return make_attention(attention, settings_, pages_of(cache_layout_.parts()[part].group),
-                                  part, rotations_for(attention.heads.rope));
+                                  part, rotations_for(attention.heads.rope), attention.heads.width);
+          },
+          [&](const LatentAttentionOp& latent) {
+            return make_latent_attention(latent, settings_, weights_, pages_, part,
+                                         rotations_for(latent.rope));
+          },
+          [&](const IndexOp& op) {
+            return make_index(op, settings_, pages_, part, rotations_for(op.rope));
           },
           [&](const RouteOp& route) { return make_route(route, max_rows, settings_, weights_); },
           [&](const ExpertsOp& experts) {
@@ -89,9 +104,12 @@ std::unique_ptr<Operation> CpuStage::make_operation(int index, int max_rows,
           [&](const BlockConvOp& conv) { return make_block_conv(conv); },
           [&](const DeltaNetOp& delta) { return make_delta_net(delta, settings_, states); },
           [&](const CarryOp& carry) { return make_carry(carry, states); },
-          [](const auto& op) -> std::unique_ptr<Operation> {
-            throw UnsupportedError("{} has no kernel", op.name);
-          },
+          [&](const SiluConvOp& conv) { return make_silu_conv(conv, settings_, states); },
+          [&](const ScanOp& scan) { return make_scan(scan, settings_, states); },
+          [&](const NgramOp& ngram) { return make_ngram(ngram, settings_, states); },
+          [&](const HadamardOp& hadamard) { return make_hadamard(hadamard, settings_); },
+          [&](const MixOp& mix) { return make_mix(mix, settings_); },
+          [&](const SpreadOp& spread) { return make_spread(spread, settings_); },
           [&](const KeepOutputsOp& keep) { return make_keep_outputs(keep); },
           [&](const SelectOp& select) { return make_select(select, settings_, predictions_); },
       },
@@ -208,9 +226,9 @@ void CpuStage::run_operations(const Batch& batch, OpRange part, std::span<double
       continue;
     }
     const Clock::time_point start = seconds.empty() ? Clock::time_point() : Clock::now();
-    if (entry.recurrent_input && tentative) {
+    if (entry.advances_state && tentative) {
       run_tentatively(op, context);
-    } else if (entry.recurrent_input && !rounds.empty()) {
+    } else if (entry.advances_state && !rounds.empty()) {
       run_in_rounds(op, context, rounds);
     } else {
       entry.operation->run(context);
@@ -223,7 +241,8 @@ void CpuStage::run_operations(const Batch& batch, OpRange part, std::span<double
 
 void CpuStage::run_in_rounds(int op, const Context& context, std::span<const Round> rounds) {
   for (const auto& [pieces, copies] : rounds) {
-    entries_[op - ops().begin].operation->run(context.with({.segments = pieces}));
+    entries_[op - ops().begin].operation->run(
+        context.with({.tokens = context.batch.tokens, .segments = pieces}));
     for (const SlotCopy copy : copies) {
       states_.copy_part(cache_layout_.part_of(op), copy);
     }
@@ -231,9 +250,11 @@ void CpuStage::run_in_rounds(int op, const Context& context, std::span<const Rou
 }
 
 void CpuStage::run_tentatively(int op, const Context& context) {
-  const Entry& entry = entries_[op - ops().begin];
-  const Rows input = activations_[entry.recurrent_input.value()];
-  std::copy(input[0], input[context.rows], entry.tentative_rows.in(scratch_.data()));
+  Entry& entry = entries_[op - ops().begin];
+  for (const auto& [id, rows] : entry.saved_inputs) {
+    std::copy(activations_[id][0], activations_[id][context.rows], rows.in(scratch_.data()));
+  }
+  std::ranges::copy(context.batch.tokens, entry.saved_tokens.begin());
   std::array<Segment, max_decode_rows> storage;
   const std::span segments(storage.begin(),
                            std::ranges::copy(context.batch.segments, storage.begin()).out);
@@ -243,17 +264,20 @@ void CpuStage::run_tentatively(int op, const Context& context) {
       segment.state = spare++;
     }
   }
-  entry.operation->run(context.with({.segments = segments, .phase = Phase::decode}));
+  entry.operation->run(
+      context.with({.tokens = context.batch.tokens, .segments = segments, .phase = Phase::decode}));
 }
 
 void CpuStage::accept(const Segment& kept) {
-  const Batch batch{.segments = {&kept, 1}, .phase = Phase::decode};
+  Batch batch{.segments = {&kept, 1}, .phase = Phase::decode};
   const ScopedAffinity affinity(settings_.plan(only_generates(batch)).cpus.front());
   for (const Entry& entry : entries_) {
-    if (entry.recurrent_input) {
-      const Rows input = activations_[*entry.recurrent_input];
-      const Rows saved{entry.tentative_rows.in(scratch_.data()), input.width};
-      std::copy(saved[kept.first_row], saved[batch.rows()], input[kept.first_row]);
+    for (const auto& [id, rows] : entry.saved_inputs) {
+      const Rows saved{rows.in(scratch_.data()), activations_[id].width};
+      std::copy(saved[kept.first_row], saved[batch.rows()], activations_[id][kept.first_row]);
+    }
+    if (entry.advances_state) {
+      batch.tokens = entry.saved_tokens;
       entry.operation->run(context_for(batch));
     }
   }

@@ -3,7 +3,6 @@
 #include <array>
 #include <deque>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "backends/backend.h"
@@ -41,12 +40,18 @@ class CpuStage final : public Stage {
   void import_slot(CacheSlot slot, std::span<const std::byte> bytes) override;
 
  private:
+  /// A copy of what a recurrent op read of an activation in a tentative batch, for `accept`.
+  struct SavedInput {
+    ActivationId activation = 0;
+    ScratchArray<float> rows;
+  };
+
   struct Entry {
     std::unique_ptr<Operation> operation;  ///< Null if the op is absent.
     bool runs_on_outputs = false;
-    /// Set if it advances a recurrent state.
-    std::optional<ActivationId> recurrent_input;
-    ScratchArray<float> tentative_rows;  ///< A copy of that, for `accept`.
+    bool advances_state = false;
+    std::vector<SavedInput> saved_inputs;
+    std::array<Token, max_decode_rows> saved_tokens{};
   };
 
   static constexpr int most_tentative_segments = max_decode_rows / 2;
@@ -63,7 +68,7 @@ class CpuStage final : public Stage {
   /// `seconds` may be empty.
   void run_operations(const Batch& batch, OpRange part, std::span<double> seconds);
   void run_in_rounds(int op, const Context& context, std::span<const Round> rounds);
-  /// Keeps a recurrent op's input, and gives its tentative segments copies of their states.
+  /// Keeps a recurrent op's inputs, and gives its tentative segments copies of their states.
   void run_tentatively(int op, const Context& context);
 
   const Program& program_;

@@ -8,6 +8,21 @@ namespace kamerton::cpu::KAMERTON_ISA {
 
 inline constexpr float minus_infinity = -__builtin_inff();
 
+/// Asks for the same floats a few rows on. Rows are too far apart for the hardware to foresee.
+inline void prefetch_later_row(const float* row, std::size_t stride, int count) {
+  for (int i = 0; i < count; i += cache_line_bytes / sizeof(float)) {
+    __builtin_prefetch(row + 4 * stride + i);
+  }
+}
+
+inline float dot(const float* left, const float* right, int width) {
+  Floats sums{};
+  for (int i = 0; i < width; i += lanes) {
+    sums += load_some(left + i, width - i) * load_some(right + i, width - i);
+  }
+  return sum_of(sums);
+}
+
 inline void normalize(const float* input, const float* weight, float epsilon, int width,
                       float* output) {
   Floats squares{};
@@ -67,6 +82,9 @@ inline void scale_by_sigmoids(const float* gates, int count, float* values) {
 }
 
 inline Floats activate(Nonlinearity nonlinearity, Floats x) {
+  if (nonlinearity == Nonlinearity::squared_relu) {
+    return x < 0.0F ? Floats{} : x * x;
+  }
   if (nonlinearity == Nonlinearity::gelu_erf) {
     return x * normal_below(x);
   }

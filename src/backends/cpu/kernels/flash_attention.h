@@ -30,6 +30,7 @@ struct QuantizedKeys {
   const std::byte* page;
   int rows;
   int columns;
+  std::size_t stride;  ///< Always `page_tokens`.
 
   [[nodiscard]] const std::byte* blocks(unsigned column) const {
     return page + column / run_columns * sizeof(Block) * page_tokens;
@@ -44,34 +45,87 @@ struct QuantizedKeys {
   }
 };
 
+/// A vector of a row that lies in its format's GGUF blocks.
+template <typename Block>
+inline Floats load_cached(const std::byte* row, unsigned strip) {
+  if constexpr (Block::quantized) {
+    const std::byte* block = row + strip * lanes / run_columns * sizeof(Block);
+    const unsigned index = strip * lanes % run_columns;
+    return widen_halves(block)[0] *
+           cached_values<Block>(block + byte_in_block<Block>(index), index);
+  } else {
+    return widen_halves(row + strip * lanes * sizeof(Block));
+  }
+}
+
 /// A page of quantised values as a matrix, with a column for each token.
 template <typename Block>
 struct QuantizedValues {
   const std::byte* page;
   int rows;
   int columns;
+  std::size_t stride;  ///< In values, from one column to the next.
 
-  [[nodiscard]] const std::byte* block(unsigned row, std::size_t column) const {
-    return page + (column * (rows / run_columns) + row / run_columns) * sizeof(Block);
+  [[nodiscard]] const std::byte* start(std::size_t column) const {
+    return page + column * (stride / run_columns) * sizeof(Block);
   }
   [[nodiscard]] const std::byte* address(unsigned strip, int column) const {
-    return block(strip * lanes, column) + byte_in_block<Block>(strip * lanes % run_columns);
+    return start(column) + strip * lanes * sizeof(Block) / run_columns;
   }
   [[nodiscard]] Floats load(unsigned strip, int column) const {
-    return widen_halves(block(strip * lanes, column))[0] *
-           cached_values<Block>(address(strip, column), strip * lanes % run_columns);
+    return load_cached<Block>(start(column), strip);
   }
 };
 
-/// outputs += page * inputs, where the page's keys or values form [columns][rows]. The same part
+using PageRows = std::array<const std::byte*, page_tokens>;
+
+/// Decodes the columns [first, end) of some rows, to whole vectors, as [column][row].
+template <typename Block>
+[[gnu::noinline, gnu::flatten]] void expand_transposed(const PageRows& rows, int first, int end,
+                                                       float* expanded) {
+  for (int row = 0; row < page_tokens; row += lanes) {
+    for (int column = first; column < end; column += lanes) {
+      Square square;
+      KAMERTON_UNROLL
+      for (int lane = 0; lane < lanes; ++lane) {
+        square[lane] = load_cached<Block>(rows[row + lane], column / unsigned{lanes});
+      }
+      transpose(square);
+      KAMERTON_UNROLL
+      for (int lane = 0; lane < lanes; ++lane) {
+        store(expanded + (column - first + lane) * page_tokens + row, square[lane]);
+      }
+    }
+  }
+}
+
+/// scores += keys * queries, for keys that lie as rows. A part of them at a time is transposed, and
+/// stays in the first-level cache while all the queries pass.
+inline void add_row_scores(const CacheView& cache, const PageRows& keys, const float* queries,
+                           int query_count, float* expanded, float* scores) {
+  constexpr int part_columns = 96;
+  const WeightFormat format = cache.formats.keys;
+  const auto expand = format == WeightFormat::q8_0   ? expand_transposed<quant::Q8_0>
+                      : format == WeightFormat::q4_0 ? expand_transposed<quant::Q4_0>
+                                                     : expand_transposed<quant::F16>;
+  for (int first = 0; first < cache.head_width; first += part_columns) {
+    const int columns = std::min(cache.head_width - first, +part_columns);
+    expand(keys, first, first + columns, expanded);
+    add_float_products(FloatPanels<quant::F32>{reinterpret_cast<const quant::F32*>(expanded),
+                                               panel_rows, page_tokens, page_tokens, columns},
+                       query_count, {queries + first, static_cast<std::size_t>(cache.head_width)},
+                       {scores, page_tokens}, 0);
+  }
+}
+
+/// outputs += page * inputs, where the page's keys or values form [columns][stride]. The same part
 /// of the next page lies `next_page` bytes on.
 template <template <typename> typename Quantized>
 void add_page_products(const AttentionTask& task, WeightFormat format, const std::byte* page,
-                       std::ptrdiff_t next_page, int rows, int columns,
+                       std::ptrdiff_t next_page, int rows, int columns, std::size_t stride,
                        TokenRows<const float> inputs, TokenRows<float> outputs) {
-  const auto panels = [&]<typename Element>(const void* elements, std::type_identity<Element>) {
-    return FloatPanels<Element>{static_cast<const Element*>(elements), panel_rows,
-                                static_cast<std::size_t>(rows), rows, columns};
+  const auto panels = [&]<typename Element>(const Element* elements, std::size_t column_stride) {
+    return FloatPanels<Element>{elements, panel_rows, column_stride, rows, columns};
   };
   // A few queries decode the page in registers. For more, it is decoded once.
   const auto add_quantized = [&](const auto matrix) {
@@ -84,16 +138,16 @@ void add_page_products(const AttentionTask& task, WeightFormat format, const std
         store(task.expanded + column * rows + strip * lanes, matrix.load(strip, column));
       }
     }
-    add_float_products(panels(task.expanded, std::type_identity<quant::F32>{}), task.query_count,
-                       inputs, outputs, 0);
+    add_float_products(panels(reinterpret_cast<const quant::F32*>(task.expanded), rows),
+                       task.query_count, inputs, outputs, 0);
   };
   if (format == WeightFormat::q8_0) {
-    add_quantized(Quantized<quant::Q8_0>{page, rows, columns});
+    add_quantized(Quantized<quant::Q8_0>{page, rows, columns, stride});
   } else if (format == WeightFormat::q4_0) {
-    add_quantized(Quantized<quant::Q4_0>{page, rows, columns});
+    add_quantized(Quantized<quant::Q4_0>{page, rows, columns, stride});
   } else {
-    add_float_products(panels(page, std::type_identity<quant::F16>{}), task.query_count, inputs,
-                       outputs, next_page);
+    add_float_products(panels(reinterpret_cast<const quant::F16*>(page), stride), task.query_count,
+                       inputs, outputs, next_page);
   }
 }
 
@@ -117,8 +171,8 @@ inline void update_softmax(const AttentionTask& task, int query, int first, int 
   Floats totals = load_floats(task.lane_totals + query * lanes);
   if (new_peak > peak) {
     const Floats shrink = exp_nonpositive(broadcast<Floats>(peak - new_peak));
-    float* values = task.result.values + query * task.cache.padded_width;
-    for (int i = 0; i < task.cache.padded_width; i += lanes) {
+    float* values = task.result.values + query * task.value_width;
+    for (int i = 0; i < task.value_width; i += lanes) {
       store(values + i, load_floats(values + i) * shrink);
     }
     totals *= shrink;
@@ -132,16 +186,37 @@ inline void update_softmax(const AttentionTask& task, int query, int first, int 
   store(task.lane_totals + query * lanes, totals);
 }
 
-inline void attend(const AttentionTask& task) {
+inline void score_page(const AttentionTask& task, std::ptrdiff_t offset, std::ptrdiff_t next_page) {
   const CacheView& cache = task.cache;
+  std::memset(task.scores, 0, sizeof(float) * task.query_count * page_tokens);
+  if (cache.keys != nullptr) {
+    add_page_products<QuantizedKeys>(task, cache.formats.keys, cache.keys + offset, next_page,
+                                     page_tokens, cache.head_width, page_tokens,
+                                     {task.queries, static_cast<std::size_t>(cache.head_width)},
+                                     {task.scores, page_tokens});
+    return;
+  }
+  PageRows rows;
+  for (int token = 0; token < page_tokens; ++token) {
+    rows[token] = cache.values + offset + token * cache.row_bytes;
+  }
+  add_row_scores(cache, rows, task.queries, task.query_count, task.expanded, task.scores);
+}
+
+inline void start_softmax(const AttentionTask& task) {
   const std::size_t queries = task.query_count;
-  const auto head_width = static_cast<std::size_t>(cache.head_width);
-  const auto padded_width = static_cast<std::size_t>(cache.padded_width);
-  std::memset(task.result.values, 0, sizeof(float) * queries * padded_width);
+  std::memset(task.result.values, 0, sizeof(float) * queries * task.value_width);
   std::memset(task.lane_totals, 0, sizeof(Floats) * queries);
   for (int query = 0; query < task.query_count; ++query) {
     // Finite, so that a query that sees none of these pages gets zeros and not NaN.
     task.result.peaks[query] = -__FLT_MAX__;
+  }
+}
+
+inline void attend(const AttentionTask& task) {
+  const CacheView& cache = task.cache;
+  if (!task.resumes) {
+    start_softmax(task);
   }
   const int positions = task.query_count / task.queries_per_position;
   const auto offset_of = [&](int page) {
@@ -157,18 +232,16 @@ inline void attend(const AttentionTask& task) {
     };
     const int filled = std::min(end_of(positions - 1), +page_tokens);
 
-    std::memset(task.scores, 0, sizeof(float) * queries * page_tokens);
-    add_page_products<QuantizedKeys>(task, cache.formats.keys, cache.keys + offset, next_page,
-                                     page_tokens, cache.head_width, {task.queries, head_width},
-                                     {task.scores, page_tokens});
+    score_page(task, offset, next_page);
     for (int query = 0; query < task.query_count; ++query) {
       const int nth = query / task.queries_per_position;
       const int first = task.first_position + nth + 1 - task.lookback - page * page_tokens;
       update_softmax(task, query, task.lookback > 0 ? first : 0, end_of(nth));
     }
-    add_page_products<QuantizedValues>(task, cache.formats.values, cache.values + offset, next_page,
-                                       cache.padded_width, filled, {task.scores, page_tokens},
-                                       {task.result.values, padded_width});
+    add_page_products<QuantizedValues>(
+        task, cache.formats.values, cache.values + offset, next_page, task.value_width, filled,
+        cache.padded_width, {task.scores, page_tokens},
+        {task.result.values, static_cast<std::size_t>(task.value_width)});
   }
   for (int query = 0; query < task.query_count; ++query) {
     task.result.totals[query] = sum_of(load_floats(task.lane_totals + query * lanes));

@@ -8,6 +8,9 @@
 #include "backends/cpu/kernels/low_rank.h"
 #include "backends/cpu/kernels/mixers.h"
 #include "backends/cpu/kernels/quantized_product.h"
+#include "backends/cpu/kernels/rows.h"
+#include "backends/cpu/kernels/selective_scan.h"
+#include "backends/cpu/kernels/span_scores.h"
 
 #ifdef KAMERTON_WINOGRAD
 #include "backends/cpu/kernels/winograd_product.h"
@@ -70,12 +73,22 @@ Kernels kernels() {
           .split_at_rounding = split_at_rounding,
           .round_to_halves = round_to_halves,
           .attend = attend,
+          .score_spans = score_spans,
           .scale_by_sigmoids = scale_by_sigmoids,
           .log_sum_exp = log_sum_exp,
           .find_above = find_above,
           .read_probe = read_probe,
           .multiply_probe = multiply_probe,
-          .mixers = mixer_kernels};
+          .mixers = {.convolve_gated = convolve_gated,
+                     .convolve_centered = convolve_centered,
+                     .convolve_head = convolve_head,
+                     .convolve_silu = convolve_silu,
+                     .apply_delta_rule = apply_delta_rule,
+                     .scan = scan},
+          .rows = {.normalize_row = normalize_row,
+                   .transform_row = transform_row,
+                   .mix_row = mix_row,
+                   .dot = dot}};
 }
 
 }  // namespace kamerton::cpu::KAMERTON_ISA

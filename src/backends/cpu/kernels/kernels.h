@@ -91,19 +91,21 @@ struct EpilogueTask {
   const ClampedSwiglu* clamped = nullptr;  ///< Null, or a gate's function instead.
 };
 
-/// One KV head of one Attention op, across all pages. See KvCache for the layout.
+/// One KV head of one op, across all pages. See KvCache for the layout.
 struct CacheView {
-  const std::byte* keys = nullptr;  ///< In page 0.
+  /// In page 0. Null in a cache of one kind of row, which lies as values do and serves as both.
+  const std::byte* keys = nullptr;
   const std::byte* values = nullptr;
   std::size_t page_stride = 0;
   CacheFormats formats;
   int head_width = 0;
-  int padded_width = 0;  ///< The head width, rounded up to whole panels.
+  int padded_width = 0;       ///< The head width, rounded up to whole panels.
+  std::size_t row_bytes = 0;  ///< From one token's values to the next's.
 };
 
 /// Attention before the softmax's division, so that results over different pages can be merged.
 struct PartialAttention {
-  float* values = nullptr;  ///< [queries][padded_width]: sum(exp(score - peak) * value).
+  float* values = nullptr;  ///< [queries][value_width]: sum(exp(score - peak) * value).
   float* peaks = nullptr;   ///< [queries]
   float* totals = nullptr;  ///< [queries]: sum(exp(score - peak)).
 };
@@ -119,13 +121,34 @@ struct AttentionTask {
   /// Query q is at position `first_position + q / queries_per_position`.
   int first_position = 0;
   int queries_per_position = 0;
-  int lookback = 0;  ///< See AttentionOp.
-  int ahead = 0;     ///< How many keys after its own a query may see.
-  int length = 0;    ///< Where the keys end.
+  int lookback = 0;      ///< See AttentionOp.
+  int ahead = 0;         ///< How many keys after its own a query may see.
+  int length = 0;        ///< Where the keys end.
+  int value_width = 0;   ///< How much of each row of values counts: whole panels.
+  bool resumes = false;  ///< It adds to the result of the last task, whose scratch is intact.
   PartialAttention result;
   float* scores = nullptr;       ///< Scratch: [query_count][page_tokens].
   float* lane_totals = nullptr;  ///< Scratch: [query_count][panel_rows].
   float* expanded = nullptr;     ///< Scratch: [page_tokens * padded_width].
+};
+
+/// How many spans a SpanTask scores at a time.
+inline constexpr int span_block = page_tokens;
+
+/// The scores of some rows of an Index op, for a range of their sequence's spans.
+struct SpanTask {
+  CacheView cache;
+  const PageId* pages = nullptr;
+  int span_tokens = 0;
+  int first_span = 0;  ///< A multiple of `span_block`.
+  int end_span = 0;
+  const float* queries = nullptr;  ///< [rows][heads][head_width]
+  int rows = 0;
+  int heads = 0;
+  float* scores = nullptr;  ///< From span 0 of the first row. Whole blocks are written.
+  std::size_t score_stride = 0;
+  float* products = nullptr;  ///< Scratch: [rows * heads][span_block].
+  float* expanded = nullptr;  ///< Scratch: [padded_width][span_block].
 };
 
 struct Kernels {
@@ -142,6 +165,7 @@ struct Kernels {
   void (*split_at_rounding)(const float* values, int count, float* rounded, float* rest) = nullptr;
   void (*round_to_halves)(const float* values, int count, std::byte* halves) = nullptr;
   void (*attend)(const AttentionTask& task) = nullptr;
+  void (*score_spans)(const SpanTask& task) = nullptr;
   void (*scale_by_sigmoids)(const float* gates, int count, float* values) = nullptr;
   float (*log_sum_exp)(const float* values, int count) = nullptr;
   /// The index of the first value above `threshold`, or `count`.
@@ -151,6 +175,7 @@ struct Kernels {
   /// Runs the multiplier flat out on registers, and returns how many operations that was.
   std::int64_t (*multiply_probe)(int rounds) = nullptr;
   MixerKernels mixers;
+  RowKernels rows;
 };
 
 /// Each is defined only where the build targets its architecture. Call one only on a CPU that has

@@ -2,23 +2,8 @@
 
 #include "backends/cpu/kernels/elementwise.h"
 
-/// Convolutions, the gated delta rule and the Norm op.
+/// Convolutions and the gated delta rule.
 namespace kamerton::cpu::KAMERTON_ISA {
-
-/// Asks for the same floats a few rows on. Rows are too far apart for the hardware to foresee.
-inline void prefetch_later_row(const float* row, std::size_t stride, int count) {
-  for (int i = 0; i < count; i += cache_line_bytes / sizeof(float)) {
-    __builtin_prefetch(row + 4 * stride + i);
-  }
-}
-
-inline float dot(const float* left, const float* right, int width) {
-  Floats sums{};
-  for (int i = 0; i < width; i += lanes) {
-    sums += load_some(left + i, width - i) * load_some(right + i, width - i);
-  }
-  return sum_of(sums);
-}
 
 /// Takes the next input of the vector of channels from `first` on, and returns their convolution.
 [[gnu::always_inline]] inline Floats convolve(const ConvTask& task, int first, Floats input) {
@@ -89,6 +74,38 @@ inline void convolve_head(const ConvTask& task, float length, float epsilon) {
   }
 }
 
+/// Each tap reads its row where that lies, so the history moves only once, at the end.
+inline void convolve_silu(const ConvTask& task, const SiluConvTask& silu) {
+  const int kept = (task.taps - 1) * silu.dilation;
+  const auto row_at = [&](int token) -> const float* {
+    return token < 0 ? task.history + (kept + token) * task.channels
+                     : task.input + token * task.input_stride;
+  };
+  for (int token = 0; token < task.tokens; ++token) {
+    std::array<const float*, ChannelConv::max_taps> rows{};
+    for (int tap = 0; tap < task.taps; ++tap) {
+      rows[tap] = row_at(token - kept + tap * silu.dilation);
+    }
+    float* output = silu.output + token * task.channels;
+    prefetch_later_row(row_at(token), task.input_stride, task.count);
+    prefetch_later_row(output, task.channels, task.count);
+    for (int i = 0; i < task.count; i += lanes) {
+      const int left = task.count - i;
+      Floats sum = silu.bias != nullptr ? load_some(silu.bias + i, left) : Floats{};
+      for (int tap = 0; tap < task.taps; ++tap) {
+        sum += load_some(rows[tap] + i, left) *
+               load_some(task.weights + tap * task.channels + i, left);
+      }
+      const Floats earlier = silu.accumulates ? load_some(output + i, left) : Floats{};
+      store_some(output + i, left, earlier + sum * sigmoid(sum));
+    }
+  }
+  for (int age = 0; age < kept; ++age) {
+    std::memcpy(task.history + age * task.channels, row_at(task.tokens - kept + age),
+                task.count * sizeof(float));
+  }
+}
+
 /// A few tokens of the delta rule, which read the matrix once and write it once between them. What
 /// each would have seen of the earlier ones' updates follows from the products of their keys.
 template <int Tokens>
@@ -126,7 +143,8 @@ class DeltaChunk {
       for (int i = 0; i < task_.value_width; i += lanes) {
         const int left = task_.value_width - i;
         const Floats gate = load_some(row(task_.gates, token) + i, left);
-        store_some(output + i, left, load_some(output + i, left) * gate * sigmoid(gate));
+        const Floats factor = task_.sigmoid_gates ? broadcast<Floats>(1.0F) : gate;
+        store_some(output + i, left, load_some(output + i, left) * factor * sigmoid(gate));
       }
     }
   }
@@ -236,38 +254,5 @@ inline void apply_delta_rule(const DeltaTask& task) {
     DeltaChunk<1>(task, token).run();
   }
 }
-
-inline void normalize_row(const NormTask& task) {
-  const int width = task.width;
-  Floats sums{};
-  for (int i = 0; i < width && task.centered; i += lanes) {
-    sums += load_some(task.input + i, width - i);
-  }
-  const float mean = sum_of(sums) / static_cast<float>(width);
-  const auto deviation = [&](int i) { return load_some(task.input + i, width - i, mean) - mean; };
-  Floats squares{};
-  for (int i = 0; i < width; i += lanes) {
-    squares += deviation(i) * deviation(i);
-  }
-  const float factor =
-      1 / __builtin_sqrtf(sum_of(squares) / static_cast<float>(width) + task.epsilon);
-  for (int i = 0; i < width; i += lanes) {
-    const int left = width - i;
-    Floats result = deviation(i) * factor * load_some(task.weight + i, left);
-    if (task.bias != nullptr) {
-      result += load_some(task.bias + i, left);
-    }
-    if (task.accumulates) {
-      result += task.kept * load_some(task.output + i, left);
-    }
-    store_some(task.output + i, left, result);
-  }
-}
-
-inline constexpr MixerKernels mixer_kernels{.convolve_gated = convolve_gated,
-                                            .convolve_centered = convolve_centered,
-                                            .convolve_head = convolve_head,
-                                            .apply_delta_rule = apply_delta_rule,
-                                            .normalize_row = normalize_row};
 
 }  // namespace kamerton::cpu::KAMERTON_ISA

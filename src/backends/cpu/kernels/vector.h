@@ -115,17 +115,69 @@ inline Vector maximum(Vector left, Vector right) {
   return right > left ? right : left;
 }
 
+/// Each lane takes the value of the one whose number differs in the bit `Distance`.
+template <int Distance, typename Vector>
+[[gnu::always_inline]] inline Vector swap_lanes(Vector vector) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return __builtin_shufflevector(vector, vector, (Lane ^ Distance)...);
+  }
+  (std::make_integer_sequence<int, lanes>{});
+}
+
+/// Swaps the odd runs of `Distance` lanes in `low` with the even runs in `high`.
+template <int Distance>
+[[gnu::always_inline]] inline void exchange_runs(Floats& low, Floats& high) {
+  [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    const Floats evens = __builtin_shufflevector(
+        low, high, ((Lane & Distance) == 0 ? Lane : lanes + Lane - Distance)...);
+    high = __builtin_shufflevector(low, high,
+                                   ((Lane & Distance) == 0 ? Lane + Distance : lanes + Lane)...);
+    low = evens;
+  }
+  (std::make_integer_sequence<int, lanes>{});
+}
+
+using Square = std::array<Floats, lanes>;
+
+template <int Distance = lanes / 2>
+[[gnu::always_inline]] inline void transpose(Square& square) {
+  if constexpr (Distance > 0) {
+    KAMERTON_UNROLL
+    for (int row = 0; row < lanes; ++row) {
+      if ((row & Distance) == 0) {
+        exchange_runs<Distance>(square[row], square[row + Distance]);
+      }
+    }
+    transpose<Distance / 2>(square);
+  }
+}
+
+/// Lane i is row i's lanes, combined in a fixed order. The square is overwritten.
+template <int Distance = lanes / 2>
+[[gnu::always_inline]] inline Floats reduce_rows_of(Square& square, const auto& combine) {
+  if constexpr (Distance == 0) {
+    return square[0];
+  } else {
+    KAMERTON_UNROLL
+    for (int row = 0; row < Distance; ++row) {
+      exchange_runs<Distance>(square[row], square[row + Distance]);
+      square[row] = combine(square[row], square[row + Distance]);
+    }
+    return reduce_rows_of<Distance / 2>(square, combine);
+  }
+}
+
+[[gnu::always_inline]] inline Floats sums_of(Square& square) {
+  return reduce_rows_of(square, [](Floats left, Floats right) { return left + right; });
+}
+
 /// Combines all the lanes, in a fixed order.
 template <int Distance = lanes / 2, typename Vector>
 [[gnu::always_inline]] inline auto reduce(Vector vector, const auto& combine) {
   if constexpr (Distance == 0) {
     return vector[0];
   } else {
-    const Vector swapped = [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
-      return __builtin_shufflevector(vector, vector, (Lane ^ Distance)...);
-    }
-    (std::make_integer_sequence<int, lanes>{});
-    return reduce<Distance / 2>(combine(vector, swapped), combine);
+    return reduce<Distance / 2>(combine(vector, swap_lanes<Distance>(vector)), combine);
   }
 }
 
