@@ -21,6 +21,11 @@ Matrix describe_matrix(const Tensor& tensor) {
   return matrix;
 }
 
+std::byte* Arena::computed(std::size_t bytes, std::function<void(std::byte* zeros)> fill) {
+  computed_.push_back({take(bytes, use_.weights), bytes, std::move(fill)});
+  return computed_.back().address;
+}
+
 Matrix Arena::matrix(const Tensor& tensor) {
   for (const auto& [other, placed] : placements_) {
     if (other->bytes.data() == tensor.bytes.data() && other->format == tensor.format &&

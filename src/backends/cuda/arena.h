@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -24,6 +25,13 @@ Matrix describe_matrix(const Tensor& tensor);
 struct Constant {
   std::byte* address;
   std::vector<std::byte> bytes;
+};
+
+/// Bytes that take too long to make for a stage that is only being sized.
+struct ComputedConstant {
+  std::byte* address;
+  std::size_t size;
+  std::function<void(std::byte* zeros)> fill;
 };
 
 /// Lays a stage out in one allocation, and lists what must be uploaded into it. A stage is laid out
@@ -61,6 +69,8 @@ class Arena {
     return reinterpret_cast<Value*>(constant(std::as_bytes(std::span(values))));
   }
 
+  std::byte* computed(std::size_t bytes, std::function<void(std::byte* zeros)> fill);
+
   /// Tensors with the same bytes, such as tied embeddings, share one copy.
   Matrix matrix(const Tensor& tensor);
   /// The same, even between the next two.
@@ -78,6 +88,7 @@ class Arena {
   }
   [[nodiscard]] std::span<const Placement> placements() const { return placements_; }
   [[nodiscard]] std::span<const Constant> constants() const { return constants_; }
+  [[nodiscard]] std::span<const ComputedConstant> computed_constants() const { return computed_; }
 
  private:
   std::byte* take(std::size_t bytes, std::uint64_t& account, std::uint64_t region = 0);
@@ -90,6 +101,7 @@ class Arena {
   MemoryUse use_;
   std::vector<Placement> placements_;
   std::vector<Constant> constants_;
+  std::vector<ComputedConstant> computed_;
   std::optional<std::vector<Placement>> streamed_;
   std::array<std::uint64_t, 2> landing_bytes_{};
   int landing_ = 1;

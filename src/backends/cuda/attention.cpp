@@ -17,9 +17,8 @@ std::array<std::size_t, 2> elements_of(const Rope& rope, std::size_t pair) {
 std::vector<std::uint32_t> make_turns(const Heads& heads) {
   std::vector<std::uint32_t> turns(padded_head_width(heads.width));
   for (std::size_t pair = 0; pair < heads.rope.frequencies.size(); ++pair) {
-    const double rate = heads.rope.frequencies[pair] / (2 * std::numbers::pi);
     for (const std::size_t element : elements_of(heads.rope, pair)) {
-      turns[element] = static_cast<std::uint32_t>(std::llround(std::ldexp(rate, 32)));
+      turns[element] = to_turns(heads.rope.frequencies[pair]);
     }
   }
   return turns;

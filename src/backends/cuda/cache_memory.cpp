@@ -9,18 +9,25 @@
 namespace kamerton::cuda {
 namespace {
 
-Cache make_cache(const KvShape& shape, WeightFormat format, int pages, Arena& arena) {
-  const auto sheet_bytes =
-      page_tokens * static_cast<int>(packed_bytes(format, padded_head_width(shape.head_width)));
-  const int page_bytes = sheet_bytes * shape.heads;
+Cache make_cache(int heads, int padded_width, WeightFormat format, int pages, Arena& arena) {
+  const auto sheet_bytes = page_tokens * static_cast<int>(packed_bytes(format, padded_width));
+  const int page_bytes = sheet_bytes * heads;
   return {arena.cache(static_cast<std::size_t>(pages) * page_bytes), format, sheet_bytes,
           page_bytes};
 }
 
 }  // namespace
 
-CacheMemory::CacheMemory(CacheLayout layout, const StageLimits& limits, Arena& arena)
+CacheMemory::CacheMemory(const Program& program, CacheLayout layout, const StageLimits& limits,
+                         Arena& arena)
     : layout_(std::move(layout)), limits_(limits), parts_(layout_.parts().size()) {
+  for (int op = 0; op < program.all().end; ++op) {
+    if (const int part = layout_.part_of(op); part >= 0) {
+      parts_[part].padded_width = std::holds_alternative<LatentAttentionOp>(program.ops[op])
+                                      ? latent_width
+                                      : padded_head_width(layout_.parts()[part].kv.head_width);
+    }
+  }
   for (const CacheGroup group : cache_groups) {
     groups_[group] = lay_out(group, arena);
   }
@@ -38,19 +45,22 @@ CacheMemory::Group CacheMemory::lay_out(CacheGroup group, Arena& arena) {
     if (shape.group != group) {
       continue;
     }
-    Part& part = parts_[index] = {.group = group};
+    Part& part = parts_[index];
+    part.group = group;
     if (group == CacheGroup::recurrent) {
       arrays.push_back({arena.cache(shape.bytes * slots), shape.bytes});
       part.states = {reinterpret_cast<float*>(arrays.back().data), shape.bytes / sizeof(float)};
       continue;
     }
-    part.keys = make_cache(shape.kv, layout_.formats().keys, slots, arena);
-    part.values = make_cache(shape.kv, layout_.formats().values, slots, arena);
-    for (const auto& [cache, start] :
-         {std::pair(part.keys, offset), std::pair(part.values, offset + shape.all_key_bytes())}) {
+    const auto add = [&](WeightFormat format, std::size_t start) {
+      const Cache cache = make_cache(shape.kv.heads, part.padded_width, format, slots, arena);
       arrays.push_back({cache.data, static_cast<std::size_t>(cache.page_bytes)});
-      by_width[padded_head_width(shape.kv.head_width)].push_back(
-          {cache, shape.kv.heads, shape.kv.head_width, start});
+      by_width[part.padded_width].push_back({cache, shape.kv.heads, shape.kv.head_width, start});
+      return cache;
+    };
+    part.keys = add(layout_.formats().keys, offset);
+    if (shape.kv.has_values) {
+      part.values = add(layout_.formats().values, offset + shape.all_key_bytes());
     }
     offset += shape.bytes;
   }

@@ -18,12 +18,13 @@ class CacheMemory {
   /// The members that an op's kind does not have are empty.
   struct Part {
     CacheGroup group = CacheGroup::full;
+    int padded_width = 0;
     Cache keys;
     Cache values;
     StateSlots states;
   };
 
-  CacheMemory(CacheLayout layout, const StageLimits& limits, Arena& arena);
+  CacheMemory(const Program& program, CacheLayout layout, const StageLimits& limits, Arena& arena);
 
   /// Of an op that has one.
   [[nodiscard]] const Part& part_of(int op) const { return parts_.at(layout_.part_of(op)); }

@@ -13,14 +13,15 @@ namespace kamerton::cuda {
 ExpertCache::ExpertCache(const ExpertsOp& op, int used, int slots, int routed_tokens, Arena& arena)
     : tensors_{&op.gate, &op.up, &op.down},
       biases_{op.gate_bias, op.up_bias, op.down_bias},
-      pool_{.experts = static_cast<int>(op.gate.shape[2])},
+      pool_{.experts = static_cast<int>(op.up.shape[2])},
       hosted_{.count = pool_.experts,
               .used = used,
-              .width = static_cast<int>(op.gate.columns()),
-              .hidden = static_cast<int>(op.down.columns())},
+              .width = static_cast<int>(op.up.columns()),
+              .hidden = static_cast<int>(op.down.columns()),
+              .gated = op.gated()},
       slots_(std::min(slots, pool_.experts)) {
   std::size_t bytes = 0;
-  for (std::size_t index = 0; index < tensors_.size(); ++index) {
+  for (std::size_t index = first_matrix(); index < tensors_.size(); ++index) {
     const Matrix matrix = matrix_in(nullptr, index);
     HostedExperts::Matrix& hosted = hosted_.matrices.at(index);
     hosted = {.format = matrix.format, .offset = bytes, .tile_bytes = matrix.tile_bytes};
@@ -58,7 +59,7 @@ Matrix ExpertCache::matrix_in(std::byte* record, std::size_t index) const {
 
 std::array<Part, 3> ExpertCache::parts() const {
   std::array<Part, 3> parts;
-  for (std::size_t index = 0; index < parts.size(); ++index) {
+  for (std::size_t index = first_matrix(); index < parts.size(); ++index) {
     const std::optional<std::size_t> bias = hosted_.matrices.at(index).bias_offset;
     parts.at(index) = {.matrix = matrix_in(pool_.slots, index),
                        .bias = bias && pool_.slots != nullptr
@@ -70,11 +71,11 @@ std::array<Part, 3> ExpertCache::parts() const {
   return parts;
 }
 
-std::array<Placement, 3> ExpertCache::placements() const {
-  std::array<Placement, 3> whole;
-  std::ranges::transform(tensors_, whole.begin(), [](const Tensor* tensor) {
-    return Placement{tensor, describe_matrix(*tensor)};
-  });
+std::vector<Placement> ExpertCache::placements() const {
+  std::vector<Placement> whole;
+  for (const Tensor* tensor : std::span(tensors_).subspan(first_matrix())) {
+    whole.push_back({tensor, describe_matrix(*tensor)});
+  }
   return whole;
 }
 
@@ -90,7 +91,7 @@ void ExpertCache::load(Uploader& uploader, Stream& stream) const {
                         Run{slots_, pool_.experts - slots_, pool_.slot(pool_.first_spare)}};
   std::deque<Tensor> slices;
   std::vector<Placement> placements;
-  for (std::size_t index = 0; index < tensors_.size(); ++index) {
+  for (std::size_t index = first_matrix(); index < tensors_.size(); ++index) {
     const std::int64_t rows = tensors_.at(index)->shape[1];
     for (const auto& [first, count, slots] : runs) {
       for (int expert = 0; expert < count; ++expert) {

@@ -3,6 +3,7 @@
 #include <array>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "backends/cuda/arena.h"
 #include "backends/cuda/host/expert_runner.h"
@@ -17,18 +18,20 @@ class ExpertCache {
   /// Up to `routed_tokens` of a batch can have experts with few rows.
   ExpertCache(const ExpertsOp& op, int used, int slots, int routed_tokens, Arena& arena);
 
-  /// Gate, up and down. Where a product takes an expert's number, it now takes a slot's.
+  /// Gate (empty if there is none), up and down. Where a product takes an expert's number, it now
+  /// takes a slot's.
   [[nodiscard]] std::array<Part, 3> parts() const;
   /// The same for the CPU, but for the order of its sums.
   [[nodiscard]] const HostedExperts& hosted() const { return hosted_; }
   [[nodiscard]] const ExpertPool& pool() const { return pool_; }
 
   /// What an Uploader must be sized for.
-  [[nodiscard]] std::array<Placement, 3> placements() const;
+  [[nodiscard]] std::vector<Placement> placements() const;
   /// Fills the pinned memory, and the slots with the first experts.
   void load(Uploader& uploader, Stream& stream) const;
 
  private:
+  [[nodiscard]] std::size_t first_matrix() const { return hosted_.gated ? 0 : 1; }
   [[nodiscard]] Matrix matrix_in(std::byte* record, std::size_t index) const;
 
   std::array<const Tensor*, 3> tensors_;

@@ -10,14 +10,15 @@ namespace kamerton::cuda {
 namespace {
 
 std::vector<float> fold_router(const RouteOp& op) {
-  const std::size_t width = op.norm->weight.size();
+  const auto width = static_cast<std::size_t>(op.router.columns());
   const std::size_t stride = padded_width(static_cast<int>(width));
   std::vector<float> rows = op.router.to_floats();
   rows.insert(rows.end(), op.shared_gate.begin(), op.shared_gate.end());
   std::vector<float> folded((op.router.rows() + 1) * stride);
   for (std::size_t row = 0; row < rows.size() / width; ++row) {
     for (std::size_t column = 0; column < width; ++column) {
-      folded[row * stride + column] = rows[row * width + column] * op.norm->weight[column];
+      folded[row * stride + column] =
+          rows[row * width + column] * (op.norm ? op.norm->weight[column] : 1);
     }
   }
   return folded;
@@ -32,6 +33,9 @@ constexpr std::size_t prompt_bytes_per_multiprocessor = std::size_t{2} << 20;
 
 /// The first expert's matrix and biases, which the others follow.
 Part place_experts(const Tensor& tensor, const std::vector<float>& biases, Arena& arena) {
+  if (tensor.shape.empty()) {
+    return {};
+  }
   Matrix matrix = arena.matrix(tensor);
   matrix.rows = static_cast<int>(tensor.shape[1]);
   return {.matrix = matrix,
@@ -55,13 +59,25 @@ ExpertOrder lay_out_order(int* integers, int pairs, int experts) {
   return order;
 }
 
+/// The product that makes the hidden rows, without its matrices.
+Product describe_hidden(const ExpertsOp& op) {
+  Product product{.part_count = op.gated() ? 2 : 1,
+                  .epilogue = op.gated() ? Epilogue::gate : Epilogue::activate};
+  if (op.clamped) {
+    product.gating = {.slope = op.clamped->slope, .limit = op.clamped->limit, .shift = 1};
+  } else {
+    product.set_nonlinearity(op.nonlinearity);
+  }
+  return product;
+}
+
 /// Whether the kernels for single tokens can run the op.
 bool takes_tokens(const ExpertsOp& op, int used, const Hardware& hardware) {
-  const auto widest = static_cast<int>(
-      std::max(op.gate.columns(), used * round_up(op.down.columns(), tile_columns)));
-  return op.gate.format == op.up.format && format_info(op.gate.format).quantized &&
-         format_info(op.down.format).quantized && op.nonlinearity != Nonlinearity::gelu_erf &&
-         matvec_holds(widest, hardware.block_shared_bytes);
+  const auto widest =
+      static_cast<int>(std::max(op.up.columns(), used * round_up(op.down.columns(), tile_columns)));
+  return (!op.gated() || op.gate.format == op.up.format) && format_info(op.up.format).quantized &&
+         format_info(op.down.format).quantized && describe_hidden(op).has_common_epilogue() &&
+         used <= matvec_warps && matvec_holds(widest, hardware.block_shared_bytes);
 }
 
 }  // namespace
@@ -76,12 +92,14 @@ Route::Route(const RouteOp& op, std::span<float* const> activations, int most_to
              Arena& arena) {
   router_ = {
       .input = {activations[op.input], static_cast<int>(op.router.columns()), nullptr,
-                op.norm->epsilon},
+                op.norm ? op.norm->epsilon : 0},
+      .normalizes_input = op.norm.has_value(),
       .matrix = arena.constant(fold_router(op)),
       .bias = arena.constant(op.bias),
       .choice_bias = arena.constant(op.choice_bias),
       .expert_scales = arena.constant(op.expert_scales),
       .experts = static_cast<int>(op.router.rows()),
+      .groups = op.groups,
       .used = op.used,
       .scores = op.scores,
       .normalized = op.sum_epsilon.has_value(),
@@ -90,6 +108,8 @@ Route::Route(const RouteOp& op, std::span<float* const> activations, int most_to
       .shared_gate = !op.shared_gate.empty(),
       .output = activations[op.output],
       .arrivals = arena.constant(std::vector<std::uint32_t>(most_tokens)),
+      .mailboxes = arena.constant(std::vector(
+          std::min(most_tokens, Router::few_tokens) * (op.router.rows() + 1), Router::no_mail)),
   };
 }
 
@@ -103,10 +123,10 @@ void Route::lower(const Lowering& lowering) const {
 
 Experts::Experts(const ExpertsOp& op, std::span<float* const> activations, const Shape& shape,
                  const Settings& settings, Arena& arena)
-    : input_{activations[op.residual], static_cast<int>(op.gate.columns()),
-             arena.constant(op.norm->weight), op.norm->epsilon},
+    : input_{activations[op.residual], static_cast<int>(op.up.columns()),
+             op.norm ? arena.constant(op.norm->weight) : nullptr, op.norm ? op.norm->epsilon : 0},
       choice_{activations[op.route], shape.used, op.shared ? activations[*op.shared] : nullptr},
-      experts_(static_cast<int>(op.gate.shape[2])),
+      experts_(static_cast<int>(op.up.shape[2])),
       short_prompt_(std::min(shape.most_tokens, short_prompt_mean_rows * experts_ / shape.used)) {
   if (shape.cache_slots) {
     cache_.emplace(op, shape.used, *shape.cache_slots, short_prompt_, arena);
@@ -115,12 +135,8 @@ Experts::Experts(const ExpertsOp& op, std::span<float* const> activations, const
                                        : std::array{place_experts(op.gate, op.gate_bias, arena),
                                                     place_experts(op.up, op.up_bias, arena),
                                                     place_experts(op.down, op.down_bias, arena)};
-  up_ = {.parts = {gate, up}, .part_count = 2, .epilogue = Epilogue::gate};
-  if (op.clamped) {
-    up_.gating = {.slope = op.clamped->slope, .limit = op.clamped->limit, .shift = 1};
-  } else {
-    up_.set_nonlinearity(op.nonlinearity);
-  }
+  up_ = describe_hidden(op);
+  up_.parts = {op.gated() ? gate : up, op.gated() ? up : Part()};
   down_ = {.parts = {down},
            .part_count = 1,
            .epilogue = op.output ? Epilogue::store : Epilogue::add,

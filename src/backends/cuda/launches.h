@@ -14,8 +14,7 @@ inline std::span<const Part> parts_of(const Product& product) {
 
 /// Whether one launch can take all the parts and the epilogue: see Product.
 inline bool fusable(const Product& product) {
-  if (product.epilogue == Epilogue::activate ||
-      (product.gated() && product.nonlinearity == Nonlinearity::gelu_erf)) {
+  if (!product.has_common_epilogue()) {
     return false;
   }
   const Matrix& first = product.parts[0].matrix;

@@ -238,7 +238,7 @@ void Linear::lower_adapted_rows(const Lowering& lowering) const {
 
 /// The terms are added to the product, and any nonlinearity waits for that.
 void Linear::lower_adapted_batch(const Lowering& lowering) const {
-  const bool waits = product_.gated() || product_.epilogue == Epilogue::activate;
+  const bool waits = product_.nonlinear();
   const RawProducts raw{product_.gated() ? lowering.workspace.raw : product_.output,
                         product_.rows()};
   Product first = waits ? unfinished(product_, raw) : product_;

@@ -68,7 +68,8 @@ void plan_lookahead(std::span<Plan::Entry> entries, std::span<const std::size_t>
   std::size_t target = 0;
   std::size_t taken = 0;
   for (std::size_t index = 0; index < entries.size(); ++index) {
-    const bool mixer = is_any_of<Attention, Convolution, Scan, DeltaNet>(entries[index]);
+    const bool mixer =
+        is_any_of<Attention, LatentAttention, Convolution, Scan, DeltaNet>(entries[index]);
     if (!mixer && !is_any_of<Linear, Experts, Index, Norm, Hadamard, Mix, Spread>(entries[index])) {
       continue;
     }
@@ -157,7 +158,7 @@ Workspace lay_out(const WorkspaceSize& size, const StageLimits& limits, const Se
 
 Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
            const Settings& settings, Arena& arena)
-    : cache(stage_layout(program, range, options), options.limits, arena),
+    : cache(program, stage_layout(program, range, options), options.limits, arena),
       activations(program.activations.size()) {
   KAMERTON_ASSERT(options.streamed.empty() || options.cached.empty());  // Both need the landings.
   const StageLimits& limits = options.limits;
@@ -203,6 +204,11 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
             [&](const AttentionOp& op) {
               const Attention attention(op, program, activations, cache.part_of(index), arena);
               attention.reserve(size, limits.rows);
+              add(attention);
+            },
+            [&](const LatentAttentionOp& op) {
+              const LatentAttention attention(op, activations, cache.part_of(index), arena);
+              attention.reserve(size, settings, limits.rows);
               add(attention);
             },
             [&](const IndexOp& op) {
@@ -253,7 +259,6 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
               experts.reserve(size, most_rows);
               add(experts);
             },
-            [](const auto& op) -> void { throw UnsupportedError("{} has no kernel", op.name); },
             [&](const KeepOutputsOp& op) {
               KeepOutputs keep;
               for (const ActivationId id : op.activations) {

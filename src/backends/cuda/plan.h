@@ -9,6 +9,7 @@
 #include "backends/cuda/index.h"
 #include "backends/cuda/kernels/block_conv.h"
 #include "backends/cuda/kernels/select.h"
+#include "backends/cuda/latent_attention.h"
 #include "backends/cuda/linear.h"
 #include "backends/cuda/mixers.h"
 #include "backends/cuda/rows.h"
@@ -53,9 +54,9 @@ struct Select {
 
 /// A stage's ops, bound to addresses in an arena. Making one touches no device.
 struct Plan {
-  using BoundOp =
-      std::variant<Embed, Unfold, Linear, Attention, Index, Norm, Hadamard, Mix, Spread,
-                   Convolution, BlockConv, Scan, DeltaNet, Route, Experts, KeepOutputs, Select>;
+  using BoundOp = std::variant<Embed, Unfold, Linear, Attention, LatentAttention, Index, Norm,
+                               Hadamard, Mix, Spread, Convolution, BlockConv, Scan, DeltaNet, Route,
+                               Experts, KeepOutputs, Select>;
 
   struct Entry {
     std::optional<BoundOp> op;  ///< Nothing for an absent op.

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "backends/cuda/kernels/experts.h"
+#include "backends/cuda/kernels/latent.h"
 #include "backends/cuda/kernels/limits.h"
 #include "backends/cuda/kernels/rows.h"
 #include "backends/cuda/mixers.h"
@@ -56,14 +57,42 @@ Obstacle check_counts(std::int64_t experts, int used) {
   return std::nullopt;
 }
 
+Obstacle check_route(const RouteOp& op) {
+  if (op.groups.count > max_expert_groups) {
+    return fmt::format("experts may form up to {} groups, and form {}", max_expert_groups,
+                       op.groups.count);
+  }
+  return check_counts(op.router.rows(), op.used);
+}
+
+Obstacle check_latent(const LatentAttentionOp& op) {
+  const bool fits = op.rank() <= latent_values && op.rank() + op.rope_width() <= latent_width;
+  if (!fits || op.rank() % 8 != 0 || op.rope_width() % 8 != 0) {
+    return fmt::format(
+        "a latent and its rotated key must be multiples of 8 up to {} and {} wide, and are {} and "
+        "{}",
+        latent_values, latent_width - latent_values, op.rank(), op.rope_width());
+  }
+  if (op.stores_only) {
+    return std::nullopt;
+  }
+  if (op.plain_width() % 8 != 0 || op.value_width() % 2 != 0) {
+    return fmt::format(
+        "a query head's width must be a multiple of 8 and a value head's even, and they are {} and "
+        "{}",
+        op.plain_width(), op.value_width());
+  }
+  return at_most("a query head's width", op.plain_width(), latent_values);
+}
+
 Obstacle check_experts(const ExpertsOp& op, int used) {
-  for (const Tensor* tensor : {&op.gate, &op.up, &op.down}) {
+  for (const Tensor* tensor : {&op.up, &op.down}) {
     if (format_info(tensor->format).quantized && tensor->shape[1] % tile_rows != 0) {
       return fmt::format("a quantised expert's rows must be a multiple of {}, and {} has {}",
                          tile_rows, tensor->name, tensor->shape[1]);
     }
   }
-  return check_counts(op.gate.shape[2], used);
+  return check_counts(op.up.shape[2], used);
 }
 
 }  // namespace
@@ -84,7 +113,8 @@ Obstacle find_obstacle(const Program& program, const Op& op) {
             return at_most("its block", hadamard.block, HadamardLayer::largest_block);
           },
           [](const DeltaNetOp& delta) { return check_heads(delta); },
-          [](const RouteOp& route) { return check_counts(route.router.rows(), route.used); },
+          [](const LatentAttentionOp& latent) { return check_latent(latent); },
+          [](const RouteOp& route) { return check_route(route); },
           [](const ScanOp& scan) {
             return at_most("a state's width", scan.state_width, ScanLayer::widest_state);
           },

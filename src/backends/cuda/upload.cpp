@@ -9,6 +9,7 @@
 #include <future>
 #include <thread>
 
+#include "base/parallel_for.h"
 #include "base/storage.h"
 
 namespace kamerton::cuda {
@@ -103,6 +104,16 @@ void upload(int device, const Arena& arena) {
     stream.copy(address, bytes.data(), bytes.size());
   }
   stream.synchronize();
+  const std::span computed = arena.computed_constants();
+  parallel_for(static_cast<int>(computed.size()), max_threads, [&](int index) {
+    const auto& [address, size, fill] = computed[index];
+    std::vector<std::byte> bytes(size);
+    fill(bytes.data());
+    check(cudaSetDevice(device), "select a device");
+    Stream own;
+    own.copy(address, bytes.data(), size);
+    own.synchronize();
+  });
   if (!arena.placements().empty()) {
     Uploader(device, arena.placements()).send(arena.placements(), true);
   }

@@ -2,6 +2,7 @@
 // settings never choose them.
 
 #include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/latent.h"
 #include "backends/cuda/kernels/probe.h"
 #include "backends/cuda/kernels/product.h"
 #include "base/error.h"
@@ -26,6 +27,11 @@ void multiply_wgmma(Stream& /*stream*/, const Hardware& /*hardware*/, BlockShape
 
 void attend_prompts_wgmma(Stream& /*stream*/, const AttentionLayer& /*layer*/,
                           const DeviceBatch& /*batch*/, const std::byte* /*queries*/) {
+  unavailable();
+}
+
+void attend_latent_prompts_wgmma(Stream& /*stream*/, const LatentLayer& /*layer*/,
+                                 const DeviceBatch& /*batch*/, std::byte* /*rows*/) {
   unavailable();
 }
 

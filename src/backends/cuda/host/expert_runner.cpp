@@ -34,9 +34,10 @@ class ExpertRunner::Request {
 
   [[nodiscard]] InputBlock gate(const Pair& pair, int block) const {
     GateTask task{.gating = experts_.gating,
+                  .gated = experts_.gated,
                   .factor = route(pair.token)[2L * experts_.used],
                   .weight = weight(pair)};
-    for (int index = 0; index < 2; ++index) {
+    for (int index = experts_.gated ? 0 : 1; index < 2; ++index) {
       const HostedExperts::Matrix& matrix = experts_.matrices[index];
       multiply(pair, matrix, experts_.width, {block * gate_tiles, gate_tiles},
                mailbox_.inputs + pair.token * count_blocks(experts_.width),

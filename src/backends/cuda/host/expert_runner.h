@@ -9,8 +9,8 @@
 
 namespace kamerton::cuda {
 
-/// One op's experts in the host's memory. Each is a *record*: its gate, up and down matrices as
-/// tiles, and then any biases.
+/// One op's experts in the host's memory. Each is a *record*: any gate, and its up and down
+/// matrices, as tiles, each followed by any biases.
 struct HostedExperts {
   struct Matrix {
     WeightFormat format = WeightFormat::f32;
@@ -28,6 +28,7 @@ struct HostedExperts {
   int hidden = 0;
   std::array<Matrix, 3> matrices;
   Gating gating;
+  bool gated = true;  ///< Otherwise the first matrix is not there: see GateTask.
 };
 
 /// Runs the experts that a mailbox asks for, on a pool of threads.

@@ -26,8 +26,9 @@ struct TileTask {
 /// Makes a block of an expert's hidden row from the sums of its gate and up matrices.
 struct GateTask {
   Gating gating;
-  float factor = 1;  ///< Multiplies the sums, before their biases are added.
-  float weight = 1;  ///< Multiplies the results.
+  bool gated = true;  ///< Otherwise the result is the squared ReLU of the second sums.
+  float factor = 1;   ///< Multiplies the sums, before their biases are added.
+  float weight = 1;   ///< Multiplies the results.
   std::array<std::array<float, InputBlock::columns>, 2> sums{};
   std::array<std::array<float, InputBlock::columns>, 2> biases{};
 };

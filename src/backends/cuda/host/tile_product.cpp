@@ -126,10 +126,10 @@ InputBlock gate(const cuda::GateTask& task) {
   const FlushedSubnormals flushed;
   std::array<float, InputBlock::columns> values{};
   for (int row = 0; row < InputBlock::columns; ++row) {
+    const float gated = fmaf(task.sums[0][row], task.factor, task.biases[0][row]);
+    const float up = fmaf(task.sums[1][row], task.factor, task.biases[1][row]);
     values[row] =
-        task.gating.join_exactly(fmaf(task.sums[0][row], task.factor, task.biases[0][row]),
-                                 fmaf(task.sums[1][row], task.factor, task.biases[1][row])) *
-        task.weight;
+        (task.gated ? task.gating.join_exactly(gated, up) : cuda::squared_relu(up)) * task.weight;
   }
   float largest = 0;
   for (const float value : values) {

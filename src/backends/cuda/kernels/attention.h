@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "backends/cuda/kernels/batch.h"
 #include "backends/cuda/kernels/slots.h"
@@ -19,6 +21,12 @@ struct HeadTransform {
   bool normalized = false;
   float epsilon = 0;
 };
+
+/// A RoPE frequency in 2^-32 turns for each position, so that overflow does the range reduction.
+inline std::uint32_t to_turns(float frequency) {
+  return static_cast<std::uint32_t>(
+      std::llround(std::ldexp(frequency / (2 * std::numbers::pi), 32)));
+}
 
 enum HeadRole : int { query_role, key_role, value_role };
 
@@ -40,9 +48,8 @@ struct AttentionLayer {
   HeadTransform key;
   HeadTransform value;  ///< Only its norm applies.
   QueryGrowth growth;
-  const float* sinks = nullptr;  ///< Null, or scaled for a base-2 softmax.
-  /// Each element's angle per position in 2^-32 turns, so that overflow does the range reduction.
-  const std::uint32_t* turns = nullptr;
+  const float* sinks = nullptr;          ///< Null, or scaled for a base-2 softmax.
+  const std::uint32_t* turns = nullptr;  ///< For each element: see `to_turns`.
   RopePairing pairing = RopePairing::adjacent;
   int pairs = 0;
   int rope_offset = 0;

@@ -28,15 +28,6 @@ struct Config {
   static_assert(shared_bytes <= least_block_shared_bytes);
 };
 
-/// Four 8 x 8 matrices from 16 swizzled rows and two pieces: down the rows first, or along them.
-template <int Rows, bool DownFirst>
-__device__ const std::byte* matrix_row(const std::byte* shared, int first_row, int first_piece) {
-  const int matrix = lane_index() / 8;
-  const int row = first_row + lane_index() % 8 + (DownFirst ? matrix % 2 : matrix / 2) * 8;
-  return shared +
-         swizzled_index(row, first_piece + (DownFirst ? matrix / 2 : matrix % 2), Rows) * 16;
-}
-
 template <int Width, int Fragments, int Groups>
 __device__ void multiply_keys(float (&scores)[Fragments][Groups][4], const std::byte* queries,
                               int first_row, const std::byte* keys) {

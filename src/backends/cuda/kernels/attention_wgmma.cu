@@ -16,7 +16,6 @@ constexpr int consumer_warps = 8;
 constexpr int rows = consumer_warps * 16;
 constexpr int threads = 3 * warpgroup_size;
 constexpr int producer_warps = warpgroup_size / warp_size;
-constexpr int slice_bytes = page_tokens * 128;
 
 template <int Width>
 struct Config {
@@ -28,11 +27,6 @@ struct Config {
   /// Shared memory holds the two rings, any queries, and the barriers.
   static constexpr int barriers = 2 * ring_bytes + (shared_queries ? rows * Width * 2 : 0);
 };
-
-/// How far a descriptor moves for the 16 columns of a step.
-__device__ constexpr int step_offset(int step) {
-  return (step / 4 * slice_bytes + step % 4 * 32) / 16;
-}
 
 /// A warp's queries, as wgmma's first operand for each step.
 template <int Width, bool Shared = Config<Width>::shared_queries>

@@ -18,6 +18,15 @@ __device__ inline int swizzled_index(int token, int piece, int tokens = page_tok
   return (piece / 8 * tokens + token) * 8 + ((piece ^ token) & 7);
 }
 
+/// Four 8 x 8 matrices from 16 swizzled rows and two pieces: down the rows first, or along them.
+template <int Rows, bool DownFirst>
+__device__ const std::byte* matrix_row(const std::byte* shared, int first_row, int first_piece) {
+  const int matrix = lane_index() / 8;
+  const int row = first_row + lane_index() % 8 + (DownFirst ? matrix % 2 : matrix / 2) * 8;
+  return shared +
+         swizzled_index(row, first_piece + (DownFirst ? matrix / 2 : matrix % 2), Rows) * 16;
+}
+
 /// A piece as stored: four pairs of halves, or codes from x on and the bits of their scale in z.
 using StoredPiece = uint4;
 

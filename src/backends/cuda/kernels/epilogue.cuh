@@ -14,8 +14,9 @@ __device__ inline float join(const Gating& gating, float gate, float up) {
 
 /// `join`, for every nonlinearity.
 __device__ inline float activate(const Product& product, float gate, float up = 1) {
-  return product.nonlinearity == Nonlinearity::gelu_erf ? gate * normcdff(gate) * up
-                                                        : join(product.gating, gate, up);
+  return product.nonlinearity == Nonlinearity::gelu_erf       ? gate * normcdff(gate) * up
+         : product.nonlinearity == Nonlinearity::squared_relu ? squared_relu(gate) * up
+                                                              : join(product.gating, gate, up);
 }
 
 __device__ inline float bias_of(const Part& part, int row, int expert) {
@@ -92,6 +93,13 @@ class Band {
       const Gating gating = product_.gating;
       for_each_token([&](int, bool exists, float* address, float gate, float up) {
         store_if(exists, address, join(gating, gate, up));
+      });
+      return;
+    }
+    if (product_.activates()) {
+      for_each_token([&](int, bool exists, float* address, float first, float second) {
+        store_if(exists, address, squared_relu(first));
+        store_if(exists && has_lower, address + 8, squared_relu(second));
       });
       return;
     }

@@ -57,6 +57,11 @@ KAMERTON_EXACT float exact_sigmoid(float x) {
   return reciprocal<3>(fmaf(series, power, 1));
 }
 
+KAMERTON_EXACT float squared_relu(float x) {
+  const float positive = x > 0 ? x : 0;
+  return positive * positive;
+}
+
 /// How a gate joins its two products: g * sigmoid(slope * g + cubic * g^3) * (u + shift), where g
 /// is at most `limit`, and u within that of zero. As it stands, this is SwiGLU.
 struct Gating {

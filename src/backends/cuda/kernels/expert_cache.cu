@@ -105,9 +105,11 @@ __device__ float post_input(const Delegation& delegation, int token, Shared& sha
                                               __float_as_int(piece.sum), half, other_half};
     }
   };
-  const bool reads = threadIdx.x < delegation.input_threads;
-  const float squares =
-      reads ? matvec::read_input<2, true>(input, delegation.input_threads, store) : 0;
+  const int readers = delegation.input_threads;
+  const float squares = threadIdx.x >= readers ? 0
+                        : input.norm_weight != nullptr
+                            ? matvec::read_input<2, true>(input, readers, store)
+                            : matvec::read_input<2, false>(input, readers, store);
   shared.squares[warp_index()] = lanes_sum(squares);
   __syncthreads();
   return matvec::input_factor(input, shared.squares);

@@ -8,10 +8,17 @@
 namespace kamerton::cuda {
 
 inline constexpr int max_experts = 512;
-inline constexpr int max_used_experts = 16;
+inline constexpr int max_used_experts = 31;
+inline constexpr int max_expert_groups = 32;
 
 struct Router {
+  /// Up to this many tokens, a block computes one logit.
+  static constexpr int few_tokens = 64;
+  /// A NaN that no arithmetic yields.
+  static constexpr std::uint32_t no_mail = 0xFFFFFFFF;
+
   Input input;  ///< Its norm's weights are folded into the matrix.
+  bool normalizes_input = false;
   /// [experts + 1][padded_width]. The last row is the shared expert's gate.
   const float* matrix = nullptr;
   // Each is null, or has a value for each expert.
@@ -19,6 +26,7 @@ struct Router {
   const float* choice_bias = nullptr;
   const float* expert_scales = nullptr;
   int experts = 0;
+  RouteGroups groups;
   int used = 0;
   RouteScores scores = RouteScores::softmax;
   bool normalized = false;
@@ -27,6 +35,8 @@ struct Router {
   bool shared_gate = false;
   float* output = nullptr;
   std::uint32_t* arrivals = nullptr;  ///< One for each token, and zero between kernels.
+  /// [few tokens][experts + 1], and `no_mail` between kernels.
+  std::uint32_t* mailboxes = nullptr;
 
   [[nodiscard]] constexpr int rows() const { return experts + (shared_gate ? 1 : 0); }
 };

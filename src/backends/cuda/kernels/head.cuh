@@ -56,6 +56,15 @@ __device__ float sum_over_head(float value) {
   }
 }
 
+/// In radians, within half a turn of 0. See `to_turns`.
+__device__ inline float angle_at(uint32_t turns, uint32_t position) {
+  return static_cast<float>(static_cast<int>(turns * position)) * (6.2831853F * 0x1p-32F);
+}
+
+__device__ inline float growth_at(const QueryGrowth& growth, uint32_t position) {
+  return growth.rate != 0 ? 1 + growth.rate * __logf(1 + position / growth.period) : 1;
+}
+
 /// A HeadTransform for one piece at one position. It does not depend on the input, so it can be
 /// made before that exists, and serve many heads.
 template <int Width>
@@ -74,14 +83,12 @@ class PieceTransform {
     const uint4 rates[2] = {turns[0], turns[1]};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const auto phase =
-          static_cast<int>(word_of(rates[i / 4], i % 4) * (position + layer.rope_offset));
-      const float angle = static_cast<float>(phase) * (6.2831853F * 0x1p-32F);
+      const float angle = angle_at(word_of(rates[i / 4], i % 4), position + layer.rope_offset);
       own_.values[i] *= __cosf(angle);
       partner_.values[i] *= __sinf(angle);
     }
     if (role == query_role && layer.growth.rate != 0) {
-      const float growth = 1 + layer.growth.rate * __logf(1 + position / layer.growth.period);
+      const float growth = growth_at(layer.growth, position);
       own_.scale(growth);
       partner_.scale(growth);
     }

@@ -100,6 +100,11 @@ __device__ inline std::uint64_t describe_swizzled(const std::byte* rows) {
   return layout | (shared_address(rows) & 0x3FFFF) >> 4;
 }
 
+/// How far a descriptor moves for the 16 columns of a step, in slices of 64 rows by 64 columns.
+__device__ constexpr int step_offset(int step) {
+  return (step / 4 * 64 * 128 + step % 4 * 32) / 16;
+}
+
 __device__ inline void begin_products() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -184,6 +189,15 @@ __device__ inline void start_product(float (&sums)[8][4], std::uint64_t a, std::
                "}, %32, %33, %34, 1, 1, 0, 0;"
                : KAMERTON_RUN(0)
                : "l"(a), "l"(b), "n"(int{Accumulate}));
+}
+
+/// The same for 256 columns, of a transposed b.
+__device__ inline void start_transposed_product(float (&sums)[32][4], std::uint64_t a,
+                                                std::uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16 {" KAMERTON_NAMES_256
+               "}, %128, %129, 1, 1, 1, 0, 1;"
+               : KAMERTON_RUN(0), KAMERTON_RUN(8), KAMERTON_RUN(16), KAMERTON_RUN(24)
+               : "l"(a), "l"(b));
 }
 
 #undef KAMERTON_NAMES_16

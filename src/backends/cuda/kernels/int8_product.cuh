@@ -2,6 +2,7 @@
 
 #include "backends/cuda/kernels/coded_tile.cuh"
 #include "backends/cuda/kernels/epilogue.cuh"
+#include "backends/cuda/kernels/exact_math.h"
 #include "backends/cuda/kernels/operand.cuh"
 
 /// The arithmetic of matmul_int8.cu and matmul_int8_large.cu. A warp multiplies `Fragments` x 16
@@ -16,8 +17,6 @@
 /// A card without tensor cores for bytes gets the same sums from dot products. A lane then widens
 /// all of its rows' values, and reads all of its tokens'.
 namespace kamerton::cuda {
-
-inline constexpr float sum_origin = 0x1.8p23F;
 
 enum class ByteUnit { tensor_cores, dot_products };
 
@@ -55,7 +54,7 @@ class BlockWeights {
   /// `scales` are those of the lane's two tokens.
   template <typename Inputs>
   __device__ void multiply(float (&sums)[4], const Inputs& inputs, float2 scales) const {
-    const int origin = __float_as_int(sum_origin);
+    const int origin = __float_as_int(rounding_origin);
     int dots[parts][4];
     int input_sums[parts][4] = {};
 #pragma unroll
@@ -112,12 +111,14 @@ class BlockWeights {
 
   __device__ static float weigh(const float (&steps)[parts], float first, float second) {
     if constexpr (parts == 1) {
-      return scale_biased(first, sum_origin, steps[0]);
+      return scale_biased(first, rounding_origin, steps[0]);
     } else if constexpr (Layout::unit < 1) {
       // This rounds by half a unit of the second sum, which widened values make thousands large.
-      return fmaf(second, steps[1], fmaf(first, steps[0], -sum_origin * (steps[0] + steps[1])));
+      return fmaf(second, steps[1],
+                  fmaf(first, steps[0], -rounding_origin * (steps[0] + steps[1])));
     } else {
-      return fmaf(second - sum_origin, steps[1], scale_biased(first, sum_origin, steps[0]));
+      return fmaf(second - rounding_origin, steps[1],
+                  scale_biased(first, rounding_origin, steps[0]));
     }
   }
 

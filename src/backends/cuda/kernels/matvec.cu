@@ -168,8 +168,9 @@ __global__ void __launch_bounds__((Kind == Extras::adapters ? 2 * 14 : matvec_wa
   constexpr bool adapted = Kind == Extras::adapters;
   extern __shared__ __align__(128) std::byte shared[];
   const bool gated = arguments.product.gated();
+  const bool nonlinear = arguments.product.nonlinear();
   const bool routed = experts && arguments.choice.route != nullptr;
-  if (routed && gated) {
+  if (routed && nonlinear) {
     // Only the choice says which weights to load. The sum that follows may then read it at once.
     await_inputs();
   }
@@ -206,13 +207,13 @@ __global__ void __launch_bounds__((Kind == Extras::adapters ? 2 * 14 : matvec_wa
     const ExpertChoice& choice = arguments.choice;
     const float* route = choice.row(token);
     const auto chosen = static_cast<int>(__ldcg(route + min(lane_index(), choice.used - 1)));
-    expert = __shfl_sync(all_lanes, chosen, gated ? work.rank : run.team);
-    awaits_host = !gated && __any_sync(all_lanes, chosen == ExpertChoice::on_host);
-    if (gated ? expert < 0 : __all_sync(all_lanes, chosen == ExpertChoice::left_out)) {
+    expert = __shfl_sync(all_lanes, chosen, nonlinear ? work.rank : run.team);
+    awaits_host = !nonlinear && __any_sync(all_lanes, chosen == ExpertChoice::on_host);
+    if (nonlinear ? expert < 0 : __all_sync(all_lanes, chosen == ExpertChoice::left_out)) {
       await_inputs();
       return;
     }
-    if (!gated && work.part.bias != nullptr && expert >= 0) {
+    if (!nonlinear && work.part.bias != nullptr && expert >= 0) {
       const int first_tile = work.first_tile + arguments.column_tiles.divide(run.start);
       bias = {work.part.bias + expert * work.part.expert_biases + first_tile * tile_rows,
               __ldcg(route + choice.used + run.team)};
@@ -315,8 +316,8 @@ int choose_warps(const Product& product) {
 
 Division::Division(const Hardware& hardware, const MatvecTuning& tuning, const Input& input,
                    const Product& product, const ExpertChoice& choice, bool adapted) {
-  const bool routed_gate = choice.route != nullptr && product.gated();
-  const bool routed_sum = choice.route != nullptr && !product.gated();
+  const bool routed_hidden = choice.route != nullptr && product.nonlinear();
+  const bool routed_sum = choice.route != nullptr && !product.nonlinear();
   const int column_tiles = product.parts[0].matrix.column_tiles();
   const int teams = product.gated() ? 2 : routed_sum ? choice.used : 1;
   const int team_warps =
@@ -329,7 +330,7 @@ Division::Division(const Hardware& hardware, const MatvecTuning& tuning, const I
       std::span(parts_).first(part_count), column_tiles, input.width, teams, team_warps, adapted};
 
   const bool direct = tuning.loads == MatvecLoads::direct;
-  ranks_ = routed_gate ? choice.used : 1;
+  ranks_ = routed_hidden ? choice.used : 1;
   plan = plan_matvec(problem,
                      {.blocks = std::max(1, hardware.multiprocessors * (direct ? 2 : 1) / ranks_),
                       .shared_bytes = hardware.block_shared_bytes,
@@ -344,7 +345,7 @@ Division::Division(const Hardware& hardware, const MatvecTuning& tuning, const I
             .team_warps = Divisor(team_warps),
             .team_columns = routed_sum ? column_tiles * tile_columns : 0,
             .token_outputs = ranks_ * product.output_width,
-            .paced = tuning.share_multiprocessor && !routed_gate};
+            .paced = tuning.share_multiprocessor && !routed_hidden};
 }
 
 Arguments Division::arguments(Lookahead lookahead, const Rider& rider) const {

@@ -50,7 +50,8 @@ struct Arguments {
   Divisor column_tiles;
   Lookahead lookahead;
   ExpertChoice choice;
-  /// A gate's experts each have their own blocks. Without experts, these are all the blocks.
+  /// A nonlinear product's experts each have their own blocks. Without experts, these are all the
+  /// blocks.
   Divisor expert_blocks;
   int teams;  ///< See MatvecProblem.
   Divisor team_warps;
@@ -191,7 +192,7 @@ struct Assignment {
         first_tile((block - sharing.first_block) * sharing.band_tiles),
         rows(min(sharing.band_tiles * tile_rows, part.matrix.rows - first_tile * tile_rows)) {}
 
-  int rank;  ///< Of a gate's expert.
+  int rank;  ///< Of a nonlinear product's expert.
   int block;
   int part_index;
   const Part& part;
@@ -265,7 +266,7 @@ __device__ inline int first_partial(const Arguments& arguments, const Assignment
 }
 
 /// One output. All that does not depend on the partial sums is fetched when it is made. Without
-/// `Routed`, there must be no choice of experts. `expert` is a gate's.
+/// `Routed`, there must be no choice of experts. `expert` is a nonlinear product's.
 template <bool Routed>
 class Output {
  public:
@@ -283,8 +284,8 @@ class Output {
     index_ = token * arguments.token_outputs + (Routed ? work.rank * product.output_width : 0) +
              work.part.first_output + matrix_row;
     // In a sum of experts, each team has started from its own bias.
-    bias_ = routed && !product.gated() ? 0 : bias_of(work.part, matrix_row, expert);
-    if (product.gated()) {
+    bias_ = routed && !product.nonlinear() ? 0 : bias_of(work.part, matrix_row, expert);
+    if (product.nonlinear()) {
       other_ = bias_of(product.parts[1], matrix_row, expert);
       weight_ = routed ? choice.weight(token, work.rank) : 1;
     } else if (row < work.rows) {
@@ -306,6 +307,10 @@ class Output {
       product.output[index_] = Routed && arguments_.choice.route != nullptr
                                    ? product.gating.join_exactly(gate, up) * weight_
                                    : join(product.gating, gate, up);
+      return;
+    }
+    if (product.activates()) {
+      product.output[index_] = squared_relu(__fmaf_rn(sum, factor, bias_)) * weight_;
       return;
     }
 #pragma unroll 1
@@ -334,7 +339,7 @@ class Output {
   int first_partial_;
   int last_partial_;
   float bias_;        ///< Or the shared expert's result.
-  float weight_ = 1;  ///< Of a gate's expert, or of the shared one.
+  float weight_ = 1;  ///< Of a hidden row's expert, or of the shared one.
   float other_ = 0;   ///< A gate's second bias, or what the output is added to.
 };
 

@@ -104,7 +104,9 @@ __global__ void __launch_bounds__(warps* warp_size)
       const float value = product.gated()     ? join(product.gating, first, second)
                           : lane_index() == 0 ? first
                                               : second;
-      output = product.epilogue == Epilogue::add ? __fadd_rn(output, value) : value;
+      output = product.epilogue == Epilogue::add ? __fadd_rn(output, value)
+               : product.activates()             ? squared_relu(value)
+                                                 : value;
     }
   }
 }

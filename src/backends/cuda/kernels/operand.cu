@@ -183,7 +183,7 @@ __global__ void finish_rows(const __grid_constant__ FinishArguments arguments) {
   float& output = product.output[token * product.output_width + part->first_output + row];
   const float earlier = product.epilogue == Epilogue::add ? output : 0;
   const float value = finish(raw, *part);
-  if (product.gated() || product.epilogue == Epilogue::activate) {
+  if (product.nonlinear()) {
     const float factor = product.gated() ? finish(raw + part->matrix.rows, product.parts[1])
                          : product.factors != nullptr
                              ? product.factors[token * product.factor_pitch + row]

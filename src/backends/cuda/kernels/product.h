@@ -72,13 +72,13 @@ struct ExpertChoice {
 
 /// Matrices that one launch applies to one input. They are all of coded formats, all of other
 /// quantised ones, or all of one float format; the two parts of a gate share their format. Only
-/// `finish_products` and `cross_bridge` have the activate epilogue and gelu_erf.
+/// `finish_products` and `cross_bridge` have every epilogue: see `has_common_epilogue`.
 struct Product {
   std::array<Part, LinearOp::max_projections> parts;
   int part_count = 0;
   Epilogue epilogue = Epilogue::store;
   Nonlinearity nonlinearity = Nonlinearity::silu;
-  Gating gating;  ///< For a gate, unless the nonlinearity is gelu_erf.
+  Gating gating;  ///< For silu and gelu.
   float* output = nullptr;
   int output_width = 0;
   /// Null, or [token][the parts' rows side by side], which join the sums before the norm's RMS
@@ -96,7 +96,17 @@ struct Product {
   }
 
   [[nodiscard]] constexpr bool gated() const { return epilogue == Epilogue::gate; }
+  [[nodiscard]] constexpr bool activates() const { return epilogue == Epilogue::activate; }
+  /// Whether it makes the hidden rows of a feed-forward block.
+  [[nodiscard]] constexpr bool nonlinear() const { return gated() || activates(); }
   [[nodiscard]] constexpr bool coded() const { return parts[0].matrix.coded; }
+
+  /// Whether the products' own kernels have its epilogue.
+  [[nodiscard]] constexpr bool has_common_epilogue() const {
+    const bool squares = nonlinearity == Nonlinearity::squared_relu;
+    return activates() ? squares && factors == nullptr
+                       : !gated() || (!squares && nonlinearity != Nonlinearity::gelu_erf);
+  }
 
   [[nodiscard]] constexpr int rows() const {
     int count = 0;
@@ -141,10 +151,10 @@ struct MatvecTuning {
   bool share_multiprocessor = false;
 };
 
-/// With a choice of experts, a gate stores each expert's row, times its weight, `output_width`
-/// after the last. Any other product takes those rows as its input, and sums the experts' results
-/// and their weighted biases.
-/// The input must pass `matvec_holds`. Each token reads its weights for itself.
+/// With a choice of experts, a nonlinear product stores each expert's row, times its weight,
+/// `output_width` after the last. Any other product takes those rows as its input, and sums the
+/// experts' results and their weighted biases. The input must pass `matvec_holds`. Each token reads
+/// its weights for itself.
 void multiply_vector(Stream& stream, const Hardware& hardware, const MatvecTuning& tuning,
                      const Input& input, const Product& product, Lookahead lookahead,
                      const Rider& rider, const ExpertChoice& choice = {}, int tokens = 1);

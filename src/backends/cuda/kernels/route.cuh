@@ -17,6 +17,12 @@ __device__ inline int ordered_bits(float value) {
   return bits ^ (bits >> 31 & INT_MAX);
 }
 
+__device__ inline float logit_factor(const Router& router, float sum_of_squares) {
+  return router.normalizes_input
+             ? rsqrtf(sum_of_squares / router.input.width + router.input.epsilon)
+             : 1;
+}
+
 /// A warp's share. It has `Batch` pieces of each row on their way at once.
 template <int Tokens, int Experts, int Batch>
 __device__ void compute_logits(const Routing& routing, int first_token, int first_expert) {
@@ -54,8 +60,7 @@ __device__ void compute_logits(const Routing& routing, int first_token, int firs
   }
 #pragma unroll
   for (int token = 0; token < Tokens; ++token) {
-    const float factor =
-        rsqrtf(lanes_sum(squares[token]) / router.input.width + router.input.epsilon);
+    const float factor = logit_factor(router, lanes_sum(squares[token]));
 #pragma unroll
     for (int expert = 0; expert < Experts; ++expert) {
       const float logit = lanes_sum(sums[token][expert]) * factor;
@@ -68,44 +73,84 @@ __device__ void compute_logits(const Routing& routing, int first_token, int firs
 }
 
 /// Calls `function(slot, expert)` for this lane's experts, and for some past the end.
-template <typename Function>
+template <int Slots, typename Function>
 __device__ void for_own_experts(const Router& router, const Function& function) {
 #pragma unroll
-  for (int slot = 0; slot < lane_experts && slot * warp_size < router.experts; ++slot) {
+  for (int slot = 0; slot < Slots && slot * warp_size < router.experts; ++slot) {
     function(slot, slot * warp_size + lane_index());
   }
 }
 
-__device__ inline void compute_scores(const Router& router, const float* logits,
-                                      float (&scores)[lane_experts]) {
+template <int Slots>
+__device__ void compute_scores(const Router& router, const float* logits, float (&scores)[Slots]) {
   float top = -FLT_MAX;
-  for_own_experts(router, [&](int slot, int expert) {
+  for_own_experts<Slots>(router, [&](int slot, int expert) {
     const float bias = router.bias != nullptr ? router.bias[min(expert, router.experts - 1)] : 0;
     scores[slot] = expert < router.experts ? logits[expert] + bias : -INFINITY;
     top = fmaxf(top, scores[slot]);
   });
   if (router.scores == RouteScores::sigmoid) {
-    for_own_experts(router, [&](int slot, int) { scores[slot] = 1 / (1 + expf(-scores[slot])); });
+    for_own_experts<Slots>(router,
+                           [&](int slot, int) { scores[slot] = 1 / (1 + expf(-scores[slot])); });
     return;
   }
   top = lanes_max(top);
   float sum = 0;
-  for_own_experts(router, [&](int slot, int) { sum += scores[slot] = expf(scores[slot] - top); });
+  for_own_experts<Slots>(router,
+                         [&](int slot, int) { sum += scores[slot] = expf(scores[slot] - top); });
   const float factor = 1 / lanes_sum(sum);
-  for_own_experts(router, [&](int slot, int) { scores[slot] = __fmul_rn(scores[slot], factor); });
+  for_own_experts<Slots>(router,
+                         [&](int slot, int) { scores[slot] = __fmul_rn(scores[slot], factor); });
 }
 
-/// One warp chooses for one token. The choice is of distinct experts even if the logits are NaN.
-__device__ inline void choose(const Router& router, const float* logits, float* output) {
+/// Takes the merit from the experts outside the best groups. Lane g ranks group g.
+template <int Slots>
+__device__ void keep_best_groups(const Router& router, float (&merits)[Slots]) {
+  const auto [count, used, summed] = router.groups;
+  const int size = router.experts / count;
+  float own_score = -INFINITY;
+  for (int group = 0; group < count; ++group) {
+    float best = -INFINITY;
+    float next = -INFINITY;
+    for_own_experts<Slots>(router, [&](int slot, int expert) {
+      const bool member = static_cast<unsigned>(expert - group * size) < size;
+      const float merit = member ? merits[slot] : -INFINITY;
+      next = fmaxf(next, fminf(best, merit));
+      best = fmaxf(best, merit);
+    });
+    const float first = lanes_max(best);
+    const bool holds_first = lane_index() == __ffs(__ballot_sync(all_lanes, best == first)) - 1;
+    const float second = summed > 1 ? lanes_max(holds_first ? next : best) : 0;
+    own_score = lane_index() == group ? first + second : own_score;
+  }
+  int rank = 0;
+  for (int group = 0; group < count; ++group) {
+    const float other = __shfl_sync(all_lanes, own_score, group);
+    rank += other > own_score || (other == own_score && group < lane_index()) ? 1 : 0;
+  }
+  const uint32_t kept = __ballot_sync(all_lanes, rank < used);
+  for_own_experts<Slots>(router, [&](int slot, int expert) {
+    merits[slot] = (kept >> min(expert / size, count - 1) & 1) != 0 ? merits[slot] : -INFINITY;
+  });
+}
+
+/// One warp chooses for one token, and a lane holds up to `Slots` experts. The choice is of
+/// distinct experts even if the logits are NaN.
+template <int Slots = lane_experts>
+__device__ void choose(const Router& router, const float* logits, float* output) {
   const float shared_logit = logits[router.experts];
-  float scores[lane_experts];
+  float scores[Slots];
   compute_scores(router, logits, scores);
-  float merits[lane_experts];
-  for_own_experts(router, [&](int slot, int expert) {
+  float merits[Slots];
+  for_own_experts<Slots>(router, [&](int slot, int expert) {
     const float bias =
         router.choice_bias != nullptr ? router.choice_bias[min(expert, router.experts - 1)] : 0;
     merits[slot] = expert < router.experts ? fmaxf(scores[slot] + bias, -FLT_MAX) : -INFINITY;
   });
+
+  if (router.groups.used < router.groups.count) {
+    keep_best_groups(router, merits);
+  }
 
   int own_expert = 0;
   float own_score = 0;
@@ -113,7 +158,7 @@ __device__ inline void choose(const Router& router, const float* logits, float* 
     float merit = -INFINITY;
     float score = 0;
     int best = 0;
-    for_own_experts(router, [&](int slot, int expert) {
+    for_own_experts<Slots>(router, [&](int slot, int expert) {
       if (merits[slot] > merit) {
         merit = merits[slot];
         score = scores[slot];
@@ -123,7 +168,7 @@ __device__ inline void choose(const Router& router, const float* logits, float* 
     const int key = ordered_bits(merit);
     const int winner = -warp_max(key == warp_max(key) ? -best : -max_experts);
     score = __shfl_sync(all_lanes, score, winner % warp_size);
-    for_own_experts(router, [&](int slot, int expert) {
+    for_own_experts<Slots>(router, [&](int slot, int expert) {
       merits[slot] = expert == winner ? -INFINITY : merits[slot];
     });
     if (lane_index() == rank) {

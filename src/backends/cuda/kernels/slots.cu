@@ -82,7 +82,9 @@ __device__ void reorder_nibbles(StoredPiece (&pieces)[4], bool exporting) {
   }
 }
 
-/// A block takes one KV head of one cache, and a thread one token's block of 32.
+constexpr int converted_tokens = 32;
+
+/// A block takes some tokens of one KV head of one cache, and a thread one token's block of 32.
 template <int Width>
 __global__ void convert_kernel(const ConvertArguments arguments) {
   const auto& [caches, page, buffer, exporting] = arguments;
@@ -92,8 +94,8 @@ __global__ void convert_kernel(const ConvertArguments arguments) {
   }
   std::byte* portable = buffer + offset;
   const Sheet<Width, true> sheet(cache, page, blockIdx.x);
-  const int token = threadIdx.x % page_tokens;
-  const int block = threadIdx.x / page_tokens;
+  const int token = blockIdx.z * converted_tokens + threadIdx.x % converted_tokens;
+  const int block = threadIdx.x / converted_tokens;
   const bool nibbles = cache.format == WeightFormat::q4_0;
   const int row_units =
       cache.format == WeightFormat::f16 ? head_width : head_width / 32 * (nibbles ? 9 : 17);
@@ -140,11 +142,13 @@ void convert_page(Stream& stream, const PageConversion& caches, Conversion direc
                   std::byte* portable) {
   const int width = caches.padded_width;
   stream.fence();
-  stream.launch(width == 64    ? convert_kernel<64>
-                : width == 128 ? convert_kernel<128>
-                : width == 256 ? convert_kernel<256>
-                               : convert_kernel<max_head_width>,
-                {dim3(caches.most_kv_heads, caches.count), page_tokens * width / 32},
+  stream.launch(width == 64             ? convert_kernel<64>
+                : width == 128          ? convert_kernel<128>
+                : width == 256          ? convert_kernel<256>
+                : width == latent_width ? convert_kernel<latent_width>
+                                        : convert_kernel<max_head_width>,
+                {dim3(caches.most_kv_heads, caches.count, page_tokens / converted_tokens),
+                 converted_tokens * width / 32},
                 {caches.caches, page, portable, direction == Conversion::to_portable});
 }
 

@@ -18,6 +18,10 @@ constexpr int padded_head_width(int width) {
   return width <= 64 ? 64 : width <= 128 ? 128 : width <= 256 ? 256 : max_head_width;
 }
 
+/// The same for an entry of a LatentAttention op, whose first elements serve as its values.
+inline constexpr int latent_width = 576;
+inline constexpr int latent_values = 512;
+
 /// The keys or the values of one Attention op: [page][KV head] of the sheets in cache.cuh.
 struct Cache {
   std::byte* data = nullptr;

@@ -109,6 +109,17 @@ class RunningSoftmax {
     }
   }
 
+  // Of the lane's upper (0) or lower (1) row. The whole warp must ask for a total.
+  __device__ float decay(int half) const {
+    return decays_[half];
+  }
+  __device__ float top(int half) const {
+    return tops_[half];
+  }
+  __device__ float total(int half) const {
+    return lanes_sum<4>(weights_[half]);
+  }
+
   /// The weights of keys 16 * index onward, as a first operand.
   template <int Groups>
   __device__ static uint4 fragment(const float (&weights)[Groups][4], int index) {
@@ -126,13 +137,13 @@ class RunningSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = row_ + 8 * half;
-      const float total = lanes_sum<4>(weights_[half]);
+      const float sum = total(half);
       if (row >= tile.rows) {
         continue;
       }
       const int head = tile.kv_head() * layer.group() + (tile.first + row) % layer.group();
       const std::size_t batch_row = tile.segment.first_row + tile.token(row);
-      const float factor = output_factor(layer, batch_row, head, total, tops_[half]);
+      const float factor = output_factor(layer, batch_row, head, sum, tops_[half]);
       const int first_column = skipped_columns + lane_index() % 4 * 2;
       const int columns = layer.head_width - first_column;
       auto* output = reinterpret_cast<float2*>(
