@@ -43,7 +43,8 @@ Decoder::Decoder(ModelReader& reader, const DecoderStyle& style)
 }
 
 Program Decoder::build(const std::function<void(int)>& add_layer,
-                       const std::function<std::vector<ActivationId>()>& add_inputs) {
+                       const std::function<std::vector<ActivationId>()>& add_inputs,
+                       const std::function<void()>& add_outputs) {
   const Tensor table = reader().token_table("token_embd.weight", width());
   add(EmbedOp{
       .table = table, .scale = style_.embedding_scale / style_.block_scale, .output = residual});
@@ -51,14 +52,21 @@ Program Decoder::build(const std::function<void(int)>& add_layer,
     layer_inputs_ = add_inputs();
   }
   add_layers(layers_, add_layer);
-  RmsNorm output_norm = residual_norm(std::string(style_.output_norm));
+  if (add_outputs) {
+    add_outputs();
+  }
+  std::optional<RmsNorm> output_norm = residual_norm(std::string(style_.output_norm));
   if (embeds_) {
     reader().leave_out("output.");
-    add(NormOp{.input = residual, .norm = std::move(output_norm), .output = residual});
+    if (output_norm) {
+      add(NormOp{.input = residual, .norm = std::move(*output_norm), .output = residual});
+    }
     return finish_embedding(*this, residual);
   }
-  for (float& weight : output_norm.weight) {
-    weight *= style_.logit_scale;
+  if (output_norm) {
+    for (float& weight : output_norm->weight) {
+      weight *= style_.logit_scale;
+    }
   }
   const bool tied = !reader().has_tensor("output.weight");
   const LinearOp output{
@@ -85,7 +93,10 @@ RmsNorm Decoder::norm(const std::string& stem, int length) {
           reader().number("attention.layer_norm_rms_epsilon")};
 }
 
-RmsNorm Decoder::residual_norm(const std::string& stem) {
+std::optional<RmsNorm> Decoder::residual_norm(const std::string& stem) {
+  if (style_.bare_blocks) {
+    return std::nullopt;
+  }
   RmsNorm result = norm(stem, width());
   result.epsilon /= style_.block_scale * style_.block_scale;
   return result;
@@ -217,6 +228,9 @@ void Decoder::add_experts(int layer, RouteOp route,
   op.residual = residual;
   op.norm = route.norm;
   op.route = route.output;
+  if (style_.bare_blocks) {
+    op.output = block_result();
+  }
   if (const std::string down = in_block(layer, "ffn_down_shexp");
       reader().count_or_zero("expert_shared_count") > 0 || !route.shared_gate.empty() ||
       reader().has_tensor(down + ".weight")) {
@@ -304,6 +318,11 @@ void Decoder::finish_block(ActivationId input, const std::string& stem,
                            const std::string& post_norm, std::optional<RmsNorm> input_norm) {
   if (style_.post_norms) {
     add_normalized(input, stem, post_norm);
+  } else if (style_.bare_blocks) {
+    add(LinearOp{.input = input,
+                 .norm = std::move(input_norm),
+                 .projections = {contraction(input, stem)},
+                 .output = block_result()});
   } else {
     add_to_residual(input, stem, std::move(input_norm));
   }

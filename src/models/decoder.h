@@ -26,6 +26,9 @@ struct DecoderStyle {
   bool gated_feed_forward = true;
   /// Each block's result is normalised before it joins the residual stream.
   bool post_norms = false;
+  /// The family joins the blocks itself. Each, and the output matrix, reads `residual` with no
+  /// norm, and a block stores its result in `block_result()`.
+  bool bare_blocks = false;
   float embedding_scale = 1;
   /// A factor on each block's result. Since norms ignore scale, it is applied by keeping the
   /// residual stream divided by it.
@@ -53,13 +56,15 @@ class Decoder : public ProgramBuilder {
   /// token table. A model with a pooling type ends in the output norm instead. If the reader has a
   /// draft head, `add_layer` must add that too, as a layer with attention after the last.
   /// `add_inputs` may add ops before the first layer, and returns those of their results that the
-  /// layers read.
+  /// layers read. `add_outputs` may add ops after the last.
   Program build(const std::function<void(int)>& add_layer,
-                const std::function<std::vector<ActivationId>()>& add_inputs = {});
+                const std::function<std::vector<ActivationId>()>& add_inputs = {},
+                const std::function<void()>& add_outputs = {});
   /// With attention and a dense feed-forward block in every layer.
   Program build_dense();
 
   RmsNorm norm(const std::string& stem, int length);
+  ActivationId block_result() { return activation("result", width()); }
 
   /// `adjust` may change the op before it is added.
   void add_attention(int layer, const std::function<void(AttentionOp&)>& adjust = {});
@@ -107,7 +112,8 @@ class Decoder : public ProgramBuilder {
   [[nodiscard]] CacheChoice cache_of(int layer) const;
   ActivationId add_gated(int layer, std::string_view suffix, std::int64_t hidden);
   [[nodiscard]] int expert_width(int layer) const;
-  RmsNorm residual_norm(const std::string& stem);
+  /// None with bare blocks.
+  std::optional<RmsNorm> residual_norm(const std::string& stem);
   void finish_block(ActivationId input, const std::string& stem, const std::string& post_norm,
                     std::optional<RmsNorm> input_norm = {});
 

@@ -306,6 +306,13 @@ Model add_dflash(const Model& model, const Metadata& metadata, std::span<const T
     throw UnsupportedError("{} is a DSpark drafter, which Kamerton does not run; use a DFlash one",
                            metadata.source());
   }
+  if (std::ranges::any_of(model.program.ops,
+                          [](const Op& op) { return std::holds_alternative<SpreadOp>(op); })) {
+    throw UnsupportedError(
+        "the DFlash drafter {} cannot read the several residual streams of a {} model; leave it "
+        "out",
+        metadata.source(), model.family);
+  }
   const int width = model.program.activations[ProgramBuilder::residual].width;
   if (const int own = reader.count("embedding_length"); own != width) {
     throw ArgumentError(

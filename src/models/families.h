@@ -13,7 +13,7 @@ Program build_gemma4(ModelReader& reader);
 Program build_gemma_embedding(ModelReader& reader);
 Program build_glm4_moe(ModelReader& reader);
 Program build_gpt_oss(ModelReader& reader);
-Program build_granite_hybrid(ModelReader& reader);
+Program build_granite(ModelReader& reader);
 Program build_lfm2(ModelReader& reader);
 Program build_lfm2_moe(ModelReader& reader);
 Program build_lfm3(ModelReader& reader);
@@ -31,6 +31,7 @@ Program build_qwen3_moe(ModelReader& reader);
 Program build_qwen3_next(ModelReader& reader);
 Program build_qwen35(ModelReader& reader);
 Program build_qwen35_moe(ModelReader& reader);
+Program build_qwen4_exp(ModelReader& reader);
 
 // For a family that has rerankers: sets the model's `reranker` and its pooling.
 void read_bert_head(ModelReader& reader, Model& model);

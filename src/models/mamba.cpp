@@ -53,7 +53,8 @@ void add_mamba1(Decoder& decoder, int layer) {
   const int rank = reader.count("ssm.time_step_rank");
   const ActivationId projected = project(decoder, layer, 2 * inner);
   const ActivationId values = convolve(decoder, layer, {projected, 0}, inner);
-  const Projection both = reader.projection(in_block(layer, "ssm_x"), rank + 2 * state, inner);
+  Projection both = reader.projection(in_block(layer, "ssm_x"), rank + 2 * state, inner);
+  both.weights.name = "a part of " + both.weights.name;  // No adapter fits such a part.
   const ActivationId selections =
       decoder.add({.input = values, .projections = {rows_of(both, rank, 2 * state)}}, "selections");
   LinearOp steps{
@@ -155,8 +156,8 @@ Program build_mamba2(ModelReader& reader) {
 
 /// Each layer is one block: a mixer, attention without positions, or a feed-forward block.
 Program build_nemotron_h(ModelReader& reader) {
+  reader.forgo_draft_head();
   reader.leave_out_last_blocks(reader.declared_draft_blocks());
-  reader.require_supported(!reader.has_draft_head(), "nextn_predict_layers");
   Decoder decoder(reader, {.rotates = false,
                            .nonlinearity = Nonlinearity::squared_relu,
                            .gated_feed_forward = false,
@@ -173,8 +174,9 @@ Program build_nemotron_h(ModelReader& reader) {
   });
 }
 
-/// Granite 4. Its files use `rope.scaling.finetuned` to say whether it has RoPE at all.
-Program build_granite_hybrid(ModelReader& reader) {
+/// Granite 3 and 4, with or without mixers. Its files use `rope.scaling.finetuned` to say whether
+/// it has RoPE at all.
+Program build_granite(ModelReader& reader) {
   const auto scale = [&](std::string_view name) {
     return reader.number_or_zero(name) != 0 ? reader.number(name) : 1;
   };

@@ -29,6 +29,12 @@ constexpr auto granite_keys =
 constexpr auto mamba_keys = std::to_array<std::string_view>({"ssm.dt_b_c_rms"});
 constexpr auto mistral3_keys = std::to_array<std::string_view>(
     {"attention.temperature_scale", "rope.scaling.yarn_log_multiplier"});
+constexpr auto qwen4_keys = std::to_array<std::string_view>(
+    {"attention.compress_ratios", "attention.indexer.head_count", "attention.indexer.key_length",
+     "attention.indexer.top_k", "hyper_connection.count", "hyper_connection.low_rank",
+     "ple.conv_kernel", "ple.eos_token_id", "ple.head_offsets", "ple.head_vocab_sizes",
+     "ple.heads_per_ngram", "ple.image_token_id", "ple.layer_multipliers", "ple.layers",
+     "ple.ngram_size"});
 
 constexpr auto families = std::to_array<Family>({
     {"bert", build_bert, read_bert_head},
@@ -38,7 +44,9 @@ constexpr auto families = std::to_array<Family>({
     {"gemma4", build_gemma4, nullptr, gemma4_keys},
     {"glm4moe", build_glm4_moe},
     {"gpt-oss", build_gpt_oss},
-    {"granitehybrid", build_granite_hybrid, nullptr, granite_keys},
+    {"granite", build_granite, nullptr, granite_keys},
+    {"granitehybrid", build_granite, nullptr, granite_keys},
+    {"granitemoe", build_granite, nullptr, granite_keys},
     {"lfm2", build_lfm2},
     {"lfm2moe", build_lfm2_moe},
     {"lfm3", build_lfm3},
@@ -57,6 +65,7 @@ constexpr auto families = std::to_array<Family>({
     {"qwen3next", build_qwen3_next},
     {"qwen35", build_qwen35},
     {"qwen35moe", build_qwen35_moe},
+    {"qwen4exp", build_qwen4_exp, nullptr, qwen4_keys},
 });
 
 /// Explains the GGUF files that lie beside a model in its repository.
@@ -113,7 +122,9 @@ Model build(const Family& family, ModelReader& reader, std::span<const Tensor> t
   reader.check_all_used();
   model.program.validate();
 
-  model.vocabulary = static_cast<int>(std::get<EmbedOp>(model.program.ops.front()).table.rows());
+  const auto embed = std::ranges::find_if(
+      model.program.ops, [](const Op& op) { return std::holds_alternative<EmbedOp>(op); });
+  model.vocabulary = static_cast<int>(std::get<EmbedOp>(*embed).table.rows());
   model.trained_context = reader.count("context_length");
   for (const Tensor& tensor : tensors) {
     if (reader.has_tensor(tensor.name)) {

@@ -1,12 +1,13 @@
 // Qwen3-Next, Qwen3.5 and later: gated delta-rule layers, with gated attention in every few.
 
+#include "models/qwen35.h"
+
 #include <algorithm>
 #include <array>
 #include <utility>
 
 #include "base/error.h"
 #include "models/attention.h"
-#include "models/decoder.h"
 #include "models/families.h"
 
 namespace kamerton {
@@ -14,17 +15,6 @@ namespace {
 
 int attention_interval(const ModelReader& reader) {
   return reader.count("full_attention_interval", 4);
-}
-
-bool is_recurrent(const ModelReader& reader, int layer) {
-  if (reader.is_list("attention.recurrent_layers")) {
-    return reader.in_layer("attention.recurrent_layers", layer) != 0;
-  }
-  // A list of KV heads has a zero for each recurrent layer, unless it merely repeats one number.
-  if (reader.is_list("attention.head_count_kv") && kv_heads_in(reader, 0) == 0) {
-    return kv_heads_in(reader, layer) == 0;
-  }
-  return (layer + 1) % attention_interval(reader) != 0;
 }
 
 /// `block_count` may include blocks for multi-token prediction, whether or not the file has them,
@@ -69,18 +59,52 @@ std::vector<Projection> read_projections(Decoder& decoder, int layer, const Delt
   return {qkv, gate, alpha, beta};
 }
 
-void add_delta_net(Decoder& decoder, int layer, bool adjacent_values) {
+enum class Kind { dense, experts, next };
+
+/// RoPE's sections only tell an image's axes apart. For text they all hold the same position.
+Program build(ModelReader& reader, Kind kind) {
+  leave_out_extras(reader);
+  Decoder decoder(
+      reader,
+      {.head_norms = true, .gated_attention = true, .feed_forward_norm = "post_attention_norm"});
+  return decoder.build([&](int layer) {
+    if (layer < reader.layers() && has_delta_net(reader, layer)) {
+      add_delta_net(decoder, layer, {.adjacent_values = kind == Kind::next});
+    } else {
+      decoder.add_attention(layer);
+    }
+    if (kind != Kind::dense) {
+      add_qwen_experts(decoder, layer);
+    } else {
+      decoder.add_feed_forward(layer);
+    }
+  });
+}
+
+}  // namespace
+
+bool has_delta_net(const ModelReader& reader, int layer) {
+  if (reader.is_list("attention.recurrent_layers")) {
+    return reader.in_layer("attention.recurrent_layers", layer) != 0;
+  }
+  // A list of KV heads has a zero for each recurrent layer, unless it merely repeats one number.
+  if (reader.is_list("attention.head_count_kv") && kv_heads_in(reader, 0) == 0) {
+    return kv_heads_in(reader, layer) == 0;
+  }
+  return (layer + 1) % attention_interval(reader) != 0;
+}
+
+void add_delta_net(Decoder& decoder, int layer, DeltaNetOp op) {
   ModelReader& reader = decoder.reader();
   const auto name = [&](std::string_view stem) { return in_block(layer, stem); };
-  DeltaNetOp op{.key_heads = reader.count("ssm.group_count"),
-                .key_width = reader.count("ssm.state_size"),
-                .value_heads = reader.count("ssm.time_step_rank"),
-                .l2_epsilon = 1e-6F,
-                .adjacent_values = adjacent_values};
+  op.key_heads = reader.count("ssm.group_count");
+  op.key_width = reader.count("ssm.state_size");
+  op.value_heads = reader.count("ssm.time_step_rank");
+  op.l2_epsilon = 1e-6F;
   const int values = reader.count("ssm.inner_size");
   reader.require(op.value_heads % op.key_heads == 0 && values % op.value_heads == 0,
                  "ssm.time_step_rank", "a multiple of ssm.group_count that divides ssm.inner_size");
-  if (!adjacent_values && op.value_heads != op.key_heads &&
+  if (!op.adjacent_values && op.value_heads != op.key_heads &&
       !reader.flag("ssm.v_head_reordered", true)) {
     throw UnsupportedError(
         "{} keeps its value heads in the checkpoint's order; run `kamerton convert` on the "
@@ -102,31 +126,11 @@ void add_delta_net(Decoder& decoder, int layer, bool adjacent_values) {
   decoder.finish_mixer(layer, op.output, "ssm_out");
 }
 
-enum class Kind { dense, experts, next };
-
-/// RoPE's sections only tell an image's axes apart. For text they all hold the same position.
-Program build(ModelReader& reader, Kind kind) {
-  leave_out_extras(reader);
-  Decoder decoder(
-      reader,
-      {.head_norms = true, .gated_attention = true, .feed_forward_norm = "post_attention_norm"});
-  return decoder.build([&](int layer) {
-    if (layer < reader.layers() && is_recurrent(reader, layer)) {
-      add_delta_net(decoder, layer, kind == Kind::next);
-    } else {
-      decoder.add_attention(layer);
-    }
-    if (kind != Kind::dense) {
-      const std::string gate = in_block(layer, "ffn_gate_inp_shexp.weight");
-      decoder.add_experts(layer,
-                          {.sum_epsilon = 0, .shared_gate = reader.vector(gate, decoder.width())});
-    } else {
-      decoder.add_feed_forward(layer);
-    }
-  });
+void add_qwen_experts(Decoder& decoder, int layer) {
+  const std::string gate = in_block(layer, "ffn_gate_inp_shexp.weight");
+  decoder.add_experts(
+      layer, {.sum_epsilon = 0, .shared_gate = decoder.reader().vector(gate, decoder.width())});
 }
-
-}  // namespace
 
 Program build_qwen3_next(ModelReader& reader) {
   return build(reader, Kind::next);
