@@ -35,6 +35,26 @@ std::string show(const Json& value) {
   }
 }
 
+/// As long as Python's word for infinity, so that errors keep their places.
+constexpr std::string_view infinity_stand_in = "3.4e+038";
+constexpr double largest_finite = 1e38;
+
+std::string without_infinities(std::string_view text) {
+  constexpr std::string_view word = "Infinity";
+  std::string result(text);
+  bool quoted = false;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    if (text[at] == '\\') {
+      ++at;
+    } else if (text[at] == '"') {
+      quoted = !quoted;
+    } else if (!quoted && text.substr(at).starts_with(word)) {
+      result.replace(at, word.size(), infinity_stand_in);
+    }
+  }
+  return result;
+}
+
 }  // namespace
 
 struct JsonView::Document {
@@ -69,6 +89,9 @@ JsonView JsonView::read(const std::filesystem::path& path) {
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     return parse(path.string(), decode_text(text, path.string()));
   }
+  if (path.filename() == "config.json") {
+    return parse(path.string(), without_infinities(text));
+  }
   return parse(path.string(), text);
 }
 
@@ -86,6 +109,12 @@ JsonView::operator bool() const {
 
 bool JsonView::is_text() const {
   return json_at(value_).is_string();
+}
+
+bool JsonView::is_infinite() const {
+  const Json& value = json_at(value_);
+  return value.is_object() ? (*this)["__float__"].text_or("") == "Infinity"
+                           : value.is_number() && value.get<double>() > largest_finite;
 }
 
 bool JsonView::is_list() const {

@@ -26,6 +26,8 @@ class JsonView {
   explicit operator bool() const;
   [[nodiscard]] bool is_text() const;
   [[nodiscard]] bool is_list() const;
+  /// JSON has no infinity. Python writes a bare `Infinity`, and `transformers` an object.
+  [[nodiscard]] bool is_infinite() const;
 
   /// Null has no members and no items.
   JsonView operator[](std::string_view key) const;

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <set>
+#include <utility>
 
 #include "base/storage.h"
 #include "formats/diagnosis.h"
@@ -62,7 +63,28 @@ bool is_weight(std::string_view name) {
   return name != "__metadata__" && !name.ends_with("embeddings.position_ids");
 }
 
-void read_shard(const fs::path& path, TensorSet& tensors) {
+/// Of an entry's bytes within the data.
+std::pair<std::uint64_t, std::uint64_t> read_start_and_size(const JsonView& entry) {
+  const std::vector<JsonView> offsets = entry["data_offsets"].items();
+  if (offsets.size() != 2) {
+    entry["data_offsets"].reject("a start and an end");
+  }
+  const std::int64_t start = offsets[0].integer(0, largest_size);
+  return {start, offsets[1].integer(start, largest_size) - start};
+}
+
+std::vector<std::int64_t> read_integers(const JsonView& entry, std::span<const std::byte> data) {
+  const auto [start, size] = read_start_and_size(entry);
+  if (size != read_shape(entry["shape"]).front() * sizeof(std::int64_t) ||
+      start + size > data.size()) {
+    entry["data_offsets"].reject("the place of its integers in the file");
+  }
+  std::vector<std::int64_t> values(size / sizeof(std::int64_t));
+  std::memcpy(values.data(), &data[start], size);
+  return values;
+}
+
+void read_shard(const fs::path& path, TensorSet& tensors, IntegerLists* lists = nullptr) {
   const std::string source = path.string();
   const auto storage = Storage::map(path);
   const auto bytes = storage->bytes();
@@ -79,13 +101,12 @@ void read_shard(const fs::path& path, TensorSet& tensors) {
     if (!is_weight(name)) {
       continue;
     }
-    Tensor tensor{std::string(name), read_format(entry["dtype"]), read_shape(entry["shape"])};
-    const std::vector<JsonView> offsets = entry["data_offsets"].items();
-    if (offsets.size() != 2) {
-      entry["data_offsets"].reject("a start and an end");
+    if (lists != nullptr && entry["dtype"].text() == "I64" && entry["shape"].items().size() == 1) {
+      lists->emplace(name, read_integers(entry, bytes.subspan(data_start)));
+      continue;
     }
-    const std::int64_t start = offsets[0].integer(0, largest_size);
-    const std::uint64_t size = offsets[1].integer(start, largest_size) - start;
+    Tensor tensor{std::string(name), read_format(entry["dtype"]), read_shape(entry["shape"])};
+    const auto [start, size] = read_start_and_size(entry);
     if (size != packed_bytes(tensor.format, tensor.elements())) {
       throw_corrupt(source, "tensor {} has {} bytes for {} {} values", quote(name), size,
                     tensor.elements(), format_info(tensor.format).name);
@@ -112,13 +133,13 @@ void read_shard(const fs::path& path, TensorSet& tensors) {
 
 }  // namespace
 
-TensorSet read_safetensors(const fs::path& folder) {
+TensorSet read_safetensors(const fs::path& folder, IntegerLists* lists) {
   TensorSet tensors;
   if (!is_absent(folder / safetensors_name)) {
-    read_shard(folder / safetensors_name, tensors);
+    read_shard(folder / safetensors_name, tensors, lists);
   } else if (!is_absent(folder / safetensors_index_name)) {
     for (const std::string& name : safetensors_shard_names(folder / safetensors_index_name)) {
-      read_shard(folder / name, tensors);
+      read_shard(folder / name, tensors, lists);
     }
   } else {
     throw FileError("{} has neither {} nor {}; download the model's safetensors weights into it",
