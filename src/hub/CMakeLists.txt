@@ -8,11 +8,13 @@ kamerton_library(convert
     convert/checkpoint.cpp
     convert/convert.cpp
     convert/decoder_mapper.cpp
+    convert/deepseek_families.cpp
     convert/dflash.cpp
     convert/encoder_families.cpp
     convert/file_type.cpp
     convert/gemma_families.cpp
     convert/hybrid_families.cpp
+    convert/mamba_families.cpp
     convert/model_config.cpp
     convert/peft_adapter.cpp
     convert/sentence_piece_model.cpp

@@ -144,6 +144,80 @@ GLM4_MOE = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 96,
 }
+DEEPSEEK = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "rms_norm_eps": 1e-6,  # `transformers` has this in the low ranks' norms, whatever is set.
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 96,
+}
+# The published head count, and with the defaults the published widths.
+GLM_FLASH = DEEPSEEK | {"num_attention_heads": 20, "num_key_value_heads": 20, "q_lora_rank": 768}
+GROUPS = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+DEEPSEEK_V2_LITE = DEEPSEEK | {
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": None,
+    **scaled("yarn", mscale=0.707, mscale_all_dim=0.707, **ORIGINAL),
+}
+MAMBA = {"intermediate_size": 256, "rms_norm_eps": None, "layer_norm_epsilon": 1e-4}
+MAMBA2 = MAMBA | {"num_heads": 4, "n_groups": 2}
+NEMOTRON = MAMBA | {
+    "num_hidden_layers": 5,
+    "hybrid_override_pattern": "M-M*-",
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 80,
+    "n_groups": 2,
+}
+# The published head counts and widths, of Nemotron 3 Nano.
+NEMOTRON_MOE = NEMOTRON | {
+    "hybrid_override_pattern": "MEM*E",
+    "num_attention_heads": 32,
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "n_groups": 8,
+    "n_routed_experts": 6,
+    "moe_intermediate_size": 96,
+    "moe_shared_expert_intermediate_size": 160,
+    "routed_scaling_factor": 2.5,
+}
+# The published multipliers, of Granite 4.0 H Tiny. The larger epsilon shows where it is scaled.
+GRANITE = {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "mamba_n_heads": 4,
+    "mamba_d_state": 128,
+    "num_local_experts": 6,
+    "shared_intermediate_size": 96,
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.0078125,
+    "logits_scaling": 6,
+    "rms_norm_eps": 0.05,
+    "tie_word_embeddings": True,
+}
+GRANITE_ROPE = {
+    "layer_types": ["attention"] * 3,
+    "position_embedding_type": "rope",
+    "attention_multiplier": 0.125,
+}
+# The indexer's budget is well under the tests' 150 tokens.
+QWEN4 = QWEN35_MOE | {
+    "output_gate_type": "sigmoid",
+    "hc_lowrank": 32,
+    "ple_layer_ids": [2],
+    "ple_embed_dim": 512,
+    "ngram_vocab_size_base": 100,
+    "split_ngram_parts": 5,
+    "indexer_n_heads": 16,  # With few, spans tie at 0, and PyTorch breaks ties in no set order.
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 96,
+    "indexer_compress_ratio": 4,
+}
 
 # By GGUF architecture: the model type and its settings.
 DECODERS = {
@@ -163,6 +237,13 @@ DECODERS = {
     "qwen3next": ("qwen3_next", QWEN3_NEXT),
     "lfm3": ("lfm3", LFM3),
     "glm4moe": ("glm4_moe", GLM4_MOE),
+    "deepseek2": ("glm4_moe_lite", GLM_FLASH),
+    "mamba": ("mamba", MAMBA),
+    "mamba2": ("mamba2", MAMBA2),
+    "nemotron_h": ("nemotron_h", NEMOTRON),
+    "nemotron_h_moe": ("nemotron_h", NEMOTRON_MOE),
+    "granitehybrid": ("granitemoehybrid", GRANITE),
+    "qwen4exp": ("qwen4_exp_text", QWEN4),
 }
 VARIATIONS = {
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -219,6 +300,39 @@ VARIATIONS = {
         "glm4_moe",
         GLM4_MOE | {"use_qk_norm": True, "n_shared_experts": 2, "routed_scaling_factor": 2.5},
     ),
+    "glm4moe with groups": ("glm4_moe", GLM4_MOE | GROUPS),
+    "deepseek v2 lite": ("deepseek_v2", DEEPSEEK_V2_LITE),
+    "deepseek v2": (
+        "deepseek_v2",
+        DEEPSEEK
+        | GROUPS
+        | {"topk_method": "group_limited_greedy", "routed_scaling_factor": 4.0}
+        | scaled("yarn", **ORIGINAL),
+    ),
+    "deepseek v3": (
+        "deepseek_v3",
+        DEEPSEEK | GROUPS | scaled("yarn", mscale=1.0, mscale_all_dim=1.0, **ORIGINAL),
+    ),
+    "mamba with biases": ("mamba", MAMBA | {"use_bias": True, "use_conv_bias": False}),
+    "falcon mamba": ("falcon_mamba", MAMBA | {"mixer_rms_eps": 0.01}),
+    "mamba2 with one group": ("mamba2", MAMBA2 | {"n_groups": 1, "use_bias": True}),
+    "nemotron with latent experts": (
+        "nemotron_h",
+        NEMOTRON_MOE | {"moe_latent_size": 64, "mamba_num_heads": 8},
+    ),
+    "granite dense": ("granitemoehybrid", GRANITE | {"num_local_experts": 0}),
+    "granite with RoPE alone": ("granitemoehybrid", GRANITE | GRANITE_ROPE),
+    "granite dense with RoPE alone": (
+        "granitemoehybrid",
+        GRANITE | GRANITE_ROPE | {"num_local_experts": 0},
+    ),
+    "qwen4exp with published heads": (
+        "qwen4_exp_text",
+        QWEN4
+        | {"num_attention_heads": 24, "head_dim": 256, "hc_lowrank": 320, "ple_layer_ids": []}
+        | {"linear_num_key_heads": 16, "linear_num_value_heads": 48, "indexer_n_heads": 4}
+        | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "indexer_budget": 64},
+    ),
 }
 MODELS = DECODERS | VARIATIONS | {"bert": ("bert", {"num_key_value_heads": 4, "pad_token_id": 0})}
 
@@ -226,6 +340,8 @@ MODELS = DECODERS | VARIATIONS | {"bert": ("bert", {"num_key_value_heads": 4, "p
 def randomise(model):
     """Large enough that every parameter moves the result."""
     for name, values in model.state_dict().items():
+        if not values.is_floating_point():
+            continue  # The constants of Qwen 4's hash.
         if "norm" in name.lower() and name.endswith("weight"):
             # About its initial value, which is 0 where the family adds the 1 itself.
             values += values.new_empty(values.shape).uniform_(-0.5, 0.5)

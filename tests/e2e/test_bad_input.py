@@ -55,14 +55,14 @@ def test_a_missing_file_or_a_folder(kamerton, tmp_path):
 
 
 def test_an_unknown_family(kamerton, tiny, tmp_path):
-    path = rewrite(tiny, tmp_path / "m.gguf", {"general.architecture": "mamba"})
-    refuse_everywhere(kamerton, path, "mamba", "qwen2, qwen3")
+    path = rewrite(tiny, tmp_path / "m.gguf", {"general.architecture": "rwkv7"})
+    refuse_everywhere(kamerton, path, "rwkv7", "qwen2, qwen3")
 
 
 @pytest.mark.parametrize(
     "keys",
     [
-        {"general.architecture": "mamba"},
+        {"general.architecture": "rwkv7"},
         {"tokenizer.ggml.pre": "afmoe"},
         {"tokenizer.ggml.model": "rwkv"},
         {"prism.hadamard.version": 1},

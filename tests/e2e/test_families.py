@@ -15,7 +15,16 @@ import numpy as np
 import pytest
 import tokenizers
 from commands_support import refusal, rewrite
-from families_support import DECODERS, MODELS, VOCABULARY, add_mtp_head, long_rope, nest, save_model
+from families_support import (
+    DECODERS,
+    MODELS,
+    VOCABULARY,
+    add_mtp_head,
+    long_rope,
+    nest,
+    save_model,
+    scaled,
+)
 from formats_support import edit_json, read_gguf
 from llama_server_support import LlamaServer
 from safetensors.numpy import load_file, save_file
@@ -100,8 +109,13 @@ def test_opencl_matches_transformers(opencl, converted, run_steps, name):
     assert_close("OpenCL0", rows, model.expected(TOKENS))
 
 
+PEER_VARIATIONS = ["mixtral", "gemma4 small", "deepseek v2 lite", "deepseek v3", "granite dense"]
+PEER_VARIATIONS += ["nemotron with latent experts", "granite with RoPE alone"]
+PEER_VARIATIONS += ["granite dense with RoPE alone"]
+
+
 # The llama.cpp that the tests were written against has no LFM3.
-@pytest.mark.parametrize("name", [*sorted(DECODERS.keys() - {"lfm3"}), "mixtral", "gemma4 small"])
+@pytest.mark.parametrize("name", [*sorted(DECODERS.keys() - {"lfm3"}), *PEER_VARIATIONS])
 def test_predictions_match_llama_cpp(kamerton, llama_cpp, converted, name):
     def logits(*command):
         scores = score(*command, "-m", converted(name).path, "-c", 150, "--chunks", 1, "-t", 1)
@@ -113,7 +127,9 @@ def test_predictions_match_llama_cpp(kamerton, llama_cpp, converted, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen35", "qwen35moe", "lfm2", "lfm2moe", "gemma3", "gemma4 small"]
+    "name",
+    ["qwen35", "qwen35moe", "lfm2", "lfm2moe", "gemma3", "gemma4 small"]
+    + ["deepseek v3", "mamba", "nemotron_h", "qwen4exp"],
 )
 @pytest.mark.parametrize("device", DEVICES)
 def test_steps_and_neighbours_do_not_change_a_result(converted, run_steps, name, device):
@@ -143,10 +159,10 @@ def tensor_bytes(path):
     return {name: tensor.data.tobytes() for name, tensor in read_gguf(path)[1].items()}
 
 
-@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe", "lfm2moe"])
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe", "lfm2moe", "nemotron_h_moe", "qwen4exp"])
 def test_experts_convert_alike_stacked_or_apart(kamerton, converted, tmp_path, name):
     save_model(tmp_path, name, save_original_format=False)
-    assert b"experts.gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()
+    assert b"experts.down_proj" in (tmp_path / "model.safetensors").read_bytes()
     assert b"experts.5." in (converted(name).folder / "model.safetensors").read_bytes()
     kamerton("convert", tmp_path, tmp_path / "model.gguf", "F32")
     assert tensor_bytes(tmp_path / "model.gguf") == tensor_bytes(converted(name).path)
@@ -476,7 +492,18 @@ def test_a_reply_never_holds_a_suppressed_token(kamerton, converted, tmp_path):
     ("name", "setting", "value"),
     [
         ("gpt-oss", "swiglu_limit", 5.0),
-        ("glm4moe", "n_group", 2),
+        ("deepseek2", "rope_interleave", False),
+        ("deepseek2", "mlp_layer_types", ["sparse", "dense", "sparse"]),
+        ("deepseek v2", "norm_topk_prob", True),
+        (
+            "deepseek v3",
+            "rope_parameters",
+            scaled("yarn", mscale=2.0, mscale_all_dim=1.0)["rope_parameters"],
+        ),
+        ("mamba2", "time_step_limit", [0.0, 0.1]),
+        ("nemotron_h", "mlp_hidden_act", "gelu"),
+        ("qwen4exp", "output_gate_type", "silu"),
+        ("qwen4exp", "ple_layer_ids", [1, 2]),
         ("gemma4", "use_bidirectional_attention", "all"),
         ("qwen3next", "mlp_only_layers", [1]),
         ("lfm3", "conv_bias", True),
@@ -497,6 +524,14 @@ def test_a_variant_that_gguf_cannot_hold_is_refused(
         ("gemma4 small", "gemma4.attention.value_length_swa", 32),
         ("gpt-oss", "gpt-oss.rope.freq_base_swa", 100.0),
         ("glm4moe", "glm4moe.expert_gating_func", 1),
+        ("deepseek v3", "deepseek2.expert_group_count", 3),
+        ("deepseek v3", "deepseek2.expert_group_used_count", 5),
+        ("deepseek2", "deepseek2.attention.sliding_window", 32),
+        ("mamba2", "mamba2.ssm.dt_b_c_rms", True),
+        ("mamba2", "mamba2.ssm.time_step_rank", 3),
+        ("qwen4exp", "qwen4exp.attention.compress_ratios", [0, 0, 0, 3]),
+        ("qwen4exp", "qwen4exp.ple.head_vocab_sizes", [1 << 20] * 16),
+        ("qwen4exp", "qwen4exp.ple.layers", [0, 1]),
         ("lfm3", "lfm3.attention.causal", False),
         ("llama", "llama.attention.temperature_scale", 0.1),
     ],
@@ -533,7 +568,7 @@ def test_the_converters_version_rises_with_its_output(converted):
         keys, tensors = read_gguf(converted(name).path)
         layout += [*keys, *((name, tensor.shape.tolist()) for name, tensor in tensors.items())]
     digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
-    assert (keys["kamerton.converter_version"], digest) == (4, "ddc690d3833f01f4")
+    assert (keys["kamerton.converter_version"], digest) == (5, "28bdb8cf46bed862")
 
 
 def served_embeddings(kamerton, path, texts):

@@ -77,7 +77,7 @@ def with_tensor(name, values):
 ANOTHER_SOURCE = "get the model from another source"
 # How a whole file differs from one that runs, and what to use in its place.
 WHOLE_FILES = [
-    ({"general.architecture": "mamba"}, None, "use a model of one of: "),
+    ({"general.architecture": "rwkv7"}, None, "use a model of one of: "),
     ({"general.architecture": "clip"}, None, "give the model that it belongs to"),
     ({"general.type": "adapter"}, None, "give the model that it belongs to"),
     ({"llama.expert_count": 8}, None, ANOTHER_SOURCE),

@@ -139,7 +139,7 @@ TEST(Models, RefuseWhatTheyWouldRunWrongly) {
   TinyModel long_rope;
   long_rope.metadata.set("llama.rope.scaling.type", "longrope");
   expect_refusal<UnsupportedError>(long_rope, "longrope");
-  expect_refusal<UnsupportedError>(TinyModel("mamba"), "mamba");
+  expect_refusal<UnsupportedError>(TinyModel("rwkv7"), "rwkv7");
 }
 
 TEST_P(Family, RefusesAKeyThatItDoesNotApplyUnlessItIsNeutral) {

@@ -37,6 +37,35 @@ constexpr std::string_view gemma4_defaults = R"({
     "sliding_attention": {"rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25,
                        "rope_theta": 1e6}}})";
+constexpr std::string_view deepseek_v2_defaults = R"({
+  "head_dim": 64, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
+  "v_head_dim": 128, "first_k_dense_replace": 0, "n_shared_experts": 2, "routed_scaling_factor": 1,
+  "norm_topk_prob": false, "topk_method": "greedy"})";
+constexpr std::string_view deepseek_v3_defaults = R"({
+  "head_dim": 64, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
+  "v_head_dim": 128, "first_k_dense_replace": 3, "n_shared_experts": 1,
+  "routed_scaling_factor": 2.5, "norm_topk_prob": true, "n_group": 8, "topk_group": 4})";
+constexpr std::string_view glm4_moe_lite_defaults = R"({
+  "head_dim": 64, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64,
+  "v_head_dim": 256, "first_k_dense_replace": 1, "n_shared_experts": 1,
+  "routed_scaling_factor": 1.8, "norm_topk_prob": true, "rms_norm_eps": 1e-5})";
+/// Mamba has no heads and no limit on its context. GGUF files usually state this one.
+constexpr std::string_view mamba_defaults = R"({
+  "num_attention_heads": 1, "head_dim": 2, "max_position_embeddings": 1048576, "state_size": 16,
+  "expand": 2, "conv_kernel": 4, "layer_norm_epsilon": 1e-5, "tie_word_embeddings": true})";
+constexpr std::string_view mamba2_defaults = R"({
+  "num_attention_heads": 1, "head_dim": 64, "max_position_embeddings": 1048576, "state_size": 128,
+  "expand": 2, "conv_kernel": 4, "layer_norm_epsilon": 1e-5, "num_heads": 128, "n_groups": 8})";
+constexpr std::string_view nemotron_defaults = R"({
+  "head_dim": 128, "ssm_state_size": 128, "mamba_num_heads": 128, "mamba_head_dim": 64,
+  "n_groups": 8, "conv_kernel": 4, "layer_norm_epsilon": 1e-5, "routed_scaling_factor": 1,
+  "norm_topk_prob": true, "moe_shared_expert_intermediate_size": 7688})";
+constexpr std::string_view granite_defaults = R"({
+  "mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4,
+  "mamba_expand": 2, "shared_intermediate_size": 1024})";
+constexpr std::string_view qwen4_defaults = R"({
+  "full_attention_interval": 4, "partial_rotary_factor": 0.25, "hc_count": 4, "hc_lowrank": 320,
+  "ple_conv_kernel_size": 4, "ngram_size": 3, "heads_per_ngram": 8})";
 constexpr std::string_view glm4_moe_defaults = R"({
   "partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5, "first_k_dense_replace": 1,
   "n_shared_experts": 1, "routed_scaling_factor": 1, "norm_topk_prob": true})";
@@ -64,19 +93,27 @@ constexpr std::string_view nomic_bert_defaults = R"({
 constexpr auto families = std::to_array<Family>({
     {"bert", "bert", convert_bert, bert_defaults, true},
     {"camembert", "bert", convert_roberta, roberta_defaults, true},
+    {"deepseek_v2", "deepseek2", convert_deepseek_v2, deepseek_v2_defaults},
+    {"deepseek_v3", "deepseek2", convert_deepseek_v3, deepseek_v3_defaults},
+    {"falcon_mamba", "mamba", convert_falcon_mamba, mamba_defaults},
     {"gemma3_text", "gemma3", convert_gemma3, gemma3_defaults},
     {"gemma4_text", "gemma4", convert_gemma4, gemma4_defaults},
     {"gemma4_unified_text", "gemma4", convert_gemma4, gemma4_defaults},
     {"glm4_moe", "glm4moe", convert_glm4_moe, glm4_moe_defaults},
+    {"glm4_moe_lite", "deepseek2", convert_deepseek_v3, glm4_moe_lite_defaults},
     {"gpt_oss", "gpt-oss", convert_gpt_oss, gpt_oss_defaults},
+    {"granitemoehybrid", "granitehybrid", convert_granite_hybrid, granite_defaults},
     {"lfm2", "lfm2", convert_lfm2, lfm2_defaults},
     {"lfm2_moe", "lfm2moe", convert_lfm2_moe, lfm2_defaults},
     {"lfm3", "lfm3", convert_lfm3, lfm3_defaults},
     {"llama", "llama", convert_llama},
+    {"mamba", "mamba", convert_mamba, mamba_defaults},
+    {"mamba2", "mamba2", convert_mamba2, mamba2_defaults},
     {"ministral3", "mistral3", convert_ministral3, R"({"rms_norm_eps": 1e-5})"},
     {"mistral", "llama", convert_mistral},
     {"mixtral", "llama", convert_mixtral, R"({"rope_theta": 1e6, "rms_norm_eps": 1e-5})"},
     {"modernbert", "modern-bert", convert_modern_bert, modern_bert_defaults, true},
+    {"nemotron_h", "nemotron_h", convert_nemotron_h, nemotron_defaults},
     {"nomic_bert", "nomic-bert", convert_nomic_bert, nomic_bert_defaults},
     {"phi3", "phi3", convert_phi3, R"({"rms_norm_eps": 1e-5})"},
     {"qwen2", "qwen2", convert_qwen2},
@@ -85,6 +122,7 @@ constexpr auto families = std::to_array<Family>({
     {"qwen3_next", "qwen3next", convert_qwen3_next, qwen35_defaults},
     {"qwen3_5_text", "qwen35", convert_qwen35, qwen35_defaults},
     {"qwen3_5_moe_text", "qwen35moe", convert_qwen35_moe, qwen35_defaults},
+    {"qwen4_exp_text", "qwen4exp", convert_qwen4_exp, qwen4_defaults},
     {"roberta", "bert", convert_roberta, roberta_defaults, true},
     {"whisper", "whisper", nullptr},
     {"xlm-roberta", "bert", convert_roberta, roberta_defaults, true},
@@ -95,6 +133,35 @@ constexpr Family dflash_drafter{"qwen3", "dflash", convert_dflash};
 
 constexpr Family gemma_embedding{"gemma3_text", "gemma-embedding", convert_gemma_embedding,
                                  gemma3_defaults};
+
+constexpr Family nemotron_with_experts{"nemotron_h", "nemotron_h_moe", convert_nemotron_h,
+                                       nemotron_defaults};
+constexpr Family plain_granite{"granitemoehybrid", "granite", convert_granite_hybrid,
+                               granite_defaults};
+constexpr Family plain_granite_with_experts{"granitemoehybrid", "granitemoe",
+                                            convert_granite_hybrid, granite_defaults};
+
+/// For some model types, GGUF's architecture depends on the settings.
+const Family& find_variant(const Family& family, const JsonView& settings) {
+  const auto lists = [&](std::string_view name, std::string_view type) {
+    return std::ranges::any_of(settings[name].items(),
+                               [&](const JsonView& item) { return item.text() == type; });
+  };
+  if (family.convert == convert_gemma3 && settings["use_bidirectional_attention"].flag_or(false)) {
+    return gemma_embedding;
+  }
+  if (family.convert == convert_nemotron_h &&
+      (lists("layers_block_type", "moe") ||
+       settings["hybrid_override_pattern"].text_or("").find('E') != std::string_view::npos)) {
+    return nemotron_with_experts;
+  }
+  if (family.convert == convert_granite_hybrid && !lists("layer_types", "mamba") &&
+      !lists("layer_types", "linear_attention")) {
+    return settings["num_local_experts"].number_or(0) != 0 ? plain_granite_with_experts
+                                                           : plain_granite;
+  }
+  return family;
+}
 
 /// Whether it has a head that scores a text. Throws UnsupportedError for any other task's.
 bool is_reranker(const JsonView& whole, const Family& family) {
@@ -133,10 +200,7 @@ const Family& find_family(const JsonView& whole) {
         "{}, a family that Kamerton does not convert; choose a model of one of: {}",
         model_type.describe(), join(names));
   }
-  const bool looks_both_ways =
-      found->convert == convert_gemma3 &&
-      nested_settings(whole).or_else(whole)["use_bidirectional_attention"].flag_or(false);
-  return looks_both_ways ? gemma_embedding : *found;
+  return find_variant(*found, nested_settings(whole).or_else(whole));
 }
 
 /// `absent_bytes` is as for TensorMapper.
@@ -196,8 +260,9 @@ SourceModel read_model(const fs::path& folder, std::optional<std::uint64_t> abse
 
 TensorMapper map_names(std::string_view architecture, const JsonView& settings) {
   const auto* family = std::ranges::find(families, architecture, &Family::architecture);
-  if (architecture == gemma_embedding.architecture) {
-    family = &gemma_embedding;
+  for (const Family* variant :
+       {&gemma_embedding, &nemotron_with_experts, &plain_granite, &plain_granite_with_experts}) {
+    family = architecture == variant->architecture ? variant : family;
   }
   if (family == families.end() || family->convert == nullptr) {
     throw UnsupportedError("Kamerton reads no {} checkpoints; use a GGUF file", architecture);

@@ -116,6 +116,14 @@ void drop_layers(SourceModel& model, const ConvertOptions& options) {
   if (dropped.empty()) {
     return;
   }
+  if (const std::string key = prefix + "ple.layers"; metadata.contains(key)) {
+    for (const std::int64_t layer : metadata.get_array<std::int64_t>(key)) {
+      if (layer >= *dropped.begin()) {
+        throw ArgumentError("layer {} of {} takes its n-grams; cut only later ones", layer,
+                            metadata.source());
+      }
+    }
+  }
   metadata.set(prefix + "block_count", static_cast<std::uint32_t>(blocks - dropped.size()));
   if (layers == blocks) {
     metadata.erase(prefix + "nextn_predict_layers");
@@ -123,7 +131,8 @@ void drop_layers(SourceModel& model, const ConvertOptions& options) {
   for (MetadataEntry entry : metadata.entries()) {
     const bool is_per_layer = entry.is_array && entry.count == blocks &&
                               entry.type != ValueType::string && entry.key.starts_with(prefix) &&
-                              !entry.key.ends_with("_sections");
+                              !entry.key.ends_with("_sections") &&
+                              !entry.key.starts_with(prefix + "ple.");
     if (is_per_layer) {
       const auto size = static_cast<std::ptrdiff_t>(value_type_bytes(entry.type));
       std::vector<std::byte> bytes(entry.bytes.begin(), entry.bytes.end());

@@ -22,17 +22,17 @@ DecoderMapper::DecoderMapper(ModelConfig& config, TensorMapper& tensors,
     : config_(config),
       tensors_(tensors),
       layout_(layout),
-      rope_divisors_(convert_rope(config, layout.rope)) {
+      rope_divisors_(layout.rotates ? convert_rope(config, layout.rope) : RopeDivisors()) {
   const JsonView activation = config["hidden_activation"].or_else(config["hidden_act"]);
   require_supported(activation.text_or(layout.activation) == layout.activation, activation);
-  config.set(
-      "attention.layer_norm_rms_epsilon",
-      static_cast<float>(config["rms_norm_eps"].or_else(config["norm_eps"]).number_or(1e-6)));
+  const JsonView epsilon =
+      config["layer_norm_epsilon"].or_else(config["rms_norm_eps"]).or_else(config["norm_eps"]);
+  config.set("attention.layer_norm_rms_epsilon", static_cast<float>(epsilon.number_or(1e-6)));
 }
 
 void DecoderMapper::run(const std::function<void(std::uint32_t)>& add_layer) {
   const Shape table{config_.width, config_.tokens};
-  tensors_.add_token_table("embed_tokens.weight", table);
+  tensors_.add_token_table(fmt::format("{}.weight", layout_.token_table), table);
   add_layers(add_layer);
   tensors_.add_output(table, config_.tied_output);
 }
@@ -44,7 +44,9 @@ void DecoderMapper::add_layers(const std::function<void(std::uint32_t)>& add_lay
   for (layer_ = 0; layer_ < config_.layers; ++layer_) {
     add_layer(layer_);
   }
-  add_norm(std::string(layout_.final_norm), std::string(layout_.output_norm), config_.width);
+  if (!layout_.final_norm.empty()) {
+    add_norm(std::string(layout_.final_norm), std::string(layout_.output_norm), config_.width);
+  }
 }
 
 void DecoderMapper::start_extra_layer() {
@@ -83,7 +85,7 @@ void DecoderMapper::add_attention(int count) {
   if (layout_.adjacent_rope_pairs) {
     rotary.rows = std::bind_front(adjacent_pairs, head);
   }
-  const std::string stem = from("self_attn.");
+  const std::string stem = from(layout_.attention);
   tensors_.add_linear(stem + "q_proj", to("attn_q"),
                       {width, layout_.gated_attention ? 2 * queries : queries}, bias, rotary);
   if (count > 1) {
@@ -109,7 +111,9 @@ void DecoderMapper::add_feed_forward(std::int64_t hidden, std::string_view sourc
         from(layout_.feed_forward).append(source).append(layout_.gate_up_down[part]),
         to(target).append(suffix), shape, config_["mlp_bias"].flag_or(false));
   };
-  add(0, "ffn_gate", {config_.width, hidden});
+  if (!layout_.gate_up_down[0].empty()) {
+    add(0, "ffn_gate", {config_.width, hidden});
+  }
   add(1, "ffn_up", {config_.width, hidden});
   add(2, "ffn_down", {hidden, config_.width});
 }
@@ -131,11 +135,17 @@ Shape DecoderMapper::set_expert_keys() {
   return {config_.width, hidden, experts};
 }
 
-void DecoderMapper::add_experts() {
-  const Shape shape = set_expert_keys();
+void DecoderMapper::add_experts(std::uint32_t row_width) {
+  Shape shape = set_expert_keys();
+  shape[0] = row_width != 0 ? row_width : shape[0];
   const std::string stem = from(layout_.feed_forward);
   tensors_.add_linear(stem + "gate", to("ffn_gate_inp"), {config_.width, shape[2]});
   tensors_.add_experts(stem + "experts.", to(""), shape, layout_.gate_up_down);
+}
+
+void DecoderMapper::add_choice_bias(std::int64_t experts) {
+  tensors_.add(from(layout_.feed_forward) + "gate.e_score_correction_bias", to("exp_probs_b.bias"),
+               {experts});
 }
 
 }  // namespace kamerton::hub

@@ -12,6 +12,7 @@ namespace kamerton::hub {
 
 /// How a family's checkpoint departs from Llama's.
 struct DecoderLayout {
+  bool rotates = true;
   bool adjacent_rope_pairs = false;  ///< In GGUF. `transformers` pairs the halves of a head.
   bool always_qkv_bias = false;
   bool head_norms = false;
@@ -20,11 +21,14 @@ struct DecoderLayout {
   /// Norms multiply by 1 + weight, which GGUF stores as their weight.
   bool offset_norms = false;
   std::string_view activation = "silu";
+  std::string_view token_table = "embed_tokens";
+  std::string_view attention = "self_attn.";
   std::string_view attention_output = "o_proj";
   std::string_view head_norm = "norm";
   std::string_view feed_forward = "mlp.";
+  /// The first is empty where there is no gate.
   std::array<std::string_view, 3> gate_up_down{"gate_proj", "up_proj", "down_proj"};
-  std::string_view final_norm = "norm";
+  std::string_view final_norm = "norm";          ///< Empty for none.
   std::string_view output_norm = "output_norm";  ///< In GGUF.
 };
 
@@ -55,8 +59,10 @@ class DecoderMapper {
   /// `source` leads the matrices' names, and `suffix` follows them in GGUF.
   void add_feed_forward(std::int64_t hidden, std::string_view source = "",
                         std::string_view suffix = "");
-  /// With the router and the keys.
-  void add_experts();
+  /// With the router and the keys. Unless `row_width` is 0, it replaces the model's width.
+  void add_experts(std::uint32_t row_width = 0);
+  /// The router's bias for choosing among so many experts.
+  void add_choice_bias(std::int64_t experts);
   /// Only the keys. Returns the shape of the stack of gates.
   Shape set_expert_keys();
 

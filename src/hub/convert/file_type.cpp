@@ -35,7 +35,8 @@ constexpr auto file_types = std::to_array<FileType>({
 /// sensitive.
 bool is_weight_matrix(const Tensor& tensor) {
   constexpr auto exceptions = std::to_array<std::string_view>(
-      {"_norm.", "ffn_gate_inp", "conv1d.", ".conv.", "position_embd.", "token_types.", "cls."});
+      {"_norm.", "ffn_gate_inp", "attn_inject.", "ffn_inject.", "conv1d.", ".conv.",
+       "position_embd.", "token_types.", "cls."});
   const auto in_name = [&](std::string_view part) {
     return tensor.name.find(part) != std::string::npos;
   };

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <numeric>
 
 #include "base/arithmetic.h"
@@ -94,8 +93,7 @@ void add_delta_net(const DecoderMapper& mapper, TensorMapper& tensors, const Del
     add("in_proj_b.weight", "ssm_beta.weight", {width, heads.values}, {one_per_head});
   }
   add("conv1d.weight", "ssm_conv1d.weight", {heads.taps, channels}, {whole_heads});
-  add("A_log", "ssm_a", {heads.values},
-      {.rows = one_per_head, .value = [](float logarithm) { return -std::exp(logarithm); }});
+  add("A_log", "ssm_a", {heads.values}, {.rows = one_per_head, .value = decay_rate_of});
   add("dt_bias", "ssm_dt.bias", {heads.values}, {one_per_head});
   add("norm.weight", "ssm_norm.weight", {heads.value_width}, {});
   add("out_proj.weight", "ssm_out.weight", {values, width}, {.columns = whole_heads});
@@ -134,6 +132,19 @@ bool add_mtp_head(ModelConfig& config, TensorMapper& tensors, DecoderMapper& map
   }
 }
 
+constexpr DecoderLayout qwen35_layout{.head_norms = true,
+                                      .gated_attention = true,
+                                      .rope = {.may_be_partial = true},
+                                      .offset_norms = true};
+
+void add_qwen_experts(const ModelConfig& config, TensorMapper& tensors, DecoderMapper& mapper,
+                      std::uint32_t shared_width) {
+  mapper.add_experts();
+  mapper.add_feed_forward(shared_width, "shared_expert.", "_shexp");
+  tensors.add_linear(mapper.from("mlp.shared_expert_gate"), mapper.to("ffn_gate_inp_shexp"),
+                     {config.width});
+}
+
 void convert_qwen35_family(ModelConfig& config, TensorMapper& tensors, bool experts,
                            bool merged = false) {
   const DeltaHeads heads(config);
@@ -147,11 +158,7 @@ void convert_qwen35_family(ModelConfig& config, TensorMapper& tensors, bool expe
       experts ? config.set_size("expert_shared_feed_forward_length",
                                 config["shared_expert_intermediate_size"])
               : config.set_size("feed_forward_length", config["intermediate_size"]);
-  DecoderMapper mapper(config, tensors,
-                       {.head_norms = true,
-                        .gated_attention = true,
-                        .rope = {.may_be_partial = true},
-                        .offset_norms = true});
+  DecoderMapper mapper(config, tensors, qwen35_layout);
   const auto add_layer = [&](bool is_recurrent) {
     mapper.add_norm("input_layernorm", "attn_norm");
     if (is_recurrent) {
@@ -161,10 +168,7 @@ void convert_qwen35_family(ModelConfig& config, TensorMapper& tensors, bool expe
     }
     mapper.add_norm("post_attention_layernorm", "post_attention_norm");
     if (experts) {
-      mapper.add_experts();
-      mapper.add_feed_forward(hidden, "shared_expert.", "_shexp");
-      tensors.add_linear(mapper.from("mlp.shared_expert_gate"), mapper.to("ffn_gate_inp_shexp"),
-                         {config.width});
+      add_qwen_experts(config, tensors, mapper, hidden);
     } else {
       mapper.add_feed_forward(hidden);
     }
@@ -182,6 +186,93 @@ void convert_qwen35_family(ModelConfig& config, TensorMapper& tensors, bool expe
   }
   tensors.leave_out("mtp.");
 }
+
+/// What Qwen 4 adds to Qwen3.5.
+class Qwen4Mapper {
+ public:
+  Qwen4Mapper(ModelConfig& config, TensorMapper& tensors, DecoderMapper& mapper)
+      : config_(config),
+        tensors_(tensors),
+        mapper_(mapper),
+        streams_(config.set_size("hyper_connection.count", config["hc_count"])),
+        rank_(config.set_size("hyper_connection.low_rank", config["hc_lowrank"])),
+        width_(streams_ * config.width) {}
+
+  /// What reads the residual's streams and, for a block, what writes to them.
+  void add_connection(const std::string& from, const std::string& to, bool writes) {
+    mapper_.add_norm(from + "hc_norm", to + "norm", width_);
+    tensors_.add_linear(from + "input_mix_weight_down", to + "down", {width_, rank_});
+    tensors_.add_linear(from + "input_mix_weight_up", to + "up", {rank_, width_});
+    if (writes) {
+      tensors_.add_linear(from + "block_inject_weight", to + "inject", {width_, streams_});
+    }
+  }
+
+  /// Returns the length of its spans.
+  std::uint32_t add_indexer() {
+    require_supported(config_["indexer_kv_heads"].number() == 1, config_["indexer_kv_heads"]);
+    const std::int64_t heads =
+        config_.set_size("attention.indexer.head_count", config_["indexer_n_heads"]);
+    const std::int64_t width =
+        config_.set_size("attention.indexer.key_length", config_["indexer_head_dim"]);
+    config_.set_size("attention.indexer.top_k", config_["indexer_budget"]);
+    const std::string from = mapper_.from("self_attn.indexer.");
+    const std::string to = mapper_.to("indexer.");
+    const std::string both = from + "index_qk_proj.weight";
+    const Shape shape{config_.width, (heads + 1) * width};
+    tensors_.add_slices(both, to + "q_proj.weight", shape, {0, heads * width});
+    tensors_.add_slices(both, to + "k_proj.weight", shape, {heads * width, width});
+    mapper_.add_norm(from + "q_layernorm", to + "q_norm", width);
+    mapper_.add_norm(from + "k_layernorm", to + "k_norm", width);
+    return size_of(config_["indexer_compress_ratio"]);
+  }
+
+  void add_ngrams(std::uint32_t layer) {
+    config_.metadata().set_array(config_.key("ple.layers"), std::vector{layer});
+    const std::int64_t width = size_of(config_["ple_embed_dim"].or_else(config_["hidden_size"]));
+    add_ngram_table(width);
+    const std::string from = mapper_.from("ple.");
+    const std::string to = mapper_.to("ple_");
+    tensors_.add_linear(from + "key_proj", to + "key", {width, width_});
+    tensors_.add_linear(from + "value_proj", to + "value", {width, config_.width});
+    for (const char* norm : {"norm_key", "norm_query", "norm_conv"}) {
+      mapper_.add_norm(from + norm, to + norm, width_);
+    }
+    tensors_.add_linear(
+        from + "conv1d", to + "conv1d",
+        {config_.set_size("ple.conv_kernel", config_["ple_conv_kernel_size"]), width_});
+  }
+
+ private:
+  void add_ngram_table(std::int64_t width) {
+    const std::int64_t length = config_.set_size("ple.ngram_size", config_["ngram_size"]);
+    const std::int64_t heads =
+        (length - 1) * config_.set_size("ple.heads_per_ngram", config_["heads_per_ngram"]);
+    if (heads == 0 || width % heads != 0) {
+      config_["heads_per_ngram"].reject("a number of heads that can share ple_embed_dim");
+    }
+    config_.set("embedding_length_per_layer_input", static_cast<std::uint32_t>(width / heads));
+    const JsonView ends = config_["eos_token_id"];
+    const JsonView separator = ends.is_list() && !ends.items().empty() ? ends.items()[0] : ends;
+    config_.set("ple.eos_token_id",
+                static_cast<std::uint32_t>(separator.integer(0, config_.tokens - 1)));
+    const std::string from = mapper_.from("ple.ple_embedding.");
+    const auto set_list = [&](std::string_view key, const char* name, std::int64_t count) {
+      config_.metadata().set_array(config_.key(key), tensors_.take_integers(from + name, count));
+    };
+    set_list("ple.layer_multipliers", "layer_multipliers", length);
+    set_list("ple.head_offsets", "ngram_heads_offsets", heads);
+    set_list("ple.head_vocab_sizes", "ngram_heads_vocab_sizes", heads);
+    tensors_.add_shards(from + "ngram_embedding", "per_layer_token_embd.weight", width / heads);
+  }
+
+  ModelConfig& config_;
+  TensorMapper& tensors_;
+  DecoderMapper& mapper_;
+  std::int64_t streams_;
+  std::int64_t rank_;
+  std::int64_t width_;  ///< Of all the streams.
+};
 
 /// Older files list the attention layers instead of every layer's type.
 std::vector<bool> lfm2_conv_layers(const ModelConfig& config) {
@@ -260,6 +351,43 @@ void convert_qwen35(ModelConfig& config, TensorMapper& tensors) {
 
 void convert_qwen35_moe(ModelConfig& config, TensorMapper& tensors) {
   convert_qwen35_family(config, tensors, true);
+}
+
+void convert_qwen4_exp(ModelConfig& config, TensorMapper& tensors) {
+  // GGUF has no key for the gate, and room for one table of n-grams.
+  require_supported(config["output_gate_type"].text_or("") == "sigmoid",
+                    config["output_gate_type"]);
+  const std::vector<JsonView> ngram_layers = config["ple_layer_ids"].items();
+  require_supported(ngram_layers.size() <= 1, config["ple_layer_ids"]);
+  const DeltaHeads heads(config);
+  const std::vector<bool> recurrent = config.layers_of_type(
+      "linear_attention", config["full_attention_interval"], "indexed_attention");
+  config.set_pattern("full_attention_interval", "attention.recurrent_layers", recurrent);
+  convert_rope_sections(config);
+  const std::uint32_t shared_width = config.set_size("expert_shared_feed_forward_length",
+                                                     config["shared_expert_intermediate_size"]);
+  DecoderLayout layout = qwen35_layout;
+  layout.final_norm = "";
+  DecoderMapper mapper(config, tensors, layout);
+  Qwen4Mapper extras(config, tensors, mapper);
+  std::vector<std::uint32_t> spans(config.layers);
+  mapper.run([&](std::uint32_t layer) {
+    if (!ngram_layers.empty() && size_of(ngram_layers[0], config.layers) == layer + 1) {
+      extras.add_ngrams(layer);
+    }
+    extras.add_connection(mapper.from("attn_hyper_connection."), mapper.to("hc_attn_"), true);
+    if (recurrent[layer]) {
+      add_delta_net(mapper, tensors, heads, config.width, false);
+    } else {
+      mapper.add_attention();
+      spans[layer] = extras.add_indexer();
+    }
+    extras.add_connection(mapper.from("mlp_hyper_connection."), mapper.to("hc_ffn_"), true);
+    add_qwen_experts(config, tensors, mapper, shared_width);
+  });
+  extras.add_connection("hyper_connection_mixer.", "output_hc_", false);
+  config.metadata().set_array(config.key("attention.compress_ratios"), spans);
+  tensors.leave_out("mtp.");
 }
 
 void convert_lfm2(ModelConfig& config, TensorMapper& tensors) {

@@ -129,7 +129,10 @@ ModelConfig::ModelConfig(JsonView json, std::string_view defaults, std::string_v
       notes_(model.notes) {
   const ModelConfig& self = *this;
   metadata_.set("general.architecture", architecture);
-  layers = size_of(self["num_hidden_layers"], most_layers);
+  // Nemotron-H may give only a list of its layers.
+  const std::size_t listed = self["layers_block_type"].items().size();
+  layers = listed > 0 && listed <= most_layers ? static_cast<std::uint32_t>(listed)
+                                               : size_of(self["num_hidden_layers"], most_layers);
   width = set_size("embedding_length", self["hidden_size"]);
   heads = size_of(self["num_attention_heads"], width);
   kv_heads = set_size("attention.head_count_kv",
@@ -255,6 +258,25 @@ void convert_window(ModelConfig& config) {
   config.set(
       "rope.freq_base_swa",
       static_cast<float>(positive(rope["rope_theta"].or_else(config["rope_local_base_freq"]))));
+}
+
+void convert_routing(ModelConfig& config, bool sigmoid) {
+  const JsonView function = config["scoring_func"];
+  require_supported(!function || function.text() == (sigmoid ? "sigmoid" : "softmax"), function);
+  const JsonView method = config["topk_method"];
+  const bool greedy = !sigmoid && method.text() == "greedy";
+  require_supported(
+      !method || greedy || method.text() == (sigmoid ? "noaux_tc" : "group_limited_greedy"),
+      method);
+  // DeepSeek V2's own code would normalise its weights instead of scaling them.
+  require_supported(sigmoid || !config["norm_topk_prob"].flag(), config["norm_topk_prob"]);
+  config.set("expert_gating_func", sigmoid ? sigmoid_gating : softmax_gating);
+  config.set("expert_weights_scale", static_cast<float>(positive(config["routed_scaling_factor"])));
+  config.set("expert_weights_norm", config["norm_topk_prob"].flag());
+  if (!greedy && config["n_group"].number_or(1) != 1) {
+    const std::uint32_t groups = config.set_size("expert_group_count", config["n_group"]);
+    config.set("expert_group_used_count", size_of(config["topk_group"], groups));
+  }
 }
 
 void require_experts_throughout(const ModelConfig& config) {

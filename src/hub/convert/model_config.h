@@ -22,7 +22,8 @@ inline constexpr std::uint32_t mean_pooling = 1;
 inline constexpr std::uint32_t cls_pooling = 2;
 inline constexpr std::uint32_t rank_pooling = 4;
 
-/// A value of `expert_gating_func`.
+/// Values of `expert_gating_func`.
+inline constexpr std::uint32_t softmax_gating = 1;
 inline constexpr std::uint32_t sigmoid_gating = 2;
 
 std::uint32_t size_of(const JsonView& value, std::uint32_t highest = largest_size);
@@ -94,6 +95,9 @@ RopeDivisors convert_rope(ModelConfig& config, const RopeLayout& layout = {});
 
 /// Sets the keys for the window of the layers that have one, and for their own RoPE.
 void convert_window(ModelConfig& config);
+
+/// Sets the keys for how DeepSeek's router, or one like it, chooses experts and weighs them.
+void convert_routing(ModelConfig& config, bool sigmoid);
 
 /// Throws UnsupportedError if some of a Qwen's layers are dense.
 void require_experts_throughout(const ModelConfig& config);

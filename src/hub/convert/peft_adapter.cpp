@@ -112,42 +112,71 @@ class Alphas {
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free};
 };
 
+/// As config.json names a layer's mixer. A layer that has none is named for its other block.
+std::string_view layer_type(std::span<const Op> ops) {
+  std::string_view type = "mlp";
+  for (const Op& op : ops) {
+    if (std::holds_alternative<AttentionOp>(op) || std::holds_alternative<LatentAttentionOp>(op)) {
+      return "full_attention";
+    }
+    if (std::holds_alternative<DeltaNetOp>(op) || std::holds_alternative<ScanOp>(op)) {
+      return "linear_attention";
+    }
+    if (std::holds_alternative<ShortConvOp>(op)) {
+      return "conv";
+    }
+    type = std::holds_alternative<ExpertsOp>(op) ? "moe" : type;
+  }
+  return type;
+}
+
 /// The settings of the model's config.json that decide its tensors' names and the order of their
 /// rows. The other sizes decide only shapes, which are checked against the model itself.
 std::string outline_config(const Program& program) {
   std::string layer_types;
   std::string delta_heads;
+  std::string ngram_layer;
   int head_width = 2;
+  bool low_rank_queries = false;
+  bool latent_experts = false;
   std::size_t dense_layers = program.layers.size();
-  for (const OpRange layer : program.layers) {
-    std::string_view type = "full_attention";
+  for (int number = 1; const OpRange layer : program.layers) {
     for (const Op& op : program.slice(layer)) {
       if (const auto* attention = std::get_if<AttentionOp>(&op)) {
         head_width = attention->heads.width;
       } else if (const auto* delta = std::get_if<DeltaNetOp>(&op)) {
-        type = "linear_attention";
         delta_heads = fmt::format(
             R"("linear_num_key_heads": {}, "linear_key_head_dim": {},
                "linear_num_value_heads": {}, "linear_value_head_dim": {},)",
             delta->key_heads, delta->key_width, delta->value_heads, delta->value_width);
-      } else if (std::holds_alternative<ShortConvOp>(op)) {
-        type = "conv";
+      } else if (const auto* linear = std::get_if<LinearOp>(&op)) {
+        const std::string& name = linear->projections.front().weights.name;
+        low_rank_queries |= name.ends_with(".attn_q_a.weight");
+        latent_experts |= name.ends_with(".ffn_latent_up.weight");
+        ngram_layer = name.ends_with(".ple_key.weight") ? std::to_string(number) : ngram_layer;
       } else if (std::holds_alternative<ExpertsOp>(op)) {
         --dense_layers;
       }
     }
-    layer_types += fmt::format(R"({}"{}")", layer_types.empty() ? "" : ",", type);
+    layer_types +=
+        fmt::format(R"({}"{}")", number++ == 1 ? "" : ",", layer_type(program.slice(layer)));
   }
+  const auto size_if = [](bool present) { return present ? "1" : "null"; };
   return fmt::format(
       R"({{"num_hidden_layers": {0}, "layer_types": [{1}], "num_dense_layers": {2},
-          "head_dim": {3}, {4}
+          "head_dim": {3}, {4} "q_lora_rank": {5}, "moe_latent_size": {6}, "num_local_experts": {7},
+          "ple_layer_ids": [{8}], "ple_embed_dim": 16, "eos_token_id": 0,
           "hidden_size": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 1,
           "intermediate_size": 1, "max_position_embeddings": 1, "partial_rotary_factor": 1,
           "type_vocab_size": 1, "num_experts": 1, "num_experts_per_tok": 1, "conv_L_cache": 1,
           "moe_intermediate_size": 1, "shared_expert_intermediate_size": 1,
           "linear_conv_kernel_dim": 1, "n_routed_experts": 1, "first_k_dense_replace": {2},
-          "hidden_size_per_layer_input": 1}})",
-      program.layers.size(), layer_types, dense_layers, head_width, delta_heads);
+          "hidden_size_per_layer_input": 1, "output_gate_type": "sigmoid", "indexer_n_heads": 1,
+          "indexer_kv_heads": 1, "indexer_head_dim": 1, "indexer_budget": 1,
+          "indexer_compress_ratio": 1}})",
+      program.layers.size(), layer_types, dense_layers, head_width, delta_heads,
+      size_if(low_rank_queries), size_if(latent_experts),
+      size_if(dense_layers < program.layers.size()), ngram_layer);
 }
 
 /// The tensors that change the text model.

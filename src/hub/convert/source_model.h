@@ -27,8 +27,8 @@ inline std::vector<float> reordered(std::vector<float> values, const Order& orde
 /// A tensor under its GGUF name, with its bytes as the input has them.
 struct SourceTensor {
   Tensor tensor;
-  /// If there are any, the tensor has no bytes of its own: it is these equal matrices, stacked.
-  /// `row_order` may then leave some of their rows out.
+  /// If there are any, the tensor has no bytes of its own: it is these matrices, stacked, which
+  /// are equal but for a shorter last one. `row_order` may then leave some of their rows out.
   std::vector<Tensor> parts;
   Order row_order;
   Order column_order;
@@ -44,7 +44,7 @@ struct SourceModel {
 
 /// Raise it whenever a fix or a new tensor changes what a checkpoint converts to, so that cached
 /// conversions are made again.
-inline constexpr std::uint32_t converter_version = 4;
+inline constexpr std::uint32_t converter_version = 5;
 
 /// Throws if a config.json is that of a family, or of quantised weights, that cannot be converted.
 void check_family(const std::filesystem::path& config);

@@ -5,7 +5,6 @@
 
 #include "base/storage.h"
 #include "formats/diagnosis.h"
-#include "formats/safetensors.h"
 #include "hub/names.h"
 
 namespace kamerton::hub {
@@ -15,6 +14,8 @@ namespace {
 constexpr std::array text_prefixes{"model.",
                                    "model.language_model.",
                                    "language_model.model.",
+                                   "backbone.",
+                                   "model.backbone.",
                                    "lfm.",
                                    "bert.",
                                    "roberta.",
@@ -54,7 +55,8 @@ std::string current_name(std::string name) {
 TensorMapper::TensorMapper(const std::filesystem::path& folder,
                            std::optional<std::uint64_t> absent_bytes)
     : source_(folder.string()), absent_bytes_(absent_bytes) {
-  const TensorSet stored = absent_bytes ? list_safetensors(folder) : read_safetensors(folder);
+  const TensorSet stored =
+      absent_bytes ? list_safetensors(folder) : read_safetensors(folder, &integers_);
   for (Tensor tensor : stored.all()) {
     tensor.name = current_name(std::move(tensor.name));
     stored_.add(std::move(tensor), source_);
@@ -69,8 +71,9 @@ void TensorMapper::add_token_table(const std::string& from, const Shape& shape) 
 }
 
 void TensorMapper::add_output(const Shape& shape, bool tied) {
-  const std::string name =
-      prefix_.starts_with("language_model.") ? "language_model.lm_head.weight" : "lm_head.weight";
+  const std::string name = prefix_.starts_with("language_model.") ? "language_model.lm_head.weight"
+                           : prefix_ == "model.backbone."         ? "model.lm_head.weight"
+                                                                  : "lm_head.weight";
   for (const char* any : {"lm_head.weight", "language_model.lm_head.weight"}) {
     mappings_[any] = {"output.weight"};
   }
@@ -89,7 +92,7 @@ void TensorMapper::add(const std::string& from, std::string to, const Shape& sha
   if (absent_bytes_) {
     return;
   }
-  if (shape.size() > 1) {
+  if (shape.size() > 1 && !edits.value) {
     if (edits.skipped_rows > 0) {
       tensor = tensor.slice(edits.skipped_rows, tensor.rows() - edits.skipped_rows);
     }
@@ -103,7 +106,7 @@ void TensorMapper::add(const std::string& from, std::string to, const Shape& sha
   if (edits.value) {
     std::ranges::transform(values, values.begin(), edits.value);
   }
-  add_values(std::move(to), values);
+  add_values(std::move(to), values, shape);
 }
 
 void TensorMapper::add_linear(const std::string& from, const std::string& to, const Shape& shape,
@@ -141,6 +144,76 @@ void TensorMapper::add_rows(const std::string& from, std::string to, const Shape
   }
 }
 
+void TensorMapper::add_slices(const std::string& from, std::string to, const Shape& shape,
+                              const Slices& slices) {
+  const Tensor whole = take_stack(prefix_ + from, shape);
+  if (absent_bytes_) {
+    return;
+  }
+  SourceTensor stack{.tensor = {std::move(to), whole.format, shape},
+                     .transposed = slices.transposed};
+  stack.tensor.shape[1] = slices.rows;
+  if (slices.transposed) {
+    std::swap(stack.tensor.shape[0], stack.tensor.shape[1]);
+  }
+  for (std::int64_t row = slices.first_row; row < whole.rows(); row += shape[1]) {
+    stack.parts.push_back(whole.slice(row, slices.rows));
+  }
+  tensors_.push_back(std::move(stack));
+}
+
+void TensorMapper::add_matrix_of_vector(const std::string& from, std::string to,
+                                        const Shape& shape) {
+  const Tensor vector = take(prefix_ + from, {shape[0] * shape[1]});
+  if (!absent_bytes_) {
+    add_values(std::move(to), vector.to_floats(), shape);
+  }
+}
+
+void TensorMapper::add_shards(const std::string& from, std::string to, std::int64_t columns) {
+  const std::string stem = prefix_ + from;
+  SourceTensor table;
+  std::int64_t rows = 0;
+  const auto add_shard = [&](const std::string& name) {
+    const Tensor* stored = stored_.find(name);
+    const std::int64_t count = stored == nullptr || absent_bytes_ ? 1 : stored->rows();
+    // Only the last may be shorter than the first.
+    const std::int64_t most = table.parts.empty() ? count : table.parts.front().rows();
+    if (rows % most != 0 || count > most) {
+      throw_inconsistent(source_, "the shards of {} differ in length", quote(stem));
+    }
+    table.parts.push_back(take(name, {columns, count}));
+    rows += count;
+  };
+  const auto next_name = [&] {
+    return fmt::format("{}.shard_{}.weight", stem, table.parts.size());
+  };
+  while (stored_.find(next_name()) != nullptr) {
+    add_shard(next_name());
+  }
+  if (table.parts.empty()) {
+    add_shard(stem + ".weight");
+  }
+  table.tensor = {std::move(to), table.parts.front().format, {columns, rows}};
+  tensors_.push_back(std::move(table));
+}
+
+std::vector<std::uint64_t> TensorMapper::take_integers(const std::string& from, std::size_t count) {
+  const std::string name = prefix_ + from;
+  if (absent_bytes_) {
+    used_.insert(name);
+    return std::vector<std::uint64_t>(count);
+  }
+  const auto list = integers_.extract(name);
+  if (list.empty() || list.mapped().size() != count) {
+    throw FileError(
+        "{} lacks {} integers named {}, which config.json implies; use the weights' own "
+        "config.json",
+        source_, count, name);
+  }
+  return {list.mapped().begin(), list.mapped().end()};
+}
+
 void TensorMapper::add_experts(const std::string& from, const std::string& block,
                                const Shape& shape, const std::array<std::string_view, 3>& names) {
   constexpr std::array targets{"ffn_gate_exps.weight", "ffn_up_exps.weight",
@@ -149,8 +222,10 @@ void TensorMapper::add_experts(const std::string& from, const std::string& block
   const std::int64_t hidden = shape[1];
   const std::int64_t experts = shape[2];
   const std::string stem = prefix_ + from;
-  const bool stacked = stored_.find(stem + "gate_up_proj") != nullptr;
-  for (int index = 0; index < std::ssize(targets); ++index) {
+  const int inputs = names[0].empty() ? 1 : 2;
+  const std::string input_stack = stem + (inputs == 1 ? "up_proj" : "gate_up_proj");
+  const bool stacked = stored_.find(input_stack) != nullptr;
+  for (int index = 2 - inputs; index < std::ssize(targets); ++index) {
     const bool down = index == 2;
     const Shape matrix = down ? Shape{hidden, width} : Shape{width, hidden};
     const auto part = [&](std::int64_t expert) {
@@ -158,8 +233,8 @@ void TensorMapper::add_experts(const std::string& from, const std::string& block
         return take(fmt::format("{}{}.{}.weight", stem, expert, names[index]), matrix);
       }
       const Tensor whole = down ? take(stem + "down_proj", {hidden, width, experts})
-                                : take(stem + "gate_up_proj", {width, 2 * hidden, experts});
-      const std::int64_t place = down ? expert : 2 * expert + index;
+                                : take(input_stack, {width, inputs * hidden, experts});
+      const std::int64_t place = down || inputs == 1 ? expert : 2 * expert + index;
       return absent_bytes_ ? whole : whole.slice(place * matrix[1], matrix[1]);
     };
     SourceTensor& stack = tensors_.emplace_back();
@@ -228,18 +303,24 @@ void TensorMapper::leave_out(std::string_view prefix) {
 }
 
 void TensorMapper::finish(std::string_view model_type, bool one_part, SourceModel& model) {
-  for (const Tensor& tensor : stored_.all()) {
+  const auto account_for = [&](const std::string& name) {
     // Old checkpoints store the RoPE frequencies, which follow from config.json.
-    if (used_.contains(tensor.name) || tensor.name.ends_with(".rotary_emb.inv_freq")) {
-      continue;
+    if (used_.contains(name) || name.ends_with(".rotary_emb.inv_freq")) {
+      return;
     }
-    if (!one_part || tensor.name.starts_with(prefix_)) {
+    if (!one_part || name.starts_with(prefix_)) {
       throw UnsupportedError(
           "{}: tensor {} is no part of the {} model that config.json describes; choose another "
           "model",
-          source_, quote(tensor.name), model_type);
+          source_, quote(name), model_type);
     }
     ++left_out_;
+  };
+  for (const Tensor& tensor : stored_.all()) {
+    account_for(tensor.name);
+  }
+  for (const auto& list : integers_) {
+    account_for(list.first);
   }
   if (left_out_ > 0) {
     model.notes.push_back(
@@ -282,6 +363,12 @@ Tensor TensorMapper::take(const std::string& name, const Shape& shape) {
   Tensor tensor = *found;
   tensor.shape = shape;
   return tensor;
+}
+
+Tensor TensorMapper::take_stack(const std::string& name, const Shape& shape) {
+  const Tensor* found = stored_.find(name);
+  const bool flat = shape.size() == 3 && found != nullptr && found->shape.size() == 2;
+  return take(name, flat ? Shape{shape[0], shape[1] * shape[2]} : shape);
 }
 
 void TensorMapper::count_absent(const Shape& shape) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <filesystem>
 #include <functional>
 #include <limits>
@@ -10,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/safetensors.h"
 #include "hub/convert/source_model.h"
 
 namespace kamerton::hub {
@@ -23,9 +25,21 @@ using Reorder = std::function<Order(std::int64_t length)>;
 struct TensorEdits {
   Reorder rows;  ///< Of a vector, its elements.
   Reorder columns;
-  /// For a vector: applied to each element.
+  /// For a vector, or a small matrix that keeps its order: applied to each element.
   std::function<float(float)> value;
   std::int64_t skipped_rows = 0;  ///< Of a matrix: the first so many are left out.
+};
+
+/// Checkpoints store the logarithm of how fast a recurrent state fades.
+inline float decay_rate_of(float logarithm) {
+  return -std::exp(logarithm);
+}
+
+/// The same rows of a matrix, or of each matrix in a stack.
+struct Slices {
+  std::int64_t first_row = 0;
+  std::int64_t rows = 0;
+  bool transposed = false;
 };
 
 /// Gives each tensor that config.json calls for its GGUF name, and accounts for all the others.
@@ -61,8 +75,19 @@ class TensorMapper {
   void add_values(std::string to, std::span<const float> values, Shape shape = {});
   /// Adds those of a matrix's rows that `pick` lists. An adapter cannot change such a matrix.
   void add_rows(const std::string& from, std::string to, const Shape& shape, const Reorder& pick);
+  /// The same for slices. A stack may be stored as one matrix.
+  void add_slices(const std::string& from, std::string to, const Shape& shape,
+                  const Slices& slices);
+  /// Adds a vector as a matrix of that shape.
+  void add_matrix_of_vector(const std::string& from, std::string to, const Shape& shape);
+  /// Adds a table with as many rows as it has, which may be stored as `from`.shard_N.weight. No
+  /// part of it is read before it is written.
+  void add_shards(const std::string& from, std::string to, std::int64_t columns);
+  /// Zeros, where the weights are absent.
+  std::vector<std::uint64_t> take_integers(const std::string& from, std::size_t count);
   /// Stacks the experts' matrices, whether they are stored one by one under the three `names` (of
-  /// gate, up and down) or already stacked. `shape` is the gate stack's.
+  /// gate, up and down) or already stacked. `shape` is the up stack's. With no name for
+  /// a gate, there is none.
   void add_experts(const std::string& from, const std::string& block, const Shape& shape,
                    const std::array<std::string_view, 3>& names);
 
@@ -89,11 +114,14 @@ class TensorMapper {
 
  private:
   Tensor take(const std::string& name, const Shape& shape);
+  /// As `take`, for a stack that may be stored as one matrix.
+  Tensor take_stack(const std::string& name, const Shape& shape);
   void count_absent(const Shape& shape);
 
   std::string source_;
   std::optional<std::uint64_t> absent_bytes_;  ///< Less what the tensors so far need at least.
   TensorSet stored_;
+  IntegerLists integers_;  ///< Those that have not been taken.
   std::string prefix_;
   std::set<std::string> used_;
   std::size_t left_out_ = 0;

@@ -35,6 +35,23 @@ std::span<const std::byte> read_column(const Tensor& matrix, std::int64_t column
   return bytes;
 }
 
+/// Takes the input of those rows out of memory, if no other row needs it. A table may be larger
+/// than the machine's memory.
+void release_rows(const SourceTensor& source, std::int64_t first, std::int64_t count) {
+  if (source.transposed || !source.row_order.empty()) {
+    return;
+  }
+  const std::span<const Tensor> parts = parts_of(source);
+  const std::int64_t part_rows = parts.front().rows();
+  while (count > 0) {
+    const Tensor& part = parts[first / part_rows];
+    const std::int64_t rows = std::min(count, part_rows - first % part_rows);
+    part.storage->release(part.row_range(first % part_rows, rows));
+    first += rows;
+    count -= rows;
+  }
+}
+
 class RowTranscoder {
  public:
   RowTranscoder(const SourceTensor& source, WeightFormat format, std::string_view input)
@@ -102,6 +119,7 @@ void transcode(const SourceTensor& source, WeightFormat format, int threads, std
       std::clamp(divide_up(tensor.elements(), threads), least_task_weights, most_task_weights);
   const std::int64_t task_rows = divide_up(task_weights, tensor.columns());
 
+  std::int64_t written = 0;
   // A window of tasks slides along the rows: the oldest is written while the others still run.
   std::deque<std::future<std::vector<std::byte>>> tasks;
   for (std::int64_t next = 0; next < tensor.rows() || !tasks.empty();) {
@@ -115,8 +133,12 @@ void transcode(const SourceTensor& source, WeightFormat format, int threads, std
       }));
       next += rows;
     } else {
-      sink(tasks.front().get());
+      const std::vector<std::byte> packed = tasks.front().get();
       tasks.pop_front();
+      sink(packed);
+      const auto rows = static_cast<std::int64_t>(packed.size() / row_bytes);
+      release_rows(source, written, rows);
+      written += rows;
     }
   }
   for (const Tensor& part : parts_of(source)) {

@@ -121,35 +121,4 @@ void convert_gpt_oss(ModelConfig& config, TensorMapper& tensors) {
   });
 }
 
-void convert_glm4_moe(ModelConfig& config, TensorMapper& tensors) {
-  require_supported(config["n_group"].number_or(1) == 1, config["n_group"]);
-  const auto dense_layers =
-      static_cast<std::uint32_t>(config["first_k_dense_replace"].integer(0, config.layers));
-  const std::uint32_t hidden = config.set_size("feed_forward_length", config["intermediate_size"]);
-  const std::int64_t shared = config.set_size("expert_shared_count", config["n_shared_experts"]);
-  config.set("leading_dense_block_count", dense_layers);
-  config.set("expert_gating_func", sigmoid_gating);
-  config.set("expert_weights_scale", static_cast<float>(positive(config["routed_scaling_factor"])));
-  config.set("expert_weights_norm", config["norm_topk_prob"].flag());
-  DecoderMapper mapper(config, tensors,
-                       {.always_qkv_bias = config["attention_bias"].flag_or(false),
-                        .head_norms = config["use_qk_norm"].flag_or(false),
-                        .rope = {.may_be_partial = true}});
-  const Shape experts = mapper.set_expert_keys();
-  mapper.run([&](std::uint32_t layer) {
-    mapper.add_norm("input_layernorm", "attn_norm");
-    mapper.add_attention();
-    mapper.add_norm("post_attention_layernorm", "post_attention_norm");
-    if (layer < dense_layers) {
-      mapper.add_feed_forward(hidden);
-      return;
-    }
-    mapper.add_experts();
-    tensors.add(mapper.from("mlp.gate.e_score_correction_bias"), mapper.to("exp_probs_b.bias"),
-                {experts[2]});
-    mapper.add_feed_forward(shared * experts[1], "shared_experts.", "_shexp");
-  });
-  tensors.leave_out_own(fmt::format("layers.{}.", config.layers));  // The MTP head.
-}
-
 }  // namespace kamerton::hub
