@@ -11,9 +11,10 @@ struct ColumnView {
   std::uint32_t pitch = 0;
 
   /// Unsigned factors of 32 bits make an address one instruction.
-  [[nodiscard]] constexpr float& at(std::uint32_t row, int column) const {
+  [[nodiscard]] __host__ __device__ float& at(std::uint32_t row, int column) const {
     const std::uint32_t row_bytes = pitch * sizeof(float);
-    return (first + column)[std::uint64_t{row} * row_bytes / sizeof(float)];
+    return *reinterpret_cast<float*>(reinterpret_cast<std::byte*>(first + column) +
+                                     std::uint64_t{row} * row_bytes);
   }
 };
 
