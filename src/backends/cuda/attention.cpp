@@ -48,6 +48,12 @@ std::vector<float> make_sinks(std::vector<float> sinks) {
   return sinks;
 }
 
+/// Up to this length, scoring all of a prompt's keys and hiding most is faster than gathering each
+/// row's own, since rows then share what is read.
+int most_marked_tokens(const AttentionLayer& layer, bool wgmma) {
+  return std::min((wgmma ? 16 : 8) * layer.budget * layer.span_tokens, max_marked_tokens);
+}
+
 }  // namespace
 
 AttentionLayer bind_heads(const Heads& heads, float query_scale, Arena& arena) {
@@ -98,6 +104,8 @@ Attention::Attention(const AttentionOp& op, const Program& program,
 void Attention::reserve(WorkspaceSize& size, int most_rows) const {
   size.operand_bytes =
       std::max(size.operand_bytes, query_bytes(most_rows, layer_.heads, layer_.head_width));
+  const std::size_t pages = divide_up(most_marked_tokens(layer_, true), page_tokens);
+  size.raw_floats = std::max(size.raw_floats, most_rows * pages * page_tokens / 32);
   size.attention = true;
 }
 
@@ -130,15 +138,27 @@ void Attention::enqueue(const Context& context, const UnfinishedInput& unfinishe
     attend_single_rows(stream, settings.hardware, settings.split, layer_, batch, workspace.split,
                        lookahead);
   }
-  if (layer_.unchosen(context.buffer.longest(batch.prompts)) > 0) {
-    attend_indexed_prompts(stream, layer_, batch);
-  } else if (batch.prompts.count > 0) {
+  if (batch.prompts.count > 0) {
     if (!stores_first) {
       prepare_prompts(stream, layer_, batch, unfinished, workspace.operand);
     }
-    (settings.wgmma_attention ? attend_prompts_wgmma : attend_prompts)(stream, layer_, batch,
-                                                                       workspace.operand);
+    enqueue_prompts(context, batch);
   }
+}
+
+void Attention::enqueue_prompts(const Context& context, const DeviceBatch& batch) const {
+  const bool wgmma = context.settings.wgmma_attention;
+  AttentionLayer layer = layer_;
+  if (const int tokens = context.buffer.longest(batch.prompts); layer.unchosen(tokens) > 0) {
+    if (tokens > most_marked_tokens(layer, wgmma)) {
+      attend_indexed_prompts(context.stream, layer, batch);
+      return;
+    }
+    layer.seen = reinterpret_cast<std::uint16_t*>(context.workspace.raw);
+    mark_seen_keys(context.stream, layer, batch, divide_up(tokens, page_tokens));
+  }
+  (wgmma ? attend_prompts_wgmma : attend_prompts)(context.stream, layer, batch,
+                                                  context.workspace.operand);
 }
 
 }  // namespace kamerton::cuda

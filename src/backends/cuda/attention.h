@@ -24,6 +24,8 @@ class Attention {
   [[nodiscard]] const AttentionLayer& layer() const { return layer_; }
 
  private:
+  void enqueue_prompts(const Context& context, const DeviceBatch& batch) const;
+
   AttentionLayer layer_;
 };
 

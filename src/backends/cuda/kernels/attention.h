@@ -65,6 +65,8 @@ struct AttentionLayer {
   const float* spans = nullptr;  ///< [row][budget]
   int budget = 0;
   int span_tokens = 0;  ///< 0 under another mask.
+  /// If set, the kernels for prompts show a row these keys alone: see `mark_seen_keys`.
+  std::uint16_t* seen = nullptr;
   CacheGroup cache_group = CacheGroup::full;
   Cache keys;
   Cache values;
@@ -116,7 +118,7 @@ void attend_single_rows(Stream& stream, const Hardware& hardware, const SplitTun
 /// The most spans whose places fit in a block's shared memory.
 inline constexpr int max_budget = 4096;
 
-/// Under an IndexedMask each row of a prompt has keys of its own, so the same kernel takes it.
+/// Under an IndexedMask each row of a long prompt has keys of its own, so the same kernel takes it.
 void attend_indexed_prompts(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch);
 
 // Sequences with several rows: one kernel fills the cache and the queries, and another attends.
@@ -134,6 +136,15 @@ struct UnfinishedInput {
 
 void prepare_prompts(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
                      const UnfinishedInput& unfinished, std::byte* queries);
+
+/// The longest sequence that `mark_seen_keys` takes.
+inline constexpr int max_marked_tokens = 1 << 15;
+
+/// Fills AttentionLayer::seen from the spans that prompts' rows have chosen, as [page][batch
+/// row][4] words. Word t has a bit for tokens 2t and 2t + 1 of each eight, which one lane scores.
+void mark_seen_keys(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
+                    int pages);
+
 void attend_prompts(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
                     const std::byte* queries);
 

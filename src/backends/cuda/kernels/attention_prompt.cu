@@ -71,7 +71,7 @@ __device__ void multiply_values(float (&sums)[Fragments][Pieces][4],
   }
 }
 
-template <int Width, bool Quantized>
+template <int Width, bool Quantized, bool Marked>
 __global__ void __launch_bounds__(threads, 2)
     attend_kernel(const __grid_constant__ PromptArguments arguments) {
   using Shape = Config<Width>;
@@ -107,6 +107,7 @@ __global__ void __launch_bounds__(threads, 2)
   const int last_key = tile.last_key(tile.rows - 1);
   const int2 seen_by_all = {tile.first_key(tile.rows - 1), tile.last_key(0)};
   RunningSoftmax softmax[2] = {{tile, first_row}, {tile, first_row + 16}};
+  SeenKeys seen[2] = {{tile, first_row}, {tile, first_row + 16}};
   float sums[fragments][Width / Shape::parts / 8][4] = {};
 
   await_inputs();
@@ -118,6 +119,10 @@ __global__ void __launch_bounds__(threads, 2)
   }
   request(tile.layer.keys, keys, start);
   for (int first_key = start; first_key <= last_key; first_key += Shape::keys) {
+#pragma unroll
+    for (int i = 0; Marked && i < fragments; ++i) {
+      seen[i].request(tile, first_key / page_tokens);
+    }
     receive(tile.layer.keys, keys);
     request(tile.layer.values, values, first_key);
     float scores[fragments][Shape::keys / 8][4] = {};
@@ -129,7 +134,9 @@ __global__ void __launch_bounds__(threads, 2)
     }
 #pragma unroll
     for (int i = 0; i < fragments; ++i) {
-      if (first_key < seen_by_all.x || first_key + Shape::keys - 1 > seen_by_all.y) {
+      if constexpr (Marked) {
+        seen[i].mask(scores[i], first_key % page_tokens);
+      } else if (first_key < seen_by_all.x || first_key + Shape::keys - 1 > seen_by_all.y) {
         softmax[i].mask(tile, scores[i], first_key);
       }
       softmax[i].weigh(scores[i]);
@@ -143,15 +150,59 @@ __global__ void __launch_bounds__(threads, 2)
   }
 }
 
+struct MarkArguments {
+  AttentionLayer layer;
+  DeviceBatch batch;
+  int pages;
+};
+
+/// A block takes a row.
+__global__ void mark_kernel(const __grid_constant__ MarkArguments arguments) {
+  __shared__ uint2 bits[max_marked_tokens / page_tokens];
+  const AttentionLayer& layer = arguments.layer;
+  const PackedSegment segment = arguments.batch.prompts.segments[blockIdx.y];
+  start_next_kernel();
+  if (blockIdx.x >= segment.rows) {
+    return;
+  }
+  const int row = segment.first_row + blockIdx.x;
+  const int position = segment.position + blockIdx.x;
+  for (int page = threadIdx.x; page < arguments.pages; page += threads) {
+    bits[page] = {};
+  }
+  __syncthreads();
+  await_inputs();
+  const int keys = position + 1 - layer.unchosen(position + 1);
+  for (int index = threadIdx.x; index * layer.span_tokens < keys; index += threads) {
+    const int first = find_span(layer, row, position, index);
+    for (int key = first; key < min(first + layer.span_tokens, position + 1); ++key) {
+      const int token = key % page_tokens;
+      const int bit = token % 8 / 2 * 16 + token / 8 * 2 + token % 2;
+      uint2& words = bits[key / page_tokens];
+      atomicOr(bit < 32 ? &words.x : &words.y, 1U << bit % 32);
+    }
+  }
+  __syncthreads();
+  for (int page = threadIdx.x; page < arguments.pages; page += threads) {
+    reinterpret_cast<uint2*>(layer.seen)[page * arguments.batch.rows + row] = bits[page];
+  }
+}
+
 }  // namespace
+
+void mark_seen_keys(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
+                    int pages) {
+  stream.launch(mark_kernel, {dim3(batch.prompts.most_rows, batch.prompts.count), threads},
+                {layer, batch, pages});
+}
 
 void attend_prompts(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
                     const std::byte* queries) {
-  with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
+  with_prompt_kind(layer, [&]<int Width, bool Quantized, bool Marked>() {
     using Shape = Config<Width>;
     const LaunchShape shape{QueryTile<Width, Shape::rows>::grid(layer, batch), threads,
                             Shape::shared_bytes};
-    stream.launch(attend_kernel<Width, Quantized>, shape, {layer, batch, queries});
+    stream.launch(attend_kernel<Width, Quantized, Marked>, shape, {layer, batch, queries});
   });
 }
 

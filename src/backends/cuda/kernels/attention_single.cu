@@ -372,16 +372,9 @@ template <bool Indexed>
 __device__ auto find_keys(const AttentionLayer& layer, const Assignment& work) {
   if constexpr (Indexed) {
     extern __shared__ uint32_t places[];
-    const int full = (work.segment.position + 1) / layer.span_tokens;
-    const float* chosen =
-        layer.spans + static_cast<std::size_t>(work.segment.first_row) * layer.budget;
     for (int index = work.begin / layer.span_tokens + threadIdx.x;
          index * layer.span_tokens < work.end; index += threads) {
-      // Whatever the activation holds, a span stays within the sequence.
-      const int span = index < min(full, layer.budget)
-                           ? min(max(static_cast<int>(chosen[index]), 0), full - 1)
-                           : full;
-      const int position = span * layer.span_tokens;
+      const int position = find_span(layer, work.segment.first_row, work.segment.position, index);
       places[index] = work.pages[position / page_tokens] * page_tokens + position % page_tokens;
     }
     __syncthreads();
@@ -600,7 +593,7 @@ void attend_single_rows(Stream& stream, const Hardware& hardware, const SplitTun
   const int splits = std::clamp(tuning.blocks / (batch.decodes ? row_teams : teams), 1, max_splits);
   const bool holds_places = tuning.share_multiprocessor && batch.rows == 1;
   // Chosen keys cannot be requested early, so they are worth more blocks.
-  const int least_keys = layer.indexed() ? tuning.least_keys / 2 : tuning.least_keys;
+  const int least_keys = layer.indexed() ? tuning.least_keys / 4 : tuning.least_keys;
   const Arguments arguments{
       layer,  batch.single_rows.segments,        batch.words,  scratch,  teams,
       splits, round_up(least_keys, page_tokens), holds_places, lookahead};

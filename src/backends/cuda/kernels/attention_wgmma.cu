@@ -78,7 +78,7 @@ class Queries<Width, true> {
   std::uint64_t sheet_;
 };
 
-template <int Width>
+template <int Width, bool Marked>
 class Consumer {
  public:
   __device__ Consumer(const QueryTile<Width, rows>& tile, RingCursor& keys, RingCursor& values,
@@ -87,18 +87,19 @@ class Consumer {
         keys_(keys),
         values_(values),
         softmax_(tile, warp_index() * 16),
+        seen_(tile, warp_index() * 16),
         queries_(tile, queries) {}
 
   __device__ void run(int first_page, int pages) {
     const int row = warp_index() * 16;
     const int2 unmasked_pages = {divide_up(tile_.first_key(row + 15), page_tokens),
                                  (tile_.last_key(row) + 1) / page_tokens};
-    start_scores();
+    start_scores(first_page);
     await_products<0>();
     weigh(first_page, unmasked_pages);
     pack_weights();
     for (int page = first_page + 1; page < pages; ++page) {
-      start_scores();
+      start_scores(page);
       start_values();
       await_products<1>();
       weigh(page, unmasked_pages);
@@ -111,7 +112,10 @@ class Consumer {
   }
 
  private:
-  __device__ void start_scores() {
+  __device__ void start_scores(int page) {
+    if constexpr (Marked) {
+      seen_.request(tile_, page);
+    }
     keys_.await_filled();
     const std::uint64_t sheet = describe_swizzled(keys_.buffer());
     begin_products();
@@ -127,7 +131,9 @@ class Consumer {
     pin(scores_);
     release(keys_.emptied());
     keys_.advance();
-    if (page < unmasked_pages.x || page >= unmasked_pages.y) {
+    if constexpr (Marked) {
+      seen_.mask(scores_, 0);
+    } else if (page < unmasked_pages.x || page >= unmasked_pages.y) {
       softmax_.mask(tile_, scores_, page * page_tokens);
     }
     softmax_.weigh(scores_);
@@ -164,6 +170,7 @@ class Consumer {
   RingCursor& keys_;
   RingCursor& values_;
   RunningSoftmax softmax_;
+  SeenKeys seen_;
   Queries<Width> queries_;
   uint4 weights_[page_tokens / 16];
   float scores_[page_tokens / 8][4] = {};
@@ -236,7 +243,7 @@ __device__ void decode_sheets(const QueryTile<Width, rows>& tile, RingCursor& ke
   }
 }
 
-template <int Width, bool Quantized>
+template <int Width, bool Quantized, bool Marked>
 __global__ void __launch_bounds__(threads, 1)
     attend_wgmma_kernel(const __grid_constant__ PromptArguments arguments) {
   using Shape = Config<Width>;
@@ -263,7 +270,8 @@ __global__ void __launch_bounds__(threads, 1)
     }
   } else {
     take_registers<Quantized ? 208 : 232>();
-    Consumer<Width>(tile, keys, values, shared + 2 * Shape::ring_bytes).run(first_page, pages);
+    Consumer<Width, Marked>(tile, keys, values, shared + 2 * Shape::ring_bytes)
+        .run(first_page, pages);
   }
 }
 
@@ -271,13 +279,13 @@ __global__ void __launch_bounds__(threads, 1)
 
 void attend_prompts_wgmma(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
                           const std::byte* queries) {
-  with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
+  with_prompt_kind(layer, [&]<int Width, bool Quantized, bool Marked>() {
     if constexpr (warps_per_head(Width) > 1) {
       attend_prompts(stream, layer, batch, queries);
     } else {
       const LaunchShape shape{QueryTile<Width, rows>::grid(layer, batch), threads,
                               Config<Width>::barriers + 2 * int{sizeof(RingBarriers)}};
-      stream.launch(attend_wgmma_kernel<Width, Quantized>, shape, {layer, batch, queries});
+      stream.launch(attend_wgmma_kernel<Width, Quantized, Marked>, shape, {layer, batch, queries});
     }
   });
 }

@@ -29,6 +29,19 @@ __device__ inline float output_factor(const AttentionLayer& layer, std::size_t r
   return __fdividef(layer.head_gates ? fast_sigmoid(gates[head]) : 1, total + sink);
 }
 
+/// Under an IndexedMask, the first position of one of the spans that a row sees. After those that
+/// it has chosen comes the one that is not yet full.
+__device__ inline int find_span(const AttentionLayer& layer, std::size_t row, int position,
+                                int index) {
+  const int full = (position + 1) / layer.span_tokens;
+  if (index >= min(full, layer.budget)) {
+    return full * layer.span_tokens;
+  }
+  // Whatever the activation holds, a span stays within the sequence.
+  const auto chosen = static_cast<int>(layer.spans[row * layer.budget + index]);
+  return min(max(chosen, 0), full - 1) * layer.span_tokens;
+}
+
 /// For blocks of up to this many warps.
 inline constexpr int paired_warps = 8;
 inline constexpr int pair_exchange_bytes = paired_warps * warp_size * sizeof(float4);

@@ -29,6 +29,7 @@ struct QueryTile {
         pages(arguments.batch.words + layer.page_table(segment)),
         first((gridDim.y - 1 - blockIdx.y) * Rows),
         rows(min(Rows, segment.rows * layer.group() - first)),
+        batch_rows(arguments.batch.rows),
         queries(arguments.queries + first * (Width * 2) +
                 query_offset<Width>(layer, arguments.batch, kv_head(), segment.first_row)) {}
 
@@ -52,8 +53,61 @@ struct QueryTile {
   const PageId* pages;
   int first;
   int rows;  ///< Not positive if the prompt is too short to need this block.
+  int batch_rows;
   const std::byte* queries;
 };
+
+/// The bits of AttentionLayer::seen that a lane needs for its two rows of a 16-row fragment.
+class SeenKeys {
+ public:
+  template <typename Tile>
+  __device__ SeenKeys(const Tile& tile, int first_row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = tile.segment.first_row + tile.token(first_row + 8 * half + lane_index() / 4);
+      words_[half] = 4 * row + lane_index() % 4;
+    }
+  }
+
+  /// Comes well before `mask`, which hides its latency.
+  template <typename Tile>
+  __device__ void request(const Tile& tile, int page) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      bits_[half] = tile.layer.seen[4 * page * tile.batch_rows + words_[half]];
+    }
+  }
+
+  /// The scores start at that token of the page.
+  template <int Groups>
+  __device__ void mask(float (&scores)[Groups][4], int first_token) const {
+#pragma unroll
+    for (int i = 0; i < Groups * 4; ++i) {
+      if ((bits_[i / 2 % 2] >> first_token / 4 & 1U << (i / 4 * 2 + i % 2)) == 0) {
+        scores[i / 4][i % 4] = -INFINITY;
+      }
+    }
+  }
+
+ private:
+  int words_[2];
+  uint32_t bits_[2];
+};
+
+/// Calls `function.operator()<Width, Quantized, Marked>()`, where the last says whether the layer
+/// has `seen`.
+template <typename Function>
+void with_prompt_kind(const AttentionLayer& layer, const Function& function) {
+  if (layer.seen != nullptr) {
+    with_narrow_sheet_kind(layer, [&]<int Width, bool Quantized>() {
+      function.template operator()<Width, Quantized, true>();
+    });
+  } else {
+    with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
+      function.template operator()<Width, Quantized, false>();
+    });
+  }
+}
 
 /// The running softmax of a 16-row fragment, of which a lane holds parts of two rows.
 class RunningSoftmax {
