@@ -92,6 +92,38 @@ void absorb_convolution(std::vector<Pass>& earlier, const BatchShape& shape, Sca
   }
 }
 
+/// A Mix op adds up what a later Spread op's shares come from. Returns whether one does.
+bool join_mix(std::span<Pass> earlier, const MixRows& sums) {
+  if (sums.layer.output != nullptr || !sums.mix) {
+    return false;
+  }
+  const auto host = std::find_if(earlier.rbegin(), earlier.rend(), [&](const Pass& pass) {
+    const auto* mix = std::get_if<MixRows>(&pass);
+    return mix != nullptr && mix->mix == sums.mix;
+  });
+  if (host != earlier.rend()) {
+    MixLayer& layer = std::get<MixRows>(*host).layer;
+    layer.weights = sums.layer.weights;
+    layer.parts = sums.layer.parts;
+  }
+  return host != earlier.rend();
+}
+
+/// A Spread op normalises the streams that it has written. Returns whether it does.
+bool join_spread(std::span<Pass> earlier, const Normalize& pass) {
+  auto* spread = earlier.empty() ? nullptr : std::get_if<SpreadRows>(&earlier.back());
+  const NormLayer& norm = pass.layer;
+  if (spread == nullptr || spread->layer.norm.output != nullptr ||
+      norm.input != spread->layer.output || norm.stretches != spread->layer.streams ||
+      norm.width > SpreadLayer::widest_normalized || norm.centered || norm.accumulates ||
+      norm.bias != nullptr) {
+    return false;
+  }
+  spread->layer.norm = norm;
+  spread->layer.norm_lookahead = pass.link.lookahead;
+  return true;
+}
+
 /// A shared expert's two products carry the Route op that follows them. Returns whether they do.
 bool board(std::span<Pass> earlier, const Routing& routing) {
   if (earlier.size() < 2) {
@@ -114,6 +146,15 @@ bool board(std::span<Pass> earlier, const Routing& routing) {
   return true;
 }
 
+/// Returns whether earlier passes take over all of this one's work.
+bool join_earlier(std::span<Pass> earlier, const Pass& pass) {
+  return std::visit(Overloaded{[&](const Routing& routing) { return board(earlier, routing); },
+                               [&](const MixRows& sums) { return join_mix(earlier, sums); },
+                               [&](const Normalize& norm) { return join_spread(earlier, norm); },
+                               [](const auto& /*other*/) { return false; }},
+                    pass);
+}
+
 void multiply_rows(const Context& context, const MultiplyRows& pass) {
   const auto& [input, product, tokens, lookahead, rider] = pass;
   const Settings& settings = context.settings;
@@ -134,8 +175,7 @@ std::vector<Pass> fuse(std::vector<Pass> passes, const BatchShape& shape) {
   std::vector<Pass> fused;
   fused.reserve(passes.size());
   for (Pass& pass : passes) {
-    if (const auto* routing = std::get_if<Routing>(&pass);
-        routing != nullptr && board(fused, *routing)) {
+    if (join_earlier(fused, pass)) {
       continue;
     }
     if (auto* attend = std::get_if<Attend>(&pass)) {
@@ -170,6 +210,10 @@ void launch(std::span<const Pass> passes, const Context& context) {
       },
       [&](const Convolve& convolve) { convolve.op->enqueue(context, convolve.link); },
       [&](const ScanRows& scan) { scan.op->enqueue(context, scan); },
+      [&](const MixRows& mix) { mix_rows(stream, mix.layer, mix.rows, mix.link); },
+      [&](const SpreadRows& spread) {
+        spread_rows(stream, spread.layer, spread.rows, spread.link);
+      },
       [&](const MultiplyRows& rows) { multiply_rows(context, rows); },
       [&](const Routing& routing) {
         route(stream, context.settings.hardware, context.settings.overlap, routing);

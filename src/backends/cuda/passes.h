@@ -2,6 +2,7 @@
 
 #include <compare>
 #include <functional>
+#include <optional>
 #include <span>
 #include <variant>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "backends/cuda/blas.h"
 #include "backends/cuda/kernels/bridge.h"
 #include "backends/cuda/kernels/experts.h"
+#include "backends/cuda/kernels/rows.h"
 #include "backends/cuda/kernels/select.h"
 #include "backends/cuda/kernels/selective_scan.h"
 #include "backends/cuda/prefetcher.h"
@@ -93,6 +95,20 @@ struct ScanRows {
   FusedConv conv;  ///< Set by fusion.
 };
 
+struct MixRows {
+  MixLayer layer;
+  int rows = 0;
+  ChainLink link;
+  /// The index of its Mix op. If it has none, that of one which could do its work.
+  std::optional<int> mix;
+};
+
+struct SpreadRows {
+  SpreadLayer layer;
+  int rows = 0;
+  ChainLink link;
+};
+
 /// Quantised matrices times one token, or the few of a decode batch.
 struct MultiplyRows {
   Input input;
@@ -104,7 +120,7 @@ struct MultiplyRows {
 
 /// Only fusion makes a Bridge.
 using Pass = std::variant<Launch, FinishSums, Normalize, PrepareOperand, Attend, Convolve, ScanRows,
-                          MultiplyRows, Routing, Bridge>;
+                          MixRows, SpreadRows, MultiplyRows, Routing, Bridge>;
 
 /// What an op is lowered with.
 struct Lowering {

@@ -137,6 +137,7 @@ Workspace lay_out(const WorkspaceSize& size, const StageLimits& limits, const Se
       .splits = arena.scratch<float>(size.split_floats),
       .expanded = arena.scratch(size.expanded_bytes),
       .blas = size.blas ? arena.scratch(Blas::workspace_bytes) : nullptr,
+      .shares = arena.scratch<float>(size.share_floats),
       .lows = arena.scratch<float>(size.low_floats),
       .addends = arena.scratch<float>(size.addend_floats),
       .mailboxes = {arena.scratch<float>(size.mailbox_floats), size.mailbox_floats},
@@ -221,11 +222,13 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
                           op.after}});
             },
             [&](const NormOp& op) { add(Norm(op, activations, arena)); },
-            [&](const HadamardOp& op) {
-              add(bind_hadamard(op, width(op.input), activations, arena));
+            [&](const HadamardOp& op) { add(Hadamard(op, width(op.input), activations, arena)); },
+            [&](const MixOp& /*op*/) { add(Mix(program, index, activations)); },
+            [&](const SpreadOp& /*op*/) {
+              const Spread spread(program, index, activations, arena);
+              spread.reserve(size, most_rows);
+              add(spread);
             },
-            [&](const MixOp& op) { add(bind_mix(op, width(op.output), activations)); },
-            [&](const SpreadOp& op) { add(bind_spread(op, width(op.input), activations, arena)); },
             [](const NgramOp& op) { throw UnsupportedError("{} runs only on the CPU", op.name); },
             [&](const ShortConvOp& op) {
               add_recurrent(Convolution(op, activations, states(), limits, arena));

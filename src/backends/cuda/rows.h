@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "backends/cuda/arena.h"
@@ -8,27 +9,43 @@
 
 namespace kamerton::cuda {
 
-/// An op on the device that is one kernel, and takes each row by itself.
-template <typename Layer>
-struct RowMap {
-  Layer layer;
+/// A Hadamard op on the device.
+class Hadamard {
+ public:
+  Hadamard(const HadamardOp& op, int width, std::span<float* const> activations, Arena& arena);
 
-  void lower(const Lowering& lowering) const {
-    lowering.add([this, rows = lowering.rows, link = lowering.link()](const Context& context) {
-      map_rows(context.stream, layer, rows, link);
-    });
-  }
+  void lower(const Lowering& lowering) const;
+
+ private:
+  HadamardLayer layer_;
 };
 
-using Hadamard = RowMap<HadamardLayer>;
-using Mix = RowMap<MixLayer>;
-using Spread = RowMap<SpreadLayer>;
+/// The Mix op at `index`, on the device.
+class Mix {
+ public:
+  Mix(const Program& program, int index, std::span<float* const> activations);
 
-Hadamard bind_hadamard(const HadamardOp& op, int width, std::span<float* const> activations,
-                       Arena& arena);
-/// In these two, `width` is that of a stream.
-Mix bind_mix(const MixOp& op, int width, std::span<float* const> activations);
-Spread bind_spread(const SpreadOp& op, int width, std::span<float* const> activations,
-                   Arena& arena);
+  void lower(const Lowering& lowering) const {
+    lowering.add(MixRows{layer_, lowering.rows, lowering.link(), index_});
+  }
+
+ private:
+  MixLayer layer_;
+  int index_;
+};
+
+/// The Spread op at `index`, on the device.
+class Spread {
+ public:
+  Spread(const Program& program, int index, std::span<float* const> activations, Arena& arena);
+
+  void reserve(WorkspaceSize& size, int most_rows) const;
+  void lower(const Lowering& lowering) const;
+
+ private:
+  SpreadLayer layer_;
+  MixLayer sums_;
+  std::optional<int> mix_;  ///< As in MixRows.
+};
 
 }  // namespace kamerton::cuda

@@ -41,6 +41,10 @@ Obstacle check_choice(int head_width, int budget) {
   return obstacle ? obstacle : at_most("the number of chosen spans", budget, max_budget);
 }
 
+Obstacle check_streams(int streams) {
+  return at_most("the number of streams", streams, MixLayer::most_streams);
+}
+
 Obstacle check_heads(const DeltaNetOp& op) {
   if (op.conv.taps > usual_taps) {
     return fmt::format("its convolution may have up to {} taps, and has {}", usual_taps,
@@ -109,6 +113,8 @@ Obstacle find_obstacle(const Program& program, const Op& op) {
                                       program.activations[mask->spans].width);
           },
           [](const IndexOp& index) { return check_choice(index.width(), index.budget); },
+          [](const MixOp& mix) { return check_streams(mix.streams); },
+          [](const SpreadOp& spread) { return check_streams(spread.streams); },
           [](const HadamardOp& hadamard) {
             return at_most("its block", hadamard.block, HadamardLayer::largest_block);
           },

@@ -19,6 +19,7 @@ struct WorkspaceSize {
   std::size_t expanded_bytes = 0;
   std::size_t low_floats = 0;
   std::size_t addend_floats = 0;
+  std::size_t share_floats = 0;
   std::size_t mailbox_floats = 0;  ///< These are not shared: each op adds its own.
   // The CPU's mailbox.
   std::size_t host_route_floats = 0;
@@ -37,6 +38,7 @@ struct Workspace {
   float* splits = nullptr;        ///< The partial sums of a split product.
   std::byte* expanded = nullptr;  ///< A slab of weights as halves.
   std::byte* blas = nullptr;      ///< Null if no op uses cuBLAS.
+  float* shares = nullptr;        ///< MixLayer::parts, which outlast other ops.
   // For adapters: see kernels/adapter.h.
   float* lows = nullptr;
   float* addends = nullptr;

@@ -47,6 +47,25 @@ __device__ inline float sum_over_block(float value, float (&sums)[Warps]) {
   return lanes_sum<Warps>(sums[lane_index() % Warps]);
 }
 
+/// Sums each value over aligned runs of `Lanes` lanes, with the bits of `lanes_sum`. Lane l of a
+/// run gets the sum of value number l * Count / Lanes.
+template <int Lanes, int Count>
+__device__ float lanes_sum_each(const float (&values)[Count]) {
+  if constexpr (Count == 1) {
+    return lanes_sum<Lanes>(values[0]);
+  } else {
+    const bool upper = (lane_index() & Lanes / 2) != 0;
+    float kept[Count / 2];
+#pragma unroll
+    for (int i = 0; i < Count / 2; ++i) {
+      const float low = values[i];
+      const float high = values[Count / 2 + i];
+      kept[i] = (upper ? high : low) + __shfl_xor_sync(all_lanes, upper ? low : high, Lanes / 2);
+    }
+    return lanes_sum_each<Lanes / 2>(kept);
+  }
+}
+
 /// Each warp of the grid asks for its share.
 __device__ inline void look_ahead(const Lookahead& lookahead) {
   const int warps = blockDim.x / warp_size;

@@ -1,8 +1,12 @@
 // Hadamard, Mix and Spread. In decode each is bound by latency, so a thread loads its constants
 // before the previous kernel has ended, and then requests all its inputs at once. A row's
 // sums are added in the same order however many rows there are.
+//
+// A Spread op's shares are sums over whole rows, which one block would be slow to read. The kernel
+// for Mix adds them up in parts, on many multiprocessors, and usually as it mixes the same rows.
 
 #include <algorithm>
+#include <array>
 
 #include "backends/cuda/kernels/mixers.cuh"
 #include "backends/cuda/kernels/piece.cuh"
@@ -46,6 +50,28 @@ struct Pieces {
       sum += pieces[i].dot(other.pieces[i]);
     }
     return sum;
+  }
+
+  __device__ void add(const Pieces& other, float factor) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      pieces[i].add(other.pieces[i], factor);
+    }
+  }
+
+  __device__ void multiply(float factor, const Pieces& factors) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      pieces[i].scale(factor);
+      pieces[i].multiply(factors.pieces[i]);
+    }
+  }
+
+  __device__ void store(float* row, int first, int width) const {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      pieces[i].store(row, column(first, i), width);
+    }
   }
 
   Piece pieces[Count];
@@ -146,136 +172,125 @@ __global__ void __launch_bounds__(Warps* warp_size)
   look_ahead(arguments.lookahead);
 }
 
-/// A thread takes one element of the output.
+/// How many rows a block of Mix takes, so that learned weights are not read again for each.
+constexpr int mix_run(int rows) {
+  return std::clamp(rows / 128, 1, 8);
+}
+
+/// One column of each stream. Streams that there are not read as zero.
+template <int Streams>
+__device__ std::array<float, Streams> load_column(const MixLayer& layer, const float* rows,
+                                                  std::size_t row, int column) {
+  std::array<float, Streams> values;
+#pragma unroll
+  for (int i = 0; i < Streams; ++i) {
+    const bool exists = rows != nullptr && i < layer.streams && column < layer.width;
+    values[i] = exists ? rows[(row * layer.streams + i) * layer.width + column] : 0;
+  }
+  return values;
+}
+
+/// A thread takes one column of every stream.
+template <int Streams>
 __global__ void __launch_bounds__(threads)
     mix_kernel(const __grid_constant__ Arguments<MixLayer> arguments) {
-  constexpr int batch = 4;
   const MixLayer& layer = arguments.layer;
   const int tiles = divide_up(layer.width, threads);
-  const std::size_t row = blockIdx.x / tiles;
+  const int first_row = blockIdx.x / tiles * mix_run(arguments.rows);
+  const int end = min(first_row + mix_run(arguments.rows), arguments.rows);
   const int column = blockIdx.x % tiles * threads + threadIdx.x;
   start_next_kernel();
-  await_inputs();
-  if (row < arguments.rows && column < layer.width) {
-    float sum = 0;
-    for (int first = 0; first < layer.streams; first += batch) {
-      float2 pairs[batch];
+  std::array<float, Streams> weights[Streams];
 #pragma unroll
-      for (int i = 0; i < batch; ++i) {
-        const std::size_t index = (row * layer.streams + first + i) * layer.width + column;
-        pairs[i] =
-            first + i < layer.streams ? float2{layer.input[index], layer.gates[index]} : float2{};
-      }
-#pragma unroll
-      for (const float2& pair : pairs) {
-        sum = fmaf(pair.x, fast_sigmoid(pair.y), sum);
-      }
-    }
-    layer.output[row * layer.width + column] = sum;
+  for (int i = 0; i < Streams; ++i) {
+    const bool needed = i < layer.streams && first_row < end;
+    weights[i] = load_column<Streams>(layer, needed ? layer.weights : nullptr, i, column);
   }
-  look_ahead(arguments.lookahead);
-}
-
-/// Finds one stream's share for row after row, with its first learned weights in shared memory.
-class ShareFinder {
- public:
-  using Run = Pieces<5>;
-  /// A stride of an odd number of 16 bytes spreads neighbouring threads over the banks.
-  struct alignas(16) Held {
-    Run run;
-    float4 padding;
-  };
-
-  /// `held` is the thread's own.
-  __device__ ShareFinder(const SpreadLayer& layer, int stream, Run& held)
-      : layer_(layer), stream_(stream), length_(layer.streams * layer.width), held_(held) {
-    if (learned()) {
-      held = Run::load(layer.weights + stream * length_, 0, length_);
-    }
-  }
-
-  /// The whole block must call it.
-  __device__ float find(std::size_t row, float (&sums)[warps]) const {
-    if (layer_.shares == SpreadLayer::Shares::equal) {
-      return 1;
-    }
-    const float* source = layer_.source + row * length_;
-    if (learned()) {
-      const float own = Run::load(source, 0, length_).dot(held_) +
-                        dot_from(Run::columns, layer_.weights + stream_ * length_, source, length_);
-      return 2 * fast_sigmoid(sum_over_block(own, sums));
-    }
-    const int skipped = stream_ * layer_.width;
-    const float own =
-        dot_from(0, layer_.weights + row * length_ + skipped, source + skipped, layer_.width);
-    const float match = sum_over_block(own, sums) * rsqrtf(static_cast<float>(layer_.width));
-    const float root = sqrtf(fmaxf(fabsf(match), MatchedShares::least));
-    return fast_sigmoid(match == 0 ? 0 : copysignf(root, match));
-  }
-
- private:
-  __device__ static float dot_from(int first, const float* left, const float* right, int length) {
-    float sum = 0;
-#pragma unroll 1
-    for (; first < length; first += Pieces<1>::columns) {
-      sum += Pieces<1>::load(left, first, length).dot(Pieces<1>::load(right, first, length));
-    }
-    return sum;
-  }
-
-  __device__ bool learned() const {
-    return layer_.shares == SpreadLayer::Shares::learned;
-  }
-
-  const SpreadLayer& layer_;
-  int stream_;
-  int length_;
-  const Run& held_;
-};
-
-/// How many rows a block of Spread takes.
-constexpr int spread_run(int rows) {
-  return std::clamp(rows / 64, 1, 8);
-}
-
-/// A block takes one stream of a run of rows.
-__global__ void __launch_bounds__(threads, 2)
-    spread_kernel(const __grid_constant__ Arguments<SpreadLayer> arguments) {
-  using Run = Pieces<2>;
-  __shared__ float sums[warps];
-  __shared__ ShareFinder::Held held[threads];
-  const SpreadLayer& layer = arguments.layer;
-  const int stream = blockIdx.x % layer.streams;
-  const int first_row = blockIdx.x / layer.streams * spread_run(arguments.rows);
-  const int end = min(first_row + spread_run(arguments.rows), arguments.rows);
-  start_next_kernel();
-  if (first_row >= end) {
-    await_inputs();
-    look_ahead(arguments.lookahead);
-    return;
-  }
-  const ShareFinder shares(layer, stream, held[threadIdx.x].run);
   await_inputs();
   for (std::size_t row = first_row; row < end; ++row) {
-    const float* input = layer.input + row * layer.width;
-    float* output = layer.output + (row * layer.streams + stream) * layer.width;
-    const int kept_width = layer.accumulates ? layer.width : 0;
-    float share = 0;
-#pragma unroll 1
-    for (int first = 0; first < layer.width; first += Run::columns) {
-      const Run values = Run::load(input, first, layer.width);
-      Run results = Run::load(output, first, kept_width);
-      if (first == 0) {
-        share = shares.find(row, sums);
-      }
+    const auto inputs = load_column<Streams>(layer, layer.input, row, column);
+    const auto gates = load_column<Streams>(layer, layer.gates, row, column);
+    float sum = 0;
+    float terms[Streams] = {};
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        results.pieces[i].add(values.pieces[i], share);
-        results.pieces[i].store(output, Run::column(first, i), layer.width);
+    for (int i = 0; i < Streams; ++i) {
+      sum = fmaf(inputs[i], fast_sigmoid(gates[i]), sum);
+#pragma unroll
+      for (int j = 0; j < Streams; ++j) {
+        terms[i] = fmaf(weights[i][j], inputs[j], terms[i]);
       }
+      terms[i] = layer.weights != nullptr ? terms[i] : __fmul_rn(inputs[i], gates[i]);
+    }
+    if (layer.output != nullptr && column < layer.width) {
+      layer.output[row * layer.width + column] = sum;
+    }
+    if (layer.parts != nullptr) {
+      const int stream = lane_index() / (warp_size / Streams);
+      const int parts = MixLayer::parts_of(layer.width);
+      const int part = column / MixLayer::part_columns;
+      store_if(stream < layer.streams && part < parts,
+               layer.parts + (row * layer.streams + stream) * parts + part,
+               lanes_sum_each<MixLayer::part_columns>(terms));
     }
   }
   look_ahead(arguments.lookahead);
+}
+
+/// Of the stream that the block takes. Each warp finds it for itself.
+__device__ float find_share(const SpreadLayer& layer) {
+  if (layer.shares == SpreadLayer::Shares::equal) {
+    return 1;
+  }
+  constexpr int batch = 4;
+  const int count = MixLayer::parts_of(layer.width);
+  const float* parts = layer.parts + std::size_t{blockIdx.x} * count;
+  float sum = 0;
+#pragma unroll 1
+  for (int first = 0; first < count; first += batch * warp_size) {
+#pragma unroll
+    for (int i = 0; i < batch; ++i) {
+      const int part = first + i * warp_size + lane_index();
+      sum += part < count ? parts[part] : 0;
+    }
+  }
+  sum = lanes_sum(sum);
+  if (layer.shares == SpreadLayer::Shares::learned) {
+    return 2 * fast_sigmoid(sum);
+  }
+  const float match = sum * rsqrtf(static_cast<float>(layer.width));
+  const float root = sqrtf(fmaxf(fabsf(match), MatchedShares::least));
+  return fast_sigmoid(match == 0 ? 0 : copysignf(root, match));
+}
+
+/// A block takes one stream of one row.
+__global__ void __launch_bounds__(threads, 3)
+    spread_kernel(const __grid_constant__ Arguments<SpreadLayer> arguments) {
+  using Run = Pieces<SpreadLayer::widest_normalized / (8 * threads)>;
+  __shared__ float sums[warps];
+  const SpreadLayer& layer = arguments.layer;
+  const NormLayer& norm = layer.norm;
+  const int width = layer.width;
+  const std::size_t row = blockIdx.x / layer.streams;
+  const bool normalizes = norm.output != nullptr && row < arguments.rows;
+  start_next_kernel();
+  const Run weights =
+      normalizes ? Run::load(norm.weight + blockIdx.x % layer.streams * width, 0, width) : Run{};
+  await_inputs();
+  float* output = layer.output + std::size_t{blockIdx.x} * width;
+#pragma unroll 1
+  for (int first = 0; row < arguments.rows && first < width; first += Run::columns) {
+    const Run values = Run::load(layer.input + row * width, first, width);
+    Run results = Run::load(output, first, layer.accumulates ? width : 0);
+    results.add(values, find_share(layer));
+    results.store(output, first, width);
+    if (normalizes) {
+      const float mean = sum_over_block(results.dot(results), sums) / static_cast<float>(width);
+      results.multiply(rsqrtf(mean + norm.epsilon), weights);
+      results.store(norm.output + std::size_t{blockIdx.x} * width, first, width);
+    }
+  }
+  look_ahead(arguments.lookahead);
+  look_ahead(layer.norm_lookahead);
 }
 
 template <int Warps>
@@ -288,21 +303,23 @@ void launch_hadamard(Stream& stream, const HadamardLayer& layer, int rows, const
 
 }  // namespace
 
-void map_rows(Stream& stream, const HadamardLayer& layer, int rows, const ChainLink& link) {
+void transform_rows(Stream& stream, const HadamardLayer& layer, int rows, const ChainLink& link) {
   constexpr int most_warps = HadamardLayer::largest_block / 8 / warp_size;
   (layer.block <= threads * 8 ? launch_hadamard<warps> : launch_hadamard<most_warps>)(stream, layer,
                                                                                       rows, link);
 }
 
-void map_rows(Stream& stream, const MixLayer& layer, int rows, const ChainLink& link) {
-  stream.launch(mix_kernel, link.pad({dim3(rows * divide_up(layer.width, threads)), threads}),
-                {layer, rows, link.lookahead});
+void mix_rows(Stream& stream, const MixLayer& layer, int rows, const ChainLink& link) {
+  constexpr int usual_streams = 4;
+  const int blocks = divide_up(rows, mix_run(rows)) * divide_up(layer.width, threads);
+  stream.launch(layer.streams <= usual_streams ? mix_kernel<usual_streams>
+                                               : mix_kernel<MixLayer::most_streams>,
+                link.pad({dim3(blocks), threads}), {layer, rows, link.lookahead});
 }
 
-void map_rows(Stream& stream, const SpreadLayer& layer, int rows, const ChainLink& link) {
-  const LaunchShape shape{dim3(layer.streams * divide_up(rows, spread_run(rows))), threads};
+void spread_rows(Stream& stream, const SpreadLayer& layer, int rows, const ChainLink& link) {
   stream.launch(spread_kernel,
-                link.pad(shape, warps * sizeof(float) + threads * sizeof(ShareFinder::Held)),
+                link.pad({dim3(rows * layer.streams), threads}, warps * sizeof(float)),
                 {layer, rows, link.lookahead});
 }
 

@@ -19,16 +19,27 @@ struct HadamardLayer {
   float epsilon = 0;
 };
 
+/// A Mix op, or the sums that a Spread op's shares come from, or both if they read the same rows.
 struct MixLayer {
-  const float* input = nullptr;
-  const float* gates = nullptr;
-  float* output = nullptr;
+  static constexpr int most_streams = 8;
+  /// A warp adds up the terms of this many columns of every stream.
+  static constexpr int part_columns = 32;
+
+  const float* input = nullptr;  ///< Or the queries of MatchedShares.
+  const float* gates = nullptr;  ///< Or their keys. Null if nothing needs them.
+  float* output = nullptr;       ///< Null with no Mix op.
   int width = 0;
   int streams = 0;
+  const float* weights = nullptr;  ///< Null but for LearnedShares.
+  float* parts = nullptr;          ///< [row][stream][parts_of(width)], or null with no Spread op.
+
+  static constexpr int parts_of(int width) { return divide_up(width, part_columns); }
 };
 
 struct SpreadLayer {
   enum class Shares { equal, learned, matched };
+  /// Of a stream that the kernel can normalise too.
+  static constexpr int widest_normalized = 4096;
 
   const float* input = nullptr;
   float* output = nullptr;
@@ -36,12 +47,14 @@ struct SpreadLayer {
   int streams = 0;
   bool accumulates = false;
   Shares shares = Shares::equal;
-  const float* source = nullptr;   ///< Or the queries.
-  const float* weights = nullptr;  ///< Or the keys.
+  const float* parts = nullptr;  ///< As in MixLayer.
+  /// If it has an output, an RMS norm of each stream of the result, which only stores.
+  NormLayer norm;
+  Lookahead norm_lookahead;
 };
 
-void map_rows(Stream& stream, const HadamardLayer& layer, int rows, const ChainLink& link);
-void map_rows(Stream& stream, const MixLayer& layer, int rows, const ChainLink& link);
-void map_rows(Stream& stream, const SpreadLayer& layer, int rows, const ChainLink& link);
+void transform_rows(Stream& stream, const HadamardLayer& layer, int rows, const ChainLink& link);
+void mix_rows(Stream& stream, const MixLayer& layer, int rows, const ChainLink& link);
+void spread_rows(Stream& stream, const SpreadLayer& layer, int rows, const ChainLink& link);
 
 }  // namespace kamerton::cuda
