@@ -209,12 +209,16 @@ class HybridBuilder {
     contract(add_indexed_attention(), Epilogue::store, result);
     const Tensor weights = random_.matrix(f32, count, count * width_);
     const ActivationId normal = activation(count * width_);
-    add(NormOp{.input = streams,
-               .norm = random_.norm(count * width_),
-               .output = normal,
-               .stretches = count});
+    const NormOp norm{.input = streams,
+                      .norm = random_.norm(count * width_),
+                      .output = normal,
+                      .stretches = count};
+    const ActivationId mixed = activation(width_);
+    add(norm);
+    add(MixOp{normal, streams, count, mixed});
     add(SpreadOp{result, count, LearnedShares{normal, weights.to_floats()}, true, streams});
-    add(SpreadOp{result, count, MatchedShares{normal, streams}, false, activation(count * width_)});
+    add(norm);
+    add(SpreadOp{mixed, count, MatchedShares{normal, streams}, false, activation(count * width_)});
     const ActivationId gates = std::get<SpreadOp>(program.ops.back()).output;
     add(MixOp{streams, gates, count, result});
     add(HadamardOp{.input = result, .norm = random_.norm(width_), .block = 64, .output = residual});
