@@ -144,13 +144,14 @@ struct NormArguments {
 };
 
 /// A block takes a row, or a stretch of one. Passes after the first find it in L1.
-__global__ void __launch_bounds__(threads)
+template <int Warps>
+__global__ void __launch_bounds__(Warps* warp_size)
     normalize_kernel(const __grid_constant__ NormArguments arguments) {
-  __shared__ float sums[warps];
+  __shared__ float sums[Warps];
   const NormLayer& layer = arguments.layer;
   const int width = layer.width;
   const auto for_each_piece = [&](const auto& function) {
-    for (int column = threadIdx.x * 8; column < width; column += threads * 8) {
+    for (int column = threadIdx.x * 8; column < width; column += Warps * warp_size * 8) {
       function(column);
     }
   };
@@ -220,7 +221,12 @@ void accept_convolved(Stream& stream, const LayerTable<ConvLayer>& table,
 
 void normalize_rows(Stream& stream, const NormLayer& layer, int rows, const ChainLink& link) {
   const int stretches = rows * layer.stretches;
-  stream.launch(normalize_kernel, link.pad({dim3(stretches), threads}, warps * sizeof(float)),
+  // Small blocks let a multiprocessor hold enough short stretches to keep memory busy.
+  constexpr int few_warps = 2;
+  const bool is_short = layer.width <= few_warps * warp_size * 8;
+  stream.launch(is_short ? normalize_kernel<few_warps> : normalize_kernel<warps>,
+                link.pad({dim3(stretches), (is_short ? few_warps : warps) * warp_size},
+                         warps * sizeof(float)),
                 {layer, stretches, link.lookahead});
 }
 
