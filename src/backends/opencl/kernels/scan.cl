@@ -100,6 +100,8 @@ kernel WORK_GROUP(group_lanes,
     }
   }
 
+  // PoCL miscompiles the branch that follows without it.
+  barrier(CLK_LOCAL_MEM_FENCE);
   UNROLLED for (int own = 0; own < OWN_QUADS; ++own) {
     if (active && has_quad(own) && !is_tentative(segment)) {
       states[state_quad(own)] = state[own];
