@@ -61,6 +61,11 @@ class LatentTrial {
   }
 
   void check(const Variant& variant) const {
+    // As with a Linear op, a device may refuse rows that no common model has.
+    const bool ragged = op_.rank() % 32 != 0 || op_.plain_width() % 32 != 0;
+    if (ragged && variant.device->why_unsupported(program_, op_)) {
+      return;
+    }
     const Results results = play(variant);
     expect_close("cached latents", results.cache, cache_);
     for (int step = 0; step < schedule_.steps(); ++step) {

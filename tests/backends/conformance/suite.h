@@ -21,7 +21,7 @@ struct Variant {
   /// Whether some of its products keep partial sums in 16-bit floats.
   [[nodiscard]] bool sums_in_halves() const;
 
-  /// Whether it declines a table that stays in its file, as a GPU may.
+  /// Whether it declines a table that stays in its file, as a GPU's back end may.
   [[nodiscard]] bool leaves_to_cpu(const Program& program) const;
 
   [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, StageOptions options) const;
