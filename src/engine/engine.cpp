@@ -14,6 +14,15 @@
 namespace kamerton {
 namespace {
 
+/// Whether the model has a draft head with no cache of its own.
+bool has_borrowing_head(const Program& program) {
+  const EntryPoint* entry = program.find(EntryPoint::Yield::first_drafts);
+  return entry != nullptr && std::ranges::any_of(program.slice(entry->ops), [](const Op& op) {
+           const auto* attention = std::get_if<AttentionOp>(&op);
+           return attention != nullptr && attention->cache.borrowed;
+         });
+}
+
 /// Loads the placement, or else replaces it with its fallback.
 Pipeline load_pipeline(const Program& program, Placement& placement) {
   try {
@@ -41,6 +50,7 @@ Engine::Engine(const Model& model, Placement placement)
       sequences_(limits(), layout_.window()),
       scheduler_(sequences_, limits()),
       runs_whole_(model.program.needs_whole_sequences(model.text().ops)),
+      head_borrows_(has_borrowing_head(model.program)),
       positions_(
           model.program.positions(model.text().ops).value_or(std::numeric_limits<int>::max())),
       unaccepted_(limits().segments),
@@ -182,14 +192,15 @@ void Engine::accept(SequenceId id, int length) {
 
 std::span<const Prediction> Engine::draft(std::span<const SequenceId> ids,
                                           std::span<const Token> tokens, int depth) {
-  KAMERTON_ASSERT(model_.has_draft_head());
+  KAMERTON_ASSERT(model_.has_draft_head() &&
+                  std::ranges::all_of(ids, [&](SequenceId id) { return can_draft(id); }));
   std::array<DraftRows, max_decode_rows> parts;
   for (std::size_t index = 0; index < ids.size(); ++index) {
     parts.at(index) = {ids[index], 1};
   }
   using enum EntryPoint::Yield;
   return run_drafter(*model_.program.find(depth == 0 ? first_drafts : later_drafts),
-                     std::span(parts).first(ids.size()), depth, tokens, 1);
+                     std::span(parts).first(ids.size()), head_borrows_ ? -1 : depth, tokens, 1);
 }
 
 std::span<const Prediction> Engine::draft_blocks(std::span<const DraftRows> blocks,
@@ -218,8 +229,10 @@ std::span<const Prediction> Engine::run_drafter(const EntryPoint& entry,
   KAMERTON_ASSERT(!busy() && tokens.size() <= max_decode_rows);
   std::array<Segment, max_decode_rows> segments;
   for (int index = 0, row = 0; const auto& [id, rows] : parts) {
-    const int reserved = sequences_.reserve(id, skipped + rows, draft_copies_);
-    KAMERTON_ASSERT(reserved == skipped + rows);
+    if (const int uncached = skipped + rows; uncached > 0) {
+      const int reserved = sequences_.reserve(id, uncached, draft_copies_);
+      KAMERTON_ASSERT(reserved == uncached);
+    }
     segments.at(index++) = {.first_row = std::exchange(row, row + rows),
                             .rows = rows,
                             .position = sequences_.cached(id) + skipped,

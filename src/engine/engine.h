@@ -80,6 +80,10 @@ class Engine {
   /// batch.
   std::span<const Prediction> draft(std::span<const SequenceId> ids, std::span<const Token> tokens,
                                     int depth);
+  /// A head that reads the model's caches needs a cached position that has one before it.
+  [[nodiscard]] bool can_draft(SequenceId id) const {
+    return !head_borrows_ || sequences_.cached(id) > 1;
+  }
   /// A sequence's token that has yet to run, and the places after it.
   struct DraftRows {
     SequenceId sequence = 0;
@@ -177,6 +181,8 @@ class Engine {
   std::optional<Pooler> pooler_;
   std::optional<TokenTypes> token_types_;
   bool runs_whole_;
+  /// The draft head only reads the model's caches, so it stays at the last cached position.
+  bool head_borrows_;
   std::int64_t positions_;                          ///< The most that the model has for a text.
   std::vector<PlannedBatch*> in_flight_;            ///< Oldest first.
   std::vector<std::optional<Segment>> unaccepted_;  ///< By sequence.

@@ -52,7 +52,7 @@ Program Decoder::build(const std::function<void(int)>& add_layer,
     layer_inputs_ = add_inputs();
   }
   add_layers(layers_, add_layer);
-  if (add_outputs) {
+  if (add_outputs && !drafts_) {
     add_outputs();
   }
   std::optional<RmsNorm> output_norm = residual_norm(std::string(style_.output_norm));
@@ -75,7 +75,7 @@ Program Decoder::build(const std::function<void(int)>& add_layer,
       .projections = {tied ? Projection{table}
                            : reader().projection("output", table.rows(), width())}};
   if (drafts_) {
-    return finish_with_head(table, output, add_layer);
+    return finish_with_head(table, output, add_layer, add_outputs);
   }
   return finish_with_logits(add(output, "logits"),
                             reader().number_or_zero("final_logit_softcapping"));

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "models/program_builder.h"
@@ -47,6 +48,20 @@ struct DecoderStyle {
   std::string_view output_norm = "output_norm";
 };
 
+/// How an MTP head joins a family's layers. Each function adds ops. A *state* is what the head
+/// takes from the position before, and is as wide as the stream.
+struct HeadWiring {
+  ActivationId stream = ProgramBuilder::residual;  ///< What the layers add to.
+  /// Writes the state that follows the model's layers.
+  std::function<void(ActivationId state)> add_model_state;
+  /// Starts a stream from a token's embedding and a state.
+  std::function<void(ActivationId embedded, ActivationId state, ActivationId stream)> add_input;
+  /// Returns what the head's attention block reads of such a stream.
+  std::function<ActivationId(ActivationId stream)> add_attention_input;
+  /// Writes the state that follows the head's layer, and returns what the output matrix reads.
+  std::function<ActivationId(ActivationId state)> add_head_state;
+};
+
 /// The blocks of a pre-norm transformer. Each layer is one mixer, then one feed-forward block.
 class Decoder : public ProgramBuilder {
  public:
@@ -60,6 +75,8 @@ class Decoder : public ProgramBuilder {
   Program build(const std::function<void(int)>& add_layer,
                 const std::function<std::vector<ActivationId>()>& add_inputs = {},
                 const std::function<void()>& add_outputs = {});
+  /// Before `build`, for a family whose head departs from the usual one.
+  void wire_head(HeadWiring wiring) { head_wiring_ = std::move(wiring); }
   /// With attention and a dense feed-forward block in every layer.
   Program build_dense();
 
@@ -105,7 +122,9 @@ class Decoder : public ProgramBuilder {
   AttentionOp begin_attention(int layer);
   /// In draft_head.cpp. `output` yields the model's own logits.
   Program finish_with_head(const Tensor& table, const LinearOp& output,
-                           const std::function<void(int)>& add_layer);
+                           const std::function<void(int)>& add_layer,
+                           const std::function<void()>& add_outputs);
+  HeadWiring usual_head_wiring(const RmsNorm& output_norm);
   void store_head_keys(ActivationId input);
   [[nodiscard]] bool has_window(int layer) const;
   [[nodiscard]] Rope read_layer_rope(int layer, int head_width);
@@ -122,6 +141,7 @@ class Decoder : public ProgramBuilder {
   bool embeds_;
   bool drafts_;
   std::vector<ActivationId> layer_inputs_;
+  std::optional<HeadWiring> head_wiring_;
 };
 
 /// For `add_experts`. Any bias is for choosing alone, and only a file that says so has its weights

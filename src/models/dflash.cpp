@@ -16,6 +16,7 @@
 #include "base/error.h"
 #include "formats/diagnosis.h"
 #include "models/attention.h"
+#include "models/drafter_builder.h"
 #include "models/keys.h"
 #include "program/batch.h"
 
@@ -29,26 +30,20 @@ constexpr auto dflash_keys = std::to_array<std::string_view>(
     {"block_size", "conv_group_size", "conv_kernel_size", "embedding_scale", "sample_from_anchor",
      "selector_rank", "selector_top_k", "target_layers"});
 
-/// Copies a model's program, and weaves the drafter's ops into it.
-class DFlashBuilder : ProgramBuilder {
+class DFlashBuilder : DrafterBuilder {
  public:
   DFlashBuilder(ModelReader& reader, const Model& model)
-      : ProgramBuilder(reader),
-        source_(model.program),
+      : DrafterBuilder(reader, model),
         vocabulary_(model.vocabulary),
-        output_op_(model.text().ops.end - 2),
-        second_version_(reader.has_tensor("selector_hidden.weight")) {
-    program().activations = source_.activations;
-  }
+        second_version_(reader.has_tensor("selector_hidden.weight")) {}
 
   Program build() {
-    copy_layers();
-    copy_ops(output_op_);
+    mix_states();
     const std::vector<LayerHeads> layers = store_context();
-    add(KeepOutputsOp{.activations = {residual}});
     copy_rest();
+    const int begin = op_count();
     add_block_pass(layers);
-    return std::move(program());
+    return finish(begin);
   }
 
   BlockDrafting read_drafting() {
@@ -81,21 +76,6 @@ class DFlashBuilder : ProgramBuilder {
     AttentionOp attention;
   };
 
-  RmsNorm norm(const std::string& stem, int length) {
-    return {reader().vector(stem + ".weight", length),
-            reader().number("attention.layer_norm_rms_epsilon")};
-  }
-
-  /// Every row's keys must be stored, so the model's own KeepOutputs gives way to a later one.
-  void copy_ops(int end) {
-    for (; next_op_ < end; ++next_op_) {
-      const Op& op = source_.ops[next_op_];
-      if (next_op_ > output_op_ || !std::holds_alternative<KeepOutputsOp>(op)) {
-        add(op);
-      }
-    }
-  }
-
   /// The numbers of the layers whose inputs are mixed. One past the last means its output.
   std::vector<std::int64_t> read_taps() {
     const Metadata& metadata = reader().metadata();
@@ -111,9 +91,8 @@ class DFlashBuilder : ProgramBuilder {
     return taps;
   }
 
-  /// Each state is multiplied by its share of `fc` as it passes, so none has to be kept. Those ops
-  /// lie between the layers, which stay as tuning knows them.
-  void copy_layers() {
+  /// Each state is multiplied by its share of `fc` as it passes, so none has to be kept.
+  void mix_states() {
     const std::vector<std::int64_t> taps = read_taps();
     const std::vector<Tensor> shares =
         reader().column_parts("fc.weight", width(), width(), std::ssize(taps));
@@ -129,24 +108,7 @@ class DFlashBuilder : ProgramBuilder {
         }
       }
     };
-    for (int layer = 0; const OpRange ops : source_.layers) {
-      copy_ops(ops.begin);
-      tap(layer++);
-      const int begin = op_count();
-      copy_ops(ops.end);
-      program().layers.push_back({begin, op_count()});
-    }
-    tap(std::ssize(source_.layers));
-  }
-
-  /// From the output matrix on, with the entry points of any MTP head.
-  void copy_rest() {
-    const int shift = op_count() - next_op_;
-    copy_ops(source_.all().end);
-    for (EntryPoint entry : source_.entry_points) {
-      entry.ops = {entry.ops.begin > 0 ? entry.ops.begin + shift : 0, entry.ops.end + shift};
-      program().entry_points.push_back(std::move(entry));
-    }
+    copy_layers(tap);
   }
 
   LayerHeads read_heads(int layer) {
@@ -183,7 +145,7 @@ class DFlashBuilder : ProgramBuilder {
       return file.has_tensor(name) ? file.matrix(name, vocabulary_, width()) : of_model;
     };
     const float scale = file.number_or_zero("embedding_scale");
-    add(EmbedOp{.table = own_or("token_embd.weight", std::get<EmbedOp>(source_.ops.front()).table),
+    add(EmbedOp{.table = own_or("token_embd.weight", embedding().table),
                 .scale = scale != 0 ? scale : 1,
                 .output = residual});
     for (int layer = 0; const LayerHeads& heads : layers) {
@@ -192,7 +154,7 @@ class DFlashBuilder : ProgramBuilder {
       ++layer;
     }
     add(KeepOutputsOp{.activations = {residual}});
-    LinearOp output = std::get<LinearOp>(source_.ops[output_op_]);
+    LinearOp output = output_matrix();
     output.norm = norm("output_norm", width());
     output.projections = {{own_or("output.weight", output.projections.front().weights)}};
     EntryPoint entry{.name = "draft block", .yield = EntryPoint::Yield::block_drafts};
@@ -207,7 +169,6 @@ class DFlashBuilder : ProgramBuilder {
     add(SelectOp{output.output, file.number_or_zero("final_logit_softcapping")});
     entry.ops = {begin, op_count()};
     program().entry_points.push_back(std::move(entry));
-    shorten_activations(begin);
   }
 
   LinearOp read_feed_forward(int layer) {
@@ -274,23 +235,8 @@ class DFlashBuilder : ProgramBuilder {
     return op;
   }
 
-  /// What no op before `begin` writes never holds a prompt's rows.
-  void shorten_activations(int begin) {
-    for (Activation& each : program().activations) {
-      each.decode_only = true;
-    }
-    for (const Op& op : program().slice({0, begin})) {
-      for (const ActivationId id : traits_of(op).writes) {
-        program().activations[id].decode_only = false;
-      }
-    }
-  }
-
-  const Program& source_;
   int vocabulary_;
-  int output_op_;  ///< The source's op that yields its logits.
   bool second_version_;
-  int next_op_ = 0;  ///< Of the source, to be copied.
   ActivationId mixed_ = 0;
 };
 

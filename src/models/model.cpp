@@ -77,7 +77,7 @@ void reject_companion(const Metadata& metadata) {
       {"dflash", "a drafter for -md"},
       {"dspark", "a drafter"},
       {"eagle3", "a drafter"},
-      {"gemma4-assistant", "a drafter"},
+      {"gemma4-assistant", "a drafter for -md"},
       {"imatrix", "an importance matrix"},
   });
   for (const auto& [name, what] : companions) {

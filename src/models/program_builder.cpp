@@ -92,13 +92,12 @@ Program ProgramBuilder::finish_with_logits(ActivationId logits, float soft_cap) 
   return std::move(program_);
 }
 
-Program ProgramBuilder::finish_with_drafts(int later_begin, ActivationId logits) {
+void ProgramBuilder::end_drafts(int later_begin, ActivationId logits) {
   add(SelectOp{.logits = logits});
   std::vector<EntryPoint>& entries = program_.entry_points;
   const int begin = entries.front().ops.end;
   entries.push_back({"draft", {begin, op_count()}, {}, EntryPoint::Yield::first_drafts});
   entries.push_back({"draft on", {later_begin, op_count()}, {}, EntryPoint::Yield::later_drafts});
-  return std::move(program_);
 }
 
 Program ProgramBuilder::finish_with_rows(ActivationId output) {

@@ -54,7 +54,7 @@ class ProgramBuilder {
   /// As `finish_with_logits`, for a program that goes on with a draft head.
   void end_prediction(ActivationId logits, float soft_cap);
   /// Adds Select. Later drafts skip the ops before `later_begin`.
-  Program finish_with_drafts(int later_begin, ActivationId logits);
+  void end_drafts(int later_begin, ActivationId logits);
 
  private:
   void add_entry_point(EntryPoint entry);

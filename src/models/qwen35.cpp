@@ -68,7 +68,7 @@ Program build(ModelReader& reader, Kind kind) {
       reader,
       {.head_norms = true, .gated_attention = true, .feed_forward_norm = "post_attention_norm"});
   return decoder.build([&](int layer) {
-    if (layer < reader.layers() && has_delta_net(reader, layer)) {
+    if (has_delta_net(reader, layer)) {
       add_delta_net(decoder, layer, {.adjacent_values = kind == Kind::next});
     } else {
       decoder.add_attention(layer);
@@ -84,6 +84,9 @@ Program build(ModelReader& reader, Kind kind) {
 }  // namespace
 
 bool has_delta_net(const ModelReader& reader, int layer) {
+  if (layer == reader.layers()) {
+    return false;  // The MTP head.
+  }
   if (reader.is_list("attention.recurrent_layers")) {
     return reader.in_layer("attention.recurrent_layers", layer) != 0;
   }

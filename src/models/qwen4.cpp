@@ -1,6 +1,8 @@
 // Qwen3.8-Flash-Next: Qwen3.5's blocks on a residual of several streams. Attention sees only what
 // an indexer chooses, and one layer takes in hashed n-grams.
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 #include "models/families.h"
@@ -9,6 +11,21 @@
 
 namespace kamerton {
 namespace {
+
+/// A matrix that multiplies each of `count` stretches of its input by this one. In every format, a
+/// block of zero bytes holds zeros.
+Tensor repeat_on_diagonal(const Tensor& matrix, int count) {
+  const std::size_t row_bytes = matrix.row(0).size();
+  std::vector<std::byte> bytes(matrix.size_bytes() * count * count);
+  for (std::int64_t row = 0; row < count * matrix.rows(); ++row) {
+    const std::int64_t stretch = row / matrix.rows();
+    std::ranges::copy(matrix.row(row % matrix.rows()), &bytes[(row * count + stretch) * row_bytes]);
+  }
+  Tensor whole = matrix;
+  whole.shape = {count * matrix.columns(), count * matrix.rows()};
+  adopt_bytes(whole, std::move(bytes));
+  return whole;
+}
 
 /// The residual. A block reads a gated mean of its streams, and each takes a share of the result.
 class Streams {
@@ -31,9 +48,8 @@ class Streams {
 
   /// The names of the tensors that join the block to the streams start with `stem`.
   void add_block(const std::string& stem, const std::function<void()>& add_ops) {
-    const auto [down, shares] = reader_.projections(stem + "down_inject", {stem + "down", rank()},
-                                                    {stem + "inject", count_}, width_);
-    read(stem, down);
+    const auto [down, shares] = read_down_and_shares(stem);
+    read(streams_, stem, down);
     add_ops();
     decoder_.add(SpreadOp{.input = decoder_.block_result(),
                           .streams = count_,
@@ -42,7 +58,41 @@ class Streams {
                           .output = streams_});
   }
 
-  void finish() { read("output_hc_", reader_.projection("output_hc_down", rank(), width_)); }
+  /// Mixes the streams for the output matrix.
+  void finish(const std::string& stem = "output_hc_") {
+    read(streams_, stem, reader_.projection(stem + "down", rank(), width_));
+  }
+
+  /// The head's state is all the streams, normalised. One matrix takes each to the head's own.
+  HeadWiring wire_head() {
+    const std::string block = in_block(reader_.layers(), "");
+    const int width = decoder_.width();
+    const std::vector<Tensor> mixers =
+        reader_.column_parts(block + "nextn.eh_proj.weight", width, width, 2);
+    const auto add_state = [=, this](ActivationId state) {
+      add_norm(streams_, norm(block + "nextn.hnorm"), state);
+    };
+    const auto add_input = [=, this, each = repeat_on_diagonal(mixers[1], count_)](
+                               ActivationId embedded, ActivationId state, ActivationId streams) {
+      decoder_.add(LinearOp{.input = state, .projections = {{each}}, .output = streams});
+      const ActivationId token = decoder_.add({.input = embedded,
+                                               .norm = decoder_.norm(block + "nextn.enorm", width),
+                                               .projections = {{mixers[0]}}},
+                                              "result");
+      decoder_.add(
+          SpreadOp{.input = token, .streams = count_, .accumulates = true, .output = streams});
+    };
+    const auto add_attention_input = [=, this](ActivationId streams) {
+      read(streams, block + "hc_attn_", read_down_and_shares(block + "hc_attn_").front());
+      return Decoder::residual;
+    };
+    const auto add_head_state = [=, this](ActivationId state) {
+      add_state(state);
+      finish(block + "nextn.hc_head_");
+      return Decoder::residual;
+    };
+    return {streams_, add_state, add_input, add_attention_input, add_head_state};
+  }
 
   /// A stream takes the n-grams' value as far as it matches its key, and a convolution of that.
   void take_ngrams(int layer, const NgramOp& ngrams) {
@@ -79,6 +129,11 @@ class Streams {
 
   RmsNorm norm(const std::string& stem) { return decoder_.norm(stem, static_cast<int>(width_)); }
 
+  std::array<Projection, 2> read_down_and_shares(const std::string& stem) {
+    return reader_.projections(stem + "down_inject", {stem + "down", rank()},
+                               {stem + "inject", count_}, width_);
+  }
+
   void add_norm(ActivationId input, RmsNorm norm, ActivationId output) {
     decoder_.add(
         NormOp{.input = input, .norm = std::move(norm), .output = output, .stretches = count_});
@@ -86,12 +141,12 @@ class Streams {
 
   /// The model divides the gates' input, the shares' input and the sum of the streams by their
   /// number. All three come from the norm, so its weights do that.
-  void read(const std::string& stem, const Projection& down) {
+  void read(ActivationId streams, const std::string& stem, const Projection& down) {
     RmsNorm divided = norm(stem + "norm");
     for (float& weight : divided.weight) {
       weight /= static_cast<float>(count_);
     }
-    add_norm(streams_, std::move(divided), normed_);
+    add_norm(streams, std::move(divided), normed_);
     const ActivationId low = decoder_.add(
         {.input = normed_, .projections = {down}, .epilogue = Epilogue::activate}, "low rank");
     const ActivationId gates = decoder_.add(
@@ -157,8 +212,10 @@ Mask add_indexer(Decoder& decoder, int layer) {
   constexpr std::string_view span_key = "attention.compress_ratios";
   ModelReader& reader = decoder.reader();
   const auto name = [&](std::string_view stem) { return in_block(layer, "indexer.").append(stem); };
-  const int span =
-      reader.is_list(span_key) ? reader.in_layer(span_key, layer) : reader.count_or_zero(span_key);
+  // An Index op shares no cache, so the MTP head sees every token. That can change only drafts.
+  const int span = layer == reader.layers()   ? 0
+                   : reader.is_list(span_key) ? reader.in_layer(span_key, layer)
+                                              : reader.count_or_zero(span_key);
   if (span == 0) {
     reader.leave_out(name(""));
     return CausalMask{};
@@ -196,7 +253,6 @@ void add_mixer(Decoder& decoder, int layer) {
 }  // namespace
 
 Program build_qwen4_exp(ModelReader& reader) {
-  reader.forgo_draft_head();
   reader.leave_out_last_blocks(reader.declared_draft_blocks());
   reader.require_supported(reader.flag("attention.causal", true), "attention.causal");
   reader.require_supported(reader.count_or_zero("attention.sliding_window") == 0,
@@ -207,6 +263,9 @@ Program build_qwen4_exp(ModelReader& reader) {
   const NgramOp ngrams = ngram_layer ? read_ngrams(decoder) : NgramOp();
   if (ngram_layer) {
     decoder.add(ngrams);  // First, since it runs on the host wherever the other ops do.
+  }
+  if (reader.has_draft_head()) {
+    decoder.wire_head(streams.wire_head());
   }
   const auto add_layer = [&](int layer) {
     if (layer == ngram_layer) {

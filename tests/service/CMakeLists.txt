@@ -6,3 +6,7 @@ kamerton_test(service
 
 # It replaces operator new, so it is a program of its own.
 kamerton_test(allocation SOURCES allocation_test.cpp LIBRARIES kamerton::service kamerton_tiny_model)
+
+add_executable(drafts_driver driver.cpp)
+kamerton_test_code(drafts_driver)
+target_link_libraries(drafts_driver PRIVATE kamerton::service)

@@ -131,6 +131,10 @@ constexpr auto families = std::to_array<Family>({
 /// It gives the `model_type` of its layers, and has settings of its own.
 constexpr Family dflash_drafter{"qwen3", "dflash", convert_dflash};
 
+/// A small Gemma 4, with a projection from its model's state and one back to it.
+constexpr Family gemma4_assistant{"gemma4_assistant", "gemma4-assistant", convert_gemma4,
+                                  gemma4_defaults};
+
 constexpr Family gemma_embedding{"gemma3_text", "gemma-embedding", convert_gemma_embedding,
                                  gemma3_defaults};
 
@@ -192,6 +196,10 @@ const Family& find_family(const JsonView& whole) {
     require_supported(model_type.text() == dflash_drafter.model_type, model_type);
     return dflash_drafter;
   }
+  if (const std::string_view own = whole["model_type"].text_or("");
+      own == "gemma4_assistant" || own == "gemma4_unified_assistant") {
+    return gemma4_assistant;
+  }
   const auto* found = std::ranges::find(families, model_type.text(), &Family::model_type);
   if (found == families.end()) {
     std::array<std::string, families.size()> names;
@@ -238,6 +246,9 @@ SourceModel read_model(const fs::path& folder, std::optional<std::uint64_t> abse
   // Tensors first: their shapes prove the vocabulary's size before memory is set aside for it.
   TensorMapper tensors(folder, absent_bytes);
   family.convert(config, tensors);
+  if (&family == &gemma4_assistant) {
+    convert_assistant_projections(whole, config, tensors);
+  }
   tensors.finish(family.model_type, static_cast<bool>(nested), model);
   model.tensors.insert(model.tensors.end(), steps.begin(), steps.end());
   // A drafter needs no tokenizer, and seldom has one.

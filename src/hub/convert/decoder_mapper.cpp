@@ -49,8 +49,26 @@ void DecoderMapper::add_layers(const std::function<void(std::uint32_t)>& add_lay
   }
 }
 
-void DecoderMapper::start_extra_layer() {
-  first_layer_ = layer_ = config_.layers;
+bool DecoderMapper::add_mtp_head(HeadPlace place, const std::function<void()>& add_tensors) {
+  const bool apart = place == HeadPlace::apart;
+  layer_ = config_.layers;
+  first_layer_ = apart ? layer_ : 0;
+  const std::string prefix = apart ? "mtp." : tensors_.text_prefix();
+  const std::string start = apart ? prefix : prefix + from("");
+  if (!tensors_.has_any(start)) {
+    return false;
+  }
+  bool added = true;
+  try {
+    tensors_.add_part(prefix, add_tensors);
+    config_.set("block_count", config_.layers + 1);
+    config_.set("nextn_predict_layers", std::uint32_t{1});
+  } catch (const FileError& error) {
+    config_.note(fmt::format("the MTP head is left out: {}", error.what()));
+    added = false;
+  }
+  tensors_.leave_out(start);  // With any copies of the token table and the output matrix.
+  return added;
 }
 
 std::string DecoderMapper::from(std::string_view name) const {

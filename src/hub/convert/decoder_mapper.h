@@ -43,9 +43,15 @@ class DecoderMapper {
   /// The same without the token table and the output matrix.
   void add_layers(const std::function<void(std::uint32_t)>& add_layer);
 
-  /// After `run`, makes the current layer the first of another part of the checkpoint. In GGUF it
-  /// follows the model's last.
-  void start_extra_layer();
+  /// Where a checkpoint keeps its head for multi-token prediction.
+  enum class HeadPlace {
+    apart,       ///< As layer 0 under "mtp.".
+    last_layer,  ///< As the layer after the text model's last.
+  };
+  /// After `run`, maps such a head as one more block, which is the current layer for `add_tensors`.
+  /// Returns whether there is a whole one. Its tensors decide that, since fine-tuning tends to drop
+  /// them and keep their count in config.json.
+  bool add_mtp_head(HeadPlace place, const std::function<void()>& add_tensors);
 
   /// Names in the current layer, in the checkpoint and in GGUF.
   [[nodiscard]] std::string from(std::string_view name) const;

@@ -54,7 +54,14 @@ void map_expert_layers(ModelConfig& config, TensorMapper& tensors, DecoderMapper
     mapper.add_feed_forward(shared * experts[1], "shared_experts.", "_shexp");
   };
   mapper.run(add_layer);
-  tensors.leave_out_own(fmt::format("layers.{}.", config.layers));  // The MTP head.
+  mapper.add_mtp_head(DecoderMapper::HeadPlace::last_layer, [&] {
+    add_layer(config.layers);
+    tensors.add_linear(mapper.from("eh_proj"), mapper.to("nextn.eh_proj"),
+                       {std::int64_t{2} * config.width, config.width});
+    mapper.add_norm("enorm", "nextn.enorm");
+    mapper.add_norm("hnorm", "nextn.hnorm");
+    mapper.add_norm("shared_head.norm", "nextn.shared_head_norm");
+  });
 }
 
 struct LatentHeads {

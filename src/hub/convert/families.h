@@ -28,6 +28,9 @@ void convert_qwen2(ModelConfig& config, TensorMapper& tensors);
 void convert_qwen3(ModelConfig& config, TensorMapper& tensors);
 void convert_qwen3_moe(ModelConfig& config, TensorMapper& tensors);
 void convert_gemma3(ModelConfig& config, TensorMapper& tensors);
+/// `whole` is the config that holds the text model's.
+void convert_assistant_projections(const JsonView& whole, ModelConfig& config,
+                                   TensorMapper& tensors);
 void convert_gemma4(ModelConfig& config, TensorMapper& tensors);
 void convert_qwen3_next(ModelConfig& config, TensorMapper& tensors);
 void convert_qwen35(ModelConfig& config, TensorMapper& tensors);

@@ -112,23 +112,18 @@ void convert_rope_sections(ModelConfig& config) {
   config.metadata().set_array(config.key("rope.dimension_sections"), sections);
 }
 
-/// Adds the head for multi-token prediction as one more block. Its tensors decide whether there is
-/// one, since fine-tuning tends to drop them and keep `mtp_num_hidden_layers`.
-bool add_mtp_head(ModelConfig& config, TensorMapper& tensors, DecoderMapper& mapper,
-                  const std::function<void()>& add_attention_layer) {
-  const std::int64_t width = config.width;
-  try {
-    return tensors.add_part("mtp.", [&] {
-      mapper.start_extra_layer();
-      add_attention_layer();
-      tensors.add_linear("fc", mapper.to("nextn.eh_proj"), {2 * width, width});
-      mapper.add_norm("pre_fc_norm_embedding", mapper.to("nextn.enorm"), width);
-      mapper.add_norm("pre_fc_norm_hidden", mapper.to("nextn.hnorm"), width);
-      mapper.add_norm("norm", mapper.to("nextn.shared_head_norm"), width);
-    });
-  } catch (const FileError& error) {
-    config.note(fmt::format("the MTP head is left out: {}", error.what()));
-    return false;
+/// `add_tensors` is as for DecoderMapper::add_mtp_head, less the embedding's norm.
+void add_qwen_head(ModelConfig& config, DecoderMapper& mapper, std::vector<bool> recurrent,
+                   const std::function<void()>& add_tensors) {
+  const bool added = mapper.add_mtp_head(DecoderMapper::HeadPlace::apart, [&] {
+    mapper.add_norm("pre_fc_norm_embedding", mapper.to("nextn.enorm"), config.width);
+    add_tensors();
+  });
+  // A period describes the layers before the head, but a list has an entry for every block.
+  if (const std::string list = config.key("attention.recurrent_layers");
+      added && config.metadata().contains(list)) {
+    recurrent.push_back(false);
+    config.metadata().set_array(list, recurrent);
   }
 }
 
@@ -148,7 +143,7 @@ void add_qwen_experts(const ModelConfig& config, TensorMapper& tensors, DecoderM
 void convert_qwen35_family(ModelConfig& config, TensorMapper& tensors, bool experts,
                            bool merged = false) {
   const DeltaHeads heads(config);
-  std::vector<bool> recurrent =
+  const std::vector<bool> recurrent =
       config.layers_of_type("linear_attention", config["full_attention_interval"]);
   config.set_pattern("full_attention_interval", "attention.recurrent_layers", recurrent);
   if (!merged) {
@@ -174,17 +169,13 @@ void convert_qwen35_family(ModelConfig& config, TensorMapper& tensors, bool expe
     }
   };
   mapper.run([&](std::uint32_t layer) { add_layer(recurrent[layer]); });
-  if (add_mtp_head(config, tensors, mapper, [&] { add_layer(false); })) {
-    config.set("block_count", config.layers + 1);
-    config.set("nextn_predict_layers", std::uint32_t{1});
-    // A period describes the layers before the head, but a list has an entry for every block.
-    if (const std::string list = config.key("attention.recurrent_layers");
-        config.metadata().contains(list)) {
-      recurrent.push_back(false);
-      config.metadata().set_array(list, recurrent);
-    }
-  }
-  tensors.leave_out("mtp.");
+  add_qwen_head(config, mapper, recurrent, [&] {
+    const std::int64_t width = config.width;
+    add_layer(false);
+    tensors.add_linear("fc", mapper.to("nextn.eh_proj"), {2 * width, width});
+    mapper.add_norm("pre_fc_norm_hidden", mapper.to("nextn.hnorm"), width);
+    mapper.add_norm("norm", mapper.to("nextn.shared_head_norm"), width);
+  });
 }
 
 /// What Qwen 4 adds to Qwen3.5.
@@ -206,6 +197,14 @@ class Qwen4Mapper {
     if (writes) {
       tensors_.add_linear(from + "block_inject_weight", to + "inject", {width_, streams_});
     }
+  }
+
+  /// What joins the MTP head's layer to the model.
+  void add_head_ends() {
+    tensors_.add_side_by_side("fc_embedding.weight", "fc_hidden.weight",
+                              mapper_.to("nextn.eh_proj.weight"), {config_.width, config_.width});
+    mapper_.add_norm("pre_fc_norm_hidden", mapper_.to("nextn.hnorm"), width_);
+    add_connection("hyper_connection_mixer.", mapper_.to("nextn.hc_head_"), false);
   }
 
   /// Returns the length of its spans.
@@ -370,24 +369,32 @@ void convert_qwen4_exp(ModelConfig& config, TensorMapper& tensors) {
   layout.final_norm = "";
   DecoderMapper mapper(config, tensors, layout);
   Qwen4Mapper extras(config, tensors, mapper);
-  std::vector<std::uint32_t> spans(config.layers);
+  std::vector<std::uint32_t> spans;
+  // Returns the length of its indexer's spans, or 0.
+  const auto add_layer = [&](bool is_recurrent) {
+    extras.add_connection(mapper.from("attn_hyper_connection."), mapper.to("hc_attn_"), true);
+    if (is_recurrent) {
+      add_delta_net(mapper, tensors, heads, config.width, false);
+    } else {
+      mapper.add_attention();
+    }
+    const std::uint32_t span = is_recurrent ? 0 : extras.add_indexer();
+    extras.add_connection(mapper.from("mlp_hyper_connection."), mapper.to("hc_ffn_"), true);
+    add_qwen_experts(config, tensors, mapper, shared_width);
+    return span;
+  };
   mapper.run([&](std::uint32_t layer) {
     if (!ngram_layers.empty() && size_of(ngram_layers[0], config.layers) == layer + 1) {
       extras.add_ngrams(layer);
     }
-    extras.add_connection(mapper.from("attn_hyper_connection."), mapper.to("hc_attn_"), true);
-    if (recurrent[layer]) {
-      add_delta_net(mapper, tensors, heads, config.width, false);
-    } else {
-      mapper.add_attention();
-      spans[layer] = extras.add_indexer();
-    }
-    extras.add_connection(mapper.from("mlp_hyper_connection."), mapper.to("hc_ffn_"), true);
-    add_qwen_experts(config, tensors, mapper, shared_width);
+    spans.push_back(add_layer(recurrent[layer]));
   });
   extras.add_connection("hyper_connection_mixer.", "output_hc_", false);
+  add_qwen_head(config, mapper, recurrent, [&] {
+    extras.add_head_ends();
+    spans.push_back(add_layer(false));
+  });
   config.metadata().set_array(config.key("attention.compress_ratios"), spans);
-  tensors.leave_out("mtp.");
 }
 
 void convert_lfm2(ModelConfig& config, TensorMapper& tensors) {

@@ -162,6 +162,19 @@ void TensorMapper::add_slices(const std::string& from, std::string to, const Sha
   tensors_.push_back(std::move(stack));
 }
 
+void TensorMapper::add_side_by_side(const std::string& left, const std::string& right,
+                                    std::string to, const Shape& shape) {
+  const std::array halves{take(prefix_ + left, shape), take(prefix_ + right, shape)};
+  if (absent_bytes_) {
+    return;
+  }
+  std::vector<float> values(2 * halves.front().elements());
+  for (std::int64_t part = 0; part < 2 * shape[1]; ++part) {
+    halves.at(part % 2).decode_row(part / 2, std::span(values).subspan(part * shape[0], shape[0]));
+  }
+  add_values(std::move(to), values, {2 * shape[0], shape[1]});
+}
+
 void TensorMapper::add_matrix_of_vector(const std::string& from, std::string to,
                                         const Shape& shape) {
   const Tensor vector = take(prefix_ + from, {shape[0] * shape[1]});
@@ -274,11 +287,12 @@ void TensorMapper::add_interleaved_experts(const std::string& from, const std::s
   add_stacks("down_proj", shape[1], shape[0], {"ffn_down_exps"});
 }
 
-bool TensorMapper::add_part(std::string prefix, const std::function<void()>& add_tensors) {
-  if (std::ranges::none_of(stored_.all(),
-                           [&](const Tensor& tensor) { return tensor.name.starts_with(prefix); })) {
-    return false;
-  }
+bool TensorMapper::has_any(std::string_view start) const {
+  return std::ranges::any_of(stored_.all(),
+                             [&](const Tensor& tensor) { return tensor.name.starts_with(start); });
+}
+
+void TensorMapper::add_part(std::string prefix, const std::function<void()>& add_tensors) {
   const std::set<std::string> used = used_;
   const std::size_t count = tensors_.size();
   prefix_.swap(prefix);
@@ -291,7 +305,6 @@ bool TensorMapper::add_part(std::string prefix, const std::function<void()>& add
     throw;
   }
   prefix_.swap(prefix);
-  return true;
 }
 
 void TensorMapper::leave_out(std::string_view prefix) {

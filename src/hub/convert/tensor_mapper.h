@@ -78,6 +78,9 @@ class TensorMapper {
   /// The same for slices. A stack may be stored as one matrix.
   void add_slices(const std::string& from, std::string to, const Shape& shape,
                   const Slices& slices);
+  /// Adds two matrices of that shape as one that takes both their inputs.
+  void add_side_by_side(const std::string& left, const std::string& right, std::string to,
+                        const Shape& shape);
   /// Adds a vector as a matrix of that shape.
   void add_matrix_of_vector(const std::string& from, std::string to, const Shape& shape);
   /// Adds a table with as many rows as it has, which may be stored as `from`.shard_N.weight. No
@@ -96,10 +99,13 @@ class TensorMapper {
   void add_interleaved_experts(const std::string& from, const std::string& block,
                                const Shape& shape);
 
-  /// Maps a part that the model can do without, if any name starts with `prefix`, which stands in
-  /// for the text model's during `add_tensors`. Returns whether it did. For a part that is
-  /// incomplete or misshapen, it throws FileError and has added nothing.
-  bool add_part(std::string prefix, const std::function<void()>& add_tensors);
+  [[nodiscard]] const std::string& text_prefix() const { return prefix_; }
+  /// Whether any whole name starts so.
+  [[nodiscard]] bool has_any(std::string_view start) const;
+  /// Maps a part that the model can do without. `prefix` stands in for the text model's during
+  /// `add_tensors`. For a part that is incomplete or misshapen, it throws FileError and has added
+  /// nothing.
+  void add_part(std::string prefix, const std::function<void()>& add_tensors);
 
   /// Marks the tensors whose names start with `prefix` as no part of the model.
   void leave_out(std::string_view prefix);

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "formats/diagnosis.h"
 #include "models/dflash.h"
+#include "models/gemma4_assistant.h"
 
 namespace kamerton {
 namespace {
@@ -48,14 +49,15 @@ void check_vocabulary(const OpenedModel& target, const GgufFile& file, std::int6
 }
 
 bool holds_head_alone(const GgufFile& file) {
-  return holds_draft_head(file.tensors()) &&
-         std::ranges::none_of(file.tensors(), [](const Tensor& tensor) {
-           return tensor.name.starts_with("blk.0.");
-         });
+  const auto in_first_block = [](const Tensor& tensor) {
+    return tensor.name.starts_with("blk.0.");
+  };
+  return is_gemma4_assistant(file.metadata()) ||
+         (holds_draft_head(file.tensors()) && std::ranges::none_of(file.tensors(), in_first_block));
 }
 
 /// The model's tensors, with the block that `file` holds in place of any head of its own.
-Model join_head(const OpenedModel& target, const GgufFile& file) {
+Model join_block(const OpenedModel& target, const GgufFile& file) {
   const Metadata& metadata = target.file.metadata();
   if (const auto own = file.metadata().get<std::string_view>("general.architecture");
       own != target.model.family) {
@@ -79,6 +81,12 @@ Model join_head(const OpenedModel& target, const GgufFile& file) {
   }
   std::ranges::remove_copy_if(target.file.tensors(), std::back_inserter(tensors), in_head);
   return build_model_with_head(metadata, tensors, target.rope);
+}
+
+Model join_head(const OpenedModel& target, const GgufFile& file) {
+  return is_gemma4_assistant(file.metadata())
+             ? add_gemma4_assistant(target.model, file.metadata(), file.tensors())
+             : join_block(target, file);
 }
 
 Model join_dflash(const OpenedModel& target, const GgufFile& file) {

@@ -59,13 +59,16 @@ class NetworkDrafter : public LearningDrafter {
   Seconds time_per_token_{};
 };
 
-/// The model's own head for multi-token prediction.
+/// The model's own head for multi-token prediction, or Gemma's assistant.
 class HeadDrafter final : public NetworkDrafter {
  public:
   HeadDrafter(Engine& engine, float least_probability)
       : NetworkDrafter(engine, least_probability), engine_(engine) {}
 
  private:
+  Readiness prepare(SequenceId sequence) override {
+    return engine_.can_draft(sequence) ? Readiness::ready : Readiness::catching_up;
+  }
   std::span<const Prediction> guess(std::span<const SequenceId> sequences,
                                     std::span<const Token> tokens, int depth) override {
     return engine_.draft(sequences, tokens, depth);

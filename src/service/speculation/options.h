@@ -15,7 +15,7 @@ enum class DrafterUse { off, automatic, required };
 /// `synthetic_rates`.
 struct SpeculationOptions {
   DrafterUse context = DrafterUse::automatic;  ///< Text that is already in the context.
-  DrafterUse head = DrafterUse::automatic;     ///< The model's MTP head.
+  DrafterUse head = DrafterUse::automatic;     ///< The model's MTP head, or Gemma's assistant.
   std::filesystem::path head_file;             ///< Holds that, if the model's file does not.
   /// A smaller model with the same vocabulary, a DFlash drafter, or the head alone (-md).
   std::filesystem::path draft_file;
