@@ -254,7 +254,8 @@ class Adapters::Fitter {
     for (const auto& [sign, use] : {std::pair{".experts", TensorUse::experts},
                                     {"_exps", TensorUse::experts},
                                     {"ffn_gate_inp", TensorUse::routing},
-                                    {"kv_b", TensorUse::heads}}) {
+                                    {"kv_b", TensorUse::heads},
+                                    {"ngram_embedding", TensorUse::unloaded}}) {
       if (names.find(sign) != std::string::npos) {
         refuse(describe_use(use));
       }

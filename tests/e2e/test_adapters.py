@@ -45,6 +45,9 @@ ADAPTERS = {
     "lfm2moe": ("lfm2moe", {"target_modules": r".*(_proj|0\.feed_forward\.w\d)"}),
     "gemma3": ("gemma3", {"target_modules": [*DENSE, "embed_tokens"]}),
     "gemma4": ("gemma4", {"target_modules": DENSE}),
+    "deepseek2": ("deepseek2", {"target_modules": r".*\.(q_[ab]_proj|kv_a_proj_with_mqa|o_proj)"}),
+    "mamba2": ("mamba2", {"target_modules": ["in_proj"]}),
+    "qwen4exp": ("qwen4exp", {"target_modules": [*ATTENTION, "key_proj", "value_proj"]}),
     "bert": ("bert", {"target_modules": r"encoder.*(query|value|dense)"}),
 }
 PROMPT = list(range(5, 145))
@@ -247,6 +250,20 @@ def test_what_cannot_be_applied_is_refused(
 ):
     adapter = adapted("llama")
     folder = edited(adapter, tmp_path, edit_tensors, **settings)
+    assert message in refusal(kamerton, "run", "-m", adapter.path, "--lora", folder, "-p", "a")
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("deepseek2", "q_b_proj", "kv_b_proj", 'kv_b_proj", a matrix inside latent attention'),
+        ("qwen4exp", "key_proj", "ple_embedding.ngram_embedding", "stays in the model's file"),
+        ("qwen4exp", "ple.key_proj", "mlp_hyper_connection.block_inject_weight", "inject"),
+    ],
+)
+def test_what_no_term_can_change_is_refused(kamerton, adapted, tmp_path, name, old, new, message):
+    adapter = adapted(name)
+    folder = edited(adapter, tmp_path, renamed(old, new))
     assert message in refusal(kamerton, "run", "-m", adapter.path, "--lora", folder, "-p", "a")
 
 
