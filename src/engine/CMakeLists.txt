@@ -5,7 +5,7 @@ kamerton_library(engine
     placement/unloaded_experts.cpp
     sampling/candidates.cpp sampling/feedback.cpp sampling/filters.cpp sampling/options.cpp
     sampling/radix_sort.cpp sampling/repetition.cpp
-    tuner/device_race.cpp tuner/miniature.cpp tuner/sample_track.cpp
+    tuner/device_race.cpp tuner/miniature.cpp tuner/random_weights.cpp tuner/sample_track.cpp
     tuner/self_check.cpp tuner/trial.cpp tuner/tuner.cpp
   PUBLIC kamerton::models kamerton::profiles kamerton::registry
   PRIVATE kamerton::tokenizer)

@@ -11,6 +11,8 @@
 #include "base/error.h"
 #include "engine/tuner/device_race.h"
 #include "engine/tuner/miniature.h"
+#include "engine/tuner/random_weights.h"
+#include "engine/tuner/sample_track.h"
 #include "engine/tuner/self_check.h"
 #include "models/tiny_model.h"
 #include "support/files.h"
@@ -154,6 +156,8 @@ TEST(SelfCheck, CatchesAFaultInEachKindOfAttentionAndConvolution) {
   expect_blamed<AttentionOp>("Attention two-sided window", [](auto& op) { return op.reach() > 0; });
   expect_blamed<AttentionOp>("Attention borrowing", [](auto& op) { return op.cache.borrowed; });
   expect_blamed<AttentionOp>("Attention cross", [](auto& op) { return op.cross(); });
+  expect_blamed<AttentionOp>("Attention indexed", [](auto& op) { return op.indexed() != nullptr; });
+  expect_blamed<ScanOp>("Scan by state", [](auto& op) { return !op.decays_by_head(); });
   expect_blamed<ShortConvOp>("ShortConv", [](auto& op) { return !op.centered; });
   expect_blamed<ShortConvOp>("ShortConv centered", [](auto& op) { return op.centered; });
 }
@@ -246,6 +250,47 @@ TEST(Tuner, RacesOnlyWhatTheThreadsAndCacheFormatsBearOn) {
   EXPECT_THAT(raced({.threads = {.decode = 2}}), IsEmpty());
   EXPECT_THAT(raced({.cache = small, .threads = {.decode = 1}}), ElementsAre("attention"));
   EXPECT_THAT(raced({.cache = small, .threads = {.decode = 2}}), IsEmpty());
+}
+
+/// Layers of one SiluConv and one Linear. The second starts with an n-gram table.
+Program make_program_without_attention() {
+  constexpr int width = 64;
+  RandomWeights weights({}, width);
+  Program program{{{"residual", width}, {"mixed", width}}};
+  const auto add_product = [&] {
+    program.ops.emplace_back(
+        LinearOp{.input = 1,
+                 .norm = weights.norm(width),
+                 .projections = {{weights.matrix({width, width}, WeightFormat::q8_0)}},
+                 .epilogue = Epilogue::add});
+  };
+  for (int layer = 0; layer < 4; ++layer) {
+    const int begin = program.all().end;
+    if (layer == 1) {
+      program.ops.emplace_back(NgramOp{.table = weights.matrix({width, 7}, WeightFormat::q8_0),
+                                       .multipliers = {3, 5},
+                                       .heads = {{2, 0, 7}},
+                                       .output = 1});
+      add_product();
+    }
+    program.ops.emplace_back(SiluConvOp{.conv = weights.conv(width), .output = 1});
+    add_product();
+    program.layers.push_back({begin, program.all().end});
+  }
+  program.validate();
+  return program;
+}
+
+TEST(Tuner, RacesAfterAnNgramTableAndLeavesOutAttentionThatAModelLacks) {
+  const Program program = make_program_without_attention();
+  EXPECT_THAT(sample_layers(program, program.all()),
+              ElementsAre(Field(&OpRange::begin, program.layers[2].begin), testing::_));
+  const WatchedDevice device;
+  const Tuner tuner(program, {}, {.device = &device, .ops = program.all()}, {.step_rows = 128});
+  EXPECT_THAT(tuner.run(RaceRules::quick()).heats,
+              AllOf(Not(IsEmpty()), Each(Field(&Heat::fault, IsEmpty()))));
+  EXPECT_THAT(device.tried["kernel"], ElementsAre("other", "sound"));
+  EXPECT_THAT(device.tried["attention"], ElementsAre("a"));
 }
 
 /// The CPU as some driver shows it.

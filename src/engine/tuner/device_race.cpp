@@ -43,9 +43,15 @@ Devices all_like(const Device* example, std::span<const Device* const> devices) 
   return alike;
 }
 
-/// Throws UnsupportedError if the device lacks an op or a shape.
+/// Throws UnsupportedError if the device lacks an op or a shape. It need not read a table from its
+/// file.
 void require_support(const Device& device, const Program& program, StageOptions options) {
   options.limits = LoneBatch::limits(1, 1);
+  for (int op = 0; op < program.all().end; ++op) {
+    if (traits_of(program.ops[op]).tensor_use == TensorUse::unloaded) {
+      options.absent.push_back(op);
+    }
+  }
   static_cast<void>(device.estimate(program, program.all(), options));
 }
 

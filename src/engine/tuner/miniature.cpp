@@ -1,15 +1,11 @@
 #include "engine/tuner/miniature.h"
 
-#include <algorithm>
 #include <cmath>
-#include <functional>
-#include <map>
-#include <numeric>
 #include <type_traits>
 #include <utility>
 
 #include "base/storage.h"
-#include "engine/tuner/trial.h"
+#include "engine/tuner/random_weights.h"
 
 namespace kamerton::tuner {
 namespace {
@@ -19,12 +15,36 @@ constexpr int head_width = 128;
 constexpr int heads = width / head_width;
 constexpr int experts = 3;
 constexpr int used_experts = 2;
+constexpr int span_tokens = 4;
 constexpr ActivationId residual = 0;
 
-class Builder {
+Rope make_rope(int pairs, RopePairing pairing = RopePairing::halves) {
+  Rope rope{pairing};
+  for (int pair = 0; pair < pairs; ++pair) {
+    rope.frequencies.push_back(std::pow(0.9F, static_cast<float>(pair)));
+  }
+  return rope;
+}
+
+/// For each token, an Index op's query and key. The query reads only what RoPE leaves alone, where
+/// the spans' keys differ so clearly that no rounding could reorder them.
+Tensor make_index_table() {
+  constexpr int levels = 23;
+  std::vector<float> table;
+  for (int token = 0; token < width; ++token) {
+    const float level = static_cast<float>(token / span_tokens * 7 % levels + 1) / levels;
+    for (const float value : {0.0F, 1.0F, 1.0F, level}) {
+      table.insert(table.end(), head_width / 2, value);
+    }
+  }
+  const auto bytes = std::as_bytes(std::span(table));
+  const auto storage = Storage::adopt({bytes.begin(), bytes.end()});
+  return {"index", WeightFormat::f32, {2 * head_width, width}, storage->bytes(), storage};
+}
+
+class Builder : RandomWeights {
  public:
-  // NOLINTNEXTLINE(bugprone-random-generator-seed): every check is to be the same.
-  explicit Builder(std::span<const WeightFormat> formats) : formats_(formats) {
+  explicit Builder(std::span<const WeightFormat> formats) : RandomWeights(formats, width) {
     add_cases_of_each(std::type_identity<Op>());
     program.validate();
   }
@@ -32,60 +52,11 @@ class Builder {
   Program program;
 
  private:
-  static constexpr float matrix_scale = 0x1p-12F;  ///< For a scaled format.
-
   void add(Op op) { program.ops.push_back(std::move(op)); }
 
   ActivationId activation(int columns) {
     program.activations.push_back({.width = columns});
     return static_cast<ActivationId>(program.activations.size() - 1);
-  }
-
-  /// Any bytes make a block, so this draws some until their weights have a useful size.
-  std::vector<std::byte> draw_blocks(const FormatInfo& format) {
-    constexpr int count = 61;
-    std::vector<std::byte> blocks;
-    std::vector<std::byte> block(format.block_bytes);
-    std::vector<float> weights(format.block_weights);
-    while (blocks.size() < count * block.size()) {
-      std::ranges::generate(block, [&] { return static_cast<std::byte>(random_() >> 8U); });
-      decode_weights(format.format, block, weights, format.scaled ? matrix_scale : 1);
-      const float squares =
-          std::inner_product(weights.begin(), weights.end(), weights.begin(), 0.F);
-      const float gain = squares / static_cast<float>(weights.size()) * width;
-      if (gain > 0.1F && gain < 4) {
-        blocks.insert(blocks.end(), block.begin(), block.end());
-      }
-    }
-    return blocks;
-  }
-
-  Tensor matrix(std::vector<std::int64_t> shape, WeightFormat format) {
-    const FormatInfo& info = format_info(format);
-    std::vector<std::byte>& blocks = blocks_[format];
-    if (blocks.empty()) {
-      blocks = draw_blocks(info);
-    }
-    Tensor tensor{std::string(info.name), format, std::move(shape)};
-    std::vector<std::byte> bytes(packed_bytes(format, tensor.elements()));
-    for (std::size_t first = 0; first < bytes.size(); first += info.block_bytes) {
-      const std::size_t drawn = random_() % (blocks.size() / info.block_bytes);
-      std::copy_n(&blocks[drawn * info.block_bytes], info.block_bytes, &bytes[first]);
-    }
-    tensor.storage = Storage::adopt(std::move(bytes));
-    tensor.bytes = tensor.storage->bytes();
-    tensor.scales.assign(info.scaled ? 1 : 0, matrix_scale);
-    return tensor;
-  }
-
-  Tensor matrix(std::vector<std::int64_t> shape) {
-    return matrix(std::move(shape), formats_[turn_++ % formats_.size()]);
-  }
-
-  RmsNorm norm(int columns) { return {random_values(columns, random_), 1e-6F}; }
-
-  ChannelConv conv(int channels, int taps = 4) {
-    return {taps, random_values(static_cast<std::size_t>(taps) * channels, random_)};
   }
 
   /// A term of the only adapter, for a matrix or a table of `width` by `width`.
@@ -117,9 +88,6 @@ class Builder {
     (add_cases(Cases<Kinds>()), ...);
   }
 
-  template <typename Kind>
-  void add_cases(Cases<Kind> /*kind*/) {}
-
   void add_cases(Cases<EmbedOp> /*kind*/) {
     add(EmbedOp{.table = matrix({width, width}), .output = activation(width)});
     EmbedOp adapted = std::get<EmbedOp>(program.ops.back());
@@ -128,12 +96,20 @@ class Builder {
     add(std::move(adapted));
   }
 
+  void add_cases(Cases<NgramOp> /*kind*/) {
+    add(NgramOp{.table = matrix({32, 100}, WeightFormat::q8_0),
+                .multipliers = {0x9E3779B97F4A7C15U, 0xBF58476D1CE4E5B9U, 0x94D049BB133111EBU},
+                .heads = {{2, 0, 47}, {3, 47, 53}},
+                .separator = 5,
+                .output = activation(2 * 32)});
+  }
+
   void add_cases(Cases<UnfoldOp> /*kind*/) {
     add(UnfoldOp{.input = residual, .before = 24, .after = 8, .output = activation(width + 32)});
   }
 
   void add_cases(Cases<LinearOp> /*kind*/) {
-    for (const WeightFormat format : formats_) {
+    for (const WeightFormat format : formats()) {
       add(LinearOp{.input = residual,
                    .projections = {{matrix({width, 80}, format)}},
                    .output = activation(80)});
@@ -141,8 +117,8 @@ class Builder {
     const ActivationId gated = activation(width);
     add(LinearOp{.input = residual,
                  .norm = norm(width),
-                 .projections = {{matrix({width, width}, formats_.back())},
-                                 {matrix({width, width}, formats_.back())}},
+                 .projections = {{matrix({width, width}, formats().back())},
+                                 {matrix({width, width}, formats().back())}},
                  .epilogue = Epilogue::gate,
                  .output = gated});
     LinearOp adapted = std::get<LinearOp>(program.ops.back());
@@ -162,6 +138,11 @@ class Builder {
                  .epilogue = Epilogue::activate,
                  .output = activation(width),
                  .factors = Columns{factors, 32}});
+    add(LinearOp{.input = residual,
+                 .projections = {{matrix({width, width})}},
+                 .epilogue = Epilogue::activate,
+                 .nonlinearity = Nonlinearity::squared_relu,
+                 .output = activation(width)});
   }
 
   void add_cases(Cases<AttentionOp> /*kind*/) { add_cases_of_each(Cases<Mask>()); }
@@ -174,12 +155,9 @@ class Builder {
                              .width = head_width,
                              .query_norm = norm(head_width),
                              .key_norm = norm(head_width),
-                             .rope = {RopePairing::halves},
+                             .rope = make_rope(head_width / 2),
                              .scale = 0.1F},
                    .output = activation(width)};
-    for (int pair = 0; pair < head_width / 2; ++pair) {
-      op.heads.rope.frequencies.push_back(std::pow(0.9F, static_cast<float>(pair)));
-    }
     add(op);
 
     AttentionOp windowed = op;
@@ -208,10 +186,11 @@ class Builder {
                 .head_gates = true,
                 .value_epsilon = 1e-6F,
                 .growth = {.rate = 0.2F, .period = 16},
-                .sinks = random_values(4, random_)};
+                .sinks = values(4)};
     op.output = activation(op.heads.queries * widest);
     for (const bool borrowed : {false, true}) {
       op.cache = {.shared = 2, .borrowed = borrowed};
+      op.heads.rope.offset = borrowed ? 2 : 0;
       op.input = project(static_cast<int>(op.input_width()));
       add(op);
     }
@@ -254,6 +233,57 @@ class Builder {
     }
   }
 
+  void add_cases(Cases<IndexedMask> /*kind*/) {
+    add(AttentionOp{.input = project((heads + 2) * head_width),
+                    .heads = {.queries = heads, .kv = 1, .width = head_width, .scale = 0.1F},
+                    .mask = IndexedMask{choose_spans(5), span_tokens},
+                    .output = activation(width)});
+  }
+
+  ActivationId choose_spans(int budget) {
+    const ActivationId input = activation(2 * head_width);
+    add(EmbedOp{.table = make_index_table(), .output = input});
+    const RmsNorm even{std::vector<float>(head_width, 1), 1e-6F};
+    const ActivationId spans = activation(budget);
+    add(IndexOp{input, 1, even, even, make_rope(head_width / 4), span_tokens, budget, spans});
+    return spans;
+  }
+
+  void add_cases(Cases<IndexOp> /*kind*/) { choose_spans(11); }
+
+  /// With the cache entry that published models have.
+  void add_cases(Cases<LatentAttentionOp> /*kind*/) {
+    constexpr int rank = 512;
+    constexpr int rope_width = 64;
+    add(LatentAttentionOp{.queries = project(heads * (32 + rope_width)),
+                          .latents = project(rank + rope_width),
+                          .norm = norm(rank),
+                          .rope = make_rope(rope_width / 2, RopePairing::adjacent),
+                          .key_up = matrix({32, rank, heads}, WeightFormat::q8_0),
+                          .value_up = matrix({rank, 64, heads}),
+                          .scale = 0.05F,
+                          .output = activation(heads * 64)});
+  }
+
+  void add_cases(Cases<HadamardOp> /*kind*/) {
+    add(HadamardOp{.input = residual,
+                   .norm = norm(width),
+                   .before = values(width),
+                   .block = width / 2,
+                   .output = activation(width)});
+  }
+
+  void add_cases(Cases<MixOp> /*kind*/) {
+    add(MixOp{residual, project(width), 4, activation(width / 4)});
+  }
+
+  void add_cases(Cases<SpreadOp> /*kind*/) {
+    const ActivationId input = project(width / 4);
+    const LearnedShares learned{residual, values(std::size_t{4} * width, 0.05F)};
+    add(SpreadOp{input, 4, MatchedShares{residual, residual}, false, activation(width)});
+    add(SpreadOp{input, 4, learned, true, project(width)});
+  }
+
   void add_cases(Cases<NormOp> /*kind*/) {
     add(NormOp{.input = residual, .norm = norm(width), .centered = true, .output = residual});
     add(NormOp{.input = project(width),
@@ -272,10 +302,16 @@ class Builder {
                 .used = used_experts,
                 .output = route_});
     RouteOp adjusted = std::get<RouteOp>(program.ops.back());
-    adjusted.bias = random_values(experts, random_);
-    adjusted.expert_scales = random_values(experts, random_);
+    adjusted.bias = values(experts);
+    adjusted.expert_scales = values(experts);
     adjusted.output = activation(2 * used_experts + 1);
     add(std::move(adjusted));
+    add(RouteOp{.input = residual,
+                .router = matrix({width, 4}, WeightFormat::f32),
+                .scores = RouteScores::sigmoid,
+                .groups = {.count = 2, .used = 1},
+                .used = 1,
+                .output = activation(3)});
   }
 
   void add_cases(Cases<ExpertsOp> /*kind*/) {
@@ -289,11 +325,17 @@ class Builder {
                   .down = matrix({width, width, experts})});
     ExpertsOp clamped = std::get<ExpertsOp>(program.ops.back());
     for (std::vector<float>* bias : {&clamped.gate_bias, &clamped.up_bias, &clamped.down_bias}) {
-      *bias = random_values(std::size_t{experts} * width, random_);
+      *bias = values(std::size_t{experts} * width);
     }
     clamped.clamped = ClampedSwiglu{.limit = 1, .slope = 1.7F};
     clamped.output = activation(width);
     add(std::move(clamped));
+    add(ExpertsOp{.residual = residual,
+                  .route = route_,
+                  .up = matrix({width, width, experts}),
+                  .down = matrix({width, width, experts}),
+                  .nonlinearity = Nonlinearity::squared_relu,
+                  .output = activation(width)});
   }
 
   void add_cases(Cases<DeltaNetOp> /*kind*/) {
@@ -306,7 +348,7 @@ class Builder {
                    .conv = conv(channels),
                    .l2_epsilon = 1e-6F,
                    .decay_rate = std::vector<float>(heads, -0.1F),
-                   .time_bias = random_values(heads, random_),
+                   .time_bias = values(heads),
                    .output_norm = norm(head_width),
                    .output = activation(width)});
   }
@@ -320,10 +362,41 @@ class Builder {
         .input = input, .conv = conv(32, 3), .output = activation(32), .centered = true});
   }
 
+  void add_cases(Cases<SiluConvOp> /*kind*/) {
+    add(SiluConvOp{.input = {residual, 64},
+                   .conv = conv(128),
+                   .bias = values(128),
+                   .output = activation(128)});
+    add(SiluConvOp{.input = {residual},
+                   .conv = conv(32),
+                   .dilation = 3,
+                   .accumulates = true,
+                   .output = project(32)});
+  }
+
+  /// Mamba 2, and then Mamba 1.
+  void add_cases(Cases<ScanOp> /*kind*/) {
+    constexpr int channels = 128;
+    for (const auto& [count, state_width] : {std::pair(2, 128), std::pair(channels, 16)}) {
+      add(ScanOp{.values = {residual},
+                 .gates = {residual, channels},
+                 .steps = {project(channels)},
+                 .selections = {project(2 * state_width)},
+                 .heads = count,
+                 .head_width = channels / count,
+                 .groups = 1,
+                 .state_width = state_width,
+                 .decay_rate = std::vector(count == channels ? count * state_width : count, -0.1F),
+                 .time_bias = values(count),
+                 .skip = values(count),
+                 .output = activation(channels)});
+    }
+  }
+
   void add_cases(Cases<BlockConvOp> /*kind*/) {
     add(BlockConvOp{.input = residual,
                     .taps = 2,
-                    .weights = random_values(std::size_t{2} * width, random_),
+                    .weights = values(std::size_t{2} * width),
                     .corrections = project(2 * width / 16),
                     .group_width = 16,
                     .output = activation(width)});
@@ -341,11 +414,7 @@ class Builder {
     add(SelectOp{logits});
   }
 
-  std::span<const WeightFormat> formats_;
-  std::size_t turn_ = 0;
   ActivationId route_ = 0;
-  std::minstd_rand random_;
-  std::map<WeightFormat, std::vector<std::byte>> blocks_;
 };
 
 }  // namespace

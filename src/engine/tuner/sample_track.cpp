@@ -28,7 +28,8 @@ constexpr double largest_disagreement = 0.2;
 std::vector<WeightFormat> formats_in(const Program& program) {
   std::set<WeightFormat> formats;
   for (const Op& op : program.ops) {
-    if (traits_of(op).tensor_use != TensorUse::routing) {
+    const TensorUse use = traits_of(op).tensor_use;
+    if (use != TensorUse::routing && use != TensorUse::unloaded) {
       for (const Tensor* tensor : traits_of(op).tensors) {
         formats.insert(tensor->format);
       }
@@ -138,12 +139,23 @@ std::size_t weight_bytes(const Program& program, OpRange ops) {
 }
 
 std::vector<OpRange> sample_layers(const Program& program, OpRange ops) {
+  // A sample has no tokens, and no gaps, so it starts after any n-gram table.
+  for (int index = ops.begin; index < ops.end; ++index) {
+    if (traits_of(program.ops[index]).tensor_use == TensorUse::unloaded) {
+      ops.begin = index + 1;
+    }
+  }
   std::vector<OpRange> layers;
   std::ranges::copy_if(program.layers, std::back_inserter(layers), [&](OpRange layer) {
     return ops.begin <= layer.begin && layer.end <= ops.end &&
            !program.runs_on_outputs(layer.end - 1) && program.inputs_of(layer).size() == 1;
   });
   return layers;
+}
+
+bool attends(const Program& program, OpRange ops) {
+  return std::ranges::any_of(program.slice(ops),
+                             [](const Op& op) { return traits_of(op).kv.has_value(); });
 }
 
 bool is_encoder_layer(const Program& program, OpRange layer) {
@@ -172,7 +184,7 @@ OpRange SampleTrack::sample_for(Course course) const {
   for (const OpRange layer : layers_) {
     sample.end = layer.end;
     bytes += weight_bytes(program_, layer);
-    if (bytes >= wanted) {
+    if (bytes >= wanted && (course != Course::long_decode || attends(program_, sample))) {
       break;
     }
   }

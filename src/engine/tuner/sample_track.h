@@ -20,12 +20,15 @@ std::size_t weight_bytes(const Program& program, OpRange ops);
 /// The layers of a range that can be run by themselves.
 std::vector<OpRange> sample_layers(const Program& program, OpRange ops);
 
+bool attends(const Program& program, OpRange ops);
+
 /// Whether a layer must see whole sequences, so that only Course::prompt can run on it.
 bool is_encoder_layer(const Program& program, OpRange layer);
 
 /// Races on the first few of those layers, with the model's own weights: enough of them that
-/// decoding reads from memory and not from a cache. A benchmark must pass the self-check, and agree
-/// on the model's first layer with the first benchmark of its course.
+/// decoding reads from memory and not from a cache, and that a long context meets attention. A
+/// benchmark must pass the self-check, and agree on the model's first layer with the first
+/// benchmark of its course.
 class SampleTrack {
  public:
   /// `chunk` is the size of a prompt's steps, unless the picks name one.

@@ -150,6 +150,9 @@ std::vector<Choice> Tuner::choices() const {
   if (chooses_chunk_) {
     choices.push_back(chunk_choice(device_.info().kind));
   }
+  if (std::ranges::none_of(layers_, std::bind_front(attends, std::cref(program_)))) {
+    std::erase_if(choices, chooses_attention);
+  }
   if (encodes()) {
     std::erase_if(choices, [](const Choice& choice) { return choice.course != Course::prompt; });
   }

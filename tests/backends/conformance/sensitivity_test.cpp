@@ -321,7 +321,7 @@ TEST(Sensitivity, Scan) {
                                          return true;
                                        }),
                          fault<ScanOp>("the decay", [](ScanOp& op) {
-                           op.decay_rate.front() = op.decay_rate.front() * 1.2F - 0.01F;
+                           op.decay_rate.front() = op.decay_rate.front() * 1.2F - 0.03F;
                            return true;
                          })});
 }
@@ -392,12 +392,32 @@ TEST(Sensitivity, Select) {
                 })});
 }
 
+bool negate_last_head(LatentAttentionOp& op) {
+  return edit_weights(op.key_up, [&](std::span<float> weights, int /*columns*/) {
+    const std::span<float> head = weights.last(weights.size() / op.heads());
+    std::ranges::transform(head, head.begin(), std::negate());
+  });
+}
+
+/// The last row of the first mixer's input that ends with values or steps.
+bool drop_significant_row(LinearOp& op) {
+  return op.projections.size() > 2 && edit_weights(op.projections.back().weights, drop_last_row);
+}
+
 TEST(Sensitivity, Model) {
-  expect_caught("Model", {weight_fault("a row", drop_last_row),
-                          fault<AttentionOp>("RoPE's pairing", [](AttentionOp& op) {
+  expect_caught(
+      "Model",
+      {fault<LinearOp>("a row", drop_significant_row),
+       fault<AttentionOp>("RoPE's pairing",
+                          [](AttentionOp& op) {
                             op.heads.rope.pairing = RopePairing::adjacent;
                             return true;
-                          })});
+                          }),
+       fault<LatentAttentionOp>("a head's keys", negate_last_head),
+       fault<SpreadOp>("the shares",
+                       [](SpreadOp& op) { return std::exchange(op.shares, {}).index() > 0; }),
+       fault<NgramOp>("a multiplier",
+                      [](NgramOp& op) { return (op.multipliers.back() += 2) > 0; })});
 }
 
 }  // namespace

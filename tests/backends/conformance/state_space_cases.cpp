@@ -47,8 +47,7 @@ float state_size(const ScanOp& op, int head, int tokens) {
 
 /// As in the models, the gates and Mamba 2's steps come from one activation, and the convolved
 /// values and selections from another. Mamba 1's steps have their own.
-RecurrentSubject scan(const ScanShape& shape, Random& random) {
-  constexpr int longest = 800;
+RecurrentSubject scan(const ScanShape& shape, int longest, Random& random) {
   const int width = shape.heads * shape.head_width;
   const int input_width = width + 8 + shape.heads;
   ScanOp op = random.scan(shape);
@@ -87,6 +86,17 @@ RecurrentSubject scan(const ScanShape& shape, Random& random) {
           state_noise};
 }
 
+/// The most tokens that any sequence is given.
+int longest_in(const Traffic& traffic) {
+  std::vector<int> tokens(traffic.histories.size());
+  for (const Step& step : traffic.steps) {
+    for (const auto& [sequence, rows] : step) {
+      tokens[sequence] += rows;
+    }
+  }
+  return std::ranges::max(tokens);
+}
+
 }  // namespace
 
 void add_state_space_cases(std::vector<Case>& cases, Size size) {
@@ -111,8 +121,8 @@ void add_state_space_cases(std::vector<Case>& cases, Size size) {
   const auto add_scan = [&](std::string_view kind, const Traffic& traffic, ScanShape shape) {
     std::string name = fmt::format("{}_h{}x{}_g{}_n{}", kind, shape.heads, shape.head_width,
                                    shape.groups, shape.state_width);
-    cases.push_back(
-        make_recurrent_case("Scan", std::move(name), {std::bind_front(scan, shape), traffic}));
+    cases.push_back(make_recurrent_case(
+        "Scan", std::move(name), {std::bind_front(scan, shape, longest_in(traffic)), traffic}));
   };
   add_scan("ragged", ragged, {4, 64, 2, 128});
   add_scan("ragged", ragged, {3, 80, 1, 256});
@@ -127,11 +137,12 @@ void add_state_space_cases(std::vector<Case>& cases, Size size) {
   if (full) {
     add_scan("nemotron", {{9, 0}, {{{0, 1}}, {{1, 150}}, decode_step(2)}}, {64, 64, 8, 128});
   }
-  cases.push_back(make_recurrent_case(
-      "Scan", "snapshots", with_snapshots(std::bind_front(scan, ScanShape{2, 64, 1, 128}))));
-  cases.push_back(
-      make_recurrent_case("Scan", "snapshots_by_state",
-                          with_snapshots(std::bind_front(scan, ScanShape{48, 1, 1, 16, true}))));
+  for (const ScanShape& shape : {ScanShape{2, 64, 1, 128}, ScanShape{48, 1, 1, 16, true}}) {
+    RecurrentPlan plan = with_snapshots({});
+    plan.make_subject = std::bind_front(scan, shape, longest_in(plan.traffic));
+    cases.push_back(
+        make_recurrent_case("Scan", shape.by_state ? "snapshots_by_state" : "snapshots", plan));
+  }
 }
 
 }  // namespace kamerton::conformance
