@@ -225,6 +225,11 @@ void add_index_cases(std::vector<Case>& cases, Size size) {
   add("crowded", crowded_traffic(size == Size::full ? 65 : 18), {2, 64, 64, 4, 6});
   add("deep", deep, {4, 128, 64, 4, size == Size::full ? 512 : 64});
   add("deep", deep, {16, 128, 64, 4, 37, q8_0});
+  // A GPU divides this many spans among its blocks, and scores the longest a few rows at a time.
+  add("long", {{9000, 30}, {{{0, 1}}, decode_step(2), {{1, 1}, {0, 6}}}}, {2, 32, 16, 1, 2048});
+  if (size == Size::full) {
+    add("longest", {{262100, 5}, {{{1, 3}, {0, 40}}, decode_step(2)}}, {2, 32, 16, 1, 96});
+  }
 }
 
 }  // namespace kamerton::conformance
