@@ -13,6 +13,7 @@
 // integers are added atomically, so the choice is exact and repeats.
 
 #include <algorithm>
+#include <array>
 
 #include "backends/cuda/kernels/cache.cuh"
 #include "backends/cuda/kernels/head.cuh"
@@ -246,62 +247,60 @@ constexpr int own_bins = (1 << digit_bits) / choice_threads;
 constexpr int own_scores = IndexSlab::score_granule;
 
 struct ChoiceShared {
-  int counts[1 << digit_bits];
+  /// By digit. Scores with other higher bits count in a spare for each lane, which saves a branch.
+  int counts[(1 << digit_bits) + warp_size];
   int2 found;  ///< A digit, and how many more scores are wanted from those that have it.
 };
 
-/// A row's scores, as integers. The block takes them a tile at a time, with a thread's side by
-/// side.
+/// A thread's share of a tile of scores, as integers. They are negative past the row's end.
+using Tile = int[own_scores];
+
+/// A row's scores, which the block takes a tile at a time. If `InOrder`, a thread's are side by
+/// side. Otherwise each load of a warp is one run of bytes, which is faster.
+template <bool InOrder>
 class ScoreRow {
  public:
-  struct Tile {
-    int scores[own_scores];  ///< Negative past the end.
-  };
-
   __device__ ScoreRow(const float* scores, int count)
-      : scores_(reinterpret_cast<const int4*>(scores)), count_(count), first_tile_(load(0)) {}
+      : scores_(reinterpret_cast<const uint4*>(scores)), count_(count), first_tile_(load(0)) {}
 
   /// Calls `function(tile, the span of its first score)` for each tile, in the whole block.
   template <typename Function>
   __device__ void for_each_tile(const Function& function) const {
-    Tile next = first_tile_;
+    Quads next = first_tile_;
 #pragma unroll 1
     for (int first = 0; first < count_; first += tile_scores) {
-      Tile tile = next;
-      next = load(first + tile_scores);
+      Tile tile;
 #pragma unroll
       for (int i = 0; i < own_scores; ++i) {
-        tile.scores[i] = own_span(first) + i < count_ ? tile.scores[i] : -1;
+        tile[i] = span(first, i) < count_ ? static_cast<int>(word_of(next[i / 4], i % 4)) : -1;
       }
-      function(tile, own_span(first));
+      next = load(first + tile_scores);
+      function(tile, span(first, 0));
     }
   }
 
  private:
+  using Quads = std::array<uint4, own_scores / 4>;
   static constexpr int tile_scores = choice_threads * own_scores;
 
-  __device__ static int own_span(int first) {
-    return first + threadIdx.x * own_scores;
+  __device__ static int span(int first, int index) {
+    const int thread = static_cast<int>(threadIdx.x);
+    return first + (InOrder ? thread * own_scores + index
+                            : (index / 4 * choice_threads + thread) * 4 + index % 4);
   }
 
-  __device__ Tile load(int first) const {
-    Tile tile{};
-    if (own_span(first) < count_) {
+  __device__ Quads load(int first) const {
+    Quads quads;
 #pragma unroll
-      for (int i = 0; i < own_scores; i += 4) {
-        const int4 quad = scores_[(own_span(first) + i) / 4];
-        tile.scores[i] = quad.x;
-        tile.scores[i + 1] = quad.y;
-        tile.scores[i + 2] = quad.z;
-        tile.scores[i + 3] = quad.w;
-      }
+    for (int i = 0; i < own_scores; i += 4) {
+      quads[i / 4] = span(first, i) < count_ ? scores_[span(first, i) >> 2] : uint4{};
     }
-    return tile;
+    return quads;
   }
 
-  const int4* scores_;
+  const uint4* scores_;
   int count_;
-  Tile first_tile_;
+  Quads first_tile_;
 };
 
 /// A row chooses all scores above `score`, and the first `ties` that equal it.
@@ -311,7 +310,7 @@ struct Threshold {
 };
 
 /// Adds the `bits` from `shift` on to a threshold whose higher bits are known.
-__device__ Threshold refine(const ScoreRow& row, Threshold known, int shift, int bits,
+__device__ Threshold refine(const ScoreRow<false>& row, Threshold known, int shift, int bits,
                             ChoiceShared& shared) {
   // The highest digits come first.
   const auto digit = [](int index) {
@@ -322,12 +321,11 @@ __device__ Threshold refine(const ScoreRow& row, Threshold known, int shift, int
     shared.counts[digit(i)] = 0;
   }
   __syncthreads();
-  row.for_each_tile([&](const ScoreRow::Tile& tile, int /*first_span*/) {
+  row.for_each_tile([&](const Tile& tile, int /*first_span*/) {
 #pragma unroll
-    for (const int score : tile.scores) {
-      if ((score ^ known.score) >> (shift + bits) == 0) {
-        atomicAdd(&shared.counts[(score ^ known.score) >> shift], 1);
-      }
+    for (const int score : tile) {
+      const uint32_t rest = static_cast<uint32_t>(score ^ known.score) >> shift;
+      atomicAdd(&shared.counts[rest < 1U << bits ? rest : (1 << digit_bits) + lane_index()], 1);
     }
   });
   __syncthreads();
@@ -349,12 +347,12 @@ __device__ Threshold refine(const ScoreRow& row, Threshold known, int shift, int
   return {known.score | shared.found.x << shift, shared.found.y};
 }
 
-__device__ void write_chosen(const ScoreRow& row, Threshold threshold, float* output) {
+__device__ void write_chosen(const ScoreRow<true>& row, Threshold threshold, float* output) {
   int2 passed{};  // The scores above the threshold, and equal to it, in earlier tiles.
-  row.for_each_tile([&](const ScoreRow::Tile& tile, int first_span) {
+  row.for_each_tile([&](const Tile& tile, int first_span) {
     int counts = 0;  // The same two, in 16 bits each.
 #pragma unroll
-    for (const int score : tile.scores) {
+    for (const int score : tile) {
       counts += score > threshold.score ? 1 : score == threshold.score ? 1 << 16 : 0;
     }
     const int2 sums = scan_block(counts);
@@ -362,10 +360,11 @@ __device__ void write_chosen(const ScoreRow& row, Threshold threshold, float* ou
     int place = passed.x + (sums.x & 0xFFFF) + min(ties, threshold.ties);
 #pragma unroll
     for (int i = 0; i < own_scores; ++i) {
-      const int score = tile.scores[i];
-      if (score > threshold.score || (score == threshold.score && ties++ < threshold.ties)) {
-        output[place++] = static_cast<float>(first_span + i);
-      }
+      const int score = tile[i];
+      const bool chosen = score > threshold.score - (ties < threshold.ties ? 1 : 0);
+      store_if(chosen, output + place, static_cast<float>(first_span + i));
+      place += chosen ? 1 : 0;
+      ties += score == threshold.score ? 1 : 0;
     }
     passed = {passed.x + (sums.y & 0xFFFF), passed.y + (sums.y >> 16)};
   });
@@ -393,14 +392,15 @@ __global__ void __launch_bounds__(choice_threads, 2)
     }
     return;
   }
-  const ScoreRow row(slab.scores + std::size_t{blockIdx.x} * slab.pitch(), spans);
+  const float* scores = slab.scores + std::size_t{blockIdx.x} * slab.pitch();
+  const ScoreRow<false> row(scores, spans);
   Threshold threshold{0, layer.budget};
 #pragma unroll 1
   for (int unknown = 31; unknown > 0; unknown -= digit_bits) {
     const int bits = min(unknown, digit_bits);
     threshold = refine(row, threshold, unknown - bits, bits, shared);
   }
-  write_chosen(row, threshold, output);
+  write_chosen({scores, spans}, threshold, output);
 }
 
 }  // namespace
