@@ -200,7 +200,7 @@ class Server:
 
     @property
     def log(self):
-        return Path(self._log.name).read_text()
+        return Path(self._log.name).read_text(errors="replace")
 
     def socket(self):
         return socket.create_connection(("127.0.0.1", self.port), PATIENCE)

@@ -1,4 +1,4 @@
-"""Gemma 4's assistant and the MTP heads, with every parameter random, against `transformers`.
+"""Gemma 4's assistant and the MTP heads, with every parameter random, against their oracles.
 
 Wrong wiring changes no text, so these compare the drafts themselves.
 """
@@ -22,9 +22,11 @@ from families_support import (
     save_model,
     save_tokenizer,
 )
+from llama_server_support import LlamaServer
 from mock_hub import REPOSITORY, MockHub
 from safetensors.numpy import load_file, save_file
-from server_support import Server
+from server_support import Server, wait_until
+from test_mtp_acceptance import THREE_DRAFTS
 from test_speculation import FORCED, GREEDY, drafts_of
 
 ROUNDS = 4
@@ -176,7 +178,9 @@ def drafted(kamerton, tmp_path_factory):
     @functools.cache
     def make(name):
         folder = tmp_path_factory.mktemp("model")
-        model = save_model(folder, name)
+        # llama.cpp takes n-grams only if they are as wide as the model.
+        changes = {"ple_embed_dim": COMMON["hidden_size"]} if name == "qwen4exp" else {}
+        model = save_model(folder, name, changes)
         if name in HEADS:
             guess = functools.partial(guess_with_head, model, save_head(folder, model, HEADS[name]))
             return Drafted(convert(folder), [], guess)
@@ -201,10 +205,14 @@ def expected_drafts(guess):
     return torch.stack([logits.argmax(1), logits.amax(1), logits.logsumexp(1)], dim=1).numpy()
 
 
+def own_drafts(built, case, device, texts, rounds):
+    lines = "\n".join(" ".join(map(str, text)) for text in texts)
+    result = built("drafts_driver")(case.model, device, rounds, *case.head, input=lines)
+    return np.loadtxt(result.stdout.splitlines())
+
+
 def assert_drafts_match(built, case, device):
-    texts = "\n".join(" ".join(map(str, text)) for text in TEXTS)
-    lines = built("drafts_driver")(case.model, device, ROUNDS, *case.head, input=texts).stdout
-    drafts, expected = np.loadtxt(lines.splitlines()), expected_drafts(case.guess)
+    drafts, expected = own_drafts(built, case, device, TEXTS, ROUNDS), expected_drafts(case.guess)
     print(f"the largest difference is {np.abs(drafts - expected).max():.1e}")
     assert len(set(expected[:, 0])) > len(TEXTS) * ROUNDS
     np.testing.assert_allclose(drafts, expected, rtol=1e-3)
@@ -219,6 +227,25 @@ def test_drafts_match_transformers(built, drafted, name, device):
 @pytest.mark.parametrize("name", NAMES)
 def test_opencls_drafts_match_transformers(opencl, built, drafted, name):
     assert_drafts_match(built, drafted(name), "OpenCL0")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_llama_cpp_makes_the_same_drafts_from_a_converted_file(built, llama_cpp, drafted, name):
+    """Within a window, since llama.cpp's assistant sees one key fewer of a full one."""
+    case = drafted(name)
+
+    def peer(prompt):
+        # A server's later requests would start their heads from an earlier one's state.
+        body = {"prompt": prompt, "n_predict": DEPTH + 2, "temperature": 0, "return_tokens": True}
+        with LlamaServer(llama_cpp("llama-server"), *case.flags, *THREE_DRAFTS, "-v") as server:
+            first = server.json("/completion", body)["tokens"][0]
+            wait_until(lambda: "stop processing" in server.log)
+            drafts = re.findall(r"draft candidate +0, pos +\d+: +(\d+)", server.log)
+        return [*prompt, first], [int(token) for token in drafts[:DEPTH]]
+
+    texts, theirs = zip(*(peer(text[:20]) for text in TEXTS), strict=True)
+    ours = own_drafts(built, case, "CPU", texts, 1)[:, 0].reshape(DEPTH, -1).T
+    np.testing.assert_array_equal(ours, theirs)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -238,6 +265,23 @@ def test_drafts_change_no_reply_and_cost_no_cached_token(kamerton, drafted, name
     assert min(counts) > 80
     assert replies[-1][1] == len(TEXTS[2]) - 1
     assert complete("-m", case.model, "--spec-type", "none") == ([0] * len(prompts), replies)
+
+
+@pytest.mark.parametrize("shape", ["gemma4-26b-a4b", "glm-4.7-flash"])
+def test_published_shapes_reply_as_without_drafts(kamerton, tmp_path, shape):
+    def generate(path, *flags):
+        run_script(
+            "scripts/synth_gguf.py", shape, "Q4_K_M", path, "--layers=2", "--vocab=2048", *flags
+        )
+        return path
+
+    assisted = shape.startswith("gemma4")
+    model = generate(tmp_path / "model.gguf", *([] if assisted else ["--mtp"]))
+    head = ["-md", generate(tmp_path / "head.gguf", "--assistant")] if assisted else []
+    run = functools.partial(kamerton, "run", "-m", model, "-p", "It was", "--no-tune", *GREEDY)
+    result = run("--spec-type", "draft-mtp", *head, *FORCED.split())
+    assert drafts_of(result)[1] > 60
+    assert result.stdout == run("--spec-type", "none").stdout
 
 
 def test_a_repositorys_assistant_comes_with_its_model(kamerton, drafted, monkeypatch, tmp_path):
