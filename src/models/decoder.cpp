@@ -89,8 +89,17 @@ Program Decoder::build_dense() {
 }
 
 RmsNorm Decoder::norm(const std::string& stem, int length) {
-  return {reader().vector(stem + ".weight", length),
-          reader().number("attention.layer_norm_rms_epsilon")};
+  return {reader().vector(stem + ".weight", length), epsilon()};
+}
+
+float Decoder::epsilon() const {
+  // Some of Nemotron's files have only the second.
+  constexpr std::string_view usual = "attention.layer_norm_rms_epsilon";
+  constexpr std::string_view other = "attention.layer_norm_epsilon";
+  const auto has = [&](std::string_view name) {
+    return reader().metadata().contains(reader().key(name));
+  };
+  return reader().number(!has(usual) && has(other) ? other : usual);
 }
 
 std::optional<RmsNorm> Decoder::residual_norm(const std::string& stem) {

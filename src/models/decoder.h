@@ -81,6 +81,7 @@ class Decoder : public ProgramBuilder {
   Program build_dense();
 
   RmsNorm norm(const std::string& stem, int length);
+  [[nodiscard]] float epsilon() const;
   ActivationId block_result() { return activation("result", width()); }
 
   /// `adjust` may change the op before it is added.

@@ -9,8 +9,8 @@
 namespace kamerton {
 namespace {
 
-float state_norm_epsilon(const ModelReader& reader) {
-  return reader.number("ssm.norm_epsilon", reader.number("attention.layer_norm_rms_epsilon"));
+float state_norm_epsilon(const Decoder& decoder) {
+  return decoder.reader().number("ssm.norm_epsilon", decoder.epsilon());
 }
 
 ActivationId project(Decoder& decoder, int layer, std::int64_t rows) {
@@ -61,7 +61,7 @@ void add_mamba1(Decoder& decoder, int layer) {
       .input = decoder.add({.input = values, .projections = {rows_of(both, 0, rank)}}, "low rank"),
       .projections = {{reader.matrix(in_block(layer, "ssm_dt.weight"), inner, rank)}}};
   if (reader.flag("ssm.dt_b_c_rms", false)) {
-    const float epsilon = state_norm_epsilon(reader);
+    const float epsilon = state_norm_epsilon(decoder);
     steps.norm = {std::vector(rank, 1.0F), epsilon};
     decoder.add(NormOp{.input = selections,
                        .norm = {std::vector(2 * state, 1.0F), epsilon},
@@ -98,7 +98,7 @@ void add_mamba2(Decoder& decoder, int layer) {
   op.selections = {convolved, inner};
   const ActivationId mixed = scan(decoder, layer, op, {op.heads});
   RmsNorm norm{reader.floats(in_block(layer, "ssm_norm.weight"), op.groups, inner / op.groups),
-               state_norm_epsilon(reader)};
+               state_norm_epsilon(decoder)};
   if (op.groups == 1) {
     decoder.finish_mixer(layer, mixed, "ssm_out", std::move(norm));
     return;
