@@ -17,6 +17,7 @@
 #include "formats/diagnosis.h"
 #include "models/attention.h"
 #include "models/drafter_builder.h"
+#include "models/hadamard.h"
 #include "models/keys.h"
 #include "program/batch.h"
 
@@ -141,32 +142,39 @@ class DFlashBuilder : DrafterBuilder {
   void add_block_pass(std::span<const LayerHeads> layers) {
     ModelReader& file = reader();
     const int begin = op_count();
-    const auto own_or = [&](std::string_view name, const Tensor& of_model) {
-      return file.has_tensor(name) ? file.matrix(name, vocabulary_, width()) : of_model;
-    };
-    const float scale = file.number_or_zero("embedding_scale");
-    add(EmbedOp{.table = own_or("token_embd.weight", embedding().table),
-                .scale = scale != 0 ? scale : 1,
-                .output = residual});
+    const float scale =
+        file.number_or_zero("embedding_scale") != 0 ? file.number("embedding_scale") : 1;
+    if (constexpr std::string_view table = "token_embd.weight"; file.has_tensor(table)) {
+      add(EmbedOp{
+          .table = file.matrix(table, vocabulary_, width()), .scale = scale, .output = residual});
+    } else {
+      add_model_embedding(scale, residual);
+    }
     for (int layer = 0; const LayerHeads& heads : layers) {
       add_sublayer(in_block(layer, "attn_"), "output", heads.projection, &heads.attention);
       add_sublayer(in_block(layer, "ffn_"), "down", read_feed_forward(layer), nullptr);
       ++layer;
     }
     add(KeepOutputsOp{.activations = {residual}});
-    LinearOp output = output_matrix();
-    output.norm = norm("output_norm", width());
-    output.projections = {{own_or("output.weight", output.projections.front().weights)}};
+    const RmsNorm own_norm = norm("output_norm", width());
     EntryPoint entry{.name = "draft block", .yield = EntryPoint::Yield::block_drafts};
     if (second_version_) {
       const int rank = file.count("selector_rank");
       entry.output = add({.input = residual,
-                          .norm = output.norm,
+                          .norm = own_norm,
                           .projections = {file.projection("selector_hidden", rank, width())}},
                          "selector's gates");
     }
-    add(output);
-    add(SelectOp{output.output, file.number_or_zero("final_logit_softcapping")});
+    const ActivationId logits = output_matrix().output;
+    if (constexpr std::string_view matrix = "output.weight"; file.has_tensor(matrix)) {
+      add(LinearOp{.input = residual,
+                   .norm = own_norm,
+                   .projections = {{file.matrix(matrix, vocabulary_, width())}},
+                   .output = logits});
+    } else {
+      add_model_output(own_norm);
+    }
+    add(SelectOp{logits, file.number_or_zero("final_logit_softcapping")});
     entry.ops = {begin, op_count()};
     program().entry_points.push_back(std::move(entry));
   }
@@ -273,6 +281,7 @@ Model add_dflash(const Model& model, const Metadata& metadata, std::span<const T
   joined.block_drafting = builder.read_drafting();
   joined.program = builder.build();
   reader.check_all_used();
+  apply_hadamard_keys(reader, tensors, joined.program);
   joined.program.validate();
   return joined;
 }

@@ -19,6 +19,42 @@ const LinearOp& DrafterBuilder::output_matrix() const {
   return std::get<LinearOp>(source_.ops[output_op_]);
 }
 
+const RmsNorm& DrafterBuilder::output_norm() const {
+  const HadamardOp* rotation = rotation_at(output_op_ - 1);
+  return (rotation != nullptr ? rotation->norm : output_matrix().norm).value();
+}
+
+const HadamardOp* DrafterBuilder::rotation_at(int index) const {
+  return std::get_if<HadamardOp>(&source_.ops[index]);
+}
+
+void DrafterBuilder::add_model_embedding(float scale, ActivationId output) {
+  EmbedOp op = embedding();
+  op.scale = scale;
+  if (op.output == residual) {
+    op.output = output;
+    add(std::move(op));
+    return;
+  }
+  HadamardOp inverse = *rotation_at(1);
+  inverse.output = output;
+  add(std::move(op));
+  add(std::move(inverse));
+}
+
+void DrafterBuilder::add_model_output(const RmsNorm& norm) {
+  LinearOp op = output_matrix();
+  op.projections = {{op.projections.front().weights}};
+  if (const HadamardOp* rotation = rotation_at(output_op_ - 1)) {
+    HadamardOp forward = *rotation;
+    forward.norm = norm;
+    add(std::move(forward));
+  } else {
+    op.norm = norm;
+  }
+  add(std::move(op));
+}
+
 RmsNorm DrafterBuilder::norm(const std::string& stem, int length) {
   return {reader().vector(stem + ".weight", length),
           reader().number("attention.layer_norm_rms_epsilon")};

@@ -17,7 +17,15 @@ class DrafterBuilder : protected ProgramBuilder {
   [[nodiscard]] const EmbedOp& embedding() const;
   /// The one that yields its logits.
   [[nodiscard]] const LinearOp& output_matrix() const;
+  /// The norm before that.
+  [[nodiscard]] const RmsNorm& output_norm() const;
   RmsNorm norm(const std::string& stem, int length);
+
+  // These add the model's own tensors again, with the Hadamard ops that rotated ones need.
+
+  void add_model_embedding(float scale, ActivationId output);
+  /// Takes the residual stream to the logits.
+  void add_model_output(const RmsNorm& norm);
 
   /// Copies the ops before the output matrix. They then run on every row, so that the drafter's
   /// can follow. `before_layer` may add ops before each layer, and is called after the last too.
@@ -30,6 +38,8 @@ class DrafterBuilder : protected ProgramBuilder {
   const Program& source_;
 
  private:
+  /// Null unless the model's op is of that kind.
+  [[nodiscard]] const HadamardOp* rotation_at(int index) const;
   void copy_ops(int end);
 
   int output_op_;

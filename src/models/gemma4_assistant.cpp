@@ -16,6 +16,7 @@
 #include "base/error.h"
 #include "models/attention.h"
 #include "models/drafter_builder.h"
+#include "models/hadamard.h"
 #include "models/keys.h"
 
 namespace kamerton {
@@ -39,7 +40,7 @@ class AssistantBuilder : DrafterBuilder {
 
     copy_layers();
     const ActivationId state = activation("final state", state_width_);
-    add(NormOp{.input = residual, .norm = output_matrix().norm.value(), .output = state});
+    add(NormOp{.input = residual, .norm = output_norm(), .output = state});
     add(CarryOp{.input = state, .width = state_width_, .output = previous_});
     copy_rest();
 
@@ -67,9 +68,8 @@ class AssistantBuilder : DrafterBuilder {
   void add_input() {
     const std::vector<Tensor> mixers =
         reader().column_parts("nextn.pre_projection.weight", width(), state_width_, 2);
-    EmbedOp embed = embedding();
-    const ActivationId embedded = embed.output = activation("embedded", state_width_);
-    add(std::move(embed));
+    const ActivationId embedded = activation("embedded", state_width_);
+    add_model_embedding(embedding().scale, embedded);
     add(LinearOp{.input = embedded, .projections = {{mixers[0]}}, .output = stream_});
     add(LinearOp{.input = previous_,
                  .projections = {{mixers[1]}},
@@ -144,15 +144,15 @@ class AssistantBuilder : DrafterBuilder {
   }
 
   void add_output(const Tensor& scores) {
-    const RmsNorm output_norm = norm("output_norm", width());
+    const RmsNorm own_norm = norm("output_norm", width());
     add(LinearOp{
         .input = stream_,
-        .norm = output_norm,
+        .norm = own_norm,
         .projections = {reader().projection("nextn.post_projection", state_width_, width())},
         .output = previous_});
     add(KeepOutputsOp{.activations = {stream_}});
     add(LinearOp{.input = stream_,
-                 .norm = output_norm,
+                 .norm = own_norm,
                  .projections = {{scores}},
                  .output = output_matrix().output});
   }
@@ -183,6 +183,7 @@ Model add_gemma4_assistant(const Model& model, const Metadata& metadata,
   Model joined = model;
   joined.program = AssistantBuilder(reader, model).build();
   reader.check_all_used();
+  apply_hadamard_keys(reader, tensors, joined.program);
   joined.program.validate();
   return joined;
 }

@@ -125,12 +125,6 @@ void check_keys(const ModelReader& reader, std::span<const std::string_view> own
   const std::string prefix = reader.key("");
   std::vector<std::string_view> unknown;
   for (const MetadataEntry& entry : metadata.entries()) {
-    if (entry.key.starts_with("prism.hadamard.")) {
-      throw UnsupportedError(
-          "{} has the key {}: its weights need a Hadamard transform, which Kamerton does not "
-          "apply; choose another model",
-          metadata.source(), quote(entry.key));
-    }
     if (!entry.key.starts_with(prefix)) {
       continue;
     }

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "formats/diagnosis.h"
 #include "models/families.h"
+#include "models/hadamard.h"
 #include "models/keys.h"
 
 namespace kamerton {
@@ -120,6 +121,7 @@ Model build(const Family& family, ModelReader& reader, std::span<const Tensor> t
     model.pooling = reader.pooling().value_or(Pooling::mean);
   }
   reader.check_all_used();
+  apply_hadamard_keys(reader, tensors, model.program);
   model.program.validate();
 
   const auto embed = std::ranges::find_if(

@@ -65,7 +65,7 @@ def test_an_unknown_family(kamerton, tiny, tmp_path):
         {"general.architecture": "rwkv7"},
         {"tokenizer.ggml.pre": "afmoe"},
         {"tokenizer.ggml.model": "rwkv"},
-        {"prism.hadamard.version": 1},
+        {"prism.hadamard.version": 3},
     ],
 )
 def test_inspect_fails_for_a_file_that_cannot_run(kamerton, tiny, tmp_path, keys):

@@ -166,11 +166,11 @@ def pack_ternary(name, weights):
     return np.hstack(fields[name]).astype(np.uint8)
 
 
-def ternary_file(source, name, label=None, keys=None):
+def ternary_file(source, name, label=None):
     def pack(tensor):
         return {tensor.name: (NARROW[label or name], pack_ternary(name, tensor.data))}
 
-    return repack_gguf(source, source.with_stem(f"{name}-as-{label}"), pack, keys)
+    return repack_gguf(source, source.with_stem(f"{name}-as-{label}"), pack)
 
 
 @pytest.mark.parametrize(
@@ -193,12 +193,6 @@ def test_any_byte_of_ptq1_0_has_the_digits_that_it_has_in_tq1_0(recode):
     expected = np.hstack([digits.repeat(16, 1), digits.repeat(8, 1), digits[:, :4].repeat(2, 1)])
     ours = recode("decode", "PTQ1_0", blocks(26)).view(np.float32)
     np.testing.assert_array_equal(ours, expected.ravel())
-
-
-@pytest.mark.parametrize("name", ["Q2_0", "PQ2_0", "PTQ1_0"])
-def test_rotated_weights_are_refused_by_their_key(kamerton, small_model, name):
-    rotated = ternary_file(small_model("F16"), name, keys={"prism.hadamard.version": 1})
-    assert "prism.hadamard.version" in command_refusal(kamerton, "run", "-m", rotated, "-p", "a")
 
 
 def with_scales(source, scales_of):

@@ -154,7 +154,7 @@ TEST_P(Family, RefusesAKeyThatItDoesNotApplyUnlessItIsNeutral) {
     expect_refusal<UnsupportedError>(file, name);
   }
   TinyModel rotated(GetParam());
-  rotated.metadata.set("prism.hadamard.version", 1);
+  rotated.metadata.set("prism.hadamard.version", 3);
   expect_refusal<UnsupportedError>(rotated, "prism.hadamard.version");
   TinyModel clamped(GetParam());
   clamped.metadata.set_array(GetParam() + ".swiglu_clamp_exp", std::vector{0.0F, 7.0F, 0.0F});

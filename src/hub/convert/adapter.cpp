@@ -88,6 +88,13 @@ std::vector<SourceTerm> pair_tensors(std::string_view source, std::span<const Te
 }
 
 std::vector<SourceTerm> read_adapter(const std::filesystem::path& path, const Model& model) {
+  if (std::ranges::any_of(model.program.ops,
+                          [](const Op& op) { return std::holds_alternative<HadamardOp>(op); })) {
+    throw UnsupportedError(
+        "the adapter {} cannot join a model whose matrices are rotated, as prism.hadamard says of "
+        "this one's; use a file of the model that has no such keys",
+        path.string());
+  }
   if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) {
     return read_peft_adapter(path, model);
   }
