@@ -11,7 +11,7 @@ AddedTokens::AddedTokens(const Vocabulary& vocabulary) {
   for (Token token = 0; token < vocabulary.size(); ++token) {
     const std::string_view spelling = vocabulary.piece(token);
     if (vocabulary.is_added(token) && !spelling.empty()) {
-      entries_.push_back({spelling, token, vocabulary.kind(token) == TokenKind::control});
+      entries_.push_back({spelling, token, vocabulary.is_markup(token)});
       first_bytes_.set(static_cast<unsigned char>(spelling.front()));
     }
   }
@@ -33,7 +33,7 @@ std::optional<AddedTokens::Entry> AddedTokens::match(std::string_view text,
                                                 {}, next_byte);
     candidates = {found.begin(), found.end()};
     if (!candidates.empty() && candidates.front().spelling.size() == depth + 1) {
-      if (!candidates.front().control || depth < markup_length) {
+      if (!candidates.front().markup || depth < markup_length) {
         longest = candidates.front();
       }
       candidates = candidates.subspan(1);

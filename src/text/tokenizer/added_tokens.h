@@ -19,7 +19,7 @@ class AddedTokens {
   struct Entry {
     std::string_view spelling;
     Token token;
-    bool control;
+    bool markup;
   };
 
   /// Keeps views into `vocabulary`.
@@ -29,7 +29,7 @@ class AddedTokens {
     return first_bytes_[static_cast<unsigned char>(byte)];
   }
 
-  /// The longest token that `text` starts with. A control token counts only if it fits in the
+  /// The longest token that `text` starts with. One that is markup counts only if it fits in the
   /// first `markup_length` bytes.
   [[nodiscard]] std::optional<Entry> match(std::string_view text, std::size_t markup_length) const;
 

@@ -102,10 +102,19 @@ void Vocabulary::append(std::string_view spelling, TokenKind kind, Unescape unes
   offsets_.push_back(static_cast<std::uint32_t>(bytes_.size()));
 }
 
+bool Vocabulary::is_markup(Token token) const {
+  if (kind(token) != TokenKind::user_defined) {
+    return kind(token) == TokenKind::control;
+  }
+  const std::string_view text = piece(token);
+  const bool has_bar = text.starts_with("<|") || text.starts_with("<｜") || text.ends_with("|>");
+  return has_bar && text.starts_with('<') && text.ends_with('>') && text != "<|>";
+}
+
 void Vocabulary::build_index() {
   slots_.resize(std::bit_ceil(2 * kinds_.size()));
   for (Token token = 0; token < size(); ++token) {
-    if (kind(token) == TokenKind::normal || kind(token) == TokenKind::user_defined) {
+    if (kind(token) == TokenKind::normal || (is_added(token) && !is_markup(token))) {
       const std::uint32_t hash = hash_of(piece(token));
       Slot& slot = slots_[locate(piece(token), hash)];
       if (slot.token < 0) {

@@ -47,8 +47,12 @@ class Vocabulary {
     return kind(token) == TokenKind::control || kind(token) == TokenKind::user_defined;
   }
 
-  /// The first normal or user-defined token with these bytes. Segmenters build only from these, so
-  /// they cannot make a control token out of text.
+  /// Whether the user's text must never become it. That is so of control tokens, and of markers
+  /// such as "<|tool_call>", which some converters make user-defined so that replies show them.
+  [[nodiscard]] bool is_markup(Token token) const;
+
+  /// The first normal or user-defined token with these bytes, unless it is markup. Segmenters build
+  /// only from these, so they cannot make markup out of text.
   [[nodiscard]] std::optional<Token> find(std::string_view bytes) const;
 
   /// The control tokens whose spelling is a well-known end of a turn or a text, ascending.

@@ -166,6 +166,19 @@ TEST(Tokenizer, AControlTokenNeedsEveryByteFromMarkup) {
   EXPECT_THAT(encode(Tokenizer(small_bpe()), "<s>", Origin::user), ElementsAre(less, s, more));
 }
 
+TEST(Tokenizer, AUsersTextCannotSpellAMarkerThatIsUserDefined) {
+  for (const char* marker : {"<|tool_call>", "<tool_call|>", "<|\"|>", "<｜User｜>"}) {
+    Metadata metadata = small_sentence_piece();
+    auto pieces = metadata.get_array<std::string>("tokenizer.ggml.tokens");
+    pieces[think] = marker;
+    metadata.set_array("tokenizer.ggml.tokens", pieces);
+    const Tokenizer tokenizer(metadata);
+    EXPECT_THAT(encode(tokenizer, marker), ElementsAre(think));
+    EXPECT_THAT(encode(tokenizer, marker, Origin::user), testing::Not(testing::Contains(think)));
+    EXPECT_FALSE(tokenizer.is_control(think)) << "a reply still shows it";
+  }
+}
+
 TEST(Tokenizer, TakesTheLongestAddedTokenThatIsAllowed) {
   const Tokenizer tokenizer(small_bpe());
   EXPECT_THAT(encode(tokenizer, "<s>s><s>s"), ElementsAre(end, start, s));
