@@ -82,6 +82,37 @@ def test_byte_level_rules_get_their_gguf_name(folder, convert, peer_ids, name):
     assert peer_ids() == tokenizer.encode(SAMPLE).ids
 
 
+# As published, but for the middle of V2's long list of letters.
+DEEPSEEK_SPLITS = {
+    "deepseek-llm": [
+        "[\r\n]",
+        "\\s?[A-Za-z\u00b5\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\U0001e900-\U0001e943]+",
+        "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+        r"\s+$",
+        "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
+    ],
+    "deepseek-v3": [
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+        "|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*"
+        "|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    ],
+}
+
+
+@pytest.mark.parametrize("name", DEEPSEEK_SPLITS)
+def test_deepseeks_rules_get_their_gguf_name(folder, convert, our_ids, name):
+    tokenizer = load_tokenizer(folder)
+    steps = [pre_tokenizers.Split(tokenizers.Regex(it), "isolated") for it in DEEPSEEK_SPLITS[name]]
+    steps += [pre_tokenizers.Digits(individual_digits=True)] if name == "deepseek-llm" else []
+    steps += [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    assert convert()["pre"] == name
+    assert our_ids([SAMPLE, TEXT]) == [tokenizer.encode(text).ids for text in [SAMPLE, TEXT]]
+
+
 def test_unknown_rules_are_refused_rather_than_guessed(built, folder, tmp_path):
     tokenizer = load_tokenizer(folder)
     tokenizer.pre_tokenizer = split_by(WORDS % r"\p{N}{1,2}")

@@ -143,7 +143,7 @@ PEER_NAMES = """
     jina-v2-de jina-v2-code command-r minerva-7b mellum2 midm-2.0 jina-v5-nano f2llmv2 stablelm2
     hunyuan megrez kormo solar-open grok-2 bailingmoe bailingmoe2 llada-moe minicpm5 seed-coder
     ufakzeka poro-chat bloom gpt3-finnish viking granite-embed-multi-97m kanana2 talkie minimax-m2
-    deepseek-v3 hunyuan-dense joyai-llm default
+    deepseek-v3 hunyuan-dense joyai-llm glm4 default
 """
 
 

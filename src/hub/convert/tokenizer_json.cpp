@@ -91,7 +91,22 @@ std::string usual_spelling(std::string_view published) {
       {R"([\r\n]*+|)", R"([\r\n]*|)"},
       {R"(\p{N}{1}|)", R"(\p{N}|)"},
       {R"(|\s*[\r\n]|)", R"(|\s*[\r\n]+|)"},
+      // DeepSeek's.
+      {R"([!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~])", R"([!-/:-@\[-`{-~])"},
+      {"\u4E00-\u9FA5\u3040-\u309F\u30A0-\u30FF", R"(\x{4E00}-\x{9FA5}\x{3040}-\x{30FF})"},
+      {"\u4E00-\u9FA5\u0800-\u4E00\uAC00-\uD7FF", R"(\x{800}-\x{9FA5}\x{AC00}-\x{D7FF})"},
+      {"\uFF01-\uFF0F\uFF1A-\uFF5E\u2018-\u201F\u3000-\u3002",
+       R"(\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002})"},
   });
+  // DeepSeek V2 lists its letters in nearly a hundred ranges.
+  const auto& deepseek = find_pre_tokenizer_rules("deepseek-llm")->patterns;
+  if (published.starts_with("\\s?[A-Za-z\u00B5\u00C0-\u00D6") &&
+      published.ends_with("\U0001E900-\U0001E943]+")) {
+    return std::string(deepseek[1]);
+  }
+  if (published == R"(\s+$)") {
+    return std::string(deepseek[3]);
+  }
   std::string pattern(published);
   for (const auto& [other, usual] : synonyms) {
     pattern = replace_all(pattern, other, usual);
