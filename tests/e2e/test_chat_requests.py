@@ -109,6 +109,36 @@ def test_a_call_as_jinja2_renders_it_comes_back(
     assert (reply["content"], calls_of(reply)) == ("Let me see.", [("weather", arguments)])
 
 
+# Like Nemotron Nano v2's, whose vocabulary has no token for any of these markers.
+SPELLED_TEMPLATE = """
+{%- if tools %}Call in <TOOLCALL>: {{ tools | tojson }}{% endif %}{{ messages[0].content }}
+{{- '<think></think>' if enable_thinking is false else '<think>\n' }}"""
+SPELLED_CALL = ["<TOOL", 'CALL>[{"name": "weather", "arguments": {"city": "Oslo"}}]</TOOLCALL>']
+
+
+def test_markers_that_a_model_spells_out(serve, monkeypatch, tmp_path):
+    script = ["1 <", " 2", ".</", "think", ">\n\n", "Sure.", *SPELLED_CALL]
+    bytewise = server_support.PIECES[:257]
+    pieces = map(str.encode, [*server_support.CONTROL, *script])
+    monkeypatch.setattr(server_support, "PIECES", [*bytewise, *pieces])
+    monkeypatch.setattr(server_support, "WHOLE", [])
+    monkeypatch.setattr(server_support, "SCRIPTS", {"\n": script})
+    with serve(model=write_scripted_model(tmp_path / "m.gguf"), template=SPELLED_TEMPLATE) as it:
+        asked = {"messages": [user("Hi")]}
+        reply = reply_to(it, asked | {"tools": TOOLS})
+        assert (reply["reasoning_content"], reply["content"]) == ("1 < 2.", "Sure.")
+        assert calls_of(reply) == [("weather", {"city": "Oslo"})]
+        assert reply_to(it, asked | {"reasoning_format": "none"})["content"].endswith(
+            "".join(script)
+        )
+        for budget, reasoning in [(2, "1 < 2"), (3, "1 < 2.")]:
+            reply = reply_to(it, asked | {"thinking_budget_tokens": budget, "max_tokens": 12})
+            assert reply["reasoning_content"] == reasoning and set(reply["content"]) == {"a"}
+        reply = reply_to(it, asked | {"grammar": 'root ::= "Rain"'})
+        assert (reply["reasoning_content"], reply["content"]) == ("1 < 2.", "Rain")
+        assert "reasoning_content" not in reply_to(it, asked | {"enable_thinking": False})
+
+
 HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|constrain|>"]
 ANALYSIS = ["<|channel|>", "analysis", "<|message|>", "Look it up", "<|end|>", "<|start|>"]
 ASKED = {"messages": [user("Hi")], "tools": TOOLS}

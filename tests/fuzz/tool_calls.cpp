@@ -25,7 +25,8 @@ constexpr std::array replies{
     R"(<|tool_call>call:write{path:<|"|>a"\<|"|>,x:[{<|"|>k<|"|>:-1.5}]}<tool_call|><|tool_call>call:now{})",
     "<tool_call>write\n<arg_key>path</arg_key>\n<arg_value>a</arg_value><arg_key>count</arg_key>"
     "<arg_value>2</arg_value></tool_call><tool_call>now</tool_call>",
-    R"(<|start|>assistant<|channel|>commentary to=functions.write <|constrain|>json<|message|>{"path": "a"})"};
+    R"(<|start|>assistant<|channel|>commentary to=functions.write <|constrain|>json<|message|>{"path": "a"})",
+    R"(So <TOOLCALL>[{"name": "write", "arguments": "{\"path\": \"a\"}"}, {"name": "now"}]</TOOLCALL>)"};
 
 constexpr std::string_view definition =
     R"({"type":"function","function":{"name":"write","parameters":{"type":"object",)"

@@ -25,6 +25,33 @@ constexpr auto marker_spellings = std::to_array<MarkerSpellings>({
     {"<|START_THINKING|>", "<|END_THINKING|>"},
 });
 
+constexpr std::string_view spelled_open = "<think>";
+constexpr std::string_view spelled_close = "</think>";
+
+std::string_view without_trailing_space(std::string_view text) {
+  return text.substr(0, text.find_last_not_of(white_space) + 1);
+}
+
+bool ends_by_spelling_open(const Tokenizer& tokenizer, std::span<const Token> prompt) {
+  std::string tail;
+  for (const Token token : std::views::reverse(prompt)) {
+    const std::string_view piece = tokenizer.piece(token);
+    tail.insert(0, tail.empty() ? without_trailing_space(piece) : piece);
+    if (tail.size() >= spelled_open.size()) {
+      break;
+    }
+  }
+  return tail.ends_with(spelled_open);
+}
+
+/// How much of the closing marker ends the text.
+std::size_t begun_close(std::string_view text) {
+  const std::size_t start = text.rfind('<');
+  return start != std::string_view::npos && spelled_close.starts_with(text.substr(start))
+             ? text.size() - start
+             : 0;
+}
+
 }  // namespace
 
 std::optional<ReasoningMarkers> find_reasoning_markers(const Tokenizer& tokenizer) {
@@ -48,6 +75,9 @@ ReasoningSplitter::ReasoningSplitter(const Tokenizer& tokenizer, std::span<const
     label_ = continues_reasoning ? "" : markers->label;
     phase_ = continues_reasoning ? Phase::reasoning : Phase::start;
     follow_prompt(prompt);
+  } else if (ends_by_spelling_open(tokenizer, prompt)) {
+    spelled_ = true;
+    enter(Phase::reasoning);
   }
 }
 
@@ -61,8 +91,7 @@ void ReasoningSplitter::follow_prompt(std::span<const Token> prompt) {
     } else if (token == close_ && tail.empty()) {
       enter(Phase::content);
     }
-    const std::string_view piece = tokenizer_->piece(token);
-    tail.insert(0, piece.substr(0, piece.find_last_not_of(white_space) + 1));
+    tail.insert(0, without_trailing_space(tokenizer_->piece(token)));
     if (tail.size() > label_.size()) {
       return;
     }
@@ -80,7 +109,40 @@ std::string_view ReasoningSplitter::latest_tag() const {
   if (harmony_) {
     return reasoning() ? "<think>" : "</think>";
   }
-  return tokenizer_->piece((reasoning() ? open_ : close_).value());
+  // A whole reply already has the earlier tokens of a spelled-out marker.
+  return tokenizer_->piece(spelled_ ? latest_ : (reasoning() ? open_ : close_).value());
+}
+
+std::optional<Token> ReasoningSplitter::closing_token() const {
+  std::optional<Token> token = close_;
+  std::string_view rest = spelled_ ? spelled_close.substr(begun_close(held_)) : "";
+  for (; !token && !rest.empty(); rest.remove_suffix(1)) {
+    token = tokenizer_->find(rest);
+  }
+  return token;
+}
+
+ReplyPiece ReasoningSplitter::push_spelled(std::string_view bytes) {
+  released_.assign(held_).append(bytes);
+  std::string_view text = released_;
+  if (const std::size_t start = text.find(spelled_close); start != std::string_view::npos) {
+    // The marker takes several tokens, so the reasoning before it has been released.
+    enter(Phase::content);
+    text.remove_prefix(start + spelled_close.size());
+    return {skip_space_after_marker(text)};
+  }
+  const std::string_view sure =
+      without_trailing_space(text.substr(0, text.size() - begun_close(text)));
+  held_ = text.substr(sure.size());
+  return {sure, true};
+}
+
+std::string_view ReasoningSplitter::skip_space_after_marker(std::string_view bytes) {
+  if (after_marker_) {
+    bytes.remove_prefix(std::min(bytes.find_first_not_of(white_space), bytes.size()));
+    after_marker_ = bytes.empty();
+  }
+  return bytes;
 }
 
 std::string_view ReasoningSplitter::skip_label(std::string_view bytes) {
@@ -108,14 +170,15 @@ ReplyPiece ReasoningSplitter::push(Token token) {
   if (reasoning()) {
     bytes = skip_label(bytes);
   }
-  if (after_marker_) {
-    bytes.remove_prefix(std::min(bytes.find_first_not_of(white_space), bytes.size()));
-    after_marker_ = bytes.empty();
-  }
+  bytes = skip_space_after_marker(bytes);
   if (phase_ == Phase::content) {
     return {bytes};
   }
-  const std::size_t text_length = bytes.find_last_not_of(white_space) + 1;
+  if (spelled_) {
+    latest_ = token;
+    return push_spelled(bytes);
+  }
+  const std::size_t text_length = without_trailing_space(bytes).size();
   if (text_length == 0) {
     held_ += bytes;
     return {.reasoning = reasoning()};

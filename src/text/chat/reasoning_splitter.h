@@ -32,7 +32,8 @@ struct ReplyPiece {
 /// Parts a reply's reasoning from its content as tokens arrive. It switches on token ids, so a
 /// model that spells out "</think>" in ordinary tokens goes on reasoning. Only a reply's start can
 /// open reasoning. The markers, the white space around them and control tokens yield no bytes.
-/// A reply in the Harmony format goes by its headers instead.
+/// A reply in the Harmony format goes by its headers instead. A model with no such tokens, whose
+/// prompt ends by spelling out "<think>", reasons until it spells out "</think>".
 class ReasoningSplitter {
  public:
   /// `prompt` tells whether the template has just opened the reasoning, and `continues_reasoning`
@@ -58,14 +59,17 @@ class ReasoningSplitter {
     return phase_ == Phase::start ? open_ : std::nullopt;
   }
 
-  /// The token that ends reasoning, to force when a budget is spent. Nothing if the model has none.
-  [[nodiscard]] std::optional<Token> closing_token() const { return close_; }
+  /// The token that ends reasoning, to force when a budget is spent. Where that takes several, it
+  /// is the next of them. Nothing if the model has none.
+  [[nodiscard]] std::optional<Token> closing_token() const;
 
  private:
   enum class Phase { start, reasoning, content };
 
   void enter(Phase phase);
   void follow_prompt(std::span<const Token> prompt);
+  ReplyPiece push_spelled(std::string_view bytes);
+  std::string_view skip_space_after_marker(std::string_view bytes);
   std::string_view skip_label(std::string_view bytes);
 
   const Tokenizer* tokenizer_;
@@ -74,8 +78,11 @@ class ReasoningSplitter {
   std::optional<HarmonyReader> harmony_;
   std::string_view label_;  ///< What has yet to come of it.
   Phase phase_ = Phase::content;
+  bool spelled_ = false;
+  Token latest_ = 0;
   bool after_marker_ = false;
-  std::string held_;  ///< White space that is dropped if a marker follows.
+  /// White space that is dropped if a marker follows, and any start of a spelled-out one.
+  std::string held_;
   std::string released_;
 };
 

@@ -60,6 +60,8 @@ class CallGrammar {
     };
     const Pattern open = literal(markers_.open);
     const Pattern close = literal(markers_.close);
+    // Templates close their reasoning with these.
+    const Pattern line_breaks = repeat(literal("\n"), 0, 2);
     switch (format_) {
       case ToolFormat::llama3:
       case ToolFormat::harmony:
@@ -71,11 +73,12 @@ class CallGrammar {
       case ToolFormat::lfm:
       case ToolFormat::mistral_list:
         return sequence(open, literal("["), several(one, ", "), literal("]"), close);
+      case ToolFormat::nemotron:
+        return sequence(line_breaks, open, literal("["), several(one, ", "), literal("]"), close);
       case ToolFormat::mistral_args:
         return several(sequence(open, one), "");
       default:
-        // Templates close their reasoning with line breaks.
-        return sequence(repeat(literal("\n"), 0, 2),
+        return sequence(line_breaks,
                         several(sequence(open, literal("\n"), one, literal("\n"), close), "\n"));
     }
   }

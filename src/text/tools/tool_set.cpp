@@ -38,13 +38,14 @@ Tool read_tool(const std::string& definition, std::size_t index) {
 
 std::optional<ToolFormat> detect_tool_format(std::string_view template_source) {
   // In order: a later sign also occurs in the templates of an earlier format.
-  constexpr std::array<std::pair<std::string_view, ToolFormat>, 11> signs{{
+  constexpr std::array<std::pair<std::string_view, ToolFormat>, 12> signs{{
       {harmony::channel, ToolFormat::harmony},
       {"<|tool_call>", ToolFormat::gemma},
       {glm_markers.front(), ToolFormat::glm},
       {"<function=", ToolFormat::qwen_xml},
       {"<|tool_call_start|>", ToolFormat::lfm},
       {"List of tools: ", ToolFormat::lfm},
+      {"<TOOLCALL>", ToolFormat::nemotron},
       {"[ARGS]", ToolFormat::mistral_args},
       {"[TOOL_CALLS]", ToolFormat::mistral_list},
       {"\"parameters\": dictionary of argument", ToolFormat::llama3},
@@ -76,6 +77,8 @@ ToolMarkers tool_markers(ToolFormat format) {
       return {"<tool_call>", "", "</tool_call>", glm_markers};
     case ToolFormat::harmony:
       return {harmony::reply_start, "", ""};
+    case ToolFormat::nemotron:
+      return {"<TOOLCALL>", "", "</TOOLCALL>"};
     default:
       return {"<tool_call>", "", "</tool_call>"};
   }

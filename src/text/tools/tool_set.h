@@ -24,6 +24,7 @@ enum class ToolFormat {
   gemma,         ///< <|tool_call>call:f{x:1}<tool_call|>, with `gemma_quote` around strings
   glm,           ///< <tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>
   harmony,       ///< <|start|>assistant to=functions.f<|channel|>commentary<|message|>{"x": 1}
+  nemotron,      ///< <TOOLCALL>[{"name": "f", "arguments": {"x": 1}}]</TOOLCALL>
 };
 
 /// The format that a chat template writes, or nothing if it has none that we know.

@@ -23,7 +23,7 @@ using nlohmann::json;
 constexpr std::array all_formats{
     ToolFormat::hermes,       ToolFormat::qwen_xml,     ToolFormat::lfm,      ToolFormat::llama3,
     ToolFormat::mistral_list, ToolFormat::mistral_args, ToolFormat::deepseek, ToolFormat::gemma,
-    ToolFormat::glm,          ToolFormat::harmony};
+    ToolFormat::glm,          ToolFormat::harmony,      ToolFormat::nemotron};
 
 std::vector<std::string> definitions() {
   return {
@@ -103,6 +103,8 @@ TEST(ToolCallParser, ReadsEachFormat) {
                    "\n</tool_call>\n",
                calls);
   expect_reply(ToolFormat::mistral_list, "Sure.[TOOL_CALLS][" + first + ", " + second + "]", calls);
+  expect_reply(ToolFormat::nemotron,
+               "Sure.\n\n<TOOLCALL>[" + first + ", " + second + "]</TOOLCALL>\n", calls);
   expect_reply(ToolFormat::mistral_args,
                "Sure.[TOOL_CALLS]write[ARGS]" + arguments + "[TOOL_CALLS]now[ARGS]{}", calls);
   expect_reply(
@@ -323,6 +325,8 @@ TEST(ToolCallGrammar, HoldsCallsToTheirSchemas) {
   check(ToolFormat::hermes, "<tool_call>\n{{\"name\": \"write\", \"arguments\": {}}}\n</tool_call>",
         good, "{}");
   check(ToolFormat::llama3, R"({{"name": "write", "parameters": {}}})", good, R"({"path": 1})");
+  check(ToolFormat::nemotron, R"(<TOOLCALL>[{{"name": "write", "arguments": {}}}]</TOOLCALL>)",
+        good, "{}");
   check(ToolFormat::mistral_list, R"([TOOL_CALLS][{{"name": "write", "arguments": {}}}])", good,
         "[]");
   check(ToolFormat::mistral_args, "[TOOL_CALLS]write[ARGS]{}", good, R"({"count": 1})");
