@@ -164,6 +164,7 @@ DEEPSEEK_V2_LITE = DEEPSEEK | {
     **scaled("yarn", mscale=0.707, mscale_all_dim=0.707, **ORIGINAL),
 }
 MAMBA = {"intermediate_size": 256, "rms_norm_eps": None, "layer_norm_epsilon": 1e-4}
+MAMBA1 = MAMBA | {"time_step_rank": 32}
 MAMBA2 = MAMBA | {"num_heads": 4, "n_groups": 2}
 NEMOTRON = MAMBA | {
     "num_hidden_layers": 5,
@@ -209,7 +210,7 @@ QWEN4 = QWEN35_MOE | {
     "output_gate_type": "sigmoid",
     "hc_lowrank": 32,
     "ple_layer_ids": [2],
-    "ple_embed_dim": 512,
+    "heads_per_ngram": 2,
     "ngram_vocab_size_base": 100,
     "split_ngram_parts": 5,
     "indexer_n_heads": 16,  # With few, spans tie at 0, and PyTorch breaks ties in no set order.
@@ -238,7 +239,7 @@ DECODERS = {
     "lfm3": ("lfm3", LFM3),
     "glm4moe": ("glm4_moe", GLM4_MOE),
     "deepseek2": ("glm4_moe_lite", GLM_FLASH),
-    "mamba": ("mamba", MAMBA),
+    "mamba": ("mamba", MAMBA1),
     "mamba2": ("mamba2", MAMBA2),
     "nemotron_h": ("nemotron_h", NEMOTRON),
     "nemotron_h_moe": ("nemotron_h", NEMOTRON_MOE),
@@ -313,8 +314,8 @@ VARIATIONS = {
         "deepseek_v3",
         DEEPSEEK | GROUPS | scaled("yarn", mscale=1.0, mscale_all_dim=1.0, **ORIGINAL),
     ),
-    "mamba with biases": ("mamba", MAMBA | {"use_bias": True, "use_conv_bias": False}),
-    "falcon mamba": ("falcon_mamba", MAMBA | {"mixer_rms_eps": 0.01}),
+    "mamba with biases": ("mamba", MAMBA1 | {"use_bias": True, "use_conv_bias": False}),
+    "falcon mamba": ("falcon_mamba", MAMBA1 | {"mixer_rms_eps": 0.01}),
     "mamba2 with one group": ("mamba2", MAMBA2 | {"n_groups": 1, "use_bias": True}),
     "nemotron with latent experts": (
         "nemotron_h",

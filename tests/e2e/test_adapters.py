@@ -47,7 +47,12 @@ ADAPTERS = {
     "gemma4": ("gemma4", {"target_modules": DENSE}),
     "deepseek2": ("deepseek2", {"target_modules": r".*\.(q_[ab]_proj|kv_a_proj_with_mqa|o_proj)"}),
     "mamba2": ("mamba2", {"target_modules": ["in_proj"]}),
-    "qwen4exp": ("qwen4exp", {"target_modules": [*ATTENTION, "key_proj", "value_proj"]}),
+    "qwen4exp": ("qwen4exp", {"target_modules": [*ATTENTION, *DELTA, "key_proj", "value_proj"]}),
+    "nemotron": (
+        "nemotron with latent experts",
+        {"target_modules": r".*mixer\.(in|.|fc._latent)_proj"},
+    ),
+    "granite": ("granite with RoPE alone", {"target_modules": ATTENTION}),
     "bert": ("bert", {"target_modules": r"encoder.*(query|value|dense)"}),
 }
 PROMPT = list(range(5, 145))

@@ -8,9 +8,12 @@ import functools
 import hashlib
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import tokenizers
@@ -27,6 +30,7 @@ from families_support import (
 )
 from formats_support import edit_json, read_gguf
 from llama_server_support import LlamaServer
+from mock_hub import REPOSITORY, MockHub
 from safetensors.numpy import load_file, save_file
 from scores_support import PROSE, score
 from server_support import Server
@@ -101,7 +105,15 @@ def test_results_match_transformers(converted, run_steps, name):
         assert_close(device, run_steps(model.path, device, [{0: TOKENS}])[0], expected)
 
 
-@pytest.mark.parametrize("name", MODELS)
+def test_opencl_leaves_the_n_grams_to_the_cpu(opencl, kamerton, converted):
+    model = converted("qwen4exp")
+    flags = ["-m", model.path, "-c", 150, "--chunks", 1, "-dev", "OpenCL0", "-ub", 40]
+    scores = score(kamerton, "perplexity", *flags)
+    ours, theirs = scores.log_probabilities, model.expected(scores.chunks[0])[75:-1]
+    assert_close("OpenCL0", *(it - it.mean(1, keepdims=True) for it in [ours, theirs]))
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "qwen4exp"])
 def test_opencl_matches_transformers(opencl, converted, run_steps, name):
     model = converted(name)
     steps = [{0: TOKENS[:140]}, {0: TOKENS[140:149]}, {0: TOKENS[149:]}]
@@ -117,20 +129,24 @@ PEER_VARIATIONS += ["granite dense with RoPE alone"]
 # The llama.cpp that the tests were written against has no LFM3.
 @pytest.mark.parametrize("name", [*sorted(DECODERS.keys() - {"lfm3"}), *PEER_VARIATIONS])
 def test_predictions_match_llama_cpp(kamerton, llama_cpp, converted, name):
+    assert_agrees_with_llama_cpp(kamerton, llama_cpp, converted(name).path)
+
+
+def assert_agrees_with_llama_cpp(kamerton, llama_cpp, path):
     def logits(*command):
-        scores = score(*command, "-m", converted(name).path, "-c", 150, "--chunks", 1, "-t", 1)
+        scores = score(*command, "-m", path, "-c", 150, "--chunks", 1, "-t", 1)
         return scores.log_probabilities - scores.log_probabilities.mean(1, keepdims=True)
 
     ours = logits(kamerton, "perplexity", "-dev", "CPU", "-ub", 40)
     exact = ["-b", 150, "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
-    assert_close(name, ours, logits(llama_cpp("llama-perplexity"), *exact))
+    assert_close("llama.cpp", ours, logits(llama_cpp("llama-perplexity"), *exact))
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["qwen35", "qwen35moe", "lfm2", "lfm2moe", "gemma3", "gemma4 small"]
-    + ["deepseek v3", "mamba", "nemotron_h", "qwen4exp"],
-)
+STEPPED = ["qwen35", "qwen35moe", "lfm2", "lfm2moe", "gemma3", "gemma4 small"]
+STEPPED += ["deepseek v3", "mamba", "nemotron_h", "qwen4exp"]
+
+
+@pytest.mark.parametrize("name", STEPPED)
 @pytest.mark.parametrize("device", DEVICES)
 def test_steps_and_neighbours_do_not_change_a_result(converted, run_steps, name, device):
     model = converted(name)
@@ -530,7 +546,7 @@ def test_a_variant_that_gguf_cannot_hold_is_refused(
         ("mamba2", "mamba2.ssm.dt_b_c_rms", True),
         ("mamba2", "mamba2.ssm.time_step_rank", 3),
         ("qwen4exp", "qwen4exp.attention.compress_ratios", [0, 0, 0, 3]),
-        ("qwen4exp", "qwen4exp.ple.head_vocab_sizes", [1 << 20] * 16),
+        ("qwen4exp", "qwen4exp.ple.head_vocab_sizes", [1 << 20] * 4),
         ("qwen4exp", "qwen4exp.ple.layers", [0, 1]),
         ("lfm3", "lfm3.attention.causal", False),
         ("llama", "llama.attention.temperature_scale", 0.1),
@@ -541,6 +557,150 @@ def test_a_variant_that_would_run_wrongly_is_refused(
 ):
     path = rewrite(converted(name).path, tmp_path / "m.gguf", {key: value})
     assert key in refusal(kamerton, "run", "-m", path, "-p", "the")
+
+
+def test_deepseeks_older_files_have_one_matrix_for_keys_and_values(
+    kamerton, converted, run_steps, tmp_path
+):
+    model = converted("deepseek v3")
+    stored = load_file(model.folder / "model.safetensors")
+
+    def merge(tensors):
+        for layer in range(3):
+            del tensors[f"blk.{layer}.attn_k_b.weight"], tensors[f"blk.{layer}.attn_v_b.weight"]
+            name = f"model.layers.{layer}.self_attn.kv_b_proj.weight"
+            tensors[f"blk.{layer}.attn_kv_b.weight"] = stored[name]
+
+    lengths = {"key_length": 192, "value_length": 128, "head_count_kv": 4}
+    lengths |= {"key_length_mla": None, "value_length_mla": None}
+    keys = {f"deepseek2.attention.{key}": value for key, value in lengths.items()}
+    path = rewrite(
+        model.path, tmp_path / "m.gguf", keys | {"deepseek2.expert_gating_func": None}, merge
+    )
+    assert_close("F32", run_steps(path, "CPU", [{0: TOKENS}])[0], model.expected(TOKENS))
+
+    # Its keys' part then becomes F16. The twin has what the `gguf` package decodes.
+    kamerton("convert", path, tmp_path / "q.gguf", "F32", "--tensor-type", "attn_kv_b=q8_0")
+    quantised = read_gguf(tmp_path / "q.gguf")[1]
+    decoded = {name: gguf.dequantize(it.data, it.tensor_type) for name, it in quantised.items()}
+    twin = rewrite(path, tmp_path / "twin.gguf", None, lambda tensors: tensors.update(decoded))
+    ours, theirs = (
+        run_steps(it, "reference", [{0: TOKENS[:40]}])[0] for it in [tmp_path / "q.gguf", twin]
+    )
+    assert_close("Q8_0", ours, theirs)
+
+
+def test_mistral_larges_queries_grow_as_in_llama_cpp(kamerton, llama_cpp, converted, tmp_path):
+    keys = {
+        "deepseek2.attention.temperature_scale": 0.5,
+        "deepseek2.attention.temperature_length": 32,
+    }
+    path = rewrite(converted("deepseek v2 lite").path, tmp_path / "m.gguf", keys)
+    assert_agrees_with_llama_cpp(kamerton, llama_cpp, path)
+
+
+def test_a_config_may_hold_pythons_infinity(kamerton, converted, tmp_path):
+    model = converted("mamba2")
+    folder = shutil.copytree(model.folder, tmp_path / "whole")
+    edit_json(folder / "config.json", time_step_limit=[0.0, float("inf")])
+    assert "[0.0, Infinity]" in (folder / "config.json").read_text()
+    kamerton("convert", folder, tmp_path / "m.gguf", "F32")
+    assert tensor_bytes(tmp_path / "m.gguf") == tensor_bytes(model.path)
+
+
+def test_nemotrons_published_settings_convert_alike(kamerton, converted, tmp_path):
+    """They give the layers as a string."""
+    model = converted("nemotron_h_moe")
+    folder = shutil.copytree(model.folder, tmp_path / "whole")
+    layers = {"layers_block_type": None, "hybrid_override_pattern": "MEM*E", "num_hidden_layers": 5}
+    edit_json(folder / "config.json", **layers)
+    kamerton("convert", folder, tmp_path / "m.gguf", "F32")
+    assert tensor_bytes(tmp_path / "m.gguf") == tensor_bytes(model.path)
+    assert read_gguf(tmp_path / "m.gguf")[0]["general.architecture"] == "nemotron_h_moe"
+
+
+def test_nemotrons_files_may_name_epsilon_as_a_layer_norms(converted, run_steps, tmp_path):
+    model, keys = converted("nemotron_h"), {"nemotron_h.attention.layer_norm_rms_epsilon": None}
+    path = rewrite(model.path, tmp_path / "m.gguf", keys)
+    assert_close("nemotron_h", run_steps(path, "CPU", [{0: TOKENS}])[0], model.expected(TOKENS))
+
+
+def test_the_matrices_that_read_qwen4s_streams_may_be_merged(converted, run_steps, tmp_path):
+    model, merge = (
+        converted("qwen4exp"),
+        merging("hc_ffn_down_inject", "hc_ffn_down", "hc_ffn_inject"),
+    )
+    path = rewrite(model.path, tmp_path / "m.gguf", None, merge)
+    assert_close("qwen4exp", run_steps(path, "CPU", [{0: TOKENS}])[0], model.expected(TOKENS))
+
+
+def test_n_grams_start_afresh_after_the_end_of_a_text(converted, run_steps):
+    model, tokens = converted("qwen4exp"), np.array([5, 6, 0, 7, 8, 0, 0, 9, 1, 2])
+    ours = run_steps(model.path, "CPU", [{0: tokens[:3]}, {0: tokens[3:]}])[0]
+    assert_close("qwen4exp", ours, model.expected(tokens))
+
+
+def test_a_table_of_n_grams_converts_in_less_memory_than_it_fills(kamerton, converted, tmp_path):
+    folder = shutil.copytree(converted("qwen4exp").folder, tmp_path / "whole")
+    tensors = load_file(folder / "model.safetensors")
+    shards = [name for name in tensors if ".shard_" in name]
+    tensors |= dict.fromkeys(shards, np.ones((1 << 19, 32), np.float16))
+    save_file(tensors, folder / "model.safetensors")
+    table_bytes = sum(tensors[name].nbytes for name in shards)
+    # From a new process, since a child's peak starts at its parent's size.
+    measure = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    command = [kamerton.path, "convert", folder, tmp_path / "m.gguf", "F16", "2"]
+    peak = subprocess.check_output([sys.executable, "-c", measure, *command]).split()[-1]
+    assert 1024 * int(peak) < table_bytes * 0.6
+    assert read_gguf(tmp_path / "m.gguf")[1]["per_layer_token_embd.weight"].n_bytes == table_bytes
+
+
+@pytest.mark.parametrize("name", ["deepseek v3", "nemotron_h_moe", "granitehybrid", "qwen4exp"])
+@pytest.mark.parametrize("shard_size", ["1GB", "1MB"])
+def test_a_checkpoint_passes_the_checks_before_its_download(
+    kamerton, converted, monkeypatch, tmp_path, name, shard_size
+):
+    save_model(tmp_path / "model", name, max_shard_size=shard_size)
+    with MockHub() as hub:
+        hub.become_the_hub(monkeypatch, tmp_path)
+        hub.files = {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()}
+        path = kamerton("pull", f"{REPOSITORY}:F32").stdout.strip()
+    assert tensor_bytes(path) == tensor_bytes(converted(name).path)
+
+
+def test_the_layer_of_n_grams_keeps_its_number(kamerton, converted, tmp_path):
+    cut = ("convert", converted("qwen4exp").path, tmp_path / "m.gguf", "F32", "--layers")
+    assert "takes its n-grams" in refusal(kamerton, *cut, 1)
+    kamerton(*cut, 3)
+    kamerton("run", "-m", tmp_path / "m.gguf", "-p", "the", "-n", 2, "-dev", "CPU")
+
+
+SERVED = ["mamba", "mamba2", "nemotron_h_moe", "granitehybrid", "deepseek v3", "qwen4exp"]
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_the_prompt_cache_and_drafts_change_no_reply(kamerton, converted, name):
+    path = converted(name).path
+    request = {"n_predict": 24, "temperature": 0, "ignore_eos": True, "return_tokens": True}
+
+    def replies(*flags, **fields):
+        with Server(
+            kamerton, "-m", path, "-c", 256, "--no-disk-cache", "-dev", "CPU", *flags
+        ) as it:
+            prompts = [TOKENS[:140], TOKENS[:140], TOKENS]
+            return [
+                it.json("/completion", request | fields | {"prompt": p.tolist()}) for p in prompts
+            ]
+
+    plain = replies("--spec-type", "none", cache_prompt=False)
+    drafted = replies("-md", path, "--spec-draft-n-max", 3, "--spec-draft-n-min", 3)
+    assert plain[2]["tokens"][0] == converted(name).expected(TOKENS)[-1].argmax()
+    assert [reply["tokens"] for reply in drafted] == [reply["tokens"] for reply in plain]
+    assert all(reply["timings"]["cache_n"] >= 128 for reply in drafted[1:])
+    assert all(reply["timings"]["draft_n_accepted"] > 8 for reply in drafted)
 
 
 def test_the_first_berts_names_convert(kamerton, converted, tmp_path):
@@ -568,7 +728,7 @@ def test_the_converters_version_rises_with_its_output(converted):
         keys, tensors = read_gguf(converted(name).path)
         layout += [*keys, *((name, tensor.shape.tolist()) for name, tensor in tensors.items())]
     digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
-    assert (keys["kamerton.converter_version"], digest) == (5, "28bdb8cf46bed862")
+    assert (keys["kamerton.converter_version"], digest) == (5, "e2baf27df907c96c")
 
 
 def served_embeddings(kamerton, path, texts):
