@@ -18,8 +18,7 @@ bool Variant::sums_in_halves() const {
 }
 
 bool Variant::leaves_to_cpu(const Program& program) const {
-  return device->info().backend != "CPU" &&
-         std::ranges::any_of(program.ops, [&](const Op& op) {
+  return device->info().backend != "CPU" && std::ranges::any_of(program.ops, [&](const Op& op) {
            return traits_of(op).tensor_use == TensorUse::unloaded &&
                   device->why_unsupported(program, op);
          });
