@@ -155,6 +155,7 @@ Scan::Scan(const ScanOp& op, const Program& program, std::span<float* const> act
       .skip = arena.constant(op.skip),
       .states = states,
       .arrivals = place_arrivals(op.groups, limits, arena),
+      .finishers = arena.constant(std::vector<std::uint32_t>(op.groups)),
   };
   layer_.drafts = {place_drafts(layer_.channels(), limits, arena),
                    place_drafts(op.heads, limits, arena),
@@ -174,12 +175,17 @@ bool Scan::can_absorb(const Convolution& op) const {
          !lies_in_first_row(conv.input, layer_.output.first, layer_.output.pitch);
 }
 
+bool Scan::can_absorb(const NormLayer& norm) const {
+  return norm.input == layer_.output.first && norm.output == norm.input &&
+         norm.stretches == layer_.groups && layer_.state_width > ScanLayer::narrow_state;
+}
+
 void Scan::enqueue(const Context& context, const ScanRows& pass) const {
   if (const SegmentList& list = context.batch.single_rows; list.count > 0) {
-    scan_single_rows(context.stream, layer_, pass.conv, list, pass.link);
+    scan_single_rows(context.stream, layer_, pass.neighbours, list, pass.link);
   }
-  if (pass.conv.layer.channels > 0) {
-    advance_in_rounds(context, pass.conv.layer.states, [](const SegmentList& /*no prompts*/) {});
+  if (const ConvLayer& conv = pass.neighbours.conv; conv.channels > 0) {
+    advance_in_rounds(context, conv.states, [](const SegmentList& /*no prompts*/) {});
   }
   advance_in_rounds(context, layer_.states,
                     [&](const SegmentList& list) { scan_prompts(context.stream, layer_, list); });

@@ -46,6 +46,8 @@ class Scan {
   [[nodiscard]] const ScanLayer& layer() const { return layer_; }
   /// Whether it can run that op, which comes just before it, for a decode batch.
   [[nodiscard]] bool can_absorb(const Convolution& op) const;
+  /// The same for one that comes just after it, and one row.
+  [[nodiscard]] bool can_absorb(const NormLayer& norm) const;
   void lower(const Lowering& lowering) const { lowering.add(ScanRows{this, lowering.link()}); }
   void enqueue(const Context& context, const ScanRows& pass) const;
 

@@ -87,7 +87,8 @@ void absorb_projection(std::vector<Pass>& earlier, const BatchShape& shape, Atte
 void absorb_convolution(std::vector<Pass>& earlier, const BatchShape& shape, ScanRows& scan) {
   const auto* convolve = last_pass<Convolve>(earlier);
   if (convolve != nullptr && shape.decodes && scan.op->can_absorb(*convolve->op)) {
-    scan.conv = {convolve->op->layer(), convolve->link.lookahead};
+    scan.neighbours.conv = convolve->op->layer();
+    scan.link = convolve->link;
     earlier.pop_back();
   }
 }
@@ -109,18 +110,28 @@ bool join_mix(std::span<Pass> earlier, const MixRows& sums) {
   return host != earlier.rend();
 }
 
-/// A Spread op normalises the streams that it has written. Returns whether it does.
-bool join_spread(std::span<Pass> earlier, const Normalize& pass) {
-  auto* spread = earlier.empty() ? nullptr : std::get_if<SpreadRows>(&earlier.back());
-  const NormLayer& norm = pass.layer;
-  if (spread == nullptr || spread->layer.norm.output != nullptr ||
-      norm.input != spread->layer.output || norm.stretches != spread->layer.streams ||
-      norm.width > SpreadLayer::widest_normalized || norm.centered || norm.accumulates ||
-      norm.bias != nullptr) {
+/// Where a pass keeps that norm of its output, or null if it cannot run it.
+FusedNorm* place_for(Pass& host, const Normalize& norm) {
+  const NormLayer& layer = norm.layer;
+  if (auto* spread = std::get_if<SpreadRows>(&host)) {
+    const bool fits =
+        layer.input == spread->layer.output && layer.stretches == spread->layer.streams;
+    return fits ? &spread->layer.norm : nullptr;
+  }
+  auto* scan = std::get_if<ScanRows>(&host);
+  const bool fits = scan != nullptr && scan->neighbours.conv.channels > 0 && norm.rows == 1 &&
+                    scan->op->can_absorb(layer);
+  return fits ? &scan->neighbours.norm : nullptr;
+}
+
+/// A Spread or a Scan op normalises what it has written. Returns whether one does.
+bool join_writer(std::span<Pass> earlier, const Normalize& norm) {
+  FusedNorm* place = earlier.empty() ? nullptr : place_for(earlier.back(), norm);
+  if (place == nullptr || place->layer.width > 0 || norm.layer.width > max_fused_norm_width ||
+      norm.layer.accumulates) {
     return false;
   }
-  spread->layer.norm = norm;
-  spread->layer.norm_lookahead = pass.link.lookahead;
+  *place = {norm.layer, norm.link.lookahead};
   return true;
 }
 
@@ -150,7 +161,7 @@ bool board(std::span<Pass> earlier, const Routing& routing) {
 bool join_earlier(std::span<Pass> earlier, const Pass& pass) {
   return std::visit(Overloaded{[&](const Routing& routing) { return board(earlier, routing); },
                                [&](const MixRows& sums) { return join_mix(earlier, sums); },
-                               [&](const Normalize& norm) { return join_spread(earlier, norm); },
+                               [&](const Normalize& norm) { return join_writer(earlier, norm); },
                                [](const auto& /*other*/) { return false; }},
                     pass);
 }

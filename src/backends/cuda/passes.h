@@ -92,7 +92,7 @@ struct Convolve {
 struct ScanRows {
   const Scan* op = nullptr;
   ChainLink link;
-  FusedConv conv;  ///< Set by fusion.
+  ScanNeighbours neighbours;  ///< Set by fusion.
 };
 
 struct MixRows {

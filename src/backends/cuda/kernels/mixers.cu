@@ -2,7 +2,7 @@
 // memory in prefill.
 
 #include "backends/cuda/kernels/mixers.cuh"
-#include "backends/cuda/kernels/piece.cuh"
+#include "backends/cuda/kernels/norm.cuh"
 
 namespace kamerton::cuda {
 namespace {
@@ -143,63 +143,21 @@ struct NormArguments {
   Lookahead lookahead;
 };
 
-/// A block takes a row, or a stretch of one. Passes after the first find it in L1.
+/// A block takes a row, or a stretch of one.
 template <int Warps>
-__global__ void __launch_bounds__(Warps* warp_size)
+__global__ void __launch_bounds__(Warps* warp_size, Warps > usual_norm_warps ? 2 : 24 / Warps)
     normalize_kernel(const __grid_constant__ NormArguments arguments) {
   __shared__ float sums[Warps];
-  const NormLayer& layer = arguments.layer;
-  const int width = layer.width;
-  const auto for_each_piece = [&](const auto& function) {
-    for (int column = threadIdx.x * 8; column < width; column += Warps * warp_size * 8) {
-      function(column);
-    }
-  };
   start_next_kernel();
-  if (blockIdx.x == 0 && warp_index() == 0) {
-    prefetch_to_l2(reinterpret_cast<const std::byte*>(layer.weight),
-                   layer.stretches * width / 4 * 16);
+  if (blockIdx.x < arguments.rows) {
+    Normalizer<Warps> normalizer(arguments.layer, blockIdx.x);
+    await_inputs();
+    normalizer.load_input();
+    normalizer.store_output(sums);
+  } else {
+    await_inputs();
   }
-  await_inputs();
   look_ahead(arguments.lookahead);
-  if (blockIdx.x >= arguments.rows) {
-    return;
-  }
-  const float* input = layer.input + std::size_t{blockIdx.x} * width;
-  float* output = layer.output + std::size_t{blockIdx.x} * width;
-  const int skipped = blockIdx.x % layer.stretches * width;
-
-  float mean = 0;
-  if (layer.centered) {
-    for_each_piece([&](int column) { mean += Piece::load(input, column, width).sum(); });
-    mean = sum_over_block(mean, sums) / static_cast<float>(width);
-  }
-  const auto deviations = [&](int column) {
-    Piece piece = Piece::load(input, column, width);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      piece.values[i] -= column + i < width ? mean : 0;
-    }
-    return piece;
-  };
-  float squares = 0;
-  for_each_piece([&](int column) { squares += deviations(column).sum_of_squares(); });
-  const float factor =
-      rsqrtf(sum_over_block(squares, sums) / static_cast<float>(width) + layer.epsilon);
-
-  for_each_piece([&](int column) {
-    const Piece weights = Piece::load(layer.weight + skipped, column, width);
-    const Piece bias =
-        layer.bias != nullptr ? Piece::load(layer.bias + skipped, column, width) : Piece{};
-    const Piece before = layer.accumulates ? Piece::load(output, column, width) : Piece{};
-    Piece piece = deviations(column);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      piece.values[i] = piece.values[i] * factor * weights.values[i] + bias.values[i] +
-                        layer.kept * before.values[i];
-    }
-    piece.store(output, column, width);
-  });
 }
 
 }  // namespace
@@ -221,12 +179,15 @@ void accept_convolved(Stream& stream, const LayerTable<ConvLayer>& table,
 
 void normalize_rows(Stream& stream, const NormLayer& layer, int rows, const ChainLink& link) {
   const int stretches = rows * layer.stretches;
-  // Small blocks let a multiprocessor hold enough short stretches to keep memory busy.
-  constexpr int few_warps = 2;
-  const bool is_short = layer.width <= few_warps * warp_size * 8;
-  stream.launch(is_short ? normalize_kernel<few_warps> : normalize_kernel<warps>,
-                link.pad({dim3(stretches), (is_short ? few_warps : warps) * warp_size},
-                         warps * sizeof(float)),
+  // Small blocks let a multiprocessor hold enough short stretches to keep memory busy. They have
+  // one piece for each thread, so they add in the same order as the usual ones.
+  const auto [kernel, own_warps] =
+      layer.width <= 2 * warp_size * 8 ? std::pair(&normalize_kernel<2>, 2)
+      : layer.width <= max_fused_norm_width
+          ? std::pair(&normalize_kernel<usual_norm_warps>, usual_norm_warps)
+          : std::pair(&normalize_kernel<16>, 16);
+  stream.launch(kernel,
+                link.pad({dim3(stretches), own_warps * warp_size}, own_warps * sizeof(float)),
                 {layer, stretches, link.lookahead});
 }
 

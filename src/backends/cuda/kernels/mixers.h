@@ -183,6 +183,14 @@ struct NormLayer {
   float kept = 1;
 };
 
+/// A Norm op that the kernel before it runs, with the same bits.
+struct FusedNorm {
+  NormLayer layer;  ///< Its width is 0 if there is none. It does not accumulate.
+  Lookahead lookahead;
+};
+
+inline constexpr int max_fused_norm_width = 4096;
+
 void normalize_rows(Stream& stream, const NormLayer& layer, int rows, const ChainLink& link);
 
 }  // namespace kamerton::cuda

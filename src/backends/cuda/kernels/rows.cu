@@ -8,8 +8,7 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/cuda/kernels/mixers.cuh"
-#include "backends/cuda/kernels/piece.cuh"
+#include "backends/cuda/kernels/norm.cuh"
 #include "backends/cuda/kernels/rows.h"
 
 namespace kamerton::cuda {
@@ -55,15 +54,11 @@ struct Pieces {
   __device__ void add(const Pieces& other, float factor) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      pieces[i].add(other.pieces[i], factor);
-    }
-  }
-
-  __device__ void multiply(float factor, const Pieces& factors) {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      pieces[i].scale(factor);
-      pieces[i].multiply(factors.pieces[i]);
+      for (int j = 0; j < 8; ++j) {
+        // Written out, so that it rounds alike with and without a norm after it.
+        pieces[i].values[j] = fmaf(other.pieces[i].values[j], factor, pieces[i].values[j]);
+      }
     }
   }
 
@@ -262,35 +257,41 @@ __device__ float find_share(const SpreadLayer& layer) {
   return fast_sigmoid(match == 0 ? 0 : copysignf(root, match));
 }
 
+using StreamRun = Pieces<held_norm_pieces>;
+static_assert(warps == usual_norm_warps);
+
+/// Writes the block's stream from column `first` on, and returns the thread's part of that.
+__device__ StreamRun spread_run(const SpreadLayer& layer, int first) {
+  const std::size_t row = blockIdx.x / layer.streams;
+  float* output = layer.output + std::size_t{blockIdx.x} * layer.width;
+  const auto values = StreamRun::load(layer.input + row * layer.width, first, layer.width);
+  auto results = StreamRun::load(output, first, layer.accumulates ? layer.width : 0);
+  results.add(values, find_share(layer));
+  results.store(output, first, layer.width);
+  return results;
+}
+
 /// A block takes one stream of one row.
 __global__ void __launch_bounds__(threads, 3)
     spread_kernel(const __grid_constant__ Arguments<SpreadLayer> arguments) {
-  using Run = Pieces<SpreadLayer::widest_normalized / (8 * threads)>;
   __shared__ float sums[warps];
   const SpreadLayer& layer = arguments.layer;
-  const NormLayer& norm = layer.norm;
-  const int width = layer.width;
-  const std::size_t row = blockIdx.x / layer.streams;
-  const bool normalizes = norm.output != nullptr && row < arguments.rows;
+  const bool has_row = blockIdx.x / layer.streams < arguments.rows;
   start_next_kernel();
-  const Run weights =
-      normalizes ? Run::load(norm.weight + blockIdx.x % layer.streams * width, 0, width) : Run{};
-  await_inputs();
-  float* output = layer.output + std::size_t{blockIdx.x} * width;
+  if (has_row && layer.norm.layer.width > 0) {
+    Normalizer<> normalizer(layer.norm.layer, blockIdx.x);
+    await_inputs();
+    normalizer.take_input(spread_run(layer, 0).pieces);
+    normalizer.store_output(sums);
+  } else {
+    await_inputs();
 #pragma unroll 1
-  for (int first = 0; row < arguments.rows && first < width; first += Run::columns) {
-    const Run values = Run::load(layer.input + row * width, first, width);
-    Run results = Run::load(output, first, layer.accumulates ? width : 0);
-    results.add(values, find_share(layer));
-    results.store(output, first, width);
-    if (normalizes) {
-      const float mean = sum_over_block(results.dot(results), sums) / static_cast<float>(width);
-      results.multiply(rsqrtf(mean + norm.epsilon), weights);
-      results.store(norm.output + std::size_t{blockIdx.x} * width, first, width);
+    for (int first = 0; has_row && first < layer.width; first += StreamRun::columns) {
+      spread_run(layer, first);
     }
   }
   look_ahead(arguments.lookahead);
-  look_ahead(layer.norm_lookahead);
+  look_ahead(layer.norm.lookahead);
 }
 
 template <int Warps>

@@ -38,8 +38,6 @@ struct MixLayer {
 
 struct SpreadLayer {
   enum class Shares { equal, learned, matched };
-  /// Of a stream that the kernel can normalise too.
-  static constexpr int widest_normalized = 4096;
 
   const float* input = nullptr;
   float* output = nullptr;
@@ -48,9 +46,7 @@ struct SpreadLayer {
   bool accumulates = false;
   Shares shares = Shares::equal;
   const float* parts = nullptr;  ///< As in MixLayer.
-  /// If it has an output, an RMS norm of each stream of the result, which only stores.
-  NormLayer norm;
-  Lookahead norm_lookahead;
+  FusedNorm norm;                ///< Its stretches are the streams of the output.
 };
 
 void transform_rows(Stream& stream, const HadamardLayer& layer, int rows, const ChainLink& link);

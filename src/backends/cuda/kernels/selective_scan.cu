@@ -10,7 +10,8 @@
 // summed over the lanes together, at about one shuffle each.
 //
 // In decode a chunk is one token, and a thread can convolve its inputs itself. The bands of a group
-// then all read the history of its selections, and the last to have done so replaces it.
+// then all read the history of its selections, and the last to have done so replaces it. The last
+// to finish can also normalise the group's output.
 //
 // A tentative segment's rows pass over the state in turn, and it is never stored. Their inputs are
 // kept instead, and accepting some runs the same code on them, for all layers in one launch.
@@ -18,7 +19,7 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "backends/cuda/kernels/mixers.cuh"
+#include "backends/cuda/kernels/norm.cuh"
 #include "backends/cuda/kernels/selective_scan.h"
 
 namespace kamerton::cuda {
@@ -395,7 +396,7 @@ __device__ void advance_band(const ScanLayer& layer, const PackedSegment& segmen
 struct Arguments {
   ScanLayer layer;
   SegmentList list;
-  FusedConv conv;
+  ScanNeighbours neighbours;
   Lookahead lookahead;
 };
 
@@ -406,14 +407,39 @@ __global__ void __launch_bounds__(Shape::threads)
   advance_band<Shape>(arguments.layer, arguments.list.segments[blockIdx.y]);
 }
 
+/// Awaits the inputs, and takes a band through a decode segment with the op's neighbours.
+template <typename Shape, typename Prepare>
+__device__ void scan_with_neighbours(const Arguments& arguments, int index, const Band& band,
+                                     State<Shape>& state, const Feeder<Shape>& feeder,
+                                     const PackedSegment& segment, const Prepare& prepare) {
+  const ScanLayer& layer = arguments.layer;
+  const auto& [conv, norm] = arguments.neighbours;
+  const bool tentative = segment.rows > 1;
+  Convolver<Shape> convolver(conv, layer, feeder, segment);
+  // With no norm its width is 0, so this loads nothing.
+  Normalizer<> normalizer(norm.layer, band.group);
+  const bool last = !tentative && arrived_last(layer.arrivals[index * layer.groups + band.group],
+                                               layer.group_bands());
+  scan_rows(state, feeder, segment, [&](Chunk<Shape>& chunk, int row) {
+    convolver.advance(chunk, row, tentative);
+    prepare(chunk, row);
+  });
+  if constexpr (Shape::warps == usual_norm_warps) {
+    __shared__ float sums[Shape::warps];
+    if (norm.layer.width > 0 && arrived_last(layer.finishers[band.group], layer.group_bands())) {
+      normalizer.load_input();
+      normalizer.store_output(sums);
+    }
+  }
+  if (!tentative) {
+    convolver.store(segment, last);
+  }
+}
+
 template <typename Shape>
 __global__ void __launch_bounds__(Shape::threads, 2)
     scan_single_rows_kernel(const __grid_constant__ Arguments arguments) {
   const ScanLayer& layer = arguments.layer;
-  const auto request_weights = [&] {
-    look_ahead(arguments.conv.lookahead);
-    look_ahead(arguments.lookahead);
-  };
   start_next_kernel();
   const int index = blockIdx.x / layer.bands();
   const PackedSegment segment =
@@ -422,36 +448,31 @@ __global__ void __launch_bounds__(Shape::threads, 2)
     if (index >= arguments.list.count) {
       await_inputs();
     }
-    request_weights();
+    look_ahead(arguments.lookahead);
+    look_ahead(arguments.neighbours.norm.lookahead);
     return;
   }
   const bool tentative = segment.rows > 1;
   const Band band(layer, blockIdx.x % layer.bands());
   const Feeder<Shape> feeder(layer, band, segment);
   State<Shape> state(layer, band, segment);
-  const auto keep = [&](const Chunk<Shape>& chunk, int row) {
+  const auto prepare = [&](const Chunk<Shape>& chunk, int row) {
     if (tentative) {
       feeder.keep(chunk, row);
     }
+    if (row == segment.first_row) {
+      look_ahead(arguments.lookahead);  // Memory is idle from here on.
+    }
   };
   if constexpr (Shape::job == Job::convolve_and_decode) {
-    Convolver<Shape> convolver(arguments.conv.layer, layer, feeder, segment);
-    const bool last = !tentative && arrived_last(layer.arrivals[index * layer.groups + band.group],
-                                                 layer.group_bands());
-    scan_rows(state, feeder, segment, [&](Chunk<Shape>& chunk, int row) {
-      convolver.advance(chunk, row, tentative);
-      keep(chunk, row);
-    });
-    if (!tentative) {
-      convolver.store(segment, last);
-    }
+    scan_with_neighbours(arguments, index, band, state, feeder, segment, prepare);
   } else {
-    scan_rows(state, feeder, segment, keep);
+    scan_rows(state, feeder, segment, prepare);
   }
   if (!tentative) {
     state.store(layer, band, segment);
   }
-  request_weights();
+  look_ahead(arguments.neighbours.norm.lookahead);
 }
 
 struct AcceptArguments {
@@ -487,21 +508,22 @@ void with_config(const ScanLayer& layer, const Function& function) {
 
 }  // namespace
 
-void scan_single_rows(Stream& stream, const ScanLayer& layer, const FusedConv& conv,
+void scan_single_rows(Stream& stream, const ScanLayer& layer, const ScanNeighbours& neighbours,
                       const SegmentList& list, const ChainLink& link) {
-  Arguments arguments{layer, list, conv, link.lookahead};
+  Arguments arguments{layer, list, neighbours, link.lookahead};
+  const ConvLayer& conv = neighbours.conv;
   const auto launch = [&]<typename Shape>() {
-    stream.launch(
-        scan_single_rows_kernel<Shape>,
-        link.pad({dim3(list.count * layer.bands()), Shape::threads}, sizeof(Shared<Shape>)),
-        arguments);
+    stream.launch(scan_single_rows_kernel<Shape>,
+                  link.pad({dim3(list.count * layer.bands()), Shape::threads},
+                           sizeof(Shared<Shape>) + Shape::warps * sizeof(float)),
+                  arguments);
   };
-  if (conv.layer.channels == 0) {
+  if (conv.channels == 0) {
     with_config<Job::decode>(layer, launch);
     return;
   }
-  auto* unconvolved = const_cast<float*>(conv.layer.input);
-  const auto pitch = static_cast<std::uint32_t>(conv.layer.input_width);
+  auto* unconvolved = const_cast<float*>(conv.input);
+  const auto pitch = static_cast<std::uint32_t>(conv.input_width);
   arguments.layer.inputs.values = {unconvolved, pitch};
   arguments.layer.inputs.selections = {unconvolved + layer.channels(), pitch};
   with_config<Job::convolve_and_decode>(layer, launch);

@@ -48,6 +48,7 @@ struct ScanLayer {
   StateSlots states;
   /// [entry of a list][group], zero between kernels.
   std::uint32_t* arrivals = nullptr;
+  std::uint32_t* finishers = nullptr;  ///< [group], likewise.
 
   [[nodiscard]] constexpr int channels() const { return heads * head_width; }
   [[nodiscard]] constexpr int selections() const { return 2 * groups * state_width; }
@@ -63,14 +64,17 @@ struct ScanLayer {
   }
 };
 
-/// A SiluConv op that a Scan runs as it reads its inputs. The convolution has at most `usual_taps`,
-/// and its output is the values and then the selections.
-struct FusedConv {
-  ConvLayer layer;  ///< It has no channels if there is none.
-  Lookahead lookahead;
+/// The ops before and after a Scan of Mamba 2 that it runs in decode.
+struct ScanNeighbours {
+  /// A SiluConv op with at most `usual_taps`, whose output is the values and then the selections.
+  /// It has no channels if there is none.
+  ConvLayer conv;
+  /// Only with that, for one row and a state that is not narrow. It works in place, and its
+  /// stretches are the groups.
+  FusedNorm norm;
 };
 
-void scan_single_rows(Stream& stream, const ScanLayer& layer, const FusedConv& conv,
+void scan_single_rows(Stream& stream, const ScanLayer& layer, const ScanNeighbours& neighbours,
                       const SegmentList& list, const ChainLink& link);
 void scan_prompts(Stream& stream, const ScanLayer& layer, const SegmentList& list);
 
