@@ -9,7 +9,7 @@ kamerton_library(cpu
           offload_link.cpp offloaded_layers.cpp offloaded_linear.cpp outputs.cpp packed_weights.cpp
           rates.cpp rotations.cpp route.cpp rows.cpp stage.cpp state_slots.cpp
   PUBLIC kamerton::cpu_system)
-kamerton_hot_sources(attention.cpp experts.cpp packed_weights.cpp rotations.cpp)
+kamerton_hot_sources(attention.cpp experts.cpp kv_cache.cpp packed_weights.cpp rotations.cpp)
 
 option(KAMERTON_NATIVE "Leave out the x86 kernels that this machine's CPU cannot run" OFF)
 if(KAMERTON_NATIVE AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")

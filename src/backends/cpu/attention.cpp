@@ -12,6 +12,8 @@ namespace {
 
 /// About this many queries go through a page together.
 constexpr int block_queries = 96;
+/// This many rows are stored together, while the next are fetched.
+constexpr int stored_rows = 8;
 /// Fewer pages than this are not worth a task of their own.
 constexpr int min_split_pages = 2;
 
@@ -49,7 +51,6 @@ class AttentionOperation final : public Operation {
     whole_ = per_thread().add<float>(partial_floats(block_rows_));
     queries_ = per_thread().add<float>(max_queries_ * op.heads.width);
     scores_ = per_thread().add<float>(max_queries_ * page_tokens);
-    lane_totals_ = per_thread().add<float>(max_queries_ * panel_rows);
     expanded_ = per_thread().add<float>(static_cast<std::size_t>(page_tokens) *
                                         round_up(op.heads.width, panel_rows));
     // As in KvCache, with a spare line.
@@ -188,8 +189,15 @@ class AttentionOperation final : public Operation {
     }
   }
 
-  [[nodiscard]] const Block& block_of(int unit) const { return blocks_[unit % blocks_.size()]; }
-  [[nodiscard]] int kv_head_of(int unit) const { return unit / static_cast<int>(blocks_.size()); }
+  // Neighbouring units, which one thread takes, share a KV head and so their pages. Whole sequences
+  // share nothing, so there they are a block's heads, whose rows that thread has just written.
+
+  [[nodiscard]] const Block& block_of(int unit) const {
+    return blocks_[op_.bidirectional() ? unit / op_.heads.kv : unit % blocks_.size()];
+  }
+  [[nodiscard]] int kv_head_of(int unit) const {
+    return op_.bidirectional() ? unit % op_.heads.kv : unit / static_cast<int>(blocks_.size());
+  }
 
   /// Returns the most splits that a block has.
   int split_blocks(const Context& context, int units) {
@@ -210,11 +218,13 @@ class AttentionOperation final : public Operation {
     return rows[row] + static_cast<std::ptrdiff_t>(head) * op_.heads.width;
   }
 
-  /// Asks for the same head a few rows on. Rows are too far apart for the hardware to foresee.
-  void prefetch_below(const float* head, Rows rows) const {
-    constexpr std::ptrdiff_t distance = 8;
+  /// Asks for the same head a few rows on, or for the next unit's if that is the row's next head.
+  /// Rows are too far apart for the hardware to foresee.
+  void prefetch_later(const float* head, Rows rows) const {
+    const std::ptrdiff_t distance =
+        op_.bidirectional() ? op_.heads.width : stored_rows * rows.width;
     for (int index = 0; index < op_.heads.width; index += cache_line_bytes / sizeof(float)) {
-      __builtin_prefetch(head + distance * rows.width + index);
+      __builtin_prefetch(head + distance + index);
     }
   }
 
@@ -235,13 +245,6 @@ class AttentionOperation final : public Operation {
     return {values, peaks, peaks + queries};
   }
 
-  void normalize_and_rotate(const std::optional<RmsNorm>& norm, int row, float* head) const {
-    if (norm) {
-      kernels_.normalize(head, norm->weight.data(), norm->epsilon, op_.heads.width, head);
-    }
-    rotations_.rotate(row, head);
-  }
-
   [[nodiscard]] float scale_at(int position) const {
     const Heads& heads = op_.heads;
     return heads.growth.rate == 0 ? heads.scale
@@ -252,22 +255,25 @@ class AttentionOperation final : public Operation {
     const Block& block = block_of(unit);
     const int head = kv_head_of(unit);
     const Rows input = context.activations[op_.input];
-    const auto width = static_cast<std::size_t>(op_.heads.width);
     const int key_head = op_.heads.queries * query_stride_ + head;
-    for (int index = 0; index < block.rows; ++index) {
-      const int row = block.first_row + index;
-      const int position = block.position + index;
-      float* key = head_at(input, row, key_head);
-      float* value = head_at(input, row, key_head + op_.heads.kv);
-      prefetch_below(key, input);
-      prefetch_below(value, input);
-      normalize_and_rotate(op_.heads.key_norm, row, key);
-      if (const std::optional<float> epsilon = op_.heads.value_epsilon) {
-        kernels_.normalize(value, ones_.data(), *epsilon, op_.heads.width, value);
+    const Rows keys{head_at(input, block.first_row, key_head), input.width};
+    const Rows values{head_at(input, block.first_row, key_head + op_.heads.kv), input.width};
+    for (int first = 0, count = 0; first < block.rows; first += count) {
+      const int position = block.position + first;
+      count = std::min({block.rows - first, page_tokens - position % page_tokens, stored_rows});
+      for (int index = first; index < first + count; ++index) {
+        prefetch_later(keys[index], input);
+        prefetch_later(values[index], input);
+        normalized(kernels_, op_.heads.key_norm, keys[index], keys[index]);
+        rotations_.rotate(block.first_row + index, keys[index]);
+        if (const std::optional<float> epsilon = op_.heads.value_epsilon) {
+          kernels_.normalize(values[index], ones_.data(), *epsilon, op_.heads.width, values[index]);
+        }
       }
       cache_.write(kernels_,
                    {layer_, head, block.page_table[position / page_tokens], position % page_tokens},
-                   {key, width}, {value, width}, scratch);
+                   count, {keys[first], input.width}, {values[first], input.width},
+                   reinterpret_cast<std::byte*>(expanded_.in(scratch)));
     }
   }
 
@@ -275,15 +281,17 @@ class AttentionOperation final : public Operation {
     const Block& block = block_of(unit);
     const int kv_head = kv_head_of(unit);
     const Rows queries{queries_.in(scratch), op_.heads.width};
-    for (int query = 0; query < block.rows * group_; ++query) {
-      const int row = block.first_row + query / group_;
-      float* head = queries[query];
-      const float* source = query_at(context, row, kv_head * group_ + query % group_);
-      prefetch_below(source, context.activations[op_.input]);
-      std::copy_n(source, op_.heads.width, head);
-      normalize_and_rotate(op_.heads.query_norm, row, head);
-      kernels_.scale(head, scale_at(block.position + query / group_), op_.heads.width, head,
-                     /*adds=*/false);
+    for (int index = 0; index < block.rows; ++index) {
+      const int row = block.first_row + index;
+      const float scale = scale_at(block.position + index);
+      for (int member = 0; member < group_; ++member) {
+        float* head = queries[index * group_ + member];
+        const float* source = query_at(context, row, kv_head * group_ + member);
+        prefetch_later(source, context.activations[op_.input]);
+        kernels_.scale(normalized(kernels_, op_.heads.query_norm, source, head), scale,
+                       op_.heads.width, head, /*adds=*/false);
+        rotations_.rotate(row, head);
+      }
     }
     const AttentionTask task{
         .cache = cache_.view(layer_, kv_head),
@@ -300,7 +308,6 @@ class AttentionOperation final : public Operation {
         .value_width = padded_width_,
         .result = partial_at(block, parts, split),
         .scores = scores_.in(scratch),
-        .lane_totals = lane_totals_.in(scratch),
         .expanded = expanded_.in(scratch)};
     if (block.spans < 0) {
       kernels_.attend(task);
@@ -349,39 +356,46 @@ class AttentionOperation final : public Operation {
   /// Writes a unit's output from its partial results.
   void merge(const Context& context, int unit, float* parts) const {
     const Block& block = block_of(unit);
+    const int first_head = kv_head_of(unit) * group_;
+    for (int index = 0; index < block.rows; ++index) {
+      for (int member = 0; member < group_; ++member) {
+        merge_query(context, block, parts, index * group_ + member, block.first_row + index,
+                    first_head + member);
+      }
+    }
+  }
+
+  void merge_query(const Context& context, const Block& block, float* parts, int query, int row,
+                   int head) const {
     const int splits = block.splits;
     const auto part = [&](int split) { return partial_at(block, parts, split); };
-    for (int query = 0; query < block.rows * group_; ++query) {
-      float peak = part(0).peaks[query];
-      for (int split = 1; split < splits; ++split) {
-        peak = std::max(peak, part(split).peaks[query]);
-      }
-      const auto share = [&](int split) {
-        return splits == 1 ? 1 : std::exp(part(split).peaks[query] - peak);
-      };
-      float total = 0;
-      for (int split = 0; split < splits; ++split) {
-        total += share(split) * part(split).totals[query];
-      }
-      const int row = block.first_row + query / group_;
-      const int head = kv_head_of(unit) * group_ + query % group_;
-      if (!op_.heads.sinks.empty()) {
-        total += std::exp(op_.heads.sinks[head] - peak);
-      }
-      if (op_.heads.head_gates) {
-        const Rows input = context.activations[op_.input];
-        total *= 1 + std::exp(-input[row][input.width - op_.heads.queries + head]);
-      }
-      float* output = head_at(context.activations[op_.output], row, head);
-      const int width = value_width_;
-      prefetch_below(output, context.activations[op_.output]);
-      for (int split = 0; split < splits; ++split) {
-        const float* values = Rows{part(split).values, padded_width_}[query];
-        kernels_.scale(values, share(split) / total, width, output, /*adds=*/split > 0);
-      }
-      if (op_.heads.gated) {
-        kernels_.scale_by_sigmoids(query_at(context, row, head) + width, width, output);
-      }
+    float peak = part(0).peaks[query];
+    for (int split = 1; split < splits; ++split) {
+      peak = std::max(peak, part(split).peaks[query]);
+    }
+    const auto share = [&](int split) {
+      return splits == 1 ? 1 : std::exp(part(split).peaks[query] - peak);
+    };
+    float total = 0;
+    for (int split = 0; split < splits; ++split) {
+      total += share(split) * part(split).totals[query];
+    }
+    if (!op_.heads.sinks.empty()) {
+      total += std::exp(op_.heads.sinks[head] - peak);
+    }
+    if (op_.heads.head_gates) {
+      const Rows input = context.activations[op_.input];
+      total *= 1 + std::exp(-input[row][input.width - op_.heads.queries + head]);
+    }
+    float* output = head_at(context.activations[op_.output], row, head);
+    prefetch_later(output, context.activations[op_.output]);
+    for (int split = 0; split < splits; ++split) {
+      const float* values = Rows{part(split).values, padded_width_}[query];
+      kernels_.scale(values, share(split) / total, value_width_, output, /*adds=*/split > 0);
+    }
+    if (op_.heads.gated) {
+      kernels_.scale_by_sigmoids(query_at(context, row, head) + op_.heads.width, value_width_,
+                                 output);
     }
   }
 
@@ -403,7 +417,6 @@ class AttentionOperation final : public Operation {
   ScratchArray<float> whole_;
   ScratchArray<float> queries_;
   ScratchArray<float> scores_;
-  ScratchArray<float> lane_totals_;
   ScratchArray<float> expanded_;
   ScratchArray<std::byte> gathered_;
 };

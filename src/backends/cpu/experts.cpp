@@ -228,8 +228,7 @@ class ExpertsOperation final : public Operation {
     std::fill_n(sums, op_.output ? count : 0, 0.0F);
     const float* weights = context.activations[op_.route][row] + used_;
     const auto add = [&](const float* values, float weight) {
-      std::transform(values, values + count, sums, sums,
-                     [weight](float value, float sum) { return sum + weight * value; });
+      settings_.kernels.scale(values, weight, count, sums, /*adds=*/true);
     };
     for (int rank = 0; rank < used_; ++rank) {
       add(results[slot_of(context, row, rank)] + first, weights[rank]);

@@ -36,6 +36,27 @@ void copy_strided(const std::byte* from, std::byte* to, std::size_t size, std::s
   }
 }
 
+/// Calls `copy(offset in the GGUF row, address in the cache, bytes)` for each part of a token's
+/// key.
+void for_key_parts(WeightFormat format, std::size_t key_bytes, std::byte* keys, int token,
+                   const auto& copy) {
+  if (format == WeightFormat::f16) {
+    // Blocks of one value are so many that they need a loop of their own.
+#pragma GCC unroll 8
+    for (std::size_t offset = 0; offset < key_bytes; offset += sizeof(Half)) {
+      copy(offset, keys + offset * page_tokens + token * sizeof(Half), sizeof(Half));
+    }
+    return;
+  }
+  const std::size_t block_bytes = format_info(format).block_bytes;
+  for (std::size_t block = 0; block < key_bytes; block += block_bytes) {
+    copy(block, keys + block * page_tokens + token * sizeof(Half), sizeof(Half));
+    for (std::size_t offset = block + sizeof(Half); offset < block + block_bytes; ++offset) {
+      copy(offset, keys + offset * page_tokens + token, 1);
+    }
+  }
+}
+
 }  // namespace
 
 KvCache::KvCache(const CacheLayout& layout, CacheGroup group, int pages)
@@ -98,18 +119,6 @@ CacheView KvCache::view_of(int layer, const std::byte* page) const {
           .row_bytes = own.value_stride};
 }
 
-void KvCache::for_key_parts(Slot slot, const auto& copy) const {
-  std::byte* keys = keys_at(slot);
-  const std::size_t key_bytes = layers_[slot.layer].key_bytes;
-  const std::size_t block_bytes = format_info(formats_.keys).block_bytes;
-  for (std::size_t block = 0; block < key_bytes; block += block_bytes) {
-    copy(block, keys + block * page_tokens + slot.token * sizeof(Half), sizeof(Half));
-    for (std::size_t offset = block + sizeof(Half); offset < block + block_bytes; ++offset) {
-      copy(offset, keys + offset * page_tokens + slot.token, 1);
-    }
-  }
-}
-
 void KvCache::for_page_parts(PageId page, const auto& copy) const {
   for (int index = 0; index < std::ssize(layers_); ++index) {
     const Layer& layer = layers_[index];
@@ -117,23 +126,35 @@ void KvCache::for_page_parts(PageId page, const auto& copy) const {
     const std::size_t start = layer.portable_offset;
     for (int row = 0; row < rows; ++row) {
       const Slot slot{index, row / page_tokens, page, row % page_tokens};
-      for_key_parts(slot, [&](std::size_t offset, std::byte* cached, std::size_t size) {
-        copy(start + row * layer.key_bytes + offset, cached, size);
-      });
+      for_key_parts(formats_.keys, layer.key_bytes, keys_at(slot), slot.token,
+                    [&](std::size_t offset, std::byte* cached, std::size_t size) {
+                      copy(start + row * layer.key_bytes + offset, cached, size);
+                    });
       copy(start + rows * layer.key_bytes + row * layer.value_bytes, value_at(slot),
            layer.value_bytes);
     }
   }
 }
 
-void KvCache::write(const Kernels& kernels, Slot slot, std::span<const float> key,
-                    std::span<const float> value, std::byte* scratch) {
-  const Layer& layer = layers_[slot.layer];
-  encode(kernels, formats_.keys, key, {scratch, layer.key_bytes});
-  for_key_parts(slot, [&](std::size_t offset, std::byte* cached, std::size_t size) {
-    std::memcpy(cached, scratch + offset, size);
-  });
-  write_row(kernels, slot, value);
+void KvCache::write(const Kernels& kernels, Slot first, int tokens, Rows keys, Rows values,
+                    std::byte* scratch) {
+  const Layer& layer = layers_[first.layer];
+  const auto width = static_cast<std::size_t>(layer.head_width);
+  std::byte* cached_keys = keys_at(first);
+  std::byte* cached_values = value_at(first);
+  for (int index = 0; index < tokens; ++index) {
+    encode(kernels, formats_.keys, {keys[index], width},
+           {scratch + index * layer.key_bytes, layer.key_bytes});
+    encode(kernels, layer.value_format, {values[index], width},
+           {cached_values + index * layer.value_stride, layer.value_bytes});
+  }
+  for (int index = 0; index < tokens; ++index) {
+    const std::byte* key = scratch + index * layer.key_bytes;
+    for_key_parts(formats_.keys, layer.key_bytes, cached_keys, first.token + index,
+                  [key](std::size_t offset, std::byte* cached, std::size_t size) {
+                    std::memcpy(cached, key + offset, size);
+                  });
+  }
 }
 
 void KvCache::write_row(const Kernels& kernels, Slot slot, std::span<const float> row) {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/operation.h"
 #include "backends/cpu/system/host_buffer.h"
 #include "program/cache_layout.h"
 
@@ -38,10 +38,11 @@ class KvCache {
   void allocate(bool lock_memory);
 
   [[nodiscard]] CacheView view(int layer, int head) const;
-  /// Rounds and stores one head of one token. `scratch` is as large as `key`.
-  void write(const Kernels& kernels, Slot slot, std::span<const float> key,
-             std::span<const float> value, std::byte* scratch);
-  /// The same, and its inverse, for a part that has no values.
+  /// Rounds and stores one head of consecutive tokens in one page. `scratch` is as large as their
+  /// keys.
+  void write(const Kernels& kernels, Slot first, int tokens, Rows keys, Rows values,
+             std::byte* scratch);
+  /// The same for one token, and its inverse, in a part that has no values.
   void write_row(const Kernels& kernels, Slot slot, std::span<const float> row);
   void read_row(Slot slot, std::span<float> row) const;
 
@@ -72,9 +73,8 @@ class KvCache {
   [[nodiscard]] std::byte* keys_at(Slot slot) const;
   [[nodiscard]] std::byte* value_at(Slot slot) const;
 
-  /// Calls `copy(offset in the GGUF row, address in the cache, bytes)` for each part of a key.
-  void for_key_parts(Slot slot, const auto& copy) const;
-  /// The same, for each part of a page in the device-neutral layout.
+  /// Calls `copy(offset in the device-neutral layout, address in the cache, bytes)` for each part
+  /// of a page.
   void for_page_parts(PageId page, const auto& copy) const;
 
   CacheFormats formats_;

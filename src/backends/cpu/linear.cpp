@@ -14,6 +14,7 @@ class EmbedOperation final : public Operation {
  public:
   EmbedOperation(const EmbedOp& op, const Settings& settings, PackedWeights& weights)
       : op_(op),
+        scale_(settings.kernels.scale),
         table_(weights.add(op.table)),
         kernels_(settings.kernels.for_format(op.table.format)),
         terms_(op, settings, weights, per_thread()) {
@@ -37,9 +38,7 @@ class EmbedOperation final : public Operation {
       std::copy_n(output[row], earlier.size(), earlier.begin());
       kernels_.read_row(table_.band(token / band_rows), token % band_rows, output[row]);
       terms_.add(context, row, std::span(output[row], output.width), scratch);
-      for (float& value : std::span(output[row], output.width)) {
-        value *= op_.scale;
-      }
+      scale_(output[row], op_.scale, output.width, output[row], /*adds=*/false);
       if (positions_ != nullptr) {
         add(read_position(context.batch, row, position_row_.in(scratch)), output[row]);
       }
@@ -49,8 +48,8 @@ class EmbedOperation final : public Operation {
   }
 
  private:
-  static void add(std::span<const float> values, float* sums) {
-    std::ranges::transform(values, std::span(sums, values.size()), sums, std::plus());
+  void add(std::span<const float> values, float* sums) const {
+    scale_(values.data(), 1, static_cast<int>(values.size()), sums, /*adds=*/true);
   }
 
   std::span<const float> read_position(const Batch& batch, int row, float* values) const {
@@ -63,6 +62,7 @@ class EmbedOperation final : public Operation {
   }
 
   const EmbedOp& op_;
+  decltype(Kernels::scale) scale_;
   const PackedMatrix& table_;
   FormatKernels kernels_;
   EmbedTerms terms_;
@@ -92,6 +92,7 @@ class LinearOperation final : public Operation {
                         .input = add_input(projection.weights.format, padded_rows),
                         .first_output = first_output});
       first_output += matrix.rows();
+      weight_bytes_ += matrix.bytes();
     }
     normalized_ = per_thread().add<float>(columns_);
     split_ = per_thread().add<float>(refines_ ? 2 * columns_ : 0);
@@ -100,9 +101,14 @@ class LinearOperation final : public Operation {
     for (ScratchArray<float>& sums : sums_) {
       sums = per_thread().add<float>(band_sums_ * settings.task_bands);
     }
+    if (refines_) {
+      refined_rows_.reserve(max_rows);
+      refined_sums_ = per_thread().add<float>(std::size_t{token_padding} * band_rows);
+    }
   }
 
   void run(const Context& context) override {
+    list_refined_rows(context);
     const int rows_per_task = std::clamp(context.rows / context.threads / 4, 1, 8);
     const int row_tasks = divide_up(context.rows, rows_per_task);
     context.for_each(row_tasks + terms_.begin(context), [&](int task, std::byte* scratch) {
@@ -136,6 +142,9 @@ class LinearOperation final : public Operation {
  private:
   /// Fewer would leave threads idle at the end.
   static constexpr int tasks_per_thread = 2;
+
+  /// The second has only the refined rows, side by side.
+  enum class Pass { main, refining };
 
   /// The input as one format's kernels read it.
   struct Input {
@@ -173,23 +182,30 @@ class LinearOperation final : public Operation {
     return inputs_.size() - 1;
   }
 
-  [[nodiscard]] static const ProductKernel& kernel_of(const Input& input, const Context& context) {
-    return input.products.kernel(context.rows);
+  [[nodiscard]] int rows_in(const Context& context, Pass pass) const {
+    return pass == Pass::main ? context.rows : static_cast<int>(refined_rows_.size());
   }
 
-  [[nodiscard]] static PreparedInput prepared(const Input& input, const Context& context, int row,
-                                              int pass) {
-    return input.products.input(input.passes[pass].in(context.shared_scratch), context.rows, row);
+  [[nodiscard]] PreparedInput prepared(const Input& input, const Context& context, int row,
+                                       Pass pass) const {
+    return input.products.input(input.passes[static_cast<int>(pass)].in(context.shared_scratch),
+                                rows_in(context, pass), row);
   }
 
   /// Pooling averages the inputs' rounding away, except in a text of a few tokens. So the rows of
-  /// one take a second pass, over what the first rounded off, with the rest of their padded group.
-  [[nodiscard]] bool takes_second_pass(const Context& context, int row) const {
-    const int group = row / token_padding;
-    return refines_ && std::ranges::any_of(context.batch.segments, [&](const Segment& segment) {
-             return segment.rows < 8 && segment.first_row / token_padding <= group &&
-                    group <= (segment.first_row + segment.rows - 1) / token_padding;
-           });
+  /// one take a second pass, over what the first rounded off.
+  void list_refined_rows(const Context& context) {
+    refined_rows_.clear();
+    for (const Segment& segment : context.batch.segments) {
+      const int end = std::min(segment.first_row + segment.rows, context.rows);
+      for (int row = segment.first_row; refines_ && segment.rows < 8 && row < end; ++row) {
+        refined_rows_.push_back(row);
+      }
+    }
+  }
+
+  [[nodiscard]] int refined_before(int row) const {
+    return static_cast<int>(std::ranges::lower_bound(refined_rows_, row) - refined_rows_.begin());
   }
 
   /// For one range of tokens.
@@ -213,10 +229,14 @@ class LinearOperation final : public Operation {
   }
 
   /// Tokens are split evenly, and further if that is needed to give each thread a few tasks.
+  /// Small weights cost less to read twice than rows do to move, so each thread then keeps its own.
   [[nodiscard]] int task_tokens(const Context& context) const {
     constexpr int fewest_tokens = 96;
-    const int for_balance = std::min(divide_up(tasks_per_thread * context.threads, count_tasks(1)),
-                                     context.rows / fewest_tokens);
+    constexpr std::size_t small_weights = 1 << 20;
+    const int wanted = weight_bytes_ <= small_weights
+                           ? context.threads
+                           : divide_up(tasks_per_thread * context.threads, count_tasks(1));
+    const int for_balance = std::min(wanted, context.rows / fewest_tokens);
     const int ranges = std::max({1, for_balance, divide_up(context.rows, settings_.task_tokens)});
     return round_up(divide_up(context.rows, ranges), token_padding);
   }
@@ -224,24 +244,25 @@ class LinearOperation final : public Operation {
   void prepare(const Context& context, int row, std::byte* scratch) const {
     const float* values = normalized(settings_.kernels, op_.norm,
                                      context.activations[op_.input][row], normalized_.in(scratch));
-    const int count = takes_second_pass(context, row) ? 2 : 1;
-    if (count == 2) {
-      settings_.kernels.split_at_rounding(values, columns_, split_.in(scratch),
-                                          split_.in(scratch) + columns_);
-      values = split_.in(scratch);
-    }
-    for (int pass = 0; pass < count; ++pass) {
+    const auto convert = [&](const float* part, int place, Pass pass) {
       for (const Input& input : inputs_) {
-        kernel_of(input, context)
-            .prepare(values + pass * columns_, columns_, prepared(input, context, row, pass));
+        input.products.kernel(rows_in(context, pass))
+            .prepare(part, columns_, prepared(input, context, place, pass));
       }
+    };
+    if (std::ranges::binary_search(refined_rows_, row)) {
+      float* rounded = split_.in(scratch);
+      settings_.kernels.split_at_rounding(values, columns_, rounded, rounded + columns_);
+      convert(rounded + columns_, refined_before(row), Pass::refining);
+      values = rounded;
     }
+    convert(values, row, Pass::main);
   }
 
   /// Several bands advance together, a span at a time, so that they share one fetch of the input.
-  void multiply(const Context& context, const Task& task, const Part& part, int pass, float* sums,
+  void multiply(const Context& context, const Task& task, const Part& part, Pass pass, float* sums,
                 std::byte* scratch) const {
-    const ProductKernel& kernel = kernel_of(inputs_[part.input], context);
+    const ProductKernel& kernel = inputs_[part.input].products.kernel(rows_in(context, pass));
     const PreparedInput input = prepared(inputs_[part.input], context, task.first_token, pass);
     const int spans = divide_up(columns_, span_columns);
     const int stride = task.tokens < token_padding && task.bands == 1 ? spans : 1;
@@ -253,7 +274,7 @@ class LinearOperation final : public Operation {
                          .input = {input.bytes + span * input.span_stride, input.span_stride},
                          .tokens = task.tokens,
                          .sums = sums + band * band_sums_,
-                         .accumulate = span > 0 || pass > 0,
+                         .accumulate = span > 0,
                          .scratch = kernel_scratch_.in(scratch),
                          .prefetch_bytes = settings_.prefetch_bytes,
                          .upcoming = upcoming + band * share,
@@ -262,19 +283,32 @@ class LinearOperation final : public Operation {
     }
   }
 
+  /// Adds the second pass of the task's refined rows to their sums.
+  void refine(const Context& context, const Task& task, const Part& part, float* sums,
+              std::byte* scratch) const {
+    const int begin = refined_before(task.first_token);
+    const int end = refined_before(task.first_token + task.tokens);
+    const Rows refined{refined_sums_.in(scratch), band_rows};
+    for (int first = begin - begin % token_padding; first < end && begin < end;
+         first += token_padding) {
+      for (int band = 0; band < task.bands; ++band) {
+        const Task group{task.part, task.first_band + band, 1, first,
+                         std::min(end - first, +token_padding)};
+        multiply(context, group, part, Pass::refining, refined.first, scratch);
+        const Rows own{sums + band * band_sums_, band_rows};
+        for (int index = std::max(first, begin); index < first + group.tokens; ++index) {
+          settings_.kernels.scale(refined[index - first], 1, band_rows,
+                                  own[refined_rows_[index] - task.first_token], /*adds=*/true);
+        }
+      }
+    }
+  }
+
   void run_task(const Context& context, const Task& task, std::byte* scratch) const {
     const int products = op_.epilogue == Epilogue::gate ? 2 : 1;
     for (int index = 0; index < products; ++index) {
-      float* sums = sums_[index].in(scratch);
-      multiply(context, task, task.part[index], 0, sums, scratch);
-      for (int first = 0; first < task.tokens; first += token_padding) {
-        Task group = task;
-        group.first_token += first;
-        group.tokens = std::min(task.tokens - first, +token_padding);
-        if (takes_second_pass(context, group.first_token)) {
-          multiply(context, group, task.part[index], 1, sums + first * band_rows, scratch);
-        }
-      }
+      multiply(context, task, task.part[index], Pass::main, sums_[index].in(scratch), scratch);
+      refine(context, task, task.part[index], sums_[index].in(scratch), scratch);
     }
     const Rows output = context.activations[op_.output];
     for (int band = 0; band < task.bands; ++band) {
@@ -311,7 +345,9 @@ class LinearOperation final : public Operation {
 
   const LinearOp& op_;
   const Settings& settings_;
-  bool refines_;  ///< See `takes_second_pass`.
+  bool refines_;  ///< See `list_refined_rows`.
+  std::vector<int> refined_rows_;
+  std::size_t weight_bytes_ = 0;
   int columns_;
   LinearTerms terms_;
   std::size_t band_sums_ = 0;  ///< The floats that one band of a task needs.
@@ -319,6 +355,7 @@ class LinearOperation final : public Operation {
   std::vector<Part> parts_;
   ScratchArray<float> normalized_;
   ScratchArray<float> split_;
+  ScratchArray<float> refined_sums_;
   ScratchArray<std::byte> kernel_scratch_;
   std::array<ScratchArray<float>, 2> sums_;
 };

@@ -29,7 +29,7 @@ bool Rotations::serves(const Rope& rope) const {
 }
 
 void Rotations::update(const Context& context) {
-  if (rope_.frequencies.empty()) {
+  if (factors_.empty()) {
     return;
   }
   stale_rows_.clear();
@@ -56,10 +56,6 @@ void Rotations::compute(int position, float* factors) const {
     factors[pair] = static_cast<float>(std::cos(angle) * rope_.magnitude);
     factors[pairs + pair] = static_cast<float>(std::sin(angle) * rope_.magnitude);
   }
-}
-
-void Rotations::rotate(int row, float* head) const {
-  apply(factors_.data() + 2 * rope_.frequencies.size() * row, head);
 }
 
 void Rotations::rotate_at(int position, float* head, float* scratch) const {

@@ -17,7 +17,11 @@ class Rotations {
 
   /// Makes them right for the context's batch.
   void update(const Context& context);
-  void rotate(int row, float* head) const;
+  void rotate(int row, float* head) const {
+    if (!factors_.empty()) {
+      apply(&factors_[2 * rope_.frequencies.size() * row], head);
+    }
+  }
   /// As at any position, which is slower. `scratch` is as wide as the head.
   void rotate_at(int position, float* head, float* scratch) const;
 

@@ -30,6 +30,19 @@ bool advances_state(const Op& op) {
   return carry != nullptr ? carry->input.has_value() : traits_of(op).state_floats > 0;
 }
 
+std::vector<bool> used_activations(const Program& program, std::span<const int> ops) {
+  std::vector<bool> used(program.activations.size());
+  for (const int index : ops) {
+    const OpTraits traits = traits_of(program.ops[index]);
+    for (const auto& ids : {traits.reads, traits.writes}) {
+      for (const ActivationId id : ids) {
+        used[id] = true;
+      }
+    }
+  }
+  return used;
+}
+
 bool only_generates(const Batch& batch) {
   return batch.rows() == std::ssize(batch.segments);
 }
@@ -42,7 +55,8 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
       program_(program),
       settings_(std::move(settings)),
       offloaded_(program, options.picks, settings_),
-      cache_layout_(stage_layout(program, ops, options)) {
+      cache_layout_(stage_layout(program, ops, options)),
+      used_(used_activations(program, present_ops(ops, options))) {
   std::size_t shared_bytes = 0;
   for (int index = ops.begin; index < ops.end; ++index) {
     Entry& entry = entries_.emplace_back(Entry{.runs_on_outputs = program.runs_on_outputs(index)});
@@ -123,6 +137,9 @@ Rotations& CpuStage::rotations_for(const Rope& rope) {
 }
 
 std::size_t CpuStage::capacity(ActivationId activation) const {
+  if (!used_.at(activation)) {
+    return 0;
+  }
   const Activation& description = program_.activations.at(activation);
   return static_cast<std::size_t>(description.width) *
          activation_rows(description, settings_.limits);

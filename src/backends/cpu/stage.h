@@ -77,6 +77,7 @@ class CpuStage final : public Stage {
   std::deque<ExpertSlots> expert_slots_;
   OffloadedLayers offloaded_;
   CacheLayout cache_layout_;
+  std::vector<bool> used_;  ///< By activation. The others get no room.
   KvCache pages_{cache_layout_, CacheGroup::full, settings_.limits.pages};
   KvCache window_pages_{cache_layout_, CacheGroup::windowed, settings_.limits.window_pages};
   StateSlots states_{cache_layout_, settings_.limits.states,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/kernels/vector.h"
 
@@ -15,22 +17,34 @@ inline void prefetch_later_row(const float* row, std::size_t stride, int count) 
   }
 }
 
-inline float dot(const float* left, const float* right, int width) {
-  Floats sums{};
-  for (int i = 0; i < width; i += lanes) {
-    sums += load_some(left + i, width - i) * load_some(right + i, width - i);
+/// The sum of `term(first column, count)` over a row's vectors, in several chains at once.
+[[gnu::always_inline]] inline float sum_over(int width, const auto& term) {
+  constexpr int chains = 4;
+  std::array<Floats, chains> sums{};
+  int i = 0;
+  for (; i + chains * lanes <= width; i += chains * lanes) {
+    KAMERTON_UNROLL
+    for (int chain = 0; chain < chains; ++chain) {
+      sums[chain] += term(i + chain * lanes, lanes);
+    }
   }
-  return sum_of(sums);
+  Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  for (; i < width; i += lanes) {
+    sum += term(i, width - i);
+  }
+  return sum_of(sum);
+}
+
+[[gnu::flatten]] inline float dot(const float* left, const float* right, int width) {
+  return sum_over(width, [&](int i, int count) {
+    return load_some(left + i, count) * load_some(right + i, count);
+  });
 }
 
 inline void normalize(const float* input, const float* weight, float epsilon, int width,
                       float* output) {
-  Floats squares{};
-  for (int i = 0; i < width; i += lanes) {
-    const Floats value = load_some(input + i, width - i);
-    squares += value * value;
-  }
-  const float factor = 1 / __builtin_sqrtf(sum_of(squares) / static_cast<float>(width) + epsilon);
+  const float factor =
+      1 / __builtin_sqrtf(dot(input, input, width) / static_cast<float>(width) + epsilon);
   for (int i = 0; i < width; i += lanes) {
     const int left = width - i;
     store_some(output + i, left, load_some(input + i, left) * factor * load_some(weight + i, left));
@@ -63,15 +77,51 @@ inline Floats sigmoid(Floats x) {
   return (x < 0.0F ? small : broadcast<Floats>(1.0F)) / (small + 1.0F);
 }
 
-/// The normal distribution function, to 1e-7, by Abramowitz and Stegun's formula 26.2.17.
-inline Floats normal_below(Floats x) {
-  const Floats t = 1.0F / (1.0F + 0.2316419F * as<Floats>(as<Words>(x) & 0x7FFFFFFFU));
-  Floats series = t * 1.330274429F - 1.821255978F;
-  series = series * t + 1.781477937F;
-  series = series * t - 0.356563782F;
-  series = series * t + 0.319381530F;
-  const Floats tail = 0.398942280F * exp_nonpositive(-0.5F * x * x) * series * t;
-  return x < 0.0F ? tail : 1.0F - tail;
+/// The coefficients come highest first. The vectors take each step together, since the processor
+/// does not look far enough ahead to overlap such long chains by itself.
+template <std::size_t Count, typename... Rest>
+[[gnu::always_inline]] inline std::array<Floats, Count> polynomial(
+    const std::array<Floats, Count>& x, float first, Rest... rest) {
+  std::array<Floats, Count> sums;
+  sums.fill(broadcast<Floats>(first));
+  const auto step = [&](float coefficient) {
+    KAMERTON_UNROLL
+    for (std::size_t i = 0; i < Count; ++i) {
+      sums[i] = sums[i] * x[i] + coefficient;
+      keep_in_register(sums[i]);
+    }
+  };
+  (step(rest), ...);
+  return sums;
+}
+
+/// max(x, 0) - |x| * Q(|x|), where Q is the normal distribution's tail. Both polynomials are
+/// minimax fits, of log2(Q) and of 2^x near 0, and the result is within 3e-7 before its own
+/// rounding.
+template <std::size_t Count>
+[[gnu::always_inline]] inline std::array<Floats, Count> exact_gelu(std::array<Floats, Count> x) {
+  std::array<Floats, Count> sizes;
+  KAMERTON_UNROLL
+  for (std::size_t i = 0; i < Count; ++i) {
+    const auto size = as<Floats>(as<Words>(x[i]) & 0x7FFFFFFFU);
+    sizes[i] = size < 6.0F ? size : broadcast<Floats>(6.0F);
+  }
+  auto exponents = polynomial(sizes, 2.50420803e-5F, -6.99226171e-4F, 7.8539756e-3F,
+                              -5.30705298e-2F, -0.459013948F, -1.15112886F, -0.999999547F);
+  std::array<Floats, Count> shifted;
+  KAMERTON_UNROLL
+  for (std::size_t i = 0; i < Count; ++i) {
+    shifted[i] = exponents[i] + rounder;
+    exponents[i] -= shifted[i] - rounder;
+  }
+  const auto fractions = polynomial(exponents, 1.32764677e-3F, 9.67554419e-3F, 5.55071332e-2F,
+                                    0.240221197F, 0.693146967F, 1.00000007F);
+  KAMERTON_UNROLL
+  for (std::size_t i = 0; i < Count; ++i) {
+    const auto tail = as<Floats>(as<Words>(fractions[i]) + (as<Words>(shifted[i]) << 23));
+    x[i] = maximum(x[i], Floats{}) - sizes[i] * tail;
+  }
+  return x;
 }
 
 inline void scale_by_sigmoids(const float* gates, int count, float* values) {
@@ -86,7 +136,7 @@ inline Floats activate(Nonlinearity nonlinearity, Floats x) {
     return x < 0.0F ? Floats{} : x * x;
   }
   if (nonlinearity == Nonlinearity::gelu_erf) {
-    return x * normal_below(x);
+    return exact_gelu(std::array{x})[0];
   }
   // (1 + tanh(y)) / 2 is sigmoid(2y).
   const Floats argument =
@@ -101,21 +151,46 @@ inline Floats clamped_swiglu(ClampedSwiglu curve, Floats gate, Floats up) {
   return gate * sigmoid(curve.slope * gate) * (up + 1.0F);
 }
 
-/// `result(projection, earlier)` gives each vector of the output. Its arguments load the same place
-/// in a projection, by its index, and in the output.
-[[gnu::always_inline]] inline void finish_with(const EpilogueTask task, const auto& result) {
-  for (int token = 0; token < task.tokens; ++token) {
-    float* output = task.output + token * task.output_stride;
-    for (int row = 0; row < task.rows; row += lanes) {
-      const int left = task.rows - row;
+/// `join(projection, earlier)` gives each vector of the output, which `curve` may change a few at a
+/// time. Its arguments load the same place in a projection, by its index, and in the output.
+template <typename Curve = std::identity>
+[[gnu::always_inline]] inline void finish_with(const EpilogueTask task, const auto& join,
+                                               const Curve& curve = {}) {
+  std::array<std::array<Floats, band_strips>, 2> biases;
+  for_each_in(biases, [&](int index, int strip, Floats& bias) {
+    const int left = task.bias[index] == nullptr ? 0 : task.rows - strip * lanes;
+    bias = left > 0 ? load_some(task.bias[index] + strip * lanes, left) : Floats{};
+  });
+  const auto finish_strips = [&]<int Strips>(int token, int first, auto count) {
+    float* output = task.output + token * task.output_stride + first * lanes;
+    std::array<Floats, Strips> results;
+    KAMERTON_UNROLL
+    for (int strip = 0; strip < Strips; ++strip) {
       // Output rows are too far apart for the hardware to foresee.
-      __builtin_prefetch(output + 8 * task.output_stride + row, 1);
+      __builtin_prefetch(output + 16 * task.output_stride + strip * lanes, 1);
       const auto projection = [&](int index) {
-        const Floats sum = load_floats(task.sums[index] + token * band_rows + row);
-        return task.bias[index] == nullptr ? sum : sum + load_some(task.bias[index] + row, left);
+        return load_floats(task.sums[index] + token * band_rows + (first + strip) * lanes) +
+               biases[index][first + strip];
       };
-      store_some(output + row, left,
-                 result(projection, [&] { return load_some(output + row, left); }));
+      results[strip] = join(projection, [&] { return load_some(output + strip * lanes, count); });
+    }
+    results = curve(results);
+    KAMERTON_UNROLL
+    for (int strip = 0; strip < Strips; ++strip) {
+      store_some(output + strip * lanes, count, results[strip]);
+    }
+  };
+  constexpr int together = vector_bytes == 64 ? 4 : 2;
+  const int whole = task.rows / (together * lanes) * together;
+  for (int token = 0; token < task.tokens; ++token) {
+    for (int strip = 0; strip < whole; strip += together) {
+      finish_strips.template operator()<together>(token, strip,
+                                                  std::integral_constant<int, lanes>{});
+    }
+  }
+  for (int strip = whole; strip * lanes < task.rows; ++strip) {
+    for (int token = 0; token < task.tokens; ++token) {
+      finish_strips.template operator()<1>(token, strip, task.rows - strip * lanes);
     }
   }
 }
@@ -127,6 +202,9 @@ inline Floats clamped_swiglu(ClampedSwiglu curve, Floats gate, Floats up) {
     finish_with(task, [&](auto sum, auto) { return clamped_swiglu(clamped, sum(0), sum(1)); });
   } else if (task.epilogue == Epilogue::gate) {
     finish_with(task, [&](auto sum, auto) { return activate(curve, sum(0)) * sum(1); });
+  } else if (task.epilogue == Epilogue::activate && curve == Nonlinearity::gelu_erf) {
+    finish_with(
+        task, [](auto sum, auto) { return sum(0); }, [](auto sums) { return exact_gelu(sums); });
   } else if (task.epilogue == Epilogue::activate) {
     finish_with(task, [&](auto sum, auto) { return activate(curve, sum(0)); });
   } else if (task.epilogue == Epilogue::add) {

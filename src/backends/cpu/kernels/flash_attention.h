@@ -99,10 +99,10 @@ template <typename Block>
   }
 }
 
-/// scores += keys * queries, for keys that lie as rows. A part of them at a time is transposed, and
+/// scores = keys * queries, for keys that lie as rows. A part of them at a time is transposed, and
 /// stays in the first-level cache while all the queries pass.
-inline void add_row_scores(const CacheView& cache, const PageRows& keys, const float* queries,
-                           int query_count, float* expanded, float* scores) {
+inline void score_rows(const CacheView& cache, const PageRows& keys, const float* queries,
+                       int query_count, float* expanded, float* scores) {
   constexpr int part_columns = 96;
   const WeightFormat format = cache.formats.keys;
   const auto expand = format == WeightFormat::q8_0   ? expand_transposed<quant::Q8_0>
@@ -114,16 +114,16 @@ inline void add_row_scores(const CacheView& cache, const PageRows& keys, const f
     add_float_products(FloatPanels<quant::F32>{reinterpret_cast<const quant::F32*>(expanded),
                                                panel_rows, page_tokens, page_tokens, columns},
                        query_count, {queries + first, static_cast<std::size_t>(cache.head_width)},
-                       {scores, page_tokens}, 0);
+                       {{scores, page_tokens}, first > 0}, 0);
   }
 }
 
-/// outputs += page * inputs, where the page's keys or values form [columns][stride]. The same part
+/// Multiplies the inputs by a page, whose keys or values form [columns][stride]. The same part
 /// of the next page lies `next_page` bytes on.
 template <template <typename> typename Quantized>
 void add_page_products(const AttentionTask& task, WeightFormat format, const std::byte* page,
                        std::ptrdiff_t next_page, int rows, int columns, std::size_t stride,
-                       TokenRows<const float> inputs, TokenRows<float> outputs) {
+                       TokenRows<const float> inputs, SumRows outputs) {
   const auto panels = [&]<typename Element>(const Element* elements, std::size_t column_stride) {
     return FloatPanels<Element>{elements, panel_rows, column_stride, rows, columns};
   };
@@ -151,100 +151,130 @@ void add_page_products(const AttentionTask& task, WeightFormat format, const std
   }
 }
 
-/// Turns one query's scores for a page into weights, of which only [first, end) count.
-inline void update_softmax(const AttentionTask& task, int query, int first, int end) {
-  float* scores = task.scores + query * page_tokens;
-  if (first > 0 || end < page_tokens) {
-    for (int token = 0; token < page_tokens; token += lanes) {
-      const Ints tokens = lane_numbers() + token;
-      store(scores + token, ((tokens >= first) & (tokens < end))
-                                ? load_floats(scores + token)
-                                : broadcast<Floats>(minus_infinity));
-    }
-  }
-  float& peak = task.result.peaks[query];
-  auto peaks = broadcast<Floats>(peak);
-  for (int token = 0; token < page_tokens; token += lanes) {
-    peaks = maximum(peaks, load_floats(scores + token));
-  }
-  const float new_peak = maximum_of(peaks);
-  Floats totals = load_floats(task.lane_totals + query * lanes);
-  if (new_peak > peak) {
-    const Floats shrink = exp_nonpositive(broadcast<Floats>(peak - new_peak));
-    float* values = task.result.values + query * task.value_width;
-    for (int i = 0; i < task.value_width; i += lanes) {
-      store(values + i, load_floats(values + i) * shrink);
-    }
-    totals *= shrink;
-    peak = new_peak;
-  }
-  for (int token = 0; token < page_tokens; token += lanes) {
-    const Floats weights = exp_nonpositive(load_floats(scores + token) - new_peak);
-    store(scores + token, weights);
-    totals += weights;
-  }
-  store(task.lane_totals + query * lanes, totals);
-}
+/// One page's part in an AttentionTask.
+class PageAttention {
+ public:
+  PageAttention(const AttentionTask& task, int page)
+      : task_(task),
+        start_(page * page_tokens),
+        offset_(offset_of(page)),
+        next_page_(offset_of(page + 1) - offset_),
+        filled_(std::min(end_of(task.query_count / task.queries_per_position - 1), +page_tokens)),
+        scored_((filled_ + panel_rows - 1) / panel_rows * panel_rows),
+        fresh_(page == task.first_page && !task.resumes) {}
 
-inline void score_page(const AttentionTask& task, std::ptrdiff_t offset, std::ptrdiff_t next_page) {
-  const CacheView& cache = task.cache;
-  std::memset(task.scores, 0, sizeof(float) * task.query_count * page_tokens);
-  if (cache.keys != nullptr) {
-    add_page_products<QuantizedKeys>(task, cache.formats.keys, cache.keys + offset, next_page,
-                                     page_tokens, cache.head_width, page_tokens,
-                                     {task.queries, static_cast<std::size_t>(cache.head_width)},
-                                     {task.scores, page_tokens});
-    return;
+  void run() const {
+    score();
+    for (int query = 0; query < task_.query_count; query += lanes) {
+      weigh(query, std::min(task_.query_count - query, +lanes));
+    }
+    const CacheView& cache = task_.cache;
+    add_page_products<QuantizedValues>(
+        task_, cache.formats.values, cache.values + offset_, next_page_, task_.value_width, filled_,
+        cache.padded_width, {task_.scores, page_tokens},
+        {{task_.result.values, static_cast<std::size_t>(task_.value_width)}, !fresh_});
   }
-  PageRows rows;
-  for (int token = 0; token < page_tokens; ++token) {
-    rows[token] = cache.values + offset + token * cache.row_bytes;
-  }
-  add_row_scores(cache, rows, task.queries, task.query_count, task.expanded, task.scores);
-}
 
-inline void start_softmax(const AttentionTask& task) {
-  const std::size_t queries = task.query_count;
-  std::memset(task.result.values, 0, sizeof(float) * queries * task.value_width);
-  std::memset(task.lane_totals, 0, sizeof(Floats) * queries);
-  for (int query = 0; query < task.query_count; ++query) {
+ private:
+  [[nodiscard]] std::ptrdiff_t offset_of(int page) const {
+    return static_cast<std::ptrdiff_t>(task_.pages[std::min(page, task_.end_page - 1)] *
+                                       task_.cache.page_stride);
+  }
+
+  /// Where the view of the task's nth position ends, counted from the page's start.
+  [[nodiscard]] int end_of(int nth) const {
+    return std::min(task_.first_position + nth + 1 + task_.ahead, task_.length) - start_;
+  }
+
+  void score() const {
+    const CacheView& cache = task_.cache;
+    if (cache.keys != nullptr) {
+      add_page_products<QuantizedKeys>(task_, cache.formats.keys, cache.keys + offset_, next_page_,
+                                       scored_, cache.head_width, page_tokens,
+                                       {task_.queries, static_cast<std::size_t>(cache.head_width)},
+                                       {{task_.scores, page_tokens}, false});
+      return;
+    }
+    PageRows rows;
+    for (int token = 0; token < page_tokens; ++token) {
+      rows[token] = cache.values + offset_ + token * cache.row_bytes;
+    }
+    score_rows(cache, rows, task_.queries, task_.query_count, task_.expanded, task_.scores);
+  }
+
+  /// Hides what a query at the nth position may not see. Returns the highest score of each lane.
+  [[nodiscard]] Floats mask(float* scores, int nth) const {
+    const int end = end_of(nth);
+    const int first =
+        task_.lookback > 0 ? task_.first_position + nth + 1 - task_.lookback - start_ : 0;
+    auto peaks = broadcast<Floats>(minus_infinity);
+    for (int token = 0; token < scored_; token += lanes) {
+      Floats part = load_floats(scores + token);
+      if (token < first || token + lanes > end) {
+        const Ints tokens = lane_numbers() + token;
+        part = ((tokens >= first) & (tokens < end)) ? part : broadcast<Floats>(minus_infinity);
+        store(scores + token, part);
+      }
+      peaks = maximum(peaks, part);
+    }
+    return peaks;
+  }
+
+  /// Turns the scores of up to `lanes` queries into weights. Their peaks and totals are found a
+  /// square at a time, with a lane for each query.
+  [[gnu::flatten]] void weigh(int first, int count) const {
+    const TokenRows<float> scores{task_.scores + first * page_tokens, page_tokens};
+    const PartialAttention& result = task_.result;
+    Square square;
+    const int group = task_.queries_per_position;
+    for (int query = 0, nth = first / group, head = first % group; query < lanes; ++query) {
+      square[query] = query < count ? mask(scores[query], nth) : Floats{};
+      head = head + 1 < group ? head + 1 : 0;
+      nth += head == 0 ? 1 : 0;
+    }
     // Finite, so that a query that sees none of these pages gets zeros and not NaN.
-    task.result.peaks[query] = -__FLT_MAX__;
+    const Floats before =
+        fresh_ ? broadcast<Floats>(-__FLT_MAX__) : load_some(result.peaks + first, count);
+    const Floats peaks = maximum(before, maxima_of(square));
+    const Floats kept = exp_nonpositive(before - peaks);
+    store_some(result.peaks + first, count, peaks);
+    for (int query = 0; query < lanes; ++query) {
+      square[query] =
+          query < count ? exponentiate(scores[query], result.peaks[first + query]) : Floats{};
+    }
+    const Floats totals = fresh_ ? Floats{} : load_some(result.totals + first, count);
+    store_some(result.totals + first, count, totals * kept + sums_of(square));
+    for (int query = 0; query < count && !fresh_; ++query) {
+      if (kept[query] != 1) {
+        float* values = result.values + (first + query) * task_.value_width;
+        scale_row(values, kept[query], task_.value_width, values, /*adds=*/false);
+      }
+    }
   }
-}
+
+  /// Returns the total of each lane.
+  [[nodiscard]] Floats exponentiate(float* scores, float peak) const {
+    Floats totals{};
+    for (int token = 0; token < scored_; token += lanes) {
+      const Floats weights = exp_nonpositive(load_floats(scores + token) - peak);
+      store(scores + token, weights);
+      totals += weights;
+    }
+    return totals;
+  }
+
+  const AttentionTask task_;
+  const int start_;  ///< The position of its first token.
+  const std::ptrdiff_t offset_;
+  const std::ptrdiff_t next_page_;
+  const int filled_;  ///< The tokens that any query sees,
+  const int scored_;  ///< and those in whole panels.
+  const bool fresh_;  ///< The result holds nothing yet.
+};
 
 inline void attend(const AttentionTask& task) {
-  const CacheView& cache = task.cache;
-  if (!task.resumes) {
-    start_softmax(task);
-  }
-  const int positions = task.query_count / task.queries_per_position;
-  const auto offset_of = [&](int page) {
-    return static_cast<std::ptrdiff_t>(task.pages[std::min(page, task.end_page - 1)] *
-                                       cache.page_stride);
-  };
   for (int page = task.first_page; page < task.end_page; ++page) {
-    const std::ptrdiff_t offset = offset_of(page);
-    const std::ptrdiff_t next_page = offset_of(page + 1) - offset;
-    // Where the view of the task's nth position ends, counted from the page's start.
-    const auto end_of = [&](int nth) {
-      return std::min(task.first_position + nth + 1 + task.ahead, task.length) - page * page_tokens;
-    };
-    const int filled = std::min(end_of(positions - 1), +page_tokens);
-
-    score_page(task, offset, next_page);
-    for (int query = 0; query < task.query_count; ++query) {
-      const int nth = query / task.queries_per_position;
-      const int first = task.first_position + nth + 1 - task.lookback - page * page_tokens;
-      update_softmax(task, query, task.lookback > 0 ? first : 0, end_of(nth));
-    }
-    add_page_products<QuantizedValues>(
-        task, cache.formats.values, cache.values + offset, next_page, task.value_width, filled,
-        cache.padded_width, {task.scores, page_tokens},
-        {task.result.values, static_cast<std::size_t>(task.value_width)});
-  }
-  for (int query = 0; query < task.query_count; ++query) {
-    task.result.totals[query] = sum_of(load_floats(task.lane_totals + query * lanes));
+    PageAttention(task, page).run();
   }
 }
 

@@ -36,10 +36,14 @@ struct TokenRows {
   Float* operator[](int token) const { return first + token * stride; }
 };
 
+/// Where a product's sums go.
+struct SumRows : TokenRows<float> {
+  bool accumulates = true;  ///< Otherwise they replace what is there.
+};
+
 template <int Strips, int Tokens, typename Matrix>
 [[gnu::noinline, gnu::flatten]] void add_float_tile(const Matrix& matrix, int first_strip,
-                                                    TokenRows<const float> inputs,
-                                                    TokenRows<float> outputs,
+                                                    TokenRows<const float> inputs, SumRows outputs,
                                                     std::ptrdiff_t prefetch_bytes) {
   // Restating the alignment lets the compiler share addresses and scales between strips.
   const unsigned first = first_strip / unsigned{Strips} * Strips;
@@ -61,19 +65,20 @@ template <int Strips, int Tokens, typename Matrix>
   }
   for_each_in(sums, [&](int token, int strip, Floats sum) {
     float* address = outputs[token] + (first + strip) * lanes;
-    store(address, load_floats(address) + sum);
+    store(address, outputs.accumulates ? load_floats(address) + sum : sum);
   });
 }
 
-/// outputs += matrix * inputs. Memory `prefetch_bytes` past each element is asked for meanwhile.
+/// Multiplies the inputs by the matrix. Memory `prefetch_bytes` past each element is asked for
+/// meanwhile.
 template <typename Matrix>
 void add_float_products(const Matrix& matrix, int tokens, TokenRows<const float> inputs,
-                        TokenRows<float> outputs, std::ptrdiff_t prefetch_bytes) {
+                        SumRows outputs, std::ptrdiff_t prefetch_bytes) {
   const auto add_strips = [&](auto strips, int first_strip) {
     for (int token = 0; token < tokens; token += float_tile_tokens) {
       with_constant<float_tile_tokens>(tokens - token, [&](auto count) {
         add_float_tile<strips(), count()>(matrix, first_strip, {inputs[token], inputs.stride},
-                                          {outputs[token], outputs.stride},
+                                          {{outputs[token], outputs.stride}, outputs.accumulates},
                                           token == 0 ? prefetch_bytes : 0);
       });
     }
@@ -115,12 +120,12 @@ FloatPanels<Element> panels_of(const Band& band, int first_column, int columns) 
 
 template <typename Element>
 void multiply_floats(const ProductTask& task) {
-  start_sums(task);
   for (int first = 0; first < task.band.columns; first += span_columns) {
     const int columns = std::min(task.band.columns - first, +span_columns);
     const float* inputs = span_at<float>(task.input, first / span_columns);
     add_float_products(panels_of<Element>(task.band, first, columns), task.tokens,
-                       {inputs, span_columns}, {task.sums, band_rows}, task.prefetch_bytes);
+                       {inputs, span_columns},
+                       {{task.sums, band_rows}, task.accumulate || first > 0}, task.prefetch_bytes);
   }
 }
 

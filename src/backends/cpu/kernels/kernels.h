@@ -125,11 +125,10 @@ struct AttentionTask {
   int ahead = 0;         ///< How many keys after its own a query may see.
   int length = 0;        ///< Where the keys end.
   int value_width = 0;   ///< How much of each row of values counts: whole panels.
-  bool resumes = false;  ///< It adds to the result of the last task, whose scratch is intact.
+  bool resumes = false;  ///< It adds to the result of an earlier task.
   PartialAttention result;
-  float* scores = nullptr;       ///< Scratch: [query_count][page_tokens].
-  float* lane_totals = nullptr;  ///< Scratch: [query_count][panel_rows].
-  float* expanded = nullptr;     ///< Scratch: [page_tokens * padded_width].
+  float* scores = nullptr;    ///< Scratch: [query_count][page_tokens].
+  float* expanded = nullptr;  ///< Scratch: [page_tokens * padded_width].
 };
 
 /// How many spans a SpanTask scores at a time.

@@ -61,7 +61,8 @@ void reduce_to_rank(const ReduceTask& task) {
 template <typename Element>
 void expand_from_rank(const ExpandTask& task) {
   add_float_products(panels_of<Element>(task.band, 0, task.band.columns), task.tokens,
-                     {task.inputs, task.input_stride}, {task.sums, band_rows}, task.prefetch_bytes);
+                     {task.inputs, task.input_stride}, {{task.sums, band_rows}},
+                     task.prefetch_bytes);
 }
 
 }  // namespace kamerton::cpu::KAMERTON_ISA

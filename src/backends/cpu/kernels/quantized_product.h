@@ -9,8 +9,8 @@
 ///
 /// A few tokens are bound by memory, so they multiply the packed weights as those stream past. For
 /// more, a span of the band is widened to bytes once, stays in the first-level cache, and all the
-/// tokens run over it. Either way the float sums stay in memory, which leaves every register to the
-/// integer tile.
+/// tokens run over it. The float sums stay in memory, which leaves every register to the integer
+/// tile, except over a widened span with AVX-512: there a tile of half as many tokens holds both.
 namespace kamerton::cpu::KAMERTON_ISA {
 
 /// Narrow vectors are bound by arithmetic sooner, and then widening first is as fast. The same
@@ -28,12 +28,14 @@ struct Grouping {
   static constexpr int per_run = run_columns / GroupWeights;
   static constexpr bool has_offset = HasOffset;
 
+  using Correction = std::conditional_t<HasOffset, float, std::int32_t>;
+
   struct InputRun {
     std::array<std::int8_t, run_columns> values;
     float scale;
     /// With offsets, each group's sum, which they multiply. Without, what its integer sum starts
     /// from, to cancel the constant that makes the weights unsigned.
-    std::array<std::conditional_t<HasOffset, float, std::int32_t>, per_run> corrections;
+    std::array<Correction, per_run> corrections;
   };
   using InputSpan = std::array<InputRun, span_runs>;
 };
@@ -52,17 +54,27 @@ template <typename Block>
   return span.values(steps, strip, run, quad) ^ (flips_sign<Block> ? 0x80808080U : 0U);
 }
 
-/// Sets the `scale` that takes a run's inputs to within ±`limit`, and returns its inverse.
-[[gnu::always_inline]] inline float choose_scale(const float* input, float limit, float& scale) {
-  // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
-  Ints magnitudes{};
+/// Of each lane of a run. Magnitudes are compared as integers, so that a NaN wins and reaches the
+/// result.
+[[gnu::always_inline]] inline Ints largest_magnitudes(const float* input) {
+  Ints magnitudes = load<Ints>(input) & 0x7FFFFFFF;
   KAMERTON_UNROLL
-  for (int column = 0; column < run_columns; column += lanes) {
+  for (int column = lanes; column < run_columns; column += lanes) {
     magnitudes = maximum(magnitudes, load<Ints>(input + column) & 0x7FFFFFFF);
   }
-  const float largest = __builtin_bit_cast(float, maximum_of(magnitudes));
+  return magnitudes;
+}
+
+/// Sets the `scale` that takes `largest` to `limit`, and returns its inverse.
+template <typename Number>
+[[gnu::always_inline]] inline Number scale_for(Number largest, float limit, Number& scale) {
   scale = largest * (1 / limit);
-  return largest > 1e-30F ? limit / largest : 0;
+  return largest > 1e-30F ? limit / largest : Number{};
+}
+
+/// The same for a run's inputs.
+[[gnu::always_inline]] inline float choose_scale(const float* input, float limit, float& scale) {
+  return scale_for(__builtin_bit_cast(float, maximum_of(largest_magnitudes(input))), limit, scale);
 }
 
 inline void split_at_rounding(const float* values, int count, float* rounded, float* rest) {
@@ -78,41 +90,87 @@ inline void split_at_rounding(const float* values, int count, float* rounded, fl
   }
 }
 
+/// Rounds one group of a run to bytes, and returns the total of each lane.
 template <typename Groups>
-[[gnu::always_inline]] inline void quantize_run(const float* input, int zero,
-                                                typename Groups::InputRun& run) {
-  const float inverse = choose_scale(input, 127, run.scale);
+[[gnu::always_inline]] inline Floats quantize_group(const float* input, float inverse,
+                                                    std::int8_t* values) {
+  Ints total{};
   KAMERTON_UNROLL
-  for (int group = 0; group < Groups::per_run; ++group) {
-    Ints total{};
-    KAMERTON_UNROLL
-    for (int offset = 0; offset < Groups::quads * 4; offset += lanes) {
-      const int column = group * Groups::quads * 4 + offset;
-      const Ints rounded = round_to_ints(load_floats(input + column) * inverse);
-      store_bytes(&run.values[column], rounded);
-      total += rounded;
-    }
-    if constexpr (Groups::has_offset) {
-      run.corrections[group] = run.scale * static_cast<float>(sum_of(total));
-    } else {
-      run.corrections[group] = -zero * sum_of(total);
-    }
+  for (int column = 0; column < Groups::quads * 4; column += lanes) {
+    const Ints rounded = round_to_ints(load_floats(input + column) * inverse);
+    store_bytes(values + column, rounded);
+    total += rounded;
   }
+  return to_floats(total);
 }
 
+/// Up to `lanes` runs at a time have their scales and sums found together, with a lane for each.
 template <typename Groups, int Zero>
-void quantize_input(const float* row, int columns, PreparedInput input) {
-  for (int run = 0; run < columns / run_columns; ++run) {
-    auto& span = *span_at<typename Groups::InputSpan>(input, run / span_runs);
-    quantize_run<Groups>(row + run * run_columns, Zero, span[run % span_runs]);
+[[gnu::flatten]] void quantize_input(const float* row, int columns, PreparedInput input) {
+  for (int first = 0; first < columns / run_columns; first += lanes) {
+    const int count = std::min(columns / run_columns - first, +lanes);
+    const auto values_of = [&](int index) { return row + (first + index) * run_columns; };
+    const auto run_of = [&](unsigned index) -> typename Groups::InputRun& {
+      const unsigned run = first + index;
+      return (*span_at<typename Groups::InputSpan>(input, run / span_runs))[run % span_runs];
+    };
+    Square square;
+    for (int index = 0; index < lanes; ++index) {
+      // What follows is usually the next to be rounded.
+      __builtin_prefetch(values_of(index + count));
+      __builtin_prefetch(values_of(index + count) + run_columns / 2);
+      square[index] = index < count ? as<Floats>(largest_magnitudes(values_of(index))) : Floats{};
+    }
+    const Floats largest = reduce_rows_of(square, [](Floats left, Floats right) {
+      return as<Floats>(maximum(as<Ints>(left), as<Ints>(right)));
+    });
+    Floats scales;
+    const Floats inverses = scale_for(largest, 127, scales);
+    for (int group = 0; group < Groups::per_run; ++group) {
+      const int column = group * Groups::quads * 4;
+      for (int index = 0; index < lanes; ++index) {
+        square[index] = index < count
+                            ? quantize_group<Groups>(values_of(index) + column, inverses[index],
+                                                     &run_of(index).values[column])
+                            : Floats{};
+      }
+      const Floats corrections =
+          sums_of(square) * (Groups::has_offset ? scales : broadcast<Floats>(float{-Zero}));
+      for (int index = 0; index < count; ++index) {
+        run_of(index).scale = scales[index];
+        run_of(index).corrections[group] =
+            static_cast<typename Groups::Correction>(corrections[index]);
+      }
+    }
   }
 }
 
-/// Adds one run of a tile to its sums. `weights(strip, quad)` counts strips from `first_strip`.
-template <typename Groups, int Tokens>
+/// A tile's float sums, in a task's memory.
+struct StoredSums {
+  float* first;
+
+  [[nodiscard]] Floats get(int token, int strip) const {
+    return load_floats(first + token * band_rows + strip * lanes);
+  }
+  void set(int token, int strip, Floats sum) const {
+    store(first + token * band_rows + strip * lanes, sum);
+  }
+};
+
+template <int Tokens>
+struct HeldSums {
+  Tile<Floats, tile_strips, Tokens>& tile;
+
+  [[nodiscard]] Floats get(int token, int strip) const { return tile[token][strip]; }
+  void set(int token, int strip, Floats sum) const { tile[token][strip] = sum; }
+};
+
+/// Adds one run of a tile to its sums. They and `weights(strip, quad)` count strips from
+/// `first_strip`.
+template <typename Groups, int Tokens, typename Sums>
 [[gnu::always_inline]] inline void add_run(const auto& weights, const SpanSteps& steps,
                                            const typename Groups::InputSpan* inputs, int run,
-                                           int first_strip, float* sums) {
+                                           int first_strip, Sums sums) {
   KAMERTON_UNROLL
   for (int part = 0; part < Groups::per_run; ++part) {
     Tile<Ints, tile_strips, Tokens> products;
@@ -142,15 +200,15 @@ template <typename Groups, int Tokens>
       KAMERTON_UNROLL
       for (int strip = 0; strip < tile_strips; ++strip) {
         const int row = first_row + strip * lanes;
-        float* address = sums + token * band_rows + row;
-        Floats sum = load_floats(address);
+        Floats sum = sums.get(token, strip);
         if constexpr (Groups::has_offset) {
           sum += load_floats(&steps.offsets[group][row]) * correction;
         }
-        store(address, sum + to_floats(products[token][strip]) * (row_steps[strip] * scale));
+        sums.set(token, strip,
+                 sum + to_floats(products[token][strip]) * (row_steps[strip] * scale));
       }
     }
-    if constexpr (Tokens > 1) {
+    if constexpr (Tokens > 1 && std::is_same_v<Sums, StoredSums>) {
       // Otherwise the compiler keeps sums and inputs for the next tile, and runs out of registers.
       asm volatile("" ::: "memory");
     }
@@ -178,24 +236,46 @@ template <typename Block, int Tokens>
           span.prefetch(first_strip + strip, run, quad, distance);
           return multiplicands(span, steps, first_strip + strip, run, quad);
         };
-        add_run<Groups, Tokens>(weights, steps, inputs, run, first_strip, sums);
+        add_run<Groups, Tokens>(weights, steps, inputs, run, first_strip,
+                                StoredSums{sums + first_strip * lanes});
       }
     });
   }
 }
 
+inline constexpr bool holds_sums = tile_strips == band_strips;
+inline constexpr int span_tile_tokens = holds_sums ? byte_tile_tokens / 2 : byte_tile_tokens;
+
+/// Unless it `accumulates`, it overwrites the sums.
 template <typename Groups, int Tokens>
 [[gnu::noinline, gnu::flatten]] void add_widened_span(const ProductScratch& scratch, int runs,
                                                       const typename Groups::InputSpan* inputs,
-                                                      float* sums, Prefetcher& prefetcher) {
-  for (int run = 0; run < runs; ++run) {
-    prefetcher.step();
-    for (int first = 0; first < band_strips; first += tile_strips) {
-      const auto weights = [&](int strip, int quad) {
-        return scratch.widened[run][quad][first + strip];
-      };
-      add_run<Groups, Tokens>(weights, scratch.steps, inputs, run, first, sums);
+                                                      float* sums, bool accumulates,
+                                                      Prefetcher& prefetcher) {
+  const auto add_runs = [&](const auto& sums_from) {
+    for (int run = 0; run < runs; ++run) {
+      prefetcher.step();
+      for (int first = 0; first < band_strips; first += tile_strips) {
+        const auto weights = [&](int strip, int quad) {
+          return scratch.widened[run][quad][first + strip];
+        };
+        add_run<Groups, Tokens>(weights, scratch.steps, inputs, run, first, sums_from(first));
+      }
     }
+  };
+  if constexpr (holds_sums) {
+    const StoredSums stored{sums};
+    Tile<Floats, tile_strips, Tokens> tile;
+    for_each_in(tile, [&](int token, int strip, Floats& sum) {
+      sum = accumulates ? stored.get(token, strip) : Floats{};
+    });
+    add_runs([&](int /*first*/) { return HeldSums<Tokens>{tile}; });
+    for_each_in(tile, [&](int token, int strip, Floats sum) { stored.set(token, strip, sum); });
+  } else {
+    if (!accumulates) {
+      std::memset(sums, 0, sizeof(float) * band_rows * Tokens);
+    }
+    add_runs([&](int first) { return StoredSums{sums + first * lanes}; });
   }
 }
 
@@ -220,8 +300,8 @@ template <typename Block>
 void multiply_quantized(const ProductTask& task) {
   using Groups = GroupingOf<Block>;
   auto& scratch = *new (task.scratch) ProductScratch;
-  start_sums(task);
   if (task.tokens <= max_streaming_tokens<Block>) {
+    start_sums(task);
     with_constant<max_streaming_tokens<Block>>(task.tokens, [&](auto tokens) {
       multiply_streaming<Block, tokens()>(task, scratch.steps);
     });
@@ -232,11 +312,12 @@ void multiply_quantized(const ProductTask& task) {
     const auto* inputs = span_at<typename Groups::InputSpan>(task.input, first / span_columns);
     widen(span, scratch);
     Prefetcher prefetcher =
-        span.next_span(span.runs() * std::max(1, task.tokens / byte_tile_tokens));
-    for (int token = 0; token < task.tokens; token += byte_tile_tokens) {
-      with_constant<byte_tile_tokens>(task.tokens - token, [&](auto tokens) {
+        span.next_span(span.runs() * std::max(1, task.tokens / span_tile_tokens));
+    for (int token = 0; token < task.tokens; token += span_tile_tokens) {
+      with_constant<span_tile_tokens>(task.tokens - token, [&](auto tokens) {
         add_widened_span<Groups, tokens()>(scratch, span.runs(), inputs + token,
-                                           task.sums + token * band_rows, prefetcher);
+                                           task.sums + token * band_rows,
+                                           task.accumulate || first > 0, prefetcher);
       });
     }
   }

@@ -5,23 +5,22 @@
 /// Norm, Hadamard and Mix, a row at a time.
 namespace kamerton::cpu::KAMERTON_ISA {
 
-inline void normalize_row(const NormTask& task) {
-  const int width = task.width;
-  Floats sums{};
-  for (int i = 0; i < width && task.centered; i += lanes) {
-    sums += load_some(task.input + i, width - i);
-  }
-  const float mean = sum_of(sums) / static_cast<float>(width);
-  const auto deviation = [&](int i) { return load_some(task.input + i, width - i, mean) - mean; };
-  Floats squares{};
-  for (int i = 0; i < width; i += lanes) {
-    squares += deviation(i) * deviation(i);
-  }
-  const float factor =
-      1 / __builtin_sqrtf(sum_of(squares) / static_cast<float>(width) + task.epsilon);
-  for (int i = 0; i < width; i += lanes) {
-    const int left = width - i;
-    Floats result = deviation(i) * factor * load_some(task.weight + i, left);
+[[gnu::flatten]] inline void normalize_row(const NormTask& given) {
+  const NormTask task = given;
+  const float share = 1 / static_cast<float>(task.width);
+  const auto value = [&](int i, int count) { return load_some(task.input + i, count); };
+  const float mean = task.centered ? sum_over(task.width, value) * share : 0;
+  const auto deviation = [&](int i, int count) {
+    return load_some(task.input + i, count, mean) - mean;
+  };
+  const float squares = sum_over(task.width, [&](int i, int count) {
+    const Floats own = deviation(i, count);
+    return own * own;
+  });
+  const float factor = 1 / __builtin_sqrtf(squares * share + task.epsilon);
+  for (int i = 0; i < task.width; i += lanes) {
+    const int left = task.width - i;
+    Floats result = deviation(i, left) * factor * load_some(task.weight + i, left);
     if (task.bias != nullptr) {
       result += load_some(task.bias + i, left);
     }

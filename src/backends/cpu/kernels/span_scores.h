@@ -19,8 +19,7 @@ inline void score_spans(const SpanTask& task) {
         __builtin_prefetch(keys[index] + offset);
       }
     }
-    std::memset(task.products, 0, sizeof(float) * queries * span_block);
-    add_row_scores(cache, keys, task.queries, queries, task.expanded, task.products);
+    score_rows(cache, keys, task.queries, queries, task.expanded, task.products);
     for (int row = 0; row < task.rows; ++row) {
       for (int index = 0; index < span_block; index += lanes) {
         // This maximum drops NaN, so the scores can always be ordered.

@@ -159,6 +159,7 @@ void read_quantized_row(const Band& band, int row, float* weights) {
   for (int first = 0; first < band.columns; first += span_columns) {
     const PackedSpan<Block> span(band, first);
     span.for_runs(steps, [&](int run) {
+#pragma GCC unroll 4
       for (int column = 0; column < run_columns; ++column) {
         weights[first + run * run_columns + column] =
             span.weights(steps, row / lanes, run, column)[row % lanes];

@@ -88,13 +88,19 @@ inline Floats load_some(const float* address, int count, float padding = 0) {
     return load_floats(address);
   }
   auto vector = broadcast<Floats>(padding);
-  std::memcpy(&vector, address, count * sizeof(float));
+  if constexpr (moves_some_lanes) {
+    vector = load_first(address, count, vector);
+  } else {
+    std::memcpy(&vector, address, count * sizeof(float));
+  }
   return vector;
 }
 
 inline void store_some(float* address, int count, Floats vector) {
   if (count >= lanes) [[likely]] {
     store(address, vector);
+  } else if constexpr (moves_some_lanes) {
+    store_first(address, count, vector);
   } else {
     const Floats copy = vector;
     std::memcpy(address, &copy, count * sizeof(float));
@@ -169,6 +175,10 @@ template <int Distance = lanes / 2>
 
 [[gnu::always_inline]] inline Floats sums_of(Square& square) {
   return reduce_rows_of(square, [](Floats left, Floats right) { return left + right; });
+}
+
+[[gnu::always_inline]] inline Floats maxima_of(Square& square) {
+  return reduce_rows_of(square, [](Floats left, Floats right) { return maximum(left, right); });
 }
 
 /// Combines all the lanes, in a fixed order.

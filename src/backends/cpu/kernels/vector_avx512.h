@@ -15,6 +15,16 @@ inline constexpr int float_tile_tokens = 6;
 
 inline constexpr __mmask16 all_lanes = 0xFFFF;
 
+template <typename Vector>
+inline Vector load_first(const float* address, int count, Vector padding) {
+  return _mm512_mask_loadu_ps(padding, (1U << count) - 1, address);
+}
+
+template <typename Vector>
+inline void store_first(float* address, int count, Vector vector) {
+  _mm512_mask_storeu_ps(address, (1U << count) - 1, vector);
+}
+
 inline Ints widen_bytes(const void* address) {
   return as<Ints>(_mm512_maskz_cvtepi8_epi32(all_lanes, load<__m128i>(address)));
 }

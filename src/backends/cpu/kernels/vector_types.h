@@ -75,6 +75,13 @@ Shorts multiply_pairs(Words weights, Words inputs);
 Ints add_pairs(Ints sums, Shorts pairs);
 Ints add_quads(Ints sums, Words weights, Words inputs);
 
+/// Move only the first `count` lanes, where `moves_some_lanes`. The others keep those of `padding`.
+template <typename Vector>
+Vector load_first(const float* address, int count, Vector padding);
+template <typename Vector>
+void store_first(float* address, int count, Vector vector);
+inline constexpr bool moves_some_lanes = vector_bytes == 64;
+
 /// Replaces each 16-bit number with that entry of a table, as every set's `look_up_bytes` does for
 /// bytes below 16. Only AVX-512 has it, and it only pays for short tables.
 template <std::size_t Size>
