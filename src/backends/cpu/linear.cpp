@@ -195,10 +195,11 @@ class LinearOperation final : public Operation {
   /// Pooling averages the inputs' rounding away, except in a text of a few tokens. So the rows of
   /// one take a second pass, over what the first rounded off.
   void list_refined_rows(const Context& context) {
+    constexpr int short_text = 11;
     refined_rows_.clear();
     for (const Segment& segment : context.batch.segments) {
       const int end = std::min(segment.first_row + segment.rows, context.rows);
-      for (int row = segment.first_row; refines_ && segment.rows < 8 && row < end; ++row) {
+      for (int row = segment.first_row; refines_ && segment.rows <= short_text && row < end; ++row) {
         refined_rows_.push_back(row);
       }
     }

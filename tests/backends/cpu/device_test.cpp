@@ -3,7 +3,11 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
 
+#include "backends/conformance/compare.h"
 #include "backends/conformance/data.h"
 #include "backends/conformance/suite.h"
 #include "backends/cpu/kernels/kernels.h"
@@ -113,6 +117,84 @@ TEST(CpuDevice, ProductsDoNotDependOnHowTheWorkIsSplit) {
   }
 }
 
+/// Runs a program from activation 0 to activation 1 on texts of these lengths.
+std::vector<float> run_texts(const Device& device, const Program& program, StageOptions options,
+                             std::span<const int> lengths, std::span<const float> input) {
+  std::vector<Segment> segments;
+  int rows = 0;
+  for (const int length : lengths) {
+    segments.push_back({.first_row = rows, .rows = length});
+    rows += length;
+  }
+  options.limits = {.rows = rows, .segments = static_cast<int>(lengths.size()), .context = rows};
+  const std::unique_ptr<Stage> stage = device.compile(program, program.all(), options);
+  stage->write(0, input);
+  stage->run({.segments = segments});
+  return conformance::read_rows(*stage, 1, rows, program.activations[1].width);
+}
+
+TEST(CpuDevice, AddsBackWhatItRoundsOffTheShortTextsOfAnEmbeddingModel) {
+  constexpr std::size_t width = 288;
+  // The short ones are more than a padded group, and lie on both sides of the threads' ranges.
+  constexpr std::array lengths{3, 100, 11, 11, 11, 11, 12, 1, 140, 7};
+  conformance::Random random;
+  Program program{
+      {{"input", width}, {"output", width}},
+      {LinearOp{.projections = {{random.matrix(WeightFormat::q8_0, width, width)}}, .output = 1}}};
+  program.entry_points = {{.ops = program.all(), .yield = EntryPoint::Yield::rows, .output = 1}};
+  const std::vector<float> input = random.values(307 * width);
+  const std::vector<float> exact =
+      run_texts(*conformance::reference_variant().device, program, {}, lengths, input);
+  std::vector<InstructionSet> sets = usable_instruction_sets();
+  sets.push_back({"amx", emulated_amx::kernels});
+  for (const InstructionSet& set : sets) {
+    std::vector<float> errors =
+        run_texts(*make_device({set}), program, {.threads = {.decode = 3}}, lengths, input);
+    std::ranges::transform(errors, exact, errors.begin(), std::minus());
+    for (std::size_t first = 0; const int length : lengths) {
+      // AMX also rounds the weights, which no pass adds back.
+      const bool refined = length < 12 && set.name != "amx";
+      EXPECT_LT(conformance::root_mean_square(std::span(errors).subspan(first, length * width)),
+                (refined ? 0.05 : 3) * conformance::eight_bit_noise)
+          << set.name << ", " << length << " tokens";
+      first += length * width;
+    }
+  }
+}
+
+// The conformance suite allows for rounding to 8 bits, which would hide a poor fit.
+TEST(CpuDevice, ComputesTheExactGeluToSinglePrecision) {
+  constexpr int width = 80;
+  constexpr std::array rows{100};
+  std::vector<float> identity(std::size_t{width} * width);
+  std::vector<float> input(std::size_t{width} * rows[0]);
+  for (std::size_t index = 0; index < input.size(); ++index) {
+    identity[index % width * (width + 1)] = 1;
+    input[index] = (static_cast<float>(index) - 4000) / 400;
+  }
+  const Program program{{{"input", width}, {"output", width}},
+                        {LinearOp{.projections = {{conformance::make_tensor(identity, width)}},
+                                  .epilogue = Epilogue::activate,
+                                  .nonlinearity = Nonlinearity::gelu_erf,
+                                  .output = 1}}};
+  for (const InstructionSet& set : usable_instruction_sets()) {
+    const std::vector<float> output = run_texts(*make_device({set}), program, {}, rows, input);
+    for (std::size_t index = 0; index < input.size(); ++index) {
+      const double x = input[index];
+      const double exact = x / 2 * std::erfc(-x / std::numbers::sqrt2);
+      ASSERT_NEAR(output[index], exact, 3e-7 + 0x1p-23 * std::abs(exact)) << set.name << " " << x;
+    }
+  }
+}
+
+TEST(CpuDevice, CountsNoMemoryForAnNgramTable) {
+  const Program program{{{"output", 2 * 32}},
+                        {conformance::Random().ngram(WeightFormat::q8_0, 32, 2)}};
+  StageOptions options = conformance::options_for_rows(1);
+  options.copy_weights = true;
+  EXPECT_EQ(make_device()->estimate(program, program.all(), options).weights, 0);
+}
+
 TEST(CpuDevice, HoldsTiedWeightsOnceAndNoLargerThanInTheFile) {
   const std::unique_ptr<Device> device = make_device();
   for (const FormatInfo& info : weight_formats()) {
@@ -123,12 +205,14 @@ TEST(CpuDevice, HoldsTiedWeightsOnceAndNoLargerThanInTheFile) {
   }
 }
 
-TEST(CpuDevice, RefusesMoreMemoryThanTheMachineHas) {
+TEST(CpuDevice, RefusesMoreMemoryThanTheMachineHasButGivesNoneToAnUnusedActivation) {
   Program program = tied_program(WeightFormat::q4_0, 64, 256);
+  const auto vast = static_cast<ActivationId>(program.activations.size());
   program.activations.push_back({"vast", 1 << 30});
-  EXPECT_THROW(
-      (void)make_device()->compile(program, program.all(), conformance::options_for_rows(1 << 16)),
-      ResourceError);
+  const StageOptions options = conformance::options_for_rows(1 << 16);
+  EXPECT_LT(make_device()->estimate(program, program.all(), options).total(), 1U << 30U);
+  program.ops.emplace_back(UnfoldOp{.output = vast});
+  EXPECT_THROW((void)make_device()->compile(program, program.all(), options), ResourceError);
 }
 
 TEST(CpuDevice, AlwaysOffersThePortableKernels) {
