@@ -75,7 +75,8 @@ def test_the_format_of_values_changes_nothing_where_there_are_none(kamerton, mod
 def test_a_device_runs_behind_the_hosts_n_gram_table(opencl, kamerton, model):
     path = model("qwen4exp")
     summary = kamerton("inspect", "-m", path, "-dev", "OpenCL0").stdout
-    assert "CPU (n-gram table): 0 B of weights" in summary
+    scratch = re.search(r"CPU \(n-gram table\): 0 B of weights.* ([\d.]+) KiB of scratch", summary)
+    assert float(scratch[1]) < 600, "256 rows of n-grams take 512 KiB"
     assert "stay in the file" in summary and "the CPU runs" not in summary
 
     # Prompts then run between other requests' drafts and their acceptance.

@@ -62,7 +62,9 @@ class NgramOperation final : public Operation {
   }
 
   /// Calls `function(row of the table, its place in the output)` in parallel.
-  void for_each_lookup(const Context& context, const auto& function) const {
+  void for_each_lookup(Context context, const auto& function) const {
+    // Beside a GPU, threads that are woken for a few rows would spin on cores that it has work for.
+    context.threads = context.batch.phase == Phase::decode ? 1 : context.threads;
     const auto heads = static_cast<int>(op_.heads.size());
     const Rows lookups{context.activations[op_.output].first,
                        static_cast<int>(op_.table.columns())};

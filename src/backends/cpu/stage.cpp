@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <set>
 #include <utility>
 
 #include "backends/cpu/attention.h"
@@ -58,6 +59,7 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
       cache_layout_(stage_layout(program, ops, options)),
       used_(used_activations(program, present_ops(ops, options))) {
   std::size_t shared_bytes = 0;
+  std::set<ActivationId> used;
   for (int index = ops.begin; index < ops.end; ++index) {
     Entry& entry = entries_.emplace_back(Entry{.runs_on_outputs = program.runs_on_outputs(index)});
     if (options.is_absent(index)) {
@@ -68,16 +70,19 @@ CpuStage::CpuStage(const Program& program, OpRange ops, const StageOptions& opti
     shared_bytes = std::max(shared_bytes, entry.operation->shared_scratch_bytes());
     thread_scratch_bytes_ =
         std::max(thread_scratch_bytes_, entry.operation->thread_scratch_bytes());
+    const OpTraits traits = traits_of(program.ops[index]);
+    used.insert(traits.reads.begin(), traits.reads.end());
+    used.insert(traits.writes.begin(), traits.writes.end());
     entry.advances_state = advances_state(program.ops[index]);
     if (entry.advances_state && settings_.limits.drafts) {
-      for (const ActivationId id : traits_of(program.ops[index]).reads) {
+      for (const ActivationId id : traits.reads) {
         const std::size_t width = program.activations[id].width;
         entry.saved_inputs.push_back({id, layout_.add<float>(max_decode_rows * width)});
       }
     }
   }
   for (ActivationId id = 0; id < std::ssize(program.activations); ++id) {
-    activation_arrays_.push_back(layout_.add<float>(capacity(id)));
+    activation_arrays_.push_back(layout_.add<float>(used.contains(id) ? capacity(id) : 0));
   }
   shared_scratch_ = layout_.add<std::byte>(shared_bytes);
   thread_scratch_ = layout_.add<std::byte>(thread_scratch_bytes_ * settings_.most_threads());
