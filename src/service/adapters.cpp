@@ -6,7 +6,6 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
-#include <set>
 #include <string>
 
 #include "base/half.h"
@@ -97,22 +96,20 @@ class Adapters::Fitter {
  public:
   explicit Fitter(const Model& model) : family_(model.family) {
     const std::vector<Op>& ops = model.program.ops;
-    std::set<ActivationId> transformed;
     for (std::size_t index = 0; index < ops.size(); ++index) {
-      const OpTraits traits = traits_of(ops[index]);
       if (const auto* embed = std::get_if<EmbedOp>(&ops[index])) {
         targets_[embed->table.name] = {&embed->table, TensorUse::lookup, 0, embed->table.rows()};
       } else if (const auto* linear = std::get_if<LinearOp>(&ops[index])) {
-        const Op* next = index + 1 < ops.size() ? &ops[index + 1] : nullptr;
-        add_matrices(*linear, std::get_if<AttentionOp>(next), transformed.contains(linear->input));
+        add_matrices(*linear);
+        if (index + 1 < ops.size() && std::holds_alternative<AttentionOp>(ops[index + 1])) {
+          add_merged_heads(linear->projections.front().weights,
+                           std::get<AttentionOp>(ops[index + 1]).heads);
+        }
       } else {
+        const OpTraits traits = traits_of(ops[index]);
         for (const Tensor* tensor : traits.tensors) {
           unchangeable_[tensor->name] = describe_use(traits.tensor_use);
         }
-      }
-      std::ranges::for_each(traits.writes, [&](ActivationId id) { transformed.erase(id); });
-      if (const auto* hadamard = std::get_if<HadamardOp>(&ops[index])) {
-        transformed.insert(hadamard->output);
       }
     }
     std::erase_if(targets_, [&](const auto& named) { return unchangeable_.contains(named.first); });
@@ -192,22 +189,15 @@ class Adapters::Fitter {
                                         : "a part of the routed experts";
   }
 
-  /// `attention` is the op that follows, if it is one.
-  void add_matrices(const LinearOp& linear, const AttentionOp* attention, bool transformed) {
+  void add_matrices(const LinearOp& linear) {
     for (const Projection& projection : linear.projections) {
       const Tensor& weights = projection.weights;
       const std::string name = weights.name == "token_embd.weight" ? "output.weight" : weights.name;
-      const Target& known =
-          targets_.try_emplace(name, Target{&weights, TensorUse::product, 0, weights.rows()})
-              .first->second;
-      if (transformed) {
-        unchangeable_[name] = "a matrix that is stored under a Hadamard transform";
-      } else if (known.tensor->bytes.data() != weights.bytes.data()) {
+      const Target target{&weights, TensorUse::product, 0, weights.rows()};
+      const Target& first = targets_.try_emplace(name, target).first->second;
+      if (first.tensor->bytes.data() != weights.bytes.data()) {
         unchangeable_[name] = "a matrix that runs in several parts";
       }
-    }
-    if (attention != nullptr && !transformed) {
-      add_merged_heads(linear.projections.front().weights, attention->heads);
     }
   }
 

@@ -42,6 +42,7 @@ ADAPTERS = {
     ),
     "qwen35": ("qwen35", {"target_modules": [*DENSE, *DELTA, *TABLES]}),
     "qwen35moe": ("qwen35moe", {"target_modules": r".*(shared_expert\.\w+|self_attn\.\w)_proj"}),
+    "qwen3next": ("qwen3next", {"target_modules": ["out_proj"]}),
     "lfm2moe": ("lfm2moe", {"target_modules": r".*(_proj|0\.feed_forward\.w\d)"}),
     "gemma3": ("gemma3", {"target_modules": [*DENSE, "embed_tokens"]}),
     "gemma4": ("gemma4", {"target_modules": DENSE}),
@@ -262,6 +263,7 @@ def test_what_cannot_be_applied_is_refused(
     ("name", "old", "new", "message"),
     [
         ("deepseek2", "q_b_proj", "kv_b_proj", 'kv_b_proj", a matrix inside latent attention'),
+        ("qwen3next", "out_proj", "in_proj_ba", "runs in several parts"),
         ("qwen4exp", "key_proj", "ple_embedding.ngram_embedding", "stays in the model's file"),
         ("qwen4exp", "ple.key_proj", "mlp_hyper_connection.block_inject_weight", "inject"),
     ],
