@@ -31,6 +31,7 @@ from test_speculation import FORCED, GREEDY, drafts_of
 
 ROUNDS = 4
 DEPTH = 3
+ALL_LAYERS = 999
 # Within a window; and beyond it, with drafts that cross a page's edge.
 TEXTS = [np.random.default_rng(n).integers(1, VOCABULARY, n).tolist() for n in (9, 66, 130)]
 ASSISTANT = {
@@ -205,14 +206,15 @@ def expected_drafts(guess):
     return torch.stack([logits.argmax(1), logits.amax(1), logits.logsumexp(1)], dim=1).numpy()
 
 
-def own_drafts(built, case, device, texts, rounds):
+def own_drafts(built, case, device, texts, rounds, layers=ALL_LAYERS):
     lines = "\n".join(" ".join(map(str, text)) for text in texts)
-    result = built("drafts_driver")(case.model, device, rounds, *case.head, input=lines)
+    result = built("drafts_driver")(case.model, device, layers, rounds, *case.head, input=lines)
     return np.loadtxt(result.stdout.splitlines())
 
 
-def assert_drafts_match(built, case, device):
-    drafts, expected = own_drafts(built, case, device, TEXTS, ROUNDS), expected_drafts(case.guess)
+def assert_drafts_match(built, case, device, layers=ALL_LAYERS):
+    drafts = own_drafts(built, case, device, TEXTS, ROUNDS, layers)
+    expected = expected_drafts(case.guess)
     print(f"the largest difference is {np.abs(drafts - expected).max():.1e}")
     assert len(set(expected[:, 0])) > len(TEXTS) * ROUNDS
     np.testing.assert_allclose(drafts, expected, rtol=1e-3)
@@ -222,6 +224,12 @@ def assert_drafts_match(built, case, device):
 @pytest.mark.parametrize("name", NAMES)
 def test_drafts_match_transformers(built, drafted, name, device):
     assert_drafts_match(built, drafted(name), device)
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+@pytest.mark.parametrize("name", ["gemma4 small", "deepseek v3", "qwen4exp"])
+def test_a_model_that_is_split_drafts_the_same(built, drafted, name, layers):
+    assert_drafts_match(built, drafted(name), "reference", layers)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,6 +1,8 @@
 // Shows what a model's draft head guesses, for tests/e2e/test_draft_heads.py.
 //
-//   drafts_driver MODEL DEVICE ROUNDS [HEAD]
+//   drafts_driver MODEL DEVICE LAYERS ROUNDS [HEAD]
+//
+// LAYERS is as -ngl. Unless it is all of them, the CPU also keeps the experts.
 //
 // Each line of stdin is a sequence's tokens. In each round every sequence takes one of its last
 // ROUNDS tokens and gets three drafts, which the model then checks and rejects. A line of stdout
@@ -60,12 +62,17 @@ void run_round(Engine& engine, std::span<const SequenceId> ids, Tokens tokens) {
   }
 }
 
-void show_drafts(const Model& model, const std::string& device, int rounds) {
+void show_drafts(const Model& model, const std::string& device, int layers, int rounds) {
   const std::vector<Tokens> texts = read_texts();
   DeviceRegistry registry;
-  Engine engine(
-      model, place(model.program, registry, {.devices = {device}, .step_rows = 48, .tune = false},
-                   {.context = 256, .sequences = static_cast<int>(texts.size()), .drafts = true}));
+  const EngineOptions options{.devices = {device},
+                              .gpu_layers = layers,
+                              .cpu_expert_layers = layers < all_layers ? all_layers : 0,
+                              .step_rows = 48,
+                              .tune = false};
+  const Capacity capacity{
+      .context = 256, .sequences = static_cast<int>(texts.size()), .drafts = true};
+  Engine engine(model, place(model.program, registry, options, capacity));
   std::vector<SequenceId> ids;
   for (const Tokens& text : texts) {
     engine.submit(ids.emplace_back(engine.create()), std::span(text).first(text.size() - rounds));
@@ -85,11 +92,11 @@ void show_drafts(const Model& model, const std::string& device, int rounds) {
 int main(int argc, char** argv) {
   using namespace kamerton;
   try {
-    KAMERTON_ASSERT(argc == 4 || argc == 5);
+    KAMERTON_ASSERT(argc == 5 || argc == 6);
     const OpenedModel opened(argv[1]);
     const DraftNetworks networks = open_draft_networks(
-        opened, {.head = DrafterUse::required, .draft_file = argc == 5 ? argv[4] : ""});
-    show_drafts(networks.with_head.value(), argv[2], std::stoi(argv[3]));
+        opened, {.head = DrafterUse::required, .draft_file = argc == 6 ? argv[5] : ""});
+    show_drafts(networks.with_head.value(), argv[2], std::stoi(argv[3]), std::stoi(argv[4]));
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
     return 1;
