@@ -29,7 +29,8 @@ __global__ void prepare_kernel(const __grid_constant__ PrepareArguments argument
   const int role = blockIdx.y;
   start_next_kernel();
   if (position >= round_up(segment.position + segment.rows, page_tokens) ||
-      (padding && role == query_role)) {
+      // The kernel for single rows prepares their queries itself.
+      ((padding || (segment.rows == 1 && !layer.cross)) && role == query_role)) {
     return;
   }
   const int row = segment.first_row + blockIdx.x;

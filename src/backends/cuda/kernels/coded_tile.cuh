@@ -23,6 +23,30 @@ inline constexpr uint32_t level_word = [] {
   return word;
 }();
 
+constexpr bool is_mirrored(const auto& levels) {
+  bool mirrored = levels.size() == 16;
+  for (std::size_t i = 0; mirrored && i < 8; ++i) {
+    mirrored = levels[i] >= 0 && levels[8 + i] == -levels[i];
+  }
+  return mirrored;
+}
+
+/// The levels are eight magnitudes and then their negatives, as four-bit floats' are.
+template <typename Block>
+concept Mirrored = quant::CodedFormat<Block> && is_mirrored(Block::levels) && Block::signs
+                   == quant::Signs::none;
+
+/// Looks up four of eight levels, by the low nibbles of `selector`. One whose top bit is set gets
+/// the level's sign instead: all ones, or zero.
+template <quant::CodedFormat Block, int First>
+__device__ uint32_t look_up(uint32_t selector) {
+  uint32_t levels;
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(levels)
+      : "r"(level_word<Block, First>), "r"(level_word<Block, First + 4>), "r"(selector));
+  return levels;
+}
+
 template <quant::CodedFormat Block>
 struct Tile<Block> {
   using Panel = quant::CodedPanel<quant::HeldAs<Block>, quant::NibbleOrder>;
@@ -62,14 +86,25 @@ class Quad<Block> {
   }
 
   __device__ uint32_t values(int block, int half, int word) const {
-    const uint32_t selector = codes(block, half * 4 | (word & 3U));
-    const uint32_t low = __byte_perm(level_word<Block, 0>, level_word<Block, 4>, selector);
-    if constexpr (quant::code_bits<Block> < 4) {
-      return low;
+    const unsigned four = half * 4 | (word & 3U);
+    if constexpr (Mirrored<Block>) {
+      const uint2 parts = signed_parts(block, four);
+      return (parts.x + 0x80808080U - parts.y) ^ 0x80808080U;
+    } else if constexpr (quant::code_bits<Block> < 4) {
+      return look_up<Block, 0>(codes(block, four));
     } else {
-      const uint32_t high = __byte_perm(level_word<Block, 8>, level_word<Block, 12>, selector);
-      return __byte_perm(low, high, mask_and_flip(selector >> 1, 0x4444, 0x3210));
+      const uint32_t selector = codes(block, four);
+      return __byte_perm(look_up<Block, 0>(selector), look_up<Block, 8>(selector ^ 0x8888),
+                         mask_and_flip(selector >> 1, 0x4444, 0x3210));
     }
+  }
+
+  /// Four mirrored levels as the difference of two words, in each of which the others are zero.
+  __device__ uint2 signed_parts(int block, unsigned four) const {
+    static_assert(Panel::low_bits == 4 && Panel::word_quads == 2);
+    const uint32_t word = row(block).word(run(block) * Panel::run_words + four / 2);
+    const unsigned shift = four % 2 * 16;
+    return {look_up<Block, 0>(word >> shift), look_up<Block, 0>((word ^ 0x88888888U) >> shift)};
   }
 
   /// Levels become 128ths, so that a step times 128 is far from the least half.

@@ -260,8 +260,6 @@ __global__ void __launch_bounds__(threads, 2)
   }
   Product product(layer.value_up, layer.heads, arguments.batch.rows);
   await_inputs();
-  prefetch_share(arguments.lookahead, blockIdx.x * warps + warp_index(),
-                 arguments.product_blocks * warps);
   product.run(
       shared,
       [&](int token, int piece) {
@@ -271,6 +269,8 @@ __global__ void __launch_bounds__(threads, 2)
         float* output = layer.output + (token * layer.heads + product.head) * layer.value_up.rows;
         *reinterpret_cast<float2*>(output + row) = {first, second};
       });
+  prefetch_share(arguments.lookahead, blockIdx.x * warps + warp_index(),
+                 arguments.product_blocks * warps);
 }
 
 using ManyTokens = HeadProduct<4, 4, 2>;

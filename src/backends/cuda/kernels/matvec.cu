@@ -27,6 +27,20 @@ struct SharedInput {
   float2* scales;  ///< The scale and the sum of each block of 32.
 };
 
+/// The multipliers have time to spare, so they take the signs off the hands of the logic units.
+template <typename Block>
+__device__ int dot_mirrored(const Quad<Block>& quad, int block, int half, const uint4& x) {
+  int positive = 0;
+  int negative = 0;
+#pragma unroll
+  for (int word = 0; word < 4; ++word) {
+    const uint2 parts = quad.signed_parts(block, half * 4 + word);
+    positive = dot_bytes<true>(parts.x, word_of(x, word), positive);
+    negative = dot_bytes<true>(parts.y, word_of(x, word), negative);
+  }
+  return positive - negative;
+}
+
 /// `bytes` and `scales` are the input's, at this lane's quad.
 template <typename Block>
 __device__ QuadSum<Block> dot_quad(const Quad<Block>& quad, const std::byte* bytes,
@@ -39,11 +53,15 @@ __device__ QuadSum<Block> dot_quad(const Quad<Block>& quad, const std::byte* byt
     int first_inputs = 0;  // The sum of the first half of the input's bytes.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      const uint4 x = at<uint4>(bytes, block * 32 + half * 16);
+      if constexpr (Mirrored<Block>) {
+        sums[half] = dot_mirrored(quad, block, half, x);
+        continue;
+      }
       uint4 weights = quad.values(block, half);
       if constexpr (Layout::plain_nibbles) {
         weights = half == 0 ? quad.low_nibbles(block) : weights;
       }
-      const uint4 x = at<uint4>(bytes, block * 32 + half * 16);
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         sums[half] =
