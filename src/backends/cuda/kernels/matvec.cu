@@ -155,6 +155,22 @@ __device__ void collect_from_host(const Arguments& arguments, const Assignment& 
   __syncthreads();
 }
 
+/// Brings a row, unless it is null, into L1. Behind a burst of weights it would take microseconds.
+__device__ void request_row(const float* row, int width) {
+  for (int column = threadIdx.x * 8; row != nullptr && column < width; column += blockDim.x * 8) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(row + column));
+  }
+}
+
+/// A spare block of a kernel that lets the next one start late keeps its place until that has
+/// happened. See `take_half_of_each`.
+__device__ void linger() {
+  constexpr int cycles = 6000;
+  for (const long long start = clock64(); clock64() - start < cycles;) {
+    __nanosleep(200);
+  }
+}
+
 /// What a kernel can do beside a plain product. A small model's step is mostly the kernels' first
 /// and last instructions, so each leaves the rest out.
 enum class Extras {
@@ -190,12 +206,17 @@ __global__ void __launch_bounds__((Kind == Extras::adapters ? 2 * 14 : matvec_wa
   const bool routed = experts && arguments.choice.route != nullptr;
   if (routed && nonlinear) {
     // Only the choice says which weights to load. The sum that follows may then read it at once.
+    request_row(arguments.input.norm_weight, arguments.input.width);
     await_inputs();
+    request_row(arguments.input.rows + blockIdx.y * arguments.input.width, arguments.input.width);
   }
   start_next_kernel();
   if (blockIdx.x >= arguments.working_blocks) {
     if constexpr (experts) {
       ride(arguments.rider, blockIdx.x - arguments.working_blocks);
+      if (routed && nonlinear) {
+        linger();
+      }
     } else {
       await_inputs();
     }

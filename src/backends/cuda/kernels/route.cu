@@ -4,8 +4,9 @@
 // input exists, so a logit takes one round of loads. It posts that to a mailbox, which one more
 // block is watching, so nobody waits for a fence.
 //
-// With many, a warp computes the logits of a few experts for a few tokens. The last block to finish
-// a group of tokens chooses for them, a warp for each.
+// With many, it is a product of floats. A block's tokens and experts pass through shared memory, a
+// thread sums 4 by 8 of their logits over its quarter of the columns, and the next columns are on
+// their way to registers meanwhile. The last block to finish a group of tokens chooses for them.
 
 #include "backends/cuda/kernels/route.cuh"
 
@@ -100,19 +101,109 @@ __global__ void __launch_bounds__(few_threads, 2)
 }
 
 constexpr int warps = 8;
-constexpr int warp_experts = 4;
+constexpr int threads = warps * warp_size;
+constexpr int block_tokens = 32;
+constexpr int block_experts = 64;
+constexpr int chunk_columns = 64;
+constexpr int quarters = 4;
 
-__global__ void __launch_bounds__(warps* warp_size, 2)
+union Tiles {
+  /// The tokens and then the experts. The padding spreads neighbouring rows over the banks.
+  float rows[block_tokens + block_experts][chunk_columns + 4];
+  float sums[quarters][block_tokens][block_experts + 8];
+};
+
+/// A thread's tokens and its experts each lie eight apart.
+__device__ void multiply_chunk(const Tiles& tiles, float (&sums)[4][8]) {
+  const int first_column = threadIdx.x / 64 * (chunk_columns / quarters);
+#pragma unroll
+  for (int offset = 0; offset < chunk_columns / quarters; offset += 4) {
+    const auto load = [&](int row) {
+      return *reinterpret_cast<const float4*>(&tiles.rows[row][first_column + offset]);
+    };
+    float4 inputs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      inputs[i] = load(threadIdx.x / 8 % 8 + 8 * i);
+    }
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const float4 w = load(block_tokens + threadIdx.x % 8 + 8 * j);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float4& x = inputs[i];
+        sums[i][j] = fmaf(x.w, w.w, fmaf(x.z, w.z, fmaf(x.y, w.y, fmaf(x.x, w.x, sums[i][j]))));
+      }
+    }
+  }
+}
+
+/// Leaves each quarter's sums in the tiles. Returns the sum of squares of token `threadIdx.x / 8`.
+__device__ float multiply_block(const Routing& routing, Tiles& tiles) {
+  const Router& router = routing.router;
+  const int width = padded_width(router.input.width);
+  const int row = threadIdx.x / 8;
+  const int column = threadIdx.x % 8 * 8;
+  const std::size_t token = min(blockIdx.y * block_tokens + row, routing.tokens - 1);
+  Piece held[3];
+  const auto request = [&](int first) {
+    held[0] = Piece::load(router.input.rows + token * router.input.width, first + column,
+                          router.input.width);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int expert = min(blockIdx.x * block_experts + i * 32 + row, router.experts);
+      held[1 + i] = Piece::load_aligned(router.matrix + expert * width, first + column, width);
+    }
+  };
+
+  float sums[4][8] = {};
+  float squares = 0;
+  request(0);
+  for (int first = 0; first < width; first += chunk_columns) {
+    squares += held[0].sum_of_squares();
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      held[i].store(tiles.rows[i * 32 + row], column, chunk_columns);
+    }
+    __syncthreads();
+    request(first + chunk_columns);
+    multiply_chunk(tiles, sums);
+    __syncthreads();
+  }
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    tiles.sums[threadIdx.x / 64][row % 8 + i / 8 * 8][threadIdx.x % 8 + i % 8 * 8] =
+        sums[i / 8][i % 8];
+  }
+  __syncthreads();
+  return lanes_sum<8>(squares);
+}
+
+__global__ void __launch_bounds__(threads, 2)
     route_many_kernel(const __grid_constant__ Arguments arguments) {
+  __shared__ __align__(16) Tiles tiles;
   const Routing& routing = arguments.routing;
-  const int warp = warp_index();
+  const Router& router = routing.router;
   start_next_kernel();
-  compute_logits<warps, warp_experts, 1>(routing, blockIdx.y * warps,
-                                         (blockIdx.x * warps + warp) * warp_experts);
-  const int token = blockIdx.y * warps + warp;
-  if (arrived_last(routing.router.arrivals[blockIdx.y], arguments.working_blocks) &&
-      token < routing.tokens) {
-    choose_for(routing, token);
+  await_inputs();
+  const float factor = logit_factor(router, multiply_block(routing, tiles));
+  const int first_token = blockIdx.y * block_tokens;
+  const int tokens = min(block_tokens, routing.tokens - first_token);
+  const int own = threadIdx.x / 8;
+  for (int index = threadIdx.x % 8; own < tokens && index < block_experts; index += 8) {
+    float sum = 0;
+#pragma unroll
+    for (const auto& quarter : tiles.sums) {
+      sum += quarter[own][index];
+    }
+    if (const int expert = blockIdx.x * block_experts + index; expert < router.rows()) {
+      routing.logits[(first_token + own) * (router.experts + 1) + expert] = sum * factor;
+    }
+  }
+  if (arrived_last(router.arrivals[blockIdx.y], arguments.working_blocks)) {
+    for (int token = warp_index(); token < tokens; token += warps) {
+      choose_for(routing, first_token + token);
+    }
   }
 }
 
@@ -140,10 +231,14 @@ void route(Stream& stream, const Hardware& hardware, bool share_multiprocessor,
     launch(stream, hardware, share_multiprocessor, routing);
     return;
   }
-  const int blocks = divide_up(routing.router.rows(), warps * warp_experts);
-  stream.launch(route_many_kernel,
-                {dim3(blocks, divide_up(routing.tokens, warps)), warps * warp_size},
-                {routing, blocks});
+  const int blocks = divide_up(routing.router.rows(), block_experts);
+  LaunchShape shape{dim3(blocks, divide_up(routing.tokens, block_tokens)), threads};
+  if (blocks * shape.grid.y <= hardware.multiprocessors) {
+    // Otherwise the first multiprocessors that the kernel before gives up would get two each.
+    shape.shared_bytes =
+        std::min<int>(hardware.half_shared_bytes(), hardware.block_shared_bytes - sizeof(Tiles));
+  }
+  stream.launch(route_many_kernel, shape, {routing, blocks});
 }
 
 }  // namespace kamerton::cuda

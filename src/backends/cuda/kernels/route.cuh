@@ -23,53 +23,25 @@ __device__ inline float logit_factor(const Router& router, float sum_of_squares)
              : 1;
 }
 
-/// A warp's share. It has `Batch` pieces of each row on their way at once.
-template <int Tokens, int Experts, int Batch>
-__device__ void compute_logits(const Routing& routing, int first_token, int first_expert) {
+/// A warp computes one logit.
+__device__ inline void compute_logit(const Routing& routing, int token, int expert) {
   const Router& router = routing.router;
   const int width = padded_width(router.input.width);
-  const float* weights[Experts];
-#pragma unroll
-  for (int expert = 0; expert < Experts; ++expert) {
-    weights[expert] = router.matrix + min(first_expert + expert, router.experts) * width;
-    prefetch_to_l2(reinterpret_cast<const std::byte*>(weights[expert]),
-                   Tokens == 1 ? width * 4 : 0);
-  }
+  const float* weights = router.matrix + expert * width;
+  prefetch_to_l2(reinterpret_cast<const std::byte*>(weights), width * 4);
   await_inputs();
 
-  float sums[Tokens][Experts] = {};
-  float squares[Tokens] = {};
-#pragma unroll Batch
+  float sum = 0;
+  float squares = 0;
+#pragma unroll 2
   for (int column = lane_index() * 8; column < width; column += warp_size * 8) {
-    Piece rows[Experts];
-#pragma unroll
-    for (int expert = 0; expert < Experts; ++expert) {
-      rows[expert] = Piece::load_aligned(weights[expert], column, width);
-    }
-#pragma unroll
-    for (int token = 0; token < Tokens; ++token) {
-      const std::size_t row = min(first_token + token, routing.tokens - 1);
-      const Piece x =
-          Piece::load(router.input.rows + row * router.input.width, column, router.input.width);
-      squares[token] += x.sum_of_squares();
-#pragma unroll
-      for (int expert = 0; expert < Experts; ++expert) {
-        sums[token][expert] += x.dot(rows[expert]);
-      }
-    }
+    const Piece x =
+        Piece::load(router.input.rows + token * router.input.width, column, router.input.width);
+    squares += x.sum_of_squares();
+    sum += x.dot(Piece::load_aligned(weights, column, width));
   }
-#pragma unroll
-  for (int token = 0; token < Tokens; ++token) {
-    const float factor = logit_factor(router, lanes_sum(squares[token]));
-#pragma unroll
-    for (int expert = 0; expert < Experts; ++expert) {
-      const float logit = lanes_sum(sums[token][expert]) * factor;
-      if (first_token + token < routing.tokens && first_expert + expert <= router.experts) {
-        routing.logits[(first_token + token) * (router.experts + 1) + first_expert + expert] =
-            logit;
-      }
-    }
-  }
+  routing.logits[token * (router.experts + 1) + expert] =
+      lanes_sum(sum) * logit_factor(router, lanes_sum(squares));
 }
 
 /// Calls `function(slot, expert)` for this lane's experts, and for some past the end.
@@ -201,7 +173,7 @@ __device__ inline void ride(const Rider& rider, int block) {
   if (task >= rider.warps()) {
     await_inputs();
   } else if (rider.job == Rider::Job::logits) {
-    compute_logits<1, 1, 2>(routing, task % routing.tokens, task / routing.tokens);
+    compute_logit(routing, task % routing.tokens, task / routing.tokens);
   } else {
     await_inputs();
     choose_for(routing, task);
