@@ -108,8 +108,7 @@ std::vector<Choice> kernel_choices(const Hardware& hardware) {
       {"cuda.matvec_warps", "Warps in a block of a decode product",
        prefer({"auto", "8", "12", "16"}, roomy ? 0 : 3), decode},
       {"cuda.lookahead_mib", "Later weights that a decode kernel requests into L2 as it ends",
-       hopper ? prefer({"0", "2", "4", "6", "8", "12"}, roomy ? 2 : 0)
-              : Candidates{"0", "1", "2", "4"},
+       hopper ? prefer({"0", "2", "4", "6"}, roomy ? 2 : 0) : Candidates{"0", "1", "2", "4"},
        decode},
       {"cuda.split_blocks",
        "Decode attention blocks for each multiprocessor",

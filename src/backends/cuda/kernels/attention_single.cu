@@ -29,13 +29,15 @@
 namespace kamerton::cuda {
 namespace {
 
-constexpr int warps = 8;
-constexpr int threads = warps * warp_size;
-static_assert(warps <= paired_warps);
+/// A block takes half of a multiprocessor's registers, so the products on either side overlap it.
+template <int Width>
+constexpr int warps = Width <= 128 ? 8 : 4;
+template <int Width>
+constexpr int threads = warps<Width>* warp_size;
+static_assert(warps<max_head_width> <= paired_warps);
 constexpr int block_heads = SplitScratch::block_heads;
 constexpr int chunk_keys = 16;
 constexpr int max_splits = 32;
-constexpr int prefetch_turns = 1;
 
 struct Arguments {
   AttentionLayer layer;
@@ -55,7 +57,7 @@ struct Shared {
   /// Odd in units of 64 bytes, which spreads a fragment's rows over the banks.
   static constexpr int pitch = Width / 8 + 4;
   /// A crew is the warps that share a chunk.
-  static constexpr int crews = warps / warps_per_head(Width);
+  static constexpr int crews = warps<Width> / warps_per_head(Width);
 
   /// The queries, then the new key and value as the cache rounds them.
   uint4 heads[block_heads + 2][pitch];
@@ -135,9 +137,7 @@ class WarpAttention {
         first_key_(begin + crew() * chunk_keys),
         end_(end) {
     request_first_chunk();
-    for (int turn = 1; turn <= prefetch_turns; ++turn) {
-      prefetch(first_key_ + turn * turn_keys);
-    }
+    prefetch(first_key_ + turn_keys);
   }
 
   /// Reads the first chunk again if it has keys from `position` on, which have just been stored.
@@ -154,7 +154,7 @@ class WarpAttention {
     for (; first_key_ < end_; first_key_ += turn_keys) {
       const int next = first_key_ + turn_keys;
       const PageId next_page = where_.page_of(min(next, end_ - 1));
-      prefetch(next + prefetch_turns * turn_keys);
+      prefetch(next + turn_keys);
       float scores[4];
       score(shared, oldest, scores);
       if (next < end_) {
@@ -220,7 +220,7 @@ class WarpAttention {
     return Sheet<Width, Quantized>(cache, page, kv_head_).load(token, first_piece() + piece);
   }
 
-  /// Four crews share a page. The first asks L2 for its keys, and the second for its values.
+  /// The crew with a page's first chunk asks L2 for its keys, and the next for its values.
   __device__ void prefetch(int first) const {
     const int chunk = first % page_tokens / chunk_keys;
     if (Keys::whole_pages && first < end_ && chunk < 2 && first_piece() == 0) {
@@ -373,7 +373,7 @@ __device__ auto find_keys(const AttentionLayer& layer, const Assignment& work) {
   if constexpr (Indexed) {
     extern __shared__ uint32_t places[];
     for (int index = work.begin / layer.span_tokens + threadIdx.x;
-         index * layer.span_tokens < work.end; index += threads) {
+         index * layer.span_tokens < work.end; index += blockDim.x) {
       const int position = find_span(layer, work.segment.first_row, work.segment.position, index);
       places[index] = work.pages[position / page_tokens] * page_tokens + position % page_tokens;
     }
@@ -394,7 +394,7 @@ __device__ void prepare_heads(const AttentionLayer& layer, const Assignment& wor
   const int piece = threadIdx.x % pieces;
 #pragma unroll 1
   for (int first = 0; first + warp_index() * warp_size / pieces < slots;
-       first += threads / pieces) {
+       first += threads<Width> / pieces) {
     const int slot = min(first + static_cast<int>(threadIdx.x) / pieces, slots - 1);
     // With no new token, queries fill its slots, and count for nothing.
     const int role =
@@ -462,16 +462,16 @@ __device__ Mean merge_blocks(const float* partials, int splits, int piece) {
 }
 
 /// Merges the block's results, and if it is the last of its team, the team's. A thread takes one
-/// piece of a head, or of two if they are wide.
+/// piece of a head, or of several if they are wide.
 template <int Width>
 __device__ void write_output(const Arguments& arguments, const Assignment& work,
                              const Shared<Width>& shared) {
-  constexpr int turns = warps_per_head(Width);
+  constexpr int turns = divide_up(block_heads * Width / 8, threads<Width>);
   const AttentionLayer& layer = arguments.layer;
   const std::size_t row = work.segment.first_row;
   const int piece = threadIdx.x % (Width / 8);
   const auto head_in = [](int turn) {
-    return static_cast<int>(turn * threads + threadIdx.x) / (Width / 8);
+    return static_cast<int>(turn * threads<Width> + threadIdx.x) / (Width / 8);
   };
   const auto partials_of = [&](int head) {
     return arguments.scratch.partials + work.team * arguments.splits * SplitScratch::block_floats +
@@ -519,13 +519,14 @@ __device__ void write_output(const Arguments& arguments, const Assignment& work,
 }
 
 template <int Width, bool Quantized, bool Indexed>
-__global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
+__global__ void __launch_bounds__(threads<Width>, 2)
     attend_kernel(const __grid_constant__ Arguments arguments) {
   __shared__ Shared<Width> shared;
   const AttentionLayer& layer = arguments.layer;
   start_next_kernel();
   const auto look_ahead = [&] {
-    prefetch_share(arguments.lookahead, blockIdx.x * warps + warp_index(), gridDim.x * warps);
+    prefetch_share(arguments.lookahead, blockIdx.x * warps<Width> + warp_index(),
+                   gridDim.x * warps<Width>);
   };
   const Assignment work(arguments, Indexed);
   if (work.split >= work.splits) {
@@ -555,7 +556,7 @@ __global__ void __launch_bounds__(threads, Width <= 128 ? 2 : 1)
 template <int Width, bool Quantized, bool Indexed>
 void launch(Stream& stream, const Hardware& hardware, const Arguments& arguments) {
   const int places = Indexed ? arguments.layer.budget + 1 : 0;
-  LaunchShape shape{dim3(arguments.teams * arguments.splits), threads,
+  LaunchShape shape{dim3(arguments.teams * arguments.splits), threads<Width>,
                     static_cast<int>(places * sizeof(uint32_t))};
   static_assert(!Indexed || sizeof(Shared<Width>) + (max_budget + 1) * sizeof(uint32_t) <=
                                 least_block_shared_bytes);
@@ -592,8 +593,10 @@ void attend_single_rows(Stream& stream, const Hardware& hardware, const SplitTun
   const int teams = batch.single_rows.count * row_teams;
   const int splits = std::clamp(tuning.blocks / (batch.decodes ? row_teams : teams), 1, max_splits);
   const bool holds_places = tuning.share_multiprocessor && batch.rows == 1;
-  // Chosen keys cannot be requested early, so they are worth more blocks.
-  const int least_keys = layer.indexed() ? tuning.least_keys / 4 : tuning.least_keys;
+  // Chosen keys cannot be requested early, and wide ones have half the warps for twice the bytes,
+  // so both are worth more blocks.
+  const int least_keys =
+      layer.indexed() || layer.head_width > 128 ? tuning.least_keys / 4 : tuning.least_keys;
   const Arguments arguments{
       layer,  batch.single_rows.segments,        batch.words,  scratch,  teams,
       splits, round_up(least_keys, page_tokens), holds_places, lookahead};
