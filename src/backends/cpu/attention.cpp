@@ -13,7 +13,7 @@ namespace {
 /// About this many queries go through a page together.
 constexpr int block_queries = 96;
 /// This many rows are stored together, while the next are fetched.
-constexpr int stored_rows = 8;
+constexpr int stored_rows = 16;
 /// Fewer pages than this are not worth a task of their own.
 constexpr int min_split_pages = 2;
 

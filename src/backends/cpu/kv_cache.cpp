@@ -143,16 +143,19 @@ void KvCache::write(const Kernels& kernels, Slot first, int tokens, Rows keys, R
   std::byte* cached_keys = keys_at(first);
   std::byte* cached_values = value_at(first);
   for (int index = 0; index < tokens; ++index) {
-    encode(kernels, formats_.keys, {keys[index], width},
-           {scratch + index * layer.key_bytes, layer.key_bytes});
     encode(kernels, layer.value_format, {values[index], width},
            {cached_values + index * layer.value_stride, layer.value_bytes});
   }
-  for (int index = 0; index < tokens; ++index) {
-    const std::byte* key = scratch + index * layer.key_bytes;
+  const int done =
+      formats_.keys != WeightFormat::f16
+          ? 0
+          : kernels.transpose_to_halves(keys.first, keys.width, tokens, layer.head_width,
+                                        cached_keys + first.token * sizeof(Half));
+  for (int index = done; index < tokens; ++index) {
+    encode(kernels, formats_.keys, {keys[index], width}, {scratch, layer.key_bytes});
     for_key_parts(formats_.keys, layer.key_bytes, cached_keys, first.token + index,
-                  [key](std::size_t offset, std::byte* cached, std::size_t size) {
-                    std::memcpy(cached, key + offset, size);
+                  [scratch](std::size_t offset, std::byte* cached, std::size_t size) {
+                    std::memcpy(cached, scratch + offset, size);
                   });
   }
 }

@@ -38,8 +38,7 @@ class KvCache {
   void allocate(bool lock_memory);
 
   [[nodiscard]] CacheView view(int layer, int head) const;
-  /// Rounds and stores one head of consecutive tokens in one page. `scratch` is as large as their
-  /// keys.
+  /// Rounds and stores one head of consecutive tokens in one page. `scratch` is as large as a key.
   void write(const Kernels& kernels, Slot first, int tokens, Rows keys, Rows values,
              std::byte* scratch);
   /// The same for one token, and its inverse, in a part that has no values.

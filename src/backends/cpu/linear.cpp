@@ -199,7 +199,8 @@ class LinearOperation final : public Operation {
     refined_rows_.clear();
     for (const Segment& segment : context.batch.segments) {
       const int end = std::min(segment.first_row + segment.rows, context.rows);
-      for (int row = segment.first_row; refines_ && segment.rows <= short_text && row < end; ++row) {
+      for (int row = segment.first_row; refines_ && segment.rows <= short_text && row < end;
+           ++row) {
         refined_rows_.push_back(row);
       }
     }
@@ -232,14 +233,15 @@ class LinearOperation final : public Operation {
   /// Tokens are split evenly, and further if that is needed to give each thread a few tasks.
   /// Small weights cost less to read twice than rows do to move, so each thread then keeps its own.
   [[nodiscard]] int task_tokens(const Context& context) const {
-    constexpr int fewest_tokens = 96;
-    constexpr std::size_t small_weights = 1 << 20;
-    const int wanted = weight_bytes_ <= small_weights
+    const bool small_weights = weight_bytes_ <= (1 << 20);
+    const int fewest_tokens = small_weights ? 64 : 96;
+    const int wanted = small_weights
                            ? context.threads
                            : divide_up(tasks_per_thread * context.threads, count_tasks(1));
     const int for_balance = std::min(wanted, context.rows / fewest_tokens);
     const int ranges = std::max({1, for_balance, divide_up(context.rows, settings_.task_tokens)});
-    return round_up(divide_up(context.rows, ranges), token_padding);
+    const bool tiled = settings_.kernels.large_product != nullptr;
+    return round_up(divide_up(context.rows, ranges), tiled ? token_padding : 1);
   }
 
   void prepare(const Context& context, int row, std::byte* scratch) const {

@@ -77,6 +77,27 @@ struct QuantizedValues {
   }
 };
 
+inline int transpose_to_halves(const float* keys, std::size_t stride, int tokens, int width,
+                               std::byte* columns) {
+  const int whole = width % lanes == 0 ? tokens / lanes * lanes : 0;
+  for (int token = 0; token < whole; token += lanes) {
+    for (int column = 0; column < width; column += lanes) {
+      Square square;
+      KAMERTON_UNROLL
+      for (int lane = 0; lane < lanes; ++lane) {
+        square[lane] = load_floats(keys + (token + lane) * stride + column);
+      }
+      transpose(square);
+      KAMERTON_UNROLL
+      for (int lane = 0; lane < lanes; ++lane) {
+        store_halves(columns + ((column + lane) * page_tokens + token) * sizeof(Half),
+                     square[lane]);
+      }
+    }
+  }
+  return whole;
+}
+
 using PageRows = std::array<const std::byte*, page_tokens>;
 
 /// Decodes the columns [first, end) of some rows, to whole vectors, as [column][row].
@@ -165,9 +186,11 @@ class PageAttention {
 
   void run() const {
     score();
-    for (int query = 0; query < task_.query_count; query += lanes) {
-      weigh(query, std::min(task_.query_count - query, +lanes));
-    }
+    with_constant<page_tokens / panel_rows>(scored_ / panel_rows, [&](auto panels) {
+      for (int query = 0; query < task_.query_count; query += lanes) {
+        weigh<panels() * panel_rows>(query, std::min(task_.query_count - query, +lanes));
+      }
+    });
     const CacheView& cache = task_.cache;
     add_page_products<QuantizedValues>(
         task_, cache.formats.values, cache.values + offset_, next_page_, task_.value_width, filled_,
@@ -203,12 +226,14 @@ class PageAttention {
   }
 
   /// Hides what a query at the nth position may not see. Returns the highest score of each lane.
+  template <int Scored>
   [[nodiscard]] Floats mask(float* scores, int nth) const {
     const int end = end_of(nth);
     const int first =
         task_.lookback > 0 ? task_.first_position + nth + 1 - task_.lookback - start_ : 0;
     auto peaks = broadcast<Floats>(minus_infinity);
-    for (int token = 0; token < scored_; token += lanes) {
+    KAMERTON_UNROLL_BAND
+    for (int token = 0; token < Scored; token += lanes) {
       Floats part = load_floats(scores + token);
       if (token < first || token + lanes > end) {
         const Ints tokens = lane_numbers() + token;
@@ -222,13 +247,14 @@ class PageAttention {
 
   /// Turns the scores of up to `lanes` queries into weights. Their peaks and totals are found a
   /// square at a time, with a lane for each query.
+  template <int Scored>
   [[gnu::flatten]] void weigh(int first, int count) const {
     const TokenRows<float> scores{task_.scores + first * page_tokens, page_tokens};
     const PartialAttention& result = task_.result;
     Square square;
     const int group = task_.queries_per_position;
     for (int query = 0, nth = first / group, head = first % group; query < lanes; ++query) {
-      square[query] = query < count ? mask(scores[query], nth) : Floats{};
+      square[query] = query < count ? mask<Scored>(scores[query], nth) : Floats{};
       head = head + 1 < group ? head + 1 : 0;
       nth += head == 0 ? 1 : 0;
     }
@@ -239,8 +265,9 @@ class PageAttention {
     const Floats kept = exp_nonpositive(before - peaks);
     store_some(result.peaks + first, count, peaks);
     for (int query = 0; query < lanes; ++query) {
-      square[query] =
-          query < count ? exponentiate(scores[query], result.peaks[first + query]) : Floats{};
+      square[query] = query < count
+                          ? exponentiate<Scored>(scores[query], result.peaks[first + query])
+                          : Floats{};
     }
     const Floats totals = fresh_ ? Floats{} : load_some(result.totals + first, count);
     store_some(result.totals + first, count, totals * kept + sums_of(square));
@@ -253,9 +280,11 @@ class PageAttention {
   }
 
   /// Returns the total of each lane.
-  [[nodiscard]] Floats exponentiate(float* scores, float peak) const {
+  template <int Scored>
+  [[nodiscard]] static Floats exponentiate(float* scores, float peak) {
     Floats totals{};
-    for (int token = 0; token < scored_; token += lanes) {
+    KAMERTON_UNROLL_BAND
+    for (int token = 0; token < Scored; token += lanes) {
       const Floats weights = exp_nonpositive(load_floats(scores + token) - peak);
       store(scores + token, weights);
       totals += weights;

@@ -72,6 +72,7 @@ Kernels kernels() {
           .scale = scale_row,
           .split_at_rounding = split_at_rounding,
           .round_to_halves = round_to_halves,
+          .transpose_to_halves = transpose_to_halves,
           .attend = attend,
           .score_spans = score_spans,
           .scale_by_sigmoids = scale_by_sigmoids,

@@ -23,7 +23,7 @@ inline constexpr std::size_t product_scratch_bytes = std::size_t{64} << 10;
 
 struct ProductTask {
   Band band;            ///< Any whole spans of one, and the part span that ends it.
-  PreparedInput input;  ///< Starting at the task's first token, a multiple of token_padding.
+  PreparedInput input;  ///< From its first token: for a large product, a multiple of token_padding.
   int tokens = 0;
   float* sums = nullptr;         ///< [tokens][band_rows]
   bool accumulate = false;       ///< Add to the sums, instead of overwriting them.
@@ -163,6 +163,10 @@ struct Kernels {
   /// Splits whole runs into what survives a product's rounding to bytes, and the rest.
   void (*split_at_rounding)(const float* values, int count, float* rounded, float* rest) = nullptr;
   void (*round_to_halves)(const float* values, int count, std::byte* halves) = nullptr;
+  /// Writes as many of these keys as it can do a square at a time to a page's `columns`, as f16,
+  /// and returns how many.
+  int (*transpose_to_halves)(const float* keys, std::size_t stride, int tokens, int width,
+                             std::byte* columns) = nullptr;
   void (*attend)(const AttentionTask& task) = nullptr;
   void (*score_spans)(const SpanTask& task) = nullptr;
   void (*scale_by_sigmoids)(const float* gates, int count, float* values) = nullptr;
