@@ -147,7 +147,7 @@ class HybridBuilder {
 
   void add_latent_layer() {
     const int heads = shape_.published ? 20 : 4;
-    const int rank = shape_.published ? 512 : 384;
+    const int rank = 512;
     const int plain_width = shape_.published ? 192 : 32;
     const int value_width = shape_.published ? 256 : 64;
     const LatentAttentionOp op{.queries = project({heads * (plain_width + 64)}),
