@@ -121,7 +121,10 @@ void Attention::enqueue(const Context& context, const UnfinishedInput& unfinishe
     DeviceBatch all = batch;
     all.prompts = {batch.single_rows.segments, batch.single_rows.count + batch.prompts.count,
                    std::max(batch.single_rows.most_rows, batch.prompts.most_rows)};
-    prepare_prompts(stream, layer_, all, unfinished, workspace.operand);
+    const bool holds_places =
+        settings.split.share_multiprocessor && batch.decodes && batch.rows == 1;
+    prepare_prompts(stream, layer_, all, unfinished, workspace.operand,
+                    holds_places ? &settings.hardware : nullptr);
     if (layer_.heads == 0 || !layer_.awaits_keys()) {
       stream.fence();  // Later kernels read the cache before they await their inputs.
     }

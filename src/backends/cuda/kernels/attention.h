@@ -134,8 +134,10 @@ struct UnfinishedInput {
   std::array<const float*, value_role + 1> biases{};  ///< By role. Any may be null.
 };
 
+/// `shared_hardware` is as in ChainLink, and needs a decode batch of one row.
 void prepare_prompts(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
-                     const UnfinishedInput& unfinished, std::byte* queries);
+                     const UnfinishedInput& unfinished, std::byte* queries,
+                     const Hardware* shared_hardware = nullptr);
 
 /// The longest sequence that `mark_seen_keys` takes.
 inline constexpr int max_marked_tokens = 1 << 15;

@@ -13,6 +13,7 @@ struct PrepareArguments {
   DeviceBatch batch;
   UnfinishedInput unfinished;
   std::byte* queries;
+  bool holds_places;  ///< Then the grid is one row: the roles of one token, and spare blocks.
 };
 
 /// A block takes one role of one token, and a thread the same piece of several heads. Blocks past a
@@ -24,16 +25,21 @@ __global__ void prepare_kernel(const __grid_constant__ PrepareArguments argument
   const AttentionLayer& layer = arguments.layer;
   const DeviceBatch& batch = arguments.batch;
   const PackedSegment segment = batch.prompts.segments[blockIdx.z];
-  const int position = segment.position + blockIdx.x;
-  const bool padding = blockIdx.x >= segment.rows;
-  const int role = blockIdx.y;
+  const int token = arguments.holds_places ? 0 : blockIdx.x;
+  const int role = arguments.holds_places ? blockIdx.x : blockIdx.y;
+  const int position = segment.position + token;
+  const bool padding = token >= segment.rows;
   start_next_kernel();
-  if (position >= round_up(segment.position + segment.rows, page_tokens) ||
-      // The kernel for single rows prepares their queries itself.
-      ((padding || (segment.rows == 1 && !layer.cross)) && role == query_role)) {
+  // The kernel for single rows prepares their queries itself.
+  const bool has_query = !padding && (segment.rows > 1 || layer.cross);
+  if (position >= round_up(segment.position + segment.rows, page_tokens) || role > value_role ||
+      (role == query_role && !has_query)) {
+    if (arguments.holds_places) {
+      await_inputs();
+    }
     return;
   }
-  const int row = segment.first_row + blockIdx.x;
+  const int row = segment.first_row + token;
   const int piece = threadIdx.x % pieces;
   const int heads = role == query_role ? layer.heads : layer.kv_heads;
   const Cache& cache = role == key_role ? layer.keys : layer.values;
@@ -70,12 +76,18 @@ __global__ void prepare_kernel(const __grid_constant__ PrepareArguments argument
 }  // namespace
 
 void prepare_prompts(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch,
-                     const UnfinishedInput& unfinished, std::byte* queries) {
+                     const UnfinishedInput& unfinished, std::byte* queries,
+                     const Hardware* shared_hardware) {
   const dim3 grid(batch.decodes ? 1 : batch.prompts.most_rows + page_tokens - 1,
                   (layer.stores_keys() ? value_role : query_role) + 1, batch.prompts.count);
   with_sheet_kind(layer, [&]<int Width, bool Quantized>() {
-    stream.launch(prepare_kernel<Width, Quantized>, {grid, threads},
-                  {layer, batch, unfinished, queries});
+    LaunchShape shape{shared_hardware != nullptr ? dim3(value_role + 1) : grid, threads};
+    if (shared_hardware != nullptr) {
+      take_half_of_each(*shared_hardware, shape,
+                        warps_per_head(Width) > 1 ? pair_exchange_bytes : 0);
+    }
+    stream.launch(prepare_kernel<Width, Quantized>, shape,
+                  {layer, batch, unfinished, queries, shared_hardware != nullptr});
   });
 }
 
