@@ -70,7 +70,7 @@ void plan_lookahead(std::span<Plan::Entry> entries, std::span<const std::size_t>
   for (std::size_t index = 0; index < entries.size(); ++index) {
     const bool mixer =
         is_any_of<Attention, LatentAttention, Convolution, Scan, DeltaNet>(entries[index]);
-    if (!mixer && !is_any_of<Linear, Experts, Index, Norm, Hadamard, Mix, Spread>(entries[index])) {
+    if (!mixer && !is_any_of<Linear, Experts, Index, Hadamard, Mix, Spread>(entries[index])) {
       continue;
     }
     for (; target < entries.size() && (target < index + distance || taken == stride(target));

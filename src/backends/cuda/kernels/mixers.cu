@@ -140,10 +140,10 @@ auto convolve_kernel_for(ConvKind kind, int taps) {
 struct NormArguments {
   NormLayer layer;
   int rows;
-  Lookahead lookahead;
 };
 
-/// A block takes a row, or a stretch of one.
+/// A block takes a row, or a stretch of one. It does not look ahead: the next product is filling
+/// its rings meanwhile, and more requests would only delay the row.
 template <int Warps>
 __global__ void __launch_bounds__(Warps* warp_size, Warps > usual_norm_warps ? 2 : 24 / Warps)
     normalize_kernel(const __grid_constant__ NormArguments arguments) {
@@ -157,7 +157,6 @@ __global__ void __launch_bounds__(Warps* warp_size, Warps > usual_norm_warps ? 2
   } else {
     await_inputs();
   }
-  look_ahead(arguments.lookahead);
 }
 
 }  // namespace
@@ -188,7 +187,7 @@ void normalize_rows(Stream& stream, const NormLayer& layer, int rows, const Chai
           : std::pair(&normalize_kernel<16>, 16);
   stream.launch(kernel,
                 link.pad({dim3(stretches), own_warps * warp_size}, own_warps * sizeof(float)),
-                {layer, stretches, link.lookahead});
+                {layer, stretches});
 }
 
 }  // namespace kamerton::cuda
