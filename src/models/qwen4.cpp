@@ -1,6 +1,8 @@
 // Qwen3.8-Flash-Next: Qwen3.5's blocks on a residual of several streams. Attention sees only what
 // an indexer chooses, and one layer takes in hashed n-grams.
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <utility>

@@ -37,7 +37,7 @@ class NgramOperation final : public Operation {
           return head.first_row +
                  static_cast<std::int64_t>(hash(head.n, token, earlier) % head.rows);
         });
-        *std::shift_left(earlier.begin(), earlier.end(), 1) = static_cast<float>(token + 1);
+        *std::ranges::copy(earlier.subspan(1), earlier.begin()).out = static_cast<float>(token + 1);
       }
     }
     if (op_.table.storage) {

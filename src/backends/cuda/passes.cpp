@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <ranges>
 #include <utility>
 
 #include "backends/cuda/attention.h"
@@ -98,16 +99,17 @@ bool join_mix(std::span<Pass> earlier, const MixRows& sums) {
   if (sums.layer.output != nullptr || !sums.mix) {
     return false;
   }
-  const auto host = std::find_if(earlier.rbegin(), earlier.rend(), [&](const Pass& pass) {
+  const auto latest_first = std::views::reverse(earlier);
+  const auto host = std::ranges::find_if(latest_first, [&](const Pass& pass) {
     const auto* mix = std::get_if<MixRows>(&pass);
     return mix != nullptr && mix->mix == sums.mix;
   });
-  if (host != earlier.rend()) {
+  if (host != latest_first.end()) {
     MixLayer& layer = std::get<MixRows>(*host).layer;
     layer.weights = sums.layer.weights;
     layer.parts = sums.layer.parts;
   }
-  return host != earlier.rend();
+  return host != latest_first.end();
 }
 
 /// Where a pass keeps that norm of its output, or null if it cannot run it.
@@ -127,11 +129,11 @@ FusedNorm* place_for(Pass& host, const Normalize& norm) {
 /// A Spread or a Scan op normalises what it has written. Returns whether one does.
 bool join_writer(std::span<Pass> earlier, const Normalize& norm) {
   FusedNorm* place = earlier.empty() ? nullptr : place_for(earlier.back(), norm);
-  if (place == nullptr || place->layer.width > 0 || norm.layer.width > max_fused_norm_width ||
+  if (place == nullptr || place->width > 0 || norm.layer.width > max_fused_norm_width ||
       norm.layer.accumulates) {
     return false;
   }
-  *place = {norm.layer, norm.link.lookahead};
+  *place = norm.layer;
   return true;
 }
 

@@ -218,7 +218,7 @@ void advance(const NgramOp& op, const Run& run) {
       const std::uint64_t index = ngram_hash(op, n, run.tokens[row], run.state) % rows;
       op.table.decode_row(first_row + static_cast<std::int64_t>(index), lookups[head]);
     }
-    std::shift_left(run.state.begin(), run.state.end(), 1);
+    std::ranges::copy(run.state.subspan(1), run.state.begin());
     run.state.back() = static_cast<float>(run.tokens[row] + 1);
   }
 }

@@ -114,8 +114,10 @@ template <std::size_t Count>
     shifted[i] = exponents[i] + rounder;
     exponents[i] -= shifted[i] - rounder;
   }
+  // NOLINTBEGIN(modernize-use-std-numbers): these are fitted, and only lie near ln 2 and 1.
   const auto fractions = polynomial(exponents, 1.32764677e-3F, 9.67554419e-3F, 5.55071332e-2F,
                                     0.240221197F, 0.693146967F, 1.00000007F);
+  // NOLINTEND(modernize-use-std-numbers)
   KAMERTON_UNROLL
   for (std::size_t i = 0; i < Count; ++i) {
     const auto tail = as<Floats>(as<Words>(fractions[i]) + (as<Words>(shifted[i]) << 23));

@@ -183,11 +183,9 @@ struct NormLayer {
   float kept = 1;
 };
 
-/// A Norm op that the kernel before it runs, with the same bits.
-struct FusedNorm {
-  NormLayer layer;  ///< Its width is 0 if there is none. It does not accumulate.
-  Lookahead lookahead;
-};
+/// A Norm op that the kernel before it runs, with the same bits. Its width is 0 if there is none,
+/// and it does not accumulate.
+using FusedNorm = NormLayer;
 
 inline constexpr int max_fused_norm_width = 4096;
 

@@ -278,8 +278,8 @@ __global__ void __launch_bounds__(threads, 3)
   const SpreadLayer& layer = arguments.layer;
   const bool has_row = blockIdx.x / layer.streams < arguments.rows;
   start_next_kernel();
-  if (has_row && layer.norm.layer.width > 0) {
-    Normalizer<> normalizer(layer.norm.layer, blockIdx.x);
+  if (has_row && layer.norm.width > 0) {
+    Normalizer<> normalizer(layer.norm, blockIdx.x);
     await_inputs();
     normalizer.take_input(spread_run(layer, 0).pieces);
     normalizer.store_output(sums);
@@ -291,7 +291,6 @@ __global__ void __launch_bounds__(threads, 3)
     }
   }
   look_ahead(arguments.lookahead);
-  look_ahead(layer.norm.lookahead);
 }
 
 template <int Warps>

@@ -417,7 +417,7 @@ __device__ void scan_with_neighbours(const Arguments& arguments, int index, cons
   const bool tentative = segment.rows > 1;
   Convolver<Shape> convolver(conv, layer, feeder, segment);
   // With no norm its width is 0, so this loads nothing.
-  Normalizer<> normalizer(norm.layer, band.group);
+  Normalizer<> normalizer(norm, band.group);
   const bool last = !tentative && arrived_last(layer.arrivals[index * layer.groups + band.group],
                                                layer.group_bands());
   scan_rows(state, feeder, segment, [&](Chunk<Shape>& chunk, int row) {
@@ -426,7 +426,7 @@ __device__ void scan_with_neighbours(const Arguments& arguments, int index, cons
   });
   if constexpr (Shape::warps == usual_norm_warps) {
     __shared__ float sums[Shape::warps];
-    if (norm.layer.width > 0 && arrived_last(layer.finishers[band.group], layer.group_bands())) {
+    if (norm.width > 0 && arrived_last(layer.finishers[band.group], layer.group_bands())) {
       normalizer.load_input();
       normalizer.store_output(sums);
     }
@@ -449,7 +449,6 @@ __global__ void __launch_bounds__(Shape::threads, 2)
       await_inputs();
     }
     look_ahead(arguments.lookahead);
-    look_ahead(arguments.neighbours.norm.lookahead);
     return;
   }
   const bool tentative = segment.rows > 1;
@@ -472,7 +471,6 @@ __global__ void __launch_bounds__(Shape::threads, 2)
   if (!tentative) {
     state.store(layer, band, segment);
   }
-  look_ahead(arguments.neighbours.norm.lookahead);
 }
 
 struct AcceptArguments {
