@@ -109,8 +109,8 @@ Tuner::Tuner(const Program& program, const Placement& placement, const StagePlan
       options_(options_to_race(options.stage, npu_ != nullptr)),
       chunk_(step_rows(options, device_.info().kind == DeviceKind::gpu)),
       // A sample shows nothing of what larger steps save on the bus.
-      chooses_chunk_(options.step_rows == 0 && placement.working_stages().size() == 1 &&
-                     stage.cached.empty()),
+      chooses_chunk_(options.step_rows == 0 && !placement.stages.empty() &&
+                     placement.working_stages().size() == 1 && stage.cached.empty()),
       key_{.device = device_.info().description,
            .model = describe_shapes(program, layers_),
            .settings =

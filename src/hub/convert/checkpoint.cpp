@@ -146,7 +146,7 @@ constexpr Family plain_granite_with_experts{"granitemoehybrid", "granitemoe",
                                             convert_granite_hybrid, granite_defaults};
 
 /// For some model types, GGUF's architecture depends on the settings.
-const Family& find_variant(const Family& family, const JsonView& settings) {
+Family find_variant(const Family& family, const JsonView& settings) {
   const auto lists = [&](std::string_view name, std::string_view type) {
     return std::ranges::any_of(settings[name].items(),
                                [&](const JsonView& item) { return item.text() == type; });
@@ -186,7 +186,7 @@ JsonView nested_settings(const JsonView& whole) {
   return whole["text_config"].or_else(whole["lfm"]);
 }
 
-const Family& find_family(const JsonView& whole) {
+Family find_family(const JsonView& whole) {
   if (whole["quantization_config"]) {
     throw UnsupportedError("{} describes quantised weights; use the model's F16 or BF16 original",
                            whole.source());
@@ -222,7 +222,7 @@ SourceModel read_model(const fs::path& folder, std::optional<std::uint64_t> abse
   const JsonView generation = JsonView::read_optional(folder / "generation_config.json");
   const JsonView nested = nested_settings(whole);
   const JsonView text = nested.or_else(whole);
-  const Family& family = find_family(whole);
+  const Family family = find_family(whole);
   const bool ranks = is_reranker(whole, family);
   std::error_code ignored;
   const std::string name = fs::canonical(folder, ignored).filename().string();

@@ -1,5 +1,7 @@
 // Mamba 1 and 2, Nemotron-H and Granite 4.
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <utility>
