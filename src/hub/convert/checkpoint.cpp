@@ -246,7 +246,7 @@ SourceModel read_model(const fs::path& folder, std::optional<std::uint64_t> abse
   // Tensors first: their shapes prove the vocabulary's size before memory is set aside for it.
   TensorMapper tensors(folder, absent_bytes);
   family.convert(config, tensors);
-  if (&family == &gemma4_assistant) {
+  if (family.architecture == gemma4_assistant.architecture) {
     convert_assistant_projections(whole, config, tensors);
   }
   tensors.finish(family.model_type, static_cast<bool>(nested), model);
