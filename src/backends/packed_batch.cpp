@@ -16,7 +16,7 @@ constexpr std::size_t word_bytes = 4;
 template <typename Item>
 constexpr std::size_t words_in = sizeof(Item) / word_bytes;
 
-constexpr int words_per_row = 4;
+constexpr int words_per_row = 6 + place_axes;
 
 PageId page_at(std::span<const PageId> pages, int position) {
   // A model may have no use for a group, and then has no table for it.
@@ -77,10 +77,11 @@ void PackedBatch::pack(const Batch& batch, std::span<std::int32_t> words) {
   words_ = words;
   header_ = {};
   reserve<PackedHeader>(1);
-  for (int* offset :
-       {&header_.tokens, &header_.positions, &header_.row_pages, &header_.row_window_pages}) {
+  for (int* offset : {&header_.tokens, &header_.positions, &header_.row_pages,
+                      &header_.row_window_pages, &header_.media_rows, &header_.last_seen}) {
     *offset = reserve<std::int32_t>(batch.rows());
   }
+  header_.places = reserve<Place>(batch.rows());
   header_.outputs = reserve<PackedOutput>(batch.outputs.size());
   pack_scales(batch);
   header_.segments = reserve<PackedSegment>(entries);
@@ -93,6 +94,7 @@ void PackedBatch::pack(const Batch& batch, std::span<std::int32_t> words) {
   for (const Segment& segment : batch.segments) {
     pack_segment(batch, segment);
   }
+  pack_media(batch);
   pack_memories(batch);
   pack_rounds(batch, rounds);
   pack_outputs(batch);
@@ -132,6 +134,20 @@ void PackedBatch::pack_segment(const Batch& batch, const Segment& segment) {
     put(header_.positions, row, position);
     put(header_.row_pages, row, page_at(segment.pages, position));
     put(header_.row_window_pages, row, page_at(segment.window_pages, position));
+    put(header_.media_rows, row, -1);
+    put(header_.last_seen, row, position + batch.media_rows_after(row));
+    for (int axis = 0; axis < place_axes; ++axis) {
+      put(header_.places, axis * batch.rows() + row,
+          batch.places.empty() ? position : batch.places[row].at(axis));
+    }
+  }
+}
+
+void PackedBatch::pack_media(const Batch& batch) {
+  for (int source = 0; const auto& [first_row, rows] : batch.media) {
+    for (int row = first_row; row < first_row + rows; ++row) {
+      put(header_.media_rows, row, source++);
+    }
   }
 }
 

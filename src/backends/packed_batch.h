@@ -61,6 +61,7 @@ class PackedBatch {
   /// Returns the offset that entry 0 has, or would have if it were not behind the window.
   int append_table(std::span<const PageId> pages, int positions);
   void pack_segment(const Batch& batch, const Segment& segment);
+  void pack_media(const Batch& batch);
   void pack_memories(const Batch& batch);
   void pack_rounds(const Batch& batch, std::span<const Round> rounds);
   void pack_scales(const Batch& batch);

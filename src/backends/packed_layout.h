@@ -10,10 +10,13 @@ namespace kamerton {
 /// These offsets depend only on the numbers of rows and outputs.
 struct PackedHeader {
   int length;  ///< Of the whole buffer.
-  int tokens;  ///< One for each row, as are the next three.
+  int tokens;  ///< One for each row, as are the next five.
   int positions;
   int row_pages;  ///< The page that the row's position lies in.
   int row_window_pages;
+  int media_rows;     ///< The row of Splice's source that it takes, or -1.
+  int last_seen;      ///< The position of the last row of its run of media, or else its own.
+  int places;         ///< [3][rows]: see Batch::place_of.
   int outputs;        ///< PackedOutput.
   int segments;       ///< PackedSegment, in the runs that PackedBatch lists.
   int adapters;       ///< No offset: StageLimits::adapters.

@@ -64,7 +64,7 @@ Engine::Engine(const Model& model, Placement placement)
   if (model.embeds()) {
     pooler_.emplace(model, limits());
   }
-  if (model.reranker && model.text().input) {
+  if (model.reranker && !model.text().inputs.empty()) {
     token_types_.emplace(*model.reranker, limits());
   }
 }
@@ -265,7 +265,7 @@ std::span<const Prediction> Engine::run_drafter(const EntryPoint& entry,
 
 void Engine::submit_memory(SequenceId id, const EntryPoint& entry, std::span<const float> rows) {
   KAMERTON_ASSERT(entry.yield == EntryPoint::Yield::memory && sequences_.tokens(id).empty());
-  const int width = model_.program.activations[entry.input.value()].width;
+  const int width = model_.program.activations[entry.inputs.at(0)].width;
   for (Token position = 0; position < std::ssize(rows) / width; ++position) {
     sequences_.append(id, {&position, 1});
   }
@@ -327,8 +327,8 @@ bool Engine::launch_batch() {
     for (const CacheGroup group : paged_groups) {
       pipeline_.copy_slots(group, planned->copies[group]);
     }
-    if (const std::optional<ActivationId> input = planned->entry->input) {
-      pipeline_.write(*input,
+    for (const ActivationId input : planned->entry->inputs) {
+      pipeline_.write(input,
                       token_types_ ? token_types_->rows_for(planned->batch()) : planned->input);
     }
     pipeline_.submit(planned->batch(), planned->entry->ops, op_seconds_);

@@ -52,7 +52,7 @@ Program build_post_norm(ProgramBuilder& builder, std::optional<Tensor> positions
   });
   Program program = finish_embedding(builder, ProgramBuilder::residual);
   if (has_input) {
-    program.entry_points.front().input = ProgramBuilder::residual;
+    program.entry_points.front().inputs = {ProgramBuilder::residual};
   }
   return program;
 }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/token.h"
+#include "models/media_input.h"
 #include "models/reranker.h"
 #include "models/rope.h"
 #include "program/program.h"
@@ -65,6 +66,7 @@ struct Model {
   std::uint64_t weight_bytes = 0;
   std::vector<AttachedAdapter> adapters;        ///< By LowRankTerm::adapter.
   std::optional<BlockDrafting> block_drafting;  ///< Set if a DFlash drafter has joined it.
+  std::optional<MediaUse> media;                ///< Set if it takes a projector's rows.
 
   /// The entry point that takes text.
   [[nodiscard]] const EntryPoint& text() const { return program.entry_points.front(); }

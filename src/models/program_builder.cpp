@@ -72,7 +72,7 @@ void ProgramBuilder::add_entry_point(EntryPoint entry) {
 }
 
 void ProgramBuilder::end_encoder(ActivationId input) {
-  add_entry_point({.name = "encode", .input = input, .yield = EntryPoint::Yield::memory});
+  add_entry_point({.name = "encode", .inputs = {input}, .yield = EntryPoint::Yield::memory});
 }
 
 Op ProgramBuilder::take_last() {

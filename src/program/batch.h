@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <iterator>
 #include <optional>
@@ -75,6 +76,16 @@ struct Snapshot {
   StateId state = 0;  ///< Receives the copy. No segment or other snapshot of the batch uses it.
 };
 
+/// Where a row lies, for a RoPE with axes. In a language model those are time, height and width.
+inline constexpr int place_axes = 3;
+using Place = std::array<int, place_axes>;
+
+/// Consecutive rows of one segment that hold part of an image or a recording. See SpliceOp.
+struct MediaRun {
+  int first_row = 0;
+  int rows = 0;
+};
+
 inline constexpr int max_decode_rows = 16;
 
 enum class Phase {
@@ -104,7 +115,26 @@ struct Batch {
   /// In ascending row order, at most one per row.
   std::span<const Snapshot> snapshots;
   Phase phase = Phase::prompt;
+  /// In row order. In a decode batch, each has one row.
+  std::span<const MediaRun> media;
+  /// One for each row. If it is empty, each axis holds the row's position.
+  std::span<const Place> places;
 
+  [[nodiscard]] Place place_of(int row) const {
+    if (!places.empty()) {
+      return places[row];
+    }
+    const Segment& segment = segment_of(row);
+    const int position = segment.position + row - segment.first_row;
+    return {position, position, position};
+  }
+  /// How many later rows are in the same run of media.
+  [[nodiscard]] int media_rows_after(int row) const {
+    const auto next = std::ranges::upper_bound(media, row, {}, &MediaRun::first_row);
+    return next == media.begin()
+               ? 0
+               : std::max(std::prev(next)->first_row + std::prev(next)->rows - 1 - row, 0);
+  }
   [[nodiscard]] bool is_tentative(const Segment& segment) const {
     return phase == Phase::decode && segment.rows > 1;
   }

@@ -72,6 +72,9 @@ OpTraits describe(const LinearOp& op) {
 
 std::string_view variant_of(const AttentionOp& op) {
   const auto causal = [&](const CausalMask& mask) {
+    if (mask.media_both_ways) {
+      return "with media";
+    }
     if (op.cache.borrowed || !op.heads.sinks.empty()) {
       return op.cache.borrowed ? "borrowing" : "with sinks";
     }
@@ -225,6 +228,28 @@ OpTraits describe(const CarryOp& op) {
           .writes = {op.output},
           .state_floats = static_cast<std::size_t>(op.width),
           .shares_state = true};
+}
+
+OpTraits describe(const SpliceOp& op) {
+  return {.reads = {op.source.activation, op.output}, .writes = {op.output}};
+}
+
+OpTraits describe(const GatherOp& op) {
+  return {.reads = {op.taps, op.output},
+          .writes = {op.output},
+          .tensors = {&op.table},
+          .tensor_use = TensorUse::lookup};
+}
+
+OpTraits describe(const FoldOp& op) {
+  return {.reads = {op.input}, .writes = {op.output}};
+}
+
+OpTraits describe(const PointwiseOp& op) {
+  // It may leave columns of its output as they were.
+  return {.reads = with_output({op.input.activation}, op.output.first > 0, op.output.activation),
+          .writes = {op.output.activation},
+          .row_wise = true};
 }
 
 OpTraits describe(const KeepOutputsOp& op) {

@@ -6,6 +6,7 @@
 #include "program/ops/common.h"
 #include "program/ops/experts.h"
 #include "program/ops/linear.h"
+#include "program/ops/media.h"
 #include "program/ops/outputs.h"
 #include "program/ops/recurrent.h"
 #include "program/ops/rows.h"
@@ -14,9 +15,9 @@
 /// what each one means.
 namespace kamerton {
 
-using Op =
-    std::variant<EmbedOp, NgramOp, UnfoldOp, LinearOp, AttentionOp, LatentAttentionOp, IndexOp,
-                 NormOp, HadamardOp, MixOp, SpreadOp, RouteOp, ExpertsOp, ShortConvOp, SiluConvOp,
-                 BlockConvOp, ScanOp, DeltaNetOp, CarryOp, KeepOutputsOp, SelectOp>;
+using Op = std::variant<EmbedOp, NgramOp, UnfoldOp, LinearOp, AttentionOp, LatentAttentionOp,
+                        IndexOp, NormOp, HadamardOp, MixOp, SpreadOp, RouteOp, ExpertsOp,
+                        ShortConvOp, SiluConvOp, BlockConvOp, ScanOp, DeltaNetOp, CarryOp, SpliceOp,
+                        GatherOp, FoldOp, PointwiseOp, KeepOutputsOp, SelectOp>;
 
 }  // namespace kamerton

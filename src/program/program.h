@@ -15,7 +15,7 @@ namespace kamerton {
 struct Activation {
   std::string name;
   int width = 0;
-  /// First written after KeepOutputs, so it needs room for output rows alone.
+  /// First written after KeepOutputs, or by Fold, so it needs room for output rows alone.
   bool outputs_only = false;
   /// Only decode batches use it, so it needs room for their rows alone.
   bool decode_only = false;
@@ -31,7 +31,7 @@ struct OpRange {
 struct EntryPoint {
   enum class Yield {
     predictions,  ///< One for each of the batch's outputs.
-    rows,         ///< A row of `output` for each of the batch's rows.
+    rows,         ///< A row of `output` for each of the batch's rows, or outputs.
     memory,       ///< Keys and values in the batch's pages, for cross attention.
     /// For each sequence, given its next token, a guess at the one after. The entry point must have
     /// one row for each sequence.
@@ -45,10 +45,12 @@ struct EntryPoint {
 
   std::string name;
   OpRange ops;
-  /// If set, the caller gives a row of this activation for each token.
-  std::optional<ActivationId> input;
+  /// The caller gives a row of each of these activations for each token.
+  std::vector<ActivationId> inputs;
   Yield yield = Yield::predictions;
   ActivationId output = 0;
+  /// If set, its batches may have media, whose rows the caller writes here.
+  std::optional<ActivationId> media;
 };
 
 /// A model as data: a flat list of ops over numbered activations. It names no device and no family.

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "program/cache_groups.h"
+#include "program/batch.h"
 #include "program/program.h"
 
 namespace kamerton {
@@ -23,7 +23,8 @@ class OpChecker {
     for (const auto& ids : {traits.reads, traits.writes}) {
       for (const ActivationId id : ids) {
         require(id >= 0 && std::cmp_less(id, program_.activations.size()), "unknown activation");
-        require(on_outputs_ || !program_.activations[id].outputs_only,
+        require(on_outputs_ || std::holds_alternative<FoldOp>(op) ||
+                    !program_.activations[id].outputs_only,
                 "an activation of output rows is used before KeepOutputs");
       }
     }
@@ -110,6 +111,10 @@ class OpChecker {
             "the KV head count must divide the head count");
     require(op.window() >= 0 && op.reach() >= 0, "the window must not be negative");
     require(2 * std::ssize(heads.rope.frequencies) <= heads.width, "RoPE is wider than a head");
+    require(heads.rope.axes.empty() || heads.rope.axes.size() == heads.rope.frequencies.size(),
+            "RoPE needs an axis for each pair");
+    require(std::ranges::all_of(heads.rope.axes, [](int axis) { return axis < place_axes; }),
+            "RoPE has an unknown axis");
     check_norm(heads.query_norm, heads.width);
     check_norm(heads.key_norm, heads.width);
     check_optional("the number of sinks", heads.sinks, heads.queries);
@@ -141,7 +146,7 @@ class OpChecker {
   void operator()(const LatentAttentionOp& op) const {
     check_shared_cache();
     require(op.rank() > 0 && op.rope_width() > 0, "it needs a latent and a rotated key");
-    require(op.rope.offset == 0, "its RoPE takes no offset");
+    check_plain(op.rope);
     expect("the latents' width", width(op.latents), op.rank() + op.rope_width());
     if (op.stores_only) {
       require(!on_outputs_, "it must precede KeepOutputs");
@@ -165,7 +170,7 @@ class OpChecker {
     check_span(op.span_tokens);
     require(op.heads > 0 && op.width() > 0 && op.budget > 0, "it needs heads and a budget");
     require(2 * std::ssize(op.rope.frequencies) <= op.width(), "RoPE is wider than a head");
-    require(op.rope.offset == 0, "its RoPE takes no offset");
+    check_plain(op.rope);
     check_norm(op.query_norm, op.width());
     expect("the input width", width(op.input), (std::int64_t{op.heads} + 1) * op.width());
     expect("the output width", width(op.output), op.budget);
@@ -351,13 +356,49 @@ class OpChecker {
     }
   }
 
+  void operator()(const SpliceOp& op) const {
+    check_mixer(op.source.activation, op.output);
+    check_columns("sources", op.source, width(op.output));
+  }
+
+  void operator()(const GatherOp& op) const {
+    check_mixer(op.taps, op.output);
+    require(width(op.taps) % 2 == 0, "each tap needs an index and a weight");
+    require(op.table.format == WeightFormat::f32, "the table must be F32");
+    expect(op.table.name + "'s row length", op.table.columns(), width(op.output));
+  }
+
+  void operator()(const FoldOp& op) const {
+    check_mixer(op.input, op.output);
+    require(op.rows > 0, "it needs rows");
+    require(program_.activations[op.output].outputs_only &&
+                !program_.activations[op.input].outputs_only,
+            "it must take a batch's rows to its outputs' rows");
+    expect("the output width", width(op.output),
+           std::int64_t{width(op.input)} * (op.averages ? 1 : op.rows));
+  }
+
+  void operator()(const PointwiseOp& op) const {
+    require(op.width > 0 && (!op.gate || op.width % 2 == 0), "its width cannot be used");
+    check_columns("inputs", op.input, op.width);
+    check_columns("outputs", op.output, op.output_width());
+    require(op.input.activation != op.output.activation ||
+                (op.input.first == op.output.first && !op.gate),
+            "its input and output must differ, or be the same columns");
+    check_optional("the number of scales", op.scales, op.width);
+    check_optional("the bias length", op.bias, op.width);
+    check_optional("the number of lower bounds", op.low, op.width);
+    expect("the number of upper bounds", std::ssize(op.high), std::ssize(op.low));
+  }
+
   void operator()(const KeepOutputsOp& op) const {
     require(!on_outputs_, "an entry point has at most one");
     for (const ActivationId id : op.activations) {
       require(std::ranges::count(op.activations, id) == 1, "an activation is listed twice");
     }
     for (const ActivationId id : program_.live_at(index_ + 1)) {
-      require(std::ranges::count(op.activations, id) == 1, "a live activation is not listed");
+      require(program_.activations[id].outputs_only || std::ranges::count(op.activations, id) == 1,
+              "a live activation is not listed");
     }
   }
 
@@ -417,6 +458,10 @@ class OpChecker {
     if (columns.first < 0 || columns.first + count > width(columns.activation)) {
       require(false, fmt::format("its {} lie outside their activation", what));
     }
+  }
+
+  void check_plain(const Rope& rope) const {
+    require(rope.offset == 0 && rope.axes.empty(), "its RoPE takes no offset and no axes");
   }
 
   void check_span(int tokens) const {

@@ -7,6 +7,7 @@ kamerton_library(service
           speculation/block_drafter.cpp speculation/context_drafter.cpp speculation/controller.cpp
           speculation/draft_files.cpp speculation/model_drafters.cpp speculation/speculator.cpp
           speculation/verification.cpp
-  PUBLIC kamerton::audio kamerton::chat kamerton::engine kamerton::grammar kamerton::prompt_cache
+  PUBLIC kamerton::audio kamerton::chat kamerton::engine kamerton::grammar kamerton::media
+         kamerton::prompt_cache
          kamerton::speech kamerton::tools kamerton::transcripts
   PRIVATE kamerton::convert kamerton::reference PkgConfig::XXHASH)

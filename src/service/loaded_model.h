@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 
+#include "media/projector.h"
 #include "service/footprint.h"
 #include "service/opened_model.h"
 #include "service/service.h"
@@ -29,6 +30,11 @@ struct LoadOptions {
   std::function<std::optional<ChatTemplate>(const Metadata&, const Tokenizer&)> load_template =
       ChatTemplate::from_model;
   ServiceOptions service;
+  /// An `mmproj` file, for images or sound. Empty for none.
+  std::filesystem::path projector_file;
+  ProjectorOptions projector;
+  /// Where its tower runs. Empty means where the model does.
+  std::vector<std::string> projector_devices;
 };
 
 /// A text model on its devices, with everything that answers requests to it. `run`, the

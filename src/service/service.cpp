@@ -287,6 +287,10 @@ int Service::embedding_width() const {
   return implementation_->preparer().embedding_width();
 }
 
+bool Service::takes(MediaKind /*kind*/) const {
+  return false;
+}
+
 ServiceCounters Service::counters() const {
   return implementation_->counters();
 }

@@ -37,6 +37,8 @@ struct ServiceCounters {
   double prompt_seconds = 0;
   double generation_seconds = 0;
 
+  std::int64_t encoded_spans = 0;  ///< The images, tiles and recordings that a tower has run on.
+
   int running = 0;
   int queued = 0;
   int pages = 0;
@@ -94,6 +96,8 @@ class Service {
   [[nodiscard]] AdapterScales& adapter_scales();
   /// The elements of an embedding, or 0 if the model generates text instead.
   [[nodiscard]] int embedding_width() const;
+  /// Whether a conversation may have attachments of this kind.
+  [[nodiscard]] bool takes(MediaKind kind) const;
   [[nodiscard]] ServiceCounters counters() const;
   /// As of the latest step.
   [[nodiscard]] std::vector<RunningReply> running_replies() const;

@@ -166,7 +166,7 @@ TEST_F(Bookkeeping, MemoriesAreMadeInTheOrderAskedFor) {
   device_.receive = [](ActivationId) {};
   EntryPoint entry = model_.text();
   entry.yield = EntryPoint::Yield::memory;
-  entry.input = 0;
+  entry.inputs = {0};
   const std::vector<float> rows(std::size_t{4} * model_.program.activations[0].width);
   const SequenceId older = engine.create();
   const SequenceId younger = engine.create();

@@ -129,6 +129,9 @@ std::unique_ptr<Operation> CpuStage::make_operation(int index, int max_rows,
           [&](const HadamardOp& hadamard) { return make_hadamard(hadamard, settings_); },
           [&](const MixOp& mix) { return make_mix(mix, settings_); },
           [&](const SpreadOp& spread) { return make_spread(spread, settings_); },
+          [&](const auto& other) -> std::unique_ptr<Operation> {
+            throw UnsupportedError("{} has no kernel", other.name);
+          },
           [&](const KeepOutputsOp& keep) { return make_keep_outputs(keep); },
           [&](const SelectOp& select) { return make_select(select, settings_, predictions_); },
       },

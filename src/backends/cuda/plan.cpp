@@ -223,6 +223,7 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
             },
             [&](const NormOp& op) { add(Norm(op, activations, arena)); },
             [&](const HadamardOp& op) { add(Hadamard(op, width(op.input), activations, arena)); },
+            [&](const auto& op) { throw UnsupportedError("{} has no kernel", op.name); },
             [&](const MixOp& /*op*/) { add(Mix(program, index, activations)); },
             [&](const SpreadOp& /*op*/) {
               const Spread spread(program, index, activations, arena);

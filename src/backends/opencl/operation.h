@@ -41,6 +41,10 @@ std::unique_ptr<Operation> prepare(const Workshop& shop, const IndexOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const NormOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const HadamardOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const MixOp& op);
+template <typename Other>
+std::unique_ptr<Operation> prepare(const Workshop& /*shop*/, const Other& op) {
+  throw UnsupportedError("{} has no kernel", op.name);
+}
 std::unique_ptr<Operation> prepare(const Workshop& shop, const SpreadOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const RouteOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const ExpertsOp& op);

@@ -201,6 +201,7 @@ class ReferenceStage final : public Stage {
                    [&](const HadamardOp& op) { hadamard(op, rows(op.input), rows(op.output)); },
                    [&](const MixOp& op) { mix(rows(op.input), rows(op.gates), rows(op.output)); },
                    [&](const SpreadOp& op) { spread(op, rows); },
+                   [&](const auto& op) { throw UnsupportedError("{} has no kernel", op.name); },
                    [&](const RouteOp& op) { route(op, rows(op.input), rows(op.output), threads_); },
                    [&](const ExpertsOp& op) {
                      const auto shared = op.shared ? std::optional(rows(*op.shared)) : std::nullopt;

@@ -277,6 +277,9 @@ class Builder : RandomWeights {
     add(MixOp{residual, project(width), 4, activation(width / 4)});
   }
 
+  template <typename Other>
+  void add_cases(Cases<Other> /*kind*/) {}
+
   void add_cases(Cases<SpreadOp> /*kind*/) {
     const ActivationId input = project(width / 4);
     const LearnedShares learned{residual, values(std::size_t{4} * width, 0.05F)};

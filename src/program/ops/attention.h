@@ -25,6 +25,8 @@ struct Rope {
   std::vector<float> frequencies;
   float magnitude = 1;
   int offset = 0;  ///< Added to the position.
+  /// Empty, or for each pair the axis of the row's Place that stands in for its position.
+  std::vector<std::uint8_t> axes;
 };
 
 /// Sharpens attention as the context grows, by a factor on the queries that rises in steps.
@@ -72,6 +74,8 @@ struct CacheChoice {
 /// A token sees itself and those before it.
 struct CausalMask {
   int window = 0;  ///< If not 0, it sees only this many.
+  /// A row of a run in Batch::media also sees the rest of that run.
+  bool media_both_ways = false;
 };
 
 /// A token sees all of its segment, which is then a whole sequence.
@@ -120,6 +124,10 @@ struct AttentionOp {
   }
   [[nodiscard]] bool bidirectional() const {
     return std::holds_alternative<BidirectionalMask>(mask);
+  }
+  [[nodiscard]] bool sees_media_both_ways() const {
+    const auto* causal = std::get_if<CausalMask>(&mask);
+    return causal != nullptr && causal->media_both_ways;
   }
   [[nodiscard]] bool sees_block() const { return std::holds_alternative<BlockMask>(mask); }
   /// Null under another mask.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -14,14 +16,25 @@ struct ToolCall {
   std::string arguments;  ///< A JSON object, as the model wrote it. It may be cut off.
 };
 
+enum class MediaKind { image, audio };
+
+/// An image or a recording in a message.
+struct Attachment {
+  MediaKind kind = MediaKind::image;
+  std::shared_ptr<const std::string> file;  ///< Its contents.
+  std::string name;                         ///< For errors: "messages[2].content[0]", or a path.
+  std::size_t offset = 0;                   ///< It comes before this byte of the content.
+};
+
 /// Apart from `content`, a template does not see a field that is empty.
 struct ChatMessage {
   Role role = Role::user;
   std::string content;
-  std::string reasoning;             ///< Of an assistant message.
-  std::vector<ToolCall> tool_calls;  ///< Of an assistant message.
-  std::string tool_call_id;          ///< Of a tool message: the call that it answers.
-  std::string name;                  ///< Of a tool message: the tool.
+  std::string reasoning;                ///< Of an assistant message.
+  std::vector<ToolCall> tool_calls;     ///< Of an assistant message.
+  std::string tool_call_id;             ///< Of a tool message: the call that it answers.
+  std::string name;                     ///< Of a tool message: the tool.
+  std::vector<Attachment> attachments;  ///< In order.
 };
 
 /// How a prompt ends.

@@ -1,0 +1,3 @@
+kamerton_library(media
+  SOURCES projector.cpp
+  PUBLIC kamerton::models)
