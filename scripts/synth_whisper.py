@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
-from synth_gguf import FORMATS, Tensor, random_chunks
+from synth_writer import FORMATS, Tensor, random_chunks
 
 MAGIC = 0x67676D6C
 AUDIO_CONTEXT, TEXT_CONTEXT, TEXT_TOKENS, SPECTRUM_BINS, HEAD_WIDTH = 1500, 448, 50257, 201, 64
