@@ -252,6 +252,18 @@ OpTraits describe(const PointwiseOp& op) {
           .row_wise = true};
 }
 
+OpTraits describe(const SubsampleOp& op) {
+  return {.reads = {op.input}, .writes = {op.output}, .row_wise = true};
+}
+
+OpTraits describe(const RelativeAttentionOp& op) {
+  return {.reads = {op.input, op.behind, op.ahead}, .writes = {op.output}, .whole_sequences = true};
+}
+
+OpTraits describe(const GluConvOp& op) {
+  return {.reads = {op.input}, .writes = {op.output}, .whole_sequences = true};
+}
+
 OpTraits describe(const KeepOutputsOp& op) {
   return {.reads = op.activations, .writes = op.activations};
 }

@@ -4,6 +4,7 @@
 
 #include "program/ops/attention.h"
 #include "program/ops/common.h"
+#include "program/ops/conformer.h"
 #include "program/ops/experts.h"
 #include "program/ops/linear.h"
 #include "program/ops/media.h"
@@ -15,9 +16,10 @@
 /// what each one means.
 namespace kamerton {
 
-using Op = std::variant<EmbedOp, NgramOp, UnfoldOp, LinearOp, AttentionOp, LatentAttentionOp,
-                        IndexOp, NormOp, HadamardOp, MixOp, SpreadOp, RouteOp, ExpertsOp,
-                        ShortConvOp, SiluConvOp, BlockConvOp, ScanOp, DeltaNetOp, CarryOp, SpliceOp,
-                        GatherOp, FoldOp, PointwiseOp, KeepOutputsOp, SelectOp>;
+using Op =
+    std::variant<EmbedOp, NgramOp, UnfoldOp, LinearOp, AttentionOp, LatentAttentionOp, IndexOp,
+                 NormOp, HadamardOp, MixOp, SpreadOp, RouteOp, ExpertsOp, ShortConvOp, SiluConvOp,
+                 BlockConvOp, ScanOp, DeltaNetOp, CarryOp, SpliceOp, GatherOp, FoldOp, PointwiseOp,
+                 SubsampleOp, RelativeAttentionOp, GluConvOp, KeepOutputsOp, SelectOp>;
 
 }  // namespace kamerton

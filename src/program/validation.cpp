@@ -391,6 +391,46 @@ class OpChecker {
     expect("the number of upper bounds", std::ssize(op.high), std::ssize(op.low));
   }
 
+  void operator()(const SubsampleOp& op) const {
+    const std::int64_t channels = op.channels();
+    const std::int64_t bins = op.bins;
+    require(op.input != op.output, "its input and output must differ");
+    require(channels > 0 && bins > 0 && bins % SubsampleOp::factor == 0,
+            "it needs channels, and bins that halve three times");
+    expect("the input width", width(op.input), SubsampleOp::frames * bins + SubsampleOp::flags);
+    expect("the output width", width(op.output), channels * bins / SubsampleOp::factor);
+    for (const auto& [weights, bias] : op.filters) {
+      expect("a filter's length", std::ssize(weights), SubsampleOp::taps * channels);
+      expect("the bias length", std::ssize(bias), channels);
+    }
+    for (const auto& [weights, bias] : op.mixers) {
+      expect("a mixer's length", std::ssize(weights), channels * channels);
+      expect("the bias length", std::ssize(bias), channels);
+    }
+  }
+
+  void operator()(const RelativeAttentionOp& op) const {
+    const std::int64_t all = std::int64_t{op.heads} * op.width;
+    require(op.heads > 0 && op.width > 0, "heads must not be empty");
+    for (const ActivationId input : {op.input, op.behind, op.ahead}) {
+      check_mixer(input, op.output);
+      expect("an input's width", width(input), input == op.input ? 3 * all : all);
+    }
+    require(op.input != op.behind && op.input != op.ahead, "its activations must differ");
+    expect("the output width", width(op.output), all);
+    expect("the content bias's length", std::ssize(op.content_bias), all);
+    expect("the distance bias's length", std::ssize(op.distance_bias), all);
+  }
+
+  void operator()(const GluConvOp& op) const {
+    const std::int64_t channels = width(op.output);
+    check_mixer(op.input, op.output);
+    expect("the input width", width(op.input), 2 * channels);
+    require(op.taps > 0 && op.taps % 2 == 1, "an even number of taps has no centre");
+    expect("the convolution's length", std::ssize(op.weights), channels * op.taps);
+    expect("the bias length", std::ssize(op.bias), channels);
+  }
+
   void operator()(const KeepOutputsOp& op) const {
     require(!on_outputs_, "an entry point has at most one");
     for (const ActivationId id : op.activations) {
