@@ -1,6 +1,6 @@
 """LoRA adapters, against `peft` and llama.cpp.
 
-Errors are relative to the root mean square of the right logits, as in test_families.py.
+Errors are relative to the root mean square of the right logits, as in logits_support.py.
 """
 
 import copy
@@ -15,11 +15,11 @@ import pytest
 from commands_support import refusal, rewrite, run_script
 from families_support import add_mtp_head, save_model
 from formats_support import edit_json, finish_gguf
+from logits_support import Converted, assert_close
 from safetensors.numpy import load_file, save_file
 from scores_support import STORED_RANGE, score
 from server_support import Server, wait_until
 from test_c_api import run_suite
-from test_families import Converted, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 from commands_support import refusal, rewrite
 from formats_support import read_gguf
+from logits_support import DEVICES, TOKENS, assert_close
 from test_dflash import ALONE, drafters  # noqa: F401
-from test_families import DEVICES, TOKENS, assert_close, converted, run_steps  # noqa: F401
 from test_speculation import FORCED, GREEDY, drafts_of
+
+pytest_plugins = ["families_fixtures"]
 
 BLOCK = 32
 HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 5) / np.sqrt(BLOCK)
