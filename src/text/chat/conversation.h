@@ -51,6 +51,8 @@ struct Conversation {
   /// Empty, or a JSON object of further template variables: {"enable_thinking": false}.
   std::string template_arguments;
   PromptEnd end = PromptEnd::new_reply;
+  /// What stands in the prompt for each attachment. The service sets it from its projector.
+  std::string placeholder;
 
   /// Whether the prompt ends inside the last message's reasoning, which is all that it has so far.
   [[nodiscard]] bool continues_reasoning() const {
