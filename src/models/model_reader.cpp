@@ -73,6 +73,17 @@ void adopt_bytes(Tensor& tensor, std::vector<std::byte> bytes) {
   tensor.gap = 0;
 }
 
+Tensor in_floats(Tensor tensor) {
+  if (tensor.format != WeightFormat::f32) {
+    const std::vector<float> values = tensor.to_floats();
+    const auto bytes = std::as_bytes(std::span(values));
+    tensor.format = WeightFormat::f32;
+    tensor.scales.clear();
+    adopt_bytes(tensor, {bytes.begin(), bytes.end()});
+  }
+  return tensor;
+}
+
 void append_encoded(WeightFormat format, std::span<const float> weights,
                     std::vector<std::byte>& bytes) {
   const std::size_t size = packed_bytes(format, weights.size());
@@ -269,15 +280,7 @@ Tensor ModelReader::matrix(std::string_view name, std::int64_t rows, std::int64_
 }
 
 Tensor ModelReader::float_matrix(std::string_view name, std::int64_t rows, std::int64_t columns) {
-  Tensor result = matrix(name, rows, columns);
-  if (result.format != WeightFormat::f32) {
-    const std::vector<float> values = result.to_floats();
-    const auto bytes = std::as_bytes(std::span(values));
-    result.format = WeightFormat::f32;
-    result.scales.clear();
-    adopt_bytes(result, {bytes.begin(), bytes.end()});
-  }
-  return result;
+  return in_floats(matrix(name, rows, columns));
 }
 
 ChannelConv ModelReader::conv(std::string_view name, std::string_view taps_key,

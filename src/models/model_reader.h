@@ -30,6 +30,9 @@ Tensor gather_runs(const Tensor& matrix, std::span<const std::int64_t> lengths);
 /// Gives a tensor bytes of its own.
 void adopt_bytes(Tensor& tensor, std::vector<std::byte> bytes);
 
+/// The same weights in F32.
+Tensor in_floats(Tensor tensor);
+
 /// Appends whole blocks of a format that has an encoder.
 void append_encoded(WeightFormat format, std::span<const float> weights,
                     std::vector<std::byte>& bytes);
@@ -78,6 +81,9 @@ class ModelReader {
   [[nodiscard]] bool has_tensors(std::string_view prefix) const;
   [[nodiscard]] bool has_tensor_ending(std::string_view suffix) const;
   [[nodiscard]] std::size_t tensor_count() const { return tensors_.size(); }
+  [[nodiscard]] const std::vector<std::int64_t>& shape_of(std::string_view name) const {
+    return find(name).shape;
+  }
   void require_tensor(std::string_view name) const { (void)find(name); }
   /// Forgets the tensors whose names start with `prefix`, since they are no part of the text model.
   void leave_out(std::string_view prefix);
