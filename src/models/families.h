@@ -29,6 +29,8 @@ Program build_qwen2(ModelReader& reader);
 Program build_qwen3(ModelReader& reader);
 Program build_qwen3_moe(ModelReader& reader);
 Program build_qwen3_next(ModelReader& reader);
+Program build_qwen3_vl(ModelReader& reader);
+Program build_qwen3_vl_moe(ModelReader& reader);
 Program build_qwen35(ModelReader& reader);
 Program build_qwen35_moe(ModelReader& reader);
 Program build_qwen4_exp(ModelReader& reader);

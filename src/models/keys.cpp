@@ -77,6 +77,7 @@ constexpr auto understood_keys =
                                      "mm.",
                                      "moe_latent_size",
                                      "mrope_sections",
+                                     "n_deepstack_layers",
                                      "nextn_predict_layers",
                                      "norm_top_k_prob",
                                      "normalize_embeddings",

@@ -64,6 +64,8 @@ constexpr auto families = std::to_array<Family>({
     {"qwen3", build_qwen3, read_qwen3_head},
     {"qwen3moe", build_qwen3_moe},
     {"qwen3next", build_qwen3_next},
+    {"qwen3vl", build_qwen3_vl, read_qwen3_head},
+    {"qwen3vlmoe", build_qwen3_vl_moe},
     {"qwen35", build_qwen35},
     {"qwen35moe", build_qwen35_moe},
     {"qwen4exp", build_qwen4_exp, nullptr, qwen4_keys},

@@ -35,4 +35,12 @@ Program build_qwen3_moe(ModelReader& reader) {
   });
 }
 
+Program build_qwen3_vl(ModelReader& reader) {
+  return with_interleaved_axes(reader, build_qwen3(reader));
+}
+
+Program build_qwen3_vl_moe(ModelReader& reader) {
+  return with_interleaved_axes(reader, build_qwen3_moe(reader));
+}
+
 }  // namespace kamerton

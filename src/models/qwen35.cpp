@@ -61,7 +61,6 @@ std::vector<Projection> read_projections(Decoder& decoder, int layer, const Delt
 
 enum class Kind { dense, experts, next };
 
-/// RoPE's sections only tell an image's axes apart. For text they all hold the same position.
 Program build(ModelReader& reader, Kind kind) {
   leave_out_extras(reader);
   Decoder decoder(
@@ -140,11 +139,11 @@ Program build_qwen3_next(ModelReader& reader) {
 }
 
 Program build_qwen35(ModelReader& reader) {
-  return build(reader, Kind::dense);
+  return with_interleaved_axes(reader, build(reader, Kind::dense));
 }
 
 Program build_qwen35_moe(ModelReader& reader) {
-  return build(reader, Kind::experts);
+  return with_interleaved_axes(reader, build(reader, Kind::experts));
 }
 
 }  // namespace kamerton

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "formats/diagnosis.h"
 #include "models/model_reader.h"
+#include "program/batch.h"
 
 namespace kamerton {
 namespace {
@@ -177,6 +178,25 @@ Rope read_window_rope(const ModelReader& reader, int head_width, RopePairing pai
     rope.frequencies.push_back(static_cast<float>(std::pow(base, -2.0 * pair / width)));
   }
   return rope;
+}
+
+Program with_interleaved_axes(const ModelReader& reader, Program program) {
+  constexpr std::string_view name = "rope.dimension_sections";
+  if (!reader.metadata().contains(reader.key(name))) {
+    return program;
+  }
+  const auto sections = reader.metadata().get_array<std::int64_t>(reader.key(name));
+  reader.require(sections.size() >= place_axes, name, "a list with a number for each of 3 axes");
+  for (Op& op : program.ops) {
+    if (auto* attention = std::get_if<AttentionOp>(&op)) {
+      Rope& rope = attention->heads.rope;
+      for (int pair = 0; pair < std::ssize(rope.frequencies); ++pair) {
+        const auto axis = static_cast<std::uint8_t>(pair % place_axes);
+        rope.axes.push_back(pair / place_axes < sections[axis] ? axis : 0);
+      }
+    }
+  }
+  return program;
 }
 
 bool rope_depends_on_context(std::span<const Tensor> tensors) {
