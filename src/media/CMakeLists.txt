@@ -1,3 +1,5 @@
 kamerton_library(media
-  SOURCES projector.cpp
+  SOURCES projector.cpp resize.cpp vision/gemma.cpp vision/idefics3.cpp vision/image_projector.cpp
+    vision/lfm2_vl.cpp vision/patches.cpp vision/qwen3_vl.cpp vision/views.cpp
   PUBLIC kamerton::models)
+kamerton_hot_sources(resize.cpp vision/patches.cpp)
