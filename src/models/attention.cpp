@@ -9,8 +9,18 @@ namespace kamerton {
 
 int kv_heads_in(const ModelReader& reader, int layer) {
   constexpr std::string_view name = "attention.head_count_kv";
-  return reader.is_list(name) ? reader.in_layer(name, layer)
-                              : reader.count(name, reader.count("attention.head_count"));
+  if (!reader.is_list(name)) {
+    return reader.count(name, reader.count("attention.head_count"));
+  }
+  // An MTP head from another file has no entry, and is like the last layer with attention.
+  if (layer == reader.count("block_count")) {
+    int heads = 0;
+    while (heads == 0 && layer > 0) {
+      heads = reader.in_layer(name, --layer);
+    }
+    return heads;
+  }
+  return reader.in_layer(name, layer);
 }
 
 int read_window(const ModelReader& reader) {

@@ -52,6 +52,8 @@ class DecoderMapper {
   /// Returns whether there is a whole one. Its tensors decide that, since fine-tuning tends to drop
   /// them and keep their count in config.json.
   bool add_mtp_head(HeadPlace place, const std::function<void()>& add_tensors);
+  /// Within `add_tensors`, moves on to the checkpoint's next layer, and stays in the same block.
+  void next_layer_of_head() { --first_layer_; }
 
   /// Names in the current layer, in the checkpoint and in GGUF.
   [[nodiscard]] std::string from(std::string_view name) const;
