@@ -303,7 +303,7 @@ create_python() {
   local folder=$1
   if has micromamba; then
     # PyPI's torch brings gigabytes of GPU libraries, which an oracle on the CPU never loads.
-    conda_create python=3.12 pip pytorch-cpu "$folder"
+    conda_create python=3.12 pip pytorch-cpu torchvision "$folder"
   else
     install_packages python3-venv
     python3 -m venv "$folder"
