@@ -363,3 +363,74 @@ def test_a_long_history_stays_within_the_limits(templates, chat_driver):
     answers = chat_driver([request(templates[name], messages, [WEATHER]) for name in names])
     for name, answer in zip(names, answers, strict=True):
         assert answer.get("text", "").count("東京") == 251, (name, answer.get("error"))
+
+
+IMAGE = {"type": "image"}
+PLACEHOLDERS = {
+    "Qwen3.5-4B": "<|vision_start|><|image_pad|><|vision_end|>",
+    "google-gemma-4-31B-it": "<|image|>",
+    "LFM2.5-8B-A1B": "<image>",
+    "SmolVLM": "<image>",
+    "SmolVLM, lists only": "<image>",
+}
+
+
+def parts(*items):
+    return [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
+
+
+def request_with_images(source, messages, placeholder, *setting):
+    def flat(message):
+        if isinstance(message["content"], str):
+            return message
+        text, offsets = "", []
+        for part in message["content"]:
+            text += part.get("text", "")
+            offsets += [len(text.encode())] * (part == IMAGE)
+        return message | {"content": text, "images": offsets}
+
+    return request(source, list(map(flat, messages)), *setting) | {"placeholder": placeholder}
+
+
+def test_images_render_as_in_transformers(templates, chat_driver, download):
+    folder = download("HuggingFaceTB/SmolVLM-256M-Instruct", ["chat_template.json"])
+    smolvlm = json.loads((folder / "chat_template.json").read_text())["chat_template"]
+    lists_only = smolvlm.replace("message['content'] is string", "false")
+    sources = templates | {"SmolVLM": smolvlm, "SmolVLM, lists only": lists_only}
+    messages = [
+        say("user", parts(IMAGE, "Qué es? ")),
+        say("assistant", parts("A cat")),
+        say("user", parts("No picture")),
+        say("assistant", parts("None")),
+        say("user", parts("This ", IMAGE, IMAGE, " or that", IMAGE)),
+    ]
+    for name, placeholder in PLACEHOLDERS.items():
+        [answer] = chat_driver([request_with_images(sources[name], messages, placeholder)])
+        assert answer.get("text") == oracle(sources[name], messages, None, {}, "new_reply"), name
+
+
+@pytest.mark.parametrize("placeholder", ["<image>", *list(PLACEHOLDERS.values())[:2]])
+def test_every_template_keeps_each_image_in_its_place(templates, chat_driver, placeholder):
+    def showing(message, mark):
+        return message | {"content": parts(f"Before{mark}", IMAGE, f"After{mark}")}
+
+    messages = [
+        showing(result("Bern"), 0),
+        showing(ASKED, 1),
+        showing(ASKED, 2),
+        calling("Oslo", "Rome"),
+        showing(result("Rome"), 3),
+        showing(result("Oslo"), 4),
+        say("assistant", "Seen"),
+        say("user", f"It says {placeholder}"),
+    ]
+    names = [name for name in templates if not re.search("gemma-2|Phi|SmolLM", name)]
+    answers = chat_driver(
+        [request_with_images(templates[name], messages, placeholder, [WEATHER]) for name in names]
+    )
+    for name, answer in zip(names, answers, strict=True):
+        assert "text" in answer, (name, answer)
+        found = re.findall(rf"Before(\d){re.escape(placeholder)}After\1", answer["text"])
+        assert found == list("01234"), (name, answer)
+        assert answer["text"].count(placeholder) == 6
+        assert "".join(answer["user"]).count(placeholder) == 1, (name, answer)

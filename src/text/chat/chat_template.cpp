@@ -1,10 +1,12 @@
 #include "text/chat/chat_template.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "base/error.h"
 #include "formats/gguf/metadata.h"
+#include "text/chat/attachments.h"
 #include "text/chat/harmony.h"
 #include "text/chat/history.h"
 #include "text/chat/reasoning_splitter.h"
@@ -27,6 +29,29 @@ constexpr std::string_view continuation_tag = "CONTINUE_FINAL_MESSAGE_TAG ";
 constexpr const char* probe_tool =
     R"({"type": "function", "function": {"name": "probe", "description": "",)"
     R"( "parameters": {"type": "object", "properties": {}}}})";
+
+constexpr const char* probe_text = "Probe text";
+
+/// A short history, whose message of that role has a text between two attachments.
+std::vector<ChatMessage> history_with_attachments(Role role, MediaKind kind) {
+  ChatMessage subject{role, probe_text};
+  subject.attachments = {{.kind = kind}, {.kind = kind, .offset = subject.content.size()}};
+  const ChatMessage question{Role::user, "Hello"};
+  switch (role) {
+    case Role::user:
+      return {subject};
+    case Role::assistant:
+      return {question, subject, question};
+    case Role::tool:
+      subject.tool_call_id = "probe0000";
+      subject.name = "probe";
+      return {question, {Role::assistant, "", "", {{"probe0000", "probe", "{}"}}}, subject};
+    case Role::system:
+    case Role::developer:
+      break;
+  }
+  return {subject, question};
+}
 
 /// LFM's earlier templates list the tools, but expect a message's calls in its content.
 constexpr std::string_view lfm_tool_list = "List of tools: ";
@@ -73,11 +98,12 @@ class ChatTemplate::Renderer {
         template_(source, std::move(name)),
         bos_(spelling(tokenizer, tokenizer.bos())),
         eos_(spelling(tokenizer, tokenizer.eos())),
-        calls_in_content_(mentions(lfm_tool_list) && !mentions("tool_calls")) {
+        text_form_{.has_calls = mentions(lfm_tool_list) && !mentions("tool_calls")} {
     if (const auto markers = find_reasoning_markers(tokenizer)) {
       open_reasoning_ = std::string(tokenizer.piece(markers->open)).append(markers->label);
       close_reasoning_ = tokenizer.piece(markers->close);
     }
+    text_form_.only_lists = !shows_text({}) && shows_text({.only_lists = true});
     takes_tools_ = shows_tools();
     quirks_ = quirks_with({});
     tool_quirks_ = takes_tools_ ? quirks_with({probe_tool}) : quirks_;
@@ -151,14 +177,52 @@ class ChatTemplate::Renderer {
   [[nodiscard]] MarkedText render_adapted(std::vector<ChatMessage> messages,
                                           const Conversation& setting) const {
     const TemplateQuirks& quirks = setting.tools.empty() ? quirks_ : tool_quirks_;
-    return render_exactly(adapt_history(std::move(messages), quirks), setting);
+    messages = adapt_history(std::move(messages), quirks);
+    const std::vector<const Attachment*> attachments = attachments_of(messages);
+    MarkedText prompt = render_exactly(messages, setting, form_of(messages, setting));
+    if (!attachments.empty() &&
+        find_placeholders(prompt, setting.placeholder).size() != attachments.size()) {
+      throw ArgumentError(
+          "the chat template does not show each image or recording once; attach them to the "
+          "user's messages");
+    }
+    return prompt;
+  }
+
+  [[nodiscard]] ContentForm form_of(const std::vector<ChatMessage>& messages,
+                                    const Conversation& setting) const {
+    ContentForm form = text_form_;
+    form.placeholder = setting.placeholder;
+    std::set<Role> tried;
+    for (const ChatMessage& message : messages) {
+      if (!message.attachments.empty() && tried.insert(message.role).second &&
+          writes_placeholders(message.role, message.attachments.front().kind, setting)) {
+        form.typed_roles.insert(message.role);
+      }
+    }
+    return form;
+  }
+
+  /// Whether the template shows all of a list of typed parts in a message of that role.
+  [[nodiscard]] bool writes_placeholders(Role role, MediaKind kind,
+                                         const Conversation& setting) const {
+    ContentForm form = text_form_;
+    form.typed_roles = {role};
+    Conversation trial{.messages = history_with_attachments(role, kind)};
+    if (!setting.tools.empty()) {
+      trial.tools = {probe_tool};
+    }
+    const MarkedText prompt(try_render(trial.messages, trial, form).value_or(""), Origin::markup);
+    return find_placeholders(prompt, setting.placeholder).size() == 2 &&
+           prompt.text().find(probe_text) != std::string::npos;
   }
 
   /// Takes all but the messages from `setting`.
   [[nodiscard]] MarkedText render_exactly(const std::vector<ChatMessage>& messages,
-                                          const Conversation& setting) const {
+                                          const Conversation& setting,
+                                          const ContentForm& form) const {
     Dict variables;
-    variables.set("messages", messages_value(messages, calls_in_content_));
+    variables.set("messages", messages_value(messages, form));
     variables.set("tools", tools_value(setting.tools));
     variables.set("add_generation_prompt", Value::boolean(setting.end == PromptEnd::new_reply));
     variables.set("bos_token", Value::string(bos_));
@@ -183,12 +247,18 @@ class ChatTemplate::Renderer {
   }
 
   [[nodiscard]] std::optional<std::string> try_render(const std::vector<ChatMessage>& messages,
-                                                      const Conversation& setting) const {
+                                                      const Conversation& setting,
+                                                      const ContentForm& form) const {
     try {
-      return render_exactly(messages, setting).text();
+      return render_exactly(messages, setting, form).text();
     } catch (const ArgumentError&) {
       return std::nullopt;
     }
+  }
+
+  [[nodiscard]] bool shows_text(const ContentForm& form) const {
+    const auto prompt = try_render({{Role::user, probe_text}}, {}, form);
+    return prompt && prompt->find(probe_text) != std::string::npos;
   }
 
   [[nodiscard]] bool mentions(std::string_view text) const {
@@ -201,14 +271,15 @@ class ChatTemplate::Renderer {
 
   /// A template that raises an error for tools tells the client so itself.
   [[nodiscard]] bool shows_tools() const {
-    const auto prompt = try_render({{Role::user, "Hello"}}, {.tools = {probe_tool}});
+    const auto prompt = try_render({{Role::user, "Hello"}}, {.tools = {probe_tool}}, text_form_);
     return !prompt || prompt->find("probe") != std::string::npos;
   }
 
   [[nodiscard]] TemplateQuirks quirks_with(std::vector<std::string> tools) const {
     const Conversation setting{.tools = std::move(tools)};
-    TemplateQuirks quirks = find_quirks(
-        [&](const std::vector<ChatMessage>& messages) { return try_render(messages, setting); });
+    TemplateQuirks quirks = find_quirks([&](const std::vector<ChatMessage>& messages) {
+      return try_render(messages, setting, text_form_);
+    });
     quirks.lacks_developer = !quotes("developer");
     return quirks;
   }
@@ -227,7 +298,8 @@ class ChatTemplate::Renderer {
       const Conversation setting{
           .template_arguments =
               fmt::format(R"({{"enable_thinking": true, "reasoning_effort": "{}"}})", level)};
-      if ((usual || !names_any || quotes(level)) && try_render({{Role::user, "Hello"}}, setting)) {
+      if ((usual || !names_any || quotes(level)) &&
+          try_render({{Role::user, "Hello"}}, setting, text_form_)) {
         accepted.push_back(level);
       }
     }
@@ -240,7 +312,7 @@ class ChatTemplate::Renderer {
   std::string eos_;
   std::string open_reasoning_ = "<think>";
   std::string close_reasoning_ = "</think>";
-  bool calls_in_content_;
+  ContentForm text_form_;  ///< For messages with no attachments.
   bool takes_tools_ = false;
   TemplateQuirks quirks_;
   TemplateQuirks tool_quirks_;  ///< For a conversation with tools.

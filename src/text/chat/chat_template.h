@@ -26,7 +26,8 @@ class ChatTemplate {
                                                 const Tokenizer& tokenizer);
 
   /// The prompt, with all that came from `conversation` marked as the user's. Encode it with
-  /// Framing::prompt. Throws ArgumentError if the conversation holds bad JSON or the template
+  /// Framing::prompt. It has the conversation's placeholder as markup, once for each attachment and
+  /// in their order. Throws ArgumentError if the conversation holds bad JSON or the template
   /// rejects it.
   [[nodiscard]] MarkedText render(const Conversation& conversation) const;
 

@@ -10,6 +10,8 @@
 #include <string_view>
 #include <utility>
 
+#include "text/chat/attachments.h"
+
 namespace kamerton {
 namespace {
 
@@ -109,19 +111,31 @@ void shorten_ids(Messages& messages) {
   }
 }
 
-/// Each call gets a message of its own, which its results follow.
+bool has_attachments(const ChatMessage& message) {
+  return !message.attachments.empty();
+}
+
+/// Each call gets a message of its own, which its results follow. Attachments keep their order, so
+/// where results have any, it is the calls that move.
 void append_single_calls(ChatMessage message, std::span<ChatMessage> results, Messages& adapted) {
   std::vector<ToolCall> calls = std::exchange(message.tool_calls, {});
+  const bool results_stay = std::ranges::any_of(results, has_attachments);
+  if (results_stay) {
+    std::ranges::stable_sort(calls, {}, [&](const ToolCall& call) {
+      return std::ranges::find(results, call.id, &ChatMessage::tool_call_id) - results.begin();
+    });
+  }
   std::map<std::string, std::size_t> places;
   for (std::size_t index = 0; index < calls.size(); ++index) {
     places.emplace(calls[index].id, index);
   }
   std::vector<Messages> answers(calls.size());
-  for (std::size_t index = 0; index < results.size(); ++index) {
+  for (std::size_t index = 0, call = 0; index < results.size(); ++index) {
     const auto place = places.find(results[index].tool_call_id);
     const bool named = place != places.end() && places.size() == calls.size();
-    answers[named ? place->second : std::min(index, calls.size() - 1)].push_back(
-        std::move(results[index]));
+    call = std::max(named ? place->second : std::min(index, calls.size() - 1),
+                    results_stay ? call : 0);
+    answers[call].push_back(std::move(results[index]));
   }
   for (std::size_t index = 0; index < calls.size(); ++index) {
     adapted.push_back(std::exchange(message, {.role = Role::assistant}));
@@ -165,11 +179,13 @@ Messages with_taken_roles(Messages messages, const TemplateQuirks& quirks) {
       folded = true;
     } else if (message.role == Role::tool && quirks.needs_call_before_result &&
                !awaits_results(adapted)) {
-      message = {Role::user, "A tool's result:\n" + message.content};
+      message = {.content = std::move(message.content),
+                 .attachments = std::move(message.attachments)};
+      enclose_content(message, "A tool's result:\n", "");
       folded = true;
     }
     if ((folded || last_was_folded) && !adapted.empty() && adapted.back().role == message.role) {
-      append_paragraph(adapted.back().content, message.content);
+      append_content(adapted.back(), message);
     } else {
       adapted.push_back(std::move(message));
     }
@@ -200,7 +216,7 @@ Messages with_turns(Messages messages) {
       adapted.push_back({Role::user, std::string(user_filler)});
     }
     if (!adapted.empty() && adapted.back().role == message.role && !awaits_results(adapted)) {
-      append_paragraph(adapted.back().content, message.content);
+      append_content(adapted.back(), message);
       append_paragraph(adapted.back().reasoning, message.reasoning);
     } else {
       adapted.push_back(std::move(message));
@@ -247,13 +263,17 @@ Messages adapt_history(Messages messages, const TemplateQuirks& quirks) {
   if (quirks.needs_reply_text) {
     std::erase_if(messages, [](const ChatMessage& message) {
       return message.role == Role::assistant && message.content.empty() &&
-             message.tool_calls.empty();
+             message.tool_calls.empty() && !has_attachments(message);
     });
   }
   for (ChatMessage& message : messages) {
     if (quirks.needs_one_text_before_call && !message.tool_calls.empty() &&
         !message.reasoning.empty()) {
-      append_paragraph(message.reasoning, std::exchange(message.content, {}));
+      if (has_attachments(message)) {
+        append_paragraph(message.content, std::exchange(message.reasoning, {}));
+      } else {
+        append_paragraph(message.reasoning, std::exchange(message.content, {}));
+      }
     }
   }
   if (quirks.needs_short_ids) {

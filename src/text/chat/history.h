@@ -37,7 +37,7 @@ using TrialRenderer = std::function<std::optional<std::string>(const std::vector
 TemplateQuirks find_quirks(const TrialRenderer& render);
 
 /// The nearest history that such a template renders whole. Changes are made where they stand, so
-/// that the prompt before them, and its cache, stay as they were.
+/// that the prompt before them, and its cache, stay as they were. Attachments keep their order.
 std::vector<ChatMessage> adapt_history(std::vector<ChatMessage> messages,
                                        const TemplateQuirks& quirks);
 

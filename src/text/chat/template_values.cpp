@@ -1,8 +1,10 @@
 #include "text/chat/template_values.h"
 
 #include <array>
+#include <utility>
 
 #include "base/error.h"
+#include "text/chat/attachments.h"
 #include "text/jinja/code_points.h"
 #include "text/jinja/json.h"
 #include "text/jinja/template.h"
@@ -65,10 +67,47 @@ Value call_value(const ToolCall& call) {
   return Value(std::move(dict));
 }
 
-Value message_value(const ChatMessage& message, bool calls_in_content) {
+Value part_value(std::string_view type, const MarkedText* text = nullptr) {
+  Dict part;
+  part.set("type", Value::string(type));
+  if (text != nullptr) {
+    part.set("text", Value::string(*text));
+  }
+  return Value(std::move(part));
+}
+
+/// `ending` follows the message's own text.
+Value content_value(const ChatMessage& message, const MarkedText& ending, const ContentForm& form) {
+  const bool typed = !message.attachments.empty() && form.typed_roles.contains(message.role);
+  const std::vector<std::string_view> texts = texts_around_attachments(message);
+  List parts;
+  MarkedText text(texts.front(), Origin::user);
+  for (std::size_t index = 0; index < message.attachments.size(); ++index) {
+    if (typed) {
+      if (const MarkedText before = std::exchange(text, {}); !before.text().empty()) {
+        parts.push(part_value("text", &before));
+      }
+      parts.push(
+          part_value(message.attachments[index].kind == MediaKind::image ? "image" : "audio"));
+    } else {
+      text.append(form.placeholder, Origin::markup);
+    }
+    text.append(texts[index + 1], Origin::user);
+  }
+  text.append(ending);
+  if (!typed && !form.only_lists) {
+    return Value::string(text);
+  }
+  if (!typed || !text.text().empty()) {
+    parts.push(part_value("text", &text));
+  }
+  return Value(std::move(parts));
+}
+
+Value message_value(const ChatMessage& message, const ContentForm& form) {
   Dict dict;
   dict.set("role", Value::string(role_names.at(static_cast<std::size_t>(message.role))));
-  dict.set("content", users(message.content));
+  dict.set("content", content_value(message, {}, form));
   set_unless_empty(dict, "reasoning_content", message.reasoning);
   set_unless_empty(dict, "thinking", message.reasoning);
   set_unless_empty(dict, "tool_call_id", message.tool_call_id);
@@ -79,10 +118,10 @@ Value message_value(const ChatMessage& message, bool calls_in_content) {
       calls.push(call_value(call));
     }
     dict.set("tool_calls", Value(std::move(calls)));
-    if (calls_in_content) {
-      MarkedText content(message.content, Origin::user);
-      content.append(jinja::Template(lfm_calls, "the template for LFM's calls").render(dict));
-      dict.set("content", Value::string(content));
+    if (form.has_calls) {
+      const MarkedText spelt =
+          jinja::Template(lfm_calls, "the template for LFM's calls").render(dict);
+      dict.set("content", content_value(message, spelt, form));
     }
   }
   return Value(std::move(dict));
@@ -90,10 +129,10 @@ Value message_value(const ChatMessage& message, bool calls_in_content) {
 
 }  // namespace
 
-Value messages_value(const std::vector<ChatMessage>& messages, bool calls_in_content) {
+Value messages_value(const std::vector<ChatMessage>& messages, const ContentForm& form) {
   List list;
   for (const ChatMessage& message : messages) {
-    list.push(message_value(message, calls_in_content));
+    list.push(message_value(message, form));
   }
   return Value(std::move(list));
 }

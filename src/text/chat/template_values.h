@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,8 +12,17 @@
 /// functions throw ArgumentError for bad JSON.
 namespace kamerton {
 
-/// `calls_in_content` also spells a message's calls after its text, as LFM writes them.
-jinja::Value messages_value(const std::vector<ChatMessage>& messages, bool calls_in_content);
+/// How a template is given a message's content: as a string, or as a list of typed parts.
+struct ContentForm {
+  bool has_calls = false;   ///< A message's calls are spelt after its text, as LFM writes them.
+  bool only_lists = false;  ///< Even text alone is a list.
+  /// The roles whose attachments are parts, for which the template writes `placeholder`. Other
+  /// roles have that in their text.
+  std::set<Role> typed_roles;
+  std::string_view placeholder;
+};
+
+jinja::Value messages_value(const std::vector<ChatMessage>& messages, const ContentForm& form);
 /// None, if there are no tools.
 jinja::Value tools_value(const std::vector<std::string>& tools);
 /// The dict of Conversation::template_arguments.

@@ -6,6 +6,7 @@
 #include <span>
 #include <utility>
 
+#include "text/chat/attachments.h"
 #include "text/chat/history.h"
 #include "text/tools/values.h"
 
@@ -28,8 +29,9 @@ std::string describe(std::span<const std::string> tools) {
 
 ChatMessage spell_message(const ChatMessage& message) {
   if (message.role == Role::tool) {
-    return {.role = Role::user,
-            .content = fmt::format("<tool_response>\n{}\n</tool_response>", message.content)};
+    ChatMessage response{.content = message.content, .attachments = message.attachments};
+    enclose_content(response, "<tool_response>\n", "\n</tool_response>");
+    return response;
   }
   ChatMessage plain = message;
   for (const ToolCall& call : std::exchange(plain.tool_calls, {})) {
@@ -47,13 +49,14 @@ bool involves_tools(const Conversation& conversation) {
 
 Conversation spell_out_tools(const Conversation& conversation) {
   Conversation plain{.template_arguments = conversation.template_arguments,
-                     .end = conversation.end};
+                     .end = conversation.end,
+                     .placeholder = conversation.placeholder};
   std::vector<ChatMessage>& messages = plain.messages;
   for (const ChatMessage& original : conversation.messages) {
     ChatMessage message = spell_message(original);
     // Such templates often insist that the user and the assistant take turns.
     if (message.role == Role::user && !messages.empty() && messages.back().role == Role::user) {
-      append_paragraph(messages.back().content, message.content);
+      append_content(messages.back(), message);
     } else {
       messages.push_back(std::move(message));
     }

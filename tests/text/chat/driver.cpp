@@ -17,7 +17,8 @@ namespace {
 Conversation read_conversation(const Json& request) {
   Conversation conversation{.tools = request.at("tools"),
                             .template_arguments = request.at("arguments"),
-                            .end = request.at("end")};
+                            .end = request.at("end"),
+                            .placeholder = request.value("placeholder", "")};
   for (const Json& fields : request.at("messages")) {
     ChatMessage message{.role = fields.at("role"),
                         .content = fields.at("content"),
@@ -26,6 +27,9 @@ Conversation read_conversation(const Json& request) {
                         .name = fields.value("name", "")};
     for (const Json& call : fields.at("tool_calls")) {
       message.tool_calls.push_back({call.at(0), call.at(1), call.at(2)});
+    }
+    for (const std::size_t offset : fields.value("images", std::vector<std::size_t>())) {
+      message.attachments.push_back({.offset = offset});
     }
     conversation.messages.push_back(message);
   }
