@@ -32,7 +32,7 @@ function(kamerton_library name)
   kamerton_join_sources(kamerton_${name})
 endfunction()
 
-# kamerton_hot_sources(<source>...)
+# kamerton_hot_sources(<source>... [TARGET_DIRECTORY <target>])
 # Optimises these fully in a release. They do without the precompiled headers, since g++ can crash
 # on headers that were compiled at a lower level.
 function(kamerton_hot_sources)

@@ -104,7 +104,9 @@ constexpr std::uint32_t adobe = 0xEE;
 constexpr int most_scans = 100;
 
 /// Says that channels are stored as they are, which is how four of them are read by default.
-constexpr std::string_view untransformed = "\xFF\xEE\0\x0E" "Adobe\0\x64\0\0\0\0\0"sv;
+constexpr std::string_view untransformed =
+    "\xFF\xEE\0\x0E"
+    "Adobe\0\x64\0\0\0\0\0"sv;
 
 /// Takes all up to the next marker, restarts aside.
 std::string_view take_coded_data(Cursor& file) {
@@ -163,7 +165,8 @@ class Reader {
       return true;
     }
     if (marker == start_of_scan && (channels_ == 0 || ++scans_ > most_scans)) {
-      file_.fail(channels_ == 0 ? "it has no size" : fmt::format("it has over {} scans", most_scans));
+      file_.fail(channels_ == 0 ? "it has no size"
+                                : fmt::format("it has over {} scans", most_scans));
     }
     if (marker == exif && !orientation_ && segment.rest().starts_with("Exif")) {
       orientation_ = exif_orientation(segment.rest());
@@ -390,21 +393,40 @@ std::string_view describe_other_format(std::string_view file) {
 
 }  // namespace
 
-Container read_container(std::string_view file, std::string_view name) {
+std::optional<Format> format_of(std::string_view file) {
   if (file.starts_with("\xFF\xD8\xFF")) {
-    return jpeg::Reader({file, name, Format::jpeg}).read();
+    return Format::jpeg;
   }
   if (file.starts_with(png_signature)) {
-    return read_png({file, name, Format::png});
+    return Format::png;
   }
   if (file.starts_with("RIFF") && has_at(file, 8, "WEBP")) {
-    return webp::read({file, name, Format::webp});
+    return Format::webp;
   }
   if (file.starts_with("GIF87a") || file.starts_with("GIF89a")) {
-    return gif::read({file, name, Format::gif});
+    return Format::gif;
   }
-  throw ArgumentError("{} is {}; give a JPEG, PNG, WebP or GIF image", name,
-                      describe_other_format(file));
+  return std::nullopt;
+}
+
+Container read_container(std::string_view file, std::string_view name) {
+  const std::optional<Format> format = format_of(file);
+  if (!format) {
+    throw ArgumentError("{} is {}; give a JPEG, PNG, WebP or GIF image", name,
+                        describe_other_format(file));
+  }
+  const Cursor cursor(file, name, *format);
+  switch (*format) {
+    case Format::jpeg:
+      return jpeg::Reader(cursor).read();
+    case Format::png:
+      return read_png(cursor);
+    case Format::webp:
+      return webp::read(cursor);
+    case Format::gif:
+      break;
+  }
+  return gif::read(cursor);
 }
 
 }  // namespace kamerton::image

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -12,10 +13,14 @@ enum class Format { jpeg, png, webp, gif };
 /// As in "a JPEG image".
 constexpr std::string_view name_of(Format format) {
   switch (format) {
-    case Format::jpeg: return "JPEG";
-    case Format::png: return "PNG";
-    case Format::webp: return "WebP";
-    case Format::gif: return "GIF";
+    case Format::jpeg:
+      return "JPEG";
+    case Format::png:
+      return "PNG";
+    case Format::webp:
+      return "WebP";
+    case Format::gif:
+      return "GIF";
   }
   return {};
 }
@@ -46,6 +51,9 @@ struct Container {
   int top = 0;
   int orientation = 1;  ///< EXIF's, from 1 to 8.
 };
+
+/// By its first bytes. Nothing for any other format.
+std::optional<Format> format_of(std::string_view file);
 
 /// Throws ArgumentError, which calls the file `name`, if it is in another format, cut off,
 /// malformed or too large.

@@ -1,7 +1,9 @@
 kamerton_library(audio_input SOURCES input.cpp PUBLIC kamerton::base)
-kamerton_library(audio SOURCES reader.cpp PUBLIC kamerton::audio_input PRIVATE kamerton::modules)
+kamerton_library(ffmpeg_loader SOURCES module_loader.cpp PUBLIC kamerton::modules)
+kamerton_library(audio
+  SOURCES reader.cpp PUBLIC kamerton::audio_input PRIVATE kamerton::ffmpeg_loader)
 
-kamerton_optional_part(KAMERTON_FFMPEG "the module that reads recordings" FFmpeg
+kamerton_optional_part(KAMERTON_FFMPEG "the module that reads recordings and images" FFmpeg
   "libavformat-dev, libavcodec-dev and libswresample-dev")
 if(KAMERTON_FFMPEG_ENABLED)
   add_library(kamerton_ffmpeg MODULE
@@ -14,6 +16,6 @@ if(KAMERTON_FFMPEG_ENABLED)
   target_link_options(kamerton_ffmpeg PRIVATE -Wl,--no-undefined)
   set_target_properties(kamerton_ffmpeg PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${KAMERTON_MODULE_DIRECTORY}")
-  # Whatever reads recordings opens the module at run time, so building it must bring that too.
-  add_dependencies(kamerton_audio kamerton_ffmpeg)
+  # The module is opened at run time, so building its loader must bring it too.
+  add_dependencies(kamerton_ffmpeg_loader kamerton_ffmpeg)
 endif()

@@ -6,8 +6,8 @@
 #include "speech/sample_source.h"
 
 /// FFmpeg's libraries are large and slow to load, so they are linked into a module,
-/// lib/kamerton/libkamerton_ffmpeg.so, which is opened only for a recording. It exports this
-/// function, and the `kamerton_module_build_id` of backends/module.h.
+/// lib/kamerton/libkamerton_ffmpeg.so, which is opened only for a recording or an image. It exports
+/// this function, that of media/image/module.h, and backends/module.h's `kamerton_module_build_id`.
 #pragma GCC visibility push(default)
 extern "C" {
 

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstring>
 #include <optional>
+#include <utility>
 #include <vector>
 
 extern "C" {
@@ -155,7 +156,8 @@ class RowConverter {
     const int columns = ((frame_.width - 1) >> column_shift) + 1;
     const int last_row = (frame_.height - 1) >> row_shift;
     const int near_row = y >> row_shift;
-    const int far_row = row_shift == 1 ? std::clamp(near_row + y % 2 * 2 - 1, 0, last_row) : near_row;
+    const int far_row =
+        row_shift == 1 ? std::clamp(near_row + y % 2 * 2 - 1, 0, last_row) : near_row;
     const Samples near = samples(channel, near_row);
     const Samples far = samples(channel, far_row);
     std::uint16_t* __restrict sums = &chroma_[1];  // With each edge repeated beside it.
@@ -170,9 +172,11 @@ class RowConverter {
     }
     sums[-1] = sums[0];
     sums[columns] = sums[columns - 1];
+    // Halves are rounded up and down by turns, so that colours do not drift.
+    const auto [even_bias, odd_bias] = row_shift == 1 ? std::pair(8, 7) : std::pair(4, 8);
     for (std::ptrdiff_t x = 0; x < columns; ++x) {
-      row[2 * x] = static_cast<Byte>((3 * sums[x] + sums[x - 1] + 8) / 16);
-      row[2 * x + 1] = static_cast<Byte>((3 * sums[x] + sums[x + 1] + 7) / 16);
+      row[2 * x] = static_cast<Byte>((3 * sums[x] + sums[x - 1] + even_bias) / 16);
+      row[2 * x + 1] = static_cast<Byte>((3 * sums[x] + sums[x + 1] + odd_bias) / 16);
     }
   }
 

@@ -16,10 +16,14 @@ using speech::ffmpeg::Owned;
 /// No other decoder is reached through an image.
 AVCodecID codec_of(Format format) {
   switch (format) {
-    case Format::jpeg: return AV_CODEC_ID_MJPEG;
-    case Format::png: return AV_CODEC_ID_PNG;
-    case Format::webp: return AV_CODEC_ID_WEBP;
-    case Format::gif: return AV_CODEC_ID_GIF;
+    case Format::jpeg:
+      return AV_CODEC_ID_MJPEG;
+    case Format::png:
+      return AV_CODEC_ID_PNG;
+    case Format::webp:
+      return AV_CODEC_ID_WEBP;
+    case Format::gif:
+      return AV_CODEC_ID_GIF;
   }
   return AV_CODEC_ID_NONE;
 }
