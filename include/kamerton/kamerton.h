@@ -150,13 +150,27 @@ typedef struct kamerton_speech_options {
   const char* prompt;    ///< Text that the recording is taken to continue. May be null.
   bool translate;        ///< Into English.
   int beam_size;         ///< From 1, which is greedy, to 5. 0: 5.
+  bool word_times;       ///< Segments list their words.
+  int max_length;        ///< Segments are cut between words to this many characters. 0: any length.
+  /// The path of whisper.cpp's Silero file, which then chooses what is transcribed. May be null.
+  const char* vad_model;
 } kamerton_speech_options;
+
+typedef struct kamerton_word {
+  int64_t start_ms;
+  int64_t end_ms;
+  const char* text;  ///< With its punctuation, and any space before it.
+  float probability;
+} kamerton_word;
 
 typedef struct kamerton_segment {
   int64_t start_ms;
   int64_t end_ms;
   const char* text;
   const char* language;  ///< The spoken language's code.
+  /// With `word_times`, the words that make up the text.
+  const kamerton_word* words;
+  size_t word_count;
 } kamerton_segment;
 
 /// Returns false to cancel.

@@ -47,7 +47,6 @@ constexpr const char* drafts_alike = "a draft model takes the model's threads an
 constexpr const char* text_only = "models take text only";
 constexpr const char* no_tools = "the server runs no tools, and reaches no other host";
 constexpr const char* no_local_files = "a request never reads a local file";
-constexpr const char* no_word_times = "words have no timestamps of their own";
 
 constexpr auto inert = std::to_array<Inert>({
     // Threads.
@@ -148,8 +147,7 @@ constexpr auto inert = std::to_array<Inert>({
      "attention is always flash attention"},
     {whisper, "-oved,--ov-e-device", "NAME", "there is no OpenVINO; choose a device with -dev"},
     {whisper, "-ac,--audio-ctx", "N", "the encoder always takes a whole window"},
-    {whisper, "-sow,--split-on-word", "", "segments are never split"},
-    {whisper, "-wt,--word-thold", "N", no_word_times},
+    {whisper, "-wt,--word-thold", "N", "word times come from attention, which needs no threshold"},
     {whisper, "-debug,--debug-mode", "", "-v logs more"},
     {whisper, "-pc,--print-colors,--print-confidence", "", "-ojf has each token's probability"},
     {whisper_server, "--convert", "", "every format is read without it"},
@@ -193,17 +191,11 @@ constexpr auto refused = std::to_array<Refused>({
      "weights are rounded with no importance matrix; use llama-quantize for that"},
     {quantize, "--keep-split", "the output is one file; llama-gguf-split can cut it"},
 
-    {whisper, "-ml,--max-len", no_word_times, "0"},
-    {whisper, "-dtw,--dtw", no_word_times},
-    {whisper_cli, "-owts,--output-words,-fp,--font-path", no_word_times},
+    {whisper_cli, "-owts,--output-words,-fp,--font-path",
+     "no karaoke script is written; -ml 1 -sow -osrt gives a cue for each word"},
     {whisper, "-di,--diarize,-tdrz,--tinydiarize", "speakers are not told apart"},
     {whisper, "-ps,--print-special", "only text is kept; -ojf lists its tokens"},
     {whisper_cli, "-ls,--log-score", "-ojf has each token's probability"},
-    {whisper,
-     "--vad,-vm,--vad-model,-vt,--vad-threshold,-vspd,--vad-min-speech-duration-ms,-vsd,"
-     "--vad-min-silence-duration-ms,-vmsd,--vad-max-speech-duration-s,-vp,--vad-speech-pad-ms,-vo,"
-     "--vad-samples-overlap",
-     "the model finds silence itself; see -nth"},
     {whisper, "--grammar,--grammar-rule,--grammar-penalty",
      "speech follows no grammar; see --prompt and -sns"},
 });
