@@ -1,5 +1,7 @@
+add_subdirectory(image)
+
 kamerton_library(media
   SOURCES projector.cpp resize.cpp vision/gemma.cpp vision/idefics3.cpp vision/image_projector.cpp
     vision/lfm2_vl.cpp vision/patches.cpp vision/qwen3_vl.cpp vision/views.cpp
-  PUBLIC kamerton::models)
+  PUBLIC kamerton::image kamerton::models)
 kamerton_hot_sources(resize.cpp vision/patches.cpp)
