@@ -155,6 +155,8 @@ TEST(SelfCheck, CatchesAFaultInEachKindOfAttentionAndConvolution) {
                              [](auto& op) { return op.bidirectional() && op.reach() == 0; });
   expect_blamed<AttentionOp>("Attention two-sided window", [](auto& op) { return op.reach() > 0; });
   expect_blamed<AttentionOp>("Attention borrowing", [](auto& op) { return op.cache.borrowed; });
+  expect_blamed<AttentionOp>("Attention with media",
+                             [](auto& op) { return op.sees_media_both_ways(); });
   expect_blamed<AttentionOp>("Attention cross", [](auto& op) { return op.cross(); });
   expect_blamed<AttentionOp>("Attention indexed", [](auto& op) { return op.indexed() != nullptr; });
   expect_blamed<ScanOp>("Scan by state", [](auto& op) { return !op.decays_by_head(); });

@@ -95,13 +95,15 @@ class AttentionOperation final : public Operation {
   }
 
  private:
-  /// Consecutive rows of one segment. A *unit* is one KV head of one block.
+  /// Consecutive rows of one segment. If one sees ahead in an image, all see to that image's end.
+  /// A *unit* is one KV head of one block.
   struct Block {
-    const Segment* segment;
     const PageId* page_table;
     int first_row;
     int rows;
     int position;
+    int ahead;       ///< How many keys after its own a row may see,
+    int length;      ///< and where they end for all.
     int first_page;  ///< Of those that any of its rows sees.
     int pages;
     int spans =
@@ -117,7 +119,12 @@ class AttentionOperation final : public Operation {
     return segment.position + (op_.cross() ? 0 : segment.rows);
   }
 
-  /// How many keys after its own a row may see.
+  /// How many later rows of its image a row of a segment sees.
+  [[nodiscard]] int media_ahead(const Batch& batch, const Segment& segment, int row) const {
+    return op_.sees_media_both_ways() ? batch.media_rows_after(segment.first_row + row) : 0;
+  }
+
+  /// How many keys after its own a row may see, unless it is in an image.
   [[nodiscard]] int ahead_in(const Segment& segment) const {
     if (std::holds_alternative<CausalMask>(op_.mask) || op_.indexed() != nullptr) {
       return 0;
@@ -154,8 +161,12 @@ class AttentionOperation final : public Operation {
       return std::pair(first_page_at(segment.position + row),
                        (segment.position + row) / page_tokens);
     };
+    const auto image_end = [&](int row) {
+      const int ahead = media_ahead(context.batch, segment, row);
+      return ahead > 0 ? row + ahead : 0;
+    };
     const auto joins = [&](int row) {
-      return chosen_spans(context, segment, row) < 0 &&
+      return chosen_spans(context, segment, row) < 0 && image_end(row) == image_end(end - 1) &&
              (context.batch.phase == Phase::prompt || pages_seen_by(row) == pages_seen_by(end - 1));
     };
     int first = end - 1;
@@ -173,14 +184,18 @@ class AttentionOperation final : public Operation {
       for (int end = segment.rows, first = 0; end > 0; end = first) {
         first = block_start(context, segment, end);
         const int position = segment.position + first;
-        const int length = std::min(segment.position + end + ahead_in(segment), length_of(segment));
-        blocks_.push_back({.segment = &segment,
-                           .page_table = segment.page_table(cache_.group()).data(),
+        const int media = media_ahead(batch, segment, first);
+        const int ahead = std::max(media, ahead_in(segment));
+        const int length = media > 0 ? position + media + 1 : length_of(segment);
+        const int seen = std::min(segment.position + end + ahead, length);
+        blocks_.push_back({.page_table = segment.page_table(cache_.group()).data(),
                            .first_row = segment.first_row + first,
                            .rows = end - first,
                            .position = position,
+                           .ahead = ahead,
+                           .length = length,
                            .first_page = first_page_at(position),
-                           .pages = divide_up(length, page_tokens) - first_page_at(position),
+                           .pages = divide_up(seen, page_tokens) - first_page_at(position),
                            .spans = chosen_spans(context, segment, first)});
         if (Block& block = blocks_.back(); block.spans >= 0) {
           block.pages = divide_up(gathered_tokens(block), page_tokens);
@@ -303,8 +318,8 @@ class AttentionOperation final : public Operation {
         .first_position = block.position,
         .queries_per_position = group_,
         .lookback = op_.lookback(),
-        .ahead = ahead_in(*block.segment),
-        .length = length_of(*block.segment),
+        .ahead = block.ahead,
+        .length = block.length,
         .value_width = padded_width_,
         .result = partial_at(block, parts, split),
         .scores = scores_.in(scratch),

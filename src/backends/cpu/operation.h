@@ -104,6 +104,11 @@ inline Context with_threads_for(Context context, int width) {
   return context;
 }
 
+/// Null if there are none.
+inline const float* floats_from(const std::vector<float>& values, int first = 0) {
+  return values.empty() ? nullptr : &values[first];
+}
+
 /// The row, or if there is a norm, its result in `scratch`.
 inline const float* normalized(const Kernels& kernels, const std::optional<RmsNorm>& norm,
                                const float* row, float* scratch) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <span>
+#include <optional>
 #include <vector>
 
 #include "backends/cpu/operation.h"
@@ -26,11 +26,11 @@ class Rotations {
   void rotate_at(int position, float* head, float* scratch) const;
 
  private:
-  void compute(int position, float* factors) const;
+  void compute(const Place& place, float* factors) const;
   void apply(const float* factors, float* head) const;
 
   const Rope& rope_;
-  std::vector<int> positions_;
+  std::vector<std::optional<Place>> places_;  ///< For which each row's factors hold.
   std::vector<int> stale_rows_;
   std::vector<float> factors_;  ///< [row][cosines, sines][pair]
 };

@@ -8,11 +8,6 @@
 namespace kamerton::cpu {
 namespace {
 
-/// Null if there are none.
-const float* floats_from(const std::vector<float>& values, int first = 0) {
-  return values.empty() ? nullptr : &values[first];
-}
-
 class BlockConvOperation final : public Operation {
  public:
   explicit BlockConvOperation(const BlockConvOp& op) : op_(op) {}

@@ -11,6 +11,7 @@
 #include "backends/cpu/index.h"
 #include "backends/cpu/latent_attention.h"
 #include "backends/cpu/linear.h"
+#include "backends/cpu/media.h"
 #include "backends/cpu/mixers.h"
 #include "backends/cpu/ngram.h"
 #include "backends/cpu/outputs.h"
@@ -129,6 +130,10 @@ std::unique_ptr<Operation> CpuStage::make_operation(int index, int max_rows,
           [&](const HadamardOp& hadamard) { return make_hadamard(hadamard, settings_); },
           [&](const MixOp& mix) { return make_mix(mix, settings_); },
           [&](const SpreadOp& spread) { return make_spread(spread, settings_); },
+          [&](const SpliceOp& splice) { return make_splice(splice, settings_); },
+          [&](const GatherOp& gather) { return make_gather(gather, settings_, weights_); },
+          [&](const FoldOp& fold) { return make_fold(fold, settings_); },
+          [&](const PointwiseOp& pointwise) { return make_pointwise(pointwise, settings_); },
           [&](const auto& other) -> std::unique_ptr<Operation> {
             throw UnsupportedError("{} has no kernel", other.name);
           },

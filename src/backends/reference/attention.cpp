@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 #include "backends/reference/linear.h"
 #include "base/error.h"
@@ -17,10 +18,11 @@ using Head = std::vector<double>;
 
 constexpr double no_sink = -std::numeric_limits<double>::infinity();
 
-Head rotated(Head head, const Rope& rope, int position) {
+Head rotated(Head head, const Rope& rope, const Place& place) {
   const bool adjacent = rope.pairing == RopePairing::adjacent;
   const std::size_t pairs = rope.frequencies.size();
   for (std::size_t pair = 0; pair < pairs; ++pair) {
+    const int position = place.at(rope.axes.empty() ? 0 : rope.axes[pair]);
     const double angle = (position + rope.offset) * static_cast<double>(rope.frequencies[pair]);
     const double cosine = std::cos(angle) * rope.magnitude;
     const double sine = std::sin(angle) * rope.magnitude;
@@ -31,6 +33,10 @@ Head rotated(Head head, const Rope& rope, int position) {
     first = turned;
   }
   return head;
+}
+
+Head rotated(Head head, const Rope& rope, int position) {
+  return rotated(std::move(head), rope, Place{position});
 }
 
 std::vector<int> positions_between(int begin, int end) {
@@ -70,14 +76,14 @@ double sink_of(const Heads& heads, int head) {
 /// One row of the op's input, as its heads are once they are prepared.
 class InputRow {
  public:
-  InputRow(const Heads& heads, std::span<const float> values, int position)
-      : heads_(heads), values_(values), position_(position), query_stride_(heads.gated ? 2 : 1) {}
+  InputRow(const Heads& heads, std::span<const float> values, const Place& place)
+      : heads_(heads), values_(values), place_(place), query_stride_(heads.gated ? 2 : 1) {}
 
   [[nodiscard]] Head query(int head) const {
-    return rotated(head_at(head * query_stride_, heads_.query_norm), heads_.rope, position_);
+    return rotated(head_at(head * query_stride_, heads_.query_norm), heads_.rope, place_);
   }
   [[nodiscard]] Head key(int head) const {
-    return rotated(head_at(first_key() + head, heads_.key_norm), heads_.rope, position_);
+    return rotated(head_at(first_key() + head, heads_.key_norm), heads_.rope, place_);
   }
   [[nodiscard]] Head value(int head) const {
     std::optional<RmsNorm> norm;
@@ -106,7 +112,7 @@ class InputRow {
 
   const Heads& heads_;
   std::span<const float> values_;
-  int position_;
+  Place place_;
   int query_stride_;
 };
 
@@ -151,8 +157,8 @@ class CachedHeads {
 };
 
 /// The positions that a row of a segment sees, of `length` in the cache.
-std::vector<int> seen_by(const AttentionOp& op, const Segment& segment, int row, int length,
-                         const Operands& rows) {
+std::vector<int> seen_by(const AttentionOp& op, const Batch& batch, const Segment& segment, int row,
+                         int length, const Operands& rows) {
   const int position = segment.position + row;
   if (const IndexedMask* mask = op.indexed()) {
     const int full = (position + 1) / mask->span_tokens;
@@ -167,7 +173,8 @@ std::vector<int> seen_by(const AttentionOp& op, const Segment& segment, int row,
     return seen;
   }
   const bool causal = std::holds_alternative<CausalMask>(op.mask);
-  const int ahead = causal ? 0 : op.reach() > 0 ? op.reach() : length;
+  const int media = op.sees_media_both_ways() ? batch.media_rows_after(segment.first_row + row) : 0;
+  const int ahead = causal ? media : op.reach() > 0 ? op.reach() : length;
   return positions_between(oldest_seen(op, position), std::min(position + 1 + ahead, length));
 }
 
@@ -221,16 +228,18 @@ int oldest_seen(const AttentionOp& op, int position) {
   return op.lookback() > 0 ? std::max(0, position + 1 - op.lookback()) : 0;
 }
 
-void attention(const AttentionOp& op, std::span<const Segment> segments, const Operands& rows,
+void attention(const AttentionOp& op, const Batch& batch, const Operands& rows,
                const CacheView& keys, const CacheView& values, int threads) {
   const Rows input = rows(op.input);
   const int group = op.heads.queries / op.heads.kv;
   const std::size_t width = op.heads.width;
-  for (const Segment& segment : segments) {
+  for (const Segment& segment : op.cross() ? batch.memories : batch.segments) {
     const int length = segment.position + (op.cross() ? 0 : segment.rows);
     KAMERTON_ASSERT(!op.bidirectional() || segment.position == 0);
     const auto input_row = [&](int row) {
-      return InputRow(op.heads, input[segment.first_row + row], segment.position + row);
+      const Place place = op.heads.rope.axes.empty() ? Place{segment.position + row}
+                                                     : batch.place_of(segment.first_row + row);
+      return InputRow(op.heads, input[segment.first_row + row], place);
     };
     for (int kv_head = 0; kv_head < op.heads.kv; ++kv_head) {
       const CachedHeads key_cache(keys, segment, kv_head, op.heads.width);
@@ -245,7 +254,7 @@ void attention(const AttentionOp& op, std::span<const Segment> segments, const O
           value_cache.load(oldest_seen(op, segment.position), length);
       parallel_for(segment.rows, threads, [&](int row) {
         const int position = segment.position + row;
-        const std::vector<int> seen = seen_by(op, segment, row, length, rows);
+        const std::vector<int> seen = seen_by(op, batch, segment, row, length, rows);
         for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
           Head result =
               attend(input_row(row).query(head), all_keys, all_values, seen,

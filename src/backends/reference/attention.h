@@ -21,7 +21,7 @@ struct CacheView {
 /// The first position that a token sees.
 int oldest_seen(const AttentionOp& op, int position);
 
-void attention(const AttentionOp& op, std::span<const Segment> segments, const Operands& rows,
+void attention(const AttentionOp& op, const Batch& batch, const Operands& rows,
                const CacheView& keys, const CacheView& values, int threads);
 void latent_attention(const LatentAttentionOp& op, const Segment& segment, const Operands& rows,
                       const CacheView& cache, int threads);

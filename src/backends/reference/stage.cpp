@@ -9,6 +9,7 @@
 #include "backends/reference/block_conv.h"
 #include "backends/reference/experts.h"
 #include "backends/reference/linear.h"
+#include "backends/reference/media.h"
 #include "backends/reference/recurrent.h"
 #include "backends/reference/rows.h"
 #include "backends/reference/select.h"
@@ -51,6 +52,17 @@ void check_batch(const Batch& batch, const StageLimits& limits) {
     KAMERTON_ASSERT(std::ranges::count(batch.snapshots, state, &Snapshot::state) == 1 &&
                     std::ranges::count(batch.segments, state, &Segment::state) == 0);
     previous_row = row;
+  }
+}
+
+void check_media(const Batch& batch) {
+  KAMERTON_ASSERT(batch.places.empty() || std::ssize(batch.places) == batch.rows());
+  for (int next_row = 0; const auto& [first_row, rows] : batch.media) {
+    KAMERTON_ASSERT(first_row >= next_row && rows > 0);
+    KAMERTON_ASSERT(batch.phase == Phase::prompt || rows == 1);
+    next_row = first_row + rows;
+    const Segment& segment = batch.segment_of(first_row);
+    KAMERTON_ASSERT(next_row <= segment.first_row + segment.rows);
   }
 }
 
@@ -125,6 +137,7 @@ class ReferenceStage final : public Stage {
     KAMERTON_ASSERT(ops().begin <= part.begin && part.end <= ops().end);
     KAMERTON_ASSERT(std::ssize(seconds) >= part.end - part.begin);
     check_batch(batch, limits_);
+    check_media(batch);
     predictions_.clear();
     for (const int index : present_ops(part, options_)) {
       const Clock::time_point start = Clock::now();
@@ -167,53 +180,67 @@ class ReferenceStage final : public Stage {
 
   void run_op(int index, const Batch& batch) {
     KAMERTON_ASSERT(batch.phase == Phase::decode || !traits_of(program_.ops[index]).blocks);
-    const std::size_t count = program_.runs_on_outputs(index) ? batch.outputs.size() : batch.rows();
+    const bool on_outputs = program_.runs_on_outputs(index);
     const Operands rows = [&](ActivationId id) {
-      const int width = program_.activations[id].width;
-      return Rows{std::span(activations_[id]).first(count * width), width};
+      const Activation& own = program_.activations[id];
+      const std::size_t count =
+          on_outputs || own.outputs_only ? batch.outputs.size() : batch.rows();
+      return Rows{std::span(activations_[id]).first(count * own.width), own.width};
     };
-    std::visit(Overloaded{
-                   [&](const EmbedOp& op) { embed(op, batch, rows(op.output)); },
-                   [&](const UnfoldOp& op) { unfold(op, batch, rows(op.input), rows(op.output)); },
-                   [&](const LinearOp& op) {
-                     linear(op, batch, program_.runs_on_outputs(index), rows(op.input),
-                            op.factors ? rows(op.factors->activation) : Rows(), rows(op.output),
-                            threads_);
-                   },
-                   [&](const AttentionOp& op) { run_attention(index, op, batch, rows); },
-                   [&](const LatentAttentionOp& op) {
-                     for (const Segment& segment : batch.segments) {
-                       latent_attention(op, segment, rows, keys_of(index, segment), threads_);
-                     }
-                   },
-                   [&](const IndexOp& op) {
-                     for (const Segment& segment : batch.segments) {
-                       choose_spans(op, segment, rows, keys_of(index, segment), threads_);
-                     }
-                   },
-                   [&](const KeepOutputsOp& op) {
-                     for (const ActivationId id : op.activations) {
-                       keep_outputs(batch, rows(id));
-                     }
-                   },
-                   [&](const SelectOp& op) { run_select(op, batch, rows(op.logits)); },
-                   [&](const NormOp& op) { norm(op, rows(op.input), rows(op.output)); },
-                   [&](const HadamardOp& op) { hadamard(op, rows(op.input), rows(op.output)); },
-                   [&](const MixOp& op) { mix(rows(op.input), rows(op.gates), rows(op.output)); },
-                   [&](const SpreadOp& op) { spread(op, rows); },
-                   [&](const auto& op) { throw UnsupportedError("{} has no kernel", op.name); },
-                   [&](const RouteOp& op) { route(op, rows(op.input), rows(op.output), threads_); },
-                   [&](const ExpertsOp& op) {
-                     const auto shared = op.shared ? std::optional(rows(*op.shared)) : std::nullopt;
-                     experts(op, rows(op.residual), rows(op.route), shared,
-                             rows(op.output.value_or(op.residual)), threads_);
-                   },
-                   [&](const BlockConvOp& op) {
-                     block_conv(op, batch, rows(op.input), rows(op.corrections), rows(op.output));
-                   },
-                   [&](const auto& op) { run_recurrent(index, op, batch, rows); },
-               },
-               program_.ops[index]);
+    std::visit(
+        Overloaded{
+            [&](const EmbedOp& op) { embed(op, batch, rows(op.output)); },
+            [&](const UnfoldOp& op) { unfold(op, batch, rows(op.input), rows(op.output)); },
+            [&](const LinearOp& op) {
+              linear(op, batch, on_outputs, rows(op.input),
+                     op.factors ? rows(op.factors->activation) : Rows(), rows(op.output), threads_);
+            },
+            [&](const AttentionOp& op) { run_attention(index, op, batch, rows); },
+            [&](const LatentAttentionOp& op) {
+              for (const Segment& segment : batch.segments) {
+                latent_attention(op, segment, rows, keys_of(index, segment), threads_);
+              }
+            },
+            [&](const IndexOp& op) {
+              for (const Segment& segment : batch.segments) {
+                choose_spans(op, segment, rows, keys_of(index, segment), threads_);
+              }
+            },
+            [&](const KeepOutputsOp& op) {
+              for (const ActivationId id : op.activations) {
+                keep_outputs(batch, rows(id));
+              }
+            },
+            [&](const SelectOp& op) { run_select(op, batch, rows(op.logits)); },
+            [&](const NormOp& op) { norm(op, rows(op.input), rows(op.output)); },
+            [&](const HadamardOp& op) { hadamard(op, rows(op.input), rows(op.output)); },
+            [&](const MixOp& op) { mix(rows(op.input), rows(op.gates), rows(op.output)); },
+            [&](const SpreadOp& op) { spread(op, rows); },
+            [&](const SubsampleOp& op) { throw UnsupportedError("{} has no kernel", op.name); },
+            [&](const RelativeAttentionOp& op) {
+              throw UnsupportedError("{} has no kernel", op.name);
+            },
+            [&](const GluConvOp& op) { throw UnsupportedError("{} has no kernel", op.name); },
+            [&](const SpliceOp& op) {
+              splice(op, batch, rows(op.source.activation), rows(op.output));
+            },
+            [&](const GatherOp& op) { gather(op, rows(op.taps), rows(op.output)); },
+            [&](const FoldOp& op) { fold(op, rows(op.input), rows(op.output)); },
+            [&](const PointwiseOp& op) {
+              pointwise(op, rows(op.input.activation), rows(op.output.activation));
+            },
+            [&](const RouteOp& op) { route(op, rows(op.input), rows(op.output), threads_); },
+            [&](const ExpertsOp& op) {
+              const auto shared = op.shared ? std::optional(rows(*op.shared)) : std::nullopt;
+              experts(op, rows(op.residual), rows(op.route), shared,
+                      rows(op.output.value_or(op.residual)), threads_);
+            },
+            [&](const BlockConvOp& op) {
+              block_conv(op, batch, rows(op.input), rows(op.corrections), rows(op.output));
+            },
+            [&](const auto& op) { run_recurrent(index, op, batch, rows); },
+        },
+        program_.ops[index]);
   }
 
   CacheView keys_of(int index) {
@@ -241,7 +268,7 @@ class ReferenceStage final : public Stage {
     CacheView values = keys_of(index);
     values.offset = part.all_key_bytes();
     values.format = layout_.formats().values;
-    attention(op, segments, rows, keys_of(index), values, threads_);
+    attention(op, batch, rows, keys_of(index), values, threads_);
   }
 
   void save_inputs(int index, const Batch& batch, const Operands& rows) {

@@ -6,6 +6,7 @@
 
 #include "base/storage.h"
 #include "engine/tuner/random_weights.h"
+#include "program/batch.h"
 
 namespace kamerton::tuner {
 namespace {
@@ -16,6 +17,8 @@ constexpr int heads = width / head_width;
 constexpr int experts = 3;
 constexpr int used_experts = 2;
 constexpr int span_tokens = 4;
+constexpr int gather_taps = 16;
+constexpr int gather_entries = 37;
 constexpr ActivationId residual = 0;
 
 Rope make_rope(int pairs, RopePairing pairing = RopePairing::halves) {
@@ -24,6 +27,28 @@ Rope make_rope(int pairs, RopePairing pairing = RopePairing::halves) {
     rope.frequencies.push_back(std::pow(0.9F, static_cast<float>(pair)));
   }
   return rope;
+}
+
+/// One row for each token.
+Tensor make_table(std::span<const float> values) {
+  const auto bytes = std::as_bytes(values);
+  const auto storage = Storage::adopt({bytes.begin(), bytes.end()});
+  return {
+      "table", WeightFormat::f32, {std::ssize(values) / width, width}, storage->bytes(), storage};
+}
+
+/// For each token, a Gather op's taps.
+Tensor make_tap_table() {
+  std::vector<float> table;
+  for (int token = 0; token < width; ++token) {
+    for (int tap = 0; tap < gather_taps; ++tap) {
+      table.push_back(static_cast<float>((token + 5 * tap) % gather_entries));
+    }
+    for (int tap = 0; tap < gather_taps; ++tap) {
+      table.push_back(static_cast<float>(gather_taps - tap));
+    }
+  }
+  return make_table(table);
 }
 
 /// For each token, an Index op's query and key. The query reads only what RoPE leaves alone, where
@@ -37,9 +62,7 @@ Tensor make_index_table() {
       table.insert(table.end(), head_width / 2, value);
     }
   }
-  const auto bytes = std::as_bytes(std::span(table));
-  const auto storage = Storage::adopt({bytes.begin(), bytes.end()});
-  return {"index", WeightFormat::f32, {2 * head_width, width}, storage->bytes(), storage};
+  return make_table(table);
 }
 
 class Builder : RandomWeights {
@@ -147,7 +170,7 @@ class Builder : RandomWeights {
 
   void add_cases(Cases<AttentionOp> /*kind*/) { add_cases_of_each(Cases<Mask>()); }
 
-  /// A decoder's attention: plain, windowed, with the rarer options, and gated.
+  /// A decoder's attention: plain, windowed, with media, with the rarer options, and gated.
   void add_cases(Cases<CausalMask> /*kind*/) {
     AttentionOp op{.input = project((heads + 2) * head_width),
                    .heads = {.queries = heads,
@@ -165,6 +188,14 @@ class Builder : RandomWeights {
     windowed.heads.rope.pairing = RopePairing::adjacent;
     windowed.mask = CausalMask{.window = 9};
     add(std::move(windowed));
+
+    AttentionOp with_media = op;
+    with_media.input = project((heads + 2) * head_width);
+    with_media.mask = CausalMask{.media_both_ways = true};
+    for (int pair = 0; pair < head_width / 2; ++pair) {
+      with_media.heads.rope.axes.push_back(static_cast<std::uint8_t>(pair % place_axes));
+    }
+    add(std::move(with_media));
 
     add_rarer_attention(op);
 
@@ -407,6 +438,40 @@ class Builder : RandomWeights {
 
   void add_cases(Cases<CarryOp> /*kind*/) {
     add(CarryOp{.input = residual, .width = width, .output = activation(width)});
+  }
+
+  void add_cases(Cases<SpliceOp> /*kind*/) {
+    const ActivationId source = project(2 * width);
+    add(SpliceOp{{source}, false, project(width)});
+    add(SpliceOp{{source, width}, true, project(width)});
+  }
+
+  void add_cases(Cases<GatherOp> /*kind*/) {
+    const ActivationId taps = activation(2 * gather_taps);
+    add(EmbedOp{.table = make_tap_table(), .output = taps});
+    add(GatherOp{taps, matrix({width, gather_entries}, WeightFormat::f32), project(width)});
+  }
+
+  void add_cases(Cases<FoldOp> /*kind*/) {
+    for (const auto& [rows, averages] : {std::pair(1, false), {4, false}, {9, true}}) {
+      const ActivationId output = activation(width * (averages ? 1 : rows));
+      program.activations[output].outputs_only = true;
+      add(FoldOp{residual, rows, averages, output});
+    }
+  }
+
+  void add_cases(Cases<PointwiseOp> /*kind*/) {
+    PointwiseOp op{.input = {residual},
+                   .width = width,
+                   .scales = values(width),
+                   .bias = values(width),
+                   .low = std::vector(width, -1.0F),
+                   .high = std::vector(width, 2.0F),
+                   .output = {activation(width)}};
+    add(op);
+    op.gate = Nonlinearity::gelu;
+    op.output = {project(width), width / 2};
+    add(std::move(op));
   }
 
   void add_cases(Cases<KeepOutputsOp> /*kind*/) { add(KeepOutputsOp{{residual}}); }

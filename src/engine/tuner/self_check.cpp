@@ -32,6 +32,12 @@ Phase phase_at(int position, const OpTraits& traits) {
   return position > prompt_rows || traits.blocks ? Phase::decode : Phase::prompt;
 }
 
+bool takes_media(const Op& op) {
+  const auto* attention = std::get_if<AttentionOp>(&op);
+  return attention != nullptr ? attention->sees_media_both_ways()
+                              : std::holds_alternative<SpliceOp>(op);
+}
+
 std::string label_of(const OpTraits& traits) {
   const std::string_view variant = traits.terms.empty() ? traits.variant : "adapted";
   return fmt::format("{}{}{}", traits.name, variant.empty() ? "" : " ", variant);
@@ -54,8 +60,13 @@ SelfCheck::SelfCheck(std::span<const WeightFormat> formats) : program_(make_mini
           (rows > max_decode_rows || traits.whole_sequences || traits.reads_memory)) {
         continue;
       }
-      Example example{op, traits.whole_sequences ? 0 : position, rows,
-                      read(*stage, op, rows, traits.reads)};
+      const auto* fold = std::get_if<FoldOp>(&program_.ops[op]);
+      if (fold != nullptr && position > 0) {
+        continue;
+      }
+      const int count = fold != nullptr ? fold->rows : rows;  // A batch has one output.
+      Example example{op, traits.whole_sequences ? 0 : position, count,
+                      read(*stage, op, count, traits.reads)};
       work_through(*stage, example);
       examples_.push_back(std::move(example));
     }
@@ -66,8 +77,9 @@ SelfCheck::Rows SelfCheck::read(Stage& stage, int op, int rows,
                                 std::span<const ActivationId> ids) const {
   Rows values;
   for (const ActivationId id : ids) {
-    const std::size_t count = program_.runs_on_outputs(op) ? 1 : rows;
-    values[id].resize(count * program_.activations[id].width);
+    const Activation& activation = program_.activations[id];
+    const std::size_t count = program_.runs_on_outputs(op) || activation.outputs_only ? 1 : rows;
+    values[id].resize(count * activation.width);
     stage.read(id, values[id]);
   }
   return values;
@@ -85,6 +97,9 @@ void SelfCheck::work_through(Stage& stage, Example& example) const {
                   phase_at(example.position, traits_of(program_.ops[op])));
   if (!traits_of(program_.ops[op]).terms.empty()) {
     batch.set_adapter_scales(miniature_scales);
+  }
+  if (takes_media(program_.ops[op])) {
+    batch.add_image();
   }
   for (const Prediction& prediction : stage.run(batch.get(), {op, op + 1})) {
     const Candidate best = prediction.candidates.empty() ? Candidate{-1} : prediction.candidates[0];

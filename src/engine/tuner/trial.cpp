@@ -23,6 +23,17 @@ LoneBatch::LoneBatch(int position, int rows, std::span<const Token> tokens, int 
   std::iota(pages_.begin(), pages_.end(), 0);
 }
 
+void LoneBatch::add_image() {
+  constexpr int columns = 7;
+  const int rows = segment_.rows;
+  image_ = {rows / 8, batch_.phase == Phase::decode ? 1 : rows - rows / 4};
+  for (int row = 0; row < rows; ++row) {
+    places_.push_back({segment_.position / 2, row / columns, row % columns});
+  }
+  batch_.media = {&image_, 1};
+  batch_.places = places_;
+}
+
 StageLimits LoneBatch::limits(int rows, int context) {
   return {.rows = rows,
           .segments = 1,

@@ -24,6 +24,8 @@ class LoneBatch {
 
   /// What it views must outlast the batch.
   void set_adapter_scales(std::span<const float> scales) { segment_.adapter_scales = scales; }
+  /// Makes most of its rows an image, or in a decode batch one of them, and gives each a place.
+  void add_image();
   [[nodiscard]] const Batch& get() const { return batch_; }
 
   /// Enough for any such batch of `rows` within `context`.
@@ -34,6 +36,8 @@ class LoneBatch {
   Segment segment_;
   Segment memory_;
   OutputRequest output_;
+  MediaRun image_;
+  std::vector<Place> places_;
   Batch batch_;
 };
 

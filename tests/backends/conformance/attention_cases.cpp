@@ -17,6 +17,9 @@ enum : ActivationId { input_id, output_id, lender_output_id, queries_id };
 /// In a program that borrows nothing.
 constexpr ActivationId spans_id = 2;
 
+/// How RoPE's pairs are shared among the axes.
+enum class Axes { none, sections, interleaved };
+
 struct View {
   int window = 0;  ///< Or the reach, if it is bidirectional.
   bool gated = false;
@@ -30,6 +33,8 @@ struct View {
   int offset = 0;         ///< Of that second op's RoPE.
   int span_tokens = 0;    ///< If not 0, the mask is indexed.
   int budget = 0;
+  bool both_ways = false;  ///< The batches have images, whose rows see each other.
+  Axes axes = Axes::none;
 };
 
 struct AttentionShape {
@@ -51,15 +56,17 @@ class AttentionTrial {
   explicit AttentionTrial(const AttentionShape& shape)
       : op_(make_op(shape)),
         budget_(shape.view.budget),
+        with_media_(shape.view.both_ways || shape.view.axes != Axes::none),
         schedule_(random_, shape.traffic.histories, shape.traffic.steps, op_.window()),
         options_{schedule_.limits(), shape.cache},
         program_(make_program(shape.view)),
         pages_(program_, shape.cache, schedule_) {
-    options_.limits.drafts = op_.sees_block() || op_.indexed() != nullptr;
+    options_.limits.drafts = op_.sees_block() || op_.indexed() != nullptr || with_media_;
     for (int sequence = 0; sequence < schedule_.sequences(); ++sequence) {
       make_sequence(sequence);
     }
     for (int step = 0; step < schedule_.steps(); ++step) {
+      make_media(step);
       make_input(step);
     }
 
@@ -109,10 +116,15 @@ class AttentionTrial {
                   .growth = {.rate = shape.view.growth ? 0.1F : 0, .period = 63}},
         .mask = shape.view.bidirectional ? Mask(BidirectionalMask{shape.view.window})
                 : shape.view.block       ? Mask(BlockMask{shape.view.window})
-                                         : CausalMask{shape.view.window},
+                                         : CausalMask{shape.view.window, shape.view.both_ways},
         .output = output_id};
     if (shape.view.span_tokens > 0) {
       op.mask = IndexedMask{spans_id, shape.view.span_tokens};
+    }
+    const auto pairs = static_cast<int>(op.heads.rope.frequencies.size());
+    for (int pair = 0; shape.view.axes != Axes::none && pair < pairs; ++pair) {
+      op.heads.rope.axes.push_back(static_cast<std::uint8_t>(
+          shape.view.axes == Axes::sections ? pair * place_axes / pairs : pair % place_axes));
     }
     if (shape.norms) {
       op.heads.query_norm = random_.norm(width);
@@ -161,6 +173,48 @@ class AttentionTrial {
     }
   }
 
+  /// A step's batch, with whatever media it has so far.
+  [[nodiscard]] Batch batch_at(int step) const {
+    const bool varies = op_.indexed() != nullptr || (with_media_ && !op_.bidirectional());
+    Batch batch = varies ? batch_of_either_phase(schedule_, step) : schedule_.batch(step);
+    batch.phase = op_.sees_block() ? Phase::decode : batch.phase;
+    batch.media = media_[step];
+    batch.places = places_[step];
+    return batch;
+  }
+
+  /// Gives each segment images of its own: one that fills it, or one that starts it, another right
+  /// after that and a third that ends it, or one in its middle. Every fourth step has no places.
+  void make_media(int step) {
+    std::vector<MediaRun>& runs = media_.emplace_back();
+    std::vector<Place>& places = places_.emplace_back();
+    if (!with_media_) {
+      return;
+    }
+    const Batch batch = batch_at(step);
+    for (int turn = step; const auto& segment : batch.segments) {
+      const int first = segment.first_row;
+      const int rows = segment.rows;
+      const int fifth = rows / 5;
+      if (batch.phase == Phase::decode) {
+        runs.push_back({first + rows / 2, 1});
+      } else if (turn % 3 == 0 || fifth == 0) {
+        runs.push_back({first, rows});
+      } else if (turn % 3 == 1) {
+        runs.insert(
+            runs.end(),
+            {{first, 2 * fifth}, {first + 2 * fifth, fifth}, {first + rows - fifth, fifth}});
+      } else {
+        runs.push_back({first + fifth, 3 * fifth});
+      }
+      ++turn;
+    }
+    places.resize(step % 4 == 2 ? 0 : batch.rows());
+    for (Place& place : places) {
+      std::ranges::generate(place, [&] { return random_.below(schedule_.limits().context); });
+    }
+  }
+
   /// As many spans as the budget allows, at random, as an Index op would list them.
   std::vector<float> choose_spans(int position) {
     std::vector<int> spans = random_.permutation((position + 1) / op_.indexed()->span_tokens);
@@ -172,10 +226,13 @@ class AttentionTrial {
 
   /// A query that gives about half its weight to one position where kernels tend to slip, however
   /// deep the cache is. The positions just out of its view must get none.
-  Head aimed_query(int sequence, const Segment& segment, int position, int kv_head) {
+  Head aimed_query(int sequence, const Batch& batch, int row, int kv_head) {
+    const Segment& segment = batch.segment_of(row);
+    const int position = segment.position + row - segment.first_row;
+    const int ahead = op_.sees_media_both_ways() ? batch.media_rows_after(row) : 0;
     const int first = op_.lookback() > 0 ? std::max(0, position + 1 - op_.lookback()) : 0;
     const int newest = segment.position + segment.rows - 1;
-    const int last = !op_.bidirectional() && !op_.sees_block() ? position
+    const int last = !op_.bidirectional() && !op_.sees_block() ? position + ahead
                      : op_.reach() > 0 ? std::min(position + op_.reach(), newest)
                                        : newest;
     int count = last - first + 1;
@@ -203,24 +260,27 @@ class AttentionTrial {
   void make_input(int step) {
     std::vector<float>& input = inputs_.emplace_back();
     spans_.emplace_back();
+    const Batch batch = batch_at(step);
     for (std::size_t turn = 0; turn < schedule_.turns(step).size(); ++turn) {
       const int sequence = schedule_.turns(step)[turn].sequence;
-      const Segment& segment = schedule_.batch(step).segments[turn];
+      const Segment& segment = batch.segments[turn];
       for (int position = segment.position; position < segment.position + segment.rows;
            ++position) {
+        const int row = segment.first_row + position - segment.position;
+        const Place place = op_.heads.rope.axes.empty() ? Place{position} : batch.place_of(row);
         if (op_.indexed() != nullptr) {
           append(spans_.back(), choose_spans(position));
         }
         for (int head = 0; head < op_.heads.queries; ++head) {
           const Head query =
-              aimed_query(sequence, segment, position, head / (op_.heads.queries / op_.heads.kv));
-          append(input, undo_position(query, op_.heads.rope, op_.heads.query_norm, position));
+              aimed_query(sequence, batch, row, head / (op_.heads.queries / op_.heads.kv));
+          append(input, undo_place(query, op_.heads.rope, op_.heads.query_norm, place));
           append(input, random_.values(op_.heads.gated ? op_.heads.width : 0));
         }
         const int first = position * op_.heads.kv;
         for (int index = first; index < first + op_.heads.kv; ++index) {
-          append(input, undo_position(heads_[key][sequence][index], op_.heads.rope,
-                                      op_.heads.key_norm, position));
+          append(input, undo_place(heads_[key][sequence][index], op_.heads.rope, op_.heads.key_norm,
+                                   place));
         }
         for (int index = first; index < first + op_.heads.kv; ++index) {
           append(input, heads_[value][sequence][index]);
@@ -237,10 +297,8 @@ class AttentionTrial {
   }
 
   std::vector<float> run_step(Stage& stage, int step) const {
-    Batch batch = schedule_.batch(step);
-    batch.phase = op_.sees_block() ? Phase::decode : Phase::prompt;
+    const Batch batch = batch_at(step);
     if (op_.indexed() != nullptr) {
-      batch = batch_of_either_phase(schedule_, step);
       stage.write(spans_id, spans_[step]);
     }
     if (program_.ops.size() > 1) {
@@ -263,6 +321,7 @@ class AttentionTrial {
   Random random_;
   AttentionOp op_;
   int budget_;
+  bool with_media_;  ///< Its batches have images and places, even if the op ignores one of those.
   Schedule schedule_;
   StageOptions options_;
   Program program_;
@@ -270,6 +329,8 @@ class AttentionTrial {
   /// By part, sequence, and then position and KV head.
   std::array<std::vector<std::vector<Head>>, 2> heads_;
   std::vector<std::vector<float>> spans_;
+  std::vector<std::vector<MediaRun>> media_;
+  std::vector<std::vector<Place>> places_;
   std::vector<std::vector<float>> inputs_;
   std::vector<Expected> outputs_;
   std::array<Expected, 2> cache_;
@@ -283,6 +344,22 @@ Traffic whole_traffic(Size size) {
            {{2, 64}, {3, 1}, {4, 65}, {5, 2}, {6, 17}},
            {{7, 1}, {8, 1}},
            {{9, 5}}}};
+}
+
+/// Prompts with and without a history, and decode batches with tentative segments.
+Traffic image_traffic(Size size) {
+  const int prompt = size == Size::full ? 300 : 75;
+  return {{0, 50, 0, 127},
+          {{{0, prompt}},
+           {{1, prompt}},
+           {{2, 90}, {3, 10}},
+           {{0, 1}},
+           {{3, 1}, {0, 17}, {1, 3}, {2, 33}},
+           {{1, 5}, {2, 1}, {3, 2}},
+           {{3, 2}},
+           {{0, 1}},
+           {{2, 6}},
+           decode_step(4)}};
 }
 
 }  // namespace
@@ -354,10 +431,28 @@ void add_attention_cases(std::vector<Case>& cases, Size size) {
   add("indexed_deep", deep, {64, 1, 6, {q4_0, q8_0}}, {.span_tokens = 4, .budget = 37});
   add("indexed_gated_deep", deep, {256, 2, 12, {}, halves, true, 192},
       {.gated = true, .span_tokens = 4, .budget = size == Size::full ? 512 : 64});
+  const Traffic images = image_traffic(size);
+  add("axes", images, {128, 2, 4, {}, halves}, {.axes = Axes::sections});
+  add("axes", images, {64, 1, 3, {q8_0, q8_0}}, {.axes = Axes::interleaved});
+  add("axes_gated", images, {256, 1, 4, {}, halves, true, 192},
+      {.gated = true, .axes = Axes::interleaved});
+  add("media", images, {256, 2, 2, {}, halves, true}, {.both_ways = true});
+  add("media", images, {512, 1, 4, {}, halves, true}, {.value_norm = true, .both_ways = true});
+  add("media", images, {64, 2, 1, {q8_0, q4_0}}, {.both_ways = true});
+  add("media_window_20", images, {256, 1, 2, {}, halves, true}, {.window = 20, .both_ways = true});
+  add("media_borrowed_window_100", images, {256, 1, 8, {}, halves, true},
+      {.window = 100, .borrowed = true, .both_ways = true});
+  add("media_borrowed", images, {512, 1, 2, {}, halves, true},
+      {.borrowed = true, .both_ways = true});
   const Traffic whole = whole_traffic(size);
   add("bidirectional", whole, {32, 3, 1, {}, adjacent, false, 32}, {.bidirectional = true});
   add("bidirectional", whole, {64, 2, 1, {}, adjacent, false, 64}, {.bidirectional = true});
   add("bidirectional", whole, {128, 1, 2, {q8_0, q8_0}, halves, true}, {.bidirectional = true});
+  add("bidirectional", whole, {72, 2, 1, {}, adjacent, false, 72}, {.bidirectional = true});
+  add("bidirectional_axes", whole, {72, 2, 1, {}, halves},
+      {.bidirectional = true, .axes = Axes::sections});
+  add("bidirectional_axes", whole, {64, 2, 1, {}, adjacent, true},
+      {.bidirectional = true, .value_norm = true, .axes = Axes::sections});
   add("reach_3", whole, {32, 3, 1, {}, halves}, {.window = 3, .bidirectional = true});
   add("reach_64", whole, {64, 2, 1, {}, halves}, {.window = 64, .bidirectional = true});
   add("reach_40", whole, {256, 1, 3, {}, halves, true}, {.window = 40, .bidirectional = true});

@@ -27,11 +27,17 @@ Head head_clear_of_ties(Random& random, WeightFormat format, int width) {
 }
 
 Head undo_position(Head head, const Rope& rope, const std::optional<RmsNorm>& norm, int position) {
+  return undo_place(std::move(head), rope, norm, {position});
+}
+
+Head undo_place(Head head, const Rope& rope, const std::optional<RmsNorm>& norm,
+                const Place& place) {
   const bool adjacent = rope.pairing == RopePairing::adjacent;
   const std::size_t pairs = rope.frequencies.size();
   for (std::size_t pair = 0; pair < pairs; ++pair) {
     float& first = head[adjacent ? 2 * pair : pair];
     float& second = head[adjacent ? 2 * pair + 1 : pair + pairs];
+    const int position = place.at(rope.axes.empty() ? 0 : rope.axes[pair]);
     const double angle = position * static_cast<double>(rope.frequencies[pair]);
     const auto cosine = static_cast<float>(std::cos(angle)) / rope.magnitude;
     const auto sine = static_cast<float>(std::sin(angle)) / rope.magnitude;

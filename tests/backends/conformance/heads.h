@@ -21,6 +21,8 @@ Head head_clear_of_ties(Random& random, WeightFormat format, int width);
 
 /// An input that the norm and RoPE turn into a multiple of `head`.
 Head undo_position(Head head, const Rope& rope, const std::optional<RmsNorm>& norm, int position);
+Head undo_place(Head head, const Rope& rope, const std::optional<RmsNorm>& norm,
+                const Place& place);
 
 /// Queries and probabilities may be rounded to 8 bits beside a quantised cache, and otherwise to
 /// 16.

@@ -165,34 +165,45 @@ bool drop_spans(AttentionOp& op) {
   return op.indexed() != nullptr && std::exchange(op.mask, CausalMask{}).index() != 0;
 }
 
+bool drop_axes(AttentionOp& op) {
+  return !std::exchange(op.heads.rope.axes, {}).empty();
+}
+
+bool drop_images(AttentionOp& op) {
+  return op.sees_media_both_ways() &&
+         std::exchange(std::get<CausalMask>(op.mask).media_both_ways, false);
+}
+
 TEST(Sensitivity, Attention) {
-  expect_caught("Attention", {fault<AttentionOp>("the scale", change_scale),
-                              fault<AttentionOp>("a frequency", change_one_frequency),
-                              fault<AttentionOp>("the magnitude", drop_magnitude),
-                              fault<AttentionOp>("swapped norms", swap_norms),
-                              fault<AttentionOp>("the offset", drop_offset),
-                              fault<AttentionOp>("the spans", drop_spans),
-                              fault<AttentionOp>("a wider window",
-                                                 [](AttentionOp& op) {
-                                                   if (op.window() > 0) {
-                                                     op.mask = CausalMask{op.window() + 1};
-                                                   }
-                                                   return op.window() > 0;
-                                                 }),
-                              fault<AttentionOp>("a longer reach",
-                                                 [](AttentionOp& op) {
-                                                   if (op.reach() > 0) {
-                                                     op.mask = BidirectionalMask{op.reach() + 1};
-                                                   }
-                                                   return op.reach() > 0;
-                                                 }),
-                              fault<AttentionOp>("a causal mask", [](AttentionOp& op) {
-                                if (!op.bidirectional()) {
-                                  return false;
-                                }
-                                op.mask = CausalMask{};
-                                return true;
-                              })});
+  expect_caught(
+      "Attention",
+      {fault<AttentionOp>("the scale", change_scale),
+       fault<AttentionOp>("a frequency", change_one_frequency),
+       fault<AttentionOp>("the magnitude", drop_magnitude),
+       fault<AttentionOp>("swapped norms", swap_norms),
+       fault<AttentionOp>("the offset", drop_offset), fault<AttentionOp>("the spans", drop_spans),
+       fault<AttentionOp>("the axes", drop_axes), fault<AttentionOp>("the images", drop_images),
+       fault<AttentionOp>("a wider window",
+                          [](AttentionOp& op) {
+                            if (op.window() > 0) {
+                              op.mask = CausalMask{op.window() + 1, op.sees_media_both_ways()};
+                            }
+                            return op.window() > 0;
+                          }),
+       fault<AttentionOp>("a longer reach",
+                          [](AttentionOp& op) {
+                            if (op.reach() > 0) {
+                              op.mask = BidirectionalMask{op.reach() + 1};
+                            }
+                            return op.reach() > 0;
+                          }),
+       fault<AttentionOp>("a causal mask", [](AttentionOp& op) {
+         if (!op.bidirectional()) {
+           return false;
+         }
+         op.mask = CausalMask{};
+         return true;
+       })});
 }
 
 /// Multiplies one number of an op, which `find` picks, by `factor`.
@@ -202,6 +213,30 @@ NamedFault scaled(std::string name, float factor, float& (*find)(Kind&)) {
     find(op) *= factor;
     return true;
   });
+}
+
+TEST(Sensitivity, Media) {
+  expect_caught("Splice",
+                {fault<SpliceOp>("the sum",
+                                 [](SpliceOp& op) { return std::exchange(op.accumulates, false); }),
+                 fault<SpliceOp>("the columns", [](SpliceOp& op) {
+                   return std::exchange(op.source.first, 0) > 0;
+                 })});
+  expect_caught("Gather", {fault<GatherOp>("an entry", [](GatherOp& op) {
+                  return edit_weights(op.table, drop_last_row);
+                })});
+  expect_caught("Pointwise", {fault<PointwiseOp>("the bounds",
+                                                 [](PointwiseOp& op) {
+                                                   op.high.clear();
+                                                   return !std::exchange(op.low, {}).empty();
+                                                 }),
+                              fault<PointwiseOp>("the gate", [](PointwiseOp& op) {
+                                return op.gate &&
+                                       std::exchange(op.gate, op.gate == Nonlinearity::gelu
+                                                                  ? Nonlinearity::gelu_erf
+                                                                  : Nonlinearity::gelu);
+                              })});
+  expect_caught("Tower", {fault<AttentionOp>("the axes", drop_axes)});
 }
 
 TEST(Sensitivity, Norm) {

@@ -58,6 +58,7 @@ std::vector<Case> all_cases(Size size) {
   add_ngram_cases(cases, size);
   add_stream_cases(cases, size);
   add_encoder_cases(cases, size);
+  add_media_cases(cases, size);
   add_model_cases(cases, size);
   add_decode_cases(cases, size);
   return cases;

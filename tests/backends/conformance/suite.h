@@ -72,6 +72,7 @@ void add_stream_cases(std::vector<Case>& cases, Size size);
 void add_row_cases(std::vector<Case>& cases);
 void add_select_cases(std::vector<Case>& cases, Size size);
 void add_encoder_cases(std::vector<Case>& cases, Size size);
+void add_media_cases(std::vector<Case>& cases, Size size);
 void add_model_cases(std::vector<Case>& cases, Size size);
 void add_decode_cases(std::vector<Case>& cases, Size size);
 

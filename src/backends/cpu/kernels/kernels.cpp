@@ -89,6 +89,7 @@ Kernels kernels() {
           .rows = {.normalize_row = normalize_row,
                    .transform_row = transform_row,
                    .mix_row = mix_row,
+                   .map_row = map_row,
                    .dot = dot}};
 }
 

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 
+#include "program/ops/common.h"
+
 /// The part of the kernel table that serves the recurrent ops, and those with no matrix or state.
 namespace kamerton::cpu {
 
@@ -98,6 +100,18 @@ struct HadamardTask {
   float* output = nullptr;
 };
 
+/// One row of a Pointwise op. Each array may be null, and is as long as the input.
+struct PointwiseTask {
+  const float* input = nullptr;
+  int width = 0;  ///< Of the output.
+  const float* scales = nullptr;
+  const float* bias = nullptr;
+  const float* low = nullptr;
+  const float* high = nullptr;
+  const Nonlinearity* gate = nullptr;
+  float* output = nullptr;
+};
+
 struct MixerKernels {
   /// ShortConv, whose output rows are `channels` wide.
   void (*convolve_gated)(const ConvTask& task, float* output) = nullptr;
@@ -115,6 +129,7 @@ struct RowKernels {
   void (*transform_row)(const HadamardTask& task) = nullptr;
   void (*mix_row)(const float* input, const float* gates, int streams, int width,
                   float* output) = nullptr;
+  void (*map_row)(const PointwiseTask& task) = nullptr;
   float (*dot)(const float* left, const float* right, int width) = nullptr;
 };
 

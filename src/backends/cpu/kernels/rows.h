@@ -2,7 +2,7 @@
 
 #include "backends/cpu/kernels/elementwise.h"
 
-/// Norm, Hadamard and Mix, a row at a time.
+/// Norm, Hadamard, Mix and Pointwise, a row at a time.
 namespace kamerton::cpu::KAMERTON_ISA {
 
 [[gnu::flatten]] inline void normalize_row(const NormTask& given) {
@@ -82,6 +82,32 @@ inline void mix_row(const float* input, const float* gates, int streams, int wid
       sum += sigmoid(load_some(gates + index, left)) * load_some(input + index, left);
     }
     store_some(output + i, left, sum);
+  }
+}
+
+[[gnu::flatten]] inline void map_row(const PointwiseTask& given) {
+  const PointwiseTask task = given;
+  const auto mapped = [&](int i, int count) {
+    Floats value = load_some(task.input + i, count);
+    if (task.scales != nullptr) {
+      value *= load_some(task.scales + i, count);
+    }
+    if (task.bias != nullptr) {
+      value += load_some(task.bias + i, count);
+    }
+    if (task.low != nullptr) {
+      const Floats high = load_some(task.high + i, count);
+      value = maximum(value, load_some(task.low + i, count));
+      value = value > high ? high : value;
+    }
+    return value;
+  };
+  for (int i = 0; i < task.width; i += lanes) {
+    const int left = task.width - i;
+    const Floats value = mapped(i, left);
+    store_some(
+        task.output + i, left,
+        task.gate == nullptr ? value : activate(*task.gate, value) * mapped(task.width + i, left));
   }
 }
 
