@@ -24,6 +24,16 @@ std::vector<std::uint32_t> make_turns(const Heads& heads) {
   return turns;
 }
 
+std::vector<std::uint8_t> make_axes(const Heads& heads) {
+  std::vector<std::uint8_t> axes(heads.rope.axes.empty() ? 0 : padded_head_width(heads.width));
+  for (std::size_t pair = 0; pair < heads.rope.axes.size(); ++pair) {
+    for (const std::size_t element : elements_of(heads.rope, pair)) {
+      axes[element] = heads.rope.axes[pair];
+    }
+  }
+  return axes;
+}
+
 HeadTransform make_transform(const Heads& heads, const std::optional<RmsNorm>& norm, float scale,
                              Arena& arena) {
   std::vector<float> own(padded_head_width(heads.width));
@@ -66,6 +76,7 @@ AttentionLayer bind_heads(const Heads& heads, float query_scale, Arena& arena) {
       .growth = heads.growth,
       .sinks = arena.constant(make_sinks(heads.sinks)),
       .turns = arena.constant(make_turns(heads)),
+      .axes = arena.constant(make_axes(heads)),
       .pairing = heads.rope.pairing,
       .pairs = static_cast<int>(heads.rope.frequencies.size()),
       .rope_offset = heads.rope.offset,
@@ -88,6 +99,7 @@ Attention::Attention(const AttentionOp& op, const Program& program,
   layer_.ahead = op.reach() > 0       ? op.reach()
                  : op.bidirectional() ? std::numeric_limits<int>::max() / 2
                                       : 0;
+  layer_.media_both_ways = op.sees_media_both_ways();
   layer_.block = op.sees_block();
   layer_.cross = op.cross();
   layer_.borrowed = op.cache.borrowed;

@@ -30,6 +30,7 @@ struct BatchShape {
   bool has_single_rows = false;
   bool decodes = false;  ///< See Phase.
   bool adapted = false;  ///< Some row has a scale for an adapter.
+  bool has_media = false;
 
   auto operator<=>(const BatchShape&) const = default;
 };

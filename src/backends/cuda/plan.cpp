@@ -263,6 +263,10 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
               experts.reserve(size, most_rows);
               add(experts);
             },
+            [&](const SpliceOp& op) { add(Splice(op, program, activations)); },
+            [&](const GatherOp& op) { add(Gather(op, program, activations, arena)); },
+            [&](const FoldOp& op) { add(Fold(op, program, activations)); },
+            [&](const PointwiseOp& op) { add(Pointwise(op, program, activations, arena)); },
             [&](const KeepOutputsOp& op) {
               KeepOutputs keep;
               for (const ActivationId id : op.activations) {

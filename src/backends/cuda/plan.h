@@ -11,6 +11,7 @@
 #include "backends/cuda/kernels/select.h"
 #include "backends/cuda/latent_attention.h"
 #include "backends/cuda/linear.h"
+#include "backends/cuda/media.h"
 #include "backends/cuda/mixers.h"
 #include "backends/cuda/rows.h"
 
@@ -56,7 +57,7 @@ struct Select {
 struct Plan {
   using BoundOp = std::variant<Embed, Unfold, Linear, Attention, LatentAttention, Index, Norm,
                                Hadamard, Mix, Spread, Convolution, BlockConv, Scan, DeltaNet, Route,
-                               Experts, KeepOutputs, Select>;
+                               Experts, Splice, Gather, Fold, Pointwise, KeepOutputs, Select>;
 
   struct Entry {
     std::optional<BoundOp> op;  ///< Nothing for an absent op.

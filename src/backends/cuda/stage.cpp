@@ -198,8 +198,8 @@ class CudaStage final : public Stage {
 
  private:
   static BatchShape shape_of(const DeviceBatch& batch) {
-    return {batch.rows, batch.outputs, batch.single_rows.count > 0, batch.decodes,
-            batch.adapters > 0};
+    return {batch.rows,    batch.outputs,      batch.single_rows.count > 0,
+            batch.decodes, batch.adapters > 0, batch.media_rows != nullptr};
   }
 
   [[nodiscard]] std::span<const Plan::Entry> entries(OpRange part) const {

@@ -50,11 +50,13 @@ struct AttentionLayer {
   QueryGrowth growth;
   const float* sinks = nullptr;          ///< Null, or scaled for a base-2 softmax.
   const std::uint32_t* turns = nullptr;  ///< For each element: see `to_turns`.
+  const std::uint8_t* axes = nullptr;    ///< Null, or for each element: see Rope::axes.
   RopePairing pairing = RopePairing::adjacent;
   int pairs = 0;
   int rope_offset = 0;
   int window = 0;  ///< The keys that a token sees up to its own. Never 0: all is a large number.
   int ahead = 0;   ///< How many keys after its own a token of a prompt may see.
+  bool media_both_ways = false;
   bool block = false;  ///< See BlockMask. The block's keys are in the cache already.
   bool gated = false;
   bool head_gates = false;

@@ -43,6 +43,8 @@ struct Arguments {
   AttentionLayer layer;
   const PackedSegment* segments;
   const std::int32_t* words;
+  const std::int32_t* places;
+  int batch_rows;
   SplitScratch scratch;
   int teams;
   int splits;  ///< The most for each team.
@@ -387,8 +389,9 @@ __device__ auto find_keys(const AttentionLayer& layer, const Assignment& work) {
 /// Awaits the input, and fills Shared::heads and the new tokens' places in the cache. The slots
 /// after those of Shared::heads are the keys and values of earlier rows, latest first.
 template <int Width, bool Quantized>
-__device__ void prepare_heads(const AttentionLayer& layer, const Assignment& work,
+__device__ void prepare_heads(const Arguments& arguments, const Assignment& work,
                               Shared<Width>& shared) {
+  const AttentionLayer& layer = arguments.layer;
   constexpr int pieces = Width / 8;
   const int slots = block_heads + 2 * (1 + work.fresh_rows);
   const int piece = threadIdx.x % pieces;
@@ -404,7 +407,9 @@ __device__ void prepare_heads(const AttentionLayer& layer, const Assignment& wor
     const PageId page = layer.cross ? 0 : work.pages[position / page_tokens];
     const int head =
         role == query_role ? work.first_head + min(slot, work.heads - 1) : work.kv_head;
-    const PieceTransform<Width> transform(layer, role, piece, position);
+    const PieceTransform<Width> transform(
+        layer, role, piece, position,
+        {arguments.places + work.segment.first_row - back, arguments.batch_rows});
     const Cache& cache = role == key_role ? layer.keys : layer.values;
     const WeightFormat format = role == query_role ? WeightFormat::f16 : cache.format;
     const float* input = find_head(layer, work.segment.first_row - back, role, head);
@@ -542,7 +547,7 @@ __global__ void __launch_bounds__(threads<Width>, 2)
   auto keys = find_keys<Indexed>(layer, work);
   WarpAttention<Width, Quantized, decltype(keys)> attention(layer, keys, work.kv_head, work.begin,
                                                             work.end);
-  prepare_heads<Width, Quantized>(layer, work, shared);
+  prepare_heads<Width, Quantized>(arguments, work, shared);
   __syncthreads();
   if (work.fresh_rows > 0) {
     attention.refresh(work.segment.position - work.fresh_rows);
@@ -597,10 +602,18 @@ void attend_single_rows(Stream& stream, const Hardware& hardware, const SplitTun
   // so both are worth more blocks.
   const int least_keys =
       layer.indexed() || layer.head_width > 128 ? tuning.least_keys / 4 : tuning.least_keys;
-  const Arguments arguments{
-      layer,  batch.single_rows.segments,        batch.words,  scratch,  teams,
-      splits, round_up(least_keys, page_tokens), holds_places, lookahead};
-  launch(stream, hardware, arguments);
+  launch(stream, hardware,
+         {.layer = layer,
+          .segments = batch.single_rows.segments,
+          .words = batch.words,
+          .places = batch.places,
+          .batch_rows = batch.rows,
+          .scratch = scratch,
+          .teams = teams,
+          .splits = splits,
+          .least_keys = round_up(least_keys, page_tokens),
+          .holds_places = holds_places,
+          .lookahead = lookahead});
 }
 
 void attend_indexed_prompts(Stream& stream, const AttentionLayer& layer, const DeviceBatch& batch) {
@@ -609,6 +622,8 @@ void attend_indexed_prompts(Stream& stream, const AttentionLayer& layer, const D
          {.layer = layer,
           .segments = list.segments,
           .words = batch.words,
+          .places = batch.places,
+          .batch_rows = batch.rows,
           .teams = list.count * list.most_rows * teams_of_a_row(layer),
           .splits = 1,
           .tokens = list.most_rows});

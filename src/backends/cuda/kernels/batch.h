@@ -21,6 +21,9 @@ struct DeviceBatch {
   const std::int32_t* words = nullptr;
   const Token* tokens = nullptr;
   const std::int32_t* positions = nullptr;
+  const std::int32_t* media_rows = nullptr;  ///< Null if the batch has no media.
+  const std::int32_t* last_seen = nullptr;
+  const std::int32_t* places = nullptr;
   const PackedOutput* requests = nullptr;
   SegmentList single_rows;
   SegmentList prompts;  ///< The segments with several rows.

@@ -46,7 +46,8 @@ __global__ void prepare_kernel(const __grid_constant__ PrepareArguments argument
   const WeightFormat format = role == query_role ? WeightFormat::f16 : cache.format;
   const PageId page =
       role == query_role ? 0 : batch.words[layer.page_table(segment) + position / page_tokens];
-  const PieceTransform<Width> transform(layer, role, piece, position);
+  const PieceTransform<Width> transform(layer, role, piece, position,
+                                        {batch.places + (padding ? 0 : row), batch.rows});
 
   await_inputs();
   for (int first = 0; first < heads; first += threads / pieces) {

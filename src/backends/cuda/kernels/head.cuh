@@ -78,12 +78,21 @@ __device__ inline float growth_at(const QueryGrowth& growth, uint32_t position) 
   return growth.rate != 0 ? 1 + growth.rate * __logf(1 + position / growth.period) : 1;
 }
 
+/// Where a row's Place lies in the packed batch.
+struct RowPlace {
+  const std::int32_t* first_axis = nullptr;
+  int batch_rows = 0;
+
+  __device__ uint32_t on(int axis) const { return first_axis[axis * batch_rows]; }
+};
+
 /// A HeadTransform for one piece at one position. It does not depend on the input, so it can be
 /// made before that exists, and serve many heads.
 template <int Width>
 class PieceTransform {
  public:
-  __device__ PieceTransform(const AttentionLayer& layer, int role, int piece, uint32_t position)
+  __device__ PieceTransform(const AttentionLayer& layer, int role, int piece, uint32_t position,
+                            RowPlace place = {})
       : layer_(layer),
         transform_(role == query_role ? layer.query
                    : role == key_role ? layer.key
@@ -94,9 +103,17 @@ class PieceTransform {
         partner_(Piece::load_aligned(transform_.partner, column_, Width)) {
     const auto* turns = reinterpret_cast<const uint4*>(layer.turns + column_);
     const uint4 rates[2] = {turns[0], turns[1]};
+    uint64_t axes = 0;
+    uint3 along{position, position, position};
+    if (layer.axes != nullptr) {
+      axes = *reinterpret_cast<const uint64_t*>(layer.axes + column_);
+      along = {place.on(0), place.on(1), place.on(2)};
+    }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float angle = angle_at(word_of(rates[i / 4], i % 4), position + layer.rope_offset);
+      const auto axis = static_cast<uint8_t>(axes >> 8 * i);
+      const uint32_t own = axis == 0 ? along.x : axis == 1 ? along.y : along.z;
+      const float angle = angle_at(word_of(rates[i / 4], i % 4), own + layer.rope_offset);
       own_.values[i] *= __cosf(angle);
       partner_.values[i] *= __sinf(angle);
     }

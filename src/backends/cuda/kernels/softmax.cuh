@@ -27,6 +27,7 @@ struct QueryTile {
       : layer(arguments.layer),
         segment(arguments.batch.prompts.segments[blockIdx.z]),
         pages(arguments.batch.words + layer.page_table(segment)),
+        last_seen(arguments.batch.last_seen + segment.first_row),
         first((gridDim.y - 1 - blockIdx.y) * Rows),
         rows(min(Rows, segment.rows * layer.group() - first)),
         batch_rows(arguments.batch.rows),
@@ -37,6 +38,9 @@ struct QueryTile {
   __device__ int token(int row) const { return (first + min(row, rows - 1)) / layer.group(); }
   /// The keys that a row sees.
   __device__ int last_key(int row) const {
+    if (layer.media_both_ways) {
+      return last_seen[token(row)];
+    }
     return segment.position + (layer.cross ? -1 : min(token(row) + layer.ahead, segment.rows - 1));
   }
   __device__ int first_key(int row) const {
@@ -51,6 +55,7 @@ struct QueryTile {
   const AttentionLayer& layer;
   PackedSegment segment;
   const PageId* pages;
+  const std::int32_t* last_seen;  ///< Of the prompt's rows.
   int first;
   int rows;  ///< Not positive if the prompt is too short to need this block.
   int batch_rows;
