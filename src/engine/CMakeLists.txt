@@ -1,6 +1,7 @@
 kamerton_library(engine
-  SOURCES engine.cpp pipeline.cpp placement.cpp pooler.cpp sampler.cpp scheduler.cpp sequences.cpp
-    work.cpp placement/cached_experts.cpp placement/fit.cpp placement/overrides.cpp
+  SOURCES engine.cpp media_span.cpp pipeline.cpp placement.cpp pooler.cpp sampler.cpp scheduler.cpp
+    sequences.cpp tower.cpp work.cpp
+    placement/cached_experts.cpp placement/fit.cpp placement/overrides.cpp
     placement/remedies.cpp placement/report.cpp placement/spare_slots.cpp placement/split.cpp
     placement/unloaded_experts.cpp
     sampling/candidates.cpp sampling/feedback.cpp sampling/filters.cpp sampling/options.cpp

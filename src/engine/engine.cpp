@@ -8,7 +8,6 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "engine/cache_contents.h"
 #include "program/op_traits.h"
 
 namespace kamerton {
@@ -44,11 +43,10 @@ Engine::Engine(const Model& model, Placement placement)
     : model_(model),
       placement_(std::move(placement)),
       layout_(model.program, placement_.options.cache),
-      recurrent_(needs_snapshots(layout_)),
-      blank_state_(recurrent_ ? 0 : layout_.slot_bytes(CacheGroup::recurrent)),
+      blank_state_(recurrent() ? 0 : layout_.slot_bytes(CacheGroup::recurrent)),
       pipeline_(load_pipeline(model.program, placement_)),
       sequences_(limits(), layout_.window()),
-      scheduler_(sequences_, limits()),
+      scheduler_(sequences_, limits(), model.media),
       runs_whole_(model.program.needs_whole_sequences(model.text().ops)),
       head_borrows_(has_borrowing_head(model.program)),
       positions_(
@@ -84,6 +82,11 @@ void Engine::set_adapters(SequenceId id, std::span<const AdapterScale> scales) {
     KAMERTON_ASSERT(adapter >= 0 && adapter < std::ssize(own));
     own[adapter] = scale;
   }
+}
+
+void Engine::set_media(SequenceId id, const MediaSpans& spans) {
+  KAMERTON_ASSERT(tokens(id).empty() && (model_.media || spans.all().empty()));
+  sequences_.set_media(id, spans);
 }
 
 SequenceId Engine::fork(SequenceId parent) {
@@ -126,7 +129,7 @@ void Engine::clear_drafters_state(SequenceId id) {
 
 void Engine::submit(SequenceId id, std::span<const Token> tokens, const Selection& selection,
                     int outputs) {
-  check_tokens(tokens);
+  check_tokens(tokens, sequences_.media(id), static_cast<int>(sequences_.tokens(id).size()));
   KAMERTON_ASSERT(!unaccepted_[id]);
   if (const auto length = std::ssize(sequences_.tokens(id)) + std::ssize(tokens);
       length > positions_) {
@@ -228,7 +231,11 @@ std::span<const Prediction> Engine::run_drafter(const EntryPoint& entry,
                                                 std::span<const Token> tokens, int candidates) {
   KAMERTON_ASSERT(!busy() && tokens.size() <= max_decode_rows);
   std::array<Segment, max_decode_rows> segments;
+  std::array<Place, max_decode_rows> places{};
   for (int index = 0, row = 0; const auto& [id, rows] : parts) {
+    for (int own = 0; own < rows; ++own) {
+      places.at(row + own) = sequences_.media(id).place_of(sequences_.cached(id) + skipped + own);
+    }
     if (const int uncached = skipped + rows; uncached > 0) {
       const int reserved = sequences_.reserve(id, uncached, draft_copies_);
       KAMERTON_ASSERT(reserved == uncached);
@@ -254,7 +261,8 @@ std::span<const Prediction> Engine::run_drafter(const EntryPoint& entry,
     pipeline_.submit({.tokens = tokens,
                       .segments = std::span(segments).first(parts.size()),
                       .outputs = std::span(outputs).first(tokens.size()),
-                      .phase = Phase::decode},
+                      .phase = Phase::decode,
+                      .places = std::span(places).first(model_.media ? tokens.size() : 0)},
                      entry.ops);
     return pipeline_.wait();
   } catch (...) {
@@ -273,9 +281,35 @@ void Engine::submit_memory(SequenceId id, const EntryPoint& entry, std::span<con
   scheduler_.enqueue(id, {.entry = &entry, .whole = true, .input = rows});
 }
 
-void Engine::check_tokens(std::span<const Token> tokens) const {
+void Engine::probe(SequenceId id, std::span<const Token> tokens, std::span<const Tap> taps) {
+  const auto rows = static_cast<int>(tokens.size());
+  KAMERTON_ASSERT(!busy() && sequences_.tokens(id).empty() && rows <= limits().rows);
+  const int reserved = sequences_.reserve(id, rows, draft_copies_);
+  KAMERTON_ASSERT(reserved == rows);
+  const SequenceId heard = sequences_.memory(id).value();
+  const Segment segment{.rows = rows, .pages = sequences_.pages(id), .state = id};
+  const Segment memory{.rows = rows,
+                       .position = sequences_.cached(heard),
+                       .pages = sequences_.pages(heard),
+                       .state = heard};
+  try {
+    for (int begin = model_.text().ops.begin; const Tap& tap : taps) {
+      pipeline_.submit({.tokens = tokens, .segments = {&segment, 1}, .memories = {&memory, 1}},
+                       {std::exchange(begin, tap.op), tap.op});
+      pipeline_.wait();
+      pipeline_.read(tap.activation, tap.rows);
+    }
+  } catch (...) {
+    abandon_batches();
+    throw;
+  }
+}
+
+void Engine::check_tokens(std::span<const Token> tokens, const MediaSpans& spans,
+                          int position) const {
   for (const Token token : tokens) {
-    if (token < 0 || token >= model_.vocabulary) {
+    const bool in_span = spans.at(position++) != nullptr;
+    if (!in_span && (token < 0 || token >= model_.vocabulary)) {
       throw ArgumentError("token {} is outside the model's vocabulary of {}", token,
                           model_.vocabulary);
     }
@@ -331,7 +365,7 @@ bool Engine::launch_batch() {
       pipeline_.write(input,
                       token_types_ ? token_types_->rows_for(planned->batch()) : planned->input);
     }
-    pipeline_.submit(planned->batch(), planned->entry->ops, op_seconds_);
+    pipeline_.submit(planned->batch(), planned->entry->ops, op_seconds_, planned->media_rows);
   } catch (...) {
     abandon_batches();
     throw;

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/cache_contents.h"
 #include "engine/pipeline.h"
 #include "engine/placement.h"
 #include "engine/pooler.h"
@@ -39,6 +40,9 @@ class Engine {
   SequenceId create();
   /// Gives an empty sequence, and its later forks, other scales.
   void set_adapters(SequenceId id, std::span<const AdapterScale> scales);
+  /// Gives an empty sequence, and its later forks, the spans that its `is_media` tokens will stand
+  /// for. They must outlast those sequences, and may grow and get their rows between steps.
+  void set_media(SequenceId id, const MediaSpans& spans);
   /// A sequence with the parent's cached tokens. They share pages until one of the two grows, but a
   /// recurrent state is copied.
   SequenceId fork(SequenceId parent);
@@ -98,6 +102,15 @@ class Engine {
   void submit_memory(SequenceId id, const EntryPoint& entry, std::span<const float> rows);
   /// Has a sequence's cross attention, and that of its forks, see such a memory.
   void set_memory(SequenceId id, SequenceId memory) { sequences_.set_memory(id, memory); }
+  /// Asks for the rows of an activation as they are when an op is about to run.
+  struct Tap {
+    int op = 0;
+    ActivationId activation = 0;
+    std::span<float> rows;
+  };
+  /// Runs tokens as the start of an empty sequence that has a memory, between steps, and only as
+  /// far as the last of `taps`, which are in ascending order. The sequence stays empty.
+  void probe(SequenceId id, std::span<const Token> tokens, std::span<const Tap> taps);
   [[nodiscard]] bool idle() const { return scheduler_.idle(); }
 
   /// Runs one batch. Its outputs, of which a chunk of a prompt may have none, are valid until the
@@ -116,8 +129,10 @@ class Engine {
   /// in and kernels loaded. No sequence may be in use.
   void warm_up();
 
-  /// Throws ArgumentError for a token outside the vocabulary.
-  void check_tokens(std::span<const Token> tokens) const;
+  /// Throws ArgumentError for a token outside the vocabulary, unless one of the spans holds it. The
+  /// first is at `position`.
+  void check_tokens(std::span<const Token> tokens, const MediaSpans& spans = {},
+                    int position = 0) const;
   /// The most tokens that one sequence can reach, given the context, the pages and, where a
   /// sequence must run whole, the step.
   [[nodiscard]] int longest_sequence() const;
@@ -128,7 +143,7 @@ class Engine {
   // the last sequence's are for snapshots.
   [[nodiscard]] const CacheLayout& layout() const { return layout_; }
   /// Whether a sequence can resume only from a snapshot.
-  [[nodiscard]] bool recurrent() const { return recurrent_; }
+  [[nodiscard]] bool recurrent() const { return needs_snapshots(layout_); }
   [[nodiscard]] PagePool& pool(CacheGroup group) { return sequences_.pool(group); }
   /// Frees the pages that have fallen behind every window. Each step starts with it, so the
   /// prompt cache must take any that it wants between steps.
@@ -173,7 +188,6 @@ class Engine {
   const Model& model_;
   Placement placement_;
   CacheLayout layout_;
-  bool recurrent_;
   std::vector<std::byte> blank_state_;  ///< Empty unless drafters alone have a state.
   Pipeline pipeline_;
   Sequences sequences_;

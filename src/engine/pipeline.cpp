@@ -38,6 +38,9 @@ Pipeline::Route Pipeline::build_route(const StageRoute& plan) const {
   Route route{.min_rows = plan.min_rows,
               .last_writers = std::vector<Stage*>(program_.activations.size())};
   std::vector<std::set<const Stage*>> holders(program_.activations.size());
+  const auto is_media = [&](ActivationId id) {
+    return std::ranges::count(program_.entry_points, std::optional(id), &EntryPoint::media) > 0;
+  };
   for (const StageRange& range : plan.ranges) {
     Section section{.stage = stages_[range.stage].get(),
                     .ops = range.ops,
@@ -47,6 +50,8 @@ Pipeline::Route Pipeline::build_route(const StageRoute& plan) const {
       for (const ActivationId id : traits.reads) {
         if (route.last_writers[id] != nullptr && holders[id].insert(section.stage).second) {
           section.handovers.push_back({id, route.last_writers[id]});
+        } else if (is_media(id) && holders[id].insert(section.stage).second) {
+          section.media = id;
         }
       }
       for (const ActivationId id : traits.writes) {
@@ -59,12 +64,13 @@ Pipeline::Route Pipeline::build_route(const StageRoute& plan) const {
   return route;
 }
 
-void Pipeline::submit(const Batch& batch, OpRange part, std::span<double> op_seconds) {
+void Pipeline::submit(const Batch& batch, OpRange part, std::span<double> op_seconds,
+                      std::span<const float> media_rows) {
   if (op_seconds.empty() && started_ == std::ssize(queue_) && started_ < queue_depth_) {
-    run({batch, part, {}}, /*waits=*/false);
+    run({batch, part, {}, media_rows}, /*waits=*/false);
     ++started_;
   }
-  queue_.push_back({batch, part, op_seconds});
+  queue_.push_back({batch, part, op_seconds, media_rows});
 }
 
 std::span<const Prediction> Pipeline::wait() {
@@ -98,7 +104,7 @@ void Pipeline::hand_over(const Section& section, std::size_t rows) {
 }
 
 std::span<const Prediction> Pipeline::run(const QueuedBatch& queued, bool waits) {
-  const auto& [batch, part, op_seconds] = queued;
+  const auto& [batch, part, op_seconds, media_rows] = queued;
   last_route_ = batch.phase == Phase::decode ? 0 : routes_.size() - 1;
   while (routes_[last_route_].min_rows > batch.rows()) {
     --last_route_;
@@ -116,6 +122,9 @@ std::span<const Prediction> Pipeline::run(const QueuedBatch& queued, bool waits)
     // A section that starts before the part is handed only what its earlier ops read.
     if (ops.begin == section.ops.begin) {
       hand_over(section, rows);
+    }
+    if (section.media && !media_rows.empty()) {
+      section.stage->write(*section.media, media_rows);
     }
     if (!waits && section.stage == stages_.back().get()) {
       section.stage->submit(batch, ops);

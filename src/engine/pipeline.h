@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -23,8 +24,10 @@ class Pipeline {
   [[nodiscard]] bool asynchronous() const { return queue_depth_ > 0; }
   /// Queues a batch for a part of the program that reads nothing that other parts have left. What
   /// the batch views must last until its `wait`. Unless `op_seconds` is empty, it has an element
-  /// for each op of the program, and the op's time is added to it.
-  void submit(const Batch& batch, OpRange part, std::span<double> op_seconds = {});
+  /// for each op of the program, and the op's time is added to it. `media_rows` are those of
+  /// Batch::media.
+  void submit(const Batch& batch, OpRange part, std::span<double> op_seconds = {},
+              std::span<const float> media_rows = {});
   /// Finishes the oldest batch. Its predictions are valid until the next `submit` or `wait`.
   std::span<const Prediction> wait();
   /// After a failure, forgets the batches that have not been waited for.
@@ -53,6 +56,8 @@ class Pipeline {
     OpRange ops;
     bool on_outputs = false;  ///< It starts after KeepOutputs.
     std::vector<Handover> handovers;
+    /// Set if it is its stage's first to read the rows of media, which lie there.
+    std::optional<ActivationId> media;
   };
 
   struct Route {
@@ -65,6 +70,7 @@ class Pipeline {
     Batch batch;
     OpRange part;
     std::span<double> op_seconds;
+    std::span<const float> media_rows;
   };
 
   [[nodiscard]] Route build_route(const StageRoute& plan) const;

@@ -24,6 +24,7 @@ struct Capacity {
   bool caches_prompts = false;  ///< Spare memory then holds snapshots, and pages behind windows.
   bool drafts = false;          ///< Drafts are to be verified.
   bool scores_prompts = false;  ///< Spare memory then holds more predictions in one step.
+  int least_rows = 0;           ///< A step has room for this many tokens, whatever -ub says.
   /// As spare memory allows, it holds up to this many times the sequences, pages and outputs.
   int most_multiples = 1;
   /// What sets the context, for the message when it does not fit. Empty if nothing can.
@@ -132,7 +133,7 @@ struct Placement {
 
   /// All but one that only looks up rows, which takes next to no time.
   [[nodiscard]] std::span<const StagePlan> working_stages() const {
-    return std::span(stages).subspan(stages.front().only_looks_up ? 1 : 0);
+    return std::span(stages).subspan(!stages.empty() && stages.front().only_looks_up ? 1 : 0);
   }
   [[nodiscard]] bool uses_gpu() const;
   /// For people: "CUDA0", or "CPU (4 layers, experts of 9) + CUDA0 (28 layers)".

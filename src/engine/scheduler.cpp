@@ -7,8 +7,8 @@
 
 namespace kamerton {
 
-Scheduler::Scheduler(Sequences& sequences, const StageLimits& limits)
-    : sequences_(sequences), limits_(limits) {
+Scheduler::Scheduler(Sequences& sequences, const StageLimits& limits, std::optional<MediaUse> media)
+    : sequences_(sequences), limits_(limits), media_(media) {
   queue_.reserve(limits.segments);
   wanted_snapshots_.reserve(limits.states);
   for (PlannedBatch& planned : batches_) {
@@ -21,6 +21,11 @@ Scheduler::Scheduler(Sequences& sequences, const StageLimits& limits)
     planned.memories.reserve(limits.segments);
     planned.snapshots.reserve(limits.states);
     planned.outputs.reserve(limits.outputs);
+    if (media) {
+      planned.media.reserve(limits.rows);
+      planned.media_rows.reserve(static_cast<std::size_t>(limits.rows) * media->width);
+      planned.places.reserve(limits.rows);
+    }
   }
 }
 
@@ -104,6 +109,10 @@ PlannedBatch& Scheduler::begin_batch() {
   planned.memories.clear();
   planned.snapshots.clear();
   planned.outputs.clear();
+  planned.media.clear();
+  planned.media_rows.clear();
+  planned.places.clear();
+  planned.has_grids = false;
   planned.adjustments = 0;
   planned.phase = Phase::prompt;
   return planned;
@@ -152,10 +161,11 @@ void Scheduler::add_segment(PlannedBatch& planned, const Request& request, int m
   if (submission.whole && (wanted < sequences_.uncached(id) || !has_pages_for(id))) {
     return;
   }
-  const int rows = wanted > 0 ? sequences_.reserve(id, wanted, planned.copies) : 0;
+  const int rows = wanted > 0 ? whole_spans(id, sequences_.reservable(id, wanted)) : 0;
   if (rows == 0) {
     return;
   }
+  sequences_.reserve(id, rows, planned.copies);
   planned.entry = submission.entry;
   planned.input = submission.input;
   const auto tokens = sequences_.tokens(id).subspan(position, rows);
@@ -167,6 +177,7 @@ void Scheduler::add_segment(PlannedBatch& planned, const Request& request, int m
                               .state = id,
                               .window_pages = sequences_.pages(id, CacheGroup::windowed),
                               .adapter_scales = sequences_.adapter_scales(id)});
+  add_media(planned);
   if (const std::optional<SequenceId> memory = sequences_.memory(id)) {
     add_memory(planned, *memory, rows);
   }
@@ -183,6 +194,43 @@ void Scheduler::add_segment(PlannedBatch& planned, const Request& request, int m
     planned.requests.push_back({.row = first_row + row, .selection = selection});
     planned.outputs.push_back({.sequence = id, .position = position + row});
     planned.adjustments += static_cast<int>(selection.adjustments.size());
+  }
+}
+
+int Scheduler::whole_spans(SequenceId id, int rows) const {
+  if (!media_ || media_->both_ways == MediaUse::BothWays::never) {
+    return rows;
+  }
+  const int position = sequences_.cached(id);
+  const MediaSpan* next = sequences_.media(id).at(position + rows);
+  return next != nullptr ? std::max(next->begin - position, 0) : rows;
+}
+
+void Scheduler::add_media(PlannedBatch& planned) const {
+  if (!media_) {
+    return;
+  }
+  const Segment& segment = planned.segments.back();
+  const MediaSpans& spans = sequences_.media(segment.state);
+  const int end = segment.position + segment.rows;
+  for (int position = segment.position; position < end; ++position) {
+    planned.places.push_back(spans.place_of(position));
+  }
+  planned.has_grids |= spans.has_grids();
+  for (const MediaSpan& span : spans.from(segment.position)) {
+    if (span.begin >= end) {
+      break;
+    }
+    const int first = std::max(span.begin, segment.position);
+    const MediaRun run{segment.first_row + first - segment.position,
+                       std::min(span.end(), end) - first};
+    const std::ptrdiff_t width = media_->width;
+    KAMERTON_ASSERT(span.rows && std::ssize(*span.rows) == span.length * width);
+    const auto values =
+        std::span(*span.rows).subspan((first - span.begin) * width, run.rows * width);
+    planned.media.push_back(run);
+    planned.media_rows.insert(planned.media_rows.end(), values.begin(), values.end());
+    std::ranges::fill(std::span(planned.tokens).subspan(run.first_row, run.rows), media_->stand_in);
   }
 }
 

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "backends/backend.h"
 #include "engine/sequences.h"
+#include "models/media_input.h"
 
 namespace kamerton {
 
@@ -43,11 +45,16 @@ struct PlannedBatch {
   std::vector<Segment> memories;
   std::vector<Snapshot> snapshots;
   std::vector<Output> outputs;  ///< By request.
+  std::vector<MediaRun> media;
+  std::vector<float> media_rows;  ///< Those of each run in turn.
+  std::vector<Place> places;      ///< Filled only if the model takes media.
+  bool has_grids = false;
   int adjustments = 0;
   Phase phase = Phase::prompt;
 
   [[nodiscard]] Batch batch() const {
-    return {tokens, segments, requests, memories, snapshots, phase};
+    return {tokens,    segments, requests, memories,
+            snapshots, phase,    media,    has_grids ? places : std::span<const Place>()};
   }
 };
 
@@ -60,7 +67,7 @@ struct PlannedBatch {
 /// they are for another entry point. It allocates only when built.
 class Scheduler {
  public:
-  Scheduler(Sequences& sequences, const StageLimits& limits);
+  Scheduler(Sequences& sequences, const StageLimits& limits, std::optional<MediaUse> media = {});
 
   /// Queues a sequence's uncached tokens. It replaces any earlier submission for that sequence.
   void enqueue(SequenceId id, const Submission& submission);
@@ -97,12 +104,17 @@ class Scheduler {
   [[nodiscard]] const Request* first_prompt() const;
   void add_prompts(PlannedBatch& planned, int max_rows);
   void add_segment(PlannedBatch& planned, const Request& request, int max_rows);
+  /// The most of the next `rows` that do not end inside a span whose rows must run together.
+  [[nodiscard]] int whole_spans(SequenceId id, int rows) const;
+  /// Completes the last segment.
+  void add_media(PlannedBatch& planned) const;
   void add_memory(PlannedBatch& planned, SequenceId memory, int rows) const;
   [[nodiscard]] bool has_pages_for(SequenceId id) const;
   [[nodiscard]] int output_room(const PlannedBatch& planned, const Selection& selection) const;
 
   Sequences& sequences_;
   StageLimits limits_;
+  std::optional<MediaUse> media_;
   /// Oldest sequence first, but those that share a memory are together, to read it together.
   std::vector<Request> queue_;
   std::vector<SnapshotRequest> wanted_snapshots_;

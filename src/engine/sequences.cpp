@@ -49,6 +49,7 @@ SequenceId Sequences::create() {
   unused->in_use = true;
   unused->birth = ++births_;
   unused->memory.reset();
+  unused->media = nullptr;
   std::ranges::fill(unused->adapter_scales, 0.0F);
   return static_cast<SequenceId>(unused - sequences_.begin());
 }
@@ -66,6 +67,7 @@ SequenceId Sequences::fork(SequenceId parent) {
   }
   adopt(id, std::span(source.tokens).first(source.cached), tables);
   at(id).memory = source.memory;
+  at(id).media = source.media;
   at(id).adapter_scales = source.adapter_scales;
   return id;
 }
@@ -121,12 +123,22 @@ void Sequences::truncate(SequenceId id, int length) {
   }
 }
 
+const MediaSpans& Sequences::media(SequenceId id) const {
+  static const MediaSpans none;
+  return at(id).media != nullptr ? *at(id).media : none;
+}
+
+int Sequences::reservable(SequenceId id, int rows) const {
+  for (const CacheGroup group : groups()) {
+    rows = static_cast<int>(std::min<std::int64_t>(rows, room(at(id), group)));
+  }
+  return rows;
+}
+
 int Sequences::reserve(SequenceId id, int rows, PageCopies& copies) {
   Sequence& sequence = at(id);
   KAMERTON_ASSERT(rows > 0 && sequence.cached + rows <= context_);
-  for (const CacheGroup group : groups()) {
-    rows = static_cast<int>(std::min<std::int64_t>(rows, room(sequence, group)));
-  }
+  rows = reservable(id, rows);
   for (const CacheGroup group : rows > 0 ? groups() : std::span<const CacheGroup>()) {
     std::vector<PageId>& pages = sequence.pages[group];
     if (must_copy(sequence, group)) {

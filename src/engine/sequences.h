@@ -8,6 +8,7 @@
 
 #include "backends/backend.h"
 #include "base/arithmetic.h"
+#include "engine/media_span.h"
 
 namespace kamerton {
 
@@ -71,6 +72,11 @@ class Sequences {
   /// Gives a sequence another for its cross attention to see, which must outlast it.
   void set_memory(SequenceId id, SequenceId memory) { at(id).memory = memory; }
 
+  /// Gives a sequence, and its later forks, spans that must outlast them.
+  void set_media(SequenceId id, const MediaSpans& spans) { at(id).media = &spans; }
+  /// A new sequence has none.
+  [[nodiscard]] const MediaSpans& media(SequenceId id) const;
+
   /// A new sequence has 0 for each adapter, and a fork has its parent's.
   [[nodiscard]] std::span<float> adapter_scales(SequenceId id) { return at(id).adapter_scales; }
 
@@ -81,6 +87,8 @@ class Sequences {
   /// Keeps the first `length` tokens.
   void truncate(SequenceId id, int length);
 
+  /// How many of the next `rows` uncached tokens the free pages have room for.
+  [[nodiscard]] int reservable(SequenceId id, int rows) const;
   /// Gives the next `rows` uncached tokens pages of the sequence's own, as far as free pages allow,
   /// and returns how many got them. Appends to `copies` what the device must copy before it writes.
   int reserve(SequenceId id, int rows, PageCopies& copies);
@@ -116,6 +124,7 @@ class Sequences {
     bool in_use = false;
     std::int64_t birth = 0;
     std::optional<SequenceId> memory;
+    const MediaSpans* media = nullptr;
     std::vector<float> adapter_scales;
     int cached = 0;
     std::vector<Token> tokens;

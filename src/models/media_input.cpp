@@ -11,7 +11,7 @@
 namespace kamerton {
 namespace {
 
-constexpr ActivationId residual = ProgramBuilder::residual;
+constexpr ActivationId stream = ProgramBuilder::residual;
 
 /// Puts each op before the one that has its index. It joins the layer and the entry point of the op
 /// that it follows.
@@ -44,7 +44,7 @@ void see_media_both_ways(Model& model, MediaUse::BothWays which) {
 
 void add_media_input(Model& model, const MediaUse& use) {
   Program& program = model.program;
-  const int width = program.activations[residual].width;
+  const int width = program.activations[stream].width;
   if (model.embeds()) {
     throw UnsupportedError("this {} model {}, and takes no projector", model.family,
                            model.purpose());
@@ -60,14 +60,14 @@ void add_media_input(Model& model, const MediaUse& use) {
   program.activations.push_back({"media", use.width});
   const auto embeds = std::ranges::find_if(program.ops, [](const Op& op) {
     const std::vector<ActivationId> written = traits_of(op).writes;
-    return std::ranges::count(written, residual) > 0;
+    return std::ranges::count(written, stream) > 0;
   });
   std::map<int, Op> splices{{static_cast<int>(embeds - program.ops.begin()) + 1,
-                             SpliceOp{.source = {source}, .output = residual}}};
+                             SpliceOp{.source = {source}, .output = stream}}};
   for (int part = 1; part <= use.later_layers; ++part) {
     splices.emplace(
         program.layers[part - 1].end,
-        SpliceOp{.source = {source, part * width}, .accumulates = true, .output = residual});
+        SpliceOp{.source = {source, part * width}, .accumulates = true, .output = stream});
   }
   insert_ops(program, std::move(splices));
   if (use.both_ways != MediaUse::BothWays::never) {

@@ -4,6 +4,7 @@ kamerton_library(service
           model_defaults.cpp opened_model.cpp pair_encoder.cpp prefill_plan.cpp preparer.cpp
           prompts.cpp service.cpp speech_service.cpp stop_matcher.cpp token_scorer.cpp
           tool_use.cpp footprint.cpp
+          media/loaded_projector.cpp media/media_encoder.cpp media/media_reader.cpp
           speculation/block_drafter.cpp speculation/context_drafter.cpp speculation/controller.cpp
           speculation/draft_files.cpp speculation/model_drafters.cpp speculation/speculator.cpp
           speculation/verification.cpp

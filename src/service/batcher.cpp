@@ -29,11 +29,12 @@ std::exception_ptr catch_request_error(const auto& work) {
 }  // namespace
 
 Batcher::Batcher(Engine& engine, PromptCache& cache, const Tokenizer& tokenizer,
-                 Speculator& speculator, bool log_requests)
+                 Speculator& speculator, MediaEncoder* encoder, bool log_requests)
     : engine_(engine),
       cache_(cache),
       tokenizer_(tokenizer),
       speculator_(speculator),
+      encoder_(encoder),
       log_requests_(log_requests),
       pacer_(engine.limits().rows) {
   drafts_.reserve(max_decode_rows);
@@ -45,7 +46,7 @@ Batcher::~Batcher() {
   }
 }
 
-void Batcher::add(RequestId id, std::unique_ptr<Generation> generation, std::vector<Token> prompt) {
+void Batcher::add(RequestId id, std::unique_ptr<Generation> generation, EncodedPrompt prompt) {
   const ReplyOptions& options = generation->options();
   std::int64_t turn = turn_ + 1;
   for (const Job& other : waiting_) {
@@ -57,7 +58,8 @@ void Batcher::add(RequestId id, std::unique_ptr<Generation> generation, std::vec
       std::ranges::find_if(waiting_, [&](const Job& job) { return job.turn > turn; });
   waiting_.insert(later, {.id = id,
                           .generation = std::move(generation),
-                          .tokens = std::move(prompt),
+                          .tokens = std::move(prompt.tokens),
+                          .media = std::make_unique<PromptMedia>(std::move(prompt.media)),
                           .keys = cache_.keys_of(options.cache_scope),
                           .turn = turn});
 }
@@ -78,11 +80,12 @@ void Batcher::step() {
   for (Job& job : running_) {
     check_restoration(job);
   }
+  encode_media();
   const int rows = step_rows();
   reserve_snapshots(rows);
   secure_pages(rows);
   if (engine_.idle()) {
-    if (!running_.empty()) {
+    if (!running_.empty() && std::ranges::all_of(running_, &Job::has_rows)) {
       running_.front().restoration.value().wait();
     }
     cache_.tiers().save_some();
@@ -132,6 +135,7 @@ void Batcher::admit() {
     turn_ = std::max(turn_, job->turn);
     job->sequence = engine_.create();
     engine_.set_adapters(job->sequence, job->generation->options().adapters);
+    engine_.set_media(job->sequence, job->media->spans);
     job->generation->start();
     running_.push_back(std::move(*job));
     job = waiting_.erase(job);
@@ -224,14 +228,47 @@ void Batcher::report_hit(const Job& job, const CacheHit& hit) const {
   log::info("{}", line);
 }
 
+void Batcher::encode_media() {
+  for (std::ptrdiff_t index = 0; index < std::ssize(running_); ++index) {
+    Job& job = running_[index];
+    if (job.restoration || job.has_rows) {
+      continue;
+    }
+    const int cached = engine_.sequences().cached(job.sequence);
+    job.error = catch_request_error([&] {
+      encoder_->encode(*job.media, cached, cached + engine_.limits().rows, job.uses_cache(),
+                       PromptPacer::tolerable_delay);
+    });
+    if (job.error) {
+      finish(running_.begin() + index--, FinishReason::failed);
+    } else {
+      feed(job);
+    }
+  }
+}
+
+std::optional<int> Batcher::first_unencoded(const Job& job) const {
+  const auto spans = job.media->spans.from(engine_.sequences().cached(job.sequence));
+  const auto found =
+      std::ranges::find(spans, nullptr, [](const MediaSpan& span) { return span.rows.get(); });
+  return found != spans.end() ? std::optional(found->begin) : std::nullopt;
+}
+
 void Batcher::feed(Job& job) {
+  const std::optional<int> unencoded = first_unencoded(job);
+  job.has_rows =
+      !unencoded || *unencoded >= engine_.sequences().cached(job.sequence) + engine_.limits().rows;
+  if (!job.has_rows) {
+    return;
+  }
   const auto rest = std::span<const Token>(job.tokens).subspan(engine_.tokens(job.sequence).size());
   if (job.pauses.empty()) {
     speculator_.begin(job.sequence, job.generation->options().cache_scope, job.uses_cache());
     engine_.submit(job.sequence, rest, job.generation->selection(job.tokens, {}));
     return;
   }
-  const auto part = rest.first(job.pauses.back() - engine_.tokens(job.sequence).size());
+  const int end = std::min(job.pauses.back(), unencoded.value_or(job.pauses.back()));
+  const auto part = rest.first(end - engine_.tokens(job.sequence).size());
   if (const int unscored = job.generation->unscored_tokens(); unscored > 0) {
     // Without the cache there is one pause, before the last token.
     engine_.submit_scored(job.sequence, part, std::span(job.tokens).last(unscored),
@@ -243,7 +280,14 @@ void Batcher::feed(Job& job) {
 
 int Batcher::step_rows() const {
   const int limit = engine_.limits().rows;
-  return generating() == 0 ? limit : std::min(limit, generating() + pacer_.prompt_rows());
+  const std::optional<MediaUse>& media = engine_.model().media;
+  int prompt_rows = pacer_.prompt_rows();
+  for (const Job& job : running_) {
+    if (media && job.media->spans.at(engine_.sequences().cached(job.sequence)) != nullptr) {
+      prompt_rows = std::max(prompt_rows, media->longest_span);
+    }
+  }
+  return generating() == 0 ? limit : std::min(limit, generating() + prompt_rows);
 }
 
 int Batcher::generating() const {
@@ -398,14 +442,18 @@ void Batcher::continue_prefill(Job& job) {
   // The end of a prompt costs a page, but on disk a repeat can find nothing longer, and a window
   // will have moved on when the reply ends.
   const bool paused = cached == job.pauses.back();
-  const bool lasts = cache_.tiers().disk() != nullptr && cached >= CacheTiers::lasting_tokens;
+  const bool lasts = cache_.tiers().disk() != nullptr &&
+                     (cached >= CacheTiers::lasting_tokens || !job.media->sources.empty());
   if (paused && (engine_.recurrent() || engine_.layout().window() > 0 || lasts)) {
     store(job, {.length = cached});
   } else if (!engine_.recurrent()) {
     store(job, {.length = whole_pages(cached), .resumable = false});
   }
+  job.media->drop_rows_before(cached);
   if (paused) {
     job.pauses.pop_back();
+  }
+  if (paused || !job.media->sources.empty()) {
     feed(job);
   }
 }
@@ -543,6 +591,9 @@ void Batcher::release(Job& job) {
   }
   for (const ReservedSnapshot& unused : std::exchange(job.snapshots, {})) {
     cache_.tiers().return_snapshot_slot(unused.slot);
+  }
+  if (!std::exchange(job.has_rows, true)) {
+    encoder_->abandon(*job.media);
   }
   job.pauses.clear();
   job.window_ends.clear();

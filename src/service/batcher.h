@@ -8,6 +8,8 @@
 
 #include "engine/cache/prompt_cache.h"
 #include "service/generation.h"
+#include "service/media/media_encoder.h"
+#include "service/media/media_reader.h"
 #include "service/prompt_pacer.h"
 #include "service/request_queue.h"
 #include "service/speculation/speculator.h"
@@ -23,15 +25,19 @@ namespace kamerton {
 /// for prompts round differently, and this way a cached prompt reaches its first logits just as it
 /// did cold.
 ///
+/// A span is encoded when the prefill comes within a step of it, so one that the cache covers never
+/// is, and its rows are let go once it has run.
+///
 /// Tokens are chosen, and requests admitted, between two steps. Their text is parsed and reported,
 /// and the cache copies pages out, while the devices run the next batch.
 class Batcher : public RequestQueue {
  public:
+  /// `encoder` is null if no prompt will have media.
   Batcher(Engine& engine, PromptCache& cache, const Tokenizer& tokenizer, Speculator& speculator,
-          bool log_requests);
+          MediaEncoder* encoder, bool log_requests);
   ~Batcher() override;
 
-  void add(RequestId id, std::unique_ptr<Generation> generation, std::vector<Token> prompt);
+  void add(RequestId id, std::unique_ptr<Generation> generation, EncodedPrompt prompt);
   void cancel(RequestId id) override;
   void step() override;
   void fail_all(const std::exception_ptr& error) override;
@@ -51,6 +57,7 @@ class Batcher : public RequestQueue {
     std::unique_ptr<Generation> generation;
     /// To evaluate before it can generate: the prompt, and after a pre-emption the reply so far.
     std::vector<Token> tokens;
+    std::unique_ptr<PromptMedia> media;  ///< The engine views it, wherever the job moves.
     ScopeKeys keys;
     /// Orders the queue. A caller's requests get successive turns, from the current one on.
     std::int64_t turn = 0;
@@ -65,6 +72,7 @@ class Batcher : public RequestQueue {
     std::vector<int> window_ends;
     PositionRange computed;  ///< Of `tokens`, in this sequence's prefill.
     int stored = 0;          ///< How many tokens it has given to the cache, or got from it.
+    bool has_rows = true;    ///< Cleared while it waits for the tower.
     Draft draft;             ///< Its tokens are those of the step in progress.
     Verification verification;
 
@@ -72,7 +80,7 @@ class Batcher : public RequestQueue {
       return std::span(tokens).first(tokens.size() - 1);
     }
     [[nodiscard]] bool uses_cache() const { return generation->options().use_cache; }
-    [[nodiscard]] bool generating() const { return !restoration && pauses.empty(); }
+    [[nodiscard]] bool generating() const { return !restoration && pauses.empty() && has_rows; }
   };
   using Running = std::vector<Job>::iterator;
 
@@ -84,7 +92,12 @@ class Batcher : public RequestQueue {
   /// Starts the job's prefill if its prefix has arrived.
   void check_restoration(Job& job);
   void report_hit(const Job& job, const CacheHit& hit) const;
-  /// Submits the tokens up to the next pause, or else the last one.
+  /// Gives a turn of the tower to the prompts whose next step needs it.
+  void encode_media();
+  /// Where the first span begins that is yet to be cached and has no rows.
+  [[nodiscard]] std::optional<int> first_unencoded(const Job& job) const;
+  /// Submits the tokens up to the next pause, or else the last one. It stops before a span with no
+  /// rows, and waits for them if the next step could reach it.
   void feed(Job& job);
   /// The rows of the next step: fewer than the engine's limit if prompts would stall generation.
   [[nodiscard]] int step_rows() const;
@@ -119,6 +132,7 @@ class Batcher : public RequestQueue {
   PromptCache& cache_;
   const Tokenizer& tokenizer_;
   Speculator& speculator_;
+  MediaEncoder* encoder_;
   bool log_requests_;
   PromptPacer pacer_;
   std::int64_t turn_ = 0;  ///< Of the request that started last.

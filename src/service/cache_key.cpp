@@ -26,9 +26,23 @@ CacheFormats formats_in_use(const CacheLayout& layout) {
 
 }  // namespace
 
+std::uint64_t weights_key(const fs::path& file, const Program& program) {
+  std::error_code ignored;
+  const std::string stamp =
+      fmt::format("{} {}", fs::file_size(file, ignored),
+                  fs::last_write_time(file, ignored).time_since_epoch().count());
+  std::uint64_t key = XXH3_64bits(stamp.data(), stamp.size());
+  for (const Op& op : program.ops) {
+    for (const Tensor* tensor : traits_of(op).tensors) {
+      key = XXH3_64bits_withSeed(tensor->bytes.data(), std::min(tensor->bytes.size(), sample_bytes),
+                                 key);
+    }
+  }
+  return key;
+}
+
 std::uint64_t cache_key(const Engine& engine, const ServiceOptions& options) {
-  const fs::path& model_file = options.model_file;
-  std::uint64_t key = 0;
+  std::uint64_t key = weights_key(options.model_file, engine.model().program);
   const auto mix = [&](std::span<const std::byte> bytes) {
     key = XXH3_64bits_withSeed(bytes.data(), bytes.size(), key);
   };
@@ -38,12 +52,9 @@ std::uint64_t cache_key(const Engine& engine, const ServiceOptions& options) {
     mix_text(fmt::format("{} {} {}", rope.magnitude, scale, window));
   };
 
-  std::error_code ignored;
   const CacheLayout& layout = engine.layout();
   const CacheFormats formats = formats_in_use(layout);
-  mix_text(fmt::format("{} {} {} {} {} {} {} {} {}", numerics_version, engine.model().family,
-                       fs::file_size(model_file, ignored),
-                       fs::last_write_time(model_file, ignored).time_since_epoch().count(),
+  mix_text(fmt::format("{} {} {} {} {} {} {}", numerics_version, engine.model().family,
                        format_info(formats.keys).name, format_info(formats.values).name,
                        layout.slot_bytes(CacheGroup::full), layout.slot_bytes(CacheGroup::windowed),
                        layout.slot_bytes(CacheGroup::recurrent)));
@@ -51,9 +62,6 @@ std::uint64_t cache_key(const Engine& engine, const ServiceOptions& options) {
     mix_text(options.model_variant);
   }
   for (const Op& op : engine.model().program.ops) {
-    for (const Tensor* tensor : traits_of(op).tensors) {
-      mix(tensor->bytes.first(std::min(tensor->bytes.size(), sample_bytes)));
-    }
     if (const auto* attention = std::get_if<AttentionOp>(&op)) {
       mix_rope(attention->heads.rope, attention->heads.scale, attention->window());
     } else if (const auto* latent = std::get_if<LatentAttentionOp>(&op)) {

@@ -8,6 +8,9 @@
 
 namespace kamerton {
 
+/// Stands for a file by its size, its time of change and samples of the program's tensors.
+std::uint64_t weights_key(const std::filesystem::path& file, const Program& program);
+
 /// Stands for all that decides what a page or a state holds for the same tokens.
 std::uint64_t cache_key(const Engine& engine, const ServiceOptions& options);
 

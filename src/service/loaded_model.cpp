@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/storage.h"
+#include "base/units.h"
 #include "service/speculation/model_drafters.h"
 
 namespace kamerton {
@@ -121,11 +122,22 @@ LoadedModel::LoadedModel(OpenedModel opened, const LoadOptions& options, DeviceR
       building_text_(
           std::async(std::launch::async, [&] { return TextParts(metadata(), options); })),
       registry_(std::move(registry)),
+      projector_(load_projector(options)),
       draft_engine_(load_draft_model(options)),
       engine_(load_model(options)),
       text_(building_text_.get()),
       service_(engine_, text_.tokenizer, text_.chat_template, for_file(options.service, path()),
-               draft_engine_.get()) {}
+               draft_engine_.get(), projector_.get()) {}
+
+Footprint LoadedModel::footprint() const {
+  Footprint footprint = footprint_of(engine_.placement());
+  if (projector_) {
+    for (const auto& [device, bytes] : footprint_of(projector_->tower.placement())) {
+      footprint[device] += bytes;
+    }
+  }
+  return footprint;
+}
 
 Footprint LoadedModel::shortfall(const OpenedModel& opened, DeviceRegistry& registry,
                                  const LoadOptions& options, const Footprint& reclaimable) {
@@ -133,14 +145,37 @@ Footprint LoadedModel::shortfall(const OpenedModel& opened, DeviceRegistry& regi
   while (const std::optional<int> context = next_context(options, capacities.back().context)) {
     capacities.push_back(capacity_for(opened, options, *context));
   }
-  // A drafter's cache is taken to be as large as its weights.
-  std::uint64_t drafter_bytes = 0;
+  // A drafter's cache, or a tower's activations, are taken to be as large as its weights.
+  std::uint64_t other_bytes = 0;
   const SpeculationOptions& speculation = options.service.speculation;
-  for (const std::filesystem::path& file : {speculation.draft_file, speculation.head_file}) {
-    drafter_bytes += file.empty() ? 0 : 2 * Storage::map(file)->bytes().size();
+  for (const std::filesystem::path& file :
+       {speculation.draft_file, speculation.head_file, options.projector_file}) {
+    other_bytes += file.empty() ? 0 : 2 * Storage::map(file)->bytes().size();
   }
   return find_shortfall(opened.model.program, registry, options.engine, capacities, reclaimable,
-                        drafter_bytes);
+                        other_bytes);
+}
+
+std::unique_ptr<LoadedProjector> LoadedModel::load_projector(const LoadOptions& options) {
+  if (options.projector_file.empty()) {
+    return nullptr;
+  }
+  OpenedProjector opened(options.projector_file, opened_, options.projector);
+  std::vector<const Device*> targets;
+  if (!options.projector_devices.empty()) {
+    targets = find_targets(registry_, {.devices = options.projector_devices});
+  } else if (options.engine.gpu_layers != 0) {
+    targets = choose_devices(opened_.model.program, registry_, options.engine);
+    targets.erase(targets.begin(),
+                  targets.begin() +
+                      std::min<std::ptrdiff_t>(options.engine.main_device, std::ssize(targets)));
+  }
+  Placement placement = opened.place(registry_.cpu(), targets, options.engine);
+  const StagePlan& stage = placement.stages.back();
+  log::write(targets.empty() ? log::Level::debug : log::Level::info,
+             fmt::format("the projector takes {} on {}", format_bytes(stage.memory.total()),
+                         stage.device->info().name));
+  return std::make_unique<LoadedProjector>(std::move(opened), std::move(placement));
 }
 
 std::unique_ptr<Engine> LoadedModel::load_draft_model(const LoadOptions& options) {
@@ -174,12 +209,26 @@ Engine LoadedModel::load_model(const LoadOptions& options) {
   if (drafters_.with_head) {
     opened_.adapters.attach_to(*drafters_.with_head);
   }
+  int longest_span = 0;
+  if (projector_) {
+    const MediaUse& use = projector_->description().use;
+    add_media_input(opened_.model, use);
+    for (std::optional<Model>* other : {&drafters_.with_head, &drafters_.with_dflash}) {
+      if (*other) {
+        add_media_input(**other, use);
+      }
+    }
+    longest_span = use.longest_span;
+  }
   const std::vector<const Device*> targets =
       choose_devices(opened_.model.program, registry_, options.engine);
   const std::vector<Setup> setups =
       list_setups(opened_.model, drafters_, options.service.speculation);
   auto [model, placed] = with_longest_context(options, [&](int context) {
     Capacity capacity = capacity_for(opened_, options, context);
+    if (longest_span > 0) {  // It runs whole, beside the rows that are generating.
+      capacity.least_rows = longest_span + std::max(options.sequences, max_decode_rows);
+    }
     const Setup setup = choose_setup(setups, registry_.cpu(), targets, options.engine, capacity);
     capacity.drafts = setup.drafts;
     Placement placement =

@@ -7,8 +7,8 @@
 #include <memory>
 #include <optional>
 
-#include "media/projector.h"
 #include "service/footprint.h"
+#include "service/media/loaded_projector.h"
 #include "service/opened_model.h"
 #include "service/service.h"
 #include "service/speculation/draft_files.h"
@@ -62,6 +62,8 @@ class LoadedModel {
   [[nodiscard]] const std::optional<ChatTemplate>& chat_template() const {
     return text_.chat_template;
   }
+  /// What it holds of each device's memory, its projector included.
+  [[nodiscard]] Footprint footprint() const;
   [[nodiscard]] Engine& engine() { return engine_; }
   [[nodiscard]] Service& service() { return service_; }
   [[nodiscard]] const Service& service() const { return service_; }
@@ -80,7 +82,8 @@ class LoadedModel {
     std::optional<ChatTemplate> chat_template;
   };
 
-  /// The draft model is loaded first, so that the model is fitted into what is left.
+  // The projector and the draft model are loaded first, and the model is fitted into what is left.
+  std::unique_ptr<LoadedProjector> load_projector(const LoadOptions& options);
   std::unique_ptr<Engine> load_draft_model(const LoadOptions& options);
   Engine load_model(const LoadOptions& options);
 
@@ -88,6 +91,7 @@ class LoadedModel {
   DraftNetworks drafters_;
   std::future<TextParts> building_text_;
   DeviceRegistry registry_;
+  std::unique_ptr<LoadedProjector> projector_;
   std::unique_ptr<Engine> draft_engine_;
   Engine engine_;
   TextParts text_;

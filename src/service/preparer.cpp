@@ -18,10 +18,10 @@ constexpr float ban = -std::numeric_limits<float>::infinity();
 }  // namespace
 
 Preparer::Preparer(const Engine& engine, const Tokenizer& tokenizer,
-                   std::optional<ChatTemplate> chat_template)
+                   std::optional<ChatTemplate> chat_template, const OpenedProjector* projector)
     : engine_(engine),
       tokenizer_(tokenizer),
-      encoder_(tokenizer, std::move(chat_template)),
+      encoder_(tokenizer, std::move(chat_template), projector),
       matchers_(tokenizer),
       adapter_scales_(engine.model()) {
   KAMERTON_ASSERT(tokenizer.size() == engine.model().vocabulary);
@@ -35,8 +35,8 @@ std::vector<PreparedJob> Preparer::prepare(const Request& request,
                                            std::vector<Listener> listeners) {
   const auto* inputs = std::get_if<EmbeddingInputs>(&request.prompt);
   const auto* ranking = std::get_if<RankingInputs>(&request.prompt);
-  const std::vector<Token> prompt =
-      inputs == nullptr && ranking == nullptr ? prepare_prompt(request) : std::vector<Token>();
+  const EncodedPrompt prompt =
+      inputs == nullptr && ranking == nullptr ? prepare_prompt(request) : EncodedPrompt();
   std::vector<PreparedJob> jobs;
   for (int index = 0; Listener & listener : listeners) {
     if (inputs != nullptr) {
@@ -50,19 +50,22 @@ std::vector<PreparedJob> Preparer::prepare(const Request& request,
   return jobs;
 }
 
-std::vector<Token> Preparer::prepare_prompt(const Request& request) const {
+EncodedPrompt Preparer::prepare_prompt(const Request& request) const {
   if (engine_.model().embeds()) {
     refuse_task("cannot generate text");
   }
-  const int context = engine_.longest_sequence();
-  const int reply_room = std::clamp(request.reply.max_tokens.value_or(context), 0, context / 4);
-  std::vector<Token> prompt = encoder_.encode(request.prompt, context - reply_room);
-  check_prompt(prompt, "the prompt");
+  EncodedPrompt prompt = encoder_.encode(request.prompt, request.reply, engine_.longest_sequence());
+  check_prompt(prompt.tokens, "the prompt", prompt.media.spans);
+  if (request.reply.scores_prompt && !prompt.media.sources.empty()) {
+    throw UnsupportedError(
+        "a prompt with attachments cannot be scored; ask for the reply's scores");
+  }
   return prompt;
 }
 
-ReplyJob Preparer::prepare_reply(const Request& request, std::span<const Token> prompt, int index,
+ReplyJob Preparer::prepare_reply(const Request& request, const EncodedPrompt& encoded, int index,
                                  Listener listener) {
+  const std::vector<Token> prompt = encoded.as_text(engine_.model());
   ReplyOptions options = request.reply;
   options.adapters = adapter_scales_.resolve(options.adapters);
   options.cache_scope.adapters = adapter_scales_.describe(options.adapters);
@@ -97,8 +100,8 @@ ReplyJob Preparer::prepare_reply(const Request& request, std::span<const Token> 
   auto generation = std::make_unique<Generation>(std::move(options), setup, std::move(tools),
                                                  std::move(listener));
   // The first mask is among the slowest, and the grammar may fail on it.
-  generation->selection(prompt, {});
-  return {std::move(generation), {prompt.begin(), prompt.end()}};
+  generation->selection(encoded.tokens, {});
+  return {std::move(generation), encoded};
 }
 
 EmbeddingJob Preparer::prepare_embeddings(const EmbeddingInputs& request,
@@ -163,7 +166,8 @@ void Preparer::refuse_task(std::string_view lack, std::string_view able) const {
                                       : fmt::format("load {}", able));
 }
 
-void Preparer::check_prompt(std::span<const Token> tokens, std::string_view name) const {
+void Preparer::check_prompt(std::span<const Token> tokens, std::string_view name,
+                            const MediaSpans& spans) const {
   if (tokens.empty()) {
     throw ArgumentError("{} is empty; give the model some text", name);
   }
@@ -173,7 +177,7 @@ void Preparer::check_prompt(std::span<const Token> tokens, std::string_view name
                                fmt::format("shorten {}{} (the model takes {})", name,
                                            length <= trained ? ", or raise -c" : "", trained));
   }
-  engine_.check_tokens(tokens);
+  engine_.check_tokens(tokens, spans);
 }
 
 ReplyOptions Preparer::checked_options(ReplyOptions options) const {

@@ -16,7 +16,7 @@ namespace kamerton {
 
 struct ReplyJob {
   std::unique_ptr<Generation> generation;
-  std::vector<Token> prompt;
+  EncodedPrompt prompt;
 };
 
 using PreparedJob = std::variant<ReplyJob, EmbeddingJob>;
@@ -27,7 +27,7 @@ class Preparer {
  public:
   /// Reads only what never changes in the engine.
   Preparer(const Engine& engine, const Tokenizer& tokenizer,
-           std::optional<ChatTemplate> chat_template);
+           std::optional<ChatTemplate> chat_template, const OpenedProjector* projector);
 
   [[nodiscard]] const PromptEncoder& encoder() const { return encoder_; }
   [[nodiscard]] AdapterScales& adapter_scales() { return adapter_scales_; }
@@ -37,9 +37,9 @@ class Preparer {
 
  private:
   /// Renders, tokenizes and checks the prompt of a request for replies.
-  [[nodiscard]] std::vector<Token> prepare_prompt(const Request& request) const;
+  [[nodiscard]] EncodedPrompt prepare_prompt(const Request& request) const;
   /// `index` counts the request's replies.
-  ReplyJob prepare_reply(const Request& request, std::span<const Token> prompt, int index,
+  ReplyJob prepare_reply(const Request& request, const EncodedPrompt& encoded, int index,
                          Listener listener);
   [[nodiscard]] EmbeddingJob prepare_embeddings(const EmbeddingInputs& request,
                                                 std::span<const AdapterScale> adapters,
@@ -50,7 +50,8 @@ class Preparer {
   /// Throws UnsupportedError, which names the kind of model that is `able`, or else its own route.
   [[noreturn]] void refuse_task(std::string_view lack, std::string_view able = {}) const;
   /// `name` is how a message refers to the tokens.
-  void check_prompt(std::span<const Token> tokens, std::string_view name) const;
+  void check_prompt(std::span<const Token> tokens, std::string_view name,
+                    const MediaSpans& spans = {}) const;
   [[nodiscard]] ReplyOptions checked_options(ReplyOptions options) const;
 
   const Engine& engine_;

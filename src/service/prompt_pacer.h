@@ -11,6 +11,9 @@ class PromptPacer {
  public:
   using Seconds = std::chrono::duration<double>;
 
+  /// Text still seems to flow. A device that decodes slowly is allowed two of its steps instead.
+  static constexpr std::chrono::milliseconds tolerable_delay{60};
+
   /// `step_rows` is the most that a step can take.
   explicit PromptPacer(int step_rows)
       : most_rows_(step_rows), least_rows_(std::max(step_rows / least_share, 1)) {}
@@ -34,8 +37,6 @@ class PromptPacer {
   }
 
  private:
-  /// Text still seems to flow. A device that decodes slowly is allowed two of its steps instead.
-  static constexpr std::chrono::milliseconds tolerable_delay{60};
   /// Below this share of a step, reading the weights would take more time than the prompt does.
   static constexpr int least_share = 16;
 

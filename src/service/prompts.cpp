@@ -51,12 +51,34 @@ std::size_t billing_header_length(const Conversation& conversation) {
 
 }  // namespace
 
-PromptEncoder::PromptEncoder(const Tokenizer& tokenizer, std::optional<ChatTemplate> chat_template)
+PromptEncoder::PromptEncoder(const Tokenizer& tokenizer, std::optional<ChatTemplate> chat_template,
+                             const OpenedProjector* projector)
     : tokenizer_(tokenizer),
       lacks_template_(!chat_template),
       chat_template_(chat_template ? std::move(*chat_template)
                                    : ChatTemplate(find_chat_format("chatml").value().source(),
-                                                  "ChatML", tokenizer)) {}
+                                                  "ChatML", tokenizer)) {
+  if (projector != nullptr) {
+    media_.emplace(*projector, tokenizer);
+  }
+}
+
+std::vector<const Attachment*> PromptEncoder::attachments_of(
+    const Conversation& conversation) const {
+  std::vector<const Attachment*> attachments;
+  for (const ChatMessage& message : conversation.messages) {
+    for (const Attachment& attachment : message.attachments) {
+      if (!takes(attachment.kind)) {
+        throw UnsupportedError("{} is {}, which this model cannot take: {}", attachment.name,
+                               attachment.kind == MediaKind::image ? "an image" : "a recording",
+                               media_ ? "its projector is for another kind of input"
+                                      : "it was loaded with no projector (an mmproj file)");
+      }
+      attachments.push_back(&attachment);
+    }
+  }
+  return attachments;
+}
 
 std::vector<std::string> PromptEncoder::turn_ends(const Prompt& prompt) const {
   if (lacks_template_ && std::holds_alternative<Conversation>(prompt)) {
@@ -71,20 +93,31 @@ MarkedText PromptEncoder::render(const Conversation& conversation) const {
       log::warning("the model has no chat template, so chats are written in ChatML");
     });
   }
-  if (const std::size_t length = billing_header_length(conversation); length > 0) {
-    Conversation steady = conversation;
-    steady.messages.front().content.erase(0, length);
-    return render_with_tools(chat_template_, steady);
+  const std::size_t header = billing_header_length(conversation);
+  if (attachments_of(conversation).empty() && header == 0) {
+    return render_with_tools(chat_template_, conversation);
   }
-  return render_with_tools(chat_template_, conversation);
+  Conversation changed = conversation;
+  ChatMessage& first = changed.messages.front();
+  first.content.erase(0, header);
+  for (Attachment& attachment : first.attachments) {
+    attachment.offset -= std::min(attachment.offset, header);
+  }
+  changed.placeholder = media_ ? media_->description().placeholder : "";
+  return render_with_tools(chat_template_, changed);
 }
 
 ToolFormat PromptEncoder::tool_format() const {
   return tool_format_of(chat_template_);
 }
 
-Tokens PromptEncoder::encode(const Prompt& prompt, int room) const {
-  return std::visit(
+EncodedPrompt PromptEncoder::encode(const Prompt& prompt, const ReplyOptions& reply,
+                                    int context) const {
+  if (const auto* chat = std::get_if<Conversation>(&prompt); chat != nullptr && media_) {
+    return media_->encode(render(*chat), attachments_of(*chat), reply, context);
+  }
+  const int room = context - std::clamp(reply.max_tokens.value_or(context), 0, context / 4);
+  return {std::visit(
       Overloaded{[&](const Conversation& chat) {
                    return tokenizer_.encode(render(chat), Framing::prompt);
                  },
@@ -97,7 +130,7 @@ Tokens PromptEncoder::encode(const Prompt& prompt, int room) const {
                  [](const RankingInputs&) -> Tokens {
                    throw ArgumentError("documents to rank are not one prompt");
                  }},
-      prompt);
+      prompt)};
 }
 
 Tokens PromptEncoder::encode_infill(const Infill& infill, int room) const {

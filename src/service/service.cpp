@@ -20,19 +20,30 @@ constexpr int max_end_tokens = 64;
 /// How long an idle engine sleeps before it hands the disk more to save.
 constexpr std::chrono::milliseconds disk_patience{1};
 
+/// Null with no projector. Its rows get an eighth of what the prompt cache may have in RAM.
+std::unique_ptr<MediaEncoder> make_encoder(const Engine& engine, const ServiceOptions& options,
+                                           LoadedProjector* projector) {
+  if (projector == nullptr) {
+    return nullptr;
+  }
+  const std::uint64_t spare = engine.placement().host->memory().free / 2;
+  return std::make_unique<MediaEncoder>(*projector, std::min(options.cache.ram_bytes, spare) / 8);
+}
+
 }  // namespace
 
 class Service::Implementation {
  public:
   Implementation(Engine& engine, const Tokenizer& tokenizer,
                  std::optional<ChatTemplate> chat_template, const ServiceOptions& options,
-                 Engine* draft_engine)
+                 Engine* draft_engine, LoadedProjector* projector)
       : engine_(engine),
         options_(options),
-        preparer_(engine, tokenizer, std::move(chat_template)),
+        preparer_(engine, tokenizer, std::move(chat_template), projector),
         cache_(engine, cache_options(engine, options)),
         speculator_(engine, draft_engine, options.speculation),
-        batcher_(engine, cache_, tokenizer, speculator_, options.log_requests),
+        encoder_(make_encoder(engine, options, projector)),
+        batcher_(engine, cache_, tokenizer, speculator_, encoder_.get(), options.log_requests),
         embedder_(engine),
         queue_(engine.model().embeds() ? static_cast<RequestQueue&>(embedder_) : batcher_),
         most_unfinished_(std::int64_t{engine.limits().segments} + options.max_queued) {
@@ -120,6 +131,13 @@ class Service::Implementation {
     publish_state(1);
   }
 
+  void warm_up() {
+    engine_.warm_up();
+    if (encoder_) {
+      encoder_->warm_up();
+    }
+  }
+
   void run() {
     while (wait_for_work()) {
       step();
@@ -173,6 +191,7 @@ class Service::Implementation {
     const std::scoped_lock lock(mutex_);
     counters_.steps += steps;
     counters_.preemptions = batcher_.preemptions();
+    counters_.encoded_spans = encoder_ ? encoder_->encoded_spans() : 0;
     counters_.running = queue_.running();
     batcher_.list_running(running_replies_);
     counters_.pages = engine_.limits().pages;
@@ -229,6 +248,7 @@ class Service::Implementation {
   Preparer preparer_;
   PromptCache cache_;
   Speculator speculator_;
+  std::unique_ptr<MediaEncoder> encoder_;
   Batcher batcher_;
   Embedder embedder_;
   RequestQueue& queue_;
@@ -247,9 +267,9 @@ class Service::Implementation {
 
 Service::Service(Engine& engine, const Tokenizer& tokenizer,
                  std::optional<ChatTemplate> chat_template, const ServiceOptions& options,
-                 Engine* draft_engine)
+                 Engine* draft_engine, LoadedProjector* projector)
     : implementation_(std::make_unique<Implementation>(engine, tokenizer, std::move(chat_template),
-                                                       options, draft_engine)) {}
+                                                       options, draft_engine, projector)) {}
 
 Service::~Service() = default;
 
@@ -275,8 +295,11 @@ MarkedText Service::render(const Conversation& conversation) const {
 }
 
 std::vector<Token> Service::encode(const Prompt& prompt) const {
-  return implementation_->preparer().encoder().encode(prompt,
-                                                      implementation_->engine().longest_sequence());
+  const Engine& engine = implementation_->engine();
+  return implementation_->preparer()
+      .encoder()
+      .encode(prompt, {.max_tokens = 0}, engine.longest_sequence())
+      .as_text(engine.model());
 }
 
 AdapterScales& Service::adapter_scales() {
@@ -287,8 +310,8 @@ int Service::embedding_width() const {
   return implementation_->preparer().embedding_width();
 }
 
-bool Service::takes(MediaKind /*kind*/) const {
-  return false;
+bool Service::takes(MediaKind kind) const {
+  return implementation_->preparer().encoder().takes(kind);
 }
 
 ServiceCounters Service::counters() const {
@@ -300,7 +323,7 @@ std::vector<RunningReply> Service::running_replies() const {
 }
 
 void Service::warm_up() {
-  implementation_->engine().warm_up();
+  implementation_->warm_up();
 }
 
 Usage Service::warm_prompt(const Prompt& prompt) {

@@ -15,6 +15,7 @@ namespace kamerton {
 
 class AdapterScales;
 class Tokenizer;
+struct LoadedProjector;
 struct ParkedCache;
 
 using RequestId = std::int64_t;
@@ -65,9 +66,10 @@ struct RunningReply {
 class Service {
  public:
   /// Takes the engine for itself. The engine and the tokenizer must outlive the service, and so
-  /// must `draft_engine`, which holds a draft model unless it is null.
+  /// must `draft_engine`, which holds a draft model, and `projector`, unless they are null.
   Service(Engine& engine, const Tokenizer& tokenizer, std::optional<ChatTemplate> chat_template,
-          const ServiceOptions& options = {}, Engine* draft_engine = nullptr);
+          const ServiceOptions& options = {}, Engine* draft_engine = nullptr,
+          LoadedProjector* projector = nullptr);
   Service(const Service&) = delete;
   Service& operator=(const Service&) = delete;
   /// Drops unfinished requests without a last event.
@@ -90,7 +92,8 @@ class Service {
 
   /// The text that a conversation becomes. Throws ArgumentError.
   [[nodiscard]] MarkedText render(const Conversation& conversation) const;
-  /// The tokens that a prompt for a reply becomes, however many. Throws as `render`.
+  /// The tokens that a prompt for a reply becomes, with a stand-in for those of attachments. Text
+  /// may exceed the context. Throws as `submit`.
   [[nodiscard]] std::vector<Token> encode(const Prompt& prompt) const;
   /// The scales for requests that choose none.
   [[nodiscard]] AdapterScales& adapter_scales();

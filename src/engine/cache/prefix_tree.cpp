@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "base/error.h"
+#include "engine/media_span.h"
 #include "engine/sequences.h"
 
 namespace kamerton {
@@ -43,6 +44,17 @@ bool follows(const EntryLabel& label, const EntryLabel& parent) {
       return label.begin == label.end && parent.begin < label.end && label.end <= parent.end;
   }
   return false;  // A damaged file can name any group.
+}
+
+/// A span's token holds only 31 bits of its hash, so a match of its first few proves too little.
+/// Returns `length`, or else where that span begins.
+int trusted_length(std::span<const Token> tokens, int length) {
+  constexpr int least_proof = 4;
+  const auto last = tokens.first(length).last(std::min(length, least_proof));
+  const auto matched =
+      static_cast<int>(std::find_if_not(last.rbegin(), last.rend(), is_media) - last.rbegin());
+  const bool goes_on = length < std::ssize(tokens) && is_media(tokens[length]);
+  return goes_on && matched < least_proof ? length - matched : length;
 }
 
 }  // namespace
@@ -86,7 +98,8 @@ PrefixTree::Match PrefixTree::match(const ScopeKeys& keys, std::span<const Token
       }
       if (child->label.group == CacheGroup::full) {
         open.push_back(child);
-      } else if (child->label.is_snapshot() && needs_snapshot_) {
+      } else if (child->label.is_snapshot() && needs_snapshot_ &&
+                 trusted_length(tokens, child->label.end) == child->label.end) {
         consider(*child, parent, child->label.end);
       }
     }
@@ -102,8 +115,8 @@ PrefixTree::Match PrefixTree::match(const ScopeKeys& keys, std::span<const Token
     }
     best.shared = std::max(best.shared, reach);
     follow(page, reach);
-    if (!needs_snapshot_) {
-      consider(page, page, reach);
+    if (const int trusted = trusted_length(tokens, reach); !needs_snapshot_ && trusted > begin) {
+      consider(page, page, trusted);
     }
   }
   return best;

@@ -79,6 +79,20 @@ Key read_or_create_secret(const std::filesystem::path& path) {
   return secret;
 }
 
+Key digest_of(std::initializer_list<std::string_view> parts) {
+  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context(EVP_MD_CTX_new(),
+                                                                   EVP_MD_CTX_free);
+  check(context && EVP_DigestInit_ex(context.get(), EVP_sha256(), nullptr) == 1);
+  for (const std::string_view part : parts) {
+    const std::uint64_t length = part.size();
+    check(EVP_DigestUpdate(context.get(), &length, sizeof(length)) == 1 &&
+          EVP_DigestUpdate(context.get(), part.data(), part.size()) == 1);
+  }
+  Key digest{};
+  check(EVP_DigestFinal_ex(context.get(), digest.data(), nullptr) == 1);
+  return digest;
+}
+
 ScopeKeys derive_scope_keys(const Key& secret, std::uint64_t model, const CacheScope& scope) {
   const Key root = scope.adapters.empty()
                        ? secret

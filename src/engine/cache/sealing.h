@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <string_view>
 
 #include "base/token.h"
 #include "engine/cache/scope.h"
@@ -22,6 +23,13 @@ using Key = std::array<unsigned char, 32>;
 /// The file's secret. If it has none, it is given a random one, for this user alone. Throws
 /// FileError or ResourceError.
 Key read_or_create_secret(const std::filesystem::path& path);
+
+/// SHA-256 of the parts, each after its length.
+Key digest_of(std::initializer_list<std::string_view> parts);
+
+inline std::string_view text_of(const Key& key) {
+  return {reinterpret_cast<const char*>(key.data()), key.size()};
+}
 
 /// What a request may reuse: the entries of its own scope, and those that all scopes share.
 struct ScopeKeys {

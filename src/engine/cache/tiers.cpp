@@ -119,11 +119,15 @@ void CacheTiers::touch(CacheEntry& entry) {
   std::int64_t used = clock_;
   // An entry is of no use on a disk that cannot hold its ancestors and their window too.
   const int window = engine_.layout().window();
+  const bool lasts =
+      entry.label.end >= lasting_tokens || std::ranges::any_of(path, [](const CacheEntry* step) {
+        return std::ranges::any_of(step->tokens, is_media);
+      });
   std::uint64_t bytes = 0;
   for (CacheEntry* step : path) {
     bytes += group_of(*step).bytes + (step->label.begin < window ? groups_.windowed.bytes : 0);
     step->used = used--;
-    step->lasting |= entry.label.end >= lasting_tokens;
+    step->lasting |= lasts;
     renew_on_disk(*step, disk_ && bytes <= disk_->capacity());
   }
 }

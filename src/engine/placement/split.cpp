@@ -43,6 +43,7 @@ int count_pages(const CacheLayout& layout, const Capacity& capacity) {
 }
 
 StageLimits limits_for(const Program& program, const Capacity& capacity, int rows) {
+  rows = std::max(rows, capacity.least_rows);
   if (program.needs_whole_sequences(program.all())) {
     rows = std::max(rows, capacity.context);  // Its sequences cannot be cut into chunks.
   }

@@ -5,12 +5,13 @@
 #include <utility>
 
 #include "base/error.h"
+#include "engine/media_span.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace kamerton {
 namespace {
 
-/// Copies up to `count` of the last tokens, the latest first.
+/// Copies up to `count` of the last tokens, the latest first, and leaves out those of media.
 void copy_latest(std::span<const Token> history, std::span<const Token> pending, std::size_t count,
                  std::vector<Token>& latest) {
   latest.clear();
@@ -18,6 +19,7 @@ void copy_latest(std::span<const Token> history, std::span<const Token> pending,
     const auto last = part.last(std::min(part.size(), count - latest.size()));
     latest.insert(latest.end(), last.rbegin(), last.rend());
   }
+  std::erase_if(latest, is_media);
 }
 
 }  // namespace

@@ -141,7 +141,7 @@ void ContextDrafter::draft(std::span<Draft* const> drafts) {
     // A copy that reaches the text's end goes on with what it has itself written.
     const std::span<const Token> period =
         sequences_.tokens(draft->sequence).subspan(followers_[draft->sequence].match.next);
-    for (int depth = 0; depth < draft->most; ++depth) {
+    for (int depth = 0; depth < draft->most && !is_media(period[depth % period.size()]); ++depth) {
       draft->tokens.push_back(period[depth % period.size()]);
     }
   }

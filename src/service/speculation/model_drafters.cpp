@@ -196,8 +196,8 @@ void ModelDrafter::feed(SequenceId sequence, int length, int outputs) {
   backlog_.clear();
   for (const Token token :
        target_.tokens(sequence).first(length).subspan(engine_.tokens(own).size())) {
-    // Vocabularies may differ in their padding.
-    backlog_.push_back(token < engine_.model().vocabulary ? token : 0);
+    // Vocabularies may differ in their padding, and a draft model sees no images.
+    backlog_.push_back(!is_media(token) && token < engine_.model().vocabulary ? token : 0);
   }
   engine_.submit(own, backlog_, {}, outputs);
 }

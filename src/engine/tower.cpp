@@ -1,0 +1,138 @@
+#include "engine/tower.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/log.h"
+
+namespace kamerton {
+namespace {
+
+/// A GPU needs about this many rows to be busy, so it takes short sequences several at a time.
+constexpr int gpu_tower_rows = 8192;
+
+}  // namespace
+
+Placement Tower::place(const Model& model, int most_rows, int most_outputs, const Device& host,
+                       std::span<const Device* const> targets, EngineOptions options) {
+  const auto place_on = [&](std::span<const Device* const> target) {
+    const int sequences = target.empty() ? 1 : std::max(gpu_tower_rows / most_rows, 1);
+    options.step_rows = sequences * most_rows;
+    return kamerton::place(model.program, host, target, options,
+                           {.context = most_rows,
+                            .sequences = sequences,
+                            .outputs = sequences * most_outputs,
+                            .context_flags = {}});
+  };
+  // What is said of the language model's layers and caches is not for this one.
+  options = {.gpu_layers = all_layers,
+             .stream = false,
+             .stage = {.threads = options.stage.threads,
+                       .copy_weights = options.stage.copy_weights,
+                       .lock_memory = options.stage.lock_memory},
+             .tuned = std::move(options.tuned)};
+  if (!targets.empty()) {
+    try {
+      return place_on(targets.first(1));
+    } catch (const ResourceError& error) {
+      log::debug("{}", error.what());
+      log::warning("the projector does not fit on {}, and runs on the CPU",
+                   targets.front()->info().name);
+    }
+  }
+  return place_on({});
+}
+
+Tower::Tower(const Model& model, Placement placement)
+    : model_(model),
+      placement_(std::move(placement)),
+      pipeline_(model.program, placement_),
+      pages_(limits().pages),
+      inputs_(entry().inputs.size()) {
+  std::iota(pages_.begin(), pages_.end(), 0);
+}
+
+bool Tower::has_room() const {
+  return std::ssize(segments_) < limits().segments;
+}
+
+void Tower::add(const TowerSequence& sequence) {
+  KAMERTON_ASSERT(has_room() && next_op_ == 0 && sequence.rows <= limits().context &&
+                  sequence.outputs <= sequence.rows && sequence.inputs.size() == inputs_.size());
+  const auto first_row = static_cast<int>(tokens_.size());
+  const int pages = divide_up(sequence.rows, page_tokens);
+  segments_.push_back({.first_row = first_row,
+                       .rows = sequence.rows,
+                       .pages = std::span(pages_).subspan(used_pages_, pages),
+                       .state = static_cast<StateId>(segments_.size())});
+  used_pages_ += pages;
+  output_counts_.push_back(sequence.outputs);
+  tokens_.resize(first_row + sequence.rows);
+  std::iota(tokens_.begin() + first_row, tokens_.end(), 0);
+  for (int output = 0; output < sequence.outputs; ++output) {
+    outputs_.push_back({.row = first_row + output * (sequence.rows / sequence.outputs)});
+  }
+  places_.insert(places_.end(), sequence.places.begin(), sequence.places.end());
+  for (std::size_t index = 0; const std::vector<float>& rows : sequence.inputs) {
+    std::vector<float>& all = inputs_[index++];
+    all.insert(all.end(), rows.begin(), rows.end());
+  }
+}
+
+Batch Tower::batch() const {
+  return {.tokens = tokens_, .segments = segments_, .outputs = outputs_, .places = places_};
+}
+
+bool Tower::advance() {
+  const std::vector<OpRange>& layers = model_.program.layers;
+  const auto layer = std::ranges::upper_bound(layers, next_op_, {}, &OpRange::end);
+  const int end = layer == layers.end() || placement_.uses_gpu() ? entry().ops.end : layer->end;
+  try {
+    for (std::size_t index = 0; next_op_ == 0 && index < inputs_.size(); ++index) {
+      pipeline_.write(entry().inputs[index], inputs_[index]);
+    }
+    pipeline_.submit(batch(), {next_op_, end});
+    pipeline_.wait();
+  } catch (...) {
+    pipeline_.abandon();
+    clear();
+    throw;
+  }
+  next_op_ = end;
+  return end == entry().ops.end;
+}
+
+std::vector<std::vector<float>> Tower::take() {
+  KAMERTON_ASSERT(next_op_ == entry().ops.end);
+  const std::ptrdiff_t width = model_.program.activations[entry().output].width;
+  std::vector<std::vector<float>> results(segments_.size());
+  std::vector<float>& all = results.front();
+  all.resize(outputs_.size() * width);
+  pipeline_.read(entry().output, all);
+  for (std::size_t index = results.size() - 1; index > 0; --index) {
+    const auto own = all.end() - output_counts_[index] * width;
+    results[index].assign(own, all.end());
+    all.erase(own, all.end());
+  }
+  all.shrink_to_fit();
+  clear();
+  return results;
+}
+
+void Tower::clear() {
+  segments_.clear();
+  output_counts_.clear();
+  tokens_.clear();
+  outputs_.clear();
+  places_.clear();
+  for (std::vector<float>& rows : inputs_) {
+    rows.clear();
+  }
+  used_pages_ = 0;
+  next_op_ = 0;
+}
+
+}  // namespace kamerton
