@@ -110,10 +110,12 @@ std::vector<Choice> kernel_choices(const Hardware& hardware) {
       {"cuda.lookahead_mib", "Later weights that a decode kernel requests into L2 as it ends",
        hopper ? prefer({"0", "2", "4", "6"}, roomy ? 2 : 0) : Candidates{"0", "1", "2", "4"},
        decode},
+      // A second block takes the next kernel's place. That slows the rest of a step where kernels
+      // overlap, by more than a sample of layers shows.
       {"cuda.split_blocks",
        "Decode attention blocks for each multiprocessor",
        {"1", "2"},
-       long_decode},
+       roomy ? none : long_decode},
       {"cuda.split_keys",
        "The fewest keys for a decode attention block",
        {"512", "128", "256"},
