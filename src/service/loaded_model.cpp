@@ -160,7 +160,8 @@ std::unique_ptr<LoadedProjector> LoadedModel::load_projector(const LoadOptions& 
   if (options.projector_file.empty()) {
     return nullptr;
   }
-  OpenedProjector opened(options.projector_file, opened_, options.projector);
+  OpenedProjector opened =
+      OpenedProjector::open(options.projector_file, opened_, options.projector);
   std::vector<const Device*> targets;
   if (!options.projector_devices.empty()) {
     targets = find_targets(registry_, {.devices = options.projector_devices});

@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "base/overloaded.h"
+#include "text/chat/attachments.h"
 #include "text/chat/named_templates.h"
 #include "text/tokenizer/tokenizer.h"
 #include "text/tools/plain_tools.h"
@@ -63,21 +64,15 @@ PromptEncoder::PromptEncoder(const Tokenizer& tokenizer, std::optional<ChatTempl
   }
 }
 
-std::vector<const Attachment*> PromptEncoder::attachments_of(
-    const Conversation& conversation) const {
-  std::vector<const Attachment*> attachments;
-  for (const ChatMessage& message : conversation.messages) {
-    for (const Attachment& attachment : message.attachments) {
-      if (!takes(attachment.kind)) {
-        throw UnsupportedError("{} is {}, which this model cannot take: {}", attachment.name,
-                               attachment.kind == MediaKind::image ? "an image" : "a recording",
-                               media_ ? "its projector is for another kind of input"
-                                      : "it was loaded with no projector (an mmproj file)");
-      }
-      attachments.push_back(&attachment);
+void PromptEncoder::check_kinds(std::span<const Attachment* const> attachments) const {
+  for (const Attachment* attachment : attachments) {
+    if (!takes(attachment->kind)) {
+      throw UnsupportedError("{} is {}, which this model cannot take: {}", attachment->name,
+                             attachment->kind == MediaKind::image ? "an image" : "a recording",
+                             media_ ? "its projector is for another kind of input"
+                                    : "it was loaded with no projector (an mmproj file)");
     }
   }
-  return attachments;
 }
 
 std::vector<std::string> PromptEncoder::turn_ends(const Prompt& prompt) const {
@@ -94,7 +89,9 @@ MarkedText PromptEncoder::render(const Conversation& conversation) const {
     });
   }
   const std::size_t header = billing_header_length(conversation);
-  if (attachments_of(conversation).empty() && header == 0) {
+  const std::vector<const Attachment*> attachments = attachments_of(conversation.messages);
+  check_kinds(attachments);
+  if (attachments.empty() && header == 0) {
     return render_with_tools(chat_template_, conversation);
   }
   Conversation changed = conversation;
@@ -114,7 +111,7 @@ ToolFormat PromptEncoder::tool_format() const {
 EncodedPrompt PromptEncoder::encode(const Prompt& prompt, const ReplyOptions& reply,
                                     int context) const {
   if (const auto* chat = std::get_if<Conversation>(&prompt); chat != nullptr && media_) {
-    return media_->encode(render(*chat), attachments_of(*chat), reply, context);
+    return media_->encode(render(*chat), attachments_of(chat->messages), reply, context);
   }
   const int room = context - std::clamp(reply.max_tokens.value_or(context), 0, context / 4);
   return {std::visit(

@@ -39,8 +39,7 @@ class PromptEncoder {
 
  private:
   /// Throws UnsupportedError unless the model takes them all.
-  [[nodiscard]] std::vector<const Attachment*> attachments_of(
-      const Conversation& conversation) const;
+  void check_kinds(std::span<const Attachment* const> attachments) const;
   [[nodiscard]] std::vector<Token> encode_infill(const Infill& infill, int room) const;
 
   const Tokenizer& tokenizer_;

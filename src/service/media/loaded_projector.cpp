@@ -7,12 +7,13 @@
 
 namespace kamerton {
 
-OpenedProjector::OpenedProjector(const std::filesystem::path& path, const OpenedModel& model,
-                                 const ProjectorOptions& options) {
+OpenedProjector OpenedProjector::open(const std::filesystem::path& path, const OpenedModel& model,
+                                      const ProjectorOptions& options) {
   const GgufFile file = GgufFile::open(path);
-  projector = open_projector(file.metadata(), file.tensors(), model.file.metadata(), options);
-  identity = fmt::format("{} {} {}", weights_key(path, projector->description().tower.program),
-                         options.least_image_tokens, options.most_image_tokens);
+  auto projector = open_projector(file.metadata(), file.tensors(), model.file.metadata(), options);
+  const std::uint64_t weights = weights_key(path, projector->description().tower.program);
+  return {std::move(projector),
+          fmt::format("{} {} {}", weights, options.least_image_tokens, options.most_image_tokens)};
 }
 
 Placement OpenedProjector::place(const Device& host, std::span<const Device* const> targets,

@@ -15,8 +15,8 @@ struct OpenedModel;
 /// An `mmproj` file and the projector that it describes, not yet on any device.
 struct OpenedProjector {
   /// Throws as `open_projector` does.
-  OpenedProjector(const std::filesystem::path& path, const OpenedModel& model,
-                  const ProjectorOptions& options);
+  static OpenedProjector open(const std::filesystem::path& path, const OpenedModel& model,
+                              const ProjectorOptions& options);
 
   /// Where it would go among these devices.
   [[nodiscard]] Placement place(const Device& host, std::span<const Device* const> targets,

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "text/chat/attachments.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace kamerton {
@@ -13,19 +14,6 @@ namespace {
 constexpr int remembered_layouts = 4096;
 /// A request that waits holds the pixels of this many attachments. Others are decoded again.
 constexpr std::size_t most_prepared = 4;
-
-/// The first copy of the placeholder, from byte `from` on, that the user had no part in.
-std::size_t find_markup(const MarkedText& text, std::string_view placeholder, std::size_t from) {
-  const std::span<const MarkedText::Range> users = text.user_ranges();
-  for (auto user = std::ranges::upper_bound(users, from, {}, &MarkedText::Range::end);; ++user) {
-    const std::size_t end = user == users.end() ? text.text().size() : user->begin;
-    const std::size_t found = std::string_view(text.text()).substr(0, end).find(placeholder, from);
-    if (found != std::string_view::npos || user == users.end()) {
-      return found;
-    }
-    from = user->end;
-  }
-}
 
 void append_span_tokens(const Key& content, int piece, int count, std::vector<Token>& tokens) {
   for (int index = 0; index < count; ++index) {
@@ -63,11 +51,9 @@ EncodedPrompt MediaReader::encode(const MarkedText& text,
   const std::string& placeholder = description().placeholder;
   std::size_t done = 0;
   std::size_t prepared = 0;
+  const std::vector<std::size_t> places = find_placeholders(text, placeholder);
   for (const Attachment* attachment : attachments) {
-    const std::size_t found = find_markup(text, placeholder, done);
-    if (found == std::string::npos) {
-      throw ArgumentError("the chat template leaves no place for {}", attachment->name);
-    }
+    const std::size_t found = places.at(media.sources.size());
     pending.append(text.slice(done, found));
     done = found + placeholder.size();
 
