@@ -111,6 +111,11 @@ std::optional<RmsNorm> Decoder::residual_norm(const std::string& stem) {
   return result;
 }
 
+std::optional<RmsNorm> Decoder::feed_forward_norm(int layer) {
+  return residual_norm(
+      in_block(layer, layer < layers_ ? style_.feed_forward_norm : style_.head_feed_forward_norm));
+}
+
 AttentionOp Decoder::begin_attention(int layer) {
   AttentionOp op = project_attention(*this, layer, begin_mixer(layer),
                                      {.gated = style_.gated_attention,
@@ -257,7 +262,7 @@ RouteOp Decoder::read_route(int layer, RouteOp route) {
   ModelReader& file = reader();
   const int experts = file.count("expert_count");
   route.input = residual;
-  route.norm = residual_norm(in_block(layer, style_.feed_forward_norm));
+  route.norm = feed_forward_norm(layer);
   route.router = file.float_matrix(in_block(layer, "ffn_gate_inp.weight"), experts, width());
   route.used = file.count_in("expert_used_count", layer);
   file.require(route.used <= experts, "expert_used_count", "at most the expert count");
@@ -319,7 +324,7 @@ ActivationId Decoder::add_gated(int layer, std::string_view suffix, std::int64_t
     op.projections = {reader().projection(name("ffn_up"), hidden, width())};
     op.epilogue = Epilogue::activate;
   }
-  op.norm = residual_norm(in_block(layer, style_.feed_forward_norm));
+  op.norm = feed_forward_norm(layer);
   return add(std::move(op), "gated");
 }
 

@@ -45,6 +45,7 @@ struct DecoderStyle {
   /// Where `ffn_gate` and `ffn_up` are one matrix, its name.
   std::string_view gate_and_up = "ffn_gate_up";
   std::string_view feed_forward_norm = "ffn_norm";
+  std::string_view head_feed_forward_norm = feed_forward_norm;  ///< In an MTP head.
   std::string_view output_norm = "output_norm";
 };
 
@@ -134,6 +135,7 @@ class Decoder : public ProgramBuilder {
   [[nodiscard]] int expert_width(int layer) const;
   /// None with bare blocks.
   std::optional<RmsNorm> residual_norm(const std::string& stem);
+  std::optional<RmsNorm> feed_forward_norm(int layer);
   void finish_block(ActivationId input, const std::string& stem, const std::string& post_norm,
                     std::optional<RmsNorm> input_norm = {});
 

@@ -154,16 +154,21 @@ Program build_mamba2(ModelReader& reader) {
   return decoder.build([&](int layer) { add_mamba2(decoder, layer); });
 }
 
-/// Each layer is one block: a mixer, attention without positions, or a feed-forward block.
+/// Each layer is one block: a mixer, attention without positions, or a feed-forward block. The
+/// MTP head is the last two together. Its final norm is an RMS norm, as in vLLM, whereas llama.cpp
+/// subtracts the mean there.
 Program build_nemotron_h(ModelReader& reader) {
-  reader.forgo_draft_head();
   reader.leave_out_last_blocks(reader.declared_draft_blocks());
   Decoder decoder(reader, {.rotates = false,
                            .nonlinearity = Nonlinearity::squared_relu,
                            .gated_feed_forward = false,
-                           .feed_forward_norm = "attn_norm"});
+                           .feed_forward_norm = "attn_norm",
+                           .head_feed_forward_norm = "post_attention_norm"});
   return decoder.build([&](int layer) {
-    if (reader.in_layer("feed_forward_length", layer) > 0) {
+    if (layer == reader.layers()) {
+      decoder.add_attention(layer);
+      add_nemotron_feed_forward(decoder, layer);
+    } else if (reader.in_layer("feed_forward_length", layer) > 0) {
       decoder.keep_outputs_if_last(layer);
       add_nemotron_feed_forward(decoder, layer);
     } else if (kv_heads_in(reader, layer) > 0) {

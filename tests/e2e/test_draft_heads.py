@@ -7,7 +7,7 @@ import copy
 import functools
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +27,7 @@ from mock_hub import REPOSITORY, MockHub
 from safetensors.numpy import load_file, save_file
 from server_support import Server, wait_until
 from test_mtp_acceptance import THREE_DRAFTS
-from test_speculation import FORCED, GREEDY, drafts_of
+from test_speculation import FORCED, GREEDY, drafts_of, keep_tensors
 
 ROUNDS = 4
 DEPTH = 3
@@ -69,7 +69,8 @@ HEADS = {
         "^": "mtp.",
     },
 }
-NAMES = [*ASSISTANTS, *HEADS]
+NEMOTRONS = ["nemotron_h_moe", "nemotron with latent experts"]
+NAMES = [*ASSISTANTS, *HEADS, *NEMOTRONS]
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,56 @@ def guess_with_head(model, head, text):
     return torch.stack(logits)
 
 
+def save_nemotron_head(folder, model):
+    """`transformers` has the head's blocks and norms, but no head. The names are NVIDIA's."""
+    import torch
+
+    blocks = copy.deepcopy(model.model.layers[-2:])
+    attention, experts = blocks
+    width = model.config.hidden_size
+    attention.eh_proj = torch.nn.Linear(2 * width, width, bias=False)
+    attention.enorm, attention.hnorm, experts.final_layernorm = (
+        copy.deepcopy(attention.norm) for _ in range(3)
+    )
+    blocks.config = model.config
+    randomise(blocks)
+    tensors = {f"mtp.layers.{name}": values.numpy() for name, values in blocks.state_dict().items()}
+    for part in ["up_proj", "down_proj"]:
+        for expert, values in enumerate(tensors.pop(f"mtp.layers.1.mixer.experts.{part}")):
+            tensors[f"mtp.layers.1.mixer.experts.{expert}.{part}.weight"] = values
+    weights = folder / "model.safetensors"
+    save_file(load_file(weights) | tensors, weights)
+    return blocks
+
+
+def guess_with_nemotron_head(model, blocks, text):
+    import torch
+
+    attention, experts = blocks
+    tokens = torch.tensor([text])
+    states = model.model(tokens[:, :-1], use_cache=False).last_hidden_state
+    states = torch.nn.functional.pad(states, (0, 0, 1, 0))
+    logits = []
+    for _ in range(DEPTH):
+        inputs = [attention.enorm(model.get_input_embeddings()(tokens)), attention.hnorm(states)]
+        result = experts.final_layernorm(
+            experts(attention(attention.eh_proj(torch.cat(inputs, 2))))
+        )
+        logits.append(model.lm_head(result[0, -1]))
+        tokens = torch.cat([tokens, logits[-1].argmax()[None, None]], dim=1)
+        states = torch.cat([states, result[:, -1:]], dim=1)
+    return torch.stack(logits)
+
+
+def centre_heads_stream(tensors):
+    """Makes the mean of what Nemotron's head adds to its stream 0, in every row."""
+    latent = "blk.5.ffn_latent_up.weight" in tensors
+    routed = "ffn_latent_up" if latent else "ffn_down_exps"
+    for stem in ["nextn.eh_proj", "attn_output", routed, "ffn_down_shexp"]:
+        values = tensors[f"blk.5.{stem}.weight"]
+        values -= values.mean(-2, keepdims=True)
+
+
 @pytest.fixture(scope="module")
 def drafted(kamerton, tmp_path_factory):
     def convert(folder):
@@ -184,6 +235,10 @@ def drafted(kamerton, tmp_path_factory):
         model = save_model(folder, name, changes)
         if name in HEADS:
             guess = functools.partial(guess_with_head, model, save_head(folder, model, HEADS[name]))
+            return Drafted(convert(folder), [], guess)
+        if name in NEMOTRONS:
+            blocks = save_nemotron_head(folder, model)
+            guess = functools.partial(guess_with_nemotron_head, model, blocks)
             return Drafted(convert(folder), [], guess)
         own = tmp_path_factory.mktemp("assistant")
         guess = functools.partial(guess_with_assistant, model, save_assistant(own, name))
@@ -227,7 +282,7 @@ def test_drafts_match_transformers(built, drafted, name, device):
 
 
 @pytest.mark.parametrize("layers", [1, 3])
-@pytest.mark.parametrize("name", ["gemma4 small", "deepseek v3", "qwen4exp"])
+@pytest.mark.parametrize("name", ["gemma4 small", "deepseek v3", "qwen4exp", NEMOTRONS[1]])
 def test_a_model_that_is_split_drafts_the_same(built, drafted, name, layers):
     assert_drafts_match(built, drafted(name), "reference", layers)
 
@@ -238,9 +293,15 @@ def test_opencls_drafts_match_transformers(opencl, built, drafted, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_llama_cpp_makes_the_same_drafts_from_a_converted_file(built, llama_cpp, drafted, name):
+def test_llama_cpp_makes_the_same_drafts_from_a_converted_file(
+    built, llama_cpp, drafted, tmp_path, name
+):
     """Within a window, since llama.cpp's assistant sees one key fewer of a full one."""
     case = drafted(name)
+    if name in NEMOTRONS:  # llama.cpp subtracts the mean in the head's last norm.
+        case = replace(
+            case, model=rewrite(case.model, tmp_path / "m.gguf", {}, centre_heads_stream)
+        )
 
     def peer(prompt):
         # A server's later requests would start their heads from an earlier one's state.
@@ -290,6 +351,21 @@ def test_published_shapes_reply_as_without_drafts(kamerton, tmp_path, shape):
     result = run("--spec-type", "draft-mtp", *head, *FORCED.split())
     assert drafts_of(result)[1] > 60
     assert result.stdout == run("--spec-type", "none").stdout
+
+
+def test_nemotrons_head_drafts_the_same_from_a_file_of_its_own(kamerton, drafted, tmp_path):
+    """The model's lists then have no entry for it."""
+    whole = drafted(NEMOTRONS[1]).model
+    own = {"block_count": 5, "nextn_predict_layers": None}
+    own |= {"attention.head_count_kv": [0, 0, 0, 2, 0], "feed_forward_length": [0, 96, 0, 0, 96]}
+    keys = {f"nemotron_h_moe.{key}": value for key, value in own.items()}
+    in_head = re.compile(r"blk\.5\.").match
+    model = rewrite(whole, tmp_path / "m.gguf", keys, keep_tensors(lambda name: not in_head(name)))
+    head = rewrite(whole, tmp_path / "head.gguf", {}, keep_tensors(in_head))
+    run = functools.partial(kamerton, "run", "-p", "It was", *GREEDY, *FORCED.split(), "-m")
+    apart, together = run(model, "-md", head), run(whole)
+    assert drafts_of(apart)[1] > 60
+    assert (apart.stdout, drafts_of(apart)) == (together.stdout, drafts_of(together))
 
 
 def test_a_repositorys_assistant_comes_with_its_model(kamerton, drafted, monkeypatch, tmp_path):

@@ -178,6 +178,23 @@ void add_nemotron_experts(ModelConfig& config, TensorMapper& tensors, DecoderMap
                           "shared_experts.", "_shexp");
 }
 
+/// A layer of attention and a layer of experts, which become one block. Returns whether it is
+/// there.
+bool add_nemotron_head(ModelConfig& config, TensorMapper& tensors, DecoderMapper& mapper) {
+  return mapper.add_mtp_head(DecoderMapper::HeadPlace::apart, [&] {
+    const std::int64_t width = config.width;
+    mapper.add_norm("enorm", "nextn.enorm");
+    mapper.add_norm("hnorm", "nextn.hnorm");
+    tensors.add_linear(mapper.from("eh_proj"), mapper.to("nextn.eh_proj"), {2 * width, width});
+    mapper.add_norm("norm", "attn_norm");
+    mapper.add_attention();
+    mapper.next_layer_of_head();
+    mapper.add_norm("norm", "post_attention_norm");
+    add_nemotron_experts(config, tensors, mapper);
+    mapper.add_norm("final_layernorm", "nextn.shared_head_norm");
+  });
+}
+
 /// Granite stores gates and ups as one matrix, or as one stack.
 void add_granite_feed_forward(ModelConfig& config, TensorMapper& tensors, DecoderMapper& mapper) {
   const auto add = [&](const std::string& stem, std::string_view suffix, const Shape& gate) {
@@ -259,6 +276,11 @@ void convert_nemotron_h(ModelConfig& config, TensorMapper& tensors) {
       add_nemotron_experts(config, tensors, mapper);
     }
   });
+  // Only the architecture with experts has a head.
+  if (pattern.find('E') != std::string::npos && add_nemotron_head(config, tensors, mapper)) {
+    kv_heads.push_back(config.kv_heads);
+    hidden.push_back(size_of(config["moe_intermediate_size"]));
+  }
   config.metadata().set_array(config.key("attention.head_count_kv"), kv_heads);
   config.metadata().set_array(config.key("feed_forward_length"), hidden);
   tensors.leave_out("mtp.");
