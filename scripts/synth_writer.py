@@ -132,6 +132,8 @@ def pack_value(value: object) -> bytes:
         return struct.pack("<IIQ", 9, 8, len(value)) + b"".join(map(pack_string, value))
     if isinstance(value[0], bool):
         return struct.pack(f"<IIQ{len(value)}?", 9, 7, len(value), *value)
+    if isinstance(value[0], float):
+        return struct.pack(f"<IIQ{len(value)}f", 9, 6, len(value), *value)
     return struct.pack(f"<IIQ{len(value)}i", 9, 5, len(value), *value)
 
 
