@@ -138,6 +138,21 @@ def test_pre_tokenizers_agree_with_transformers(built, greedy_model, tmp_path, n
     assert_agrees(built("tokenizer_driver"), model, family_oracle(name, *greedy_model))
 
 
+def test_command_rs_plain_emoji_do_not_displace_their_twins(built, greedy_model, tmp_path):
+    """Its vocabulary lists them as plain text, before the same bytes in the usual spelling."""
+    from transformers import CohereTokenizer
+
+    words, merges = greedy_model
+    plain = ["\u200d", "😀", "❤"]
+    assert "âĢį" in words  # The joiner's bytes.
+    vocabulary = {word: index for index, word in enumerate([*plain, *sorted(words, key=words.get)])}
+    roles = ["unk", "bos", "eos", "pad", "cls", "sep", "mask"]
+    no_specials = {f"{role}_token": None for role in roles}
+    oracle = CohereTokenizer(vocab=vocabulary, merges=merges, **no_specials).backend_tokenizer
+    model = write_vocabulary(tmp_path / "vocabulary.gguf", "command-r", vocabulary, merges)
+    assert_agrees(built("tokenizer_driver"), model, oracle)
+
+
 PEER_NAMES = """
     gigachat a.x-4.0 mellum trillion roberta-bpe modern-bert jina-es jina-de jina-v1-en jina-v2-es
     jina-v2-de jina-v2-code command-r minerva-7b mellum2 midm-2.0 jina-v5-nano f2llmv2 stablelm2

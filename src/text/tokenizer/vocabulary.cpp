@@ -77,7 +77,7 @@ Vocabulary::Vocabulary(const Metadata& metadata, Unescape unescape) {
     }
     append(spellings[index], kind, unescape, metadata);
   }
-  build_index();
+  build_index(spellings);
 }
 
 void Vocabulary::append(std::string_view spelling, TokenKind kind, Unescape unescape,
@@ -111,13 +111,19 @@ bool Vocabulary::is_markup(Token token) const {
   return has_bar && text.starts_with('<') && text.ends_with('>') && text != "<|>";
 }
 
-void Vocabulary::build_index() {
+void Vocabulary::build_index(std::span<const std::string_view> spellings) {
+  const auto supersedes = [&](Token later, Token earlier) {
+    const auto is_plain = [&](Token token) {
+      return piece(token) == spellings[static_cast<std::size_t>(token)];
+    };
+    return kind(earlier) == TokenKind::normal && is_plain(earlier) && !is_plain(later);
+  };
   slots_.resize(std::bit_ceil(2 * kinds_.size()));
   for (Token token = 0; token < size(); ++token) {
     if (kind(token) == TokenKind::normal || (is_added(token) && !is_markup(token))) {
       const std::uint32_t hash = hash_of(piece(token));
       Slot& slot = slots_[locate(piece(token), hash)];
-      if (slot.token < 0) {
+      if (slot.token < 0 || supersedes(token, slot.token)) {
         slot = {hash, token};
       }
     }

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -52,7 +53,8 @@ class Vocabulary {
   [[nodiscard]] bool is_markup(Token token) const;
 
   /// The first normal or user-defined token with these bytes, unless it is markup. Segmenters build
-  /// only from these, so they cannot make markup out of text.
+  /// only from these, so they cannot make markup out of text. Of two normal ones, it prefers one
+  /// that is spelled with escapes, as merges are: Command-R lists its emoji as plain text too.
   [[nodiscard]] std::optional<Token> find(std::string_view bytes) const;
 
   /// The control tokens whose spelling is a well-known end of a turn or a text, ascending.
@@ -67,7 +69,7 @@ class Vocabulary {
 
   void append(std::string_view spelling, TokenKind kind, Unescape unescape,
               const Metadata& metadata);
-  void build_index();
+  void build_index(std::span<const std::string_view> spellings);
   /// The slot that holds these bytes, or else the empty one that would.
   [[nodiscard]] std::size_t locate(std::string_view bytes, std::uint32_t hash) const;
 
