@@ -3,11 +3,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <random>
 #include <span>
 #include <utility>
 
+#include "base/error.h"
 #include "text/chat/attachments.h"
 #include "text/chat/history.h"
+#include "text/tools/deepseek_prompt.h"
 #include "text/tools/values.h"
 
 namespace kamerton {
@@ -47,6 +50,14 @@ bool involves_tools(const Conversation& conversation) {
          });
 }
 
+void append_to_system(std::vector<ChatMessage>& messages, std::string_view text) {
+  const Role first = messages.empty() ? Role::user : messages.front().role;
+  if (first != Role::system && first != Role::developer) {
+    messages.insert(messages.begin(), {.role = Role::system});
+  }
+  append_paragraph(messages.front().content, text);
+}
+
 Conversation spell_out_tools(const Conversation& conversation) {
   Conversation plain{.template_arguments = conversation.template_arguments,
                      .end = conversation.end,
@@ -62,22 +73,60 @@ Conversation spell_out_tools(const Conversation& conversation) {
     }
   }
   if (!conversation.tools.empty()) {
-    const Role first = messages.empty() ? Role::user : messages.front().role;
-    if (first != Role::system && first != Role::developer) {
-      messages.insert(messages.begin(), {.role = Role::system});
-    }
-    append_paragraph(messages.front().content, describe(conversation.tools));
+    append_to_system(messages, describe(conversation.tools));
   }
   return plain;
+}
+
+/// Puts the `parts`, in order, where the prompt has the `tag`.
+MarkedText fill_in(const MarkedText& prompt, std::string_view tag,
+                   std::span<const MarkedText> parts) {
+  MarkedText filled;
+  std::size_t done = 0;
+  for (const MarkedText& part : parts) {
+    const std::size_t found = prompt.text().find(tag, done);
+    if (found == std::string::npos) {
+      throw ArgumentError(
+          "the chat template leaves out a message that has tools or calls; use the model's own "
+          "template");
+    }
+    filled.append(prompt.slice(done, found));
+    filled.append(part);
+    done = found + tag.size();
+  }
+  filled.append(prompt.slice(done, prompt.text().size()));
+  return filled;
+}
+
+/// The published template lists no tools, and takes no arguments but a string. What replaces those
+/// parts has markup, which no message can hold, so a tag that no request can guess holds its place.
+MarkedText render_for_deepseek(const ChatTemplate& chat, Conversation conversation) {
+  std::random_device random;
+  const std::string tag = fmt::format("[{:08x}{:08x}]", random(), random());
+  std::vector<MarkedText> parts;
+  if (!conversation.tools.empty()) {
+    parts.push_back(deepseek::describe_tools(std::exchange(conversation.tools, {})));
+    append_to_system(conversation.messages, tag);
+  }
+  for (ChatMessage& message : conversation.messages) {
+    if (!message.tool_calls.empty()) {
+      parts.push_back(deepseek::spell_calls(message));
+      message.tool_calls.clear();
+      message.content += tag;
+    }
+  }
+  return fill_in(chat.render(conversation), tag, parts);
 }
 
 }  // namespace
 
 MarkedText render_with_tools(const ChatTemplate& chat, const Conversation& conversation) {
-  if (!chat.tool_source() && involves_tools(conversation)) {
-    return chat.render(spell_out_tools(conversation));
+  if (chat.tool_source() || !involves_tools(conversation)) {
+    return chat.render(conversation);
   }
-  return chat.render(conversation);
+  return tool_format_of(chat) == ToolFormat::deepseek_v31
+             ? render_for_deepseek(chat, conversation)
+             : chat.render(spell_out_tools(conversation));
 }
 
 ToolFormat tool_format_of(const ChatTemplate& chat) {
@@ -85,8 +134,8 @@ ToolFormat tool_format_of(const ChatTemplate& chat) {
     return detect_tool_format(*source).value_or(ToolFormat::hermes);
   }
   // DeepSeek's templates list no tools, but their models may answer in their own tokens.
-  return detect_tool_format(chat.source()) == ToolFormat::deepseek ? ToolFormat::deepseek
-                                                                   : ToolFormat::hermes;
+  const ToolFormat own = detect_tool_format(chat.source()).value_or(ToolFormat::hermes);
+  return own == ToolFormat::deepseek || own == ToolFormat::deepseek_v31 ? own : ToolFormat::hermes;
 }
 
 }  // namespace kamerton

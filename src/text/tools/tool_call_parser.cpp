@@ -92,7 +92,9 @@ class ToolCallParser::Implementation {
       } else if (format_ == ToolFormat::qwen_xml) {
         co_await read_bare_xml_call();
       } else if (format_ == ToolFormat::deepseek) {
-        co_await read_deepseek_calls();
+        if (co_await text_.accept(deepseek_markers.front())) {
+          co_await read_deepseek_calls();
+        }
       }
       if (!has_content && text_.position() == after_space) {
         co_await read_bare_call();
@@ -118,6 +120,9 @@ class ToolCallParser::Implementation {
   Parse read_marked_calls() {
     if (format_ == ToolFormat::harmony) {
       co_return co_await read_harmony_call();
+    }
+    if (format_ == ToolFormat::deepseek_v31) {
+      co_return co_await read_deepseek_calls();
     }
     co_await skip_space(text_);
     const bool listed = co_await text_.accept("[");
@@ -181,13 +186,10 @@ class ToolCallParser::Implementation {
     co_return is_call;
   }
 
-  /// Between its markers, a call is `f`, the separator and an object. R1 has `function`, the
-  /// separator, `f` and the object in a code fence.
+  /// After the marker that opens them all. Between its own, a call is `f`, the separator and an
+  /// object. R1 has `function`, the separator, `f` and the object in a code fence.
   Parse read_deepseek_calls() {
     const auto& [open_all, close_all, open_one, close_one, separator] = deepseek_markers;
-    if (!co_await text_.accept(open_all)) {
-      co_return false;
-    }
     while (co_await accept_after_space(open_one)) {
       std::string name;
       co_await accept_offered_name(tools_, separator, name);

@@ -75,6 +75,8 @@ class CallGrammar {
         return sequence(open, literal("["), several(one, ", "), literal("]"), close);
       case ToolFormat::nemotron:
         return sequence(line_breaks, open, literal("["), several(one, ", "), literal("]"), close);
+      case ToolFormat::deepseek_v31:
+        return sequence(open, several(one, ""), close);
       case ToolFormat::mistral_args:
         return several(sequence(open, one), "");
       default:
@@ -96,6 +98,8 @@ class CallGrammar {
         return glm_call(tool);
       case ToolFormat::harmony:
         return harmony_call(tool);
+      case ToolFormat::deepseek_v31:
+        return deepseek_call(tool);
       case ToolFormat::mistral_args:
         return sequence(literal(bare_name(tool)),
                         maybe(sequence(literal(mistral_id_marker), read_regex(R"(^\w{9}$)"))),
@@ -145,6 +149,12 @@ class CallGrammar {
       pattern.parts.push_back(repeat(std::move(element), parameter.required ? 1 : 0, 1));
     }
     return pattern;
+  }
+
+  Pattern deepseek_call(const Tool& tool) {
+    const auto& [open_all, close_all, open_one, close_one, separator] = deepseek_markers;
+    return sequence(literal(open_one), literal(bare_name(tool)), literal(separator),
+                    arguments(tool), literal(close_one));
   }
 
   /// From after the role, which the prompt has.

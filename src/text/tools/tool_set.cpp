@@ -52,9 +52,13 @@ std::optional<ToolFormat> detect_tool_format(std::string_view template_source) {
       {deepseek_markers.front(), ToolFormat::deepseek},
       {"<tool_call>", ToolFormat::hermes},
   }};
+  const auto has = [&](std::string_view sign) {
+    return template_source.find(sign) != std::string_view::npos;
+  };
   for (const auto& [sign, format] : signs) {
-    if (template_source.find(sign) != std::string_view::npos) {
-      return format;
+    if (has(sign)) {
+      // Before V3.1, DeepSeek put the arguments in a code fence.
+      return format == ToolFormat::deepseek && !has("```") ? ToolFormat::deepseek_v31 : format;
     }
   }
   return std::nullopt;
@@ -71,6 +75,8 @@ ToolMarkers tool_markers(ToolFormat format) {
       return {"[TOOL_CALLS]", "[ARGS]", "", {&mistral_id_marker, 1}};
     case ToolFormat::deepseek:
       return {"<tool_call>", "", "</tool_call>", deepseek_markers};
+    case ToolFormat::deepseek_v31:
+      return {deepseek_markers[0], "", deepseek_markers[1], std::span(deepseek_markers).subspan(2)};
     case ToolFormat::gemma:
       return {"<|tool_call>", "", "<tool_call|>", {&gemma_quote, 1}};
     case ToolFormat::glm:

@@ -25,6 +25,7 @@ enum class ToolFormat {
   glm,           ///< <tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>
   harmony,       ///< <|start|>assistant to=functions.f<|channel|>commentary<|message|>{"x": 1}
   nemotron,      ///< <TOOLCALL>[{"name": "f", "arguments": {"x": 1}}]</TOOLCALL>
+  deepseek_v31,  ///< f, a separator and {"x": 1}, within the other `deepseek_markers`
 };
 
 /// The format that a chat template writes, or nothing if it has none that we know.

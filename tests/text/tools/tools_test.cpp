@@ -21,9 +21,10 @@ namespace {
 using nlohmann::json;
 
 constexpr std::array all_formats{
-    ToolFormat::hermes,       ToolFormat::qwen_xml,     ToolFormat::lfm,      ToolFormat::llama3,
-    ToolFormat::mistral_list, ToolFormat::mistral_args, ToolFormat::deepseek, ToolFormat::gemma,
-    ToolFormat::glm,          ToolFormat::harmony,      ToolFormat::nemotron};
+    ToolFormat::hermes,   ToolFormat::qwen_xml,     ToolFormat::lfm,
+    ToolFormat::llama3,   ToolFormat::mistral_list, ToolFormat::mistral_args,
+    ToolFormat::deepseek, ToolFormat::gemma,        ToolFormat::glm,
+    ToolFormat::harmony,  ToolFormat::nemotron,     ToolFormat::deepseek_v31};
 
 std::vector<std::string> definitions() {
   return {
@@ -281,6 +282,7 @@ Tokenizer make_tokenizer() {
   std::vector<std::string> pieces{
       "<end>",  "<tool_call>",         "</tool_call>",     "[TOOL_CALLS]",
       "[ARGS]", "<|tool_call_start|>", "<|tool_call_end|>"};
+  pieces.insert(pieces.end(), deepseek_markers.begin(), deepseek_markers.end());
   std::vector<std::int32_t> kinds(pieces.size(), 3);
   for (int byte = 0; byte < 256; ++byte) {
     pieces.push_back(fmt::format("<0x{:02X}>", byte));
@@ -326,6 +328,10 @@ TEST(ToolCallGrammar, HoldsCallsToTheirSchemas) {
         good, "{}");
   check(ToolFormat::llama3, R"({{"name": "write", "parameters": {}}})", good, R"({"path": 1})");
   check(ToolFormat::nemotron, R"(<TOOLCALL>[{{"name": "write", "arguments": {}}}]</TOOLCALL>)",
+        good, "{}");
+  check(ToolFormat::deepseek_v31,
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>write<｜tool▁sep｜>{}<｜tool▁call▁end｜>"
+        "<｜tool▁calls▁end｜>",
         good, "{}");
   check(ToolFormat::mistral_list, R"([TOOL_CALLS][{{"name": "write", "arguments": {}}}])", good,
         "[]");
@@ -469,7 +475,7 @@ void expect_round_trip(const std::filesystem::path& path) {
       .tools = definitions(),
       .end = PromptEnd::closed};
   expect_calls(format, render_with_tools(chat, conversation), calls);
-  if (format == ToolFormat::deepseek) {
+  if (format == ToolFormat::deepseek || format == ToolFormat::deepseek_v31) {
     expect_calls(format, chat.render(conversation), calls);
   }
 }
