@@ -306,6 +306,7 @@ def test_llama_cpp_makes_the_same_drafts_from_a_converted_file(
     def peer(prompt):
         # A server's later requests would start their heads from an earlier one's state.
         body = {"prompt": prompt, "n_predict": DEPTH + 2, "temperature": 0, "return_tokens": True}
+        body["ignore_eos"] = True
         with LlamaServer(llama_cpp("llama-server"), *case.flags, *THREE_DRAFTS, "-v") as server:
             first = server.json("/completion", body)["tokens"][0]
             wait_until(lambda: "stop processing" in server.log)
