@@ -2,40 +2,18 @@
 
 #include <utility>
 
-#include "backends/registry/modules.h"
 #include "base/error.h"
 #include "speech/audio/module.h"
+#include "speech/audio/module_loader.h"
 
 namespace kamerton::speech {
-namespace {
-
-Module open_module() {
-  constexpr std::string_view file_name = "libkamerton_ffmpeg.so";
-  constexpr std::string_view libraries = "FFmpeg's libavformat, libavcodec and libswresample";
-  for (const std::filesystem::path& folder : default_module_folders()) {
-    if (std::error_code absent; exists(folder / file_name, absent)) {
-      return Module(folder / file_name, libraries);
-    }
-  }
-  throw UnsupportedError(
-      "recordings are read by lib/kamerton/{}, which is not installed; install {} with their "
-      "headers, and rebuild",
-      file_name, libraries);
-}
-
-const Module& audio_module() {
-  static const Module module = open_module();
-  return module;
-}
-
-}  // namespace
 
 void load_audio_module() {
-  audio_module();
+  ffmpeg_module();
 }
 
 AudioReader::AudioReader(AudioInput input) {
-  audio_module().function<decltype(kamerton_module_open_audio)>("kamerton_module_open_audio")(
+  ffmpeg_module().function<decltype(kamerton_module_open_audio)>("kamerton_module_open_audio")(
       std::move(input), samples_);
 }
 
