@@ -5,9 +5,9 @@ find_package(ZLIB REQUIRED)
 
 kamerton_library(speech
   SOURCES batcher.cpp capacity.cpp language_vote.cpp languages.cpp lexicon.cpp log_mel.cpp
-    model_file.cpp reading.cpp recording.cpp search.cpp silence.cpp tasks.cpp token_rules.cpp
-    transcriber.cpp transcription.cpp
+    mel_spectrum.cpp model_file.cpp reading.cpp recording.cpp search.cpp silence.cpp tasks.cpp
+    token_rules.cpp transcriber.cpp transcription.cpp
   PUBLIC kamerton::engine kamerton::tokenizer
   PRIVATE ZLIB::ZLIB)
-# Its loops are written to vectorise.
-kamerton_hot_sources(log_mel.cpp)
+# Their loops are written to vectorise.
+kamerton_hot_sources(log_mel.cpp mel_spectrum.cpp)

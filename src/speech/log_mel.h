@@ -1,15 +1,13 @@
 #pragma once
 
-#include <complex>
 #include <span>
 #include <vector>
 
-#include "speech/sample_source.h"
+#include "speech/mel_spectrum.h"
 
 namespace kamerton::speech {
 
-/// Features advance by 10 ms a frame, and the model hears 30 seconds at a time.
-inline constexpr int frame_samples = sample_rate / 100;
+/// The model hears 30 seconds at a time.
 inline constexpr int window_frames = 3000;
 inline constexpr int window_samples = window_frames * frame_samples;
 
@@ -27,19 +25,15 @@ class LogMel {
   std::span<const float> compute(std::span<const float> samples);
 
  private:
-  /// The bins that one band weighs.
-  struct Filter {
-    int first_bin = 0;
-    std::vector<float> weights;
-  };
+  static constexpr int points = 400;
+  using Spectrum = MelSpectrum<points>;
 
-  static std::vector<Filter> make_filters(int bands);
   /// Writes a run of frames, as base-10 logarithms.
   void compute_run(int first_frame);
 
   int threads_;
-  std::vector<Filter> filters_;
-  std::vector<std::complex<float>> roots_;
+  int bands_;
+  Spectrum spectrum_;
   std::vector<float> padded_;
   std::vector<float> features_;
 };
