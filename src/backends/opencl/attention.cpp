@@ -13,6 +13,12 @@ int span_tokens_of(const AttentionOp& op) {
   return op.indexed() != nullptr ? op.indexed()->span_tokens : 0;
 }
 
+std::vector<float> frequencies_and_axes(const Rope& rope) {
+  std::vector<float> values = rope.frequencies;
+  values.insert(values.end(), rope.axes.begin(), rope.axes.end());
+  return values;
+}
+
 /// The most rows of a decode batch.
 int most_decoded(const StageLimits& limits) {
   return std::min(max_decode_rows, limits.drafts ? limits.rows : limits.segments);
@@ -54,7 +60,7 @@ class Attention final : public Operation {
         values_(*buffers.cache.back().buffer),
         query_norm_(resources.upload(op.heads.query_norm)),
         key_norm_(resources.upload(op.heads.key_norm)),
-        frequencies_(resources.upload(op.heads.rope.frequencies)),
+        frequencies_(resources.upload(frequencies_and_axes(op.heads.rope))),
         sinks_(resources.upload(op.heads.sinks)),
         partials_(resources.scratch(Scratch::results, sizeof(float) * (value_width_ + 4) *
                                                           op.heads.queries * most_splits_ *
@@ -68,6 +74,7 @@ class Attention final : public Operation {
       shape_.budget = resources.width(op.indexed()->spans);
     } else {
       recipe.macros["QUERIES"] = prompt_queries_;
+      recipe.macros["SEES_MEDIA"] = flag(op.sees_media_both_ways());
       attend_prompt_ = resources.kernel({{"cache.cl", "attention.cl"}, recipe.macros}, "attend");
     }
   }
@@ -183,6 +190,7 @@ Recipe heads_recipe(const Resources& resources, const AttentionOp& op, int value
                      {"VALUE_BITS", bits_of(value_width < op.heads.width ? keys : values)},
                      {"CROSS", flag(op.cross())},
                      {"STORES", flag(op.stores_keys())},
+                     {"ROPE_AXES", flag(!op.heads.rope.axes.empty())},
                      {"SPAN_TOKENS", span_tokens_of(op)},
                      {"QUERIES", queries}},
           .strict = true};

@@ -73,9 +73,10 @@ void check_known_answer(Resources& resources, const ProductKernel& kernel, const
 
   // Every row meets two tokens, and every token some rows.
   std::vector<float> weights(width);
+  const std::span unpadded = std::span(weights).first(parts.tensors.front().columns());
   for (int index = 0; index < std::max(rows, tile_size); ++index) {
     const int row = index % rows;
-    decode_weights(matrix.format, parts.row(0, row), weights, parts.scale_of(0, row));
+    decode_weights(matrix.format, parts.row(0, row), unpadded, parts.scale_of(0, row));
     for (const int token : {index % tile_size, (7 * index + 3) % tile_size}) {
       const auto [value, bound] = multiply(weights, norm, std::span(inputs).subspan(token * width));
       const float result = results[token * rows + row];

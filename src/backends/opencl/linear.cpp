@@ -66,6 +66,11 @@ class Linear final : public Operation {
         input_(shop.resources.activation(op.input)),
         output_(shop.resources.activation(op.output)),
         width_(shop.resources.width(op.output)) {
+    if (const int columns = shop.resources.width(op.input); padded_width(columns) > columns) {
+      const std::size_t bytes = sizeof(float) * padded_width(columns) * shop.most_rows;
+      padding_ = {shop.resources.kernel({{"rows.cl"}}, "pad_rows"),
+                  &shop.resources.scratch(Scratch::hidden, bytes), columns};
+    }
     if (op.factors) {
       factors_ = {shop.resources.kernel({{"rows.cl"}}, "multiply_rows"),
                   &shop.resources.activation(op.factors->activation),
@@ -74,7 +79,12 @@ class Linear final : public Operation {
   }
 
   void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
-    products_.enqueue(queue, input_, output_, rows, batch);
+    if (padding_) {
+      const int padded = padded_width(padding_->columns);
+      queue.launch(padding_->kernel, {groups_for(padded), rows}, input_, *padding_->rows,
+                   padding_->columns, padded);
+    }
+    products_.enqueue(queue, padding_ ? *padding_->rows : input_, output_, rows, batch);
     if (factors_) {
       queue.launch(factors_->kernel, {groups_for(width_), rows}, output_, *factors_->buffer, width_,
                    factors_->width, factors_->first);
@@ -82,6 +92,13 @@ class Linear final : public Operation {
   }
 
  private:
+  /// Copies input rows that are not whole runs, so that no product's kernel has a ragged edge.
+  struct Padding {
+    Kernel kernel;
+    const Buffer* rows;
+    int columns;
+  };
+
   struct Factors {
     Kernel kernel;
     const Buffer* buffer;
@@ -93,6 +110,7 @@ class Linear final : public Operation {
   const Buffer& input_;
   const Buffer& output_;
   int width_;
+  std::optional<Padding> padding_;
   std::optional<Factors> factors_;
 };
 

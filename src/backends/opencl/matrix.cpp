@@ -6,7 +6,6 @@
 #include "backends/opencl/kernels/shared.h"
 #include "backends/opencl/layout.h"
 #include "base/arithmetic.h"
-#include "base/error.h"
 #include "base/parallel_for.h"
 #include "base/storage.h"
 
@@ -38,7 +37,7 @@ class MatrixBuilder {
       : resources_(resources),
         parts_(parts),
         first_(parts.tensors.front()),
-        width_(static_cast<int>(first_.columns())),
+        width_(padded_width(first_.columns())),
         experts_(static_cast<int>(first_.rows() / first_.shape[1])),
         panel_rows_(resources.settings().panel_rows),
         row_words_(layout_of(first_.format).row_words(width_)),
@@ -136,6 +135,10 @@ class MatrixBuilder {
 
 }  // namespace
 
+int padded_width(std::int64_t columns) {
+  return round_up(static_cast<int>(columns), int{run_weights});
+}
+
 std::span<const std::byte> MatrixParts::row(int expert, std::int64_t index) const {
   const auto [tensor, own] = locate(*this, expert, index);
   return tensor->row(own);
@@ -149,7 +152,6 @@ float MatrixParts::scale_of(int expert, std::int64_t index) const {
 const Matrix& MatrixStore::add(const MatrixParts& parts) {
   Key key{parts.paired, {}};
   for (const Tensor& tensor : parts.tensors) {
-    KAMERTON_ASSERT(tensor.columns() % run_weights == 0);
     key.second.emplace_back(tensor.bytes.data(), tensor.bytes.size());
   }
   if (!matrices_.contains(key)) {

@@ -19,6 +19,9 @@ struct MatrixParts {
   [[nodiscard]] float scale_of(int expert, std::int64_t index) const;
 };
 
+/// Rows of floats that are not whole runs get zeros at their end.
+int padded_width(std::int64_t columns);
+
 /// A matrix on the device. Its rows lie in *panels*: the first load of each of a panel's rows, then
 /// the second of each, and so on. layout.h gives a row's words, and how many make a load.
 struct Matrix {
@@ -32,7 +35,7 @@ struct Matrix {
   };
 
   WeightFormat format;
-  int width;
+  int width;  ///< With any padding.
   std::vector<Piece> pieces;
 };
 
@@ -41,7 +44,6 @@ class MatrixStore {
  public:
   explicit MatrixStore(Resources& resources) : resources_(resources) {}
 
-  /// Throws UnsupportedError unless rows are whole runs.
   const Matrix& add(const MatrixParts& parts);
 
  private:

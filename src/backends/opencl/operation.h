@@ -54,11 +54,19 @@ std::unique_ptr<Operation> prepare(const Workshop& shop, const BlockConvOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const ScanOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const DeltaNetOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const CarryOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const SpliceOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const GatherOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const FoldOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const PointwiseOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const KeepOutputsOp& op);
 
 /// The work-groups that give each of `lanes` a work-item.
 constexpr int groups_for(int lanes) {
   return divide_up(lanes, group_lanes);
+}
+
+inline Strip strip_of(const Resources& resources, Columns columns) {
+  return {columns.first, resources.width(columns.activation)};
 }
 
 /// Kernels take no `bool`.

@@ -60,6 +60,15 @@ std::vector<float> join_biases(const Bundle& bundle) {
   return joined;
 }
 
+/// The op's norm, with zeros for the padding of its matrices' rows.
+std::vector<float> padded_norm(const LinearOp& op) {
+  std::vector<float> weight = op.norm ? op.norm->weight : std::vector<float>();
+  weight.resize(padded_width(std::ssize(weight)));
+  return weight;
+}
+
+}  // namespace
+
 Curve curve_of(Nonlinearity nonlinearity) {
   switch (nonlinearity) {
     case Nonlinearity::gelu:
@@ -74,8 +83,6 @@ Curve curve_of(Nonlinearity nonlinearity) {
   return curve_silu;
 }
 
-}  // namespace
-
 int tile_size_for(int tokens, Phase phase, const Settings& settings) {
   if (phase == Phase::prompt && tokens >= settings.matmul_from) {
     return tile_tokens;
@@ -86,9 +93,11 @@ int tile_size_for(int tokens, Phase phase, const Settings& settings) {
 Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& op, int most_tokens,
                    bool on_outputs)
     : settings_(resources.settings()),
-      norm_(resources.upload(op.norm)),
+      norm_(resources.upload(padded_norm(op))),
       terms_(resources, op, most_tokens, on_outputs) {
-  shape_.width = static_cast<int>(op.projections.front().weights.columns());
+  const std::int64_t columns = op.projections.front().weights.columns();
+  shape_.width = padded_width(columns);
+  shape_.padding = static_cast<int>(shape_.width - columns);
   shape_.curve = curve_of(op.nonlinearity);
   shape_.epsilon = op.norm ? op.norm->epsilon : 0;
   const int largest = tile_size_for(most_tokens, Phase::prompt, settings_);

@@ -7,12 +7,14 @@
 
 namespace kamerton::opencl {
 
+Curve curve_of(Nonlinearity nonlinearity);
+
 /// How many tokens a work-group takes, when a matrix has this many. The sizes that a decode batch
 /// gets all give a token the same bits.
 int tile_size_for(int tokens, Phase phase, const Settings& settings);
 
 /// A Linear op's products, in as few launches as their formats allow. Its tensors may be stacks of
-/// experts or heads.
+/// experts or heads. Input rows are as long as Matrix::width, with zeros for its padding.
 class Products {
  public:
   /// `most_tokens` bounds the tokens of one matrix, so kernels for more are never compiled.

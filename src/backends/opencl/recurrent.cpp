@@ -40,10 +40,6 @@ int history_floats(const ChannelConv& conv) {
   return (conv.taps - 1) * conv.channels();
 }
 
-Strip strip_of(const Resources& resources, Columns columns) {
-  return {columns.first, resources.width(columns.activation)};
-}
-
 /// The rows of one launch, as kernels/pieces.cl takes them.
 struct Pieces {
   const Buffer& batch;

@@ -71,7 +71,12 @@ std::optional<std::string> find_obstacle(const Op& op) {
   if (Obstacle obstacle = check_shape(op)) {
     return obstacle;
   }
-  for (const Tensor* tensor : traits_of(op).tensors) {
+  const OpTraits traits = traits_of(op);
+  if (std::holds_alternative<GatherOp>(op) ||
+      (std::holds_alternative<LinearOp>(op) && traits.terms.empty())) {
+    return std::nullopt;  // Their rows can have any length.
+  }
+  for (const Tensor* tensor : traits.tensors) {
     if (tensor->columns() % run_weights != 0) {
       return fmt::format("a row's length must be a multiple of {}, and {}'s is {}",
                          int{run_weights}, tensor->name, tensor->columns());

@@ -10,6 +10,15 @@
 #define CREWS (group_lanes / VALUE_QUADS)
 #define SUMMED DIVIDE_UP(QUERIES, CREWS)
 
+// How many keys after its own a row of a segment may see.
+INLINE int ahead_of(global const int* batch, struct AttentionShape shape,
+                    struct PackedSegment segment, int row) {
+  if (SEES_MEDIA) {
+    return batch[batch_header(batch)->last_seen + segment.first_row + row] - segment.position - row;
+  }
+  return shape.reach > 0 ? shape.reach : shape.bidirectional ? segment.rows : 0;
+}
+
 kernel WORK_GROUP(group_lanes, 1) void attend(ATTENTION_ARGUMENTS) {
   local float4 queries[QUERIES][HEAD_QUADS];
   local float scores[QUERIES][page_slots + 1];
@@ -26,7 +35,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend(ATTENTION_ARGUMENTS) {
   const int lookback = shape.reach > 0    ? shape.reach + 1
                        : shape.window > 0 ? shape.window
                                           : INT_MAX;
-  const int ahead = shape.reach > 0 ? shape.reach : shape.bidirectional ? segment.rows : 0;
+  const int ahead = ahead_of(batch, shape, segment, last / group);
   const int begin = max(0, segment.position + first / group + 1 - lookback);
   const int end = segment.position + (CROSS ? 0 : min(last / group + 1 + ahead, segment.rows));
 
@@ -65,9 +74,10 @@ kernel WORK_GROUP(group_lanes, 1) void attend(ATTENTION_ARGUMENTS) {
       }
     }
     UNROLLED for (int own = 0; own < SCORED; ++own) {
-      const int position = segment.position + min(first + first_scored + own, last) / group;
-      const int age = position - (index * page_slots + own_slot);
-      const bool seen = own_slot == read_slot && age >= -ahead && age < lookback;
+      const int row = min(first + first_scored + own, last) / group;
+      const int age = segment.position + row - (index * page_slots + own_slot);
+      const bool seen =
+          own_slot == read_slot && age >= -ahead_of(batch, shape, segment, row) && age < lookback;
       scores[first_scored + own][own_slot] = seen ? dots[own] : -INFINITY;
     }
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -174,7 +174,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
   changes.scale = fused ? shape.scale : 1;
   changes.growth_rate = fused ? shape.growth_rate : 0;
   load_heads(&held, input, shape, tile);
-  transform_heads(&held, changes, row.position, fused ? query_norm : 0, key_norm, frequencies);
+  transform_heads(&held, changes, row, fused ? query_norm : 0, key_norm, frequencies);
   if (fused && STORES && (row.position / page_slots - begin / page_slots) % splits == split) {
     cache_heads(&held, keys, values, shape, row, kv_head);
   }

@@ -22,16 +22,22 @@ INLINE int page_of(global const int* batch, struct PackedSegment segment,
   return batch[(shape.window > 0 ? segment.window_pages : segment.pages) + index];
 }
 
-// Where a row's key and value go.
+// Where a row's key and value go, and where it lies for a RoPE with axes.
 typedef struct {
   int position;
   int page;
+  int3 axes;
 } RowPlace;
 
 INLINE RowPlace place_of(global const int* batch, struct AttentionShape shape, int row) {
   global const struct PackedHeader* header = batch_header(batch);
   const int pages = shape.window > 0 ? header->row_window_pages : header->row_pages;
-  const RowPlace place = {row_position(batch, row), batch[pages + row]};
+  RowPlace place = {row_position(batch, row), batch[pages + row], (int3)(0)};
+  if (ROPE_AXES) {
+    const int rows = header->positions - header->tokens;
+    global const int* own = batch + header->places + row;
+    place.axes = (int3)(own[0], own[rows], own[2 * rows]);
+  }
   return place;
 }
 

@@ -42,6 +42,19 @@ INLINE float sigmoid(float x) {
   return 1 / (1 + exp(-x));
 }
 
+// Any but curve_clamped.
+INLINE float apply_curve(int curve, float x) {
+  if (curve == curve_squared_relu) {
+    return x < 0 ? 0 : x * x;
+  }
+  if (curve == curve_gelu_erf) {
+    return x / 2 * (1 + erf(x * M_SQRT1_2_F));
+  }
+  // (1 + tanh(y)) / 2 is sigmoid(2y).
+  const float inner = 2 * M_2_SQRTPI_F * M_SQRT1_2_F * (x + 0.044715f * x * x * x);
+  return x * sigmoid(curve == curve_silu ? x : inner);
+}
+
 INLINE float softplus(float x) {
   return fmax(x, 0) + log1p(exp(-fabs(x)));
 }

@@ -2,7 +2,7 @@
 // they share. A work-group holds them in local memory, so that each angle is worked out once.
 
 #define HELD_HEADS (QUERIES + 2)
-// The norms may be null.
+// The norms may be null. With ROPE_AXES, each pair's axis follows the frequencies.
 #define HEAD_ARGUMENTS \
   global const float *query_norm, global const float *key_norm, global const float *frequencies
 
@@ -41,8 +41,13 @@ INLINE void load_heads(local Heads* heads, global const float* input, struct Att
 }
 
 // The cosine and the sine that a pair turns by.
-INLINE float2 turn_of(struct AttentionShape shape, global const float* frequencies, int position,
+INLINE float2 turn_of(struct AttentionShape shape, global const float* frequencies, RowPlace row,
                       int pair) {
+  int position = row.position;
+  if (ROPE_AXES) {
+    const float axis = frequencies[shape.rope_pairs + pair];
+    position = axis == 0 ? row.axes.x : axis == 1 ? row.axes.y : row.axes.z;
+  }
   const float angle = (position + shape.rope_offset) * frequencies[pair];
   return (float2)(cos(angle), sin(angle)) * shape.rope_magnitude;
 }
@@ -59,13 +64,13 @@ INLINE float2 turn_pair(float first, float second, float2 turn) {
 }
 
 // Queries are scaled too.
-INLINE void transform_heads(local Heads* heads, struct AttentionShape shape, int position,
+INLINE void transform_heads(local Heads* heads, struct AttentionShape shape, RowPlace row,
                             HEAD_ARGUMENTS) {
   const int lane = get_local_id(0);
   if (lane < HELD_HEADS) {
     const bool is_query = lane < QUERIES;
     const bool is_key = lane == QUERIES;
-    const float growth = 1 + shape.growth_rate * log1p((float)(position / shape.growth_period));
+    const float growth = 1 + shape.growth_rate * log1p((float)(row.position / shape.growth_period));
     float factor = is_query ? shape.scale * growth : 1;
     if (is_query ? query_norm != 0 : is_key ? key_norm != 0 : shape.normalizes_values) {
       float4 squares = 0;
@@ -89,7 +94,7 @@ INLINE void transform_heads(local Heads* heads, struct AttentionShape shape, int
   barrier(CLK_LOCAL_MEM_FENCE);
 
   for (int pair = lane; pair < shape.rope_pairs; pair += group_lanes) {
-    const float2 turn = turn_of(shape, frequencies, position, pair);
+    const float2 turn = turn_of(shape, frequencies, row, pair);
     local float* first = (local float*)heads->quads + pair_of(shape, pair).x;
     local float* second = (local float*)heads->quads + pair_of(shape, pair).y;
     UNROLLED for (int at = 0; at <= QUERIES * HEAD_WIDTH; at += HEAD_WIDTH) {
@@ -120,9 +125,9 @@ INLINE void cache_heads(local Heads* heads, global uchar* keys, global uchar* va
 
 // Queries go back where they were, and any key and value stay in `heads`.
 INLINE void prepare_tile(local Heads* heads, global float* input, struct AttentionShape shape,
-                         HeadTile tile, int position, HEAD_ARGUMENTS) {
+                         HeadTile tile, RowPlace row, HEAD_ARGUMENTS) {
   load_heads(heads, input, shape, tile);
-  transform_heads(heads, shape, position, query_norm, key_norm, frequencies);
+  transform_heads(heads, shape, row, query_norm, key_norm, frequencies);
   for (int item = get_local_id(0); item < tile.count * HEAD_QUADS; item += group_lanes) {
     vstore4(heads->quads[item], item % HEAD_QUADS,
             input + input_offset(shape, tile.row, tile.first + item / HEAD_QUADS));
@@ -137,7 +142,7 @@ kernel WORK_GROUP(group_lanes, 1) void prepare_heads(global float* input, global
   local Heads heads;
   const HeadTile tile = find_tile(shape, get_group_id(2), get_group_id(1));
   const RowPlace row = place_of(batch, shape, tile.row);
-  prepare_tile(&heads, input, shape, tile, row.position, query_norm, key_norm, frequencies);
+  prepare_tile(&heads, input, shape, tile, row, query_norm, key_norm, frequencies);
   if (get_group_id(0) == 0 && STORES) {
     cache_heads(&heads, keys, values, shape, row, tile.kv_head);
   }

@@ -21,7 +21,7 @@ kernel WORK_GROUP(group_lanes, 1) void prepare_index(global float* input, global
   for (int quad = get_local_id(0); quad < HEAD_QUADS; quad += group_lanes) {
     key[quad] = load_key(input, shape, tile.row, quad);
   }
-  prepare_tile(&heads, input, shape, tile, row.position, query_norm, key_norm, frequencies);
+  prepare_tile(&heads, input, shape, tile, row, query_norm, key_norm, frequencies);
   if (get_group_id(0) == 0 && !closes_span(row.position)) {
     cache_head(KEY_BITS, keys, shape, row, 0, key);
   }
@@ -48,7 +48,9 @@ kernel WORK_GROUP(group_lanes, 1) void close_spans(global const float* input, gl
     held_key(&heads)[quad] = sum / SPAN_TOKENS;
   }
   barrier(CLK_LOCAL_MEM_FENCE);
-  transform_heads(&heads, shape, first, 0, key_norm, frequencies);
+  RowPlace start = row;
+  start.position = first;
+  transform_heads(&heads, shape, start, 0, key_norm, frequencies);
   if (closes) {
     cache_head(KEY_BITS, keys, shape, row, 0, held_key(&heads));
   }

@@ -26,7 +26,7 @@ kernel WORK_GROUP(group_lanes, 1) void prepare_latents(
   }
   for (int pair = lane; pair < ROPE_PAIRS; pair += group_lanes) {
     const int2 at = VALUE_WIDTH + pair_of(shape, pair);
-    turns[pair] = turn_of(shape, frequencies, place.position, pair);
+    turns[pair] = turn_of(shape, frequencies, place, pair);
     const float2 turned = turn_pair(latents[at.x], latents[at.y], turns[pair]);
     entry[at.x] = turned.x;
     entry[at.y] = turned.y;

@@ -48,7 +48,7 @@ INLINE float4 weigh(float4 values, global const float* norm, int quad) {
 }
 
 INLINE float norm_factor(global const float* norm, struct ProductShape shape, float squares) {
-  return norm ? rsqrt(squares / shape.width + shape.epsilon) : 1;
+  return norm ? rsqrt(squares / (shape.width - shape.padding) + shape.epsilon) : 1;
 }
 
 INLINE float activate(struct ProductShape shape, float x) {
@@ -56,15 +56,7 @@ INLINE float activate(struct ProductShape shape, float x) {
     x = x > shape.limit ? shape.limit : x;
     return x * sigmoid(shape.slope * x);
   }
-  if (shape.curve == curve_squared_relu) {
-    return x < 0 ? 0 : x * x;
-  }
-  if (shape.curve == curve_gelu_erf) {
-    return x / 2 * (1 + erf(x * M_SQRT1_2_F));
-  }
-  // (1 + tanh(y)) / 2 is sigmoid(2y).
-  const float inner = 2 * M_2_SQRTPI_F * M_SQRT1_2_F * (x + 0.044715f * x * x * x);
-  return x * sigmoid(shape.curve == curve_silu ? x : inner);
+  return apply_curve(shape.curve, x);
 }
 
 // What a gate makes of its second factor.

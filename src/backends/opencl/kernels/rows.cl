@@ -84,6 +84,16 @@ kernel WORK_GROUP(group_lanes, 1) void multiply_rows(global float* values,
   }
 }
 
+// A lane for each column of each row of the output.
+kernel WORK_GROUP(group_lanes, 1) void pad_rows(global const float* input, global float* output,
+                                                int width, int padded_width) {
+  const int column = get_global_id(0);
+  const size_t row = get_group_id(1);
+  if (column < padded_width) {
+    output[row * padded_width + column] = column < width ? input[row * width + column] : 0;
+  }
+}
+
 // A lane for each float.
 kernel WORK_GROUP(group_lanes, 1) void copy_rows(global const float* input, global float* output,
                                                  int floats) {

@@ -43,6 +43,7 @@ enum Curve { curve_silu, curve_gelu, curve_gelu_erf, curve_squared_relu, curve_c
 
 struct ProductShape {
   int width;
+  int padding;    ///< The zeros that end a row, which a norm does not count.
   int first_row;  ///< The piece's, in its matrix.
   int rows;       ///< The piece's.
   int first_column;
@@ -143,6 +144,14 @@ struct SpreadShape {
   int shares;
   float least_match;
   int accumulates;
+};
+
+struct PointwiseShape {
+  int width;  ///< Of the output.
+  int gated;
+  int curve;
+  struct Strip input;
+  struct Strip output;
 };
 
 struct ScanShape {
