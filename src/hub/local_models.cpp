@@ -60,13 +60,17 @@ Revision read_folder(const fs::path& folder, int depth) {
 
 /// The models among a folder's files, each named by its file. The one that `-hf` would take with no
 /// type comes first.
-LocalModels models_among(const Revision& revision, const fs::path& folder, Source source) {
+LocalModels models_among(const Revision& revision, const fs::path& folder, Source source,
+                         Neighbors neighbors = Neighbors::related) {
   LocalModels models;
   for (const std::vector<RepositoryFile>& files : whole_models(revision)) {
     const std::string& first = files.front().path;
     LocalModel& model =
         models.emplace_back(LocalModel::of_file(model_stem(first), source, folder / first));
     model.file = first;
+    if (const RepositoryFile* projector = select_projector(revision, files.front(), neighbors)) {
+      model.projector = folder / projector->path;
+    }
     for (const RepositoryFile& shard : std::span(files).subspan(1)) {
       model.bytes += shard.size;
     }
@@ -99,7 +103,8 @@ void append(LocalModels& models, LocalModels more) {
 }
 
 LocalModels list_own_folder(const fs::path& folder) {
-  LocalModels models = models_among(read_folder(folder, 0), folder, Source::models_dir);
+  LocalModels models =
+      models_among(read_folder(folder, 0), folder, Source::models_dir, Neighbors::unrelated);
   for (const fs::path& inner : newest_first(folder)) {
     LocalModels group =
         models_among(read_folder(inner, deepest_subfolder), inner, Source::models_dir);
@@ -151,6 +156,20 @@ LocalModels list_hub_cache(const fs::path& hub_cache) {
   return models;
 }
 
+fs::path projector_name(const fs::path& conversion) {
+  return "mmproj-" + conversion.filename().string();
+}
+
+/// It is made from more files than its model, so it may lie in another version's folder.
+fs::path newest_converted_projector(const fs::path& conversion) {
+  for (const fs::path& version : newest_first(conversion.parent_path().parent_path())) {
+    if (std::error_code ignored; fs::exists(version / projector_name(conversion), ignored)) {
+      return version / projector_name(conversion);
+    }
+  }
+  return {};
+}
+
 /// The newest conversion to each type, of a repository or of a checkpoint's folder.
 LocalModels list_conversions(const fs::path& folder) {
   LocalModels models;
@@ -159,6 +178,7 @@ LocalModels list_conversions(const fs::path& folder) {
       if (std::ranges::count(models, model.name, &LocalModel::name) == 0) {
         model.repository = repository_of(folder.filename().string());
         model.file.clear();
+        model.projector = newest_converted_projector(model.path);
         models.push_back(std::move(model));
       }
     }
@@ -194,10 +214,25 @@ void remove_conversion(const fs::path& path) {
   for (const fs::path& version : newest_first(folder)) {
     for (const char* suffix : {"", ".sha256", ".lock"}) {
       remove_tree(version / (path.filename().string() + suffix));
+      remove_tree(version / (projector_name(path).string() + suffix));
     }
     remove_if_empty(version);
   }
   remove_if_empty(folder);
+}
+
+/// A model's files, and its projector unless another model has that too.
+std::vector<RepositoryFile> files_to_remove(const Revision& revision, const LocalModel& model) {
+  std::vector<RepositoryFile> files = select_gguf(revision, {.file = model.file});
+  const RepositoryFile* projector =
+      files.empty() ? nullptr : select_projector(revision, files.front());
+  const auto uses_it = [&](const std::vector<RepositoryFile>& other) {
+    return select_projector(revision, other.front()) == projector;
+  };
+  if (projector != nullptr && std::ranges::count_if(whole_models(revision), uses_it) == 1) {
+    files.push_back(*projector);
+  }
+  return files;
 }
 
 void remove_download(const fs::path& hub_cache, const LocalModel& model) {
@@ -205,7 +240,7 @@ void remove_download(const fs::path& hub_cache, const LocalModel& model) {
   std::set<std::string> removed;
   std::set<std::string> kept;
   for (const Revision& revision : cache.revisions()) {
-    const std::vector<RepositoryFile> files = select_gguf(revision, {.file = model.file});
+    const std::vector<RepositoryFile> files = files_to_remove(revision, model);
     for (const RepositoryFile& file : revision.files) {
       if (std::ranges::count(files, file.path, &RepositoryFile::path) > 0) {
         remove_tree(cache.snapshot(revision) / file.path);
@@ -252,6 +287,14 @@ bool is_same_name(std::string_view left, std::string_view right) {
 const LocalModel* find_model(const LocalModels& models, std::string_view name) {
   const auto found = find_named(models, name, std::identity());
   return found != models.end() ? &*found : nullptr;
+}
+
+fs::path find_projector(const fs::path& model) {
+  const fs::path folder = model.has_parent_path() ? model.parent_path() : ".";
+  const Revision revision = read_folder(folder, 0);
+  const RepositoryFile* projector =
+      select_projector(revision, {.path = model.filename()}, Neighbors::unrelated);
+  return projector != nullptr ? folder / projector->path : fs::path();
 }
 
 ModelFolders ModelFolders::from_environment() {

@@ -28,11 +28,12 @@ struct LocalModel {
   std::string name;
   std::vector<std::string> aliases;
   Source source = Source::flag;
-  std::filesystem::path path;  ///< Its only file, or its first shard.
-  std::uint64_t bytes = 0;     ///< Of all its shards.
-  std::int64_t modified = 0;   ///< Seconds since 1970.
-  std::string repository;      ///< "owner/name", if it is in the hub's cache or converted from it.
-  std::string file;            ///< Its path in that repository, unless it is converted.
+  std::filesystem::path path;       ///< Its only file, or its first shard.
+  std::filesystem::path projector;  ///< Empty if it has none.
+  std::uint64_t bytes = 0;          ///< Of all its shards.
+  std::int64_t modified = 0;        ///< Seconds since 1970.
+  std::string repository;  ///< "owner/name", if it is in the hub's cache or converted from it.
+  std::string file;        ///< Its path in that repository, unless it is converted.
   Modelfile modelfile;
 
   /// With the file's size and time, or zeros if it is absent.
@@ -56,6 +57,10 @@ auto find_named(auto& items, std::string_view name, const auto& model_of) {
 
 /// The same, or null.
 const LocalModel* find_model(const std::vector<LocalModel>& models, std::string_view name);
+
+/// The projector beside a model's file: one that is named after it, or one that names no model if
+/// the folder holds no other. Empty if there is none.
+std::filesystem::path find_projector(const std::filesystem::path& model);
 
 /// Where models are looked for. A folder need not exist.
 struct ModelFolders {

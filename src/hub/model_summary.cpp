@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "formats/gguf/reader.h"
 #include "formats/gguf/shard.h"
 #include "formats/whisper_bin.h"
 #include "hub/download/selection.h"
@@ -52,6 +53,20 @@ ModelSummary summarize(const std::filesystem::path& path) {
       summary.file_type = type_in_name(model_stem(path.string()));
     }
     return summary;
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+ProjectorSummary summarize_projector(const std::filesystem::path& path) {
+  if (path.empty()) {
+    return {};
+  }
+  try {
+    const Metadata metadata = GgufFile::read_metadata(path);
+    const bool sees = metadata.get<bool>("clip.has_vision_encoder", false);
+    // Of a file with both towers, the one for images runs.
+    return {.sees = sees, .hears = !sees && metadata.get<bool>("clip.has_audio_encoder", false)};
   } catch (const Error&) {
     return {};
   }

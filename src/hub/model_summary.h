@@ -26,6 +26,14 @@ struct ModelSummary {
 /// will say what is wrong.
 ModelSummary summarize(const std::filesystem::path& path);
 
+struct ProjectorSummary {
+  bool sees = false;
+  bool hears = false;
+};
+
+/// The same for an `mmproj` file. An empty path gets an empty summary too.
+ProjectorSummary summarize_projector(const std::filesystem::path& path);
+
 /// llama.cpp's name for a value of `general.file_type`. Empty if there is none.
 std::string_view file_type_name(std::int64_t id);
 

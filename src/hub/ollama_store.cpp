@@ -41,6 +41,7 @@ std::string layer_digest(const JsonView& layer) {
 /// The path is empty if the manifest names no GGUF file.
 LocalModel read_manifest(const fs::path& store, const fs::path& manifest) {
   fs::path weights;
+  fs::path projector;
   Modelfile modelfile;
   for (const JsonView& layer : JsonView::read(manifest)["layers"].items()) {
     const std::string_view type = layer["mediaType"].text();
@@ -49,6 +50,8 @@ LocalModel read_manifest(const fs::path& store, const fs::path& manifest) {
     if (type == "application/vnd.ollama.image.model") {
       weights = blob;
       modelfile.digest = layer_digest(layer);
+    } else if (type == "application/vnd.ollama.image.projector") {
+      projector = blob;
     } else if (type == "application/vnd.ollama.image.system") {
       modelfile.system = content();
     } else if (type == "application/vnd.ollama.image.params") {
@@ -59,6 +62,7 @@ LocalModel read_manifest(const fs::path& store, const fs::path& manifest) {
     }
   }
   LocalModel model = LocalModel::of_file(ollama_name(store, manifest), Source::ollama, weights);
+  model.projector = projector;
   model.modelfile = modelfile;
   return model;
 }

@@ -120,6 +120,10 @@ class Pull {
       fetch(revision, files,
             options_.repair || (remote_ && path.extension() == ".gguf" && !opens_as_gguf(path)));
       fetch_draft_head(revision, files.front(), path);
+      if (const RepositoryFile* projector = select_projector(revision, files.front());
+          projector != nullptr && options_.take_projector) {
+        fetch_companion(revision, *projector, "projector", options_.take_projector);
+      }
       return path;
     }
     std::vector<RepositoryFile> files = select_checkpoint(revision);
@@ -146,12 +150,18 @@ class Pull {
         holds_draft_head(GgufFile::open(model_path).tensors())) {
       return;
     }
-    const fs::path path = cache_.snapshot(revision) / head->path;
+    fetch_companion(revision, *head, "MTP head", options_.take_draft_head);
+  }
+
+  /// Passes the path of a file that the model can do without to `take`, or else warns.
+  void fetch_companion(const Revision& revision, const RepositoryFile& file, std::string_view kind,
+                       const std::function<void(const fs::path&)>& take) {
+    const fs::path path = cache_.snapshot(revision) / file.path;
     try {
-      fetch(revision, {head, 1}, options_.repair || (remote_ && !opens_as_gguf(path)));
-      options_.take_draft_head(path);
+      fetch(revision, {&file, 1}, options_.repair || (remote_ && !opens_as_gguf(path)));
+      take(path);
     } catch (const Error& error) {
-      log::warning("the MTP head {} was not fetched: {}", quote(head->path), error.what());
+      log::warning("the {} {} was not fetched: {}", kind, quote(file.path), error.what());
     }
   }
 

@@ -21,6 +21,8 @@ struct PullOptions {
   /// If this is set, and the repository keeps the model's MTP head in a file of its own, that is
   /// fetched too and its path passed here. Failing to fetch it costs a warning.
   std::function<void(const std::filesystem::path&)> take_draft_head;
+  /// The same for the model's projector, which is converted if the model is.
+  std::function<void(const std::filesystem::path&)> take_projector;
   Role role = Role::model;
 };
 

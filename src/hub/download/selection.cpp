@@ -121,6 +121,32 @@ bool names_type(std::string_view path, std::string_view type) {
   return false;
 }
 
+std::string_view folder_of(std::string_view path) {
+  return path.substr(0, path.rfind('/') + 1);
+}
+
+/// The letters and digits of a file's name that say which model it is of: "QWEN3VL2B". It is empty
+/// for "mmproj-F16.gguf" and "mmproj-model-f16.gguf".
+std::string subject_of(std::string_view path) {
+  std::string name = replace_all(upper_case(model_stem(path)), "MMPROJ", "");
+  name.erase(name.find_last_not_of("-._") + 1);
+  name.resize(name.size() - type_in_name(name).size());
+  name.resize(name.size() - (name.ends_with("-UD-") ? 3 : 0));
+  std::erase_if(name, [](char letter) { return !is_alphanumeric(letter); });
+  return name == "MODEL" ? "" : name;
+}
+
+std::vector<RepositoryFile> find_all(const Revision& revision,
+                                     std::initializer_list<std::string_view> names) {
+  std::vector<RepositoryFile> files;
+  for (const std::string_view name : names) {
+    if (const RepositoryFile* file = revision.find(name)) {
+      files.push_back(*file);
+    }
+  }
+  return files;
+}
+
 bool is_whisper_file(std::string_view path) {
   return path.find("ggml") != absent && path.ends_with(".bin");
 }
@@ -256,7 +282,6 @@ std::vector<RepositoryFile> select_gguf(const Revision& revision, const ModelNam
 }
 
 const RepositoryFile* select_draft_head(const Revision& revision, const RepositoryFile& model) {
-  const auto folder_of = [](std::string_view path) { return path.substr(0, path.rfind('/') + 1); };
   // The nearest folder, then the model's own type, and else the smallest, which drafts soonest.
   const auto rank = [&](const RepositoryFile& file) {
     return std::tuple(~folder_of(file.path).size(), preference(file) != preference(model),
@@ -274,25 +299,54 @@ const RepositoryFile* select_draft_head(const Revision& revision, const Reposito
   return best;
 }
 
+const RepositoryFile* select_projector(const Revision& revision, const RepositoryFile& model,
+                                       Neighbors neighbors) {
+  const std::string subject = subject_of(model.path);
+  const auto is_alone = [&] {
+    return std::ranges::all_of(gguf_models(revision), [&](const RepositoryFile& other) {
+      return subject_of(other.path) == subject;
+    });
+  };
+  // The nearest folder, then the model's own name and type, and else the usual order of types.
+  const auto rank = [&](const RepositoryFile& file) {
+    return std::tuple(~folder_of(file.path).size(), subject_of(file.path) != subject,
+                      preference(file) != preference(model), preference(file),
+                      std::string_view(file.path));
+  };
+  const RepositoryFile* best = nullptr;
+  for (const RepositoryFile& file : revision.files) {
+    const std::string_view folder = folder_of(file.path);
+    const std::string name = upper_case(file.path.substr(folder.size()));
+    if (name.find("MMPROJ") == absent || !name.ends_with(".GGUF") ||
+        !model.path.starts_with(folder) || file.path == model.path) {
+      continue;
+    }
+    const bool belongs = neighbors == Neighbors::related || subject_of(name) == subject ||
+                         (subject_of(name).empty() && is_alone());
+    if (belongs && (best == nullptr || rank(file) < rank(*best))) {
+      best = &file;
+    }
+  }
+  return best;
+}
+
 std::vector<RepositoryFile> select_checkpoint(const Revision& revision) {
   const bool is_whole = revision.find(safetensors_name) != nullptr;
   if (revision.find("config.json") == nullptr ||
       (!is_whole && revision.find(safetensors_index_name) == nullptr)) {
     return {};
   }
-  const auto names = std::to_array<std::string_view>(
+  return find_all(
+      revision,
       {"config.json", "generation_config.json", "tokenizer.json", "tokenizer.model",
        "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
        "chat_template.jinja", "chat_template.json", "modules.json", "1_Pooling/config.json",
        "2_Dense/config.json", "2_Dense/model.safetensors", "3_Dense/config.json",
        "3_Dense/model.safetensors", is_whole ? safetensors_name : safetensors_index_name});
-  std::vector<RepositoryFile> files;
-  for (const std::string_view name : names) {
-    if (const RepositoryFile* file = revision.find(name)) {
-      files.push_back(*file);
-    }
-  }
-  return files;
+}
+
+std::vector<RepositoryFile> select_processor_files(const Revision& revision) {
+  return find_all(revision, {"preprocessor_config.json", "processor_config.json"});
 }
 
 void throw_no_match(const Revision& revision, const ModelName& name) {

@@ -41,9 +41,22 @@ std::vector<RepositoryFile> select_gguf(const Revision& revision, const ModelNam
 /// is none.
 const RepositoryFile* select_draft_head(const Revision& revision, const RepositoryFile& model);
 
+/// What the other files of a revision are to a model.
+enum class Neighbors {
+  related,    ///< They are all of one model, as in a repository.
+  unrelated,  ///< They may be anything, so a projector must be named after its model.
+};
+
+/// A model's `mmproj` file, in its folder or above it. Null if there is none.
+const RepositoryFile* select_projector(const Revision& revision, const RepositoryFile& model,
+                                       Neighbors neighbors = Neighbors::related);
+
 /// The files that converting reads, with the weights or their index last. Empty if the revision has
 /// no safetensors model.
 std::vector<RepositoryFile> select_checkpoint(const Revision& revision);
+
+/// The further files that converting a vision tower reads.
+std::vector<RepositoryFile> select_processor_files(const Revision& revision);
 
 /// Throws the ArgumentError that says what the revision has instead.
 [[noreturn]] void throw_no_match(const Revision& revision, const ModelName& name);
