@@ -14,11 +14,12 @@ const WebFile* find_web_file(std::string_view path) {
 
 http::Response serve_web_file(const WebFile& file) {
   // The page may load nothing from elsewhere, send nothing there, parse no string as HTML, and be
-  // framed by nobody. KaTeX sizes some symbols with a style attribute.
+  // framed by nobody. KaTeX sizes some symbols with a style attribute, and a message's images are
+  // data URLs.
   constexpr const char* policy =
-      "default-src 'self'; style-src-attr 'unsafe-inline'; object-src 'none'; base-uri 'none'; "
-      "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; "
-      "trusted-types 'none'";
+      "default-src 'self'; img-src 'self' data:; style-src-attr 'unsafe-inline'; "
+      "object-src 'none'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+      "require-trusted-types-for 'script'; trusted-types 'none'";
   static const std::map<std::string_view, const char*> types{
       {".css", "text/css; charset=utf-8"},
       {".html", "text/html; charset=utf-8"},

@@ -1,13 +1,17 @@
 """The chat page, in Chromium, against a real server."""
 
+import base64
+import io
 import json
 import shutil
 
 import pytest
 from commands_support import rewrite
 from conftest import unavailable
+from PIL import Image
 from playwright.sync_api import Error, expect, sync_playwright
-from server_support import CHAT, PATIENCE, Server
+from seeing_support import image_part, picture, seeing, text_part  # noqa: F401
+from server_support import CHAT, PATIENCE, Server, wait_until
 from stores_support import hub, link  # noqa: F401
 
 MARKDOWN = """# Title
@@ -394,3 +398,57 @@ def test_a_chat_model_is_chosen_under_a_prefix(page, kamerton, scripted, tmp_pat
         button(page, "Settings").click()
         expect(page.get_by_label("Most tokens")).to_have_attribute("placeholder", "2")
     assert max(statuses) < 400
+
+
+# Gives the page a file, as pasting or dropping it does.
+GIVE = """([kind, bytes, type]) => {
+  const data = new DataTransfer();
+  data.items.add(new File([new Uint8Array(bytes)], "given", { type }));
+  const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+  document.body.dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
+}"""
+STORED_IMAGES = """() => new Promise((resolve) => {
+  indexedDB.open("kamerton.1").onsuccess = ({ target }) => {
+    const count = target.result.transaction("images").objectStore("images").count();
+    count.onsuccess = () => resolve(count.result);
+  };
+})"""
+
+
+def test_images_are_pasted_dropped_and_kept(page, kamerton, seeing):  # noqa: F811
+    red, blue = picture("red"), picture("blue", "JPEG")
+    flags = ["-mm", seeing[1], "-c", 1024, "-n", 2, "--no-disk-cache"]
+    with Server(kamerton, "-m", seeing[0], *flags) as server:
+        page.goto(server.url)
+        expect(button(page, "Add images")).to_be_visible()
+        page.evaluate(GIVE, ["paste", list(b"Not an image"), "text/plain"])
+        expect(page.get_by_role("alert")).to_contain_text("is no image")
+        page.evaluate(GIVE, ["paste", list(red), "image/png"])
+        page.evaluate(GIVE, ["drop", list(blue), "image/jpeg"])
+        large = picture("green", "BMP", (3000, 300))
+        page.set_input_files("#picker", {"name": "l", "mimeType": "image/bmp", "buffer": large})
+        expect(page.locator("#tray img")).to_have_count(3)
+        page.reload()
+        button(page, "Remove image").nth(1).click()
+        [[first, second, text]] = contents(turn(page, "What?"))
+        assert (first, text) == (image_part(red), text_part("What?"))
+        redrawn = base64.b64decode(second["image_url"]["url"].split(",")[1])
+        assert Image.open(io.BytesIO(redrawn)).size == (2048, 205)
+        expect(page.locator(".assistant .content")).to_have_text("aa")
+
+        page.reload()
+        expect(page.locator(".question img").first).to_have_js_property("naturalWidth", 40)
+        assert contents(turn(page, "And?")) == [[first, second, text], "aa", "And?"]
+        assert len(page.evaluate("JSON.stringify(localStorage)")) < 2000
+        page.once("dialog", lambda dialog: dialog.accept())
+        button(page, "Delete").click()
+        # The one that was removed from the tray waits for a day.
+        wait_until(lambda: page.evaluate(STORED_IMAGES) == 1)
+
+
+def test_a_model_that_takes_no_images_says_so(page, server):
+    page.goto(server.url)
+    expect(page.get_by_role("heading")).to_have_text("Scripted")
+    expect(button(page, "Add images")).to_be_hidden()
+    page.evaluate(GIVE, ["drop", list(picture("red")), "image/png"])
+    expect(page.get_by_role("alert")).to_contain_text("takes no images")

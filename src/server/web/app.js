@@ -2,10 +2,12 @@
 
 import { streamReply } from "./api.js";
 import { element, submitOnEnter } from "./dom.js";
+import { imagesOf, loadImage, sweepImages } from "./images.js";
 import { editorView, questionView, replyView } from "./message.js";
-import { chooseModel, chosenModel, hasSeveralModels, showModels } from "./models.js";
+import { chooseModel, chosenModel, hasSeveralModels, showModels, takesImages } from "./models.js";
 import { editSettings, samplingSettings } from "./settings.js";
 import { deleteChat, loadChat, loadChats, loadDraft, loadSetting, newChat, saveChat, saveDraft } from "./store.js";
+import { openTray, setTray, trayImages, traySettled } from "./tray.js";
 
 const page = (id) => document.getElementById(id);
 const log = page("messages");
@@ -29,13 +31,20 @@ function notifyOf(error) {
   notify(error instanceof TypeError ? "The server cannot be reached." : error.message);
 }
 
+/** Frees the images that nothing shows. Those of a chat that is `dropped` go at once. */
+function sweep(dropped = newChat()) {
+  const used = new Set([...loadChats().flatMap(imagesOf), ...trayImages()]);
+  sweepImages(used, imagesOf(dropped)).catch(console.warn);
+}
+
 function showHistory() {
   const entry = (stored) => {
-    const title = stored.messages[0]?.content.slice(0, 80) ?? "";
+    const title = stored.messages[0]?.content.slice(0, 80) || "An image";
     const remove = () => {
       if (confirm(`Delete the chat "${title}"?`)) {
         deleted.add(stored.id);
         deleteChat(stored);
+        sweep(stored);
         stored.id === chat.id ? open(newChat()) : showHistory();
       }
     };
@@ -105,12 +114,24 @@ function following(change) {
   log.scrollTop = atEnd ? log.scrollHeight : log.scrollTop;
 }
 
+/** A model that takes no images is told that one was there, as it is of one that is lost. */
+async function contentOf({ content, images }) {
+  if (!images) {
+    return content;
+  }
+  const urls = await Promise.all(images.map((id) => takesImages() && loadImage(id)));
+  const text = (words) => ({ type: "text", text: words });
+  const part = (url) => (url ? { type: "image_url", image_url: { url } } : text("[An image is left out.]"));
+  return [...urls.map(part), text(content)];
+}
+
 async function requestFor(turns) {
   if (!chosenModel()) {
     await showModels(lastModel());
   }
   const system = loadSetting("system");
-  const messages = turns.map(({ role, content, reasoning_content }) => ({ role, content, reasoning_content }));
+  const messageOf = async (turn) => ({ role: turn.role, content: await contentOf(turn), reasoning_content: turn.reasoning_content });
+  const messages = await Promise.all(turns.map(messageOf));
   if (system) {
     messages.unshift({ role: "system", content: system });
   }
@@ -174,14 +195,15 @@ async function answer(turns, fallback) {
   return answered;
 }
 
-async function send(text) {
+async function send(text, images) {
   const earlier = chat.messages;
   notify("");
-  chat.messages = [...earlier, { role: "user", content: text }];
+  chat.messages = [...earlier, { role: "user", content: text, ...(images.length > 0 && { images }) }];
   save(chat);
   if (!(await answer(chat.messages, earlier))) {
     // The message goes back, to be changed or sent again.
     setDraft([text, page("prompt").value].filter(Boolean).join("\n"));
+    setTray([...images, ...trayImages()]);
   }
 }
 
@@ -197,7 +219,7 @@ const hasLaterTurns = (index) => chat.messages.slice(index + 1).some(({ role }) 
 /** Asks again in other words. Later turns would be lost, so then a new chat branches off. */
 async function resend(index, text) {
   const original = chat;
-  const turns = [...chat.messages.slice(0, index), { role: "user", content: text }];
+  const turns = [...chat.messages.slice(0, index), { ...chat.messages[index], content: text }];
   const own = hasLaterTurns(index) ? newChat() : chat;
   notify("");
   chat = own;
@@ -242,12 +264,14 @@ function followOtherTabs() {
   }
 }
 
-page("composer").onsubmit = (event) => {
+page("composer").onsubmit = async (event) => {
   event.preventDefault();
-  const text = page("prompt").value;
-  if (text.trim() && !replying) {
+  await traySettled();
+  const [text, images] = [page("prompt").value, trayImages()];
+  if ((text.trim() || images.length > 0) && !replying) {
     setDraft("");
-    send(text);
+    setTray([]);
+    send(text, images);
   }
 };
 page("prompt").value = loadDraft();
@@ -270,5 +294,14 @@ addEventListener("pagehide", () => {
     save(chat);
   }
 });
+openTray({
+  check: () => {
+    if (!takesImages()) {
+      throw new Error("This model takes no images. Choose one that has a projector.");
+    }
+  },
+  report: (error) => notify(error?.message ?? ""),
+});
 showChat();
+sweep();
 showModels(lastModel()).catch(notifyOf);

@@ -1,6 +1,7 @@
 // How one message looks: at rest, while it streams, and while it is edited.
 
 import { copyButton, element, quietButton, submitOnEnter } from "./dom.js";
+import { imageView } from "./images.js";
 import { MarkdownView } from "./markdown_view.js";
 
 const ENDINGS = { length: "cut off at the limit", stopped: "stopped", edited: "edited" };
@@ -17,8 +18,9 @@ const footer = (message, onEdit, ...rest) =>
   element("footer", {}, copyButton(() => message.content), quietButton("Edit", onEdit, "change"), ...rest);
 
 export function questionView(message, { onEdit }) {
-  const text = element("div", { className: "user", dir: "auto" }, message.content);
-  return element("article", { className: "question" }, text, footer(message, onEdit));
+  const text = element("div", { className: "user", dir: "auto", hidden: !message.content }, message.content);
+  const images = message.images ? element("div", { className: "images" }, message.images.map(imageView)) : [];
+  return element("article", { className: "question" }, images, text, footer(message, onEdit));
 }
 
 /** `append` shows more of a reply that streams, and `finish` shows the message as it then is. */

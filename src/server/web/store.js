@@ -4,6 +4,7 @@
 const CHAT = "kamerton.1.chat.";
 const SETTING = "kamerton.1.setting.";
 const DRAFT = "kamerton.1.draft";
+const DRAFT_IMAGES = "kamerton.1.draft-images";
 
 const newId = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
 export const newChat = () => ({ id: newId(), changed: 0, messages: [] });
@@ -49,3 +50,5 @@ export const saveSetting = (name, value) => localStorage.setItem(SETTING + name,
 /** The message that is being written, which belongs to one tab. */
 export const loadDraft = () => sessionStorage.getItem(DRAFT) ?? "";
 export const saveDraft = (text) => sessionStorage.setItem(DRAFT, text);
+export const loadDraftImages = () => sessionStorage.getItem(DRAFT_IMAGES)?.split(" ").filter(Boolean) ?? [];
+export const saveDraftImages = (ids) => sessionStorage.setItem(DRAFT_IMAGES, ids.join(" "));
