@@ -21,10 +21,11 @@ kamerton_library(server
           http/spool.cpp http/stream.cpp
           call.cpp chat_reading.cpp fields.cpp form.cpp json.cpp reading.cpp relay.cpp reply.cpp
           eviction.cpp model_pool.cpp router.cpp
-          chat_content.cpp chat_tools.cpp
+          base64.cpp chat_content.cpp chat_tools.cpp long_strings.cpp
           web_files.cpp "${CMAKE_CURRENT_BINARY_DIR}/web_content.cpp"
   PUBLIC kamerton::hub kamerton::service
   PRIVATE Boost::headers nlohmann_json::nlohmann_json OpenSSL::SSL Threads::Threads)
 set_target_properties(kamerton_server PROPERTIES EMBEDDED_LICENSES "${PageLibraries_LICENSES}")
 # The server's time goes to system calls, so optimising it further only slows the build.
 target_compile_options(kamerton_server PRIVATE $<$<CONFIG:Release>:-O1>)
+kamerton_hot_sources(long_strings.cpp)

@@ -9,6 +9,7 @@
 
 #include "base/log.h"
 #include "formats/diagnosis.h"
+#include "service/service.h"
 
 namespace kamerton::server {
 
@@ -31,6 +32,14 @@ Wish RawCall::wish(std::string name, Need need) const {
     wish.autoload = autoload == "true" || autoload == "1";
   }
   return wish;
+}
+
+bool takes(const ModelStatus& status, MediaKind kind) {
+  if (status.served) {
+    return status.served->language != nullptr && status.served->language->service.takes(kind);
+  }
+  const hub::ProjectorSummary& projector = status.offer->projector;
+  return kind == MediaKind::image ? projector.sees : projector.hears;
 }
 
 http::Fault fault_from(const std::exception_ptr& error) {

@@ -87,6 +87,10 @@ class Refusal : public Error {
   std::shared_ptr<const http::Fault> fault_;  ///< Copying an exception must not throw.
 };
 
+/// Whether a language model takes such attachments or, if it is not loaded, has a projector for
+/// them.
+bool takes(const ModelStatus& status, MediaKind kind);
+
 /// What to tell a client. Clients retry a 5xx, so their own mistakes are always a 4xx.
 http::Fault fault_from(const std::exception_ptr& error);
 

@@ -1,9 +1,14 @@
 #include "server/chat_content.h"
 
+#include <memory>
 #include <optional>
+#include <utility>
 
 #include "formats/diagnosis.h"
-#include "server/call.h"
+#include "media/image/container.h"
+#include "server/base64.h"
+#include "service/service.h"
+#include "text/chat/attachments.h"
 
 namespace kamerton::server {
 namespace {
@@ -69,17 +74,122 @@ std::optional<std::string> find_text(const Field& part, PartReader read_inner) {
   return std::nullopt;
 }
 
-std::string read_result_part(const Field& part) {
-  if (!part.is_text() && !(part.is_object() && part["type"].is_text())) {
-    return part.dump();
-  }
-  if (std::optional<std::string> text = find_text(part, read_result_part)) {
+[[noreturn]] void reject_part(const Field& part, std::string_view readable) {
+  part.reject(fmt::format("is of type {}, but the model takes only {}", quote(part["type"].text()),
+                          readable));
+}
+
+std::string read_text_part(const Field& part) {
+  if (std::optional<std::string> text = find_text(part, read_text_part)) {
     return std::move(*text);
   }
+  reject_part(part, "text there");
+}
+
+/// A tool may return any JSON.
+bool is_part(const Field& item) {
+  return item.is_text() || (item.is_object() && item["type"].is_text());
+}
+
+std::string leave_out(const Field& part, std::string_view reason) {
   const std::string& type = part["type"].text();
   note_unused("in a tool's result, a part of type", type);
-  return fmt::format("[A part of type {} is left out, because the model reads only text.]",
-                     quote(type));
+  return fmt::format("[A part of type {} is left out, because {}.]", quote(type), reason);
+}
+
+std::string read_result_part(const Field& part) {
+  if (!is_part(part)) {
+    return part.dump();
+  }
+  std::optional<std::string> text = find_text(part, read_result_part);
+  return text ? std::move(*text) : leave_out(part, "the model reads only text");
+}
+
+/// A part that shows an image or a recording.
+struct MediaPart {
+  MediaKind kind;
+  Field data;  ///< Absent if the part only refers to a file.
+};
+
+/// Knows OpenAI's parts, Anthropic's and MCP's.
+std::optional<MediaPart> find_media(const Field& part) {
+  const std::string type = part.is_text() ? "" : part["type"].text();
+  const auto inner = [&](std::string_view outer, std::string_view key) {
+    return part[outer].is_text() ? part[outer] : part[outer][key];
+  };
+  if (type == "image_url" || type == "input_image") {
+    const Field detail = (part["image_url"].is_object() ? part["image_url"] : part)["detail"];
+    if (detail.text_or("auto") != "auto") {
+      note_unused("an image's field", "detail");
+    }
+    return MediaPart{MediaKind::image, inner("image_url", "url")};
+  }
+  if (type == "input_audio" || type == "audio_url") {
+    return MediaPart{MediaKind::audio, inner(type, type == "audio_url" ? "url" : "data")};
+  }
+  if (type == "image" || type == "audio") {
+    return MediaPart{type == "image" ? MediaKind::image : MediaKind::audio,
+                     part["source"] ? inner("source", "data") : part["data"]};
+  }
+  return std::nullopt;
+}
+
+std::optional<Attachment> find_attachment(const Field& part, const MediaPart& media) {
+  std::optional<std::string> file = media.data ? decode_data(media.data.text()) : std::nullopt;
+  if (!file) {
+    return std::nullopt;
+  }
+  return Attachment{.kind = media.kind,
+                    .file = std::make_shared<const std::string>(std::move(*file)),
+                    .name = fmt::format("`{}`", part.path())};
+}
+
+void read_attachment(const Field& part, const MediaPart& media, ChatMessage& message) {
+  std::optional<Attachment> attachment = find_attachment(part, media);
+  if (!attachment) {
+    part.reject(
+        "must hold the file itself, as base64 or a data URL of base64: the server fetches no URL, "
+        "opens no path and stores no file");
+  }
+  attach(message, std::move(*attachment));
+}
+
+bool takes_media(const Service& service) {
+  return service.takes(MediaKind::image) || service.takes(MediaKind::audio);
+}
+
+/// What the model takes, and with `wants_media` how it might take more.
+std::string describe_inputs(const Service& service, bool wants_media) {
+  if (takes_media(service)) {
+    return service.takes(MediaKind::image) ? "text and images" : "text and sound";
+  }
+  return wants_media ? "text; if it has a projector, give the server that with --mmproj" : "text";
+}
+
+/// Texts that meet are separate lines. An attachment needs no such break.
+void append_text(ChatMessage& message, std::string_view text) {
+  if (!message.attachments.empty() && message.attachments.back().offset == message.content.size()) {
+    message.content += text;
+  } else {
+    append_line(message.content, text);
+  }
+}
+
+void read_result_item(const Service& service, const Field& item, ChatMessage& message) {
+  const std::optional<MediaPart> media =
+      takes_media(service) && is_part(item) ? find_media(item) : std::nullopt;
+  if (!media || !service.takes(media->kind)) {
+    append_text(message, read_result_part(item));
+    return;
+  }
+  std::optional<Attachment> attachment = find_attachment(item, *media);
+  if (!attachment) {
+    append_text(message, leave_out(item, "it holds no data"));
+  } else if (media->kind == MediaKind::image && !image::format_of(*attachment->file)) {
+    append_text(message, leave_out(item, "it is no JPEG, PNG, WebP or GIF"));
+  } else {
+    attach(message, std::move(*attachment));
+  }
 }
 
 }  // namespace
@@ -88,13 +198,37 @@ std::string read_text(const Field& content) {
   return join_parts(content, read_text_part);
 }
 
-std::string read_text_part(const Field& part) {
-  std::optional<std::string> text = find_text(part, read_text_part);
-  if (!text) {
-    part.reject(
-        fmt::format("is of type {}, but the model takes only text", quote(part["type"].text())));
+void read_content(const Call& call, const Field& content, ChatMessage& message) {
+  if (!content.is_list()) {
+    message.content += content.text_or("");
+    return;
   }
-  return std::move(*text);
+  for (const Field& part : content.items()) {
+    read_part(call, part, message);
+  }
+}
+
+void read_part(const Call& call, const Field& part, ChatMessage& message) {
+  const Service& service = call.model.service;
+  if (const std::optional<std::string> text = find_text(part, read_text_part)) {
+    append_text(message, *text);
+    return;
+  }
+  const std::optional<MediaPart> media = find_media(part);
+  if (!media || !service.takes(media->kind)) {
+    reject_part(part, describe_inputs(service, media.has_value()));
+  }
+  read_attachment(part, *media, message);
+}
+
+void read_tool_result(const Call& call, const Field& content, ChatMessage& message) {
+  if (content && !content.is_list()) {
+    message.content += content.is_text() ? content.text() : content.dump();
+    return;
+  }
+  for (const Field& item : content.items()) {
+    read_result_item(call.model.service, item, message);
+  }
 }
 
 std::string read_tool_result(const Field& content) {
@@ -102,6 +236,16 @@ std::string read_tool_result(const Field& content) {
     return join_parts(content, read_result_part);
   }
   return content.is_text() ? content.text() : content.dump();
+}
+
+void read_images(const Call& call, const Field& list, ChatMessage& message) {
+  const Service& service = call.model.service;
+  for (const Field& item : list.items()) {
+    if (!service.takes(MediaKind::image)) {
+      list.reject("is not supported: the model reads only " + describe_inputs(service, true));
+    }
+    read_attachment(item, {MediaKind::image, item}, message);
+  }
 }
 
 }  // namespace kamerton::server

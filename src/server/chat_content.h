@@ -2,7 +2,8 @@
 
 #include <string>
 
-#include "server/fields.h"
+#include "server/call.h"
+#include "text/chat/conversation.h"
 
 /// The content of messages, in the parts of any chat dialect. All throw ArgumentError, naming the
 /// field.
@@ -10,11 +11,18 @@ namespace kamerton::server {
 
 /// A string, nothing, or a list of parts that all hold text.
 std::string read_text(const Field& content);
-/// The text of one such part.
-std::string read_text_part(const Field& part);
 
-/// What a tool returned, with a note in place of each part that the model cannot read. The client
-/// did not choose those, and will send them again with every turn.
+/// Adds to a message a string, nothing, or a list of parts that the model can read.
+void read_content(const Call& call, const Field& content, ChatMessage& message);
+/// Adds one such part.
+void read_part(const Call& call, const Field& part, ChatMessage& message);
+
+/// Adds what a tool returned, with a note in place of each part that the model cannot read. The
+/// client did not choose those, and will send them again with every turn.
+void read_tool_result(const Call& call, const Field& content, ChatMessage& message);
 std::string read_tool_result(const Field& content);
+
+/// Adds a list of images, each a string of base64.
+void read_images(const Call& call, const Field& list, ChatMessage& message);
 
 }  // namespace kamerton::server

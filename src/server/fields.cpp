@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/utf8.h"
 #include "formats/diagnosis.h"
+#include "server/long_strings.h"
 
 namespace kamerton::server {
 namespace {
@@ -68,7 +69,7 @@ std::string repair_surrogates(std::string text) {
   return text;
 }
 
-Tree parse_tree(std::string_view body) {
+Tree parse_every_byte(std::string_view body) {
   if (body.empty()) {
     throw ArgumentError("the body is empty; send a JSON object");
   }
@@ -85,6 +86,33 @@ Tree parse_tree(std::string_view body) {
     throw ArgumentError("the body is not valid JSON at byte {}", error.byte);
   } catch (const Tree::out_of_range&) {
     throw ArgumentError("the body's JSON has a number that is too large");
+  }
+}
+
+void redeem_tickets(const LongStrings& strings, Tree& value) {
+  if (value.is_structured()) {
+    for (Tree& inner : value) {
+      redeem_tickets(strings, inner);
+    }
+  } else if (value.is_string()) {
+    auto& text = value.get_ref<std::string&>();
+    if (const std::optional<std::string_view> original = strings.redeem(text)) {
+      text = *original;
+    }
+  }
+}
+
+Tree parse_tree(std::string_view body) {
+  const LongStrings strings(body);
+  if (strings.empty()) {
+    return parse_every_byte(body);
+  }
+  try {
+    Tree root = parse_every_byte(strings.shortened());
+    redeem_tickets(strings, root);
+    return root;
+  } catch (const ArgumentError&) {
+    return parse_every_byte(body);  // It fails too, and counts bytes as the client does.
   }
 }
 

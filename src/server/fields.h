@@ -56,6 +56,8 @@ class Field {
   [[nodiscard]] std::string dump() const;
   [[nodiscard]] std::string dump_object() const;
 
+  /// As in "messages[2].content".
+  [[nodiscard]] const std::string& path() const { return path_; }
   /// Throws ArgumentError: the field's name, then `complaint`.
   [[noreturn]] void reject(std::string_view complaint) const;
   /// The members of the body that nothing has asked for.

@@ -51,6 +51,7 @@ using IdleTime = std::chrono::duration<double>;
 struct Offer {
   hub::LocalModel model;
   hub::ModelSummary summary;
+  hub::ProjectorSummary projector;  ///< Of the one that it would be loaded with.
   std::vector<std::string> tags;
   std::string settings;  ///< Differs between any two presets that would load it differently.
   bool loads_at_start = false;
@@ -64,7 +65,8 @@ struct Offer {
   [[nodiscard]] bool loads_like(const Offer& other) const {
     const auto essence = [](const Offer& offer) {
       return std::tie(offer.model.path, offer.model.bytes, offer.model.modified,
-                      offer.model.modelfile.adapters, offer.summary.kind, offer.settings);
+                      offer.model.projector, offer.model.modelfile.adapters, offer.summary.kind,
+                      offer.settings);
     };
     return essence(*this) == essence(other);
   }

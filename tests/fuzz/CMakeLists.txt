@@ -1,13 +1,14 @@
 find_package(nlohmann_json REQUIRED)
+find_package(OpenSSL REQUIRED)
 
 add_library(kamerton_fuzz_targets STATIC
-  adapters.cpp command_lines.cpp forms.cpp grammar_walk.cpp grammars.cpp model_files.cpp
-  model_names.cpp requests.cpp stored_files.cpp target.cpp templates.cpp tokenizers.cpp
-  tool_calls.cpp)
+  adapters.cpp command_lines.cpp forms.cpp grammar_walk.cpp grammars.cpp images.cpp
+  model_files.cpp model_names.cpp requests.cpp stored_files.cpp target.cpp templates.cpp
+  tokenizers.cpp tool_calls.cpp)
 target_link_libraries(kamerton_fuzz_targets
   PUBLIC kamerton_test_support
   PRIVATE kamerton::cli kamerton::jinja kamerton::safetensors kamerton::server
-          kamerton_fake_device nlohmann_json::nlohmann_json PkgConfig::XXHASH)
+          kamerton_fake_device nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::XXHASH)
 
 kamerton_test(parsers SOURCES parsers_test.cpp LIBRARIES kamerton_fuzz_targets)
 

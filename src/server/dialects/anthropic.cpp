@@ -4,12 +4,13 @@
 #include "server/dialects/routes.h"
 #include "server/reply.h"
 #include "service/service.h"
+#include "text/chat/attachments.h"
 
 namespace kamerton::server::anthropic {
 namespace {
 
 /// A user's tool results become messages of their own, in front of the rest.
-void read_message(const Field& field, std::vector<ChatMessage>& messages) {
+void read_message(const Call& call, const Field& field, std::vector<ChatMessage>& messages) {
   const Field content = field["content"];
   ChatMessage message{.role = read_role(field["role"])};
   const std::size_t start = messages.size();
@@ -21,19 +22,18 @@ void read_message(const Field& field, std::vector<ChatMessage>& messages) {
       message.tool_calls.push_back(
           {block["id"].text(), block["name"].text(), read_arguments(block["input"])});
     } else if (type == "tool_result") {
-      const char* label = block["is_error"].boolean_or(false) ? "Error: " : "";
-      messages.push_back({.role = Role::tool,
-                          .content = label + read_tool_result(block["content"]),
-                          .tool_call_id = block["tool_use_id"].text()});
+      messages.push_back({.role = Role::tool, .tool_call_id = block["tool_use_id"].text()});
+      read_tool_result(call, block["content"], messages.back());
+      enclose_content(messages.back(), block["is_error"].boolean_or(false) ? "Error: " : "", "");
     } else if (type == "redacted_thinking" || type.ends_with("_tool_use") ||
                type.ends_with("_tool_result")) {
       // Anthropic's servers wrote these, in an earlier part of the session.
       note_unused("a block of type", type);
     } else {
-      message.content += (message.content.empty() ? "" : "\n") + read_text_part(block);
+      read_part(call, block, message);
     }
   }
-  if (messages.size() == start || !message.content.empty()) {
+  if (messages.size() == start || !message.content.empty() || !message.attachments.empty()) {
     messages.push_back(std::move(message));
   }
 }
@@ -179,7 +179,7 @@ Conversation read_conversation(const Call& call) {
   const Field& body = call.body;
   Conversation conversation;
   for (const Field& message : body["messages"].items()) {
-    read_message(message, conversation.messages);
+    read_message(call, message, conversation.messages);
   }
   if (std::string system = read_text(body["system"]);
       !system.empty() && !conversation.messages.empty()) {

@@ -60,6 +60,8 @@ void add_figures(Page& page, const ServiceCounters& now) {
   page.add("kamerton:requests_refused_total", now.refused, "Requests that found the queue full");
   page.add("kamerton:preemptions_total", now.preemptions, "Requests put back for want of pages");
   page.add("kamerton:cached_tokens_total", now.cached_tokens, "Prompt tokens found in the cache");
+  page.add("kamerton:encoded_spans_total", now.encoded_spans,
+           "Images, tiles and recordings that the projector has run on");
   page.add("kamerton:pages", now.pages, "Cache pages on the devices");
   page.add("kamerton:pages_free", now.free_pages, "Pages that hold nothing");
   page.add("kamerton:pages_cached", now.cached_pages, "Pages that only the prompt cache holds");

@@ -1,3 +1,4 @@
+#include "server/chat_content.h"
 #include "server/chat_reading.h"
 #include "server/chat_tools.h"
 #include "server/dialects/ollama_call.h"
@@ -161,21 +162,17 @@ void reply_to(const LoadedCall& loaded, Endpoint endpoint, Prompt prompt) {
   }
 }
 
-void refuse_images(const Field& object) {
-  refuse_fields(object, {"images"}, "the model reads only text");
-}
-
-ChatMessage read_ollama_message(const Field& field) {
-  refuse_images(field);
+ChatMessage read_ollama_message(const Call& call, const Field& field) {
   ChatMessage message{.role = read_role(field["role"]),
-                      .content = field["content"].text_or(""),
                       .reasoning = field["thinking"].text_or(""),
                       .tool_call_id = field["tool_call_id"].text_or(""),
                       .name = field["tool_name"].text_or("")};
-  for (const Field& call : field["tool_calls"].items()) {
-    const Field function = call["function"];
+  read_images(call, field["images"], message);
+  message.content = field["content"].text_or("");
+  for (const Field& item : field["tool_calls"].items()) {
+    const Field function = item["function"];
     message.tool_calls.push_back(
-        {call["id"].text_or(""), function["name"].text(), read_arguments(function["arguments"])});
+        {item["id"].text_or(""), function["name"].text(), read_arguments(function["arguments"])});
   }
   return message;
 }
@@ -184,7 +181,7 @@ void answer_chat(const LoadedCall& loaded) {
   const Field& body = loaded.call.body;
   Conversation conversation;
   for (const Field& message : body["messages"].items()) {
-    conversation.messages.push_back(read_ollama_message(message));
+    conversation.messages.push_back(read_ollama_message(loaded.call, message));
   }
   for (const Field& tool : body["tools"].items()) {
     conversation.tools.push_back(read_tool(tool["function"], "parameters"));
@@ -194,18 +191,21 @@ void answer_chat(const LoadedCall& loaded) {
 
 void answer_generation(const LoadedCall& loaded) {
   const Field& body = loaded.call.body;
-  refuse_images(body);
   refuse_fields(body, {"context"}, "send the earlier turns to /api/chat");
   if (!body["template"].text_or("").empty()) {
     body["template"].reject("is not supported: send the finished prompt, with `raw`");
   }
-  const std::string& prompt = body["prompt"].text();
+  ChatMessage question;
+  read_images(loaded.call, body["images"], question);
+  question.content = body["prompt"].text_or("");
+  const std::string& prompt = question.content;
+  const bool has_images = !question.attachments.empty();
   const std::string suffix = body["suffix"].text_or("");
   const std::string system = body["system"].text_or("");
-  const bool is_raw =
-      body["raw"].boolean_or(false) || (loaded.call.model.chat_template.empty() && system.empty());
-  if (!system.empty() && (is_raw || !suffix.empty())) {
-    body["system"].reject("cannot be used with `raw` or `suffix`");
+  const bool is_raw = body["raw"].boolean_or(false) ||
+                      (loaded.call.model.chat_template.empty() && system.empty() && !has_images);
+  if ((has_images || !system.empty()) && (is_raw || !suffix.empty())) {
+    body[has_images ? "images" : "system"].reject("cannot be used with `raw` or `suffix`");
   }
   if (!suffix.empty()) {
     reply_to(loaded, Endpoint::generate,
@@ -215,7 +215,7 @@ void answer_generation(const LoadedCall& loaded) {
   } else if (is_raw) {
     reply_to(loaded, Endpoint::generate, MarkedText(prompt, Origin::markup));
   } else {
-    Conversation conversation{.messages = {{Role::system, system}, {Role::user, prompt}}};
+    Conversation conversation{.messages = {{Role::system, system}, question}};
     if (system.empty()) {
       conversation.messages.erase(conversation.messages.begin());
     }
@@ -251,7 +251,7 @@ void chat(const RawCall& call) {
 
 void generate(const RawCall& call) {
   const Field body = call.json();
-  if (body["prompt"].text_or("").empty()) {
+  if (body["prompt"].text_or("").empty() && body["images"].items().empty()) {
     load_or_unload<Endpoint::generate>(call, body);
   } else {
     with_model(call, body, answer_generation);

@@ -69,7 +69,9 @@ Json describe_value(const Metadata& metadata, const MetadataEntry& entry) {
   }
 }
 
-Array list_capabilities(const Offer& offer, const Metadata& metadata, std::string_view source) {
+Array list_capabilities(const ModelStatus& status, const Metadata& metadata,
+                        std::string_view source) {
+  const Offer& offer = *status.offer;
   if (offer.summary.kind == hub::ModelKind::embedding) {
     return Array().add("embedding");
   }
@@ -78,6 +80,9 @@ Array list_capabilities(const Offer& offer, const Metadata& metadata, std::strin
   }
   Array capabilities;
   capabilities.add("completion");
+  if (takes(status, MediaKind::image)) {
+    capabilities.add("vision");
+  }
   // A template that knows no tools is given them as plain text.
   if (!source.empty()) {
     capabilities.add("tools");
@@ -166,7 +171,7 @@ void show(const RawCall& call) {
                       {"parameters", describe_parameters(offer.model.modelfile.parameters)},
                       {"details", describe_details(offer.summary)},
                       {"model_info", keys},
-                      {"capabilities", list_capabilities(offer, metadata, source)},
+                      {"capabilities", list_capabilities(status, metadata, source)},
                       {"modified_at", timestamp(offer.model.modified)}});
 }
 

@@ -26,6 +26,15 @@ Object describe_meta(const ModelStatus& status) {
           {"size", model.weight_bytes}};
 }
 
+Array list_inputs(const ModelStatus& status) {
+  Array inputs;
+  inputs.add(status.offer->is_speech() ? "audio" : "text");
+  if (takes(status, MediaKind::image)) {
+    inputs.add("image");
+  }
+  return takes(status, MediaKind::audio) ? inputs.add("audio") : inputs;
+}
+
 /// OpenAI's fields, and then those of llama.cpp's router.
 Object describe_model(const ModelStatus& status) {
   const Offer& offer = *status.offer;
@@ -43,9 +52,8 @@ Object describe_model(const ModelStatus& status) {
           {"kind", name_of(offer.summary.kind)},
           {"source", name_of(offer.model.source)},
           {"status", state},
-          {"architecture",
-           Object{{"input_modalities", Array().add(offer.is_speech() ? "audio" : "text")},
-                  {"output_modalities", Array().add("text")}}}};
+          {"architecture", Object{{"input_modalities", list_inputs(status)},
+                                  {"output_modalities", Array().add("text")}}}};
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ ChatMessage& assistant_turn(std::vector<ChatMessage>& messages) {
   return messages.back();
 }
 
-void read_item(const Field& item, std::vector<ChatMessage>& messages) {
+void read_item(const Call& call, const Field& item, std::vector<ChatMessage>& messages) {
   const std::string type = item["type"].text_or("message");
   if (type == "reasoning") {
     assistant_turn(messages).reasoning += read_text(item.first_of({"content", "summary"}));
@@ -37,9 +37,8 @@ void read_item(const Field& item, std::vector<ChatMessage>& messages) {
     assistant_turn(messages).tool_calls.push_back(
         {item["call_id"].text(), item["name"].text(), read_custom_arguments(item["input"])});
   } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-    messages.push_back({.role = Role::tool,
-                        .content = read_tool_result(item["output"]),
-                        .tool_call_id = item["call_id"].text()});
+    messages.push_back({.role = Role::tool, .tool_call_id = item["call_id"].text()});
+    read_tool_result(call, item["output"], messages.back());
   } else if (type.ends_with("_call") || type.ends_with("_output")) {
     // The use of a tool that only OpenAI's models have, in an earlier part of the session.
     note_unused("an item of type", type);
@@ -49,7 +48,8 @@ void read_item(const Field& item, std::vector<ChatMessage>& messages) {
   } else if (const Role role = read_role(item["role"]); role == Role::assistant) {
     assistant_turn(messages).content += read_text(item["content"]);
   } else {
-    messages.push_back({.role = role, .content = read_text(item["content"])});
+    messages.push_back({.role = role});
+    read_content(call, item["content"], messages.back());
   }
 }
 
@@ -266,7 +266,7 @@ Conversation read_response_input(const Call& call, ToolKinds& kinds) {
   }
   if (const Field input = body["input"]; input.is_list()) {
     for (const Field& item : input.items()) {
-      read_item(item, conversation.messages);
+      read_item(call, item, conversation.messages);
     }
   } else {
     conversation.messages.push_back({.role = Role::user, .content = input.text()});

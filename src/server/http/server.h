@@ -29,7 +29,7 @@ struct Settings {
   std::function<void()> on_drain;  ///< If set, the network thread calls it as draining starts.
 
   int max_connections = 512;
-  std::uint64_t max_body_bytes = std::uint64_t{32} << 20;
+  std::uint64_t max_body_bytes = std::uint64_t{128} << 20;
   /// The most that a WAV file can hold: over six hours at the quality of a CD.
   std::uint64_t max_upload_bytes = std::uint64_t{4} << 30;
   /// Not /tmp, which many systems keep in memory.

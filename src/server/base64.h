@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace kamerton::server {
+
+/// Takes either alphabet, with or without padding and line breaks. Nothing for any other text.
+std::optional<std::string> decode_base64(std::string_view text);
+
+/// The same for base64 alone, or for a data URL that holds some.
+std::optional<std::string> decode_data(std::string_view text);
+
+}  // namespace kamerton::server
