@@ -16,7 +16,7 @@ kamerton_library(cli
           speech/flags.cpp speech/outputs.cpp speech/progress_bar.cpp speech/transcribe.cpp
           adapter_flags.cpp cache.cpp doctor.cpp speculation_flags.cpp tune.cpp
           console.cpp convert.cpp devices.cpp flags.cpp inspect.cpp load_flags.cpp model_source.cpp
-          progress.cpp pull.cpp text_input.cpp tokenize.cpp values.cpp
+          progress.cpp projector_flags.cpp pull.cpp text_input.cpp tokenize.cpp values.cpp
           environment.cpp key_overrides.cpp log_flags.cpp peer_flags.cpp
   PUBLIC kamerton::hub kamerton::server kamerton::text_encoding
   PRIVATE Boost::headers CLI11::CLI11 PkgConfig::LIBEDIT)

@@ -8,11 +8,23 @@
 #include "formats/diagnosis.h"
 #include "formats/gguf/reader.h"
 #include "hub/checkpoint_folder.h"
+#include "hub/local_models.h"
 #include "hub/model_summary.h"
 #include "models/model.h"
 #include "speech/transcriber.h"
 
 namespace kamerton::cli {
+namespace {
+
+/// Empty for a null target.
+std::function<void(const std::filesystem::path&)> store_in(std::filesystem::path* target) {
+  if (target == nullptr) {
+    return {};
+  }
+  return [target](const std::filesystem::path& path) { *target = path; };
+}
+
+}  // namespace
 
 void ModelSource::add_flags(Flags& flags, bool lists) {
   const auto append_to = [lists](std::vector<std::string>& names) {
@@ -31,8 +43,7 @@ void ModelSource::add_flags(Flags& flags, bool lists) {
   add_pull_flags(flags, pull_);
 }
 
-std::vector<std::filesystem::path> ModelSource::resolve_all(
-    std::filesystem::path* draft_head) const {
+std::vector<std::filesystem::path> ModelSource::resolve_all(const Companions& companions) const {
   if (empty()) {
     throw ArgumentError("no model was named; give -m FILE or -hf OWNER/NAME");
   }
@@ -43,23 +54,25 @@ std::vector<std::filesystem::path> ModelSource::resolve_all(
   paths.reserve(paths_.size() + repositories_.size());
   for (const std::string& path : paths_) {
     paths.push_back(hub::as_model_file(path, pull_.progress));
+    if (companions.projector != nullptr && companions.searches_folder) {
+      *companions.projector = hub::find_projector(paths.back());
+    }
   }
   for (const std::string& repository : repositories_) {
     hub::PullOptions options = pull_;
     options.model = repository;
-    if (draft_head != nullptr) {
-      options.take_draft_head = [=](const std::filesystem::path& path) { *draft_head = path; };
-    }
+    options.take_draft_head = store_in(companions.draft_head);
+    options.take_projector = store_in(companions.projector);
     paths.push_back(hub::pull_model(options));
   }
   return paths;
 }
 
-std::filesystem::path ModelSource::resolve(std::filesystem::path* draft_head) const {
+std::filesystem::path ModelSource::resolve(const Companions& companions) const {
   if (paths_.size() + repositories_.size() > 1) {
     throw ArgumentError("more than one model was named; give either -m or -hf, once");
   }
-  return resolve_all(draft_head).front();
+  return resolve_all(companions).front();
 }
 
 std::filesystem::path ModelSource::pull_other(const std::string& repository, hub::Role role) const {

@@ -14,6 +14,13 @@ struct Model;
 
 namespace kamerton::cli {
 
+/// Where to put the paths of the files that go with a model. Null is for one that is not wanted.
+struct Companions {
+  std::filesystem::path* draft_head = nullptr;  ///< A file of its repository with its MTP head.
+  std::filesystem::path* projector = nullptr;   ///< That of its repository or checkpoint.
+  bool searches_folder = false;                 ///< For the projector of a model's file.
+};
+
 /// The models that a command's flags name.
 class ModelSource {
  public:
@@ -24,10 +31,8 @@ class ModelSource {
   /// Downloads what is not cached, and converts a checkpoint's folder. Throws ArgumentError if the
   /// flags name no model.
   [[nodiscard]] std::vector<std::filesystem::path> resolve_all(
-      std::filesystem::path* draft_head = nullptr) const;
-  /// Unless `draft_head` is null, it is set to any file of the repository that holds the model's
-  /// MTP head alone.
-  [[nodiscard]] std::filesystem::path resolve(std::filesystem::path* draft_head = nullptr) const;
+      const Companions& companions = {}) const;
+  [[nodiscard]] std::filesystem::path resolve(const Companions& companions = {}) const;
   [[nodiscard]] bool empty() const { return paths_.empty() && repositories_.empty(); }
   /// The first value of -hf, or nothing.
   [[nodiscard]] std::string repository() const {

@@ -44,7 +44,7 @@ constexpr const char* spinning = "threads spin briefly, then sleep";
 constexpr const char* cache_stays = "a layer's cache stays on its device; lower -ngl to move both";
 constexpr const char* own_layout = "each device keeps weights in the layout that suits it";
 constexpr const char* drafts_alike = "a draft model takes the model's threads and settings";
-constexpr const char* text_only = "models take text only";
+constexpr const char* no_video = "there is no video; give some of its frames as images";
 constexpr const char* no_tools = "the server runs no tools, and reaches no other host";
 constexpr const char* no_local_files = "a request never reads a local file";
 
@@ -79,7 +79,7 @@ constexpr auto inert = std::to_array<Inert>({
     {replying, "--no-context-shift", "", "the context is never shifted"},
     {replying, "--keep", "N", "the context is never shifted, so every token is kept"},
     {replying, "-bs,--backend-sampling", "", "the device always picks the candidates"},
-    {replying, "--no-mmproj,--no-mmproj-auto,--no-mmproj-offload", "", text_only},
+    {replying, "--mtmd-batch-max-tokens", "N", "an image is encoded a tile at a time"},
     {replying, "-ctxcp,--ctx-checkpoints,--swa-checkpoints,-cms,--checkpoint-min-step", "N",
      "the prompt cache places its own snapshots"},
     {replying, "--log-prompts-dir", "PATH", "prompts are never logged"},
@@ -167,12 +167,9 @@ constexpr auto refused = std::to_array<Refused>({
     {common, "--completion-bash", "completions for bash, zsh and fish are installed with Kamerton"},
 
     {replying, "--context-shift", "old tokens are never dropped; raise -c"},
-    {replying,
-     "-mm,--mmproj,-mmu,--mmproj-url,--mmproj-auto,--mmproj-offload,-mmdev,--mmproj-device,"
-     "--image-min-tokens,--image-max-tokens,--mtmd-batch-max-tokens,--video-fps,"
-     "--video-timestamp-interval,--video-ffmpeg-dir,--vision-gemma-4b-default,"
-     "--vision-gemma-12b-default",
-     text_only},
+    {replying, "-mmu,--mmproj-url",
+     "a projector comes with its model, by -hf; download any other and give it to -mm"},
+    {replying, "--video-fps,--video-timestamp-interval,--video-ffmpeg-dir", no_video},
     {replying, "--gpt-oss-20b-default,--gpt-oss-120b-default", "name the model with -hf or -m"},
 
     {server,
@@ -183,7 +180,8 @@ constexpr auto refused = std::to_array<Refused>({
     {server | whisper_server, "--path,--public",
      "a request never reads a local file; serve the folder from a reverse proxy"},
 
-    {chat, "--image,--audio,--video", text_only},
+    {chat, "--video", no_video},
+    {chat, "--vision-gemma-4b-default,--vision-gemma-12b-default", "name the model with -hf or -m"},
     {chat, "--server-base", "`run` loads the model itself; open the server's page to chat there"},
     {chat, "-gan,--grp-attn-n", "there is no Self-Extend; see --rope-scaling", "1"},
 

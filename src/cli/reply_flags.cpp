@@ -127,6 +127,14 @@ void ReplySettings::add_reply_flags(Flags& flags) {
   add_parsing_flags(flags, *this);
   sampling.add_flags(flags);
   speculation.add_flags(flags);
+  projector.add_flags(flags);
+}
+
+std::filesystem::path ReplySettings::resolve_model(const ModelSource& source) {
+  Companions companions;
+  speculation.ask(companions);
+  projector.ask(companions);
+  return source.resolve(companions);
 }
 
 void ReplySettings::settle_sampling(const Metadata& metadata) {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "cli/flags.h"
+#include "cli/projector_flags.h"
 #include "cli/sampling_flags.h"
 #include "cli/speculation_flags.h"
 #include "service/request.h"
@@ -26,8 +27,11 @@ struct ReplySettings {
   bool legacy_reasoning = false;  ///< A streamed reply keeps its reasoning in the content.
   SamplingFlags sampling;
   SpeculationFlags speculation;
+  ProjectorFlags projector;
 
   void add_reply_flags(Flags& flags);
+  /// The model's own file. Its MTP head and its projector come too, if they are wanted.
+  [[nodiscard]] std::filesystem::path resolve_model(const ModelSource& source);
   /// Sets `reply.sampling` to the model's defaults, as the flags change them.
   void settle_sampling(const Metadata& metadata);
   [[nodiscard]] std::optional<ChatTemplate> load_template(const Metadata& metadata,

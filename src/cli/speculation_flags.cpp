@@ -119,9 +119,9 @@ void SpeculationFlags::add_types(const std::string& list) {
   }
 }
 
-std::filesystem::path SpeculationFlags::resolve_model(const ModelSource& source) {
+void SpeculationFlags::ask(Companions& companions) {
   const bool wants_head = options_.head != DrafterUse::off && file_.empty() && repository_.empty();
-  return source.resolve(wants_head ? &options_.head_file : nullptr);
+  companions.draft_head = wants_head ? &options_.head_file : nullptr;
 }
 
 SpeculationOptions SpeculationFlags::resolve(const ModelSource& source) const {

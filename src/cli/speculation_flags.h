@@ -14,8 +14,8 @@ namespace kamerton::cli {
 class SpeculationFlags {
  public:
   void add_flags(Flags& flags);
-  /// The model's own file. An MTP head that its repository keeps apart comes too, if it may draft.
-  [[nodiscard]] std::filesystem::path resolve_model(const ModelSource& source);
+  /// Asks `companions` for an MTP head that a repository keeps apart, if it may draft.
+  void ask(Companions& companions);
   /// Downloads the draft model if the flags name a repository. Throws ArgumentError if they
   /// contradict each other.
   [[nodiscard]] SpeculationOptions resolve(const ModelSource& source) const;

@@ -88,7 +88,7 @@ def test_what_has_no_effect_costs_one_line(kamerton, scripted):
     for line in ["--numa has no effect", "-nkvo has no effect", "takes q8_0", "takes f16"]:
         assert log.count(line) == 1
     assert "runs no tools" in refusal(kamerton, "serve", "--tools", "all")
-    assert "text only" in refusal(kamerton, "serve", env={"LLAMA_ARG_MMPROJ": "projector.gguf"})
+    assert "no video" in refusal(kamerton, "serve", env={"LLAMA_ARG_VIDEO_FPS": "2"})
     assert "regular expression" in refusal(kamerton, "run", "-ot", "(=CPU")
 
 

@@ -105,7 +105,7 @@ def test_under_llama_clis_name(kamerton, tiny, run, tmp_path):
     flags = ["-fa", "-b", 1024, "-ub", 512, "--no-mmap", "--jinja", "--threads", 2, "-ngl", 0]
     assert llama_cli("-m", tiny, "-p", "the", *flags, *GREEDY).stdout == run("-p", "the", *GREEDY)
     assert "CPU" in llama_cli("--list-devices").stdout
-    assert "text only" in refusal(llama_cli, "-m", tiny, "--mmproj", "projector.gguf")
+    assert "no video" in refusal(llama_cli, "-m", tiny, "--video", "film.mp4")
 
 
 @pytest.mark.parametrize(

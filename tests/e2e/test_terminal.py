@@ -189,7 +189,7 @@ def test_read_puts_files_before_the_next_message(chat, tmp_path, monkeypatch):
 def test_commands_are_listed_and_checked(chat):
     terminal = chat("-n", 1, "-p", "/exit")
     listed = re.findall(r"\n  (/\w+)", terminal.type("/help\n"))
-    assert listed == ["/read", "/regen", "/clear", "/help", "/exit"]
+    assert listed == ["/read", "/image", "/audio", "/regen", "/clear", "/help", "/exit"]
     assert "type /read FILE on a line" in terminal.type("/read\n")
     assert "type /clear on a line" in terminal.type("/clear it up\n")
     assert "/glob is not supported" in terminal.type("/glob *.c\n")

@@ -39,7 +39,8 @@ std::string typed_path(std::string_view typed) {
 
 class TerminalChat {
  public:
-  TerminalChat(Session& session, bool single_turn) : session_(session), single_turn_(single_turn) {}
+  TerminalChat(Session& session, bool single_turn, std::vector<Attachment> attachments)
+      : session_(session), single_turn_(single_turn), attachments_(std::move(attachments)) {}
 
   void run(const std::string& prompt) {
     write_status("Ctrl-C stops a reply, /help lists the commands, and /exit or Ctrl-D leaves.\n");
@@ -54,6 +55,8 @@ class TerminalChat {
       try {
         take(*typed);
       } catch (const ArgumentError& error) {
+        log::error("{}", error.what());
+      } catch (const FileError& error) {
         log::error("{}", error.what());
       }
     }
@@ -70,6 +73,10 @@ class TerminalChat {
   static std::span<const Command> commands() {
     static constexpr std::array table{
         Command{"/read", "FILE", "Put a text file before the next message", &TerminalChat::read},
+        Command{"/image", "FILE", "Put an image before it",
+                &TerminalChat::attach<MediaKind::image>},
+        Command{"/audio", "FILE", "Put a recording before it",
+                &TerminalChat::attach<MediaKind::audio>},
         Command{"/regen", "", "Replace the last reply", &TerminalChat::regenerate},
         Command{"/clear", "", "Start afresh", &TerminalChat::clear},
         Command{"/help", "", "List these", &TerminalChat::help},
@@ -84,7 +91,7 @@ class TerminalChat {
   void take(const std::string& typed) {
     const std::string_view name = std::string_view(typed).substr(0, typed.find_first_of(" \t\n"));
     const std::string_view argument = without_blanks(std::string_view(typed).substr(name.size()));
-    if (name == "/glob" || name == "/image" || name == "/audio" || name == "/video") {
+    if (name == "/glob" || name == "/video") {
       throw ArgumentError("{} is not supported; /read FILE adds a text file", name);
     }
     const auto command = std::ranges::find(commands(), name, &Command::name);
@@ -105,26 +112,36 @@ class TerminalChat {
     }
     // Files that made a message too long would fail every later one too, so they go in any case.
     const std::string files = std::exchange(files_, {});
+    const char* remedy =
+        attachments_.empty() ? "/clear starts afresh" : "what was attached is dropped";
     try {
       const InterruptWatch watch;
-      session_.answer(files + message);
+      session_.answer(files + message, std::exchange(attachments_, {}));
     } catch (const ArgumentError& error) {
       log::error("{}; {}", error.what(),
-                 files.empty() ? "/clear starts afresh" : "the files from /read are dropped");
+                 files.empty() ? remedy : "the files from /read are dropped");
     }
     done_ = single_turn_;
   }
 
   void read(std::string_view argument) {
     const std::string path = typed_path(argument);
-    try {
-      const std::string text = read_prompt(path);
-      files_ += fmt::format("--- File: {} ---\n{}\n\n", path, text);
-      write_status(
-          fmt::format("{} ({}) goes with your next message.\n", path, format_bytes(text.size())));
-    } catch (const FileError& error) {
-      log::error("{}", error.what());
-    }
+    const std::string text = read_prompt(path);
+    files_ += fmt::format("--- File: {} ---\n{}\n\n", path, text);
+    confirm(path, text);
+  }
+
+  template <MediaKind kind>
+  void attach(std::string_view argument) {
+    session_.require_input(kind);
+    const Attachment& added =
+        attachments_.emplace_back(MediaFile{kind, typed_path(argument)}.read());
+    confirm(added.name, *added.file);
+  }
+
+  static void confirm(std::string_view path, std::string_view contents) {
+    write_status(
+        fmt::format("{} ({}) goes with your next message.\n", path, format_bytes(contents.size())));
   }
 
   void regenerate(std::string_view /*argument*/) {
@@ -135,6 +152,7 @@ class TerminalChat {
   void clear(std::string_view /*argument*/) {
     session_.clear();
     files_.clear();
+    attachments_.clear();
   }
 
   void help(std::string_view /*argument*/) {
@@ -155,13 +173,15 @@ class TerminalChat {
   Session& session_;
   bool single_turn_;
   bool done_ = false;
-  std::string files_;  ///< What /read has gathered for the next message.
+  std::string files_;                    ///< What /read has gathered for the next message.
+  std::vector<Attachment> attachments_;  ///< And /image and /audio.
 };
 
 }  // namespace
 
-void chat_on_terminal(Session& session, const RunOptions& options) {
-  TerminalChat(session, options.single_turn).run(options.prompt);
+void chat_on_terminal(Session& session, const RunOptions& options,
+                      std::vector<Attachment> attachments) {
+  TerminalChat(session, options.single_turn, std::move(attachments)).run(options.prompt);
 }
 
 }  // namespace kamerton::cli

@@ -1,7 +1,12 @@
 #include "cli/run/options.h"
 
+#include <filesystem>
+#include <memory>
+#include <utility>
+
 #include "base/error.h"
 #include "cli/peer_flags.h"
+#include "cli/text_input.h"
 #include "cli/values.h"
 #include "text/chat/named_templates.h"
 
@@ -9,6 +14,16 @@ namespace kamerton::cli {
 namespace {
 
 using Value = const std::string&;
+
+/// A value is a list between commas, unless it is the name of a file as it stands.
+Flags::Handler add_media_to(std::vector<MediaFile>& files, MediaKind kind) {
+  return [&files, kind](Value value) {
+    std::error_code ignored;
+    for (std::string& path : split(value, std::filesystem::exists(value, ignored) ? "" : ",")) {
+      files.push_back({kind, std::move(path)});
+    }
+  };
+}
 
 void add_prompt_flags(Flags& flags, RunOptions& options) {
   flags.section("Prompt");
@@ -18,6 +33,10 @@ void add_prompt_flags(Flags& flags, RunOptions& options) {
             [&](Value path) { options.prompt_files.push_back(path); });
   flags.add({"-bf,--binary-file", "FILE", "A file whose bytes are added exactly as they are"},
             [&](Value path) { options.binary_files.push_back(path); });
+  flags.add({"--image", "FILES", "JPEG, PNG, WebP or GIF images to show before it"},
+            add_media_to(options.media_files, MediaKind::image));
+  flags.add({"--audio", "FILES", "Recordings to play before it"},
+            add_media_to(options.media_files, MediaKind::audio));
   flags.add({"-sys,--system-prompt", "TEXT", "The system message"},
             [&](Value text) { options.system = text; });
   flags.add_text({"-sysf,--system-prompt-file", "FILE", "A file that holds it"},
@@ -78,6 +97,12 @@ struct InputFrame {
 
 }  // namespace
 
+Attachment MediaFile::read() const {
+  return {.kind = kind,
+          .file = std::make_shared<const std::string>(read_bytes(path)),
+          .name = path == "-" ? "the piped input" : path};
+}
+
 bool RunOptions::parse(Arguments arguments) {
   Flags flags("run", "Chats on a terminal, and otherwise answers once. Takes llama-cli's flags.");
   InputFrame frame;
@@ -94,6 +119,9 @@ bool RunOptions::parse(Arguments arguments) {
     return false;
   }
   frame.apply(*this);
+  if (conversation == false && !media_files.empty()) {
+    throw ArgumentError("an image or a recording is part of a chat; leave out -no-cnv");
+  }
   reply.split_reasoning = reply.split_reasoning && !legacy_reasoning;  // Every reply is streamed.
   if (conversation == false && !template_source.empty()) {
     notice("--chat-template has no effect: -no-cnv continues the text as it stands");

@@ -11,6 +11,15 @@
 
 namespace kamerton::cli {
 
+/// An image or a recording that the user has named.
+struct MediaFile {
+  MediaKind kind = MediaKind::image;
+  std::string path;  ///< "-" is stdin.
+
+  /// To go before a message's text. Throws FileError.
+  [[nodiscard]] Attachment read() const;
+};
+
 /// The flags of `run`.
 struct RunOptions : ReplySettings {
   ModelSource source;
@@ -20,6 +29,7 @@ struct RunOptions : ReplySettings {
   std::string prompt;
   std::vector<std::string> prompt_files;
   std::vector<std::string> binary_files;  ///< They follow those, byte for byte.
+  std::vector<MediaFile> media_files;     ///< They go before the prompt.
   std::optional<std::string> system;
   std::string system_file;
   bool escapes = true;

@@ -29,9 +29,18 @@ void Session::continue_text() {
                                    options_.display_prompt ? options_.prompt : ""));
 }
 
-void Session::answer(std::string message) {
+void Session::require_input(MediaKind kind) const {
+  if (!service_.takes(kind)) {
+    throw ArgumentError(
+        "the model takes no {}; if it has a projector for that, give it to --mmproj",
+        kind == MediaKind::image ? "images" : "sound");
+  }
+}
+
+void Session::answer(std::string message, std::vector<Attachment> attachments) {
   Conversation next = conversation_;
-  next.messages.push_back({.role = Role::user, .content = std::move(message)});
+  next.messages.push_back(
+      {.role = Role::user, .content = std::move(message), .attachments = std::move(attachments)});
   reply_to(std::move(next));
 }
 

@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "cli/run/options.h"
 #include "service/loaded_model.h"
@@ -18,7 +19,10 @@ class Session {
   void continue_text();
 
   /// Adds a message and its reply.
-  void answer(std::string message);
+  void answer(std::string message, std::vector<Attachment> attachments);
+
+  /// Throws ArgumentError unless the model takes such attachments.
+  void require_input(MediaKind kind) const;
 
   /// Replaces the last reply. Throws ArgumentError if there is none.
   void regenerate();

@@ -22,6 +22,9 @@ server::Offer make_offer(LocalModel model, const ServeOptions& options, LocateMo
                       .tags = options.on_demand.tags,
                       .keep_alive = options.on_demand.idle_time};
   offer.summary = hub::summarize(offer.model.path);
+  ProjectorFlags projector = options.projector;
+  projector.set_found(offer.model.projector);
+  offer.projector = hub::summarize_projector(projector.file());
   if (options.service.pooling && offer.summary.kind == hub::ModelKind::chat) {
     offer.summary.kind = hub::ModelKind::embedding;
   }
@@ -54,10 +57,14 @@ LocalModel preset_model(const std::string& name, const ServeOptions& options,
                         const std::vector<LocalModel>& listed) {
   const std::string& given = options.source.name();
   if (!options.is_given("--hf-repo")) {
-    return LocalModel::of_file(name, Source::preset, given);
+    LocalModel model = LocalModel::of_file(name, Source::preset, given);
+    model.projector = hub::find_projector(given);
+    return model;
   }
   const LocalModel* found = hub::find_model(listed, given);
-  return LocalModel::of_file(name, Source::preset, found != nullptr ? found->path : "");
+  LocalModel model = LocalModel::of_file(name, Source::preset, found != nullptr ? found->path : "");
+  model.projector = found != nullptr ? found->projector : "";
+  return model;
 }
 
 }  // namespace
@@ -65,6 +72,7 @@ LocalModel preset_model(const std::string& name, const ServeOptions& options,
 server::Offer pin_model(const std::filesystem::path& path, const ServeOptions& options,
                         bool takes_names) {
   LocalModel model = LocalModel::of_file(path.filename(), Source::flag, path);
+  model.projector = options.projector.file();
   if (const std::vector<std::string>& names = options.on_demand.names;
       takes_names && !names.empty()) {
     model.name = names.front();
@@ -162,11 +170,13 @@ server::Offer Catalog::offer(LocalModel model, const Section& section) const {
     std::ranges::move(source_settings(model), std::back_inserter(settings));
   }
   settings.push_back({"offline", "true"});  // No request starts a download.
-  server::Offer offer =
-      make_offer(std::move(model), section.options, [command_line = command_line_, settings] {
+  const std::filesystem::path projector = model.projector;
+  server::Offer offer = make_offer(
+      std::move(model), section.options, [command_line = command_line_, settings, projector] {
         LocatedModel located;
         std::ignore = located.options.parse(command_line, settings);
-        located.path = located.options.speculation.resolve_model(located.options.source);
+        located.options.projector.set_found(projector);
+        located.path = located.options.resolve_model(located.options.source);
         located.options.service.speculation =
             located.options.speculation.resolve(located.options.source);
         return located;

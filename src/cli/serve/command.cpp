@@ -36,7 +36,8 @@ void refuse_idle_flags(const ServeOptions& options, const ModelPaths& paths, boo
   require(on_demand || !paths.speech.empty(), "a speech model (--speech-model)",
           {"--speech-language", "--speech-beam-size"});
   require(on_demand || !paths.language.empty(), "a language model (-m)",
-          {"--embeddings", "--lora", "--lora-scaled", "--pooling", "--reranking", "--warm-prompt"});
+          {"--embeddings", "--lora", "--lora-scaled", "--mmproj", "--pooling", "--reranking",
+           "--warm-prompt"});
   require(!options.source.empty(), "a repository (-hf)", {"--hf-file"});
 }
 
@@ -53,7 +54,7 @@ ModelPaths find_models(ServeOptions& options) {
   if (options.source.empty()) {
     return paths;
   }
-  const std::filesystem::path path = options.speculation.resolve_model(options.source);
+  const std::filesystem::path path = options.resolve_model(options.source);
   if (!speech::is_speech_model(path)) {
     paths.language = path;
     options.service.speculation = options.speculation.resolve(options.source);

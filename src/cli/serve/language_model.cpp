@@ -168,6 +168,7 @@ class LanguageModel final : public server::HostedModel {
       }
       options.settle_sampling(opened.file.metadata());
       loading = load_options(options, opened.model);
+      options.projector.apply(opened, loading);
     }
 
     ServeOptions options;

@@ -121,7 +121,7 @@ void add_network_flags(Flags& flags, ServeOptions& options) {
             });
   flags.add_number({"--max-connections", "N", "Open connections (default: 512)"},
                    http.max_connections, 1);
-  flags.add({"--max-body", "MIB", "The largest request, other than an upload (default: 32)"},
+  flags.add({"--max-body", "MIB", "The largest request, other than an upload (default: 128)"},
             [&](Value value) { http.max_body_bytes = parse_integer(value, 1, 4096) << 20U; });
   flags.add({"--max-upload", "MIB", "The largest upload of a recording (default: 4096)"},
             [&](Value value) {
@@ -238,6 +238,11 @@ void add_model_shorthands(Flags& flags) {
   add("--fim-qwen-7b-spec", coder("7B"), true);
   add("--fim-qwen-14b-spec", coder("14B"), true);
   add("--fim-qwen-30b-default", "ggml-org/Qwen3-Coder-30B-A3B-Instruct-Q8_0-GGUF:Q8_0");
+  for (const char* size : {"4b", "12b"}) {
+    flags.add_shorthand(
+        fmt::format("--vision-gemma-{}-default", size),
+        {{"hf-repo", fmt::format("ggml-org/gemma-3-{}-it-qat-GGUF", size)}, {"port", "8014"}});
+  }
   flags.add_shorthand(
       "--embd-gemma-default",
       {{"hf-repo", "ggml-org/embeddinggemma-300M-qat-q4_0-GGUF"}, {"port", "8011"}});
