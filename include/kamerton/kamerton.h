@@ -81,6 +81,20 @@ kamerton_status kamerton_load_with_adapters(const char* path, const kamerton_loa
                                             const kamerton_adapter* adapters, size_t count,
                                             kamerton_model** model);
 
+/// An `mmproj` file, which lets its model take images or sound.
+typedef struct kamerton_projector {
+  const char* path;
+  const char* device;    ///< Null: where the model runs.
+  int min_image_tokens;  ///< A smaller image is enlarged. 0: as the model has it.
+  int max_image_tokens;  ///< A larger one is shrunk. 0: as the model has it.
+} kamerton_projector;
+
+/// As `kamerton_load_with_adapters`, for a text model with a projector, which may be null.
+kamerton_status kamerton_load_with_projector(const char* path, const kamerton_load_options* options,
+                                             const kamerton_projector* projector,
+                                             const kamerton_adapter* adapters, size_t count,
+                                             kamerton_model** model);
+
 /// Changes the scale of `adapters[index]` for later calls. It is cheap, and loads nothing again.
 kamerton_status kamerton_set_adapter_scale(kamerton_model* model, size_t index, float scale);
 
@@ -130,6 +144,32 @@ typedef bool (*kamerton_text_callback)(const char* text, size_t size, bool is_re
 kamerton_status kamerton_chat(kamerton_model* model, const kamerton_message* messages, size_t count,
                               const kamerton_chat_options* options, kamerton_text_callback callback,
                               void* context, kamerton_usage* usage);
+
+typedef enum kamerton_media_kind {
+  KAMERTON_MEDIA_IMAGE = 0,  ///< JPEG, PNG, WebP or GIF.
+  KAMERTON_MEDIA_AUDIO = 1,  ///< Any format that `kamerton transcribe` reads.
+} kamerton_media_kind;
+
+/// Whether the model was loaded with a projector for that kind.
+bool kamerton_takes(const kamerton_model* model, kamerton_media_kind kind);
+
+/// An image or a recording in a message.
+typedef struct kamerton_attachment {
+  kamerton_media_kind kind;
+  const void* data;  ///< The contents of its file.
+  size_t size;
+  size_t message;  ///< Its message's index.
+  size_t offset;   ///< It comes before this byte of that message's content.
+} kamerton_attachment;
+
+/// As `kamerton_chat`, with attachments. Those at one place keep their order.
+kamerton_status kamerton_chat_with_attachments(kamerton_model* model,
+                                               const kamerton_message* messages, size_t count,
+                                               const kamerton_attachment* attachments,
+                                               size_t attachment_count,
+                                               const kamerton_chat_options* options,
+                                               kamerton_text_callback callback, void* context,
+                                               kamerton_usage* usage);
 
 /// The floats in an embedding, or 0 for a model that makes none.
 size_t kamerton_embedding_size(const kamerton_model* model);

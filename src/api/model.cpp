@@ -27,15 +27,33 @@ kamerton_status report(kamerton_status status, const char* message) {
   return status;
 }
 
+void set_projector(const kamerton_projector& projector, LoadOptions& options) {
+  constexpr int most_tokens = 1 << 16;
+  const int most = projector.max_image_tokens == 0 ? most_tokens : projector.max_image_tokens;
+  if (projector.min_image_tokens < 0 || projector.min_image_tokens > most || most > most_tokens) {
+    throw ArgumentError("`min_image_tokens` and `max_image_tokens` must rise from 0 to at most {}",
+                        most_tokens);
+  }
+  options.projector_file = require(projector.path, "the projector's path");
+  options.projector = {projector.min_image_tokens, projector.max_image_tokens};
+  if (projector.device != nullptr) {
+    options.projector_devices = {projector.device};
+  }
+}
+
 void load_text_model(const char* path, const EngineOptions& engine, int context,
-                     const std::vector<AdapterFile>& adapters, kamerton_model& model) {
+                     const std::vector<AdapterFile>& adapters, const kamerton_projector* projector,
+                     kamerton_model& model) {
   OpenedModel opened(path);
   opened.attach_adapters(adapters);
   model.sampling = sampling_defaults(opened.file.metadata());
-  const LoadOptions options{
+  LoadOptions options{
       .engine = engine,
       .context = context > 0 ? context : std::min(usual_context, opened.model.trained_context),
       .usual_reply = {.sampling = model.sampling}};
+  if (projector != nullptr) {
+    set_projector(*projector, options);
+  }
   model.text.emplace(std::move(opened), options);
 }
 
@@ -103,6 +121,13 @@ kamerton_status kamerton_load(const char* path, const kamerton_load_options* opt
 kamerton_status kamerton_load_with_adapters(const char* path, const kamerton_load_options* options,
                                             const kamerton_adapter* adapters, size_t count,
                                             kamerton_model** model) {
+  return kamerton_load_with_projector(path, options, nullptr, adapters, count, model);
+}
+
+kamerton_status kamerton_load_with_projector(const char* path, const kamerton_load_options* options,
+                                             const kamerton_projector* projector,
+                                             const kamerton_adapter* adapters, size_t count,
+                                             kamerton_model** model) {
   return api::guard([&] {
     *api::require(model, "model") = nullptr;
     const kamerton_load_options chosen = options != nullptr ? *options : kamerton_load_options{};
@@ -129,9 +154,12 @@ kamerton_status kamerton_load_with_adapters(const char* path, const kamerton_loa
       if (count > 0) {
         throw UnsupportedError("a speech model takes no adapters; merge them into it");
       }
+      if (projector != nullptr) {
+        throw UnsupportedError("a speech model takes no projector; pass null");
+      }
       loaded->speech.emplace(path, loaded->speech_registry, engine);
     } else {
-      api::load_text_model(path, engine, chosen.context, files, *loaded);
+      api::load_text_model(path, engine, chosen.context, files, projector, *loaded);
     }
     *model = loaded.release();
   });

@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <cmath>
+#include <memory>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "api/model.h"
 #include "base/utf8.h"
@@ -35,6 +37,29 @@ Conversation read_conversation(const kamerton_message* messages, std::size_t cou
                                      .content = read_text(message.content, "content")});
   }
   return conversation;
+}
+
+MediaKind read_kind(kamerton_media_kind kind) {
+  return kind == KAMERTON_MEDIA_IMAGE ? MediaKind::image : MediaKind::audio;
+}
+
+void add_attachment(const kamerton_attachment& given, std::string name,
+                    Conversation& conversation) {
+  if (static_cast<unsigned>(given.kind) > KAMERTON_MEDIA_AUDIO ||
+      given.message >= conversation.messages.size()) {
+    throw ArgumentError("{} must have a known `kind`, and a `message` below {}", name,
+                        conversation.messages.size());
+  }
+  ChatMessage& message = conversation.messages[given.message];
+  if (valid_utf8_length(std::string_view(message.content).substr(0, given.offset)) !=
+      given.offset) {
+    throw ArgumentError("the `offset` of {} must lie between its message's characters", name);
+  }
+  const auto* bytes = static_cast<const char*>(require(given.data, "an attachment's data"));
+  message.attachments.insert(
+      std::ranges::upper_bound(message.attachments, given.offset, {}, &Attachment::offset),
+      {read_kind(given.kind), std::make_shared<const std::string>(bytes, given.size),
+       std::move(name), given.offset});
 }
 
 ReplyOptions read_options(const kamerton_chat_options& options, const SamplingOptions& defaults) {
@@ -119,9 +144,30 @@ kamerton_status kamerton_tokenize(const kamerton_model* model, const char* text,
 kamerton_status kamerton_chat(kamerton_model* model, const kamerton_message* messages, size_t count,
                               const kamerton_chat_options* options, kamerton_text_callback callback,
                               void* context, kamerton_usage* usage) {
+  return kamerton_chat_with_attachments(model, messages, count, nullptr, 0, options, callback,
+                                        context, usage);
+}
+
+bool kamerton_takes(const kamerton_model* model, kamerton_media_kind kind) {
+  return model != nullptr && model->text && static_cast<unsigned>(kind) <= KAMERTON_MEDIA_AUDIO &&
+         model->text->service().takes(api::read_kind(kind));
+}
+
+kamerton_status kamerton_chat_with_attachments(kamerton_model* model,
+                                               const kamerton_message* messages, size_t count,
+                                               const kamerton_attachment* attachments,
+                                               size_t attachment_count,
+                                               const kamerton_chat_options* options,
+                                               kamerton_text_callback callback, void* context,
+                                               kamerton_usage* usage) {
   return api::run(model, KAMERTON_MODEL_TEXT, [&] {
     api::require(callback, "callback");
-    const Request request{api::read_conversation(messages, count),
+    Conversation conversation = api::read_conversation(messages, count);
+    for (std::size_t index = 0; index < attachment_count; ++index) {
+      api::add_attachment(api::require(attachments, "attachments")[index],
+                          fmt::format("`attachments[{}]`", index), conversation);
+    }
+    const Request request{std::move(conversation),
                           api::read_options(options != nullptr ? *options : kamerton_chat_options{},
                                             model->sampling)};
     const Finished end = api::complete(*model, request, [&](const Event& event) {

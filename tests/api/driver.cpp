@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <functional>
+#include <iterator>
 #include <numeric>
 #include <stdexcept>
 #include <string>
@@ -28,7 +29,12 @@ class Loaded : public testing::Test {
     const char* device = variable("KAMERTON_TEST_DEVICE");
     const kamerton_load_options options{
         .device = device != nullptr ? device : "CPU", .context = 512, .no_tune = true};
-    ASSERT_EQ(kamerton_load(variable("KAMERTON_TEST_MODEL"), &options, &model), KAMERTON_OK)
+    const char* path = variable("KAMERTON_TEST_MODEL");
+    const kamerton_projector projector{.path = variable("KAMERTON_TEST_PROJECTOR")};
+    ASSERT_EQ(projector.path == nullptr
+                  ? kamerton_load(path, &options, &model)
+                  : kamerton_load_with_projector(path, &options, &projector, nullptr, 0, &model),
+              KAMERTON_OK)
         << kamerton_last_error();
   }
 
@@ -230,6 +236,49 @@ TEST_F(Speech, FilesAndSamplesGiveTheWords) {
   expect_refusal(kamerton_transcribe_file(model, path, &klingon, append, &text), "tlh");
   EXPECT_EQ(kamerton_transcribe_file(model, "absent.wav", nullptr, append, &text),
             KAMERTON_ERROR_FILE);
+}
+
+class Images : public Loaded {
+ protected:
+  kamerton_status chat(const std::vector<kamerton_attachment>& attachments) {
+    const kamerton_message message{"user", "Qué es?"};
+    const kamerton_chat_options options{.max_tokens = 1};
+    const auto ignore = [](const char*, size_t, bool, void*) { return true; };
+    return kamerton_chat_with_attachments(model, &message, 1, attachments.data(),
+                                          attachments.size(), &options, ignore, nullptr, &usage);
+  }
+
+  [[nodiscard]] kamerton_attachment image_at(size_t offset) const {
+    return {
+        .kind = KAMERTON_MEDIA_IMAGE, .data = file.data(), .size = file.size(), .offset = offset};
+  }
+
+  std::ifstream stream{variable("KAMERTON_TEST_IMAGE"), std::ios::binary};
+  std::string file{std::istreambuf_iterator<char>(stream), {}};
+  kamerton_usage usage{};
+};
+
+TEST_F(Images, GoWhereTheirOffsetsSay) {
+  EXPECT_TRUE(kamerton_takes(model, KAMERTON_MEDIA_IMAGE));
+  EXPECT_FALSE(kamerton_takes(model, KAMERTON_MEDIA_AUDIO));
+  ASSERT_EQ(chat({}), KAMERTON_OK);
+  const int bare = usage.prompt_tokens;
+  ASSERT_EQ(chat({image_at(0), image_at(4)}), KAMERTON_OK) << kamerton_last_error();
+  EXPECT_GT(usage.prompt_tokens, bare + 2 * 64);
+  ASSERT_EQ(chat({image_at(4), image_at(0)}), KAMERTON_OK);
+  EXPECT_EQ(usage.cached_tokens, usage.prompt_tokens - 1);
+  ASSERT_EQ(chat({image_at(0), image_at(8)}), KAMERTON_OK);
+  EXPECT_LT(usage.cached_tokens, usage.prompt_tokens - 64);
+}
+
+TEST_F(Images, AreChecked) {
+  expect_refusal(chat({image_at(3)}), "between its message's characters");
+  expect_refusal(chat({image_at(9)}), "between its message's characters");
+  expect_refusal(chat({{.data = "", .message = 1}}), "a `message` below 1");
+  expect_refusal(chat({{}}), "must not be null");
+  expect_refusal(chat({image_at(0), {.data = file.data(), .size = 40}}),
+                 "`attachments[1]` is a PNG image that is cut off");
+  EXPECT_NE(chat({{.kind = KAMERTON_MEDIA_AUDIO, .data = ""}}), KAMERTON_OK);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from conftest import Program, tool
+from seeing_support import picture, seeing  # noqa: F401
 
 
 def run_suite(built, suite, **paths):
@@ -16,6 +17,11 @@ def run_suite(built, suite, **paths):
 
 def test_text(built, scripted):
     run_suite(built, "Text", model=scripted)
+
+
+def test_images(built, seeing, tmp_path):  # noqa: F811
+    (tmp_path / "red.png").write_bytes(picture("red"))
+    run_suite(built, "Images", model=seeing[0], projector=seeing[1], image=tmp_path / "red.png")
 
 
 def test_embeddings(built, kamerton, minilm_dir, tmp_path):
