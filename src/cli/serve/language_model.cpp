@@ -140,7 +140,7 @@ class LanguageModel final : public server::HostedModel {
 
   [[nodiscard]] Footprint footprint() const override {
     if (served_) {
-      return footprint_of(served_->engine.placement());
+      return loaded_->footprint();
     }
     return parked_.bytes > 0 ? Footprint{{host_memory, parked_.bytes}} : Footprint();
   }
