@@ -55,7 +55,7 @@ def seeing(scripted, tmp_path_factory):
 
     def attend(tensors):
         random = np.random.default_rng(0)
-        for name, scale in [("attn_v", 0.1), ("attn_output", 0.005)]:
+        for name, scale in [("attn_v", 0.1), ("attn_output", 0.0005)]:
             matrix = tensors[f"blk.0.{name}.weight"]
             matrix += random.normal(0, scale, matrix.shape)
         tensors["output.weight"] *= 0.5

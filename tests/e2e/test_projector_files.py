@@ -74,7 +74,7 @@ def test_a_repositorys_projector_comes_with_its_model(kamerton, hub, seeing, tmp
     hub.files |= {"mmproj-other-Q4_K_M.gguf": b"no", "other/mmproj-m-Q4_K_M.gguf": b"no"}
 
     def fetched(*words):
-        hub.downloads.clear()
+        hub.requests.clear()
         kamerton(*words)
         return [file for file, _ in hub.downloads]
 
