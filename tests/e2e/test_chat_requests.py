@@ -92,6 +92,7 @@ def calls_of(message):
         ("LFM2.5-8B-A1B", None, r"<\|tool_call_start.*_end\|>"),
         ("Mistral-Small-3.2-24B-Instruct-2506", None, r"\[TOOL_CALLS.*}"),
         ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", None, "<｜tool▁calls▁begin.*calls▁end｜>"),
+        ("deepseek-ai-DeepSeek-V3.1", None, "<｜tool▁calls▁begin.*calls▁end｜>"),
         ("Qwen3-Coder", None, "<function=weather.*</function>"),
     ],
 )
@@ -107,6 +108,37 @@ def test_a_call_as_jinja2_renders_it_comes_back(
     with serve(model=model_that_says(f"Let me see.\n{text}", published(template) + "@say@")) as it:
         reply = reply_to(it, {"messages": [user("Hi")], "tools": TOOLS})
     assert (reply["content"], calls_of(reply)) == ("Let me see.", [("weather", arguments)])
+
+
+@pytest.mark.parametrize("strings", [False, True], ids=["objects", "strings, as DeepSeek's own"])
+def test_deepseek_v31_is_prompted_in_its_own_format(serve, model_that_says, published, strings):
+    """The description's layout is the model card's, and the rest is the template's."""
+    source, separator = published("deepseek-ai-DeepSeek-V3.1"), "<｜tool▁sep｜>"
+    call = {"id": "a", "type": "function"}
+    call["function"] = {"name": "weather", "arguments": {"city": "</think> Zürich"}}
+    messages = [user("Hi"), {"role": "assistant", "content": "So.", "tool_calls": [call, call]}]
+    messages += [{"role": "tool", "tool_call_id": "a", "content": text} for text in ["Hot", "Dry"]]
+    function = {"name": "weather", "description": "Of a city", "parameters": {"type": "object"}}
+    request = {"messages": [{"role": "system", "content": "Be brief."}, *messages]}
+    request["tools"] = [{"type": "function", "function": function}]
+    template = source.replace(" | tojson", "") if strings else source
+
+    def prompt_tokens(server):
+        return server.json(CHAT, request | {"max_tokens": 1})["usage"]["prompt_tokens"]
+
+    with serve(model=model_that_says(["Fine"], template, [separator])) as server:
+        prompt = prompt_of(server, **request)
+        count = prompt_tokens(server)
+        assert count == len(server.json("/tokenize", {"content": prompt})["tokens"])
+        function["description"] += separator  # The client's own stays text.
+        assert prompt_tokens(server) > count + 1
+    system, turns = prompt.split("<｜User｜>")
+    assert (
+        "Be brief.\n\n## Tools\nYou have access to the following tools:\n\n### weather\n"
+        'Description: Of a city\n\nParameters: {"type": "object"}\n\nIMPORTANT: '
+    ) in system
+    variables = {"messages": messages, "bos_token": "", "add_generation_prompt": True}
+    assert "<｜User｜>" + turns == jinja2_text(source, variables)
 
 
 # Like Nemotron Nano v2's, whose vocabulary has no token for any of these markers.
