@@ -22,19 +22,22 @@ ToolCall read_call(const Field& call) {
   return {id, function["name"].text(), read_arguments(function["arguments"])};
 }
 
-ChatMessage read_message(const Field& field) {
+ChatMessage read_message(const Call& call, const Field& field) {
   refuse_fields(field, {"audio"}, text_only);
   refuse_fields(field, {"function_call"}, "send `tool_calls`");
   const Role role = read_role(field["role"]);
   const Field content = field.first_of({"content", "refusal"});
-  ChatMessage message{
-      .role = role,
-      .content = role == Role::tool ? read_tool_result(content) : read_text(content),
-      .reasoning = field.first_of({"reasoning_content", "reasoning"}).text_or(""),
-      .tool_call_id = field["tool_call_id"].text_or(""),
-      .name = field["name"].text_or("")};
-  for (const Field& call : field["tool_calls"].items()) {
-    message.tool_calls.push_back(read_call(call));
+  ChatMessage message{.role = role,
+                      .reasoning = field.first_of({"reasoning_content", "reasoning"}).text_or(""),
+                      .tool_call_id = field["tool_call_id"].text_or(""),
+                      .name = field["name"].text_or("")};
+  if (role == Role::tool) {
+    read_tool_result(call, content, message);
+  } else {
+    read_content(call, content, message);
+  }
+  for (const Field& item : field["tool_calls"].items()) {
+    message.tool_calls.push_back(read_call(item));
   }
   return message;
 }
@@ -145,7 +148,7 @@ Conversation read_chat(const Call& call) {
   const Field& body = call.body;
   Conversation conversation;
   for (const Field& message : body["messages"].items()) {
-    conversation.messages.push_back(read_message(message));
+    conversation.messages.push_back(read_message(call, message));
   }
   for (const Field& tool : body["tools"].items()) {
     if (const std::string type = tool["type"].text_or("function"); type == "function") {
