@@ -231,13 +231,6 @@ void read_tool_result(const Call& call, const Field& content, ChatMessage& messa
   }
 }
 
-std::string read_tool_result(const Field& content) {
-  if (!content || content.is_list()) {
-    return join_parts(content, read_result_part);
-  }
-  return content.is_text() ? content.text() : content.dump();
-}
-
 void read_images(const Call& call, const Field& list, ChatMessage& message) {
   const Service& service = call.model.service;
   for (const Field& item : list.items()) {

@@ -20,7 +20,6 @@ void read_part(const Call& call, const Field& part, ChatMessage& message);
 /// Adds what a tool returned, with a note in place of each part that the model cannot read. The
 /// client did not choose those, and will send them again with every turn.
 void read_tool_result(const Call& call, const Field& content, ChatMessage& message);
-std::string read_tool_result(const Field& content);
 
 /// Adds a list of images, each a string of base64.
 void read_images(const Call& call, const Field& list, ChatMessage& message);
