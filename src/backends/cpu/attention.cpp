@@ -12,6 +12,9 @@ namespace {
 
 /// About this many queries go through a page together.
 constexpr int block_queries = 96;
+/// The same for Kernels::attend_whole, which pays from sequences of `least_whole_rows`.
+constexpr int whole_block_queries = 512;
+constexpr int least_whole_rows = 128;
 /// This many rows are stored together, while the next are fetched.
 constexpr int stored_rows = 16;
 /// Fewer pages than this are not worth a task of their own.
@@ -35,7 +38,11 @@ class AttentionOperation final : public Operation {
         layer_(layer),
         query_stride_(op.heads.gated ? 2 : 1),
         group_(op.heads.queries / op.heads.kv),
-        block_rows_(std::max(1, block_queries / std::max(1, group_))),
+        attends_whole_(kernels_.attend_whole != nullptr && op.bidirectional() && op.reach() == 0 &&
+                       cache.formats().keys == WeightFormat::f16 &&
+                       cache.formats().values == WeightFormat::f16),
+        block_rows_(std::max(
+            1, (attends_whole_ ? whole_block_queries : block_queries) / std::max(1, group_))),
         value_width_(value_width),
         padded_width_(round_up(value_width, panel_rows)),
         max_queries_(static_cast<std::size_t>(block_rows_) * group_),
@@ -53,6 +60,8 @@ class AttentionOperation final : public Operation {
     scores_ = per_thread().add<float>(max_queries_ * page_tokens);
     expanded_ = per_thread().add<float>(static_cast<std::size_t>(page_tokens) *
                                         round_up(op.heads.width, panel_rows));
+    transposed_ = per_thread().add<float>(
+        attends_whole_ ? transposed_floats(max_queries_, padded_width_) : 0);
     // As in KvCache, with a spare line.
     gathered_ = per_thread().add<std::byte>(
         op.indexed() != nullptr ? cache.head_bytes(layer) + cache_line_bytes : 0);
@@ -323,8 +332,11 @@ class AttentionOperation final : public Operation {
         .value_width = padded_width_,
         .result = partial_at(block, parts, split),
         .scores = scores_.in(scratch),
-        .expanded = expanded_.in(scratch)};
-    if (block.spans < 0) {
+        .expanded = expanded_.in(scratch),
+        .transposed = transposed_.in(scratch)};
+    if (attends_whole_ && block.length >= least_whole_rows) {
+      kernels_.attend_whole(task);
+    } else if (block.spans < 0) {
       kernels_.attend(task);
     } else {
       attend_gathered(context, unit, task, gathered_.in(scratch));
@@ -419,8 +431,9 @@ class AttentionOperation final : public Operation {
   KvCache& cache_;
   Rotations& rotations_;
   int layer_;
-  int query_stride_;  ///< In heads of the input.
-  int group_;         ///< Query heads for each KV head.
+  int query_stride_;    ///< In heads of the input.
+  int group_;           ///< Query heads for each KV head.
+  bool attends_whole_;  ///< Its long segments take Kernels::attend_whole.
   int block_rows_;
   int value_width_;
   int padded_width_;  ///< That, in whole panels.
@@ -433,6 +446,7 @@ class AttentionOperation final : public Operation {
   ScratchArray<float> queries_;
   ScratchArray<float> scores_;
   ScratchArray<float> expanded_;
+  ScratchArray<float> transposed_;
   ScratchArray<std::byte> gathered_;
 };
 

@@ -138,7 +138,7 @@ class CpuDevice final : public Device, public Offloading {
                      {"1", "2", "4", "8"},
                      Course::prompt};
   Choice large_tokens_{"cpu.large_tokens",
-                       "the smallest batch for AMX, and for AVX2's 16-bit Q8_0 kernel",
+                       "the smallest batch for AMX, and for the products in 16-bit integers",
                        {"32", std::to_string(max_decode_rows + 1), "64"},
                        Course::small_batches};
 };

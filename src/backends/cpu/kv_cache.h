@@ -33,6 +33,7 @@ class KvCache {
 
   KvCache(const CacheLayout& layout, CacheGroup group, int pages);
 
+  [[nodiscard]] CacheFormats formats() const { return formats_; }
   [[nodiscard]] CacheGroup group() const { return group_; }
   [[nodiscard]] std::size_t bytes() const { return page_bytes_ * pages_; }
   void allocate(bool lock_memory);

@@ -240,8 +240,7 @@ class LinearOperation final : public Operation {
                            : divide_up(tasks_per_thread * context.threads, count_tasks(1));
     const int for_balance = std::min(wanted, context.rows / fewest_tokens);
     const int ranges = std::max({1, for_balance, divide_up(context.rows, settings_.task_tokens)});
-    const bool tiled = settings_.kernels.large_product != nullptr;
-    return round_up(divide_up(context.rows, ranges), tiled ? token_padding : 1);
+    return round_up(divide_up(context.rows, ranges), settings_.kernels.token_multiple);
   }
 
   void prepare(const Context& context, int row, std::byte* scratch) const {

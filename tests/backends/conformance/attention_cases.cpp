@@ -453,6 +453,9 @@ void add_attention_cases(std::vector<Case>& cases, Size size) {
       {.bidirectional = true, .axes = Axes::sections});
   add("bidirectional_axes", whole, {64, 2, 1, {}, adjacent, true},
       {.bidirectional = true, .value_norm = true, .axes = Axes::sections});
+  const Traffic long_whole{{0, 0}, {{{0, 129}, {1, size == Size::full ? 577 : 3}}}};
+  add("bidirectional_long", long_whole, {72, 1, 1, {}, halves}, {.bidirectional = true});
+  add("bidirectional_long", long_whole, {32, 2, 3, {}, halves, true}, {.bidirectional = true});
   add("reach_3", whole, {32, 3, 1, {}, halves}, {.window = 3, .bidirectional = true});
   add("reach_64", whole, {64, 2, 1, {}, halves}, {.window = 64, .bidirectional = true});
   add("reach_40", whole, {256, 1, 3, {}, halves, true}, {.window = 40, .bidirectional = true});

@@ -78,6 +78,7 @@ struct EmulatedTiles {
 Kernels kernels() {
   Kernels table = portable::kernels();
   table.large_product = tile_product<EmulatedTiles>;
+  table.token_multiple = token_padding;
   return table;
 }
 

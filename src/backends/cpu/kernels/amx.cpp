@@ -52,6 +52,11 @@ struct HardwareTiles {
   }
 };
 
+ProductKernel large_product(WeightFormat format) {
+  const ProductKernel tiled = tile_product<HardwareTiles>(format);
+  return tiled.multiply != nullptr ? tiled : avx512::kernels().large_product(format);
+}
+
 std::int64_t multiply_probe(int rounds) {
   HardwareTiles::configure();
   for (int round = 0; round < rounds; ++round) {
@@ -68,7 +73,8 @@ std::int64_t multiply_probe(int rounds) {
 
 Kernels kernels() {
   Kernels table = avx512::kernels();
-  table.large_product = tile_product<HardwareTiles>;
+  table.large_product = large_product;
+  table.token_multiple = token_padding;
   table.multiply_probe = multiply_probe;
   return table;
 }

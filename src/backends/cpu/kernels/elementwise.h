@@ -95,19 +95,10 @@ template <std::size_t Count, typename... Rest>
   return sums;
 }
 
-/// max(x, 0) - |x| * Q(|x|), where Q is the normal distribution's tail. Both polynomials are
-/// minimax fits, of log2(Q) and of 2^x near 0, and the result is within 3e-7 before its own
-/// rounding.
+/// 2^x for x from -125 to 0, by a minimax fit near 0.
 template <std::size_t Count>
-[[gnu::always_inline]] inline std::array<Floats, Count> exact_gelu(std::array<Floats, Count> x) {
-  std::array<Floats, Count> sizes;
-  KAMERTON_UNROLL
-  for (std::size_t i = 0; i < Count; ++i) {
-    const auto size = as<Floats>(as<Words>(x[i]) & 0x7FFFFFFFU);
-    sizes[i] = size < 6.0F ? size : broadcast<Floats>(6.0F);
-  }
-  auto exponents = polynomial(sizes, 2.50420803e-5F, -6.99226171e-4F, 7.8539756e-3F,
-                              -5.30705298e-2F, -0.459013948F, -1.15112886F, -0.999999547F);
+[[gnu::always_inline]] inline std::array<Floats, Count> powers_of_two(
+    std::array<Floats, Count> exponents) {
   std::array<Floats, Count> shifted;
   KAMERTON_UNROLL
   for (std::size_t i = 0; i < Count; ++i) {
@@ -120,8 +111,27 @@ template <std::size_t Count>
   // NOLINTEND(modernize-use-std-numbers)
   KAMERTON_UNROLL
   for (std::size_t i = 0; i < Count; ++i) {
-    const auto tail = as<Floats>(as<Words>(fractions[i]) + (as<Words>(shifted[i]) << 23));
-    x[i] = maximum(x[i], Floats{}) - sizes[i] * tail;
+    exponents[i] = as<Floats>(as<Words>(fractions[i]) + (as<Words>(shifted[i]) << 23));
+  }
+  return exponents;
+}
+
+/// max(x, 0) - |x| * Q(|x|), where Q is the normal distribution's tail. The polynomial is a
+/// minimax fit of log2(Q), and the result is within 3e-7 before its own rounding.
+template <std::size_t Count>
+[[gnu::always_inline]] inline std::array<Floats, Count> exact_gelu(std::array<Floats, Count> x) {
+  std::array<Floats, Count> sizes;
+  KAMERTON_UNROLL
+  for (std::size_t i = 0; i < Count; ++i) {
+    const auto size = as<Floats>(as<Words>(x[i]) & 0x7FFFFFFFU);
+    sizes[i] = size < 6.0F ? size : broadcast<Floats>(6.0F);
+  }
+  const auto tails =
+      powers_of_two(polynomial(sizes, 2.50420803e-5F, -6.99226171e-4F, 7.8539756e-3F,
+                               -5.30705298e-2F, -0.459013948F, -1.15112886F, -0.999999547F));
+  KAMERTON_UNROLL
+  for (std::size_t i = 0; i < Count; ++i) {
+    x[i] = maximum(x[i], Floats{}) - sizes[i] * tails[i];
   }
   return x;
 }

@@ -79,19 +79,21 @@ struct QuantizedValues {
 
 inline int transpose_to_halves(const float* keys, std::size_t stride, int tokens, int width,
                                std::byte* columns) {
-  const int whole = width % lanes == 0 ? tokens / lanes * lanes : 0;
+  const int whole = tokens / lanes * lanes;
   for (int token = 0; token < whole; token += lanes) {
     for (int column = 0; column < width; column += lanes) {
       Square square;
       KAMERTON_UNROLL
       for (int lane = 0; lane < lanes; ++lane) {
-        square[lane] = load_floats(keys + (token + lane) * stride + column);
+        square[lane] = load_some(keys + (token + lane) * stride + column, width - column);
       }
       transpose(square);
       KAMERTON_UNROLL
       for (int lane = 0; lane < lanes; ++lane) {
-        store_halves(columns + ((column + lane) * page_tokens + token) * sizeof(Half),
-                     square[lane]);
+        if (column + lane < width) {
+          store_halves(columns + ((column + lane) * page_tokens + token) * sizeof(Half),
+                       square[lane]);
+        }
       }
     }
   }

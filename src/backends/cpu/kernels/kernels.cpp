@@ -12,6 +12,11 @@
 #include "backends/cpu/kernels/selective_scan.h"
 #include "backends/cpu/kernels/span_scores.h"
 
+#if defined(__AVX2__) && !defined(KAMERTON_ISA_PORTABLE)
+#define KAMERTON_SHORTS
+#include "backends/cpu/kernels/short_product.h"
+#include "backends/cpu/kernels/whole_attention.h"
+#endif
 #ifdef KAMERTON_WINOGRAD
 #include "backends/cpu/kernels/winograd_product.h"
 #endif
@@ -31,6 +36,17 @@ FormatKernels for_format(WeightFormat format) {
   });
   return result;
 }
+
+#ifdef KAMERTON_SHORTS
+ProductKernel large_product(WeightFormat format) {
+#ifdef KAMERTON_WINOGRAD
+  if (format == WeightFormat::q8_0) {
+    return winograd::product();
+  }
+#endif
+  return short_product(format);
+}
+#endif
 
 std::uint32_t read_probe(const Band& band, std::size_t bytes) {
   Words checksum{};
@@ -64,8 +80,9 @@ std::int64_t multiply_probe(int rounds) {
 
 Kernels kernels() {
   return {.for_format = for_format,
-#ifdef KAMERTON_WINOGRAD
-          .large_product = winograd::large_product,
+#ifdef KAMERTON_SHORTS
+          .large_product = large_product,
+          .attend_whole = attend_whole,
 #endif
           .finish = finish,
           .normalize = normalize,

@@ -23,7 +23,7 @@ inline constexpr std::size_t product_scratch_bytes = std::size_t{64} << 10;
 
 struct ProductTask {
   Band band;            ///< Any whole spans of one, and the part span that ends it.
-  PreparedInput input;  ///< From its first token: for a large product, a multiple of token_padding.
+  PreparedInput input;  ///< From its first token: see Kernels::token_multiple.
   int tokens = 0;
   float* sums = nullptr;         ///< [tokens][band_rows]
   bool accumulate = false;       ///< Add to the sums, instead of overwriting them.
@@ -127,9 +127,16 @@ struct AttentionTask {
   int value_width = 0;   ///< How much of each row of values counts: whole panels.
   bool resumes = false;  ///< It adds to the result of an earlier task.
   PartialAttention result;
-  float* scores = nullptr;    ///< Scratch: [query_count][page_tokens].
-  float* expanded = nullptr;  ///< Scratch: [page_tokens * padded_width].
+  float* scores = nullptr;      ///< Scratch: [query_count][page_tokens].
+  float* expanded = nullptr;    ///< Scratch: [page_tokens * padded_width].
+  float* transposed = nullptr;  ///< Scratch for Kernels::attend_whole: see `transposed_floats`.
 };
+
+/// Each query and each of a page's tokens takes at most twice its head, in groups of up to 64.
+constexpr std::size_t transposed_floats(std::size_t queries, std::size_t padded_width) {
+  constexpr std::size_t group = 64;
+  return (queries + group + page_tokens) * 2 * padded_width + 2 * group * page_tokens;
+}
 
 /// How many spans a SpanTask scores at a time.
 inline constexpr int span_block = page_tokens;
@@ -154,6 +161,10 @@ struct Kernels {
   FormatKernels (*for_format)(WeightFormat format) = nullptr;
   /// Null, or a faster product for large batches. Its `multiply` is null for a format it lacks.
   ProductKernel (*large_product)(WeightFormat format) = nullptr;
+  /// Null, or faster for many queries that see every key of an f16 cache, and no more exact than
+  /// that cache. Its task does not resume.
+  void (*attend_whole)(const AttentionTask& task) = nullptr;
+  int token_multiple = 1;  ///< What a large product's first token must be a multiple of.
   void (*finish)(const EpilogueTask& task) = nullptr;
   /// RMS norm. `output` may be `input`.
   void (*normalize)(const float* input, const float* weight, float epsilon, int width,

@@ -201,6 +201,13 @@ inline auto maximum_of(Vector vector) {
   return reduce(vector, [](Vector left, Vector right) { return maximum(left, right); });
 }
 
+inline Floats square_roots(Floats vector) {
+  for (int lane = 0; lane < lanes; ++lane) {
+    vector[lane] = __builtin_sqrtf(vector[lane]);
+  }
+  return vector;
+}
+
 /// Adding this to a float below 2^22 leaves the nearest integer in the low bits.
 inline constexpr float rounder = 0x1.8p23F;
 

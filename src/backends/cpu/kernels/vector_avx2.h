@@ -50,6 +50,11 @@ inline Ints add_quads(Ints sums, Words weights, Words inputs) {
   return sums;
 }
 
+inline Ints add_short_pairs(Ints sums, Words left, Words right) {
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(left), "x"(right));
+  return sums;
+}
+
 #else
 
 inline constexpr ByteProduct byte_product = ByteProduct::pairs;
@@ -70,6 +75,12 @@ inline Shorts multiply_pairs(Words weights, Words inputs) {
 
 inline Ints add_pairs(Ints sums, Shorts pairs) {
   return sums + as<Ints>(_mm256_madd_epi16(as<__m256i>(pairs), _mm256_set1_epi16(1)));
+}
+
+inline Ints add_short_pairs(Ints sums, Words left, Words right) {
+  sums += as<Ints>(_mm256_madd_epi16(as<__m256i>(left), as<__m256i>(right)));
+  keep_in_register(sums);
+  return sums;
 }
 
 #endif

@@ -73,4 +73,9 @@ inline Ints add_quads(Ints sums, Words weights, Words inputs) {
   return sums;
 }
 
+inline Ints add_short_pairs(Ints sums, Words left, Words right) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
+  return sums;
+}
+
 }  // namespace kamerton::cpu::KAMERTON_ISA

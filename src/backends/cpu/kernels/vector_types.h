@@ -75,6 +75,9 @@ Shorts multiply_pairs(Words weights, Words inputs);
 Ints add_pairs(Ints sums, Shorts pairs);
 Ints add_quads(Ints sums, Words weights, Words inputs);
 
+/// Adds the two products of each lane's signed 16-bit numbers. Only x86 has it.
+Ints add_short_pairs(Ints sums, Words left, Words right);
+
 /// Move only the first `count` lanes, where `moves_some_lanes`. The others keep those of `padding`.
 template <typename Vector>
 Vector load_first(const float* address, int count, Vector padding);

@@ -138,9 +138,8 @@ inline void multiply(const ProductTask& task) {
   }
 }
 
-inline ProductKernel large_product(WeightFormat format) {
-  return format == WeightFormat::q8_0 ? ProductKernel{sizeof(InputSpan), prepare, multiply}
-                                      : ProductKernel{};
+inline ProductKernel product() {
+  return {sizeof(InputSpan), prepare, multiply};
 }
 
 }  // namespace kamerton::cpu::KAMERTON_ISA::winograd
