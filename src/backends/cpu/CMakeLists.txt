@@ -4,10 +4,10 @@ kamerton_library(cpu_system
   PUBLIC kamerton::backend)
 
 kamerton_library(cpu
-  SOURCES attention.cpp device.cpp expert_slots.cpp experts.cpp index.cpp instruction_sets.cpp
-          kv_cache.cpp latent_attention.cpp linear.cpp low_rank.cpp media.cpp mixers.cpp ngram.cpp
-          offload_link.cpp offloaded_layers.cpp offloaded_linear.cpp outputs.cpp packed_weights.cpp
-          rates.cpp rotations.cpp route.cpp rows.cpp stage.cpp state_slots.cpp
+  SOURCES attention.cpp conformer.cpp device.cpp expert_slots.cpp experts.cpp index.cpp
+          instruction_sets.cpp kv_cache.cpp latent_attention.cpp linear.cpp low_rank.cpp media.cpp mixers.cpp
+          ngram.cpp offload_link.cpp offloaded_layers.cpp offloaded_linear.cpp outputs.cpp
+          packed_weights.cpp rates.cpp rotations.cpp route.cpp rows.cpp stage.cpp state_slots.cpp
   PUBLIC kamerton::cpu_system)
 kamerton_hot_sources(attention.cpp experts.cpp kv_cache.cpp packed_weights.cpp rotations.cpp)
 

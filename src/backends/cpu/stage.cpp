@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backends/cpu/attention.h"
+#include "backends/cpu/conformer.h"
 #include "backends/cpu/experts.h"
 #include "backends/cpu/index.h"
 #include "backends/cpu/latent_attention.h"
@@ -134,9 +135,9 @@ std::unique_ptr<Operation> CpuStage::make_operation(int index, int max_rows,
           [&](const GatherOp& gather) { return make_gather(gather, settings_, weights_); },
           [&](const FoldOp& fold) { return make_fold(fold, settings_); },
           [&](const PointwiseOp& pointwise) { return make_pointwise(pointwise, settings_); },
-          [&](const auto& other) -> std::unique_ptr<Operation> {
-            throw UnsupportedError("{} has no kernel", other.name);
-          },
+          [&](const SubsampleOp& op) { return make_subsample(op, settings_); },
+          [&](const RelativeAttentionOp& op) { return make_relative_attention(op, settings_); },
+          [&](const GluConvOp& op) { return make_glu_conv(op, settings_); },
           [&](const KeepOutputsOp& keep) { return make_keep_outputs(keep); },
           [&](const SelectOp& select) { return make_select(select, settings_, predictions_); },
       },

@@ -2,7 +2,7 @@
 kamerton_embed(sources.cpp GLOB kernels/* "${PROJECT_SOURCE_DIR}/src/backends/packed_layout.h")
 
 add_library(kamerton_portable OBJECT
-  attention.cpp binary_cache.cpp context.cpp device.cpp device_batch.cpp experts.cpp
+  attention.cpp binary_cache.cpp conformer.cpp context.cpp device.cpp device_batch.cpp experts.cpp
   hadamard.cpp index.cpp known_answer.cpp latent.cpp launcher.cpp layout.cpp linear.cpp
   low_rank.cpp matrix.cpp media.cpp oneapi_selector.cpp product.cpp queue.cpp recurrent.cpp
   resources.cpp rows.cpp selector.cpp settings.cpp stage.cpp streams.cpp support.cpp variants.cpp

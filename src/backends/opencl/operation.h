@@ -41,10 +41,6 @@ std::unique_ptr<Operation> prepare(const Workshop& shop, const IndexOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const NormOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const HadamardOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const MixOp& op);
-template <typename Other>
-std::unique_ptr<Operation> prepare(const Workshop& /*shop*/, const Other& op) {
-  throw UnsupportedError("{} has no kernel", op.name);
-}
 std::unique_ptr<Operation> prepare(const Workshop& shop, const SpreadOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const RouteOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const ExpertsOp& op);
@@ -58,6 +54,9 @@ std::unique_ptr<Operation> prepare(const Workshop& shop, const SpliceOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const GatherOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const FoldOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const PointwiseOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const SubsampleOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const RelativeAttentionOp& op);
+std::unique_ptr<Operation> prepare(const Workshop& shop, const GluConvOp& op);
 std::unique_ptr<Operation> prepare(const Workshop& shop, const KeepOutputsOp& op);
 
 /// The work-groups that give each of `lanes` a work-item.

@@ -58,6 +58,13 @@ Obstacle check_shape(const Op& op) {
           [](const HadamardOp& hadamard) {
             return check_most("a Hadamard block", hadamard.block, longest_hadamard);
           },
+          [](const SubsampleOp& subsample) {
+            return check_most("the number of channels", subsample.channels(),
+                              most_subsampled_channels);
+          },
+          [](const RelativeAttentionOp& attention) {
+            return check_most("a head's width", attention.width, widest_relative_head);
+          },
           [](const ScanOp& scan) {
             return check_quads("a scan's state width", scan.state_width, widest_state);
           },

@@ -7,6 +7,7 @@
 
 #include "backends/reference/attention.h"
 #include "backends/reference/block_conv.h"
+#include "backends/reference/conformer.h"
 #include "backends/reference/experts.h"
 #include "backends/reference/linear.h"
 #include "backends/reference/media.h"
@@ -216,11 +217,6 @@ class ReferenceStage final : public Stage {
             [&](const HadamardOp& op) { hadamard(op, rows(op.input), rows(op.output)); },
             [&](const MixOp& op) { mix(rows(op.input), rows(op.gates), rows(op.output)); },
             [&](const SpreadOp& op) { spread(op, rows); },
-            [&](const SubsampleOp& op) { throw UnsupportedError("{} has no kernel", op.name); },
-            [&](const RelativeAttentionOp& op) {
-              throw UnsupportedError("{} has no kernel", op.name);
-            },
-            [&](const GluConvOp& op) { throw UnsupportedError("{} has no kernel", op.name); },
             [&](const SpliceOp& op) {
               splice(op, batch, rows(op.source.activation), rows(op.output));
             },
@@ -229,6 +225,11 @@ class ReferenceStage final : public Stage {
             [&](const PointwiseOp& op) {
               pointwise(op, rows(op.input.activation), rows(op.output.activation));
             },
+            [&](const SubsampleOp& op) {
+              subsample(op, rows(op.input), rows(op.output), threads_);
+            },
+            [&](const RelativeAttentionOp& op) { relative_attention(op, batch, rows, threads_); },
+            [&](const GluConvOp& op) { glu_conv(op, batch, rows(op.input), rows(op.output)); },
             [&](const RouteOp& op) { route(op, rows(op.input), rows(op.output), threads_); },
             [&](const ExpertsOp& op) {
               const auto shared = op.shared ? std::optional(rows(*op.shared)) : std::nullopt;

@@ -308,9 +308,6 @@ class Builder : RandomWeights {
     add(MixOp{residual, project(width), 4, activation(width / 4)});
   }
 
-  template <typename Other>
-  void add_cases(Cases<Other> /*kind*/) {}
-
   void add_cases(Cases<SpreadOp> /*kind*/) {
     const ActivationId input = project(width / 4);
     const LearnedShares learned{residual, values(std::size_t{4} * width, 0.05F)};
@@ -472,6 +469,31 @@ class Builder : RandomWeights {
     op.gate = Nonlinearity::gelu;
     op.output = {project(width), width / 2};
     add(std::move(op));
+  }
+
+  void add_cases(Cases<SubsampleOp> /*kind*/) {
+    constexpr int bins = SubsampleOp::factor;
+    constexpr std::size_t channels = 32;
+    const SubsampleOp::Filter filter{values(SubsampleOp::taps * channels), values(channels)};
+    const SubsampleOp::Mixer mixer{values(channels * channels, 0.2F), values(channels)};
+    constexpr int columns = SubsampleOp::frames * bins + SubsampleOp::flags;
+    const ActivationId input = project(columns);
+    // Every frame is present.
+    add(PointwiseOp{.input = {input, columns - SubsampleOp::flags},
+                    .width = SubsampleOp::flags,
+                    .low = std::vector<float>(SubsampleOp::flags, 1),
+                    .high = std::vector<float>(SubsampleOp::flags, 1),
+                    .output = {input, columns - SubsampleOp::flags}});
+    add(SubsampleOp{input, bins, {filter, filter, filter}, {mixer, mixer}, activation(channels)});
+  }
+
+  void add_cases(Cases<RelativeAttentionOp> /*kind*/) {
+    add(RelativeAttentionOp{project(3 * 64), project(64), project(64), values(64), values(64), 1,
+                            64, 0.1F, activation(64)});
+  }
+
+  void add_cases(Cases<GluConvOp> /*kind*/) {
+    add(GluConvOp{project(2 * 32), 9, values(std::size_t{9} * 32), values(32), activation(32)});
   }
 
   void add_cases(Cases<KeepOutputsOp> /*kind*/) { add(KeepOutputsOp{{residual}}); }

@@ -51,6 +51,7 @@ std::vector<Case> all_cases(Size size) {
   add_latent_cases(cases, size);
   add_index_cases(cases, size);
   add_block_conv_cases(cases);
+  add_conformer_cases(cases, size);
   add_norm_cases(cases, size);
   add_expert_cases(cases, size);
   add_recurrent_cases(cases, size);

@@ -63,6 +63,7 @@ void add_attention_cases(std::vector<Case>& cases, Size size);
 void add_latent_cases(std::vector<Case>& cases, Size size);
 void add_index_cases(std::vector<Case>& cases, Size size);
 void add_block_conv_cases(std::vector<Case>& cases);
+void add_conformer_cases(std::vector<Case>& cases, Size size);
 void add_norm_cases(std::vector<Case>& cases, Size size);
 void add_expert_cases(std::vector<Case>& cases, Size size);
 void add_recurrent_cases(std::vector<Case>& cases, Size size);

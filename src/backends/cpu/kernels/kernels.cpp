@@ -2,6 +2,7 @@
 
 #include "backends/cpu/kernels/kernels.h"
 
+#include "backends/cpu/kernels/conformer.h"
 #include "backends/cpu/kernels/elementwise.h"
 #include "backends/cpu/kernels/flash_attention.h"
 #include "backends/cpu/kernels/float_product.h"
@@ -103,6 +104,7 @@ Kernels kernels() {
                      .convolve_silu = convolve_silu,
                      .apply_delta_rule = apply_delta_rule,
                      .scan = scan},
+          .conformer = {multiply_plain, filter_channels, soften_sums},
           .rows = {.normalize_row = normalize_row,
                    .transform_row = transform_row,
                    .mix_row = mix_row,

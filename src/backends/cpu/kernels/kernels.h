@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "backends/backend.h"
+#include "backends/cpu/kernels/conformer_tasks.h"
 #include "backends/cpu/kernels/mixer_tasks.h"
 #include "backends/cpu/layout.h"
 
@@ -189,6 +190,7 @@ struct Kernels {
   /// Runs the multiplier flat out on registers, and returns how many operations that was.
   std::int64_t (*multiply_probe)(int rounds) = nullptr;
   MixerKernels mixers;
+  ConformerKernels conformer;
   RowKernels rows;
 };
 

@@ -20,6 +20,9 @@ enum {
   convolved_rows = 32,  ///< In one work-group of `silu_conv`.
   widest_state = 256,   ///< Of a Scan op, whose b and c pass through local memory.
   longest_hadamard = 4096,
+  most_subsampled_channels = 512,
+  relative_queries = 8,  ///< In one work-group of `attend_by_distance`.
+  widest_relative_head = 64,
   ranks_per_lane = 32,  ///< In `select_spans`, whose work-group chooses among `part_ranks`.
   part_ranks = ranks_per_lane * group_lanes,
 };
