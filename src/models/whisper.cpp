@@ -194,6 +194,38 @@ WhisperModel read_shape(const ModelReader& reader) {
   return model;
 }
 
+std::vector<AlignmentHead> read_alignment_heads(const ModelReader& reader,
+                                                const WhisperModel& model) {
+  constexpr std::string_view key = "whisper.alignment_heads";
+  if (!reader.metadata().contains(key)) {
+    return {};
+  }
+  const auto pairs = reader.metadata().get_array<std::int32_t>(key);
+  std::vector<AlignmentHead> heads;
+  for (std::size_t index = 0; index + 1 < pairs.size(); index += 2) {
+    heads.push_back({pairs[index], pairs[index + 1]});
+  }
+  const auto exists = [&](AlignmentHead own) {
+    return own.layer >= 0 && own.layer < model.decoder_layers && own.head >= 0 &&
+           own.head < model.heads;
+  };
+  reader.require(pairs.size() % 2 == 0 && std::ranges::all_of(heads, exists) &&
+                     std::ssize(heads) <= std::int64_t{model.decoder_layers} * model.heads,
+                 "alignment_heads", "pairs of a layer and a head of the decoder");
+  return heads;
+}
+
+std::vector<int> find_cross_attention(const Program& program) {
+  std::vector<int> ops;
+  for (int index = 0; index < program.all().end; ++index) {
+    if (const auto* op = std::get_if<AttentionOp>(&program.ops[index]);
+        op != nullptr && op->cross()) {
+      ops.push_back(index);
+    }
+  }
+  return ops;
+}
+
 }  // namespace
 
 WhisperModel build_whisper(const Metadata& metadata, std::span<const Tensor> tensors) {
@@ -207,6 +239,8 @@ WhisperModel build_whisper(const Metadata& metadata, std::span<const Tensor> ten
   WhisperBuilder builder(reader, model);
   builder.add_encoder();
   model.program = builder.finish_with_decoder();
+  model.cross_attention = find_cross_attention(model.program);
+  model.alignment_heads = read_alignment_heads(reader, model);
   reader.check_all_used();
   model.program.validate();
   for (const Tensor& tensor : tensors) {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "base/log.h"
 #include "hub/convert/model_config.h"
 
 namespace kamerton::hub {
@@ -86,6 +87,30 @@ void convert_whisper(const JsonView& config, TensorMapper& tensors, Metadata& me
   decoder.add_ends(set_size("context_length", "max_target_positions"), "ln");
   // Some checkpoints store the token table twice.
   tensors.leave_out("proj_out.");
+}
+
+void convert_alignment_heads(const JsonView& config, const JsonView& generation,
+                             Metadata& metadata) {
+  std::vector<std::int32_t> pairs;
+  for (const JsonView& item : generation["alignment_heads"].items()) {
+    const std::vector<JsonView> pair = item.items();
+    if (pair.size() != 2) {
+      item.reject("a layer and a head");
+    }
+    // A distilled model often comes with its teacher's settings.
+    if (pair[0].integer() >= size_of(config["decoder_layers"]) ||
+        pair[1].integer() >= size_of(config["decoder_attention_heads"])) {
+      log::warning("{}, which the decoder lacks, so word times will go by the model's shape",
+                   item.describe());
+      return;
+    }
+    for (const JsonView& number : pair) {
+      pairs.push_back(static_cast<std::int32_t>(number.integer()));
+    }
+  }
+  if (!pairs.empty()) {
+    metadata.set_array("whisper.alignment_heads", pairs);
+  }
 }
 
 }  // namespace kamerton::hub
