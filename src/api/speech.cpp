@@ -1,11 +1,14 @@
 #include <algorithm>
 #include <cmath>
+#include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "api/model.h"
 #include "base/log.h"
 #include "speech/audio/reader.h"
+#include "speech/vad/silero.h"
 
 namespace kamerton::api {
 namespace {
@@ -39,11 +42,24 @@ void transcribe(kamerton_model& model, speech::SampleSource& source,
     options.prompt = given->prompt != nullptr ? given->prompt : "";
     options.translate = given->translate;
     options.beam_size = given->beam_size != 0 ? given->beam_size : options.beam_size;
+    options.word_times = given->word_times;
+    options.max_length = given->max_length;
+    options.split_on_word = true;
+    if (given->vad_model != nullptr) {
+      options.vad = {.enabled = true,
+                     .model = std::make_shared<const speech::Silero>(given->vad_model)};
+    }
   }
   model.speech->check(options);
   const auto deliver = [&](const speech::TranscriptSegment& segment) {
-    const kamerton_segment view{segment.start_ms, segment.end_ms, segment.text.c_str(),
-                                segment.language.c_str()};
+    std::vector<kamerton_word> words;
+    if (options.word_times) {
+      for (const speech::TranscriptWord& word : segment.words) {
+        words.push_back({word.start_ms, word.end_ms, word.text.c_str(), word.probability});
+      }
+    }
+    const kamerton_segment view{segment.start_ms,         segment.end_ms, segment.text.c_str(),
+                                segment.language.c_str(), words.data(),   words.size()};
     if (!model.cancelled() && !callback(&view, context)) {
       kamerton_cancel(&model);
     }

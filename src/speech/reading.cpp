@@ -6,6 +6,7 @@
 #include <array>
 #include <cctype>
 #include <cmath>
+#include <iterator>
 #include <map>
 #include <optional>
 #include <tuple>
@@ -14,6 +15,8 @@
 #include "base/error.h"
 #include "base/utf8.h"
 #include "speech/silence.h"
+#include "speech/speech_edges.h"
+#include "speech/words/words.h"
 
 namespace kamerton::speech {
 namespace {
@@ -153,6 +156,41 @@ std::int64_t settle(std::vector<Phrase>& phrases, const Hypothesis& text, const 
   return !text.ended || loud_seconds(samples, stop) > most_left ? stop : length;
 }
 
+/// Unset if the phrase is blank.
+std::optional<TranscriptSegment> segment_of(const Lexicon& lexicon, const Reading& reading,
+                                            const Window& window, const Phrase& phrase) {
+  const auto milliseconds = [&](std::int64_t sample) {
+    return milliseconds_in(std::min(window.begin + sample, window.end));
+  };
+  const std::span<const Token> tokens = reading.text.tokens;
+  TranscriptSegment segment{
+      .start_ms = milliseconds(phrase.start),
+      .end_ms = milliseconds(phrase.stop.value_or(window.end - window.begin)),
+      .text = repair_utf8(lexicon.text(tokens.subspan(phrase.first, phrase.end - phrase.first))),
+      .window_ms = milliseconds(0),
+      .temperature = reading.temperature,
+      .average_logprob = static_cast<float>(reading.text.mean()),
+      .no_speech_probability = reading.no_speech,
+      .compression_ratio = reading.compression_ratio};
+  if (segment.text.find_first_not_of(' ') == std::string::npos) {
+    return std::nullopt;
+  }
+  const bool timed = !reading.times.empty();
+  for (std::size_t index = phrase.first; index < phrase.end; ++index) {
+    if (lexicon.specials().is_text(tokens[index])) {
+      segment.tokens.push_back({.id = tokens[index],
+                                .text = std::string(lexicon.piece(tokens[index])),
+                                .probability = std::exp(reading.text.logprobs[index]),
+                                .start_ms = timed ? milliseconds(reading.times[index]) : 0,
+                                .end_ms = timed ? milliseconds(reading.times[index + 1]) : 0});
+    }
+  }
+  if (timed) {
+    segment.words = find_words(segment.tokens);
+  }
+  return segment;
+}
+
 }  // namespace
 
 Reading::Reading(const Lexicon& lexicon, const TranscribeOptions& options, Hypothesis best,
@@ -174,6 +212,11 @@ Reading::Reading(const Lexicon& lexicon, const TranscribeOptions& options, Hypot
 
 bool Reading::better_than(const Reading& other) const {
   return std::tuple(!loops, text.mean()) > std::tuple(!other.loops, other.text.mean());
+}
+
+std::optional<TranscriptSegment> whole_segment(const Lexicon& lexicon, const Reading& reading,
+                                               const Window& window) {
+  return segment_of(lexicon, reading, window, {.end = reading.text.tokens.size()});
 }
 
 Harvest harvest(const Lexicon& lexicon, const Reading& reading, const Window& window,
@@ -199,31 +242,15 @@ Harvest harvest(const Lexicon& lexicon, const Reading& reading, const Window& wi
     phrases.pop_back();
   }
   Harvest result{.resume = window.begin + covered};
-  const auto milliseconds = [&](std::int64_t sample) {
-    return milliseconds_in(std::min(window.begin + sample, window.end));
-  };
+  // What lies beyond belongs to the next window, whose times must not be earlier.
+  const Window settled{window.begin, result.resume};
   for (const Phrase& phrase : phrases) {
-    const std::span<const Token> own = tokens_of(phrase);
-    TranscriptSegment segment{.start_ms = milliseconds(phrase.start),
-                              .end_ms = milliseconds(phrase.stop.value_or(std::ssize(samples))),
-                              .text = repair_utf8(lexicon.text(own)),
-                              .window_ms = milliseconds(0),
-                              .temperature = reading.temperature,
-                              .average_logprob = static_cast<float>(reading.text.mean()),
-                              .no_speech_probability = reading.no_speech,
-                              .compression_ratio = reading.compression_ratio};
-    if (segment.text.find_first_not_of(' ') == std::string::npos) {
-      continue;
+    if (std::optional<TranscriptSegment> segment = segment_of(lexicon, reading, settled, phrase)) {
+      result.segments.push_back(std::move(*segment));
+      std::ranges::copy(tokens_of(phrase), std::back_inserter(result.tokens));
     }
-    for (std::size_t index = phrase.first; index < phrase.end; ++index) {
-      if (lexicon.specials().is_text(tokens[index])) {
-        segment.tokens.push_back({tokens[index], std::string(lexicon.piece(tokens[index])),
-                                  std::exp(reading.text.logprobs[index])});
-      }
-    }
-    result.segments.push_back(std::move(segment));
-    result.tokens.insert(result.tokens.end(), own.begin(), own.end());
   }
+  fit_to_speech(result.segments, settled, samples.first(covered));
   return result;
 }
 

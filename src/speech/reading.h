@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -27,6 +28,8 @@ struct Reading {
   bool loops = false;
   /// It has a few words, beyond remarks such as "[Music]" and the notes that mark lyrics.
   bool spoken = false;
+  /// Empty, or as Aligner::times gives them.
+  std::vector<std::int64_t> times;
 };
 
 /// What a reading settles of its window.
@@ -35,6 +38,10 @@ struct Harvest {
   std::vector<Token> tokens;  ///< Of those segments, with their timestamps.
   std::int64_t resume = 0;    ///< The first sample that is still to be transcribed.
 };
+
+/// A reading with no timestamps as one segment, unless it is blank.
+std::optional<TranscriptSegment> whole_segment(const Lexicon& lexicon, const Reading& reading,
+                                               const Window& window);
 
 /// Cuts a reading into segments. If `may_resume`, the last is left for the next window where the
 /// window's end may have cut it short. The harvest always advances.

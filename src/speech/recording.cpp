@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "speech/log_mel.h"
 #include "speech/silence.h"
@@ -9,7 +10,10 @@
 namespace kamerton::speech {
 
 Window Recording::cut(std::int64_t begin) {
-  read_to(begin + window_samples + 1);
+  if (!read_to(begin + window_samples + 1)) {
+    const bool stalled = std::exchange(last_open_end_, end()) == end();
+    return {.begin = begin, .end = end(), .ends_clearly = stalled, .open = true};
+  }
   if (end() <= begin + window_samples) {
     return {begin, std::max(begin, end()), true, true};
   }
@@ -32,19 +36,23 @@ void Recording::discard_before(std::int64_t sample) {
 }
 
 std::optional<std::int64_t> Recording::length() const {
-  if (end() == limit_) {
+  if (ended()) {
     return limit_;
   }
   const std::optional<std::int64_t> stated = source_.length();
   return stated ? std::optional(std::clamp(*stated, end(), limit_)) : std::nullopt;
 }
 
-void Recording::read_to(std::int64_t sample) {
+bool Recording::read_to(std::int64_t sample) {
   // Far beyond full scale, and still clear of overflowing a power.
   constexpr float loudest = 1e9F;
   std::size_t filled = held_.size();
   held_.resize(std::max(end(), std::min(sample, limit_)) - first_);
   while (filled < held_.size()) {
+    if (!source_.wait()) {
+      held_.resize(filled);
+      return false;
+    }
     const std::span<float> room = std::span(held_).subspan(filled);
     const std::size_t count = source_.read(room);
     std::ranges::replace_if(
@@ -55,6 +63,7 @@ void Recording::read_to(std::int64_t sample) {
       limit_ = end();
     }
   }
+  return true;
 }
 
 }  // namespace kamerton::speech

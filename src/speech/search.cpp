@@ -46,7 +46,8 @@ Search::Search(const TokenRules& rules, SearchPlan plan)
     : rules_(rules),
       plan_(std::move(plan)),
       most_tokens_(std::min<std::size_t>(
-          plan_.text_context / 2, plan_.text_context - plan_.context.size() - plan_.task.size())),
+          plan_.text_context / 2,
+          plan_.text_context - plan_.context.size() - plan_.task.size() - plan_.said.size())),
       random_(plan_.seed) {}
 
 void Search::start(Engine& engine) {
@@ -85,17 +86,19 @@ void Search::release(Engine& engine) {
 void Search::take_context(Engine& engine, const Prediction& prediction) {
   no_speech_ = std::exp(prediction.logits.front() - prediction.log_denominator);
   Beam& beam = beams_.front();
-  std::span<const Token> task = plan_.task;
+  std::vector<Token> task = plan_.task;
+  task.insert(task.end(), plan_.said.begin(), plan_.said.end());
   if (task.empty()) {
     // The start token's prediction is needed again, this time under the rules.
     engine.truncate(beam.sequence, static_cast<int>(plan_.context.size()) - 1);
-    task = {&rules_.specials().start, 1};
+    task = {rules_.specials().start};
   }
   submit(engine, beam, task);
 }
 
 void Search::submit(Engine& engine, Beam& beam, std::span<const Token> tokens) const {
-  beam.mask = rules_.allowed_after(beam.text.tokens, plan_.timestamps);
+  beam.mask = rules_.allowed_after(beam.text.tokens.empty() ? plan_.said : beam.text.tokens,
+                                   plan_.timestamps);
   Selection selection{.candidates = plan_.width, .allowed = beam.mask.words()};
   if (plan_.temperature > 0 || plan_.timestamps) {
     selection.logits_from = plan_.temperature > 0 ? 0 : rules_.specials().first_timestamp;

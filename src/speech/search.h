@@ -26,6 +26,7 @@ struct SearchPlan {
   int text_context = 0;
   std::vector<Token> context;  ///< Up to the start token.
   std::vector<Token> task;     ///< What follows that: the language, and so on.
+  std::vector<Token> said;     ///< The window's first text, which the search only continues.
   bool timestamps = true;
   /// At temperature 0 the width of the beam, and above it the number of samples.
   int width = 1;

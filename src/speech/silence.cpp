@@ -115,6 +115,33 @@ Pause find_pause(std::span<const float> samples, std::size_t first, std::size_t 
           mean_before(best + pause_frames / 2, pause_frames) <= background + speech / 50};
 }
 
+std::vector<Sound> find_sounds(std::span<const float> samples) {
+  // The faintest consonants lie this far under the loudest vowels.
+  constexpr float faintest_share = 3e-4F;
+  // A shorter silence may be a consonant's closure, and a shorter sound is a click.
+  constexpr std::int64_t least_pause = std::int64_t{18} * frame_samples;
+  constexpr std::int64_t least_sound = std::int64_t{4} * frame_samples;
+  const std::vector<float> powers = frame_powers(samples);
+  if (powers.empty()) {
+    return {};
+  }
+  const float least =
+      std::max(2.5F * quantile(powers, 0.05), faintest_share * quantile(powers, 0.98));
+  std::vector<Sound> sounds;
+  for (std::int64_t end = 0; const float power : powers) {
+    end += frame_samples;
+    if (power <= least) {
+      continue;
+    }
+    if (sounds.empty() || end - sounds.back().end > least_pause) {
+      sounds.push_back({end - frame_samples, end});
+    }
+    sounds.back().end = end;
+  }
+  std::erase_if(sounds, [](Sound sound) { return sound.end - sound.begin < least_sound; });
+  return sounds;
+}
+
 double loud_seconds(std::span<const float> samples, std::size_t first) {
   constexpr float loud_share = 0.05F;
   const std::vector<float> powers = frame_powers(samples);

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
+#include <vector>
 
 /// What the signal alone says about where speech is.
 namespace kamerton::speech {
@@ -21,6 +23,15 @@ struct Pause {
 
 /// The best place to cut from the sample `first` to `last`, in at least half a second of samples.
 Pause find_pause(std::span<const float> samples, std::size_t first, std::size_t last);
+
+/// The samples [begin, end).
+struct Sound {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+};
+
+/// The stretches that stand out from the background, in order, with a pause between any two.
+std::vector<Sound> find_sounds(std::span<const float> samples);
 
 /// For how many seconds, from the sample `first` on, the signal is about as loud as its speech.
 double loud_seconds(std::span<const float> samples, std::size_t first);

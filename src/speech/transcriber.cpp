@@ -1,6 +1,7 @@
 #include "speech/transcriber.h"
 
 #include <algorithm>
+#include <limits>
 #include <list>
 #include <map>
 #include <mutex>
@@ -14,6 +15,7 @@
 #include "speech/stopwatch.h"
 #include "speech/tasks.h"
 #include "speech/transcription.h"
+#include "speech/words/alignment_heads.h"
 
 namespace kamerton::speech {
 namespace {
@@ -114,9 +116,9 @@ struct Transcriber::Parts {
         engine(file.model, place(file.model.program, registry, with_whole_windows(options),
                                  capacity_for(file.model, capacity))),
         batcher(engine),
-        info(describe(file, engine.placement(), capacity)) {
-    const int threads =
-        std::min(most_feature_threads, prefill_threads(options.stage.threads, registry.cpu()));
+        info(describe(file, engine.placement(), capacity)),
+        threads(std::min(most_feature_threads,
+                         prefill_threads(options.stage.threads, registry.cpu()))) {
     while (std::ssize(free_slots) < info.recordings) {
       RecordingSlot& slot = free_slots.emplace_back(RecordingSlot{
           LogMel(file.model.mel_bands, threads), std::vector<SequenceId>(capacity.windows)});
@@ -151,6 +153,7 @@ struct Transcriber::Parts {
   Engine engine;
   Batcher batcher;
   SpeechModelInfo info;
+  int threads;
   std::mutex mutex;
   std::list<RecordingSlot> free_slots;
   /// Some features to time the encoder on.
@@ -181,10 +184,17 @@ void Transcriber::check(const TranscribeOptions& options) const {
         "or load it with a larger -bs",
         decoders, parts_->capacity.decoders);
   }
+  choose_alignment_heads(parts_->file.model, options.alignment_preset);
+  if (options.vad.enabled && !options.vad.model) {
+    throw ArgumentError(
+        "voice activity detection needs its model; give whisper.cpp's Silero file, such as "
+        "ggml-silero-v6.2.0.bin, to --vad-model");
+  }
   check_range("the temperature", options.temperature, 0.0F, 2.0F);
   if (options.temperature_step != 0) {
     check_range("the temperature's step", options.temperature_step, 0.01F, 1.0F);
   }
+  check_range("a segment's length", options.max_length, 0, std::numeric_limits<int>::max());
   check_range("the offset in milliseconds", options.offset_ms, std::int64_t{0}, longest_ms);
   check_range("the duration in milliseconds", options.duration_ms, std::int64_t{0}, longest_ms);
 }
@@ -193,9 +203,9 @@ Transcript Transcriber::transcribe(SampleSource& source, const TranscribeOptions
                                    const TranscribeCallbacks& callbacks) {
   check(options);
   Parts::Lease slot(*parts_);
-  return speech::transcribe(
-      {parts_->file.model, parts_->file.lexicon, parts_->batcher, slot->log_mel, slot->windows},
-      source, options, callbacks);
+  return speech::transcribe({parts_->file.model, parts_->file.lexicon, parts_->batcher,
+                             parts_->threads, slot->log_mel, slot->windows},
+                            source, options, callbacks);
 }
 
 double Transcriber::time(const SpeechTest& test) {

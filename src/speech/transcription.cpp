@@ -3,15 +3,19 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
-#include <limits>
+#include <iterator>
 
 #include "base/log.h"
 #include "speech/language_vote.h"
 #include "speech/languages.h"
+#include "speech/live_window.h"
 #include "speech/reading.h"
 #include "speech/silence.h"
 #include "speech/stopwatch.h"
 #include "speech/tasks.h"
+#include "speech/track.h"
+#include "speech/words/aligner.h"
+#include "speech/words/words.h"
 
 namespace kamerton::speech {
 namespace {
@@ -24,6 +28,7 @@ struct Job {
   Window window;          ///< What is left of it.
   SequenceId memory = 0;  ///< What it is encoded into.
   bool timestamps = true;
+  bool live = false;                   ///< It is the LiveWindow's.
   int language = 0;                    ///< The one that it is decoded in.
   std::optional<LanguageGuess> guess;  ///< The model's, while the language is still open.
   std::optional<Reading> reading;
@@ -42,9 +47,10 @@ class Transcription {
         memories_(parts.windows),
         options_(options),
         callbacks_(callbacks),
-        first_(samples_in(options.offset_ms)),
-        recording_(source, options.duration_ms > 0 ? first_ + samples_in(options.duration_ms)
-                                                   : std::numeric_limits<std::int64_t>::max()),
+        track_(source, options, parts.threads, callbacks.cancelled),
+        recording_(track_.heard()),
+        live_(model_.text_context / 4),
+        aligner_(model_, options.alignment_preset, batcher_, parts.threads),
         rules_(lexicon_, options),
         prompt_(encode_prompt()) {}
 
@@ -52,16 +58,20 @@ class Transcription {
     if (!specials_.multilingual || (options_.language != "auto" && !options_.detect_only)) {
       set_language({specials_.multilingual ? *find_language(options_.language) : 0, 1});
     }
-    for (std::int64_t next = first_; !finished();) {
+    for (std::int64_t next = track_.first(); !finished();) {
       recording_.discard_before(next);
       std::vector<Job> jobs = cut(next);
       if (jobs.empty()) {
         break;
       }
+      const Job& first = jobs.front();
+      if (first.live && !live_.due(first.window, recording_.samples(first.window))) {
+        continue;
+      }
       // A lone window leaves its rest to the next. Among several, each must finish its own.
       do {
         work_on(jobs);
-      } while (memories_.size() > 1 && !finished() &&
+      } while (memories_.size() > 1 && !first.live && !finished() &&
                !std::ranges::all_of(jobs, &Window::empty, &Job::window));
       next = jobs.back().window.begin;
       deliver(jobs);
@@ -69,7 +79,7 @@ class Transcription {
     if (!language_) {
       set_language(vote_.result());
     }
-    transcript_.duration_ms = milliseconds_in(recording_.end());
+    transcript_.duration_ms = track_.duration_ms();
     if (transcript_.segments.empty() && !transcript_.cancelled && !options_.detect_only) {
       transcript_.why_empty = explain_emptiness();
     }
@@ -105,9 +115,12 @@ class Transcription {
   }
 
   [[nodiscard]] std::string explain_emptiness() const {
-    if (recording_.end() <= first_) {
+    if (transcript_.duration_ms <= options_.offset_ms) {
       return fmt::format("the recording ends at {} ms, and the offset is {} ms",
                          transcript_.duration_ms, options_.offset_ms);
+    }
+    if (options_.vad.enabled && recording_.end() == 0) {
+      return "the voice activity detector found no speech; if there is some, lower its threshold";
     }
     if (transcript_.timings.windows == 0) {
       return "the audio holds only silence or steady noise; check the microphone or the track";
@@ -126,11 +139,16 @@ class Transcription {
     std::vector<Job> jobs;
     for (const SequenceId memory : memories_) {
       const Window window = recording_.cut(begin);
+      if (live_.takes(window)) {
+        // It goes alone, after any that are whole.
+        return jobs.empty() ? std::vector<Job>{{window, memory, false, true}} : jobs;
+      }
       if (window.empty()) {
         break;
       }
       // Only timestamps can tell how much of a longer recording a window has covered.
-      jobs.push_back({window, memory, !options_.no_timestamps || !window.last || begin != first_});
+      jobs.push_back(
+          {window, memory, !options_.no_timestamps || !window.last || begin != track_.first()});
       begin = window.end;
     }
     return jobs;
@@ -150,9 +168,14 @@ class Transcription {
     }
   }
 
+  [[nodiscard]] bool needs_times(const Job& job) const {
+    return job.live || (!options_.detect_only &&
+                        (options_.word_times || options_.max_length > 0 || options_.vad.enabled));
+  }
+
   /// Takes what a job's reading settles.
   void collect(Job& job) {
-    const Reading reading = *std::exchange(job.reading, std::nullopt);
+    Reading reading = std::exchange(job.reading, std::nullopt).value();
     if (!language_) {
       // Unlikely words may be poor speech, but are also what the model makes of music.
       constexpr float doubtful_weight = 0.25F;
@@ -161,15 +184,23 @@ class Transcription {
         set_language(vote_.result());
       }
     }
-    Harvest crop = harvest(lexicon_, reading, job.window, recording_.samples(job.window),
-                           memories_.size() == 1);
+    const std::span<const float> samples = recording_.samples(job.window);
+    if (needs_times(job) && !reading.silent && !reading.text.tokens.empty()) {
+      transcript_.timings.align_seconds += seconds_of([&] {
+        reading.times = aligner_.times(plan(job, 0), reading.text.tokens, std::ssize(samples));
+      });
+    }
+    Harvest crop = job.live
+                       ? live_.harvest(lexicon_, reading, job.window, samples)
+                       : harvest(lexicon_, reading, job.window, samples, memories_.size() == 1);
     job.window.begin = crop.resume;
     if (options_.detect_only) {
       return;
     }
     for (TranscriptSegment& segment : crop.segments) {
       segment.language = languages()[job.language].code;
-      job.segments.push_back(std::move(segment));
+      track_.restore_times(segment);
+      std::ranges::move(wrap(segment, options_), std::back_inserter(job.segments));
     }
     // Text in a language that may be wrong would pull the next window towards it.
     if (memories_.size() == 1 && language_) {
@@ -185,7 +216,7 @@ class Transcription {
     std::span<const float> features;
     timings.features_seconds += seconds_of([&] { features = log_mel_.compute(samples); });
     if (is_steady(features, static_cast<int>(samples.size()) / frame_samples)) {
-      job.window.begin = job.window.end;
+      job.window.begin = job.live ? live_.pass_over(job.window) : job.window.end;
       return false;
     }
     Encoding encoding(model_, job.memory, features);
@@ -234,7 +265,8 @@ class Transcription {
         Reading reading(lexicon_, options_, searches[index].best(),
                         searches[index].no_speech_probability(), temperature);
         std::optional<Reading>& kept = jobs[index]->reading;
-        if (reading.needs_fallback()) {
+        // An open window is soon heard again, with more to go by.
+        if (reading.needs_fallback() && !jobs[index]->window.open) {
           doubtful.push_back(jobs[index]);
         }
         if (!kept || !reading.needs_fallback() || reading.better_than(*kept)) {
@@ -248,6 +280,7 @@ class Transcription {
   [[nodiscard]] SearchPlan plan(const Job& job, float temperature) const {
     SearchPlan result{.window = job.memory,
                       .text_context = model_.text_context,
+                      .said = {live_.said().begin(), live_.said().end()},
                       .timestamps = job.timestamps,
                       .width = std::max(1, temperature > 0 ? options_.best_of : options_.beam_size),
                       .temperature = temperature,
@@ -295,10 +328,7 @@ class Transcription {
         }
       }
       if (callbacks_.on_progress) {
-        const std::optional<std::int64_t> length = recording_.length();
-        callbacks_.on_progress(
-            milliseconds_in(job.window.begin - first_),
-            length ? std::optional(milliseconds_in(*length - first_)) : std::nullopt);
+        callbacks_.on_progress(track_.progress_ms(job.window.begin), track_.total_ms());
       }
       if (!job.window.empty()) {
         return;
@@ -314,8 +344,10 @@ class Transcription {
   std::span<const SequenceId> memories_;
   const TranscribeOptions& options_;
   const TranscribeCallbacks& callbacks_;
-  std::int64_t first_;  ///< The first sample to transcribe.
-  Recording recording_;
+  Track track_;
+  Recording& recording_;
+  LiveWindow live_;
+  Aligner aligner_;
   TokenRules rules_;
   std::vector<Token> prompt_;
   bool prompt_forgotten_ = false;

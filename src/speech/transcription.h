@@ -15,6 +15,7 @@ struct LoadedParts {
   const WhisperModel& model;
   const Lexicon& lexicon;
   Batcher& batcher;
+  int threads;  ///< For the work that is left to the host.
   // These are its alone.
   LogMel& log_mel;
   std::span<const SequenceId> windows;  ///< To encode windows into.

@@ -13,6 +13,12 @@ JFK = (
     "and so my fellow americans ask not what your country can do for you "
     "ask what you can do for your country"
 )
+STORY = [
+    "The children went down to the river early in the morning.",
+    "Their father had promised to show them how to catch a fish.",
+    "The weather changed before they could reach the water.",
+    "So they ran back to the house and had their breakfast.",
+]
 GREEDY = ["-l", "en", "-bs", 1, "-nf"]
 
 
@@ -39,6 +45,25 @@ def speak(text, voice):
     wav = tool("espeak-ng")("-v", voice, "-s", 140, "--stdout", text, input=b"").stdout
     floats = tool("ffmpeg")("-i", "-", "-ar", RATE, "-f", "f32le", "-", input=wav).stdout
     return np.frombuffer(floats, "f4")
+
+
+def read_aloud(text, voice="rms"):
+    """English from Flite, which is nearer to a human voice, with no silence at either end."""
+    source = f"flite=text='{text}':voice={voice}"
+    floats = ffmpeg("-f", "lavfi", "-i", source, "-ar", RATE, "-f", "f32le", "-")
+    samples = np.frombuffer(floats, "f4")
+    loud = np.flatnonzero(abs(samples) > 0.02)
+    return samples[loud[0] : loud[-1]]
+
+
+def with_pauses(clips, seconds):
+    """Each clip after its pause, over faint noise, and the milliseconds at which each lies."""
+    parts = [
+        part for clip, gap in zip(clips, seconds) for part in (np.zeros(int(gap * RATE)), clip)
+    ]
+    edges = np.cumsum([len(part) for part in parts]).reshape(-1, 2) * 1000 / RATE
+    samples = np.concatenate([*parts, np.zeros(RATE)])
+    return samples + np.random.default_rng(0).normal(0, 0.002, len(samples)), edges
 
 
 def play_music(seconds, seed=0):

@@ -61,6 +61,22 @@ def test_the_sdk_reads_every_format(client, jfk, tmp_path):
     assert "".join(event.delta for event in deltas) == done.text == reply.text
 
 
+def test_both_dialects_time_words(client, both, jfk):
+    reply = client.audio.transcriptions.create(
+        file=jfk, model="any", response_format="verbose_json", timestamp_granularities=["word"]
+    )
+    assert " ".join(word.word.lower() for word in reply.words) == JFK
+    assert reply.words[5].start == pytest.approx(3.3, abs=0.4)
+
+    body = form(jfk.read_bytes(), response_format="verbose_json", max_len=30, split_on_word=1)
+    segments = both.send("/inference", body, FORM).json()["segments"]
+    for segment in segments:
+        assert "".join(word["word"] for word in segment["words"]) == segment["text"]
+        assert len(segment["text"]) <= 30
+    times = [(word["start"], word["end"]) for segment in segments for word in segment["words"]]
+    assert times == [(word.start, word.end) for word in reply.words]
+
+
 def test_recordings_at_once_get_the_text_that_each_gets_alone(both, jfk):
     clips = [ffmpeg("-i", jfk, "-t", seconds, "-f", "wav", "-") for seconds in [2.3, 7.7, 11]]
 
@@ -126,7 +142,9 @@ def test_mistakes_get_a_4xx_that_names_the_cause(idle, jfk):
         (TRANSCRIBE, form(audio, temperature=2), "at most 1"),
         (TRANSCRIBE, form(audio, response_format="pdf"), "must be one of"),
         (TRANSCRIBE, form(audio, response_format="srt", stream="true"), "only text"),
-        (TRANSCRIBE, form(audio, **{"timestamp_granularities[]": "word"}), "must be segment"),
+        (TRANSCRIBE, form(audio, **{"timestamp_granularities[]": "word"}), "to be verbose_json"),
+        (TRANSCRIBE, form(audio, **{"timestamp_granularities[]": "letter"}), "must be one of"),
+        ("/inference", form(audio, vad="true"), "--vad-model"),
         ("/inference", form(audio, beam_size=99), "99"),
         ("/inference", form(audio, diarize=1), "`diarize` is not supported"),
     ]:

@@ -151,7 +151,8 @@ def test_each_command_names_the_other_kind_of_model(kamerton, hollow, tiny, jfk)
     [
         ([], "no recording was named"),
         (["a.wav", "-l", "klingon"], "one of Whisper's languages"),
-        (["a.wav", "-ml", 10], "words have no timestamps"),
+        (["a.wav", "-dtw", "huge"], "large.v3.turbo"),
+        (["a.wav", "--vad", "-vm", __file__], "is not whisper.cpp's Silero model"),
         (["a.wav", "-di"], "speakers are not told apart"),
         (["a.wav", "b.wav", "-otxt", "-of", "c", "-of", "./c"], "would both write ./c.txt"),
         (["-", "-otxt", "-osrt"], "stdout takes one format"),

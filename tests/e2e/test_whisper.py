@@ -10,10 +10,10 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from audio_support import GREEDY, JFK, words
+from audio_support import GREEDY, JFK, STORY, read_aloud, with_pauses, words
 from commands_support import refusal, run_script
 from conftest import ROOT
-from whisper_support import RATE, as_wav, read_samples, write_bin
+from whisper_support import RATE, as_wav, drive, read_samples, write_bin
 
 END, START, ENGLISH, TRANSCRIBE, NO_TIMESTAMPS = 50257, 50258, 50259, 50359, 50363
 TASK = [START, ENGLISH, TRANSCRIBE]
@@ -69,11 +69,7 @@ def samples(jfk):
 
 @pytest.fixture(scope="module")
 def driver(built):
-    def run(*arguments, samples=()):
-        audio = np.asarray(samples, "f4").tobytes()
-        return np.frombuffer(built("whisper_driver")(*arguments, input=audio).stdout, "f4")
-
-    return run
+    return functools.partial(drive, built)
 
 
 @pytest.fixture(scope="module")
@@ -179,12 +175,57 @@ def test_a_prompt_is_tokenized_without_merges(driver, oracle, model, suffix):
         (["-l", "en", "-nt", "--prompt", "SHOUT IT!"], {"language": "en", "prompt": "SHOUT IT!"}),
     ],
 )
-def test_greedy_search_chooses_the_same_tokens(segments, oracle, model, samples, flags, options):
+def test_greedy_search_chooses_the_same_tokens(
+    driver, segments, oracle, model, samples, flags, options
+):
     ours = segments(model("tiny", "F16", ".bin"), samples, "-bs", 1, "-nf", *flags)
     expected = oracle("tiny").generate(**options)
     assert [token["id"] for token in tokens_of(ours)] == [id for id in expected if id < END]
-    if times := [(id - NO_TIMESTAMPS - 1) * 20 for id in expected if id > NO_TIMESTAMPS]:
-        assert [time for part in ours for time in part["offsets"].values()] == times
+    if "return_timestamps" in options:
+        assert driver("greedy", model("tiny", "F16", ".bin"), samples=samples).tolist() == expected
+
+
+def timed_words(segments, path, samples, *flags):
+    found = segments(path, samples, *GREEDY, "-ml", 1, "-sow", *flags)
+    return [(part["text"], *part["offsets"].values()) for part in found]
+
+
+def test_word_times_are_those_of_transformers(segments, folders, model, samples):
+    from transformers import pipeline
+
+    recognize = pipeline("automatic-speech-recognition", str(folders["base"]), device="cpu")
+    clips = [read_aloud(text, voice) for text, voice in zip(STORY, ["rms", "slt", "awb", "rms"])]
+    errors = []
+    for audio in [samples, with_pauses(clips, [0.3] * 4)[0].astype("f4")]:
+        settings = {"language": "en", "num_beams": 1}
+        theirs = recognize(audio, return_timestamps="word", generate_kwargs=settings)["chunks"]
+        ours = timed_words(segments, model("base", "F16", ".gguf"), audio)
+        assert [word[0] for word in ours] == [word["text"] for word in theirs]
+        for (_, *times), word in zip(ours, theirs):
+            errors.append(abs(times - np.round(np.multiply(word["timestamp"], 1000))).max())
+    assert len(errors) > 60 and np.mean(np.less_equal(errors, 40)) >= 0.9
+
+
+def test_alignment_heads_come_from_the_file_or_the_shape(
+    kamerton, segments, model, folders, samples, tmp_path
+):
+    # A checkpoint that names the heads of tiny.en, which has the same shape.
+    for file in folders["tiny"].glob("*"):
+        (tmp_path / file.name).symlink_to(file)
+    settings = tmp_path / "generation_config.json"
+    heads = [[1, 0], [2, 0], [2, 5], [3, 0], [3, 1], [3, 2], [3, 3], [3, 4]]
+    text = json.dumps(json.loads(settings.read_text()) | {"alignment_heads": heads})
+    settings.unlink()
+    settings.write_text(text)
+    kamerton("convert", tmp_path, tmp_path / "other.gguf", "F16")
+
+    times = functools.partial(timed_words, segments, samples=samples[: 8 * RATE])
+    published = times(model("tiny", "F16", ".bin"))
+    assert times(tmp_path / "other.gguf") != published
+    assert (
+        timed_words(segments, tmp_path / "other.gguf", samples[: 8 * RATE], "-dtw", "tiny")
+        == published
+    )
 
 
 @pytest.mark.parametrize("flags", [["-bs", 5], ["-tp", 0.7, "-bo", 3, "-nf"]])
@@ -225,7 +266,10 @@ def test_base_is_tuned_and_transcribes(kamerton, model, jfk, tmp_path):
 
 
 def test_opencl_transcribes(opencl, segments, whisper_tiny, samples):
-    assert words(text_of(segments(whisper_tiny, samples, "-dev", "OpenCL0", *GREEDY))) == JFK
+    texts, *times = zip(*timed_words(segments, whisper_tiny, samples, "-dev", "OpenCL0"))
+    _, *expected = zip(*timed_words(segments, whisper_tiny, samples, "-dev", "CPU"))
+    assert words("".join(texts)) == JFK
+    assert np.mean(abs(np.subtract(times, expected)) <= 40) >= 0.9
 
 
 def test_silence_gives_no_text(segments, whisper_tiny, samples):

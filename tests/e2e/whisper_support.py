@@ -45,6 +45,27 @@ def as_wav(samples):
         return buffer.getvalue()
 
 
+def drive(built, *arguments, samples=()):
+    """The floats that tests/speech/driver.cpp writes."""
+    audio = np.asarray(samples, "f4").tobytes()
+    return np.frombuffer(built("whisper_driver")(*arguments, input=audio).stdout, "f4")
+
+
+def write_silero(weights, path):
+    """whisper.cpp's file of a Silero model's `state_dict`, with its convolutions in F16."""
+    shape = [512, 64, 4, 129, 128, 3, 128, 64, 3, 64, 64, 3, 64, 128, 3, 128, 128, 128, 1]
+    with path.open("wb") as out:
+        out.write(b"lmgg\x0a\0\0\0silero-16k" + np.array([6, 0, 0, *shape], "<i4").tobytes())
+        for name, tensor in weights.items():
+            if name.startswith("_model."):
+                halves = tensor.ndim == 3
+                values = tensor.numpy().astype("<f2" if halves else "<f4")
+                values = values if "stft" in name else values.squeeze()
+                header = [values.ndim, len(name), halves, *values.shape[::-1]]
+                out.write(np.array(header, "<i4").tobytes() + name.encode() + values.tobytes())
+    return path
+
+
 def write_bin(folder, size, file_type, path):
     from safetensors.numpy import load_file
 

@@ -51,13 +51,14 @@ class SpeechModel final : public server::HostedModel {
 
   server::Served load(const Loading& loading) override {
     const auto [path, options] = locate_();
+    const speech::TranscribeOptions defaults = options.speech.load();
     speech::Transcriber& transcriber = transcriber_.emplace(
         path, registry(), speech_engine_options(options.load.engine), speech_capacity(options));
     server::ServedSpeech& served = served_.emplace(
         server::ServedSpeech{.service = service_.emplace(transcriber, options.service.max_queued),
                              .name = name_,
-                             .defaults = options.speech.options,
-                             .inference_defaults = options.speech.options,
+                             .defaults = defaults,
+                             .inference_defaults = defaults,
                              .skipped_cues = options.skipped_cues});
     transcriber.check(served.defaults);
     // OpenAI's routes detect the language unless they are told it.

@@ -1,13 +1,18 @@
 #include "cli/speech/flags.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <regex>
 #include <tuple>
 
 #include "base/error.h"
 #include "cli/values.h"
 #include "speech/languages.h"
+#include "speech/vad/silero.h"
+#include "speech/words/alignment_heads.h"
 
 namespace kamerton::cli {
 namespace {
@@ -35,6 +40,24 @@ void add_search_flags(Flags& flags, speech::TranscribeOptions& options) {
             [&](Value value) { options.no_speech_threshold = parse_float(value); });
   flags.add({"-s,--seed", "N", "For sampling above temperature 0 (default: 0)"},
             [&](Value value) { options.seed = parse_integer(value, 0, UINT32_MAX); });
+}
+
+void add_word_flags(Flags& flags, speech::TranscribeOptions& options) {
+  flags.section("Word times");
+  flags.add_number(
+      {"-ml,--max-len", "N", "Cut segments to N characters; 1 gives each token's time"},
+      options.max_length, 0);
+  flags.add_switch("-sow,--split-on-word", "Cut them between words only", options.split_on_word);
+  flags.add(
+      {"-dtw,--dtw", "MODEL", "Align by this model's heads, such as base.en (default: its own)"},
+      [&](Value name) {
+        const std::vector<std::string_view> names = speech::alignment_presets();
+        if (std::ranges::count(names, name) == 0) {
+          throw ArgumentError("it must be one of {}", fmt::join(names, ", "));
+        }
+        options.alignment_preset = name;
+        options.word_times = true;
+      });
 }
 
 }  // namespace
@@ -77,6 +100,38 @@ void DecodingSettings::add_flags(Flags& flags) {
   // Handlers run in the order that they were added, so this one has the last word.
   flags.add({"-nf,--no-fallback", "", "Never retry a window"},
             [this](Value) { options.temperature_step = 0; });
+  add_word_flags(flags, options);
+  add_vad_flags(flags);
+}
+
+void DecodingSettings::add_vad_flags(Flags& flags) {
+  speech::VadOptions& vad = options.vad;
+  flags.section("Voice activity detection");
+  flags.add_switch("--vad", "Transcribe only where a detector finds speech", vad.enabled);
+  flags.add_text({"-vm,--vad-model", "FILE", "The detector: whisper.cpp's Silero file"}, vad_path);
+  flags.add({"-vt,--vad-threshold", "X", "The probability that means speech (default: 0.5)"},
+            [&](Value value) { vad.threshold = parse_float(value, 0, 1); });
+  flags.add_number({"-vspd,--vad-min-speech-duration-ms", "MS", "Shorter speech is left out"},
+                   vad.min_speech_ms, 0);
+  flags.add_number(
+      {"-vsd,--vad-min-silence-duration-ms", "MS", "A shorter silence does not end it"},
+      vad.min_silence_ms, 0);
+  flags.add({"-vmsd,--vad-max-speech-duration-s", "S", "Longer segments are cut between words"},
+            [&](Value value) { vad.max_speech_seconds = parse_positive(value); });
+  flags.add_number({"-vp,--vad-speech-pad-ms", "MS", "Audio to keep on either side of speech"},
+                   vad.pad_ms, 0);
+  flags.add({"-vo,--vad-samples-overlap", "S", "Audio to keep after that (default: 0.1)"},
+            [&](Value value) {
+              vad.overlap_seconds = parse_float(value, 0, speech::VadOptions::most_overlap_seconds);
+            });
+}
+
+speech::TranscribeOptions DecodingSettings::load() const {
+  speech::TranscribeOptions loaded = options;
+  if (!vad_path.empty()) {
+    loaded.vad.model = std::make_shared<const speech::Silero>(vad_path);
+  }
+  return loaded;
 }
 
 void DecodingSettings::set_language(const std::string& language) {

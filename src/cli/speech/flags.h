@@ -13,8 +13,13 @@ struct DecodingSettings {
   speech::TranscribeOptions options;
   bool language_given = false;
   int windows = 1;
+  std::string vad_path;
 
   void add_flags(Flags& flags);
+  /// The part of those that `serve` has too.
+  void add_vad_flags(Flags& flags);
+  /// The options, with the voice activity detector's model. Throws FileError.
+  [[nodiscard]] speech::TranscribeOptions load() const;
   /// Throws ArgumentError for a language that Whisper lacks.
   void set_language(const std::string& language);
 

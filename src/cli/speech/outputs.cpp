@@ -53,7 +53,7 @@ void OutputSettings::add_flags(Flags& flags) {
   flags.add({"-olrc,--output-lrc", "", "Write LRC lyrics"}, ask_for("lrc"));
   flags.add({"-ocsv,--output-csv", "", "Write a CSV table"}, ask_for("csv"));
   flags.add({"-oj,--output-json", "", "Write JSON"}, ask_for("json"));
-  flags.add({"-ojf,--output-json-full", "", "Write JSON with tokens"}, ask_for("json", true));
+  flags.add({"-ojf,--output-json-full", "", "Write JSON with timed tokens"}, ask_for("json", true));
   flags.add({"-of,--output-file", "PATH", "Their name less the extension, or - for stdout"},
             [this](const std::string& stem) { stems.push_back(stem); });
   flags.add_number({"-on,--offset-n", "N", "Number SubRip's cues from N + 1"}, skipped_cues, 0);
@@ -92,15 +92,17 @@ void OutputSettings::check(const std::vector<std::string>& recordings) const {
 }
 
 void OutputSettings::protect_inputs(const std::vector<std::string>& recordings,
-                                    const std::string& model) const {
+                                    const std::vector<std::string>& models) const {
   // Only files of one size can be the same file, which keeps this quick for thousands of them.
   const auto size_of = [](const std::string& path) {
     std::error_code absent;
     return std::filesystem::file_size(path == "-" ? "/dev/stdin" : path, absent);
   };
-  std::map<std::uintmax_t, std::vector<std::filesystem::path>> inputs{{size_of(model), {model}}};
-  for (const std::string& recording : recordings) {
-    inputs[size_of(recording)].emplace_back(recording);
+  std::map<std::uintmax_t, std::vector<std::filesystem::path>> inputs;
+  for (const std::vector<std::string>* paths : {&models, &recordings}) {
+    for (const std::string& path : *paths) {
+      inputs[size_of(path)].emplace_back(path);
+    }
   }
   for (std::size_t index = 0; index < recordings.size(); ++index) {
     for (const std::string& extension : extensions) {

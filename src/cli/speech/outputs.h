@@ -24,8 +24,9 @@ struct OutputSettings {
                                             std::size_t index) const;
   /// Throws ArgumentError if an output would be lost.
   void check(const std::vector<std::string>& recordings) const;
-  /// Throws ArgumentError if an output would replace any of the recordings, or the model.
-  void protect_inputs(const std::vector<std::string>& recordings, const std::string& model) const;
+  /// Throws ArgumentError if an output would replace any of the recordings, or of the models.
+  void protect_inputs(const std::vector<std::string>& recordings,
+                      const std::vector<std::string>& models) const;
 };
 
 /// One recording's outputs. They are opened at once, so that a bad path fails before the work.

@@ -50,9 +50,10 @@ class Transcribe {
       decoding_.options.language = "auto";
     }
     outputs_.check(recordings_);
+    choose_options();
     model_path_ = source_.resolve();
     require_speech_model(model_path_);
-    outputs_.protect_inputs(recordings_, model_path_);
+    outputs_.protect_inputs(recordings_, {model_path_, decoding_.vad_path});
 
     std::size_t failures = 0;
     for (std::size_t index = 0; index < recordings_.size(); ++index) {
@@ -64,6 +65,18 @@ class Transcribe {
   }
 
  private:
+  void choose_options() {
+    speech::TranscribeOptions& options = decoding_.options;
+    options = decoding_.load();
+    options.word_times = options.word_times || outputs_.json_tokens;
+    if (options.split_on_word && options.max_length == 0) {
+      log::warning("-sow has no effect without -ml; -ml 1 -sow gives a segment for each word");
+    }
+    if (options.vad.model && !options.vad.enabled) {
+      log::warning("--vad-model has no effect without --vad");
+    }
+  }
+
   /// Runs `step`. Among several recordings, one's bad input or output is logged and passed over.
   bool attempt(const std::function<void()>& step) const {
     try {
@@ -113,7 +126,8 @@ class Transcribe {
         "{}: {:.1f} s of audio in {:.2f} s (encoder {:.2f} s, decoder {:.2f} s, {} window(s), {} "
         "retried)",
         name, static_cast<double>(transcript.duration_ms) / 1000, taken.count(),
-        timings.encode_seconds, timings.decode_seconds, timings.windows, timings.fallbacks);
+        timings.encode_seconds, timings.decode_seconds + timings.align_seconds, timings.windows,
+        timings.fallbacks);
     if (!transcript.why_empty.empty()) {
       log::warning("the transcript of {} is empty: {}", name, transcript.why_empty);
     }

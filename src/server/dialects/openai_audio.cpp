@@ -5,21 +5,31 @@
 namespace kamerton::server::openai {
 namespace {
 
+Transcription::Words read_granularities(const Transcription& transcription) {
+  auto words = Transcription::Words::none;
+  const Field units = transcription.fields()["timestamp_granularities"];
+  for (const Field& unit : units.is_text() ? std::vector{units} : units.items()) {
+    if (unit.word({"segment", "word"}) == "word") {
+      if (!transcription.verbose()) {
+        unit.reject("needs `response_format` to be verbose_json, which alone lists words");
+      }
+      words = Transcription::Words::together;
+    }
+  }
+  return words;
+}
+
 template <bool translate>
 void transcribe(Transcription& transcription) {
   transcription.options().translate = translate;
   transcription.options().detect_only = false;
   const Field& fields = transcription.fields();
-  const Field units = fields["timestamp_granularities"];
-  for (const Field& unit : units.is_text() ? std::vector{units} : units.items()) {
-    if (unit.text() != "segment") {
-      unit.reject("must be segment: words have no timestamps of their own");
-    }
-  }
   if (const Field extras = fields["include"]) {
     extras.reject("is not supported; verbose_json has each segment's avg_logprob");
   }
-  transcription.answer(speech::format_paragraph, fields["stream"].boolean_or(false));
+  transcription.answer({.join = speech::format_paragraph,
+                        .words = read_granularities(transcription),
+                        .stream = fields["stream"].boolean_or(false)});
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "service/speech_service.h"
 #include "speech/languages.h"
 #include "speech/output/text.h"
+#include "speech/words/words.h"
 
 namespace kamerton::server {
 namespace {
@@ -21,6 +22,31 @@ double seconds(std::int64_t milliseconds) {
 
 Object usage(const Transcript& transcript) {
   return {{"type", "duration"}, {"seconds", divide_up<std::int64_t>(transcript.duration_ms, 1000)}};
+}
+
+/// OpenAI lists all the words together, with no spaces or punctuation around them.
+Array list_bare_words(const Transcript& transcript) {
+  Array words;
+  for (const TranscriptSegment& segment : transcript.segments) {
+    for (const speech::TranscriptWord& word : segment.words) {
+      words.add(Object{{"word", speech::without_punctuation(word.text)},
+                       {"start", seconds(word.start_ms)},
+                       {"end", seconds(word.end_ms)}});
+    }
+  }
+  return words;
+}
+
+Array list_words(const TranscriptSegment& segment) {
+  Array words;
+  for (const speech::TranscriptWord& word : segment.words) {
+    words.add(Object{{"word", word.text},
+                     {"start", seconds(word.start_ms)},
+                     {"end", seconds(word.end_ms)},
+                     {"t_dtw", word.end_ms / 10},
+                     {"probability", word.probability}});
+  }
+  return words;
 }
 
 Object describe(const TranscriptSegment& segment, int id) {
@@ -51,8 +77,7 @@ Object explained(Object object, const Transcript& transcript) {
 /// How a finished transcript is worded.
 struct Wording {
   std::string format;
-  Transcription::Joiner join;
-  int first_cue;
+  Transcription::Style style;
   bool translate;
   bool detects_language;
 
@@ -67,7 +92,7 @@ struct Wording {
 
   [[nodiscard]] http::Response in_format(const Transcript& transcript) const {
     if (format == "json") {
-      const Object object{{"text", join(transcript)}, {"usage", usage(transcript)}};
+      const Object object{{"text", style.join(transcript)}, {"usage", usage(transcript)}};
       return {.body = explained(object, transcript).text()};
     }
     if (format == "verbose_json") {
@@ -75,12 +100,12 @@ struct Wording {
     }
     if (format == "srt") {
       return {.content_type = "application/x-subrip; charset=utf-8",
-              .body = speech::format_srt(transcript, first_cue)};
+              .body = speech::format_srt(transcript, style.first_cue)};
     }
     if (format == "vtt") {
       return {.content_type = "text/vtt; charset=utf-8", .body = speech::format_vtt(transcript)};
     }
-    const std::string text = join(transcript);
+    const std::string text = style.join(transcript);
     return {.content_type = "text/plain; charset=utf-8",
             .body = text.ends_with('\n') ? text : text + '\n'};
   }
@@ -90,14 +115,21 @@ struct Wording {
     const std::string_view language = index ? speech::languages()[*index].name : "";
     Array segments;
     for (int id = 0; const TranscriptSegment& segment : transcript.segments) {
-      segments.add(describe(segment, id++));
+      Object object = describe(segment, id++);
+      if (style.words == Transcription::Words::in_segments) {
+        object.add("words", list_words(segment));
+      }
+      segments.add(object);
     }
     Object object{{"task", translate ? "translate" : "transcribe"},
                   {"language", translate ? "english" : language},
                   {"duration", seconds(transcript.duration_ms)},
-                  {"text", join(transcript)},
+                  {"text", style.join(transcript)},
                   {"segments", segments},
                   {"usage", usage(transcript)}};
+    if (style.words == Transcription::Words::together) {
+      object.add("words", list_bare_words(transcript));
+    }
     if (detects_language) {
       object.add("detected_language", language)
           .add("detected_language_probability", transcript.language_probability);
@@ -159,23 +191,25 @@ Transcription::Transcription(const ServedSpeech& model, Form form, Defaults defa
   format_ = format ? format.word({"json", "text", "srt", "vtt", "verbose_json"}) : "json";
 }
 
-void Transcription::answer(Joiner join, bool stream, int first_cue) const {
-  if (stream && format_ != "json" && format_ != "text") {
+void Transcription::answer(const Style& style) const {
+  if (style.stream && format_ != "json" && format_ != "text") {
     throw ArgumentError("a stream has only text, so `response_format` cannot be {}", format_);
   }
-  const Wording wording{format_, join, first_cue, options_.translate, options_.language == "auto"};
+  speech::TranscribeOptions options = options_;
+  options.word_times = options.word_times || style.words != Words::none;
+  const Wording wording{format_, style, options_.translate, options_.language == "auto"};
   const auto exchange = exchange_;
   const auto left = std::make_shared<std::atomic<bool>>(false);
   SpeechRequest request{
       .audio = speech::AudioInput::within(form_.storage, *form_.file, "`file`"),
-      .options = options_,
+      .options = std::move(options),
       .cancelled = [left] { return left->load(); },
       .on_done = [=](const Transcript& done) { exchange->respond(wording.response(done)); },
       .on_error =
           [=](const std::exception_ptr& error) {
             exchange->respond(fault_from(error).response());
           }};
-  if (stream) {
+  if (style.stream) {
     stream_to(exchange, request);
   }
   exchange->on_abandon([left] { *left = true; });

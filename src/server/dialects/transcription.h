@@ -12,8 +12,16 @@ namespace kamerton::server {
 /// A request to transcribe its `file`.
 class Transcription {
  public:
-  /// How a dialect runs the segments together.
-  using Joiner = std::string (*)(const speech::Transcript&);
+  /// Where verbose_json lists the words and their times.
+  enum class Words { none, together, in_segments };
+
+  /// How a dialect answers.
+  struct Style {
+    std::string (*join)(const speech::Transcript&) = nullptr;  ///< Runs the segments together.
+    Words words = Words::none;
+    bool stream = false;
+    int first_cue = 1;
+  };
 
   using Defaults = speech::TranscribeOptions ServedSpeech::*;
 
@@ -23,11 +31,12 @@ class Transcription {
 
   [[nodiscard]] const ServedSpeech& model() const { return model_; }
   [[nodiscard]] const Field& fields() const { return form_.fields; }
+  [[nodiscard]] bool verbose() const { return format_ == "verbose_json"; }
   [[nodiscard]] speech::TranscribeOptions& options() { return options_; }
 
   /// Queues the recording, and later answers in the format asked for, or as a stream of OpenAI's
   /// events. It is cancelled if the client leaves.
-  void answer(Joiner join, bool stream = false, int first_cue = 1) const;
+  void answer(const Style& style) const;
 
  private:
   Transcription(const ServedSpeech& model, Form form, Defaults defaults,

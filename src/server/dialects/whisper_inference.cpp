@@ -1,3 +1,5 @@
+#include <limits>
+
 #include "server/dialects/routes.h"
 #include "server/dialects/transcription.h"
 #include "speech/output/text.h"
@@ -30,10 +32,21 @@ void read_options(const Field& fields, speech::TranscribeOptions& options) {
   count("max_context", options.max_context, -1);
   count("best_of", options.best_of, 1);
   count("beam_size", options.beam_size, -1);
+  count("max_len", options.max_length, 0);
+  count("vad_min_speech_duration_ms", options.vad.min_speech_ms, 0);
+  count("vad_min_silence_duration_ms", options.vad.min_silence_ms, 0);
+  count("vad_speech_pad_ms", options.vad.pad_ms, 0);
+  number("vad_threshold", options.vad.threshold, 0, 1);
+  number("vad_max_speech_duration_s", options.vad.max_speech_seconds, 0,
+         std::numeric_limits<float>::max());
+  number("vad_samples_overlap", options.vad.overlap_seconds, 0,
+         speech::VadOptions::most_overlap_seconds);
   number("temperature_inc", options.temperature_step, 0, 1);
   number("entropy_thold", options.entropy_threshold, -any, any);
   number("logprob_thold", options.logprob_threshold, -any, any);
   number("no_speech_thold", options.no_speech_threshold, 0, any);
+  toggle({"split_on_word"}, options.split_on_word);
+  toggle({"vad"}, options.vad.enabled);
   toggle({"translate"}, options.translate);
   toggle({"no_timestamps"}, options.no_timestamps);
   toggle({"detect_language"}, options.detect_only);
@@ -45,15 +58,13 @@ void read_options(const Field& fields, speech::TranscribeOptions& options) {
 }
 
 void refuse_missing_features(const Field& fields) {
-  for (const char* name : {"diarize", "tinydiarize", "token_timestamps", "vad"}) {
+  for (const char* name : {"diarize", "tinydiarize"}) {
     if (is_on(fields[name])) {
       fields[name].reject("is not supported; leave it out");
     }
   }
-  for (const char* name : {"audio_ctx", "max_len"}) {
-    if (fields[name] && fields[name].count(0) > 0) {
-      fields[name].reject("is not supported; leave it out, or send 0");
-    }
+  if (const Field context = fields["audio_ctx"]; context && context.count(0) > 0) {
+    context.reject("is not supported; leave it out, or send 0");
   }
 }
 
@@ -71,9 +82,12 @@ void infer(Transcription& transcription) {
   read_options(fields, transcription.options());
   refuse_missing_features(fields);
   const Field skipped_cues = fields["offset_n"];
-  transcription.answer(
-      join_lines, false,
-      1 + (skipped_cues ? skipped_cues.count(0) : transcription.model().skipped_cues));
+  const bool timed = is_on(fields["token_timestamps"], !transcription.options().no_timestamps);
+  using enum Transcription::Words;
+  transcription.answer({.join = join_lines,
+                        .words = timed && transcription.verbose() ? in_segments : none,
+                        .first_cue = 1 + (skipped_cues ? skipped_cues.count(0)
+                                                       : transcription.model().skipped_cues)});
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 kamerton_library(audio_input SOURCES input.cpp PUBLIC kamerton::base)
 kamerton_library(ffmpeg_loader SOURCES module_loader.cpp PUBLIC kamerton::modules)
 kamerton_library(audio
-  SOURCES reader.cpp PUBLIC kamerton::audio_input PRIVATE kamerton::ffmpeg_loader)
+  SOURCES read_ahead.cpp reader.cpp PUBLIC kamerton::audio_input PRIVATE kamerton::ffmpeg_loader)
 
 kamerton_optional_part(KAMERTON_FFMPEG "the module that reads recordings and images" FFmpeg
   "libavformat-dev, libavcodec-dev and libswresample-dev")

@@ -1,6 +1,7 @@
 #include "speech/audio/input.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -120,6 +121,15 @@ void AudioInput::spool() {
   *this = AudioInput(name_, std::move(copy), size);
 }
 
+Descriptor AudioInput::make_interrupter() {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
+    throw_read_error(name_, errno);
+  }
+  interruption_ = Descriptor(ends[0]);
+  return Descriptor(ends[1]);
+}
+
 bool AudioInput::pull() {
   if (recent_.size() >= 2 * kept_bytes) {
     recent_.erase(0, kept_bytes);
@@ -127,7 +137,13 @@ bool AudioInput::pull() {
   }
   std::array<char, block_bytes> block;
   while (true) {
-    if (const ssize_t count = ::read(file_.get(), block.data(), block.size()); count >= 0) {
+    std::array<pollfd, 2> sources{{{file_.get(), POLLIN}, {interruption_.get(), POLLIN}}};
+    const bool ready = poll(sources.data(), sources.size(), -1) > 0;
+    if (sources[1].revents != 0) {
+      throw_read_error(name_, ECANCELED);
+    }
+    if (const ssize_t count = ready ? ::read(file_.get(), block.data(), block.size()) : -1;
+        count >= 0) {
       recent_.append(block.data(), count);
       return count > 0;
     }

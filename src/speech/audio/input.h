@@ -34,6 +34,8 @@ class AudioInput {
   /// Moves a pipe whose start can still be read into a nameless file in the temporary folder, for a
   /// demuxer that seeks. Does nothing to other inputs.
   void spool();
+  /// For a pipe that another thread is to read: once the result is closed, a wait for it throws.
+  Descriptor make_interrupter();
 
  private:
   AudioInput(std::string name, Descriptor file, std::optional<std::uint64_t> size);
@@ -43,6 +45,7 @@ class AudioInput {
 
   std::string name_;
   Descriptor file_;
+  Descriptor interruption_;
   std::optional<std::uint64_t> size_;
   std::shared_ptr<const Storage> storage_;
   std::string_view stored_;

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "speech/audio/module.h"
 #include "speech/audio/module_loader.h"
+#include "speech/audio/read_ahead.h"
 
 namespace kamerton::speech {
 
@@ -13,8 +14,13 @@ void load_audio_module() {
 }
 
 AudioReader::AudioReader(AudioInput input) {
+  const bool piped = !input.size();
+  Descriptor interrupter = piped ? input.make_interrupter() : Descriptor();
   ffmpeg_module().function<decltype(kamerton_module_open_audio)>("kamerton_module_open_audio")(
       std::move(input), samples_);
+  if (piped) {
+    samples_ = std::make_unique<ReadAhead>(std::move(samples_), std::move(interrupter));
+  }
 }
 
 std::size_t AudioReader::read(std::span<float> samples) {

@@ -22,6 +22,7 @@ class AudioReader final : public SampleSource {
   /// Throws as `load_audio_module` does, and FileError unless at least one sample can be read.
   explicit AudioReader(AudioInput input);
 
+  bool wait() override { return damage_ || samples_->wait(); }
   std::size_t read(std::span<float> samples) override;
   [[nodiscard]] std::optional<std::int64_t> length() const override { return samples_->length(); }
 

@@ -26,14 +26,22 @@ Json describe_model(const SpeechModelInfo& model) {
           {"ftype", model.file_type}};
 }
 
+void add_times(Json& object, std::int64_t start_ms, std::int64_t end_ms) {
+  object["timestamps"] = {{"from", format_time(start_ms, ',')}, {"to", format_time(end_ms, ',')}};
+  object["offsets"] = {{"from", start_ms}, {"to", end_ms}};
+}
+
 Json describe_tokens(const std::vector<TranscriptToken>& tokens) {
   Json list = Json::array();
   for (auto next = tokens.begin(); next != tokens.end();) {
     TranscriptToken token = *next++;
     while (next != tokens.end() && valid_utf8_length(token.text) < token.text.size()) {
+      token.end_ms = next->end_ms;
       token.text += next++->text;
     }
-    list.push_back({{"text", token.text}, {"id", token.id}, {"p", token.probability}});
+    Json& item = list.emplace_back(Json{{"text", token.text}});
+    add_times(item, token.start_ms, token.end_ms);
+    item.update({{"id", token.id}, {"p", token.probability}, {"t_dtw", token.end_ms / 10}});
   }
   return list;
 }
@@ -44,13 +52,11 @@ std::string format_json(const Transcript& transcript, const TranscriptOrigin& or
                         bool with_tokens) {
   Json segments = Json::array();
   for (const TranscriptSegment& segment : transcript.segments) {
-    segments.push_back(
-        {{"timestamps",
-          {{"from", format_time(segment.start_ms, ',')}, {"to", format_time(segment.end_ms, ',')}}},
-         {"offsets", {{"from", segment.start_ms}, {"to", segment.end_ms}}},
-         {"text", segment.text}});
+    Json& item = segments.emplace_back();
+    add_times(item, segment.start_ms, segment.end_ms);
+    item["text"] = segment.text;
     if (with_tokens) {
-      segments.back()["tokens"] = describe_tokens(segment.tokens);
+      item["tokens"] = describe_tokens(segment.tokens);
     }
   }
   const Json document{

@@ -14,8 +14,8 @@ struct TranscriptOrigin {
   const TranscribeOptions& options;
 };
 
-/// whisper-cli's JSON file. `with_tokens` lists each segment's tokens, joining those that share a
-/// letter.
+/// whisper-cli's JSON file. `with_tokens` lists each segment's tokens, which must have times,
+/// joining those that share a letter.
 std::string format_json(const Transcript& transcript, const TranscriptOrigin& origin,
                         bool with_tokens = false);
 
