@@ -231,10 +231,13 @@ bool ModelReader::has_draft_head() const {
 
 std::vector<Tensor> ModelReader::column_parts(std::string_view name, std::int64_t rows,
                                               std::int64_t width, std::int64_t count) {
-  const Tensor whole = matrix(name, rows, count * width);
-  if (const FormatInfo& format = format_info(whole.format); width % format.block_weights != 0) {
-    throw UnsupportedError("{}: a block of {} spans two inputs in a row of {}", metadata_.source(),
-                           format.name, name);
+  Tensor whole = matrix(name, rows, count * width);
+  if (width % format_info(whole.format).block_weights != 0) {
+    std::vector<std::byte> halves;
+    append_encoded(WeightFormat::f16, whole.to_floats(), halves);
+    whole.format = WeightFormat::f16;
+    whole.scales.clear();
+    adopt_bytes(whole, std::move(halves));
   }
   const std::size_t row_bytes = packed_bytes(whole.format, width);
   std::vector<Tensor> parts;

@@ -129,6 +129,7 @@ class ModelReader {
   std::array<Tensor, 2> stacks(const std::string& merged, const std::string& first,
                                const std::string& second, const std::vector<std::int64_t>& shape);
   /// A matrix for `count` inputs of one width side by side, as a copy of its columns for each.
+  /// They are in F16 if a block of the file's format spans two inputs.
   std::vector<Tensor> column_parts(std::string_view name, std::int64_t rows, std::int64_t width,
                                    std::int64_t count);
 
