@@ -90,6 +90,28 @@ void add_mix_flags(Flags& flags, hub::MixOptions& mix) {
   flags.add_switch("--pure", "Give no matrix more bits than the type's usual ones", mix.pure);
 }
 
+/// Returns the size of its weights. The model is of use without it, and fine-tunes often keep a
+/// tower's settings and drop its tensors, so a tower that cannot be read is only warned of.
+std::uint64_t add_projector(const std::string& input, const std::filesystem::path& model,
+                            const hub::ConvertOptions& options) {
+  const std::filesystem::path path = hub::projector_beside(model);
+  const auto warn = [](const Error& error) {
+    log::warning("there is no projector for images: {}", error.what());
+    return std::uint64_t{0};
+  };
+  try {
+    const std::uint64_t bytes = hub::convert_projector(input, path, options);
+    if (!options.dry_run) {
+      log::info("wrote {}, the projector for images", path.string());
+    }
+    return bytes;
+  } catch (const FileError& error) {
+    return warn(error);
+  } catch (const UnsupportedError& error) {
+    return warn(error);
+  }
+}
+
 }  // namespace
 
 void convert_command(Arguments arguments) {
@@ -121,13 +143,27 @@ void convert_command(Arguments arguments) {
   add_key_override_flag(flags, options.keys);
   flags.add_switch("--dry-run", "Print the size of the weights, and write nothing",
                    options.dry_run);
+  bool only_projector = false;
+  bool no_projector = false;
+  flags.add_switch("--mmproj", "Write only the projector for images, as OUTPUT", only_projector);
+  flags.add_switch("--no-mmproj", "Write no projector beside the model", no_projector);
   add_mix_flags(flags, options.mix);
   add_peer_flags(flags, Peer::llama_quantize);
   if (!flags.parse(arguments)) {
     return;
   }
-  const std::filesystem::path path = words.resolve(options);
-  const std::uint64_t bytes = hub::convert_model(words.input, path, options);
+  if (only_projector && no_projector) {
+    throw ArgumentError("--mmproj and --no-mmproj contradict each other; give one");
+  }
+  std::filesystem::path path = words.resolve(options);
+  if (only_projector && !words.output) {
+    path = hub::projector_beside(path);
+  }
+  std::uint64_t bytes = only_projector ? hub::convert_projector(words.input, path, options)
+                                       : hub::convert_model(words.input, path, options);
+  if (!only_projector && !no_projector && hub::has_vision_tower(words.input)) {
+    bytes += add_projector(words.input, path, options);
+  }
   if (options.dry_run) {
     output("the weights would take {} ({} bytes)\n", format_bytes(bytes), bytes);
   } else if (!words.output) {

@@ -12,16 +12,21 @@ kamerton_library(convert
     convert/dflash.cpp
     convert/encoder_families.cpp
     convert/file_type.cpp
+    convert/gemma4_towers.cpp
     convert/gemma_families.cpp
     convert/hybrid_families.cpp
     convert/mamba_families.cpp
     convert/model_config.cpp
     convert/peft_adapter.cpp
+    convert/projector.cpp
+    convert/qwen_tower.cpp
     convert/sentence_piece_model.cpp
     convert/sentence_steps.cpp
+    convert/siglip_towers.cpp
     convert/tensor_mapper.cpp
     convert/tokenizer_files.cpp
     convert/tokenizer_json.cpp
+    convert/tower_mapper.cpp
     convert/transcode.cpp
     convert/transformer_families.cpp
     convert/whisper.cpp

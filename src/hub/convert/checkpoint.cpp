@@ -77,6 +77,8 @@ constexpr std::string_view lfm3_defaults = R"({
   "use_sandwich_norm": true, "use_attention_gate": true, "rope_local_base_freq": 1e4})";
 constexpr std::string_view lfm2_defaults = R"({
   "tie_word_embeddings": true, "norm_eps": 1e-5, "rope_theta": 1e6, "block_multiple_of": 256})";
+constexpr std::string_view qwen3_vl_defaults = R"({"head_dim": 128, "rope_theta": 5e5})";
+constexpr std::string_view qwen3_vl_moe_defaults = R"({"norm_topk_prob": true, "rope_theta": 5e5})";
 constexpr std::string_view qwen35_defaults = R"({
   "full_attention_interval": 4, "partial_rotary_factor": 0.25})";
 constexpr std::string_view bert_defaults = R"({"layer_norm_eps": 1e-12})";
@@ -120,6 +122,8 @@ constexpr auto families = std::to_array<Family>({
     {"qwen3", "qwen3", convert_qwen3},
     {"qwen3_moe", "qwen3moe", convert_qwen3_moe, R"({"norm_topk_prob": false})"},
     {"qwen3_next", "qwen3next", convert_qwen3_next, qwen35_defaults},
+    {"qwen3_vl_text", "qwen3vl", convert_qwen3_vl, qwen3_vl_defaults},
+    {"qwen3_vl_moe_text", "qwen3vlmoe", convert_qwen3_vl_moe, qwen3_vl_moe_defaults},
     {"qwen3_5_text", "qwen35", convert_qwen35, qwen35_defaults},
     {"qwen3_5_moe_text", "qwen35moe", convert_qwen35_moe, qwen35_defaults},
     {"qwen4_exp_text", "qwen4exp", convert_qwen4_exp, qwen4_defaults},
@@ -132,7 +136,7 @@ constexpr auto families = std::to_array<Family>({
 constexpr Family dflash_drafter{"qwen3", "dflash", convert_dflash};
 
 /// A small Gemma 4, with a projection from its model's state and one back to it.
-constexpr Family gemma4_assistant{"gemma4_assistant", "gemma4-assistant", convert_gemma4,
+constexpr Family gemma4_assistant{"gemma4_assistant", "gemma4-assistant", convert_gemma4_assistant,
                                   gemma4_defaults};
 
 constexpr Family gemma_embedding{"gemma3_text", "gemma-embedding", convert_gemma_embedding,
@@ -146,7 +150,7 @@ constexpr Family plain_granite_with_experts{"granitemoehybrid", "granitemoe",
                                             convert_granite_hybrid, granite_defaults};
 
 /// For some model types, GGUF's architecture depends on the settings.
-Family find_variant(const Family& family, const JsonView& settings) {
+const Family& find_variant(const Family& family, const JsonView& settings) {
   const auto lists = [&](std::string_view name, std::string_view type) {
     return std::ranges::any_of(settings[name].items(),
                                [&](const JsonView& item) { return item.text() == type; });
@@ -186,7 +190,7 @@ JsonView nested_settings(const JsonView& whole) {
   return whole["text_config"].or_else(whole["lfm"]);
 }
 
-Family find_family(const JsonView& whole) {
+const Family& find_family(const JsonView& whole) {
   if (whole["quantization_config"]) {
     throw UnsupportedError("{} describes quantised weights; use the model's F16 or BF16 original",
                            whole.source());
@@ -222,7 +226,7 @@ SourceModel read_model(const fs::path& folder, std::optional<std::uint64_t> abse
   const JsonView generation = JsonView::read_optional(folder / "generation_config.json");
   const JsonView nested = nested_settings(whole);
   const JsonView text = nested.or_else(whole);
-  const Family family = find_family(whole);
+  const Family& family = find_family(whole);
   const bool ranks = is_reranker(whole, family);
   std::error_code ignored;
   const std::string name = fs::canonical(folder, ignored).filename().string();
@@ -235,6 +239,7 @@ SourceModel read_model(const fs::path& folder, std::optional<std::uint64_t> abse
     return model;
   }
   ModelConfig config(text, family.defaults, family.architecture, model);
+  config.whole = whole;
   config.tied_output = whole["tie_word_embeddings"].flag_or(config.tied_output);
   const std::vector<SourceTensor> steps = convert_sentence_steps(folder, config);
   config.ranks = ranks;
@@ -246,9 +251,6 @@ SourceModel read_model(const fs::path& folder, std::optional<std::uint64_t> abse
   // Tensors first: their shapes prove the vocabulary's size before memory is set aside for it.
   TensorMapper tensors(folder, absent_bytes);
   family.convert(config, tensors);
-  if (family.architecture == gemma4_assistant.architecture) {
-    convert_assistant_projections(whole, config, tensors);
-  }
   tensors.finish(family.model_type, static_cast<bool>(nested), model);
   model.tensors.insert(model.tensors.end(), steps.begin(), steps.end());
   // A drafter needs no tokenizer, and seldom has one.

@@ -161,6 +161,16 @@ void drop_layers(SourceModel& model, const ConvertOptions& options) {
   }
 }
 
+void set_general_keys(const FileType& type, const ConvertOptions& options, Metadata& metadata) {
+  if (!options.name.empty()) {
+    metadata.set("general.name", options.name);
+  }
+  if (!type.copies()) {
+    metadata.set("general.file_type", type.id);
+  }
+  metadata.set("general.quantization_version", quantization_version);
+}
+
 std::uint64_t write_model(const SourceModel& model, const FileType& type, const fs::path& output,
                           const ConvertOptions& options) {
   const std::vector<WeightFormat> formats = choose_formats(type, model, options.mix);
@@ -213,13 +223,7 @@ std::uint64_t convert_model(const fs::path& input, const fs::path& output,
   if (options.layers || !options.pruned_layers.empty()) {
     drop_layers(model, options);
   }
-  if (!options.name.empty()) {
-    model.metadata.set("general.name", options.name);
-  }
-  if (!type.copies()) {
-    model.metadata.set("general.file_type", type.id);
-  }
-  model.metadata.set("general.quantization_version", quantization_version);
+  set_general_keys(type, options, model.metadata);
   for (const MetadataEntry& entry : options.keys.entries()) {
     if (entry.key.starts_with("split.") || entry.key == gguf::alignment_key) {
       throw ArgumentError("{} describes the file's layout, so it cannot be overridden", entry.key);
@@ -227,6 +231,22 @@ std::uint64_t convert_model(const fs::path& input, const fs::path& output,
     model.metadata.set(entry);
   }
   return write_model(model, type, output, options);
+}
+
+std::uint64_t convert_projector(const fs::path& folder, const fs::path& output,
+                                const ConvertOptions& options) {
+  const FileType& asked = require_file_type(options.file_type);
+  const FileType& type = format_info(asked.usual).quantized ? require_file_type("Q8_0") : asked;
+  require_not_input(output, checkpoint_files(folder));
+  SourceModel model = read_projector(folder);
+  set_general_keys(type, options, model.metadata);
+  return write_model(
+      model, type, output,
+      {.threads = options.threads, .progress = options.progress, .dry_run = options.dry_run});
+}
+
+fs::path projector_beside(const fs::path& model) {
+  return model.parent_path() / ("mmproj-" + model.filename().string());
 }
 
 fs::path default_output(const fs::path& input, std::string_view file_type) {

@@ -43,6 +43,18 @@ struct ConvertOptions {
 std::uint64_t convert_model(const std::filesystem::path& input, const std::filesystem::path& output,
                             const ConvertOptions& options);
 
+/// Whether a folder's config.json describes a vision tower of a kind that `convert_projector`
+/// takes.
+bool has_vision_tower(const std::filesystem::path& folder);
+
+/// As `convert_model`, for such a folder's tower, which becomes an `mmproj` file. Its matrices get
+/// at least 8 bits, and the options for layers, keys and single tensors do not reach it.
+std::uint64_t convert_projector(const std::filesystem::path& folder,
+                                const std::filesystem::path& output, const ConvertOptions& options);
+
+/// mmproj-NAME, in the folder of the model NAME.
+std::filesystem::path projector_beside(const std::filesystem::path& model);
+
 /// Where llama-quantize writes when it is given no output: ggml-model-TYPE.gguf, beside the
 /// weights.
 std::filesystem::path default_output(const std::filesystem::path& input,

@@ -27,11 +27,11 @@ void convert_granite_hybrid(ModelConfig& config, TensorMapper& tensors);
 void convert_qwen2(ModelConfig& config, TensorMapper& tensors);
 void convert_qwen3(ModelConfig& config, TensorMapper& tensors);
 void convert_qwen3_moe(ModelConfig& config, TensorMapper& tensors);
+void convert_qwen3_vl(ModelConfig& config, TensorMapper& tensors);
+void convert_qwen3_vl_moe(ModelConfig& config, TensorMapper& tensors);
 void convert_gemma3(ModelConfig& config, TensorMapper& tensors);
-/// `whole` is the config that holds the text model's.
-void convert_assistant_projections(const JsonView& whole, ModelConfig& config,
-                                   TensorMapper& tensors);
 void convert_gemma4(ModelConfig& config, TensorMapper& tensors);
+void convert_gemma4_assistant(ModelConfig& config, TensorMapper& tensors);
 void convert_qwen3_next(ModelConfig& config, TensorMapper& tensors);
 void convert_qwen35(ModelConfig& config, TensorMapper& tensors);
 void convert_qwen35_moe(ModelConfig& config, TensorMapper& tensors);

@@ -32,11 +32,11 @@ constexpr auto file_types = std::to_array<FileType>({
 });
 
 /// Norms, biases, routers, convolutions, position tables and a reranker's head are small and
-/// sensitive.
+/// sensitive. llama.cpp needs floats for two of a projector's matrices.
 bool is_weight_matrix(const Tensor& tensor) {
   constexpr auto exceptions = std::to_array<std::string_view>(
       {"_norm.", "ffn_gate_inp", "attn_inject.", "ffn_inject.", "conv1d.", ".conv.",
-       "position_embd.", "token_types.", "cls."});
+       "position_embd.", "token_types.", "cls.", "patch_embd.", "mm.input_projection."});
   const auto in_name = [&](std::string_view part) {
     return tensor.name.find(part) != std::string::npos;
   };

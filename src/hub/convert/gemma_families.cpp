@@ -158,11 +158,12 @@ void convert_gemma4(ModelConfig& config, TensorMapper& tensors) {
   config.metadata().set_array(config.key("feed_forward_length"), hidden);
 }
 
-void convert_assistant_projections(const JsonView& whole, ModelConfig& config,
-                                   TensorMapper& tensors) {
+void convert_gemma4_assistant(ModelConfig& config, TensorMapper& tensors) {
+  convert_gemma4(config, tensors);
   const JsonView borrowers = config["num_kv_shared_layers"];
   require_supported(borrowers.integer(0, config.layers) == config.layers, borrowers);
-  const std::int64_t state = config.set_size("embedding_length_out", whole["backbone_hidden_size"]);
+  const std::int64_t state =
+      config.set_size("embedding_length_out", config.whole["backbone_hidden_size"]);
   config.set("nextn_predict_layers", config.layers);
   tensors.add_head("pre_projection", "nextn.pre_projection", {2 * state, config.width}, false);
   tensors.add_head("post_projection", "nextn.post_projection", {config.width, state}, false);

@@ -99,19 +99,6 @@ void add_delta_net(const DecoderMapper& mapper, TensorMapper& tensors, const Del
   add("out_proj.weight", "ssm_out.weight", {values, width}, {.columns = whole_heads});
 }
 
-/// Only images need the sections, but other readers require all four.
-void convert_rope_sections(ModelConfig& config) {
-  std::vector<std::int32_t> sections;
-  for (const JsonView& section : config["rope_parameters"]["mrope_section"].items()) {
-    sections.push_back(static_cast<std::int32_t>(section.integer(0, config.head_width)));
-  }
-  if (sections.empty()) {
-    sections = {11, 11, 10};
-  }
-  sections.resize(4);
-  config.metadata().set_array(config.key("rope.dimension_sections"), sections);
-}
-
 /// `add_tensors` is as for DecoderMapper::add_mtp_head, less the embedding's norm.
 void add_qwen_head(ModelConfig& config, DecoderMapper& mapper, std::vector<bool> recurrent,
                    const std::function<void()>& add_tensors) {

@@ -122,7 +122,8 @@ void require_supported(bool supported, const JsonView& value) {
 
 ModelConfig::ModelConfig(JsonView json, std::string_view defaults, std::string_view architecture,
                          SourceModel& model)
-    : json_(std::move(json)),
+    : whole(json),
+      json_(std::move(json)),
       defaults_(JsonView::parse(json_.source(), defaults)),
       architecture_(architecture),
       metadata_(model.metadata),
@@ -248,6 +249,19 @@ RopeDivisors convert_rope(ModelConfig& config, const RopeLayout& layout) {
     require_supported(name == "default" || name == "dynamic", type);
   }
   return {};
+}
+
+void convert_rope_sections(ModelConfig& config, std::vector<std::int32_t> usual) {
+  constexpr std::string_view name = "mrope_section";
+  std::vector<std::int32_t> sections = std::move(usual);
+  if (const JsonView list = config["rope_scaling"][name].or_else(config["rope_parameters"][name])) {
+    sections.clear();
+    for (const JsonView& section : list.items()) {
+      sections.push_back(static_cast<std::int32_t>(section.integer(0, config.head_width)));
+    }
+  }
+  sections.resize(4);  // Other readers require so many.
+  config.metadata().set_array(config.key("rope.dimension_sections"), sections);
 }
 
 void convert_window(ModelConfig& config) {

@@ -62,6 +62,7 @@ class ModelConfig {
   /// Its tokens look both ways, and it pools by mean unless a way has been set.
   void make_encoder();
 
+  JsonView whole;  ///< The file that nests these settings, or else the same.
   std::uint32_t layers = 0;
   std::uint32_t width = 0;
   std::uint32_t heads = 0;
@@ -92,6 +93,9 @@ using RopeDivisors = std::vector<std::pair<std::string, std::vector<float>>>;
 
 /// Sets the `rope` keys, and lengthens the context to what their scaling reaches.
 RopeDivisors convert_rope(ModelConfig& config, const RopeLayout& layout = {});
+
+/// Sets how many of RoPE's pairs follow each axis of an image.
+void convert_rope_sections(ModelConfig& config, std::vector<std::int32_t> usual = {11, 11, 10});
 
 /// Sets the keys for the window of the layers that have one, and for their own RoPE.
 void convert_window(ModelConfig& config);

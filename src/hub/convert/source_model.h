@@ -44,7 +44,7 @@ struct SourceModel {
 
 /// Raise it whenever a fix or a new tensor changes what a checkpoint converts to, so that cached
 /// conversions are made again.
-inline constexpr std::uint32_t converter_version = 5;
+inline constexpr std::uint32_t converter_version = 6;
 
 /// Throws if a config.json is that of a family, or of quantised weights, that cannot be converted.
 void check_family(const std::filesystem::path& config);
@@ -55,5 +55,8 @@ void check_checkpoint(const std::filesystem::path& folder, std::uint64_t weight_
 
 /// Reads a folder that `transformers` saved.
 SourceModel read_checkpoint(const std::filesystem::path& folder);
+
+/// Reads its vision tower, as llama.cpp's `mmproj` files have it.
+SourceModel read_projector(const std::filesystem::path& folder);
 
 }  // namespace kamerton::hub

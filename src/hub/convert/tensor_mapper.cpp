@@ -14,6 +14,7 @@ namespace {
 constexpr std::array text_prefixes{"model.",
                                    "model.language_model.",
                                    "language_model.model.",
+                                   "model.text_model.",
                                    "backbone.",
                                    "model.backbone.",
                                    "lfm.",
@@ -211,6 +212,10 @@ void TensorMapper::add_shards(const std::string& from, std::string to, std::int6
   tensors_.push_back(std::move(table));
 }
 
+std::vector<float> TensorMapper::take_floats(const std::string& from, const Shape& shape) {
+  return take(prefix_ + from, shape).to_floats();
+}
+
 std::vector<std::uint64_t> TensorMapper::take_integers(const std::string& from, std::size_t count) {
   const std::string name = prefix_ + from;
   if (absent_bytes_) {
@@ -237,7 +242,12 @@ void TensorMapper::add_experts(const std::string& from, const std::string& block
   const std::string stem = prefix_ + from;
   const int inputs = names[0].empty() ? 1 : 2;
   const std::string input_stack = stem + (inputs == 1 ? "up_proj" : "gate_up_proj");
-  const bool stacked = stored_.find(input_stack) != nullptr;
+  const Tensor* stored = stored_.find(input_stack);
+  const bool stacked = stored != nullptr;
+  if (stacked && width != 2 * hidden && stored->shape == Shape{2 * hidden, width, experts}) {
+    add_transposed_experts(stem, block, shape);
+    return;
+  }
   for (int index = 2 - inputs; index < std::ssize(targets); ++index) {
     const bool down = index == 2;
     const Shape matrix = down ? Shape{hidden, width} : Shape{width, hidden};
@@ -259,6 +269,33 @@ void TensorMapper::add_experts(const std::string& from, const std::string& block
   }
 }
 
+void TensorMapper::add_transposed_experts(const std::string& stem, const std::string& block,
+                                          const Shape& shape) {
+  const std::int64_t hidden = shape[1];
+  const Tensor inputs = take(stem + "gate_up_proj", {2 * hidden, shape[0], shape[2]});
+  add_transposed_stack(inputs, block + "ffn_gate_exps.weight", hidden, 0, 1);
+  add_transposed_stack(inputs, block + "ffn_up_exps.weight", hidden, hidden, 1);
+  add_transposed_stack(take(stem + "down_proj", shape), block + "ffn_down_exps.weight", shape[0], 0,
+                       1);
+}
+
+const Order& TensorMapper::add_transposed_stack(const Tensor& whole, std::string to,
+                                                std::int64_t outputs, std::int64_t first,
+                                                std::int64_t step) {
+  const std::int64_t inputs = whole.shape[1];
+  const std::int64_t experts = whole.shape[2];
+  SourceTensor& stack = tensors_.emplace_back();
+  stack.tensor = {std::move(to), whole.format, {inputs, outputs, experts}};
+  stack.transposed = true;
+  for (std::int64_t expert = 0; expert < experts; ++expert) {
+    stack.parts.push_back(whole.slice(expert * inputs, inputs));
+    for (std::int64_t row = 0; row < outputs; ++row) {
+      stack.row_order.push_back(expert * whole.columns() + first + row * step);
+    }
+  }
+  return stack.row_order;
+}
+
 void TensorMapper::add_interleaved_experts(const std::string& from, const std::string& block,
                                            const Shape& shape) {
   const std::int64_t experts = shape[2];
@@ -270,17 +307,8 @@ void TensorMapper::add_interleaved_experts(const std::string& from, const std::s
     const Tensor biases = take(prefix_ + from + name + "_bias", {count * outputs, experts});
     for (std::int64_t first = 0; first < count && !absent_bytes_; ++first) {
       const std::string stem = block + std::string(std::data(targets)[first]);
-      SourceTensor stack{.tensor = {stem + ".weight", whole.format, {inputs, outputs, experts}},
-                         .transposed = true};
-      for (std::int64_t expert = 0; expert < experts; ++expert) {
-        stack.parts.push_back(whole.slice(expert * inputs, inputs));
-      }
-      for (std::int64_t row = 0; row < experts * outputs; ++row) {
-        stack.row_order.push_back(row * count + first);
-      }
-      add_values(stem + ".bias", reordered(biases.to_floats(), stack.row_order),
-                 {outputs, experts});
-      tensors_.push_back(std::move(stack));
+      const Order& order = add_transposed_stack(whole, stem + ".weight", outputs, first, count);
+      add_values(stem + ".bias", reordered(biases.to_floats(), order), {outputs, experts});
     }
   };
   add_stacks("gate_up_proj", shape[0], shape[1], {"ffn_gate_exps", "ffn_up_exps"});
@@ -313,6 +341,19 @@ void TensorMapper::leave_out(std::string_view prefix) {
       ++left_out_;
     }
   }
+}
+
+void TensorMapper::leave_out_all_but(std::span<const std::string> prefixes) {
+  const auto is_other = [&](const std::string& name) {
+    return std::ranges::none_of(prefixes,
+                                [&](const auto& start) { return name.starts_with(start); });
+  };
+  for (const Tensor& tensor : stored_.all()) {
+    if (is_other(tensor.name)) {
+      used_.insert(tensor.name);
+    }
+  }
+  std::erase_if(integers_, [&](const auto& list) { return is_other(list.first); });
 }
 
 void TensorMapper::finish(std::string_view model_type, bool one_part, SourceModel& model) {

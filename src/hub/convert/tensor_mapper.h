@@ -86,6 +86,8 @@ class TensorMapper {
   /// Adds a table with as many rows as it has, which may be stored as `from`.shard_N.weight. No
   /// part of it is read before it is written.
   void add_shards(const std::string& from, std::string to, std::int64_t columns);
+  /// For a small tensor that the caller rearranges. The weights must not be absent.
+  std::vector<float> take_floats(const std::string& from, const Shape& shape);
   /// Zeros, where the weights are absent.
   std::vector<std::uint64_t> take_integers(const std::string& from, std::size_t count);
   /// Stacks the experts' matrices, whether they are stored one by one under the three `names` (of
@@ -111,6 +113,8 @@ class TensorMapper {
   void leave_out(std::string_view prefix);
   /// The same, within the text model.
   void leave_out_own(std::string_view prefix) { leave_out(prefix_ + std::string(prefix)); }
+  /// The same, with no note, for every tensor that has none of these prefixes.
+  void leave_out_all_but(std::span<const std::string> prefixes);
   /// Moves the tensors into `model`. Throws UnsupportedError for one that is left over. If the text
   /// model is `one_part` of the checkpoint, the other parts are left out.
   void finish(std::string_view model_type, bool one_part, SourceModel& model);
@@ -122,6 +126,12 @@ class TensorMapper {
   Tensor take(const std::string& name, const Shape& shape);
   /// As `take`, for a stack that may be stored as one matrix.
   Tensor take_stack(const std::string& name, const Shape& shape);
+  /// Qwen3-VL's published stacks have an output in each column.
+  void add_transposed_experts(const std::string& stem, const std::string& block,
+                              const Shape& shape);
+  /// Adds every `step`th column of each matrix, from `first`, as its rows. Returns their order.
+  const Order& add_transposed_stack(const Tensor& whole, std::string to, std::int64_t outputs,
+                                    std::int64_t first, std::int64_t step);
   void count_absent(const Shape& shape);
 
   std::string source_;

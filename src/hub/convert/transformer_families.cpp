@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "hub/convert/decoder_mapper.h"
 #include "hub/convert/families.h"
+#include "hub/convert/towers.h"
 
 namespace kamerton::hub {
 namespace {
@@ -37,6 +38,12 @@ void convert_mistral_window(ModelConfig& config) {
   }
 }
 
+void convert_qwen3_vl_keys(ModelConfig& config) {
+  convert_rope_sections(config, {24, 20, 20});
+  config.set("n_deepstack_layers",
+             static_cast<std::uint32_t>(deepstack_layers(config.whole["vision_config"]).size()));
+}
+
 }  // namespace
 
 void convert_llama(ModelConfig& config, TensorMapper& tensors) {
@@ -68,6 +75,16 @@ void convert_qwen3(ModelConfig& config, TensorMapper& tensors) {
 void convert_qwen3_moe(ModelConfig& config, TensorMapper& tensors) {
   require_experts_throughout(config);
   convert_plain(config, tensors, {.head_norms = true}, true);
+}
+
+void convert_qwen3_vl(ModelConfig& config, TensorMapper& tensors) {
+  convert_qwen3_vl_keys(config);
+  convert_qwen3(config, tensors);
+}
+
+void convert_qwen3_vl_moe(ModelConfig& config, TensorMapper& tensors) {
+  convert_qwen3_vl_keys(config);
+  convert_qwen3_moe(config, tensors);
 }
 
 void convert_ministral3(ModelConfig& config, TensorMapper& tensors) {
