@@ -21,7 +21,9 @@ std::unique_ptr<Projector> for_images(const Metadata& metadata, std::span<const 
                                       const Metadata& language_model,
                                       const ProjectorOptions& options) {
   VisionFile file(metadata, tensors, language_model, options);
-  return Open(file);
+  std::unique_ptr<Projector> projector = Open(file);
+  load_image_decoders();
+  return projector;
 }
 
 constexpr auto projector_types = std::to_array<ProjectorType>({

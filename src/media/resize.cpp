@@ -144,11 +144,16 @@ Image resize_down(const Image& image, int height, Filter filter) {
 
 }  // namespace
 
+int antialiased_taps(Filter filter, int from, int to) {
+  const double stretch = std::max(static_cast<double>(from) / to, 1.0);
+  return static_cast<int>(std::min<double>(std::ceil(2 * radius_of(filter) * stretch), from));
+}
+
 Resampling antialiased_resampling(Filter filter, int from, int to) {
   const double scale = static_cast<double>(from) / to;
   const double stretch = std::max(scale, 1.0);
   const double reach = radius_of(filter) * stretch;
-  const int taps = from == to ? 1 : std::min(static_cast<int>(std::ceil(2 * reach)), from);
+  const int taps = from == to ? 1 : antialiased_taps(filter, from, to);
   Resampling result{.taps = taps, .weights = std::vector(static_cast<std::size_t>(to) * taps, 0.0)};
   for (int sample = 0; sample < to; ++sample) {
     const double center = (sample + 0.5) * scale;

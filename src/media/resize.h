@@ -31,6 +31,9 @@ struct Resampling {
 /// removes aliasing.
 Resampling antialiased_resampling(Filter filter, int from, int to);
 
+/// The most taps that such a resampling has, for `to` samples or more.
+int antialiased_taps(Filter filter, int from, int to);
+
 /// Linear, and the first and last samples of both lines coincide.
 Resampling corner_aligned_resampling(int from, int to);
 

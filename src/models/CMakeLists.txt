@@ -6,4 +6,3 @@ kamerton_library(models
     qwen35.cpp qwen4.cpp reranker.cpp rope.cpp vision/gemma4.cpp vision/qwen3_vl.cpp
     vision/siglip.cpp vision/tower_builder.cpp whisper.cpp
   PUBLIC kamerton::program kamerton::gguf)
-set_source_files_properties(media_input.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -19,11 +19,9 @@ bool sees_both_ways(VisionFile& file) {
 }
 
 std::unique_ptr<Projector> open_gemma4_tower(VisionFile& file, VisionTower tower, bool unified) {
-  constexpr int usual_budget = 280;
-  const int usual = file.reader().count("image_tokens", usual_budget);
-  const int budget = file.token_range({1, usual}).most;
+  const int budget = file.token_range(tower, {1, 280}).most;
   if (budget > tower.position_side / tower.merge) {
-    throw ArgumentError("{} has positions for images of up to {} tokens, not {}; allow no more",
+    throw UnsupportedError("{} has positions for images of up to {} tokens, not {}; allow no more",
                         file.reader().metadata().source(), tower.position_side / tower.merge,
                         budget);
   }

@@ -13,6 +13,8 @@ namespace {
 
 /// The most that any publisher allows. With `most_patches`, it keeps a view's sizes within an int.
 constexpr int most_span_tokens = 16384;
+/// Memory is set aside for the largest image, so only the user can ask for more.
+constexpr int most_default_tokens = 4096;
 constexpr std::int64_t most_patches = 1 << 18;
 
 class PreparedImage final : public PreparedMedia {
@@ -126,7 +128,17 @@ std::string VisionFile::text_key(std::string_view name) const {
   return fmt::format("{}.{}", language_model_.get<std::string_view>("general.architecture"), name);
 }
 
-TokenRange VisionFile::token_range(TokenRange usual) const {
+TokenRange VisionFile::token_range(const VisionTower& tower, TokenRange usual) const {
+  const auto stated = [&](std::string_view key, int fallback) {
+    const int pixels = reader_.count_or_zero(key);
+    const int area = tower.token_side() * tower.token_side();
+    return pixels == 0 ? fallback : std::clamp(pixels / area, 1, most_default_tokens);
+  };
+  return with_user_limits(
+      {stated("image_min_pixels", usual.least), stated("image_max_pixels", usual.most)});
+}
+
+TokenRange VisionFile::with_user_limits(TokenRange own) const {
   const auto [least, most] = options_;
   if (std::max(least, most) > most_span_tokens) {
     throw ArgumentError("an image cannot take {} tokens; choose at most {}", std::max(least, most),
@@ -136,12 +148,12 @@ TokenRange VisionFile::token_range(TokenRange usual) const {
     throw ArgumentError("an image cannot take at least {} tokens and at most {}; change one limit",
                         least, most);
   }
-  const int highest = most > 0 ? most : std::max(usual.most, least);
-  return {least > 0 ? least : std::min(usual.least, highest), highest};
+  const int highest = most > 0 ? most : std::max(own.most, least);
+  return {least > 0 ? least : std::min(own.least, highest), highest};
 }
 
 void VisionFile::require_span_of(int tokens) const {
-  const TokenRange range = token_range({tokens, tokens});
+  const TokenRange range = with_user_limits({tokens, tokens});
   if (range.least > tokens || range.most < tokens) {
     throw ArgumentError(
         "{} makes {} tokens of each view of an image; choose limits that allow so many, or none",

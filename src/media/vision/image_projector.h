@@ -25,8 +25,8 @@ class VisionFile {
   /// "block_count" becomes the language model's "llama.block_count".
   [[nodiscard]] std::string text_key(std::string_view name) const;
 
-  /// The model's own range, with the user's limits in its place.
-  [[nodiscard]] TokenRange token_range(TokenRange usual) const;
+  /// The user's limits, or else the file's, or else the usual ones.
+  [[nodiscard]] TokenRange token_range(const VisionTower& tower, TokenRange usual) const;
   /// For a projector whose spans all have that many tokens. Throws ArgumentError unless the user's
   /// limits allow one of them.
   void require_span_of(int tokens) const;
@@ -36,6 +36,8 @@ class VisionFile {
   [[noreturn]] void throw_mismatch(std::string_view reason) const;
 
  private:
+  [[nodiscard]] TokenRange with_user_limits(TokenRange own) const;
+
   ModelReader reader_;
   std::span<const Tensor> tensors_;
   const Metadata& language_model_;

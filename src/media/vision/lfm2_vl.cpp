@@ -22,6 +22,9 @@ struct Lfm2Tiling {
   int most_tiles = 0;
   double tolerance = 0;  ///< An image is large past this many times `range.most`.
 
+  /// A tile's tokens on a side.
+  [[nodiscard]] int across() const { return tile / token_side; }
+
   [[nodiscard]] bool is_large(const Image& image) const {
     const auto rounded = [&](double side) {
       return std::max<double>(std::nearbyint(side / token_side) * token_side, patch_side);
@@ -78,13 +81,14 @@ Filter read_filter(const ModelReader& reader) {
                              : Filter::lanczos;
 }
 
-Lfm2Tiling read_tiling(VisionFile& file) {
+Lfm2Tiling read_tiling(VisionFile& file, const VisionTower& tower) {
   constexpr int longest_tile = 1024;
   constexpr int most_tiles = 64;
   const ModelReader& reader = file.reader();
   const Lfm2Tiling tiling{.filter = read_filter(reader),
-                          .range = file.token_range({reader.count("image_min_tokens", 64),
-                                                     reader.count("image_max_tokens", 256)}),
+                          .patch_side = tower.patch_side,
+                          .token_side = tower.token_side(),
+                          .range = file.token_range(tower, {64, 256}),
                           .tile = reader.count("preproc_tile_size", 512),
                           .least_tiles = reader.count("preproc_min_tiles", 2),
                           .most_tiles = reader.count("preproc_max_tiles", 10),
@@ -93,30 +97,28 @@ Lfm2Tiling read_tiling(VisionFile& file) {
   reader.require_supported(tiling.most_tiles <= most_tiles, "preproc_max_tiles");
   reader.require(tiling.least_tiles <= tiling.most_tiles, "preproc_min_tiles",
                  "at most preproc_max_tiles");
+  reader.require(tiling.tile % tiling.token_side == 0, "preproc_tile_size", "whole tokens");
   return tiling;
+}
+
+/// Fewer patches on a side blend more of the learnt positions. A view may be one token thin, but
+/// its longer side is at least a tile's, or that of a square with the least tokens.
+int most_taps(const Lfm2Tiling& tiling, const VisionTower& tower) {
+  const auto taps = [&](int tokens) {
+    return antialiased_taps(Filter::bilinear, tower.position_side, tokens * tower.merge);
+  };
+  return taps(1) * taps(std::min(static_cast<int>(std::sqrt(tiling.range.least)), tiling.across()));
 }
 
 }  // namespace
 
 std::unique_ptr<Projector> open_lfm2_vl(VisionFile& file) {
-  Lfm2Tiling tiling = read_tiling(file);
-  int across = 0;  // A tile's tokens on a side.
-  // Fewer patches on a side blend more of the learnt positions. A view may be one token thin, but
-  // its longer side is at least that of a square with the least tokens.
-  VisionTower tower = build_lfm2_tower(file.reader(), [&](const VisionTower& shape) {
-    tiling.patch_side = shape.patch_side;
-    tiling.token_side = shape.token_side();
-    across = tiling.tile / tiling.token_side;
-    file.reader().require(tiling.tile % tiling.token_side == 0, "preproc_tile_size",
-                          "whole tokens");
-    const auto taps = [&](int tokens) {
-      const int patches = tokens * shape.merge;
-      return std::min(std::max((2 * shape.position_side + patches - 1) / patches, 2),
-                      shape.position_side);
-    };
-    return taps(1) * taps(std::min(static_cast<int>(std::sqrt(tiling.range.least)), across));
+  Lfm2Tiling tiling;
+  VisionTower tower = build_lfm2_tower(file.reader(), [&](const VisionTower& geometry) {
+    tiling = read_tiling(file, geometry);
+    return most_taps(tiling, geometry);
   });
-  const int tile_tokens = tiling.most_tiles > 1 ? across * across : 0;
+  const int tile_tokens = tiling.most_tiles > 1 ? tiling.across() * tiling.across() : 0;
   return make_image_projector(file, std::move(tower),
                               {.placeholder = "<image>",
                                .image_token = "<image>",

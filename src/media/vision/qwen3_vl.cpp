@@ -1,6 +1,5 @@
 // Qwen sees an image whole, near its own size.
 
-#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -8,9 +7,6 @@
 
 namespace kamerton {
 namespace {
-
-/// The publisher allows up to 16,384 tokens, but memory is set aside for the largest image.
-constexpr TokenRange usual_qwen_tokens{8, 4096};
 
 void check_qwen_model(const VisionFile& file, const VisionTower& tower) {
   const Metadata& model = file.language_model();
@@ -36,12 +32,7 @@ std::unique_ptr<Projector> open_qwen3_vl(VisionFile& file) {
   VisionTower tower = build_qwen3_vl_tower(file.reader());
   check_qwen_model(file, tower);
   const int side = tower.token_side();
-  const auto stated = [&](std::string_view key, int usual) {
-    const int pixels = file.reader().count_or_zero(key);
-    return pixels == 0 ? usual : std::clamp(pixels / (side * side), 1, usual_qwen_tokens.most);
-  };
-  const TokenRange range = file.token_range({stated("image_min_pixels", usual_qwen_tokens.least),
-                                             stated("image_max_pixels", usual_qwen_tokens.most)});
+  const TokenRange range = file.token_range(tower, {8, 4096});
   const auto cut = [=](Image image) {
     const Size size = nearest_size(image, side, range, 0);
     ImageViews views{.closing = "<|vision_end|>"};
