@@ -1,4 +1,4 @@
-// GGUF, whisper.cpp's container and safetensors.
+// GGUF models and projectors, whisper.cpp's container and safetensors.
 
 #include <algorithm>
 #include <array>
@@ -11,7 +11,9 @@
 #include "formats/safetensors.h"
 #include "formats/whisper_bin.h"
 #include "fuzz/target.h"
+#include "media/projector.h"
 #include "models/tiny_model.h"
+#include "models/tiny_projector.h"
 #include "models/whisper.h"
 #include "support/files.h"
 
@@ -79,6 +81,34 @@ void check_rewriting(const GgufFile& file) {
           "a file that is written again reads the same");
 }
 
+/// Whatever its keys say, a projector that opens cuts an image to what its tower takes.
+void check_projector(const Metadata& metadata, std::span<const Tensor> tensors) {
+  using namespace std::string_view_literals;
+  constexpr std::string_view one_pixel =
+      "GIF89a\1\0\1\0\x80\0\0\0\0\0\xFF\xFF\xFF,\0\0\0\0\1\0\1\0\0\2\2\x44\1\0;"sv;
+  constexpr int most_values = 1 << 22;
+  const auto projector = open_projector(metadata, tensors, metadata, {});
+  const Projector::Description& description = projector->description();
+  const Program& program = description.tower.program;
+  const std::vector<ActivationId>& ids = description.tower.text().inputs;
+  if (description.kind != MediaKind::image ||
+      program.activations[ids.front()].width > most_values / description.most_rows) {
+    return;
+  }
+  const auto image = projector->prepare(std::as_bytes(std::span(one_pixel)), "the image");
+  const int tokens = image->layout().pieces.at(0).tokens;
+  TowerInput input;
+  image->fill(0, input);
+  require(tokens > 0 && tokens <= description.most_tokens &&
+              input.rows == description.most_rows / description.most_tokens * tokens,
+          "a view is within the projector's limits");
+  for (std::size_t index = 0; index < ids.size(); ++index) {
+    require(std::ssize(input.inputs.at(index)) ==
+                std::int64_t{input.rows} * program.activations[ids[index]].width,
+            "a view fills the tower's inputs");
+  }
+}
+
 bool check_gguf(std::string_view input) {
   constexpr std::size_t most_rewritten_bytes = 1 << 14;
   const fs::path path = write_with_gaps(input);
@@ -92,6 +122,7 @@ bool check_gguf(std::string_view input) {
   }
   // Program::validate throws an ArgumentError, so that would be a fault that a family let through.
   accepts<FileError>([&] { build_model(file->metadata(), file->tensors()); });
+  accepts<FileError>([&] { check_projector(file->metadata(), file->tensors()); });
   return true;
 }
 
@@ -126,6 +157,18 @@ Inputs gguf_seeds() {
     }
     require(model.build().family == family, "a seed makes a model", family);
     seeds.push_back(gguf_seed(model.metadata, model.tensors));
+  }
+  for (const std::string type :
+       {"gemma3", "gemma4uv", "gemma4v", "idefics3", "lfm2", "qwen3vl_merger"}) {
+    const test::TinyProjector projector(type);
+    try {
+      check_projector(projector.metadata, projector.tensors);
+    } catch (const UnsupportedError& error) {
+      // A build may lack the decoders, which are loaded last.
+      require(std::string_view(error.what()).find("FFmpeg") != absent, "a seed opens",
+              error.what());
+    }
+    seeds.push_back(gguf_seed(projector.metadata, projector.tensors));
   }
 
   Metadata values;
