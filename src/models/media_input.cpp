@@ -33,7 +33,7 @@ void see_media_both_ways(Model& model, MediaUse::BothWays which) {
     for (int index = layer.begin; index < layer.end; ++index) {
       auto* attention = std::get_if<AttentionOp>(&model.program.ops[index]);
       auto* mask = attention != nullptr ? std::get_if<CausalMask>(&attention->mask) : nullptr;
-      if (mask != nullptr && (which == MediaUse::BothWays::all_layers || mask->window > 0)) {
+      if (mask != nullptr && (which == MediaUse::BothWays::always || mask->window > 0)) {
         mask->media_both_ways = true;
       }
     }

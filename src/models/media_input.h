@@ -10,7 +10,7 @@ struct Model;
 /// of its tiles, or for a recording.
 struct MediaUse {
   /// In which attention layers the rows of a span all see each other.
-  enum class BothWays { never, windowed_layers, all_layers };
+  enum class BothWays { never, windowed_layers, always };
 
   /// A row is 1 + `later_layers` parts, each as wide as the residual stream. The first replaces a
   /// token's embedding, and part i is added to the stream after layer i - 1.

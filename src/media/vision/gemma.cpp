@@ -31,7 +31,7 @@ std::unique_ptr<Projector> open_gemma4_tower(VisionFile& file, VisionTower tower
     views.add_whole("<|image>", fitted(std::move(image), size, Filter::bicubic));
     return views;
   };
-  const BothWays layers = unified ? BothWays::all_layers : BothWays::windowed_layers;
+  const BothWays layers = unified ? BothWays::always : BothWays::windowed_layers;
   return make_image_projector(file, std::move(tower),
                               {.placeholder = "<|image|>",
                                .image_token = "<|image|>",
@@ -58,7 +58,7 @@ std::unique_ptr<Projector> open_gemma3(VisionFile& file) {
   return make_image_projector(file, std::move(tower),
                               {.placeholder = "<start_of_image>",
                                .image_token = "<start_of_image>",
-                               .both_ways = BothWays::all_layers,
+                               .both_ways = BothWays::always,
                                .most_tokens = across * across,
                                .cut = cut});
 }
