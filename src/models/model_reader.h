@@ -92,8 +92,6 @@ class ModelReader {
   /// The first of those is kept, but is no layer, if it is a draft head that is wanted.
   void leave_out_last_blocks(int count);
   void want_draft_head() { wants_head_ = true; }
-  /// For a family whose head cannot run.
-  void forgo_draft_head() { wants_head_ = false; }
   /// Whether block `layers()` is a draft head that is wanted.
   [[nodiscard]] bool has_draft_head() const;
   /// Of a draft head that has been left out.
