@@ -337,7 +337,7 @@ def test_drafts_change_no_reply_and_cost_no_cached_token(kamerton, drafted, name
     assert complete("-m", case.model, "--spec-type", "none") == ([0] * len(prompts), replies)
 
 
-@pytest.mark.parametrize("shape", ["gemma4-26b-a4b", "glm-4.7-flash"])
+@pytest.mark.parametrize("shape", ["gemma4-26b-a4b", "glm-4.7-flash", "nemotron-3-nano"])
 def test_published_shapes_reply_as_without_drafts(kamerton, tmp_path, shape):
     def generate(path, *flags):
         run_script(
