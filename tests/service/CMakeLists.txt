@@ -1,7 +1,7 @@
 kamerton_test(service
   SOURCES cache_disk_test.cpp cache_reuse_test.cpp cache_tiers_test.cpp embedding_test.cpp
-          exact_repeat_test.cpp scheduling_test.cpp service_test.cpp speculation_test.cpp
-          states_test.cpp
+          exact_repeat_test.cpp media_test.cpp scheduling_test.cpp service_test.cpp
+          speculation_test.cpp states_test.cpp
   LIBRARIES kamerton::service kamerton_fake_device)
 
 # It replaces operator new, so it is a program of its own.

@@ -285,9 +285,12 @@ TEST(Infill, KeepsTheNearestFilesThatFitAndTheUsersTextAsText) {
   const PromptEncoder encoder(tokenizer, std::nullopt);
   const Infill infill{
       .prefix = "aa", .suffix = "b", .middle = "a", .context = {{.text = "a"}, {.text = "b"}}};
-  EXPECT_EQ(encoder.encode(infill, 13), (Tokens{0, 2, 2, 1, 2, 2, 3, 0, 0, 4, 1, 5, 0}));
-  EXPECT_EQ(encoder.encode(infill, 12), (Tokens{1, 2, 2, 3, 0, 0, 4, 1, 5, 0}));
-  EXPECT_EQ(std::ranges::count(encoder.encode(Infill{.prefix = "<|fim_middle|>"}, 99), 5), 1);
+  const auto encode = [&](const Infill& prompt, int room) {
+    return encoder.encode(prompt, {.max_tokens = 0}, room).tokens;
+  };
+  EXPECT_EQ(encode(infill, 13), (Tokens{0, 2, 2, 1, 2, 2, 3, 0, 0, 4, 1, 5, 0}));
+  EXPECT_EQ(encode(infill, 12), (Tokens{1, 2, 2, 3, 0, 0, 4, 1, 5, 0}));
+  EXPECT_EQ(std::ranges::count(encode({.prefix = "<|fim_middle|>"}, 99), 5), 1);
 }
 
 TEST(Probabilities, AreTheSoftmaxOfTheLogitsAndLeaveTheChoiceAlone) {
