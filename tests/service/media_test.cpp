@@ -223,11 +223,11 @@ INSTANTIATE_TEST_SUITE_P(Families, MediaBothWays, testing::Values("llama"));
 TEST_P(MediaBothWays, NoStepEndsInsideASpan) {
   const Conversation conversation = show("thirty bytes come before them", {picture(1, 3)});
   const Reply causal = ask(conversation, {.use_cache = false});
-  start(512, MediaUse::BothWays::all_layers);
+  start(512, MediaUse::BothWays::always);
   const Reply whole = ask(conversation, {.use_cache = false});
   EXPECT_GT(distance(whole, causal), rounding);
 
-  start(tile_tokens + max_decode_rows, MediaUse::BothWays::all_layers);
+  start(tile_tokens + max_decode_rows, MediaUse::BothWays::always);
   Reply other;
   service_->submit({say("hi"), {.max_tokens = 100, .ignore_end = true}}, std::ref(other));
   service_->step();
