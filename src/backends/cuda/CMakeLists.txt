@@ -11,8 +11,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--ftz=t
 include_directories("${PROJECT_SOURCE_DIR}/src")
 
 set(kernels
-  adapter attention_prompt attention_single batch block_conv bridge cache delta_chunks delta_single
-  expert_cache experts index latent_attention latent_heads matmul_half2 matmul_int8
+  adapter attention_prompt attention_single batch block_conv bridge cache conformer delta_chunks
+  delta_single expert_cache experts index latent_attention latent_heads matmul_half2 matmul_int8
   matmul_int8_large matrix matvec matvec_float matvec_rows media mixers operand probe route rows
   select selective_scan slots)
 list(TRANSFORM kernels REPLACE "(.+)" "kernels/\\1.cu")
@@ -38,9 +38,9 @@ kamerton_library(throttling
 add_subdirectory(host)
 
 add_library(kamerton-cuda MODULE
-  arena.cpp attention.cpp batch_buffer.cpp blas.cpp cache_memory.cpp courier.cpp device.cpp
-  diagnosis.cpp energy.cpp expert_cache.cpp experts.cpp index.cpp latent_attention.cpp linear.cpp
-  media.cpp mixers.cpp module.cpp passes.cpp pinned_region.cpp plan.cpp prefetcher.cpp
+  arena.cpp attention.cpp batch_buffer.cpp blas.cpp cache_memory.cpp conformer.cpp courier.cpp
+  device.cpp diagnosis.cpp energy.cpp expert_cache.cpp experts.cpp index.cpp latent_attention.cpp
+  linear.cpp media.cpp mixers.cpp module.cpp passes.cpp pinned_region.cpp plan.cpp prefetcher.cpp
   restricted_kernels.cpp results.cpp rows.cpp runtime.cpp settings.cpp stage.cpp streamer.cpp
   support.cpp terms.cpp tiling.cpp upload.cpp
   kernels/probe_instructions.cu ${kernels})

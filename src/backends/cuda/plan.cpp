@@ -223,7 +223,6 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
             },
             [&](const NormOp& op) { add(Norm(op, activations, arena)); },
             [&](const HadamardOp& op) { add(Hadamard(op, width(op.input), activations, arena)); },
-            [&](const auto& op) { throw UnsupportedError("{} has no kernel", op.name); },
             [&](const MixOp& /*op*/) { add(Mix(program, index, activations)); },
             [&](const SpreadOp& /*op*/) {
               const Spread spread(program, index, activations, arena);
@@ -267,6 +266,9 @@ Plan::Plan(const Program& program, OpRange range, const StageOptions& options,
             [&](const GatherOp& op) { add(Gather(op, program, activations, arena)); },
             [&](const FoldOp& op) { add(Fold(op, program, activations)); },
             [&](const PointwiseOp& op) { add(Pointwise(op, program, activations, arena)); },
+            [&](const SubsampleOp& op) { add(Subsample(op, activations, arena)); },
+            [&](const RelativeAttentionOp& op) { add(RelativeAttention(op, activations, arena)); },
+            [&](const GluConvOp& op) { add(GluConv(op, activations, arena)); },
             [&](const KeepOutputsOp& op) {
               KeepOutputs keep;
               for (const ActivationId id : op.activations) {

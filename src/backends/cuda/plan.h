@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/cuda/attention.h"
+#include "backends/cuda/conformer.h"
 #include "backends/cuda/experts.h"
 #include "backends/cuda/index.h"
 #include "backends/cuda/kernels/block_conv.h"
@@ -55,9 +56,10 @@ struct Select {
 
 /// A stage's ops, bound to addresses in an arena. Making one touches no device.
 struct Plan {
-  using BoundOp = std::variant<Embed, Unfold, Linear, Attention, LatentAttention, Index, Norm,
-                               Hadamard, Mix, Spread, Convolution, BlockConv, Scan, DeltaNet, Route,
-                               Experts, Splice, Gather, Fold, Pointwise, KeepOutputs, Select>;
+  using BoundOp =
+      std::variant<Embed, Unfold, Linear, Attention, LatentAttention, Index, Norm, Hadamard, Mix,
+                   Spread, Convolution, BlockConv, Scan, DeltaNet, Route, Experts, Splice, Gather,
+                   Fold, Pointwise, Subsample, RelativeAttention, GluConv, KeepOutputs, Select>;
 
   struct Entry {
     std::optional<BoundOp> op;  ///< Nothing for an absent op.

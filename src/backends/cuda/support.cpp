@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/kernels/conformer.h"
 #include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/kernels/latent.h"
 #include "backends/cuda/kernels/limits.h"
@@ -123,6 +124,13 @@ Obstacle find_obstacle(const Program& program, const Op& op) {
           [](const RouteOp& route) { return check_route(route); },
           [](const ScanOp& scan) {
             return at_most("a state's width", scan.state_width, ScanLayer::widest_state);
+          },
+          [](const SubsampleOp& subsample) {
+            return at_most("the number of channels", subsample.channels(),
+                           SubsampleLayer::most_channels);
+          },
+          [](const RelativeAttentionOp& attention) {
+            return at_most("a head's width", attention.width, RelativeAttentionLayer::widest_head);
           },
           [](const NgramOp& /*ngram*/) {
             return Obstacle("its table stays in the file, which only the CPU reads");
