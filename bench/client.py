@@ -57,7 +57,9 @@ def running_server(program: Path, flags: list[str], cache: str) -> Iterator[int]
 
 
 def post(port: int, path: str, body: Json) -> Json:
-    with OPENER.open(f"http://{HOST}:{port}{path}", json.dumps(body).encode()) as response:
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"http://{HOST}:{port}{path}", json.dumps(body).encode(), headers)
+    with OPENER.open(request) as response:
         answer: Json = json.load(response)
         return answer
 
