@@ -64,21 +64,27 @@ std::optional<Bridge> build_bridge(std::vector<Pass>& earlier, const PrepareOper
 void absorb_projection(std::vector<Pass>& earlier, const BatchShape& shape, Attend& attend) {
   const AttentionLayer& layer = attend.op->layer();
   const int first_role = layer.heads == 0 ? key_role : query_role;
-  const int roles = (layer.cross ? query_role : value_role) + 1 - first_role;
+  const int last_role = layer.stores_keys() ? value_role : query_role;
   const auto* sums = last_pass<FinishSums>(earlier);
-  if (sums == nullptr || sums->raw.values != layer.input ||
-      sums->product.epilogue != Epilogue::store || sums->product.part_count != roles ||
-      layer.pairs > 0 || layer.gated || layer.indexed() || shape.has_single_rows) {
+  if (sums == nullptr || sums->raw.values != layer.input || sums->token_scales == nullptr ||
+      sums->product.epilogue != Epilogue::store || layer.gated || layer.head_gates ||
+      layer.indexed() || shape.has_single_rows) {
     return;
   }
+  // A matrix may hold the rows of several roles.
   UnfinishedInput input{.token_scales = sums->token_scales};
-  for (int index = 0; index < roles; ++index) {
+  int taken = 0;
+  for (int role = first_role, index = 0; role <= last_role; ++role) {
     const Part& part = sums->product.parts[index];
-    const int heads = first_role + index == query_role ? layer.heads : layer.kv_heads;
-    if (part.matrix.rows != heads * layer.head_width) {
+    input.biases[role] = part.bias != nullptr ? part.bias + taken : nullptr;
+    taken += (role == query_role ? layer.heads : layer.kv_heads) * layer.head_width;
+    if (taken > part.matrix.rows) {
       return;
     }
-    input.biases[first_role + index] = part.bias;
+    if (taken == part.matrix.rows) {
+      taken = 0;
+      ++index;
+    }
   }
   attend.unfinished = input;
   earlier.pop_back();

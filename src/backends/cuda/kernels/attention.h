@@ -130,7 +130,7 @@ constexpr std::size_t query_bytes(int rows, int heads, int head_width) {
   return static_cast<std::size_t>(rows) * heads * padded_head_width(head_width) * 2;
 }
 
-/// What the product before has left undone to the input of a layer without RoPE or gates.
+/// What the product before has left undone to the input of a layer without gates.
 struct UnfinishedInput {
   const float* token_scales = nullptr;                ///< Null if the input is finished.
   std::array<const float*, value_role + 1> biases{};  ///< By role. Any may be null.

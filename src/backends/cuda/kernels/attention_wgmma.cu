@@ -15,6 +15,8 @@ namespace {
 constexpr int consumer_warps = 8;
 constexpr int rows = consumer_warps * 16;
 constexpr int threads = 3 * warpgroup_size;
+/// Most vision towers have heads of 72.
+constexpr int tower_columns = 80;
 constexpr int producer_warps = warpgroup_size / warp_size;
 
 template <int Width>
@@ -78,7 +80,8 @@ class Queries<Width, true> {
   std::uint64_t sheet_;
 };
 
-template <int Width, bool Marked>
+/// It multiplies only a head's first `Columns`, since the rest are padding.
+template <int Width, bool Marked, int Columns>
 class Consumer {
  public:
   __device__ Consumer(const QueryTile<Width, rows>& tile, RingCursor& keys, RingCursor& values,
@@ -121,7 +124,7 @@ class Consumer {
     begin_products();
     start_product<false>(scores_, queries_[0], sheet);
 #pragma unroll
-    for (int step = 1; step < Width / 16; ++step) {
+    for (int step = 1; step < Columns / 16; ++step) {
       start_product(scores_, queries_[step], sheet + step_offset(step));
     }
     commit_products();
@@ -174,7 +177,7 @@ class Consumer {
   Queries<Width> queries_;
   uint4 weights_[page_tokens / 16];
   float scores_[page_tokens / 8][4] = {};
-  float sums_[Width / 8][4] = {};
+  float sums_[Columns / 8][4] = {};
 };
 
 /// Fills the rings in the order of their use: a page's keys, then the values of the page before.
@@ -243,7 +246,7 @@ __device__ void decode_sheets(const QueryTile<Width, rows>& tile, RingCursor& ke
   }
 }
 
-template <int Width, bool Quantized, bool Marked>
+template <int Width, bool Quantized, bool Marked, int Columns = Width>
 __global__ void __launch_bounds__(threads, 1)
     attend_wgmma_kernel(const __grid_constant__ PromptArguments arguments) {
   using Shape = Config<Width>;
@@ -270,7 +273,7 @@ __global__ void __launch_bounds__(threads, 1)
     }
   } else {
     take_registers<Quantized ? 208 : 232>();
-    Consumer<Width, Marked>(tile, keys, values, shared + 2 * Shape::ring_bytes)
+    Consumer<Width, Marked, Columns>(tile, keys, values, shared + 2 * Shape::ring_bytes)
         .run(first_page, pages);
   }
 }
@@ -285,7 +288,13 @@ void attend_prompts_wgmma(Stream& stream, const AttentionLayer& layer, const Dev
     } else {
       const LaunchShape shape{QueryTile<Width, rows>::grid(layer, batch), threads,
                               Config<Width>::barriers + 2 * int{sizeof(RingBarriers)}};
-      stream.launch(attend_wgmma_kernel<Width, Quantized, Marked>, shape, {layer, batch, queries});
+      auto* kernel = attend_wgmma_kernel<Width, Quantized, Marked>;
+      if constexpr (Width == 128 && !Quantized && !Marked) {
+        if (layer.head_width <= tower_columns) {
+          kernel = attend_wgmma_kernel<Width, false, false, tower_columns>;
+        }
+      }
+      stream.launch(kernel, shape, {layer, batch, queries});
     }
   });
 }

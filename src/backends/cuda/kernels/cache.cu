@@ -56,13 +56,14 @@ __global__ void prepare_kernel(const __grid_constant__ PrepareArguments argument
     if (!padding) {
       const int own_head = min(head, heads - 1);
       const float* input = find_head(layer, row, role, own_head);
-      Piece values = Piece::load(input, piece * 8, layer.head_width);
-      if (const float* scales = arguments.unfinished.token_scales; scales != nullptr) {
-        const float* bias = arguments.unfinished.biases[role];
-        values.finish(scales[row], bias != nullptr ? bias + own_head * layer.head_width : nullptr,
-                      piece * 8, layer.head_width);
-      }
-      stored = encode<Quantized>(transform.apply(input, values), format);
+      const float* scales = arguments.unfinished.token_scales;
+      const float* bias = arguments.unfinished.biases[role];
+      stored = encode<Quantized>(
+          scales == nullptr
+              ? transform.apply(input)
+              : transform.apply(input, scales[row],
+                                bias != nullptr ? bias + own_head * layer.head_width : nullptr),
+          format);
     }
     if (head < heads && role == query_role) {
       std::byte* group =

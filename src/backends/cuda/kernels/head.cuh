@@ -131,7 +131,25 @@ class PieceTransform {
 
   /// The same, where the lane has its piece of the head already.
   __device__ Piece apply(const float* head, const Piece& input) const {
-    const Piece partners = load_partners(head, input);
+    return combine(input, load_partners(head, input));
+  }
+
+  /// The same for a head that is yet to be multiplied by `scale`, and given any `bias`.
+  __device__ Piece apply(const float* head, float scale, const float* bias) const {
+    Piece input = Piece::load(head, column_, layer_.head_width);
+    Piece partners = load_partners(head, input);
+    const Piece addends = bias != nullptr ? Piece::load(bias, column_, layer_.head_width) : Piece{};
+    const Piece partners_addends = bias != nullptr ? load_partners(bias, addends) : Piece{};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      input.values[i] = fmaf(input.values[i], scale, addends.values[i]);
+      partners.values[i] = fmaf(partners.values[i], scale, partners_addends.values[i]);
+    }
+    return combine(input, partners);
+  }
+
+ private:
+  __device__ Piece combine(const Piece& input, const Piece& partners) const {
     float factor = 1;
     if (layer_.query.normalized || layer_.key.normalized || layer_.value.normalized) {
       const float mean =
@@ -148,7 +166,6 @@ class PieceTransform {
     return result;
   }
 
- private:
   __device__ Piece load_partners(const float* head, const Piece& input) const {
     const int pairs = layer_.pairs;
     const auto partner_of = [&](int column) {
@@ -162,6 +179,15 @@ class PieceTransform {
       }
     } else if (pairs % 8 == 0) {
       partners = Piece::load(head, partner_of(column_), layer_.head_width);
+    } else if (pairs % 4 == 0 && layer_.head_width % 4 == 0) {
+#pragma unroll
+      for (int i = 0; i < 8; i += 4) {
+        const auto four = *reinterpret_cast<const float4*>(head + partner_of(column_ + i));
+        partners.values[i] = four.x;
+        partners.values[i + 1] = four.y;
+        partners.values[i + 2] = four.z;
+        partners.values[i + 3] = four.w;
+      }
     } else {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {

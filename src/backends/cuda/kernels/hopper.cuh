@@ -133,6 +133,7 @@ __device__ inline void pin(float (&sums)[Groups][4]) {
 #define KAMERTON_NAMES_64 \
   KAMERTON_NAMES_32       \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define KAMERTON_NAMES_80 KAMERTON_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define KAMERTON_NAMES_128                                                             \
   KAMERTON_NAMES_64                                                                    \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
@@ -169,6 +170,9 @@ __device__ inline void start_product(float (&sums)[Groups][4], const uint4& a, s
                    KAMERTON_GROUP(1), KAMERTON_GROUP(2), KAMERTON_GROUP(3));
   } else if constexpr (Groups == 8) {
     KAMERTON_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", KAMERTON_RUN(0));
+  } else if constexpr (Groups == 10) {
+    KAMERTON_WGMMA(80, "{%40, %41, %42, %43}, %44, %45, 1, 1, %46", KAMERTON_RUN(0),
+                   KAMERTON_GROUP(8), KAMERTON_GROUP(9));
   } else if constexpr (Groups == 16) {
     KAMERTON_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", KAMERTON_RUN(0),
                    KAMERTON_RUN(8));
@@ -203,6 +207,7 @@ __device__ inline void start_transposed_product(float (&sums)[32][4], std::uint6
 #undef KAMERTON_NAMES_16
 #undef KAMERTON_NAMES_32
 #undef KAMERTON_NAMES_64
+#undef KAMERTON_NAMES_80
 #undef KAMERTON_NAMES_128
 #undef KAMERTON_NAMES_192
 #undef KAMERTON_NAMES_256

@@ -221,7 +221,7 @@ class RunningSoftmax {
         }
 #pragma unroll
         for (int i = 0; i < panel; ++i) {
-          const float(&own)[4] = sums[first + i];
+          const float(&own)[4] = sums[min(first + i, Groups - 1)];
           const float2 open = layer.gated
                                   ? float2{fast_sigmoid(factors[i].x), fast_sigmoid(factors[i].y)}
                                   : float2{1, 1};
