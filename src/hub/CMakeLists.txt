@@ -15,6 +15,7 @@ kamerton_library(convert
     convert/gemma4_towers.cpp
     convert/gemma_families.cpp
     convert/hybrid_families.cpp
+    convert/lfm2_audio.cpp
     convert/mamba_families.cpp
     convert/model_config.cpp
     convert/peft_adapter.cpp

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "formats/diagnosis.h"
 #include "formats/gguf/metadata.h"
+#include "media/sound/lfm2_audio.h"
 #include "media/vision/image_projector.h"
 
 namespace kamerton {
@@ -32,6 +33,7 @@ constexpr auto projector_types = std::to_array<ProjectorType>({
     {"gemma4v", for_images<open_gemma4>},
     {"idefics3", for_images<open_idefics3>},
     {"lfm2", for_images<open_lfm2_vl>},
+    {"lfm2a", open_lfm2_audio},
     {"qwen3vl_merger", for_images<open_qwen3_vl>},
 });
 

@@ -15,6 +15,7 @@
 #include "formats/gguf/reader.h"
 #include "formats/gguf/writer.h"
 #include "hub/convert/file_type.h"
+#include "hub/convert/lfm2_audio.h"
 #include "hub/convert/source_model.h"
 #include "hub/convert/transcode.h"
 #include "hub/names.h"
@@ -211,6 +212,23 @@ std::uint64_t write_model(const SourceModel& model, const FileType& type, const 
   return progress.total_bytes;
 }
 
+/// For a file that goes with a model. The options for layers, keys and single tensors are not for
+/// it.
+std::uint64_t write_companion(SourceModel model, const FileType& type, const fs::path& output,
+                              const ConvertOptions& options) {
+  set_general_keys(type, options, model.metadata);
+  return write_model(
+      model, type, output,
+      {.threads = options.threads, .progress = options.progress, .dry_run = options.dry_run});
+}
+
+std::uint64_t write_voice(const fs::path& folder, const FileType& type, const fs::path& model,
+                          const ConvertOptions& options) {
+  const auto [vocoder, detokenizer] = voice_files_beside(model);
+  return write_companion(read_vocoder(folder), type, vocoder, options) +
+         write_companion(read_detokenizer(folder), type, detokenizer, options);
+}
+
 }  // namespace
 
 std::uint64_t convert_model(const fs::path& input, const fs::path& output,
@@ -230,7 +248,10 @@ std::uint64_t convert_model(const fs::path& input, const fs::path& output,
     }
     model.metadata.set(entry);
   }
-  return write_model(model, type, output, options);
+  // The model comes last, so that whoever finds it finds the rest.
+  const std::uint64_t voice_bytes =
+      has_voice(input) ? write_voice(input, type, output, options) : 0;
+  return voice_bytes + write_model(model, type, output, options);
 }
 
 std::uint64_t convert_projector(const fs::path& folder, const fs::path& output,
@@ -238,15 +259,16 @@ std::uint64_t convert_projector(const fs::path& folder, const fs::path& output,
   const FileType& asked = require_file_type(options.file_type);
   const FileType& type = format_info(asked.usual).quantized ? require_file_type("Q8_0") : asked;
   require_not_input(output, checkpoint_files(folder));
-  SourceModel model = read_projector(folder);
-  set_general_keys(type, options, model.metadata);
-  return write_model(
-      model, type, output,
-      {.threads = options.threads, .progress = options.progress, .dry_run = options.dry_run});
+  return write_companion(read_projector(folder), type, output, options);
 }
 
 fs::path projector_beside(const fs::path& model) {
   return model.parent_path() / ("mmproj-" + model.filename().string());
+}
+
+std::array<fs::path, 2> voice_files_beside(const fs::path& model) {
+  const std::string name = model.filename();
+  return {model.parent_path() / ("vocoder-" + name), model.parent_path() / ("tokenizer-" + name)};
 }
 
 fs::path default_output(const fs::path& input, std::string_view file_type) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -54,6 +55,10 @@ std::uint64_t convert_projector(const std::filesystem::path& folder,
 
 /// mmproj-NAME, in the folder of the model NAME.
 std::filesystem::path projector_beside(const std::filesystem::path& model);
+
+/// vocoder-NAME and tokenizer-NAME likewise, with which LFM2.5-Audio speaks. `convert_model` writes
+/// them too, if a checkpoint has their weights.
+std::array<std::filesystem::path, 2> voice_files_beside(const std::filesystem::path& model);
 
 /// Where llama-quantize writes when it is given no output: ggml-model-TYPE.gguf, beside the
 /// weights.

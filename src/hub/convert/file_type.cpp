@@ -35,7 +35,7 @@ constexpr auto file_types = std::to_array<FileType>({
 /// sensitive. llama.cpp needs floats for two of a projector's matrices.
 bool is_weight_matrix(const Tensor& tensor) {
   constexpr auto exceptions = std::to_array<std::string_view>(
-      {"_norm.", "ffn_gate_inp", "attn_inject.", "ffn_inject.", "conv1d.", ".conv.",
+      {"_norm.", "ffn_gate_inp", "attn_inject.", "ffn_inject.", "conv1d.", ".conv.", "conv_dw.",
        "position_embd.", "token_types.", "cls.", "patch_embd.", "mm.input_projection."});
   const auto in_name = [&](std::string_view part) {
     return tensor.name.find(part) != std::string::npos;

@@ -263,7 +263,9 @@ class Qwen4Mapper {
 /// Older files list the attention layers instead of every layer's type.
 std::vector<bool> lfm2_conv_layers(const ModelConfig& config) {
   if (config["layer_types"]) {
-    return config.layers_of_type("conv", config["layer_types"]);
+    // LFM2.5-Audio's detokenizer, which has an output size, has a window in all its attention.
+    return config.layers_of_type("conv", config["layer_types"],
+                                 config["output_size"] ? "sliding_attention" : "full_attention");
   }
   std::vector<bool> conv(config.layers, static_cast<bool>(config["full_attn_idxs"]));
   for (const JsonView& layer : config["full_attn_idxs"].items()) {

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "formats/diagnosis.h"
 #include "hub/convert/convert.h"
+#include "hub/convert/lfm2_audio.h"
 #include "hub/convert/towers.h"
 #include "hub/names.h"
 
@@ -64,10 +65,13 @@ const TowerKind* find_tower(const std::filesystem::path& folder) {
 }  // namespace
 
 bool has_vision_tower(const std::filesystem::path& folder) {
-  return find_tower(folder) != nullptr;
+  return find_tower(folder) != nullptr || has_audio_encoder(folder);
 }
 
 SourceModel read_projector(const std::filesystem::path& folder) {
+  if (has_audio_encoder(folder)) {
+    return read_audio_encoder(folder);
+  }
   const TowerKind* kind = find_tower(folder);
   if (kind == nullptr) {
     std::array<std::string, tower_kinds.size()> names;

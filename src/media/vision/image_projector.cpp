@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "formats/diagnosis.h"
+#include "media/matching.h"
 #include "media/vision/patches.h"
 
 namespace kamerton {
@@ -113,12 +114,7 @@ VisionFile::VisionFile(const Metadata& metadata, std::span<const Tensor> tensors
       tensors_(tensors),
       language_model_(language_model),
       options_(options) {
-  const int width = reader_.count("projection_dim");
-  const auto text_width = language_model.get<std::int64_t>(text_key("embedding_length"));
-  if (width != text_width) {
-    throw_mismatch(
-        fmt::format("its rows are {} wide, and that model's are {} wide", width, text_width));
-  }
+  require_same_width(reader_, language_model);
   // Any tower for sound.
   reader_.leave_out("a.");
   reader_.leave_out("mm.a.");
@@ -170,8 +166,7 @@ int VisionFile::square_side(const VisionTower& tower) const {
 }
 
 void VisionFile::throw_mismatch(std::string_view reason) const {
-  throw UnsupportedError("{} is not the projector of {}: {}; use the one that came with the model",
-                         reader_.metadata().source(), language_model_.source(), reason);
+  kamerton::throw_mismatch(reader_, language_model_, reason);
 }
 
 std::unique_ptr<Projector> make_image_projector(VisionFile& file, VisionTower tower,
