@@ -10,6 +10,7 @@
 #include <functional>
 #include <iterator>
 #include <numeric>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -231,6 +232,21 @@ TEST_F(Speech, FilesAndSamplesGiveTheWords) {
   EXPECT_EQ(kamerton_transcribe(model, samples.data(), samples.size(), nullptr, append, &same),
             KAMERTON_OK);
   EXPECT_EQ(same, text);
+
+  const auto check_words = [](const kamerton_segment* segment, void* all) {
+    std::string own;
+    for (const kamerton_word& word : std::span(segment->words, segment->word_count)) {
+      EXPECT_TRUE(segment->start_ms <= word.start_ms && word.end_ms <= segment->end_ms);
+      own += word.text;
+    }
+    EXPECT_LE(own.size(), 20);
+    *static_cast<std::string*>(all) += own;
+    return true;
+  };
+  const kamerton_speech_options timed{.word_times = true, .max_length = 20};
+  std::string words;
+  EXPECT_EQ(kamerton_transcribe_file(model, path, &timed, check_words, &words), KAMERTON_OK);
+  EXPECT_EQ(words, text);
 
   const kamerton_speech_options klingon{.language = "tlh"};
   expect_refusal(kamerton_transcribe_file(model, path, &klingon, append, &text), "tlh");

@@ -4,7 +4,7 @@ find_package(OpenSSL REQUIRED)
 add_library(kamerton_fuzz_targets STATIC
   adapters.cpp command_lines.cpp forms.cpp grammar_walk.cpp grammars.cpp images.cpp
   model_files.cpp model_names.cpp requests.cpp stored_files.cpp target.cpp templates.cpp
-  tokenizers.cpp tool_calls.cpp)
+  tokenizers.cpp tool_calls.cpp vad_files.cpp)
 target_link_libraries(kamerton_fuzz_targets
   PUBLIC kamerton_test_support
   PRIVATE kamerton::cli kamerton::jinja kamerton::safetensors kamerton::server

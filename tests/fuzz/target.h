@@ -25,6 +25,7 @@ extern const Target gguf_target;
 extern const Target safetensors_target;
 extern const Target adapter_target;
 extern const Target whisper_bin_target;
+extern const Target silero_bin_target;
 extern const Target vocabulary_target;
 extern const Target tokenizer_target;
 extern const Target jinja_target;

@@ -34,7 +34,7 @@ void refuse_idle_flags(const ServeOptions& options, const ModelPaths& paths, boo
     }
   };
   require(on_demand || !paths.speech.empty(), "a speech model (--speech-model)",
-          {"--speech-language", "--speech-beam-size"});
+          {"--speech-language", "--speech-beam-size", "--vad", "--vad-model"});
   require(on_demand || !paths.language.empty(), "a language model (-m)",
           {"--embeddings", "--lora", "--lora-scaled", "--mmproj", "--pooling", "--reranking",
            "--warm-prompt"});

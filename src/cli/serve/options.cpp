@@ -218,6 +218,7 @@ void add_speech_flags(Flags& flags, ServeOptions& options) {
   flags.add({"--speech-beam-size", "N", "Beams; 1 is greedy (default: 1)"}, [&](Value value) {
     options.speech.options.beam_size = static_cast<int>(parse_integer(value, 1, max_decoders));
   });
+  options.speech.add_vad_flags(flags);
 }
 
 /// llama.cpp's presets. Those for infill are what llama.vim and llama.vscode expect.
