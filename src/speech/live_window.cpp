@@ -14,7 +14,7 @@ namespace kamerton::speech {
 namespace {
 
 /// Each pass costs a whole window's encoding, however little is new.
-constexpr std::int64_t least_news = samples_in(1500);
+constexpr std::int64_t least_news = samples_in(900);
 /// A word is given out once the model has heard this much beyond it, or a pause.
 constexpr std::int64_t lookahead_ms = 700;
 constexpr std::int64_t short_pause = samples_in(400);
@@ -23,6 +23,8 @@ constexpr std::int64_t short_pause = samples_in(400);
 constexpr std::int64_t long_pause = samples_in(1000);
 constexpr std::int64_t usual_length = samples_in(12'000);
 constexpr std::int64_t greatest_length = samples_in(20'000);
+/// What stays of a full window that has no words near its end.
+constexpr std::int64_t heard_again = samples_in(3000);
 
 /// The samples after the last sound, or 0 if no sound stands out.
 std::int64_t closing_silence(std::span<const float> samples) {
@@ -107,13 +109,12 @@ void LiveWindow::move_on(const Window& window, std::span<const float> samples, H
   if (!full) {
     return;
   }
-  // The best pause in the later half of what has been given out. With no words there, as in music,
-  // only the last few seconds are heard again.
+  // The best pause in the later half of what has been given out.
   const std::int64_t said_to = words_.empty() ? 0 : samples_in(said_to_ms_) - window.begin;
   const std::int64_t cut =
       said_to > length / 2 && length > long_pause
           ? static_cast<std::int64_t>(find_pause(samples, said_to / 2, said_to).sample)
-          : std::max(said_to, length - 2 * least_news);
+          : std::max(said_to, length - heard_again);
   harvest.resume = window.begin + cut;
   forget_before(harvest.resume, harvest);
 }

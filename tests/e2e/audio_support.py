@@ -59,7 +59,9 @@ def read_aloud(text, voice="rms"):
 def with_pauses(clips, seconds):
     """Each clip after its pause, over faint noise, and the milliseconds at which each lies."""
     parts = [
-        part for clip, gap in zip(clips, seconds) for part in (np.zeros(int(gap * RATE)), clip)
+        part
+        for clip, gap in zip(clips, seconds, strict=True)
+        for part in (np.zeros(int(gap * RATE)), clip)
     ]
     edges = np.cumsum([len(part) for part in parts]).reshape(-1, 2) * 1000 / RATE
     samples = np.concatenate([*parts, np.zeros(RATE)])

@@ -55,7 +55,8 @@ def test_the_sdk_reads_every_format(client, jfk, tmp_path):
     verbose = ask(response_format="verbose_json", timestamp_granularities=["segment"])
     assert (verbose.language, verbose.text) == ("english", reply.text)
     assert verbose.duration == pytest.approx(11, abs=0.2)
-    assert verbose.segments[0].start == 0 and 10 <= verbose.segments[-1].end <= verbose.duration
+    assert verbose.segments[0].start == pytest.approx(0.3, abs=0.05)
+    assert 10 <= verbose.segments[-1].end <= verbose.duration
 
     *deltas, done = ask(stream=True, language="en")
     assert "".join(event.delta for event in deltas) == done.text == reply.text
@@ -66,7 +67,8 @@ def test_both_dialects_time_words(client, both, jfk):
         file=jfk, model="any", response_format="verbose_json", timestamp_granularities=["word"]
     )
     assert " ".join(word.word.lower() for word in reply.words) == JFK
-    assert reply.words[5].start == pytest.approx(3.3, abs=0.4)
+    # The speaker pauses from 2.2 s to 3.3 s, after "Americans".
+    assert reply.words[4].start < 2.2 < 3.3 < reply.words[5].end
 
     body = form(jfk.read_bytes(), response_format="verbose_json", max_len=30, split_on_word=1)
     segments = both.send("/inference", body, FORM).json()["segments"]

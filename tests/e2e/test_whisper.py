@@ -194,14 +194,17 @@ def test_word_times_are_those_of_transformers(segments, folders, model, samples)
     from transformers import pipeline
 
     recognize = pipeline("automatic-speech-recognition", str(folders["base"]), device="cpu")
-    clips = [read_aloud(text, voice) for text, voice in zip(STORY, ["rms", "slt", "awb", "rms"])]
+    clips = [
+        read_aloud(text, voice)
+        for text, voice in zip(STORY, ["rms", "slt", "awb", "rms"], strict=True)
+    ]
     errors = []
     for audio in [samples, with_pauses(clips, [0.3] * 4)[0].astype("f4")]:
         settings = {"language": "en", "num_beams": 1}
         theirs = recognize(audio, return_timestamps="word", generate_kwargs=settings)["chunks"]
         ours = timed_words(segments, model("base", "F16", ".gguf"), audio)
         assert [word[0] for word in ours] == [word["text"] for word in theirs]
-        for (_, *times), word in zip(ours, theirs):
+        for (_, *times), word in zip(ours, theirs, strict=True):
             errors.append(abs(times - np.round(np.multiply(word["timestamp"], 1000))).max())
     assert len(errors) > 60 and np.mean(np.less_equal(errors, 40)) >= 0.9
 
@@ -266,8 +269,10 @@ def test_base_is_tuned_and_transcribes(kamerton, model, jfk, tmp_path):
 
 
 def test_opencl_transcribes(opencl, segments, whisper_tiny, samples):
-    texts, *times = zip(*timed_words(segments, whisper_tiny, samples, "-dev", "OpenCL0"))
-    _, *expected = zip(*timed_words(segments, whisper_tiny, samples, "-dev", "CPU"))
+    texts, *times = zip(
+        *timed_words(segments, whisper_tiny, samples, "-dev", "OpenCL0"), strict=True
+    )
+    _, *expected = zip(*timed_words(segments, whisper_tiny, samples, "-dev", "CPU"), strict=True)
     assert words("".join(texts)) == JFK
     assert np.mean(abs(np.subtract(times, expected)) <= 40) >= 0.9
 
