@@ -59,6 +59,9 @@ Engine::Engine(const Model& model, Placement placement)
   for (const CacheGroup group : paged_groups) {
     draft_copies_[group].reserve(max_decode_rows);
   }
+  if (model.media) {
+    states_.reserve(static_cast<std::size_t>(limits().outputs) * model.media->width);
+  }
   if (model.embeds()) {
     pooler_.emplace(model, limits());
   }
@@ -154,6 +157,12 @@ void Engine::submit(SequenceId id, std::span<const Token> tokens, const Selectio
                           .whole = runs_whole_,
                           .outputs = pooler_ ? 0 : outputs,
                           .selection = selection});
+}
+
+void Engine::submit_for_state(SequenceId id, std::span<const Token> tokens) {
+  KAMERTON_ASSERT(model_.media.has_value());
+  submit(id, tokens, {}, 0);
+  scheduler_.enqueue(id, {.entry = &model_.text(), .outputs = 1, .yields_state = true});
 }
 
 void Engine::submit_pair(SequenceId id, std::span<const Token> tokens, int second_type) {
@@ -337,7 +346,8 @@ std::span<const Output> Engine::step() {
 
 void Engine::launch() {
   launch_first_batch();
-  if (scheduler_.prompts_follow()) {
+  prompts_deferred_ = scheduler_.prompts_follow() && in_flight_.front()->states() > 0;
+  if (scheduler_.prompts_follow() && !prompts_deferred_) {
     launch_batch();
   }
 }
@@ -365,7 +375,9 @@ bool Engine::launch_batch() {
       pipeline_.write(input,
                       token_types_ ? token_types_->rows_for(planned->batch()) : planned->input);
     }
-    pipeline_.submit(planned->batch(), planned->entry->ops, op_seconds_, planned->media_rows);
+    const OpRange ops = planned->entry->ops;
+    pipeline_.submit(planned->batch(), {ops.begin, planned->only_states() ? output_op() : ops.end},
+                     op_seconds_, planned->media_rows);
   } catch (...) {
     abandon_batches();
     throw;
@@ -377,10 +389,16 @@ bool Engine::launch_batch() {
 
 std::span<const Output> Engine::wait() {
   KAMERTON_ASSERT(busy());
+  if (in_flight_.empty() && std::exchange(prompts_deferred_, false) && !launch_batch()) {
+    return {};
+  }
   PlannedBatch& planned = *in_flight_.front();
   in_flight_.erase(in_flight_.begin());
   try {
     const std::span<const Output> outputs = scheduler_.commit(planned, pipeline_.wait());
+    if (planned.states() > 0) {
+      read_states(planned);
+    }
     for (const Segment& segment : planned.segments) {
       if (planned.batch().is_tentative(segment)) {
         unaccepted_[segment.state] = {
@@ -394,7 +412,20 @@ std::span<const Output> Engine::wait() {
   }
 }
 
+void Engine::read_states(PlannedBatch& planned) {
+  const ActivationId state = std::get<LinearOp>(model_.program.ops[output_op()]).input;
+  const std::size_t width = model_.program.activations[state].width;
+  states_.resize(planned.outputs.size() * width);
+  pipeline_.read(state, states_);
+  for (std::size_t index = 0; index < planned.outputs.size(); ++index) {
+    if (planned.yields_state[index]) {
+      planned.outputs[index].embedding = std::span(states_).subspan(index * width, width);
+    }
+  }
+}
+
 void Engine::abandon_batches() noexcept {
+  prompts_deferred_ = false;
   pipeline_.abandon();
   in_flight_.clear();
 }

@@ -61,6 +61,9 @@ class Engine {
   /// yields one output for them.
   void submit(SequenceId id, std::span<const Token> tokens, const Selection& selection = {},
               int outputs = 1);
+  /// Appends tokens, of which the last yields no prediction. Its output's embedding is the *state*:
+  /// the row that the output matrix would normalise and read. The model must take media.
+  void submit_for_state(SequenceId id, std::span<const Token> tokens);
   /// Gives a reranker a query and a document. Tokens from `second_type` on are of BERT's second
   /// type, if the model has one. The output's embedding is the score.
   void submit_pair(SequenceId id, std::span<const Token> tokens, int second_type);
@@ -119,7 +122,7 @@ class Engine {
 
   /// Starts the one or two batches of a step. Throws as `step` does.
   void launch();
-  [[nodiscard]] bool busy() const { return !in_flight_.empty(); }
+  [[nodiscard]] bool busy() const { return !in_flight_.empty() || prompts_deferred_; }
   /// Finishes the oldest of them. Its outputs are valid until the next call.
   std::span<const Output> wait();
   /// Whether the devices work between those calls. Otherwise `wait` does the work.
@@ -183,6 +186,9 @@ class Engine {
   /// Returns false if the scheduler has no batch to give.
   bool launch_batch();
   void launch_first_batch();
+  /// The index of the Linear op that makes the text's logits.
+  [[nodiscard]] int output_op() const { return model_.text().ops.end - 2; }
+  void read_states(PlannedBatch& planned);
   void abandon_batches() noexcept;
 
   const Model& model_;
@@ -197,8 +203,11 @@ class Engine {
   bool runs_whole_;
   /// The draft head only reads the model's caches, so it stays at the last cached position.
   bool head_borrows_;
-  std::int64_t positions_;                          ///< The most that the model has for a text.
-  std::vector<PlannedBatch*> in_flight_;            ///< Oldest first.
+  std::int64_t positions_;                ///< The most that the model has for a text.
+  std::vector<PlannedBatch*> in_flight_;  ///< Oldest first.
+  /// The step's second batch waits for the first one's states to be read, which it would overwrite.
+  bool prompts_deferred_ = false;
+  std::vector<float> states_;
   std::vector<std::optional<Segment>> unaccepted_;  ///< By sequence.
   Sequences::PageCopies draft_copies_;
   int step_rows_;

@@ -30,6 +30,10 @@ class Pipeline {
               std::span<const float> media_rows = {});
   /// Finishes the oldest batch. Its predictions are valid until the next `submit` or `wait`.
   std::span<const Prediction> wait();
+  /// Both, with no other batch in flight. On one stage, a part may read what others have left.
+  std::span<const Prediction> run(const Batch& batch, OpRange part) {
+    return run({batch, part}, /*waits=*/true);
+  }
   /// After a failure, forgets the batches that have not been waited for.
   void abandon() noexcept;
 

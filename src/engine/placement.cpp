@@ -112,6 +112,34 @@ Placement place(const Program& program, const Device& host, std::span<const Devi
   return std::move(fit.placement);
 }
 
+Placement place_beside(const Program& program, std::string_view name, const Device& host,
+                       std::span<const Device* const> targets, const EngineOptions& options,
+                       const std::function<Capacity(bool on_gpu)>& capacity_on) {
+  const auto place_on = [&](std::span<const Device* const> target) {
+    Capacity capacity = capacity_on(!target.empty());
+    capacity.context_flags = {};
+    return place(program, host, target,
+                 {.gpu_layers = all_layers,
+                  .stream = false,
+                  .step_rows = capacity.least_rows,
+                  .stage = {.threads = options.stage.threads,
+                            .copy_weights = options.stage.copy_weights,
+                            .lock_memory = options.stage.lock_memory},
+                  .tuned = options.tuned},
+                 capacity);
+  };
+  if (!targets.empty()) {
+    try {
+      return place_on(targets.first(1));
+    } catch (const ResourceError& error) {
+      log::debug("{}", error.what());
+      log::warning("{} does not fit on {}, and runs on the CPU", name,
+                   targets.front()->info().name);
+    }
+  }
+  return place_on({});
+}
+
 std::vector<const Device*> find_targets(DeviceRegistry& registry, const EngineOptions& options) {
   std::vector<const Device*> targets;
   for (const std::string& name : options.devices) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -147,6 +148,14 @@ int step_rows(const EngineOptions& options, bool gpu);
 /// ResourceError, with the bytes needed and free and what would fit, if it does not fit.
 Placement place(const Program& program, const Device& host, std::span<const Device* const> targets,
                 const EngineOptions& options, const Capacity& capacity);
+
+/// Places a program that serves a language model on the first of `targets`, if that has room for
+/// it, and otherwise on `host` with a warning that calls it `name`. The language model's `options`
+/// give it only their threads, tuning and ways of holding weights. A step has
+/// `Capacity::least_rows`.
+Placement place_beside(const Program& program, std::string_view name, const Device& host,
+                       std::span<const Device* const> targets, const EngineOptions& options,
+                       const std::function<Capacity(bool on_gpu)>& capacity_on);
 
 /// The devices that `options` name, or else this machine's CUDA cards.
 std::vector<const Device*> find_targets(DeviceRegistry& registry, const EngineOptions& options);

@@ -21,6 +21,7 @@ Scheduler::Scheduler(Sequences& sequences, const StageLimits& limits, std::optio
     planned.memories.reserve(limits.segments);
     planned.snapshots.reserve(limits.states);
     planned.outputs.reserve(limits.outputs);
+    planned.yields_state.reserve(limits.outputs);
     if (media) {
       planned.media.reserve(limits.rows);
       planned.media_rows.reserve(static_cast<std::size_t>(limits.rows) * media->width);
@@ -109,6 +110,7 @@ PlannedBatch& Scheduler::begin_batch() {
   planned.memories.clear();
   planned.snapshots.clear();
   planned.outputs.clear();
+  planned.yields_state.clear();
   planned.media.clear();
   planned.media_rows.clear();
   planned.places.clear();
@@ -193,6 +195,7 @@ void Scheduler::add_segment(PlannedBatch& planned, const Request& request, int m
     }
     planned.requests.push_back({.row = first_row + row, .selection = selection});
     planned.outputs.push_back({.sequence = id, .position = position + row});
+    planned.yields_state.push_back(submission.yields_state);
     planned.adjustments += static_cast<int>(selection.adjustments.size());
   }
 }
@@ -258,7 +261,7 @@ int Scheduler::output_room(const PlannedBatch& planned, const Selection& selecti
 
 std::span<const Output> Scheduler::commit(PlannedBatch& planned,
                                           std::span<const Prediction> predictions) {
-  KAMERTON_ASSERT(predictions.size() == planned.outputs.size());
+  KAMERTON_ASSERT(predictions.size() == (planned.only_states() ? 0 : planned.outputs.size()));
   for (const Segment& segment : planned.segments) {
     sequences_.advance(segment.state, segment.rows);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <span>
@@ -12,7 +13,7 @@
 namespace kamerton {
 
 /// The prediction of the token that follows `position` in a sequence, or else the embedding of the
-/// sequence that ends there.
+/// sequence that ends there, or its state.
 struct Output {
   SequenceId sequence = 0;
   int position = 0;
@@ -31,6 +32,7 @@ struct Submission {
   std::span<const Selection> selections;
   /// If not empty, each prediction's logits start with those of its own token here.
   std::span<const Token> targets;
+  bool yields_state = false;  ///< See Engine::submit_for_state.
 };
 
 /// A batch, with the memory that it views, and what must be done before it runs.
@@ -44,7 +46,8 @@ struct PlannedBatch {
   std::vector<OutputRequest> requests;
   std::vector<Segment> memories;
   std::vector<Snapshot> snapshots;
-  std::vector<Output> outputs;  ///< By request.
+  std::vector<Output> outputs;     ///< By request.
+  std::vector<bool> yields_state;  ///< Likewise.
   std::vector<MediaRun> media;
   std::vector<float> media_rows;  ///< Those of each run in turn.
   std::vector<Place> places;      ///< Filled only if the model takes media.
@@ -52,6 +55,9 @@ struct PlannedBatch {
   int adjustments = 0;
   Phase phase = Phase::prompt;
 
+  [[nodiscard]] std::size_t states() const { return std::ranges::count(yields_state, true); }
+  /// Then it needs no logits.
+  [[nodiscard]] bool only_states() const { return states() > 0 && states() == outputs.size(); }
   [[nodiscard]] Batch batch() const {
     return {tokens,    segments, requests, memories,
             snapshots, phase,    media,    has_grids ? places : std::span<const Place>()};

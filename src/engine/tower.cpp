@@ -6,7 +6,6 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "base/log.h"
 
 namespace kamerton {
 namespace {
@@ -17,33 +16,14 @@ constexpr int gpu_tower_rows = 8192;
 }  // namespace
 
 Placement Tower::place(const Model& model, int most_rows, int most_outputs, const Device& host,
-                       std::span<const Device* const> targets, EngineOptions options) {
-  const auto place_on = [&](std::span<const Device* const> target) {
-    const int sequences = target.empty() ? 1 : std::max(gpu_tower_rows / most_rows, 1);
-    options.step_rows = sequences * most_rows;
-    return kamerton::place(model.program, host, target, options,
-                           {.context = most_rows,
-                            .sequences = sequences,
-                            .outputs = sequences * most_outputs,
-                            .context_flags = {}});
-  };
-  // What is said of the language model's layers and caches is not for this one.
-  options = {.gpu_layers = all_layers,
-             .stream = false,
-             .stage = {.threads = options.stage.threads,
-                       .copy_weights = options.stage.copy_weights,
-                       .lock_memory = options.stage.lock_memory},
-             .tuned = std::move(options.tuned)};
-  if (!targets.empty()) {
-    try {
-      return place_on(targets.first(1));
-    } catch (const ResourceError& error) {
-      log::debug("{}", error.what());
-      log::warning("the projector does not fit on {}, and runs on the CPU",
-                   targets.front()->info().name);
-    }
-  }
-  return place_on({});
+                       std::span<const Device* const> targets, const EngineOptions& options) {
+  return place_beside(model.program, "the projector", host, targets, options, [&](bool on_gpu) {
+    const int sequences = on_gpu ? std::max(gpu_tower_rows / most_rows, 1) : 1;
+    return Capacity{.context = most_rows,
+                    .sequences = sequences,
+                    .outputs = sequences * most_outputs,
+                    .least_rows = sequences * most_rows};
+  });
 }
 
 Tower::Tower(const Model& model, Placement placement)

@@ -25,7 +25,7 @@ class Tower {
   /// Puts a model on the first of `targets` if it fits there, and otherwise on `host`. Its longest
   /// sequence has that many rows and outputs.
   static Placement place(const Model& model, int most_rows, int most_outputs, const Device& host,
-                         std::span<const Device* const> targets, EngineOptions options);
+                         std::span<const Device* const> targets, const EngineOptions& options);
 
   /// Loads the weights. The model and the placement's devices must outlive the tower.
   Tower(const Model& model, Placement placement);

@@ -1,3 +1,7 @@
+if(NOT TARGET kamerton_voice)
+  add_subdirectory(../voice ../voice)
+endif()
+
 kamerton_library(service
   SOURCES adapter_scales.cpp adapters.cpp
           batcher.cpp cache_key.cpp embedder.cpp generation.cpp loaded_model.cpp matcher_pool.cpp
@@ -8,7 +12,8 @@ kamerton_library(service
           speculation/block_drafter.cpp speculation/context_drafter.cpp speculation/controller.cpp
           speculation/draft_files.cpp speculation/model_drafters.cpp speculation/speculator.cpp
           speculation/verification.cpp
+          voice/requests.cpp voice/speaker.cpp voice/spoken_reply.cpp
   PUBLIC kamerton::audio kamerton::chat kamerton::engine kamerton::grammar kamerton::media
          kamerton::prompt_cache
-         kamerton::speech kamerton::tools kamerton::transcripts
+         kamerton::speech kamerton::tools kamerton::transcripts kamerton::voice
   PRIVATE kamerton::convert kamerton::reference PkgConfig::XXHASH)

@@ -29,12 +29,13 @@ std::exception_ptr catch_request_error(const auto& work) {
 }  // namespace
 
 Batcher::Batcher(Engine& engine, PromptCache& cache, const Tokenizer& tokenizer,
-                 Speculator& speculator, MediaEncoder* encoder, bool log_requests)
+                 Speculator& speculator, MediaEncoder* encoder, Speaker* speaker, bool log_requests)
     : engine_(engine),
       cache_(cache),
       tokenizer_(tokenizer),
       speculator_(speculator),
       encoder_(encoder),
+      speaker_(speaker),
       log_requests_(log_requests),
       pacer_(engine.limits().rows) {
   drafts_.reserve(max_decode_rows);
@@ -203,7 +204,7 @@ void Batcher::check_restoration(Job& job) {
 }
 
 void Batcher::report_hit(const Job& job, const CacheHit& hit) const {
-  if (!log_requests_) {
+  if (!log_requests_ || job.id == 0) {
     return;
   }
   constexpr std::array tiers{"on the device", "in RAM", "on disk"};
@@ -264,7 +265,7 @@ void Batcher::feed(Job& job) {
   const auto rest = std::span<const Token>(job.tokens).subspan(engine_.tokens(job.sequence).size());
   if (job.pauses.empty()) {
     speculator_.begin(job.sequence, job.generation->options().cache_scope, job.uses_cache());
-    engine_.submit(job.sequence, rest, job.generation->selection(job.tokens, {}));
+    submit_next(job, rest.back(), job.generation->selection(job.tokens, {}));
     return;
   }
   const int end = std::min(job.pauses.back(), unencoded.value_or(job.pauses.back()));
@@ -391,13 +392,18 @@ void Batcher::run_step(int decode_rows) {
         continue;
       }
       const std::size_t own = job->draft.tokens.size() + 1;
-      advance(job, outputs.first(own));
+      if (SpokenReply* speech = job->generation->speech_next()) {
+        speaker_->add(job->sequence, *speech, outputs.front().embedding);
+      } else {
+        advance(job, outputs.first(own));
+      }
       outputs = outputs.subspan(own);
     }
     if (const int rows = std::exchange(decode_rows, 0);
         rows > 0 && rows <= max_decode_rows && before == 0) {
       speculator_.record_batch(rows, std::chrono::steady_clock::now() - start);
     }
+    speak();
     if (engine_.busy()) {
       report_texts();
     }
@@ -568,12 +574,43 @@ void Batcher::advance(Running job, std::span<const Output> outputs) {
     job->draft.tokens.clear();
   }
   if (!job->error && !reason) {
-    job->error = catch_request_error([&] {
-      engine_.submit(job->sequence, {&token, 1}, selection);
-    });
+    job->error = catch_request_error([&] { submit_next(*job, token, selection); });
   }
   if (job->error || reason) {
     finish(job, job->error ? FinishReason::failed : *reason);
+  }
+}
+
+void Batcher::speak() {
+  if (speaker_ == nullptr) {
+    return;
+  }
+  for (const Speaker::Speech& speech : speaker_->speak()) {
+    const auto job = std::ranges::find(running_, speech.sequence, &Job::sequence);
+    std::optional<FinishReason> reason;
+    const auto take_frame = [&] {
+      reason = job->generation->advance(speech.frame, speech.spectra);
+      if (!reason) {
+        const std::span<const Token> so_far = engine_.tokens(job->sequence);
+        job->media->spans.add(
+            {.begin = static_cast<int>(so_far.size()), .length = 1, .rows = speech.row});
+        submit_next(*job, speech.token, job->generation->selection(so_far, {&speech.token, 1}));
+      }
+    };
+    if (!job->error) {
+      job->error = speech.error ? speech.error : catch_request_error(take_frame);
+    }
+    if (job->error || reason) {
+      finish(job, job->error ? FinishReason::failed : *reason);
+    }
+  }
+}
+
+void Batcher::submit_next(Job& job, Token token, const Selection& selection) {
+  if (job.generation->speech_next() != nullptr) {
+    engine_.submit_for_state(job.sequence, {&token, 1});
+  } else {
+    engine_.submit(job.sequence, {&token, 1}, selection);
   }
 }
 

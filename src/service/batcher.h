@@ -14,6 +14,7 @@
 #include "service/request_queue.h"
 #include "service/speculation/speculator.h"
 #include "service/speculation/verification.h"
+#include "service/voice/speaker.h"
 
 namespace kamerton {
 
@@ -32,9 +33,9 @@ namespace kamerton {
 /// and the cache copies pages out, while the devices run the next batch.
 class Batcher : public RequestQueue {
  public:
-  /// `encoder` is null if no prompt will have media.
+  /// `encoder` is null if no prompt will have media, and `speaker` if no reply will speak.
   Batcher(Engine& engine, PromptCache& cache, const Tokenizer& tokenizer, Speculator& speculator,
-          MediaEncoder* encoder, bool log_requests);
+          MediaEncoder* encoder, Speaker* speaker, bool log_requests);
   ~Batcher() override;
 
   void add(RequestId id, std::unique_ptr<Generation> generation, EncodedPrompt prompt);
@@ -123,6 +124,10 @@ class Batcher : public RequestQueue {
   static std::size_t score_prompt(Job& job, std::span<const Output> outputs);
   /// Takes a token from each output, for as long as those are the drafts that came before the next.
   void advance(Running job, std::span<const Output> outputs);
+  /// Makes a frame for each reply whose state the last batch has given, which is its next input.
+  void speak();
+  /// Submits a token after which the reply goes on: by that selection, unless it speaks next.
+  void submit_next(Job& job, Token token, const Selection& selection);
   void finish(Running job, FinishReason reason);
   void release(Job& job);
   /// Takes a job off the engine, with its work cached.
@@ -133,6 +138,7 @@ class Batcher : public RequestQueue {
   const Tokenizer& tokenizer_;
   Speculator& speculator_;
   MediaEncoder* encoder_;
+  Speaker* speaker_;
   bool log_requests_;
   PromptPacer pacer_;
   std::int64_t turn_ = 0;  ///< Of the request that started last.

@@ -42,11 +42,17 @@ Generation::Generation(ReplyOptions options, const Setup& setup,
   if (options_.probabilities) {
     scorer_.emplace(*options_.probabilities, options_.post_sampling);
   }
+  if (options_.speech) {
+    spoken_.emplace(options_, *setup.vocoder);
+  }
   decoded_.reserve(usual_piece_bytes);
   released_.reserve(usual_piece_bytes);
 }
 
 void Generation::start() {
+  if (spoken_) {
+    spoken_->detokenized = 0;
+  }
   if (lap_start_) {
     return;
   }
@@ -107,7 +113,7 @@ Selection Generation::for_device(const Selection& wanted) {
 int Generation::room_for_drafts() const {
   const int most =
       std::min(options_.max_tokens.value_or(context_), context_ - usage_.prompt_tokens + 1);
-  return usage_.generated_tokens > 0 ? most - usage_.generated_tokens - 1 : 0;
+  return usage_.generated_tokens > 0 && !spoken_ ? most - usage_.generated_tokens - 1 : 0;
 }
 
 void Generation::count_drafts(int drafted, int accepted) {
@@ -119,17 +125,21 @@ void Generation::count_drafts(int drafted, int accepted) {
   }
 }
 
-std::variant<Token, FinishReason> Generation::advance(const Prediction& prediction) {
+std::optional<FinishReason> Generation::begin_output() {
   if (const std::optional<FinishReason> reason = report_text()) {
-    return *reason;
+    return reason;
   }
   if (!std::exchange(prompt_done_, true)) {
     usage_.prompt_seconds = lap_seconds();
     listener_(
         PromptDone{.prompt_tokens = usage_.prompt_tokens, .cached_tokens = usage_.cached_tokens});
   }
-  if (options_.max_tokens == 0) {
-    return FinishReason::max_tokens;
+  return options_.max_tokens == 0 ? std::optional(FinishReason::max_tokens) : std::nullopt;
+}
+
+std::variant<Token, FinishReason> Generation::advance(const Prediction& prediction) {
+  if (const std::optional<FinishReason> reason = begin_output()) {
+    return *reason;
   }
   const Token token = choose(scorer_ ? scorer_->for_sampler(prediction) : prediction);
   ++usage_.generated_tokens;
@@ -145,11 +155,37 @@ std::variant<Token, FinishReason> Generation::advance(const Prediction& predicti
     return FinishReason::end_token;
   }
 
-  unreported_ = piece_of(token);
+  if (spoken_) {
+    spoken_->turns.pass_token(token);
+  }
+  const bool is_cue = spoken_ && !options_.shows_control && voice::passes_turn(token);
+  unreported_ = is_cue ? ReplyPiece() : piece_of(token);
   if (const std::optional<FinishReason> limit = find_limit(unreported_->bytes)) {
     return report_text().value_or(*limit);
   }
   return token;
+}
+
+SpokenReply* Generation::speech_next() {
+  return spoken_ && spoken_->turns.speaks_next() ? &*spoken_ : nullptr;
+}
+
+std::optional<FinishReason> Generation::advance(const voice::Frame& frame,
+                                                std::span<const float> spectra) {
+  if (const std::optional<FinishReason> reason = begin_output()) {
+    return reason;
+  }
+  ++usage_.generated_tokens;
+  ++usage_.speech_frames;
+  SpokenReply& spoken = spoken_.value();
+  const bool ends = frame.front() == voice::end_code;
+  [[maybe_unused]] SoundDelta delta{.codes = frame};
+  if (ends || !spectra.empty()) {
+    delta.samples = ends ? spoken.waveform.finish() : spoken.waveform.push(spectra);
+  }
+  spoken.turns.pass_frame(ends);
+  return ends && options_.speech.value().mode == voice::Mode::reading ? FinishReason::end_token
+                                                                      : find_limit({});
 }
 
 std::optional<FinishReason> Generation::report_text() {
@@ -193,6 +229,9 @@ void Generation::finish(FinishReason reason, std::exception_ptr error) {
     }
     stops_.finish(decoded_);
     report(decoded_, false);
+  }
+  if (spoken_ && !error) {
+    spoken_->waveform.finish();
   }
   if (matcher_ && !error) {
     matchers_.give_back(std::move(*matcher_), options_.cache_scope);

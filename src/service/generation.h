@@ -15,6 +15,7 @@
 #include "service/request.h"
 #include "service/stop_matcher.h"
 #include "service/token_scorer.h"
+#include "service/voice/spoken_reply.h"
 #include "text/chat/reasoning_splitter.h"
 #include "text/tools/tool_call_parser.h"
 
@@ -31,7 +32,8 @@ class Generation {
     int context = 0;
     std::span<const Token> prompt;
     bool is_chat = false;
-    bool continues_reasoning = false;  ///< The prompt ends inside the reply's reasoning.
+    bool continues_reasoning = false;         ///< The prompt ends inside the reply's reasoning.
+    const voice::Vocoder* vocoder = nullptr;  ///< Needed if the reply speaks.
   };
 
   Generation(ReplyOptions options, const Setup& setup, std::optional<ToolCallParser> tools,
@@ -42,7 +44,7 @@ class Generation {
   [[nodiscard]] const auto& shared_options() const { return shared_options_; }
   /// The counts so far.
   [[nodiscard]] const Usage& usage() const { return usage_; }
-  /// Starts the prompt's clock. Later calls do nothing.
+  /// For each time that it gets a sequence. The first starts the prompt's clock.
   void start();
   /// Returns false, and does nothing, if it has been told before.
   bool set_cached_tokens(int count);
@@ -62,6 +64,10 @@ class Generation {
   void count_drafts(int drafted, int accepted);
   /// Chooses the next token. Returns it, or why the reply is over.
   std::variant<Token, FinishReason> advance(const Prediction& prediction);
+  /// Null unless a frame of speech comes next, in place of a token.
+  [[nodiscard]] SpokenReply* speech_next();
+  /// Reports that frame's sound, if it has spectra. Says if the reply is over.
+  std::optional<FinishReason> advance(const voice::Frame& frame, std::span<const float> spectra);
   /// Parses and reports the text of the latest token, unless that has been done. The next step
   /// does not depend on it, so this can run beside that. Says if the text has ended the reply.
   std::optional<FinishReason> report_text();
@@ -75,6 +81,8 @@ class Generation {
   /// The token with which the reply may put off its grammar and reason first.
   [[nodiscard]] std::optional<Token> opening_token() const;
   Selection for_device(const Selection& wanted);
+  /// Reports what precedes the next token or frame. Says if there is to be none.
+  std::optional<FinishReason> begin_output();
   Token choose(const Prediction& prediction);
   [[nodiscard]] std::optional<FinishReason> find_limit(std::string_view latest) const;
   [[nodiscard]] bool out_of_time(std::string_view latest) const;
@@ -100,6 +108,7 @@ class Generation {
   std::optional<ReasoningSplitter> splitter_;
   std::vector<Token> budget_message_;
   std::optional<TokenScorer> scorer_;
+  std::optional<SpokenReply> spoken_;
   Token first_token_;
   int unscored_tokens_;
 

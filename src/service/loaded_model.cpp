@@ -123,18 +123,25 @@ LoadedModel::LoadedModel(OpenedModel opened, const LoadOptions& options, DeviceR
           std::async(std::launch::async, [&] { return TextParts(metadata(), options); })),
       registry_(std::move(registry)),
       projector_(load_projector(options)),
+      speaker_(load_speaker(options)),
       draft_engine_(load_draft_model(options)),
       engine_(load_model(options)),
       text_(building_text_.get()),
       service_(engine_, text_.tokenizer, text_.chat_template, for_file(options.service, path()),
-               draft_engine_.get(), projector_.get()) {}
+               draft_engine_.get(), projector_.get(), speaker_.get()) {}
 
 Footprint LoadedModel::footprint() const {
   Footprint footprint = footprint_of(engine_.placement());
-  if (projector_) {
-    for (const auto& [device, bytes] : footprint_of(projector_->tower.placement())) {
+  const auto add = [&](const Placement* placement) {
+    for (const auto& [device, bytes] : footprint_of(*placement)) {
       footprint[device] += bytes;
     }
+  };
+  if (projector_) {
+    add(&projector_->tower.placement());
+  }
+  if (speaker_) {
+    std::ranges::for_each(speaker_->placements(), add);
   }
   return footprint;
 }
@@ -149,11 +156,29 @@ Footprint LoadedModel::shortfall(const OpenedModel& opened, DeviceRegistry& regi
   std::uint64_t other_bytes = 0;
   const SpeculationOptions& speculation = options.service.speculation;
   for (const std::filesystem::path& file :
-       {speculation.draft_file, speculation.head_file, options.projector_file}) {
+       {speculation.draft_file, speculation.head_file, options.projector_file,
+        options.voice.vocoder, options.voice.detokenizer}) {
     other_bytes += file.empty() ? 0 : 2 * Storage::map(file)->bytes().size();
   }
   return find_shortfall(opened.model.program, registry, options.engine, capacities, reclaimable,
                         other_bytes);
+}
+
+std::vector<const Device*> LoadedModel::devices_beside_model(const EngineOptions& options) {
+  if (options.gpu_layers == 0) {
+    return {};
+  }
+  const std::vector<const Device*> all = choose_devices(opened_.model.program, registry_, options);
+  return {all.begin() + std::min<std::ptrdiff_t>(options.main_device, std::ssize(all)), all.end()};
+}
+
+std::unique_ptr<Speaker> LoadedModel::load_speaker(const LoadOptions& options) {
+  if (options.voice.empty()) {
+    return nullptr;
+  }
+  return std::make_unique<Speaker>(open_vocoder(options.voice, opened_.model), options.sequences,
+                                   options.context, registry_.cpu(),
+                                   devices_beside_model(options.engine), options.engine);
 }
 
 std::unique_ptr<LoadedProjector> LoadedModel::load_projector(const LoadOptions& options) {
@@ -162,15 +187,10 @@ std::unique_ptr<LoadedProjector> LoadedModel::load_projector(const LoadOptions& 
   }
   OpenedProjector opened =
       OpenedProjector::open(options.projector_file, opened_, options.projector);
-  std::vector<const Device*> targets;
-  if (!options.projector_devices.empty()) {
-    targets = find_targets(registry_, {.devices = options.projector_devices});
-  } else if (options.engine.gpu_layers != 0) {
-    targets = choose_devices(opened_.model.program, registry_, options.engine);
-    targets.erase(targets.begin(),
-                  targets.begin() +
-                      std::min<std::ptrdiff_t>(options.engine.main_device, std::ssize(targets)));
-  }
+  const std::vector<const Device*> targets =
+      options.projector_devices.empty()
+          ? devices_beside_model(options.engine)
+          : find_targets(registry_, {.devices = options.projector_devices});
   Placement placement = opened.place(registry_.cpu(), targets, options.engine);
   const StagePlan& stage = placement.stages.back();
   log::write(targets.empty() ? log::Level::debug : log::Level::info,
@@ -211,8 +231,8 @@ Engine LoadedModel::load_model(const LoadOptions& options) {
     opened_.adapters.attach_to(*drafters_.with_head);
   }
   int longest_span = 0;
-  if (projector_) {
-    const MediaUse& use = projector_->description().use;
+  if (projector_ || speaker_) {
+    const MediaUse use = projector_ ? projector_->description().use : speaker_->vocoder().use();
     add_media_input(opened_.model, use);
     for (std::optional<Model>* other : {&drafters_.with_head, &drafters_.with_dflash}) {
       if (*other) {

@@ -12,6 +12,7 @@
 #include "service/opened_model.h"
 #include "service/service.h"
 #include "service/speculation/draft_files.h"
+#include "service/voice/speaker.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace kamerton {
@@ -35,6 +36,7 @@ struct LoadOptions {
   ProjectorOptions projector;
   /// Where its tower runs. Empty means where the model does.
   std::vector<std::string> projector_devices;
+  VoiceFiles voice;  ///< They run where the model does.
 };
 
 /// A text model on its devices, with everything that answers requests to it. `run`, the
@@ -62,7 +64,7 @@ class LoadedModel {
   [[nodiscard]] const std::optional<ChatTemplate>& chat_template() const {
     return text_.chat_template;
   }
-  /// What it holds of each device's memory, its projector included.
+  /// What it holds of each device's memory, its projector and vocoder included.
   [[nodiscard]] Footprint footprint() const;
   [[nodiscard]] Engine& engine() { return engine_; }
   [[nodiscard]] Service& service() { return service_; }
@@ -82,7 +84,10 @@ class LoadedModel {
     std::optional<ChatTemplate> chat_template;
   };
 
-  // The projector and the draft model are loaded first, and the model is fitted into what is left.
+  /// The model's devices, from the main one on.
+  std::vector<const Device*> devices_beside_model(const EngineOptions& options);
+  // Its other parts are loaded first, and the model is fitted into what is left.
+  std::unique_ptr<Speaker> load_speaker(const LoadOptions& options);
   std::unique_ptr<LoadedProjector> load_projector(const LoadOptions& options);
   std::unique_ptr<Engine> load_draft_model(const LoadOptions& options);
   Engine load_model(const LoadOptions& options);
@@ -92,6 +97,7 @@ class LoadedModel {
   std::future<TextParts> building_text_;
   DeviceRegistry registry_;
   std::unique_ptr<LoadedProjector> projector_;
+  std::unique_ptr<Speaker> speaker_;
   std::unique_ptr<Engine> draft_engine_;
   Engine engine_;
   TextParts text_;

@@ -18,9 +18,11 @@ constexpr float ban = -std::numeric_limits<float>::infinity();
 }  // namespace
 
 Preparer::Preparer(const Engine& engine, const Tokenizer& tokenizer,
-                   std::optional<ChatTemplate> chat_template, const OpenedProjector* projector)
+                   std::optional<ChatTemplate> chat_template, const OpenedProjector* projector,
+                   const voice::Vocoder* vocoder)
     : engine_(engine),
       tokenizer_(tokenizer),
+      vocoder_(vocoder),
       encoder_(tokenizer, std::move(chat_template), projector),
       matchers_(tokenizer),
       adapter_scales_(engine.model()) {
@@ -54,7 +56,15 @@ EncodedPrompt Preparer::prepare_prompt(const Request& request) const {
   if (engine_.model().embeds()) {
     refuse_task("cannot generate text");
   }
+  const std::optional<SpeechOptions>& speech = request.reply.speech;
+  if (speech && vocoder_ == nullptr) {
+    throw UnsupportedError(
+        "this model cannot speak; load LFM2.5-Audio with its vocoder- and tokenizer- files");
+  }
   EncodedPrompt prompt = encoder_.encode(request.prompt, request.reply, engine_.longest_sequence());
+  if (speech && speech->mode == voice::Mode::reading) {
+    prompt.tokens.push_back(voice::audio_start_token);  // The model's first, whatever the text.
+  }
   check_prompt(prompt.tokens, "the prompt", prompt.media.spans);
   if (request.reply.scores_prompt && !prompt.media.sources.empty()) {
     throw UnsupportedError(
@@ -96,7 +106,8 @@ ReplyJob Preparer::prepare_reply(const Request& request, const EncodedPrompt& en
       .context = engine_.longest_sequence(),
       .prompt = prompt,
       .is_chat = chat != nullptr,
-      .continues_reasoning = chat != nullptr && chat->continues_reasoning()};
+      .continues_reasoning = chat != nullptr && chat->continues_reasoning(),
+      .vocoder = vocoder_};
   auto generation = std::make_unique<Generation>(std::move(options), setup, std::move(tools),
                                                  std::move(listener));
   // The first mask is among the slowest, and the grammar may fail on it.
@@ -192,6 +203,9 @@ ReplyOptions Preparer::checked_options(ReplyOptions options) const {
     throw ArgumentError(
         "the infill sampler ends a reply when it sees fit, which a grammar or ignoring the end of "
         "text forbids; drop one");
+  }
+  if (options.speech && options.grammar) {
+    throw ArgumentError("a reply that speaks cannot follow a grammar, a format or a forced tool");
   }
   if (options.ignore_end) {
     if (options.grammar) {

@@ -27,11 +27,13 @@ class Preparer {
  public:
   /// Reads only what never changes in the engine.
   Preparer(const Engine& engine, const Tokenizer& tokenizer,
-           std::optional<ChatTemplate> chat_template, const OpenedProjector* projector);
+           std::optional<ChatTemplate> chat_template, const OpenedProjector* projector,
+           const voice::Vocoder* vocoder);
 
   [[nodiscard]] const PromptEncoder& encoder() const { return encoder_; }
   [[nodiscard]] AdapterScales& adapter_scales() { return adapter_scales_; }
   [[nodiscard]] int embedding_width() const;
+  [[nodiscard]] bool speaks() const { return vocoder_ != nullptr; }
   /// A job for each listener. Throws as Service::submit does.
   std::vector<PreparedJob> prepare(const Request& request, std::vector<Listener> listeners);
 
@@ -56,6 +58,7 @@ class Preparer {
 
   const Engine& engine_;
   const Tokenizer& tokenizer_;
+  const voice::Vocoder* vocoder_;  ///< Null if the model cannot speak.
   PromptEncoder encoder_;
   MatcherPool matchers_;
   AdapterScales adapter_scales_;

@@ -21,6 +21,7 @@
 #include "text/grammar/grammar.h"
 #include "text/marked_text.h"
 #include "text/tools/tool_choice.h"
+#include "voice/turns.h"
 
 /// What every front end sends to the service, and what it gets back.
 namespace kamerton {
@@ -59,6 +60,15 @@ struct RankingInputs {
 using Prompt = std::variant<Conversation, MarkedText, std::vector<Token>, Infill, EmbeddingInputs,
                             RankingInputs>;
 
+/// How a reply speaks. Each frame of 80 ms counts as a token, and `ignore_end` bans the end of
+/// speech too.
+struct SpeechOptions {
+  voice::Mode mode = voice::Mode::reading;
+  /// For drawing a frame's codes. Unset means what suits the mode.
+  std::optional<float> temperature;
+  std::optional<int> top_k;
+};
+
 struct ReplyOptions {
   SamplingOptions sampling;
   std::optional<int> max_tokens;   ///< Unset: until the model stops or the context is full.
@@ -88,6 +98,7 @@ struct ReplyOptions {
   std::vector<AdapterScale> adapters;  ///< Empty means the service's own scales.
   /// Names the caller. When requests must queue, callers take turns.
   std::uint64_t caller = 0;
+  std::optional<SpeechOptions> speech;  ///< Unset for a reply of text alone.
 };
 
 struct Request {
@@ -153,6 +164,13 @@ struct ToolCallDelta {
   std::string_view arguments;
 };
 
+/// More of the reply's speech, as mono samples at voice::sample_rate with full scale at 1. They run
+/// 20 ms behind the frames, so the last of them may come with no codes.
+struct SoundDelta {
+  std::span<const float> samples;
+  std::span<const Token> codes;  ///< Of the latest frame.
+};
+
 /// The vector of one of the EmbeddingInputs, or the score of one of the RankingInputs. They come in
 /// order.
 struct Embedded {
@@ -185,6 +203,7 @@ struct Usage {
   int drafting_steps = 0;  ///< That checked any.
   /// How often a step's first draft was accepted, how often its second, and so on.
   std::array<int, max_decode_rows - 1> accepted_by_position{};
+  int speech_frames = 0;  ///< Of those generated.
 };
 
 /// A request's last event.
@@ -195,7 +214,8 @@ struct Finished {
   std::string_view stop_string;  ///< The one that ended the reply, if any.
 };
 
-using Event = std::variant<PromptDone, TokenChosen, TextDelta, ToolCallDelta, Embedded, Finished>;
+using Event =
+    std::variant<PromptDone, TokenChosen, TextDelta, ToolCallDelta, Embedded, Finished>;
 /// Called on the engine's thread between two steps, and destroyed there after Finished. Every
 /// request waits for it, so copy the event and return. It may call Service::submit and cancel.
 using Listener = std::function<void(const Event&)>;

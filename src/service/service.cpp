@@ -36,14 +36,16 @@ class Service::Implementation {
  public:
   Implementation(Engine& engine, const Tokenizer& tokenizer,
                  std::optional<ChatTemplate> chat_template, const ServiceOptions& options,
-                 Engine* draft_engine, LoadedProjector* projector)
+                 Engine* draft_engine, LoadedProjector* projector, Speaker* speaker)
       : engine_(engine),
         options_(options),
-        preparer_(engine, tokenizer, std::move(chat_template), projector),
+        preparer_(engine, tokenizer, std::move(chat_template), projector,
+                  speaker != nullptr ? &speaker->vocoder() : nullptr),
         cache_(engine, cache_options(engine, options)),
         speculator_(engine, draft_engine, options.speculation),
         encoder_(make_encoder(engine, options, projector)),
-        batcher_(engine, cache_, tokenizer, speculator_, encoder_.get(), options.log_requests),
+        batcher_(engine, cache_, tokenizer, speculator_, encoder_.get(), speaker,
+                 options.log_requests),
         embedder_(engine),
         queue_(engine.model().embeds() ? static_cast<RequestQueue&>(embedder_) : batcher_),
         most_unfinished_(std::int64_t{engine.limits().segments} + options.max_queued) {
@@ -136,6 +138,9 @@ class Service::Implementation {
     if (encoder_) {
       encoder_->warm_up();
     }
+    if (preparer_.speaks()) {
+      rehearse_speech();
+    }
   }
 
   void run() {
@@ -159,6 +164,23 @@ class Service::Implementation {
   }
 
  private:
+  /// Reads a prompt of a usual length aloud, and counts none of it. A GPU captures a batch when it
+  /// comes for the second time.
+  void rehearse_speech() {
+    latest_request_ = -1;  // No other thread submits yet, and the log leaves out request 0.
+    const std::vector<Token> prompt(std::min(48, engine_.longest_sequence() / 2));
+    submit({prompt, {.max_tokens = 3, .use_cache = false, .speech = SpeechOptions()}},
+           {[](const Event& /*event*/) {}});
+    while (!idle()) {
+      step();
+    }
+    {
+      const std::scoped_lock lock(mutex_);
+      counters_ = {};
+    }
+    publish_state();
+  }
+
   void require_room(std::int64_t requests) {
     if (draining_ || unfinished_ + requests > most_unfinished_) {
       ++counters_.refused;
@@ -267,9 +289,10 @@ class Service::Implementation {
 
 Service::Service(Engine& engine, const Tokenizer& tokenizer,
                  std::optional<ChatTemplate> chat_template, const ServiceOptions& options,
-                 Engine* draft_engine, LoadedProjector* projector)
+                 Engine* draft_engine, LoadedProjector* projector, Speaker* speaker)
     : implementation_(std::make_unique<Implementation>(engine, tokenizer, std::move(chat_template),
-                                                       options, draft_engine, projector)) {}
+                                                       options, draft_engine, projector, speaker)) {
+}
 
 Service::~Service() = default;
 
@@ -312,6 +335,10 @@ int Service::embedding_width() const {
 
 bool Service::takes(MediaKind kind) const {
   return implementation_->preparer().encoder().takes(kind);
+}
+
+bool Service::speaks() const {
+  return implementation_->preparer().speaks();
 }
 
 ServiceCounters Service::counters() const {

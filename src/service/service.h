@@ -14,6 +14,7 @@
 namespace kamerton {
 
 class AdapterScales;
+class Speaker;
 class Tokenizer;
 struct LoadedProjector;
 struct ParkedCache;
@@ -69,7 +70,7 @@ class Service {
   /// must `draft_engine`, which holds a draft model, and `projector`, unless they are null.
   Service(Engine& engine, const Tokenizer& tokenizer, std::optional<ChatTemplate> chat_template,
           const ServiceOptions& options = {}, Engine* draft_engine = nullptr,
-          LoadedProjector* projector = nullptr);
+          LoadedProjector* projector = nullptr, Speaker* speaker = nullptr);
   Service(const Service&) = delete;
   Service& operator=(const Service&) = delete;
   /// Drops unfinished requests without a last event.
@@ -101,6 +102,8 @@ class Service {
   [[nodiscard]] int embedding_width() const;
   /// Whether a conversation may have attachments of this kind.
   [[nodiscard]] bool takes(MediaKind kind) const;
+  /// Whether a reply may have speech.
+  [[nodiscard]] bool speaks() const;
   [[nodiscard]] ServiceCounters counters() const;
   /// As of the latest step.
   [[nodiscard]] std::vector<RunningReply> running_replies() const;

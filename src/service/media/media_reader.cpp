@@ -18,12 +18,15 @@ constexpr std::size_t most_prepared = 4;
 void append_span_tokens(const Key& content, int piece, int count, std::vector<Token>& tokens) {
   for (int index = 0; index < count; ++index) {
     const std::uint64_t seed = static_cast<std::uint64_t>(piece) << 32U | index;
-    const std::uint64_t hash = XXH3_64bits_withSeed(content.data(), content.size(), seed);
-    tokens.push_back(-1 - static_cast<Token>(hash >> 33U));
+    tokens.push_back(media_token(std::as_bytes(std::span(content)), seed));
   }
 }
 
 }  // namespace
+
+Token media_token(std::span<const std::byte> content, std::uint64_t seed) {
+  return -1 - static_cast<Token>(XXH3_64bits_withSeed(content.data(), content.size(), seed) >> 33U);
+}
 
 std::vector<Token> EncodedPrompt::as_text(const Model& model) const {
   std::vector<Token> text = tokens;

@@ -12,6 +12,9 @@ namespace kamerton {
 
 class Tokenizer;
 
+/// A token that stands for this content in a span: see `is_media`.
+Token media_token(std::span<const std::byte> content, std::uint64_t seed);
+
 struct EncodedPrompt {
   std::vector<Token> tokens;
   PromptMedia media;
