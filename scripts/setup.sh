@@ -311,13 +311,15 @@ create_python() {
   export PIP_ROOT_USER_ACTION=ignore
   "$folder/bin/python" -m pip install --quiet --disable-pip-version-check \
     --requirement "$root/tests/requirements.txt"
+  "$folder/bin/python" -m pip install --quiet --disable-pip-version-check --no-deps \
+    --requirement "$root/tests/requirements-alone.txt"
 }
 
 # Sets $python to an interpreter that has tests/requirements.txt.
 find_python() {
   python=${KAMERTON_PYTHON:-}
   if [[ -z $python ]]; then
-    provide python "$(<"$root/tests/requirements.txt")" create_python
+    provide python "$(cat "$root"/tests/requirements{,-alone}.txt)" create_python
     python=$prefix/bin/python
   fi
 }

@@ -18,6 +18,7 @@ kamerton_library(cli
           console.cpp convert.cpp devices.cpp flags.cpp inspect.cpp load_flags.cpp model_source.cpp
           progress.cpp projector_flags.cpp pull.cpp text_input.cpp tokenize.cpp values.cpp
           environment.cpp key_overrides.cpp log_flags.cpp peer_flags.cpp
+          speak.cpp voice_flags.cpp
   PUBLIC kamerton::hub kamerton::server kamerton::text_encoding
   PRIVATE Boost::headers CLI11::CLI11 PkgConfig::LIBEDIT)
 # Optimising CLI11 takes far longer than any command line does to parse.

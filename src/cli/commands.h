@@ -17,6 +17,7 @@ void pull_command(Arguments arguments);
 void rm_command(Arguments arguments);
 void run_command(Arguments arguments);
 void serve_command(Arguments arguments);
+void speak_command(Arguments arguments);
 void tokenize_command(Arguments arguments);
 void transcribe_command(Arguments arguments);
 void tune_command(Arguments arguments);

@@ -29,6 +29,7 @@ struct Command {
 constexpr std::array commands{
     Command{"run", "llama-cli", "Answer a prompt, or chat", run_command},
     Command{"transcribe", "", "Turn recordings into text", transcribe_command},
+    Command{"speak", "", "Read a text aloud, or answer aloud", speak_command},
     Command{"serve", "llama-server", "Serve one model, or all of them, over HTTP", serve_command},
     Command{"bench", "llama-bench", "Measure prompt and generation speed", bench_command},
     Command{"pull", "", "Download a model from Hugging Face", pull_command},

@@ -19,8 +19,8 @@ namespace fs = std::filesystem;
 /// Hashing gigabytes would slow every start, so a file's size and time stand for its contents.
 std::vector<RepositoryFile> checkpoint_files(const fs::path& folder) {
   std::vector<RepositoryFile> files;
-  for (const fs::path& inner :
-       {folder, folder / "1_Pooling", folder / "2_Dense", folder / "3_Dense"}) {
+  for (const fs::path& inner : {folder, folder / "1_Pooling", folder / "2_Dense",
+                                folder / "3_Dense", folder / "audio_detokenizer"}) {
     for (const fs::path& path : newest_first(inner)) {
       const fs::path type = path.extension();
       if (type == ".json" || type == ".safetensors" || type == ".model" || type == ".jinja") {

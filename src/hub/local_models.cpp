@@ -14,6 +14,7 @@
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "hub/convert/convert.h"
 #include "hub/download/cached_repository.h"
 #include "hub/download/selection.h"
 #include "hub/download/settings.h"
@@ -216,6 +217,9 @@ void remove_conversion(const fs::path& path) {
       remove_tree(version / (path.filename().string() + suffix));
       remove_tree(version / (projector_name(path).string() + suffix));
     }
+    for (const fs::path& part : voice_files_beside(version / path.filename())) {
+      remove_tree(part);
+    }
     remove_if_empty(version);
   }
   remove_if_empty(folder);
@@ -231,6 +235,9 @@ std::vector<RepositoryFile> files_to_remove(const Revision& revision, const Loca
   };
   if (projector != nullptr && std::ranges::count_if(whole_models(revision), uses_it) == 1) {
     files.push_back(*projector);
+  }
+  if (!files.empty()) {
+    std::ranges::copy(select_voice(revision, files.front()), std::back_inserter(files));
   }
   return files;
 }

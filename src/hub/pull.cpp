@@ -120,6 +120,9 @@ class Pull {
       fetch(revision, files,
             options_.repair || (remote_ && path.extension() == ".gguf" && !opens_as_gguf(path)));
       fetch_draft_head(revision, files.front(), path);
+      for (const RepositoryFile& part : select_voice(revision, files.front())) {
+        fetch_companion(revision, part, "voice's file", [](const fs::path& /*found_by_name*/) {});
+      }
       if (const RepositoryFile* projector = select_projector(revision, files.front());
           projector != nullptr && options_.take_projector) {
         fetch_companion(revision, *projector, "projector", options_.take_projector);

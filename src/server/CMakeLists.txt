@@ -17,6 +17,7 @@ kamerton_library(server
           dialects/lora_adapters.cpp dialects/whisper_inference.cpp dialects/llama_slots.cpp sampling_fields.cpp
           dialects/llama_models.cpp dialects/ollama_call.cpp dialects/ollama_embeddings.cpp
           dialects/ollama_generation.cpp dialects/ollama_models.cpp dialects/rerank.cpp
+          dialects/openai_speech.cpp speech_fields.cpp
           http/connection.cpp http/guard.cpp http/message.cpp http/port.cpp http/server.cpp
           http/spool.cpp http/stream.cpp
           call.cpp chat_reading.cpp fields.cpp form.cpp json.cpp reading.cpp relay.cpp reply.cpp

@@ -28,6 +28,14 @@ std::optional<std::string> decode_plain_base64(std::string_view text) {
 
 }  // namespace
 
+std::string to_base64(std::string_view bytes) {
+  std::string text((bytes.size() + 2) / 3 * 4, '\0');
+  EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
+                  reinterpret_cast<const unsigned char*>(bytes.data()),
+                  static_cast<int>(bytes.size()));
+  return text;
+}
+
 std::optional<std::string> decode_base64(std::string_view text) {
   if (std::optional<std::string> bytes = decode_plain_base64(text)) {
     return bytes;

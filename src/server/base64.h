@@ -6,6 +6,8 @@
 
 namespace kamerton::server {
 
+std::string to_base64(std::string_view bytes);
+
 /// Takes either alphabet, with or without padding and line breaks. Nothing for any other text.
 std::optional<std::string> decode_base64(std::string_view text);
 

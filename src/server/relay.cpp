@@ -5,6 +5,7 @@
 #include "base/overloaded.h"
 #include "server/reply.h"
 #include "service/service.h"
+#include "voice/wave.h"
 
 namespace kamerton::server {
 namespace {
@@ -21,31 +22,37 @@ struct Ending {
   std::string stop_string;
 };
 
+struct Sound {
+  std::string pcm;
+};
+
 /// An event that owns its data.
-using Update = std::variant<PromptDone, ScoredToken, Part, std::vector<float>, Ending>;
+using Update = std::variant<PromptDone, ScoredToken, Part, Sound, std::vector<float>, Ending>;
 
 Update copy_of(const Event& event) {
   return std::visit(
-      Overloaded{[](const PromptDone& done) -> Update { return done; },
-                 [](const TokenChosen& token) -> Update {
-                   return ScoredToken{token.chosen,
-                                      {token.likeliest.begin(), token.likeliest.end()},
-                                      token.post_sampling};
-                 },
-                 [](const TextDelta& delta) -> Update {
-                   return Part{delta.reasoning ? Part::Kind::reasoning : Part::Kind::content,
-                               std::string(delta.text)};
-                 },
-                 [](const ToolCallDelta& delta) -> Update {
-                   return Part{Part::Kind::tool_call, std::string(delta.arguments), delta.index,
-                               std::string(delta.id), std::string(delta.name)};
-                 },
-                 [](const Embedded& embedded) -> Update {
-                   return std::vector(embedded.values.begin(), embedded.values.end());
-                 },
-                 [](const Finished& end) -> Update {
-                   return Ending{end.reason, end.usage, end.error, std::string(end.stop_string)};
-                 }},
+      Overloaded{
+          [](const PromptDone& done) -> Update { return done; },
+          [](const TokenChosen& token) -> Update {
+            return ScoredToken{token.chosen,
+                               {token.likeliest.begin(), token.likeliest.end()},
+                               token.post_sampling};
+          },
+          [](const TextDelta& delta) -> Update {
+            return Part{delta.reasoning ? Part::Kind::reasoning : Part::Kind::content,
+                        std::string(delta.text)};
+          },
+          [](const ToolCallDelta& delta) -> Update {
+            return Part{Part::Kind::tool_call, std::string(delta.arguments), delta.index,
+                        std::string(delta.id), std::string(delta.name)};
+          },
+          [](const SoundDelta& delta) -> Update { return Sound{voice::to_pcm(delta.samples)}; },
+          [](const Embedded& embedded) -> Update {
+            return std::vector(embedded.values.begin(), embedded.values.end());
+          },
+          [](const Finished& end) -> Update {
+            return Ending{end.reason, end.usage, end.error, std::string(end.stop_string)};
+          }},
       event);
 }
 
@@ -196,6 +203,14 @@ class Relay : public std::enable_shared_from_this<Relay> {
       reply.parts.back().text += text;
       write(&Writer::extend, reply, text);
       forget_sent_scores(reply);
+    }
+  }
+
+  void apply(Reply& reply, Sound& sound) {
+    if (!streams_) {
+      reply.sound += sound.pcm;
+    } else if (!sound.pcm.empty()) {
+      write(&Writer::speak, reply, sound.pcm);
     }
   }
 

@@ -32,6 +32,7 @@ Usage total_usage(Replies replies) {
     total.accepted_drafts += usage.accepted_drafts;
     total.generated_tokens += usage.generated_tokens;
     total.reasoning_tokens += usage.reasoning_tokens;
+    total.speech_frames += usage.speech_frames;
     total.prompt_seconds = std::max(total.prompt_seconds, usage.prompt_seconds);
     total.generation_seconds = std::max(total.generation_seconds, usage.generation_seconds);
   }

@@ -35,6 +35,7 @@ struct Reply {
   std::vector<ScoredToken> tokens;
   std::size_t streamed_tokens = 0;
   std::vector<std::vector<float>> embeddings;
+  std::string sound;  ///< As voice::to_pcm writes it. Empty if it is streamed.
   Usage usage;
   FinishReason reason = FinishReason::end_token;
   std::string stop_string;
@@ -64,6 +65,8 @@ class Writer {
   virtual std::string open(const Reply& /*reply*/) { return {}; }
   virtual std::string extend(const Reply& /*reply*/, std::string_view /*text*/) { return {}; }
   virtual std::string close(const Reply& /*reply*/) { return {}; }
+  /// More speech, at any point before `finish`.
+  virtual std::string speak(const Reply& /*reply*/, std::string_view /*pcm*/) { return {}; }
   virtual std::string finish(const Reply& /*reply*/) { return {}; }
   virtual std::string end(Replies /*replies*/) { return {}; }
   /// Takes the place of all that is still to come.

@@ -34,6 +34,7 @@ constexpr std::array routes{
     Route{"POST", "/v1/embeddings", openai::embeddings},
     Route{"POST", "/v1/responses", openai::responses},
     Route{"POST", "/responses", openai::responses},
+    Route{"POST", "/v1/audio/speech", openai::read_aloud},
     Route{"POST", "/v1/audio/transcriptions", openai::transcriptions, Handling::upload},
     Route{"POST", "/audio/transcriptions", openai::transcriptions, Handling::upload},
     Route{"POST", "/v1/audio/translations", openai::translations, Handling::upload},

@@ -202,6 +202,8 @@ class Client : public http::Exchange {
   }
 
   void end_stream() override { status_ = http::Status::ok; }
+  void stream_bytes(std::string /*type*/, std::string /*bytes*/) override {}
+  void break_off() override { status_ = http::Status::internal_error; }
   void defer(std::function<void()> task) override { tasks_.push_back(std::move(task)); }
   void offload(std::function<void()> task) override { defer(std::move(task)); }
   void on_abandon(std::function<void()> task) override { leave_ = std::move(task); }

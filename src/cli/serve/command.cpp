@@ -36,8 +36,8 @@ void refuse_idle_flags(const ServeOptions& options, const ModelPaths& paths, boo
   require(on_demand || !paths.speech.empty(), "a speech model (--speech-model)",
           {"--speech-language", "--speech-beam-size", "--vad", "--vad-model"});
   require(on_demand || !paths.language.empty(), "a language model (-m)",
-          {"--embeddings", "--lora", "--lora-scaled", "--mmproj", "--pooling", "--reranking",
-           "--warm-prompt"});
+          {"--embeddings", "--lora", "--lora-scaled", "--mmproj", "--model-vocoder",
+           "--tts-speaker-file", "--pooling", "--reranking", "--warm-prompt"});
   require(!options.source.empty(), "a repository (-hf)", {"--hf-file"});
 }
 

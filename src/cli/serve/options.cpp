@@ -279,6 +279,7 @@ bool ServeOptions::parse(Arguments command_line, std::optional<std::span<const S
   add_serving_flags(flags, *this);
   add_speech_flags(flags, *this);
   add_reply_flags(flags);
+  voice.add_flags(flags);
   add_load_flags(flags, load);
   load.adapters.add_server_flags(flags);
   flags.add_toggle("-e,--escape", "--no-escape", "", escapes);

@@ -11,6 +11,7 @@
 #include "cli/reply_flags.h"
 #include "cli/serve/on_demand_flags.h"
 #include "cli/speech/flags.h"
+#include "cli/voice_flags.h"
 #include "server/http/server.h"
 #include "server/router.h"
 #include "service/options.h"
@@ -21,6 +22,7 @@ namespace kamerton::cli {
 struct ServeOptions : ReplySettings {
   ModelSource source;
   LoadSettings load;
+  VoiceFlags voice;
   std::optional<int> context;  ///< 0: the model's.
   int sequences = 8;
   OnDemandSettings on_demand;

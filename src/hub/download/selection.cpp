@@ -72,15 +72,16 @@ std::vector<RepositoryFile> with_shards(const Revision& revision, const Reposito
   return shards;
 }
 
-/// Vision projectors, drafters and importance matrices are GGUF files too. A whole model may have
-/// "MTP" or "imatrix" within its name, for what it holds or how it was made.
+/// Projectors, vocoders, drafters and importance matrices are GGUF files too. A whole model may
+/// have "MTP" or "imatrix" within its name, for what it holds or how it was made.
 bool is_companion(std::string_view file_path) {
   const std::string path = upper_case(file_path);
   const std::string name = path.substr(path.rfind('/') + 1);
   const auto in_path = [&](std::string_view word) { return path.find(word) != absent; };
-  return name.find("MMPROJ") != absent || name.starts_with("MTP-") || name.starts_with("IMATRIX") ||
-         name.ends_with("IMATRIX.GGUF") || in_path("DFLASH") || in_path("DSPARK") ||
-         in_path("EAGLE3");
+  return name.find("MMPROJ") != absent || name.starts_with("MTP-") ||
+         name.starts_with("VOCODER-") || name.starts_with("TOKENIZER-") ||
+         name.starts_with("IMATRIX") || name.ends_with("IMATRIX.GGUF") || in_path("DFLASH") ||
+         in_path("DSPARK") || in_path("EAGLE3");
 }
 
 bool is_named_dflash(std::string_view file_path) {
@@ -330,19 +331,25 @@ const RepositoryFile* select_projector(const Revision& revision, const Repositor
   return best;
 }
 
+std::vector<RepositoryFile> select_voice(const Revision& revision, const RepositoryFile& model) {
+  const auto [vocoder, detokenizer] = voice_files_beside(model.path);
+  return find_all(revision, {vocoder.string(), detokenizer.string()});
+}
+
 std::vector<RepositoryFile> select_checkpoint(const Revision& revision) {
   const bool is_whole = revision.find(safetensors_name) != nullptr;
   if (revision.find("config.json") == nullptr ||
       (!is_whole && revision.find(safetensors_index_name) == nullptr)) {
     return {};
   }
-  return find_all(
-      revision,
-      {"config.json", "generation_config.json", "tokenizer.json", "tokenizer.model",
-       "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-       "chat_template.jinja", "chat_template.json", "modules.json", "1_Pooling/config.json",
-       "2_Dense/config.json", "2_Dense/model.safetensors", "3_Dense/config.json",
-       "3_Dense/model.safetensors", is_whole ? safetensors_name : safetensors_index_name});
+  return find_all(revision,
+                  {"config.json", "generation_config.json", "tokenizer.json", "tokenizer.model",
+                   "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+                   "chat_template.jinja", "chat_template.json", "modules.json",
+                   "1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors",
+                   "3_Dense/config.json", "3_Dense/model.safetensors",
+                   "audio_detokenizer/config.json", "audio_detokenizer/model.safetensors",
+                   is_whole ? safetensors_name : safetensors_index_name});
 }
 
 std::vector<RepositoryFile> select_processor_files(const Revision& revision) {

@@ -51,6 +51,9 @@ enum class Neighbors {
 const RepositoryFile* select_projector(const Revision& revision, const RepositoryFile& model,
                                        Neighbors neighbors = Neighbors::related);
 
+/// Those of `voice_files_beside` that the repository has.
+std::vector<RepositoryFile> select_voice(const Revision& revision, const RepositoryFile& model);
+
 /// The files that converting reads, with the weights or their index last. Empty if the revision has
 /// no safetensors model.
 std::vector<RepositoryFile> select_checkpoint(const Revision& revision);

@@ -1,9 +1,8 @@
-#include <openssl/evp.h>
-
 #include <algorithm>
 #include <bit>
 #include <cmath>
 
+#include "server/base64.h"
 #include "server/dialects/routes.h"
 #include "server/reading.h"
 #include "server/reply.h"
@@ -14,13 +13,9 @@ namespace {
 
 constexpr std::size_t max_inputs = 2048;
 
-std::string to_base64(std::span<const float> values) {
+std::string floats_in_base64(std::span<const float> values) {
   static_assert(std::endian::native == std::endian::little);
-  std::string text((values.size_bytes() + 2) / 3 * 4, '\0');
-  EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
-                  reinterpret_cast<const unsigned char*>(values.data()),
-                  static_cast<int>(values.size_bytes()));
-  return text;
+  return to_base64({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
 }
 
 /// Some clients tokenize their texts for OpenAI's models, whatever model they talk to. Such ids
@@ -118,7 +113,7 @@ class EmbeddingWriter final : public Writer {
     int index = 0;
     for (const std::vector<float>& embedding : replies.front().embeddings) {
       const std::vector<float> values = scaled_to(format_.norm, embedding);
-      const Json vector = format_.base64 ? Json(to_base64(values)) : Array::of(values);
+      const Json vector = format_.base64 ? Json(floats_in_base64(values)) : Array::of(values);
       Object entry{{"index", index++}};
       data.add(format_.bare_list ? entry.add("embedding", Array().add(vector))
                                  : entry.add("object", "embedding").add("embedding", vector));

@@ -11,6 +11,7 @@ void chat_completions(const Call& call);
 void completions(const Call& call);
 void embeddings(const Call& call);
 void responses(const Call& call);
+void read_aloud(const Call& call);
 void chat_input_tokens(const Call& call);
 void response_input_tokens(const Call& call);
 

@@ -376,15 +376,19 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
     }
   }
 
-  void stream(std::string_view events) {
+  /// With no `own_type`, they are events in the form that the route has.
+  void stream(std::string_view events, const std::string& own_type = {}) {
     std::string text;
     if (phase_ == Phase::answering) {
       phase_ = Phase::streaming;
       const char* type =
           handling_ == Handling::json_lines ? "application/x-ndjson" : "text/event-stream";
-      text = header_for({.content_type = type, .headers = {{"X-Accel-Buffering", "no"}}},
+      text = header_for({.content_type = own_type.empty() ? type : own_type,
+                         .headers = {{"X-Accel-Buffering", "no"}}},
                         chunked_ ? "Transfer-Encoding: chunked\r\n" : "");
-      expire_after(input_timer_, owner_.settings.heartbeat, &Session::beat);
+      if (own_type.empty()) {
+        expire_after(input_timer_, owner_.settings.heartbeat, &Session::beat);
+      }
     }
     if (!events.empty()) {
       text += chunked_ ? fmt::format("{:x}\r\n{}\r\n", events.size(), events) : events;
@@ -516,6 +520,16 @@ class Session::Answer final : public Exchange {
 
   void end_stream() override {
     with_session([](Session& session) { session.complete(session.chunked_ ? "0\r\n\r\n" : ""); });
+  }
+
+  void stream_bytes(std::string type, std::string bytes) override {
+    with_session([type = std::move(type), bytes = std::move(bytes)](Session& session) {
+      session.stream(bytes, type);
+    });
+  }
+
+  void break_off() override {
+    with_session([](Session& session) { session.close(); });
   }
 
   void defer(std::function<void()> task) override { asio::post(executor_, std::move(task)); }

@@ -94,6 +94,11 @@ class Exchange {
   /// Sends server-sent events, after a 200 header if they are the first.
   virtual void stream(std::string events) = 0;
   virtual void end_stream() = 0;
+  /// As `stream`, for a body of that type which is no events, and so gets no heartbeat.
+  virtual void stream_bytes(std::string type, std::string bytes) = 0;
+  /// In place of `end_stream`, closes the connection: such a body has no other way to show a
+  /// failure.
+  virtual void break_off() = 0;
 
   /// Runs `task` on the network thread, so that a busier thread need not. It must be quick, and
   /// must not throw.
