@@ -60,7 +60,8 @@ std::vector<std::int64_t> read_shape(const JsonView& lengths) {
 
 /// Old BERT checkpoints store the integers from 0 up.
 bool is_weight(std::string_view name) {
-  return name != "__metadata__" && !name.ends_with("embeddings.position_ids");
+  return name != "__metadata__" && !name.ends_with("embeddings.position_ids") &&
+         !name.ends_with(".num_batches_tracked");
 }
 
 /// Of an entry's bytes within the data.
