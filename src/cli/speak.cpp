@@ -121,6 +121,8 @@ class SoundWriter {
   void operator()(const Event& event) {
     if (const auto* text = std::get_if<TextDelta>(&event)) {
       write_text(text->text);
+    } else if (const auto* sound = std::get_if<SoundDelta>(&event)) {
+      take(*sound);
     } else if (const auto* finished = std::get_if<Finished>(&event)) {
       end_ = *finished;
     }

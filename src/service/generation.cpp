@@ -179,10 +179,11 @@ std::optional<FinishReason> Generation::advance(const voice::Frame& frame,
   ++usage_.speech_frames;
   SpokenReply& spoken = spoken_.value();
   const bool ends = frame.front() == voice::end_code;
-  [[maybe_unused]] SoundDelta delta{.codes = frame};
+  SoundDelta delta{.codes = frame};
   if (ends || !spectra.empty()) {
     delta.samples = ends ? spoken.waveform.finish() : spoken.waveform.push(spectra);
   }
+  listener_(delta);
   spoken.turns.pass_frame(ends);
   return ends && options_.speech.value().mode == voice::Mode::reading ? FinishReason::end_token
                                                                       : find_limit({});
@@ -231,7 +232,7 @@ void Generation::finish(FinishReason reason, std::exception_ptr error) {
     report(decoded_, false);
   }
   if (spoken_ && !error) {
-    spoken_->waveform.finish();
+    listener_(SoundDelta{.samples = spoken_->waveform.finish()});
   }
   if (matcher_ && !error) {
     matchers_.give_back(std::move(*matcher_), options_.cache_scope);

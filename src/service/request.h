@@ -215,7 +215,7 @@ struct Finished {
 };
 
 using Event =
-    std::variant<PromptDone, TokenChosen, TextDelta, ToolCallDelta, Embedded, Finished>;
+    std::variant<PromptDone, TokenChosen, TextDelta, ToolCallDelta, SoundDelta, Embedded, Finished>;
 /// Called on the engine's thread between two steps, and destroyed there after Finished. Every
 /// request waits for it, so copy the event and return. It may call Service::submit and cancel.
 using Listener = std::function<void(const Event&)>;

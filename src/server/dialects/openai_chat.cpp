@@ -1,17 +1,23 @@
 #include <set>
 
+#include "server/base64.h"
 #include "server/chat_content.h"
 #include "server/chat_reading.h"
 #include "server/chat_tools.h"
 #include "server/dialects/openai_choices.h"
 #include "server/dialects/routes.h"
 #include "server/reading.h"
+#include "server/speech_fields.h"
 #include "service/service.h"
+#include "service/voice/requests.h"
+#include "voice/frame.h"
+#include "voice/wave.h"
 
 namespace kamerton::server::openai {
 namespace {
 
-constexpr std::string_view text_only = "the model reads and writes only text";
+/// Whether a reply speaks, and in which form.
+enum class SoundFormat { none, pcm, wav };
 
 ToolCall read_call(const Field& call) {
   const std::string id = call["id"].text_or("");
@@ -23,10 +29,15 @@ ToolCall read_call(const Field& call) {
 }
 
 ChatMessage read_message(const Call& call, const Field& field) {
-  refuse_fields(field, {"audio"}, text_only);
   refuse_fields(field, {"function_call"}, "send `tool_calls`");
   const Role role = read_role(field["role"]);
-  const Field content = field.first_of({"content", "refusal"});
+  Field content = field.first_of({"content", "refusal"});
+  if (const Field audio = field["audio"]; audio && !content) {
+    content = audio["transcript"];
+    if (!content) {
+      audio.reject("names sound that the server has not kept; send its transcript as `content`");
+    }
+  }
   ChatMessage message{.role = role,
                       .reasoning = field.first_of({"reasoning_content", "reasoning"}).text_or(""),
                       .tool_call_id = field["tool_call_id"].text_or(""),
@@ -42,21 +53,41 @@ ChatMessage read_message(const Call& call, const Field& field) {
   return message;
 }
 
-void refuse_other_abilities(const Field& body) {
+SoundFormat read_sound_format(const Call& call) {
+  const Field& body = call.body;
+  bool speaks = false;
   for (const Field& modality : body["modalities"].items()) {
-    if (modality.text() != "text") {
-      modality.reject(fmt::format("is not supported: {}", text_only));
+    speaks = modality.word({"text", "audio"}) == "audio" || speaks;
+    if (speaks && !call.model.service.speaks()) {
+      modality.reject("is not supported: the model writes only text");
     }
   }
-  refuse_fields(body, {"audio"}, text_only);
+  if (!speaks) {
+    refuse_fields(body, {"audio"}, "`modalities` does not have \"audio\"");
+    return SoundFormat::none;
+  }
+  if (body["audio"]["voice"]) {
+    note_unused("the field", "audio.voice");
+  }
+  const Field format = body["audio"]["format"];
+  const bool streams = body["stream"].boolean_or(false);
+  const bool is_wav = format ? format.word({"wav", "pcm16"}) == "wav" : !streams;
+  if (is_wav && streams) {
+    format.reject("must be pcm16 in a stream");
+  }
+  return is_wav ? SoundFormat::wav : SoundFormat::pcm;
+}
+
+void refuse_other_abilities(const Field& body) {
   refuse_fields(body, {"web_search_options"}, "the server reaches no other host; send a tool");
   refuse_fields(body, {"moderation"}, "the server has no model for it");
 }
 
 class ChatWriter final : public ChoiceWriter {
  public:
-  ChatWriter(const Call& call, bool scores)
-      : ChoiceWriter(call, {"chatcmpl-", "chat.completion", "chat.completion.chunk"}, scores) {
+  ChatWriter(const Call& call, bool scores, SoundFormat sound)
+      : ChoiceWriter(call, {"chatcmpl-", "chat.completion", "chat.completion.chunk"}, scores),
+        sound_(sound) {
     for (const Field& tool : call.body["tools"].items()) {
       if (tool["custom"]) {
         custom_tools_.insert(tool["custom"]["name"].text());
@@ -92,7 +123,18 @@ class ChatWriter final : public ChoiceWriter {
     return is_custom(part) ? call_delta(reply, describe_call(part), false) : "";
   }
 
+  std::string speak(const Reply& reply, std::string_view pcm) override {
+    return delta(reply, {{"audio", describe_sound(pcm)}}, false);
+  }
+
  private:
+  [[nodiscard]] Object describe_sound(std::string_view bytes) const {
+    return {{"id", sound_id_},
+            {"data", to_base64(bytes)},
+            {"format", sound_ == SoundFormat::wav ? "wav" : "pcm"},
+            {"sample_rate", voice::sample_rate}};
+  }
+
   [[nodiscard]] bool is_custom(const Part& part) const {
     return part.kind == Part::Kind::tool_call && custom_tools_.contains(part.tool);
   }
@@ -130,6 +172,14 @@ class ChatWriter final : public ChoiceWriter {
     if (!calls.empty()) {
       message.add("tool_calls", Array::of(calls));
     }
+    if (sound_ != SoundFormat::none) {
+      const std::string header =
+          sound_ == SoundFormat::wav ? voice::wav_header(reply.sound.size()) : "";
+      // The server keeps none of it.
+      message.add("audio", describe_sound(header + reply.sound)
+                               .add("expires_at", unix_time())
+                               .add("transcript", content));
+    }
     return {{"message", message}};
   }
 
@@ -139,6 +189,8 @@ class ChatWriter final : public ChoiceWriter {
     return Object{{"content", scored_tokens(std::span(reply.tokens).subspan(first), tokenizer())}};
   }
 
+  SoundFormat sound_;
+  std::string sound_id_ = new_id("audio_");
   std::set<std::string> custom_tools_;
 };
 
@@ -194,8 +246,14 @@ void chat_completions(const Call& call) {
   if (scores) {
     options.probabilities = read_alternative_count(body["top_logprobs"]);
   }
-  answer(call, make_requests(call, {read_chat(call)}, options),
-         std::make_unique<ChatWriter>(call, scores));
+  const SoundFormat sound = read_sound_format(call);
+  Conversation conversation = read_chat(call);
+  if (sound != SoundFormat::none) {
+    options.speech = read_speech_options(body);
+    options.speech->mode = ask_for_speech(conversation);
+  }
+  answer(call, make_requests(call, {std::move(conversation)}, options),
+         std::make_unique<ChatWriter>(call, scores, sound));
 }
 
 }  // namespace kamerton::server::openai

@@ -24,7 +24,12 @@ class SoundSender {
       : exchange_(std::move(exchange)), is_wav_(is_wav), delivery_(delivery) {}
 
   void operator()(const Event& event) {
-    if (const auto* end = std::get_if<Finished>(&event)) {
+    if (const auto* sound = std::get_if<SoundDelta>(&event)) {
+      unsent_ += voice::to_pcm(sound->samples);
+      if (delivery_ != Delivery::whole && !unsent_.empty()) {
+        send();
+      }
+    } else if (const auto* end = std::get_if<Finished>(&event)) {
       end->error ? fail(fault_from(end->error)) : finish(*end);
     }
   }
