@@ -233,6 +233,7 @@ SourceModel read_model(const fs::path& folder, std::optional<std::uint64_t> abse
   if (family.convert == nullptr) {
     TensorMapper tensors(folder, absent_bytes);
     convert_whisper(whole, tensors, model.metadata);
+    convert_alignment_heads(whole, generation, model.metadata);
     model.metadata.set("general.name", name);
     tensors.finish(family.model_type, false, model);
     convert_tokenizer(folder, whole, generation, size_of(whole["vocab_size"]), model);
