@@ -11,6 +11,7 @@
 #include "formats/safetensors.h"
 #include "formats/whisper_bin.h"
 #include "fuzz/target.h"
+#include "media/image.h"
 #include "media/projector.h"
 #include "models/tiny_model.h"
 #include "models/tiny_projector.h"
@@ -161,12 +162,8 @@ Inputs gguf_seeds() {
   for (const std::string type :
        {"gemma3", "gemma4uv", "gemma4v", "idefics3", "lfm2", "qwen3vl_merger"}) {
     const test::TinyProjector projector(type);
-    try {
+    if (const bool has_decoders = accepts<FileError>(load_image_decoders); has_decoders) {
       check_projector(projector.metadata, projector.tensors);
-    } catch (const UnsupportedError& error) {
-      // A build may lack the decoders, which are loaded last.
-      require(std::string_view(error.what()).find("FFmpeg") != absent, "a seed opens",
-              error.what());
     }
     seeds.push_back(gguf_seed(projector.metadata, projector.tensors));
   }
