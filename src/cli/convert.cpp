@@ -96,13 +96,13 @@ std::uint64_t add_projector(const std::string& input, const std::filesystem::pat
                             const hub::ConvertOptions& options) {
   const std::filesystem::path path = hub::projector_beside(model);
   const auto warn = [](const Error& error) {
-    log::warning("there is no projector for images: {}", error.what());
+    log::warning("there is no projector: {}", error.what());
     return std::uint64_t{0};
   };
   try {
     const std::uint64_t bytes = hub::convert_projector(input, path, options);
     if (!options.dry_run) {
-      log::info("wrote {}, the projector for images", path.string());
+      log::info("wrote {}, the projector", path.string());
     }
     return bytes;
   } catch (const FileError& error) {
@@ -145,7 +145,7 @@ void convert_command(Arguments arguments) {
                    options.dry_run);
   bool only_projector = false;
   bool no_projector = false;
-  flags.add_switch("--mmproj", "Write only the projector for images, as OUTPUT", only_projector);
+  flags.add_switch("--mmproj", "Write only the projector, as OUTPUT", only_projector);
   flags.add_switch("--no-mmproj", "Write no projector beside the model", no_projector);
   add_mix_flags(flags, options.mix);
   add_peer_flags(flags, Peer::llama_quantize);

@@ -44,7 +44,7 @@ struct ConvertOptions {
 std::uint64_t convert_model(const std::filesystem::path& input, const std::filesystem::path& output,
                             const ConvertOptions& options);
 
-/// Whether a folder's config.json describes a vision tower of a kind that `convert_projector`
+/// Whether a folder's config.json describes a tower, for images or sound, that `convert_projector`
 /// takes.
 bool has_vision_tower(const std::filesystem::path& folder);
 
