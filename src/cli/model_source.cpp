@@ -54,8 +54,10 @@ std::vector<std::filesystem::path> ModelSource::resolve_all(const Companions& co
   paths.reserve(paths_.size() + repositories_.size());
   for (const std::string& path : paths_) {
     paths.push_back(hub::as_model_file(path, pull_.progress));
-    if (companions.projector != nullptr && companions.searches_folder) {
-      *companions.projector = hub::find_projector(paths.back());
+    if (companions.projector != nullptr && paths.back() != path) {
+      *companions.projector = hub::as_projector_file(path, pull_.progress);
+    } else if (companions.projector != nullptr && companions.searches_folder) {
+      *companions.projector = hub::find_projector(path);
     }
   }
   for (const std::string& repository : repositories_) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/error.h"
 #include "base/log.h"
 #include "hub/conversion_cache.h"
 #include "hub/convert/convert.h"
@@ -36,30 +37,35 @@ std::vector<RepositoryFile> checkpoint_files(const fs::path& folder) {
   return files;
 }
 
-}  // namespace
+bool is_checkpoint(const fs::path& path) {
+  std::error_code ignored;
+  return !path.empty() && fs::exists(path / "config.json", ignored);
+}
 
-fs::path as_model_file(const fs::path& path, const ProgressCallback& progress) {
-  if (std::error_code ignored; path.empty() || !fs::exists(path / "config.json", ignored)) {
-    return path;
-  }
+enum class Part { model, projector };
+
+fs::path convert_part_once(const fs::path& path, Part part, const ProgressCallback& progress) {
   const fs::path folder = fs::canonical(path);
   const std::string name = folder.filename();
   Digest place(Digest::Kind::sha256);
   place.add(folder.string());
   const fs::path own = Settings::from_environment("").converted_cache /
                        ("checkpoint-" + place.finish().substr(0, 16));
-  const ConversionCache cache(own, fmt::format("{}-{}.gguf", name, default_conversion),
+  const fs::path file = fmt::format("{}-{}.gguf", name, default_conversion);
+  const ConversionCache cache(own, part == Part::model ? file : projector_beside(file),
                               Scrutiny::quick);
   const std::vector<RepositoryFile> files = checkpoint_files(folder);
   if (const std::optional<fs::path> converted = cache.current(files)) {
     return *converted;
   }
-  log::info("{} is converted to {} once; `kamerton convert` writes other types", path.string(),
-            default_conversion);
+  if (part == Part::model) {
+    log::info("{} is converted to {} once; `kamerton convert` writes other types", path.string(),
+              default_conversion);
+  }
+  const auto convert = part == Part::model ? convert_model : convert_projector;
   fs::path converted = cache.make(files, [&](const fs::path& output) {
-    convert_model(
-        folder, output,
-        {.file_type = std::string(default_conversion), .name = name, .progress = progress});
+    convert(folder, output,
+            {.file_type = std::string(default_conversion), .name = name, .progress = progress});
   });
   // A folder that is being trained would otherwise leave a conversion behind at each change.
   for (const fs::path& version : newest_first(own)) {
@@ -68,6 +74,23 @@ fs::path as_model_file(const fs::path& path, const ProgressCallback& progress) {
     }
   }
   return converted;
+}
+
+}  // namespace
+
+fs::path as_model_file(const fs::path& path, const ProgressCallback& progress) {
+  return is_checkpoint(path) ? convert_part_once(path, Part::model, progress) : path;
+}
+
+fs::path as_projector_file(const fs::path& path, const ProgressCallback& progress) {
+  try {
+    if (is_checkpoint(path) && has_vision_tower(path)) {
+      return convert_part_once(path, Part::projector, progress);
+    }
+  } catch (const Error& error) {
+    log::warning("the projector of {} was not made: {}", path.string(), error.what());
+  }
+  return {};
 }
 
 }  // namespace kamerton::hub

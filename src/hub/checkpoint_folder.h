@@ -11,4 +11,9 @@ namespace kamerton::hub {
 std::filesystem::path as_model_file(const std::filesystem::path& path,
                                     const ProgressCallback& progress);
 
+/// The same for such a folder's vision tower. Empty for any other path, and with a warning if the
+/// tower cannot be converted.
+std::filesystem::path as_projector_file(const std::filesystem::path& path,
+                                        const ProgressCallback& progress);
+
 }  // namespace kamerton::hub

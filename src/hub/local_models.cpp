@@ -157,15 +157,12 @@ LocalModels list_hub_cache(const fs::path& hub_cache) {
   return models;
 }
 
-fs::path projector_name(const fs::path& conversion) {
-  return "mmproj-" + conversion.filename().string();
-}
-
 /// It is made from more files than its model, so it may lie in another version's folder.
 fs::path newest_converted_projector(const fs::path& conversion) {
   for (const fs::path& version : newest_first(conversion.parent_path().parent_path())) {
-    if (std::error_code ignored; fs::exists(version / projector_name(conversion), ignored)) {
-      return version / projector_name(conversion);
+    fs::path projector = projector_beside(version / conversion.filename());
+    if (std::error_code ignored; fs::exists(projector, ignored)) {
+      return projector;
     }
   }
   return {};
@@ -214,8 +211,9 @@ void remove_conversion(const fs::path& path) {
   };
   for (const fs::path& version : newest_first(folder)) {
     for (const char* suffix : {"", ".sha256", ".lock"}) {
-      remove_tree(version / (path.filename().string() + suffix));
-      remove_tree(version / (projector_name(path).string() + suffix));
+      const fs::path file = version / (path.filename().string() + suffix);
+      remove_tree(file);
+      remove_tree(projector_beside(file));
     }
     for (const fs::path& part : voice_files_beside(version / path.filename())) {
       remove_tree(part);

@@ -33,13 +33,28 @@ class Pull {
     if (name_.role == Role::models_dflash) {
       name_.file_type = name_.file = "";
     } else if (converted_type() != nullptr) {
-      conversions_.emplace(settings_.converted_cache / folder_name(name_.repository),
-                           fmt::format("{}-{}.gguf", model_name(), converted_type()->name),
-                           options.repair ? Scrutiny::thorough : Scrutiny::quick);
+      const fs::path folder = settings_.converted_cache / folder_name(name_.repository);
+      const std::string file = fmt::format("{}-{}.gguf", model_name(), converted_type()->name);
+      const Scrutiny scrutiny = options.repair ? Scrutiny::thorough : Scrutiny::quick;
+      conversions_.emplace(folder, file, scrutiny);
+      if (options.take_projector) {
+        projectors_.emplace(folder, projector_beside(file), scrutiny);
+      }
     }
   }
 
   fs::path run() {
+    fs::path model = find_model();
+    if (projectors_) {
+      if (const auto projector = projector_ ? projector_ : projectors_->newest()) {
+        options_.take_projector(*projector);
+      }
+    }
+    return model;
+  }
+
+ private:
+  fs::path find_model() {
     if (!name_.file.empty() && !name_.file_type.empty()) {
       log::info("-hff names the file, so the file type {} is not used", name_.file_type);
     }
@@ -75,7 +90,6 @@ class Pull {
     }
   }
 
- private:
   std::optional<fs::path> from_cache() {
     // Each file type lies in the snapshot of the day that it was pulled, so look at them all.
     std::multimap<std::ptrdiff_t, Revision> ranked;
@@ -119,6 +133,7 @@ class Pull {
       fs::path path = cache_.snapshot(revision) / files.front().path;
       fetch(revision, files,
             options_.repair || (remote_ && path.extension() == ".gguf" && !opens_as_gguf(path)));
+      projectors_.reset();  // The model is no conversion.
       fetch_draft_head(revision, files.front(), path);
       for (const RepositoryFile& part : select_voice(revision, files.front())) {
         fetch_companion(revision, part, "voice's file", [](const fs::path& /*found_by_name*/) {});
@@ -134,7 +149,9 @@ class Pull {
       return std::nullopt;
     }
     try {
-      return convert_once(revision, files);
+      fs::path path = convert_once(revision, files);
+      convert_tower_once(revision, files);
+      return path;
     } catch (const ResourceError& error) {
       std::optional<fs::path> older = conversions_->newest(files);
       if (!older) {
@@ -214,12 +231,40 @@ class Pull {
     check_checkpoint(folder, weight_bytes);
     fetch(revision, files, true);
 
-    return conversions_->make(files, [&](const fs::path& path) {
-      convert_model(folder, path,
-                    {.file_type = std::string(converted_type()->name),
-                     .name = model_name(),
-                     .progress = options_.progress});
-    });
+    return conversions_->make(
+        files, [&](const fs::path& path) { convert_model(folder, path, convert_options()); });
+  }
+
+  /// Sets `projector_` if the checkpoint with these files has a tower, and that can be converted.
+  void convert_tower_once(const Revision& revision, std::span<const RepositoryFile> files) {
+    std::vector<RepositoryFile> inputs = select_processor_files(revision);
+    if (!projectors_ || inputs.empty()) {
+      return;
+    }
+    inputs.insert(inputs.end(), files.begin(), files.end());
+    projector_ = projectors_->current(inputs);
+    // As for the model, deleted weights are fetched again only to repair it.
+    if (projector_ || (!options_.repair && !is_downloaded(revision, files))) {
+      return;
+    }
+    try {
+      const fs::path folder = cache_.snapshot(revision);
+      fetch(revision, files.first(1), true);
+      if (has_vision_tower(folder)) {
+        fetch(revision, inputs, true);
+        projector_ = projectors_->make(inputs, [&](const fs::path& path) {
+          convert_projector(folder, path, convert_options());
+        });
+      }
+    } catch (const Error& error) {
+      log::warning("the projector of {} was not made: {}", name_.repository, error.what());
+    }
+  }
+
+  [[nodiscard]] ConvertOptions convert_options() const {
+    return {.file_type = std::string(converted_type()->name),
+            .name = model_name(),
+            .progress = options_.progress};
   }
 
   /// Whether the cache has these files, in any revision.
@@ -257,6 +302,8 @@ class Pull {
   ModelName name_;
   CachedRepository cache_;
   std::optional<ConversionCache> conversions_;  ///< Empty if no conversion would do.
+  std::optional<ConversionCache> projectors_;   ///< Empty unless a converted one is wanted.
+  std::optional<fs::path> projector_;           ///< Today's conversion.
   std::set<std::string> verified_;              ///< The paths of the files that have been hashed.
   std::optional<RemoteRepository> remote_;      ///< Empty while only the cache is used.
 };

@@ -1,5 +1,7 @@
 """How the commands find a model's projector, and how `run` is shown images."""
 
+import shutil
+
 import pytest
 from commands_support import refusal
 from mock_hub import REPOSITORY
@@ -7,6 +9,7 @@ from seeing_support import IMAGE_TOKENS, image_part, picture, seeing, write_proj
 from server_support import CHAT, Server, user
 from stores_support import add_to_ollama, hub, link  # noqa: F401
 from test_terminal import Terminal, prompt_tokens
+from towers_support import save_checkpoint
 
 SHORT = ["-n", 1, "-t", 1]
 
@@ -89,6 +92,24 @@ def test_a_repositorys_projector_comes_with_its_model(kamerton, hub, seeing, tmp
             assert server.json("/props")["modalities"]["vision"] == sees
     kamerton("rm", f"{REPOSITORY}:F16")
     assert kept() == {"m-Q4_K_M.gguf", "mmproj-m-Q8_0.gguf"}
+
+
+def test_a_checkpoints_tower_is_converted_with_it(kamerton, hub, images, tmp_path):  # noqa: F811
+    save_checkpoint(tmp_path / "weights", "smolvlm")
+    hub.publish(tmp_path / "weights")
+    question = ["--image", "a.png", "-p", "Hi", "--temp", 0, "-n", 8, "-t", 1]
+    reply = kamerton("run", "-m", "weights", *question).stdout
+    assert kamerton("run", "-hf", REPOSITORY, *question).stdout == reply
+    shutil.rmtree(tmp_path / "cache/huggingface")
+    hub.requests.clear()
+    for flags in [[], ["--offline"]]:
+        assert kamerton("run", "-hf", REPOSITORY, *question, *flags).stdout == reply
+    assert not hub.downloads
+    with Server(kamerton) as server:
+        inputs = [m["architecture"]["input_modalities"] for m in server.json("/v1/models")["data"]]
+        assert inputs == [["text", "image"]] * 2
+    kamerton("rm", f"{REPOSITORY}:Q8_0", "weights:Q8_0")
+    assert not any((tmp_path / "cache/kamerton/models").iterdir())
 
 
 def test_a_projector_that_was_only_found_may_be_unusable(kamerton, hub, seeing, tmp_path):  # noqa: F811
