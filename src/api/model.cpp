@@ -50,7 +50,8 @@ void load_text_model(const char* path, const EngineOptions& engine, int context,
   LoadOptions options{
       .engine = engine,
       .context = context > 0 ? context : std::min(usual_context, opened.model.trained_context),
-      .usual_reply = {.sampling = model.sampling}};
+      .usual_reply = {.sampling = model.sampling},
+      .caches_prompts = true};
   if (projector != nullptr) {
     set_projector(*projector, options);
   }

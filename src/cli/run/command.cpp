@@ -100,7 +100,8 @@ int choose_context(const RunOptions& options, const Model& model) {
 
 /// Whether messages are typed, if there is a chat.
 bool may_chat(const RunOptions& options) {
-  return stdin_is_terminal() && (!options.single_turn || options.prompt.empty());
+  return stdin_is_terminal() && options.conversation != false &&
+         (!options.single_turn || options.prompt.empty());
 }
 
 void run_model(RunOptions& options) {
@@ -115,9 +116,12 @@ void run_model(RunOptions& options) {
     protect_inputs(options, opened.file);
   }
   options.settle_sampling(opened.file.metadata());
+  // A single answer would only spend time on a cache that nothing reads.
+  options.reply.use_cache = may_chat(options);
   LoadOptions load{.engine = options.load.engine,
                    .context = choose_context(options, opened.model),
                    .usual_reply = options.reply,
+                   .caches_prompts = options.reply.use_cache,
                    .load_template =
                        [&](const Metadata& metadata, const Tokenizer& tokenizer) {
                          return options.conversation != false
