@@ -1,5 +1,4 @@
 find_package(nlohmann_json REQUIRED)
-find_package(OpenSSL REQUIRED)
 
 add_library(kamerton_fuzz_targets STATIC
   adapters.cpp command_lines.cpp forms.cpp grammar_walk.cpp grammars.cpp images.cpp
@@ -8,7 +7,7 @@ add_library(kamerton_fuzz_targets STATIC
 target_link_libraries(kamerton_fuzz_targets
   PUBLIC kamerton_test_support
   PRIVATE kamerton::cli kamerton::jinja kamerton::safetensors kamerton::server
-          kamerton_fake_device nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::XXHASH)
+          kamerton_fake_device nlohmann_json::nlohmann_json PkgConfig::XXHASH)
 
 kamerton_test(parsers SOURCES parsers_test.cpp LIBRARIES kamerton_fuzz_targets)
 

@@ -1,7 +1,5 @@
 // Image files short of their pixels, and the base64 and long strings in which requests carry them.
 
-#include <openssl/evp.h>
-
 #include <nlohmann/json.hpp>
 
 #include "fuzz/target.h"
@@ -49,10 +47,7 @@ Inputs image_seeds() {
 }
 
 bool check_base64(std::string_view input) {
-  std::string text((input.size() + 2) / 3 * 4, '\0');
-  EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()),
-                  reinterpret_cast<const unsigned char*>(input.data()),
-                  static_cast<int>(input.size()));
+  std::string text = server::to_base64(input);
   require(server::decode_data("data:image/png;base64," + text) == input,
           "a file arrives as it was sent");
   text.erase(text.find_last_not_of('=') + 1);
