@@ -76,8 +76,8 @@ def test_an_old_client_gets_a_stream_without_chunks(scripted_server):
     [
         (b"\x16\x03\x01 hello\r\n\r\n", 400),
         (b"POST /tokenize HTTP/1.1\r\nContent-Length: -1\r\n\r\n", 400),
-        (b"POST /tokenize HTTP/1.1\r\nContent-Length: 40000000\r\n\r\n", 413),
-        (b"POST /tokenize HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n2625A00\r\n", 413),
+        (b"POST /tokenize HTTP/1.1\r\nContent-Length: 140000000\r\n\r\n", 413),
+        (b"POST /tokenize HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n8583B00\r\n", 413),
         (b"GET /health HTTP/1.1\r\nX: " + b"x" * 40000 + b"\r\n\r\n", 431),
         (b"GET /health HTTP/1.1\r\n" + b"X: x\r\n" * 40000, 431),
     ],
