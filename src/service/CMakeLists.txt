@@ -1,7 +1,3 @@
-if(NOT TARGET kamerton_voice)
-  add_subdirectory(../voice ../voice)
-endif()
-
 kamerton_library(service
   SOURCES adapter_scales.cpp adapters.cpp
           batcher.cpp cache_key.cpp embedder.cpp generation.cpp loaded_model.cpp matcher_pool.cpp
