@@ -190,11 +190,19 @@ typedef struct kamerton_speech_options {
   const char* prompt;    ///< Text that the recording is taken to continue. May be null.
   bool translate;        ///< Into English.
   int beam_size;         ///< From 1, which is greedy, to 5. 0: 5.
-  bool word_times;       ///< Segments list their words.
-  int max_length;        ///< Segments are cut between words to this many characters. 0: any length.
+} kamerton_speech_options;
+
+/// How recordings are cut into segments.
+typedef struct kamerton_segment_options {
+  bool word_times;  ///< Segments list their words.
+  int max_length;   ///< Segments are cut between words to this many characters. 0: any length.
   /// The path of whisper.cpp's Silero file, which then chooses what is transcribed. May be null.
   const char* vad_model;
-} kamerton_speech_options;
+} kamerton_segment_options;
+
+/// Sets those for later calls, and reads any Silero file once. `options` may be null.
+kamerton_status kamerton_set_segment_options(kamerton_model* model,
+                                             const kamerton_segment_options* options);
 
 typedef struct kamerton_word {
   int64_t start_ms;

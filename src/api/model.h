@@ -14,6 +14,7 @@ struct kamerton_model {
   kamerton::SamplingOptions sampling;         ///< Its defaults.
   kamerton::DeviceRegistry speech_registry;
   std::optional<kamerton::speech::Transcriber> speech;
+  kamerton::speech::TranscribeOptions segmenting;  ///< What each transcription starts from.
 
   enum class State { idle, running, cancelled };
   std::atomic<State> state = State::idle;

@@ -36,19 +36,12 @@ void transcribe(kamerton_model& model, speech::SampleSource& source,
                 const kamerton_speech_options* given, kamerton_segment_callback callback,
                 void* context) {
   require(callback, "callback");
-  speech::TranscribeOptions options;
+  speech::TranscribeOptions options = model.segmenting;
   if (given != nullptr) {
     options.language = given->language != nullptr ? given->language : options.language;
     options.prompt = given->prompt != nullptr ? given->prompt : "";
     options.translate = given->translate;
     options.beam_size = given->beam_size != 0 ? given->beam_size : options.beam_size;
-    options.word_times = given->word_times;
-    options.max_length = given->max_length;
-    options.split_on_word = true;
-    if (given->vad_model != nullptr) {
-      options.vad = {.enabled = true,
-                     .model = std::make_shared<const speech::Silero>(given->vad_model)};
-    }
   }
   model.speech->check(options);
   const auto deliver = [&](const speech::TranscriptSegment& segment) {
@@ -75,6 +68,24 @@ void transcribe(kamerton_model& model, speech::SampleSource& source,
 }  // namespace kamerton::api
 
 using namespace kamerton;
+
+kamerton_status kamerton_set_segment_options(kamerton_model* model,
+                                             const kamerton_segment_options* options) {
+  return api::run(model, KAMERTON_MODEL_SPEECH, [&] {
+    const kamerton_segment_options given =
+        options != nullptr ? *options : kamerton_segment_options{};
+    speech::TranscribeOptions segmenting;
+    segmenting.word_times = given.word_times;
+    segmenting.max_length = given.max_length;
+    segmenting.split_on_word = true;
+    if (given.vad_model != nullptr) {
+      segmenting.vad = {.enabled = true,
+                        .model = std::make_shared<const speech::Silero>(given.vad_model)};
+    }
+    model->speech->check(segmenting);
+    model->segmenting = std::move(segmenting);
+  });
+}
 
 kamerton_status kamerton_transcribe_file(kamerton_model* model, const char* path,
                                          const kamerton_speech_options* options,

@@ -243,9 +243,10 @@ TEST_F(Speech, FilesAndSamplesGiveTheWords) {
     *static_cast<std::string*>(all) += own;
     return true;
   };
-  const kamerton_speech_options timed{.word_times = true, .max_length = 20};
+  const kamerton_segment_options timed{.word_times = true, .max_length = 20};
+  ASSERT_EQ(kamerton_set_segment_options(model, &timed), KAMERTON_OK);
   std::string words;
-  EXPECT_EQ(kamerton_transcribe_file(model, path, &timed, check_words, &words), KAMERTON_OK);
+  EXPECT_EQ(kamerton_transcribe_file(model, path, nullptr, check_words, &words), KAMERTON_OK);
   EXPECT_EQ(words, text);
 
   const kamerton_speech_options klingon{.language = "tlh"};
