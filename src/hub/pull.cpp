@@ -150,7 +150,7 @@ class Pull {
     }
     try {
       fs::path path = convert_once(revision, files);
-      convert_tower_once(revision, files);
+      convert_tower_once(revision, files, path);
       return path;
     } catch (const ResourceError& error) {
       std::optional<fs::path> older = conversions_->newest(files);
@@ -236,9 +236,13 @@ class Pull {
   }
 
   /// Sets `projector_` if the checkpoint with these files has a tower, and that can be converted.
-  void convert_tower_once(const Revision& revision, std::span<const RepositoryFile> files) {
+  void convert_tower_once(const Revision& revision, std::span<const RepositoryFile> files,
+                          const fs::path& model) {
     std::vector<RepositoryFile> inputs = select_processor_files(revision);
-    if (!projectors_ || inputs.empty()) {
+    // A model that speaks has an encoder, whose settings need no file of their own.
+    std::error_code ignored;
+    const bool speaks = fs::exists(voice_files_beside(model).front(), ignored);
+    if (!projectors_ || (inputs.empty() && !speaks)) {
       return;
     }
     inputs.insert(inputs.end(), files.begin(), files.end());
