@@ -57,8 +57,8 @@ def running_server(program: Path, flags: list[str], cache: str) -> Iterator[int]
 
 
 def post(port: int, path: str, body: Json) -> Json:
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"http://{HOST}:{port}{path}", json.dumps(body).encode(), headers)
+    request = urllib.request.Request(f"http://{HOST}:{port}{path}", json.dumps(body).encode())
+    request.add_header("Content-Type", "application/json")
     with OPENER.open(request) as response:
         answer: Json = json.load(response)
         return answer

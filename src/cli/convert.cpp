@@ -161,7 +161,7 @@ void convert_command(Arguments arguments) {
   }
   std::uint64_t bytes = only_projector ? hub::convert_projector(words.input, path, options)
                                        : hub::convert_model(words.input, path, options);
-  if (!only_projector && !no_projector && hub::has_vision_tower(words.input)) {
+  if (!only_projector && !no_projector && hub::has_tower(words.input)) {
     bytes += add_projector(words.input, path, options);
   }
   if (options.dry_run) {

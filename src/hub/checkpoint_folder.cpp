@@ -84,7 +84,7 @@ fs::path as_model_file(const fs::path& path, const ProgressCallback& progress) {
 
 fs::path as_projector_file(const fs::path& path, const ProgressCallback& progress) {
   try {
-    if (is_checkpoint(path) && has_vision_tower(path)) {
+    if (is_checkpoint(path) && has_tower(path)) {
       return convert_part_once(path, Part::projector, progress);
     }
   } catch (const Error& error) {

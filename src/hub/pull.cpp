@@ -254,7 +254,7 @@ class Pull {
     try {
       const fs::path folder = cache_.snapshot(revision);
       fetch(revision, files.first(1), true);
-      if (has_vision_tower(folder)) {
+      if (has_tower(folder)) {
         fetch(revision, inputs, true);
         projector_ = projectors_->make(inputs, [&](const fs::path& path) {
           convert_projector(folder, path, convert_options());

@@ -46,7 +46,7 @@ std::uint64_t convert_model(const std::filesystem::path& input, const std::files
 
 /// Whether a folder's config.json describes a tower, for images or sound, that `convert_projector`
 /// takes.
-bool has_vision_tower(const std::filesystem::path& folder);
+bool has_tower(const std::filesystem::path& folder);
 
 /// As `convert_model`, for such a folder's tower, which becomes an `mmproj` file. Its matrices get
 /// at least 8 bits, and the options for layers, keys and single tensors do not reach it.

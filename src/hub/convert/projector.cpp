@@ -64,7 +64,7 @@ const TowerKind* find_tower(const std::filesystem::path& folder) {
 
 }  // namespace
 
-bool has_vision_tower(const std::filesystem::path& folder) {
+bool has_tower(const std::filesystem::path& folder) {
   return find_tower(folder) != nullptr || has_audio_encoder(folder);
 }
 

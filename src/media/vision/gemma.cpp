@@ -22,8 +22,8 @@ std::unique_ptr<Projector> open_gemma4_tower(VisionFile& file, VisionTower tower
   const int budget = file.token_range(tower, {1, 280}).most;
   if (budget > tower.position_side / tower.merge) {
     throw UnsupportedError("{} has positions for images of up to {} tokens, not {}; allow no more",
-                        file.reader().metadata().source(), tower.position_side / tower.merge,
-                        budget);
+                           file.reader().metadata().source(), tower.position_side / tower.merge,
+                           budget);
   }
   const auto cut = [budget, side = tower.token_side()](Image image) {
     const Size size = fullest_size(image, side, budget);
