@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <utility>
 
 #include "base/error.h"
@@ -16,9 +17,9 @@ constexpr ActivationId stream = ProgramBuilder::residual;
 /// Puts each op before the one that has its index. It joins the layer and the entry point of the op
 /// that it follows.
 void insert_ops(Program& program, std::map<int, Op> added) {
-  for (auto next = added.rbegin(); next != added.rend(); ++next) {
-    const int index = next->first;
-    program.ops.insert(program.ops.begin() + index, std::move(next->second));
+  for (auto& next : std::views::reverse(added)) {
+    const int index = next.first;
+    program.ops.insert(program.ops.begin() + index, std::move(next.second));
     const auto shift = [&](OpRange& range) {
       range.begin += range.begin >= index ? 1 : 0;
       range.end += range.end >= index ? 1 : 0;

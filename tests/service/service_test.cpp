@@ -205,7 +205,7 @@ TEST_F(Serving, KeepsAConversationCachedAcrossAnotherRequest) {
   const Reply second = run({chat});
   EXPECT_EQ(second.content, "ok");
   EXPECT_THAT(second.finished->usage,
-              testing::FieldsAre(16, 8, 3, testing::_, testing::_, 0, 0, 0, 0, testing::_));
+              testing::FieldsAre(16, 8, 3, testing::_, testing::_, 0, 0, 0, 0, testing::_, 0));
   EXPECT_EQ(run({chat}).finished->usage.cached_tokens, 15);
 }
 
