@@ -158,7 +158,8 @@ Resampling antialiased_resampling(Filter filter, int from, int to) {
   for (int sample = 0; sample < to; ++sample) {
     const double center = (sample + 0.5) * scale;
     const int first =
-        from == to ? sample : std::clamp(static_cast<int>(center - reach + 0.5), 0, from - taps);
+        from == to ? sample
+                   : std::clamp(static_cast<int>(std::lround(center - reach)), 0, from - taps);
     result.first.push_back(first);
     const std::span weights =
         std::span(result.weights).subspan(static_cast<std::size_t>(sample) * taps, taps);

@@ -66,7 +66,8 @@ std::span<const float> InverseStft::push(std::span<const float> spectra) {
   }
   const auto samples = release(std::exchange(started_, true) ? 0 : trimmed_samples, frame_samples);
   for (std::vector<float>* values : {&sums_, &weights_}) {
-    std::fill(std::shift_left(values->begin(), values->end(), frame_samples), values->end(), 0.0F);
+    values->erase(values->begin(), values->begin() + frame_samples);
+    values->resize(values->size() + frame_samples);
   }
   return samples;
 }

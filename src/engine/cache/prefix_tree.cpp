@@ -50,9 +50,10 @@ bool follows(const EntryLabel& label, const EntryLabel& parent) {
 /// Returns `length`, or else where that span begins.
 int trusted_length(std::span<const Token> tokens, int length) {
   constexpr int least_proof = 4;
-  const auto last = tokens.first(length).last(std::min(length, least_proof));
-  const auto matched =
-      static_cast<int>(std::find_if_not(last.rbegin(), last.rend(), is_media) - last.rbegin());
+  int matched = 0;
+  while (matched < std::min(length, least_proof) && is_media(tokens[length - 1 - matched])) {
+    ++matched;
+  }
   const bool goes_on = length < std::ssize(tokens) && is_media(tokens[length]);
   return goes_on && matched < least_proof ? length - matched : length;
 }

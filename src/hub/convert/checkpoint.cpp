@@ -168,7 +168,7 @@ const Family& find_variant(const Family& family, const JsonView& settings) {
     return settings["num_local_experts"].number_or(0) != 0 ? plain_granite_with_experts
                                                            : plain_granite;
   }
-  return family;
+  return family;  // NOLINT(bugprone-return-const-ref-from-parameter): every family is static.
 }
 
 /// Whether it has a head that scores a text. Throws UnsupportedError for any other task's.

@@ -67,7 +67,7 @@ void convert_qwen_tower(TowerMapper& tower, const std::vector<std::int64_t>& dee
       tensors.add_linear(from + "mlp.linear_fc2", to + "ffn_down", {tower.hidden, width}, true);
     });
     for (int index = 0; const std::int64_t layer : deepstack) {
-      require_supported(layer < tower.layers && !has_merger[layer],
+      require_supported(std::cmp_less(layer, tower.layers) && !has_merger[layer],
                         tower["deepstack_visual_indexes"]);
       has_merger[layer] = true;
       const std::string from = fmt::format("deepstack_merger_list.{}.", index++);

@@ -1,5 +1,7 @@
 #include "service/media/loaded_projector.h"
 
+#include <fmt/format.h>
+
 #include <utility>
 
 #include "service/cache_key.h"
