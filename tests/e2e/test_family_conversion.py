@@ -248,4 +248,4 @@ def test_the_converters_version_rises_with_its_output(converted):
         keys, tensors = read_gguf(converted(name).path)
         layout += [*keys, *((name, tensor.shape.tolist()) for name, tensor in tensors.items())]
     digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
-    assert (keys["kamerton.converter_version"], digest) == (5, "e2baf27df907c96c")
+    assert (keys["kamerton.converter_version"], digest) == (6, "65997a97ea8c2ee5")
