@@ -185,6 +185,7 @@ def test_nemotrons_published_settings_convert_alike(kamerton, converted, tmp_pat
     assert read_gguf(tmp_path / "m.gguf")[0]["general.architecture"] == "nemotron_h_moe"
 
 
+@pytest.mark.memory
 def test_a_table_of_n_grams_converts_in_less_memory_than_it_fills(kamerton, converted, tmp_path):
     folder = shutil.copytree(converted("qwen4exp").folder, tmp_path / "whole")
     tensors = load_file(folder / "model.safetensors")
