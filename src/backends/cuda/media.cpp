@@ -2,19 +2,12 @@
 
 #include <algorithm>
 
+#include "backends/cuda/mixers.h"
+
 namespace kamerton::cuda {
-namespace {
-
-/// Null while the arena only counts bytes.
-float* first_column(Columns columns, std::span<float* const> activations) {
-  float* rows = activations[columns.activation];
-  return rows != nullptr ? rows + columns.first : nullptr;
-}
-
-}  // namespace
 
 Splice::Splice(const SpliceOp& op, const Program& program, std::span<float* const> activations)
-    : layer_{.source = first_column(op.source, activations),
+    : layer_{.source = view_of(op.source, program, activations).first,
              .source_width = program.activations[op.source.activation].width,
              .output = activations[op.output],
              .width = program.activations[op.output].width,
@@ -61,9 +54,9 @@ void Fold::lower(const Lowering& lowering) const {
 
 Pointwise::Pointwise(const PointwiseOp& op, const Program& program,
                      std::span<float* const> activations, Arena& arena)
-    : layer_{.input = first_column(op.input, activations),
+    : layer_{.input = view_of(op.input, program, activations).first,
              .input_pitch = program.activations[op.input.activation].width,
-             .output = first_column(op.output, activations),
+             .output = view_of(op.output, program, activations).first,
              .output_pitch = program.activations[op.output.activation].width,
              .width = op.output_width(),
              .scales = arena.constant(op.scales),
