@@ -13,5 +13,5 @@ endif()
 
 kamerton_optional_part(KAMERTON_OPENCL "the OpenCL back end" OpenCLHeaders opencl-c-headers)
 if(KAMERTON_OPENCL_ENABLED)
-  add_subdirectory(opencl)
+  add_subdirectory(gpu)
 endif()

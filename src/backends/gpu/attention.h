@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "backends/gpu/operation.h"
+
+/// What the other ops with a paged cache share with Attention.
+namespace kamerton::gpu {
+
+AttentionShape shape_of(const AttentionOp& op);
+
+/// A strict recipe for kernels/cache.cl, kernels/heads.cl and `file`, whose work-groups hold that
+/// many queries.
+Recipe heads_recipe(const Resources& resources, const AttentionOp& op, int value_width, int queries,
+                    std::string_view file);
+
+/// What stands in for an Attention op's activations and cache.
+struct AttentionBuffers {
+  const Buffer& input;
+  const Buffer& output;
+  std::span<const Slots> cache;
+  /// Less than a head's width if the cache has no values. They are then the start of the keys.
+  int value_width;
+};
+
+std::unique_ptr<Operation> make_attention(Resources& resources, const AttentionOp& op,
+                                          const AttentionBuffers& buffers);
+
+}  // namespace kamerton::gpu

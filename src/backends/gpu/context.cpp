@@ -1,0 +1,111 @@
+#include "backends/gpu/context.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "backends/gpu/binary_cache.h"
+#include "backends/gpu/sources.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/units.h"
+
+namespace kamerton::gpu {
+namespace {
+
+std::uint64_t next_serial() {
+  static std::atomic<std::uint64_t> last = 0;
+  return ++last;
+}
+
+std::string version_name(int language_version) {
+  return fmt::format("{}.{}", language_version / 100, language_version / 10 % 10);
+}
+
+Source assemble(const Recipe& recipe, const std::string& macros) {
+  std::vector<std::string_view> files{"packed_layout.h", "shared.h", "common.cl"};
+  files.insert(files.end(), recipe.files.begin(), recipe.files.end());
+  Source source{files.back(), macros,
+                fmt::format("-cl-std=CL{}{} -w", version_name(recipe.language_version),
+                            recipe.strict ? "" : " -cl-mad-enable")};
+  for (const std::string_view file : files) {
+    source.text += fmt::format("#line 1 \"{}\"\n{}", file, source_of(file));
+  }
+  return source;
+}
+
+}  // namespace
+
+Memory::Memory(Handle handle) : handle_(std::move(handle)), serial_(next_serial()) {}
+
+Buffer::Buffer(Handle memory, std::size_t bytes, std::atomic<std::uint64_t>& tally)
+    : Memory(std::move(memory)), charge_(&tally, Refund{bytes}) {
+  tally += bytes;
+}
+
+Buffer Context::allocate(std::size_t bytes) {
+  if (bytes == 0) {
+    return {};
+  }
+  if (bytes > largest_buffer()) {
+    throw ResourceError("{} allows buffers of {}, and one of {} is needed; lower -c, -ub or -np",
+                        traits().name, format_bytes(largest_buffer()), format_bytes(bytes));
+  }
+  return {launcher_->allocate(bytes), bytes, allocated_};
+}
+
+Image Context::create_image(const Buffer& buffer) {
+  const std::size_t texels = buffer.size() / Image::texel_bytes;
+  if (texels > traits().largest_image) {
+    throw DeviceError("{} allows images of {} texels, and one of {} is needed", traits().name,
+                      traits().largest_image, texels);
+  }
+  return texels == 0 ? Image() : Image(launcher_->create_image(buffer.get(), texels));
+}
+
+Kernel Context::create_kernel(const Recipe& recipe, const char* name) {
+  std::string macros;
+  for (const auto& [macro, value] : recipe.macros) {
+    macros += fmt::format("#define {} ({})\n", macro, value);
+  }
+  if (recipe.strict) {
+    // A device that cannot fuse emulates `fma` slowly, and has only one way to round `mad`.
+    macros += fmt::format("#pragma OPENCL FP_CONTRACT OFF\n#define MULTIPLY_ADD {}\n",
+                          traits().fuses ? "fma" : "mad");
+  }
+  const std::scoped_lock lock(compiling_);
+  Build& build = builds_[fmt::format("{}{} {}", macros, fmt::join(recipe.files, " "),
+                                     recipe.language_version)];
+  if (!build.program && !build.failure) {
+    try {
+      build.program = load_or_compile(recipe, macros);
+    } catch (const DeviceError&) {
+      build.failure = std::current_exception();
+    }
+  }
+  if (build.failure) {
+    std::rethrow_exception(build.failure);
+  }
+  return Kernel(launcher_->create_function(build.program.get(), name));
+}
+
+Handle Context::load_or_compile(const Recipe& recipe, const std::string& macros) {
+  const Source source = assemble(recipe, macros);
+  if (recipe.language_version > traits().language_version) {
+    throw DeviceError("{} needs OpenCL C {}, and {} has {}", source.name,
+                      version_name(recipe.language_version), traits().name,
+                      version_name(traits().language_version));
+  }
+  const CachedBinary cached(
+      fmt::format("{}\n{}\n{}\n{}", traits().name, traits().driver, source.options, source.text));
+  if (const std::string binary = cached.load(); !binary.empty()) {
+    if (Handle program = launcher_->load(binary, source)) {
+      return program;
+    }
+  }
+  log::debug("compiling {} for {}", source.name, traits().name);
+  Handle program = launcher_->compile(source);
+  cached.store(launcher_->binary_of(program.get()));
+  return program;
+}
+
+}  // namespace kamerton::gpu

@@ -1,0 +1,152 @@
+#include "backends/gpu/device.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <string>
+
+#include "backends/gpu/kernels/shared.h"
+#include "backends/gpu/oneapi_selector.h"
+#include "backends/gpu/queue.h"
+#include "backends/gpu/settings.h"
+#include "backends/gpu/stage.h"
+#include "backends/gpu/support.h"
+#include "base/environment.h"
+#include "base/error.h"
+#include "base/units.h"
+
+namespace kamerton::gpu {
+namespace {
+
+constexpr std::size_t least_local_bytes = std::size_t{32} << 10U;
+
+bool can_run_kernels(const Traits& traits) {
+  return traits.compiles_source && traits.largest_work_group >= group_lanes &&
+         traits.local_bytes >= least_local_bytes;
+}
+
+/// An integrated GPU with more memory than the system sees was given it by the firmware, for good.
+bool shares_host_memory(const Traits& traits) {
+  const auto host = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  return traits.integrated && traits.global_bytes <= host;
+}
+
+class OpenClDevice final : public Device {
+ public:
+  OpenClDevice(const Api& api, std::size_t index, Offer offer)
+      : context_(std::move(offer.launcher)),
+        facts_(std::move(offer.facts)),
+        info_{.name = fmt::format("{}{}", api.name, index),
+              .backend = std::string(api.name),
+              .description = fmt::format("{}{}", context_.traits().name, api.suffix),
+              .kind = context_.traits().is_gpu ? DeviceKind::gpu : DeviceKind::cpu,
+              .shares_host_memory = shares_host_memory(context_.traits())} {}
+
+  [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+
+  /// Neither API tells what other programs hold.
+  [[nodiscard]] DeviceMemory memory() const override {
+    const auto total = context_.traits().global_bytes;
+    return {total - std::min(total, context_.allocated()), total};
+  }
+
+  [[nodiscard]] std::vector<Choice> choices() const override { return list_choices(context_); }
+
+  [[nodiscard]] std::string fingerprint() const override { return context_.traits().driver; }
+
+  [[nodiscard]] std::vector<Fact> facts() const override {
+    const Traits& traits = context_.traits();
+    std::vector<Fact> facts = facts_;
+    facts.push_back({"driver", traits.driver});
+    facts.push_back({"compute units", std::to_string(traits.compute_units)});
+    facts.push_back({"largest buffer", format_bytes(traits.largest_buffer)});
+    // A runtime for the CPU may offer every size up to thousands.
+    constexpr std::size_t most_listed = 8;
+    if (const auto& sizes = traits.subgroup_sizes; sizes.size() > most_listed) {
+      facts.push_back({"subgroup sizes",
+                       fmt::format("{} to {}", std::ranges::min(sizes), std::ranges::max(sizes))});
+    } else if (!sizes.empty()) {
+      facts.push_back({"subgroup sizes", fmt::to_string(fmt::join(sizes, ", "))});
+    }
+    return facts;
+  }
+
+  [[nodiscard]] DeviceRates measure_rates(const StageOptions& /*options*/) const override {
+    using Clock = std::chrono::steady_clock;
+    constexpr std::size_t group_bytes = 4 * sizeof(std::uint32_t) * group_lanes * probe_loads;
+    constexpr std::uint64_t most_bytes = std::uint64_t{1} << 30U;
+    const std::uint64_t room =
+        std::min({memory().free / 16, std::uint64_t{context_.largest_buffer()}, most_bytes});
+    const auto groups = static_cast<int>(std::max<std::uint64_t>(1, room / group_bytes));
+    const std::size_t bytes = groups * group_bytes;
+    const Kernel kernel = context_.create_kernel({{"probe.cl"}}, "probe_reading");
+    const Buffer buffer = context_.allocate(bytes);
+    Queue queue(context_);
+    queue.clear(buffer, bytes);
+    double best = 0;
+    for (int run = 0; run < 4; ++run) {
+      const Clock::time_point start = Clock::now();
+      queue.launch(kernel, {groups}, buffer);
+      queue.finish();
+      const std::chrono::duration<double> elapsed = Clock::now() - start;
+      best = std::max(best, static_cast<double>(bytes) / elapsed.count());
+    }
+    return {best};
+  }
+
+  [[nodiscard]] std::optional<std::string> why_unsupported(const Program& /*program*/,
+                                                           const Op& op) const override {
+    return find_obstacle(op);
+  }
+
+  [[nodiscard]] MemoryUse estimate(const Program& program, OpRange ops,
+                                   const StageOptions& options) const override {
+    require_support(*this, program, ops, options);
+    return estimate_stage(context_, program, ops, options);
+  }
+
+  [[nodiscard]] std::unique_ptr<Stage> compile(const Program& program, OpRange ops,
+                                               const StageOptions& options) const override {
+    require_support(*this, program, ops, options);
+    return make_stage(context_, program, ops, options);
+  }
+
+ private:
+  mutable Context context_;
+  std::vector<Fact> facts_;
+  DeviceInfo info_;
+};
+
+}  // namespace
+
+void add_devices(const Api& api, std::vector<std::unique_ptr<Device>>& devices) {
+  const std::string_view selection = environment_variable("ONEAPI_DEVICE_SELECTOR");
+  const OneApiSelector selector(selection, api.selector_name);
+  std::vector<Offer> offers = selector.admits_any() ? api.find_offers() : std::vector<Offer>();
+  bool any_admitted = false;
+  std::size_t added = 0;
+  for (int index = 0; Offer & offer : offers) {
+    const Traits& traits = offer.launcher->traits();
+    if (selector.admits(index++, traits.is_gpu)) {
+      any_admitted = true;
+      if (can_run_kernels(traits)) {
+        devices.push_back(std::make_unique<OpenClDevice>(api, added++, std::move(offer)));
+      }
+    }
+  }
+  if (!any_admitted) {
+    throw DeviceError(
+        "ONEAPI_DEVICE_SELECTOR is '{}', which leaves no {} device; change or unset it", selection,
+        api.selector_name);
+  }
+  if (added == 0) {
+    throw DeviceError(
+        "no {} device has a compiler, and work-groups of {} with {} of local memory; use -dev CPU",
+        api.name, int{group_lanes}, format_bytes(least_local_bytes));
+  }
+}
+
+}  // namespace kamerton::gpu

@@ -1,0 +1,174 @@
+// What the host and the kernels must agree on. It is both C++ and OpenCL C.
+#ifndef KAMERTON_GPU_SHARED_H
+#define KAMERTON_GPU_SHARED_H
+
+#ifdef __cplusplus
+namespace kamerton::gpu {
+#endif
+
+enum {
+  group_lanes = 128,  ///< The size of a work-group, in all kernels but the product of a vector.
+  run_weights = 32,   ///< A row of a matrix decodes this many weights at a time.
+  tile_rows = 128,    ///< Of the matrix, in one work-group of `matmul`.
+  tile_tokens = 64,
+  most_sums = 2048,  ///< What the lanes of a product of vectors put in local memory at once.
+  page_slots = 64,
+  split_slots = 2 * page_slots,  ///< Fewer are not worth the launch that merges attention's splits.
+  most_candidates = 128,
+  probe_loads = 16,
+  low_rank_tokens = 4,  ///< In one work-group of low_rank.cl, which holds them in a float4.
+  convolved_rows = 32,  ///< In one work-group of `silu_conv`.
+  widest_state = 256,   ///< Of a Scan op, whose b and c pass through local memory.
+  longest_hadamard = 4096,
+  most_subsampled_channels = 512,
+  relative_queries = 8,  ///< In one work-group of `attend_by_distance`.
+  widest_relative_head = 64,
+  ranks_per_lane = 32,  ///< In `select_spans`, whose work-group chooses among `part_ranks`.
+  part_ranks = ranks_per_lane * group_lanes,
+};
+
+/// Consecutive columns of the rows in a buffer.
+struct Strip {
+  int first;
+  int stride;
+};
+
+/// What a product does with each result.
+enum Finish {
+  finish_store,
+  finish_add,
+  finish_activate,
+  finish_multiply,
+  finish_gate,  ///< Rows come in pairs: the first is activated, and multiplies the second.
+};
+
+enum Curve { curve_silu, curve_gelu, curve_gelu_erf, curve_squared_relu, curve_clamped };
+
+struct ProductShape {
+  int width;
+  int padding;    ///< The zeros that end a row, which a norm does not count.
+  int first_row;  ///< The piece's, in its matrix.
+  int rows;       ///< The piece's.
+  int first_column;
+  int output_width;
+  int tokens;
+  int tokens_per_input;  ///< Consecutive tokens that share an input row.
+  int input_gap;         ///< The floats after each input row that are no part of it.
+  int heads;        ///< If not 0, each token has this many rows, one for each matrix of the stack.
+  int bias_stride;  ///< Not 0 if each token has its own biases, which is how adapters come in.
+  int expert_bias_stride;
+  int finish;
+  int curve;
+  float limit;  ///< Of curve_clamped, which is a ClampedSwiglu.
+  float slope;
+  float epsilon;
+  int zero;  ///< A 0 that the compiler cannot see: see Row in weights.cl.
+};
+
+/// One adapter's part of an op.
+struct LowRankShape {
+  int adapter;
+  int inputs;           ///< The input's width, or a table's rows.
+  int rank;             ///< The components for each of the op's matrices.
+  int first_component;  ///< Among those of all adapters,
+  int stride;           ///< of which there are this many.
+  int tokens;
+  int on_outputs;
+  float epsilon;
+};
+
+/// The tokens of one work-group: entries of a list, all for one expert.
+struct Tile {
+  int expert;
+  int first;
+  int count;
+  int stride;
+};
+
+struct AttentionShape {
+  int heads;
+  int kv_heads;
+  int gated;
+  int head_gates;
+  int input_width;
+  int window;
+  int bidirectional;
+  int reach;
+  int budget;  ///< The spans that an Index op lists for a row.
+  int rope_pairs;
+  int rope_adjacent;
+  float rope_magnitude;
+  int rope_offset;
+  float query_epsilon;
+  float key_epsilon;
+  int normalizes_values;
+  float value_epsilon;
+  float scale;
+  float growth_rate;
+  int growth_period;
+};
+
+/// The rows of a batch whose spans are being chosen, and how many ranks each has room for.
+struct IndexRound {
+  int first_row;
+  int end_row;
+  int stride;
+};
+
+struct RouteShape {
+  int experts;
+  int used;
+  int used_groups;
+  int summed;  ///< As in RouteGroups.
+  int softmax;
+  int shared;  ///< The shared expert's logit follows the others.
+  int normalizes;
+  float sum_epsilon;
+  float scale;
+};
+
+struct DeltaShape {
+  int key_heads;
+  int value_heads;
+  int adjacent_values;
+  int value_width;
+  int input_width;
+  int history_floats;
+  int state_floats;
+  float l2_epsilon;
+  float norm_epsilon;
+  int sigmoid_gates;
+};
+
+enum ShareKind { shares_equal, shares_learned, shares_matched };
+
+struct SpreadShape {
+  int width;  ///< Of a stream.
+  int shares;
+  float least_match;
+  int accumulates;
+};
+
+struct PointwiseShape {
+  int width;  ///< Of the output.
+  int gated;
+  int curve;
+  struct Strip input;
+  struct Strip output;
+};
+
+struct ScanShape {
+  int head_width;
+  int groups;
+  int group_columns;  ///< The values of all the heads in one group.
+  struct Strip values;
+  struct Strip gates;
+  struct Strip steps;
+  struct Strip selections;
+};
+
+#ifdef __cplusplus
+}  // namespace kamerton::gpu
+#endif
+
+#endif

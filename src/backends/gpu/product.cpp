@@ -1,0 +1,191 @@
+#include "backends/gpu/product.h"
+
+#include <algorithm>
+#include <array>
+
+#include "backends/gpu/variants.h"
+#include "base/arithmetic.h"
+
+namespace kamerton::gpu {
+namespace {
+
+constexpr int few_tokens = 4;
+constexpr std::array vector_sizes{1, few_tokens};
+
+/// Projections that one launch takes.
+struct Bundle {
+  std::span<const Projection> projections;
+  Finish finish;
+};
+
+std::vector<Bundle> bundle(const LinearOp& op) {
+  const auto unlike = [](const Projection& left, const Projection& right) {
+    return left.weights.format != right.weights.format;
+  };
+  std::span<const Projection> rest = op.projections;
+  if (op.epilogue == Epilogue::gate) {
+    return unlike(rest[0], rest[1]) ? std::vector<Bundle>{{rest.first(1), finish_activate},
+                                                          {rest.last(1), finish_multiply}}
+                                    : std::vector<Bundle>{{rest, finish_gate}};
+  }
+  if (op.epilogue != Epilogue::store) {
+    return {{rest, op.epilogue == Epilogue::add ? finish_add : finish_activate}};
+  }
+  std::vector<Bundle> bundles;
+  while (!rest.empty()) {
+    const std::size_t last = std::ranges::adjacent_find(rest, unlike) - rest.begin();
+    bundles.push_back({rest.first(std::min(last + 1, rest.size())), finish_store});
+    rest = rest.subspan(bundles.back().projections.size());
+  }
+  return bundles;
+}
+
+/// One for each row of the bundle's matrix, expert by expert, or none if all are zero.
+std::vector<float> join_biases(const Bundle& bundle) {
+  const bool paired = bundle.finish == finish_gate;
+  std::vector<float> joined;
+  std::size_t rows = 0;
+  for (const auto& [weights, bias, terms] : bundle.projections) {
+    rows += weights.shape[1];
+  }
+  std::size_t first = 0;
+  for (const auto& [weights, bias, terms] : bundle.projections) {
+    const std::size_t own_rows = weights.shape[1];
+    joined.resize(bias.empty() ? joined.size() : bias.size() / own_rows * rows);
+    for (std::size_t index = 0; index < bias.size(); ++index) {
+      joined[index / own_rows * rows + first + index % own_rows * (paired ? 2 : 1)] = bias[index];
+    }
+    first += paired ? 1 : weights.shape[1];
+  }
+  return joined;
+}
+
+/// The op's norm, with zeros for the padding of its matrices' rows.
+std::vector<float> padded_norm(const LinearOp& op) {
+  std::vector<float> weight = op.norm ? op.norm->weight : std::vector<float>();
+  weight.resize(padded_width(std::ssize(weight)));
+  return weight;
+}
+
+}  // namespace
+
+Curve curve_of(Nonlinearity nonlinearity) {
+  switch (nonlinearity) {
+    case Nonlinearity::gelu:
+      return curve_gelu;
+    case Nonlinearity::gelu_erf:
+      return curve_gelu_erf;
+    case Nonlinearity::squared_relu:
+      return curve_squared_relu;
+    case Nonlinearity::silu:
+      break;
+  }
+  return curve_silu;
+}
+
+int tile_size_for(int tokens, Phase phase, const Settings& settings) {
+  if (phase == Phase::prompt && tokens >= settings.matmul_from) {
+    return tile_tokens;
+  }
+  return tokens <= 1 ? 1 : few_tokens;
+}
+
+Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& op, int most_tokens,
+                   bool on_outputs)
+    : settings_(resources.settings()),
+      norm_(resources.upload(padded_norm(op))),
+      terms_(resources, op, most_tokens, on_outputs) {
+  const std::int64_t columns = op.projections.front().weights.columns();
+  shape_.width = padded_width(columns);
+  shape_.padding = static_cast<int>(shape_.width - columns);
+  shape_.curve = curve_of(op.nonlinearity);
+  shape_.epsilon = op.norm ? op.norm->epsilon : 0;
+  const int largest = tile_size_for(most_tokens, Phase::prompt, settings_);
+  for (const Bundle& part : bundle(op)) {
+    const int first_column = part.finish == finish_store ? shape_.output_width : 0;
+    MatrixParts parts{.paired = part.finish == finish_gate};
+    int rows = 0;
+    for (const Projection& projection : part.projections) {
+      rows += static_cast<int>(projection.weights.shape[1]);
+      parts.tensors.push_back(projection.weights);
+      shape_.output_width = (part.finish == finish_store ? shape_.output_width : 0) +
+                            static_cast<int>(projection.weights.shape[1]);
+    }
+    Launch launch{&matrices.add(parts), &resources.upload(join_biases(part)), part.finish,
+                  first_column, rows};
+    if (!terms_.empty()) {
+      terms_.add_result(resources,
+                        static_cast<int>(part.projections.data() - op.projections.data()),
+                        static_cast<int>(part.projections.size()), parts.paired);
+      token_biases_ = &resources.scratch(Scratch::biases, sizeof(float) * rows * most_tokens);
+    }
+    launch.kernels = choose_kernels(resources, parts, *launch.matrix,
+                                    std::span(vector_sizes).first(largest == 1 ? 1 : 2));
+    if (largest == tile_tokens) {
+      launch.kernels.merge(choose_kernels(resources, parts, *launch.matrix, {&largest, 1}));
+    }
+    launches_.push_back(std::move(launch));
+  }
+}
+
+void Products::clamp(const ClampedSwiglu& curve) {
+  shape_.curve = curve_clamped;
+  shape_.limit = curve.limit;
+  shape_.slope = curve.slope;
+}
+
+void Products::apply_to_heads(int heads, int input_stride, int output_stride) {
+  shape_.heads = heads;
+  shape_.input_gap = input_stride - shape_.width;
+  shape_.output_width = output_stride;
+}
+
+Workload Products::workload(int tokens, Phase phase) const {
+  const int size = tile_size_for(tokens, phase, settings_);
+  return {.tokens = tokens, .tile_size = size, .tile_count = divide_up(tokens, size)};
+}
+
+void Products::enqueue_launch(Queue& queue, const Launch& launch, const Buffer& input,
+                              const Buffer& output, const Workload& work, bool adapted) const {
+  ProductShape shape = shape_;
+  shape.tokens = work.tokens;
+  shape.tokens_per_input = work.tokens_per_input;
+  shape.bias_stride = adapted ? launch.rows : 0;
+  shape.expert_bias_stride = launch.rows;
+  shape.finish = launch.finish;
+  shape.first_column = launch.first_column;
+  const Buffer& bias = adapted ? *token_biases_ : *launch.bias;
+  for (const Matrix::Piece& piece : launch.matrix->pieces) {
+    shape.first_row = piece.first_row;
+    shape.rows = piece.rows;
+    launch.kernels.at(work.tile_size)
+        .launch(queue, piece, {bias, norm_, input, output}, work, shape);
+  }
+}
+
+void Products::enqueue(Queue& queue, const Buffer& input, const Buffer& output,
+                       const Workload& work) const {
+  for (const Launch& launch : launches_) {
+    enqueue_launch(queue, launch, input, output, work, false);
+  }
+}
+
+void Products::enqueue(Queue& queue, const Buffer& input, const Buffer& output, int tokens,
+                       Phase phase) const {
+  enqueue(queue, input, output, workload(tokens, phase));
+}
+
+void Products::enqueue(Queue& queue, const Buffer& input, const Buffer& output, int tokens,
+                       const DeviceBatch& batch) const {
+  if (!terms_.is_used_by(batch.host)) {
+    enqueue(queue, input, output, tokens, batch.host.phase);
+    return;
+  }
+  terms_.reduce(queue, batch, tokens, norm_, input);
+  for (int index = 0; const Launch& launch : launches_) {
+    terms_.expand(queue, batch, tokens, index++, launch.bias, *token_biases_);
+    enqueue_launch(queue, launch, input, output, workload(tokens, batch.host.phase), true);
+  }
+}
+
+}  // namespace kamerton::gpu

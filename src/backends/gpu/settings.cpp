@@ -1,0 +1,177 @@
+#include "backends/gpu/settings.h"
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+namespace kamerton::gpu {
+namespace {
+
+constexpr std::array<std::string_view, 4> vector_names{"portable", "subgroups", "images",
+                                                       "block_reads"};
+constexpr std::array<std::string_view, 5> prompt_names{"floats", "bytes", "halves", "xmx8",
+                                                       "xmx16"};
+
+constexpr int adreno_lanes = 64;
+constexpr int arc_lanes = 16;
+
+bool has_subgroups_of(const Traits& device, int size) {
+  return std::ranges::count(device.subgroup_sizes, size) > 0;
+}
+
+/// Whether a panel of that many rows fits a work-group, in its fewest slices.
+bool fits(const Traits& device, int panel_rows) {
+  return device.largest_work_group >= std::size_t{4} * panel_rows;
+}
+
+bool offers(const Traits& device, VectorKernel kernel) {
+  switch (kernel) {
+    case VectorKernel::subgroups:
+      return fits(device, adreno_lanes) &&
+             (device.has("cl_khr_subgroups") || device.has("__opencl_c_subgroups"));
+    case VectorKernel::images:
+      return fits(device, adreno_lanes) && has_subgroups_of(device, adreno_lanes) &&
+             device.largest_image > 0;
+    case VectorKernel::block_reads:
+      return device.has("cl_intel_subgroups") && has_subgroups_of(device, arc_lanes);
+    default:
+      return true;
+  }
+}
+
+/// The engine works in the device's smallest subgroup. A CPU runs a model of it, so it is tested.
+bool offers_xmx(const Traits& device, int size) {
+  return device.has("cl_khr_fp16") && has_subgroups_of(device, size) &&
+         (!device.is_gpu || (device.has("cl_intel_subgroup_matrix_multiply_accumulate") &&
+                             std::ranges::min(device.subgroup_sizes) == size));
+}
+
+bool offers(const Traits& device, PromptKernel kernel) {
+  switch (kernel) {
+    case PromptKernel::bytes:
+      return device.has("cl_khr_integer_dot_product");
+    case PromptKernel::halves:
+      return device.has("cl_khr_fp16");
+    case PromptKernel::xmx8:
+      return offers_xmx(device, 8);
+    case PromptKernel::xmx16:
+      return offers_xmx(device, 16);
+    default:
+      return true;
+  }
+}
+
+template <typename Kind>
+std::vector<std::string> on_offer(const Traits& device, std::span<const std::string_view> names) {
+  std::vector<std::string> offered;
+  for (std::size_t index = 0; index < names.size(); ++index) {
+    if (offers(device, static_cast<Kind>(index))) {
+      offered.emplace_back(names[index]);
+    }
+  }
+  return offered;
+}
+
+template <typename Kind>
+Kind named(std::string_view name, std::span<const std::string_view> names) {
+  return static_cast<Kind>(std::ranges::find(names, name) - names.begin());
+}
+
+Choice vector_choice(const Traits& device) {
+  return {"opencl.vector_kernel", "The product for a few tokens",
+          on_offer<VectorKernel>(device, vector_names), Course::decode};
+}
+
+Choice prompt_choice(const Traits& device) {
+  return {"opencl.prompt_kernel", "The arithmetic of the product for many tokens",
+          on_offer<PromptKernel>(device, prompt_names), Course::prompt};
+}
+
+Choice panel_choice(const Traits& device) {
+  Choice choice{"opencl.panel_rows",
+                "The rows side by side in the portable product for a few tokens",
+                {"32", "16"},
+                Course::decode};
+  if (fits(device, 64)) {
+    choice.candidates.emplace_back("64");
+  }
+  return choice;
+}
+
+Choice lanes_choice(const Traits& device) {
+  Choice choice{"opencl.unit_lanes",
+                "The work-items that such a product gives each compute unit",
+                {"1024", "2048", "256"},
+                Course::decode};
+  if (!device.is_gpu) {
+    choice.candidates.insert(choice.candidates.begin(), "1");
+  }
+  return choice;
+}
+
+const Choice ahead_choice{"opencl.words_ahead",
+                          "The words of weights that each of them keeps in flight",
+                          {"8", "16", "4"},
+                          Course::decode};
+
+const Choice matmul_choice{"opencl.matmul_from",
+                           "The fewest tokens of a prompt that take the tiled product",
+                           {"17", "9", "33"},
+                           Course::small_batches};
+
+const Choice splits_choice{"opencl.attention_splits",
+                           "The most work-groups that share a KV head's pages in generation",
+                           {"32", "1", "8", "128"},
+                           Course::long_decode};
+
+const Choice piece_choice{
+    "opencl.piece_kib", "The most that one buffer holds of a matrix", {"device", "16"}};
+
+/// The kernels that use subgroups have a layout of their own.
+void fit_to_subgroups(Settings& settings, const Traits& device) {
+  if (settings.vector_kernel == VectorKernel::subgroups) {
+    settings.panel_rows = adreno_lanes;
+    settings.subgroup_size = has_subgroups_of(device, arc_lanes) ? arc_lanes : 0;
+  } else if (settings.vector_kernel == VectorKernel::images) {
+    settings.panel_rows = settings.subgroup_size = adreno_lanes;
+    settings.piece_bytes =
+        std::min(settings.piece_bytes, device.largest_image * Image::texel_bytes);
+  } else if (settings.vector_kernel == VectorKernel::block_reads) {
+    settings.panel_rows = settings.subgroup_size = arc_lanes;
+  }
+}
+
+}  // namespace
+
+std::string_view name_of(VectorKernel kernel) {
+  return vector_names[static_cast<int>(kernel)];
+}
+
+std::string_view name_of(PromptKernel kernel) {
+  return prompt_names[static_cast<int>(kernel)];
+}
+
+std::vector<Choice> list_choices(const Context& context) {
+  const Traits& device = context.traits();
+  return {vector_choice(device), prompt_choice(device), lanes_choice(device), panel_choice(device),
+          ahead_choice,          matmul_choice,         splits_choice,        piece_choice};
+}
+
+Settings resolve_settings(const Context& context, const Picks& picks) {
+  const Traits& device = context.traits();
+  Settings settings{
+      .vector_kernel = named<VectorKernel>(picks.get(vector_choice(device)), vector_names),
+      .prompt_kernel = named<PromptKernel>(picks.get(prompt_choice(device)), prompt_names),
+      .panel_rows = picks.get_number(panel_choice(device)),
+      .device_lanes = device.compute_units * picks.get_number(lanes_choice(device)),
+      .words_ahead = picks.get_number(ahead_choice),
+      .matmul_from = picks.get_number(matmul_choice),
+      .attention_splits = picks.get_number(splits_choice),
+      .piece_bytes = picks.get(piece_choice) == "device"
+                         ? context.largest_buffer()
+                         : std::size_t{1024} * picks.get_number(piece_choice)};
+  fit_to_subgroups(settings, device);
+  return settings;
+}
+
+}  // namespace kamerton::gpu
