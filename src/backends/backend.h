@@ -157,6 +157,14 @@ struct DeviceInfo {
   /// Its memory is the host's, as on a phone, so what either allocates is lost to the other.
   bool shares_host_memory = false;
   bool caches_experts = false;  ///< It honours StageOptions::cached.
+  /// The card's, in 32 lower-case hex digits, whichever API reaches it. Empty if it is unknown.
+  std::string uuid;
+  /// The tokens in an untuned step, if those of its kind would stall a display. Otherwise 0.
+  int usual_step_rows = 0;
+
+  [[nodiscard]] bool is_same_card(const DeviceInfo& other) const {
+    return !uuid.empty() && uuid == other.uuid;
+  }
 };
 
 struct DeviceMemory {
@@ -192,6 +200,8 @@ class Device {
   /// Whatever decides those besides the description, such as the driver's version. It is cheap.
   [[nodiscard]] virtual std::string fingerprint() const { return {}; }
   [[nodiscard]] virtual std::vector<Fact> facts() const { return {}; }
+  /// The time that this process has spent on compiling the device's kernels so far.
+  [[nodiscard]] virtual double compiling_seconds() const { return 0; }
   /// Null if the device's power cannot be read.
   [[nodiscard]] virtual std::unique_ptr<EnergyMeter> open_energy_meter() const { return nullptr; }
   /// Takes well under a second.

@@ -48,6 +48,9 @@ Examination examine(const Device& device, const tuner::SelfCheck& check, const P
     log::info("checking {}", name);
     found.memory = device.memory();
     found.facts = device.facts();
+    if (!found.info.uuid.empty()) {
+      found.facts.push_back({"UUID", found.info.uuid});
+    }
     found.verdicts = check.run(device, {.picks = picks}, report);
     log::info("measuring {}", name);
     found.rates = device.measure_rates({.picks = picks});
@@ -137,11 +140,12 @@ std::vector<const Device*> choose_devices(DeviceRegistry& registry,
   return names.empty() ? registry.usual() : devices;
 }
 
-/// The runtimes for the CPU, which take minutes to compile every kernel.
+/// Those that are used only by name. A runtime for the CPU takes minutes to compile every kernel.
 std::vector<const Device*> list_unchecked(DeviceRegistry& registry) {
   std::vector<const Device*> devices = registry.all();
-  std::erase_if(devices, [&](const Device* device) {
-    return device == &registry.cpu() || device->info().kind != DeviceKind::cpu;
+  std::erase_if(devices, [](const Device* device) {
+    const DeviceInfo& info = device->info();
+    return info.kind == DeviceKind::reference || why_only_by_name(info).empty();
   });
   return devices;
 }
@@ -208,7 +212,7 @@ void doctor_command(Arguments arguments) {
       const DeviceInfo& info = device->info();
       output("\n{}: {}\n", info.name, info.description);
       line("not checked",
-           fmt::format("a runtime for the CPU is used only with -dev {}", info.name));
+           fmt::format("{} is used only with -dev {}", why_only_by_name(info), info.name));
     }
     output("\nAMD XDNA2 NPU, for --xdna-offload-layers\n");
     for (const auto& [name, value] : npu) {

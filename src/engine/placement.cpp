@@ -34,6 +34,16 @@ void check_device_options(const EngineOptions& options, std::size_t devices) {
   }
 }
 
+/// Its memory would be counted twice.
+void check_other_card(const DeviceInfo& added, std::span<const Device* const> targets) {
+  for (const Device* target : targets) {
+    if (target->info().is_same_card(added)) {
+      throw ArgumentError("-dev names {} and {}, which are the same card; keep one of them",
+                          target->info().name, added.name);
+    }
+  }
+}
+
 /// A pick that no device in use knows would be ignored in silence.
 void check_picks(const Placement& placement) {
   const Picks picks = without_offload(placement.options.picks);
@@ -145,6 +155,7 @@ std::vector<const Device*> find_targets(DeviceRegistry& registry, const EngineOp
   for (const std::string& name : options.devices) {
     const Device* device = &registry.find(name);
     if (device != &registry.cpu() && std::ranges::count(targets, device) == 0) {
+      check_other_card(device->info(), targets);
       targets.push_back(device);
     }
   }

@@ -48,9 +48,12 @@ void add_device_nodes(Signs& signs) {
 /// A driver's package writes its ICD file anew with each update.
 void add_installed_drivers(Signs& signs) {
   std::error_code absent;
-  for (const fs::directory_entry& file : fs::directory_iterator("/etc/OpenCL/vendors", absent)) {
-    const auto written = file.last_write_time(absent).time_since_epoch().count();
-    signs.insert(fmt::format("{} {}", file.path().string(), static_cast<long long>(written)));
+  for (const char* folder :
+       {"/etc/OpenCL/vendors", "/etc/vulkan/icd.d", "/usr/share/vulkan/icd.d"}) {
+    for (const fs::directory_entry& file : fs::directory_iterator(folder, absent)) {
+      const auto written = file.last_write_time(absent).time_since_epoch().count();
+      signs.insert(fmt::format("{} {}", file.path().string(), static_cast<long long>(written)));
+    }
   }
 }
 
@@ -63,7 +66,7 @@ std::string gpu_signs() {
   if (!signs.empty()) {
     add_installed_drivers(signs);
     add_variables(signs, {"CUDA_VISIBLE_DEVICES", "OCL_ICD_VENDORS", "ONEAPI_DEVICE_SELECTOR",
-                          "ZE_AFFINITY_MASK"});
+                          "VK_DRIVER_FILES", "VK_ICD_FILENAMES", "ZE_AFFINITY_MASK"});
   }
   return fmt::to_string(fmt::join(signs, "; "));
 }

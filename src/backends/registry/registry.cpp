@@ -63,9 +63,8 @@ std::vector<const Device*> DeviceRegistry::all() {
 
 std::vector<const Device*> DeviceRegistry::usual() {
   std::vector<const Device*> devices = all();
-  std::erase_if(devices, [&](const Device* device) {
-    return device != &cpu() && device->info().kind != DeviceKind::gpu;
-  });
+  std::erase_if(devices,
+                [](const Device* device) { return !why_only_by_name(device->info()).empty(); });
   return devices;
 }
 

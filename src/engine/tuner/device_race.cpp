@@ -85,7 +85,9 @@ double time_request(const Device& device, const Program& program, const StageOpt
 
 Devices gpus_of(DeviceRegistry& registry) {
   Devices gpus = registry.all();
-  std::erase_if(gpus, [](const Device* device) { return device->info().kind != DeviceKind::gpu; });
+  std::erase_if(gpus, [](const Device* device) {
+    return device->info().kind != DeviceKind::gpu || !why_only_by_name(device->info()).empty();
+  });
   return gpus;
 }
 
