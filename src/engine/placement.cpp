@@ -102,6 +102,12 @@ int step_rows(const EngineOptions& options, bool gpu) {
   return options.batch_rows > 0 ? std::min(rows, options.batch_rows) : rows;
 }
 
+int step_rows(const EngineOptions& options, const DeviceInfo& device) {
+  const int rows = step_rows(options, device.kind == DeviceKind::gpu);
+  const bool shorter = options.step_rows == 0 && device.usual_step_rows > 0;
+  return shorter ? std::min(rows, device.usual_step_rows) : rows;
+}
+
 Placement place(const Program& program, const Device& host, std::span<const Device* const> targets,
                 const EngineOptions& options, const Capacity& capacity) {
   KAMERTON_ASSERT(capacity.context > 0 && capacity.sequences > 0);

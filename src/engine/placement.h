@@ -143,6 +143,8 @@ struct Placement {
 
 /// The tokens in one step that `options` ask for on a CPU or a GPU.
 int step_rows(const EngineOptions& options, bool gpu);
+/// The same on one device, which may prefer shorter steps than its kind.
+int step_rows(const EngineOptions& options, const DeviceInfo& device);
 
 /// Places a program on `host` and the `targets` that it may offload to, without allocating. Throws
 /// ResourceError, with the bytes needed and free and what would fit, if it does not fit.

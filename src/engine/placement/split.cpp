@@ -248,9 +248,8 @@ Placement lay_out(const Program& program, std::span<const Device* const> devices
                       .warnings = move_unsupported(program, devices, placed)};
   if (split.streamer) {
     const Device& streamer = *devices[*split.streamer];
-    const bool gpu = streamer.info().kind == DeviceKind::gpu;
     plan_visits(program, streamer, options.stream_rows,
-                limits_for(program, capacity, step_rows(options, gpu)).rows, placed);
+                limits_for(program, capacity, step_rows(options, streamer.info())).rows, placed);
   }
   std::vector<int> stage_of;
   for (int device = 0; device < std::ssize(devices); ++device) {
@@ -266,6 +265,11 @@ Placement lay_out(const Program& program, std::span<const Device* const> devices
   placement.routes = plan_routes(placed, stage_of, split.streamer.value_or(0));
   placement.tuned = options.tuned;
   placement.step_rows = step_rows(options, placement.uses_gpu());
+  for (const StagePlan& stage : placement.stages) {
+    if (const DeviceInfo& info = stage.device->info(); info.kind == DeviceKind::gpu) {
+      placement.step_rows = std::min(placement.step_rows, step_rows(options, info));
+    }
+  }
   placement.options.limits = limits_for(program, capacity, placement.step_rows);
   return placement;
 }

@@ -112,8 +112,8 @@ class SampleBenchmark final : public Benchmark {
 
 }  // namespace
 
-Choice chunk_choice(DeviceKind kind) {
-  const int usual = step_rows({}, kind == DeviceKind::gpu);
+Choice chunk_choice(const DeviceInfo& device) {
+  const int usual = step_rows({}, device);
   return {"chunk",
           "Tokens in one step of a prompt, which -ub forces",
           {std::to_string(usual), std::to_string(usual / 2), std::to_string(usual * 2)},
@@ -192,7 +192,7 @@ OpRange SampleTrack::sample_for(Course course) const {
 }
 
 std::unique_ptr<Benchmark> SampleTrack::operator()(const Picks& picks, Course course) {
-  const Choice chunks = chunk_choice(device_.info().kind);
+  const Choice chunks = chunk_choice(device_.info());
   const int chunk = picks.all().contains(chunks.name) ? picks.get_number(chunks) : chunk_;
   const int usual_chunk = Picks().get_number(chunks);
   const std::vector<Run> runs =

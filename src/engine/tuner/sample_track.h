@@ -10,7 +10,7 @@
 namespace kamerton::tuner {
 
 /// The tokens in one step of a prompt. The engine cuts prompts, so this is not the device's choice.
-Choice chunk_choice(DeviceKind kind);
+Choice chunk_choice(const DeviceInfo& device);
 
 /// In one lap of Course::small_batches.
 int small_batch_tokens();

@@ -107,7 +107,7 @@ Tuner::Tuner(const Program& program, const Placement& placement, const StagePlan
       layers_(sample_layers(program, stage.ops)),
       npu_(npu_to_race(device_, options.stage.picks)),
       options_(options_to_race(options.stage, npu_ != nullptr)),
-      chunk_(step_rows(options, device_.info().kind == DeviceKind::gpu)),
+      chunk_(step_rows(options, device_.info())),
       // A sample shows nothing of what larger steps save on the bus.
       chooses_chunk_(options.step_rows == 0 && !placement.stages.empty() &&
                      placement.working_stages().size() == 1 && stage.cached.empty()),
@@ -148,7 +148,7 @@ std::vector<Choice> Tuner::choices() const {
     choices.insert(choices.begin(), own.begin(), own.end());
   }
   if (chooses_chunk_) {
-    choices.push_back(chunk_choice(device_.info().kind));
+    choices.push_back(chunk_choice(device_.info()));
   }
   if (std::ranges::none_of(layers_, std::bind_front(attends, std::cref(program_)))) {
     std::erase_if(choices, chooses_attention);
@@ -294,7 +294,7 @@ Placement retune(const Program& program, const Device& host, std::span<const Dev
     if (!picks.all().empty()) {
       tuned.tuned[stage.device] = picks;
     }
-    if (const Choice chunks = chunk_choice(stage.device->info().kind);
+    if (const Choice chunks = chunk_choice(stage.device->info());
         picks.all().contains(chunks.name)) {
       tuned.step_rows = picks.get_number(chunks);
     }
