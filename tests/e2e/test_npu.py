@@ -25,7 +25,8 @@ if os.environ.get("KAMERTON_TEST_ALL_KERNELS") == "1":
 
 @pytest.fixture
 def xrt_double(build_dir, monkeypatch, tmp_path):
-    """Puts the double in XRT's place. Call it for the runs, and the syncs that overlapped one."""
+    """Puts the double in XRT's place. Call it for the runs, the syncs that overlapped one, and the
+    most that were queued."""
     folder = build_dir / "lib" / "xrt-double"
     if not (folder / "libxrt_coreutil.so.2").exists():
         unavailable("the NPU module is not built; install XRT, or use scripts/test --preset ci")
@@ -125,11 +126,12 @@ def test_llama_clis_flags_offload_the_first_layers(design, xrt_double, kamerton,
 
     # The four products of a layer have these tiles of columns and of rows.
     tiles = [(3, 5), (3, 3), (3, 16), (8, 3)]
-    runs, overlapped_sends, overlapped_fetches = xrt_double()
+    runs, overlapped_sends, overlapped_fetches, most_queued = xrt_double()
     assert runs == 1 + 10 * sum(columns * rows for columns, rows in tiles)
     # Only a product's first packing and its last sums have no run to hide behind.
     assert overlapped_sends == 10 * sum(columns - 1 for columns, _ in tiles)
     assert overlapped_fetches == 10 * sum(columns * rows - 1 for columns, rows in tiles)
+    assert most_queued == 4
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "i8"])
@@ -169,7 +171,7 @@ def test_the_cpu_takes_over_in_mid_request(design, xrt_double, run, fault, reaso
         log = run("--no-warmup", fault=f"{fault} {number}").stderr
         [warning] = [line for line in log.splitlines() if line.startswith("warning: ")]
         assert "xdna2: the CPU takes over" in warning and reason in warning
-        assert xrt_double()[0] <= number + 2
+        assert xrt_double()[0] <= number + 4  # Three more may be queued behind it.
 
 
 def test_memory_limits_the_layers(design, kamerton, smollm2):

@@ -108,16 +108,20 @@ Buffer Kernel::allocate(Operand operand) const {
 
 void Kernel::start(const Buffer& inputs, const Buffer& weights, const Buffer& sums) {
   const auto words = static_cast<std::uint32_t>(design_.instructions.size());
-  operands_ = {inputs.object_, weights.object_, sums.object_};
-  run_ = attempt("the NPU refused a product", [&] {
+  KAMERTON_ASSERT(started_ - finished_ < queue_depth);
+  const std::size_t slot = started_++ % queue_depth;
+  operands_[slot] = {inputs.object_, weights.object_, sums.object_};
+  runs_[slot] = attempt("the NPU refused a product", [&] {
     return kernel_(opcode, instructions_.object_, words, inputs.object_, weights.object_,
                    sums.object_);
   });
 }
 
 void Kernel::wait() {
+  KAMERTON_ASSERT(finished_ < started_);
+  const xrt::run& run = runs_[finished_++ % queue_depth];
   const ert_cmd_state state =
-      attempt("the NPU failed in a product", [&] { return run_.wait(design_.timeout); });
+      attempt("the NPU failed in a product", [&] { return run.wait(design_.timeout); });
   // Such a run is left to the driver: XRT's `abort` waits for it without a limit.
   if (state == ERT_CMD_STATE_TIMEOUT) {
     throw DeviceError("the NPU timed out after {} ms", design_.timeout.count());

@@ -37,9 +37,12 @@ class Buffer {
   std::span<std::byte> bytes_;
 };
 
-/// A design, loaded into the NPU. It has one run under way at a time.
+/// A design, loaded into the NPU, which works through a queue of runs in order.
 class Kernel {
  public:
+  /// The driver takes no more for one context.
+  static constexpr int queue_depth = 4;
+
   /// `design` must outlive it.
   explicit Kernel(const Design& design);
   Kernel(const Kernel&) = delete;
@@ -49,8 +52,9 @@ class Kernel {
   /// One tile of zeros, already sent. Throws ResourceError if the system refuses it.
   [[nodiscard]] Buffer allocate(Operand operand) const;
 
-  /// The CPU must not change the three buffers, or read the sums, before `wait` returns.
+  /// Queues a run. The CPU must not change its buffers, or read the sums, before its `wait`.
   void start(const Buffer& inputs, const Buffer& weights, const Buffer& sums);
+  /// Waits for the oldest run in the queue.
   void wait();
 
  private:
@@ -58,12 +62,14 @@ class Kernel {
 
   const Design& design_;
   xrt::device device_;
-  /// Those of the last run. One that timed out may use them for as long as the context lasts.
-  std::array<xrt::bo, 3> operands_;
+  /// Of the last runs. After a failure, the NPU may use them for as long as the context lasts.
+  std::array<std::array<xrt::bo, 3>, queue_depth> operands_;
   xrt::hw_context context_;
   xrt::kernel kernel_;
   Buffer instructions_;
-  xrt::run run_;
+  std::array<xrt::run, queue_depth> runs_;
+  std::size_t started_ = 0;
+  std::size_t finished_ = 0;
 };
 
 }  // namespace kamerton::xdna

@@ -49,8 +49,8 @@ struct Multiplier::Run {
         columns(column_tile, owner.design_.columns, job.weights.columns()),
         rows(row_tile, owner.design_.rows, job.weights.rows()),
         weights(job.weights.tile(row_tile, column_tile)),
-        inputs(owner.inputs_[input_tile % 2]),
-        sums(owner.sums_[number % 2]) {}
+        inputs(owner.inputs_[input_tile % Kernel::queue_depth]),
+        sums(owner.sums_[number % Kernel::queue_depth]) {}
 };
 
 // NOLINTNEXTLINE(bugprone-random-generator-seed): the same request must meet the same checks.
@@ -69,39 +69,31 @@ void Multiplier::multiply(const TiledWeights& weights, std::span<const float> in
   const Job job{weights, input, output, static_cast<int>(input.size() / weights.columns())};
   KAMERTON_ASSERT(job.tokens > 0 &&
                   std::ssize(output) == std::int64_t{job.tokens} * weights.rows());
-  const int shares = weights.row_tiles();
-  const int runs = divide_up(job.tokens, design_.tokens) * weights.column_tiles() * shares;
-  for (int number = 0; number < shares; ++number) {
-    pack(job, Run(*this, job, number));
-  }
-  for (int number = 0; number < runs; ++number) {
-    const Run run(*this, job, number);
-    kernel_.start(run.inputs.lines, run.weights.lines, run.sums);
-    // Collecting comes first, since packing may overwrite the last run's inputs.
-    if (number > 0) {
-      collect(job, Run(*this, job, number - 1));
-    }
-    if (number + shares < runs) {
-      pack(job, Run(*this, job, number + shares));
+  const int runs =
+      divide_up(job.tokens, design_.tokens) * weights.column_tiles() * weights.row_tiles();
+  int started = 0;
+  for (int finished = 0; finished < runs; ++finished) {
+    for (; started < std::min(runs, finished + Kernel::queue_depth); ++started) {
+      const Run run(*this, job, started);
+      if (run.row_tile == 0) {
+        pack(job, run);
+      }
+      kernel_.start(run.inputs.lines, run.weights.lines, run.sums);
     }
     kernel_.wait();
+    collect(job, Run(*this, job, finished));
   }
-  collect(job, Run(*this, job, runs - 1));
 }
 
 void Multiplier::pack(const Job& job, const Run& run) {
-  const int shares = job.weights.row_tiles();
-  const Extent lines(run.row_tile, divide_up(run.tokens.count, shares), run.tokens.count);
-  for (int line = lines.first; line < lines.first + lines.count; ++line) {
+  for (int line = 0; line < run.tokens.count; ++line) {
     const std::size_t token = run.tokens.first + line;
     run.inputs.scales[line] = encoder_.encode(
         job.input.subspan(token * job.weights.columns() + run.columns.first, run.columns.count),
         &run.inputs.lines.bytes()[line * design_.line_bytes()]);
   }
   // Lines beyond the batch keep whatever they held, and their sums are never read.
-  if (run.row_tile + 1 == shares) {
-    run.inputs.lines.send(run.tokens.count * design_.line_bytes());
-  }
+  run.inputs.lines.send(run.tokens.count * design_.line_bytes());
 }
 
 void Multiplier::collect(const Job& job, const Run& run) {

@@ -12,9 +12,9 @@ namespace kamerton::xdna {
 
 /// Computes a product of any size as a series of the design's runs.
 ///
-/// Each tile of inputs is packed once, and meets a column of weight tiles. There are two buffers
-/// of inputs and two of sums: while the NPU runs, the CPU adds up the run before it and packs a
-/// share of the next inputs. One thread does that, so the other cores can sleep.
+/// Each tile of inputs is packed once, and meets a column of weight tiles. Several runs are queued,
+/// each with its own sums, so the NPU goes from one to the next while the CPU adds up an earlier
+/// run and packs the next inputs. One thread does that, so the other cores can sleep.
 class Multiplier {
  public:
   Multiplier(const Design& design, Kernel& kernel);
@@ -31,7 +31,6 @@ class Multiplier {
   struct Job;
   struct Run;
 
-  /// Packs the share of its inputs that has the same number as the run's row tile.
   void pack(const Job& job, const Run& run);
   void collect(const Job& job, const Run& run);
   void check_samples(const Run& run);
@@ -39,8 +38,8 @@ class Multiplier {
   const Design& design_;
   Kernel& kernel_;
   LineEncoder encoder_;
-  std::array<Inputs, 2> inputs_;
-  std::array<Buffer, 2> sums_;
+  std::array<Inputs, Kernel::queue_depth> inputs_;
+  std::array<Buffer, Kernel::queue_depth> sums_;
   std::minstd_rand random_;
 };
 

@@ -197,6 +197,12 @@ TEST_F(Double, GuardsTheBuffersOfARun) {
   EXPECT_THAT([&] { kernel_.wait(); }, breaks("left alone during it"));
 }
 
+TEST_F(Double, GivesEachQueuedRunItsOwnSums) {
+  kernel_.start(inputs_, weights_, sums_);
+  kernel_.start(inputs_, weights_, kernel_.allocate(Operand::sums));
+  EXPECT_THAT([&] { kernel_.start(inputs_, weights_, sums_); }, breaks("its own C"));
+}
+
 TEST_F(Double, EnforcesOrderAndShapes) {
   EXPECT_THAT([&] { run(weights_, inputs_); }, breaks("its argument's group"));
   design_.tokens *= 2;

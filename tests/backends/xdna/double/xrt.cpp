@@ -2,7 +2,8 @@
 //
 // Its xclbin is the text "xclbin2 KERNEL i8|bf16 M K N B_COL_MAJ", and its instructions must be the
 // words M, K and N. A buffer has a host copy and a device copy, which only `sync` joins, and a run
-// takes place when it is waited for. A call that breaks the protocol throws std::logic_error.
+// takes place when it is waited for. Up to four are queued. A call that breaks the protocol throws
+// std::logic_error.
 //
 // XRT_DOUBLE_FAULT is "no_driver" or "busy"; "memory N", which refuses buffers beyond N MiB; or a
 // fault of run N, counted from 0: "refusal N", "error N", "timeout N", "stale N" (it writes
@@ -60,15 +61,17 @@ class xrt_core::device {
   device& operator=(const device&) = delete;
   ~device() {
     std::ofstream(variable("XRT_DOUBLE_REPORT"))
-        << runs << ' ' << overlapped_sends << ' ' << overlapped_fetches << '\n';
+        << runs << ' ' << overlapped_sends << ' ' << overlapped_fetches << ' ' << most_queued
+        << '\n';
   }
 
   std::string fault;
   std::size_t fault_at = 0;
   std::shared_ptr<xrt::xclbin_impl> registered;
   std::size_t allocated = 0;
-  bool running = false;
   std::size_t runs = 0;
+  std::size_t queued = 0;
+  std::size_t most_queued = 0;
   std::size_t overlapped_sends = 0;
   std::size_t overlapped_fetches = 0;
 };
@@ -120,7 +123,7 @@ class bo_impl {
   memory_group group;
   std::vector<std::byte> host_copy;
   std::vector<std::byte> device_copy;
-  bool in_use = false;
+  int users = 0;  ///< Among the queued runs.
 };
 
 class run_impl {
@@ -142,12 +145,15 @@ class run_impl {
     check_buffer(a, bo::flags::host_only, array.m * array.k * array.element_bytes());
     check_buffer(b, bo::flags::host_only, array.k * array.n * array.element_bytes());
     check_buffer(c, bo::flags::host_only, array.m * array.n * 4);
+    require(buffers[c]->users == 0, "each queued run has its own C");
   }
 
-  void set_running(bool running) const {
-    kernel->device->running = running;
+  void change_queue(int change) const {
+    xrt_core::device& device = *kernel->device;
+    device.queued += change;
+    device.most_queued = std::max(device.most_queued, device.queued);
     for (const Argument argument : {instructions, a, b, c}) {
-      buffers[argument]->in_use = running;
+      buffers[argument]->users += change;
     }
   }
 
@@ -277,15 +283,15 @@ void* bo::map() {
 
 void bo::sync(xclBOSyncDirection dir, size_t sz, size_t offset) {
   require(sz > 0 && offset + sz <= handle->host_copy.size(), "a sync lies within its buffer");
-  require(!handle->in_use, "a buffer is not synced during its run");
+  require(handle->users == 0, "a buffer is not synced during its run");
   std::byte* host = &handle->host_copy[offset];
   std::byte* device = &handle->device_copy[offset];
   if (dir == XCL_BO_SYNC_BO_TO_DEVICE) {
     std::copy_n(host, sz, device);
-    handle->device->overlapped_sends += handle->device->running ? 1 : 0;
+    handle->device->overlapped_sends += handle->device->queued > 0 ? 1 : 0;
   } else {
     std::copy_n(device, sz, host);
-    handle->device->overlapped_fetches += handle->device->running ? 1 : 0;
+    handle->device->overlapped_fetches += handle->device->queued > 0 ? 1 : 0;
   }
 }
 
@@ -309,23 +315,25 @@ void run::set_arg_at_index(int index, const xrt::bo& buffer) {
 
 void run::start() {
   xrt_core::device& device = *handle->kernel->device;
-  require(!device.running, "one run is under way at a time");
+  require(device.queued < 4, "a context queues at most four runs");
   handle->check_arguments();
   handle->number = device.runs++;
   if (handle->has("refusal")) {
     fail(std::errc::io_error, "DRM_IOCTL_AMDXDNA_EXEC_CMD IOCTL failed");
   }
   handle->started = true;
-  handle->set_running(true);
+  handle->change_queue(1);
 }
 
 ert_cmd_state run::wait(const std::chrono::milliseconds& timeout) const {
   require(handle && std::exchange(handle->started, false), "only a started run is waited for");
   require(timeout.count() > 0, "a wait has a time-out");
+  const xrt_core::device& device = *handle->kernel->device;
+  require(handle->number + device.queued == device.runs, "the oldest run is waited for first");
   if (handle->has("timeout")) {
     return ERT_CMD_STATE_TIMEOUT;
   }
-  handle->set_running(false);
+  handle->change_queue(-1);
   if (handle->has("error")) {
     return ERT_CMD_STATE_ERROR;
   }
