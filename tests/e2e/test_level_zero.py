@@ -41,8 +41,9 @@ def model(tmp_path_factory):
 
 def test_a_model_answers_as_the_reference_does_and_compiles_once(arc, kamerton, tiny):
     expected = kamerton("run", "-m", tiny, *GREEDY, "-dev", "reference").stdout
-    for _ in range(2):
-        result = kamerton("run", "-m", tiny, *GREEDY, "-dev", "LevelZero0", "-v")
+    # Debian 12's validation layer is older than in-order lists, and would refuse their flag.
+    for env in [{}, {"KAMERTON_TEST_IN_ORDER": 1, "ZE_ENABLE_PARAMETER_VALIDATION": 0}]:
+        result = kamerton("run", "-m", tiny, *GREEDY, "-dev", "LevelZero0", "-v", env=env)
         assert result.stdout == expected
     assert "compiling" not in result.stderr
 

@@ -5,8 +5,9 @@
 // keeps each module in $KAMERTON_TEST_SPIRV_FOLDER, if that is set, for a compiler to judge.
 //
 // It takes the liberties that the specification gives a driver. Nothing runs until the host waits,
-// and commands that no barrier separates run backwards. Freeing memory, or resetting a list, while
-// commands wait ends the process.
+// and commands that no barrier separates run backwards, unless $KAMERTON_TEST_IN_ORDER gives it
+// in-order lists and they are asked for. Freeing memory while commands wait ends the process. It
+// has only immediate lists, and copies only between its own allocations.
 
 #include <CL/cl_ext.h>
 #include <level_zero/ze_ddi.h>
@@ -19,7 +20,7 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <set>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -42,27 +43,28 @@ Function* find(const char* name) {
 
 constexpr ze_result_t success = ZE_RESULT_SUCCESS;
 
+using Command = std::function<cl_int()>;
+
 struct Runtime {
   cl_device_id device = nullptr;
   cl_context context = nullptr;
   cl_command_queue queue = nullptr;
-  std::set<void*> buffers;
-  std::vector<ze_command_list_handle_t> waiting;
+  std::map<void*, std::size_t> buffers;
+  /// The commands of the one list, in groups that barriers separate.
+  std::vector<std::vector<Command>> waiting;
+  bool in_order = false;
+  bool after_barrier = false;
+  bool event_signalled = false;
+  std::optional<std::size_t> event_after;  ///< The groups that the event waits for.
 };
 
 Runtime runtime;
 
-using Command = std::function<cl_int()>;
 using Arguments = std::map<std::uint32_t, std::vector<char>>;
 
 }  // namespace
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the API leaves these for a driver to define.
-struct _ze_command_list_handle_t {
-  std::vector<std::vector<Command>> between_barriers{1};
-  bool closed = false;
-};
-
 struct _ze_module_build_log_handle_t {
   std::string text;
 };
@@ -234,21 +236,52 @@ cl_int set_argument(cl_kernel kernel, std::uint32_t index, const std::vector<cha
   return CL(clSetKernelArg)(kernel, index, bytes.size(), bytes.data());
 }
 
-ze_result_t append(ze_command_list_handle_t list, Command command) {
-  if (list->closed) {
-    return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+bool offers_in_order() {
+  return !kamerton::environment_variable("KAMERTON_TEST_IN_ORDER").empty();
+}
+
+ze_result_t allocate(std::size_t bytes, std::size_t alignment, void** memory) {
+  *memory = CL(clSVMAlloc)(runtime.context, CL_MEM_READ_WRITE, bytes, alignment);
+  if (*memory == nullptr) {
+    return ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY;
   }
-  list->between_barriers.back().push_back(std::move(command));
+  runtime.buffers[*memory] = bytes;
   return success;
 }
 
+bool is_allocated(const void* start, std::size_t bytes) {
+  const auto* first = static_cast<const char*>(start);
+  return std::ranges::any_of(runtime.buffers, [&](const auto& buffer) {
+    const auto* begin = static_cast<const char*>(buffer.first);
+    return begin <= first && first + bytes <= begin + buffer.second;
+  });
+}
+
+ze_result_t append(Command command) {
+  if (std::exchange(runtime.after_barrier, false) || runtime.in_order || runtime.waiting.empty()) {
+    runtime.waiting.emplace_back();
+  }
+  runtime.waiting.back().push_back(std::move(command));
+  return success;
+}
+
+ze_result_t append_barrier(ze_command_list_handle_t /*list*/, ze_event_handle_t signal,
+                           std::uint32_t /*waits*/, ze_event_handle_t* /*events*/) {
+  runtime.after_barrier = true;
+  if (signal != nullptr) {
+    runtime.event_after = runtime.waiting.size();
+  }
+  // An in-order list needs one only to signal.
+  return runtime.in_order && signal == nullptr ? ZE_RESULT_ERROR_INVALID_ARGUMENT : success;
+}
+
 /// The launch keeps the arguments that the kernel has now.
-ze_result_t append_launch(ze_command_list_handle_t list, ze_kernel_handle_t kernel,
+ze_result_t append_launch(ze_command_list_handle_t /*list*/, ze_kernel_handle_t kernel,
                           const ze_group_count_t* groups, ze_event_handle_t /*signal*/,
                           std::uint32_t /*waits*/, ze_event_handle_t* /*events*/) {
   const auto& [x, y, z] = kernel->group_size;
   const std::array size{groups->groupCountX * x, groups->groupCountY * y, groups->groupCountZ * z};
-  return append(list, [size, held = *kernel] {
+  return append([size, held = *kernel] {
     for (const auto& [index, bytes] : held.arguments) {
       if (const cl_int status = set_argument(held.kernel, index, bytes); status != CL_SUCCESS) {
         return status;
@@ -259,14 +292,19 @@ ze_result_t append_launch(ze_command_list_handle_t list, ze_kernel_handle_t kern
   });
 }
 
-ze_result_t synchronize(ze_command_queue_handle_t /*queue*/, std::uint64_t /*timeout*/) {
+ze_result_t synchronize(ze_event_handle_t /*event*/, std::uint64_t /*timeout*/) {
+  if (std::exchange(runtime.event_signalled, true)) {
+    return success;
+  }
+  // It would never come, or would come before the last commands.
+  if (std::exchange(runtime.event_after, std::nullopt) != runtime.waiting.size()) {
+    return ZE_RESULT_NOT_READY;
+  }
   bool failed = false;
-  for (ze_command_list_handle_t list : std::exchange(runtime.waiting, {})) {
-    for (const std::vector<Command>& commands : list->between_barriers) {
-      std::ranges::for_each(commands.rbegin(), commands.rend(), [&](const Command& command) {
-        failed = failed || command() != CL_SUCCESS;
-      });
-    }
+  for (const std::vector<Command>& commands : std::exchange(runtime.waiting, {})) {
+    std::ranges::for_each(commands.rbegin(), commands.rend(), [&](const Command& command) {
+      failed = failed || command() != CL_SUCCESS;
+    });
   }
   return CL(clFinish)(runtime.queue) != CL_SUCCESS || failed ? ZE_RESULT_ERROR_DEVICE_LOST
                                                              : success;
@@ -288,6 +326,10 @@ ze_result_t zeGetGlobalProcAddrTable(ze_api_version_t /*version*/, ze_global_ddi
 ze_result_t zeGetDriverProcAddrTable(ze_api_version_t /*version*/, ze_driver_dditable_t* table) {
   table->pfnGet = [](auto* count, auto* drivers) {
     return list_one(count, drivers, give<ze_driver_handle_t>);
+  };
+  table->pfnGetApiVersion = [](auto, auto* version) {
+    *version = static_cast<ze_api_version_t>(ZE_MAKE_VERSION(1, offers_in_order() ? 7 : 3));
+    return success;
   };
   table->pfnGetProperties = [](auto, auto* properties) {
     properties->driverVersion = std::hash<std::string>()(query<Text>(CL_DRIVER_VERSION).data());
@@ -324,12 +366,10 @@ ze_result_t zeGetContextProcAddrTable(ze_api_version_t /*version*/, ze_context_d
 
 ze_result_t zeGetMemProcAddrTable(ze_api_version_t /*version*/, ze_mem_dditable_t* table) {
   table->pfnAllocDevice = [](auto, auto, std::size_t bytes, auto alignment, auto, void** memory) {
-    *memory = CL(clSVMAlloc)(runtime.context, CL_MEM_READ_WRITE, bytes, alignment);
-    if (*memory == nullptr) {
-      return ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY;
-    }
-    runtime.buffers.insert(*memory);
-    return success;
+    return allocate(bytes, alignment, memory);
+  };
+  table->pfnAllocHost = [](auto, auto, std::size_t bytes, auto alignment, void** memory) {
+    return allocate(bytes, alignment, memory);
   };
   table->pfnFree = [](auto, void* memory) {
     require_idle("zeMemFree");
@@ -392,51 +432,45 @@ ze_result_t zeGetKernelProcAddrTable(ze_api_version_t /*version*/, ze_kernel_ddi
 
 ze_result_t zeGetCommandListProcAddrTable(ze_api_version_t /*version*/,
                                           ze_command_list_dditable_t* table) {
-  table->pfnCreate = [](auto, auto, auto, auto* list) {
-    *list = new _ze_command_list_handle_t;
-    return success;
+  table->pfnCreateImmediate = [](auto, auto, auto* request, auto* list) {
+    runtime.in_order = (request->flags & 2U) != 0;
+    return runtime.in_order == offers_in_order() ? give(list) : ZE_RESULT_ERROR_INVALID_ENUMERATION;
   };
   table->pfnAppendLaunchKernel = append_launch;
-  table->pfnAppendMemoryCopy = [](auto list, void* to, const void* from, auto bytes, auto...) {
-    return append(list, [=] {
+  table->pfnAppendMemoryCopy = [](auto, void* to, const void* from, auto bytes, auto...) {
+    if (!is_allocated(to, bytes) || !is_allocated(from, bytes)) {
+      return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+    }
+    return append([=] {
       return CL(clEnqueueSVMMemcpy)(runtime.queue, CL_FALSE, to, from, bytes, 0, nullptr, nullptr);
     });
   };
-  table->pfnAppendMemoryFill = [](auto list, void* to, const void* pattern, auto size, auto bytes,
+  table->pfnAppendMemoryFill = [](auto, void* to, const void* pattern, auto size, auto bytes,
                                   auto...) {
-    return append(list, [=, held = std::string(static_cast<const char*>(pattern), size)] {
+    return append([=, held = std::string(static_cast<const char*>(pattern), size)] {
       return CL(clEnqueueSVMMemFill)(runtime.queue, to, held.data(), size, bytes, 0, nullptr,
                                      nullptr);
     });
   };
-  table->pfnAppendBarrier = [](auto list, auto...) {
-    list->between_barriers.emplace_back();
-    return success;
-  };
-  table->pfnClose = [](auto list) {
-    list->closed = true;
-    return success;
-  };
-  table->pfnReset = [](auto list) {
-    require_idle("zeCommandListReset");
-    *list = {};
-    return success;
-  };
-  table->pfnDestroy = destroy;
+  table->pfnAppendBarrier = append_barrier;
+  table->pfnDestroy = nothing_to_do;
   return success;
 }
 
-ze_result_t zeGetCommandQueueProcAddrTable(ze_api_version_t /*version*/,
-                                           ze_command_queue_dditable_t* table) {
-  table->pfnCreate = [](auto, auto, auto, auto* queue) { return give(queue); };
-  table->pfnExecuteCommandLists = [](auto, std::uint32_t count, auto* lists, auto) {
-    if (!std::all_of(lists, lists + count, [](auto list) { return list->closed; })) {
-      return ZE_RESULT_ERROR_INVALID_ARGUMENT;
-    }
-    runtime.waiting.insert(runtime.waiting.end(), lists, lists + count);
+ze_result_t zeGetEventPoolProcAddrTable(ze_api_version_t /*version*/,
+                                        ze_event_pool_dditable_t* table) {
+  table->pfnCreate = [](auto, auto, auto, auto, auto* pool) { return give(pool); };
+  table->pfnDestroy = nothing_to_do;
+  return success;
+}
+
+ze_result_t zeGetEventProcAddrTable(ze_api_version_t /*version*/, ze_event_dditable_t* table) {
+  table->pfnCreate = [](auto, auto, auto* event) { return give(event); };
+  table->pfnHostSynchronize = synchronize;
+  table->pfnHostReset = [](auto) {
+    runtime.event_signalled = false;
     return success;
   };
-  table->pfnSynchronize = synchronize;
   table->pfnDestroy = nothing_to_do;
   return success;
 }

@@ -16,14 +16,8 @@ namespace kamerton::gpu::level_zero {
   X(zeCommandListAppendLaunchKernel)        \
   X(zeCommandListAppendMemoryCopy)          \
   X(zeCommandListAppendMemoryFill)          \
-  X(zeCommandListClose)                     \
-  X(zeCommandListCreate)                    \
+  X(zeCommandListCreateImmediate)           \
   X(zeCommandListDestroy)                   \
-  X(zeCommandListReset)                     \
-  X(zeCommandQueueCreate)                   \
-  X(zeCommandQueueDestroy)                  \
-  X(zeCommandQueueExecuteCommandLists)      \
-  X(zeCommandQueueSynchronize)              \
   X(zeContextCreate)                        \
   X(zeContextDestroy)                       \
   X(zeDeviceGet)                            \
@@ -33,7 +27,14 @@ namespace kamerton::gpu::level_zero {
   X(zeDeviceGetModuleProperties)            \
   X(zeDeviceGetProperties)                  \
   X(zeDriverGet)                            \
+  X(zeDriverGetApiVersion)                  \
   X(zeDriverGetProperties)                  \
+  X(zeEventCreate)                          \
+  X(zeEventDestroy)                         \
+  X(zeEventHostReset)                       \
+  X(zeEventHostSynchronize)                 \
+  X(zeEventPoolCreate)                      \
+  X(zeEventPoolDestroy)                     \
   X(zeInit)                                 \
   X(zeKernelCreate)                         \
   X(zeKernelDestroy)                        \
@@ -41,6 +42,7 @@ namespace kamerton::gpu::level_zero {
   X(zeKernelSetArgumentValue)               \
   X(zeKernelSetGroupSize)                   \
   X(zeMemAllocDevice)                       \
+  X(zeMemAllocHost)                         \
   X(zeMemFree)                              \
   X(zeModuleBuildLogDestroy)                \
   X(zeModuleBuildLogGetString)              \
@@ -66,7 +68,8 @@ void check(ze_result_t result, std::string_view action);
 
 struct Destroy {
   void operator()(ze_context_handle_t context) const { loader().zeContextDestroy(context); }
-  void operator()(ze_command_queue_handle_t queue) const { loader().zeCommandQueueDestroy(queue); }
+  void operator()(ze_event_pool_handle_t pool) const { loader().zeEventPoolDestroy(pool); }
+  void operator()(ze_event_handle_t event) const { loader().zeEventDestroy(event); }
   void operator()(ze_command_list_handle_t list) const { loader().zeCommandListDestroy(list); }
   void operator()(ze_module_build_log_handle_t log) const { loader().zeModuleBuildLogDestroy(log); }
   void operator()(ze_module_handle_t module) const { loader().zeModuleDestroy(module); }

@@ -45,15 +45,18 @@ class ZeCommands final : public Commands {
   }
 
   void write(void* memory, std::size_t offset, std::span<const std::byte> bytes) override {
-    transfer("write to a device", at(memory, offset), bytes.data(), bytes.size());
+    stream_.write(at(memory, offset), bytes);
   }
 
   void read(void* memory, std::size_t offset, std::span<std::byte> bytes) override {
-    transfer("read from a device", bytes.data(), at(memory, offset), bytes.size());
+    stream_.read(at(memory, offset), bytes);
   }
 
   void copy(void* memory, std::size_t from, std::size_t to, std::size_t bytes) override {
-    transfer("copy on a device", at(memory, to), at(memory, from), bytes);
+    stream_.append("copy on a device", [&](ze_command_list_handle_t list) {
+      return ze_.zeCommandListAppendMemoryCopy(list, at(memory, to), at(memory, from), bytes,
+                                               nullptr, 0, nullptr);
+    });
   }
 
   void clear(void* memory, std::size_t bytes) override {
@@ -63,7 +66,7 @@ class ZeCommands final : public Commands {
     });
   }
 
-  void flush() override { stream_.flush(); }
+  void flush() override {}  // Each command has started already.
   void finish() override { stream_.finish(); }
 
  private:
@@ -73,12 +76,6 @@ class ZeCommands final : public Commands {
 
   static std::byte* at(void* memory, std::size_t offset) {
     return static_cast<std::byte*>(memory) + offset;
-  }
-
-  void transfer(std::string_view action, std::byte* to, const std::byte* from, std::size_t bytes) {
-    stream_.append(action, [&](ze_command_list_handle_t list) {
-      return ze_.zeCommandListAppendMemoryCopy(list, to, from, bytes, nullptr, 0, nullptr);
-    });
   }
 
   const Loader& ze_ = loader();
@@ -157,7 +154,7 @@ class ZeLauncher final : public Launcher {
       const ze_context_desc_t request{ZE_STRUCTURE_TYPE_CONTEXT_DESC};
       context_ =
           create<ze_context_handle_t>("open a device", ze_.zeContextCreate, driver_, &request);
-      stream_.emplace(context_.get(), device_);
+      stream_.emplace(driver_, context_.get(), device_);
     });
     return context_.get();
   }

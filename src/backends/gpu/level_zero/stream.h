@@ -1,50 +1,60 @@
 #pragma once
 
+#include <cstddef>
 #include <mutex>
+#include <span>
 #include <vector>
 
 #include "backends/gpu/level_zero/driver.h"
 
 namespace kamerton::gpu::level_zero {
 
-/// Runs one device's commands in order. Level Zero orders only what a barrier separates, and runs
-/// only closed lists, so commands go in short lists, which the device works through while the next
-/// is recorded. Any thread may use it.
+/// Runs one device's commands in order, through an immediate list, which starts each as it is
+/// appended. Transfers pass through one host allocation, since the driver would have to pin and map
+/// plain memory anew for each. Any thread may use it.
 class Stream {
  public:
-  Stream(ze_context_handle_t context, ze_device_handle_t device);
+  Stream(ze_driver_handle_t driver, ze_context_handle_t context, ze_device_handle_t device);
 
   /// `record` adds one command to the list that it is given.
   template <typename Record>
   void append(std::string_view action, Record record) {
     const std::scoped_lock lock(mutex_);
-    ze_command_list_handle_t list = open_list();
-    check(record(list), action);
-    check(ze_.zeCommandListAppendBarrier(list, nullptr, 0, nullptr), action);
-    if (++recorded_ == list_commands) {
-      submit();
-    }
+    check(record(list_.get()), action);
+    order(action);
   }
 
-  void flush();
+  void write(std::byte* device, std::span<const std::byte> host);
+  /// `host` is filled by the time that `finish` returns.
+  void read(const std::byte* device, std::span<std::byte> host);
   void finish();
 
  private:
-  static constexpr int list_commands = 64;
+  /// A read that has only reached the staging memory.
+  struct Delivery {
+    std::span<const std::byte> staged;
+    std::byte* host;
+  };
 
-  ze_command_list_handle_t open_list();
-  void submit();
+  // These need the mutex to be held.
+
+  /// Makes later commands wait for the one just appended.
+  void order(std::string_view action);
+  void copy(std::string_view action, std::byte* to, const std::byte* from, std::size_t bytes);
+  /// Up to that many bytes of the staging memory, which are free until the next `drain`.
+  std::span<std::byte> stage(std::size_t bytes);
+  void drain();
 
   const Loader& ze_ = loader();
-  ze_context_handle_t context_;
-  ze_device_handle_t device_;
-  std::uint32_t group_;
+  bool in_order_;  ///< The list needs no barriers.
   std::mutex mutex_;
-  Owned<ze_command_queue_handle_t> queue_;
-  /// The first `submitted_` are running, and the next holds `recorded_` commands. They are reused.
-  std::vector<Owned<ze_command_list_handle_t>> lists_;
-  std::size_t submitted_ = 0;
-  int recorded_ = 0;
+  std::shared_ptr<void> staging_;
+  Owned<ze_event_pool_handle_t> events_;
+  Owned<ze_event_handle_t> drained_;
+  Owned<ze_command_list_handle_t> list_;
+  bool busy_ = false;
+  std::size_t staged_bytes_ = 0;
+  std::vector<Delivery> deliveries_;
 };
 
 }  // namespace kamerton::gpu::level_zero
