@@ -159,6 +159,16 @@ TEST_F(Machine, APhoneOffersEachOfItsClusters) {
   EXPECT_EQ(plan_core_set("auto", 5, {}, topology()).prefill, 5);
 }
 
+TEST_F(Machine, APhoneWithNoLittleCoresOffersHalves) {
+  for (int cpu = 0; cpu < 8; ++cpu) {
+    write_cpu(cpu, "cpu_capacity", cpu < 6 ? "765" : "1024");
+  }
+  EXPECT_THAT(list_core_sets(topology()),
+              ElementsAre("auto", "6", "4", "@0-2", "@0-3", "@0-5", "@0-7", "@4-7", "@6-7"));
+  const std::vector<std::vector<int>> pinned{{0}, {1}, {2}, {3}};
+  EXPECT_EQ(plan_core_set("@0-3", 8, {}, topology()).cpus, pinned);
+}
+
 TEST_F(Machine, PinnedSetsTakeOneThreadOfEachCoreWithinTheQuota) {
   describe_laptop();
   EXPECT_THAT(list_core_sets(topology()),

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <iterator>
 #include <map>
 #include <set>
 
@@ -22,21 +23,45 @@ std::string name_of(const std::set<int>& cpus) {
   return name;
 }
 
+using CoreSets = std::map<std::string, std::set<int>, std::less<>>;
+
+void add_set(CoreSets& sets, const std::set<int>& cpus, const Topology& topology) {
+  if (cpus.size() > 1 && std::ssize(cpus) <= topology.concurrency()) {
+    sets[name_of(cpus)] = cpus;
+  }
+}
+
+/// A phone with no little cores, such as a Snapdragon 8 Elite, has more fast ones than its memory
+/// can feed. The two halves of a cluster are alike, but not those of several.
+void add_halves(CoreSets& sets, const std::set<int>& cpus, bool both, const Topology& topology) {
+  constexpr std::size_t fewest = 6;
+  if (cpus.size() >= fewest) {
+    const auto middle = std::next(cpus.begin(), std::ssize(cpus) / 2);
+    add_set(sets, {cpus.begin(), middle}, topology);
+    if (both) {
+      add_set(sets, {middle, cpus.end()}, topology);
+    }
+  }
+}
+
 /// One thread for each core: of each cluster of like cores, and of that with all faster ones.
-std::map<std::string, std::set<int>, std::less<>> pinned_sets(const Topology& topology) {
+CoreSets pinned_sets(const Topology& topology) {
   std::map<std::pair<bool, int>, std::set<int>> clusters;
   for (const LogicalCpu& cpu : topology.cpus) {
     if (!cpu.sibling) {
       clusters[{cpu.efficiency, -cpu.capacity}].insert(cpu.number);
     }
   }
-  std::map<std::string, std::set<int>, std::less<>> sets;
+  const bool halves =
+      clusters.size() > 1 && std::ranges::none_of(topology.cpus, &LogicalCpu::efficiency);
+  CoreSets sets;
   std::set<int> so_far;
   for (const auto& [speed, cluster] : clusters) {
     so_far.insert(cluster.begin(), cluster.end());
     for (const std::set<int>& cpus : {cluster, so_far}) {
-      if (cpus.size() > 1 && std::ssize(cpus) <= topology.concurrency()) {
-        sets[name_of(cpus)] = cpus;
+      add_set(sets, cpus, topology);
+      if (halves) {
+        add_halves(sets, cpus, cpus != cluster, topology);
       }
     }
   }
