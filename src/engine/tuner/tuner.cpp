@@ -25,6 +25,8 @@ using Clock = std::chrono::steady_clock;
 
 /// Less than this fits in a cache, and runs faster than anyone reads.
 constexpr std::size_t least_bytes = std::size_t{32} << 20U;
+/// Compiling counts against a race after this, so that a first start ends on any driver.
+constexpr double most_stopped_seconds = 90;
 
 /// "Q4_0 1536x256, Q4_0 1536x8960": the same for a model and its fine-tunes.
 std::string describe_shapes(const Program& program, std::span<const OpRange> layers) {
@@ -87,6 +89,17 @@ void drop_cores_if_shared(std::vector<Choice>& choices, const DeviceInfo& device
 /// Only there does attention take enough of the time for the cache's formats to matter.
 bool chooses_attention(const Choice& choice) {
   return choice.course == Course::long_decode;
+}
+
+/// The same rules, with a clock that stops while the device's kernels compile. Or else a slow
+/// compiler would leave later choices untried, and the profile would keep their defaults for good.
+RaceRules without_compiling(RaceRules rules, const Device& device) {
+  rules.now = [now = rules.now, &device, before = device.compiling_seconds()] {
+    const std::chrono::duration<double> stopped(
+        std::min(device.compiling_seconds() - before, most_stopped_seconds));
+    return now() - std::chrono::duration_cast<Clock::duration>(stopped);
+  };
+  return rules;
 }
 
 Picks picks_or_defaults(const Tuner& tuner, const ProfileStore& store) {
@@ -180,7 +193,7 @@ RaceResult Tuner::run(const RaceRules& rules, const std::optional<Picks>& settle
     }
     drop_cores_if_shared(open, device_.info());
     return race(std::ref(track), open, settled.value_or(Picks()).overridden_by(options_.picks),
-                rules, report);
+                without_compiling(rules, device_), report);
   });
   for (const Heat& heat : result.heats) {
     if (!heat.fault.empty()) {
