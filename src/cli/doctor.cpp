@@ -6,6 +6,7 @@
 #include <iterator>
 
 #include "backends/registry/npu.h"
+#include "backends/registry/only_by_name.h"
 #include "backends/registry/registry.h"
 #include "base/build_id.h"
 #include "base/error.h"
@@ -144,8 +145,7 @@ std::vector<const Device*> choose_devices(DeviceRegistry& registry,
 std::vector<const Device*> list_unchecked(DeviceRegistry& registry) {
   std::vector<const Device*> devices = registry.all();
   std::erase_if(devices, [](const Device* device) {
-    const DeviceInfo& info = device->info();
-    return info.kind == DeviceKind::reference || why_only_by_name(info).empty();
+    return device->info().kind == DeviceKind::reference || why_only_by_name(*device).empty();
   });
   return devices;
 }
@@ -212,7 +212,7 @@ void doctor_command(Arguments arguments) {
       const DeviceInfo& info = device->info();
       output("\n{}: {}\n", info.name, info.description);
       line("not checked",
-           fmt::format("{} is used only with -dev {}", why_only_by_name(info), info.name));
+           fmt::format("{} is used only with -dev {}", why_only_by_name(*device), info.name));
     }
     output("\nAMD XDNA2 NPU, for --xdna-offload-layers\n");
     for (const auto& [name, value] : npu) {

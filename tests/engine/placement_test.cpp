@@ -410,6 +410,7 @@ class IntegratedGpu : public FakeDevice {
   explicit IntegratedGpu(int total_units)
       : FakeDevice("GPU0", DeviceKind::gpu, total_units), info_(FakeDevice::info()) {
     info_.shares_host_memory = true;
+    info_.usual_step_rows = 256;
   }
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
@@ -435,6 +436,17 @@ TEST_F(Placing, CountsSharedMemoryOnce) {
               ThrowsMessage<ResourceError>(HasSubstr("3.00 MiB is free")));
   EXPECT_THAT([&] { shared(3, 9, {.gpu_layers = 2}); },
               ThrowsMessage<ResourceError>(HasSubstr("1.00 MiB is free")));
+}
+
+TEST_F(Placing, TakesTheStepsThatADevicePrefersUnlessToldOtherwise) {
+  const FakeDevice host("CPU", DeviceKind::cpu, 9);
+  const IntegratedGpu gpu(9);
+  const auto rows = [&](int asked) {
+    const EngineOptions options{.fit_margin = 0, .step_rows = asked};
+    return place(program, host, {{&gpu}}, options, {.context = 64}).step_rows;
+  };
+  EXPECT_EQ(rows(0), 256);
+  EXPECT_EQ(rows(4096), 4096);
 }
 
 TEST_F(Placing, SizesTheLimitsTightly) {

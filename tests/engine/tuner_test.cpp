@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "backends/cpu/device.h"
+#include "backends/registry/only_by_name.h"
 #include "base/error.h"
 #include "engine/tuner/device_race.h"
 #include "engine/tuner/miniature.h"
@@ -229,6 +230,37 @@ class WatchedDevice : public FaultyDevice {
   mutable std::map<std::string, std::set<std::string>> tried;
 };
 
+/// Each candidate takes that long to compile, on a clock that nothing else moves.
+class SlowCompiler : public WatchedDevice {
+ public:
+  explicit SlowCompiler(double seconds) : seconds_(seconds) {}
+
+  [[nodiscard]] double compiling_seconds() const override {
+    return seconds_ * static_cast<double>(tried["kernel"].size() + tried["attention"].size());
+  }
+
+ private:
+  double seconds_;
+};
+
+TEST(Tuner, StopsTheClockWhileKernelsCompileButNotForEver) {
+  const Model model = test::TinyModel().build();
+  const auto last_choice_tried = [&](double seconds) {
+    const SlowCompiler device(seconds);
+    RaceRules rules = RaceRules::quick();
+    rules.now = [&] {
+      return std::chrono::steady_clock::time_point(
+          std::chrono::seconds(static_cast<int>(device.compiling_seconds())));
+    };
+    std::ignore = Tuner(model.program, {}, {.device = &device, .ops = model.program.all()},
+                        {.step_rows = 128, .stage = {.threads = {.decode = 1}}})
+                      .run(rules);
+    return device.tried["attention"];
+  };
+  EXPECT_THAT(last_choice_tried(20), ElementsAre("a", "b"));
+  EXPECT_THAT(last_choice_tried(40), ElementsAre("a"));
+}
+
 TEST(Tuner, RacesOnlyWhatTheThreadsAndCacheFormatsBearOn) {
   const Model model = test::TinyModel().build();
   const test::TemporaryDirectory folder;
@@ -303,6 +335,7 @@ class Card : public FaultyDevice {
         info_{name, backend, "Card", DeviceKind::gpu} {}
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
+  [[nodiscard]] DeviceInfo& edit() { return info_; }
 
  private:
   DeviceInfo info_;
@@ -329,6 +362,35 @@ TEST(DeviceRace, TakesTheCardsOfTheFasterDriverAndRacesTwinsOnce) {
   EXPECT_THAT(race.winners, ElementsAre(&first, &second));
   EXPECT_THAT(race.heats, ElementsAre(Field(&Heat::candidate, "A0"), Field(&Heat::speed, 1)));
 }
+
+TEST(DeviceRace, UsesACardOnceThoughItsDriverListsItTwice) {
+  std::array cards{Card("A0", "A"), Card("A1", "A"), Card("A2", "A")};
+  auto& [first, again, second] = cards;
+  first.edit().uuid = again.edit().uuid = std::string(32, 'a');
+  second.edit().uuid = std::string(32, 'b');
+  EXPECT_THAT(race_among({&first, &again, &second}).winners, ElementsAre(&first, &second));
+}
+
+// NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs.
+TEST(DeviceRace, LeavesOutVulkanOnAnAdrenoPhoneAndOnHiddenCards) {
+  const auto only_by_name = [](const std::string& backend, const char* description) {
+    Card card(backend + "0", backend);
+    card.edit().description = description;
+    return !why_only_by_name(card).empty();
+  };
+  unsetenv("CUDA_VISIBLE_DEVICES");
+  EXPECT_FALSE(only_by_name("Vulkan", "Adreno X1-85"));
+  EXPECT_FALSE(only_by_name("Vulkan", "NVIDIA L4"));
+  setenv("ANDROID_ROOT", "/system", 1);
+  setenv("CUDA_VISIBLE_DEVICES", "", 1);
+  EXPECT_TRUE(only_by_name("Vulkan", "Adreno (TM) 830"));
+  EXPECT_TRUE(only_by_name("Vulkan", "NVIDIA L4"));
+  EXPECT_FALSE(only_by_name("OpenCL", "QUALCOMM Adreno(TM) 830"));
+  EXPECT_FALSE(only_by_name("Vulkan", "Mali-G720"));
+  unsetenv("ANDROID_ROOT");
+  unsetenv("CUDA_VISIBLE_DEVICES");
+}
+// NOLINTEND(concurrency-mt-unsafe)
 
 TEST(DeviceRace, PrefersASlowCardToAWrongOne) {
   const Card wrong("A0", "A", in_attention);

@@ -12,6 +12,7 @@
 #include "backends/reference/device.h"
 #include "backends/registry/modules.h"
 #include "backends/registry/npu.h"
+#include "backends/registry/only_by_name.h"
 #include "base/error.h"
 
 namespace kamerton {
@@ -63,8 +64,7 @@ std::vector<const Device*> DeviceRegistry::all() {
 
 std::vector<const Device*> DeviceRegistry::usual() {
   std::vector<const Device*> devices = all();
-  std::erase_if(devices,
-                [](const Device* device) { return !why_only_by_name(device->info()).empty(); });
+  std::erase_if(devices, [](const Device* device) { return !why_only_by_name(*device).empty(); });
   return devices;
 }
 

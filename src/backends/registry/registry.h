@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "backends/backend.h"
-#include "base/environment.h"
 
 namespace kamerton {
 
@@ -18,17 +17,6 @@ struct ModuleFailure {
   std::string module;  ///< "cuda".
   std::string reason;
 };
-
-/// What kind of device this is, if that kind is used only when it is named. Otherwise empty.
-inline std::string_view why_only_by_name(const DeviceInfo& device) {
-  if (device.kind != DeviceKind::gpu) {
-    return device.backend == "CPU" ? "" : "a runtime for the CPU";
-  }
-  // Its drivers are reported to give wrong numbers, and OpenCL has kernels written for it.
-  const bool adreno_phone = device.description.find("Adreno") != std::string::npos &&
-                            !environment_variable("ANDROID_ROOT").empty();
-  return adreno_phone && device.backend == "Vulkan" ? "Vulkan on an Adreno phone" : "";
-}
 
 /// Owns this machine's devices, so it must outlive their stages. Modules are opened only when a
 /// call needs them: asking for the CPU never touches a GPU driver. One thread at a time may use it.

@@ -4,11 +4,14 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <iterator>
+#include <map>
+#include <mutex>
 #include <optional>
+#include <utility>
 
 #include "backends/offload_request.h"
 #include "backends/registry/gpu_signs.h"
+#include "backends/registry/only_by_name.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/tuner/sample_track.h"
@@ -30,16 +33,23 @@ constexpr int laps = 3;
 /// A lap this long is not changed much by noise.
 constexpr double decisive_seconds = 0.25;
 
-/// The same for cards of one model under one driver, which never lists a card twice.
+/// The same for cards of one model under one driver.
 std::string kind_of(const Device* device) {
   return fmt::format("{}; {}; {}", device->info().backend, device->info().description,
                      device->fingerprint());
 }
 
+/// Each card once, though a driver that is installed twice lists it twice.
 Devices all_like(const Device* example, std::span<const Device* const> devices) {
   Devices alike;
-  std::ranges::copy_if(devices, std::back_inserter(alike),
-                       [&](const Device* device) { return kind_of(device) == kind_of(example); });
+  for (const Device* device : devices) {
+    const auto is_same = [&](const Device* other) {
+      return other->info().is_same_card(device->info());
+    };
+    if (kind_of(device) == kind_of(example) && std::ranges::none_of(alike, is_same)) {
+      alike.push_back(device);
+    }
+  }
   return alike;
 }
 
@@ -86,9 +96,21 @@ double time_request(const Device& device, const Program& program, const StageOpt
 Devices gpus_of(DeviceRegistry& registry) {
   Devices gpus = registry.all();
   std::erase_if(gpus, [](const Device* device) {
-    return device->info().kind != DeviceKind::gpu || !why_only_by_name(device->info()).empty();
+    return device->info().kind != DeviceKind::gpu || !why_only_by_name(*device).empty();
   });
   return gpus;
+}
+
+/// The way in which this process first chose that card.
+const Device* first_way_to(const Device* gpu, DeviceRegistry& registry) {
+  static std::mutex mutex;
+  static std::map<std::string, std::string> names_by_uuid;
+  const DeviceInfo& info = gpu->info();
+  if (info.uuid.empty()) {
+    return gpu;
+  }
+  const std::scoped_lock lock(mutex);
+  return &registry.find(names_by_uuid.try_emplace(info.uuid, info.name).first->second);
 }
 
 /// One start's choice among the GPUs that CUDA does not reach. A stored result opens only the
@@ -114,13 +136,13 @@ class Chooser {
 
   Devices choose(Racing racing) {
     if (!worth_racing_) {
-      return wants_gpu_ ? first_gpus() : Devices();
+      return wants_gpu_ ? likeliest_gpus() : Devices();
     }
     if (std::optional<Devices> stored = racing == Racing::always ? std::nullopt : load()) {
       return *stored;
     }
     if (racing == Racing::never) {
-      return first_gpus();
+      return likeliest_gpus();
     }
     const Descriptor turn = store_.take_turn();
     const std::optional<Devices> stored = racing == Racing::always ? std::nullopt : load();
@@ -128,8 +150,12 @@ class Chooser {
   }
 
  private:
-  Devices first_gpus() {
-    const Devices gpus = gpus_of(registry_);
+  Devices likeliest_gpus() {
+    Devices gpus = gpus_of(registry_);
+    // Memory of its own is faster, and only Vulkan reaches every maker's matrix instructions.
+    std::ranges::stable_sort(gpus, {}, [](const Device* gpu) {
+      return std::pair(gpu->info().shares_host_memory, gpu->info().backend != "Vulkan");
+    });
     for (const Device* gpu : gpus) {
       try {
         require_support(*gpu, program_, options_);
@@ -153,7 +179,7 @@ class Chooser {
       } catch (const DeviceError&) {
         return std::nullopt;
       }
-      if (kind_of(winners.back()) != kind) {
+      if (kind_of(winners.back()) != kind || !why_only_by_name(*winners.back()).empty()) {
         return std::nullopt;
       }
     }
@@ -247,6 +273,9 @@ std::vector<const Device*> choose_targets(const Program& program, DeviceRegistry
   }
   if (const std::string signs = gpu_signs(); !signs.empty()) {
     targets = Chooser(program, registry, options, signs).choose(racing);
+  }
+  for (const Device*& target : targets) {
+    target = first_way_to(target, registry);
   }
   if (targets.empty() && options.gpu_layers) {
     log::warning(

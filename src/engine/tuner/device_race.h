@@ -7,7 +7,7 @@
 #include "tuning/race.h"
 
 /// A GPU that CUDA does not reach may be slower than the CPU, and may be listed several times, by
-/// OpenCL's platforms and by Level Zero. So all of them race, and only one driver's cards are used.
+/// Vulkan, OpenCL's platforms and Level Zero. So all race, and only one driver's cards are used.
 namespace kamerton::tuner {
 
 struct DeviceRace {
@@ -25,7 +25,8 @@ DeviceRace race_devices(const Program& program, std::span<const Device* const> d
 enum class Racing { never, unless_stored, always };
 
 /// `find_targets`, or else the GPUs that win the race. The CPU is in it unless `options` ask for
-/// layers on a GPU. With no race and no stored result, the first GPU is taken.
+/// layers on a GPU. With no race and no stored result, the likeliest GPU is taken. All of a
+/// process's models reach a card in one way, so that its memory has one name.
 std::vector<const Device*> choose_targets(const Program& program, DeviceRegistry& registry,
                                           const EngineOptions& options, Racing racing);
 
