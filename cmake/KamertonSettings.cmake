@@ -19,7 +19,8 @@ string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(KAMERTON_MODULE_DIRECTORY "${PROJECT_BINARY_DIR}/lib/kamerton")
 # Each is a target only if its part is on.
-set(KAMERTON_MODULES kamerton-cuda kamerton-levelzero kamerton-opencl kamerton-xdna kamerton_ffmpeg)
+set(KAMERTON_MODULES kamerton-cuda kamerton-levelzero kamerton-opencl kamerton-vulkan kamerton-xdna
+  kamerton_ffmpeg)
 
 find_program(CCACHE_PROGRAM ccache)
 if(CCACHE_PROGRAM AND NOT CMAKE_CXX_COMPILER_LAUNCHER)

@@ -247,6 +247,20 @@ provide_intel_opencl() {
   provide intel-opencl intel-opencl-rt=2026.2 conda_create intel-opencl-rt=2026.2
 }
 
+# Sets $prefix to a folder with Vulkan's headers and shaderc, which have cooperative matrices where
+# Debian 12's do not.
+provide_vulkan_sdk() {
+  local packages=(libvulkan-headers=1.4.341 shaderc=2026.3)
+  provide vulkan-sdk "${packages[*]}" conda_create "${packages[@]}"
+}
+
+# Sets $prefix to a folder with lavapipe, which runs Vulkan on the CPU, its loader and the validation
+# layers.
+provide_lavapipe() {
+  local packages=(mesa-lavapipe=26.2 libvulkan-loader=1.4.341 vulkan-validation-layers=1.4.341)
+  provide lavapipe "${packages[*]}" conda_create "${packages[@]}"
+}
+
 # provide_cuda VERSION: sets $prefix to a folder with that nvcc, and the libraries that we link.
 provide_cuda() {
   provide "cuda-$1" "$1" conda_create "cuda-version=$1" cuda-nvcc-impl cuda-cudart-static \

@@ -12,6 +12,8 @@ if(KAMERTON_CUDA_ENABLED)
 endif()
 
 kamerton_optional_part(KAMERTON_OPENCL "the OpenCL back end" OpenCLHeaders opencl-c-headers)
-if(KAMERTON_OPENCL_ENABLED)
+kamerton_optional_part(KAMERTON_VULKAN "the Vulkan back end" VulkanCompute
+  "libvulkan-dev and libshaderc-dev")
+if(KAMERTON_OPENCL_ENABLED OR KAMERTON_VULKAN_ENABLED)
   add_subdirectory(gpu)
 endif()

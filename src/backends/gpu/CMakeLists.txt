@@ -2,8 +2,8 @@
 kamerton_embed(sources.cpp GLOB kernels/* "${PROJECT_SOURCE_DIR}/src/backends/packed_layout.h")
 
 add_library(kamerton_gpu OBJECT
-  attention.cpp binary_cache.cpp conformer.cpp context.cpp device.cpp device_batch.cpp experts.cpp
-  hadamard.cpp index.cpp known_answer.cpp latent.cpp launcher.cpp layout.cpp linear.cpp
+  attention.cpp binary_cache.cpp conformer.cpp context.cpp design.cpp device.cpp device_batch.cpp
+  experts.cpp glsl_designs.cpp hadamard.cpp index.cpp known_answer.cpp latent.cpp launcher.cpp layout.cpp linear.cpp
   low_rank.cpp matrix.cpp media.cpp oneapi_selector.cpp product.cpp queue.cpp recurrent.cpp
   resources.cpp rows.cpp selector.cpp settings.cpp stage.cpp streams.cpp support.cpp variants.cpp
   "${CMAKE_CURRENT_BINARY_DIR}/sources.cpp")
@@ -21,6 +21,17 @@ function(kamerton_launcher name)
   set_target_properties(kamerton-${name} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${KAMERTON_MODULE_DIRECTORY}")
 endfunction()
+
+if(KAMERTON_VULKAN_ENABLED)
+  kamerton_launcher(vulkan vulkan/adapter.cpp vulkan/api.cpp vulkan/commands.cpp
+    vulkan/connection.cpp vulkan/launcher.cpp vulkan/memory.cpp vulkan/module.cpp
+    vulkan/pipeline.cpp vulkan/recordings.cpp vulkan/shader.cpp)
+  target_link_libraries(kamerton-vulkan PRIVATE VulkanCompute::Headers VulkanCompute::Compiler)
+endif()
+
+if(NOT KAMERTON_OPENCL_ENABLED)
+  return()
+endif()
 
 kamerton_launcher(opencl opencl/driver.cpp opencl/launcher.cpp opencl/module.cpp
   opencl/search.cpp opencl/traits.cpp)

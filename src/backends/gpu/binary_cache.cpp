@@ -21,9 +21,9 @@ std::string digest_of(std::string_view bytes) {
 
 }  // namespace
 
-CachedBinary::CachedBinary(std::string_view key) {
+CachedBinary::CachedBinary(Language language, std::string_view key) {
   if (const std::filesystem::path caches = cache_folder(); !caches.empty()) {
-    path_ = caches / "opencl" / (digest_of(key) + ".bin");
+    path_ = caches / (language == Language::glsl ? "vulkan" : "opencl") / (digest_of(key) + ".bin");
   }
 }
 
@@ -43,7 +43,7 @@ void CachedBinary::store(std::string_view binary) const {
     create_folders(path_.parent_path());
     write_atomically(path_, digest_of(binary).append(binary));
   } catch (const Error& error) {
-    log::debug("a compiled OpenCL program is not kept: {}", error.what());
+    log::debug("a compiled program is not kept: {}", error.what());
   }
 }
 

@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "backends/gpu/launcher.h"
+
 namespace kamerton::gpu {
 
 /// Where one compiled program is kept between runs. The file is a hash of the binary, in hex, then
@@ -11,7 +13,7 @@ namespace kamerton::gpu {
 class CachedBinary {
  public:
   /// `key` is everything that decides the binary.
-  explicit CachedBinary(std::string_view key);
+  CachedBinary(Language language, std::string_view key);
 
   /// Empty unless a whole one is stored.
   [[nodiscard]] std::string load() const;

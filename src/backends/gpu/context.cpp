@@ -21,12 +21,22 @@ std::string version_name(int language_version) {
   return fmt::format("{}.{}", language_version / 100, language_version / 10 % 10);
 }
 
-Source assemble(const Recipe& recipe, const std::string& macros) {
-  std::vector<std::string_view> files{"packed_layout.h", "shared.h", "common.cl"};
+std::vector<std::string_view> prelude_of(Language language) {
+  if (language == Language::glsl) {
+    return {"dialect.glsl", "builtins.glsl",   "packed_layout.h",
+            "shared.h",     "reductions.glsl", "common.cl"};
+  }
+  return {"packed_layout.h", "dialect.cl", "shared.h", "reductions.cl", "common.cl"};
+}
+
+Source assemble(Language language, const Recipe& recipe, const std::string& macros,
+                std::string_view entry) {
+  std::vector<std::string_view> files = prelude_of(language);
   files.insert(files.end(), recipe.files.begin(), recipe.files.end());
   Source source{files.back(), macros,
                 fmt::format("-cl-std=CL{}{} -w", version_name(recipe.language_version),
-                            recipe.strict ? "" : " -cl-mad-enable")};
+                            recipe.strict ? "" : " -cl-mad-enable"),
+                entry, recipe.strict};
   for (const std::string_view file : files) {
     source.text += fmt::format("#line 1 \"{}\"\n{}", file, source_of(file));
   }
@@ -34,6 +44,11 @@ Source assemble(const Recipe& recipe, const std::string& macros) {
 }
 
 }  // namespace
+
+void use_matrices(Recipe& recipe, const Traits& device) {
+  const auto [m, n, k] = device.matrices.value();
+  recipe.macros.insert({{"MATRIX_M", m}, {"MATRIX_N", n}, {"MATRIX_K", k}});
+}
 
 Memory::Memory(Handle handle) : handle_(std::move(handle)), serial_(next_serial()) {}
 
@@ -72,12 +87,13 @@ Kernel Context::create_kernel(const Recipe& recipe, const char* name) {
     macros += fmt::format("#pragma OPENCL FP_CONTRACT OFF\n#define MULTIPLY_ADD {}\n",
                           traits().fuses ? "fma" : "mad");
   }
+  const std::string_view entry = traits().language == Language::glsl ? name : "";
   const std::scoped_lock lock(compiling_);
-  Build& build = builds_[fmt::format("{}{} {}", macros, fmt::join(recipe.files, " "),
-                                     recipe.language_version)];
+  Build& build = builds_[fmt::format("{}{} {} {}", macros, fmt::join(recipe.files, " "),
+                                     recipe.language_version, entry)];
   if (!build.program && !build.failure) {
     try {
-      build.program = load_or_compile(recipe, macros);
+      build.program = load_or_compile(recipe, macros, entry);
     } catch (const DeviceError&) {
       build.failure = std::current_exception();
     }
@@ -88,15 +104,18 @@ Kernel Context::create_kernel(const Recipe& recipe, const char* name) {
   return Kernel(launcher_->create_function(build.program.get(), name));
 }
 
-Handle Context::load_or_compile(const Recipe& recipe, const std::string& macros) {
-  const Source source = assemble(recipe, macros);
+Handle Context::load_or_compile(const Recipe& recipe, const std::string& macros,
+                                std::string_view entry) {
+  const Source source = assemble(traits().language, recipe, macros, entry);
   if (recipe.language_version > traits().language_version) {
     throw DeviceError("{} needs OpenCL C {}, and {} has {}", source.name,
                       version_name(recipe.language_version), traits().name,
                       version_name(traits().language_version));
   }
   const CachedBinary cached(
-      fmt::format("{}\n{}\n{}\n{}", traits().name, traits().driver, source.options, source.text));
+      traits().language,
+      fmt::format("{}\n{}\n{}\n{} {}\n{}", traits().name, traits().driver,
+                  fmt::join(traits().subgroup_sizes, " "), source.options, entry, source.text));
   if (const std::string binary = cached.load(); !binary.empty()) {
     if (Handle program = launcher_->load(binary, source)) {
       return program;

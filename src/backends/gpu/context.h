@@ -77,8 +77,8 @@ class Kernel {
   mutable std::size_t known_bytes_ = 0;
 };
 
-/// A program to compile: files of kernels/, which follow the headers and common.cl, and their
-/// macros.
+/// A program to compile: files of kernels/, which follow the dialect, the headers and common.cl,
+/// and their macros.
 struct Recipe {
   std::vector<std::string_view> files;
   std::map<std::string_view, std::int64_t> macros;
@@ -88,6 +88,9 @@ struct Recipe {
   int language_version = 120;  ///< As in Traits.
 };
 
+/// Gives a GLSL program the device's cooperative matrices, as MATRIX_M, MATRIX_N and MATRIX_K.
+void use_matrices(Recipe& recipe, const Traits& device);
+
 /// One device's memory and compiled programs. Any thread may use it.
 class Context {
  public:
@@ -96,6 +99,7 @@ class Context {
   [[nodiscard]] const Traits& traits() const { return launcher_->traits(); }
   [[nodiscard]] std::size_t largest_buffer() const { return traits().largest_buffer; }
   [[nodiscard]] std::uint64_t allocated() const { return allocated_; }
+  [[nodiscard]] std::optional<std::uint64_t> free_bytes() const { return launcher_->free_bytes(); }
   /// Throws ResourceError.
   [[nodiscard]] Buffer allocate(std::size_t bytes);
   /// Empty for an empty buffer. Throws DeviceError if it exceeds Traits::largest_image.
@@ -111,7 +115,7 @@ class Context {
     std::exception_ptr failure;
   };
 
-  Handle load_or_compile(const Recipe& recipe, const std::string& macros);
+  Handle load_or_compile(const Recipe& recipe, const std::string& macros, std::string_view entry);
 
   std::unique_ptr<Launcher> launcher_;
   std::atomic<std::uint64_t> allocated_ = 0;

@@ -34,9 +34,9 @@ bool shares_host_memory(const Traits& traits) {
   return traits.integrated && traits.global_bytes <= host;
 }
 
-class OpenClDevice final : public Device {
+class GpuDevice final : public Device {
  public:
-  OpenClDevice(const Api& api, std::size_t index, Offer offer)
+  GpuDevice(const Api& api, std::size_t index, Offer offer)
       : context_(std::move(offer.launcher)),
         facts_(std::move(offer.facts)),
         info_{.name = fmt::format("{}{}", api.name, index),
@@ -47,10 +47,11 @@ class OpenClDevice final : public Device {
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
 
-  /// Neither API tells what other programs hold.
+  /// Only Vulkan tells what other programs hold.
   [[nodiscard]] DeviceMemory memory() const override {
     const auto total = context_.traits().global_bytes;
-    return {total - std::min(total, context_.allocated()), total};
+    const std::uint64_t left = total - std::min(total, context_.allocated());
+    return {std::min(left, context_.free_bytes().value_or(left)), total};
   }
 
   [[nodiscard]] std::vector<Choice> choices() const override { return list_choices(context_); }
@@ -123,7 +124,8 @@ class OpenClDevice final : public Device {
 }  // namespace
 
 void add_devices(const Api& api, std::vector<std::unique_ptr<Device>>& devices) {
-  const std::string_view selection = environment_variable("ONEAPI_DEVICE_SELECTOR");
+  const std::string_view selection =
+      api.selector_name.empty() ? "" : environment_variable("ONEAPI_DEVICE_SELECTOR");
   const OneApiSelector selector(selection, api.selector_name);
   std::vector<Offer> offers = selector.admits_any() ? api.find_offers() : std::vector<Offer>();
   bool any_admitted = false;
@@ -133,7 +135,7 @@ void add_devices(const Api& api, std::vector<std::unique_ptr<Device>>& devices) 
     if (selector.admits(index++, traits.is_gpu)) {
       any_admitted = true;
       if (can_run_kernels(traits)) {
-        devices.push_back(std::make_unique<OpenClDevice>(api, added++, std::move(offer)));
+        devices.push_back(std::make_unique<GpuDevice>(api, added++, std::move(offer)));
       }
     }
   }

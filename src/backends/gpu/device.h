@@ -18,7 +18,7 @@ struct Offer {
 /// One way to launch the kernels.
 struct Api {
   std::string_view name;           ///< "LevelZero", for "LevelZero0".
-  std::string_view selector_name;  ///< In ONEAPI_DEVICE_SELECTOR.
+  std::string_view selector_name;  ///< In ONEAPI_DEVICE_SELECTOR, or empty if that has no say.
   std::string_view suffix;         ///< Tells a card's two descriptions, and so profiles, apart.
   /// Throws DeviceError, with the reason and the remedy, if there are none.
   std::vector<Offer> (*find_offers)();

@@ -43,7 +43,7 @@ class Route final : public Operation {
                .used_groups = op.groups.used,
                .summed = op.groups.summed,
                .softmax = flag(op.scores == RouteScores::softmax),
-               .shared = flag(!op.shared_gate.empty()),
+               .has_shared = flag(!op.shared_gate.empty()),
                .normalizes = flag(op.sum_epsilon.has_value()),
                .sum_epsilon = op.sum_epsilon.value_or(0),
                .scale = op.scale},
@@ -82,9 +82,9 @@ class Experts final : public Operation {
         width_(shop.resources.width(op.residual)),
         most_pairs_(shop.most_rows * used_),
         accumulates_(!op.output),
-        expand_(shop.resources, shop.matrices, expansion_of(op), divide_up(most_pairs_, experts_)),
+        expand_(shop.resources, shop.matrices, expansion_of(op), tokens_of(most_pairs_)),
         contract_(shop.resources, shop.matrices, {.projections = {{op.down, op.down_bias}}},
-                  divide_up(most_pairs_, experts_)),
+                  tokens_of(most_pairs_)),
         group_(shop.resources.kernel(recipe_for(experts_), "group_pairs")),
         mix_(shop.resources.kernel(recipe_for(experts_), "mix_experts")),
         residual_(shop.resources.activation(op.residual)),
@@ -95,6 +95,8 @@ class Experts final : public Operation {
         results_(for_each_pair(shop, Scratch::results, sizeof(float) * width_)),
         order_(for_each_pair(shop, Scratch::order, sizeof(int))),
         tiles_(for_each_pair(shop, Scratch::tiles, sizeof(Tile))) {
+    expand_.reserve_inputs(shop.most_rows);
+    contract_.reserve_inputs(most_pairs_);
     if (op.clamped) {
       expand_.clamp(*op.clamped);
     }
@@ -102,7 +104,7 @@ class Experts final : public Operation {
 
   void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
     const int pairs = rows * used_;
-    const int size = tile_size_for(divide_up(pairs, experts_), batch.host.phase, settings_);
+    const int size = tile_size_for(tokens_of(pairs), batch.host.phase, settings_);
     // The host never learns the routes, so it launches enough tiles for any.
     Workload work{pairs, used_, size, std::min(pairs, pairs / size + experts_), &tiles_, &order_};
     queue.launch(group_, {}, route_, order_, tiles_, used_, pairs, size, work.tile_count);
@@ -114,6 +116,13 @@ class Experts final : public Operation {
   }
 
  private:
+  /// The tokens that an expert's tile should hold. The matrix kernel pays nothing for empty places,
+  /// so it has room for an expert that is twice as busy as the mean.
+  [[nodiscard]] int tokens_of(int pairs) const {
+    const int spare = settings_.prompt_kernel == PromptKernel::matrices ? 2 : 1;
+    return std::min({divide_up(spare * pairs, experts_), pairs / used_, int{tile_tokens}});
+  }
+
   const Buffer& for_each_pair(const Workshop& shop, Scratch which, std::size_t bytes) const {
     return shop.resources.scratch(which, bytes * most_pairs_);
   }

@@ -61,13 +61,20 @@ void check_known_answer(Resources& resources, const ProductKernel& kernel, const
   const Buffer norm_buffer = send(norm);
   const Buffer input = send(inputs);
   const Buffer output = send(results);
-  kernel.launch(queue, piece, {Buffer(), norm_buffer, input, output}, {.tile_count = 1},
-                {.width = matrix.width,
-                 .rows = rows,
-                 .output_width = rows,
-                 .tokens = tile_size,
-                 .tokens_per_input = 1,
-                 .finish = finish_store});
+  const Buffer rounded =
+      resources.context().allocate(kernel.rounder ? rounded_bytes(tile_size, matrix.width) : 0);
+  const Buffer no_bias;
+  const ProductBuffers buffers{no_bias, norm_buffer, input, rounded, output};
+  const ProductShape shape{.width = matrix.width,
+                           .rows = rows,
+                           .output_width = rows,
+                           .tokens = tile_size,
+                           .tokens_per_input = 1,
+                           .finish = finish_store};
+  if (kernel.rounder) {
+    kernel.round_input(queue, buffers, shape);
+  }
+  kernel.launch(queue, piece, buffers, {}, shape);
   queue.read(output, 0, std::as_writable_bytes(std::span(results)));
   queue.finish();
 

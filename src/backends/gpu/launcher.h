@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -14,9 +15,23 @@
 
 namespace kamerton::gpu {
 
+/// What a device's kernels are compiled as. Most are written in a dialect that is both.
+enum class Language { opencl_c, glsl };
+
+/// A cooperative matrix product of halves, with float sums: m by k, times k by n.
+struct MatrixShape {
+  int m = 0;
+  int n = 0;
+  int k = 0;
+
+  auto operator<=>(const MatrixShape&) const = default;
+};
+
 /// What a device offers to kernels, whichever API reaches it.
 struct Traits {
   std::string name;
+  std::string uuid;  ///< 32 lower-case hex digits, or empty.
+  Language language = Language::opencl_c;
   std::uint32_t vendor_id = 0;
   bool is_gpu = false;
   std::string driver;  ///< Its version, and the API's.
@@ -31,7 +46,9 @@ struct Traits {
   bool fuses = false;             ///< It multiplies and adds floats with one rounding.
   int language_version = 120;     ///< The latest OpenCL C: 120, 200 or 300.
   std::vector<std::string> extensions;  ///< With OpenCL C 3.0's features.
-  std::vector<int> subgroup_sizes;      ///< Those that a kernel can require.
+  std::vector<int> subgroup_sizes;      ///< Those that a kernel can require. In GLSL, all have one.
+  bool integer_dots = false;            ///< In GLSL: it multiplies and adds four bytes at once.
+  std::optional<MatrixShape> matrices;  ///< In GLSL.
 
   [[nodiscard]] bool has(std::string_view extension) const {
     return std::ranges::find(extensions, extension) != extensions.end();
@@ -41,6 +58,12 @@ struct Traits {
 /// Owns one of a driver's objects. For memory, the pointer is also what a kernel is given.
 using Handle = std::shared_ptr<void>;
 
+/// Memory of the host's that kernels can be given too.
+struct HostHandle {
+  Handle memory;
+  std::byte* bytes = nullptr;
+};
+
 using GroupSize = std::array<std::size_t, 3>;
 
 /// How many work-groups a launch has.
@@ -48,6 +71,8 @@ struct Grid {
   int x = 1;
   int y = 1;
   int z = 1;
+
+  bool operator==(const Grid&) const = default;
 };
 
 /// One kernel of a program, as a driver holds it.
@@ -61,7 +86,9 @@ struct Function {
 struct Source {
   std::string_view name;  ///< For errors.
   std::string text;
-  std::string options;  ///< For an OpenCL C compiler, separated by spaces.
+  std::string options;     ///< For an OpenCL C compiler, separated by spaces.
+  std::string_view entry;  ///< In GLSL, where a program is one kernel.
+  bool strict = false;     ///< As in Recipe.
 };
 
 /// An in-order queue of one API. `Queue` describes the calls. No range is empty.
@@ -76,6 +103,7 @@ class Commands {
   virtual void set_argument(const Function& function, std::uint32_t index,
                             std::span<const std::byte> bytes) = 0;
   virtual void launch(const Function& function, Grid grid) = 0;
+  virtual void allow_overlap() {}
   virtual void write(void* memory, std::size_t offset, std::span<const std::byte> bytes) = 0;
   virtual void read(void* memory, std::size_t offset, std::span<std::byte> bytes) = 0;
   virtual void copy(void* memory, std::size_t from, std::size_t to, std::size_t bytes) = 0;
@@ -85,8 +113,9 @@ class Commands {
   virtual void finish() = 0;
 };
 
-/// One device, as OpenCL or Level Zero reaches it. It outlives what it creates, and any thread may
-/// use it. Calls throw ResourceError if memory runs out, and DeviceError for other failures.
+/// One device, as OpenCL, Level Zero or Vulkan reaches it. It outlives what it creates, and any
+/// thread may use it. Calls throw ResourceError if memory runs out, and DeviceError for other
+/// failures.
 class Launcher {
  public:
   Launcher() = default;
@@ -95,7 +124,13 @@ class Launcher {
   virtual ~Launcher() = default;
 
   [[nodiscard]] virtual const Traits& traits() const = 0;
+  /// What is left by this and other programs, if the API tells.
+  [[nodiscard]] virtual std::optional<std::uint64_t> free_bytes() const { return std::nullopt; }
   [[nodiscard]] virtual Handle allocate(std::size_t bytes) = 0;
+  /// Pinned, and read by kernels over the bus. Only Vulkan has it.
+  [[nodiscard]] virtual HostHandle allocate_on_host(std::size_t /*bytes*/) {
+    throw UnsupportedError("{} cannot read the host's memory", traits().name);
+  }
   [[nodiscard]] virtual Handle create_image(void* memory, std::size_t texels) = 0;
   [[nodiscard]] virtual std::unique_ptr<Commands> create_queue() = 0;
 

@@ -244,7 +244,7 @@ void repack_row(WeightFormat format, std::span<const std::byte> row, float scale
 
 Recipe weights_recipe(WeightFormat format, const Settings& settings) {
   const Layout layout = layout_of(format);
-  const auto [low_levels, high_levels] = std::bit_cast<std::array<std::int64_t, 2>>(layout.levels);
+  const auto levels = std::bit_cast<std::array<std::int32_t, 4>>(layout.levels);
   const int entries = layout.entry_quads > 0 ? 256 << layout.index_bits : 0;
   return {{"weights.cl"},
           {{"PANEL", settings.panel_rows},
@@ -253,8 +253,10 @@ Recipe weights_recipe(WeightFormat format, const Settings& settings) {
            {"HIGH_BITS", layout.high_bits},
            {"BRAIN_FLOATS", layout.brain_floats},
            {"ZERO", layout.zero},
-           {"LOW_LEVELS", low_levels},
-           {"HIGH_LEVELS", high_levels},
+           {"LEVELS_0", levels[0]},
+           {"LEVELS_1", levels[1]},
+           {"LEVELS_2", levels[2]},
+           {"LEVELS_3", levels[3]},
            {"ENTRY_QUADS", layout.entry_quads},
            {"INDEX_BITS", layout.index_bits},
            {"SIGN_BITS", layout.sign_bits},

@@ -9,8 +9,12 @@
 namespace kamerton::gpu {
 namespace {
 
-constexpr int few_tokens = 4;
-constexpr std::array vector_sizes{1, few_tokens};
+constexpr std::array<int, 2> vector_sizes{1, few_tokens};
+
+std::span<const int> prompt_sizes(const Settings& settings) {
+  static constexpr std::array<int, 3> sizes{tile_tokens / 2, tile_tokens, 2 * tile_tokens};
+  return settings.prompt_kernel == PromptKernel::matrices ? sizes : std::span(sizes).subspan(1, 1);
+}
 
 /// Projections that one launch takes.
 struct Bundle {
@@ -85,14 +89,16 @@ Curve curve_of(Nonlinearity nonlinearity) {
 
 int tile_size_for(int tokens, Phase phase, const Settings& settings) {
   if (phase == Phase::prompt && tokens >= settings.matmul_from) {
-    return tile_tokens;
+    const std::span<const int> sizes = prompt_sizes(settings);
+    return *std::lower_bound(sizes.begin(), sizes.end() - 1, tokens);
   }
-  return tokens <= 1 ? 1 : few_tokens;
+  return tokens <= 1 ? 1 : int{few_tokens};
 }
 
 Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& op, int most_tokens,
                    bool on_outputs)
-    : settings_(resources.settings()),
+    : resources_(resources),
+      most_tokens_(most_tokens),
       norm_(resources.upload(padded_norm(op))),
       terms_(resources, op, most_tokens, on_outputs) {
   const std::int64_t columns = op.projections.front().weights.columns();
@@ -100,7 +106,8 @@ Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& 
   shape_.padding = static_cast<int>(shape_.width - columns);
   shape_.curve = curve_of(op.nonlinearity);
   shape_.epsilon = op.norm ? op.norm->epsilon : 0;
-  const int largest = tile_size_for(most_tokens, Phase::prompt, settings_);
+  const int largest = tile_size_for(most_tokens, Phase::prompt, resources.settings());
+  reserve_inputs(most_tokens);
   for (const Bundle& part : bundle(op)) {
     const int first_column = part.finish == finish_store ? shape_.output_width : 0;
     MatrixParts parts{.paired = part.finish == finish_gate};
@@ -121,11 +128,18 @@ Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& 
     }
     launch.kernels = choose_kernels(resources, parts, *launch.matrix,
                                     std::span(vector_sizes).first(largest == 1 ? 1 : 2));
-    if (largest == tile_tokens) {
-      launch.kernels.merge(choose_kernels(resources, parts, *launch.matrix, {&largest, 1}));
+    for (const int size : prompt_sizes(resources.settings())) {
+      if (size <= largest) {
+        launch.kernels.merge(choose_kernels(resources, parts, *launch.matrix, {&size, 1}));
+      }
     }
     launches_.push_back(std::move(launch));
   }
+}
+
+void Products::reserve_inputs(int rows) {
+  const bool rounds = resources_.settings().prompt_kernel == PromptKernel::matrices;
+  rounded_ = &resources_.scratch(Scratch::rounded, rounds ? rounded_bytes(rows, shape_.width) : 0);
 }
 
 void Products::clamp(const ClampedSwiglu& curve) {
@@ -135,14 +149,14 @@ void Products::clamp(const ClampedSwiglu& curve) {
 }
 
 void Products::apply_to_heads(int heads, int input_stride, int output_stride) {
+  reserve_inputs(most_tokens_ * heads);
   shape_.heads = heads;
   shape_.input_gap = input_stride - shape_.width;
   shape_.output_width = output_stride;
 }
 
 Workload Products::workload(int tokens, Phase phase) const {
-  const int size = tile_size_for(tokens, phase, settings_);
-  return {.tokens = tokens, .tile_size = size, .tile_count = divide_up(tokens, size)};
+  return {.tokens = tokens, .tile_size = tile_size_for(tokens, phase, resources_.settings())};
 }
 
 void Products::enqueue_launch(Queue& queue, const Launch& launch, const Buffer& input,
@@ -154,12 +168,22 @@ void Products::enqueue_launch(Queue& queue, const Launch& launch, const Buffer& 
   shape.expert_bias_stride = launch.rows;
   shape.finish = launch.finish;
   shape.first_column = launch.first_column;
-  const Buffer& bias = adapted ? *token_biases_ : *launch.bias;
+  const ProductBuffers buffers{adapted ? *token_biases_ : *launch.bias, norm_, input, *rounded_,
+                               output};
+  const auto rounds = [&](const Launch& other) {
+    return other.kernels.at(work.tile_size).rounder.has_value();
+  };
+  const ProductKernel& kernel = launch.kernels.at(work.tile_size);
+  if (rounds(launch) && std::none_of(launches_.data(), &launch, rounds)) {
+    kernel.round_input(queue, buffers, shape);
+  }
   for (const Matrix::Piece& piece : launch.matrix->pieces) {
+    if (piece.first_row > 0 || launch.first_column > 0) {
+      queue.allow_overlap();
+    }
     shape.first_row = piece.first_row;
     shape.rows = piece.rows;
-    launch.kernels.at(work.tile_size)
-        .launch(queue, piece, {bias, norm_, input, output}, work, shape);
+    kernel.launch(queue, piece, buffers, work, shape);
   }
 }
 

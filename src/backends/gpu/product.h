@@ -21,6 +21,8 @@ class Products {
   Products(Resources& resources, MatrixStore& matrices, const LinearOp& op, int most_tokens,
            bool on_outputs = false);
 
+  /// For experts, whose input has more rows than one matrix takes.
+  void reserve_inputs(int rows);
   /// Replaces the gate's nonlinearity.
   void clamp(const ClampedSwiglu& curve);
   /// Gives each matrix of the stack one head of every token. Heads lie this many floats apart.
@@ -45,14 +47,16 @@ class Products {
   };
 
   [[nodiscard]] Workload workload(int tokens, Phase phase) const;
-  /// With `token_biases_` in place of its own if it is `adapted`.
+  /// With `token_biases_` in place of its own if it is `adapted`. Launches come in their order.
   void enqueue_launch(Queue& queue, const Launch& launch, const Buffer& input, const Buffer& output,
                       const Workload& work, bool adapted) const;
 
-  const Settings& settings_;
+  Resources& resources_;
+  int most_tokens_;
   const Buffer& norm_;
   ProductShape shape_{};
   std::vector<Launch> launches_;
+  const Buffer* rounded_ = nullptr;
   LowRank terms_;
   const Buffer* token_biases_ = nullptr;  ///< A launch's biases plus the terms, for each token.
 };

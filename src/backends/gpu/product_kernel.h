@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 
 #include "backends/gpu/kernels/shared.h"
 #include "backends/gpu/matrix.h"
@@ -13,8 +14,8 @@ namespace kamerton::gpu {
 struct Workload {
   int tokens = 0;
   int tokens_per_input = 1;
-  int tile_size = 0;  ///< From `tile_size_for`.
-  int tile_count = 0;
+  int tile_size = 0;   ///< From `tile_size_for`.
+  int tile_count = 0;  ///< Of `tiles`.
   const Buffer* tiles = nullptr;
   const Buffer* order = nullptr;
 };
@@ -23,22 +24,38 @@ struct ProductBuffers {
   const Buffer& bias;
   const Buffer& norm;
   const Buffer& input;
+  const Buffer& rounded;  ///< Of `rounded_bytes`, if the kernel has a rounder.
   const Buffer& output;
 };
+
+constexpr std::size_t rounded_bytes(int rows, int width) {
+  return sizeof(std::uint16_t) * rows * (width + rounded_gap);
+}
 
 /// A kernel with the arguments of kernels/product.cl.
 struct ProductKernel {
   Kernel kernel;
   int group_rows = 0;
+  int group_tokens = 0;
   bool reads_image = false;
+  std::optional<Kernel> rounder;
+
+  /// Must precede the launches of a kernel with a rounder. Other matrices can share its result.
+  void round_input(Queue& queue, const ProductBuffers& buffers, const ProductShape& shape) const {
+    const int rows = shape.tokens / shape.tokens_per_input * std::max(shape.heads, 1);
+    queue.launch(rounder.value(), {rows}, buffers.input, buffers.norm, buffers.rounded, shape.width,
+                 shape.padding, shape.input_gap, shape.epsilon);
+  }
 
   void launch(Queue& queue, const Matrix::Piece& piece, const ProductBuffers& buffers,
               const Workload& work, const ProductShape& shape) const {
     const Buffer none;
+    const int tiles =
+        work.tiles != nullptr ? work.tile_count : divide_up(shape.tokens, group_tokens);
     const auto launch_with = [&](const auto&... image) {
-      queue.launch(kernel,
-                   {divide_up(shape.rows, group_rows), work.tile_count, std::max(shape.heads, 1)},
-                   *piece.buffer, buffers.bias, buffers.norm, buffers.input, buffers.output,
+      queue.launch(kernel, {divide_up(shape.rows, group_rows), tiles, std::max(shape.heads, 1)},
+                   *piece.buffer, buffers.bias, buffers.norm,
+                   rounder ? buffers.rounded : buffers.input, buffers.output,
                    work.tiles != nullptr ? *work.tiles : none,
                    work.order != nullptr ? *work.order : none, shape, image...);
     };

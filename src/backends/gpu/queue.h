@@ -10,8 +10,8 @@
 
 namespace kamerton::gpu {
 
-/// Runs commands in order. They only start work, so host memory that they name must last until
-/// `finish`.
+/// Runs commands in order, as far as their buffers can tell. They only start work, so host memory
+/// that they name must last until `finish`.
 class Queue {
  public:
   explicit Queue(Context& context) : commands_(context.create_queue()) {}
@@ -24,6 +24,9 @@ class Queue {
     (set_argument(kernel, position, arguments), ...);
     commands_->launch(kernel.function_, grid);
   }
+
+  /// The next launch writes other parts of the last one's buffers, and so need not wait for it.
+  void allow_overlap() { commands_->allow_overlap(); }
 
   void write(const Buffer& buffer, std::size_t offset, std::span<const std::byte> bytes);
   void read(const Buffer& buffer, std::size_t offset, std::span<std::byte> bytes);

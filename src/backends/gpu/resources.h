@@ -23,7 +23,7 @@ struct Slots {
 };
 
 /// Buffers that an op has to itself while it runs.
-enum class Scratch { hidden, results, order, tiles, reduced, biases };
+enum class Scratch { hidden, results, order, tiles, reduced, biases, rounded };
 
 /// Owns what a stage's ops ask for as they are built. Without a queue it only adds up their sizes,
 /// and hands out empty buffers and kernels, so an estimate cannot differ from the real thing.

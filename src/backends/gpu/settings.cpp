@@ -1,5 +1,7 @@
 #include "backends/gpu/settings.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <string>
@@ -7,10 +9,10 @@
 namespace kamerton::gpu {
 namespace {
 
-constexpr std::array<std::string_view, 4> vector_names{"portable", "subgroups", "images",
-                                                       "block_reads"};
-constexpr std::array<std::string_view, 5> prompt_names{"floats", "bytes", "halves", "xmx8",
-                                                       "xmx16"};
+constexpr std::array<std::string_view, 5> vector_names{"portable", "subgroups", "images",
+                                                       "block_reads", "dots"};
+constexpr std::array<std::string_view, 6> prompt_names{"floats", "bytes", "halves",
+                                                       "xmx8",   "xmx16", "matrices"};
 
 constexpr int adreno_lanes = 64;
 constexpr int arc_lanes = 16;
@@ -34,6 +36,9 @@ bool offers(const Traits& device, VectorKernel kernel) {
              device.largest_image > 0;
     case VectorKernel::block_reads:
       return device.has("cl_intel_subgroups") && has_subgroups_of(device, arc_lanes);
+    case VectorKernel::dots:
+      // The lanes that round a run of the input must be in one subgroup.
+      return device.integer_dots && device.subgroup_sizes[0] >= 8;
     default:
       return true;
   }
@@ -56,6 +61,8 @@ bool offers(const Traits& device, PromptKernel kernel) {
       return offers_xmx(device, 8);
     case PromptKernel::xmx16:
       return offers_xmx(device, 16);
+    case PromptKernel::matrices:
+      return device.matrices.has_value();
     default:
       return true;
   }
@@ -69,6 +76,9 @@ std::vector<std::string> on_offer(const Traits& device, std::span<const std::str
       offered.emplace_back(names[index]);
     }
   }
+  if (device.language == Language::glsl) {
+    std::ranges::reverse(offered);
+  }
   return offered;
 }
 
@@ -77,29 +87,34 @@ Kind named(std::string_view name, std::span<const std::string_view> names) {
   return static_cast<Kind>(std::ranges::find(names, name) - names.begin());
 }
 
+/// Level Zero runs OpenCL's kernels, and has its choices.
+std::string name_for(const Traits& device, std::string_view choice) {
+  return fmt::format("{}.{}", device.language == Language::glsl ? "vulkan" : "opencl", choice);
+}
+
 Choice vector_choice(const Traits& device) {
-  return {"opencl.vector_kernel", "The product for a few tokens",
+  return {name_for(device, "vector_kernel"), "The product for a few tokens",
           on_offer<VectorKernel>(device, vector_names), Course::decode};
 }
 
 Choice prompt_choice(const Traits& device) {
-  return {"opencl.prompt_kernel", "The arithmetic of the product for many tokens",
+  return {name_for(device, "prompt_kernel"), "The arithmetic of the product for many tokens",
           on_offer<PromptKernel>(device, prompt_names), Course::prompt};
 }
 
 Choice panel_choice(const Traits& device) {
-  Choice choice{"opencl.panel_rows",
+  Choice choice{name_for(device, "panel_rows"),
                 "The rows side by side in the portable product for a few tokens",
                 {"32", "16"},
                 Course::decode};
-  if (fits(device, 64)) {
+  if (fits(device, 64) && device.language == Language::opencl_c) {
     choice.candidates.emplace_back("64");
   }
   return choice;
 }
 
 Choice lanes_choice(const Traits& device) {
-  Choice choice{"opencl.unit_lanes",
+  Choice choice{name_for(device, "unit_lanes"),
                 "The work-items that such a product gives each compute unit",
                 {"1024", "2048", "256"},
                 Course::decode};
@@ -109,23 +124,33 @@ Choice lanes_choice(const Traits& device) {
   return choice;
 }
 
-const Choice ahead_choice{"opencl.words_ahead",
-                          "The words of weights that each of them keeps in flight",
-                          {"8", "16", "4"},
-                          Course::decode};
+Choice ahead_choice(const Traits& device) {
+  return {name_for(device, "words_ahead"),
+          "The words of weights that each of them keeps in flight",
+          {"8", "16", "4"},
+          Course::decode};
+}
 
-const Choice matmul_choice{"opencl.matmul_from",
-                           "The fewest tokens of a prompt that take the tiled product",
-                           {"17", "9", "33"},
-                           Course::small_batches};
+Choice matmul_choice(const Traits& device) {
+  return {name_for(device, "matmul_from"),
+          "The fewest tokens of a prompt that take the tiled product",
+          device.matrices ? std::vector<std::string>{"9", "5", "17"}
+                          : std::vector<std::string>{"17", "9", "33"},
+          Course::small_batches};
+}
 
-const Choice splits_choice{"opencl.attention_splits",
-                           "The most work-groups that share a KV head's pages in generation",
-                           {"32", "1", "8", "128"},
-                           Course::long_decode};
+Choice splits_choice(const Traits& device) {
+  return {name_for(device, "attention_splits"),
+          "The most work-groups that share a KV head's pages in generation",
+          {"32", "1", "8", "128"},
+          Course::long_decode};
+}
 
-const Choice piece_choice{
-    "opencl.piece_kib", "The most that one buffer holds of a matrix", {"device", "16"}};
+Choice piece_choice(const Traits& device) {
+  return {name_for(device, "piece_kib"),
+          "The most that one buffer holds of a matrix",
+          {"device", "16"}};
+}
 
 /// The kernels that use subgroups have a layout of their own.
 void fit_to_subgroups(Settings& settings, const Traits& device) {
@@ -136,6 +161,8 @@ void fit_to_subgroups(Settings& settings, const Traits& device) {
     settings.panel_rows = settings.subgroup_size = adreno_lanes;
     settings.piece_bytes =
         std::min(settings.piece_bytes, device.largest_image * Image::texel_bytes);
+  } else if (settings.vector_kernel == VectorKernel::dots) {
+    settings.panel_rows = std::min(settings.panel_rows, device.subgroup_sizes[0]);
   } else if (settings.vector_kernel == VectorKernel::block_reads) {
     settings.panel_rows = settings.subgroup_size = arc_lanes;
   }
@@ -153,8 +180,9 @@ std::string_view name_of(PromptKernel kernel) {
 
 std::vector<Choice> list_choices(const Context& context) {
   const Traits& device = context.traits();
-  return {vector_choice(device), prompt_choice(device), lanes_choice(device), panel_choice(device),
-          ahead_choice,          matmul_choice,         splits_choice,        piece_choice};
+  return {vector_choice(device), prompt_choice(device), lanes_choice(device),
+          panel_choice(device),  ahead_choice(device),  matmul_choice(device),
+          splits_choice(device), piece_choice(device)};
 }
 
 Settings resolve_settings(const Context& context, const Picks& picks) {
@@ -164,12 +192,12 @@ Settings resolve_settings(const Context& context, const Picks& picks) {
       .prompt_kernel = named<PromptKernel>(picks.get(prompt_choice(device)), prompt_names),
       .panel_rows = picks.get_number(panel_choice(device)),
       .device_lanes = device.compute_units * picks.get_number(lanes_choice(device)),
-      .words_ahead = picks.get_number(ahead_choice),
-      .matmul_from = picks.get_number(matmul_choice),
-      .attention_splits = picks.get_number(splits_choice),
-      .piece_bytes = picks.get(piece_choice) == "device"
+      .words_ahead = picks.get_number(ahead_choice(device)),
+      .matmul_from = picks.get_number(matmul_choice(device)),
+      .attention_splits = picks.get_number(splits_choice(device)),
+      .piece_bytes = picks.get(piece_choice(device)) == "device"
                          ? context.largest_buffer()
-                         : std::size_t{1024} * picks.get_number(piece_choice)};
+                         : std::size_t{1024} * picks.get_number(piece_choice(device))};
   fit_to_subgroups(settings, device);
   return settings;
 }

@@ -9,8 +9,8 @@
 
 namespace kamerton::gpu {
 
-enum class VectorKernel { portable, subgroups, images, block_reads };
-enum class PromptKernel { floats, bytes, halves, xmx8, xmx16 };
+enum class VectorKernel { portable, subgroups, images, block_reads, dots };
+enum class PromptKernel { floats, bytes, halves, xmx8, xmx16, matrices };
 
 std::string_view name_of(VectorKernel kernel);
 std::string_view name_of(PromptKernel kernel);

@@ -57,15 +57,15 @@ struct Plan {
   std::optional<BatchSender> batches;
 };
 
-class OpenClStage final : public Stage {
+class GpuStage final : public Stage {
  public:
-  OpenClStage(Context& context, const Program& program, OpRange ops, const StageOptions& options)
+  GpuStage(Context& context, const Program& program, OpRange ops, const StageOptions& options)
       : Stage(ops), queue_(context), plan_(context, &queue_, program, ops, options) {
     queue_.finish();
   }
 
   /// After a failed step, commands may still name the plan's host memory.
-  ~OpenClStage() override { queue_.drain(); }
+  ~GpuStage() override { queue_.drain(); }
 
   void write(ActivationId activation, std::span<const float> rows) override {
     const std::scoped_lock lock(mutex_);
@@ -182,7 +182,7 @@ MemoryUse estimate_stage(Context& context, const Program& program, OpRange ops,
 
 std::unique_ptr<Stage> make_stage(Context& context, const Program& program, OpRange ops,
                                   const StageOptions& options) {
-  return std::make_unique<OpenClStage>(context, program, ops, options);
+  return std::make_unique<GpuStage>(context, program, ops, options);
 }
 
 }  // namespace kamerton::gpu

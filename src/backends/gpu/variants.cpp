@@ -6,6 +6,7 @@
 #include <bit>
 #include <optional>
 
+#include "backends/gpu/glsl_designs.h"
 #include "backends/gpu/known_answer.h"
 #include "backends/gpu/layout.h"
 #include "base/error.h"
@@ -13,13 +14,6 @@
 
 namespace kamerton::gpu {
 namespace {
-
-/// A product's kernel, before it is compiled.
-struct Design {
-  Recipe recipe;
-  const char* function;
-  bool reads_image = false;
-};
 
 class Designer {
  public:
@@ -31,35 +25,25 @@ class Designer {
         tile_size_(tile_size) {}
 
   [[nodiscard]] Design portable() const {
-    if (tile_size_ == tile_tokens) {
-      return {recipe({"matmul.cl"}), "matmul"};
+    if (tile_size_ > few_tokens) {
+      return tiled({"matmul.cl"}, "matmul");
     }
     const auto runs_ahead =
         std::bit_floor<unsigned>(divide_up(settings_.words_ahead, layout_.run_words()));
-    Design design{vector_recipe({"matvec.cl"}), "matvec"};
+    Design design = sliced({"matvec.cl"}, "matvec");
     design.recipe.macros.insert({{"RUNS_AHEAD", runs_ahead}, {"STAGED_QUADS", staged_quads()}});
     return design;
   }
 
   [[nodiscard]] std::optional<Design> variant() const {
-    std::optional<Design> design = tile_size_ == tile_tokens ? rounded() : with_subgroups();
+    if (traits_.language == Language::glsl) {
+      return design_in_glsl(traits_, settings_, matrix_, tile_size_);
+    }
+    std::optional<Design> design = tile_size_ > few_tokens ? rounded() : with_subgroups();
     if (design) {
       design->recipe.language_version = traits_.language_version;
     }
     return design;
-  }
-
-  /// It tells apart the programs of one stage.
-  [[nodiscard]] std::string name() const {
-    const std::string_view format = format_info(matrix_.format).name;
-    return tile_size_ == tile_tokens
-               ? fmt::format("the {} kernel for {}", name_of(settings_.prompt_kernel), format)
-               : fmt::format("the {} kernel for {} ({} tokens in {} slices)",
-                             name_of(settings_.vector_kernel), format, tile_size_, slices());
-  }
-
-  [[nodiscard]] int group_rows() const {
-    return tile_size_ == tile_tokens ? tile_rows : settings_.panel_rows;
   }
 
  private:
@@ -69,7 +53,7 @@ class Designer {
     constexpr int fewest = 4;
     const Matrix::Piece& piece = matrix_.pieces.front();
     const auto lanes =
-        static_cast<int>(std::min<std::size_t>(traits_.largest_work_group, most_sums));
+        static_cast<int>(std::min<std::size_t>(traits_.largest_work_group, most_vector_lanes));
     const int wanted = std::min({settings_.device_lanes / piece.rows, lanes / settings_.panel_rows,
                                  matrix_.width / run_weights, 32});
     return static_cast<int>(std::bit_floor<unsigned>(std::max(wanted, fewest)));
@@ -87,19 +71,19 @@ class Designer {
     return longer ? 2 * usual : usual;
   }
 
-  [[nodiscard]] Recipe recipe(std::initializer_list<std::string_view> files) const {
-    Recipe result = weights_recipe(matrix_.format, settings_);
-    result.files.emplace_back("product.cl");
-    result.files.insert(result.files.end(), files);
-    return result;
+  [[nodiscard]] Design tiled(std::initializer_list<std::string_view> files,
+                             const char* function) const {
+    return {.recipe = product_recipe(matrix_.format, settings_, files),
+            .function = function,
+            .group_rows = tile_rows,
+            .group_tokens = tile_tokens,
+            .name = fmt::format("the {} kernel for {}", name_of(settings_.prompt_kernel),
+                                format_info(matrix_.format).name)};
   }
 
-  [[nodiscard]] Recipe vector_recipe(std::initializer_list<std::string_view> files) const {
-    Recipe result = recipe({"slices.cl"});
-    result.files.insert(result.files.end(), files);
-    result.macros.insert({{"TOKENS", tile_size_}, {"SLICES", slices()}});
-    result.strict = true;
-    return result;
+  [[nodiscard]] Design sliced(std::initializer_list<std::string_view> files,
+                              const char* function) const {
+    return vector_design(matrix_.format, settings_, tile_size_, slices(), files, function);
   }
 
   [[nodiscard]] std::optional<Design> with_subgroups() const {
@@ -108,8 +92,8 @@ class Designer {
       return std::nullopt;
     }
     const bool images = kind == VectorKernel::images && layout_.load_words(settings_) == 4;
-    Design design{vector_recipe({"subgroups.cl", "matvec_subgroups.cl"}), "matvec_subgroups",
-                  images};
+    Design design = sliced({"subgroups.cl", "matvec_subgroups.cl"}, "matvec_subgroups");
+    design.reads_image = images;
     design.recipe.macros.insert({{"SUBGROUP", settings_.subgroup_size},
                                  {"IMAGES", images},
                                  {"BLOCK_READS", kind == VectorKernel::block_reads}});
@@ -128,8 +112,8 @@ class Designer {
                                         : kind == PromptKernel::halves ? "matmul_halves.cl"
                                                                        : "matmul_xmx.cl";
     const int subgroup = kind == PromptKernel::xmx8 ? 8 : kind == PromptKernel::xmx16 ? 16 : 0;
-    Design design{recipe({"subgroups.cl", "rounding.cl", arithmetic, "matmul_rounded.cl"}),
-                  "matmul_rounded"};
+    Design design =
+        tiled({"subgroups.cl", "rounding.cl", arithmetic, "matmul_rounded.cl"}, "matmul_rounded");
     design.recipe.macros.insert({{"SUBGROUP", subgroup}, {"ON_CPU", !traits_.is_gpu}});
     return design;
   }
@@ -148,25 +132,23 @@ class Builder {
       : resources_(resources), parts_(parts), matrix_(matrix) {}
 
   [[nodiscard]] ProductKernel portable(int tile_size) const {
-    const Designer designer(resources_, matrix_, tile_size);
-    return build(designer, designer.portable());
+    return build(Designer(resources_, matrix_, tile_size).portable());
   }
 
   /// Empty if the settings ask for none, or if it does not compile or is wrong.
   [[nodiscard]] std::optional<ProductKernel> variant(int tile_size) const {
-    const Designer designer(resources_, matrix_, tile_size);
-    const std::optional<Design> design = designer.variant();
+    const std::optional<Design> design = Designer(resources_, matrix_, tile_size).variant();
     if (!design) {
       return std::nullopt;
     }
-    std::optional<bool>& right = resources_.verdict(designer.name());
+    std::optional<bool>& right = resources_.verdict(design->name);
     const auto reject = [&](std::string_view reason) {
-      log::warning("{} falls back to the portable one: {}", designer.name(), reason);
+      log::warning("{} falls back to the portable one: {}", design->name, reason);
       right = false;
     };
     try {
       if (right.value_or(true)) {
-        ProductKernel kernel = build(designer, *design);
+        ProductKernel kernel = build(*design);
         if (!right) {
           check_known_answer(resources_, kernel, parts_, matrix_, tile_size);
         }
@@ -182,9 +164,13 @@ class Builder {
   }
 
  private:
-  [[nodiscard]] ProductKernel build(const Designer& designer, const Design& design) const {
-    return {resources_.kernel(design.recipe, design.function), designer.group_rows(),
-            design.reads_image};
+  [[nodiscard]] ProductKernel build(const Design& design) const {
+    ProductKernel built{resources_.kernel(design.recipe, design.function), design.group_rows,
+                        design.group_tokens, design.reads_image};
+    if (design.rounder) {
+      built.rounder = resources_.kernel(*design.rounder, "round_rows");
+    }
+    return built;
   }
 
   Resources& resources_;

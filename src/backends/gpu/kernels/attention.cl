@@ -14,12 +14,12 @@
 INLINE int ahead_of(global const int* batch, struct AttentionShape shape,
                     struct PackedSegment segment, int row) {
   if (SEES_MEDIA) {
-    return batch[batch_header(batch)->last_seen + segment.first_row + row] - segment.position - row;
+    return batch[batch_header(batch).last_seen + segment.first_row + row] - segment.position - row;
   }
   return shape.reach > 0 ? shape.reach : shape.bidirectional ? segment.rows : 0;
 }
 
-kernel WORK_GROUP(group_lanes, 1) void attend(ATTENTION_ARGUMENTS) {
+KERNEL(attend, group_lanes, 1)(ATTENTION_ARGUMENTS) {
   local float4 queries[QUERIES][HEAD_QUADS];
   local float scores[QUERIES][page_slots + 1];
   local float largest[QUERIES];
@@ -67,7 +67,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend(ATTENTION_ARGUMENTS) {
     global const uchar* key =
         keys + head_offset(KEY_BITS, shape.kv_heads, page, kv_head, read_slot);
     float dots[SCORED] = {0};
-    _Pragma("unroll 4") for (int quad = 0; quad < HEAD_QUADS; ++quad) {
+    UNROLLED_BY(4) for (int quad = 0; quad < HEAD_QUADS; ++quad) {
       const float4 part = load_cached(KEY_BITS, key, quad);
       UNROLLED for (int own = 0; own < SCORED; ++own) {
         dots[own] = add_products(dots[own], part, queries[first_scored + own][quad]);
@@ -102,7 +102,7 @@ kernel WORK_GROUP(group_lanes, 1) void attend(ATTENTION_ARGUMENTS) {
       sums[own] *= factor;
       totals[own] *= factor;
     }
-    _Pragma("unroll 8") for (int slot = first_slot; slot < end_slot; ++slot) {
+    UNROLLED_BY(8) for (int slot = first_slot; slot < end_slot; ++slot) {
       const float4 part = load_cached(
           VALUE_BITS, values + head_offset(VALUE_BITS, shape.kv_heads, page, kv_head, slot),
           own_quad);

@@ -131,7 +131,7 @@ INLINE void score_keys(local float* shares, local const float4* queries, global 
 INLINE void sum_values(float4* sums, local const float* weights, global const uchar* values,
                        Slots seen) {
   const int lane = get_local_id(0);
-  _Pragma("unroll 16") for (int start = 0; start < page_slots; start += CREWS) {
+  UNROLLED_BY(16) for (int start = 0; start < page_slots; start += CREWS) {
     const int slot = start + lane / VALUE_QUADS;
     const int read_slot = clamp(slot, seen.first, seen.last);
     const float4 part =
@@ -145,10 +145,9 @@ INLINE void sum_values(float4* sums, local const float* weights, global const uc
 
 // With `fused`, it does the work of `prepare_heads` too, which saves a launch. That needs the only
 // reader of a new key to be the work-group that writes it. Only an IndexedMask has `spans`.
-kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARGUMENTS,
-                                                   global const float* spans,
-                                                   global float4* partials, int most_splits,
-                                                   int fused) {
+KERNEL(attend_lone, group_lanes, 1)
+(ATTENTION_ARGUMENTS, HEAD_ARGUMENTS, global const float* spans, global float4* partials,
+ int most_splits, int fused) {
   local Heads held;
   local float4 shares[QUERIES][group_lanes];
   local float4 scores[QUERIES][page_slots / 4];
@@ -272,11 +271,10 @@ kernel WORK_GROUP(group_lanes, 1) void attend_lone(ATTENTION_ARGUMENTS, HEAD_ARG
 }
 
 // A lane for each quad of each head of a segment.
-kernel WORK_GROUP(group_lanes,
-                  1) void merge_splits(global const float* input, global float4* output,
-                                       global const float4* partials, global const int* batch,
-                                       const struct AttentionShape shape, int first_segment,
-                                       global const float* sinks, int most_splits) {
+KERNEL(merge_splits, group_lanes, 1)
+(global const float* input, global float4* output, global const float4* partials,
+ global const int* batch, const struct AttentionShape shape, int first_segment,
+ global const float* sinks, int most_splits) {
   const struct PackedSegment segment = lone_segment(batch, first_segment, get_group_id(1));
   const int head = get_global_id(0) / VALUE_QUADS;
   const int quad = get_global_id(0) % VALUE_QUADS;
@@ -286,12 +284,12 @@ kernel WORK_GROUP(group_lanes,
   }
   partials += (get_group_id(1) * shape.heads + head) * most_splits * PARTIAL_QUADS;
   float top = -FLT_MAX;
-  _Pragma("unroll 8") for (int split = 0; split < splits; ++split) {
+  UNROLLED_BY(8) for (int split = 0; split < splits; ++split) {
     top = fmax(top, partials[split * PARTIAL_QUADS + VALUE_QUADS].x);
   }
   float4 sum = 0;
   float total = 0;
-  _Pragma("unroll 8") for (int split = 0; split < splits; ++split) {
+  UNROLLED_BY(8) for (int split = 0; split < splits; ++split) {
     const float4 summary = partials[split * PARTIAL_QUADS + VALUE_QUADS];
     const float weight = exp(summary.x - top);
     sum += weight * partials[split * PARTIAL_QUADS + quad];

@@ -30,12 +30,12 @@ typedef struct {
 } RowPlace;
 
 INLINE RowPlace place_of(global const int* batch, struct AttentionShape shape, int row) {
-  global const struct PackedHeader* header = batch_header(batch);
-  const int pages = shape.window > 0 ? header->row_window_pages : header->row_pages;
+  const PackedHeader header = batch_header(batch);
+  const int pages = shape.window > 0 ? header.row_window_pages : header.row_pages;
   RowPlace place = {row_position(batch, row), batch[pages + row], (int3)(0)};
   if (ROPE_AXES) {
-    const int rows = header->positions - header->tokens;
-    global const int* own = batch + header->places + row;
+    const int rows = header.positions - header.tokens;
+    global const int* own = batch + header.places + row;
     place.axes = (int3)(own[0], own[rows], own[2 * rows]);
   }
   return place;

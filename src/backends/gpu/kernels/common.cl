@@ -1,12 +1,7 @@
-// What every program starts with, after packed_layout.h and shared.h. All of it is OpenCL C 1.2
-// with no extension.
+// What every program starts with, after its dialect, packed_layout.h, shared.h and the reductions.
 //
 // No kernel returns before a barrier, even as a whole work-group: PoCL then miscompiles lane 0.
 
-#define INLINE static inline __attribute__((always_inline))
-#define WORK_GROUP(x, y) __attribute__((reqd_work_group_size(x, y, 1)))
-#define UNROLLED _Pragma("unroll")
-#define ROLLED _Pragma("unroll 1")  // For cold loops, to compile quickly.
 #define DIVIDE_UP(value, divisor) (((value) + (divisor)-1) / (divisor))
 
 // A strict Recipe defines it as a built-in function, so its operands must be of one type.
@@ -14,28 +9,33 @@
 #define MULTIPLY_ADD(left, right, sum) ((left) * (right) + (sum))
 #endif
 
-INLINE global const struct PackedHeader* batch_header(global const int* batch) {
-  return (global const struct PackedHeader*)batch;
+POINTERS_TO(PackedHeader, 4)
+POINTERS_TO(PackedSegment, 4)
+POINTERS_TO(PackedOutput, 4)
+POINTERS_TO(Tile, 16)
+
+INLINE PackedHeader batch_header(IN(int) batch) {
+  return AT(AS_IN(PackedHeader, batch), 0);
 }
 
-INLINE int row_token(global const int* batch, int row) {
-  return batch[batch_header(batch)->tokens + row];
+INLINE int row_token(IN(int) batch, int row) {
+  return AT(batch, batch_header(batch).tokens + row);
 }
 
-INLINE int row_position(global const int* batch, int row) {
-  return batch[batch_header(batch)->positions + row];
+INLINE int row_position(IN(int) batch, int row) {
+  return AT(batch, batch_header(batch).positions + row);
 }
 
-INLINE struct PackedSegment batch_segment(global const int* batch, int index) {
-  return ((global const struct PackedSegment*)(batch + batch_header(batch)->segments))[index];
+INLINE PackedSegment batch_segment(IN(int) batch, int index) {
+  return AT(AS_IN(PackedSegment, batch + batch_header(batch).segments), index);
 }
 
-INLINE struct PackedOutput batch_output(global const int* batch, int index) {
-  return ((global const struct PackedOutput*)(batch + batch_header(batch)->outputs))[index];
+INLINE PackedOutput batch_output(IN(int) batch, int index) {
+  return AT(AS_IN(PackedOutput, batch + batch_header(batch).outputs), index);
 }
 
-INLINE float read_strip(global const float* rows, struct Strip strip, size_t row, int column) {
-  return rows[row * strip.stride + strip.first + column];
+INLINE float read_strip(IN(float) rows, Strip strip, size_t row, int column) {
+  return AT(rows, row * strip.stride + strip.first + column);
 }
 
 INLINE float sigmoid(float x) {
@@ -75,57 +75,25 @@ INLINE float add_products(float sum, float4 left, float4 right) {
   return MULTIPLY_ADD(left.w, right.w, sum);
 }
 
-INLINE float add(float left, float right) {
-  return left + right;
-}
-
-// A reduction over a work-group of `group_lanes` takes two barriers, and every lane gets the
-// result. Its `room` can be used for the next one at once.
-#define LEADERS 8
-#define REDUCTION_ROOM (group_lanes + LEADERS)
-#define DEFINE_REDUCTION(name, Type, combine)                            \
-  INLINE Type name(local Type* room, Type value) {                       \
-    const int lane = get_local_id(0);                                    \
-    room[lane] = value;                                                  \
-    barrier(CLK_LOCAL_MEM_FENCE);                                        \
-    if (lane < LEADERS) {                                                \
-      for (int other = LEADERS; other < group_lanes; other += LEADERS) { \
-        value = combine(value, room[lane + other]);                      \
-      }                                                                  \
-      room[group_lanes + lane] = value;                                  \
-    }                                                                    \
-    barrier(CLK_LOCAL_MEM_FENCE);                                        \
-    value = room[group_lanes];                                           \
-    for (int leader = 1; leader < LEADERS; ++leader) {                   \
-      value = combine(value, room[group_lanes + leader]);                \
-    }                                                                    \
-    return value;                                                        \
-  }
-
-DEFINE_REDUCTION(group_sum, float, add)
-DEFINE_REDUCTION(group_largest, float, fmax)
-DEFINE_REDUCTION(group_best, ulong, max)
-
-INLINE float group_dot(local float* room, global const float* left, global const float* right,
-                       int length) {
+INLINE float group_dot(LOCAL(room), IN(float) left, IN(float) right, int length) {
   float sum = 0;
-  _Pragma("unroll 8") for (int i = get_local_id(0); i < length; i += group_lanes) {
-    sum = MULTIPLY_ADD(left[i], right[i], sum);
+  UNROLLED_BY(8) for (int i = get_local_id(0); i < length; i += group_lanes) {
+    sum = MULTIPLY_ADD(AT(left, i), AT(right, i), sum);
   }
-  return group_sum(room, sum);
+  return group_sum(PASS(room), sum);
 }
 
 // A rank orders values as floats, and equal ones by the lower index. No rank is 0.
 INLINE ulong rank_of(float value, int index) {
-  const uint bits = as_uint(value + 0.0f);
-  return upsample(bits >> 31 ? ~bits : bits | 0x80000000u, ~(uint)index);
+  const uint bits = value == 0 ? 0 : as_uint(value);
+  return upsample(bits >> 31 != 0 ? ~bits : bits | 0x80000000u, ~uint(index));
 }
 
 INLINE int index_of(ulong rank) {
-  return ~(uint)rank;
+  return int(~uint(rank));
 }
 
 INLINE float value_of(ulong rank) {
-  const uint bits = rank >> 32;
-  return as_float(bits >> 31 ? bits & 0x7FFFFFFFu : ~bits);
+  const uint bits = uint(rank >> 32);
+  return as_float(bits >> 31 != 0 ? bits & 0x7FFFFFFFu : ~bits);
 }

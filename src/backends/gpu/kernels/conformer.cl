@@ -23,10 +23,9 @@ INLINE float filter_twice(global const float* first, global const float* second,
 // A work-group makes one bin of one row from a square patch of the spectrogram, and a lane takes
 // whole channels. The first mixer is most of the work: each of its weights is read once, beside its
 // neighbours', and serves the last filter's nine taps.
-kernel WORK_GROUP(group_lanes,
-                  1) void subsample_rows(global const float* input, global float* output,
-                                         global const float* filters, global const float* mixers,
-                                         int bins, int channels) {
+KERNEL(subsample_rows, group_lanes, 1)
+(global const float* input, global float* output, global const float* filters,
+ global const float* mixers, int bins, int channels) {
   local float patch[SIDE * SIDE];
   local float present[SIDE * SIDE];
   local float filtered[TAPS][most_subsampled_channels];
@@ -88,10 +87,10 @@ kernel WORK_GROUP(group_lanes,
 // A work-group takes a few queries of one head through a segment, KEYS at a time, which lie at only
 // DISTANCES from them. A lane scores one key for one query, and sums some of that query's columns.
 // The last token stands in for those past the end.
-kernel WORK_GROUP(group_lanes, 1) void attend_by_distance(
-    global const float* input, global const float* behind, global const float* ahead,
-    global const float* content_bias, global const float* distance_bias, global float* output,
-    int first_row, int rows, int width, float scale) {
+KERNEL(attend_by_distance, group_lanes, 1)
+(global const float* input, global const float* behind, global const float* ahead,
+ global const float* content_bias, global const float* distance_bias, global float* output,
+ int first_row, int rows, int width, float scale) {
   local float for_keys[relative_queries][PITCH];
   local float for_distances[relative_queries][PITCH];
   local float keys[KEYS][PITCH];
@@ -164,10 +163,9 @@ kernel WORK_GROUP(group_lanes, 1) void attend_by_distance(
 
 // A lane for each channel of each row. A neighbour is in the same sequence if its position says so,
 // since every sequence starts at 0.
-kernel WORK_GROUP(group_lanes,
-                  1) void convolve_glu(global const float* input, global float* output,
-                                       global const float* weights, global const float* bias,
-                                       global const int* batch, int channels, int taps) {
+KERNEL(convolve_glu, group_lanes, 1)
+(global const float* input, global float* output, global const float* weights,
+ global const float* bias, global const int* batch, int channels, int taps) {
   const int channel = get_global_id(0);
   const int row = get_group_id(1);
   if (channel < channels) {

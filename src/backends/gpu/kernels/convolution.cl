@@ -40,9 +40,9 @@ INLINE void close_window(const Window* window, global float* history, int channe
   }
 }
 
-kernel WORK_GROUP(group_lanes, 1) void short_conv(global const float* input, global float* output,
-                                                  global const float* weights, global float* states,
-                                                  PIECE_ARGUMENTS, int channels) {
+KERNEL(short_conv, group_lanes, 1)
+(global const float* input, global float* output, global const float* weights, global float* states,
+ PIECE_ARGUMENTS, int channels) {
   const struct PackedSegment segment = find_piece(batch, first_piece, kept);
   const int channel = get_global_id(0);
   if (channel >= channels || segment.rows == 0) {
@@ -69,11 +69,10 @@ kernel WORK_GROUP(group_lanes, 1) void short_conv(global const float* input, glo
 
 // The input stays as it is, so work-groups divide a segment's rows too. The history is shorter than
 // their shares, and only the first one reads or writes it. `bias` may be null.
-kernel WORK_GROUP(group_lanes,
-                  1) void silu_conv(global const float* restrict input,
-                                    global float* restrict output, global const float* weights,
-                                    global const float* bias, global float* states, PIECE_ARGUMENTS,
-                                    int channels, const struct Strip strip, int accumulates) {
+KERNEL(silu_conv, group_lanes, 1)
+(global const float* restrict input, global float* restrict output, global const float* weights,
+ global const float* bias, global float* states, PIECE_ARGUMENTS, int channels,
+ const struct Strip strip, int accumulates) {
   const struct PackedSegment segment = find_piece(batch, first_piece, kept);
   const int channel = get_global_id(0);
   const int skipped = get_group_id(2) * convolved_rows;
@@ -89,7 +88,7 @@ kernel WORK_GROUP(group_lanes,
     slide(&window, read_strip(input, strip, row, channel));
   }
   const float offset = bias ? bias[channel] : 0;
-  _Pragma("unroll 4") for (int row = begin; row < end; ++row) {
+  UNROLLED_BY(4) for (int row = begin; row < end; ++row) {
     const float sum = slide(&window, read_strip(input, strip, row, channel)) + offset;
     global float* target = output + (size_t)row * channels + channel;
     *target = sum * sigmoid(sum) + (accumulates ? *target : 0);
@@ -103,8 +102,9 @@ kernel WORK_GROUP(group_lanes,
 }
 
 // `input` may be null.
-kernel WORK_GROUP(group_lanes, 1) void carry(global const float* input, global float* output,
-                                             global float* states, PIECE_ARGUMENTS, int channels) {
+KERNEL(carry, group_lanes, 1)
+(global const float* input, global float* output, global float* states, PIECE_ARGUMENTS,
+ int channels) {
   const struct PackedSegment segment = find_piece(batch, first_piece, kept);
   const int channel = get_global_id(0);
   if (channel >= channels || segment.rows == 0) {
@@ -122,9 +122,9 @@ kernel WORK_GROUP(group_lanes, 1) void carry(global const float* input, global f
 }
 
 // Replaces the first `channels` columns with silu(conv()).
-kernel WORK_GROUP(group_lanes, 1) void delta_conv(global float* input, global const float* weights,
-                                                  global float* states, PIECE_ARGUMENTS,
-                                                  int channels, const struct DeltaShape shape) {
+KERNEL(delta_conv, group_lanes, 1)
+(global float* input, global const float* weights, global float* states, PIECE_ARGUMENTS,
+ int channels, const struct DeltaShape shape) {
   const struct PackedSegment segment = find_piece(batch, first_piece, kept);
   if (get_global_id(0) >= channels || segment.rows == 0) {
     return;

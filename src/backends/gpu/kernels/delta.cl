@@ -1,11 +1,9 @@
 // The gated delta rule. The columns of a head's matrix never meet, so a lane keeps one in registers
 // for a whole segment, and there is no barrier. Its neighbours read the same keys and queries.
 
-kernel WORK_GROUP(group_lanes, 1) void delta_rule(global const float* input, global float* output,
-                                                  global float* states, PIECE_ARGUMENTS,
-                                                  global const float* decay_rate,
-                                                  global const float* time_bias,
-                                                  const struct DeltaShape shape) {
+KERNEL(delta_rule, group_lanes, 1)
+(global const float* input, global float* output, global float* states, PIECE_ARGUMENTS,
+ global const float* decay_rate, global const float* time_bias, const struct DeltaShape shape) {
   const struct PackedSegment segment = find_piece(batch, first_piece, kept);
   const int columns = shape.value_heads * shape.value_width;
   const int column = get_global_id(0);
@@ -60,9 +58,9 @@ kernel WORK_GROUP(group_lanes, 1) void delta_rule(global const float* input, glo
 }
 
 // Normalises and gates one head of one row in each work-group.
-kernel WORK_GROUP(group_lanes, 1) void delta_output(global const float* input, global float* output,
-                                                    global const float* norm,
-                                                    const struct DeltaShape shape) {
+KERNEL(delta_output, group_lanes, 1)
+(global const float* input, global float* output, global const float* norm,
+ const struct DeltaShape shape) {
   local float room[REDUCTION_ROOM];
   const int width = shape.value_width;
   const int head = get_group_id(0);

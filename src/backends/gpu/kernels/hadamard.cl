@@ -5,11 +5,10 @@
 #define HELD DIVIDE_UP(BLOCK, group_lanes)
 
 // `norm`, `sources`, `before` and `after` may be null.
-kernel WORK_GROUP(group_lanes, 1) void hadamard(global const float* input, global float* output,
-                                                global const float* norm, global const int* sources,
-                                                global const float* before,
-                                                global const float* after, int width,
-                                                float epsilon) {
+KERNEL(hadamard, group_lanes, 1)
+(global const float* input, global float* output, global const float* norm,
+ global const int* sources, global const float* before, global const float* after, int width,
+ float epsilon) {
   local float room[REDUCTION_ROOM];
   local float exchanged[HELD][group_lanes];
   const int lane = get_local_id(0);

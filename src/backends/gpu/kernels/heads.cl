@@ -135,10 +135,9 @@ INLINE void prepare_tile(local Heads* heads, global float* input, struct Attenti
 }
 
 // A work-group for each tile of each row. Keys and values go to the cache.
-kernel WORK_GROUP(group_lanes, 1) void prepare_heads(global float* input, global uchar* keys,
-                                                     global uchar* values, global const int* batch,
-                                                     const struct AttentionShape shape,
-                                                     HEAD_ARGUMENTS) {
+KERNEL(prepare_heads, group_lanes, 1)
+(global float* input, global uchar* keys, global uchar* values, global const int* batch,
+ const struct AttentionShape shape, HEAD_ARGUMENTS) {
   local Heads heads;
   const HeadTile tile = find_tile(shape, get_group_id(2), get_group_id(1));
   const RowPlace row = place_of(batch, shape, tile.row);

@@ -10,10 +10,9 @@ INLINE float4 load_key(global const float* input, struct AttentionShape shape, i
 
 // A work-group for each tile of each row's queries. The first also caches the row's key as it is,
 // unless that closes a span.
-kernel WORK_GROUP(group_lanes, 1) void prepare_index(global float* input, global uchar* keys,
-                                                     global const int* batch,
-                                                     const struct AttentionShape shape,
-                                                     HEAD_ARGUMENTS) {
+KERNEL(prepare_index, group_lanes, 1)
+(global float* input, global uchar* keys, global const int* batch,
+ const struct AttentionShape shape, HEAD_ARGUMENTS) {
   local Heads heads;
   local float4 key[HEAD_QUADS];
   const HeadTile tile = find_tile(shape, get_group_id(1), 0);
@@ -28,11 +27,9 @@ kernel WORK_GROUP(group_lanes, 1) void prepare_index(global float* input, global
 }
 
 // A work-group for each row. It follows `prepare_index`, so a span's other keys are in the cache.
-kernel WORK_GROUP(group_lanes, 1) void close_spans(global const float* input, global uchar* keys,
-                                                   global const int* batch,
-                                                   const struct AttentionShape shape,
-                                                   global const float* key_norm,
-                                                   global const float* frequencies) {
+KERNEL(close_spans, group_lanes, 1)
+(global const float* input, global uchar* keys, global const int* batch,
+ const struct AttentionShape shape, global const float* key_norm, global const float* frequencies) {
   local Heads heads;
   const HeadTile no_queries = {get_group_id(0), 0, 0, 0};
   const RowPlace row = place_of(batch, shape, no_queries.row);
@@ -64,11 +61,9 @@ kernel WORK_GROUP(group_lanes, 1) void close_spans(global const float* input, gl
 #define SLAB_SPANS (group_lanes / SLAB_QUADS)
 
 // A row within the budget needs no ranks, and may get none.
-kernel WORK_GROUP(group_lanes,
-                  1) void score_spans(global const float* input, global const uchar* keys,
-                                      global ulong* ranks, global const int* batch,
-                                      const struct AttentionShape shape, int first_segment,
-                                      const struct IndexRound current) {
+KERNEL(score_spans, group_lanes, 1)
+(global const float* input, global const uchar* keys, global ulong* ranks, global const int* batch,
+ const struct AttentionShape shape, int first_segment, const struct IndexRound current) {
   local float4 slabs[group_lanes][SLAB_QUADS + 1];
   local float4 queries[ROWS * QUERIES][SLAB_QUADS];
 

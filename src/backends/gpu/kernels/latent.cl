@@ -5,11 +5,10 @@
 
 // A work-group for each row, which works out each angle once for all heads. It caches the row's
 // entry, and puts the rotated part of each query at the end of its absorbed one.
-kernel WORK_GROUP(group_lanes, 1) void prepare_latents(
-    global const float* restrict queries, global const float* latents,
-    global float* restrict absorbed, global uchar* keys, global const int* batch,
-    const struct AttentionShape shape, global const float* norm, global const float* frequencies,
-    int query_width) {
+KERNEL(prepare_latents, group_lanes, 1)
+(global const float* restrict queries, global const float* latents, global float* restrict absorbed,
+ global uchar* keys, global const int* batch, const struct AttentionShape shape,
+ global const float* norm, global const float* frequencies, int query_width) {
   local float room[REDUCTION_ROOM];
   local float4 entry_quads[HEAD_QUADS];
   local float2 turns[ROPE_PAIRS];
@@ -34,7 +33,7 @@ kernel WORK_GROUP(group_lanes, 1) void prepare_latents(
   barrier(CLK_LOCAL_MEM_FENCE);
 
   cache_head(KEY_BITS, keys, shape, place, 0, entry_quads);
-  _Pragma("unroll 4") for (int item = lane; item < shape.heads * ROPE_PAIRS; item += group_lanes) {
+  UNROLLED_BY(4) for (int item = lane; item < shape.heads * ROPE_PAIRS; item += group_lanes) {
     const size_t head = row * shape.heads + item / ROPE_PAIRS;
     const int2 at = pair_of(shape, item % ROPE_PAIRS);
     global const float* source = queries + (head + 1) * query_width - 2 * ROPE_PAIRS;

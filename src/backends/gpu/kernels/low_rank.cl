@@ -23,17 +23,16 @@ INLINE float4 add_quads(float4 left, float4 right) {
 DEFINE_REDUCTION(group_sum_quads, float4, add_quads)
 
 INLINE float scale_of(global const int* batch, struct LowRankShape shape, int token) {
-  global const struct PackedHeader* header = batch_header(batch);
-  const int table = shape.on_outputs ? header->output_scales : header->row_scales;
-  return as_float(batch[table + token * header->adapters + shape.adapter]);
+  const PackedHeader header = batch_header(batch);
+  const int table = shape.on_outputs ? header.output_scales : header.row_scales;
+  return as_float(batch[table + token * header.adapters + shape.adapter]);
 }
 
 // A work-group for each four components of `low_rank_tokens` tokens. `norm` may be null.
-kernel WORK_GROUP(group_lanes,
-                  1) void reduce_to_rank(global const Weight* down, global const float4* factors,
-                                         global const float4* norm, global const float4* input,
-                                         global float* reduced, global const int* batch,
-                                         const struct LowRankShape shape) {
+KERNEL(reduce_to_rank, group_lanes, 1)
+(global const Weight* down, global const float4* factors, global const float4* norm,
+ global const float4* input, global float* reduced, global const int* batch,
+ const struct LowRankShape shape) {
   local float4 room[REDUCTION_ROOM];
   const int quads = shape.inputs / 4;
   const int first = get_group_id(1) * low_rank_tokens;
@@ -74,10 +73,9 @@ kernel WORK_GROUP(group_lanes,
 }
 
 // The same for a table, whose input is the token. A lane for each component.
-kernel WORK_GROUP(group_lanes, 1) void look_up_rank(global const Weight* down,
-                                                    global const float* factors,
-                                                    global float* reduced, global const int* batch,
-                                                    const struct LowRankShape shape) {
+KERNEL(look_up_rank, group_lanes, 1)
+(global const Weight* down, global const float* factors, global float* reduced,
+ global const int* batch, const struct LowRankShape shape) {
   const int component = get_global_id(0);
   const int token = get_group_id(1);
   if (component < shape.rank) {
@@ -89,12 +87,10 @@ kernel WORK_GROUP(group_lanes, 1) void look_up_rank(global const Weight* down,
 
 // A lane for each output of `low_rank_tokens` tokens. `matrices` gives each output's matrix. The
 // result is added to `sums`, or with `starts` to `bias`, which may be null.
-kernel WORK_GROUP(group_lanes,
-                  1) void expand_from_rank(global const Weight* up, global const float* matrices,
-                                           global const float* reduced, global const float* bias,
-                                           global float* sums, global const int* batch,
-                                           const struct LowRankShape shape, int outputs,
-                                           int starts) {
+KERNEL(expand_from_rank, group_lanes, 1)
+(global const Weight* up, global const float* matrices, global const float* reduced,
+ global const float* bias, global float* sums, global const int* batch,
+ const struct LowRankShape shape, int outputs, int starts) {
   const int output = get_global_id(0);
   if (output >= outputs) {
     return;

@@ -7,33 +7,30 @@
 #define ROW_QUADS (tile_rows / 4)
 #define TOKEN_QUADS (tile_tokens / 4)
 
-INLINE void store_column(local float* column, int stride, float4 values) {
-  column[0] = values.x;
-  column[stride] = values.y;
-  column[2 * stride] = values.z;
-  column[3 * stride] = values.w;
-}
+// Each holds a run, by columns.
+LOCAL_ARRAY(float4, weights, [run_weights][ROW_QUADS]);
+LOCAL_ARRAY(float4, inputs, [run_weights][TOKEN_QUADS]);
+LOCAL_ARRAY(float, squares, [2][tile_tokens]);
 
-INLINE void add_outer(float4* sums, float4 weights, float4 inputs) {
-  sums[0] += weights * inputs.x;
-  sums[1] += weights * inputs.y;
-  sums[2] += weights * inputs.z;
-  sums[3] += weights * inputs.w;
-}
+#define STORE_COLUMNS(array, quad, lane, values)         \
+  LOCAL_FLOAT(array[4 * (quad)], lane) = (values).x;     \
+  LOCAL_FLOAT(array[4 * (quad) + 1], lane) = (values).y; \
+  LOCAL_FLOAT(array[4 * (quad) + 2], lane) = (values).z; \
+  LOCAL_FLOAT(array[4 * (quad) + 3], lane) = (values).w
 
-kernel WORK_GROUP(group_lanes, 1) void matmul(PRODUCT_ARGUMENTS) {
-  local float4 weights[run_weights][ROW_QUADS];
-  local float4 inputs[run_weights][TOKEN_QUADS];
-  local float squares[2][tile_tokens];
+KERNEL(matmul, group_lanes, 1)(PRODUCT_ARGUMENTS) {
+  LOCAL(weights);
+  LOCAL(inputs);
+  LOCAL(squares);
 
-  const struct Tile tile = find_tile(tiles, shape, tile_tokens);
+  const Tile tile = find_tile(tiles, shape, tile_tokens);
   const int lane = get_local_id(0);
   const int runs = runs_for(shape, tile);
-  const Row row = row_of(matrix, shape, tile, get_global_id(0));
+  Row row = row_of(matrix, shape, tile, get_global_id(0));
   // A lane also brings in one half of one token's run.
   const int own_token = lane % tile_tokens;
   const int own_side = lane / tile_tokens;
-  global const float4* source = input_of(input, shape, token_of(order, tile, own_token));
+  IN(float4) source = input_of(input, shape, token_of(order, tile, own_token));
   // It sums these quads of rows and of tokens, in both halves of the tile.
   const int row_quad = lane % (ROW_QUADS / 2);
   const int token_quad = lane / (ROW_QUADS / 2);
@@ -41,32 +38,40 @@ kernel WORK_GROUP(group_lanes, 1) void matmul(PRODUCT_ARGUMENTS) {
   Run next = request_run(row, 0);
   float4 values[HALF_QUADS];
   UNROLLED for (int quad = 0; quad < HALF_QUADS; ++quad) {
-    values[quad] = source[own_side * HALF_QUADS + quad];
+    values[quad] = AT(source, own_side * HALF_QUADS + quad);
   }
-  float4 sums[2][2][4] = {{{0}}};
+  float4 sums[2][2][4];
+  UNROLLED for (int index = 0; index < 16; ++index) {
+    sums[index / 8][index / 4 % 2][index % 4] = splat4(0);
+  }
   float square = 0;
 
   for (int index = 0; index < runs; ++index) {
     const Run run = unwrap_run(next, index);
     const int following = min(index + 1, runs - 1);
     UNROLLED for (int quad = 0; quad < RUN_QUADS; ++quad) {
-      store_column((local float*)weights[4 * quad] + lane, tile_rows, weights_of(row, &run, quad));
+      const float4 decoded = weights_of(row, run, quad);
+      STORE_COLUMNS(weights, quad, lane, decoded);
     }
     next = request_run(row, following);
     UNROLLED for (int own = 0; own < HALF_QUADS; ++own) {
       const int quad = own_side * HALF_QUADS + own;
       square = add_products(square, values[own], values[own]);
-      store_column((local float*)inputs[4 * quad] + own_token, tile_tokens,
-                   weigh(values[own], norm, index * RUN_QUADS + quad));
-      values[own] = source[following * RUN_QUADS + quad];
+      const float4 weighed = weigh(values[own], norm, index * RUN_QUADS + quad);
+      STORE_COLUMNS(inputs, quad, own_token, weighed);
+      values[own] = AT(source, following * RUN_QUADS + quad);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    _Pragma("unroll 4") for (int column = 0; column < run_weights; ++column) {
+    UNROLLED_BY(4) for (int column = 0; column < run_weights; ++column) {
       UNROLLED for (int tokens = 0; tokens < 2; ++tokens) {
+        const float4 right = inputs[column][tokens * TOKEN_QUADS / 2 + token_quad];
         UNROLLED for (int rows = 0; rows < 2; ++rows) {
-          add_outer(sums[tokens][rows], weights[column][rows * ROW_QUADS / 2 + row_quad],
-                    inputs[column][tokens * TOKEN_QUADS / 2 + token_quad]);
+          const float4 left = weights[column][rows * ROW_QUADS / 2 + row_quad];
+          sums[tokens][rows][0] += left * right.x;
+          sums[tokens][rows][1] += left * right.y;
+          sums[tokens][rows][2] += left * right.z;
+          sums[tokens][rows][3] += left * right.w;
         }
       }
     }
@@ -85,10 +90,10 @@ kernel WORK_GROUP(group_lanes, 1) void matmul(PRODUCT_ARGUMENTS) {
     barrier(CLK_LOCAL_MEM_FENCE);
     const int first = tokens * tile_tokens / 2;
     for (int token = first; token < min(tile.count, first + tile_tokens / 2); ++token) {
-      local const float* results = (local const float*)weights[token - first];
       const float factor = norm_factor(norm, shape, squares[0][token] + squares[1][token]);
       finish(shape, bias, output, tile.expert, token_of(order, tile, token), get_global_id(0),
-             results[lane] * factor, results[lane | 1] * factor);
+             LOCAL_FLOAT(weights[token - first], lane) * factor,
+             LOCAL_FLOAT(weights[token - first], lane | 1) * factor);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }

@@ -27,7 +27,7 @@ INLINE void round_input(local Operand* operand, int token, float4* values) {
   operand->summaries[token] = (float4)(1, sums[0], sums[1], sums[0] + sums[1]) * scale;
 }
 
-INLINE void add_run(float* sums, Row row, const Run* run, local const Operand* operand) {
+INLINE void add_run(float* sums, Row row, Run run, local const Operand* operand) {
   float4 levels[RUN_QUADS];
   UNROLLED for (int quad = 0; quad < RUN_QUADS; ++quad) {
     levels[quad] = levels_of(row, run, quad);

@@ -17,7 +17,7 @@ INLINE void round_input(local Operand* operand, int token, float4* values) {
   }
 }
 
-INLINE void add_run(float* sums, Row row, const Run* run, local const Operand* operand) {
+INLINE void add_run(float* sums, Row row, Run run, local const Operand* operand) {
   float4 weights[RUN_QUADS];
   const float scale = fit_weights(weights, row, run, HALF_LIMIT);
   OVER_TOKENS for (int token = 0; token < tile_tokens; ++token) {

@@ -4,7 +4,7 @@
 // lane reads from the same place in local memory. Sums return to floats after each run. Half of the
 // lanes round one run's inputs, and the others the next run's.
 
-kernel WORK_GROUP(group_lanes, 1) SUBGROUP_SIZE void matmul_rounded(PRODUCT_ARGUMENTS) {
+SUBGROUP_SIZE KERNEL(matmul_rounded, group_lanes, 1)(PRODUCT_ARGUMENTS) {
   local Operand operands[2];
   local float squares[2][tile_tokens];
   local float results[8][tile_rows];
@@ -32,7 +32,7 @@ kernel WORK_GROUP(group_lanes, 1) SUBGROUP_SIZE void matmul_rounded(PRODUCT_ARGU
     barrier(CLK_LOCAL_MEM_FENCE);
     ROLLED for (int index = first; index < min(runs, first + 2); ++index) {
       const Run run = fetch_run(row, index);
-      add_run(sums, row, &run, &operands[index - first]);
+      add_run(sums, row, run, &operands[index - first]);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }

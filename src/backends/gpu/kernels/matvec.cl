@@ -11,58 +11,70 @@
 #define SLICE_RUNS (CHUNK_RUNS / SLICES)
 #define DEPTH (RUNS_AHEAD < SLICE_RUNS ? RUNS_AHEAD : SLICE_RUNS)
 
-INLINE void add_run(float2* partials, Row row, const Run* run, local const float4* inputs,
-                    local const float4* quad_sums) {
+LOCAL_ARRAY(float4, quad_sums, [STAGED_QUADS / 4]);
+
+// `index` is the run's, in the chunk.
+INLINE void add_run(LOCAL(staged), LOCAL(quad_sums), INOUT float2 partials[TOKENS], Row row,
+                    Run run, int index) {
   UNROLLED for (int start = 0; start < RUN_QUADS; start += GROUP_QUADS) {
-    float dots[TOKENS] = {0};
+    float dots[TOKENS];
+    UNROLLED for (int token = 0; token < TOKENS; ++token) {
+      dots[token] = 0;
+    }
     UNROLLED for (int quad = start; quad < start + GROUP_QUADS; ++quad) {
       const float4 levels = levels_of(row, run, quad);
       UNROLLED for (int token = 0; token < TOKENS; ++token) {
-        dots[token] = add_products(dots[token], levels, inputs[token * CHUNK_QUADS + quad]);
+        const float4 values = staged[token * CHUNK_QUADS + index * RUN_QUADS + quad];
+        dots[token] = add_products(dots[token], levels, values);
       }
     }
     UNROLLED for (int token = 0; token < TOKENS; ++token) {
       partials[token].x = MULTIPLY_ADD(dots[token], step_of(run, start), partials[token].x);
-      if (SCALE_BITS == 32) {
-        local const float4* sums = quad_sums + (token * CHUNK_QUADS + start) / 4;
-        const float sum = sum_of(GROUPS == 1 ? sums[0] + sums[1] : sums[0]);
+      if (HAS_OFFSETS) {
+        const int place = (token * CHUNK_QUADS + start) / 4 + 2 * index;
+        const float sum =
+            sum_of(GROUPS == 1 ? quad_sums[place] + quad_sums[place + 1] : quad_sums[place]);
         partials[token].x = MULTIPLY_ADD(sum, offset_of(run, start), partials[token].x);
       }
     }
   }
 }
 
-kernel WORK_GROUP(PANEL, SLICES) void matvec(PRODUCT_ARGUMENTS) {
-  local float4 inputs[STAGED_QUADS > JOINING_QUADS ? STAGED_QUADS : JOINING_QUADS];
-  local float4 quad_sums[STAGED_QUADS / 4];
+KERNEL(matvec, PANEL, SLICES)(PRODUCT_ARGUMENTS) {
+  LOCAL(staged);
+  LOCAL(quad_sums);
+  LOCAL(totals);
 
-  const struct Tile tile = find_tile(tiles, shape, TOKENS);
+  const Tile tile = find_tile(tiles, shape, TOKENS);
   const int slice = get_local_id(1);
   const int lane = slice * PANEL + get_local_id(0);
   const int runs = runs_for(shape, tile);
-  const Row row = row_of(matrix, shape, tile, get_global_id(0));
+  Row row = row_of(matrix, shape, tile, get_global_id(0));
   Run ahead[DEPTH];
   UNROLLED for (int turn = 0; turn < DEPTH; ++turn) {
     ahead[turn] = request_run(row, slice + turn * SLICES < runs ? slice + turn * SLICES : 0);
   }
-  float2 partials[TOKENS] = {0};
+  float2 partials[TOKENS];
+  UNROLLED for (int token = 0; token < TOKENS; ++token) {
+    partials[token] = splat2(0);
+  }
 
   for (int first = 0; first < runs; first += CHUNK_RUNS) {
     const int count = min(CHUNK_RUNS, runs - first);
     const int own_quad = CHUNK_QUADS < LANES ? (lane - first * RUN_QUADS) & (LANES - 1) : lane;
     UNROLLED for (int token = 0; token < TOKENS; ++token) {
-      global const float4* source = input_of(input, shape, token_of(order, tile, token));
+      IN(float4) source = input_of(input, shape, token_of(order, tile, token));
       UNROLLED for (int start = 0; start < CHUNK_QUADS; start += LANES) {
         const int quad = start + own_quad;
         // No branch comes before the loads, so that they all leave together.
         const int place = first * RUN_QUADS + min(quad, count * RUN_QUADS - 1);
-        const float4 raw = source[place];
+        const float4 raw = AT(source, place);
         const float4 values = weigh(raw, norm, place);
         if (quad < count * RUN_QUADS) {
           partials[token].y = add_products(partials[token].y, raw, raw);
-          inputs[token * CHUNK_QUADS + quad] = values;
-          if (SCALE_BITS == 32) {
-            ((local float*)quad_sums)[token * CHUNK_QUADS + quad] = sum_of(values);
+          staged[token * CHUNK_QUADS + quad] = values;
+          if (HAS_OFFSETS) {
+            LOCAL_FLOAT(quad_sums, token * CHUNK_QUADS + quad) = sum_of(values);
           }
         }
       }
@@ -73,8 +85,8 @@ kernel WORK_GROUP(PANEL, SLICES) void matvec(PRODUCT_ARGUMENTS) {
       UNROLLED for (int turn = 0; turn < DEPTH; ++turn) {
         const int index = start + turn * SLICES;
         if (index < count) {
-          const Run run = unwrap_run(ahead[turn], first + index);
-          add_run(partials, row, &run, inputs + index * RUN_QUADS, quad_sums + index * 2);
+          add_run(PASS(staged), PASS(quad_sums), partials, row,
+                  unwrap_run(ahead[turn], first + index), index);
         }
         if (first + index + DEPTH * SLICES < runs) {
           ahead[turn] = request_run(row, first + index + DEPTH * SLICES);
@@ -83,5 +95,5 @@ kernel WORK_GROUP(PANEL, SLICES) void matvec(PRODUCT_ARGUMENTS) {
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }
-  join_slices((local float2*)inputs, partials, tile, bias, norm, output, order, shape);
+  join_slices(PASS(staged), PASS(totals), partials, tile, bias, norm, output, order, shape);
 }

@@ -36,8 +36,7 @@ INLINE float4 quad_from(float4 held, uint lane) {
 }
 
 // The run's input is what the lanes from `first_lane` on hold.
-INLINE void add_run(float2* partials, Row row, const Run* run, const float4* held,
-                    uint first_lane) {
+INLINE void add_run(float2* partials, Row row, Run run, const float4* held, uint first_lane) {
   UNROLLED for (int start = 0; start < RUN_QUADS; start += GROUP_QUADS) {
     float dots[TOKENS] = {0};
     float sums[TOKENS] = {0};
@@ -45,23 +44,23 @@ INLINE void add_run(float2* partials, Row row, const Run* run, const float4* hel
       const float4 levels = levels_of(row, run, quad);
       UNROLLED for (int token = 0; token < TOKENS; ++token) {
         dots[token] = add_products(dots[token], levels, quad_from(held[token], first_lane + quad));
-        if (SCALE_BITS == 32) {
+        if (HAS_OFFSETS) {
           sums[token] += sub_group_broadcast(sum_of(held[token]), first_lane + quad);
         }
       }
     }
     UNROLLED for (int token = 0; token < TOKENS; ++token) {
       partials[token].x = MULTIPLY_ADD(dots[token], step_of(run, start), partials[token].x);
-      if (SCALE_BITS == 32) {
+      if (HAS_OFFSETS) {
         partials[token].x = MULTIPLY_ADD(sums[token], offset_of(run, start), partials[token].x);
       }
     }
   }
 }
 
-kernel WORK_GROUP(PANEL, SLICES)
-SUBGROUP_SIZE void matvec_subgroups(PRODUCT_ARGUMENTS TEXELS) {
-  local float4 room[JOINING_QUADS];
+SUBGROUP_SIZE KERNEL(matvec_subgroups, PANEL, SLICES)(PRODUCT_ARGUMENTS TEXELS) {
+  LOCAL(staged);
+  LOCAL(totals);
 
   const struct Tile tile = find_tile(tiles, shape, TOKENS);
   const int size = SUBGROUP > 0 ? SUBGROUP : get_max_sub_group_size();
@@ -94,8 +93,8 @@ SUBGROUP_SIZE void matvec_subgroups(PRODUCT_ARGUMENTS TEXELS) {
 #else
       const Run run = fetch_for_subgroup(row, index);
 #endif
-      add_run(partials, row, &run, held, turn * RUN_QUADS);
+      add_run(partials, row, run, held, turn * RUN_QUADS);
     }
   }
-  join_slices((local float2*)room, partials, tile, bias, norm, output, order, shape);
+  join_slices(staged, totals, partials, tile, bias, norm, output, order, shape);
 }

@@ -1,22 +1,21 @@
 // The ops that turn an image or a recording into rows, and put those among a text's. Each has a
 // lane for each column of each row of its output, so neighbouring lanes touch neighbouring floats.
 
-kernel WORK_GROUP(group_lanes, 1) void splice_rows(global const float* source, global float* output,
-                                                   global const int* batch,
-                                                   const struct Strip strip, int width,
-                                                   int accumulates) {
+KERNEL(splice_rows, group_lanes, 1)
+(global const float* source, global float* output, global const int* batch,
+ const struct Strip strip, int width, int accumulates) {
   const int column = get_global_id(0);
   const size_t row = get_group_id(1);
-  const int taken = batch[batch_header(batch)->media_rows + row];
+  const int taken = batch[batch_header(batch).media_rows + row];
   if (column < width && taken >= 0) {
     global float* target = output + row * width + column;
     *target = read_strip(source, strip, taken, column) + (accumulates ? *target : 0);
   }
 }
 
-kernel WORK_GROUP(group_lanes, 1) void gather_rows(global const float* taps,
-                                                   global const float* table, global float* output,
-                                                   int width, int count, int entries) {
+KERNEL(gather_rows, group_lanes, 1)
+(global const float* taps, global const float* table, global float* output, int width, int count,
+ int entries) {
   const int column = get_global_id(0);
   const size_t row = get_group_id(1);
   if (column < width) {
@@ -31,13 +30,13 @@ kernel WORK_GROUP(group_lanes, 1) void gather_rows(global const float* taps,
 }
 
 // The mean of `count` rows. Rows that go side by side already lie so, and count as one.
-kernel WORK_GROUP(group_lanes, 1) void fold_rows(global const float* input, global float* output,
-                                                 int width, int count) {
+KERNEL(fold_rows, group_lanes, 1)
+(global const float* input, global float* output, int width, int count) {
   const int column = get_global_id(0);
   const size_t row = get_group_id(1);
   if (column < width) {
     float sum = 0;
-    _Pragma("unroll 4") for (int member = 0; member < count; ++member) {
+    UNROLLED_BY(4) for (int member = 0; member < count; ++member) {
       sum += input[(row * count + member) * width + column];
     }
     output[row * width + column] = count > 1 ? sum / count : sum;
@@ -59,8 +58,9 @@ INLINE float map_value(float value, int column, MAP_ARGUMENTS) {
 }
 
 // The input may be the output.
-kernel WORK_GROUP(group_lanes, 1) void map_rows(global const float* input, global float* output,
-                                                const struct PointwiseShape shape, MAP_ARGUMENTS) {
+KERNEL(map_rows, group_lanes, 1)
+(global const float* input, global float* output, const struct PointwiseShape shape,
+ MAP_ARGUMENTS) {
   const int column = get_global_id(0);
   const size_t row = get_group_id(1);
   if (column < shape.width) {

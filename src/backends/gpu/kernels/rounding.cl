@@ -28,7 +28,7 @@ INLINE float fit_run(float4* values, float limit) {
   return top / limit + sum_of(poison);
 }
 
-INLINE float fit_weights(float4* weights, Row row, const Run* run, float limit) {
+INLINE float fit_weights(float4* weights, Row row, Run run, float limit) {
   UNROLLED for (int quad = 0; quad < RUN_QUADS; ++quad) {
     weights[quad] = weights_of(row, run, quad);
   }

@@ -2,11 +2,9 @@
 
 // A work-group for each stretch of `width` floats, in each row. `bias` may be null, and the input
 // may be the output.
-kernel WORK_GROUP(group_lanes,
-                  1) void normalize_rows(global const float* input, global float* output,
-                                         global const float* weight, global const float* bias,
-                                         int width, float epsilon, int centered, int accumulates,
-                                         float kept) {
+KERNEL(normalize_rows, group_lanes, 1)
+(global const float* input, global float* output, global const float* weight,
+ global const float* bias, int width, float epsilon, int centered, int accumulates, float kept) {
   local float room[REDUCTION_ROOM];
   const int lane = get_local_id(0);
   const int first = get_group_id(0) * width;
@@ -31,9 +29,9 @@ kernel WORK_GROUP(group_lanes,
 }
 
 // A work-group for each row. A sequence starts where the position is 0.
-kernel WORK_GROUP(group_lanes, 1) void unfold_rows(global const float* input, global float* output,
-                                                   global const int* batch, int rows, int width,
-                                                   int before, int after) {
+KERNEL(unfold_rows, group_lanes, 1)
+(global const float* input, global float* output, global const int* batch, int rows, int width,
+ int before, int after) {
   const int row = get_group_id(0);
   const int first = row_position(batch, row) == 0 ? 0 : -before;
   const int end = row + 1 == rows || row_position(batch, row + 1) == 0 ? width : width + after;
@@ -45,10 +43,10 @@ kernel WORK_GROUP(group_lanes, 1) void unfold_rows(global const float* input, gl
 }
 
 // A lane for each channel of each row. A decode batch lists each row as a segment.
-kernel WORK_GROUP(group_lanes, 1) void convolve_blocks(
-    global const float* input, global const float* corrections, global float* output,
-    global const float* weights, global const int* batch, int width, int taps, int group_width,
-    int correction_width, int first_correction, int accumulates) {
+KERNEL(convolve_blocks, group_lanes, 1)
+(global const float* input, global const float* corrections, global float* output,
+ global const float* weights, global const int* batch, int width, int taps, int group_width,
+ int correction_width, int first_correction, int accumulates) {
   const int channel = get_global_id(0);
   const int row = get_group_id(1);
   const int reached = min(taps, batch_segment(batch, row).earlier + 1);
@@ -64,8 +62,8 @@ kernel WORK_GROUP(group_lanes, 1) void convolve_blocks(
 }
 
 // A lane for each column. Rows only move towards the front, so none is lost before its turn.
-kernel WORK_GROUP(group_lanes, 1) void keep_outputs(global uint* rows, global const int* batch,
-                                                    int width, int outputs) {
+KERNEL(keep_outputs, group_lanes, 1)
+(global uint* rows, global const int* batch, int width, int outputs) {
   const size_t column = get_global_id(0);
   for (int kept = 0; column < width && kept < outputs; ++kept) {
     rows[(size_t)kept * width + column] =
@@ -74,9 +72,8 @@ kernel WORK_GROUP(group_lanes, 1) void keep_outputs(global uint* rows, global co
 }
 
 // A lane for each column of each row.
-kernel WORK_GROUP(group_lanes, 1) void multiply_rows(global float* values,
-                                                     global const float* factors, int width,
-                                                     int factor_width, int first_factor) {
+KERNEL(multiply_rows, group_lanes, 1)
+(global float* values, global const float* factors, int width, int factor_width, int first_factor) {
   const size_t column = get_global_id(0);
   const size_t row = get_group_id(1);
   if (column < width) {
@@ -85,8 +82,8 @@ kernel WORK_GROUP(group_lanes, 1) void multiply_rows(global float* values,
 }
 
 // A lane for each column of each row of the output.
-kernel WORK_GROUP(group_lanes, 1) void pad_rows(global const float* input, global float* output,
-                                                int width, int padded_width) {
+KERNEL(pad_rows, group_lanes, 1)
+(global const float* input, global float* output, int width, int padded_width) {
   const int column = get_global_id(0);
   const size_t row = get_group_id(1);
   if (column < padded_width) {
@@ -95,8 +92,7 @@ kernel WORK_GROUP(group_lanes, 1) void pad_rows(global const float* input, globa
 }
 
 // A lane for each float.
-kernel WORK_GROUP(group_lanes, 1) void copy_rows(global const float* input, global float* output,
-                                                 int floats) {
+KERNEL(copy_rows, group_lanes, 1)(global const float* input, global float* output, int floats) {
   const int index = get_global_id(0);
   if (index < floats) {
     output[index] = input[index];

@@ -19,12 +19,11 @@ INLINE bool has_quad(int own) {
   return STATE_QUADS % TEAM == 0 || state_quad(own) < STATE_QUADS;
 }
 
-kernel WORK_GROUP(group_lanes,
-                  1) void scan(global const float* values, global const float* gates,
-                               global const float* steps, global const float* selections,
-                               global float* output, global float4* states, PIECE_ARGUMENTS,
-                               global const float* decay_rate, global const float* time_bias,
-                               global const float* skip, const struct ScanShape shape) {
+KERNEL(scan, group_lanes, 1)
+(global const float* values, global const float* gates, global const float* steps,
+ global const float* selections, global float* output, global float4* states, PIECE_ARGUMENTS,
+ global const float* decay_rate, global const float* time_bias, global const float* skip,
+ const struct ScanShape shape) {
   local float4 selected[CHUNK][2][STATE_QUADS];  // b and c.
   // The step times the value. Then the decay if a head has only one, or else the step.
   local float2 drives[CHUNK][COLUMNS];
@@ -51,8 +50,7 @@ kernel WORK_GROUP(group_lanes,
   for (int done = 0; done < segment.rows; done += CHUNK) {
     const int tokens = min(CHUNK, segment.rows - done);
     const size_t row = segment.first_row + done;
-    _Pragma("unroll 4") for (int item = lane; item < tokens * 2 * STATE_WIDTH;
-                             item += group_lanes) {
+    UNROLLED_BY(4) for (int item = lane; item < tokens * 2 * STATE_WIDTH; item += group_lanes) {
       const int vector = item / STATE_WIDTH;
       const int place = (vector % 2 * shape.groups + group) * STATE_WIDTH + item % STATE_WIDTH;
       ((local float*)selected)[item] =

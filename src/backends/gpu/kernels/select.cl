@@ -23,9 +23,9 @@ INLINE ulong best_below(ulong ceiling, global const float* logits, int begin, in
   return best;
 }
 
-kernel WORK_GROUP(group_lanes, 1) void select_parts(global float* logits, global struct Part* parts,
-                                                    global const int* batch, int vocabulary,
-                                                    float soft_cap) {
+KERNEL(select_parts, group_lanes, 1)
+(global float* logits, global struct Part* parts, global const int* batch, int vocabulary,
+ float soft_cap) {
   local float room[REDUCTION_ROOM];
   local ulong ranks[REDUCTION_ROOM];
   const struct PackedOutput request = batch_output(batch, get_group_id(1));
@@ -83,9 +83,9 @@ kernel WORK_GROUP(group_lanes, 1) void select_parts(global float* logits, global
   }
 }
 
-kernel WORK_GROUP(group_lanes, 1) void select_best(global const struct Part* parts,
-                                                   global struct Result* results,
-                                                   global const int* batch, int part_count) {
+KERNEL(select_best, group_lanes, 1)
+(global const struct Part* parts, global struct Result* results, global const int* batch,
+ int part_count) {
   local float room[REDUCTION_ROOM];
   local ulong ranks[REDUCTION_ROOM];
   const int wanted = batch_output(batch, get_group_id(0)).candidates;

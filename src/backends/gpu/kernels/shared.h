@@ -1,17 +1,23 @@
-// What the host and the kernels must agree on. It is both C++ and OpenCL C.
+// What the host and the kernels must agree on. It is both C++ and the dialect of dialect.cl.
 #ifndef KAMERTON_GPU_SHARED_H
 #define KAMERTON_GPU_SHARED_H
 
 #ifdef __cplusplus
+#define STRUCT(Name) struct Name
+#define BEGIN_ENUM(Name) enum Name {
+#define END_ENUM }
 namespace kamerton::gpu {
 #endif
 
-enum {
+// clang-format off
+BEGIN_ENUM(Size)
   group_lanes = 128,  ///< The size of a work-group, in all kernels but the product of a vector.
   run_weights = 32,   ///< A row of a matrix decodes this many weights at a time.
   tile_rows = 128,    ///< Of the matrix, in one work-group of `matmul`.
   tile_tokens = 64,
-  most_sums = 2048,  ///< What the lanes of a product of vectors put in local memory at once.
+  few_tokens = 4,  ///< The most that a product of vectors takes at once.
+  most_vector_lanes = 1024,  ///< In one work-group of a product of vectors.
+  rounded_gap = 64,  ///< The halves after each row that `round_rows` writes. They hold its factor.
   page_slots = 64,
   split_slots = 2 * page_slots,  ///< Fewer are not worth the launch that merges attention's splits.
   most_candidates = 128,
@@ -24,27 +30,34 @@ enum {
   relative_queries = 8,  ///< In one work-group of `attend_by_distance`.
   widest_relative_head = 64,
   ranks_per_lane = 32,  ///< In `select_spans`, whose work-group chooses among `part_ranks`.
-  part_ranks = ranks_per_lane * group_lanes,
-};
+  part_ranks = ranks_per_lane * group_lanes
+END_ENUM;
+
+/// What a product does with each result.
+BEGIN_ENUM(Finish)
+  finish_store = 0,
+  finish_add = 1,
+  finish_activate = 2,
+  finish_multiply = 3,
+  finish_gate = 4  ///< Rows come in pairs: the first is activated, and multiplies the second.
+END_ENUM;
+
+BEGIN_ENUM(Curve)
+  curve_silu = 0, curve_gelu = 1, curve_gelu_erf = 2, curve_squared_relu = 3, curve_clamped = 4
+END_ENUM;
+
+BEGIN_ENUM(ShareKind)
+  shares_equal = 0, shares_learned = 1, shares_matched = 2
+END_ENUM;
+// clang-format on
 
 /// Consecutive columns of the rows in a buffer.
-struct Strip {
+STRUCT(Strip) {
   int first;
   int stride;
 };
 
-/// What a product does with each result.
-enum Finish {
-  finish_store,
-  finish_add,
-  finish_activate,
-  finish_multiply,
-  finish_gate,  ///< Rows come in pairs: the first is activated, and multiplies the second.
-};
-
-enum Curve { curve_silu, curve_gelu, curve_gelu_erf, curve_squared_relu, curve_clamped };
-
-struct ProductShape {
+STRUCT(ProductShape) {
   int width;
   int padding;    ///< The zeros that end a row, which a norm does not count.
   int first_row;  ///< The piece's, in its matrix.
@@ -66,7 +79,7 @@ struct ProductShape {
 };
 
 /// One adapter's part of an op.
-struct LowRankShape {
+STRUCT(LowRankShape) {
   int adapter;
   int inputs;           ///< The input's width, or a table's rows.
   int rank;             ///< The components for each of the op's matrices.
@@ -78,14 +91,14 @@ struct LowRankShape {
 };
 
 /// The tokens of one work-group: entries of a list, all for one expert.
-struct Tile {
+STRUCT(Tile) {
   int expert;
   int first;
   int count;
   int stride;
 };
 
-struct AttentionShape {
+STRUCT(AttentionShape) {
   int heads;
   int kv_heads;
   int gated;
@@ -109,25 +122,25 @@ struct AttentionShape {
 };
 
 /// The rows of a batch whose spans are being chosen, and how many ranks each has room for.
-struct IndexRound {
+STRUCT(IndexRound) {
   int first_row;
   int end_row;
   int stride;
 };
 
-struct RouteShape {
+STRUCT(RouteShape) {
   int experts;
   int used;
   int used_groups;
   int summed;  ///< As in RouteGroups.
   int softmax;
-  int shared;  ///< The shared expert's logit follows the others.
+  int has_shared;  ///< The shared expert's logit follows the others.
   int normalizes;
   float sum_epsilon;
   float scale;
 };
 
-struct DeltaShape {
+STRUCT(DeltaShape) {
   int key_heads;
   int value_heads;
   int adjacent_values;
@@ -140,35 +153,36 @@ struct DeltaShape {
   int sigmoid_gates;
 };
 
-enum ShareKind { shares_equal, shares_learned, shares_matched };
-
-struct SpreadShape {
+STRUCT(SpreadShape) {
   int width;  ///< Of a stream.
   int shares;
   float least_match;
   int accumulates;
 };
 
-struct PointwiseShape {
+STRUCT(PointwiseShape) {
   int width;  ///< Of the output.
   int gated;
   int curve;
-  struct Strip input;
-  struct Strip output;
+  Strip input;
+  Strip output;
 };
 
-struct ScanShape {
+STRUCT(ScanShape) {
   int head_width;
   int groups;
   int group_columns;  ///< The values of all the heads in one group.
-  struct Strip values;
-  struct Strip gates;
-  struct Strip steps;
-  struct Strip selections;
+  Strip values;
+  Strip gates;
+  Strip steps;
+  Strip selections;
 };
 
 #ifdef __cplusplus
 }  // namespace kamerton::gpu
+#undef STRUCT
+#undef BEGIN_ENUM
+#undef END_ENUM
 #endif
 
 #endif

@@ -3,46 +3,47 @@
 //
 // A token's sums are added in an order that depends on SLICES and PANEL, and never on TOKENS.
 
-#define GROUP_QUADS (RUN_QUADS / GROUPS)
 #define LANES (SLICES * PANEL)
-// The tokens whose sums local memory holds at once.
-#define JOINED (TOKENS * LANES <= most_sums ? TOKENS : most_sums / LANES)
-// A float2 for each of those in each lane, and for each token in each row.
-#define JOINING_QUADS ((JOINED * LANES + TOKENS * PANEL) / 2)
 
-// `partials` has, for each token, this lane's sum and its share of the squares of the input.
-INLINE void join_slices(local float2* room, const float2* partials, struct Tile tile,
-                        global const float* bias, global const float* norm, global float* output,
-                        global const int* order, struct ProductShape shape) {
+// Until the slices are joined, a kernel may keep STAGED_QUADS of its own here.
+#ifndef STAGED_QUADS
+#define STAGED_QUADS 0
+#endif
+LOCAL_ARRAY(float4, staged, [STAGED_QUADS > LANES ? STAGED_QUADS : LANES]);
+LOCAL_ARRAY(float2, totals, [TOKENS][PANEL]);
+
+// `partials` has, for each token, this lane's sum and its share of the squares of the input. A
+// slice totals and finishes the token of its own number.
+INLINE void join_slices(LOCAL(staged), LOCAL(totals), float2 partials[TOKENS], Tile tile,
+                        IN(float) bias, IN(float) norm, OUT(float) output, IN(int) order,
+                        ProductShape shape) {
   const int lane = get_local_id(0);
   const int slice = get_local_id(1);
-  // A slice totals and finishes the token of its own number.
-  local float2* totals = room + JOINED * LANES + min(slice, TOKENS - 1) * PANEL;
-  UNROLLED for (int first = 0; first < TOKENS; first += JOINED) {
-    UNROLLED for (int token = 0; token < JOINED; ++token) {
-      room[token * LANES + slice * PANEL + lane] = partials[first + token];
-    }
+  UNROLLED for (int first = 0; first < TOKENS; first += 2) {
+    const float2 even = partials[first];
+    const float2 odd = partials[min(first + 1, TOKENS - 1)];
+    staged[slice * PANEL + lane] = float4(even.x, even.y, odd.x, odd.y);
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    if (slice >= first && slice < min(first + JOINED, tile.count)) {
-      float2 total = 0;
+    if (slice >= first && slice < min(first + 2, tile.count)) {
+      float4 total = splat4(0);
       UNROLLED for (int other = 0; other < SLICES; ++other) {
-        total += room[(slice - first) * LANES + other * PANEL + lane];
+        total += staged[other * PANEL + lane];
       }
-      totals[lane] = total;
+      totals[slice][lane] = TOKENS == 1 || slice == first ? total.xy : total.zw;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }
 
   if (slice < tile.count) {
     float squares = 0;
-    if (norm) {
+    if (GIVEN(norm)) {
       UNROLLED for (int other = 0; other < PANEL; ++other) {
-        squares += totals[other].y;
+        squares += totals[slice][other].y;
       }
     }
     const float factor = norm_factor(norm, shape, squares);
     finish(shape, bias, output, tile.expert, token_of(order, tile, slice), get_global_id(0),
-           totals[lane].x * factor, totals[lane | 1].x * factor);
+           totals[slice][lane].x * factor, totals[slice][lane | 1].x * factor);
   }
 }

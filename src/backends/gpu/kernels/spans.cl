@@ -29,11 +29,9 @@ INLINE void pass_on(global ulong* winners, global float* output, size_t place, u
 }
 
 // The last level writes to `output`, and is given no `winners`. Ranks of 0 fill what is spare.
-kernel WORK_GROUP(group_lanes,
-                  1) void select_spans(global const ulong* entrants, global ulong* winners,
-                                       global float* output, global const int* batch,
-                                       const struct IndexRound current, int winner_stride,
-                                       int span_tokens, int budget, int level) {
+KERNEL(select_spans, group_lanes, 1)
+(global const ulong* entrants, global ulong* winners, global float* output, global const int* batch,
+ const struct IndexRound current, int winner_stride, int span_tokens, int budget, int level) {
   local int room[REDUCTION_ROOM];
   const int lane = get_local_id(0);
   const int part = get_group_id(0);

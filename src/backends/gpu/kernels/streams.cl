@@ -1,14 +1,14 @@
 // A residual of several streams, which lie side by side in a row, each `width` long.
 
 // A lane for each column of each row of the output.
-kernel WORK_GROUP(group_lanes, 1) void mix_streams(global const float* input,
-                                                   global const float* gates, global float* output,
-                                                   int width, int streams) {
+KERNEL(mix_streams, group_lanes, 1)
+(global const float* input, global const float* gates, global float* output, int width,
+ int streams) {
   const size_t column = get_global_id(0);
   const size_t row = get_group_id(1);
   if (column < width) {
     float sum = 0;
-    _Pragma("unroll 4") for (int stream = 0; stream < streams; ++stream) {
+    UNROLLED_BY(4) for (int stream = 0; stream < streams; ++stream) {
       const size_t place = (row * streams + stream) * width + column;
       sum += sigmoid(gates[place]) * input[place];
     }
@@ -18,11 +18,9 @@ kernel WORK_GROUP(group_lanes, 1) void mix_streams(global const float* input,
 
 // A work-group for each stream of each row. Its share comes from one dot product: of the row of
 // `left` with the stream's weights in `right`, or of the stream's part of the rows of both.
-kernel WORK_GROUP(group_lanes, 1) void spread_streams(global const float* restrict input,
-                                                      global const float* left,
-                                                      global const float* right,
-                                                      global float* restrict output,
-                                                      const struct SpreadShape shape) {
+KERNEL(spread_streams, group_lanes, 1)
+(global const float* restrict input, global const float* left, global const float* right,
+ global float* restrict output, const struct SpreadShape shape) {
   local float room[REDUCTION_ROOM];
   const int row_width = get_num_groups(0) * shape.width;
   const size_t row = get_group_id(1);
@@ -46,8 +44,7 @@ kernel WORK_GROUP(group_lanes, 1) void spread_streams(global const float* restri
 
   input += row * shape.width;
   output += start;
-  _Pragma("unroll 8") for (int column = get_local_id(0); column < shape.width;
-                           column += group_lanes) {
+  UNROLLED_BY(8) for (int column = get_local_id(0); column < shape.width; column += group_lanes) {
     output[column] = share * input[column] + (shape.accumulates ? output[column] : 0);
   }
 }

@@ -1,0 +1,135 @@
+// matvec.cl in integer dot products, which take a third of its instructions.
+//
+// A slice lies within a subgroup, and takes BURST consecutive runs of its panel in each turn. Only
+// that slice needs their part of the input, so it rounds that part to bytes itself, a quad to a
+// lane, while the weights are on their way. The loop has no barrier but the subgroup's, and no
+// limit on the width. Sums of bytes are exact, so a token's bits depend on no other token.
+
+#define BURST_QUADS (BURST * RUN_QUADS)
+#define PASSES DIVIDE_UP(BURST_QUADS, PANEL)
+#define ADDS_SUMS (HAS_OFFSETS || (ZERO != 0 && LOW_BITS < 8))
+
+// OpSDot, on packed bytes. Compilers that are older than its GLSL extension can make it this way.
+spirv_instruction(capabilities = [ 6019, 6018 ], id = 4450) int dot_bytes(uint left, uint right,
+                                                                          spirv_literal int format);
+
+shared uvec4 bytes[SLICES][TOKENS][BURST][2];
+// For each half of a run: the bytes' unit, and the sum of the inputs in its group of weights.
+shared vec4 units[SLICES][TOKENS][BURST];
+shared uint level_bytes[16];
+
+// Rounds this lane's quad of the burst, together with the other lanes of its run.
+void round_quad(int slice, int token, uint quad, vec4 values) {
+  // As integers, so that a NaN is the largest, and reaches the results.
+  const uvec4 sizes = floatBitsToUint(abs(values));
+  const float top = uintBitsToFloat(
+      subgroupClusteredMax(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), RUN_QUADS));
+  const float unit = top * (1.0 / 127);
+  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+  const uvec4 rounded =
+      floatBitsToUint(fma(values, vec4(top > 1e-30 ? 127 / top : 0), vec4(12582912)));
+  const uint word = pack32(u8vec4(rounded));
+  const int sum = ADDS_SUMS ? subgroupClusteredAdd(dot_bytes(word, EACH_BYTE, 0), GROUP_QUADS) : 0;
+  if (BURST_QUADS % PANEL == 0 || quad < BURST_QUADS) {
+    const uint run = quad / RUN_QUADS;
+    bytes[slice][token][run][quad / 4 % 2][quad % 4] = word;
+    if (quad % HALF_QUADS < 2) {
+      units[slice][token][run][quad / HALF_QUADS % 2 * 2 + quad % 2] =
+          quad % 2 == 0 ? unit : unit * sum;
+    }
+  }
+}
+
+// Four levels as signed bytes. Codes of under 8 bits keep their ZERO, which `add_run` takes off.
+uint bytes_of(Row row, Run run, int quad) {
+  const uint codes = codes_of(row, run, quad);
+  if (HAS_LEVELS) {
+    const u8vec4 each = unpack8(codes);
+    return level_bytes[each.x] | level_bytes[each.y] << 8 | level_bytes[each.z] << 16 |
+           level_bytes[each.w] << 24;
+  }
+  return LOW_BITS == 8 ? codes ^ ZERO * EACH_BYTE : codes;
+}
+
+void add_run(inout vec2 partials[TOKENS], Row row, Run run, int slice, int turn) {
+  uint levels[RUN_QUADS];
+  UNROLLED for (int quad = 0; quad < RUN_QUADS; ++quad) {
+    levels[quad] = bytes_of(row, run, quad);
+  }
+  UNROLLED for (int token = 0; token < TOKENS; ++token) {
+    const uvec4 values[2] = {bytes[slice][token][turn][0], bytes[slice][token][turn][1]};
+    const vec4 own_units = units[slice][token][turn];
+    UNROLLED for (int group = 0; group < GROUPS; ++group) {
+      int sum = 0;
+      UNROLLED for (int quad = group * GROUP_QUADS; quad < (group + 1) * GROUP_QUADS; ++quad) {
+        sum += dot_bytes(levels[quad], values[quad / 4][quad % 4], 0);
+      }
+      const float step = step_of(run, group * GROUP_QUADS);
+      partials[token].x = fma(float(sum) * own_units.x, step, partials[token].x);
+      if (ADDS_SUMS) {
+        const float offset = offset_of(run, group * GROUP_QUADS);
+        partials[token].x = fma(own_units[2 * group + 1],
+                                ZERO == 0 ? offset : fma(step, -ZERO, offset), partials[token].x);
+      }
+    }
+  }
+}
+
+KERNEL(matvec_dots, PANEL, SLICES)(PRODUCT_ARGUMENTS) {
+  const Tile tile = find_tile(tiles, shape, TOKENS);
+  if (tile.count == 0) {
+    return;
+  }
+  const int lane = get_local_id(0);
+  const int slice = get_local_id(1);
+  const uint bursts = uint(shape.width) / (BURST * run_weights);
+  Row row = row_of(matrix, shape, tile, get_global_id(0));
+  IN(float4) sources[TOKENS];
+  vec2 partials[TOKENS];
+  UNROLLED for (int token = 0; token < TOKENS; ++token) {
+    sources[token] = input_of(input, shape, token_of(order, tile, token));
+    partials[token] = vec2(0);
+  }
+  if (HAS_LEVELS) {
+    if (slice * PANEL + lane < 16) {
+      level_bytes[slice * PANEL + lane] = look_up(slice * PANEL + lane) & 255;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+  }
+
+  // Slices can share a subgroup, so all make as many turns. One that is past the end takes zeros.
+  ROLLED for (uint first = 0; first < bursts; first += SLICES) {
+    const uint burst = first + slice;
+    const bool counts = burst < bursts;
+    const uint first_run = (counts ? burst : 0) * BURST;
+    vec4 values[TOKENS][PASSES];
+    vec4 norms[PASSES];
+    UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
+      const int place = int(first_run * RUN_QUADS) + min(pass * PANEL + lane, BURST_QUADS - 1);
+      UNROLLED for (int token = 0; token < TOKENS; ++token) {
+        values[token][pass] = AT(sources[token], place);
+      }
+      norms[pass] = weigh(vec4(1), norm, place);
+    }
+    Run runs[BURST];
+    UNROLLED for (int turn = 0; turn < BURST; ++turn) {
+      runs[turn] = request_run(row, first_run + turn);
+    }
+
+    UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
+      const int quad = pass * PANEL + lane;
+      UNROLLED for (int token = 0; token < TOKENS; ++token) {
+        const bool inside = counts && (BURST_QUADS % PANEL == 0 || quad < BURST_QUADS);
+        const vec4 raw = inside ? values[token][pass] : vec4(0);
+        partials[token].y = add_products(partials[token].y, raw, raw);
+        round_quad(slice, token, quad, raw * norms[pass]);
+      }
+    }
+    subgroupBarrier();
+    UNROLLED for (int turn = 0; turn < BURST; ++turn) {
+      add_run(partials, row, unwrap_run(runs[turn], first_run + turn), slice, turn);
+    }
+    subgroupBarrier();
+  }
+  join_slices(PASS(staged), PASS(totals), partials, tile, bias, norm, output, order, shape);
+}
