@@ -178,6 +178,10 @@ std::string_view name_of(PromptKernel kernel) {
   return prompt_names[static_cast<int>(kernel)];
 }
 
+bool takes_rounded_rows(PromptKernel kernel) {
+  return kernel == PromptKernel::matrices;
+}
+
 std::vector<Choice> list_choices(const Context& context) {
   const Traits& device = context.traits();
   return {vector_choice(device), prompt_choice(device), lanes_choice(device),

@@ -15,6 +15,9 @@ enum class PromptKernel { floats, bytes, halves, xmx8, xmx16, matrices };
 std::string_view name_of(VectorKernel kernel);
 std::string_view name_of(PromptKernel kernel);
 
+/// Whether its input comes from `round_rows`.
+bool takes_rounded_rows(PromptKernel kernel);
+
 /// The picks for `list_choices`, which describes them.
 struct Settings {
   VectorKernel vector_kernel = VectorKernel::portable;

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backends/backend.h"
+#include "backends/gpu/queue.h"
+
+namespace kamerton::gpu {
+
+/// Cuts a step into submissions of bounded work. A GPU that draws a display does so only between
+/// them, and the drivers of integrated ones abort or reset on a long one. Decode steps of one shape
+/// are cut at the same ops.
+class Pacer {
+ public:
+  Pacer(const Traits& device, const Program& program, OpRange ops);
+
+  void start(const Batch& batch);
+  /// Call it before each op. It flushes if that op would pass the bound.
+  void admit(Queue& queue, int op, int rows);
+
+ private:
+  /// In shares of one submission.
+  struct Cost {
+    double reading = 0;  ///< All of its weights.
+    /// The part of them that one row needs, which is less than 1 for experts.
+    double row_share = 1;
+    double per_row = 0;
+    double per_score = 0;
+  };
+
+  int first_op_;
+  std::vector<Cost> costs_;
+  int depth_ = 0;  ///< The most positions that a row of a prompt attends to.
+  double spent_ = 0;
+};
+
+}  // namespace kamerton::gpu
