@@ -16,7 +16,7 @@ constexpr std::size_t word_bytes = 4;
 template <typename Item>
 constexpr std::size_t words_in = sizeof(Item) / word_bytes;
 
-constexpr int words_per_row = 6 + place_axes;
+constexpr int words_per_row = 6 + 2 * place_axes;
 
 PageId page_at(std::span<const PageId> pages, int position) {
   // A model may have no use for a group, and then has no table for it.
@@ -82,6 +82,7 @@ void PackedBatch::pack(const Batch& batch, std::span<std::int32_t> words) {
     *offset = reserve<std::int32_t>(batch.rows());
   }
   header_.places = reserve<Place>(batch.rows());
+  header_.span_shifts = reserve<Place>(batch.rows());
   header_.outputs = reserve<PackedOutput>(batch.outputs.size());
   pack_scales(batch);
   header_.segments = reserve<PackedSegment>(entries);
@@ -139,6 +140,8 @@ void PackedBatch::pack_segment(const Batch& batch, const Segment& segment) {
     for (int axis = 0; axis < place_axes; ++axis) {
       put(header_.places, axis * batch.rows() + row,
           batch.places.empty() ? position : batch.places[row].at(axis));
+      put(header_.span_shifts, axis * batch.rows() + row,
+          batch.span_shifts.empty() ? 0 : batch.span_shifts[row].at(axis));
     }
   }
 }

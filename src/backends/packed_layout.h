@@ -17,6 +17,7 @@ struct PackedHeader {
   int media_rows;     ///< The row of Splice's source that it takes, or -1.
   int last_seen;      ///< The position of the last row of its run of media, or else its own.
   int places;         ///< [3][rows]: see Batch::place_of.
+  int span_shifts;    ///< [3][rows]: see Batch::span_shifts.
   int outputs;        ///< PackedOutput.
   int segments;       ///< PackedSegment, in the runs that PackedBatch lists.
   int adapters;       ///< No offset: StageLimits::adapters.

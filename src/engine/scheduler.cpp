@@ -26,6 +26,7 @@ Scheduler::Scheduler(Sequences& sequences, const StageLimits& limits, std::optio
       planned.media.reserve(limits.rows);
       planned.media_rows.reserve(static_cast<std::size_t>(limits.rows) * media->width);
       planned.places.reserve(limits.rows);
+      planned.span_shifts.reserve(limits.rows);
     }
   }
 }
@@ -114,6 +115,7 @@ PlannedBatch& Scheduler::begin_batch() {
   planned.media.clear();
   planned.media_rows.clear();
   planned.places.clear();
+  planned.span_shifts.clear();
   planned.has_grids = false;
   planned.adjustments = 0;
   planned.phase = Phase::prompt;
@@ -218,6 +220,11 @@ void Scheduler::add_media(PlannedBatch& planned) const {
   const int end = segment.position + segment.rows;
   for (int position = segment.position; position < end; ++position) {
     planned.places.push_back(spans.place_of(position));
+    if (const int tokens = media_->index_span_tokens; tokens > 0) {
+      const int first = position - position % tokens;
+      const auto [time, height, width] = spans.place_of(first);
+      planned.span_shifts.push_back({time - first, height - first, width - first});
+    }
   }
   planned.has_grids |= spans.has_grids();
   for (const MediaSpan& span : spans.from(segment.position)) {

@@ -49,8 +49,9 @@ struct PlannedBatch {
   std::vector<Output> outputs;     ///< By request.
   std::vector<bool> yields_state;  ///< Likewise.
   std::vector<MediaRun> media;
-  std::vector<float> media_rows;  ///< Those of each run in turn.
-  std::vector<Place> places;      ///< Filled only if the model takes media.
+  std::vector<float> media_rows;   ///< Those of each run in turn.
+  std::vector<Place> places;       ///< Filled only if the model takes media.
+  std::vector<Place> span_shifts;  ///< Filled only if it has an indexer too.
   bool has_grids = false;
   int adjustments = 0;
   Phase phase = Phase::prompt;
@@ -59,8 +60,9 @@ struct PlannedBatch {
   /// Then it needs no logits.
   [[nodiscard]] bool only_states() const { return states() > 0 && states() == outputs.size(); }
   [[nodiscard]] Batch batch() const {
-    return {tokens,    segments, requests, memories,
-            snapshots, phase,    media,    has_grids ? places : std::span<const Place>()};
+    return {tokens,     segments, requests, memories,
+            snapshots,  phase,    media,    has_grids ? places : std::span<const Place>(),
+            span_shifts};
   }
 };
 

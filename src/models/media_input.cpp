@@ -41,6 +41,24 @@ void see_media_both_ways(Model& model, MediaUse::BothWays which) {
   }
 }
 
+/// A batch gives places for one length of span: see Batch::span_shifts.
+int find_index_span_tokens(const Model& model) {
+  int tokens = 0;
+  for (const Op& op : model.program.ops) {
+    if (const auto* index = std::get_if<IndexOp>(&op)) {
+      if (tokens != 0 && tokens != index->span_tokens) {
+        throw UnsupportedError(
+            "{}.attention.compress_ratios holds both {} and {}, and Kamerton runs such a model "
+            "only "
+            "on text; run it without a projector",
+            model.family, tokens, index->span_tokens);
+      }
+      tokens = index->span_tokens;
+    }
+  }
+  return tokens;
+}
+
 }  // namespace
 
 void add_media_input(Model& model, const MediaUse& use) {
@@ -76,6 +94,7 @@ void add_media_input(Model& model, const MediaUse& use) {
   }
   program.entry_points.front().media = source;
   model.media = use;
+  model.media->index_span_tokens = find_index_span_tokens(model);
   program.validate();
 }
 

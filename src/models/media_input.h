@@ -21,6 +21,8 @@ struct MediaUse {
   BothWays both_ways = BothWays::never;
   /// The length of the longest span, if `both_ways` makes it run in one batch.
   int longest_span = 0;
+  /// IndexOp::span_tokens, or 0 if the model has no such op. `add_media_input` finds it.
+  int index_span_tokens = 0;
 };
 
 /// Makes a finished model take spans, with or without its drafters. Throws UnsupportedError if one

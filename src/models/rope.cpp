@@ -187,13 +187,17 @@ Program with_interleaved_axes(const ModelReader& reader, Program program) {
   }
   const auto sections = reader.metadata().get_array<std::int64_t>(reader.key(name));
   reader.require(sections.size() >= place_axes, name, "a list with a number for each of 3 axes");
+  const auto add_axes = [&](Rope& rope) {
+    for (int pair = 0; pair < std::ssize(rope.frequencies); ++pair) {
+      const auto axis = static_cast<std::uint8_t>(pair % place_axes);
+      rope.axes.push_back(pair / place_axes < sections[axis] ? axis : 0);
+    }
+  };
   for (Op& op : program.ops) {
     if (auto* attention = std::get_if<AttentionOp>(&op)) {
-      Rope& rope = attention->heads.rope;
-      for (int pair = 0; pair < std::ssize(rope.frequencies); ++pair) {
-        const auto axis = static_cast<std::uint8_t>(pair % place_axes);
-        rope.axes.push_back(pair / place_axes < sections[axis] ? axis : 0);
-      }
+      add_axes(attention->heads.rope);
+    } else if (auto* index = std::get_if<IndexOp>(&op)) {
+      add_axes(index->rope);
     }
   }
   return program;

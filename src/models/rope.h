@@ -48,8 +48,9 @@ LatentRope read_latent_rope(ModelReader& reader, int width);
 /// The RoPE of layers with a window, where they have a base of their own. It is never scaled.
 Rope read_window_rope(const ModelReader& reader, int head_width, RopePairing pairing, float base);
 
-/// Qwen's RoPE for images. The pairs of each Attention op take turns among time, height and width,
-/// until the last two have had their `rope.dimension_sections`. Text has one position on all three.
+/// Qwen's RoPE for images. The pairs of each Attention and Index op take turns among time, height
+/// and width, until the last two have had their `rope.dimension_sections`. Text has one position on
+/// all three.
 Program with_interleaved_axes(const ModelReader& reader, Program program);
 
 /// Whether RopeOverrides::context matters to a file with these tensors.

@@ -119,6 +119,9 @@ struct Batch {
   std::span<const MediaRun> media;
   /// One for each row. If it is empty, each axis holds the row's position.
   std::span<const Place> places;
+  /// For IndexOp, one for each row: the place of the first token of its span, which may precede the
+  /// batch, minus that token's position. If it is empty, they are all zeros.
+  std::span<const Place> span_shifts;
 
   [[nodiscard]] Place place_of(int row) const {
     if (!places.empty()) {
@@ -127,6 +130,11 @@ struct Batch {
     const Segment& segment = segment_of(row);
     const int position = segment.position + row - segment.first_row;
     return {position, position, position};
+  }
+  /// The place of the token that begins a row's span, at position `first`.
+  [[nodiscard]] Place place_of_span(int row, int first) const {
+    const Place shift = span_shifts.empty() ? Place{} : span_shifts[row];
+    return {first + shift[0], first + shift[1], first + shift[2]};
   }
   /// How many later rows are in the same run of media.
   [[nodiscard]] int media_rows_after(int row) const {

@@ -111,10 +111,7 @@ class OpChecker {
             "the KV head count must divide the head count");
     require(op.window() >= 0 && op.reach() >= 0, "the window must not be negative");
     require(2 * std::ssize(heads.rope.frequencies) <= heads.width, "RoPE is wider than a head");
-    require(heads.rope.axes.empty() || heads.rope.axes.size() == heads.rope.frequencies.size(),
-            "RoPE needs an axis for each pair");
-    require(std::ranges::all_of(heads.rope.axes, [](int axis) { return axis < place_axes; }),
-            "RoPE has an unknown axis");
+    check_axes(heads.rope);
     check_norm(heads.query_norm, heads.width);
     check_norm(heads.key_norm, heads.width);
     check_optional("the number of sinks", heads.sinks, heads.queries);
@@ -170,7 +167,8 @@ class OpChecker {
     check_span(op.span_tokens);
     require(op.heads > 0 && op.width() > 0 && op.budget > 0, "it needs heads and a budget");
     require(2 * std::ssize(op.rope.frequencies) <= op.width(), "RoPE is wider than a head");
-    check_plain(op.rope);
+    require(op.rope.offset == 0, "its RoPE takes no offset");
+    check_axes(op.rope);
     check_norm(op.query_norm, op.width());
     expect("the input width", width(op.input), (std::int64_t{op.heads} + 1) * op.width());
     expect("the output width", width(op.output), op.budget);
@@ -498,6 +496,13 @@ class OpChecker {
     if (columns.first < 0 || columns.first + count > width(columns.activation)) {
       require(false, fmt::format("its {} lie outside their activation", what));
     }
+  }
+
+  void check_axes(const Rope& rope) const {
+    require(rope.axes.empty() || rope.axes.size() == rope.frequencies.size(),
+            "RoPE needs an axis for each pair");
+    require(std::ranges::all_of(rope.axes, [](int axis) { return axis < place_axes; }),
+            "RoPE has an unknown axis");
   }
 
   void check_plain(const Rope& rope) const {

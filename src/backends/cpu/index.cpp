@@ -114,7 +114,9 @@ class IndexOperation final : public Operation {
         kernels_.scale(earlier, share, op_.width(), mean, /*adds=*/true);
       }
       kernels_.normalize(mean, op_.key_norm.weight.data(), op_.key_norm.epsilon, op_.width(), mean);
-      rotations_.rotate_at(first, mean, earlier);
+      const Place place =
+          op_.rope.axes.empty() ? Place{first} : context.batch.place_of_span(last_row, first);
+      rotations_.rotate_at(place, mean, earlier);
     }
     cache_.write_row(kernels_, slot(last), key(last));
   }

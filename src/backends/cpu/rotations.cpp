@@ -63,8 +63,8 @@ void Rotations::compute(const Place& place, float* factors) const {
   }
 }
 
-void Rotations::rotate_at(int position, float* head, float* scratch) const {
-  compute({position, position, position}, scratch);
+void Rotations::rotate_at(const Place& place, float* head, float* scratch) const {
+  compute(place, scratch);
   apply(scratch, head);
 }
 

@@ -22,8 +22,8 @@ class Rotations {
       apply(&factors_[2 * rope_.frequencies.size() * row], head);
     }
   }
-  /// As at any position, which is slower. `scratch` is as wide as the head.
-  void rotate_at(int position, float* head, float* scratch) const;
+  /// As at any place, which is slower. `scratch` is as wide as the head.
+  void rotate_at(const Place& place, float* head, float* scratch) const;
 
  private:
   void compute(const Place& place, float* factors) const;

@@ -27,6 +27,7 @@ DeviceBatch BatchBuffer::pack(const Batch& batch) {
           .media_rows = batch.media.empty() ? nullptr : device_words(header.media_rows),
           .last_seen = device_words(header.last_seen),
           .places = device_words(header.places),
+          .span_shifts = device_words(header.span_shifts),
           .requests = reinterpret_cast<const PackedOutput*>(device_words(header.outputs)),
           .single_rows = list(packed_.single_rows()),
           .prompts = list(packed_.prompts()),

@@ -205,8 +205,9 @@ Matrix decompressed_keys(const LatentAttentionOp& op, int head, const Matrix& en
   return keys;
 }
 
-/// What an Index op caches for a token, once it has cached those before.
-Head index_entry(const IndexOp& op, const CachedHeads& cache, int position, Head key) {
+/// What an Index op caches for a row, once it has cached the tokens before.
+Head index_entry(const IndexOp& op, const CachedHeads& cache, const Batch& batch, int row,
+                 int position, Head key) {
   if ((position + 1) % op.span_tokens != 0) {
     return key;
   }
@@ -219,7 +220,8 @@ Head index_entry(const IndexOp& op, const CachedHeads& cache, int position, Head
     key[i] /= op.span_tokens;
   }
   normalize(key, op.key_norm);
-  return rotated(key, op.rope, first);
+  return rotated(key, op.rope,
+                 op.rope.axes.empty() ? Place{first} : batch.place_of_span(row, first));
 }
 
 }  // namespace
@@ -292,22 +294,25 @@ void latent_attention(const LatentAttentionOp& op, const Segment& segment, const
   });
 }
 
-void choose_spans(const IndexOp& op, const Segment& segment, const Operands& rows,
-                  const CacheView& cache, int threads) {
+void choose_spans(const IndexOp& op, const Batch& batch, const Segment& segment,
+                  const Operands& rows, const CacheView& cache, int threads) {
   const CachedHeads cached(cache, segment, 0, op.width());
   const auto heads = [&](int row) {
     return Rows{rows(op.input)[segment.first_row + row], op.width()};
   };
   for (int row = 0; row < segment.rows; ++row) {
     const int position = segment.position + row;
-    cached.store(position, index_entry(op, cached, position, normalized(heads(row)[op.heads], {})));
+    cached.store(position, index_entry(op, cached, batch, segment.first_row + row, position,
+                                       normalized(heads(row)[op.heads], {})));
   }
   const Matrix entries = cached.load(0, segment.position + segment.rows);
   parallel_for(segment.rows, threads, [&](int row) {
     const int position = segment.position + row;
+    const Place place =
+        op.rope.axes.empty() ? Place{position} : batch.place_of(segment.first_row + row);
     std::vector<double> scores((position + 1) / op.span_tokens);
     for (int head = 0; head < op.heads; ++head) {
-      const Head query = rotated(normalized(heads(row)[head], op.query_norm), op.rope, position);
+      const Head query = rotated(normalized(heads(row)[head], op.query_norm), op.rope, place);
       for (std::size_t span = 0; span < scores.size(); ++span) {
         scores[span] += std::max(0.0, dot(query, entries[(span + 1) * op.span_tokens - 1]));
       }

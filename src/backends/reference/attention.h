@@ -25,7 +25,7 @@ void attention(const AttentionOp& op, const Batch& batch, const Operands& rows,
                const CacheView& keys, const CacheView& values, int threads);
 void latent_attention(const LatentAttentionOp& op, const Segment& segment, const Operands& rows,
                       const CacheView& cache, int threads);
-void choose_spans(const IndexOp& op, const Segment& segment, const Operands& rows,
-                  const CacheView& cache, int threads);
+void choose_spans(const IndexOp& op, const Batch& batch, const Segment& segment,
+                  const Operands& rows, const CacheView& cache, int threads);
 
 }  // namespace kamerton::reference

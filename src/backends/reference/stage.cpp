@@ -58,6 +58,7 @@ void check_batch(const Batch& batch, const StageLimits& limits) {
 
 void check_media(const Batch& batch) {
   KAMERTON_ASSERT(batch.places.empty() || std::ssize(batch.places) == batch.rows());
+  KAMERTON_ASSERT(batch.span_shifts.empty() || std::ssize(batch.span_shifts) == batch.rows());
   for (int next_row = 0; const auto& [first_row, rows] : batch.media) {
     KAMERTON_ASSERT(first_row >= next_row && rows > 0);
     KAMERTON_ASSERT(batch.phase == Phase::prompt || rows == 1);
@@ -204,7 +205,7 @@ class ReferenceStage final : public Stage {
             },
             [&](const IndexOp& op) {
               for (const Segment& segment : batch.segments) {
-                choose_spans(op, segment, rows, keys_of(index, segment), threads_);
+                choose_spans(op, batch, segment, rows, keys_of(index, segment), threads_);
               }
             },
             [&](const KeepOutputsOp& op) {

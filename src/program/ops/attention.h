@@ -178,9 +178,10 @@ struct LatentAttentionOp {
 };
 
 /// Chooses what sparse attention sees. A sequence is cut into *spans* of `span_tokens`, and a full
-/// span's key is the mean of its tokens' keys, normalised, and rotated as at its first position.
-/// Queries are normalised and rotated too. A span's score is the sum over the query heads of
-/// max(0, query . key), and a token chooses among the spans that are full once it is counted.
+/// span's key is the mean of its tokens' keys, normalised, and rotated as its first token would be
+/// (see Batch::span_shifts). Queries are normalised and rotated too. A span's score is the sum over
+/// the query heads of max(0, query . key), and a token chooses among the spans that are full once
+/// it is counted.
 ///
 /// An output row holds the numbers of the `budget` best as floats, the earlier winning a tie. They
 /// are in ascending order, and -1 fills the rest.

@@ -16,6 +16,9 @@ using enum WeightFormat;
 
 enum : ActivationId { input_id, output_id };
 
+/// Whether batches give places, and whether the op's RoPE has the axes to use them.
+enum class Places { none, ignored, used };
+
 struct IndexShape {
   int heads = 0;
   int width = 0;
@@ -24,8 +27,22 @@ struct IndexShape {
   int budget = 0;
   WeightFormat cache = f16;
   RopePairing pairing = RopePairing::halves;
+  Places places = Places::none;
   Traffic traffic;
 };
+
+Rope rope_of(const IndexShape& shape) {
+  Rope rope = make_rope(shape.pairing, shape.rotated / 2);
+  for (int pair = 0; shape.places == Places::used && pair < shape.rotated / 2; ++pair) {
+    rope.axes.push_back(static_cast<std::uint8_t>(pair % place_axes));
+  }
+  return rope;
+}
+
+/// Each axis differs from the others, from the position and from the neighbouring tokens'.
+Place scattered_place(int position) {
+  return {position / 2 + position % 3, position * 5 % 37, position - position % 7 / 2};
+}
 
 /// What rounding could make of a span's score.
 struct Score {
@@ -68,10 +85,11 @@ class IndexTrial {
             .heads = shape.heads,
             .query_norm = random_.norm(shape.width),
             .key_norm = random_.norm(shape.width),
-            .rope = make_rope(shape.pairing, shape.rotated / 2),
+            .rope = rope_of(shape),
             .span_tokens = shape.span_tokens,
             .budget = shape.budget,
             .output = output_id},
+        with_places_(shape.places != Places::none),
         schedule_(random_, shape.traffic.histories, shape.traffic.steps),
         options_{schedule_.limits(), {shape.cache, shape.cache}},
         program_{{{"input", (shape.heads + 1) * shape.width}, {"output", shape.budget}}, {op_}},
@@ -119,6 +137,11 @@ class IndexTrial {
     std::vector<Score> scores;
   };
 
+  /// As the op sees it.
+  [[nodiscard]] Place place_at(int position) const {
+    return op_.rope.axes.empty() ? Place{position} : scattered_place(position);
+  }
+
   [[nodiscard]] Head rounded(const Head& head) const {
     std::vector<std::byte> bytes(packed_bytes(options_.cache.keys, head.size()));
     encode_weights(options_.cache.keys, head, bytes);
@@ -134,7 +157,7 @@ class IndexTrial {
       Head key = head_clear_of_ties(random_, options_.cache.keys, op_.width());
       pages_.put(PagedHeads::key, sequence, position, 0, key);
       if (const int first = position + 1 - op_.span_tokens; first % op_.span_tokens == 0) {
-        key = undo_position(key, op_.rope, op_.key_norm, first);
+        key = undo_place(key, op_.rope, op_.key_norm, place_at(first));
         for (int token = first; token < position; ++token) {
           std::ranges::transform(key, rounded(keys[token]), key.begin(), std::minus());
         }
@@ -147,7 +170,7 @@ class IndexTrial {
   void add_queries(Row& row, std::vector<float>& input) {
     for (int head = 0; head < op_.heads; ++head) {
       Head query = random_.values(op_.width(), rows_.size() % 7 == 0 ? 0 : 1);
-      const Head raw = undo_position(query, op_.rope, op_.query_norm, row.position);
+      const Head raw = undo_place(query, op_.rope, op_.query_norm, place_at(row.position));
       append(input, raw);
       const float factor = 3 / std::hypot(root_mean_square(raw), std::sqrt(op_.query_norm.epsilon));
       std::ranges::for_each(query, [&](float& value) { value *= factor; });
@@ -155,7 +178,16 @@ class IndexTrial {
     }
   }
 
+  void add_places(int position) {
+    const int first = position - position % op_.span_tokens;
+    const auto [time, height, width] = scattered_place(first);
+    places_.back().push_back(scattered_place(position));
+    span_shifts_.back().push_back({time - first, height - first, width - first});
+  }
+
   void make_input(int step) {
+    places_.emplace_back();
+    span_shifts_.emplace_back();
     std::vector<float>& input = inputs_.emplace_back();
     for (std::size_t turn = 0; turn < schedule_.turns(step).size(); ++turn) {
       const int sequence = schedule_.turns(step)[turn].sequence;
@@ -164,6 +196,9 @@ class IndexTrial {
         Row& row = rows_.emplace_back(Row{step, sequence, segment.position + index});
         add_queries(row, input);
         append(input, keys_[sequence][row.position]);
+        if (with_places_) {
+          add_places(row.position);
+        }
       }
     }
   }
@@ -189,20 +224,25 @@ class IndexTrial {
     pages_.install(stage);
     std::vector<float> outputs;
     for (int step = 0; step < schedule_.steps(); ++step) {
-      append(outputs,
-             run_mixer(stage, program_, batch_of_either_phase(schedule_, step), inputs_[step]));
+      Batch batch = batch_of_either_phase(schedule_, step);
+      batch.places = places_[step];
+      batch.span_shifts = span_shifts_[step];
+      append(outputs, run_mixer(stage, program_, batch, inputs_[step]));
     }
     return outputs;
   }
 
   Random random_;
   IndexOp op_;
+  bool with_places_;
   Schedule schedule_;
   StageOptions options_;
   Program program_;
   PagedHeads pages_;
   std::vector<std::vector<Head>> keys_;  ///< The inputs, by sequence and position.
   std::vector<std::vector<float>> inputs_;
+  std::vector<std::vector<Place>> places_;  ///< By step, as are the next.
+  std::vector<std::vector<Place>> span_shifts_;
   std::vector<Row> rows_;
   Expected cache_;
 };
@@ -222,6 +262,9 @@ void add_index_cases(std::vector<Case>& cases, Size size) {
   add("mixed", mixed, {1, 24, 24, 2, 45, f16, RopePairing::adjacent});
   add("mixed", mixed, {3, 64, 32, 1, 70, q8_0});
   add("mixed", mixed, {8, 32, 16, 16, 3, q4_0});
+  add("places", mixed, {4, 128, 64, 4, 8, f16, RopePairing::halves, Places::used});
+  add("places", mixed, {2, 32, 24, 16, 3, q8_0, RopePairing::adjacent, Places::used});
+  add("places_ignored", mixed, {2, 64, 32, 4, 8, f16, RopePairing::halves, Places::ignored});
   add("crowded", crowded_traffic(size == Size::full ? 65 : 18), {2, 64, 64, 4, 6});
   add("deep", deep, {4, 128, 64, 4, size == Size::full ? 512 : 64});
   add("deep", deep, {16, 128, 64, 4, 37, q8_0});

@@ -24,6 +24,7 @@ struct DeviceBatch {
   const std::int32_t* media_rows = nullptr;  ///< Null if the batch has no media.
   const std::int32_t* last_seen = nullptr;
   const std::int32_t* places = nullptr;
+  const std::int32_t* span_shifts = nullptr;
   const PackedOutput* requests = nullptr;
   SegmentList single_rows;
   SegmentList prompts;  ///< The segments with several rows.

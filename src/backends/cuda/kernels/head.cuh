@@ -82,8 +82,9 @@ __device__ inline float growth_at(const QueryGrowth& growth, uint32_t position) 
 struct RowPlace {
   const std::int32_t* first_axis = nullptr;
   int batch_rows = 0;
+  int origin = 0;  ///< Added on every axis.
 
-  __device__ uint32_t on(int axis) const { return first_axis[axis * batch_rows]; }
+  __device__ uint32_t on(int axis) const { return origin + first_axis[axis * batch_rows]; }
 };
 
 /// A HeadTransform for one piece at one position. It does not depend on the input, so it can be

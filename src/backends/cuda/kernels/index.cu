@@ -60,7 +60,10 @@ class RowStore {
     const int span_tokens = arguments_.layer.span_tokens;
     const bool ends_span = (position_ + 1) % span_tokens == 0;
     const int earlier = ends_span ? span_tokens - 1 : 0;
-    const PieceTransform<Width> transform(layer_, key_role, piece_, position_ - earlier);
+    const DeviceBatch& batch = arguments_.batch;
+    const int first = position_ - earlier;
+    const PieceTransform<Width> transform(layer_, key_role, piece_, first,
+                                          {batch.span_shifts + row_, batch.rows, first});
     const Sheet<Width, Quantized> sheet(layer_.keys, page_, 0);
     await_inputs();
     Piece key = load_key(0);
@@ -83,7 +86,8 @@ class RowStore {
   /// For all warps but the first.
   __device__ void prepare_queries() const {
     constexpr int warp_heads = warp_size / pieces;
-    const PieceTransform<Width> transform(layer_, query_role, piece_, position_);
+    const PieceTransform<Width> transform(layer_, query_role, piece_, position_,
+                                          {arguments_.batch.places + row_, arguments_.batch.rows});
     await_inputs();
     for (int first = (warp_index() - 1) * warp_heads; first < layer_.heads;
          first += (store_warps - 1) * warp_heads) {
