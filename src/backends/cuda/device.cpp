@@ -1,6 +1,7 @@
 #include "backends/cuda/device.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <map>
@@ -59,7 +60,9 @@ class CudaDevice final : public Device {
               .kind = DeviceKind::gpu,
               .streams_weights = true,
               .shares_host_memory = properties.integrated != 0,
-              .caches_experts = properties.integrated == 0},
+              .caches_experts = properties.integrated == 0,
+              .uuid = fmt::format("{:02x}",
+                                  fmt::join(std::as_bytes(std::span(properties.uuid.bytes)), ""))},
         hardware_{
             .multiprocessors = properties.multiProcessorCount,
             .capability = properties.major * 10 + properties.minor,
