@@ -80,27 +80,43 @@ class BlockConv final : public Operation {
   int correction_width_;
 };
 
+/// All rows move at once. If one would land on another that is kept, they go by way of scratch.
 class KeepOutputs final : public Operation {
  public:
   KeepOutputs(Resources& resources, const KeepOutputsOp& op)
-      : kernel_(resources.kernel({{"rows.cl"}}, "keep_outputs")) {
+      : keep_(resources.kernel({{"rows.cl"}}, "keep_outputs")),
+        copy_(resources.kernel({{"rows.cl"}}, "pad_rows")),
+        kept_(resources.scratch(Scratch::hidden, 0)) {
     for (const ActivationId id : op.activations) {
       activations_.emplace_back(&resources.activation(id), resources.width(id));
+      resources.scratch(Scratch::hidden,
+                        sizeof(float) * resources.width(id) * resources.limits().outputs);
     }
   }
 
   void enqueue(Queue& queue, const DeviceBatch& batch, int /*rows*/) const override {
     const auto outputs = static_cast<int>(batch.host.outputs.size());
-    if (outputs == 0 || batch.host.outputs.back().row == outputs - 1) {
+    int settled = 0;
+    while (settled < outputs && batch.host.outputs[settled].row == settled) {
+      ++settled;
+    }
+    if (settled == outputs) {
       return;
     }
+    const bool collide = batch.host.outputs[settled].row < outputs;
     for (const auto& [buffer, width] : activations_) {
-      queue.launch(kernel_, {groups_for(width)}, *buffer, batch.buffer, width, outputs);
+      const Grid grid{groups_for(width), outputs};
+      queue.launch(keep_, grid, *buffer, collide ? kept_ : *buffer, batch.buffer, width);
+      if (collide) {
+        queue.launch(copy_, grid, kept_, *buffer, width, width);
+      }
     }
   }
 
  private:
-  Kernel kernel_;
+  Kernel keep_;
+  Kernel copy_;
+  const Buffer& kept_;
   std::vector<std::pair<const Buffer*, int>> activations_;
 };
 

@@ -5,11 +5,11 @@
 namespace kamerton::gpu {
 namespace {
 
-static_assert(most_candidates == max_candidates);
+static_assert(most_candidates == max_candidates && int{most_candidates} <= group_lanes);
 
-constexpr int part_tokens = 1024;
-/// A Part in kernels/select.cl.
-constexpr std::size_t part_bytes = sizeof(std::uint64_t) * most_candidates + 2 * sizeof(float);
+constexpr int part_tokens = 2048;
+/// A part's logits and tokens, its largest logit and its total.
+constexpr std::size_t part_bytes = sizeof(float) * (2 * most_candidates + 2);
 
 }  // namespace
 
