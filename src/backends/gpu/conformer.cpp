@@ -1,4 +1,4 @@
-// The ops of kernels/conformer.cl.
+// The ops of kernels/subsample.cl and kernels/conformer.cl.
 
 #include "backends/gpu/operation.h"
 
@@ -19,7 +19,7 @@ class Subsample final : public Operation {
  public:
   Subsample(Resources& resources, const SubsampleOp& op)
       : op_(op),
-        kernel_(resources.kernel({{"conformer.cl"}}, "subsample_rows")),
+        kernel_(resources.kernel({{"subsample.cl"}}, "subsample_rows")),
         input_(resources.activation(op.input)),
         output_(resources.activation(op.output)),
         filters_(resources.upload(with_biases(op.filters))),

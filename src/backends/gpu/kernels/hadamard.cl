@@ -4,35 +4,53 @@
 
 #define HELD DIVIDE_UP(BLOCK, group_lanes)
 
+// Lanes of one subgroup exchange their elements without local memory.
+#ifdef VULKAN
+#define SHUFFLED SUBGROUP
+#else
+#define SHUFFLED 1
+#define subgroupShuffleXor(value, distance) (value)
+#endif
+
+LOCAL_ARRAY(float, exchanged, [HELD][group_lanes]);
+
+INLINE float butterfly(float own, float other, int distance) {
+  return other + ((get_local_id(0) & distance) != 0 ? -own : own);
+}
+
 // `norm`, `sources`, `before` and `after` may be null.
 KERNEL(hadamard, group_lanes, 1)
-(global const float* input, global float* output, global const float* norm,
- global const int* sources, global const float* before, global const float* after, int width,
- float epsilon) {
-  local float room[REDUCTION_ROOM];
-  local float exchanged[HELD][group_lanes];
+(IN(float) input, OUT(float) output, IN(float) norm, IN(int) sources, IN(float) before,
+ IN(float) after, int width, float epsilon) {
+  LOCAL(room);
+  LOCAL(exchanged);
   const int lane = get_local_id(0);
   const int first = get_group_id(0) * HELD * group_lanes + lane;
-  input += get_group_id(1) * width;
-  output += get_group_id(1) * width;
+  input += size_t(get_group_id(1)) * width;
+  output += size_t(get_group_id(1)) * width;
 
   float values[HELD];
   UNROLLED for (int own = 0; own < HELD; ++own) {
     const int column = min(first + own * group_lanes, width - 1);
-    const int source = sources ? sources[column] : column;
-    values[own] = input[source] * (norm ? norm[source] : 1) * (before ? before[column] : 1);
+    const int source = GIVEN(sources) ? AT(sources, column) : column;
+    values[own] = AT(input, source) * (GIVEN(norm) ? AT(norm, source) : 1) *
+                  (GIVEN(before) ? AT(before, column) : 1);
   }
-  const float squares = group_dot(room, input, input, norm ? width : 0);
-  const float factor = rsqrt(BLOCK * (norm ? squares / width + epsilon : 1));
+  const float squares = group_dot(PASS(room), input, input, GIVEN(norm) ? width : 0);
+  const float factor = rsqrt(BLOCK * (GIVEN(norm) ? squares / width + epsilon : 1));
 
-  for (int distance = 1; distance < min(BLOCK, (int)group_lanes); distance *= 2) {
+  UNROLLED for (int distance = 1; distance < min(BLOCK, SHUFFLED); distance *= 2) {
+    UNROLLED for (int own = 0; own < HELD; ++own) {
+      values[own] = butterfly(values[own], subgroupShuffleXor(values[own], distance), distance);
+    }
+  }
+  for (int distance = SHUFFLED; distance < min(BLOCK, int(group_lanes)); distance *= 2) {
     UNROLLED for (int own = 0; own < HELD; ++own) {
       exchanged[own][lane] = values[own];
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLLED for (int own = 0; own < HELD; ++own) {
-      values[own] =
-          exchanged[own][lane ^ distance] + (lane & distance ? -values[own] : values[own]);
+      values[own] = butterfly(values[own], exchanged[own][lane ^ distance], distance);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }
@@ -49,7 +67,7 @@ KERNEL(hadamard, group_lanes, 1)
   UNROLLED for (int own = 0; own < HELD; ++own) {
     const int column = first + own * group_lanes;
     if (column < width) {
-      output[column] = values[own] * factor * (after ? after[column] : 1);
+      AT(output, column) = values[own] * factor * (GIVEN(after) ? AT(after, column) : 1);
     }
   }
 }

@@ -49,7 +49,8 @@ INLINE void sort_list(LOCAL(list), int count, LOCAL(best)) {
   barrier(CLK_LOCAL_MEM_FENCE);
 }
 
-// Leaves the ranks of the `wanted` best values at the start of `best`, then zeros if they are fewer.
+// Leaves the ranks of the `wanted` best values at the start of `best`, then zeros if they are
+// fewer.
 INLINE void find_best(COHERENT(float) values, int count, int wanted, LOCAL(list), LOCAL(listed),
                       LOCAL(best)) {
   const int lane = get_local_id(0);
