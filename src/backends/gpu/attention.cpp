@@ -13,12 +13,6 @@ int span_tokens_of(const AttentionOp& op) {
   return op.indexed() != nullptr ? op.indexed()->span_tokens : 0;
 }
 
-std::vector<float> frequencies_and_axes(const Rope& rope) {
-  std::vector<float> values = rope.frequencies;
-  values.insert(values.end(), rope.axes.begin(), rope.axes.end());
-  return values;
-}
-
 /// The most rows of a decode batch.
 int most_decoded(const StageLimits& limits) {
   return std::min(max_decode_rows, limits.drafts ? limits.rows : limits.segments);
@@ -178,6 +172,12 @@ AttentionShape shape_of(const AttentionOp& op) {
           .scale = op.heads.scale,
           .growth_rate = op.heads.growth.rate,
           .growth_period = op.heads.growth.period};
+}
+
+std::vector<float> frequencies_and_axes(const Rope& rope) {
+  std::vector<float> values = rope.frequencies;
+  values.insert(values.end(), rope.axes.begin(), rope.axes.end());
+  return values;
 }
 
 Recipe heads_recipe(const Resources& resources, const AttentionOp& op, int value_width, int queries,

@@ -3,6 +3,7 @@
 #include <memory>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "backends/gpu/operation.h"
 
@@ -10,6 +11,9 @@
 namespace kamerton::gpu {
 
 AttentionShape shape_of(const AttentionOp& op);
+
+/// What kernels/heads.cl takes as `frequencies`.
+std::vector<float> frequencies_and_axes(const Rope& rope);
 
 /// A strict recipe for kernels/cache.cl, kernels/heads.cl and `file`, whose work-groups hold that
 /// many queries.

@@ -62,7 +62,7 @@ class Index final : public Operation {
         keys_(*shop.cache.front().buffer),
         query_norm_(shop.resources.upload(op.query_norm.weight)),
         key_norm_(shop.resources.upload(op.key_norm.weight)),
-        frequencies_(shop.resources.upload(op.rope.frequencies)),
+        frequencies_(shop.resources.upload(frequencies_and_axes(op.rope))),
         ranks_{&for_each_row(shop, Scratch::results, strides_[0]),
                &for_each_row(shop, Scratch::hidden, strides_[1])} {
     shape_.input_width = shop.resources.width(op.input);

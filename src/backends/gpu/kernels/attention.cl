@@ -11,21 +11,28 @@
 #define SUMMED DIVIDE_UP(QUERIES, CREWS)
 
 // How many keys after its own a row of a segment may see.
-INLINE int ahead_of(global const int* batch, struct AttentionShape shape,
-                    struct PackedSegment segment, int row) {
-  if (SEES_MEDIA) {
-    return batch[batch_header(batch).last_seen + segment.first_row + row] - segment.position - row;
+INLINE int ahead_of(IN(int) batch, AttentionShape shape, PackedSegment segment, int row) {
+  if (SEES_MEDIA != 0) {
+    return AT(batch, batch_header(batch).last_seen + segment.first_row + row) - segment.position -
+           row;
   }
-  return shape.reach > 0 ? shape.reach : shape.bidirectional ? segment.rows : 0;
+  return shape.reach > 0 ? shape.reach : shape.bidirectional != 0 ? segment.rows : 0;
 }
 
-KERNEL(attend, group_lanes, 1)(ATTENTION_ARGUMENTS) {
-  local float4 queries[QUERIES][HEAD_QUADS];
-  local float scores[QUERIES][page_slots + 1];
-  local float largest[QUERIES];
-  local float rescale[QUERIES];
+LOCAL_ARRAY(float4, queries, [QUERIES][HEAD_QUADS]);
+LOCAL_ARRAY(float, scores, [QUERIES][page_slots + 1]);
+LOCAL_ARRAY(float, largest, [QUERIES]);
+LOCAL_ARRAY(float, rescale, [QUERIES]);
 
-  const struct PackedSegment segment = batch_segment(batch, first_segment + get_group_id(2));
+KERNEL(attend, group_lanes, 1)
+(IN(float) input, IN(uchar) keys, IN(uchar) values, OUT(float4) output, IN(int) batch,
+ AttentionShape shape, int first_segment, IN(float) sinks) {
+  LOCAL(queries);
+  LOCAL(scores);
+  LOCAL(largest);
+  LOCAL(rescale);
+
+  const PackedSegment segment = batch_segment(batch, first_segment + get_group_id(2));
   const int group = shape.heads / shape.kv_heads;
   const int first = get_group_id(0) * QUERIES;
   const int last = min(first + QUERIES, segment.rows * group) - 1;
@@ -37,7 +44,7 @@ KERNEL(attend, group_lanes, 1)(ATTENTION_ARGUMENTS) {
                                           : INT_MAX;
   const int ahead = ahead_of(batch, shape, segment, last / group);
   const int begin = max(0, segment.position + first / group + 1 - lookback);
-  const int end = segment.position + (CROSS ? 0 : min(last / group + 1 + ahead, segment.rows));
+  const int end = segment.position + (CROSS != 0 ? 0 : min(last / group + 1 + ahead, segment.rows));
 
   for (int item = lane; !idle && item < QUERIES * HEAD_QUADS; item += group_lanes) {
     const int query = min(first + item / HEAD_QUADS, last);
@@ -54,19 +61,25 @@ KERNEL(attend, group_lanes, 1)(ATTENTION_ARGUMENTS) {
   const int first_scored = lane / page_slots * SCORED;
   const int own_quad = lane % VALUE_QUADS;
   const int first_summed = lane / VALUE_QUADS * SUMMED;
-  float4 sums[SUMMED] = {0};
-  float totals[SUMMED] = {0};
+  float4 sums[SUMMED];
+  float totals[SUMMED];
+  UNROLLED for (int own = 0; own < SUMMED; ++own) {
+    sums[own] = splat4(0);
+    totals[own] = 0;
+  }
 
   for (int index = begin / page_slots; !idle && index * page_slots < end; ++index) {
     const int page = page_of(batch, segment, shape, index);
     // The other slots may hold anything.
     const int first_slot = max(0, begin - index * page_slots);
-    const int end_slot = min((int)page_slots, end - index * page_slots);
+    const int end_slot = min(int(page_slots), end - index * page_slots);
 
     const int read_slot = clamp(own_slot, first_slot, end_slot - 1);
-    global const uchar* key =
-        keys + head_offset(KEY_BITS, shape.kv_heads, page, kv_head, read_slot);
-    float dots[SCORED] = {0};
+    IN(uchar) key = keys + head_offset(KEY_BITS, shape.kv_heads, page, kv_head, read_slot);
+    float dots[SCORED];
+    UNROLLED for (int own = 0; own < SCORED; ++own) {
+      dots[own] = 0;
+    }
     UNROLLED_BY(4) for (int quad = 0; quad < HEAD_QUADS; ++quad) {
       const float4 part = load_cached(KEY_BITS, key, quad);
       UNROLLED for (int own = 0; own < SCORED; ++own) {

@@ -4,52 +4,59 @@ INLINE bool closes_span(int position) {
   return (position + 1) % SPAN_TOKENS == 0;
 }
 
-INLINE float4 load_key(global const float* input, struct AttentionShape shape, int row, int quad) {
+INLINE float4 load_key(IN(float) input, AttentionShape shape, int row, int quad) {
   return vload4(quad, input + input_offset(shape, row, shape.heads));
 }
 
 // A work-group for each tile of each row's queries. The first also caches the row's key as it is,
 // unless that closes a span.
 KERNEL(prepare_index, group_lanes, 1)
-(global float* input, global uchar* keys, global const int* batch,
- const struct AttentionShape shape, HEAD_ARGUMENTS) {
-  local Heads heads;
-  local float4 key[HEAD_QUADS];
+(OUT(float) input, OUT(uchar) keys, IN(int) batch, AttentionShape shape, HEAD_ARGUMENTS) {
+  LOCAL(held);
+  LOCAL(factors);
   const HeadTile tile = find_tile(shape, get_group_id(1), 0);
   const RowPlace row = place_of(batch, shape, tile.row);
+  prepare_tile(PASS(held), PASS(factors), input, shape, tile, row, query_norm, key_norm,
+               frequencies);
   for (int quad = get_local_id(0); quad < HEAD_QUADS; quad += group_lanes) {
-    key[quad] = load_key(input, shape, tile.row, quad);
+    held[HELD_KEY * HEAD_QUADS + quad] = load_key(AS_IN(float, input), shape, tile.row, quad);
   }
-  prepare_tile(&heads, input, shape, tile, row, query_norm, key_norm, frequencies);
+  barrier(CLK_LOCAL_MEM_FENCE);
   if (get_group_id(0) == 0 && !closes_span(row.position)) {
-    cache_head(KEY_BITS, keys, shape, row, 0, key);
+    cache_head(KEY_BITS, keys, shape, row, 0, PASS(held), HELD_KEY);
   }
 }
 
 // A work-group for each row. It follows `prepare_index`, so a span's other keys are in the cache.
 KERNEL(close_spans, group_lanes, 1)
-(global const float* input, global uchar* keys, global const int* batch,
- const struct AttentionShape shape, global const float* key_norm, global const float* frequencies) {
-  local Heads heads;
+(IN(float) input, OUT(uchar) keys, IN(int) batch, AttentionShape shape, IN(float) key_norm,
+ IN(float) frequencies) {
+  LOCAL(held);
+  LOCAL(factors);
   const HeadTile no_queries = {get_group_id(0), 0, 0, 0};
   const RowPlace row = place_of(batch, shape, no_queries.row);
   const bool closes = closes_span(row.position);
   const int first = row.position / SPAN_TOKENS * SPAN_TOKENS;
-  load_heads(&heads, input, shape, no_queries);
+  load_heads(PASS(held), input, shape, no_queries);
   for (int quad = get_local_id(0); closes && quad < HEAD_QUADS; quad += group_lanes) {
     float4 sum = load_key(input, shape, no_queries.row, quad);
     for (int token = 0; token < SPAN_TOKENS - 1; ++token) {
       sum += load_cached(
-          KEY_BITS, keys + head_offset(KEY_BITS, 1, row.page, 0, first % page_slots + token), quad);
+          KEY_BITS,
+          AS_IN(uchar, keys) + head_offset(KEY_BITS, 1, row.page, 0, first % page_slots + token),
+          quad);
     }
-    held_key(&heads)[quad] = sum / SPAN_TOKENS;
+    held[HELD_KEY * HEAD_QUADS + quad] = sum / float(SPAN_TOKENS);
   }
   barrier(CLK_LOCAL_MEM_FENCE);
   RowPlace start = row;
   start.position = first;
-  transform_heads(&heads, shape, start, 0, key_norm, frequencies);
+  if (ROPE_AXES != 0) {
+    start.axes = first + axes_of(batch, batch_header(batch).span_shifts, no_queries.row);
+  }
+  transform_heads(PASS(held), PASS(factors), shape, start, false, key_norm, key_norm, frequencies);
   if (closes) {
-    cache_head(KEY_BITS, keys, shape, row, 0, held_key(&heads));
+    cache_head(KEY_BITS, keys, shape, row, 0, PASS(held), HELD_KEY);
   }
 }
 
@@ -60,14 +67,17 @@ KERNEL(close_spans, group_lanes, 1)
 #define SLAB_QUADS 8
 #define SLAB_SPANS (group_lanes / SLAB_QUADS)
 
+LOCAL_ARRAY(float4, slabs, [group_lanes][SLAB_QUADS + 1]);
+LOCAL_ARRAY(float4, queries, [ROWS * QUERIES][SLAB_QUADS]);
+
 // A row within the budget needs no ranks, and may get none.
 KERNEL(score_spans, group_lanes, 1)
-(global const float* input, global const uchar* keys, global ulong* ranks, global const int* batch,
- const struct AttentionShape shape, int first_segment, const struct IndexRound current) {
-  local float4 slabs[group_lanes][SLAB_QUADS + 1];
-  local float4 queries[ROWS * QUERIES][SLAB_QUADS];
+(IN(float) input, IN(uchar) keys, OUT(ulong) ranks, IN(int) batch, AttentionShape shape,
+ int first_segment, IndexRound current) {
+  LOCAL(slabs);
+  LOCAL(queries);
 
-  const struct PackedSegment segment = batch_segment(batch, first_segment + get_group_id(2));
+  const PackedSegment segment = batch_segment(batch, first_segment + get_group_id(2));
   const int lane = get_local_id(0);
   const int first_row = max(segment.first_row, current.first_row) + get_group_id(1) * ROWS;
   const int rows = min(ROWS, min(segment.first_row + segment.rows, current.end_row) - first_row);
@@ -84,21 +94,27 @@ KERNEL(score_spans, group_lanes, 1)
                                       position % page_slots);
   }
 
-  float scores[ROWS] = {0};
+  float scores[ROWS];
+  UNROLLED for (int row = 0; row < ROWS; ++row) {
+    scores[row] = 0;
+  }
   for (int first_head = 0; first_head < (idle ? 0 : shape.heads); first_head += QUERIES) {
-    float dots[ROWS * QUERIES] = {0};
+    float dots[ROWS * QUERIES];
+    UNROLLED for (int query = 0; query < ROWS * QUERIES; ++query) {
+      dots[query] = 0;
+    }
     ROLLED for (int start = 0; start < HEAD_QUADS; start += SLAB_QUADS) {
       const int quad = min(start + lane % SLAB_QUADS, HEAD_QUADS - 1);
       UNROLLED for (int turn = 0; turn < SLAB_QUADS; ++turn) {
         slabs[turn * SLAB_SPANS + lane / SLAB_QUADS][lane % SLAB_QUADS] =
-            load_cached(KEY_BITS, keys + (size_t)loaded[turn] * HEAD_BYTES(KEY_BITS), quad);
+            load_cached(KEY_BITS, keys + size_t(loaded[turn]) * HEAD_BYTES(KEY_BITS), quad);
       }
       for (int query = lane / SLAB_QUADS; query < ROWS * QUERIES; query += SLAB_SPANS) {
         const int row = query / QUERIES;
         const int head = first_head + query % QUERIES;
         const bool present = row < rows && head < shape.heads && quad == start + lane % SLAB_QUADS;
         queries[query][lane % SLAB_QUADS] =
-            present ? vload4(quad, input + input_offset(shape, first_row + row, head)) : 0;
+            present ? vload4(quad, input + input_offset(shape, first_row + row, head)) : splat4(0);
       }
       barrier(CLK_LOCAL_MEM_FENCE);
 
@@ -118,7 +134,7 @@ KERNEL(score_spans, group_lanes, 1)
   const int span = first_span + lane;
   UNROLLED for (int row = 0; row < ROWS; ++row) {
     if (!idle && row < rows && span < spans) {
-      ranks[(size_t)(first_row + row - current.first_row) * current.stride + span] =
+      AT(ranks, size_t(first_row + row - current.first_row) * current.stride + span) =
           rank_of(scores[row], span);
     }
   }

@@ -1,12 +1,12 @@
 // Which rows a work-group of a recurrent op takes: an entry of the batch's segments, or, if `batch`
 // is null, the rows that Stage::accept keeps.
 
-#define PIECE_ARGUMENTS global const int *batch, int first_piece, const struct PackedSegment kept
+#define PIECE_ARGUMENTS IN(int) batch, int first_piece, PackedSegment kept
 
 // A tentative segment is listed row by row. Its first entry gets all the rows, and the others none.
-INLINE struct PackedSegment find_piece(PIECE_ARGUMENTS) {
-  struct PackedSegment piece = kept;
-  if (batch) {
+INLINE PackedSegment find_piece(PIECE_ARGUMENTS) {
+  PackedSegment piece = kept;
+  if (GIVEN(batch)) {
     piece = batch_segment(batch, first_piece + get_group_id(1));
   }
   piece.rows = piece.earlier > 0 ? 0 : piece.rows + piece.later;
@@ -14,6 +14,6 @@ INLINE struct PackedSegment find_piece(PIECE_ARGUMENTS) {
 }
 
 // Such a piece leaves its state as it was.
-INLINE bool is_tentative(struct PackedSegment piece) {
+INLINE bool is_tentative(PackedSegment piece) {
   return piece.later > 0;
 }

@@ -19,32 +19,37 @@ INLINE bool has_quad(int own) {
   return STATE_QUADS % TEAM == 0 || state_quad(own) < STATE_QUADS;
 }
 
-KERNEL(scan, group_lanes, 1)
-(global const float* values, global const float* gates, global const float* steps,
- global const float* selections, global float* output, global float4* states, PIECE_ARGUMENTS,
- global const float* decay_rate, global const float* time_bias, global const float* skip,
- const struct ScanShape shape) {
-  local float4 selected[CHUNK][2][STATE_QUADS];  // b and c.
-  // The step times the value. Then the decay if a head has only one, or else the step.
-  local float2 drives[CHUNK][COLUMNS];
-  local float sums[CHUNK][group_lanes];
+LOCAL_ARRAY(float4, selected, [CHUNK * 2 * STATE_QUADS]);  // Each token's b and c.
+// The step times the value. Then the decay if a head has only one, or else the step.
+LOCAL_ARRAY(float2, drives, [CHUNK][COLUMNS]);
+LOCAL_ARRAY(float, sums, [CHUNK][group_lanes]);
 
-  const struct PackedSegment segment = find_piece(batch, first_piece, kept);
+KERNEL(scan, group_lanes, 1)
+(IN(float) values, IN(float) gates, IN(float) steps, IN(float) selections, OUT(float) output,
+ OUT(float4) states, PIECE_ARGUMENTS, IN(float) decay_rate, IN(float) time_bias, IN(float) skip,
+ ScanShape shape) {
+  LOCAL(selected);
+  LOCAL(drives);
+  LOCAL(sums);
+
+  const PackedSegment segment = find_piece(batch, first_piece, kept);
   const int lane = get_local_id(0);
   const int group = get_group_id(2);
   const int columns = shape.groups * shape.group_columns;
   const int first = group * shape.group_columns + get_group_id(0) * COLUMNS;
   const int last = (group + 1) * shape.group_columns - 1;
   const int own_column = min(first + lane / TEAM, last);
-  const bool active = segment.rows > 0 && first + lane / TEAM <= last;
-  states += ((size_t)segment.state * columns + own_column) * STATE_QUADS;
+  const bool works = segment.rows > 0 && first + lane / TEAM <= last;
+  states += (size_t(segment.state) * columns + own_column) * STATE_QUADS;
 
   float4 state[OWN_QUADS];
   float4 rates[OWN_QUADS];
   UNROLLED for (int own = 0; own < OWN_QUADS; ++own) {
     const int rate = own_column / shape.head_width * STATE_QUADS + state_quad(own);
-    state[own] = active && has_quad(own) && segment.position > 0 ? states[state_quad(own)] : 0;
-    rates[own] = !DECAYS_BY_HEAD && has_quad(own) ? ((global const float4*)decay_rate)[rate] : 0;
+    state[own] =
+        works && has_quad(own) && segment.position > 0 ? AT(states, state_quad(own)) : splat4(0);
+    rates[own] =
+        DECAYS_BY_HEAD == 0 && has_quad(own) ? AT(AS_IN(float4, decay_rate), rate) : splat4(0);
   }
 
   for (int done = 0; done < segment.rows; done += CHUNK) {
@@ -53,7 +58,7 @@ KERNEL(scan, group_lanes, 1)
     UNROLLED_BY(4) for (int item = lane; item < tokens * 2 * STATE_WIDTH; item += group_lanes) {
       const int vector = item / STATE_WIDTH;
       const int place = (vector % 2 * shape.groups + group) * STATE_WIDTH + item % STATE_WIDTH;
-      ((local float*)selected)[item] =
+      LOCAL_FLOAT(selected, item) =
           read_strip(selections, shape.selections, row + vector / 2, place);
     }
     for (int item = lane; item < tokens * COLUMNS; item += group_lanes) {
@@ -61,22 +66,23 @@ KERNEL(scan, group_lanes, 1)
       const int column = min(first + item % COLUMNS, last);
       const int head = column / shape.head_width;
       const float step =
-          softplus(read_strip(steps, shape.steps, row + token, head) + time_bias[head]);
+          softplus(read_strip(steps, shape.steps, row + token, head) + AT(time_bias, head));
       drives[token][item % COLUMNS] =
-          (float2)(step * read_strip(values, shape.values, row + token, column),
-                   DECAYS_BY_HEAD ? exp(step * decay_rate[head]) : step);
+          float2(step * read_strip(values, shape.values, row + token, column),
+                 DECAYS_BY_HEAD != 0 ? exp(step * AT(decay_rate, head)) : step);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
     for (int token = 0; token < tokens; ++token) {
       const float2 drive = drives[token][lane / TEAM];
-      float4 sum = 0;
+      float4 sum = splat4(0);
       UNROLLED for (int own = 0; own < OWN_QUADS; ++own) {
         if (has_quad(own)) {
-          const float4 decay = DECAYS_BY_HEAD ? (float4)drive.y : exp(drive.y * rates[own]);
-          state[own] =
-              MULTIPLY_ADD(state[own], decay, drive.x * selected[token][0][state_quad(own)]);
-          sum = MULTIPLY_ADD(state[own], selected[token][1][state_quad(own)], sum);
+          const float4 decay = DECAYS_BY_HEAD != 0 ? splat4(drive.y) : exp(drive.y * rates[own]);
+          state[own] = MULTIPLY_ADD(state[own], decay,
+                                    drive.x * selected[2 * token * STATE_QUADS + state_quad(own)]);
+          sum = MULTIPLY_ADD(state[own], selected[(2 * token + 1) * STATE_QUADS + state_quad(own)],
+                             sum);
         }
       }
       sums[token][lane] = sum_of(sum);
@@ -87,13 +93,13 @@ KERNEL(scan, group_lanes, 1)
       const int token = item / COLUMNS;
       const int column = first + item % COLUMNS;
       if (column <= last) {
-        float sum =
-            skip[column / shape.head_width] * read_strip(values, shape.values, row + token, column);
+        float sum = AT(skip, column / shape.head_width) *
+                    read_strip(values, shape.values, row + token, column);
         UNROLLED for (int member = 0; member < TEAM; ++member) {
           sum += sums[token][item % COLUMNS * TEAM + member];
         }
         const float gate = read_strip(gates, shape.gates, row + token, column);
-        output[(row + token) * columns + column] = sum * gate * sigmoid(gate);
+        AT(output, (row + token) * columns + column) = sum * gate * sigmoid(gate);
       }
     }
   }
@@ -101,8 +107,8 @@ KERNEL(scan, group_lanes, 1)
   // PoCL miscompiles the branch that follows without it.
   barrier(CLK_LOCAL_MEM_FENCE);
   UNROLLED for (int own = 0; own < OWN_QUADS; ++own) {
-    if (active && has_quad(own) && !is_tentative(segment)) {
-      states[state_quad(own)] = state[own];
+    if (works && has_quad(own) && !is_tentative(segment)) {
+      AT(states, state_quad(own)) = state[own];
     }
   }
 }

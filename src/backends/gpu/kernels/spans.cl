@@ -5,37 +5,39 @@
 // A part stays in registers, with consecutive ranks in each lane. The least rank that passes is
 // found a bit at a time, by counting, and the search stops once exactly the budget is left.
 
-INLINE int add_counts(int left, int right) {
-  return left + right;
-}
+LOCAL_ARRAY(int, counts, [group_lanes]);
 
-DEFINE_REDUCTION(group_count, int, add_counts)
-
-INLINE int count_from(const ulong* ranks, ulong least) {
+INLINE int count_from(INOUT ulong ranks[ranks_per_lane], ulong least) {
   int count = 0;
   UNROLLED for (int own = 0; own < ranks_per_lane; ++own) {
-    count += ranks[own] >= least;
+    count += ranks[own] >= least ? 1 : 0;
   }
   return count;
 }
 
+// Floats hold these counts exactly.
+INLINE int group_count(LOCAL(room), int count) {
+  return int(group_sum(PASS(room), count));
+}
+
 // A rank of 0 has the index -1.
-INLINE void pass_on(global ulong* winners, global float* output, size_t place, ulong rank) {
-  if (winners) {
-    winners[place] = rank;
+INLINE void pass_on(OUT(ulong) winners, OUT(float) output, size_t place, ulong rank) {
+  if (GIVEN(winners)) {
+    AT(winners, place) = rank;
   } else {
-    output[place] = index_of(rank);
+    AT(output, place) = index_of(rank);
   }
 }
 
 // The last level writes to `output`, and is given no `winners`. Ranks of 0 fill what is spare.
 KERNEL(select_spans, group_lanes, 1)
-(global const ulong* entrants, global ulong* winners, global float* output, global const int* batch,
- const struct IndexRound current, int winner_stride, int span_tokens, int budget, int level) {
-  local int room[REDUCTION_ROOM];
+(IN(ulong) entrants, OUT(ulong) winners, OUT(float) output, IN(int) batch, IndexRound current,
+ int winner_stride, int span_tokens, int budget, int level) {
+  LOCAL(room);
+  LOCAL(counts);
   const int lane = get_local_id(0);
   const int part = get_group_id(0);
-  const size_t row = current.first_row + get_group_id(1);
+  const int row = current.first_row + get_group_id(1);
   const int spans = (row_position(batch, row) + 1) / span_tokens;
   int length = spans;
   for (int earlier = 0; earlier < level; ++earlier) {
@@ -48,25 +50,26 @@ KERNEL(select_spans, group_lanes, 1)
   ulong ranks[ranks_per_lane];
   UNROLLED for (int own = 0; own < ranks_per_lane; ++own) {
     const int index = part * part_ranks + lane * ranks_per_lane + own;
-    ranks[own] = index >= length ? 0 : unscored ? rank_of(0, index) : entrants[index];
+    ranks[own] = index >= length ? 0 : unscored ? rank_of(0, index) : AT(entrants, index);
   }
 
   ulong prefix = 0;
-  int passing = group_count(room, count_from(ranks, 1));
+  int passing = group_count(PASS(room), count_from(ranks, 1));
   for (ulong bit = 1ul << 63; passing > budget && bit != 0; bit >>= 1) {
-    const int count = group_count(room, count_from(ranks, prefix | bit));
+    const int count = group_count(PASS(room), count_from(ranks, prefix | bit));
     prefix |= count >= budget ? bit : 0;
     passing = count >= budget ? count : passing;
   }
   const ulong least = max(prefix, 1ul);
 
-  room[lane] = count_from(ranks, least);
+  counts[lane] = count_from(ranks, least);
   barrier(CLK_LOCAL_MEM_FENCE);
   int place = 0;
   for (int other = 0; other < lane; ++other) {
-    place += room[other];
+    place += counts[other];
   }
-  const size_t start = winners ? get_group_id(1) * winner_stride + part * budget : row * budget;
+  const size_t start =
+      GIVEN(winners) ? get_group_id(1) * winner_stride + part * budget : size_t(row) * budget;
   UNROLLED for (int own = 0; own < ranks_per_lane; ++own) {
     if (ranks[own] >= least) {
       pass_on(winners, output, start + place++, ranks[own]);
