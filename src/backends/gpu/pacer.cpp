@@ -12,8 +12,8 @@ constexpr double integrated_slowdown = 16;
 
 }  // namespace
 
-Pacer::Pacer(const Traits& device, const Program& program, OpRange ops) : first_op_(ops.begin) {
-  const double slowdown = device.integrated ? integrated_slowdown : 1;
+Pacer::Pacer(const Program& program, OpRange ops, bool integrated) : first_op_(ops.begin) {
+  const double slowdown = integrated ? integrated_slowdown : 1;
   const double per_multiply_add = slowdown / submission_multiply_adds;
   for (const Op& op : program.slice(ops)) {
     const OpTraits traits = traits_of(op);
@@ -42,15 +42,13 @@ void Pacer::start(const Batch& batch) {
   }
 }
 
-void Pacer::admit(Queue& queue, int op, int rows) {
+bool Pacer::cuts_before(int op, int rows) {
   const Cost& cost = costs_[op - first_op_];
   const double work = std::max(cost.reading * std::min(cost.row_share * rows, 1.0),
                                (cost.per_row + cost.per_score * depth_) * rows);
-  if (spent_ > 0 && spent_ + work > 1) {
-    queue.flush();
-    spent_ = 0;
-  }
-  spent_ += work;
+  const bool cuts = spent_ > 0 && spent_ + work > 1;
+  spent_ = cuts ? work : spent_ + work;
+  return cuts;
 }
 
 }  // namespace kamerton::gpu

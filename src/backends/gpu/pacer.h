@@ -1,10 +1,8 @@
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
 #include "backends/backend.h"
-#include "backends/gpu/queue.h"
 
 namespace kamerton::gpu {
 
@@ -13,11 +11,11 @@ namespace kamerton::gpu {
 /// are cut at the same ops.
 class Pacer {
  public:
-  Pacer(const Traits& device, const Program& program, OpRange ops);
+  Pacer(const Program& program, OpRange ops, bool integrated);
 
   void start(const Batch& batch);
-  /// Call it before each op. It flushes if that op would pass the bound.
-  void admit(Queue& queue, int op, int rows);
+  /// Counts the next op's work. Returns whether the queue must be flushed before it.
+  [[nodiscard]] bool cuts_before(int op, int rows);
 
  private:
   /// In shares of one submission.

@@ -1,6 +1,9 @@
 kamerton_test(oneapi_selector
   SOURCES oneapi_selector_test.cpp "${PROJECT_SOURCE_DIR}/src/backends/gpu/oneapi_selector.cpp"
   LIBRARIES kamerton::base)
+kamerton_test(pacer
+  SOURCES pacer_test.cpp "${PROJECT_SOURCE_DIR}/src/backends/gpu/pacer.cpp"
+  LIBRARIES kamerton::backend)
 
 find_package(OpenCLHeaders REQUIRED)
 
