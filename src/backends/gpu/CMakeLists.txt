@@ -23,7 +23,8 @@ function(kamerton_launcher name)
 endfunction()
 
 if(KAMERTON_VULKAN_ENABLED)
-  kamerton_launcher(vulkan vulkan/adapter.cpp vulkan/api.cpp vulkan/commands.cpp
+  kamerton_launcher(vulkan vulkan/adapter.cpp vulkan/api.cpp vulkan/command.cpp
+    vulkan/commands.cpp
     vulkan/connection.cpp vulkan/launcher.cpp vulkan/memory.cpp vulkan/module.cpp
     vulkan/pipeline.cpp vulkan/recordings.cpp vulkan/shader.cpp)
   target_link_libraries(kamerton-vulkan PRIVATE VulkanCompute::Headers VulkanCompute::Compiler)

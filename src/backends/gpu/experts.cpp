@@ -1,6 +1,7 @@
 // The ops of kernels/experts.cl: Route and Experts.
 
 #include <algorithm>
+#include <bit>
 
 #include "backends/gpu/operation.h"
 #include "backends/gpu/product.h"
@@ -107,7 +108,12 @@ class Experts final : public Operation {
     const int size = tile_size_for(tokens_of(pairs), batch.host.phase, settings_);
     // The host never learns the routes, so it launches enough tiles for any.
     Workload work{pairs, used_, size, std::min(pairs, pairs / size + experts_), &tiles_, &order_};
-    queue.launch(group_, {}, route_, order_, tiles_, used_, pairs, size, work.tile_count);
+    if (size == 1) {
+      work = {pairs, used_, size, pairs, &route_, nullptr, experts_, used_};
+    } else {
+      queue.launch(group_, {}, route_, order_, tiles_, used_, pairs,
+                   std::countr_zero<unsigned>(size), work.tile_count);
+    }
     expand_.enqueue(queue, residual_, hidden_, work);
     work.tokens_per_input = 1;
     contract_.enqueue(queue, hidden_, results_, work);

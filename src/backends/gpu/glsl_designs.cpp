@@ -30,7 +30,7 @@ std::optional<Design> design_dots(const Traits& device, const Settings& settings
     return std::nullopt;
   }
   const int runs = matrix.width / run_weights;
-  const int burst = std::gcd(runs, 4);
+  int burst = std::gcd(runs, 4);
   const int slices = count_slices(device, settings, matrix.pieces.front().rows, runs / burst);
   Design design =
       vector_design(matrix.format, settings, tokens, slices, {"matvec_dots.glsl"}, "matvec_dots");
@@ -55,7 +55,7 @@ struct Tiling {
   }
 };
 
-Tiling choose_tiling(const Traits& device, const Matrix& /*matrix*/, int tokens) {
+Tiling choose_tiling(const Traits& device, [[maybe_unused]] const Matrix& matrix, int tokens) {
   // A subgroup's side of the tile, which leaves a lane at most 128 sums.
   // A CPU takes minutes to compile that many.
   const int side = !device.is_gpu ? 16 : device.subgroup_sizes[0] >= 32 ? 64 : 32;
@@ -86,13 +86,13 @@ std::optional<Design> design_matrices(const Traits& device, const Settings& sett
   Design design{.recipe = product_recipe(matrix.format, settings, {"matmul_matrices.glsl"}),
                 .function = "matmul_matrices",
                 .group_rows = tiling.rows,
-                .group_tokens = tokens,
+                .group_tokens = tiling.tokens,
                 .rounder = rounder_for(device, matrix.width),
                 .name = fmt::format("the matrices kernel for {} ({} rows by {} tokens by {} runs)",
                                     format.name, tiling.rows, tokens, tiling.step_runs)};
   use_matrices(design.recipe, device);
   design.recipe.macros.insert({{"ROWS", tiling.rows},
-                               {"TOKENS", tokens},
+                               {"TOKENS", tiling.tokens},
                                {"ROW_TEAMS", tiling.row_teams},
                                {"TOKEN_TEAMS", tiling.token_teams},
                                {"DEPTH_TEAMS", tiling.depth_teams},

@@ -159,11 +159,23 @@ Workload Products::workload(int tokens, Phase phase) const {
   return {.tokens = tokens, .tile_size = tile_size_for(tokens, phase, resources_.settings())};
 }
 
+const ProductKernel& Products::kernel_for(const Launch& launch, const Workload& work) const {
+  const ProductKernel& usual = launch.kernels.at(work.tile_size);
+  // A router's few rows make so few tiles of floats that most of a GPU would idle.
+  const int groups = divide_up(launch.rows, usual.group_rows) *
+                     divide_up(work.tokens, usual.group_tokens) * std::max(shape_.heads, 1);
+  const bool narrow = work.tiles == nullptr && work.tile_size > few_tokens && !usual.rounder &&
+                      4 * groups <= resources_.context().traits().compute_units;
+  return narrow ? launch.kernels.at(few_tokens) : usual;
+}
+
 void Products::enqueue_launch(Queue& queue, const Launch& launch, const Buffer& input,
                               const Buffer& output, const Workload& work, bool adapted) const {
   ProductShape shape = shape_;
   shape.tokens = work.tokens;
   shape.tokens_per_input = work.tokens_per_input;
+  shape.routed_from = work.routed_from;
+  shape.routed_to = work.routed_to;
   shape.bias_stride = adapted ? launch.rows : 0;
   shape.expert_bias_stride = launch.rows;
   shape.finish = launch.finish;
@@ -171,9 +183,9 @@ void Products::enqueue_launch(Queue& queue, const Launch& launch, const Buffer& 
   const ProductBuffers buffers{adapted ? *token_biases_ : *launch.bias, norm_, input, *rounded_,
                                output};
   const auto rounds = [&](const Launch& other) {
-    return other.kernels.at(work.tile_size).rounder.has_value();
+    return kernel_for(other, work).rounder.has_value();
   };
-  const ProductKernel& kernel = launch.kernels.at(work.tile_size);
+  const ProductKernel& kernel = kernel_for(launch, work);
   if (rounds(launch) && std::none_of(launches_.data(), &launch, rounds)) {
     kernel.round_input(queue, buffers, shape);
   }

@@ -47,6 +47,7 @@ class Products {
   };
 
   [[nodiscard]] Workload workload(int tokens, Phase phase) const;
+  [[nodiscard]] const ProductKernel& kernel_for(const Launch& launch, const Workload& work) const;
   /// With `token_biases_` in place of its own if it is `adapted`. Launches come in their order.
   void enqueue_launch(Queue& queue, const Launch& launch, const Buffer& input, const Buffer& output,
                       const Workload& work, bool adapted) const;

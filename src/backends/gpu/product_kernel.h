@@ -18,6 +18,8 @@ struct Workload {
   int tile_count = 0;  ///< Of `tiles`.
   const Buffer* tiles = nullptr;
   const Buffer* order = nullptr;
+  int routed_from = 0;  ///< As in ProductShape.
+  int routed_to = 0;
 };
 
 struct ProductBuffers {

@@ -38,6 +38,12 @@ INLINE float read_strip(IN(float) rows, Strip strip, size_t row, int column) {
   return AT(rows, row * strip.stride + strip.first + column);
 }
 
+// A *pair* is one row's use of one expert, numbered row * used + slot.
+INLINE int expert_of(IN(float) route, int experts, int used, int pair) {
+  const int row = pair < used ? 0 : pair / used;
+  return clamp(int(AT(route, pair + row * (used + 1))), 0, experts - 1);
+}
+
 INLINE float sigmoid(float x) {
   return 1 / (1 + exp(-x));
 }

@@ -1,5 +1,4 @@
-// The steps around the experts' products. A *pair* is one row's use of one expert, numbered
-// row * used + slot.
+// The steps around the experts' products.
 
 INLINE float score_of(RouteShape shape, float logit, float largest, float total) {
   return shape.softmax != 0 ? exp(logit - largest) / total : sigmoid(logit);
@@ -35,115 +34,128 @@ INLINE void keep_best_groups(LOCAL(experts), RouteShape shape, LOCAL(groups)) {
   }
 }
 
+#define OWN_EXPERTS DIVIDE_UP(EXPERTS, group_lanes)
+
 // A work-group for each row. `choice_bias` and `expert_scales` may be null.
 KERNEL(choose_experts, group_lanes, 1)
 (IN(float) logits, IN(float) choice_bias, IN(float) expert_scales, OUT(float) route,
  RouteShape shape) {
   LOCAL(room);
-  LOCAL(ranks);
   LOCAL(experts);
   LOCAL(groups);
   const int lane = get_local_id(0);
   logits += get_group_id(0) * (shape.experts + shape.has_shared);
   route += get_group_id(0) * (2 * shape.used + 1);
 
+  float own_logits[OWN_EXPERTS];
+  float biases[OWN_EXPERTS];
   float largest = -FLT_MAX;
-  for (int expert = lane; expert < shape.experts; expert += group_lanes) {
-    largest = fmax(largest, AT(logits, expert));
+  UNROLLED for (int own = 0; own < OWN_EXPERTS; ++own) {
+    const int expert = min(own * group_lanes + lane, EXPERTS - 1);
+    own_logits[own] = AT(logits, expert);
+    biases[own] = GIVEN(choice_bias) ? AT(choice_bias, expert) : 0;
+    largest = fmax(largest, own_logits[own]);
   }
+  const float shared_logit = AT(logits, EXPERTS - 1 + shape.has_shared);
   largest = group_largest(PASS(room), largest);
   float total = 0;
-  for (int expert = lane; expert < shape.experts; expert += group_lanes) {
-    total += exp(AT(logits, expert) - largest);
+  UNROLLED for (int own = 0; own < OWN_EXPERTS; ++own) {
+    total += own * group_lanes + lane < EXPERTS ? exp(own_logits[own] - largest) : 0;
   }
   total = group_sum(PASS(room), total);
 
-  for (int expert = lane; expert < shape.experts; expert += group_lanes) {
-    const float score = score_of(shape, AT(logits, expert), largest, total);
-    experts[expert] =
-        rank_score(score + (GIVEN(choice_bias) ? AT(choice_bias, expert) : 0), expert);
+  float scores[OWN_EXPERTS];
+  UNROLLED for (int own = 0; own < OWN_EXPERTS; ++own) {
+    const int expert = own * group_lanes + lane;
+    scores[own] = score_of(shape, own_logits[own], largest, total);
+    if (expert < EXPERTS) {
+      experts[expert] = rank_score(scores[own] + biases[own], expert);
+    }
   }
   if (GROUPS > 1) {
     barrier(CLK_LOCAL_MEM_FENCE);
     keep_best_groups(PASS(experts), shape, PASS(groups));
   }
+  barrier(CLK_LOCAL_MEM_FENCE);
 
-  ulong chosen = ULONG_MAX;
-  float chosen_sum = 0;
-  for (int slot = 0; slot < shape.used; ++slot) {
-    ulong best = 0;
-    for (int expert = lane; expert < shape.experts; expert += group_lanes) {
-      best = experts[expert] < chosen ? max(best, experts[expert]) : best;
+  // An expert's slot is the number of those that rank higher.
+  ulong own_ranks[OWN_EXPERTS];
+  int slots[OWN_EXPERTS];
+  UNROLLED for (int own = 0; own < OWN_EXPERTS; ++own) {
+    const int expert = own * group_lanes + lane;
+    own_ranks[own] = expert < EXPERTS ? experts[expert] : 0;
+    slots[own] = 0;
+  }
+  UNROLLED_BY(16) for (int other = 0; other < EXPERTS; ++other) {
+    const ulong rank = experts[other];
+    UNROLLED for (int own = 0; own < OWN_EXPERTS; ++own) {
+      slots[own] += rank > own_ranks[own] ? 1 : 0;
     }
-    chosen = group_best(PASS(ranks), best);
-    if (lane == 0) {
-      const float score = score_of(shape, AT(logits, index_of(chosen)), largest, total);
-      AT(route, slot) = index_of(chosen);
-      AT(route, shape.used + slot) =
-          score * (GIVEN(expert_scales) ? AT(expert_scales, index_of(chosen)) : 1);
-      chosen_sum += score;
+  }
+  float chosen_sum = 0;
+  UNROLLED for (int own = 0; own < OWN_EXPERTS; ++own) {
+    chosen_sum += slots[own] < shape.used ? scores[own] : 0;
+  }
+  chosen_sum = group_sum(PASS(room), chosen_sum);
+  const float factor = shape.scale / (shape.normalizes != 0 ? chosen_sum + shape.sum_epsilon : 1);
+  UNROLLED for (int own = 0; own < OWN_EXPERTS; ++own) {
+    const int expert = own * group_lanes + lane;
+    if (slots[own] < shape.used) {
+      AT(route, slots[own]) = expert;
+      AT(route, shape.used + slots[own]) =
+          scores[own] * (GIVEN(expert_scales) ? AT(expert_scales, expert) : 1) * factor;
     }
   }
   if (lane == 0) {
-    for (int slot = 0; slot < shape.used; ++slot) {
-      AT(route, shape.used + slot) *=
-          shape.scale / (shape.normalizes != 0 ? chosen_sum + shape.sum_epsilon : 1);
-    }
-    AT(route, 2 * shape.used) = shape.has_shared != 0 ? sigmoid(AT(logits, shape.experts)) : 1;
+    AT(route, 2 * shape.used) = shape.has_shared != 0 ? sigmoid(shared_logit) : 1;
   }
 }
 
-INLINE int expert_of(IN(float) route, int used, int pair) {
-  return clamp(int(AT(route, pair / used * (2 * used + 1) + pair % used)), 0, EXPERTS - 1);
-}
-
 LOCAL_ARRAY(int, counts, [EXPERTS]);
-LOCAL_ARRAY(int, cursors, [EXPERTS]);
+LOCAL_ARRAY(int, cursors, [EXPERTS + 1]);
 LOCAL_ARRAY(int, first_tiles, [EXPERTS + 1]);
 
 // One work-group sorts the pairs by expert into `order`, and cuts that into tiles of at most
-// `size`. The rest of the `tile_count` tiles are empty. No result depends on a pair's place in its
-// tile.
+// 2^size_bits. The rest of the `tile_count` tiles are empty. No result depends on a pair's place in
+// its tile.
 KERNEL(group_pairs, group_lanes, 1)
-(IN(float) route, OUT(int) order, OUT(Tile) tiles, int used, int pairs, int size, int tile_count) {
+(IN(float) route, OUT(int) order, OUT(Tile) tiles, int used, int pairs, int size_bits,
+ int tile_count) {
   LOCAL(counts);
   LOCAL(cursors);
   LOCAL(first_tiles);
+  const int size = 1 << size_bits;
   const int lane = get_local_id(0);
 
   for (int expert = lane; expert < EXPERTS; expert += group_lanes) {
     counts[expert] = 0;
   }
   barrier(CLK_LOCAL_MEM_FENCE);
-  for (int pair = lane; pair < pairs; pair += group_lanes) {
-    atomic_increment(counts[expert_of(route, used, pair)]);
+  UNROLLED_BY(8) for (int pair = lane; pair < pairs; pair += group_lanes) {
+    atomic_increment(counts[expert_of(route, EXPERTS, used, pair)]);
   }
   barrier(CLK_LOCAL_MEM_FENCE);
-  if (lane == 0) {
+  for (int expert = lane; expert <= EXPERTS; expert += group_lanes) {
     int entry = 0;
     int tile = 0;
-    for (int expert = 0; expert < EXPERTS; ++expert) {
-      cursors[expert] = entry;
-      first_tiles[expert] = tile;
-      entry += counts[expert];
-      tile += DIVIDE_UP(counts[expert], size);
+    UNROLLED_BY(8) for (int other = 0; other < expert; ++other) {
+      entry += counts[other];
+      tile += (counts[other] + size - 1) >> size_bits;
     }
-    first_tiles[EXPERTS] = tile;
+    cursors[expert] = entry;
+    first_tiles[expert] = tile;
+    for (int done = 0; expert < EXPERTS && done < counts[expert]; done += size) {
+      const Tile own = {expert, entry + done, min(size, counts[expert] - done), 1};
+      AT(tiles, tile + (done >> size_bits)) = own;
+    }
   }
   barrier(CLK_LOCAL_MEM_FENCE);
-  for (int expert = lane; expert < EXPERTS; expert += group_lanes) {
-    for (int done = 0; done < counts[expert]; done += size) {
-      const Tile tile = {expert, cursors[expert] + done, min(size, counts[expert] - done), 1};
-      AT(tiles, first_tiles[expert] + done / size) = tile;
-    }
-  }
   for (int index = first_tiles[EXPERTS] + lane; index < tile_count; index += group_lanes) {
     const Tile empty = {0, 0, 0, 1};
     AT(tiles, index) = empty;
   }
-  barrier(CLK_LOCAL_MEM_FENCE);
-  for (int pair = lane; pair < pairs; pair += group_lanes) {
-    const int entry = atomic_increment(cursors[expert_of(route, used, pair)]);
+  UNROLLED_BY(8) for (int pair = lane; pair < pairs; pair += group_lanes) {
+    const int entry = atomic_increment(cursors[expert_of(route, EXPERTS, used, pair)]);
     AT(order, entry) = pair;
   }
 }
@@ -160,7 +172,7 @@ KERNEL(mix_experts, group_lanes, 1)
   IN(float) weights = route + row * (2 * used + 1) + used;
   float sum =
       GIVEN(shared_results) ? AT(weights, used) * AT(shared_results, row * width + column) : 0;
-  for (int slot = 0; slot < used; ++slot) {
+  UNROLLED_BY(8) for (int slot = 0; slot < used; ++slot) {
     sum += AT(weights, slot) * AT(results, (row * used + slot) * width + column);
   }
   AT(output, row * width + column) =

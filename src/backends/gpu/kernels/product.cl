@@ -9,8 +9,14 @@
   matrix, IN(float) bias, IN(float) norm, IN(float) input, OUT(float) output, IN(Tile) tiles, \
       IN(int) order, ProductShape shape
 
-// The tile of that index, among those of `size` tokens.
+// The tile of that index, among those of `size` tokens. Pairs that are too few to share experts
+// need no sorting: each is a tile.
 INLINE Tile tile_at(IN(Tile) tiles, ProductShape shape, int size, int index) {
+  if (size == 1 && shape.routed_from > 0) {
+    const Tile pair = {expert_of(AS_IN(float, tiles), shape.routed_from, shape.routed_to, index),
+                       index, 1, 1};
+    return pair;
+  }
   const int first = index * size;
   const int head = get_group_id(2);
   const int stride = max(shape.heads, 1);

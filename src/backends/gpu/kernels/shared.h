@@ -66,7 +66,9 @@ STRUCT(ProductShape) {
   int output_width;
   int tokens;
   int tokens_per_input;  ///< Consecutive tokens that share an input row.
-  int input_gap;         ///< The floats after each input row that are no part of it.
+  int routed_from;  ///< If not 0, the tiles are a route among this many experts: see `tile_at`.
+  int routed_to;    ///< The experts in a row of that route.
+  int input_gap;    ///< The floats after each input row that are no part of it.
   int heads;        ///< If not 0, each token has this many rows, one for each matrix of the stack.
   int bias_stride;  ///< Not 0 if each token has its own biases, which is how adapters come in.
   int expert_bias_stride;

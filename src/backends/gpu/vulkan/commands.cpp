@@ -14,52 +14,13 @@ namespace {
 
 constexpr std::size_t staging_bytes = std::size_t{16} << 20U;
 
-const Allocation* allocation_of(void* memory) {
-  return static_cast<const Allocation*>(memory);
+const Allocation& allocation_of(void* memory) {
+  return *static_cast<const Allocation*>(memory);
 }
 
 Location locate(const Allocation& allocation, std::size_t offset) {
   return {*allocation.block->buffer, allocation.block->serial, allocation.offset + offset};
 }
-
-/// The buffers that commands have used since the last barrier. Commands that need none overlap.
-class Hazards {
- public:
-  void note(const Allocation* memory, bool writes) {
-    if (memory != nullptr) {
-      next_.push_back({memory, writes});
-    }
-  }
-
-  /// Ends a command, and tells whether it must wait. If it is `beside` the last one, those two may
-  /// write the same buffers.
-  bool settle(bool beside = false) {
-    const bool waits = std::ranges::any_of(next_, [&](const Use& own) {
-      return std::ranges::any_of(used_, [&](const Use& other) {
-        return own.memory == other.memory &&
-               (own.writes != other.writes || (own.writes && !beside));
-      });
-    });
-    // The search must stay short where nothing ever waits, as among a cache's copies.
-    constexpr std::size_t most_uses = 256;
-    const bool restarts = waits || used_.size() > most_uses;
-    used_.resize(restarts ? 0 : used_.size());
-    used_.insert(used_.end(), next_.begin(), next_.end());
-    next_.clear();
-    return restarts;
-  }
-
-  void clear() { used_.clear(); }
-
- private:
-  struct Use {
-    const Allocation* memory;
-    bool writes;
-  };
-
-  std::vector<Use> used_;
-  std::vector<Use> next_;
-};
 
 /// Commands gather in a list until they are flushed. The host's bytes pass through a staging
 /// buffer, which fills from its start after each `finish`, so that equal steps make equal lists.
@@ -83,19 +44,22 @@ class VulkanCommands final : public Commands {
     Call& call = *static_cast<Call*>(function.handle.get());
     std::uint32_t offset = index > 0 ? call.ends.at(index - 1) : 0;
     vk::DeviceAddress address = 0;
-    if (call.pipeline->signature().pointers[index]) {
+    Command& command = call.command;
+    if (call.signature.pointers[index]) {
       void* memory = nullptr;
       std::memcpy(static_cast<void*>(&memory), bytes.data(), sizeof(memory));
-      call.memories.at(index) = allocation_of(memory);
       // See GIVEN in dialect.glsl.
-      address = memory != nullptr ? allocation_of(memory)->address() : staging_.address() + 1;
+      address = memory != nullptr ? allocation_of(memory).address() : staging_.address() + 1;
       bytes = std::as_bytes(std::span(&address, 1));
       offset = round_up<std::uint32_t>(offset, sizeof(address));
+      std::uint32_t& uses = call.signature.written[index] ? command.writes : command.reads;
+      const std::uint32_t bit = 1U << offset / sizeof(address);
+      uses = memory != nullptr ? uses | bit : uses & ~bit;
     }
     KAMERTON_ASSERT(offset + bytes.size() <= argument_bytes);
-    std::ranges::copy(bytes, &call.arguments.at(offset));
+    std::ranges::copy(bytes, &std::as_writable_bytes(std::span(command.arguments))[offset]);
     call.ends.at(index) = static_cast<std::uint32_t>(offset + bytes.size());
-    call.count = std::max(call.count, index + 1);
+    command.used_bytes = std::max(command.used_bytes, call.ends[index]);
   }
 
   void launch(const Function& function, Grid grid) override {
@@ -105,15 +69,9 @@ class VulkanCommands final : public Commands {
       throw DeviceError("Vulkan cannot {} in {} by {} by {} work-groups; lower -ub",
                         function.action, grid.x, grid.y, grid.z);
     }
-    const Call& call = *static_cast<const Call*>(function.handle.get());
-    for (std::uint32_t index = 0; index < call.count; ++index) {
-      hazards_.note(call.memories[index], call.pipeline->signature().written[index]);
-    }
-    list_.push_back({.waits = hazards_.settle(std::exchange(beside_, false)),
-                     .pipeline = call.pipeline->get(),
-                     .grid = grid,
-                     .used_bytes = call.ends[call.count - 1],
-                     .arguments = call.arguments});
+    Command& command = list_.emplace_back(static_cast<const Call*>(function.handle.get())->command);
+    command.grid = grid;
+    command.beside = std::exchange(beside_, false);
   }
 
   void allow_overlap() override { beside_ = true; }
@@ -121,36 +79,34 @@ class VulkanCommands final : public Commands {
   void write(void* memory, std::size_t offset, std::span<const std::byte> bytes) override {
     stage(bytes.size(), [&](std::size_t done, std::size_t place, std::size_t count) {
       std::memcpy(staging_.block->mapped + place, &bytes[done], count);
-      hazards_.note(allocation_of(memory), true);
-      add_copy(locate(staging_, place), locate(*allocation_of(memory), offset + done), count);
+      add_copy(staging_, place, allocation_of(memory), offset + done, count);
     });
   }
 
   void read(void* memory, std::size_t offset, std::span<std::byte> bytes) override {
     stage(bytes.size(), [&](std::size_t done, std::size_t place, std::size_t count) {
-      hazards_.note(allocation_of(memory), false);
-      add_copy(locate(*allocation_of(memory), offset + done), locate(staging_, place), count);
+      add_copy(allocation_of(memory), offset + done, staging_, place, count);
       deliveries_.push_back({place, bytes.subspan(done, count)});
     });
   }
 
   void copy(void* memory, std::size_t from, std::size_t to, std::size_t bytes) override {
-    hazards_.note(allocation_of(memory), true);
-    add_copy(locate(*allocation_of(memory), from), locate(*allocation_of(memory), to), bytes);
+    add_copy(allocation_of(memory), from, allocation_of(memory), to, bytes);
   }
 
   void clear(void* memory, std::size_t bytes) override {
-    hazards_.note(allocation_of(memory), true);
-    add_copy({}, locate(*allocation_of(memory), 0), round_up(bytes, sizeof(std::uint32_t)));
+    list_.push_back({.arguments = {allocation_of(memory).address()},
+                     .writes = 1,
+                     .target = locate(allocation_of(memory), 0),
+                     .bytes = round_up(bytes, sizeof(std::uint32_t))});
   }
 
   void flush() override {
     if (!list_.empty()) {
       // Even if this fails, the list must not be sent again: its buffers may be gone by then.
-      const std::vector<Command> list = std::exchange(list_, {});
-      list_.reserve(list.size());
-      hazards_.clear();
-      last_submission_ = recordings_.submit(list);
+      std::swap(list_, sent_);
+      list_.clear();
+      last_submission_ = recordings_.submit(sent_);
     }
   }
 
@@ -183,9 +139,15 @@ class VulkanCommands final : public Commands {
     }
   }
 
-  void add_copy(const Location& source, const Location& target, std::size_t bytes) {
-    list_.push_back(
-        {.waits = hazards_.settle(), .source = source, .target = target, .bytes = bytes});
+  /// No two copies have the same place in the staging buffer, so none waits for that.
+  void add_copy(const Allocation& source, std::size_t from, const Allocation& target,
+                std::size_t to, std::size_t bytes) {
+    list_.push_back({.arguments = {source.address(), target.address()},
+                     .reads = &source != &staging_ ? 1U : 0U,
+                     .writes = &target != &staging_ ? 2U : 0U,
+                     .source = locate(source, from),
+                     .target = locate(target, to),
+                     .bytes = bytes});
   }
 
   Connection& connection_;
@@ -193,9 +155,9 @@ class VulkanCommands final : public Commands {
   std::size_t staged_ = 0;
   std::vector<Delivery> deliveries_;
   Recordings recordings_;
-  Hazards hazards_;
   bool beside_ = false;
   std::vector<Command> list_;
+  std::vector<Command> sent_;
   std::uint64_t last_submission_ = 0;
 };
 

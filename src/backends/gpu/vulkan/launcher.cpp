@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "backends/gpu/vulkan/commands.h"
+#include "backends/gpu/vulkan/pipeline.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -54,8 +55,10 @@ class VulkanLauncher final : public Launcher {
   }
 
   Function create_function(void* program, const char* name) override {
-    return {.handle = std::make_shared<Call>(Call{static_cast<const Pipeline*>(program)}),
-            .action = fmt::format("run {}", name)};
+    const auto& pipeline = *static_cast<const Pipeline*>(program);
+    return {
+        .handle = std::make_shared<Call>(Call{pipeline.signature(), {.pipeline = pipeline.get()}}),
+        .action = fmt::format("run {}", name)};
   }
 
  private:

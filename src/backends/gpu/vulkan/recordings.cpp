@@ -33,21 +33,14 @@ void add_barrier(const vk::raii::CommandBuffer& buffer, vk::PipelineStageFlags b
   buffer.pipelineBarrier(before, after, {}, barrier, {}, {});
 }
 
-vk::PipelineStageFlags stages_of(std::span<const Command> commands) {
-  vk::PipelineStageFlags stages;
-  for (const Command& command : commands) {
-    stages |= command.pipeline ? Stage::eComputeShader : Stage::eTransfer;
-  }
-  return stages;
-}
-
 void add_command(const vk::raii::CommandBuffer& buffer, vk::PipelineLayout layout,
                  const Command& command) {
   const auto& [source, target] = std::tie(command.source, command.target);
   if (command.pipeline) {
     buffer.bindPipeline(vk::PipelineBindPoint::eCompute, command.pipeline);
-    buffer.pushConstants<std::byte>(layout, vk::ShaderStageFlagBits::eCompute, 0,
-                                    {command.used_bytes, command.arguments.data()});
+    buffer.pushConstants<std::byte>(
+        layout, vk::ShaderStageFlagBits::eCompute, 0,
+        std::as_bytes(std::span(command.arguments)).first(command.used_bytes));
     buffer.dispatch(command.grid.x, command.grid.y, command.grid.z);
   } else if (source.buffer) {
     buffer.copyBuffer(source.buffer, target.buffer,
@@ -91,22 +84,18 @@ vk::raii::CommandBuffer Recordings::record(std::span<const Command> commands) co
   vk::raii::CommandBuffer buffer = std::move(connection_.device().allocateCommandBuffers(
       {.commandPool = *pool_, .commandBufferCount = 1})[0]);
   buffer.begin({});
-  // A barrier costs less if it names only launches. One that a copy is on either side of names both
-  // kinds, since a command may depend on work from several barriers ago.
+  // A barrier costs less if it names only launches, as it can with no copy on either side.
   const vk::PipelineStageFlags both = Stage::eComputeShader | Stage::eTransfer;
   bool copied = true;
-  while (!commands.empty()) {
-    const auto end = std::find_if(commands.begin() + 1, commands.end(),
-                                  [](const Command& command) { return command.waits; });
-    const std::span<const Command> together(commands.begin(), end);
-    const bool copies = stages_of(together) != Stage::eComputeShader;
+  for (const Wave& wave : schedule(commands)) {
+    const bool copies =
+        std::ranges::any_of(wave, [](const Command* own) { return !own->pipeline; });
     const vk::PipelineStageFlags stages = copied || copies ? both : Stage::eComputeShader;
     add_barrier(buffer, stages, stages);
-    for (const Command& command : together) {
-      add_command(buffer, connection_.layout(), command);
+    for (const Command* command : wave) {
+      add_command(buffer, connection_.layout(), *command);
     }
     copied = copies;
-    commands = commands.subspan(together.size());
   }
   add_barrier(buffer, both, Stage::eHost);
   buffer.end();
