@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <chrono>
+
 #include "backends/gpu/binary_cache.h"
 #include "backends/gpu/sources.h"
 #include "base/error.h"
@@ -16,6 +18,23 @@ std::uint64_t next_serial() {
   static std::atomic<std::uint64_t> last = 0;
   return ++last;
 }
+
+/// Adds its lifetime to a count of seconds, which no other thread may change meanwhile.
+class Stopwatch {
+ public:
+  explicit Stopwatch(std::atomic<double>& seconds) : seconds_(seconds) {}
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+  ~Stopwatch() {
+    seconds_ = seconds_ + std::chrono::duration<double>(Clock::now() - start_).count();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  std::atomic<double>& seconds_;
+  Clock::time_point start_ = Clock::now();
+};
 
 std::string version_name(int language_version) {
   return fmt::format("{}.{}", language_version / 100, language_version / 10 % 10);
@@ -89,6 +108,7 @@ Kernel Context::create_kernel(const Recipe& recipe, const char* name) {
   }
   const std::string_view entry = traits().language == Language::glsl ? name : "";
   const std::scoped_lock lock(compiling_);
+  const Stopwatch stopwatch(compiling_seconds_);
   Build& build = builds_[fmt::format("{}{} {} {}", macros, fmt::join(recipe.files, " "),
                                      recipe.language_version, entry)];
   if (!build.program && !build.failure) {

@@ -100,6 +100,7 @@ class Context {
   [[nodiscard]] std::size_t largest_buffer() const { return traits().largest_buffer; }
   [[nodiscard]] std::uint64_t allocated() const { return allocated_; }
   [[nodiscard]] std::optional<std::uint64_t> free_bytes() const { return launcher_->free_bytes(); }
+  [[nodiscard]] double compiling_seconds() const { return compiling_seconds_; }
   /// Throws ResourceError.
   [[nodiscard]] Buffer allocate(std::size_t bytes);
   /// Empty for an empty buffer. Throws DeviceError if it exceeds Traits::largest_image.
@@ -120,6 +121,7 @@ class Context {
   std::unique_ptr<Launcher> launcher_;
   std::atomic<std::uint64_t> allocated_ = 0;
   std::mutex compiling_;
+  std::atomic<double> compiling_seconds_ = 0;
   std::map<std::string, Build> builds_;
 };
 

@@ -18,6 +18,7 @@ struct Design {
   bool reads_image = false;
   /// Of `round_rows`, if the kernel takes its input from that.
   std::optional<Recipe> rounder;
+  bool reads_rounded_image = false;
   /// For a variant: it tells apart the programs of one stage, in a warning too.
   std::string name;
 };

@@ -138,7 +138,7 @@ Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& 
 }
 
 void Products::reserve_inputs(int rows) {
-  const bool rounds = resources_.settings().prompt_kernel == PromptKernel::matrices;
+  const bool rounds = takes_rounded_rows(resources_.settings().prompt_kernel);
   rounded_ = &resources_.scratch(Scratch::rounded, rounds ? rounded_bytes(rows, shape_.width) : 0);
 }
 

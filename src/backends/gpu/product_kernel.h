@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 
+#include "backends/gpu/image_view.h"
 #include "backends/gpu/kernels/shared.h"
 #include "backends/gpu/matrix.h"
 #include "base/arithmetic.h"
@@ -41,6 +42,7 @@ struct ProductKernel {
   int group_tokens = 0;
   bool reads_image = false;
   std::optional<Kernel> rounder;
+  mutable std::optional<ImageView> rounded_image;  ///< If it reads the rounder's result that way.
 
   /// Must precede the launches of a kernel with a rounder. Other matrices can share its result.
   void round_input(Queue& queue, const ProductBuffers& buffers, const ProductShape& shape) const {
@@ -63,6 +65,8 @@ struct ProductKernel {
     };
     if (reads_image) {
       launch_with(piece.image);
+    } else if (rounded_image) {
+      launch_with(rounded_image->of(buffers.rounded));
     } else {
       launch_with();
     }

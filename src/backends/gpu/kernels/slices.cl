@@ -12,8 +12,8 @@
 LOCAL_ARRAY(float4, staged, [STAGED_QUADS > LANES ? STAGED_QUADS : LANES]);
 LOCAL_ARRAY(float2, totals, [TOKENS][PANEL]);
 
-// `partials` has, for each token, this lane's sum and its share of the squares of the input. A
-// slice totals and finishes the token of its own number.
+// `partials` has, for each token, this lane's sum and its share of the squares of the input. Token
+// t is totalled and finished by slice t % SLICES, of which there are at least two.
 INLINE void join_slices(LOCAL(staged), LOCAL(totals), float2 partials[TOKENS], Tile tile,
                         IN(float) bias, IN(float) norm, OUT(float) output, IN(int) order,
                         ProductShape shape) {
@@ -25,25 +25,29 @@ INLINE void join_slices(LOCAL(staged), LOCAL(totals), float2 partials[TOKENS], T
     staged[slice * PANEL + lane] = float4(even.x, even.y, odd.x, odd.y);
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    if (slice >= first && slice < min(first + 2, tile.count)) {
+    const int token = first / SLICES * SLICES + slice;
+    if (token >= first && token < min(first + 2, tile.count)) {
       float4 total = splat4(0);
       UNROLLED for (int other = 0; other < SLICES; ++other) {
         total += staged[other * PANEL + lane];
       }
-      totals[slice][lane] = TOKENS == 1 || slice == first ? total.xy : total.zw;
+      totals[token][lane] = TOKENS == 1 || token == first ? total.xy : total.zw;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
   }
 
-  if (slice < tile.count) {
-    float squares = 0;
-    if (GIVEN(norm)) {
-      UNROLLED for (int other = 0; other < PANEL; ++other) {
-        squares += totals[slice][other].y;
+  UNROLLED for (int first = 0; first < TOKENS; first += SLICES) {
+    const int token = first + slice;
+    if (token < tile.count) {
+      float squares = 0;
+      if (GIVEN(norm)) {
+        UNROLLED for (int other = 0; other < PANEL; ++other) {
+          squares += totals[token][other].y;
+        }
       }
+      const float factor = norm_factor(norm, shape, squares);
+      finish(shape, bias, output, tile.expert, token_of(order, tile, token), get_global_id(0),
+             totals[token][lane].x * factor, totals[token][lane | 1].x * factor);
     }
-    const float factor = norm_factor(norm, shape, squares);
-    finish(shape, bias, output, tile.expert, token_of(order, tile, slice), get_global_id(0),
-           totals[slice][lane].x * factor, totals[slice][lane | 1].x * factor);
   }
 }
