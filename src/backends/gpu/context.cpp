@@ -87,6 +87,11 @@ Buffer Context::allocate(std::size_t bytes) {
   return {launcher_->allocate(bytes), bytes, allocated_};
 }
 
+HostBuffer Context::allocate_on_host(std::size_t bytes) {
+  HostHandle handle = launcher_->allocate_on_host(bytes);
+  return {{std::move(handle.memory), bytes, pinned_}, {handle.bytes, bytes}};
+}
+
 Image Context::create_image(const Buffer& buffer) {
   const std::size_t texels = buffer.size() / Image::texel_bytes;
   if (texels > traits().largest_image) {

@@ -49,6 +49,12 @@ class Buffer : public Memory {
   std::unique_ptr<std::atomic<std::uint64_t>, Refund> charge_;
 };
 
+/// Pinned memory of the host's, which kernels read over the bus.
+struct HostBuffer {
+  Buffer buffer;
+  std::span<std::byte> bytes;
+};
+
 /// A buffer seen as a `read_only image1d_buffer_t`, whose texels `read_imageui` gives as `uint4`.
 /// The buffer must outlive it.
 class Image : public Memory {
@@ -103,6 +109,8 @@ class Context {
   [[nodiscard]] double compiling_seconds() const { return compiling_seconds_; }
   /// Throws ResourceError.
   [[nodiscard]] Buffer allocate(std::size_t bytes);
+  /// Only Vulkan has it. It is no part of `allocated`.
+  [[nodiscard]] HostBuffer allocate_on_host(std::size_t bytes);
   /// Empty for an empty buffer. Throws DeviceError if it exceeds Traits::largest_image.
   [[nodiscard]] Image create_image(const Buffer& buffer);
   [[nodiscard]] std::unique_ptr<Commands> create_queue() { return launcher_->create_queue(); }
@@ -120,6 +128,7 @@ class Context {
 
   std::unique_ptr<Launcher> launcher_;
   std::atomic<std::uint64_t> allocated_ = 0;
+  std::atomic<std::uint64_t> pinned_ = 0;
   std::mutex compiling_;
   std::atomic<double> compiling_seconds_ = 0;
   std::map<std::string, Build> builds_;

@@ -12,7 +12,7 @@
 POINTERS_TO(PackedHeader, 4)
 POINTERS_TO(PackedSegment, 4)
 POINTERS_TO(PackedOutput, 4)
-POINTERS_TO(Tile, 16)
+POINTERS_TO(Tile, 4)
 
 INLINE PackedHeader batch_header(IN(int) batch) {
   return AT(AS_IN(PackedHeader, batch), 0);

@@ -98,6 +98,21 @@ STRUCT(Tile) {
   int first;
   int count;
   int stride;
+  int slot;  ///< Where the expert lies in its buffer, which in a cache is not its own index.
+};
+
+/// An expert and its place on the device: see hosted.glsl.
+STRUCT(Fetch) {
+  int expert;
+  int place;
+};
+
+/// A piece of a matrix in the host's memory. A quad is 16 bytes.
+STRUCT(FetchShape) {
+  int codebook_quads;
+  int expert_quads;
+  int experts;
+  int slots;
 };
 
 STRUCT(AttentionShape) {
