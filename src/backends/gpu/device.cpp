@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <mutex>
 #include <string>
 
 #include "backends/gpu/kernels/shared.h"
@@ -22,6 +23,8 @@ namespace kamerton::gpu {
 namespace {
 
 constexpr std::size_t least_local_bytes = std::size_t{32} << 10U;
+/// What a work-group of `probe_reading` reads.
+constexpr std::size_t probed_bytes = 4 * sizeof(std::uint32_t) * group_lanes * probe_loads;
 
 bool can_run_kernels(const Traits& traits) {
   return traits.compiles_source && traits.largest_work_group >= group_lanes &&
@@ -34,6 +37,29 @@ bool shares_host_memory(const Traits& traits) {
   return traits.integrated && traits.global_bytes <= host;
 }
 
+/// Only Vulkan's kernels read the host's memory. An integrated GPU would hold the weights twice.
+bool takes_hosted_weights(const Traits& traits) {
+  return traits.language == Language::glsl && !(traits.is_gpu && traits.integrated);
+}
+
+/// In bytes per second.
+double time_reading(Context& context, const Buffer& buffer) {
+  using Clock = std::chrono::steady_clock;
+  const std::size_t groups = buffer.size() / probed_bytes;
+  const Kernel kernel = context.create_kernel({{"probe.cl"}}, "probe_reading");
+  Queue queue(context);
+  queue.clear(buffer, buffer.size());
+  double best = 0;
+  for (int run = 0; run < 4; ++run) {
+    const Clock::time_point start = Clock::now();
+    queue.launch(kernel, {static_cast<int>(groups)}, buffer);
+    queue.finish();
+    const std::chrono::duration<double> elapsed = Clock::now() - start;
+    best = std::max(best, static_cast<double>(groups * probed_bytes) / elapsed.count());
+  }
+  return best;
+}
+
 class GpuDevice final : public Device {
  public:
   GpuDevice(const Api& api, std::size_t index, Offer offer)
@@ -43,7 +69,9 @@ class GpuDevice final : public Device {
               .backend = std::string(api.name),
               .description = fmt::format("{}{}", context_.traits().name, api.suffix),
               .kind = context_.traits().is_gpu ? DeviceKind::gpu : DeviceKind::cpu,
-              .shares_host_memory = shares_host_memory(context_.traits())} {}
+              .streams_weights = takes_hosted_weights(context_.traits()),
+              .shares_host_memory = shares_host_memory(context_.traits()),
+              .caches_experts = takes_hosted_weights(context_.traits())} {}
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
 
@@ -76,26 +104,21 @@ class GpuDevice final : public Device {
   }
 
   [[nodiscard]] DeviceRates measure_rates(const StageOptions& /*options*/) const override {
-    using Clock = std::chrono::steady_clock;
-    constexpr std::size_t group_bytes = 4 * sizeof(std::uint32_t) * group_lanes * probe_loads;
     constexpr std::uint64_t most_bytes = std::uint64_t{1} << 30U;
     const std::uint64_t room =
         std::min({memory().free / 16, std::uint64_t{context_.largest_buffer()}, most_bytes});
-    const auto groups = static_cast<int>(std::max<std::uint64_t>(1, room / group_bytes));
-    const std::size_t bytes = groups * group_bytes;
-    const Kernel kernel = context_.create_kernel({{"probe.cl"}}, "probe_reading");
-    const Buffer buffer = context_.allocate(bytes);
-    Queue queue(context_);
-    queue.clear(buffer, bytes);
-    double best = 0;
-    for (int run = 0; run < 4; ++run) {
-      const Clock::time_point start = Clock::now();
-      queue.launch(kernel, {groups}, buffer);
-      queue.finish();
-      const std::chrono::duration<double> elapsed = Clock::now() - start;
-      best = std::max(best, static_cast<double>(bytes) / elapsed.count());
-    }
-    return {best};
+    return {time_reading(context_, context_.allocate(std::max<std::size_t>(room, probed_bytes)))};
+  }
+
+  [[nodiscard]] double bus_bytes_per_second() const override {
+    // More than a card's cache holds.
+    constexpr std::size_t bytes = std::size_t{128} << 20U;
+    std::call_once(bus_timed_, [&] {
+      if (info_.caches_experts) {
+        bus_rate_ = time_reading(context_, context_.allocate_on_host(bytes).buffer);
+      }
+    });
+    return bus_rate_;
   }
 
   [[nodiscard]] std::optional<std::string> why_unsupported(const Program& /*program*/,
@@ -119,6 +142,8 @@ class GpuDevice final : public Device {
   mutable Context context_;
   std::vector<Fact> facts_;
   DeviceInfo info_;
+  mutable std::once_flag bus_timed_;
+  mutable double bus_rate_ = 0;
 };
 
 }  // namespace

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <optional>
 
+#include "backends/gpu/expert_cache.h"
 #include "backends/gpu/operation.h"
 #include "backends/gpu/product.h"
 
@@ -98,6 +100,9 @@ class Experts final : public Operation {
         tiles_(for_each_pair(shop, Scratch::tiles, sizeof(Tile))) {
     expand_.reserve_inputs(shop.most_rows);
     contract_.reserve_inputs(most_pairs_);
+    if (const std::optional<int> slots = shop.matrices.slots()) {
+      cache_.emplace(shop.resources, experts_, *slots, most_pairs_);
+    }
     if (op.clamped) {
       expand_.clamp(*op.clamped);
     }
@@ -113,6 +118,9 @@ class Experts final : public Operation {
     } else {
       queue.launch(group_, {}, route_, order_, tiles_, used_, pairs,
                    std::countr_zero<unsigned>(size), work.tile_count);
+    }
+    if (cache_) {
+      work.visit = cache_->place(queue, work, batch.host.phase);
     }
     expand_.enqueue(queue, residual_, hidden_, work);
     work.tokens_per_input = 1;
@@ -152,6 +160,7 @@ class Experts final : public Operation {
   const Buffer& results_;
   const Buffer& order_;
   const Buffer& tiles_;
+  std::optional<ExpertCache> cache_;
 };
 
 }  // namespace

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <thread>
 
-#include "backends/gpu/kernels/shared.h"
 #include "backends/gpu/layout.h"
 #include "base/arithmetic.h"
+#include "base/error.h"
 #include "base/parallel_for.h"
 #include "base/storage.h"
 
@@ -31,6 +31,12 @@ std::pair<const Tensor*, std::int64_t> locate(const MatrixParts& parts, int expe
   return {tensor, expert * tensor->shape[1] + index};
 }
 
+int quads_in(std::size_t bytes) {
+  constexpr std::size_t quad_bytes = 16;
+  KAMERTON_ASSERT(bytes % quad_bytes == 0);
+  return static_cast<int>(bytes / quad_bytes);
+}
+
 class MatrixBuilder {
  public:
   MatrixBuilder(Resources& resources, const MatrixParts& parts)
@@ -45,23 +51,53 @@ class MatrixBuilder {
         codebook_(codebook_of(first_.format)),
         codebook_bytes_(std::span(codebook_).size_bytes()) {}
 
-  Matrix build() {
+  Matrix build_on_device() {
+    return build([&](Matrix& matrix, int row, int count) {
+      matrix.pieces.push_back(
+          {&resources_.allocate(bytes_of(count, experts_), &MemoryUse::weights), row, count});
+      if (Queue* queue = resources_.queue()) {
+        upload(*queue, matrix.pieces.back());
+        add_image(matrix.pieces.back());
+      }
+    });
+  }
+
+  /// Matrices of different `turn` share no landing, so one can be fetched while the other is read.
+  Matrix build_on_host(int slots, std::size_t turn) {
+    slots = std::min(slots, experts_);
+    Matrix::Copies copies{.fetch = resources_.kernel({{"hosted.glsl"}}, "fetch_weights")};
+    Matrix hosted = build([&](Matrix& matrix, int row, int count) {
+      const HostBuffer& home = resources_.allocate_on_host(bytes_of(count, experts_));
+      const Buffer& kept = resources_.allocate(bytes_of(count, slots), &MemoryUse::experts);
+      const Buffer& landing =
+          resources_.landing(2 * matrix.pieces.size() + turn, bytes_of(count, experts_ - slots));
+      matrix.pieces.push_back({&home.buffer, row, count});
+      copies.kept.push_back({&kept, row, count});
+      copies.landed.push_back({&landing, row, count});
+      copies.shapes.push_back(
+          {quads_in(codebook_bytes_), quads_in(panel_bytes_ * panels_of(count)), experts_, slots});
+      if (Queue* queue = resources_.queue()) {
+        fill(home.bytes, matrix.pieces.back());
+        queue->write(kept, 0, home.bytes.first(slots > 0 ? codebook_bytes_ : 0));
+      }
+    });
+    hosted.copies = std::move(copies);
+    return hosted;
+  }
+
+ private:
+  /// Calls `add_piece` with the first row and the rows of each.
+  Matrix build(const auto& add_piece) {
     int rows = 0;
     for (const Tensor& tensor : parts_.tensors) {
       rows += static_cast<int>(tensor.shape[1]);
     }
     const std::size_t room = std::max(resources_.settings().piece_bytes, codebook_bytes_);
     const auto most_panels = static_cast<int>(std::clamp<std::size_t>(
-        (room - codebook_bytes_) / (panel_bytes_ * experts_), 1, divide_up(rows, panel_rows_)));
+        (room - codebook_bytes_) / (panel_bytes_ * experts_), 1, panels_of(rows)));
     Matrix matrix{first_.format, width_};
     for (int row = 0; row < rows; row += most_panels * panel_rows_) {
-      const int count = std::min(most_panels * panel_rows_, rows - row);
-      const std::size_t bytes = codebook_bytes_ + panel_bytes_ * panels_of(count);
-      matrix.pieces.push_back({&resources_.allocate(bytes, &MemoryUse::weights), row, count});
-      if (Queue* queue = resources_.queue()) {
-        upload(*queue, matrix.pieces.back());
-        add_image(matrix.pieces.back());
-      }
+      add_piece(matrix, row, std::min(most_panels * panel_rows_, rows - row));
     }
     for (const Tensor& tensor : parts_.tensors) {
       if (resources_.queue() != nullptr && tensor.storage) {
@@ -71,8 +107,12 @@ class MatrixBuilder {
     return matrix;
   }
 
- private:
-  [[nodiscard]] int panels_of(int rows) const { return experts_ * divide_up(rows, panel_rows_); }
+  /// Of one expert.
+  [[nodiscard]] int panels_of(int rows) const { return divide_up(rows, panel_rows_); }
+
+  [[nodiscard]] std::size_t bytes_of(int rows, int experts) const {
+    return experts > 0 ? codebook_bytes_ + panel_bytes_ * panels_of(rows) * experts : 0;
+  }
 
   void add_image(Matrix::Piece& piece) const {
     if (resources_.settings().vector_kernel == VectorKernel::images) {
@@ -82,7 +122,7 @@ class MatrixBuilder {
 
   /// The padding repeats the last row.
   void repack_panel(const Matrix::Piece& piece, int panel, std::uint32_t* target) const {
-    const int expert_panels = divide_up(piece.rows, panel_rows_);
+    const int expert_panels = panels_of(piece.rows);
     const Layout layout = layout_of(first_.format);
     const int run_words = width_ / run_weights * layout.run_words();
     const int load_words = layout.load_words(resources_.settings());
@@ -100,19 +140,30 @@ class MatrixBuilder {
     }
   }
 
+  void repack_panels(const Matrix::Piece& piece, int first, int count,
+                     std::uint32_t* target) const {
+    const auto threads = static_cast<int>(std::clamp<std::size_t>(
+        count * panel_bytes_ / thread_bytes, 1, std::max(1U, std::thread::hardware_concurrency())));
+    parallel_for(count, threads, [&](int index) {
+      repack_panel(piece, first + index, target + index * (panel_bytes_ / sizeof(std::uint32_t)));
+    });
+  }
+
+  void fill(std::span<std::byte> home, const Matrix::Piece& piece) const {
+    auto* words = reinterpret_cast<std::uint32_t*>(home.data());
+    repack_panels(piece, 0, experts_ * panels_of(piece.rows),
+                  std::ranges::copy(codebook_, words).out);
+  }
+
   void upload(Queue& queue, const Matrix::Piece& piece) const {
-    const int panels = panels_of(piece.rows);
+    const int panels = experts_ * panels_of(piece.rows);
     const auto batch =
         static_cast<int>(std::clamp<std::size_t>(staging_bytes / panel_bytes_, 1, panels));
     const std::size_t panel_words = panel_bytes_ / sizeof(std::uint32_t);
-    const auto threads = static_cast<int>(std::clamp<std::size_t>(
-        batch * panel_bytes_ / thread_bytes, 1, std::max(1U, std::thread::hardware_concurrency())));
     std::vector<std::uint32_t> staging(batch * panel_words);
     for (int first = 0; first < panels; first += batch) {
       const int count = std::min(batch, panels - first);
-      parallel_for(count, threads, [&](int index) {
-        repack_panel(piece, first + index, &staging[index * panel_words]);
-      });
+      repack_panels(piece, first, count, staging.data());
       queue.write(*piece.buffer, codebook_bytes_ + first * panel_bytes_,
                   std::as_bytes(std::span(staging).first(count * panel_words)));
       queue.finish();
@@ -150,14 +201,18 @@ float MatrixParts::scale_of(int expert, std::int64_t index) const {
 }
 
 const Matrix& MatrixStore::add(const MatrixParts& parts) {
+  if (slots_) {
+    return hosted_.emplace_back(
+        MatrixBuilder(resources_, parts).build_on_host(*slots_, hosted_.size() % 2));
+  }
   Key key{parts.paired, {}};
   for (const Tensor& tensor : parts.tensors) {
     key.second.emplace_back(tensor.bytes.data(), tensor.bytes.size());
   }
-  if (!matrices_.contains(key)) {
-    matrices_.emplace(key, MatrixBuilder(resources_, parts).build());
+  if (!uploaded_.contains(key)) {
+    uploaded_.emplace(key, MatrixBuilder(resources_, parts).build_on_device());
   }
-  return matrices_.at(key);
+  return uploaded_.at(key);
 }
 
 }  // namespace kamerton::gpu

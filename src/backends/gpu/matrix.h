@@ -1,9 +1,12 @@
 #pragma once
 
+#include <deque>
 #include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
+#include "backends/gpu/kernels/shared.h"
 #include "backends/gpu/resources.h"
 
 namespace kamerton::gpu {
@@ -37,12 +40,28 @@ struct Matrix {
   WeightFormat format;
   int width;  ///< With any padding.
   std::vector<Piece> pieces;
+
+  /// If the pieces lie in the host's memory, products read copies of them on the device: some
+  /// experts in slots that the matrix keeps, and the rest in landings that all matrices share.
+  struct Copies {
+    std::vector<Piece> kept;
+    std::vector<Piece> landed;
+    std::vector<FetchShape> shapes;
+    Kernel fetch;
+  };
+  std::optional<Copies> copies;
 };
 
-/// Repacks and uploads matrices, each once however many ops use it.
+/// Repacks matrices, and keeps them on the device or on the host.
 class MatrixStore {
  public:
+  /// Uploads each matrix once, however many ops use it.
   explicit MatrixStore(Resources& resources) : resources_(resources) {}
+  /// Leaves matrices in pinned memory, with slots on the device for so many experts of each.
+  MatrixStore(Resources& resources, int slots) : resources_(resources), slots_(slots) {}
+
+  /// Empty if the matrices are on the device.
+  [[nodiscard]] std::optional<int> slots() const { return slots_; }
 
   const Matrix& add(const MatrixParts& parts);
 
@@ -50,7 +69,9 @@ class MatrixStore {
   using Key = std::pair<bool, std::vector<std::pair<const std::byte*, std::size_t>>>;
 
   Resources& resources_;
-  std::map<Key, Matrix> matrices_;
+  std::optional<int> slots_;
+  std::map<Key, Matrix> uploaded_;
+  std::deque<Matrix> hosted_;
 };
 
 }  // namespace kamerton::gpu

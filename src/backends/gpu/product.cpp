@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "backends/gpu/variants.h"
 #include "base/arithmetic.h"
@@ -69,6 +70,23 @@ std::vector<float> padded_norm(const LinearOp& op) {
   std::vector<float> weight = op.norm ? op.norm->weight : std::vector<float>();
   weight.resize(padded_width(std::ssize(weight)));
   return weight;
+}
+
+/// Brings what `work` needs of a matrix to the device, if it lies in the host's memory.
+void fetch(Queue& queue, const Matrix& matrix, const Workload& work) {
+  // Their loads in flight fill the fastest bus, and leave most of a card to other launches.
+  constexpr int groups = 64;
+  if (!matrix.copies) {
+    return;
+  }
+  const auto& [kept, landed, shapes, kernel] = *matrix.copies;
+  const bool lands = !work.visit || work.visit->landed_tiles != nullptr;
+  const Buffer none;
+  for (std::size_t index = 0; index < shapes.size(); ++index) {
+    queue.launch(kernel, {groups}, *matrix.pieces[index].buffer, *kept[index].buffer,
+                 lands ? *landed[index].buffer : none, work.visit ? *work.visit->fetches : none,
+                 shapes[index]);
+  }
 }
 
 }  // namespace
@@ -174,7 +192,7 @@ void Products::enqueue_launch(Queue& queue, const Launch& launch, const Buffer& 
   ProductShape shape = shape_;
   shape.tokens = work.tokens;
   shape.tokens_per_input = work.tokens_per_input;
-  shape.routed_from = work.routed_from;
+  shape.routed_from = work.visit ? 0 : work.routed_from;
   shape.routed_to = work.routed_to;
   shape.bias_stride = adapted ? launch.rows : 0;
   shape.expert_bias_stride = launch.rows;
@@ -186,16 +204,33 @@ void Products::enqueue_launch(Queue& queue, const Launch& launch, const Buffer& 
     return kernel_for(other, work).rounder.has_value();
   };
   const ProductKernel& kernel = kernel_for(launch, work);
+  const Matrix& matrix = *launch.matrix;
+  fetch(queue, matrix, work);
   if (rounds(launch) && std::none_of(launches_.data(), &launch, rounds)) {
     kernel.round_input(queue, buffers, shape);
   }
-  for (const Matrix::Piece& piece : launch.matrix->pieces) {
-    if (piece.first_row > 0 || launch.first_column > 0) {
-      queue.allow_overlap();
+  bool overlaps = launch.first_column > 0;
+  const auto multiply = [&](std::span<const Matrix::Piece> pieces, const Buffer* tiles) {
+    Workload part = work;
+    part.tiles = tiles;
+    for (const Matrix::Piece& piece : pieces) {
+      if (std::exchange(overlaps, true)) {
+        queue.allow_overlap();
+      }
+      shape.first_row = piece.first_row;
+      shape.rows = piece.rows;
+      kernel.launch(queue, piece, buffers, part, shape);
     }
-    shape.first_row = piece.first_row;
-    shape.rows = piece.rows;
-    kernel.launch(queue, piece, buffers, work, shape);
+  };
+  if (!work.visit) {
+    multiply(matrix.copies ? matrix.copies->landed : matrix.pieces, work.tiles);
+    return;
+  }
+  if (work.visit->kept_tiles != nullptr) {
+    multiply(matrix.copies.value().kept, work.visit->kept_tiles);
+  }
+  if (work.visit->landed_tiles != nullptr) {
+    multiply(matrix.copies.value().landed, work.visit->landed_tiles);
   }
 }
 

@@ -11,6 +11,14 @@
 
 namespace kamerton::gpu {
 
+/// Where a batch finds experts that lie in the host's memory. Each tile is in one of the two lists,
+/// and empty in the other. A list is null if it cannot have any.
+struct Visit {
+  const Buffer* fetches = nullptr;
+  const Buffer* kept_tiles = nullptr;
+  const Buffer* landed_tiles = nullptr;
+};
+
 /// The tokens of a product. For experts they are pairs, which `tiles` and `order` sort by expert.
 struct Workload {
   int tokens = 0;
@@ -21,6 +29,7 @@ struct Workload {
   const Buffer* order = nullptr;
   int routed_from = 0;  ///< As in ProductShape.
   int routed_to = 0;
+  std::optional<Visit> visit;  ///< If there is one, its tiles replace those above.
 };
 
 struct ProductBuffers {

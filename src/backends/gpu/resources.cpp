@@ -17,6 +17,12 @@ const Buffer& Resources::allocate(std::size_t bytes, std::uint64_t MemoryUse::*k
   return buffers_.emplace_back(create_buffer(bytes, kind));
 }
 
+const HostBuffer& Resources::allocate_on_host(std::size_t bytes) {
+  use_.pinned += bytes;
+  return host_buffers_.emplace_back(queue_ != nullptr ? context_.allocate_on_host(bytes)
+                                                      : HostBuffer());
+}
+
 const Buffer& Resources::upload(std::span<const std::byte> bytes) {
   const Buffer& buffer = allocate(bytes.size(), &MemoryUse::weights);
   if (queue_ != nullptr && !bytes.empty()) {
@@ -40,16 +46,27 @@ const Buffer& Resources::activation(ActivationId id) {
   return *buffer;
 }
 
+const Buffer& Resources::SharedBuffer::reserve(std::size_t wanted) {
+  bytes = std::max(bytes, wanted);
+  return buffer;
+}
+
 const Buffer& Resources::scratch(Scratch which, std::size_t bytes) {
-  SharedBuffer& shared = scratch_[which];
-  shared.bytes = std::max(shared.bytes, bytes);
-  return shared.buffer;
+  return scratch_[which].reserve(bytes);
+}
+
+const Buffer& Resources::landing(std::size_t index, std::size_t bytes) {
+  return landings_[index].reserve(bytes);
 }
 
 void Resources::allocate_scratch() {
-  for (auto& [which, shared] : scratch_) {
-    shared.buffer = create_buffer(shared.bytes, &MemoryUse::scratch);
-  }
+  const auto allocate_all = [&](auto& buffers) {
+    for (auto& [key, shared] : buffers) {
+      shared.buffer = create_buffer(shared.bytes, &MemoryUse::scratch);
+    }
+  };
+  allocate_all(scratch_);
+  allocate_all(landings_);
 }
 
 void Resources::allocate_cache(const CacheLayout& layout) {

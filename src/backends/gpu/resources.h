@@ -23,7 +23,19 @@ struct Slots {
 };
 
 /// Buffers that an op has to itself while it runs.
-enum class Scratch { hidden, results, order, tiles, reduced, biases, rounded };
+enum class Scratch {
+  hidden,
+  results,
+  order,
+  tiles,
+  reduced,
+  biases,
+  rounded,
+  fetches,
+  kept_tiles,
+  landed_tiles,
+  tally  ///< The caches of experts all add to it.
+};
 
 /// Owns what a stage's ops ask for as they are built. Without a queue it only adds up their sizes,
 /// and hands out empty buffers and kernels, so an estimate cannot differ from the real thing.
@@ -41,6 +53,7 @@ class Resources {
   [[nodiscard]] const MemoryUse& use() const { return use_; }
 
   const Buffer& allocate(std::size_t bytes, std::uint64_t MemoryUse::*kind);
+  const HostBuffer& allocate_on_host(std::size_t bytes);
   /// An empty buffer for no values.
   const Buffer& upload(std::span<const std::byte> bytes);
   const Buffer& upload(std::span<const float> values) { return upload(std::as_bytes(values)); }
@@ -48,6 +61,8 @@ class Resources {
   const Buffer& activation(ActivationId id);
   /// It stays empty until `allocate_scratch`, when every op has said how much it needs.
   const Buffer& scratch(Scratch which, std::size_t bytes);
+  /// The same for the buffers that receive weights from the host.
+  const Buffer& landing(std::size_t index, std::size_t bytes);
   void allocate_scratch();
 
   /// Allocates the stage's parts of the cache, before any op is built.
@@ -66,6 +81,8 @@ class Resources {
   struct SharedBuffer {
     Buffer buffer;
     std::size_t bytes = 0;
+
+    const Buffer& reserve(std::size_t wanted);
   };
 
   Buffer create_buffer(std::size_t bytes, std::uint64_t MemoryUse::*kind);
@@ -78,8 +95,10 @@ class Resources {
   Settings settings_;
   MemoryUse use_;
   std::deque<Buffer> buffers_;
+  std::deque<HostBuffer> host_buffers_;
   std::map<ActivationId, const Buffer*> activations_;
   std::map<Scratch, SharedBuffer> scratch_;
+  std::map<std::size_t, SharedBuffer> landings_;
   std::vector<std::vector<Slots>> cache_parts_;
   ByGroup<std::vector<Slots>> cache_groups_;
   std::map<std::string, std::optional<bool>> verdicts_;

@@ -4,8 +4,10 @@
 #include <mutex>
 #include <optional>
 
+#include "backends/gpu/expert_cache.h"
 #include "backends/gpu/selector.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "base/overloaded.h"
 
 namespace kamerton::gpu {
@@ -21,7 +23,10 @@ struct Plan {
 
   Plan(Context& context, Queue* queue, const Program& program, OpRange ops,
        const StageOptions& options)
-      : resources(context, queue, program, options), matrices(resources) {
+      : resources(context, queue, program, options),
+        matrices(resources),
+        hosted(resources, options.cached.empty() ? 0 : options.expert_slots) {
+    KAMERTON_ASSERT(options.streamed.empty() || options.cached.empty());
     const CacheLayout layout = stage_layout(program, ops, options);
     resources.allocate_cache(layout);
     entries.resize(ops.end - ops.begin);
@@ -30,9 +35,11 @@ struct Plan {
       Entry& entry = entries[index - ops.begin];
       entry.runs_on_outputs = program.runs_on_outputs(index);
       const int part = layout.part_of(index);
-      const Workshop shop{
-          resources, matrices, entry.runs_on_outputs ? options.limits.outputs : options.limits.rows,
-          part >= 0 ? resources.cache_part(part) : std::span<const Slots>(), entry.runs_on_outputs};
+      const bool on_host = options.is_streamed(index) || options.is_cached(index);
+      const Workshop shop{resources, on_host ? hosted : matrices,
+                          entry.runs_on_outputs ? options.limits.outputs : options.limits.rows,
+                          part >= 0 ? resources.cache_part(part) : std::span<const Slots>(),
+                          entry.runs_on_outputs};
       const auto prepare_select = [&](const SelectOp& op) -> std::unique_ptr<Operation> {
         auto made = std::make_unique<Selector>(resources, op);
         entry.selector = made.get();
@@ -53,6 +60,7 @@ struct Plan {
 
   Resources resources;
   MatrixStore matrices;
+  MatrixStore hosted;  ///< Of the streamed ops, or else of the cached ones.
   std::vector<Entry> entries;
   std::optional<BatchSender> batches;
 };
@@ -65,7 +73,10 @@ class GpuStage final : public Stage {
   }
 
   /// After a failed step, commands may still name the plan's host memory.
-  ~GpuStage() override { queue_.drain(); }
+  ~GpuStage() override {
+    queue_.drain();
+    report_hits();
+  }
 
   void write(ActivationId activation, std::span<const float> rows) override {
     const std::scoped_lock lock(mutex_);
@@ -133,6 +144,17 @@ class GpuStage final : public Stage {
   }
 
  private:
+  void report_hits() {
+    try {
+      if (const std::string hits = plan_.hosted.slots() > 0 ? describe_hits(plan_.resources) : "";
+          !hits.empty()) {
+        log::info("{}: {}", plan_.resources.context().traits().name, hits);
+      }
+    } catch (const std::exception& error) {
+      log::debug("the hit rate of experts is lost: {}", error.what());
+    }
+  }
+
   void enqueue(const Batch& batch, OpRange part, const auto& after_each) {
     KAMERTON_ASSERT(ops().begin <= part.begin && part.end <= ops().end);
     const std::scoped_lock lock(mutex_);

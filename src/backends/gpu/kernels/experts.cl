@@ -145,13 +145,13 @@ KERNEL(group_pairs, group_lanes, 1)
     cursors[expert] = entry;
     first_tiles[expert] = tile;
     for (int done = 0; expert < EXPERTS && done < counts[expert]; done += size) {
-      const Tile own = {expert, entry + done, min(size, counts[expert] - done), 1};
+      const Tile own = {expert, entry + done, min(size, counts[expert] - done), 1, expert};
       AT(tiles, tile + (done >> size_bits)) = own;
     }
   }
   barrier(CLK_LOCAL_MEM_FENCE);
   for (int index = first_tiles[EXPERTS] + lane; index < tile_count; index += group_lanes) {
-    const Tile empty = {0, 0, 0, 1};
+    const Tile empty = {0, 0, 0, 1, 0};
     AT(tiles, index) = empty;
   }
   UNROLLED_BY(8) for (int pair = lane; pair < pairs; pair += group_lanes) {

@@ -13,14 +13,14 @@
 // need no sorting: each is a tile.
 INLINE Tile tile_at(IN(Tile) tiles, ProductShape shape, int size, int index) {
   if (size == 1 && shape.routed_from > 0) {
-    const Tile pair = {expert_of(AS_IN(float, tiles), shape.routed_from, shape.routed_to, index),
-                       index, 1, 1};
+    const int expert = expert_of(AS_IN(float, tiles), shape.routed_from, shape.routed_to, index);
+    const Tile pair = {expert, index, 1, 1, expert};
     return pair;
   }
   const int first = index * size;
   const int head = get_group_id(2);
   const int stride = max(shape.heads, 1);
-  const Tile dense = {head, first * stride + head, min(size, shape.tokens - first), stride};
+  const Tile dense = {head, first * stride + head, min(size, shape.tokens - first), stride, head};
   return GIVEN(tiles) ? AT(tiles, index) : dense;
 }
 
@@ -50,7 +50,7 @@ INLINE IN(float4) input_of(IN(float) input, ProductShape shape, int token) {
 
 INLINE Row row_of(IN(uint) matrix, ProductShape shape, Tile tile, int row) {
   const int padded_rows = DIVIDE_UP(shape.rows, PANEL) * PANEL;
-  Row result = find_row(matrix, shape.width, tile.expert * padded_rows + min(row, padded_rows - 1));
+  Row result = find_row(matrix, shape.width, tile.slot * padded_rows + min(row, padded_rows - 1));
   result.exponent += shape.zero;
   return result;
 }
