@@ -25,6 +25,8 @@ namespace {
 constexpr std::size_t least_local_bytes = std::size_t{32} << 10U;
 /// What a work-group of `probe_reading` reads.
 constexpr std::size_t probed_bytes = 4 * sizeof(std::uint32_t) * group_lanes * probe_loads;
+/// One op of a longer step would hold up the display.
+constexpr int integrated_step_rows = 512;
 
 bool can_run_kernels(const Traits& traits) {
   return traits.compiles_source && traits.largest_work_group >= group_lanes &&
@@ -71,7 +73,9 @@ class GpuDevice final : public Device {
               .kind = context_.traits().is_gpu ? DeviceKind::gpu : DeviceKind::cpu,
               .streams_weights = takes_hosted_weights(context_.traits()),
               .shares_host_memory = shares_host_memory(context_.traits()),
-              .caches_experts = takes_hosted_weights(context_.traits())} {}
+              .caches_experts = takes_hosted_weights(context_.traits()),
+              .uuid = context_.traits().uuid,
+              .usual_step_rows = context_.traits().integrated ? integrated_step_rows : 0} {}
 
   [[nodiscard]] const DeviceInfo& info() const override { return info_; }
 
@@ -85,6 +89,8 @@ class GpuDevice final : public Device {
   [[nodiscard]] std::vector<Choice> choices() const override { return list_choices(context_); }
 
   [[nodiscard]] std::string fingerprint() const override { return context_.traits().driver; }
+
+  [[nodiscard]] double compiling_seconds() const override { return context_.compiling_seconds(); }
 
   [[nodiscard]] std::vector<Fact> facts() const override {
     const Traits& traits = context_.traits();

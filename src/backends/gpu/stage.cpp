@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "backends/gpu/expert_cache.h"
+#include "backends/gpu/pacer.h"
 #include "backends/gpu/selector.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -68,7 +69,10 @@ struct Plan {
 class GpuStage final : public Stage {
  public:
   GpuStage(Context& context, const Program& program, OpRange ops, const StageOptions& options)
-      : Stage(ops), queue_(context), plan_(context, &queue_, program, ops, options) {
+      : Stage(ops),
+        queue_(context),
+        plan_(context, &queue_, program, ops, options),
+        pacer_(program, ops, context.traits().integrated) {
     queue_.finish();
   }
 
@@ -161,10 +165,14 @@ class GpuStage final : public Stage {
     const DeviceBatch sent = plan_.batches->send(queue_, batch);
     outputs_ = batch.outputs.size();
     selector_ = nullptr;
+    pacer_.start(batch);
     for (int index = part.begin; index < part.end; ++index) {
       const auto& [operation, selector, runs_on_outputs] = plan_.entries[index - ops().begin];
       const int rows = runs_on_outputs ? static_cast<int>(outputs_) : batch.rows();
       if (operation && rows > 0) {
+        if (pacer_.cuts_before(index, rows)) {
+          queue_.flush();
+        }
         operation->enqueue(queue_, sent, rows);
       }
       selector_ = selector;
@@ -191,6 +199,7 @@ class GpuStage final : public Stage {
   std::mutex mutex_;  ///< There is one queue, so exports and imports run between batches.
   Queue queue_;
   Plan plan_;
+  Pacer pacer_;
   std::size_t outputs_ = 0;       ///< Of the batch in flight.
   Selector* selector_ = nullptr;  ///< The last op that it runs, if that is a Select op.
 };
