@@ -132,6 +132,7 @@ void add_stream_cases(std::vector<Case>& cases, Size size) {
   if (size == Size::full) {
     add_hadamard("block_1024_wide", {17408, 1024, false, true, false, true});
     add_hadamard("block_4096", {8192, 4096, true, false, true});
+    add_hadamard("block_8192", {8192, 8192, false, true});
   }
 
   const int wide = size == Size::full ? 2560 : 320;

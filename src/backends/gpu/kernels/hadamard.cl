@@ -3,6 +3,7 @@
 // stores are contiguous, and the butterflies over longer distances stay in its registers.
 
 #define HELD DIVIDE_UP(BLOCK, group_lanes)
+#define EXCHANGED (HELD < 32 ? HELD : 32)  // At a time, which takes 16 KiB.
 
 // Lanes of one subgroup exchange their elements without local memory.
 #ifdef VULKAN
@@ -12,7 +13,7 @@
 #define subgroupShuffleXor(value, distance) (value)
 #endif
 
-LOCAL_ARRAY(float, exchanged, [HELD][group_lanes]);
+LOCAL_ARRAY(float, exchanged, [EXCHANGED][group_lanes]);
 
 INLINE float butterfly(float own, float other, int distance) {
   return other + ((get_local_id(0) & distance) != 0 ? -own : own);
@@ -45,14 +46,17 @@ KERNEL(hadamard, group_lanes, 1)
     }
   }
   for (int distance = SHUFFLED; distance < min(BLOCK, int(group_lanes)); distance *= 2) {
-    UNROLLED for (int own = 0; own < HELD; ++own) {
-      exchanged[own][lane] = values[own];
+    UNROLLED for (int done = 0; done < HELD; done += EXCHANGED) {
+      UNROLLED for (int own = 0; own < EXCHANGED; ++own) {
+        exchanged[own][lane] = values[done + own];
+      }
+      barrier(CLK_LOCAL_MEM_FENCE);
+      UNROLLED for (int own = 0; own < EXCHANGED; ++own) {
+        values[done + own] =
+            butterfly(values[done + own], exchanged[own][lane ^ distance], distance);
+      }
+      barrier(CLK_LOCAL_MEM_FENCE);
     }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLLED for (int own = 0; own < HELD; ++own) {
-      values[own] = butterfly(values[own], exchanged[own][lane ^ distance], distance);
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
   }
   UNROLLED for (int distance = 1; distance < HELD; distance *= 2) {
     UNROLLED for (int own = 0; own < HELD; ++own) {

@@ -25,7 +25,7 @@ BEGIN_ENUM(Size)
   low_rank_tokens = 4,  ///< In one work-group of low_rank.cl, which holds them in a float4.
   convolved_rows = 32,  ///< In one work-group of `silu_conv`.
   widest_state = 256,   ///< Of a Scan op, whose b and c pass through local memory.
-  longest_hadamard = 4096,
+  longest_hadamard = 8192,
   most_subsampled_channels = 512,
   relative_queries = 8,  ///< In one work-group of `attend_by_distance`.
   widest_relative_head = 64,
