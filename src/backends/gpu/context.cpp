@@ -5,10 +5,13 @@
 
 #include <chrono>
 
+#include <thread>
+
 #include "backends/gpu/binary_cache.h"
 #include "backends/gpu/sources.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/parallel_for.h"
 #include "base/units.h"
 
 namespace kamerton::gpu {
@@ -48,14 +51,38 @@ std::vector<std::string_view> prelude_of(Language language) {
   return {"packed_layout.h", "dialect.cl", "shared.h", "reductions.cl", "common.cl"};
 }
 
-Source assemble(Language language, const Recipe& recipe, const std::string& macros,
-                std::string_view entry) {
-  std::vector<std::string_view> files = prelude_of(language);
+std::string macros_of(const Traits& device, const KernelRequest& request) {
+  const auto& [recipe, name] = request;
+  std::string macros;
+  for (const auto& [macro, value] : recipe.macros) {
+    macros += fmt::format("#define {} ({})\n", macro, value);
+  }
+  if (recipe.strict) {
+    // A device that cannot fuse emulates `fma` slowly, and has only one way to round `mad`.
+    macros += fmt::format("#pragma OPENCL FP_CONTRACT OFF\n#define MULTIPLY_ADD {}\n",
+                          device.fuses ? "fma" : "mad");
+  }
+  return macros;
+}
+
+std::string_view entry_of(const Traits& device, const KernelRequest& request) {
+  return device.language == Language::glsl ? request.name : "";
+}
+
+/// Requests with one key share a program.
+std::string key_of(const Traits& device, const KernelRequest& request) {
+  return fmt::format("{}{} {} {}", macros_of(device, request), fmt::join(request.recipe.files, " "),
+                     request.recipe.language_version, entry_of(device, request));
+}
+
+Source assemble(const Traits& device, const KernelRequest& request) {
+  const Recipe& recipe = request.recipe;
+  std::vector<std::string_view> files = prelude_of(device.language);
   files.insert(files.end(), recipe.files.begin(), recipe.files.end());
-  Source source{files.back(), macros,
+  Source source{files.back(), macros_of(device, request),
                 fmt::format("-cl-std=CL{}{} -w", version_name(recipe.language_version),
                             recipe.strict ? "" : " -cl-mad-enable"),
-                entry, recipe.strict};
+                entry_of(device, request), recipe.strict};
   for (const std::string_view file : files) {
     source.text += fmt::format("#line 1 \"{}\"\n{}", file, source_of(file));
   }
@@ -102,45 +129,50 @@ Image Context::create_image(const Buffer& buffer) {
 }
 
 Kernel Context::create_kernel(const Recipe& recipe, const char* name) {
-  std::string macros;
-  for (const auto& [macro, value] : recipe.macros) {
-    macros += fmt::format("#define {} ({})\n", macro, value);
-  }
-  if (recipe.strict) {
-    // A device that cannot fuse emulates `fma` slowly, and has only one way to round `mad`.
-    macros += fmt::format("#pragma OPENCL FP_CONTRACT OFF\n#define MULTIPLY_ADD {}\n",
-                          traits().fuses ? "fma" : "mad");
-  }
-  const std::string_view entry = traits().language == Language::glsl ? name : "";
+  const KernelRequest request{recipe, name};
+  prepare_kernels({&request, 1});
   const std::scoped_lock lock(compiling_);
-  const Stopwatch stopwatch(compiling_seconds_);
-  Build& build = builds_[fmt::format("{}{} {} {}", macros, fmt::join(recipe.files, " "),
-                                     recipe.language_version, entry)];
-  if (!build.program && !build.failure) {
-    try {
-      build.program = load_or_compile(recipe, macros, entry);
-    } catch (const DeviceError&) {
-      build.failure = std::current_exception();
-    }
-  }
+  const Build& build = builds_.at(key_of(traits(), request));
   if (build.failure) {
     std::rethrow_exception(build.failure);
   }
   return Kernel(launcher_->create_function(build.program.get(), name));
 }
 
-Handle Context::load_or_compile(const Recipe& recipe, const std::string& macros,
-                                std::string_view entry) {
-  const Source source = assemble(traits().language, recipe, macros, entry);
+void Context::prepare_kernels(std::span<const KernelRequest> requests) {
+  const std::scoped_lock lock(compiling_);
+  const Stopwatch stopwatch(compiling_seconds_);
+  std::vector<std::pair<const KernelRequest*, Build*>> missing;
+  for (const KernelRequest& request : requests) {
+    if (const auto [entry, is_new] = builds_.try_emplace(key_of(traits(), request)); is_new) {
+      missing.emplace_back(&request, &entry->second);
+    }
+  }
+  // Vulkan promises that pipelines can be built at once. OpenCL's compilers mostly take a lock.
+  const unsigned threads =
+      traits().language == Language::glsl ? std::max(1U, std::thread::hardware_concurrency()) : 1;
+  parallel_for(static_cast<int>(missing.size()), static_cast<int>(threads), [&](int index) {
+    const auto [request, build] = missing[index];
+    try {
+      build->program = load_or_compile(*request);
+    } catch (...) {
+      build->failure = std::current_exception();
+    }
+  });
+}
+
+Handle Context::load_or_compile(const KernelRequest& request) {
+  const Recipe& recipe = request.recipe;
+  const Source source = assemble(traits(), request);
   if (recipe.language_version > traits().language_version) {
     throw DeviceError("{} needs OpenCL C {}, and {} has {}", source.name,
                       version_name(recipe.language_version), traits().name,
                       version_name(traits().language_version));
   }
-  const CachedBinary cached(
-      traits().language,
-      fmt::format("{}\n{}\n{}\n{} {}\n{}", traits().name, traits().driver,
-                  fmt::join(traits().subgroup_sizes, " "), source.options, entry, source.text));
+  const CachedBinary cached(traits().language,
+                            fmt::format("{}\n{}\n{}\n{} {}\n{}", traits().name, traits().driver,
+                                        fmt::join(traits().subgroup_sizes, " "), source.options,
+                                        source.entry, source.text));
   if (const std::string binary = cached.load(); !binary.empty()) {
     if (Handle program = launcher_->load(binary, source)) {
       return program;

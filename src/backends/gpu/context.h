@@ -6,6 +6,7 @@
 #include <exception>
 #include <map>
 #include <mutex>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -94,6 +95,11 @@ struct Recipe {
   int language_version = 120;  ///< As in Traits.
 };
 
+struct KernelRequest {
+  Recipe recipe;
+  const char* name;
+};
+
 /// Gives a GLSL program the device's cooperative matrices, as MATRIX_M, MATRIX_N and MATRIX_K.
 void use_matrices(Recipe& recipe, const Traits& device);
 
@@ -117,6 +123,8 @@ class Context {
   /// Compiles the program, unless this run or an earlier one has. Throws DeviceError if it cannot
   /// be built, and then again at once for the same recipe.
   [[nodiscard]] Kernel create_kernel(const Recipe& recipe, const char* name);
+  /// Compiles programs on all cores, so that `create_kernel` finds them, or their failures.
+  void prepare_kernels(std::span<const KernelRequest> requests);
 
  private:
   struct Build {
@@ -124,7 +132,7 @@ class Context {
     std::exception_ptr failure;
   };
 
-  Handle load_or_compile(const Recipe& recipe, const std::string& macros, std::string_view entry);
+  Handle load_or_compile(const KernelRequest& request);
 
   std::unique_ptr<Launcher> launcher_;
   std::atomic<std::uint64_t> allocated_ = 0;

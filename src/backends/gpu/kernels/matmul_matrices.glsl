@@ -226,13 +226,14 @@ KERNEL(matmul_matrices, LANES, 1)(PRODUCT_ARGUMENTS) {
   }
 
   ROLLED for (int number = 0; number * ROUND_TOKENS < tile.count; ++number) {
-    UNROLLED for (int block = 0; block < TOKEN_BLOCKS * ROW_BLOCKS; ++block) {
-      if (block / ROW_BLOCKS == number) {
-        const uint line = depth_team * ROUND_TOKENS + token_team * MATRIX_M;
-        const uint row = (row_team * ROW_BLOCKS + block % ROW_BLOCKS) * MATRIX_N;
-        coopMatStore(sums[block / ROW_BLOCKS][block % ROW_BLOCKS], lines,
-                     line * RESULT_PITCH + row / 4, RESULT_PITCH,
-                     gl_CooperativeMatrixLayoutRowMajor);
+    UNROLLED for (int block = 0; block < ROW_BLOCKS; ++block) {
+      const uint line = depth_team * ROUND_TOKENS + token_team * MATRIX_M;
+      const uint row = (row_team * ROW_BLOCKS + block) * MATRIX_N;
+      coopMatStore(sums[0][block], lines, line * RESULT_PITCH + row / 4, RESULT_PITCH,
+                   gl_CooperativeMatrixLayoutRowMajor);
+      // An index that varied would put the sums in memory.
+      UNROLLED for (int next = 1; next < TOKEN_BLOCKS; ++next) {
+        sums[next - 1][block] = sums[next][block];
       }
     }
     finish_round(shape, bias, output, tile, first_row, number * ROUND_TOKENS);
