@@ -2,10 +2,10 @@
 
 #include <memory>
 #include <span>
-#include <string_view>
+
 #include <vector>
 
-#include "backends/gpu/operation.h"
+#include "backends/gpu/attention_kernels.h"
 
 /// What the other ops with a paged cache share with Attention.
 namespace kamerton::gpu {
@@ -14,11 +14,6 @@ AttentionShape shape_of(const AttentionOp& op);
 
 /// What kernels/heads.cl takes as `frequencies`.
 std::vector<float> frequencies_and_axes(const Rope& rope);
-
-/// A strict recipe for kernels/cache.cl, kernels/heads.cl and `file`, whose work-groups hold that
-/// many queries.
-Recipe heads_recipe(const Resources& resources, const AttentionOp& op, int value_width, int queries,
-                    std::string_view file);
 
 /// What stands in for an Attention op's activations and cache.
 struct AttentionBuffers {

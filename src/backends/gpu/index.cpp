@@ -28,7 +28,7 @@ AttentionOp as_attention(const IndexOp& op) {
 }
 
 Recipe scoring_recipe(const Resources& resources, const IndexOp& op, int rows) {
-  Recipe recipe = heads_recipe(resources, as_attention(op), op.width(), held_heads, "index.cl");
+  Recipe recipe = heads_recipe(resources, as_attention(op), op.width(), held_heads, {"index.cl"});
   recipe.macros["ROWS"] = rows;
   return recipe;
 }

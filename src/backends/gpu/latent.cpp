@@ -75,7 +75,7 @@ class LatentAttention final : public Operation {
   LatentAttention(const Workshop& shop, const LatentAttentionOp& op)
       : shape_(preparation_of(op)),
         prepare_(shop.resources.kernel(
-            heads_recipe(shop.resources, absorbed_form(op), op.rank(), 1, "latent.cl"),
+            heads_recipe(shop.resources, absorbed_form(op), op.rank(), 1, {"latent.cl"}),
             "prepare_latents")),
         latents_(shop.resources.activation(op.latents)),
         keys_(*shop.cache.front().buffer),

@@ -10,15 +10,6 @@
 #define CREWS (group_lanes / VALUE_QUADS)
 #define SUMMED DIVIDE_UP(QUERIES, CREWS)
 
-// How many keys after its own a row of a segment may see.
-INLINE int ahead_of(IN(int) batch, AttentionShape shape, PackedSegment segment, int row) {
-  if (SEES_MEDIA != 0) {
-    return AT(batch, batch_header(batch).last_seen + segment.first_row + row) - segment.position -
-           row;
-  }
-  return shape.reach > 0 ? shape.reach : shape.bidirectional != 0 ? segment.rows : 0;
-}
-
 LOCAL_ARRAY(float4, queries, [QUERIES][HEAD_QUADS]);
 LOCAL_ARRAY(float, scores, [QUERIES][page_slots + 1]);
 LOCAL_ARRAY(float, largest, [QUERIES]);
@@ -34,23 +25,20 @@ KERNEL(attend, group_lanes, 1)
 
   const PackedSegment segment = batch_segment(batch, first_segment + get_group_id(2));
   const int group = shape.heads / shape.kv_heads;
-  const int first = get_group_id(0) * QUERIES;
+  const int first = get_group_id(1) * QUERIES;
   const int last = min(first + QUERIES, segment.rows * group) - 1;
   const bool idle = segment.rows == 1 || last < first;
   const int lane = get_local_id(0);
-  const int kv_head = get_group_id(1);
-  const int lookback = shape.reach > 0    ? shape.reach + 1
-                       : shape.window > 0 ? shape.window
-                                          : INT_MAX;
-  const int ahead = ahead_of(batch, shape, segment, last / group);
-  const int begin = max(0, segment.position + first / group + 1 - lookback);
-  const int end = segment.position + (CROSS != 0 ? 0 : min(last / group + 1 + ahead, segment.rows));
+  const int kv_head = get_group_id(0);
+  const int begin = prompt_extent(batch, shape, segment, min(first, last) / group).begin;
+  const int end = prompt_extent(batch, shape, segment, last / group).end;
 
   for (int item = lane; !idle && item < QUERIES * HEAD_QUADS; item += group_lanes) {
     const int query = min(first + item / HEAD_QUADS, last);
-    const size_t offset =
-        input_offset(shape, segment.first_row + query / group, kv_head * group + query % group);
-    queries[item / HEAD_QUADS][item % HEAD_QUADS] = vload4(item % HEAD_QUADS, input + offset);
+
+    queries[item / HEAD_QUADS][item % HEAD_QUADS] =
+        load_input(input, shape, segment.first_row + query / group, kv_head * group + query % group,
+                   item % HEAD_QUADS);
   }
   if (lane < QUERIES) {
     largest[lane] = -FLT_MAX;
@@ -88,9 +76,9 @@ KERNEL(attend, group_lanes, 1)
     }
     UNROLLED for (int own = 0; own < SCORED; ++own) {
       const int row = min(first + first_scored + own, last) / group;
-      const int age = segment.position + row - (index * page_slots + own_slot);
-      const bool seen =
-          own_slot == read_slot && age >= -ahead_of(batch, shape, segment, row) && age < lookback;
+      const Extent extent = prompt_extent(batch, shape, segment, row);
+      const int position = index * page_slots + own_slot;
+      const bool seen = position >= extent.begin && position < extent.end;
       scores[first_scored + own][own_slot] = seen ? dots[own] : -INFINITY;
     }
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -13,8 +13,6 @@
 #define KEY_PASSES (page_slots / KEYS_AT_ONCE)
 #define TEAMS (group_lanes / page_slots)
 #define CREWS (group_lanes / VALUE_QUADS)
-// A split's sums, then its largest score and its total.
-#define PARTIAL_QUADS (VALUE_QUADS + 1)
 
 LOCAL_ARRAY(float4, shares, [QUERIES * group_lanes]);
 LOCAL_ARRAY(float4, scores, [QUERIES * page_slots / 4]);
@@ -29,12 +27,6 @@ STRUCT(Slots) {
   int first;
   int last;
   int base;  // The head_number of slot 0, unless the page is gathered.
-};
-
-// The positions that a row sees, from `begin` up to `end`, without the rest of its block.
-STRUCT(Extent) {
-  int begin;
-  int end;
 };
 
 INLINE bool is_seen(LOCAL(gathered), Slots seen, int slot) {
@@ -99,8 +91,7 @@ INLINE PackedSegment lone_segment(IN(int) batch, int first_segment, int index) {
 }
 
 INLINE Extent extent_of(AttentionShape shape, int position) {
-  const Extent extent = {shape.window > 0 ? max(0, position + 1 - shape.window) : 0, position + 1};
-  return extent;
+  return causal_extent(shape, position);
 }
 
 #endif
@@ -154,13 +145,14 @@ INLINE void sum_values(INOUT float4 sums[QUERIES], LOCAL(weights), IN(uchar) val
 }
 
 // With `fused`, it does the work of `prepare_heads` too, which saves a launch. That needs the only
-// reader of a new key to be the work-group that writes it. Only an IndexedMask has `spans`.
+// reader of a new key to be the work-group that writes it, and OpenCL, in which an IN sees that
+// store. Only an IndexedMask has `spans`.
 KERNEL(attend_lone, group_lanes, 1)
-(IN(float) input, COHERENT(uchar) keys, COHERENT(uchar) values, OUT(float4) output, IN(int) batch,
+(IN(float) input, OUT(uchar) keys, OUT(uchar) values, OUT(float4) output, IN(int) batch,
  AttentionShape shape, int first_segment, IN(float) sinks, HEAD_ARGUMENTS, IN(float) spans,
  OUT(float4) partials, int most_splits, int fused) {
   LOCAL(held);
-  LOCAL(factors);
+  LOCAL(squares);
   LOCAL(shares);
   LOCAL(scores);
   LOCAL(weights);
@@ -180,16 +172,12 @@ KERNEL(attend_lone, group_lanes, 1)
   const int ahead = shape.bidirectional != 0 ? segment.later : 0;  // The rest of a block.
   const int end = heads > 0 ? extent.end + (CROSS != 0 ? -1 : ahead) : 0;
 
-  AttentionShape changes = shape;
-  changes.rope_pairs *= fused;
-  changes.scale = fused != 0 ? shape.scale : 1;
-  changes.growth_rate = fused != 0 ? shape.growth_rate : 0;
-  load_heads(PASS(held), input, shape, tile);
-  transform_heads(PASS(held), PASS(factors), changes, row, fused != 0, query_norm, key_norm,
-                  frequencies);
+  const RawHeads raw =
+      request_heads(input, shape, tile, fused == 0, query_norm, key_norm, frequencies);
+  transform_heads(PASS(held), PASS(squares), raw, shape, row, query_norm, key_norm, frequencies);
   if (fused != 0 && STORES != 0 &&
       (row.position / page_slots - begin / page_slots) % splits == split) {
-    cache_heads(PASS(held), AS_OUT(uchar, keys), AS_OUT(uchar, values), shape, row, kv_head);
+    cache_heads(PASS(held), keys, values, shape, row, kv_head);
   }
   if (lane < QUERIES) {
     softmax[lane] = splat2(-FLT_MAX);

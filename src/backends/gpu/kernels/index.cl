@@ -4,22 +4,19 @@ INLINE bool closes_span(int position) {
   return (position + 1) % SPAN_TOKENS == 0;
 }
 
-INLINE float4 load_key(IN(float) input, AttentionShape shape, int row, int quad) {
-  return vload4(quad, input + input_offset(shape, row, shape.heads));
-}
-
 // A work-group for each tile of each row's queries. The first also caches the row's key as it is,
 // unless that closes a span.
 KERNEL(prepare_index, group_lanes, 1)
 (OUT(float) input, OUT(uchar) keys, IN(int) batch, AttentionShape shape, HEAD_ARGUMENTS) {
   LOCAL(held);
-  LOCAL(factors);
+  LOCAL(squares);
   const HeadTile tile = find_tile(shape, get_group_id(1), 0);
   const RowPlace row = place_of(batch, shape, tile.row);
-  prepare_tile(PASS(held), PASS(factors), input, shape, tile, row, query_norm, key_norm,
+  prepare_tile(PASS(held), PASS(squares), input, shape, tile, row, query_norm, key_norm,
                frequencies);
   for (int quad = get_local_id(0); quad < HEAD_QUADS; quad += group_lanes) {
-    held[HELD_KEY * HEAD_QUADS + quad] = load_key(AS_IN(float, input), shape, tile.row, quad);
+    held[HELD_KEY * HEAD_QUADS + quad] =
+        load_input(AS_IN(float, input), shape, tile.row, shape.heads, quad);
   }
   barrier(CLK_LOCAL_MEM_FENCE);
   if (get_group_id(0) == 0 && !closes_span(row.position)) {
@@ -32,29 +29,30 @@ KERNEL(close_spans, group_lanes, 1)
 (IN(float) input, OUT(uchar) keys, IN(int) batch, AttentionShape shape, IN(float) key_norm,
  IN(float) frequencies) {
   LOCAL(held);
-  LOCAL(factors);
+  LOCAL(squares);
   const HeadTile no_queries = {get_group_id(0), 0, 0, 0};
   const RowPlace row = place_of(batch, shape, no_queries.row);
   const bool closes = closes_span(row.position);
   const int first = row.position / SPAN_TOKENS * SPAN_TOKENS;
-  load_heads(PASS(held), input, shape, no_queries);
-  for (int quad = get_local_id(0); closes && quad < HEAD_QUADS; quad += group_lanes) {
-    float4 sum = load_key(input, shape, no_queries.row, quad);
-    for (int token = 0; token < SPAN_TOKENS - 1; ++token) {
-      sum += load_cached(
-          KEY_BITS,
-          AS_IN(uchar, keys) + head_offset(KEY_BITS, 1, row.page, 0, first % page_slots + token),
-          quad);
+  RawHeads raw = request_heads(input, shape, no_queries, true, key_norm, key_norm, frequencies);
+  UNROLLED for (int own = 0; own < OWN_HELD; ++own) {
+    const int quad = own_item(own) % HEAD_QUADS;
+    if (closes && own_item(own) / HEAD_QUADS == HELD_KEY) {
+      float4 sum = load_input(input, shape, no_queries.row, shape.heads, quad);
+      for (int token = 0; token < SPAN_TOKENS - 1; ++token) {
+        const size_t head = head_offset(KEY_BITS, 1, row.page, 0, first % page_slots + token);
+        sum += load_cached(KEY_BITS, AS_IN(uchar, keys) + head, quad);
+      }
+      raw.quads[own] = sum / float(SPAN_TOKENS);
     }
-    held[HELD_KEY * HEAD_QUADS + quad] = sum / float(SPAN_TOKENS);
   }
-  barrier(CLK_LOCAL_MEM_FENCE);
   RowPlace start = row;
   start.position = first;
   if (ROPE_AXES != 0) {
-    start.axes = first + axes_of(batch, batch_header(batch).span_shifts, no_queries.row);
+    start.axes = first + axes_of(batch, batch_header(batch), batch_header(batch).span_shifts,
+                                 no_queries.row);
   }
-  transform_heads(PASS(held), PASS(factors), shape, start, false, key_norm, key_norm, frequencies);
+  transform_heads(PASS(held), PASS(squares), raw, shape, start, key_norm, key_norm, frequencies);
   if (closes) {
     cache_head(KEY_BITS, keys, shape, row, 0, PASS(held), HELD_KEY);
   }
@@ -114,7 +112,7 @@ KERNEL(score_spans, group_lanes, 1)
         const int head = first_head + query % QUERIES;
         const bool present = row < rows && head < shape.heads && quad == start + lane % SLAB_QUADS;
         queries[query][lane % SLAB_QUADS] =
-            present ? vload4(quad, input + input_offset(shape, first_row + row, head)) : splat4(0);
+            present ? load_input(input, shape, first_row + row, head, quad) : splat4(0);
       }
       barrier(CLK_LOCAL_MEM_FENCE);
 

@@ -25,7 +25,7 @@ KERNEL(prepare_latents, group_lanes, 1)
   }
   for (int pair = lane; pair < ROPE_PAIRS; pair += group_lanes) {
     const int2 at = VALUE_WIDTH + pair_of(shape, pair);
-    turns[pair] = turn_of(shape, frequencies, place, pair);
+    turns[pair] = turn_of(shape, place, rate_of(shape, frequencies, pair));
     const float2 turned = turn_pair(AT(latents, at.x), AT(latents, at.y), turns[pair]);
     LOCAL_FLOAT(held, at.x) = turned.x;
     LOCAL_FLOAT(held, at.y) = turned.y;
