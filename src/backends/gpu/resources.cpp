@@ -87,8 +87,12 @@ void Resources::allocate_cache(const CacheLayout& layout) {
   }
 }
 
-Kernel Resources::kernel(const Recipe& recipe, const char* name) const {
-  return queue_ != nullptr ? context_.create_kernel(recipe, name) : Kernel();
+Kernel Resources::kernel(const Recipe& recipe, const char* name) {
+  if (queue_ == nullptr) {
+    wanted_kernels_.push_back({recipe, name});
+    return {};
+  }
+  return context_.create_kernel(recipe, name);
 }
 
 Buffer Resources::create_buffer(std::size_t bytes, std::uint64_t MemoryUse::*kind) {

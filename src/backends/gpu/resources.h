@@ -73,7 +73,9 @@ class Resources {
     return cache_groups_[group];
   }
 
-  [[nodiscard]] Kernel kernel(const Recipe& recipe, const char* name) const;
+  [[nodiscard]] Kernel kernel(const Recipe& recipe, const char* name);
+  /// The kernels that an estimate was asked for.
+  [[nodiscard]] std::span<const KernelRequest> wanted_kernels() const { return wanted_kernels_; }
   /// Whether the variant of that name is right. It is empty until someone has checked.
   std::optional<bool>& verdict(const std::string& variant) { return verdicts_[variant]; }
 
@@ -94,6 +96,7 @@ class Resources {
   CacheFormats cache_formats_;
   Settings settings_;
   MemoryUse use_;
+  std::vector<KernelRequest> wanted_kernels_;
   std::deque<Buffer> buffers_;
   std::deque<HostBuffer> host_buffers_;
   std::map<ActivationId, const Buffer*> activations_;

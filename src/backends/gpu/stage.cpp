@@ -213,6 +213,7 @@ MemoryUse estimate_stage(Context& context, const Program& program, OpRange ops,
 
 std::unique_ptr<Stage> make_stage(Context& context, const Program& program, OpRange ops,
                                   const StageOptions& options) {
+  context.prepare_kernels(Plan(context, nullptr, program, ops, options).resources.wanted_kernels());
   return std::make_unique<GpuStage>(context, program, ops, options);
 }
 
