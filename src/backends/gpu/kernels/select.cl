@@ -2,8 +2,10 @@
 // work-groups lists the best of one part of the vocabulary, and one more lists the best of their
 // lists. Neither takes a round for each candidate: if n are wanted, the n-th best of the lanes' own
 // best is a floor that few more than n values reach, and those few are sorted by counting.
+// Fetching the code takes longer than running it, so all rounds are turns of one short loop.
 
 #define AT_ONCE 16  // The loads that a lane has in flight.
+#define CAPPED_AT_ONCE 4
 #define LIST_ROOM (4 * group_lanes)
 
 STRUCT(Result) {
@@ -26,20 +28,11 @@ LOCAL_ARRAY(ulong, list, [LIST_ROOM]);
 LOCAL_ARRAY(int, listed, [1]);
 LOCAL_ARRAY(ulong, best, [group_lanes]);
 
-// The ranks of every `group_lanes`-th value from `first`, with 0 for what cannot be a candidate.
-INLINE void load_ranks(COHERENT(float) values, int first, int count, INOUT ulong own[AT_ONCE]) {
-  UNROLLED for (int turn = 0; turn < AT_ONCE; ++turn) {
-    const int index = first + turn * group_lanes;
-    const float value = AT(values, min(index, count - 1));
-    own[turn] = index < count && value > -INFINITY ? rank_of(value, index) : 0;
-  }
-}
-
 INLINE void sort_list(LOCAL(list), int count, LOCAL(best)) {
-  for (int index = get_local_id(0); index < count; index += group_lanes) {
+  ROLLED for (int index = get_local_id(0); index < count; index += group_lanes) {
     const ulong rank = list[index];
     int place = 0;
-    UNROLLED_BY(8) for (int other = 0; other < count; ++other) {
+    UNROLLED_BY(4) for (int other = 0; other < count; ++other) {
       place += list[other] > rank ? 1 : 0;
     }
     if (rank != 0 && place < group_lanes) {
@@ -49,57 +42,79 @@ INLINE void sort_list(LOCAL(list), int count, LOCAL(best)) {
   barrier(CLK_LOCAL_MEM_FENCE);
 }
 
-// Leaves the ranks of the `wanted` best values at the start of `best`, then zeros if they are
-// fewer.
-INLINE void find_best(COHERENT(float) values, int count, int wanted, LOCAL(list), LOCAL(listed),
-                      LOCAL(best)) {
-  const int lane = get_local_id(0);
-  ulong own[AT_ONCE];
-  ulong own_best = 0;
-  for (int first = lane; first < count; first += AT_ONCE * group_lanes) {
-    load_ranks(values, first, count, own);
+// Lists the values of this lane's whose ranks reach `least`, while there is room. Returns its
+// largest value, and the sum of its exponentials, each less `largest`.
+INLINE float2 sift(COHERENT(float) values, int count, ulong least, float largest, LOCAL(list),
+                   LOCAL(listed)) {
+  const float least_value = value_of(least);
+  float2 seen = float2(-INFINITY, 0);
+  ROLLED for (int first = get_local_id(0); first < count; first += AT_ONCE * group_lanes) {
+    uint reaching = 0;
     UNROLLED for (int turn = 0; turn < AT_ONCE; ++turn) {
-      own_best = max(own_best, own[turn]);
+      const int index = first + turn * group_lanes;
+      const float loaded = AT(values, min(index, count - 1));
+      const float value = index < count ? loaded : -INFINITY;
+      seen = float2(fmax(seen.x, value), seen.y + exp(value - largest));
+      reaching |= value >= least_value ? 1u << turn : 0u;
+    }
+    ROLLED for (int index = first; reaching != 0; index += group_lanes, reaching >>= 1) {
+      const ulong rank = (reaching & 1u) != 0 ? rank_of(AT(values, index), index) : 0;
+      const int place = rank >= least ? atomic_increment(listed[0]) : LIST_ROOM;
+      if (place < LIST_ROOM) {
+        list[place] = rank;
+      }
     }
   }
-  list[lane] = own_best;
-  best[lane] = 0;
-  barrier(CLK_LOCAL_MEM_FENCE);
-  sort_list(PASS(list), group_lanes, PASS(best));
+  return seen;
+}
 
-  // If too many reach the floor, those that had room give a higher one.
+INLINE float largest_found(LOCAL(best)) {
+  return best[0] != 0 ? value_of(best[0]) : -FLT_MAX;
+}
+
+// Leaves the ranks of the `wanted` best values at the start of `best`, then zeros if they are
+// fewer. Returns this lane's part of the sum of exponentials, each less the best.
+//
+// The first round lists each lane's largest value, with an index past any real one. If too many
+// reach the floor in a later round, those that had room give a higher floor.
+INLINE float find_best(COHERENT(float) values, int count, int wanted, LOCAL(list), LOCAL(listed),
+                       LOCAL(best)) {
+  const int lane = get_local_id(0);
+  best[lane] = 0;
+  ulong least = ULONG_MAX;
+  float largest = 0;
+  float total = 0;
   int reached = 0;
-  do {
-    const ulong least = max(best[wanted - 1], ulong(1));
+  ROLLED for (int pass = 0; pass < 2 || reached > LIST_ROOM; ++pass) {
     if (lane == 0) {
       listed[0] = 0;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int first = lane; first < count; first += AT_ONCE * group_lanes) {
-      load_ranks(values, first, count, own);
-      UNROLLED for (int turn = 0; turn < AT_ONCE; ++turn) {
-        const int place = own[turn] >= least ? atomic_increment(listed[0]) : LIST_ROOM;
-        if (place < LIST_ROOM) {
-          list[place] = own[turn];
-        }
-      }
+    const float2 seen = sift(values, count, least, largest, PASS(list), PASS(listed));
+    total = seen.y;
+    if (pass == 0) {
+      list[lane] = seen.x > -INFINITY ? rank_of(seen.x, count + lane) : 0;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    reached = listed[0];
+    reached = pass == 0 ? group_lanes : listed[0];
     sort_list(PASS(list), min(reached, int(LIST_ROOM)), PASS(best));
-  } while (reached > LIST_ROOM);
+    least = max(best[wanted - 1], rank_of(-FLT_MAX, INT_MAX));
+    largest = pass == 0 ? largest_found(PASS(best)) : largest;
+  }
+  return total;
 }
 
 // Applies the cap, the adjustments and the mask to the tokens from `begin` to `end`.
 INLINE void adjust_logits(COHERENT(float) logits, int begin, int end, float soft_cap, IN(int) batch,
                           PackedOutput request) {
   const int lane = get_local_id(0);
-  for (int first = begin + lane; soft_cap != 0 && first < end; first += AT_ONCE * group_lanes) {
-    float own[AT_ONCE];
-    UNROLLED for (int turn = 0; turn < AT_ONCE; ++turn) {
+  ROLLED for (int first = begin + lane; soft_cap != 0 && first < end;
+              first += CAPPED_AT_ONCE * group_lanes) {
+    float own[CAPPED_AT_ONCE];
+    UNROLLED for (int turn = 0; turn < CAPPED_AT_ONCE; ++turn) {
       own[turn] = AT(logits, min(first + turn * group_lanes, end - 1));
     }
-    UNROLLED for (int turn = 0; turn < AT_ONCE; ++turn) {
+    UNROLLED for (int turn = 0; turn < CAPPED_AT_ONCE; ++turn) {
       if (first + turn * group_lanes < end) {
         AT(logits, first + turn * group_lanes) = soft_cap * tanh(own[turn] / soft_cap);
       }
@@ -107,7 +122,7 @@ INLINE void adjust_logits(COHERENT(float) logits, int begin, int end, float soft
   }
   barrier(CLK_GLOBAL_MEM_FENCE);
 
-  for (int index = lane; index < request.adjustment_count; index += group_lanes) {
+  ROLLED for (int index = lane; index < request.adjustment_count; index += group_lanes) {
     const PackedAdjustment change = AT(AS_IN(PackedAdjustment, batch + request.adjustments), index);
     if (change.token >= begin && change.token < end) {
       const float logit = AT(logits, change.token) + change.bias;
@@ -118,7 +133,7 @@ INLINE void adjust_logits(COHERENT(float) logits, int begin, int end, float soft
   }
   barrier(CLK_GLOBAL_MEM_FENCE);
 
-  for (int token = begin + lane; request.mask != 0 && token < end; token += group_lanes) {
+  ROLLED for (int token = begin + lane; request.mask != 0 && token < end; token += group_lanes) {
     if ((AT(batch, request.mask + token / 32) >> token % 32 & 1) == 0) {
       AT(logits, token) = -INFINITY;
     }
@@ -144,21 +159,16 @@ KERNEL(select_parts, group_lanes, 1)
   found += size_t(get_group_id(1)) * FOUND_WORDS;
 
   adjust_logits(logits, begin, end, soft_cap, batch, request);
-  find_best(logits + begin, end - begin, wanted, PASS(list), PASS(listed), PASS(best));
+  const float own_total =
+      find_best(logits + begin, end - begin, wanted, PASS(list), PASS(listed), PASS(best));
   if (lane < wanted) {
     const ulong rank = best[lane];
     AT(found, FOUND_LOGITS + part * wanted + lane) = rank != 0 ? value_of(rank) : -INFINITY;
     AT(AS_OUT(int, found), FOUND_TOKENS + part * wanted + lane) = begin + index_of(rank);
   }
-
-  const float largest = best[0] != 0 ? value_of(best[0]) : -FLT_MAX;
-  float total = 0;
-  UNROLLED_BY(8) for (int token = begin + lane; token < end; token += group_lanes) {
-    total += exp(AT(logits, token) - largest);
-  }
-  total = group_sum(PASS(room), total);
+  const float total = group_sum(PASS(room), own_total);
   if (lane == 0) {
-    AT(found, FOUND_LARGEST + part) = largest;
+    AT(found, FOUND_LARGEST + part) = largest_found(PASS(best));
     AT(found, FOUND_TOTALS + part) = total;
   }
 }
@@ -184,12 +194,12 @@ KERNEL(select_best, group_lanes, 1)
     AT(results, 0).candidates[lane][1] = as_int(value_of(rank));
   }
 
-  const float count = group_sum(PASS(room), rank != 0 ? 1.0f : 0.0f);
-  const float largest = best[0] != 0 ? value_of(best[0]) : -FLT_MAX;
+  const float largest = largest_found(PASS(best));
   const float total =
       group_sum(PASS(room), lane < parts ? part_total * exp(part_largest - largest) : 0);
-  if (lane == 0) {
-    AT(results, 0).count = int(count);
+  const bool is_last = rank != 0 && (lane + 1 == candidates || best[(lane + 1) % group_lanes] == 0);
+  if (is_last || (lane == 0 && rank == 0)) {
+    AT(results, 0).count = is_last ? lane + 1 : 0;
     AT(results, 0).log_denominator = largest + log(total);
   }
 }
