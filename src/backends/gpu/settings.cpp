@@ -6,16 +6,20 @@
 #include <array>
 #include <string>
 
+#include "backends/gpu/intel.h"
+
 namespace kamerton::gpu {
 namespace {
 
 constexpr std::array<std::string_view, 5> vector_names{"portable", "subgroups", "images",
                                                        "block_reads", "dots"};
-constexpr std::array<std::string_view, 6> prompt_names{"floats", "bytes", "halves",
-                                                       "xmx8",   "xmx16", "matrices"};
+constexpr std::array<std::string_view, 7> prompt_names{"floats", "bytes",  "halves",  "xmx8",
+                                                       "xmx16",  "images", "matrices"};
 
 constexpr int adreno_lanes = 64;
 constexpr int arc_lanes = 16;
+/// An image this large holds the rounded input of any usual step.
+constexpr std::size_t step_texels = std::size_t{1} << 24U;
 
 bool has_subgroups_of(const Traits& device, int size) {
   return std::ranges::count(device.subgroup_sizes, size) > 0;
@@ -47,8 +51,8 @@ bool offers(const Traits& device, VectorKernel kernel) {
 /// The engine works in the device's smallest subgroup. A CPU runs a model of it, so it is tested.
 bool offers_xmx(const Traits& device, int size) {
   return device.has("cl_khr_fp16") && has_subgroups_of(device, size) &&
-         (!device.is_gpu || (device.has("cl_intel_subgroup_matrix_multiply_accumulate") &&
-                             std::ranges::min(device.subgroup_sizes) == size));
+         (!device.is_gpu ||
+          (device.has(intel::xmx) && std::ranges::min(device.subgroup_sizes) == size));
 }
 
 bool offers(const Traits& device, PromptKernel kernel) {
@@ -61,6 +65,8 @@ bool offers(const Traits& device, PromptKernel kernel) {
       return offers_xmx(device, 8);
     case PromptKernel::xmx16:
       return offers_xmx(device, 16);
+    case PromptKernel::images:
+      return device.has("cl_khr_fp16") && device.largest_image >= step_texels;
     case PromptKernel::matrices:
       return device.matrices.has_value();
     default:
@@ -68,16 +74,41 @@ bool offers(const Traits& device, PromptKernel kernel) {
   }
 }
 
+/// The kernels that were written for a GPU, best first.
+struct OwnKernels {
+  std::vector<VectorKernel> vector;
+  std::vector<PromptKernel> prompt;
+};
+
+OwnKernels kernels_for(const Traits& device) {
+  if (device.language == Language::glsl) {
+    return {{VectorKernel::dots}, {PromptKernel::matrices}};
+  }
+  if (device.has("cl_qcom_reqd_sub_group_size")) {
+    return {{VectorKernel::images}, {PromptKernel::images, PromptKernel::halves}};
+  }
+  if (device.is_gpu && device.vendor_id == intel::vendor_id) {
+    return {{VectorKernel::block_reads},
+            {PromptKernel::xmx16, PromptKernel::xmx8, PromptKernel::bytes, PromptKernel::halves}};
+  }
+  return {};
+}
+
+/// The device's `own` come first. One can be the default because each program must give a known
+/// answer before it is used, and gives way to the portable one if it does not.
 template <typename Kind>
-std::vector<std::string> on_offer(const Traits& device, std::span<const std::string_view> names) {
-  std::vector<std::string> offered;
+std::vector<std::string> on_offer(const Traits& device, std::span<const std::string_view> names,
+                                  std::vector<Kind> own) {
   for (std::size_t index = 0; index < names.size(); ++index) {
-    if (offers(device, static_cast<Kind>(index))) {
-      offered.emplace_back(names[index]);
+    if (std::ranges::count(own, static_cast<Kind>(index)) == 0) {
+      own.push_back(static_cast<Kind>(index));
     }
   }
-  if (device.language == Language::glsl) {
-    std::ranges::reverse(offered);
+  std::vector<std::string> offered;
+  for (const Kind kind : own) {
+    if (offers(device, kind)) {
+      offered.emplace_back(name_of(kind));
+    }
   }
   return offered;
 }
@@ -94,12 +125,12 @@ std::string name_for(const Traits& device, std::string_view choice) {
 
 Choice vector_choice(const Traits& device) {
   return {name_for(device, "vector_kernel"), "The product for a few tokens",
-          on_offer<VectorKernel>(device, vector_names), Course::decode};
+          on_offer(device, vector_names, kernels_for(device).vector), Course::decode};
 }
 
 Choice prompt_choice(const Traits& device) {
   return {name_for(device, "prompt_kernel"), "The arithmetic of the product for many tokens",
-          on_offer<PromptKernel>(device, prompt_names), Course::prompt};
+          on_offer(device, prompt_names, kernels_for(device).prompt), Course::prompt};
 }
 
 Choice panel_choice(const Traits& device) {
@@ -156,7 +187,10 @@ Choice piece_choice(const Traits& device) {
 void fit_to_subgroups(Settings& settings, const Traits& device) {
   if (settings.vector_kernel == VectorKernel::subgroups) {
     settings.panel_rows = adreno_lanes;
-    settings.subgroup_size = has_subgroups_of(device, arc_lanes) ? arc_lanes : 0;
+    // Left to itself, Adreno would take a full wave, which is wider than the panel.
+    for (const int size : {adreno_lanes, arc_lanes}) {
+      settings.subgroup_size = has_subgroups_of(device, size) ? size : settings.subgroup_size;
+    }
   } else if (settings.vector_kernel == VectorKernel::images) {
     settings.panel_rows = settings.subgroup_size = adreno_lanes;
     settings.piece_bytes =
@@ -179,7 +213,8 @@ std::string_view name_of(PromptKernel kernel) {
 }
 
 bool takes_rounded_rows(PromptKernel kernel) {
-  return kernel == PromptKernel::matrices;
+  return kernel == PromptKernel::xmx8 || kernel == PromptKernel::xmx16 ||
+         kernel == PromptKernel::images || kernel == PromptKernel::matrices;
 }
 
 std::vector<Choice> list_choices(const Context& context) {

@@ -10,7 +10,7 @@
 namespace kamerton::gpu {
 
 enum class VectorKernel { portable, subgroups, images, block_reads, dots };
-enum class PromptKernel { floats, bytes, halves, xmx8, xmx16, matrices };
+enum class PromptKernel { floats, bytes, halves, xmx8, xmx16, images, matrices };
 
 std::string_view name_of(VectorKernel kernel);
 std::string_view name_of(PromptKernel kernel);

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "backends/gpu/glsl_designs.h"
+#include "backends/gpu/group_size.h"
 #include "backends/gpu/known_answer.h"
 #include "backends/gpu/layout.h"
 #include "base/error.h"
@@ -17,12 +18,13 @@ namespace {
 
 class Designer {
  public:
-  Designer(const Resources& resources, const Matrix& matrix, int tile_size)
+  Designer(const Resources& resources, const Matrix& matrix, int tile_size, int most_lanes)
       : traits_(resources.context().traits()),
         settings_(resources.settings()),
         matrix_(matrix),
         layout_(layout_of(matrix.format)),
-        tile_size_(tile_size) {}
+        tile_size_(tile_size),
+        most_lanes_(most_lanes) {}
 
   [[nodiscard]] Design portable() const {
     if (tile_size_ > few_tokens) {
@@ -47,16 +49,14 @@ class Designer {
   }
 
  private:
-  /// As many as fill the device, so a matrix of few rows gets more. Each token needs one to finish
-  /// it. They decide the order of the sums, so they are the same for every tile size.
+  /// As many as fill the device, so a matrix of few rows gets more. They decide the order of the
+  /// sums, so they are the same for every tile size.
   [[nodiscard]] int slices() const {
-    constexpr int fewest = 4;
     const Matrix::Piece& piece = matrix_.pieces.front();
-    const auto lanes =
-        static_cast<int>(std::min<std::size_t>(traits_.largest_work_group, most_vector_lanes));
-    const int wanted = std::min({settings_.device_lanes / piece.rows, lanes / settings_.panel_rows,
-                                 matrix_.width / run_weights, 32});
-    return static_cast<int>(std::bit_floor<unsigned>(std::max(wanted, fewest)));
+    const int wanted =
+        std::min({settings_.device_lanes / piece.rows, matrix_.width / run_weights, 32});
+    return static_cast<int>(std::bit_floor<unsigned>(
+        std::min(std::max(wanted, int{few_tokens}), most_lanes_ / settings_.panel_rows)));
   }
 
   /// A work-group that has a compute unit to itself idles between chunks of the input, so it takes
@@ -102,19 +102,50 @@ class Designer {
 
   /// Wider floats keep their precision: a router's, for one, decides which experts run.
   [[nodiscard]] std::optional<Design> rounded() const {
-    const PromptKernel kind = settings_.prompt_kernel;
-    const bool narrow = format_info(matrix_.format).quantized ||
-                        (matrix_.format == WeightFormat::f16 && kind != PromptKernel::bytes);
-    if (kind == PromptKernel::floats || !narrow) {
+    const bool quantized = format_info(matrix_.format).quantized;
+    if (!quantized && matrix_.format != WeightFormat::f16) {
       return std::nullopt;
     }
-    const std::string_view arithmetic = kind == PromptKernel::bytes    ? "matmul_bytes.cl"
-                                        : kind == PromptKernel::halves ? "matmul_halves.cl"
-                                                                       : "matmul_xmx.cl";
-    const int subgroup = kind == PromptKernel::xmx8 ? 8 : kind == PromptKernel::xmx16 ? 16 : 0;
+    switch (settings_.prompt_kernel) {
+      case PromptKernel::bytes:
+        return quantized ? std::optional(by_runs("matmul_bytes.cl")) : std::nullopt;
+      case PromptKernel::halves:
+        return by_runs("matmul_halves.cl");
+      case PromptKernel::xmx8:
+        return by_rows("matmul_xmx.cl", "matmul_xmx", 8);
+      case PromptKernel::xmx16:
+        return by_rows("matmul_xmx.cl", "matmul_xmx", 16);
+      case PromptKernel::images:
+        // Only quantised weights have the bound that its sums need.
+        return quantized ? through_images() : by_runs("matmul_halves.cl");
+      default:
+        return std::nullopt;
+    }
+  }
+
+  /// A kernel that rounds each run of its input itself.
+  [[nodiscard]] Design by_runs(std::string_view arithmetic) const {
     Design design =
-        tiled({"subgroups.cl", "rounding.cl", arithmetic, "matmul_rounded.cl"}, "matmul_rounded");
+        tiled({"unrolling.cl", "rounding.cl", arithmetic, "matmul_rounded.cl"}, "matmul_rounded");
+    design.recipe.macros.emplace("ON_CPU", !traits_.is_gpu);
+    return design;
+  }
+
+  /// A kernel whose input is rounded beforehand.
+  [[nodiscard]] Design by_rows(std::string_view file, const char* function, int subgroup) const {
+    Design design = tiled({"subgroups.cl", "unrolling.cl", "rounded_rows.cl", file}, function);
     design.recipe.macros.insert({{"SUBGROUP", subgroup}, {"ON_CPU", !traits_.is_gpu}});
+    design.rounder = Recipe{{"round_rows.cl"}};
+    return design;
+  }
+
+  [[nodiscard]] Design through_images() const {
+    constexpr int full_wave = 128;
+    const bool adreno = traits_.has("cl_qcom_reqd_sub_group_size");
+    Design design = by_rows("matmul_images.cl", "matmul_images", adreno ? full_wave : 0);
+    design.group_rows = 64;
+    design.recipe.macros.emplace("GROUP_ROWS", design.group_rows);
+    design.reads_rounded_image = true;
     return design;
   }
 
@@ -123,21 +154,40 @@ class Designer {
   const Matrix& matrix_;
   Layout layout_;
   int tile_size_;
+  int most_lanes_;
 };
 
-/// Builds the kernels of one matrix.
+/// Builds the kernels of one matrix, with work-groups of at most so many lanes.
 class Builder {
  public:
-  Builder(Resources& resources, const MatrixParts& parts, const Matrix& matrix)
-      : resources_(resources), parts_(parts), matrix_(matrix) {}
+  Builder(Resources& resources, const MatrixParts& parts, const Matrix& matrix, int most_lanes)
+      : resources_(resources), parts_(parts), matrix_(matrix), most_lanes_(most_lanes) {}
 
+  /// Throws GroupSizeError.
+  [[nodiscard]] ProductKernels build_all(std::span<const int> tile_sizes) const {
+    ProductKernels kernels;
+    for (const int size : tile_sizes) {
+      if (std::optional<ProductKernel> kernel = variant(size)) {
+        kernels.emplace(size, std::move(*kernel));
+      }
+    }
+    if (kernels.size() < tile_sizes.size()) {
+      for (const int size : tile_sizes) {
+        kernels.insert_or_assign(size, portable(size));
+      }
+    }
+    return kernels;
+  }
+
+ private:
   [[nodiscard]] ProductKernel portable(int tile_size) const {
-    return build(Designer(resources_, matrix_, tile_size).portable());
+    return build(Designer(resources_, matrix_, tile_size, most_lanes_).portable());
   }
 
   /// Empty if the settings ask for none, or if it does not compile or is wrong.
   [[nodiscard]] std::optional<ProductKernel> variant(int tile_size) const {
-    const std::optional<Design> design = Designer(resources_, matrix_, tile_size).variant();
+    const std::optional<Design> design =
+        Designer(resources_, matrix_, tile_size, most_lanes_).variant();
     if (!design) {
       return std::nullopt;
     }
@@ -155,6 +205,8 @@ class Builder {
         right = true;
         return kernel;
       }
+    } catch (const GroupSizeError&) {
+      throw;
     } catch (const CompileError& error) {
       reject(error.cause());
     } catch (const DeviceError& error) {
@@ -163,12 +215,14 @@ class Builder {
     return std::nullopt;
   }
 
- private:
   [[nodiscard]] ProductKernel build(const Design& design) const {
     ProductKernel built{resources_.kernel(design.recipe, design.function), design.group_rows,
                         design.group_tokens, design.reads_image};
     if (design.rounder) {
       built.rounder = resources_.kernel(*design.rounder, "round_rows");
+    }
+    if (design.reads_rounded_image) {
+      built.rounded_image.emplace(resources_.context());
     }
     return built;
   }
@@ -176,28 +230,27 @@ class Builder {
   Resources& resources_;
   const MatrixParts& parts_;
   const Matrix& matrix_;
+  int most_lanes_;
 };
 
 }  // namespace
 
 ProductKernels choose_kernels(Resources& resources, const MatrixParts& parts, const Matrix& matrix,
                               std::span<const int> tile_sizes) {
-  ProductKernels kernels;
   if (resources.queue() == nullptr) {
-    return kernels;
+    return {};
   }
-  const Builder builder(resources, parts, matrix);
-  for (const int size : tile_sizes) {
-    if (std::optional<ProductKernel> kernel = builder.variant(size)) {
-      kernels.emplace(size, std::move(*kernel));
+  auto lanes = static_cast<int>(
+      std::min<std::size_t>(resources.context().traits().largest_work_group, most_vector_lanes));
+  while (true) {
+    try {
+      return Builder(resources, parts, matrix, lanes).build_all(tile_sizes);
+    } catch (const GroupSizeError& error) {
+      log::debug("{}", error.cause());
+      KAMERTON_ASSERT(error.most_lanes() < lanes);
+      lanes = error.most_lanes();
     }
   }
-  if (kernels.size() < tile_sizes.size()) {
-    for (const int size : tile_sizes) {
-      kernels.insert_or_assign(size, builder.portable(size));
-    }
-  }
-  return kernels;
 }
 
 }  // namespace kamerton::gpu

@@ -1,8 +1,6 @@
 // A Level Zero driver, for ZE_ENABLE_ALT_DRIVERS, that runs SPIR-V on the CPU device of the OpenCL
-// library in $KAMERTON_TEST_OPENCL. It has no way to compile source. It poses as an Iris Xe.
-//
-// With $KAMERTON_TEST_XMX set to dg2 or pvc, it poses as an Arc with that chip's matrix engine. It
-// keeps each module in $KAMERTON_TEST_SPIRV_FOLDER, if that is set, for a compiler to judge.
+// library in $KAMERTON_TEST_OPENCL. It has no way to compile source. It poses as an Iris Xe, or
+// as the Arc that staged_gpu.h names.
 //
 // It takes the liberties that the specification gives a driver. Nothing runs until the host waits,
 // and commands that no barrier separates run backwards, unless $KAMERTON_TEST_IN_ORDER gives it
@@ -16,7 +14,6 @@
 #include <array>
 #include <cstdio>
 #include <cstring>
-#include <fstream>
 #include <functional>
 #include <map>
 #include <memory>
@@ -27,6 +24,7 @@
 
 #include "backends/library.h"
 #include "base/environment.h"
+#include "staged_gpu.h"
 
 namespace {
 
@@ -96,10 +94,6 @@ Value query(cl_device_info name) {
   return value;
 }
 
-std::string_view xmx_chip() {
-  return kamerton::environment_variable("KAMERTON_TEST_XMX");
-}
-
 using Text = std::array<char, ZE_MAX_DEVICE_NAME>;
 
 /// For the objects of which there is only one, and which hold nothing.
@@ -139,8 +133,9 @@ ze_result_t initialise(ze_init_flags_t /*flags*/) {
 ze_result_t describe_device(ze_device_handle_t /*device*/, ze_device_properties_t* properties) {
   properties->type = ZE_DEVICE_TYPE_GPU;
   properties->vendorId = 0x8086;
-  // Release 22 of the compiler cannot read its own OpenCL C 3.0 header for pvc.
-  properties->deviceId = xmx_chip().empty() ? 0x9a49 : 0x56a0;
+  // Release 22 of the compiler knows no later Arc than the A770.
+  properties->deviceId = staged::gpu().empty() ? 0x9a49 : 0x56a0;
+  std::ranges::copy(staged::arc_uuid, properties->uuid.id);
   properties->maxMemAllocSize = query<cl_ulong>(CL_DEVICE_MAX_MEM_ALLOC_SIZE);
   properties->numSlices = properties->numSubslicesPerSlice = 1;
   properties->numEUsPerSubslice = query<cl_uint>(CL_DEVICE_MAX_COMPUTE_UNITS);
@@ -152,7 +147,7 @@ ze_result_t describe_compute(ze_device_handle_t /*device*/,
                              ze_device_compute_properties_t* properties) {
   properties->maxTotalGroupSize = 512;
   properties->maxSharedLocalMemory = query<cl_ulong>(CL_DEVICE_LOCAL_MEM_SIZE);
-  const auto sizes = xmx_chip() == "pvc" ? std::vector{16, 32} : std::vector{8, 16, 32};
+  const auto sizes = staged::gpu() == "b60" ? std::vector{16, 32} : std::vector{8, 16, 32};
   properties->numSubGroupSizes = sizes.size();
   std::ranges::copy(sizes, properties->subGroupSizes);
   return success;
@@ -163,18 +158,10 @@ ze_result_t describe_modules(ze_device_handle_t /*device*/,
   properties->flags = ZE_DEVICE_MODULE_FLAG_FP16 | ZE_DEVICE_MODULE_FLAG_DP4A;
   // Intel's extension for dot products: its flags follow the usual head.
   auto* extension = static_cast<std::uint32_t*>(properties->pNext);
-  if (extension != nullptr && extension[0] == 0x00030013 && !xmx_chip().empty()) {
+  if (extension != nullptr && extension[0] == 0x00030013 && !staged::gpu().empty()) {
     extension[sizeof(ze_base_properties_t) / sizeof(*extension)] = 3;
   }
   return success;
-}
-
-void keep_module(std::string_view bytes) {
-  const std::string folder(kamerton::environment_variable("KAMERTON_TEST_SPIRV_FOLDER"));
-  if (!folder.empty()) {
-    std::ofstream(folder + "/" + std::to_string(std::hash<std::string_view>()(bytes)) + ".spv")
-        << bytes;
-  }
 }
 
 /// Optimising takes most of the time on Intel's runtime, which needs it only for subgroups.
@@ -188,7 +175,7 @@ ze_result_t create_module(ze_context_handle_t /*context*/, ze_device_handle_t /*
                           ze_module_build_log_handle_t* log) {
   const std::uint8_t* bytes = request->pInputModule;
   const std::string_view contents(reinterpret_cast<const char*>(bytes), request->inputSize);
-  keep_module(contents);
+  staged::keep_program(contents, ".spv", request->pBuildFlags);
   cl_int status = CL_SUCCESS;
   cl_program program =
       request->format == ZE_MODULE_FORMAT_IL_SPIRV

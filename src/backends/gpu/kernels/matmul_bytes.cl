@@ -36,7 +36,7 @@ INLINE void add_run(float* sums, Row row, Run run, local const Operand* operand)
   const uint4 high = pack_side(levels + HALF_QUADS);
   const float2 steps = (float2)(step_of(run, 0), step_of(run, HALF_QUADS));
   const float2 offsets = (float2)(offset_of(run, 0), offset_of(run, HALF_QUADS));
-  OVER_TOKENS for (int token = 0; token < tile_tokens; ++token) {
+  UNROLLED_ON_GPU for (int token = 0; token < tile_tokens; ++token) {
     const int first = dot_side(low, operand->sides[token][0]);
     const int second = dot_side(high, operand->sides[token][1]);
     const float4 summary = operand->summaries[token];

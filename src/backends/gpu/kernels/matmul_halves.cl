@@ -20,7 +20,7 @@ INLINE void round_input(local Operand* operand, int token, float4* values) {
 INLINE void add_run(float* sums, Row row, Run run, local const Operand* operand) {
   float4 weights[RUN_QUADS];
   const float scale = fit_weights(weights, row, run, HALF_LIMIT);
-  OVER_TOKENS for (int token = 0; token < tile_tokens; ++token) {
+  UNROLLED_ON_GPU for (int token = 0; token < tile_tokens; ++token) {
     half4 products = 0;
     UNROLLED for (int quad = 0; quad < RUN_QUADS; ++quad) {
       products += convert_half4(weights[quad]) * operand->quads[token][quad];

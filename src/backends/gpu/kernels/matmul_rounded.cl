@@ -1,10 +1,10 @@
-// matmul.cl in narrow arithmetic: bytes, halves or Arc's matrix engine. See rounding.cl.
+// matmul.cl in narrow arithmetic: bytes or halves. See rounding.cl.
 //
 // A lane decodes its own row, and keeps that run in registers for all 64 tokens, whose inputs every
 // lane reads from the same place in local memory. Sums return to floats after each run. Half of the
 // lanes round one run's inputs, and the others the next run's.
 
-SUBGROUP_SIZE KERNEL(matmul_rounded, group_lanes, 1)(PRODUCT_ARGUMENTS) {
+KERNEL(matmul_rounded, group_lanes, 1)(PRODUCT_ARGUMENTS) {
   local Operand operands[2];
   local float squares[2][tile_tokens];
   local float results[8][tile_rows];
@@ -40,7 +40,7 @@ SUBGROUP_SIZE KERNEL(matmul_rounded, group_lanes, 1)(PRODUCT_ARGUMENTS) {
   // A gate needs its neighbour's result, so eight tokens at a time pass through local memory.
   squares[own_turn][own_token] = square;
   ROLLED for (int first = 0; first < tile.count; first += 8) {
-    OVER_TOKENS for (int token = 0; token < tile_tokens; ++token) {
+    UNROLLED_ON_GPU for (int token = 0; token < tile_tokens; ++token) {
       if (token / 8 == first / 8) {
         results[token % 8][lane] = sums[token];
       }

@@ -4,13 +4,6 @@
 //   round_input    fills in one token of an Operand
 //   add_run        adds a row's run, times an Operand, to the row's sum for each token
 
-// Sums stay in a GPU's registers only if their loops are unrolled. A CPU would just compile longer.
-#if ON_CPU
-#define OVER_TOKENS ROLLED
-#else
-#define OVER_TOKENS UNROLLED
-#endif
-
 // Scales a run to within `limit`, since real inputs have outliers that no narrow number holds.
 // Returns the factor that undoes it, which is NaN if a value is not finite.
 INLINE float fit_run(float4* values, float limit) {

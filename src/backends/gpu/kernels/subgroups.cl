@@ -8,8 +8,13 @@
 #define SUBGROUP_SIZE
 #elif defined(cl_qcom_reqd_sub_group_size)
 #pragma OPENCL EXTENSION cl_qcom_reqd_sub_group_size : enable
-// Adreno's subgroups are half a wave or a whole one, and only 64 lanes are ever asked for.
+#if SUBGROUP == 128
+#define SUBGROUP_SIZE __attribute__((qcom_reqd_sub_group_size("full")))
+#else
 #define SUBGROUP_SIZE __attribute__((qcom_reqd_sub_group_size("half")))
+#endif
+#elif SUBGROUP == 128
+#define SUBGROUP_SIZE  // Only Adreno has that many, and no result depends on it.
 #else
 #define SUBGROUP_SIZE __attribute__((intel_reqd_sub_group_size(SUBGROUP)))
 #endif

@@ -6,6 +6,8 @@
 #include <mutex>
 #include <optional>
 
+#include "backends/gpu/group_size.h"
+#include "backends/gpu/intel.h"
 #include "backends/gpu/level_zero/spirv.h"
 #include "backends/gpu/level_zero/stream.h"
 #include "backends/gpu/level_zero/traits.h"
@@ -16,7 +18,6 @@
 namespace kamerton::gpu::level_zero {
 namespace {
 
-constexpr std::uint32_t intel = 0x8086;
 /// Enough for the widest vector and for block reads, as in OpenCL.
 constexpr std::size_t buffer_alignment = 128;
 
@@ -143,7 +144,11 @@ class ZeLauncher final : public Launcher {
     check(ze_.zeKernelGetProperties(kernel.get(), &properties), action);
     const GroupSize size{properties.requiredGroupSizeX, properties.requiredGroupSizeY,
                          properties.requiredGroupSizeZ};
-    check(ze_.zeKernelSetGroupSize(kernel.get(), size[0], size[1], size[2]), action);
+    const ze_result_t result = ze_.zeKernelSetGroupSize(kernel.get(), size[0], size[1], size[2]);
+    if (result == ZE_RESULT_ERROR_INVALID_GROUP_SIZE_DIMENSION) {
+      fail_to_fit(traits_, name, lanes_in(size) / 2);
+    }
+    check(result, action);
     return {hold(kernel.release(), Destroy()), size, fmt::format("run {}", name)};
   }
 
@@ -179,7 +184,7 @@ class ZeLauncher final : public Launcher {
         .format = format,
         .inputSize = bytes.size(),
         .pInputModule = reinterpret_cast<const std::uint8_t*>(bytes.data()),
-        .pBuildFlags = ""};
+        .pBuildFlags = intel::register_option(traits_)};
     ze_module_handle_t module = nullptr;
     ze_module_build_log_handle_t messages = nullptr;
     const ze_result_t result = ze_.zeModuleCreate(context(), device_, &request, &module, &messages);
@@ -211,7 +216,7 @@ std::vector<Offer> find_offers() {
     for (ze_device_handle_t device : list(ze_device_handle_t{}, ze.zeDeviceGet, driver)) {
       // The compiler knows no other.
       if (const ze_device_properties_t properties = properties_of(device);
-          properties.type == ZE_DEVICE_TYPE_GPU && properties.vendorId == intel) {
+          properties.type == ZE_DEVICE_TYPE_GPU && properties.vendorId == intel::vendor_id) {
         offers.push_back({std::make_unique<ZeLauncher>(driver, device),
                           {{"library", ze.path}, {"compiler", compiler_path()}}});
       }

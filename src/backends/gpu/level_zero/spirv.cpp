@@ -10,6 +10,7 @@
 #include <span>
 #include <spirv-tools/libspirv.hpp>
 
+#include "backends/gpu/intel.h"
 #include "backends/library.h"
 #include "base/descriptor.h"
 #include "base/error.h"
@@ -148,11 +149,7 @@ const std::string& compiler_path() {
 std::vector<std::uint32_t> compile_to_spirv(const Source& source, const Traits& device,
                                             std::uint32_t device_id) {
   const std::string target = fmt::format("{:#06x}", device_id);
-  std::string options = source.options;
-  // Release 22 of the compiler declares the matrix engine's functions only when asked.
-  if (const char* xmx = "cl_intel_subgroup_matrix_multiply_accumulate"; device.has(xmx)) {
-    options += fmt::format(" -D{}", xmx);
-  }
+  const std::string options = source.options + " " + intel::declaring_options(device);
   const char* name = "program.cl";
   std::array arguments{"ocloc",   "compile",      "-spv_only", "-file",        name,
                        "-device", target.c_str(), "-options",  options.c_str()};

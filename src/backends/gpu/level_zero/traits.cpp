@@ -1,8 +1,11 @@
 #include "backends/gpu/level_zero/traits.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <span>
+
+#include "backends/gpu/intel.h"
 
 namespace kamerton::gpu::level_zero {
 namespace {
@@ -39,7 +42,7 @@ std::vector<std::string> extensions(ze_device_handle_t device) {
     names.emplace_back("cl_khr_integer_dot_product");
   }
   if ((dot_products.flags & DotProducts::systolic) != 0) {
-    names.emplace_back("cl_intel_subgroup_matrix_multiply_accumulate");
+    names.emplace_back(intel::xmx);
   }
   return names;
 }
@@ -58,6 +61,7 @@ Traits traits_of(ze_driver_handle_t driver, ze_device_handle_t device) {
   const std::uint32_t version =
       query(ze.zeDriverGetProperties, driver, ZE_STRUCTURE_TYPE_DRIVER_PROPERTIES).driverVersion;
   Traits traits{.name = general.name,
+                .uuid = fmt::format("{:02x}", fmt::join(general.uuid.id, "")),
                 .vendor_id = general.vendorId,
                 .is_gpu = general.type == ZE_DEVICE_TYPE_GPU,
                 .driver = fmt::format("Level Zero; {:#x}", version),

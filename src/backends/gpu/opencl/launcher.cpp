@@ -4,12 +4,16 @@
 
 #include <mutex>
 
+#include "backends/gpu/group_size.h"
+#include "backends/gpu/intel.h"
 #include "backends/gpu/opencl/driver.h"
 #include "backends/gpu/opencl/traits.h"
 #include "base/units.h"
 
 namespace kamerton::gpu::opencl {
 namespace {
+
+constexpr std::uint32_t nvidia_id = 0x10de;
 
 class ClCommands final : public Commands {
  public:
@@ -127,10 +131,12 @@ class ClLauncher final : public Launcher {
   Function create_function(void* program, const char* name) override {
     Owned<cl_kernel> kernel = create(fmt::format("create the kernel {}", name), cl_.clCreateKernel,
                                      static_cast<cl_program>(program), name);
-    GroupSize size{};
-    check(cl_.clGetKernelWorkGroupInfo(kernel.get(), device_, CL_KERNEL_COMPILE_WORK_GROUP_SIZE,
-                                       sizeof(size), size.data(), nullptr),
-          "describe a kernel");
+    const auto size = query_kernel<GroupSize>(kernel.get(), CL_KERNEL_COMPILE_WORK_GROUP_SIZE);
+    const auto most_lanes = query_kernel<std::size_t>(kernel.get(), CL_KERNEL_WORK_GROUP_SIZE);
+    // NVIDIA's compiler fits a kernel to its work-group, whatever its driver then answers.
+    if (lanes_in(size) > most_lanes && traits_.vendor_id != nvidia_id) {
+      fail_to_fit(traits_, name, most_lanes);
+    }
     return {std::move(kernel), size, fmt::format("run {}", name)};
   }
 
@@ -145,7 +151,18 @@ class ClLauncher final : public Launcher {
   }
 
   cl_int build(cl_program program, const Source& source) const {
-    return cl_.clBuildProgram(program, 1, &device_, source.options.c_str(), nullptr, nullptr);
+    const std::string options =
+        fmt::format("{} {} {}", source.options, intel::register_option(traits_),
+                    intel::declaring_options(traits_));
+    return cl_.clBuildProgram(program, 1, &device_, options.c_str(), nullptr, nullptr);
+  }
+
+  template <typename Value>
+  Value query_kernel(cl_kernel kernel, cl_kernel_work_group_info name) const {
+    Value value{};
+    check(cl_.clGetKernelWorkGroupInfo(kernel, device_, name, sizeof(value), &value, nullptr),
+          "describe a kernel");
+    return value;
   }
 
   const Driver& cl_ = driver();

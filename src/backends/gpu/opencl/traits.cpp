@@ -1,6 +1,7 @@
 #include "backends/gpu/opencl/traits.h"
 
 #include <CL/cl_ext.h>
+#include <fmt/ranges.h>
 
 #include <iterator>
 #include <sstream>
@@ -59,6 +60,17 @@ std::vector<std::string> extensions(cl_device_id device) {
   return names;
 }
 
+/// A driver with no UUID may give the PCI address, which is what AMD's Vulkan drivers make one of.
+std::string uuid_of(cl_device_id device, const Traits& traits) {
+  std::vector<cl_uchar> bytes;
+  if (traits.has("cl_khr_device_uuid")) {
+    bytes = query_list<cl_uchar>(device, CL_DEVICE_UUID_KHR);
+  } else if (traits.has("cl_khr_pci_bus_info")) {
+    bytes = query_list<cl_uchar>(device, CL_DEVICE_PCI_BUS_INFO_KHR);
+  }
+  return bytes.size() == CL_UUID_SIZE_KHR ? fmt::format("{:02x}", fmt::join(bytes, "")) : "";
+}
+
 }  // namespace
 
 Traits traits_of(cl_device_id device) {
@@ -77,6 +89,7 @@ Traits traits_of(cl_device_id device) {
       .fuses = (query<cl_device_fp_config>(device, CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_FMA) != 0,
       .language_version = language_version(device),
       .extensions = extensions(device)};
+  traits.uuid = uuid_of(device, traits);
   if (query<cl_bool>(device, CL_DEVICE_IMAGE_SUPPORT) != CL_FALSE) {
     traits.largest_image = query<std::size_t>(device, CL_DEVICE_IMAGE_MAX_BUFFER_SIZE);
   }
