@@ -191,6 +191,9 @@ class Builder {
     if (!design) {
       return std::nullopt;
     }
+    if (resources_.queue() == nullptr) {
+      return build(*design);
+    }
     std::optional<bool>& right = resources_.verdict(design->name);
     const auto reject = [&](std::string_view reason) {
       log::warning("{} falls back to the portable one: {}", design->name, reason);
@@ -237,9 +240,6 @@ class Builder {
 
 ProductKernels choose_kernels(Resources& resources, const MatrixParts& parts, const Matrix& matrix,
                               std::span<const int> tile_sizes) {
-  if (resources.queue() == nullptr) {
-    return {};
-  }
   auto lanes = static_cast<int>(
       std::min<std::size_t>(resources.context().traits().largest_work_group, most_vector_lanes));
   while (true) {
