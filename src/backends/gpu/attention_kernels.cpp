@@ -24,7 +24,8 @@ int bits_of(WeightFormat format) {
 bool try_variant(Resources& resources, std::string_view name, const Recipe& recipe,
                  const auto& build, const auto& check) {
   if (resources.queue() == nullptr) {
-    return false;
+    build();
+    return true;
   }
   std::optional<bool>& right = resources.verdict(fmt::format("{} {}", name, recipe.macros));
   const auto reject = [&](std::string_view reason) {

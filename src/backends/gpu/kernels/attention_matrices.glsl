@@ -250,12 +250,10 @@ void store_sums(IN(float) input, OUT(float4) output, AttentionShape shape, Block
   if (gl_SubgroupInvocationID < MATRIX_M) {
     desks[desk_at(gl_SubgroupInvocationID, DESK_CHUNKS)] = uvec4(floatBitsToUint(1 / divisor));
   }
-  ROLLED for (int first = 0; first < SLICE_WIDTH / 4; first += DESK_CHUNKS) {
-    OVER_WIDTH for (int index = 0; index < SUM_BLOCKS; ++index) {
-      const int quad = index * (MATRIX_N / 4);
-      if (quad / DESK_CHUNKS * DESK_CHUNKS == first) {
-        coopMatStore(sums[index], desks, desk_at(0, quad % DESK_CHUNKS), DESK_PITCH, BY_ROWS);
-      }
+  OVER_WIDTH for (int first = 0; first < SLICE_WIDTH / 4; first += DESK_CHUNKS) {
+    UNROLLED for (int chunk = 0; chunk < DESK_CHUNKS; chunk += MATRIX_N / 4) {
+      coopMatStore(sums[min((first + chunk) / (MATRIX_N / 4), SUM_BLOCKS - 1)], desks,
+                   desk_at(0, chunk), DESK_PITCH, BY_ROWS);
     }
     const int own_quad = first + int(cell_of(0).y);
     const int quad = slice * (SLICE_WIDTH / 4) + own_quad;

@@ -194,9 +194,10 @@ INLINE void cache_head(int bits, OUT(uchar) cache, AttentionShape shape, RowPlac
       const uint word = bits == 8 ? encode_levels(8, scale, held[source])
                                   : encode_levels(4, scale, held[source]) |
                                         encode_levels(4, scale, held[source + 4]) << 4;
-      OUT(ushort) block = AS_OUT(ushort, cache + quad / 8 * BLOCK_BYTES(bits));
-      AT(block, 1 + quad % 8 * 2) = ushort(word);
-      AT(block, 2 + quad % 8 * 2) = ushort(word >> 16);
+      OUT(uchar) block = cache + quad / 8 * BLOCK_BYTES(bits);
+      UNROLLED for (int byte = 0; byte < 4; ++byte) {
+        AT(block, 2 + quad % 8 * 4 + byte) = uchar(word >> 8 * byte);
+      }
       if (quad % 8 == 0) {
         vstore_half(scale, 0, AS_OUT(half, block));
       }
