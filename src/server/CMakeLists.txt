@@ -18,8 +18,8 @@ kamerton_library(server
           dialects/llama_models.cpp dialects/ollama_call.cpp dialects/ollama_embeddings.cpp
           dialects/ollama_generation.cpp dialects/ollama_models.cpp dialects/rerank.cpp
           dialects/openai_speech.cpp speech_fields.cpp
-          http/connection.cpp http/guard.cpp http/message.cpp http/port.cpp http/server.cpp
-          http/spool.cpp http/stream.cpp
+          http/connection.cpp http/guard.cpp http/inflow.cpp http/message.cpp http/port.cpp
+          http/server.cpp http/spool.cpp http/stream.cpp
           call.cpp chat_reading.cpp fields.cpp form.cpp json.cpp reading.cpp relay.cpp reply.cpp
           eviction.cpp model_pool.cpp router.cpp
           base64.cpp chat_content.cpp chat_tools.cpp long_strings.cpp

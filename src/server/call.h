@@ -75,17 +75,7 @@ struct Call {
   void respond(const Json& json) const { exchange->respond({.body = json.text()}); }
 };
 
-/// An error that says for itself what its client is told.
-class Refusal : public Error {
- public:
-  explicit Refusal(http::Fault fault)
-      : Error("{}", fault.message), fault_(std::make_shared<http::Fault>(std::move(fault))) {}
-
-  [[nodiscard]] const http::Fault& fault() const { return *fault_; }
-
- private:
-  std::shared_ptr<const http::Fault> fault_;  ///< Copying an exception must not throw.
-};
+using http::Refusal;
 
 /// Whether a language model takes such attachments or, if it is not loaded, has a projector for
 /// them.

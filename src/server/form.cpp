@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -11,6 +12,7 @@
 #include "base/units.h"
 #include "base/utf8.h"
 #include "formats/diagnosis.h"
+#include "server/http/inflow.h"
 
 namespace kamerton::server {
 namespace {
@@ -43,18 +45,25 @@ std::optional<std::string_view> find_parameter(std::string_view header, std::str
   return std::nullopt;
 }
 
-std::string read_boundary(const http::Request& request) {
+/// See Form::delimiter.
+std::string read_delimiter(const http::Request& request) {
   constexpr std::size_t longest = 200;
   const std::string_view type = request.header("content-type").value_or("");
-  if (http::lower_case(trim(type.substr(0, type.find(';')))) != "multipart/form-data") {
-    throw ArgumentError("the body's type is {}; send multipart/form-data, as `curl -F` does",
-                        quote(type));
+  const std::string kind = http::lower_case(trim(type.substr(0, type.find(';'))));
+  if (kind.starts_with("audio/") || kind.starts_with("video/")) {
+    return {};
+  }
+  if (kind != "multipart/form-data") {
+    throw ArgumentError(
+        "the body's type is {}; send multipart/form-data, as `curl -F` does, or the recording "
+        "alone with a type such as audio/wav",
+        quote(type));
   }
   const std::string_view boundary = find_parameter(type, "boundary").value_or("");
   if (boundary.empty() || boundary.size() > longest) {
     throw ArgumentError("Content-Type must name a boundary of 1 to {} characters", longest);
   }
-  return std::string(boundary);
+  return fmt::format("\r\n--{}", boundary);
 }
 
 struct FormPart {
@@ -92,9 +101,17 @@ std::size_t scan(const Storage& upload, std::string_view text, std::string_view 
   return absent;
 }
 
-std::vector<FormPart> split_parts(const Storage& upload, const std::string& boundary) {
+[[noreturn]] void throw_cut_off() {
+  throw ArgumentError("the form is cut off before its last boundary");
+}
+
+struct FormParts {
+  std::vector<FormPart> parts;
+  std::optional<std::string_view> unfinished;  ///< The text of a last part with no delimiter.
+};
+
+FormParts split_parts(const Storage& upload, const std::string& delimiter) {
   std::string_view body = as_text(upload.bytes());
-  const std::string delimiter = "\r\n--" + boundary;
   // At the very start, a delimiter needs no line end before it.
   if (const auto opening = std::string_view(delimiter).substr(line_end.size());
       body.starts_with(opening)) {
@@ -108,13 +125,24 @@ std::vector<FormPart> split_parts(const Storage& upload, const std::string& boun
   while (!body.starts_with("--")) {
     const std::size_t size = scan(upload, body, delimiter);
     if (size == absent) {
-      throw ArgumentError("the form is cut off before its last boundary");
+      return {std::move(parts), body};
     }
     if (parts.size() == Form::max_parts) {
       throw ArgumentError("the form has over {} parts", Form::max_parts);
     }
     parts.push_back(read_part(body.substr(0, size)));
     body.remove_prefix(size + delimiter.size());
+  }
+  return {std::move(parts)};
+}
+
+/// Of a request whose body is the file.
+std::vector<FormPart> parts_of_query(const http::Request& request) {
+  std::vector<FormPart> parts{{"file", as_text(request.upload->bytes())}};
+  for (const auto& [name, value] : request.query) {
+    if (name != "autoload") {
+      parts.push_back({name, value});
+    }
   }
   return parts;
 }
@@ -146,14 +174,12 @@ Json typed(const std::string& text) {
   return !word.empty() && *end == '\0' && std::isfinite(number) ? Json(number) : Json(text);
 }
 
-}  // namespace
-
-Form Form::parse(const http::Request& request, std::initializer_list<std::string_view> text_names) {
-  KAMERTON_ASSERT(request.upload != nullptr);
+Form make_form(const http::Request& request, std::string delimiter, std::span<const FormPart> parts,
+               std::initializer_list<std::string_view> text_names) {
   std::optional<std::string_view> file;
   std::map<std::string_view, Json> values;
   std::map<std::string_view, Array> lists;
-  for (const FormPart& part : split_parts(*request.upload, read_boundary(request))) {
+  for (const FormPart& part : parts) {
     if (part.name == "file") {
       if (file) {
         throw ArgumentError("the form has two parts named `file`; send one in each request");
@@ -172,7 +198,87 @@ Form Form::parse(const http::Request& request, std::initializer_list<std::string
   for (const auto& [name, value] : values) {
     fields.add(name, value);
   }
-  return {Field::parse_own(fields.text()), file, request.upload};
+  return {Field::parse_own(fields.text()), file, request.upload, std::move(delimiter)};
+}
+
+/// Passes on a body's bytes up to a delimiter, or all of them if that is empty.
+class FilePipe final : public speech::Pipe {
+ public:
+  FilePipe(std::string_view start, std::shared_ptr<http::Inflow> rest, std::string delimiter)
+      : held_(start), rest_(std::move(rest)), delimiter_(std::move(delimiter)) {}
+
+  std::size_t read(std::span<char> bytes) override {
+    while (true) {
+      const std::size_t end = delimiter_.empty() ? absent : held_.find(delimiter_);
+      // The last bytes may turn out to begin the delimiter.
+      const std::size_t certain =
+          end != absent ? end : held_.size() - std::min(held_.size(), delimiter_.size());
+      if (certain > 0) {
+        const std::size_t count = held_.copy(bytes.data(), std::min(certain, bytes.size()));
+        held_.erase(0, count);
+        return count;
+      }
+      if (end == 0 && held_.size() >= delimiter_.size() + closing.size()) {
+        require_last();
+        return 0;
+      }
+      const std::size_t count = rest_->read(bytes);
+      if (count == 0 && delimiter_.empty()) {
+        return 0;
+      }
+      if (count == 0) {
+        throw_cut_off();
+      }
+      held_.append(bytes.data(), count);
+    }
+  }
+
+  void interrupt() override { rest_->end(http::Fault{.message = "the upload is no longer read"}); }
+
+ private:
+  static constexpr std::string_view closing = "--";
+
+  void require_last() const {
+    if (!std::string_view(held_).substr(delimiter_.size()).starts_with(closing)) {
+      throw ArgumentError(
+          "the form goes on after `file`, which was transcribed as it arrived; send every other "
+          "field before it");
+    }
+  }
+
+  std::string held_;
+  std::shared_ptr<http::Inflow> rest_;
+  std::string delimiter_;
+};
+
+}  // namespace
+
+Form Form::parse(const http::Request& request, std::initializer_list<std::string_view> text_names) {
+  KAMERTON_ASSERT(request.upload != nullptr);
+  const std::string delimiter = read_delimiter(request);
+  const auto [parts, unfinished] = delimiter.empty() ? FormParts{parts_of_query(request)}
+                                                     : split_parts(*request.upload, delimiter);
+  if (unfinished) {
+    throw_cut_off();
+  }
+  return make_form(request, delimiter, parts, text_names);
+}
+
+std::optional<Form> Form::parse_start(const http::Request& request,
+                                      std::initializer_list<std::string_view> text_names) {
+  const std::string delimiter = read_delimiter(request);
+  if (delimiter.empty()) {
+    return parse(request, text_names);
+  }
+  auto [parts, unfinished] = split_parts(*request.upload, delimiter);
+  if (!unfinished || parts.emplace_back(read_part(*unfinished)).name != "file") {
+    return std::nullopt;
+  }
+  return make_form(request, delimiter, parts, text_names);
+}
+
+std::shared_ptr<speech::Pipe> Form::pipe_file(std::shared_ptr<http::Inflow> rest) const {
+  return std::make_shared<FilePipe>(file.value(), std::move(rest), delimiter);
 }
 
 }  // namespace kamerton::server

@@ -21,6 +21,7 @@ struct Route {
   std::string_view path;  ///< One that ends with a slash takes anything after it.
   std::variant<void (*)(const Call&), void (*)(const RawCall&)> run;
   Handling handling = Handling::usual;
+  bool (*is_live)(const http::Request&) = nullptr;  ///< See http::Settings.
 };
 
 constexpr std::array routes{
@@ -35,9 +36,12 @@ constexpr std::array routes{
     Route{"POST", "/v1/responses", openai::responses},
     Route{"POST", "/responses", openai::responses},
     Route{"POST", "/v1/audio/speech", openai::read_aloud},
-    Route{"POST", "/v1/audio/transcriptions", openai::transcriptions, Handling::upload},
-    Route{"POST", "/audio/transcriptions", openai::transcriptions, Handling::upload},
-    Route{"POST", "/v1/audio/translations", openai::translations, Handling::upload},
+    Route{"POST", "/v1/audio/transcriptions", openai::transcriptions, Handling::upload,
+          openai::is_live},
+    Route{"POST", "/audio/transcriptions", openai::transcriptions, Handling::upload,
+          openai::is_live},
+    Route{"POST", "/v1/audio/translations", openai::translations, Handling::upload,
+          openai::is_live},
     Route{"GET", "/v1/models", openai::models},
     Route{"GET", "/models", openai::models},
     Route{"GET", "/v1/models/", openai::model},
@@ -158,6 +162,11 @@ void Router::handle(const http::Request& request,
 Handling Router::handling_of(std::string_view path) const {
   const Route* route = find_route(canonical(path));
   return route != nullptr ? route->handling : Handling::usual;
+}
+
+bool Router::is_live(const http::Request& request) const {
+  const Route* route = find_route(canonical(request.path));
+  return route != nullptr && route->is_live != nullptr && route->is_live(request);
 }
 
 std::string_view Router::canonical(std::string_view path) const {

@@ -32,6 +32,7 @@ class Router {
   void handle(const http::Request& request, const std::shared_ptr<http::Exchange>& exchange) const;
 
   [[nodiscard]] http::Handling handling_of(std::string_view path) const;
+  [[nodiscard]] bool is_live(const http::Request& request) const;
   /// Whether a path needs no API key: /health, and the page, which asks for the key itself.
   static bool is_public(std::string_view path);
 

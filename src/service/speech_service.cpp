@@ -119,6 +119,12 @@ speech::Transcript SpeechService::transcribe(SpeechRequest& request) {
     return transcript;
   } catch (const FileError& error) {
     throw ArgumentError("{}", error.what());
+  } catch (const Error&) {
+    // A pipe from a client breaks as the client leaves.
+    if (cancelled()) {
+      return {.cancelled = true};
+    }
+    throw;
   }
 }
 

@@ -1,8 +1,11 @@
 // Multipart forms, whose input is a Content-Type, a line break and a body; and queries.
 
+#include <array>
+
 #include "base/storage.h"
 #include "fuzz/target.h"
 #include "server/form.h"
+#include "server/http/inflow.h"
 
 namespace kamerton::fuzz {
 namespace {
@@ -20,18 +23,46 @@ std::string part(std::string_view name, std::string_view content) {
                      content);
 }
 
+/// The file of a form whose body is live after `known` bytes, if those end within the file.
+std::optional<std::string> read_live(std::string_view type, std::string_view body,
+                                     std::size_t known) {
+  const std::optional<Form> form = Form::parse_start(make_request(type, body.substr(0, known)), {});
+  if (!form) {
+    return std::nullopt;
+  }
+  const auto rest = std::make_shared<server::http::Inflow>([] {});
+  rest->add(body.substr(known));
+  rest->end();
+  const std::shared_ptr<speech::Pipe> pipe = form->pipe_file(rest);
+  std::string file;
+  std::array<char, 7> block{};
+  while (const std::size_t count = pipe->read(block)) {
+    file.append(block.data(), count);
+  }
+  return file;
+}
+
 void check_upload(std::string_view bytes) {
+  require(read_live("audio/wav", bytes, bytes.size() / 2) == bytes,
+          "a bare recording arrives as it was sent");
   if (bytes.find("--edge") == std::string_view::npos) {
-    const auto request =
-        make_request("multipart/form-data; boundary=edge", part("file", bytes) + "--edge--");
-    require(Form::parse(request, {}).file == bytes, "a file arrives as it was sent");
+    constexpr std::string_view type = "multipart/form-data; boundary=edge";
+    const std::string body = part("file", bytes) + "--edge--";
+    require(Form::parse(make_request(type, body), {}).file == bytes,
+            "a file arrives as it was sent");
+    // The start ends within the file, or within the delimiter after it.
+    const std::size_t unknown = 3 + bytes.size() % 8 + (bytes.size() % 2) * (bytes.size() / 2);
+    require(read_live(type, body, body.size() - unknown) == bytes,
+            "a live file arrives as it was sent");
   }
 }
 
 bool check_form(std::string_view input) {
   check_upload(input);
   const std::string_view type = input.substr(0, input.find('\n'));
-  const auto request = make_request(type, input.substr(std::min(type.size() + 1, input.size())));
+  const std::string_view body = input.substr(std::min(type.size() + 1, input.size()));
+  const auto request = make_request(type, body);
+  accepts<ArgumentError>([&] { read_live(type, body, body.size() / 2); });
   return accepts<ArgumentError>([&] {
     const Form form = Form::parse(request, {"prompt"});
     require(!form.file || input.find(*form.file) != std::string::npos,
@@ -48,7 +79,8 @@ Inputs form_seeds() {
               part("units[]", "\xEF\xBB\xBFé\r\nb") + part("language", "") + "--edge--\r\n",
           "Multipart/Form-Data; charset=utf-8; boundary=\"a;b\"\npreamble\r\n--a;b\r\n"
           "Content-Type: audio/wav\r\ncontent-disposition: form-data; filename=\"a;b\"; name=file"
-          "\r\n\r\n\xFF\r\n--a;b--"};
+          "\r\n\r\n\xFF\r\n--a;b--",
+          "audio/wav\nRIFF"};
 }
 
 bool check_query(std::string_view input) {

@@ -94,6 +94,7 @@ void serve(ServeOptions& options, const ModelPaths& paths, Catalog* catalog) {
   server::Router router(options.routes);
   options.http.access.is_public = server::Router::is_public;
   options.http.handling_of = std::bind_front(&server::Router::handling_of, &router);
+  options.http.is_live = std::bind_front(&server::Router::is_live, &router);
   options.http.on_drain = std::bind_front(&server::ModelPool::end_watches, &models);
   server::http::Server http(options.http, std::bind_front(&server::Router::handle, &router), [&] {
     if (!router.is_open()) {

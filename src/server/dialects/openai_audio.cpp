@@ -1,3 +1,4 @@
+#include "base/error.h"
 #include "server/dialects/routes.h"
 #include "server/dialects/transcription.h"
 #include "speech/output/text.h"
@@ -40,6 +41,16 @@ void transcriptions(const RawCall& call) {
 
 void translations(const RawCall& call) {
   Transcription::start(call, &ServedSpeech::defaults, transcribe<true>);
+}
+
+bool is_live(const http::Request& request) {
+  try {
+    const std::optional<Form> form = Form::parse_start(request, {});
+    return form && form->fields["stream"].boolean_or(false) &&
+           speech::can_arrive_live(form->file.value());
+  } catch (const Error&) {
+    return false;  // The route says why, if the whole form is at fault too.
+  }
 }
 
 }  // namespace kamerton::server::openai

@@ -19,6 +19,8 @@ void models(const RawCall& call);
 void model(const RawCall& call);
 void transcriptions(const RawCall& call);
 void translations(const RawCall& call);
+/// Whether the start of an upload to those two asks for a stream, and has begun to send WAV.
+bool is_live(const http::Request& request);
 
 /// The conversation in a body like that of `chat_completions`.
 Conversation read_chat(const Call& call);

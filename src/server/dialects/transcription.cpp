@@ -164,23 +164,28 @@ void stream_to(const std::shared_ptr<http::Exchange>& exchange, SpeechRequest& r
 }  // namespace
 
 void Transcription::start(const RawCall& call, Defaults defaults, void (*finish)(Transcription&)) {
-  const Form form = Form::parse(call.request, {"model", "prompt"});
+  const std::initializer_list<std::string_view> texts{"model", "prompt"};
+  const std::shared_ptr<http::Inflow> inflow = call.request.inflow;
+  const Form form =
+      inflow ? Form::parse_start(call.request, texts).value() : Form::parse(call.request, texts);
   if (!form.file) {
     throw ArgumentError("`file` is missing; send the recording as `curl -F file=@speech.wav` does");
   }
   call.models.use(
       call.wish(form.fields["model"].text_or(""), Need::speech), call.exchange,
       [=](const Offer& /*offer*/, const Served& served, std::shared_ptr<http::Exchange> exchange) {
-        Transcription transcription(*served.speech, form, defaults, std::move(exchange));
+        Transcription transcription(*served.speech, form, inflow, defaults, std::move(exchange));
         finish(transcription);
       });
 }
 
-Transcription::Transcription(const ServedSpeech& model, Form form, Defaults defaults,
+Transcription::Transcription(const ServedSpeech& model, Form form,
+                             std::shared_ptr<http::Inflow> inflow, Defaults defaults,
                              std::shared_ptr<http::Exchange> exchange)
     : exchange_(std::move(exchange)),
       model_(model),
       form_(std::move(form)),
+      inflow_(std::move(inflow)),
       options_(model.*defaults) {
   options_.language = fields()["language"].text_or(options_.language);
   options_.prompt = fields()["prompt"].text_or(options_.prompt);
@@ -189,6 +194,12 @@ Transcription::Transcription(const ServedSpeech& model, Form form, Defaults defa
   }
   const Field format = fields()["response_format"];
   format_ = format ? format.word({"json", "text", "srt", "vtt", "verbose_json"}) : "json";
+}
+
+speech::AudioInput Transcription::open_file() const {
+  const std::string name = form_.delimiter.empty() ? "the body" : "`file`";
+  return inflow_ ? speech::AudioInput::piped(form_.pipe_file(inflow_), name)
+                 : speech::AudioInput::within(form_.storage, form_.file.value(), name);
 }
 
 void Transcription::answer(const Style& style) const {
@@ -201,7 +212,7 @@ void Transcription::answer(const Style& style) const {
   const auto exchange = exchange_;
   const auto left = std::make_shared<std::atomic<bool>>(false);
   SpeechRequest request{
-      .audio = speech::AudioInput::within(form_.storage, *form_.file, "`file`"),
+      .audio = open_file(),
       .options = std::move(options),
       .cancelled = [left] { return left->load(); },
       .on_done = [=](const Transcript& done) { exchange->respond(wording.response(done)); },

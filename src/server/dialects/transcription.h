@@ -39,12 +39,15 @@ class Transcription {
   void answer(const Style& style) const;
 
  private:
-  Transcription(const ServedSpeech& model, Form form, Defaults defaults,
-                std::shared_ptr<http::Exchange> exchange);
+  Transcription(const ServedSpeech& model, Form form, std::shared_ptr<http::Inflow> inflow,
+                Defaults defaults, std::shared_ptr<http::Exchange> exchange);
+
+  [[nodiscard]] speech::AudioInput open_file() const;
 
   std::shared_ptr<http::Exchange> exchange_;
   const ServedSpeech& model_;
   Form form_;
+  std::shared_ptr<http::Inflow> inflow_;  ///< Null unless the file is still arriving.
   speech::TranscribeOptions options_;
   std::string format_;
 };

@@ -10,8 +10,10 @@
 #include <new>
 
 #include "base/log.h"
+#include "base/storage.h"
 #include "base/units.h"
 #include "formats/diagnosis.h"
+#include "server/http/inflow.h"
 #include "server/http/spool.h"
 
 namespace kamerton::server::http {
@@ -23,6 +25,10 @@ constexpr std::size_t max_header_bytes = std::size_t{32} << 10;
 constexpr std::size_t read_bytes = std::size_t{64} << 10;
 /// An upload goes to its file in pieces of this size.
 constexpr std::size_t spool_bytes = std::size_t{1} << 20;
+/// An upload is live only if this much of it, or what came with that, shows it to be.
+constexpr std::size_t live_start_bytes = std::size_t{16} << 10;
+/// Each part of a live upload of this size must come in time. It is 8 s of a telephone's sound.
+constexpr std::size_t live_part_bytes = std::size_t{64} << 10;
 /// A client that lets this much of a stream pile up is not reading it.
 constexpr std::size_t max_backlog_bytes = std::size_t{16} << 20;
 constexpr std::chrono::milliseconds header_timeout = std::chrono::seconds(10);
@@ -41,6 +47,10 @@ struct GrowingBody : beast::http::string_body {
   };
 };
 
+Fault cut_off() {
+  return {.message = "the request was cut off before its end"};
+}
+
 /// Keeps a read pending at all times, even while it answers: that is how it sees a client leave.
 class Session final : public Connection, public std::enable_shared_from_this<Session> {
  public:
@@ -48,6 +58,7 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
       : stream_(std::move(stream)),
         input_timer_(executor()),
         output_timer_(executor()),
+        heartbeat_timer_(executor()),
         owner_(owner) {}
 
   void start(const std::optional<Fault>& refusal) {
@@ -83,10 +94,12 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
     stream_->socket().close(ignored);  // NOLINT(*-unused-return-value)
     input_timer_.cancel();
     output_timer_.cancel();
+    heartbeat_timer_.cancel();
     drop_spool();
     if (const auto task = std::exchange(on_abandon_, nullptr)) {
       task();
     }
+    end_inflow(cut_off());
     owner_.on_close(*this);
   }
 
@@ -122,8 +135,8 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
   static void disarm(Timer& timer) { timer.expires_at(Clock::time_point::max()); }
 
   void read() {
-    // Only requests sent ahead of their turn, or an upload that outruns the disk, can fill the
-    // buffer.
+    // Only requests sent ahead of their turn, or an upload that outruns the disk or its reader, can
+    // fill the buffer.
     if (reading_ || phase_ == Phase::closed || input_.size() > read_bytes + max_header_bytes) {
       return;
     }
@@ -137,7 +150,7 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
   void on_read(ErrorCode error, std::size_t count) {
     reading_ = false;
     if (error && receiving() && phase_ != Phase::idle) {
-      refuse(Fault{.message = "the request was cut off before its end"}.response());
+      refuse(cut_off().response());
     } else if (error) {
       close();
     } else {
@@ -154,14 +167,17 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
   void parse() {
     try {
       parse_input();
+      if (phase_ == Phase::body && may_be_live_ && !paused_) {
+        start_if_live();
+      }
     } catch (const std::bad_alloc&) {
       parser_.reset();
-      refuse(out_of_memory().response());
+      give_up(out_of_memory());
     }
   }
 
   void parse_input() {
-    while (receiving() && !spooling_ && input_.size() > 0) {
+    while ((receiving() || inflow_) && !paused_ && input_.size() > 0) {
       if (phase_ == Phase::idle) {
         phase_ = Phase::header;
         expire_after(input_timer_, std::min(header_timeout, owner_.settings.timeout),
@@ -176,13 +192,25 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
         error = beast::http::error::header_limit;
       }
       if (error) {
-        refuse(diagnose(error).response());
+        give_up(diagnose(error));
       } else if (phase_ == Phase::header && parser_->is_header_done()) {
         on_header();
       }
       if (phase_ == Phase::body) {
         on_body();
+      } else if (inflow_) {
+        on_live_body();
       }
+    }
+  }
+
+  /// For a request that cannot be read to its end. The route of a live one is already answering,
+  /// and so gives the reason itself.
+  void give_up(const Fault& fault) {
+    if (inflow_) {
+      end_inflow(fault);
+    } else {
+      refuse(fault.response());
     }
   }
 
@@ -193,6 +221,63 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
     } else if (parser_->is_done()) {
       request_.body = std::move(body);
       on_request();
+    }
+  }
+
+  void start_if_live() {
+    std::string& body = parser_->get().body();
+    const auto start = std::as_bytes(std::span(body));
+    may_be_live_ = start.size() < live_start_bytes;
+    request_.upload = Storage::adopt({start.begin(), start.end()});
+    if (!owner_.settings.is_live(request_)) {
+      return;
+    }
+    body.clear();
+    spool_.reset();
+    keep_alive_ = false;  // The answer may end before the body does.
+    request_.inflow = std::make_shared<Inflow>([weak = weak_from_this(), network = executor()] {
+      asio::post(network, [weak] {
+        if (const auto self = weak.lock(); self && self->inflow_) {
+          self->resume();
+        }
+      });
+    });
+    inflow_ = request_.inflow;
+    on_request();
+    await_live_part();
+  }
+
+  void await_live_part() {
+    live_part_left_ = live_part_bytes;
+    expire_after(input_timer_, owner_.settings.timeout, &Session::time_out);
+  }
+
+  void on_live_body() {
+    const std::string piece = std::exchange(parser_->get().body(), {});
+    paused_ = !inflow_->add(piece);
+    if (parser_->is_done()) {
+      end_inflow(std::nullopt);
+    } else if (paused_) {
+      disarm(input_timer_);
+    } else if (piece.size() >= live_part_left_) {
+      await_live_part();
+    } else {
+      live_part_left_ -= piece.size();
+    }
+  }
+
+  /// Once a live upload's reader has made room.
+  void resume() {
+    paused_ = false;
+    await_live_part();
+    parse();
+    read();
+  }
+
+  void end_inflow(std::optional<Fault> fault) {
+    if (const auto inflow = std::exchange(inflow_, nullptr)) {
+      disarm(input_timer_);
+      inflow->end(std::move(fault));
     }
   }
 
@@ -214,12 +299,12 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
       asio::post(network,
                  [self = std::move(self), upload, fault] { self->on_spooled(upload, fault); });
     });
-    spooling_ = true;
+    paused_ = true;
   }
 
   /// `upload` is null until it is complete.
   void on_spooled(const std::shared_ptr<const Storage>& upload, const std::optional<Fault>& fault) {
-    spooling_ = false;
+    paused_ = false;
     if (phase_ != Phase::body) {
       return;
     }
@@ -261,9 +346,7 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
     return {.message = fmt::format("the request is not plain HTTP/1.1: {}", error.message())};
   }
 
-  void time_out() {
-    refuse(Fault{Status::request_timeout, "the request took too long to arrive"}.response());
-  }
+  void time_out() { give_up({Status::request_timeout, "the request took too long to arrive"}); }
 
   /// Returns the answer to a request whose path lacks it.
   std::optional<Response> take_off_prefix() {
@@ -318,6 +401,7 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
     if (handling_ == Handling::upload) {
       spool_ = std::make_shared<Spool>(owner_.settings.upload_folder);
     }
+    may_be_live_ = spool_ && parser_->chunked();
     request_.api_key = owner_.guard.accepted_key(request_);
     phase_ = Phase::body;
     expire_after(input_timer_, owner_.settings.timeout, &Session::time_out);
@@ -387,7 +471,7 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
                          .headers = {{"X-Accel-Buffering", "no"}}},
                         chunked_ ? "Transfer-Encoding: chunked\r\n" : "");
       if (own_type.empty()) {
-        expire_after(input_timer_, owner_.settings.heartbeat, &Session::beat);
+        expire_after(heartbeat_timer_, owner_.settings.heartbeat, &Session::beat);
       }
     }
     if (!events.empty()) {
@@ -407,7 +491,7 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
       stream(handling_ == Handling::json_lines ? " " : ":\n\n");
     }
     if (phase_ == Phase::streaming) {
-      expire_after(input_timer_, last_event_ + heartbeat - Clock::now(), &Session::beat);
+      expire_after(heartbeat_timer_, last_event_ + heartbeat - Clock::now(), &Session::beat);
     }
   }
 
@@ -416,7 +500,9 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
     phase_ = Phase::flushing;
     ++turn_;
     on_abandon_ = nullptr;
+    end_inflow(cut_off());
     disarm(input_timer_);
+    disarm(heartbeat_timer_);
     write(std::move(text));
   }
 
@@ -469,8 +555,9 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
   }
 
   std::unique_ptr<Stream> stream_;
-  Timer input_timer_;  ///< While streaming, no input is due and it times the heartbeat.
+  Timer input_timer_;
   Timer output_timer_;
+  Timer heartbeat_timer_;
   const Owner& owner_;
   Phase phase_ = Phase::idle;
   bool draining_ = false;
@@ -483,7 +570,10 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
   std::string request_line_;  ///< For the log: the method and the path.
   Handling handling_ = Handling::usual;
   std::shared_ptr<Spool> spool_;  ///< While an upload arrives.
-  bool spooling_ = false;
+  bool may_be_live_ = false;
+  std::shared_ptr<Inflow> inflow_;  ///< In place of `spool_`, while a live one arrives.
+  std::size_t live_part_left_ = 0;
+  bool paused_ = false;  ///< Parsing waits for one of those two.
 
   std::uint64_t turn_ = 0;  ///< How many answers are complete.
   bool keep_alive_ = false;

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/error.h"
 #include "server/json.h"
 
 namespace kamerton {
@@ -46,6 +47,8 @@ enum class Handling : std::uint8_t {
   json_lines,
 };
 
+class Inflow;
+
 struct Request {
   std::string method;
   std::string path;  ///< Without the query.
@@ -53,6 +56,8 @@ struct Request {
   Headers headers;   ///< Names are in lower case.
   std::string body;
   std::shared_ptr<const Storage> upload;  ///< In place of `body`, with Handling::upload.
+  /// Null unless the upload is live (see Settings::is_live). `upload` is then only its start.
+  std::shared_ptr<Inflow> inflow;
   std::string api_key;  ///< The server's key that it came with. Empty if the server has none.
 
   [[nodiscard]] std::optional<std::string_view> header(std::string_view name) const;
@@ -82,6 +87,18 @@ struct Fault {
 };
 
 Fault out_of_memory();
+
+/// An error that says for itself what its client is told.
+class Refusal : public Error {
+ public:
+  explicit Refusal(Fault fault)
+      : Error("{}", fault.message), fault_(std::make_shared<Fault>(std::move(fault))) {}
+
+  [[nodiscard]] const Fault& fault() const { return *fault_; }
+
+ private:
+  std::shared_ptr<const Fault> fault_;  ///< Copying an exception must not throw.
+};
 
 /// The way back to one request's client: either `respond`, or any number of `stream` calls and then
 /// `end_stream`. Any thread may call it, and calls take effect in order. None has any effect once

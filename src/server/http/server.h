@@ -26,6 +26,9 @@ struct Settings {
   std::string key_file;
   Access access;
   std::function<Handling(std::string_view path)> handling_of;
+  /// Whether a chunked upload that starts as this one is *live*: answered while the rest arrives.
+  /// The network thread asks as its first few kibibytes come.
+  std::function<bool(const Request&)> is_live;
   std::function<void()> on_drain;  ///< If set, the network thread calls it as draining starts.
 
   int max_connections = 512;
@@ -34,8 +37,8 @@ struct Settings {
   std::uint64_t max_upload_bytes = std::uint64_t{4} << 30;
   /// Not /tmp, which many systems keep in memory.
   std::filesystem::path upload_folder = "/var/tmp";
-  /// How long a client may take to send a body or each mebibyte of an upload, or to take output,
-  /// and may stay idle. A header gets at most ten seconds.
+  /// How long a client may take to send a body, each mebibyte of an upload or each 64 KiB of a live
+  /// one, or to take output, and may stay idle. A header gets at most ten seconds.
   std::chrono::milliseconds timeout = std::chrono::seconds(120);
   /// A stream that has been silent for this long gets a comment, so that no proxy gives up on it.
   std::chrono::milliseconds heartbeat = std::chrono::seconds(5);

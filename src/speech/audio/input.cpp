@@ -25,7 +25,50 @@ constexpr std::size_t block_bytes = std::size_t{64} << 10;
   throw FileError("cannot read {}: {}; check the path", source, system_message(error_number));
 }
 
+/// One of the system's pipes, or a socket.
+class SystemPipe final : public Pipe {
+ public:
+  SystemPipe(Descriptor file, std::string name) : file_(std::move(file)), name_(std::move(name)) {
+    std::array<int, 2> ends{};
+    if (pipe2(ends.data(), O_CLOEXEC) != 0) {
+      throw_read_error(name_, errno);
+    }
+    interruption_ = Descriptor(ends[0]);
+    interrupter_ = Descriptor(ends[1]);
+  }
+
+  std::size_t read(std::span<char> bytes) override {
+    while (true) {
+      std::array<pollfd, 2> sources{{{file_.get(), POLLIN}, {interruption_.get(), POLLIN}}};
+      const bool ready = poll(sources.data(), sources.size(), -1) > 0;
+      if (sources[1].revents != 0) {
+        throw_read_error(name_, ECANCELED);
+      }
+      if (const ssize_t count = ready ? ::read(file_.get(), bytes.data(), bytes.size()) : -1;
+          count >= 0) {
+        return count;
+      }
+      if (errno != EINTR) {
+        throw_read_error(name_, errno);
+      }
+    }
+  }
+
+  void interrupt() override { interrupter_ = Descriptor(); }
+
+ private:
+  Descriptor file_;
+  std::string name_;
+  Descriptor interruption_;  ///< It becomes ready when the next is closed.
+  Descriptor interrupter_;
+};
+
 }  // namespace
+
+bool can_arrive_live(std::string_view start) {
+  // Recorders pipe WAV for as long as they run. Other demuxers seek, for an index or a length.
+  return start.starts_with("RIFF") && start.find("WAVE", 8) == 8;
+}
 
 AudioInput::AudioInput(std::string name, Descriptor file, std::optional<std::uint64_t> size)
     : name_(std::move(name)), file_(std::move(file)), size_(size) {}
@@ -42,7 +85,7 @@ AudioInput AudioInput::open(const std::string& path) {
     return {std::move(name), std::move(file), status.st_size};
   }
   if (S_ISFIFO(status.st_mode) || S_ISSOCK(status.st_mode)) {
-    return {std::move(name), std::move(file), std::nullopt};
+    return piped(std::make_shared<SystemPipe>(std::move(file), name), name);
   }
   throw FileError("{} is {}; give a recording in a file or a pipe", name,
                   S_ISDIR(status.st_mode) ? "a folder" : "a terminal or another device");
@@ -53,6 +96,12 @@ AudioInput AudioInput::within(std::shared_ptr<const Storage> storage, std::strin
   AudioInput input(std::move(name), Descriptor(), bytes.size());
   input.storage_ = std::move(storage);
   input.stored_ = bytes;
+  return input;
+}
+
+AudioInput AudioInput::piped(std::shared_ptr<Pipe> pipe, std::string name) {
+  AudioInput input(std::move(name), Descriptor(), std::nullopt);
+  input.pipe_ = std::move(pipe);
   return input;
 }
 
@@ -121,36 +170,15 @@ void AudioInput::spool() {
   *this = AudioInput(name_, std::move(copy), size);
 }
 
-Descriptor AudioInput::make_interrupter() {
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
-    throw_read_error(name_, errno);
-  }
-  interruption_ = Descriptor(ends[0]);
-  return Descriptor(ends[1]);
-}
-
 bool AudioInput::pull() {
   if (recent_.size() >= 2 * kept_bytes) {
     recent_.erase(0, kept_bytes);
     recent_offset_ += kept_bytes;
   }
   std::array<char, block_bytes> block;
-  while (true) {
-    std::array<pollfd, 2> sources{{{file_.get(), POLLIN}, {interruption_.get(), POLLIN}}};
-    const bool ready = poll(sources.data(), sources.size(), -1) > 0;
-    if (sources[1].revents != 0) {
-      throw_read_error(name_, ECANCELED);
-    }
-    if (const ssize_t count = ready ? ::read(file_.get(), block.data(), block.size()) : -1;
-        count >= 0) {
-      recent_.append(block.data(), count);
-      return count > 0;
-    }
-    if (errno != EINTR) {
-      throw_read_error(name_, errno);
-    }
-  }
+  const std::size_t count = pipe_->read(block);
+  recent_.append(block.data(), count);
+  return count > 0;
 }
 
 }  // namespace kamerton::speech

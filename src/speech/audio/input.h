@@ -13,6 +13,24 @@
 
 namespace kamerton::speech {
 
+/// Bytes that come in order, perhaps as they are recorded.
+class Pipe {
+ public:
+  Pipe() = default;
+  Pipe(const Pipe&) = delete;
+  Pipe& operator=(const Pipe&) = delete;
+  virtual ~Pipe() = default;
+
+  /// Waits for at least one byte, and returns how many it wrote. That is 0 only at the end.
+  virtual std::size_t read(std::span<char> bytes) = 0;
+  /// From any thread. A `read` throws from now on, instead of waiting.
+  virtual void interrupt() = 0;
+};
+
+/// Whether a recording that starts so is decoded as a pipe brings it, and not only once it is
+/// whole.
+bool can_arrive_live(std::string_view start);
+
 /// A recording's encoded bytes, in a file, a pipe or a storage. Of a pipe, at least the last
 /// mebibyte that was read can be read again. Throws FileError.
 class AudioInput {
@@ -22,10 +40,14 @@ class AudioInput {
   /// `bytes` lie in `storage`, and are not copied. `name` is what messages call them.
   static AudioInput within(std::shared_ptr<const Storage> storage, std::string_view bytes,
                            std::string name);
+  /// What the pipe throws passes through.
+  static AudioInput piped(std::shared_ptr<Pipe> pipe, std::string name);
 
   [[nodiscard]] const std::string& name() const { return name_; }
   /// Unknown for a pipe.
   [[nodiscard]] std::optional<std::uint64_t> size() const { return size_; }
+  /// Null for any other input.
+  [[nodiscard]] const std::shared_ptr<Pipe>& pipe() const { return pipe_; }
 
   /// Waits for at least one byte, and returns how many it wrote. That is 0 only past the end.
   std::size_t read(std::uint64_t offset, std::span<char> bytes);
@@ -34,8 +56,6 @@ class AudioInput {
   /// Moves a pipe whose start can still be read into a nameless file in the temporary folder, for a
   /// demuxer that seeks. Does nothing to other inputs.
   void spool();
-  /// For a pipe that another thread is to read: once the result is closed, a wait for it throws.
-  Descriptor make_interrupter();
 
  private:
   AudioInput(std::string name, Descriptor file, std::optional<std::uint64_t> size);
@@ -45,7 +65,7 @@ class AudioInput {
 
   std::string name_;
   Descriptor file_;
-  Descriptor interruption_;
+  std::shared_ptr<Pipe> pipe_;
   std::optional<std::uint64_t> size_;
   std::shared_ptr<const Storage> storage_;
   std::string_view stored_;

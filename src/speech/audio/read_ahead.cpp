@@ -14,9 +14,9 @@ constexpr std::size_t file_pace = std::size_t{3} * sample_rate;
 
 }  // namespace
 
-ReadAhead::ReadAhead(std::unique_ptr<SampleSource> source, Descriptor interrupter)
+ReadAhead::ReadAhead(std::unique_ptr<SampleSource> source, std::shared_ptr<Pipe> pipe)
     : source_(std::move(source)),
-      interrupter_(std::move(interrupter)),
+      pipe_(std::move(pipe)),
       length_(source_->length()),
       thread_([this] { work(); }) {}
 
@@ -26,7 +26,7 @@ ReadAhead::~ReadAhead() {
     stopping_ = true;
   }
   changed_.notify_all();
-  interrupter_ = Descriptor();
+  pipe_->interrupt();
   thread_.join();
 }
 

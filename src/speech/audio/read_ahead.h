@@ -9,7 +9,7 @@
 #include <optional>
 #include <thread>
 
-#include "base/descriptor.h"
+#include "speech/audio/input.h"
 #include "speech/sample_source.h"
 
 namespace kamerton::speech {
@@ -18,8 +18,8 @@ namespace kamerton::speech {
 /// tell sound that arrives live from a file that is piped.
 class ReadAhead final : public SampleSource {
  public:
-  /// Closing `interrupter` must end any wait in the source.
-  ReadAhead(std::unique_ptr<SampleSource> source, Descriptor interrupter);
+  /// The source must wait for nothing but `pipe`.
+  ReadAhead(std::unique_ptr<SampleSource> source, std::shared_ptr<Pipe> pipe);
   ~ReadAhead() override;
 
   bool wait() override;
@@ -34,7 +34,7 @@ class ReadAhead final : public SampleSource {
   [[nodiscard]] bool ready() const { return !held_.empty() || ended_; }
 
   std::unique_ptr<SampleSource> source_;
-  Descriptor interrupter_;
+  std::shared_ptr<Pipe> pipe_;
   std::optional<std::int64_t> length_;
   // The pace since the reader first had to wait.
   Clock::duration waited_{};

@@ -14,12 +14,11 @@ void load_audio_module() {
 }
 
 AudioReader::AudioReader(AudioInput input) {
-  const bool piped = !input.size();
-  Descriptor interrupter = piped ? input.make_interrupter() : Descriptor();
+  std::shared_ptr<Pipe> pipe = input.pipe();
   ffmpeg_module().function<decltype(kamerton_module_open_audio)>("kamerton_module_open_audio")(
       std::move(input), samples_);
-  if (piped) {
-    samples_ = std::make_unique<ReadAhead>(std::move(samples_), std::move(interrupter));
+  if (pipe) {
+    samples_ = std::make_unique<ReadAhead>(std::move(samples_), std::move(pipe));
   }
 }
 

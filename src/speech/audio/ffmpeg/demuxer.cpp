@@ -117,8 +117,7 @@ void Demuxer::open_container() {
   if (start.empty()) {
     throw FileError("{} is empty", name());
   }
-  // Recorders pipe WAV for as long as they run. Other demuxers seek, for an index or a length.
-  if (!start.starts_with("RIFF") || start.find("WAVE") != 8) {
+  if (!can_arrive_live(start)) {
     input_.spool();
   }
   open_bytes();
