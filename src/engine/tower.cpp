@@ -39,9 +39,9 @@ bool Tower::has_room() const {
   return std::ssize(segments_) < limits().segments;
 }
 
-void Tower::add(const TowerSequence& sequence) {
+void Tower::add(TowerInput& sequence, int outputs) {
   KAMERTON_ASSERT(has_room() && next_op_ == 0 && sequence.rows <= limits().context &&
-                  sequence.outputs <= sequence.rows && sequence.inputs.size() == inputs_.size());
+                  outputs <= sequence.rows && sequence.inputs.size() == inputs_.size());
   const auto first_row = static_cast<int>(tokens_.size());
   const int pages = divide_up(sequence.rows, page_tokens);
   segments_.push_back({.first_row = first_row,
@@ -49,13 +49,17 @@ void Tower::add(const TowerSequence& sequence) {
                        .pages = std::span(pages_).subspan(used_pages_, pages),
                        .state = static_cast<StateId>(segments_.size())});
   used_pages_ += pages;
-  output_counts_.push_back(sequence.outputs);
+  output_counts_.push_back(outputs);
   tokens_.resize(first_row + sequence.rows);
   std::iota(tokens_.begin() + first_row, tokens_.end(), 0);
-  for (int output = 0; output < sequence.outputs; ++output) {
-    outputs_.push_back({.row = first_row + output * (sequence.rows / sequence.outputs)});
+  for (int output = 0; output < outputs; ++output) {
+    outputs_.push_back({.row = first_row + output * (sequence.rows / outputs)});
   }
   places_.insert(places_.end(), sequence.places.begin(), sequence.places.end());
+  if (first_row == 0) {
+    inputs_.swap(sequence.inputs);
+    return;
+  }
   for (std::size_t index = 0; const std::vector<float>& rows : sequence.inputs) {
     std::vector<float>& all = inputs_[index++];
     all.insert(all.end(), rows.begin(), rows.end());
@@ -108,9 +112,6 @@ void Tower::clear() {
   tokens_.clear();
   outputs_.clear();
   places_.clear();
-  for (std::vector<float>& rows : inputs_) {
-    rows.clear();
-  }
   used_pages_ = 0;
   next_op_ = 0;
 }

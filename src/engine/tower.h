@@ -6,16 +6,9 @@
 #include "engine/pipeline.h"
 #include "engine/placement.h"
 #include "models/model.h"
+#include "models/tower_input.h"
 
 namespace kamerton {
-
-/// The whole sequence from which a tower makes one span.
-struct TowerSequence {
-  int rows = 0;
-  int outputs = 0;
-  std::span<const std::vector<float>> inputs;  ///< The rows of each of EntryPoint::inputs.
-  std::span<const Place> places;               ///< Empty, or one for each row.
-};
 
 /// A model that turns whole sequences of rows into other rows, and remembers nothing, loaded on one
 /// device. It runs one batch at a time: `add` its sequences, `advance` until that returns true, and
@@ -33,8 +26,9 @@ class Tower {
   [[nodiscard]] const Placement& placement() const { return placement_; }
   /// Whether the batch has room for a sequence like the longest.
   [[nodiscard]] bool has_room() const;
-  /// Copies a sequence into the batch, which must not have started.
-  void add(const TowerSequence& sequence);
+  /// Adds a sequence with that many outputs to the batch, which must not have started. It may take
+  /// the sequence's floats, and leave it other memory to fill.
+  void add(TowerInput& sequence, int outputs);
   /// Runs the batch, or on the CPU its next layer, so that the caller can do other work between.
   /// Returns whether it is finished.
   bool advance();
@@ -58,7 +52,7 @@ class Tower {
   std::vector<Token> tokens_;
   std::vector<OutputRequest> outputs_;
   std::vector<Place> places_;
-  std::vector<std::vector<float>> inputs_;
+  std::vector<std::vector<float>> inputs_;  ///< The first sequence replaces what they hold.
   int used_pages_ = 0;
   int next_op_ = 0;
 };

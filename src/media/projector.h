@@ -8,7 +8,7 @@
 
 #include "models/media_input.h"
 #include "models/model.h"
-#include "program/batch.h"
+#include "models/tower_input.h"
 #include "text/chat/conversation.h"
 
 namespace kamerton {
@@ -26,13 +26,6 @@ struct MediaLayout {
 
   std::vector<Piece> pieces;
   std::string closing;  ///< More markup.
-};
-
-/// The whole sequence from which a tower makes one span. Each of the span's tokens is an output.
-struct TowerInput {
-  int rows = 0;
-  std::vector<std::vector<float>> inputs;  ///< The rows of each of EntryPoint::inputs.
-  std::vector<Place> places;               ///< Empty, or one for each row.
 };
 
 /// An image or a recording, decoded and cut to a tower's sizes. It is immutable.

@@ -42,11 +42,12 @@ void MediaEncoder::warm_up() {
   }
   const Projector::Description& description = projector_.description();
   const Program& program = description.tower.program;
-  std::vector<std::vector<float>> zeros;
+  TowerInput zeros{description.most_rows};
   for (const ActivationId input : description.tower.text().inputs) {
-    zeros.emplace_back(std::int64_t{description.most_rows} * program.activations[input].width);
+    zeros.inputs.emplace_back(std::int64_t{description.most_rows} *
+                              program.activations[input].width);
   }
-  tower.add({description.most_rows, description.most_tokens, zeros});
+  tower.add(zeros, description.most_tokens);
   while (!tower.advance()) {
   }
   tower.clear();
@@ -82,7 +83,7 @@ void MediaEncoder::add_to_batch(PromptMedia& media, std::size_t span) {
         projector_.projector->prepare(std::as_bytes(std::span(*attachment.file)), attachment.name);
   }
   prepared->fill(piece, input_);
-  projector_.tower.add({input_.rows, media.spans.all()[span].length, input_.inputs, input_.places});
+  projector_.tower.add(input_, media.spans.all()[span].length);
   batch_.push_back(span);
   if (span + 1 == media.origins.size() || media.origins[span + 1].source != index) {
     prepared.reset();
