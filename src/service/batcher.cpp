@@ -191,6 +191,7 @@ void Batcher::check_restoration(Job& job) {
   }
   const auto last = static_cast<int>(job.prefill().size());
   job.computed = {hit.restored, last};
+  job.media->start_at(hit.restored);
   if (last > hit.restored) {
     job.pauses = {last};
   }
@@ -248,15 +249,8 @@ void Batcher::encode_media() {
   }
 }
 
-std::optional<int> Batcher::first_unencoded(const Job& job) const {
-  const auto spans = job.media->spans.from(engine_.sequences().cached(job.sequence));
-  const auto found =
-      std::ranges::find(spans, nullptr, [](const MediaSpan& span) { return span.rows.get(); });
-  return found != spans.end() ? std::optional(found->begin) : std::nullopt;
-}
-
 void Batcher::feed(Job& job) {
-  const std::optional<int> unencoded = first_unencoded(job);
+  const std::optional<int> unencoded = job.media->first_unencoded();
   job.has_rows =
       !unencoded || *unencoded >= engine_.sequences().cached(job.sequence) + engine_.limits().rows;
   if (!job.has_rows) {
@@ -455,7 +449,7 @@ void Batcher::continue_prefill(Job& job) {
   } else if (!engine_.recurrent()) {
     store(job, {.length = whole_pages(cached), .resumable = false});
   }
-  job.media->drop_rows_before(cached);
+  job.media->advance_to(cached);
   if (paused) {
     job.pauses.pop_back();
   }

@@ -95,8 +95,6 @@ class Batcher : public RequestQueue {
   void report_hit(const Job& job, const CacheHit& hit) const;
   /// Gives a turn of the tower to the prompts whose next step needs it.
   void encode_media();
-  /// Where the first span begins that is yet to be cached and has no rows.
-  [[nodiscard]] std::optional<int> first_unencoded(const Job& job) const;
   /// Submits the tokens up to the next pause, or else the last one. It stops before a span with no
   /// rows, and waits for them if the next step could reach it.
   void feed(Job& job);
