@@ -191,6 +191,15 @@ TEST_P(Media, ARepeatEncodesNothingEvenAfterARestart) {
   EXPECT_EQ(encoded(), 0);
 }
 
+TEST_P(Media, APromptShorterThanAPageOutlastsARestartToo) {
+  const Conversation conversation = show("", {picture(1)});
+  const Reply first = ask(conversation);
+  ASSERT_LT(first.finished.value().usage.prompt_tokens, page_tokens);
+  start();
+  EXPECT_LT(distance(ask(conversation), first), rounding);
+  EXPECT_EQ(encoded(), 0);
+}
+
 TEST_P(Media, ScopesShareNoEncodings) {
   for (const char* key : {"one", "two"}) {
     ask(show("see ", {picture(1)}), {.cache_scope = {.api_key = key}});

@@ -196,7 +196,8 @@ void PromptCache::store(const ScopeKeys& keys, const Prefix& prefix) {
   const int cached = sequences.cached(prefix.sequence);
   KAMERTON_ASSERT(engine_.recurrent() && !prefix.snapshot ? prefix.length == cached
                                                           : prefix.length <= cached);
-  if (prefix.length < (engine_.recurrent() ? first_snapshot : 1)) {
+  if (prefix.length < (engine_.recurrent() ? first_snapshot : 1) &&
+      std::ranges::none_of(engine_.tokens(prefix.sequence).first(prefix.length), is_media)) {
     KAMERTON_ASSERT(!prefix.snapshot);
     return;
   }

@@ -69,7 +69,7 @@ struct Prefix {
 /// they last in RAM and on disk. For the engine's thread alone.
 class PromptCache {
  public:
-  /// No snapshot is taken before this position.
+  /// No snapshot of text alone is kept before this position, since it would save too little.
   static constexpr int first_snapshot = page_tokens;
 
   PromptCache(Engine& engine, const PromptCacheOptions& options);
