@@ -122,6 +122,7 @@ LoadedModel::LoadedModel(OpenedModel opened, const LoadOptions& options, DeviceR
       building_text_(
           std::async(std::launch::async, [&] { return TextParts(metadata(), options); })),
       registry_(std::move(registry)),
+      targets_(choose_devices(opened_.model.program, registry_, options.engine)),
       projector_(load_projector(options)),
       speaker_(load_speaker(options)),
       draft_engine_(load_draft_model(options)),
@@ -164,12 +165,12 @@ Footprint LoadedModel::shortfall(const OpenedModel& opened, DeviceRegistry& regi
                         other_bytes);
 }
 
-std::vector<const Device*> LoadedModel::devices_beside_model(const EngineOptions& options) {
+std::vector<const Device*> LoadedModel::devices_beside_model(const EngineOptions& options) const {
   if (options.gpu_layers == 0) {
     return {};
   }
-  const std::vector<const Device*> all = choose_devices(opened_.model.program, registry_, options);
-  return {all.begin() + std::min<std::ptrdiff_t>(options.main_device, std::ssize(all)), all.end()};
+  const auto main = std::min<std::ptrdiff_t>(options.main_device, std::ssize(targets_));
+  return {targets_.begin() + main, targets_.end()};
 }
 
 std::unique_ptr<Speaker> LoadedModel::load_speaker(const LoadOptions& options) {
@@ -204,25 +205,26 @@ std::unique_ptr<Engine> LoadedModel::load_draft_model(const LoadOptions& options
     return nullptr;
   }
   const SpeculationOptions& speculation = options.service.speculation;
+  const Model& model = *drafters_.draft_model;
+  const bool names_devices = !speculation.draft_devices.empty();
+  const bool placed_apart = names_devices || speculation.draft_gpu_layers;
   EngineOptions own = options.engine;
-  if (!speculation.draft_devices.empty() || speculation.draft_gpu_layers) {
+  own.devices = names_devices ? speculation.draft_devices : own.devices;
+  own.main_device = placed_apart && !names_devices ? own.main_device : 0;
+  own.gpu_layers = speculation.draft_gpu_layers;
+  own.cpu_expert_layers.reset();
+  own.overrides.clear();
+  own.tensor_split.clear();
+  const std::vector<const Device*> targets = placed_apart
+                                                 ? choose_devices(model.program, registry_, own)
+                                                 : devices_beside_model(options.engine);
+  if (placed_apart || targets != targets_) {
     own.stage.picks = {};  // They are for the model's devices.
   }
-  if (!speculation.draft_devices.empty()) {
-    own.devices = speculation.draft_devices;
-    own.main_device = 0;
-  }
-  own.gpu_layers = speculation.draft_gpu_layers;
-  if (!own.gpu_layers && options.engine.gpu_layers == 0 && speculation.draft_devices.empty()) {
-    own.gpu_layers = 0;
-  }
-  own.cpu_expert_layers.reset();
-  own.tensor_split.clear();
-  const Model& model = *drafters_.draft_model;
   return std::make_unique<Engine>(
       model, with_longest_context(options, [&](int context) {
-        return place(model.program, registry_, own,
-                     ModelDrafter::capacity_for(capacity_for(opened_, options, context)));
+        return settle(model.program, registry_.cpu(), targets, own,
+                      ModelDrafter::capacity_for(capacity_for(opened_, options, context)));
       }));
 }
 
@@ -241,8 +243,6 @@ Engine LoadedModel::load_model(const LoadOptions& options) {
     }
     longest_span = use.longest_span;
   }
-  const std::vector<const Device*> targets =
-      choose_devices(opened_.model.program, registry_, options.engine);
   const std::vector<Setup> setups =
       list_setups(opened_.model, drafters_, options.service.speculation);
   auto [model, placed] = with_longest_context(options, [&](int context) {
@@ -250,10 +250,10 @@ Engine LoadedModel::load_model(const LoadOptions& options) {
     if (longest_span > 0) {  // It runs whole, beside the rows that are generating.
       capacity.least_rows = longest_span + std::max(options.sequences, max_decode_rows);
     }
-    const Setup setup = choose_setup(setups, registry_.cpu(), targets, options.engine, capacity);
+    const Setup setup = choose_setup(setups, registry_.cpu(), targets_, options.engine, capacity);
     capacity.drafts = setup.drafts;
     Placement placement =
-        settle(setup.model->program, registry_.cpu(), targets, options.engine, capacity);
+        settle(setup.model->program, registry_.cpu(), targets_, options.engine, capacity);
     if (setup.model->has_draft_head()) {
       log::info("the model's MTP head drafts for it; --spec-type none turns that off");
     }

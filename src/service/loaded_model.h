@@ -85,7 +85,7 @@ class LoadedModel {
   };
 
   /// The model's devices, from the main one on.
-  std::vector<const Device*> devices_beside_model(const EngineOptions& options);
+  [[nodiscard]] std::vector<const Device*> devices_beside_model(const EngineOptions& options) const;
   // Its other parts are loaded first, and the model is fitted into what is left.
   std::unique_ptr<Speaker> load_speaker(const LoadOptions& options);
   std::unique_ptr<LoadedProjector> load_projector(const LoadOptions& options);
@@ -96,6 +96,7 @@ class LoadedModel {
   DraftNetworks drafters_;
   std::future<TextParts> building_text_;
   DeviceRegistry registry_;
+  std::vector<const Device*> targets_;  ///< What the model may offload to.
   std::unique_ptr<LoadedProjector> projector_;
   std::unique_ptr<Speaker> speaker_;
   std::unique_ptr<Engine> draft_engine_;
