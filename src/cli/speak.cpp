@@ -207,7 +207,7 @@ void speak(SpeakOptions& options) {
   LoadOptions load{.engine = options.load.engine,
                    .context = options.context,
                    .usual_reply = options.reply,
-                   .voice = options.voice.files_for(opened)};
+                   .voice = options.voice.files_for(opened.path, opened.model.embeds())};
   if (load.voice.empty()) {
     throw ArgumentError(
         "{} has no voice beside it; give LFM2.5-Audio's other files to -mv and --tts-speaker-file",

@@ -14,11 +14,11 @@ void VoiceFlags::add_flags(Flags& flags) {
                  detokenizer_);
 }
 
-VoiceFiles VoiceFlags::files_for(const OpenedModel& opened) const {
-  const auto [vocoder, detokenizer] = hub::voice_files_beside(opened.path);
+VoiceFiles VoiceFlags::files_for(const std::filesystem::path& model, bool embeds) const {
+  const auto [vocoder, detokenizer] = hub::voice_files_beside(model);
   // The first LFM2-Audio has a vocoder of another kind, and no detokenizer.
   const bool named = !vocoder_.empty() || !detokenizer_.empty();
-  if (!named && (opened.model.embeds() || is_absent(vocoder) || is_absent(detokenizer))) {
+  if (!named && (embeds || is_absent(vocoder) || is_absent(detokenizer))) {
     return {};
   }
   const auto choose = [](const std::string& given, const std::filesystem::path& beside) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <string>
 
 #include "cli/flags.h"
@@ -12,7 +13,7 @@ class VoiceFlags {
  public:
   void add_flags(Flags& flags);
   /// Those that the flags name, or else those that lie beside the model under Liquid's names.
-  [[nodiscard]] VoiceFiles files_for(const OpenedModel& opened) const;
+  [[nodiscard]] VoiceFiles files_for(const std::filesystem::path& model, bool embeds) const;
 
  private:
   std::string vocoder_;

@@ -52,6 +52,7 @@ struct Offer {
   hub::LocalModel model;
   hub::ModelSummary summary;
   hub::ProjectorSummary projector;  ///< Of the one that it would be loaded with.
+  bool has_voice = false;           ///< It would be loaded with a vocoder.
   std::vector<std::string> tags;
   std::string settings;  ///< Differs between any two presets that would load it differently.
   bool loads_at_start = false;

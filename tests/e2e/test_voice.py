@@ -209,6 +209,13 @@ def test_streamed_speech_is_the_whole(server, speak):
     assert_close(samples_of(greedy), spoken.samples)
 
 
+def test_a_model_that_speaks_is_listed_so_before_it_is_loaded_too(kamerton, server, model):
+    with Server(kamerton, "--models-dir", model.parent) as on_demand:
+        for running, name in [(server, model.name), (on_demand, model.stem)]:
+            listed = running.json(f"/v1/models/{name}")
+            assert listed["architecture"]["output_modalities"] == ["text", "audio"]
+
+
 def test_a_chat_hears_and_speaks(server, model, speak, record):
     recording = record(9000)
     messages = [{"role": "user", "content": [{"type": "text", "text": "Why?"}, recording.part()]}]

@@ -169,7 +169,7 @@ class LanguageModel final : public server::HostedModel {
       options.settle_sampling(opened.file.metadata());
       loading = load_options(options, opened.model);
       options.projector.apply(opened, loading);
-      loading.voice = options.voice.files_for(opened);
+      loading.voice = options.voice.files_for(opened.path, opened.model.embeds());
     }
 
     ServeOptions options;

@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 #include "server/dialects/routes.h"
+#include "service/service.h"
 #include "service/speech_service.h"
 
 namespace kamerton::server::openai {
@@ -35,6 +36,14 @@ Array list_inputs(const ModelStatus& status) {
   return takes(status, MediaKind::audio) ? inputs.add("audio") : inputs;
 }
 
+Array list_outputs(const ModelStatus& status) {
+  const ServedModel* served = status.served ? status.served->language : nullptr;
+  const bool speaks = served != nullptr ? served->service.speaks() : status.offer->has_voice;
+  Array outputs;
+  outputs.add("text");
+  return speaks ? outputs.add("audio") : outputs;
+}
+
 /// OpenAI's fields, and then those of llama.cpp's router.
 Object describe_model(const ModelStatus& status) {
   const Offer& offer = *status.offer;
@@ -53,7 +62,7 @@ Object describe_model(const ModelStatus& status) {
           {"source", name_of(offer.model.source)},
           {"status", state},
           {"architecture", Object{{"input_modalities", list_inputs(status)},
-                                  {"output_modalities", Array().add("text")}}}};
+                                  {"output_modalities", list_outputs(status)}}}};
 }
 
 }  // namespace
