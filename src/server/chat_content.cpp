@@ -166,6 +166,15 @@ std::string describe_inputs(const Service& service, bool wants_media) {
   return wants_media ? "text; if it has a projector, give the server that with --mmproj" : "text";
 }
 
+void read_files(const Service& service, const Field& list, MediaKind kind, ChatMessage& message) {
+  for (const Field& item : list.items()) {
+    if (!service.takes(kind)) {
+      list.reject("is not supported: the model reads only " + describe_inputs(service, true));
+    }
+    read_attachment(item, {kind, item}, message);
+  }
+}
+
 /// Texts that meet are separate lines. An attachment needs no such break.
 void append_text(ChatMessage& message, std::string_view text) {
   if (!message.attachments.empty() && message.attachments.back().offset == message.content.size()) {
@@ -232,13 +241,15 @@ void read_tool_result(const Call& call, const Field& content, ChatMessage& messa
 }
 
 void read_images(const Call& call, const Field& list, ChatMessage& message) {
+  read_files(call.model.service, list, MediaKind::image, message);
+}
+
+std::vector<Attachment> read_media(const Call& call, const Field& list) {
   const Service& service = call.model.service;
-  for (const Field& item : list.items()) {
-    if (!service.takes(MediaKind::image)) {
-      list.reject("is not supported: the model reads only " + describe_inputs(service, true));
-    }
-    read_attachment(item, {MediaKind::image, item}, message);
-  }
+  ChatMessage message;
+  read_files(service, list, service.takes(MediaKind::audio) ? MediaKind::audio : MediaKind::image,
+             message);
+  return std::move(message.attachments);
 }
 
 }  // namespace kamerton::server

@@ -24,4 +24,7 @@ void read_tool_result(const Call& call, const Field& content, ChatMessage& messa
 /// Adds a list of images, each a string of base64.
 void read_images(const Call& call, const Field& list, ChatMessage& message);
 
+/// A list of strings of base64, which are images or recordings, whichever the model takes.
+std::vector<Attachment> read_media(const Call& call, const Field& list);
+
 }  // namespace kamerton::server

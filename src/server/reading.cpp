@@ -6,6 +6,7 @@
 
 #include "engine/engine.h"
 #include "formats/diagnosis.h"
+#include "server/chat_content.h"
 #include "server/sampling_fields.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -77,6 +78,11 @@ void read_stops(const Field& field, std::vector<std::string>& stops) {
 }
 
 Prompt read_prompt(const Call& call, const Field& prompt) {
+  if (prompt.is_object()) {
+    MediaText both{MarkedText(prompt["prompt_string"].text(), Origin::markup),
+                   read_media(call, prompt["multimodal_data"])};
+    return both.attachments.empty() ? Prompt(std::move(both.text)) : Prompt(std::move(both));
+  }
   if (!prompt.is_list()) {
     return MarkedText(prompt.text(), Origin::markup);
   }

@@ -18,7 +18,8 @@ std::vector<AdapterScale> read_adapters(const Field& list);
 /// How many alternatives to show beside each token.
 int read_alternative_count(const Field& field);
 
-/// A prompt of text, token ids or both, or a list of such prompts.
+/// A prompt of text, token ids or both, or llama.cpp's object of text and files; or a list of such
+/// prompts.
 std::vector<Prompt> read_prompts(const Call& call, const Field& prompt);
 std::vector<Token> read_tokens(const Call& call, const Field& list);
 

@@ -110,24 +110,44 @@ ToolFormat PromptEncoder::tool_format() const {
 
 EncodedPrompt PromptEncoder::encode(const Prompt& prompt, const ReplyOptions& reply,
                                     int context) const {
-  if (const auto* chat = std::get_if<Conversation>(&prompt); chat != nullptr && media_) {
-    return media_->encode(render(*chat), attachments_of(chat->messages), reply, context);
-  }
   const int room = context - std::clamp(reply.max_tokens.value_or(context), 0, context / 4);
-  return {std::visit(
-      Overloaded{[&](const Conversation& chat) {
-                   return tokenizer_.encode(render(chat), Framing::prompt);
-                 },
-                 [&](const MarkedText& text) { return tokenizer_.encode(text, Framing::prompt); },
-                 [&](const Tokens& tokens) { return tokens; },
-                 [&](const Infill& infill) { return encode_infill(infill, room); },
-                 [](const EmbeddingInputs&) -> Tokens {
+  const auto encode_text = [&](const MarkedText& text) {
+    return EncodedPrompt{tokenizer_.encode(text, Framing::prompt)};
+  };
+  const auto encode_chat = [&](const Conversation& chat) {
+    return media_ ? media_->encode(render(chat), media_->description().placeholder,
+                                   attachments_of(chat.messages), reply, context)
+                  : encode_text(render(chat));
+  };
+  return std::visit(
+      Overloaded{encode_chat, encode_text,
+                 [&](const MediaText& text) { return encode_media_text(text, reply, context); },
+                 [&](const Tokens& tokens) { return EncodedPrompt{tokens}; },
+                 [&](const Infill& infill) { return EncodedPrompt{encode_infill(infill, room)}; },
+                 [](const EmbeddingInputs&) -> EncodedPrompt {
                    throw ArgumentError("inputs to embed are not one prompt");
                  },
-                 [](const RankingInputs&) -> Tokens {
+                 [](const RankingInputs&) -> EncodedPrompt {
                    throw ArgumentError("documents to rank are not one prompt");
                  }},
-      prompt)};
+      prompt);
+}
+
+EncodedPrompt PromptEncoder::encode_media_text(const MediaText& prompt, const ReplyOptions& reply,
+                                               int context) const {
+  std::vector<const Attachment*> attachments;
+  attachments.reserve(prompt.attachments.size());
+  for (const Attachment& attachment : prompt.attachments) {
+    attachments.push_back(&attachment);
+  }
+  check_kinds(attachments);
+  if (const std::size_t markers = find_placeholders(prompt.text, MediaText::marker).size();
+      markers != attachments.size()) {
+    throw ArgumentError(
+        "the prompt needs one {} for each file, but has {} for {}; put one where each goes",
+        MediaText::marker, markers, attachments.size());
+  }
+  return media_.value().encode(prompt.text, MediaText::marker, attachments, reply, context);
 }
 
 Tokens PromptEncoder::encode_infill(const Infill& infill, int room) const {

@@ -40,6 +40,8 @@ class PromptEncoder {
  private:
   /// Throws UnsupportedError unless the model takes them all.
   void check_kinds(std::span<const Attachment* const> attachments) const;
+  [[nodiscard]] EncodedPrompt encode_media_text(const MediaText& prompt, const ReplyOptions& reply,
+                                                int context) const;
   [[nodiscard]] std::vector<Token> encode_infill(const Infill& infill, int room) const;
 
   const Tokenizer& tokenizer_;

@@ -40,6 +40,14 @@ struct Infill {
   bool suffix_first = false;  ///< Some models were trained with the suffix before the prefix.
 };
 
+/// Text that is continued as it stands, with an attachment in place of each `marker`.
+struct MediaText {
+  static constexpr std::string_view marker = "<__media__>";
+
+  MarkedText text;
+  std::vector<Attachment> attachments;  ///< At least one.
+};
+
 /// Texts or token ids to turn into one vector each.
 struct EmbeddingInputs {
   std::vector<std::variant<MarkedText, std::vector<Token>>> inputs;
@@ -57,8 +65,8 @@ struct RankingInputs {
 
 /// A conversation goes through the chat template. Text is continued as it stands, after BOS if the
 /// model wants one. Token ids are taken exactly.
-using Prompt = std::variant<Conversation, MarkedText, std::vector<Token>, Infill, EmbeddingInputs,
-                            RankingInputs>;
+using Prompt = std::variant<Conversation, MarkedText, MediaText, std::vector<Token>, Infill,
+                            EmbeddingInputs, RankingInputs>;
 
 /// How a reply speaks. Each frame of 80 ms counts as a token, and `ignore_end` bans the end of
 /// speech too.

@@ -155,11 +155,37 @@ def test_an_image_must_be_sound_data(server, tmp_path):
         ollama.Client(server.url).generate("any", "Hi", images=[RED], raw=True)
 
 
+def test_a_completion_takes_images_where_its_markers_are(server, scripted_server):
+    """Only the same images in the same places would find all of the chat's prompt in the cache."""
+    files = [picture("navy"), picture("pink", "GIF")]
+    messages = [
+        user([text_part("Is"), image_part(files[0]), text_part("as"), image_part(files[1])])
+    ]
+    count = server.json(CHAT, {"messages": messages})["usage"]["prompt_tokens"]
+    text = rendered(server, messages).replace("<image>", server.json("/props")["media_marker"])
+    prompt = {"prompt_string": text, "multimodal_data": list(map(in_base64, files))}
+    assert server.json("/completion", {"prompt": prompt})["tokens_cached"] == count - 1
+    replies = server.json("/completion", {"prompt": ["Hi", {"prompt_string": "Hi"}, prompt]})
+    assert [reply["tokens_evaluated"] for reply in replies] == [2, 2, count]
+    assert server.json("/v1/completions", {"prompt": prompt})["usage"]["prompt_tokens"] == count
+
+    for change, complaint in [
+        ({"prompt_string": "<__media__>"}, "but has 1 for 2"),
+        ({"prompt_string": None}, "`prompt.prompt_string`"),
+        ({"multimodal_data": [server.url, ""]}, "fetches no URL"),
+        ({"multimodal_data": ["AAAA"] * 2}, "`prompt.multimodal_data[0]` is in an unknown format"),
+    ]:
+        assert complaint in server.refusal("/completion", {"prompt": prompt | change})
+    assert "`echo`" in server.refusal("/v1/completions", {"prompt": prompt, "echo": True})
+    assert "--mmproj" in scripted_server.refusal("/completion", {"prompt": prompt})
+
+
 def test_clients_are_told_what_a_model_takes(server, scripted_server):
     for running, sees in [(server, True), (scripted_server, False)]:
         assert running.json("/props")["modalities"] == {"vision": sees, "audio": False}
         [model] = running.json("/v1/models")["data"]
         assert model["architecture"]["input_modalities"] == ["text"] + ["image"] * sees
+        assert model["architecture"]["output_modalities"] == ["text"]
         assert ("vision" in ollama.Client(running.url).show("any").capabilities) == sees
     assert "--mmproj" in scripted_server.refusal(CHAT, {"messages": [user([image_part(RED)])]})
 

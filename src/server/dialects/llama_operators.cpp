@@ -27,6 +27,7 @@ void props(const Call& call) {
              {"model_path", model.path},
              {"modalities", Object{{"vision", model.service.takes(MediaKind::image)},
                                    {"audio", model.service.takes(MediaKind::audio)}}},
+             {"media_marker", MediaText::marker},
              {"chat_template", model.chat_template},
              {"bos_token", spell(model.tokenizer.bos())},
              {"eos_token", spell(model.tokenizer.eos())},

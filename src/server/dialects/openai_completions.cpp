@@ -100,6 +100,9 @@ std::string text_of(const Prompt& prompt, const Tokenizer& tokenizer) {
   if (const auto* tokens = std::get_if<std::vector<Token>>(&prompt)) {
     return tokenizer.decode(*tokens, ControlTokens::show);
   }
+  if (std::holds_alternative<MediaText>(prompt)) {
+    throw ArgumentError("a prompt with `multimodal_data` takes no `echo` or `suffix`; drop that");
+  }
   const auto* infill = std::get_if<Infill>(&prompt);
   return infill != nullptr ? infill->prefix : std::get<MarkedText>(prompt).text();
 }

@@ -65,8 +65,10 @@ EmbeddingInputs read_inputs(const Call& call, const Field& input) {
   for (Prompt& prompt : prompts) {
     if (auto* text = std::get_if<MarkedText>(&prompt)) {
       inputs.inputs.emplace_back(std::move(*text));
+    } else if (auto* tokens = std::get_if<std::vector<Token>>(&prompt)) {
+      inputs.inputs.emplace_back(std::move(*tokens));
     } else {
-      inputs.inputs.emplace_back(std::get<std::vector<Token>>(std::move(prompt)));
+      input.reject("has `multimodal_data`, but only text is embedded");
     }
   }
   return inputs;

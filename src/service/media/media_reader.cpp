@@ -40,7 +40,7 @@ std::vector<Token> EncodedPrompt::as_text(const Model& model) const {
 MediaReader::MediaReader(const OpenedProjector& projector, const Tokenizer& tokenizer)
     : projector_(projector), tokenizer_(tokenizer), layouts_(remembered_layouts) {}
 
-EncodedPrompt MediaReader::encode(const MarkedText& text,
+EncodedPrompt MediaReader::encode(const MarkedText& text, std::string_view placeholder,
                                   std::span<const Attachment* const> attachments,
                                   const ReplyOptions& options, int most_tokens) const {
   EncodedPrompt prompt;
@@ -51,7 +51,6 @@ EncodedPrompt MediaReader::encode(const MarkedText& text,
         std::exchange(pending, {}), tokens.empty() ? Framing::prompt : Framing::none);
     tokens.insert(tokens.end(), more.begin(), more.end());
   };
-  const std::string& placeholder = description().placeholder;
   std::size_t done = 0;
   std::size_t prepared = 0;
   const std::vector<std::size_t> places = find_placeholders(text, placeholder);

@@ -34,9 +34,9 @@ class MediaReader {
     return projector_.projector->description();
   }
 
-  /// `text` has the placeholder, as markup, for each attachment. Throws ArgumentError for one that
+  /// `text` has `placeholder`, as markup, for each attachment. Throws ArgumentError for one that
   /// cannot be read, and ContextOverflowError as soon as the tokens exceed `most_tokens`.
-  [[nodiscard]] EncodedPrompt encode(const MarkedText& text,
+  [[nodiscard]] EncodedPrompt encode(const MarkedText& text, std::string_view placeholder,
                                      std::span<const Attachment* const> attachments,
                                      const ReplyOptions& options, int most_tokens) const;
 
