@@ -65,7 +65,7 @@ void ProjectorFlags::apply(const OpenedModel& model, LoadOptions& load) const {
   }
   if (named_.empty() && !path.empty()) {
     try {
-      const GgufFile file = GgufFile::open(path);
+      const GgufFile file = GgufFile::open_projector(path);
       std::ignore =
           open_projector(file.metadata(), file.tensors(), model.file.metadata(), options_);
     } catch (const ArgumentError&) {

@@ -8,8 +8,8 @@ kamerton_library(quant OWN_FLAGS
 target_compile_options(kamerton_quant PRIVATE -O3 -ffp-contract=off -fno-trapping-math)
 
 kamerton_library(gguf
-  SOURCES bin_reader.cpp gguf/metadata.cpp gguf/ollama.cpp gguf/reader.cpp gguf/shard.cpp
-    gguf/writer.cpp silero_bin.cpp whisper_bin.cpp
+  SOURCES bin_reader.cpp gguf/metadata.cpp gguf/ollama.cpp gguf/ollama_tower.cpp
+          gguf/reader.cpp gguf/shard.cpp gguf/writer.cpp silero_bin.cpp whisper_bin.cpp
   PUBLIC kamerton::quant)
 
 kamerton_library(text_encoding SOURCES text_encoding.cpp PUBLIC kamerton::base PRIVATE ICU::uc)

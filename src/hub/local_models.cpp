@@ -18,6 +18,7 @@
 #include "hub/download/cached_repository.h"
 #include "hub/download/selection.h"
 #include "hub/download/settings.h"
+#include "hub/model_summary.h"
 #include "hub/names.h"
 #include "hub/ollama_store.h"
 
@@ -299,7 +300,10 @@ fs::path find_projector(const fs::path& model) {
   const Revision revision = read_folder(folder, 0);
   const RepositoryFile* projector =
       select_projector(revision, {.path = model.filename()}, Neighbors::unrelated);
-  return projector != nullptr ? folder / projector->path : fs::path();
+  if (projector != nullptr) {
+    return folder / projector->path;
+  }
+  return summarize_projector(model).sees ? model : fs::path();
 }
 
 ModelFolders ModelFolders::from_environment() {

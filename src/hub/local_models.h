@@ -59,7 +59,7 @@ auto find_named(auto& items, std::string_view name, const auto& model_of) {
 const LocalModel* find_model(const std::vector<LocalModel>& models, std::string_view name);
 
 /// The projector beside a model's file: one that is named after it, or one that names no model if
-/// the folder holds no other. Empty if there is none.
+/// the folder holds no other. Or else the file itself, if it holds a tower, or an empty path.
 std::filesystem::path find_projector(const std::filesystem::path& model);
 
 /// Where models are looked for. A folder need not exist.

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "formats/gguf/ollama_tower.h"
 #include "formats/gguf/reader.h"
 #include "formats/gguf/shard.h"
 #include "formats/whisper_bin.h"
@@ -64,7 +65,8 @@ ProjectorSummary summarize_projector(const std::filesystem::path& path) {
   }
   try {
     const Metadata metadata = GgufFile::read_metadata(path);
-    const bool sees = metadata.get<bool>("clip.has_vision_encoder", false);
+    const bool sees =
+        gguf::holds_ollama_tower(metadata) || metadata.get<bool>("clip.has_vision_encoder", false);
     // Of a file with both towers, the one for images runs.
     return {.sees = sees, .hears = !sees && metadata.get<bool>("clip.has_audio_encoder", false)};
   } catch (const Error&) {

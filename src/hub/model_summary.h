@@ -31,7 +31,8 @@ struct ProjectorSummary {
   bool hears = false;
 };
 
-/// The same for an `mmproj` file. An empty path gets an empty summary too.
+/// The same for an `mmproj` file, or a model's that holds a tower. An empty path gets an empty
+/// summary too.
 ProjectorSummary summarize_projector(const std::filesystem::path& path);
 
 /// llama.cpp's name for a value of `general.file_type`. Empty if there is none.

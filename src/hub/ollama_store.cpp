@@ -11,6 +11,7 @@
 #include "formats/json_view.h"
 #include "hub/download/cached_repository.h"
 #include "hub/download/revision.h"
+#include "hub/model_summary.h"
 
 namespace kamerton::hub {
 namespace {
@@ -62,7 +63,7 @@ LocalModel read_manifest(const fs::path& store, const fs::path& manifest) {
     }
   }
   LocalModel model = LocalModel::of_file(ollama_name(store, manifest), Source::ollama, weights);
-  model.projector = projector;
+  model.projector = projector.empty() && summarize_projector(weights).sees ? weights : projector;
   model.modelfile = modelfile;
   return model;
 }

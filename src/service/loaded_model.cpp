@@ -156,10 +156,15 @@ Footprint LoadedModel::shortfall(const OpenedModel& opened, DeviceRegistry& regi
   // A drafter's cache, or a tower's activations, are taken to be as large as its weights.
   std::uint64_t other_bytes = 0;
   const SpeculationOptions& speculation = options.service.speculation;
-  for (const std::filesystem::path& file :
-       {speculation.draft_file, speculation.head_file, options.projector_file,
-        options.voice.vocoder, options.voice.detokenizer}) {
+  for (const std::filesystem::path& file : {speculation.draft_file, speculation.head_file,
+                                            options.voice.vocoder, options.voice.detokenizer}) {
     other_bytes += file.empty() ? 0 : 2 * Storage::map(file)->bytes().size();
+  }
+  if (!options.projector_file.empty()) {  // It may be a part of the model's file.
+    const GgufFile projector = GgufFile::open_projector(options.projector_file);
+    for (const Tensor& tensor : projector.tensors()) {
+      other_bytes += 2 * tensor.bytes.size();
+    }
   }
   return find_shortfall(opened.model.program, registry, options.engine, capacities, reclaimable,
                         other_bytes);

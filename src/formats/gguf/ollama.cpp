@@ -119,6 +119,20 @@ void adapt_lfm2(const std::string& family, Metadata& metadata, std::vector<Tenso
   }
 }
 
+/// Its files leave out how the model takes images. The sections are those of every published size.
+void adapt_qwen3_vl(const std::string& family, Metadata& metadata) {
+  const MetadataEntry* layers = metadata.entry(family + ".vision.deepstack_visual_indexes");
+  if (layers == nullptr) {
+    return;
+  }
+  set_default(metadata, family + ".n_deepstack_layers", static_cast<std::uint32_t>(layers->count));
+  if (const std::string key = family + ".rope.dimension_sections"; !metadata.contains(key)) {
+    const std::string own = family + ".mrope_sections";
+    metadata.set_array(key, metadata.contains(own) ? metadata.get_array<std::int32_t>(own)
+                                                   : std::vector{24, 20, 20});
+  }
+}
+
 }  // namespace
 
 void adapt_ollama_file(Metadata& metadata, std::vector<Tensor>& tensors) {
@@ -130,6 +144,8 @@ void adapt_ollama_file(Metadata& metadata, std::vector<Tensor>& tensors) {
     match_tokens_and_rows(metadata, tensors);
   } else if (family == "lfm2" || family == "lfm2moe") {
     adapt_lfm2(family, metadata, tensors);
+  } else if (family == "qwen3vl" || family == "qwen3vlmoe") {
+    adapt_qwen3_vl(family, metadata);
   }
 }
 

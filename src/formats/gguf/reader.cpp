@@ -6,6 +6,7 @@
 
 #include "formats/diagnosis.h"
 #include "formats/gguf/ollama.h"
+#include "formats/gguf/ollama_tower.h"
 #include "formats/gguf/shard.h"
 
 namespace kamerton {
@@ -99,6 +100,19 @@ GgufFile GgufFile::open(const fs::path& path) {
         "the shards of {} hold {} tensors, but split.tensors.count is {}; download all the shards "
         "from one place",
         path.string(), file.tensors().size(), split.tensors);
+  }
+  return file;
+}
+
+GgufFile GgufFile::open_projector(const fs::path& path) {
+  GgufFile file = open(path);
+  if (gguf::holds_ollama_tower(file.metadata_)) {
+    std::vector tensors(file.tensors().begin(), file.tensors().end());
+    gguf::keep_ollama_tower(file.metadata_, tensors);
+    file.tensors_ = {};
+    for (Tensor& tensor : tensors) {
+      file.tensors_.add(std::move(tensor), path.string());
+    }
   }
   return file;
 }

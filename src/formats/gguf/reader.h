@@ -19,6 +19,9 @@ class GgufFile {
   /// damaged or foreign file, and UnsupportedError for a tensor format that Kamerton does not run.
   static GgufFile open(const std::filesystem::path& path);
 
+  /// The same for an `mmproj` file, or for the one that a model of Ollama's holds within it.
+  static GgufFile open_projector(const std::filesystem::path& path);
+
   /// Reads only the keys and values, so it works whatever the tensors' formats.
   static Metadata read_metadata(const std::filesystem::path& path);
 

@@ -11,7 +11,7 @@ namespace kamerton {
 
 OpenedProjector OpenedProjector::open(const std::filesystem::path& path, const OpenedModel& model,
                                       const ProjectorOptions& options) {
-  const GgufFile file = GgufFile::open(path);
+  const GgufFile file = GgufFile::open_projector(path);
   auto projector = open_projector(file.metadata(), file.tensors(), model.file.metadata(), options);
   const std::uint64_t weights = weights_key(path, projector->description().tower.program);
   return {std::move(projector),
