@@ -1,4 +1,4 @@
-// GGUF models and projectors, whisper.cpp's container and safetensors.
+// GGUF models, projectors and vocoders, whisper.cpp's container and safetensors.
 
 #include <algorithm>
 #include <array>
@@ -6,6 +6,7 @@
 
 #include "base/storage.h"
 #include "formats/diagnosis.h"
+#include "formats/gguf/ollama_tower.h"
 #include "formats/gguf/reader.h"
 #include "formats/gguf/writer.h"
 #include "formats/safetensors.h"
@@ -13,10 +14,12 @@
 #include "fuzz/target.h"
 #include "media/image.h"
 #include "media/projector.h"
+#include "models/model_reader.h"
 #include "models/tiny_model.h"
 #include "models/tiny_projector.h"
 #include "models/whisper.h"
 #include "support/files.h"
+#include "voice/vocoder.h"
 
 namespace kamerton::fuzz {
 namespace {
@@ -82,24 +85,26 @@ void check_rewriting(const GgufFile& file) {
           "a file that is written again reads the same");
 }
 
-/// Whatever its keys say, a projector that opens cuts an image to what its tower takes.
+/// Whatever its keys say, a projector that opens cuts a file to what its tower takes.
 void check_projector(const Metadata& metadata, std::span<const Tensor> tensors) {
   using namespace std::string_view_literals;
   constexpr std::string_view one_pixel =
       "GIF89a\1\0\1\0\x80\0\0\0\0\0\xFF\xFF\xFF,\0\0\0\0\1\0\1\0\0\2\2\x44\1\0;"sv;
+  constexpr std::string_view four_samples =
+      "RIFF\x28\0\0\0WAVEfmt \x10\0\0\0\1\0\1\0\x80\x3E\0\0\x80\x3E\0\0\1\0\x08\0data\4\0\0\0wave"sv;
   constexpr int most_values = 1 << 22;
   const auto projector = open_projector(metadata, tensors, metadata, {});
   const Projector::Description& description = projector->description();
   const Program& program = description.tower.program;
   const std::vector<ActivationId>& ids = description.tower.text().inputs;
-  if (description.kind != MediaKind::image ||
-      program.activations[ids.front()].width > most_values / description.most_rows) {
+  if (program.activations[ids.front()].width > most_values / description.most_rows) {
     return;
   }
-  const auto image = projector->prepare(std::as_bytes(std::span(one_pixel)), "the image");
-  const int tokens = image->layout().pieces.at(0).tokens;
+  const std::string_view file = description.kind == MediaKind::image ? one_pixel : four_samples;
+  const auto prepared = projector->prepare(std::as_bytes(std::span(file)), "the file");
+  const int tokens = prepared->layout().pieces.at(0).tokens;
   TowerInput input;
-  image->fill(0, input);
+  prepared->fill(0, input);
   require(tokens > 0 && tokens <= description.most_tokens &&
               input.rows == description.most_rows / description.most_tokens * tokens,
           "a view is within the projector's limits");
@@ -107,6 +112,14 @@ void check_projector(const Metadata& metadata, std::span<const Tensor> tensors) 
     require(std::ssize(input.inputs.at(index)) ==
                 std::int64_t{input.rows} * program.activations[ids[index]].width,
             "a view fills the tower's inputs");
+  }
+}
+
+void check_ollama_tower(const GgufFile& file) {
+  if (gguf::holds_ollama_tower(file.metadata())) {
+    const GgufFile tower = GgufFile::open_projector(file.paths().front());
+    check_tensors(tower.tensors());
+    open_projector(tower.metadata(), tower.tensors(), file.metadata(), {});
   }
 }
 
@@ -124,6 +137,7 @@ bool check_gguf(std::string_view input) {
   // Program::validate throws an ArgumentError, so that would be a fault that a family let through.
   accepts<FileError>([&] { build_model(file->metadata(), file->tensors()); });
   accepts<FileError>([&] { check_projector(file->metadata(), file->tensors()); });
+  accepts<FileError>([&] { check_ollama_tower(*file); });
   return true;
 }
 
@@ -136,8 +150,19 @@ std::string gguf_seed(const Metadata& metadata, std::span<const Tensor> tensors)
   return bytes.substr(0, header) + gap(bytes.size() - header);
 }
 
+/// Only as much of a tower as Ollama's form has to be turned from.
+std::string ollama_tower_seed() {
+  test::TinyModel model("qwen3vl");
+  model.metadata.set("qwen3vl.vision.block_count", 1);
+  model.metadata.set("qwen3vl.vision.shortest_edge", 64);
+  model.metadata.set_array<std::int32_t>("qwen3vl.vision.deepstack_visual_indexes", {0});
+  model.set_tensor("v.patch_embed.weight", {2, 2, 2, 6});
+  model.set_tensor("v.deepstack_merger.0.linear_fc1.weight", {8, 8});
+  return gguf_seed(model.metadata, model.tensors);
+}
+
 Inputs gguf_seeds() {
-  Inputs seeds;
+  Inputs seeds{ollama_tower_seed()};
   for (const std::string family : {"bert", "gemma3", "lfm2", "lfm2moe", "llama", "qwen2", "qwen3",
                                    "qwen3moe", "qwen35", "qwen35moe"}) {
     test::TinyModel model(family);
@@ -160,7 +185,7 @@ Inputs gguf_seeds() {
     seeds.push_back(gguf_seed(model.metadata, model.tensors));
   }
   for (const std::string type :
-       {"gemma3", "gemma4uv", "gemma4v", "idefics3", "lfm2", "qwen3vl_merger"}) {
+       {"gemma3", "gemma4uv", "gemma4v", "idefics3", "lfm2", "lfm2a", "qwen3vl_merger"}) {
     const test::TinyProjector projector(type);
     if (const bool has_decoders = accepts<FileError>(load_image_decoders); has_decoders) {
       check_projector(projector.metadata, projector.tensors);
@@ -184,6 +209,85 @@ Inputs gguf_seeds() {
   }
   seeds.push_back(gguf_seed(values, tensors));
   return seeds;
+}
+
+/// The files with which a model speaks.
+enum class VoiceFile { vocoder, detokenizer, count };
+
+test::TinyModel tiny_detokenizer() {
+  test::TinyModel model("lfm2");
+  model.metadata.set("lfm2.attention.sliding_window", 30);
+  model.set_tensor("dense_2.weight", {test::TinyModel::width, 2L * voice::spectrum_bins});
+  return model;
+}
+
+struct TinyVocoder {
+  TinyVocoder() {
+    constexpr std::int64_t width = test::TinyModel::width;
+    metadata.set("depthformer_n_embd", width);
+    metadata.set("depthformer_n_layer", 1);
+    metadata.set("interleaved_n_text", 6);
+    metadata.set("interleaved_n_audio", 12);
+    add("depth_linear", {width, voice::codebooks * width});
+    add("audio_embedding.embedding", {width, std::int64_t{voice::codebooks} * voice::code_count});
+    add("emb.emb", {width, std::int64_t{voice::codebooks} * voice::end_code});
+    for (int book = 0; book < voice::codebooks; ++book) {
+      add(fmt::format("depth_embeddings.{}.embedding", book), {width, voice::code_count});
+      add(fmt::format("depth_embeddings.{}.embedding_norm", book), {width});
+    }
+    const std::string block = "depthformer.layers.0.";
+    add(block + "operator_norm", {width});
+    add(block + "ffn_norm", {width});
+    add(block + "operator.attention.q_layernorm", {width / 32});
+    add(block + "operator.attention.k_layernorm", {width / 32});
+    add(block + "operator.qkv_proj", {width, width + width / 2});
+    for (const char* matrix :
+         {"operator.out_proj", "feed_forward.w1", "feed_forward.w2", "feed_forward.w3"}) {
+      add(block + matrix, {width, width});
+    }
+  }
+
+  void add(const std::string& stem, std::vector<std::int64_t> shape) {
+    Tensor& tensor =
+        tensors.emplace_back(Tensor{stem + ".weight", WeightFormat::f16, std::move(shape)});
+    adopt_bytes(tensor, std::vector<std::byte>(tensor.size_bytes()));
+  }
+
+  Metadata metadata{"vocoder.gguf"};
+  std::vector<Tensor> tensors;
+};
+
+/// The input is one of the two files, and the other is sound.
+bool check_voice(std::string_view input) {
+  static const Model backbone = test::TinyModel("lfm2").build();
+  static const TinyVocoder vocoder;
+  static const test::TinyModel detokenizer = tiny_detokenizer();
+  const bool is_vocoder = static_cast<VoiceFile>(take_choice(
+                              input, static_cast<int>(VoiceFile::count))) == VoiceFile::vocoder;
+  return accepts<FileError>([&] {
+    const GgufFile file = GgufFile::open(write_with_gaps(input));
+    const voice::FileContents given{file.metadata(), file.tensors()};
+    const voice::Vocoder made(
+        is_vocoder ? given : voice::FileContents{vocoder.metadata, vocoder.tensors},
+        is_vocoder ? voice::FileContents{detokenizer.metadata, detokenizer.tensors} : given,
+        backbone);
+    made.detokenizer().validate();
+    voice::Frame last_codes;
+    last_codes.fill(voice::end_code - 1);
+    require(std::ssize(made.embed_for_backbone(last_codes)) == test::TinyModel::width &&
+                std::ssize(made.embed_for_detokenizer(last_codes)) ==
+                    made.detokenizer().activations.front().width,
+            "a frame's rows are as wide as what takes them");
+  });
+}
+
+Inputs voice_seeds() {
+  const TinyVocoder vocoder;
+  const test::TinyModel detokenizer = tiny_detokenizer();
+  return {with_choice(static_cast<int>(VoiceFile::vocoder),
+                      gguf_seed(vocoder.metadata, vocoder.tensors)),
+          with_choice(static_cast<int>(VoiceFile::detokenizer),
+                      gguf_seed(detokenizer.metadata, detokenizer.tensors))};
 }
 
 bool check_whisper_bin(std::string_view input) {
@@ -296,6 +400,7 @@ Inputs safetensors_seeds() {
 }  // namespace
 
 const Target gguf_target{"gguf", check_gguf, gguf_seeds};
+const Target voice_target{"voice", check_voice, voice_seeds};
 const Target whisper_bin_target{"whisper_bin", check_whisper_bin, whisper_bin_seeds};
 const Target safetensors_target{"safetensors", check_safetensors, safetensors_seeds};
 

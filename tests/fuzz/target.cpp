@@ -12,13 +12,13 @@ namespace kamerton::fuzz {
 
 std::span<const Target* const> targets() {
   static constexpr std::array all{
-      &gguf_target,       &safetensors_target,     &whisper_bin_target, &vocabulary_target,
-      &tokenizer_target,  &jinja_target,           &json_schema_target, &gbnf_target,
-      &tool_calls_target, &tool_grammar_target,    &request_target,     &form_target,
-      &query_target,      &cache_entry_target,     &profile_target,     &adapter_target,
-      &flags_target,      &key_overrides_target,   &samplers_target,    &presets_target,
-      &hub_name_target,   &ollama_manifest_target, &silero_bin_target,  &image_target,
-      &base64_target,     &long_strings_target};
+      &gguf_target,       &safetensors_target, &voice_target,           &whisper_bin_target,
+      &vocabulary_target, &tokenizer_target,   &jinja_target,           &json_schema_target,
+      &gbnf_target,       &tool_calls_target,  &tool_grammar_target,    &request_target,
+      &form_target,       &query_target,       &cache_entry_target,     &profile_target,
+      &adapter_target,    &flags_target,       &key_overrides_target,   &samplers_target,
+      &presets_target,    &hub_name_target,    &ollama_manifest_target, &silero_bin_target,
+      &image_target,      &base64_target,      &long_strings_target};
   return all;
 }
 

@@ -24,6 +24,7 @@ struct Target {
 extern const Target gguf_target;
 extern const Target safetensors_target;
 extern const Target adapter_target;
+extern const Target voice_target;
 extern const Target whisper_bin_target;
 extern const Target silero_bin_target;
 extern const Target vocabulary_target;

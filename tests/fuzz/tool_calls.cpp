@@ -26,7 +26,11 @@ constexpr std::array replies{
     "<tool_call>write\n<arg_key>path</arg_key>\n<arg_value>a</arg_value><arg_key>count</arg_key>"
     "<arg_value>2</arg_value></tool_call><tool_call>now</tool_call>",
     R"(<|start|>assistant<|channel|>commentary to=functions.write <|constrain|>json<|message|>{"path": "a"})",
-    R"(So <TOOLCALL>[{"name": "write", "arguments": "{\"path\": \"a\"}"}, {"name": "now"}]</TOOLCALL>)"};
+    R"(So <TOOLCALL>[{"name": "write", "arguments": "{\"path\": \"a\"}"}, {"name": "now"}]</TOOLCALL>)",
+    "So<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>write<｜tool▁sep｜>{\"path\": "
+    "\"a\"}<｜tool▁call▁end｜>"
+    "<｜tool▁call▁begin｜>now<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"};
+static_assert(replies.size() == static_cast<std::size_t>(ToolFormat::deepseek_v31) + 1);
 
 constexpr std::string_view definition =
     R"({"type":"function","function":{"name":"write","parameters":{"type":"object",)"

@@ -43,7 +43,9 @@ TinyProjector::TinyProjector(const std::string& type) {
   if (type.starts_with("gemma")) {
     add("mm.input_projection.weight", {tower_width, tower_width});
   }
-  if (type == "gemma4v") {
+  if (type == "lfm2a") {
+    add_conformer();
+  } else if (type == "gemma4v") {
     add_gemma4_tower();
   } else if (type == "gemma4uv") {
     add_unified_tower();
@@ -83,6 +85,42 @@ void TinyProjector::add_plain_transformer() {
        {"attn_q", "attn_k", "attn_v", "attn_out", "ffn_up", "ffn_down"}) {
     add_biased("v.blk.0." + matrix, {tower_width, tower_width});
   }
+}
+
+void TinyProjector::add_conformer() {
+  constexpr int channels = 2;
+  constexpr int heads = 2;
+  for (const auto& [name, value] : {std::pair{"projection_dim", tower_width},
+                                    {"embedding_length", tower_width},
+                                    {"block_count", 1},
+                                    {"attention.head_count", heads},
+                                    {"num_mel_bins", 8}}) {
+    metadata.set(std::string("clip.audio.") + name, value);
+  }
+  metadata.set("clip.audio.attention.layer_norm_epsilon", 1e-5F);
+  for (const std::string filter : {"0", "2", "5"}) {
+    add_biased("a.conv1d." + filter, {3, 3, 1, channels});
+  }
+  for (const std::string mixer : {"3", "6"}) {
+    add_biased("a.conv1d." + mixer, {1, 1, channels, channels});
+  }
+  add_biased("a.pre_encode.out", {channels, tower_width});
+  const std::string block = "a.blk.0.";
+  for (const char* norm : {"ffn_norm", "ffn_norm_1", "ln1", "ln2", "norm_conv", "conv_norm"}) {
+    add_biased(block + norm, {tower_width});
+  }
+  for (const char* matrix : {"ffn_up", "ffn_down", "ffn_up_1", "ffn_down_1", "attn_q", "attn_k",
+                             "attn_v", "attn_out", "conv_pw2"}) {
+    add_biased(block + matrix, {tower_width, tower_width});
+  }
+  add(block + "linear_pos.weight", {tower_width, tower_width});
+  add(block + "pos_bias_u", {tower_width / heads, heads});
+  add(block + "pos_bias_v", {tower_width / heads, heads});
+  add_biased(block + "conv_pw1", {tower_width, std::int64_t{2} * tower_width});
+  add_biased(block + "conv_dw", {3, tower_width});
+  add_biased("mm.a.mlp.0", {tower_width});
+  add_biased("mm.a.mlp.1", {tower_width, tower_width});
+  add_biased("mm.a.mlp.3", {tower_width, tower_width});
 }
 
 void TinyProjector::add_qwen_parts() {

@@ -25,6 +25,7 @@ class TinyProjector {
   void add_qwen_parts();
   void add_gemma4_tower();
   void add_unified_tower();
+  void add_conformer();
 };
 
 }  // namespace kamerton::test
