@@ -276,8 +276,9 @@ Program build_qwen4_exp(ModelReader& reader) {
     streams.add_block(in_block(layer, "hc_attn_"), [&] { add_mixer(decoder, layer); });
     streams.add_block(in_block(layer, "hc_ffn_"), [&] { add_qwen_experts(decoder, layer); });
   };
-  return decoder.build(
+  Program program = decoder.build(
       add_layer, [&] { return streams.begin(); }, [&] { streams.finish(); });
+  return with_interleaved_axes(reader, std::move(program));
 }
 
 }  // namespace kamerton

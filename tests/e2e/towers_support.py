@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import tokenizers
-from families_support import COMMON, EXPERTS, GEMMA3, LFM2, QWEN35, randomise, rope
+from families_support import COMMON, EXPERTS, GEMMA3, LFM2, QWEN4, QWEN35, randomise, rope
 from PIL import Image, ImageDraw
 from scores_support import PROSE
 from server_support import CHAT
@@ -109,6 +109,8 @@ FAMILIES = {
     "qwen3.5": qwen("qwen3_5", QWEN35),
     "qwen3-vl": qwen("qwen3_vl", QWEN3_VL, deepstack_visual_indexes=[0, 1]),
     "qwen3-vl-moe": qwen("qwen3_vl_moe", QWEN3_VL | EXPERTS, deepstack_visual_indexes=[1]),
+    # Its indexer chooses few enough spans that their places decide what a token sees.
+    "qwen4": qwen("qwen4_exp", QWEN4 | {"indexer_budget": 16}),
     "gemma3": Family(
         "gemma3",
         GEMMA3,

@@ -47,6 +47,7 @@ constexpr auto tower_kinds = std::to_array<TowerKind>({
     {"qwen3_5_moe", "qwen3vl_merger", convert_qwen35_tower, qwen_tower},
     {"qwen3_vl", "qwen3vl_merger", convert_qwen3_vl_tower, qwen_tower},
     {"qwen3_vl_moe", "qwen3vl_merger", convert_qwen3_vl_tower, qwen_tower},
+    {"qwen4_exp", "qwen3vl_merger", convert_qwen35_tower, qwen_tower},
     {"smolvlm", "idefics3", convert_idefics3_tower, idefics3_tower},
 });
 

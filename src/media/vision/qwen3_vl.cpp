@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "base/error.h"
 #include "media/vision/image_projector.h"
 
 namespace kamerton {
@@ -10,12 +9,6 @@ namespace {
 
 void check_qwen_model(const VisionFile& file, const VisionTower& tower) {
   const Metadata& model = file.language_model();
-  if (model.get<std::string_view>("general.architecture") == "qwen4exp") {
-    throw UnsupportedError(
-        "{} is a qwen4exp model, whose sparse attention Kamerton runs only on text; run it without "
-        "a projector",
-        model.source());
-  }
   if (const std::string key = file.text_key("rope.dimension_sections"); !model.contains(key)) {
     file.throw_mismatch(fmt::format("it needs {}, which that model lacks", key));
   }
