@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 from formats_support import edit_json, finish_gguf, read_gguf
 from logits_support import DEVICES, assert_close
+from ollama_towers_support import save_as_ollama_does
 from safetensors.numpy import load_file, save_file
 from server_support import Server
+from stores_support import add_to_ollama
 from towers_support import FAMILIES, ask_both, noisy_image, save_checkpoint
 
 # Enlarged, shrunk, and left alone along one axis or both; tiled and not; wide, tall and thin.
@@ -163,21 +165,48 @@ def test_a_towers_rows_match(seeing, see, name):
             assert_close(f"{name} on {device}", ours, theirs.ravel())
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_logits_match_after_two_images(kamerton, seeing, name):
-    files = seeing(name)
+def assert_logits_match_after_two_images(name, server, files, **fields):
     first, second = (noisy_image(*size) for size in PAIR)
     turns = [["Look at ", first, " and say what it is."], ["A shape."], [second, "And this?"]]
-    options = ["--mmproj", files.projector, "-dev", "CPU", "-c", 512, "-ub", 100]
-    with Server(kamerton, "-m", files.model, *options) as server:
-        fields = {"logprobs": True, "top_logprobs": 20}
-        reply, theirs = ask_both(server, files.oracle, files.processor, turns, 4, **fields)
+    fields |= {"logprobs": True, "top_logprobs": 20}
+    reply, theirs = ask_both(server, files.oracle, files.processor, turns, 4, **fields)
     ours, expected = [], []
     for token, logits in zip(reply["logprobs"]["content"], theirs.logits, strict=True):
         scores = logits[0].log_softmax(0).numpy()
         ours += [best["logprob"] - scores.mean() for best in token["top_logprobs"]]
         expected += [scores[best["id"]] - scores.mean() for best in token["top_logprobs"]]
     assert_close(name, np.array(ours), np.array(expected))
+
+
+SMALL_STEPS = ["-dev", "CPU", "-c", 512, "-ub", 100]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_match_after_two_images(kamerton, seeing, name):
+    files = seeing(name)
+    with Server(kamerton, "-m", files.model, "--mmproj", files.projector, *SMALL_STEPS) as server:
+        assert_logits_match_after_two_images(name, server, files)
+
+
+def test_an_indexers_span_may_start_in_an_earlier_step(kamerton, seeing):
+    files = seeing("qwen4")
+    options = ["--mmproj", files.projector, "-dev", "CPU", "-c", 512, "-ub", 7]
+    with Server(kamerton, "-m", files.model, *options) as server:
+        assert_logits_match_after_two_images("qwen4", server, files)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5", "qwen3-vl"])
+def test_the_tower_in_ollamas_file_is_the_checkpoints(kamerton, seeing, tmp_path, name):
+    files = seeing(name)
+    path = save_as_ollama_does(files.folder, files.model, tmp_path / "whole.gguf")
+    add_to_ollama(
+        tmp_path / "store", "registry.ollama.ai/library/whole/1b", model=path.read_bytes()
+    )
+    with Server(kamerton, *SMALL_STEPS, env={"OLLAMA_MODELS": tmp_path / "store"}) as server:
+        assert "image" in server.json("/v1/models/whole:1b")["architecture"]["input_modalities"]
+        assert_logits_match_after_two_images(name, server, files, model="whole:1b")
+    noisy_image(40, 30).save(tmp_path / "image.png")
+    kamerton("run", "-m", path, "--image", tmp_path / "image.png", "-p", "Hi", "-n", 1, "-t", 1)
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3.5", "gemma3", "gemma4", "lfm2-vl"])
