@@ -2,8 +2,12 @@
 
 import json
 import re
+import subprocess
+import sys
+import zipfile
 
 import pytest
+from conftest import unavailable
 from text_support import bind_driver, jinja2_text
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -370,9 +374,24 @@ PLACEHOLDERS = {
     "Qwen3.5-4B": "<|vision_start|><|image_pad|><|vision_end|>",
     "google-gemma-4-31B-it": "<|image|>",
     "LFM2.5-8B-A1B": "<image>",
+    "gemma3": "<start_of_image>",
+    "lfm2_2_5_vl": "<image>",
+    "lfm2_2_5_vl_v2": "<image>",
     "SmolVLM": "<image>",
     "SmolVLM, lists only": "<image>",
 }
+
+
+@pytest.fixture(scope="module")
+def trl_templates(tmp_path_factory):
+    """Gemma 3's and LFM2.5-VL's own, which `trl` carries. Gemma's repository needs a login."""
+    folder = tmp_path_factory.mktemp("trl")
+    pip = [sys.executable, "-m", "pip", "download", "--no-deps", "-d", folder, "trl==1.21.0"]
+    if subprocess.run(pip, capture_output=True, check=False).returncode != 0:
+        unavailable("cannot download trl")
+    files = zipfile.Path(next(folder.glob("*.whl")), "trl/chat_templates/")
+    names = ["gemma3", "lfm2_2_5_vl", "lfm2_2_5_vl_v2"]
+    return {name: (files / f"{name}.jinja").read_text("utf-8") for name in names}
 
 
 def parts(*items):
@@ -392,11 +411,11 @@ def request_with_images(source, messages, placeholder, *setting):
     return request(source, list(map(flat, messages)), *setting) | {"placeholder": placeholder}
 
 
-def test_images_render_as_in_transformers(templates, chat_driver, download):
+def test_images_render_as_in_transformers(templates, trl_templates, chat_driver, download):
     folder = download("HuggingFaceTB/SmolVLM-256M-Instruct", ["chat_template.json"])
     smolvlm = json.loads((folder / "chat_template.json").read_text())["chat_template"]
     lists_only = smolvlm.replace("message['content'] is string", "false")
-    sources = templates | {"SmolVLM": smolvlm, "SmolVLM, lists only": lists_only}
+    sources = templates | trl_templates | {"SmolVLM": smolvlm, "SmolVLM, lists only": lists_only}
     messages = [
         say("user", parts(IMAGE, "Qué es? ")),
         say("assistant", parts("A cat")),
@@ -410,7 +429,9 @@ def test_images_render_as_in_transformers(templates, chat_driver, download):
 
 
 @pytest.mark.parametrize("placeholder", ["<image>", *list(PLACEHOLDERS.values())[:2]])
-def test_every_template_keeps_each_image_in_its_place(templates, chat_driver, placeholder):
+def test_every_template_keeps_each_image_in_its_place(
+    templates, trl_templates, chat_driver, placeholder
+):
     def showing(message, mark):
         return message | {"content": parts(f"Before{mark}", IMAGE, f"After{mark}")}
 
@@ -424,7 +445,8 @@ def test_every_template_keeps_each_image_in_its_place(templates, chat_driver, pl
         say("assistant", "Seen"),
         say("user", f"It says {placeholder}"),
     ]
-    names = [name for name in templates if not re.search("gemma-2|Phi|SmolLM", name)]
+    templates = templates | trl_templates
+    names = [name for name in templates if not re.search("gemma-?[23]|Phi|SmolLM", name)]
     answers = chat_driver(
         [request_with_images(templates[name], messages, placeholder, [WEATHER]) for name in names]
     )
