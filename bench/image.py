@@ -85,6 +85,7 @@ def parse_options(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--sizes", default="448x448,1920x1080,1280x800")
     parser.add_argument("--context", type=int, default=16384)
     parser.add_argument("--repetitions", type=int, default=3)
+    parser.add_argument("--turn", action=argparse.BooleanOptionalAction, default=True)
     return parser.parse_args(arguments)
 
 
@@ -109,9 +110,10 @@ def main() -> None:
         print(f"{'':<12}{'Kamerton, ms':>14}{'tokens':>8}{peer}")
         for size in sizes:
             report(size, ports, [[show(size)] for _ in rounds])
-        answer = {"role": "assistant", "content": "A page."}
-        history = [message for _ in rounds for message in (show(sizes[-1]), answer)]
-        report("A turn", ports, [history[: 2 * turn + 1] for turn in rounds])
+        if options.turn:
+            answer = {"role": "assistant", "content": "A page."}
+            history = [message for _ in rounds for message in (show(sizes[-1]), answer)]
+            report("A turn", ports, [history[: 2 * turn + 1] for turn in rounds])
 
 
 if __name__ == "__main__":
