@@ -40,6 +40,7 @@ void print_other_folders() {
         std::pair(models.converted, "converted models; see `kamerton list`"),
         std::pair(cache_folder() / "tuning", "tuning profiles"),
         std::pair(cache_folder() / "opencl", "compiled OpenCL kernels"),
+        std::pair(cache_folder() / "vulkan", "compiled Vulkan kernels"),
         std::pair(state_folder(), "the secret that prompts are encrypted with")}) {
     if (const std::uint64_t bytes = hub::tree_bytes(folder); bytes > 0) {
       output("{} in {}: {}\n", format_bytes(bytes), folder.string(), content);

@@ -52,7 +52,11 @@ def test_every_source_is_listed(kamerton, hub, scripted, tmp_path):  # noqa: F81
     assert "not a model's name" in kamerton.error("rm", "--all", "../..")
     assert listed(kamerton, "--paths") == before
 
+    kernels = tmp_path / "cache/kamerton/vulkan"
+    kernels.mkdir()
+    (kernels / "0.bin").write_bytes(b"Compiled")
     shown = kamerton("cache").stdout
+    assert f"{kernels}: compiled Vulkan kernels" in shown
     assert str(tmp_path / "cache/huggingface/hub") in shown
     assert str(tmp_path / "cache/kamerton/models") in shown
     assert "--all" in kamerton("rm", f"{REPOSITORY}:F16").stderr
