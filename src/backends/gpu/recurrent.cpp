@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <numeric>
 #include <set>
 
 #include "backends/gpu/operation.h"
@@ -18,9 +19,16 @@ Recipe recipe_for(const ChannelConv& conv, bool centered = false, int dilation =
           .strict = true};
 }
 
-Recipe recipe_for(const DeltaNetOp& op) {
-  return {
-      .files = {"pieces.cl", "delta.cl"}, .macros = {{"KEY_WIDTH", op.key_width}}, .strict = true};
+Recipe recipe_for(const DeltaNetOp& op, std::string_view file) {
+  Recipe recipe = recipe_for(op.conv);
+  recipe.files.insert(recipe.files.end(), {"delta.cl", file});
+  recipe.macros.insert({{"KEY_HEADS", op.key_heads},
+                        {"KEY_WIDTH", op.key_width},
+                        {"VALUE_HEADS", op.value_heads},
+                        {"VALUE_WIDTH", op.value_width},
+                        {"ADJACENT_VALUES", flag(op.adjacent_values)},
+                        {"SIGMOID_GATES", flag(op.sigmoid_gates)}});
+  return recipe;
 }
 
 /// The lanes that share a column's state, with at most 16 floats each.
@@ -40,10 +48,16 @@ int history_floats(const ChannelConv& conv) {
   return (conv.taps - 1) * conv.channels();
 }
 
+/// That of `silu_conv`.
+Grid convolution_grid(int channels, SegmentRun run) {
+  return {groups_for(channels), run.count, divide_up(run.most_rows, int{convolved_rows})};
+}
+
 /// The rows of one launch, as kernels/pieces.cl takes them.
 struct Pieces {
   const Buffer& batch;
-  SegmentRun run;
+  SegmentRun run;  ///< Its `first` is an offset in the batch.
+  bool are_prompts = false;
   PackedSegment kept{};
 };
 
@@ -62,14 +76,16 @@ class Recurrent : public Operation {
         queue.launch(save_, {groups_for(floats)}, *inputs_.at(id), *saved, floats);
       }
     }
-    const auto advance_run = [&](SegmentRun run) {
+    const auto advance_run = [&](SegmentRun run, bool are_prompts) {
+      constexpr int segment_words = sizeof(PackedSegment) / sizeof(int);
+      run.first = batch.packed.header().segments + run.first * segment_words;
       if (run.count > 0) {
-        advance(queue, inputs_, *states_.buffer, {batch.buffer, run});
+        advance(queue, inputs_, *states_.buffer, {batch.buffer, run, are_prompts});
       }
     };
-    advance_run(batch.packed.single_rows());
+    advance_run(batch.packed.single_rows(), false);
     for (const auto& [pieces, copies] : batch.packed.rounds()) {
-      advance_run(pieces);
+      advance_run(pieces, true);
       for (const auto& [from, to] : copies) {
         queue.copy(*states_.buffer, from * states_.bytes, to * states_.bytes, states_.bytes);
       }
@@ -81,6 +97,7 @@ class Recurrent : public Operation {
       advance(queue, saved_, *states_.buffer,
               {Buffer(),
                {.count = 1, .most_rows = kept.rows},
+               false,
                {kept.first_row, kept.rows, kept.position, kept.state}});
     }
   }
@@ -129,7 +146,7 @@ class ShortConv final : public Recurrent {
  private:
   void advance(Queue& queue, const Inputs& inputs, const Buffer& states,
                const Pieces& pieces) const override {
-    const auto& [batch, run, kept] = pieces;
+    const auto& [batch, run, are_prompts, kept] = pieces;
     queue.launch(kernel_, {groups_for(channels_), run.count}, only(inputs), output_, weights_,
                  states, batch, run.first, kept, channels_);
   }
@@ -147,6 +164,7 @@ class SiluConv final : public Recurrent {
   SiluConv(Resources& resources, const Slots& states, const SiluConvOp& op)
       : Recurrent(resources, states, {op.input.activation}),
         channels_(op.conv.channels()),
+        state_floats_(history_floats(op.conv) * op.dilation),
         strip_(strip_of(resources, op.input)),
         accumulates_(op.accumulates),
         kernel_(resources.kernel(recipe_for(op.conv, false, op.dilation), "silu_conv")),
@@ -157,14 +175,14 @@ class SiluConv final : public Recurrent {
  private:
   void advance(Queue& queue, const Inputs& inputs, const Buffer& states,
                const Pieces& pieces) const override {
-    const auto& [batch, run, kept] = pieces;
-    queue.launch(kernel_,
-                 {groups_for(channels_), run.count, divide_up(run.most_rows, int{convolved_rows})},
-                 only(inputs), output_, weights_, bias_, states, batch, run.first, kept, channels_,
-                 strip_, flag(accumulates_));
+    const auto& [batch, run, are_prompts, kept] = pieces;
+    queue.launch(kernel_, convolution_grid(channels_, run), only(inputs), output_, weights_, bias_,
+                 states, batch, run.first, kept, channels_, state_floats_, strip_, channels_,
+                 flag(accumulates_));
   }
 
   int channels_;
+  int state_floats_;
   Strip strip_;
   bool accumulates_;
   Kernel kernel_;
@@ -196,7 +214,7 @@ class Scan final : public Recurrent {
  private:
   void advance(Queue& queue, const Inputs& inputs, const Buffer& states,
                const Pieces& pieces) const override {
-    const auto& [batch, run, kept] = pieces;
+    const auto& [batch, run, are_prompts, kept] = pieces;
     queue.launch(kernel_, {groups_for(shape_.group_columns * team_for(op_)), run.count, op_.groups},
                  *inputs.at(op_.values.activation), *inputs.at(op_.gates.activation),
                  *inputs.at(op_.steps.activation), *inputs.at(op_.selections.activation), output_,
@@ -216,54 +234,94 @@ class DeltaNet final : public Recurrent {
  public:
   DeltaNet(Resources& resources, const Slots& states, const DeltaNetOp& op)
       : Recurrent(resources, states, {op.input}),
-        channels_(op.conv.channels()),
-        shape_{.key_heads = op.key_heads,
-               .value_heads = op.value_heads,
-               .adjacent_values = flag(op.adjacent_values),
-               .value_width = op.value_width,
-               .input_width = resources.width(op.input),
-               .history_floats = history_floats(op.conv),
-               .state_floats = history_floats(op.conv) + op.key_width * resources.width(op.output),
-               .l2_epsilon = op.l2_epsilon,
-               .norm_epsilon = op.output_norm.epsilon,
-               .sigmoid_gates = flag(op.sigmoid_gates)},
-        convolve_(resources.kernel(recipe_for(op.conv), "delta_conv")),
-        rule_(resources.kernel(recipe_for(op), "delta_rule")),
-        gate_(resources.kernel(recipe_for(op), "delta_output")),
-        input_(resources.activation(op.input)),
+        op_(op),
+        input_width_(resources.width(op.input)),
+        drive_width_(op.conv.channels() + 4 * op.value_heads),
         output_(resources.activation(op.output)),
         weights_(resources.upload(op.conv.weights)),
-        decay_rate_(resources.upload(op.decay_rate)),
-        time_bias_(resources.upload(op.time_bias)),
-        norm_(resources.upload(op.output_norm.weight)) {}
+        timings_(resources.upload(timings_of(op))),
+        norm_(resources.upload(op.output_norm.weight)),
+        readers_(resources.allocate(
+            sizeof(int) * op.key_heads * std::max(resources.limits().segments, max_decode_rows),
+            &MemoryUse::scratch)),
+        drives_(resources.scratch(Scratch::hidden,
+                                  sizeof(float) * drive_width_ * resources.limits().rows)) {
+    const Traits& device = resources.context().traits();
+    // An OpenCL kernel may be refused a larger work-group when it is launched.
+    const bool large = device.language == Language::glsl && device.is_gpu;
+    Recipe step = recipe_for(op, "delta_step.cl");
+    step.macros["STEP_LANES"] = large ? std::min<int>(512, device.largest_work_group) : group_lanes;
+    step_ = resources.kernel(step, "delta_step");
 
-  void enqueue(Queue& queue, const DeviceBatch& batch, int rows) const override {
-    Recurrent::enqueue(queue, batch, rows);
-    queue.launch(gate_, {shape_.value_heads, rows}, input_, output_, norm_, shape_);
+    const int team = device.language == Language::glsl
+                         ? std::gcd(op.key_width / 4, std::min(8, device.subgroup_sizes[0]))
+                         : 1;
+    const int own_columns = team >= 4 ? 2 : 1;
+    column_groups_ = divide_up(op.value_width, group_lanes / team * own_columns);
+    Recipe prompt = recipe_for(op, "delta_prompt.cl");
+    prompt.macros.insert({{"RULE_TEAM", team},
+                          {"RULE_COLUMNS", own_columns},
+                          {"RULE_TOKENS", 8},
+                          {"OUTPUT_TEAM", output_team},
+                          {"ON_CPU", flag(!device.is_gpu)}});
+    convolve_ = resources.kernel(prompt, "silu_conv");
+    weigh_ = resources.kernel(prompt, "delta_factors");
+    rule_ = resources.kernel(prompt, "delta_rule");
+    gate_ = resources.kernel(prompt, "delta_output");
   }
 
  private:
-  void advance(Queue& queue, const Inputs& inputs, const Buffer& states,
-               const Pieces& pieces) const override {
-    const auto& [batch, run, kept] = pieces;
-    queue.launch(convolve_, {groups_for(channels_), run.count}, only(inputs), weights_, states,
-                 batch, run.first, kept, channels_, shape_);
-    queue.launch(rule_, {groups_for(shape_.value_heads * shape_.value_width), run.count},
-                 only(inputs), output_, states, batch, run.first, kept, decay_rate_, time_bias_,
-                 shape_);
+  /// The lanes of `delta_output` that share a head.
+  static constexpr int output_team = 8;
+
+  /// Each head's decay rate and time bias.
+  static std::vector<float> timings_of(const DeltaNetOp& op) {
+    std::vector<float> timings;
+    for (int head = 0; head < op.value_heads; ++head) {
+      timings.insert(timings.end(), {op.decay_rate[head], op.time_bias[head]});
+    }
+    return timings;
   }
 
-  int channels_;
-  DeltaShape shape_;
+  void advance(Queue& queue, const Inputs& inputs, const Buffer& states,
+               const Pieces& pieces) const override {
+    const auto& [batch, run, are_prompts, kept] = pieces;
+    const Buffer& input = only(inputs);
+    if (!are_prompts) {
+      queue.launch(step_, {op_.value_heads, run.count}, input, output_, states, batch, run.first,
+                   kept, weights_, timings_, norm_, readers_, op_.l2_epsilon,
+                   op_.output_norm.epsilon);
+      return;
+    }
+    const int channels = op_.conv.channels();
+    const int state_floats =
+        history_floats(op_.conv) + op_.value_heads * op_.key_width * op_.value_width;
+    queue.launch(convolve_, convolution_grid(channels, run), input, drives_, weights_, Buffer(),
+                 states, batch, run.first, kept, channels, state_floats, Strip{0, input_width_},
+                 drive_width_, flag(false));
+    queue.launch(weigh_, {run.most_rows, run.count}, input, drives_, batch, run.first, kept,
+                 timings_, op_.l2_epsilon);
+    queue.launch(rule_, {op_.value_heads * column_groups_, run.count}, drives_, output_, states,
+                 batch, run.first, kept);
+    queue.launch(gate_, {groups_for(op_.value_heads * output_team), run.count, run.most_rows},
+                 input, output_, batch, run.first, kept, norm_, op_.output_norm.epsilon);
+  }
+
+  const DeltaNetOp& op_;
+  int input_width_;
+  int drive_width_;
+  int column_groups_ = 0;  ///< The work-groups of `delta_rule` that share a head.
+  Kernel step_;
   Kernel convolve_;
+  Kernel weigh_;
   Kernel rule_;
   Kernel gate_;
-  const Buffer& input_;
   const Buffer& output_;
   const Buffer& weights_;
-  const Buffer& decay_rate_;
-  const Buffer& time_bias_;
+  const Buffer& timings_;
   const Buffer& norm_;
+  const Buffer& readers_;
+  const Buffer& drives_;
 };
 
 class Carry final : public Recurrent {
@@ -277,7 +335,7 @@ class Carry final : public Recurrent {
  private:
   void advance(Queue& queue, const Inputs& inputs, const Buffer& states,
                const Pieces& pieces) const override {
-    const auto& [batch, run, kept] = pieces;
+    const auto& [batch, run, are_prompts, kept] = pieces;
     queue.launch(kernel_, {groups_for(width_), run.count}, inputs.empty() ? none_ : only(inputs),
                  output_, states, batch, run.first, kept, width_);
   }

@@ -65,6 +65,10 @@ Obstacle check_shape(const Op& op) {
           [](const RelativeAttentionOp& attention) {
             return check_most("a head's width", attention.width, widest_relative_head);
           },
+          [](const DeltaNetOp& delta) {
+            const Obstacle key = check_quads("a key's width", delta.key_width, widest_state);
+            return key ? key : check_quads("a value's width", delta.value_width, widest_state);
+          },
           [](const ScanOp& scan) {
             return check_quads("a scan's state width", scan.state_width, widest_state);
           },

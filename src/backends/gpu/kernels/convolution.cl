@@ -3,14 +3,15 @@
 // ahead, from no history.
 
 #define HISTORY ((TAPS - 1) * DILATION)
+#define ROWS_AT_ONCE 8  // That `silu_conv` requests before it stores any.
 
 STRUCT(Window) {
   float weights[TAPS];
   float inputs[HISTORY + 1];
 };
 
-INLINE Window open_window(IN(float) weights, OUT(float) history, int channels, bool fresh) {
-  const int channel = get_global_id(0);
+INLINE Window open_window(IN(float) weights, OUT(float) history, int channels, int channel,
+                          bool fresh) {
   Window window;
   UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
     window.weights[tap] = AT(weights, channel * TAPS + tap);
@@ -37,22 +38,22 @@ INLINE float convolve(Window window) {
   return sum;
 }
 
-INLINE void close_window(Window window, OUT(float) history, int channels) {
+INLINE void close_window(Window window, OUT(float) history, int channels, int channel) {
   UNROLLED for (int at = 1; at <= HISTORY; ++at) {
-    AT(history, (at - 1) * channels + get_global_id(0)) = window.inputs[at];
+    AT(history, (at - 1) * channels + channel) = window.inputs[at];
   }
 }
 
 KERNEL(short_conv, group_lanes, 1)
 (IN(float) input, OUT(float) output, IN(float) weights, OUT(float) states, PIECE_ARGUMENTS,
  int channels) {
-  const PackedSegment segment = find_piece(batch, first_piece, kept);
+  const PackedSegment segment = find_piece(batch, pieces, kept);
   const int channel = get_global_id(0);
   if (channel >= channels || segment.rows == 0) {
     return;
   }
   OUT(float) history = states + size_t(segment.state) * HISTORY * channels;
-  Window window = open_window(weights, history, channels, segment.position == 0);
+  Window window = open_window(weights, history, channels, channel, segment.position == 0);
   const size_t stride = 3 * size_t(channels);
   input += segment.first_row * stride + channel;
   output += size_t(segment.first_row) * channels + channel;
@@ -67,7 +68,7 @@ KERNEL(short_conv, group_lanes, 1)
     }
   }
   if (!is_tentative(segment)) {
-    close_window(window, history, channels);
+    close_window(window, history, channels, channel);
   }
 }
 
@@ -75,8 +76,8 @@ KERNEL(short_conv, group_lanes, 1)
 // their shares, and only the first one reads or writes it. `bias` may be null.
 KERNEL(silu_conv, group_lanes, 1)
 (IN(float) input, OUT(float) output, IN(float) weights, IN(float) bias, OUT(float) states,
- PIECE_ARGUMENTS, int channels, Strip strip, int accumulates) {
-  const PackedSegment segment = find_piece(batch, first_piece, kept);
+ PIECE_ARGUMENTS, int channels, int state_floats, Strip strip, int output_width, int accumulates) {
+  const PackedSegment segment = find_piece(batch, pieces, kept);
   const int channel = get_global_id(0);
   const int skipped = get_group_id(2) * convolved_rows;
   if (channel >= channels || skipped >= segment.rows) {
@@ -85,30 +86,41 @@ KERNEL(silu_conv, group_lanes, 1)
   const int last = segment.first_row + segment.rows;
   const int begin = segment.first_row + skipped;
   const int end = min(begin + convolved_rows, last);
-  OUT(float) history = states + size_t(segment.state) * HISTORY * channels;
-  Window window = open_window(weights, history, channels, segment.position == 0 || skipped > 0);
-  for (int row = begin - min(skipped, HISTORY); row < begin; ++row) {
-    window = slide(window, read_strip(input, strip, row, channel));
+  OUT(float) history = states + size_t(segment.state) * state_floats;
+  Window window =
+      open_window(weights, history, channels, channel, segment.position == 0 || skipped > 0);
+  if (skipped > 0) {
+    UNROLLED for (int back = HISTORY; back > 0; --back) {
+      window = slide(window, read_strip(input, strip, begin - back, channel));
+    }
   }
   const float offset = GIVEN(bias) ? AT(bias, channel) : 0;
-  UNROLLED_BY(4) for (int row = begin; row < end; ++row) {
-    window = slide(window, read_strip(input, strip, row, channel));
-    const float sum = convolve(window) + offset;
-    OUT(float) target = output + size_t(row) * channels + channel;
-    AT(target, 0) = sum * sigmoid(sum) + (accumulates != 0 ? AT(target, 0) : 0);
+  for (int first = begin; first < end; first += ROWS_AT_ONCE) {
+    float inputs[ROWS_AT_ONCE];
+    UNROLLED for (int own = 0; own < ROWS_AT_ONCE; ++own) {
+      inputs[own] = read_strip(input, strip, min(first + own, end - 1), channel);
+    }
+    UNROLLED for (int own = 0; own < ROWS_AT_ONCE; ++own) {
+      if (first + own < end) {
+        window = slide(window, inputs[own]);
+        const float sum = convolve(window) + offset;
+        OUT(float) target = output + size_t(first + own) * output_width + channel;
+        AT(target, 0) = sum * sigmoid(sum) + (accumulates != 0 ? AT(target, 0) : 0);
+      }
+    }
   }
   if (skipped == 0 && !is_tentative(segment)) {
     for (int row = max(end, last - HISTORY); row < last; ++row) {
       window = slide(window, read_strip(input, strip, row, channel));
     }
-    close_window(window, history, channels);
+    close_window(window, history, channels, channel);
   }
 }
 
 // `input` may be null.
 KERNEL(carry, group_lanes, 1)
 (IN(float) input, OUT(float) output, OUT(float) states, PIECE_ARGUMENTS, int channels) {
-  const PackedSegment segment = find_piece(batch, first_piece, kept);
+  const PackedSegment segment = find_piece(batch, pieces, kept);
   const int channel = get_global_id(0);
   if (channel >= channels || segment.rows == 0) {
     return;
@@ -121,26 +133,5 @@ KERNEL(carry, group_lanes, 1)
   }
   if (GIVEN(input) && !is_tentative(segment)) {
     AT(state, 0) = carried;
-  }
-}
-
-// Replaces the first `channels` columns with silu(conv()).
-KERNEL(delta_conv, group_lanes, 1)
-(OUT(float) input, IN(float) weights, OUT(float) states, PIECE_ARGUMENTS, int channels,
- DeltaShape shape) {
-  const PackedSegment segment = find_piece(batch, first_piece, kept);
-  if (get_global_id(0) >= channels || segment.rows == 0) {
-    return;
-  }
-  OUT(float) history = states + size_t(segment.state) * shape.state_floats;
-  Window window = open_window(weights, history, channels, segment.position == 0);
-  for (size_t row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
-    OUT(float) value = input + row * shape.input_width + get_global_id(0);
-    window = slide(window, AT(value, 0));
-    const float sum = convolve(window);
-    AT(value, 0) = sum * sigmoid(sum);
-  }
-  if (!is_tentative(segment)) {
-    close_window(window, history, channels);
   }
 }

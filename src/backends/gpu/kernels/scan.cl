@@ -32,7 +32,7 @@ KERNEL(scan, group_lanes, 1)
   LOCAL(drives);
   LOCAL(sums);
 
-  const PackedSegment segment = find_piece(batch, first_piece, kept);
+  const PackedSegment segment = find_piece(batch, pieces, kept);
   const int lane = get_local_id(0);
   const int group = get_group_id(2);
   const int columns = shape.groups * shape.group_columns;
