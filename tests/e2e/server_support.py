@@ -164,11 +164,11 @@ class Answer:
 
 
 class Server:
-    """A context manager. On leaving it, the server must stop cleanly."""
+    """A context manager. On leaving it, the server must stop with that exit status."""
 
-    def __init__(self, program, *arguments, env=None):
+    def __init__(self, program, *arguments, env=None, status=0):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self._status = 0
+        self._status = status
         words = [] if program.path.name.endswith("-server") else ["serve"]
         self.process = subprocess.Popen(
             [program.path, *words, "--port", "0", "-t", "1", *map(str, arguments)],

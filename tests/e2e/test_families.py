@@ -6,6 +6,11 @@ import numpy as np
 import pytest
 from families_support import DECODERS, MODELS, long_rope, save_model
 from formats_support import edit_json
+from gpu_support import (
+    WHOLE_MODELS,
+    assert_scores_match_transformers,
+    assert_steps_match_transformers,
+)
 from logits_support import DEVICES, TOKENS, assert_agrees_with_llama_cpp, assert_close
 from scores_support import score
 from server_support import Server
@@ -22,19 +27,12 @@ def test_results_match_transformers(converted, run_steps, name):
 
 
 def test_opencl_leaves_the_n_grams_to_the_cpu(opencl, kamerton, converted):
-    model = converted("qwen4exp")
-    flags = ["-m", model.path, "-c", 150, "--chunks", 1, "-dev", "OpenCL0", "-ub", 40]
-    scores = score(kamerton, "perplexity", *flags)
-    ours, theirs = scores.log_probabilities, model.expected(scores.chunks[0])[75:-1]
-    assert_close("OpenCL0", *(it - it.mean(1, keepdims=True) for it in [ours, theirs]))
+    assert_scores_match_transformers(kamerton, converted("qwen4exp"), "OpenCL0", "-ub", 40)
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "qwen4exp"])
+@pytest.mark.parametrize("name", WHOLE_MODELS)
 def test_opencl_matches_transformers(opencl, converted, run_steps, name):
-    model = converted(name)
-    steps = [{0: TOKENS[:140]}, {0: TOKENS[140:149]}, {0: TOKENS[149:]}]
-    rows = run_steps(model.path, "OpenCL0", steps if name in DECODERS else [{0: TOKENS}])[0]
-    assert_close("OpenCL0", rows, model.expected(TOKENS))
+    assert_steps_match_transformers(converted, run_steps, name, "OpenCL0")
 
 
 PEER_VARIATIONS = ["mixtral", "gemma4 small", "deepseek v2 lite", "deepseek v3", "granite dense"]
