@@ -95,7 +95,7 @@ class MatrixBuilder {
     const std::size_t room = std::max(resources_.settings().piece_bytes, codebook_bytes_);
     const auto most_panels = static_cast<int>(std::clamp<std::size_t>(
         (room - codebook_bytes_) / (panel_bytes_ * experts_), 1, panels_of(rows)));
-    Matrix matrix{first_.format, width_};
+    Matrix matrix{first_.format, width_, experts_};
     for (int row = 0; row < rows; row += most_panels * panel_rows_) {
       add_piece(matrix, row, std::min(most_panels * panel_rows_, rows - row));
     }

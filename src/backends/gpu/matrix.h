@@ -39,6 +39,7 @@ struct Matrix {
 
   WeightFormat format;
   int width;  ///< With any padding.
+  int experts;
   std::vector<Piece> pieces;
 
   /// If the pieces lie in the host's memory, products read copies of them on the device: some
