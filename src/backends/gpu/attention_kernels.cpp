@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <string>
+#include <utility>
 
 #include "backends/gpu/attention_check.h"
-#include "base/log.h"
+#include "backends/gpu/fallback.h"
 
 namespace kamerton::gpu {
 namespace {
@@ -19,34 +21,12 @@ int bits_of(WeightFormat format) {
   return format == WeightFormat::f16 ? 16 : format == WeightFormat::q8_0 ? 8 : 4;
 }
 
-/// Builds a fast kernel with `build`, and tells whether it can be used. `check` runs once for each
-/// program, and throws DeviceError if the kernel is wrong.
-bool try_variant(Resources& resources, std::string_view name, const Recipe& recipe,
-                 const auto& build, const auto& check) {
-  if (resources.queue() == nullptr) {
-    build();
-    return true;
-  }
-  std::optional<bool>& right = resources.verdict(fmt::format("{} {}", name, recipe.macros));
-  const auto reject = [&](std::string_view reason) {
-    log::warning("{} for heads of {} falls back to the portable one: {}", name,
-                 recipe.macros.at("HEAD_WIDTH"), reason);
-    right = false;
-  };
-  try {
-    if (right.value_or(true)) {
-      build();
-    }
-    if (!right) {
-      check();
-      right = true;
-    }
-  } catch (const CompileError& error) {
-    reject(error.cause());
-  } catch (const DeviceError& error) {
-    reject(error.what());
-  }
-  return right.value_or(false);
+/// `try_variant`, for the kernel of that kind.
+bool try_attention(Resources& resources, std::string_view kind, const Recipe& recipe,
+                   const auto& build, const auto& check) {
+  const std::string name =
+      fmt::format("the {} kernel for heads of {}", kind, recipe.macros.at("HEAD_WIDTH"));
+  return try_variant(resources, name, fmt::format("{} {}", name, recipe.macros), build, check);
 }
 
 /// The queries in one work-group of `attend`. They take half of the 32 KiB of local memory that
@@ -68,7 +48,7 @@ int lone_queries_for(const Heads& heads, const Traits& device) {
 
 /// The macros of attention_matrices.glsl.
 struct MatrixTiling {
-  int subgroups = 4;
+  int subgroups = 0;
   int tile_slots = 32;
   int slice_width = 0;
 };
@@ -77,21 +57,30 @@ struct MatrixTiling {
 std::optional<MatrixTiling> tile_matrices(const Traits& device, int width, int value_width) {
   // A slice's sums take up to 64 registers of each lane.
   constexpr int widest_slice = 128;
+  constexpr int group_queries = 64;
   constexpr int side = 16;
+  constexpr std::size_t desk_line_bytes = 144;
   const int lines = device.matrices.value().m;
   const int query_lanes = device.subgroup_sizes[0] / lines;
   MatrixTiling tiling{
+      .subgroups = device.is_gpu ? group_queries / lines : 4,
       .slice_width = round_up(divide_up(value_width, divide_up(value_width, widest_slice)), side)};
   const auto local_bytes = [&] {
     const std::size_t slot_halves = round_up(width, side) + tiling.slice_width + 2 * chunk_elements;
-    return 2 * slot_halves * tiling.tile_slots + std::size_t{144} * lines * tiling.subgroups;
+    return 2 * slot_halves * tiling.tile_slots + desk_line_bytes * lines * tiling.subgroups;
   };
-  if (local_bytes() > device.local_bytes || width > 2 * widest_slice) {
+  if (width > 2 * widest_slice) {
+    // The queries leave few registers, so more lanes fetch shorter tiles.
+    tiling.tile_slots = side;
+    tiling.subgroups *= 2;
+    tiling.subgroups /= local_bytes() > device.local_bytes ? 2 : 1;
+  } else if (local_bytes() > device.local_bytes) {
     tiling.tile_slots = side;
   }
-  const bool suits = width % chunk_elements == 0 && query_lanes > 0 &&
-                     query_lanes * chunk_elements <= tiling.tile_slots &&
-                     local_bytes() <= device.local_bytes;
+  const bool suits =
+      width % chunk_elements == 0 && query_lanes > 0 &&
+      query_lanes * chunk_elements <= tiling.tile_slots && local_bytes() <= device.local_bytes &&
+      std::cmp_less_equal(tiling.subgroups * device.subgroup_sizes[0], device.largest_work_group);
   return suits ? std::optional(tiling) : std::nullopt;
 }
 
@@ -129,15 +118,22 @@ TeamTiling tile_teams(const Traits& device, const Heads& heads, bool splits) {
   return tiling;
 }
 
+Recipe lone_recipe(const Resources& resources, const AttentionOp& op, int value_width, int queries,
+                   std::initializer_list<std::string_view> files) {
+  Recipe recipe = heads_recipe(resources, op, value_width, queries, {"splits.cl"});
+  recipe.files.insert(recipe.files.end(), files);
+  recipe.macros.emplace("MERGED_AT_ONCE", resources.context().traits().is_gpu ? 16 : 2);
+  return recipe;
+}
+
 Recipe teams_recipe(const Resources& resources, const AttentionOp& op, const TeamTiling& tiling,
                     bool splits) {
-  Recipe recipe = heads_recipe(resources, op, op.heads.width, tiling.queries,
-                               {"chunks.glsl", "attention_teams.glsl"});
+  Recipe recipe = lone_recipe(resources, op, op.heads.width, tiling.queries,
+                              {"chunks.glsl", "attention_teams.glsl"});
   recipe.macros.insert({{"HEAD_LANES", tiling.lanes},
                         {"TEAM", tiling.team},
                         {"TEAM_SLOTS", tiling.team_slots},
-                        {"SPLITS", flag(splits)},
-                        {"MERGED_AT_ONCE", resources.context().traits().is_gpu ? 16 : 2}});
+                        {"SPLITS", flag(splits)}});
   return recipe;
 }
 
@@ -189,7 +185,7 @@ PromptAttention::PromptAttention(Resources& resources, const AttentionOp& op, in
         launch(call..., {.count = 1, .most_rows = prompt.rows});
       });
     };
-    if (try_variant(resources, "the attention kernel on matrices", recipe, build, check)) {
+    if (try_attention(resources, "matrices", recipe, build, check)) {
       return;
     }
   }
@@ -216,7 +212,7 @@ LoneAttention::LoneAttention(Resources& resources, const AttentionOp& op, int va
   }
   if (!attend_short_) {
     queries_ = lone_queries_for(op.heads, device);
-    const Recipe recipe = heads_recipe(resources, op, value_width, queries_, {"attention_lone.cl"});
+    const Recipe recipe = lone_recipe(resources, op, value_width, queries_, {"attention_lone.cl"});
     attend_ = resources.kernel(recipe, "attend_lone");
     merge_ = resources.kernel(recipe, "merge_splits");
     can_fuse_ = !op.stores_keys() || (op.heads.queries / op.heads.kv <= queries_ &&
@@ -250,7 +246,7 @@ void LoneAttention::build_teams(Resources& resources, const AttentionOp& op) {
                        .fused = true});
     });
   };
-  if (!try_variant(resources, "the attention kernel in teams", recipe, build, check)) {
+  if (!try_attention(resources, "teams", recipe, build, check)) {
     attend_short_.reset();
   }
 }

@@ -33,10 +33,15 @@ Recipe scoring_recipe(const Resources& resources, const IndexOp& op, int rows) {
   return recipe;
 }
 
+/// The ranks that one work-group chooses among. Each level of the tournament at least halves them.
+int part_ranks_for(const IndexOp& op) {
+  return std::max(32 * group_lanes, round_up(2 * op.budget, int{group_lanes}));
+}
+
 /// The ranks that each row has room for, at even and at odd levels of the tournament.
 std::array<int, 2> strides_for(const IndexOp& op, const StageLimits& limits) {
   const int spans = std::max(1, limits.context / op.span_tokens);
-  return {spans, divide_up(spans, int{part_ranks}) * op.budget};
+  return {spans, divide_up(spans, part_ranks_for(op)) * op.budget};
 }
 
 int round_rows_for(int stride, int most_rows) {
@@ -49,6 +54,7 @@ class Index final : public Operation {
   Index(const Workshop& shop, const IndexOp& op)
       : shape_(shape_of(as_attention(op))),
         span_tokens_(op.span_tokens),
+        part_ranks_(part_ranks_for(op)),
         strides_(strides_for(op, shop.resources.limits())),
         round_rows_(round_rows_for(strides_[0], shop.most_rows)),
         prepare_(shop.resources.kernel(scoring_recipe(shop.resources, op, 1), "prepare_index")),
@@ -56,7 +62,8 @@ class Index final : public Operation {
         score_lone_(shop.resources.kernel(scoring_recipe(shop.resources, op, 1), "score_spans")),
         score_prompt_(
             shop.resources.kernel(scoring_recipe(shop.resources, op, scored_rows), "score_spans")),
-        select_(shop.resources.kernel({{"spans.cl"}}, "select_spans")),
+        select_(
+            shop.resources.kernel({{"spans.cl"}, {{"PART_RANKS", part_ranks_}}}, "select_spans")),
         input_(shop.resources.activation(op.input)),
         output_(shop.resources.activation(op.output)),
         keys_(*shop.cache.front().buffer),
@@ -109,7 +116,7 @@ class Index final : public Operation {
 
   /// The longest row has `spans`. Shorter ones pass through the same levels.
   void select(Queue& queue, const DeviceBatch& batch, IndexRound round, int spans) const {
-    int parts = std::max(1, divide_up(spans, int{part_ranks}));
+    int parts = std::max(1, divide_up(spans, part_ranks_));
     for (int level = 0;; ++level) {
       const int own = level % 2;
       round.stride = strides_.at(own);
@@ -119,12 +126,13 @@ class Index final : public Operation {
       if (parts == 1) {
         return;
       }
-      parts = divide_up(parts * shape_.budget, int{part_ranks});
+      parts = divide_up(parts * shape_.budget, part_ranks_);
     }
   }
 
   AttentionShape shape_;
   int span_tokens_;
+  int part_ranks_;
   std::array<int, 2> strides_;
   int round_rows_;
   Kernel prepare_;

@@ -18,6 +18,8 @@ using Obstacle = std::optional<std::string>;
 constexpr int widest_value = 4 * group_lanes;
 /// With the rotated key. Local memory must hold several queries that wide.
 constexpr int widest_latent = 768;
+/// A work-group holds twice as many ranks in its registers.
+constexpr int largest_budget = 4096;
 
 Obstacle check_quads(std::string_view what, int width, int most) {
   if (width % 4 != 0 || width > most) {
@@ -51,9 +53,8 @@ Obstacle check_shape(const Op& op) {
                                       latent.rank() + latent.rope_width(), widest_latent);
           },
           [](const IndexOp& index) {
-            // Each level of the tournament must at least halve the spans.
             const Obstacle head = check_head(index.width());
-            return head ? head : check_most("the budget of spans", index.budget, part_ranks / 2);
+            return head ? head : check_most("the budget of spans", index.budget, largest_budget);
           },
           [](const HadamardOp& hadamard) {
             return check_most("a Hadamard block", hadamard.block, longest_hadamard);

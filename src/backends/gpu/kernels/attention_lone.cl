@@ -2,9 +2,9 @@
 // sets the pace, so a lane asks for all of its part of a page at once.
 //
 // A work-group takes QUERIES heads that share a KV head. For scores, 8 neighbouring lanes share a
-// key. For sums, a lane takes one quad of the head, and crews of lanes divide the slots. One row is
-// too little to fill a device, so its pages are dealt among several work-groups, which
-// `merge_splits` joins. A launch has `most_splits` of those for each row, and the spare ones idle.
+// key. For sums, a lane takes one quad of the head, and crews of lanes divide the slots. A row's
+// pages are dealt among splits, which `merge_splits` joins. A launch has `most_splits` of those for
+// each row, and the spare ones idle.
 //
 // Under an IndexedMask, a page is gathered from the row's spans, so the others cost nothing.
 
@@ -13,6 +13,7 @@
 #define KEY_PASSES (page_slots / KEYS_AT_ONCE)
 #define TEAMS (group_lanes / page_slots)
 #define CREWS (group_lanes / VALUE_QUADS)
+#define VALUES_AT_ONCE (CREWS > 4 ? DIVIDE_UP(page_slots, CREWS) : 16)
 
 LOCAL_ARRAY(float4, shares, [QUERIES * group_lanes]);
 LOCAL_ARRAY(float4, scores, [QUERIES * page_slots / 4]);
@@ -131,15 +132,21 @@ INLINE void score_keys(LOCAL(shares), LOCAL(held), IN(uchar) keys, LOCAL(gathere
 INLINE void sum_values(INOUT float4 sums[QUERIES], LOCAL(weights), IN(uchar) values,
                        LOCAL(gathered), Slots seen) {
   const int lane = get_local_id(0);
-  UNROLLED_BY(16) for (int start = 0; start < page_slots; start += CREWS) {
-    const int slot = start + lane / VALUE_QUADS;
-    const int read_slot = clamp(slot, seen.first, seen.last);
-    const float4 part = load_cached(
-        VALUE_BITS, find_head(VALUE_BITS, values, PASS(gathered), seen, slot), lane % VALUE_QUADS);
-    UNROLLED for (int query = 0; query < QUERIES; ++query) {
-      const float weight =
-          slot == read_slot ? LOCAL_FLOAT(weights, read_slot * QUERIES + query) : 0;
-      sums[query] = MULTIPLY_ADD(splat4(weight), part, sums[query]);
+  ROLLED for (int start = 0; start < page_slots; start += CREWS * VALUES_AT_ONCE) {
+    const int first = start + lane / VALUE_QUADS;
+    float4 parts[VALUES_AT_ONCE];
+    UNROLLED for (int own = 0; own < VALUES_AT_ONCE; ++own) {
+      IN(uchar) head = find_head(VALUE_BITS, values, PASS(gathered), seen, first + own * CREWS);
+      parts[own] = load_cached(VALUE_BITS, head, lane % VALUE_QUADS);
+    }
+    UNROLLED for (int own = 0; own < VALUES_AT_ONCE; ++own) {
+      const int slot = first + own * CREWS;
+      const int read_slot = clamp(slot, seen.first, seen.last);
+      UNROLLED for (int query = 0; query < QUERIES; ++query) {
+        const float weight =
+            slot == read_slot ? LOCAL_FLOAT(weights, read_slot * QUERIES + query) : 0;
+        sums[query] = MULTIPLY_ADD(splat4(weight), parts[own], sums[query]);
+      }
     }
   }
 }
@@ -150,7 +157,7 @@ INLINE void sum_values(INOUT float4 sums[QUERIES], LOCAL(weights), IN(uchar) val
 KERNEL(attend_lone, group_lanes, 1)
 (IN(float) input, OUT(uchar) keys, OUT(uchar) values, OUT(float4) output, IN(int) batch,
  AttentionShape shape, int first_segment, IN(float) sinks, HEAD_ARGUMENTS, IN(float) spans,
- OUT(float4) partials, int most_splits, int fused) {
+ COHERENT(float4) partials, int most_splits, int fused) {
   LOCAL(held);
   LOCAL(squares);
   LOCAL(shares);
@@ -261,27 +268,21 @@ KERNEL(attend_lone, group_lanes, 1)
     UNROLLED for (int slots = 0; slots < page_slots / 4; ++slots) {
       total += scores[query * page_slots / 4 + slots];
     }
+    const Result result = {softmax[query].x, sum_of(total), sum};
+    const int head = tile.first + query;
     if (splits == 1) {
-      store_output(
-          shape, input, output, segment.first_row, tile.first + query, quad,
-          sum / (sum_of(total) + sink_weight(sinks, tile.first + query, softmax[query].x)));
+      store_output(shape, input, output, tile.row, head, quad, mean_of(result, sinks, head));
     } else {
-      OUT(float4)
-      partial =
-          partials + ((get_group_id(2) * shape.heads + tile.first + query) * most_splits + split) *
-                         PARTIAL_QUADS;
-      AT(partial, quad) = sum;
-      if (quad == 0) {
-        AT(partial, VALUE_QUADS) = float4(softmax[query].x, sum_of(total), 0, 0);
-      }
+      store_partial(partials + (get_group_id(2) * shape.heads + head) * most_splits * PARTIAL_QUADS,
+                    split, quad, result);
     }
   }
 }
 
 // A lane for each quad of each head of a segment.
 KERNEL(merge_splits, group_lanes, 1)
-(IN(float) input, OUT(float4) output, IN(float4) partials, IN(int) batch, AttentionShape shape,
- int first_segment, IN(float) sinks, int most_splits) {
+(IN(float) input, OUT(float4) output, COHERENT(float4) partials, IN(int) batch,
+ AttentionShape shape, int first_segment, IN(float) sinks, int most_splits) {
   const PackedSegment segment = lone_segment(batch, first_segment, get_group_id(1));
   const int head = get_global_id(0) / VALUE_QUADS;
   const int quad = get_global_id(0) % VALUE_QUADS;
@@ -290,18 +291,6 @@ KERNEL(merge_splits, group_lanes, 1)
     return;
   }
   partials += (get_group_id(1) * shape.heads + head) * most_splits * PARTIAL_QUADS;
-  float top = -FLT_MAX;
-  UNROLLED_BY(8) for (int split = 0; split < splits; ++split) {
-    top = fmax(top, AT(partials, split * PARTIAL_QUADS + VALUE_QUADS).x);
-  }
-  float4 sum = splat4(0);
-  float total = 0;
-  UNROLLED_BY(8) for (int split = 0; split < splits; ++split) {
-    const float4 summary = AT(partials, split * PARTIAL_QUADS + VALUE_QUADS);
-    const float weight = exp(summary.x - top);
-    sum += weight * AT(partials, split * PARTIAL_QUADS + quad);
-    total += weight * summary.y;
-  }
   store_output(shape, input, output, segment.first_row, head, quad,
-               sum / (total + sink_weight(sinks, head, top)));
+               mean_of(merge_partials(partials, splits, quad), sinks, head));
 }

@@ -165,43 +165,11 @@ void publish(Softmax softmax[QUERIES]) {
   barrier(CLK_LOCAL_MEM_FENCE);
 }
 
-// One quad of one query's softmax.
-struct Result {
-  float top;
-  float total;
-  vec4 sum;
-};
-
 Result group_result(int item) {
   Result result = Result(group_top(item / HEAD_QUADS), 0, vec4(0));
   UNROLLED for (int other = 0; other < SUBGROUPS; ++other) {
     result.total += totals[item / HEAD_QUADS][other];
     result.sum += shares[other][item];
-  }
-  return result;
-}
-
-// `partials` are those of one query, which are read MERGED_AT_ONCE at a time.
-Result merged_result(COHERENT(float4) partials, int splits, int quad) {
-  Result result = Result(-FLT_MAX, 0, vec4(0));
-  ROLLED for (int first = 0; first < splits; first += MERGED_AT_ONCE) {
-    Result parts[MERGED_AT_ONCE];
-    UNROLLED for (int index = 0; index < MERGED_AT_ONCE; ++index) {
-      COHERENT(float4) partial = partials + min(first + index, splits - 1) * PARTIAL_QUADS;
-      const vec2 summary = AT(COHERENT(float2)(partial + HEAD_QUADS), 0);
-      parts[index] = Result(summary.x, summary.y, AT(partial, quad));
-    }
-    float top = result.top;
-    UNROLLED for (int index = 0; index < MERGED_AT_ONCE; ++index) {
-      top = fmax(top, parts[index].top);
-    }
-    const float rescale = exp(result.top - top);
-    result = Result(top, result.total * rescale, result.sum * rescale);
-    UNROLLED for (int index = 0; index < MERGED_AT_ONCE; ++index) {
-      const float weight = first + index < splits ? exp(parts[index].top - top) : 0;
-      result.total = fma(weight, parts[index].total, result.total);
-      result.sum = fma(vec4(weight), parts[index].sum, result.sum);
-    }
   }
   return result;
 }
@@ -337,12 +305,8 @@ KERNEL(attend_in_teams, HEAD_LANES, 1)
   if (splits > 1) {
     partials += first_query * most_splits * PARTIAL_QUADS;
     for (int item = get_local_id(0); item < tile.count * HEAD_QUADS; item += HEAD_LANES) {
-      const Result result = group_result(item);
-      COHERENT(float4) own = partials + (item / HEAD_QUADS * most_splits + split) * PARTIAL_QUADS;
-      AT(own, item % HEAD_QUADS) = result.sum;
-      if (item % HEAD_QUADS == 0) {
-        AT(own, HEAD_QUADS) = vec4(result.top, result.total, 0, 0);
-      }
+      store_partial(partials + item / HEAD_QUADS * most_splits * PARTIAL_QUADS, split,
+                    item % HEAD_QUADS, group_result(item));
     }
     if (!is_last_to_arrive(arrivals + first_query, splits)) {
       return;
@@ -353,11 +317,11 @@ KERNEL(attend_in_teams, HEAD_LANES, 1)
     const int quad = own_item(own) % HEAD_QUADS;
     if (query < tile.count) {
       const Result result =
-          splits > 1 ? merged_result(partials + query * most_splits * PARTIAL_QUADS, splits, quad)
+          splits > 1 ? merge_partials(partials + query * most_splits * PARTIAL_QUADS, splits, quad)
                      : group_result(own_item(own));
-      const float total = result.total + sink_weight(sinks, tile.first + query, result.top);
-      store_gated(shape, output, tile.row, tile.first + query, quad, result.sum / total,
-                  gates[own]);
+
+      store_gated(shape, output, tile.row, tile.first + query, quad,
+                  mean_of(result, sinks, tile.first + query), gates[own]);
     }
   }
 }

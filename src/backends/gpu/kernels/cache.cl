@@ -6,8 +6,7 @@
 
 #define HEAD_QUADS (HEAD_WIDTH / 4)
 #define VALUE_QUADS (VALUE_WIDTH / 4)
-// A split's sums, then its largest score and its total.
-#define PARTIAL_QUADS (VALUE_QUADS + 1)
+
 #define BLOCK_BYTES(bits) (2 + 4 * (bits))
 #define HEAD_BYTES(bits) ((bits) == 16 ? 2 * HEAD_WIDTH : HEAD_WIDTH / 32 * BLOCK_BYTES(bits))
 

@@ -1,15 +1,17 @@
 // Chooses each row's best spans, as a tournament, so that a long context is split among
-// work-groups. Each takes one part of a row's ranks, and passes its `budget` best on to the next
-// level, in the order that they had. The last level has one part.
+// work-groups. Each takes a part of PART_RANKS of a row's ranks, and passes its `budget` best on to
+// the next level, in the order that they had. The last level has one part.
 //
 // A part stays in registers, with consecutive ranks in each lane. The least rank that passes is
 // found a bit at a time, by counting, and the search stops once exactly the budget is left.
 
+#define OWN_RANKS (PART_RANKS / group_lanes)
+
 LOCAL_ARRAY(int, counts, [group_lanes]);
 
-INLINE int count_from(INOUT ulong ranks[ranks_per_lane], ulong least) {
+INLINE int count_from(INOUT ulong ranks[OWN_RANKS], ulong least) {
   int count = 0;
-  UNROLLED for (int own = 0; own < ranks_per_lane; ++own) {
+  UNROLLED for (int own = 0; own < OWN_RANKS; ++own) {
     count += ranks[own] >= least ? 1 : 0;
   }
   return count;
@@ -41,15 +43,15 @@ KERNEL(select_spans, group_lanes, 1)
   const int spans = (row_position(batch, row) + 1) / span_tokens;
   int length = spans;
   for (int earlier = 0; earlier < level; ++earlier) {
-    length = DIVIDE_UP(length, part_ranks) * budget;
+    length = DIVIDE_UP(length, PART_RANKS) * budget;
   }
   entrants += get_group_id(1) * current.stride;
 
   // Spans within the budget have not been scored.
   const bool unscored = level == 0 && spans <= budget;
-  ulong ranks[ranks_per_lane];
-  UNROLLED for (int own = 0; own < ranks_per_lane; ++own) {
-    const int index = part * part_ranks + lane * ranks_per_lane + own;
+  ulong ranks[OWN_RANKS];
+  UNROLLED for (int own = 0; own < OWN_RANKS; ++own) {
+    const int index = part * PART_RANKS + lane * OWN_RANKS + own;
     ranks[own] = index >= length ? 0 : unscored ? rank_of(0, index) : AT(entrants, index);
   }
 
@@ -70,7 +72,7 @@ KERNEL(select_spans, group_lanes, 1)
   }
   const size_t start =
       GIVEN(winners) ? get_group_id(1) * winner_stride + part * budget : size_t(row) * budget;
-  UNROLLED for (int own = 0; own < ranks_per_lane; ++own) {
+  UNROLLED for (int own = 0; own < OWN_RANKS; ++own) {
     if (ranks[own] >= least) {
       pass_on(winners, output, start + place++, ranks[own]);
     }
