@@ -4,18 +4,15 @@ import json
 
 import pytest
 from commands_support import refusal
-from scores_support import score
-
-GREEDY = ["-p", "abc", "-n", 8, "--temp", 0, "--ignore-eos"]
+from gpu_support import (
+    GREEDY,
+    assert_compiles_once_and_again_if_damaged,
+    assert_has_the_cpus_perplexity,
+)
 
 
 def test_a_real_model_has_the_cpus_perplexity(opencl, kamerton, smollm2):
-    common = ["perplexity", "-m", smollm2("F16"), "-c", 256, "--chunks", 1, "-dev"]
-    ours, cpus = score(kamerton, *common, "OpenCL0"), score(kamerton, *common, "CPU")
-
-    print(f"perplexity {ours.perplexity} against {cpus.perplexity}")
-    assert ours.perplexity == pytest.approx(cpus.perplexity, rel=0.005)
-    assert ours.divergence_from(cpus) < 0.002
+    assert_has_the_cpus_perplexity(kamerton, smollm2("F16"), "OpenCL0")
 
 
 def test_a_quantised_model_split_with_the_cpu_names_paris(opencl, kamerton, smollm2):
@@ -26,21 +23,7 @@ def test_a_quantised_model_split_with_the_cpu_names_paris(opencl, kamerton, smol
 
 
 def test_programs_are_compiled_once_and_again_if_damaged(opencl, kamerton, tiny, tmp_path):
-    def compiles():
-        env = {"XDG_CACHE_HOME": tmp_path}
-        result = kamerton("run", "-m", tiny, *GREEDY, "-dev", "opencl0", "-v", env=env)
-        assert result.stdout == expected
-        return result.stderr.count("compiling ")
-
-    expected = kamerton("run", "-m", tiny, *GREEDY, "-dev", "reference").stdout
-    first = compiles()
-    emptied, cut, *_ = stored = list((tmp_path / "kamerton" / "opencl").iterdir())
-    assert len(stored) == first
-    assert compiles() == 0
-    emptied.write_bytes(b"")
-    cut.write_bytes(cut.read_bytes()[:-100])
-    assert compiles() == 2
-    assert compiles() == 0
+    assert_compiles_once_and_again_if_damaged(kamerton, tiny, "opencl0", tmp_path, "opencl")
 
 
 def test_the_driver_is_opened_only_on_request(opencl, kamerton, tiny):

@@ -24,6 +24,11 @@ kamerton_stand_in(vendor_support vendor_support.cpp)
 kamerton_stand_in(vendor_driver vendor_driver.cpp)
 target_link_libraries(vendor_driver PRIVATE vendor_support)
 
+if(TARGET kamerton-vulkan)
+  kamerton_stand_in(vulkan_driver vulkan_driver.cpp)
+  target_link_libraries(vulkan_driver PRIVATE VulkanCompute::Headers)
+endif()
+
 if(TARGET kamerton-levelzero)
   # The loader refuses a driver that lacks any table, so the unused ones are there, and empty.
   set(empty_tables "")
