@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <utility>
+#include <vector>
 
 #include "backends/gpu/kernels/shared.h"
 #include "backends/gpu/layout.h"
@@ -17,8 +19,11 @@ namespace {
 int count_slices(const Traits& device, const Settings& settings, int rows, int bursts) {
   const int panel = settings.panel_rows;
   const int groups_per_unit = divide_up(divide_up(rows, panel), device.compute_units);
-  const int lanes = std::min({settings.device_lanes / device.compute_units / groups_per_unit,
-                              static_cast<int>(device.largest_work_group), int{most_vector_lanes}});
+  // Larger groups leave a lane too few registers to ask for its whole burst at once.
+  constexpr int most_lanes = 512;
+  const int lanes =
+      std::min({settings.device_lanes / device.compute_units * 7 / 8 / groups_per_unit,
+                static_cast<int>(device.largest_work_group), most_lanes});
   const int turns = divide_up(bursts, std::clamp(lanes / panel, int{few_tokens}, 32));
   return round_up(std::max(divide_up(bursts, turns), int{few_tokens}),
                   std::max(device.subgroup_sizes[0] / panel, 1));
@@ -43,29 +48,51 @@ std::optional<Design> design_dots(const Traits& device, const Settings& settings
 struct Tiling {
   int rows = 0;
   int tokens = 0;
-  int row_teams = 1;
-  int token_teams = 1;
-  int depth_teams = 1;
   int step_runs = 1;
-  int stages = 2;
-  int ahead = 2;
 
-  [[nodiscard]] std::size_t line_bytes() const {
-    return std::size_t{16} * (rows + tokens) * (4 * stages * step_runs + 1);
+  [[nodiscard]] int token_teams() const { return divide_up(tokens, int{tile_tokens}); }
+
+  [[nodiscard]] bool fits(const Traits& device) const {
+    const int lines = (rows + tokens) * (4 * step_runs + 1);
+    const int results = step_runs * device.matrices.value().m * (rows / 4 + 1);
+    return std::cmp_less_equal(16 * std::max(lines, results) + 8 * tokens, device.local_bytes) &&
+           std::cmp_less_equal(rows * step_runs, device.largest_work_group) &&
+           rows % device.subgroup_sizes[0] == 0;
   }
 };
 
-Tiling choose_tiling(const Traits& device, [[maybe_unused]] const Matrix& matrix, int tokens) {
-  // A subgroup's side of the tile, which leaves a lane at most 128 sums.
-  // A CPU takes minutes to compile that many.
-  const int side = !device.is_gpu ? 16 : device.subgroup_sizes[0] >= 32 ? 64 : 32;
-  Tiling tiling{.rows = device.is_gpu ? 128 : 32, .tokens = tokens};
-  tiling.token_teams = divide_up(tokens, side);
-  tiling.row_teams = tokens > side ? tiling.rows / side : 4;
-  if (tiling.line_bytes() + 8 * std::size_t{128} > device.local_bytes) {
-    tiling.stages = 1;
+/// The best first, as measured on an H100. One of the last two fits any device.
+std::vector<Tiling> list_tilings(const Traits& device, const Matrix& matrix, int tokens) {
+  const int rows = matrix.pieces.front().rows;
+  // For 512 tokens, in rows that the busiest compute unit takes.
+  const auto cost = [&](int group_rows) {
+    return group_rows * divide_up(4 * divide_up(rows, group_rows), device.compute_units);
+  };
+  std::vector<Tiling> tilings;
+  if (!device.is_gpu) {
+    tilings = {{32, tokens, 2}};
+  } else if (tokens > tile_tokens) {
+    tilings = {{cost(192) < cost(128) ? 192 : 128, tokens, 2}, {128, tokens, 2}, {64, tokens, 2}};
+  } else if (matrix.experts > 1) {
+    tilings = {{2 * tokens, tokens, 2}};
+  } else if (tokens < tile_tokens && rows <= 32 * device.compute_units) {
+    // Few tiles must each keep many weights in flight.
+    tilings = {{32, tokens, 8}, {64, tokens, 4}};
+  } else {
+    tilings = {{64, tokens, 4}};
   }
-  return tiling;
+  const int fewer = std::min<int>(tokens, tile_tokens);
+  tilings.insert(tilings.end(), {{64, fewer, 2}, {device.is_gpu ? 128 : 32, fewer, 1}});
+  return tilings;
+}
+
+std::optional<Tiling> choose_tiling(const Traits& device, const Matrix& matrix, int tokens) {
+  for (const Tiling& tiling : list_tilings(device, matrix, tokens)) {
+    if (tiling.fits(device) && matrix.width % (tiling.step_runs * run_weights) == 0) {
+      return tiling;
+    }
+  }
+  return std::nullopt;
 }
 
 Recipe rounder_for(const Traits& device, int width) {
@@ -74,33 +101,32 @@ Recipe rounder_for(const Traits& device, int width) {
           {{"LANES", lanes}, {"OWN_QUADS", std::bit_ceil<unsigned>(divide_up(width / 4, lanes))}}};
 }
 
-/// Wider floats keep their precision: a router's, for one, decides which experts run.
+/// F32 keeps its precision: a router's, for one, decides which experts run.
 std::optional<Design> design_matrices(const Traits& device, const Settings& settings,
                                       const Matrix& matrix, int tokens) {
   const FormatInfo& format = format_info(matrix.format);
-  if (settings.prompt_kernel != PromptKernel::matrices ||
-      !(format.quantized || matrix.format == WeightFormat::f16)) {
+  if (settings.prompt_kernel != PromptKernel::matrices || matrix.format == WeightFormat::f32) {
     return std::nullopt;
   }
-  const Tiling tiling = choose_tiling(device, matrix, tokens);
+  const std::optional<Tiling> chosen = choose_tiling(device, matrix, tokens);
+  if (!chosen || device.subgroup_sizes[0] < device.matrices.value().n) {
+    return std::nullopt;
+  }
+  const Tiling& tiling = *chosen;
   Design design{.recipe = product_recipe(matrix.format, settings, {"matmul_matrices.glsl"}),
                 .function = "matmul_matrices",
                 .group_rows = tiling.rows,
                 .group_tokens = tiling.tokens,
                 .rounder = rounder_for(device, matrix.width),
                 .name = fmt::format("the matrices kernel for {} ({} rows by {} tokens by {} runs)",
-                                    format.name, tiling.rows, tokens, tiling.step_runs)};
+                                    format.name, tiling.rows, tiling.tokens, tiling.step_runs)};
   use_matrices(design.recipe, device);
   design.recipe.macros.insert({{"ROWS", tiling.rows},
                                {"TOKENS", tiling.tokens},
-                               {"ROW_TEAMS", tiling.row_teams},
-                               {"TOKEN_TEAMS", tiling.token_teams},
-                               {"DEPTH_TEAMS", tiling.depth_teams},
+                               {"TOKEN_TEAMS", tiling.token_teams()},
                                {"STEP_RUNS", tiling.step_runs},
-                               {"STAGES", tiling.stages},
-                               {"AHEAD", tiling.ahead},
                                {"ON_CPU", !device.is_gpu},
-                               {"SKIPS_EMPTY", tokens <= tile_tokens}});
+                               {"SKIPS_EMPTY", matrix.experts > 1}});
   return design;
 }
 
@@ -108,8 +134,14 @@ std::optional<Design> design_matrices(const Traits& device, const Settings& sett
 
 std::optional<Design> design_in_glsl(const Traits& device, const Settings& settings,
                                      const Matrix& matrix, int tile_size) {
-  return tile_size <= few_tokens ? design_dots(device, settings, matrix, tile_size)
-                                 : design_matrices(device, settings, matrix, tile_size);
+  if (tile_size <= few_tokens) {
+    return design_dots(device, settings, matrix, tile_size);
+  }
+  const std::optional<Design> design = design_matrices(device, settings, matrix, tile_size);
+  const bool narrow = matrix.experts == 1 && matrix.pieces.front().rows <= 5 * tile_rows;
+  return !design && narrow
+             ? vector_design(matrix.format, settings, 8, 16, {"matmul_narrow.cl"}, "matmul_narrow")
+             : design;
 }
 
 }  // namespace kamerton::gpu

@@ -178,13 +178,18 @@ Workload Products::workload(int tokens, Phase phase) const {
 }
 
 const ProductKernel& Products::kernel_for(const Launch& launch, const Workload& work) const {
-  const ProductKernel& usual = launch.kernels.at(work.tile_size);
-  // A router's few rows make so few tiles of floats that most of a GPU would idle.
-  const int groups = divide_up(launch.rows, usual.group_rows) *
-                     divide_up(work.tokens, usual.group_tokens) * std::max(shape_.heads, 1);
-  const bool narrow = work.tiles == nullptr && work.tile_size > few_tokens && !usual.rounder &&
-                      4 * groups <= resources_.context().traits().compute_units;
-  return narrow ? launch.kernels.at(few_tokens) : usual;
+  // Smaller tiles do better if these would leave half of the device idle.
+  auto kernel = launch.kernels.find(work.tile_size);
+  const auto groups_of = [&](const ProductKernel& own) {
+    return divide_up(std::max(launch.rows, shape_.output_width), own.group_rows) *
+           divide_up(work.tokens, own.group_tokens) * std::max(shape_.heads, 1);
+  };
+  while (work.tiles == nullptr && kernel->first > few_tokens &&
+         std::prev(kernel)->first > few_tokens &&
+         2 * groups_of(kernel->second) <= resources_.context().traits().compute_units) {
+    --kernel;
+  }
+  return kernel->second;
 }
 
 void Products::enqueue_launch(Queue& queue, const Launch& launch, const Buffer& input,

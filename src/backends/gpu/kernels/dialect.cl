@@ -4,6 +4,7 @@
 //   - A pointer is an IN, OUT or COHERENT type. It can be moved with + and -, and AT follows it.
 //     Vulkan orders launches by what their arguments' types say that they read and write.
 //     Neither a pointer nor a struct that holds one can be `const`.
+//     `+=` on a pointer inside a struct crashes glslang.
 //   - Conversions and vectors are written as calls: float(i), float4(x, y, z, w), splat4(x).
 //   - A condition is a comparison, never a number. A signed integer may stand for an unsigned one
 //     or a float, and a narrow one for a wide one, but not the other way round.

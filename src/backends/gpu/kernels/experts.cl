@@ -41,6 +41,7 @@ KERNEL(choose_experts, group_lanes, 1)
 (IN(float) logits, IN(float) choice_bias, IN(float) expert_scales, OUT(float) route,
  RouteShape shape) {
   LOCAL(room);
+  LOCAL(ranks);
   LOCAL(experts);
   LOCAL(groups);
   const int lane = get_local_id(0);
@@ -76,25 +77,25 @@ KERNEL(choose_experts, group_lanes, 1)
     barrier(CLK_LOCAL_MEM_FENCE);
     keep_best_groups(PASS(experts), shape, PASS(groups));
   }
-  barrier(CLK_LOCAL_MEM_FENCE);
 
-  // An expert's slot is the number of those that rank higher.
   ulong own_ranks[OWN_EXPERTS];
   int slots[OWN_EXPERTS];
   UNROLLED for (int own = 0; own < OWN_EXPERTS; ++own) {
     const int expert = own * group_lanes + lane;
     own_ranks[own] = expert < EXPERTS ? experts[expert] : 0;
-    slots[own] = 0;
-  }
-  UNROLLED_BY(16) for (int other = 0; other < EXPERTS; ++other) {
-    const ulong rank = experts[other];
-    UNROLLED for (int own = 0; own < OWN_EXPERTS; ++own) {
-      slots[own] += rank > own_ranks[own] ? 1 : 0;
-    }
+    slots[own] = shape.used;
   }
   float chosen_sum = 0;
-  UNROLLED for (int own = 0; own < OWN_EXPERTS; ++own) {
-    chosen_sum += slots[own] < shape.used ? scores[own] : 0;
+  ROLLED for (int slot = 0; slot < shape.used; ++slot) {
+    ulong best = 0;
+    UNROLLED for (int own = 0; own < OWN_EXPERTS; ++own) {
+      best = slots[own] == shape.used ? max(best, own_ranks[own]) : best;
+    }
+    best = group_best(PASS(ranks), best);
+    UNROLLED for (int own = 0; own < OWN_EXPERTS; ++own) {
+      slots[own] = own_ranks[own] == best ? slot : slots[own];
+      chosen_sum += own_ranks[own] == best ? scores[own] : 0;
+    }
   }
   chosen_sum = group_sum(PASS(room), chosen_sum);
   const float factor = shape.scale / (shape.normalizes != 0 ? chosen_sum + shape.sum_epsilon : 1);

@@ -17,19 +17,27 @@ shared uvec4 bytes[SLICES][TOKENS][BURST][2];
 // For each half of a run: the bytes' unit, and the sum of the inputs in its group of weights.
 shared vec4 units[SLICES][TOKENS][BURST];
 shared uint level_bytes[16];
+shared float slice_sums[TOKENS][SLICES][PANEL];
+shared float slice_squares[TOKENS][SLICES];
 
 // Rounds this lane's quad of the burst, together with the other lanes of its run.
 void round_quad(int slice, int token, uint quad, vec4 values) {
   // As integers, so that a NaN is the largest, and reaches the results.
   const uvec4 sizes = floatBitsToUint(abs(values));
-  const float top = uintBitsToFloat(
-      subgroupClusteredMax(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), RUN_QUADS));
+  uint largest = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+  UNROLLED for (uint step = 1; step < RUN_QUADS; step *= 2) {
+    largest = max(largest, subgroupShuffleXor(largest, step));
+  }
+  const float top = uintBitsToFloat(largest);
   const float unit = top * (1.0 / 127);
   // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
   const uvec4 rounded =
       floatBitsToUint(fma(values, vec4(top > 1e-30 ? 127 / top : 0), vec4(12582912)));
   const uint word = pack32(u8vec4(rounded));
-  const int sum = ADDS_SUMS ? subgroupClusteredAdd(dot_bytes(word, EACH_BYTE, 0), GROUP_QUADS) : 0;
+  int sum = dot_bytes(word, EACH_BYTE, 0);
+  UNROLLED for (uint step = 1; ADDS_SUMS && step < GROUP_QUADS; step *= 2) {
+    sum += subgroupShuffleXor(sum, step);
+  }
   if (BURST_QUADS % PANEL == 0 || quad < BURST_QUADS) {
     const uint run = quad / RUN_QUADS;
     bytes[slice][token][run][quad / 4 % 2][quad % 4] = word;
@@ -90,6 +98,11 @@ KERNEL(matvec_dots, PANEL, SLICES)(PRODUCT_ARGUMENTS) {
     sources[token] = input_of(input, shape, token_of(order, tile, token));
     partials[token] = vec2(0);
   }
+  // A slice finishes the token of its own number. It asks now for what the output holds.
+  const int own_token = token_of(order, tile, slice);
+  const bool finishes = slice < tile.count && get_global_id(0) < shape.rows;
+  OUT(float) target = target_of(shape, output, own_token, get_global_id(0));
+  const float held = finishes && reads_output(shape) ? AT(target, 0) : 0;
   if (HAS_LEVELS) {
     if (slice * PANEL + lane < 16) {
       level_bytes[slice * PANEL + lane] = look_up(slice * PANEL + lane) & 255;
@@ -98,10 +111,8 @@ KERNEL(matvec_dots, PANEL, SLICES)(PRODUCT_ARGUMENTS) {
   }
 
   // Slices can share a subgroup, so all make as many turns. One that is past the end takes zeros.
-  ROLLED for (uint first = 0; first < bursts; first += SLICES) {
-    const uint burst = first + slice;
-    const bool counts = burst < bursts;
-    const uint first_run = (counts ? burst : 0) * BURST;
+  ROLLED for (uint burst = slice; burst - slice < bursts; burst += SLICES) {
+    const uint first_run = (burst < bursts ? burst : 0) * BURST;
     vec4 values[TOKENS][PASSES];
     vec4 norms[PASSES];
     UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
@@ -113,13 +124,13 @@ KERNEL(matvec_dots, PANEL, SLICES)(PRODUCT_ARGUMENTS) {
     }
     Run runs[BURST];
     UNROLLED for (int turn = 0; turn < BURST; ++turn) {
-      runs[turn] = request_run(row, first_run + turn);
+      runs[turn] = request_run(skip_runs(row, first_run), turn);
     }
 
     UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
       const int quad = pass * PANEL + lane;
+      const bool inside = burst < bursts && (BURST_QUADS % PANEL == 0 || quad < BURST_QUADS);
       UNROLLED for (int token = 0; token < TOKENS; ++token) {
-        const bool inside = counts && (BURST_QUADS % PANEL == 0 || quad < BURST_QUADS);
         const vec4 raw = inside ? values[token][pass] : vec4(0);
         partials[token].y = add_products(partials[token].y, raw, raw);
         round_quad(slice, token, quad, raw * norms[pass]);
@@ -131,5 +142,32 @@ KERNEL(matvec_dots, PANEL, SLICES)(PRODUCT_ARGUMENTS) {
     }
     subgroupBarrier();
   }
-  join_slices(PASS(staged), PASS(totals), partials, tile, bias, norm, output, order, shape);
+
+  UNROLLED for (int token = 0; token < TOKENS; ++token) {
+    slice_sums[token][slice][lane] = partials[token].x;
+    if (GIVEN(norm)) {
+      UNROLLED for (uint step = 1; step < PANEL; step *= 2) {
+        partials[token].y += subgroupShuffleXor(partials[token].y, step);
+      }
+      if (lane == 0) {
+        slice_squares[token][slice] = partials[token].y;
+      }
+    }
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  if (slice < tile.count) {
+    vec2 total = vec2(0);
+    UNROLLED for (int other = 0; other < SLICES; ++other) {
+      total += vec2(slice_sums[slice][other][lane], slice_squares[slice][other]);
+    }
+    float value = total.x * norm_factor(norm, shape, total.y);
+    if (finishes && GIVEN(bias)) {
+      value += AT(bias_of(shape, bias, tile.expert, own_token, get_global_id(0)), 0);
+    }
+    const float next = subgroupShuffleXor(value, 1);
+    const bool gates = shape.finish == finish_gate;
+    if (finishes && !(gates && (lane & 1) != 0)) {
+      AT(target, 0) = finished(shape, value, gates ? next : held);
+    }
+  }
 }

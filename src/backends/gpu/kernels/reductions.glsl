@@ -23,6 +23,13 @@ float add(float left, float right) {
 LOCAL_ARRAY(float, room, [GROUP_SUBGROUPS]);
 LOCAL_ARRAY(ulong, ranks, [GROUP_SUBGROUPS]);
 
+// Hardware finds the largest of 32-bit integers in one instruction.
+ulong subgroup_best(ulong rank) {
+  const uvec2 words = unpack32(rank);
+  const uint high = subgroupMax(words.y);
+  return upsample(high, subgroupMax(words.y == high ? words.x : 0));
+}
+
 DEFINE_REDUCTION(group_sum, float, room, add, subgroupAdd)
 DEFINE_REDUCTION(group_largest, float, room, fmax, subgroupMax)
-DEFINE_REDUCTION(group_best, ulong, ranks, max, subgroupMax)
+DEFINE_REDUCTION(group_best, ulong, ranks, max, subgroup_best)

@@ -39,7 +39,7 @@ KERNEL(round_rows, LANES, 1)
   UNROLLED for (int own = 0; own < OWN_QUADS; ++own) {
     const vec4 scaled = values[own] * ldexp(1.0, -exponent);
     if (own * LANES + lane < quads) {
-      AT(output, own * LANES + lane) = uvec2(packHalf2x16(scaled.xy), packHalf2x16(scaled.zw));
+      AT(output, own * LANES + lane) = uvec2(packHalf2x16(scaled.xz), packHalf2x16(scaled.yw));
     }
   }
   if (lane == 0) {

@@ -45,6 +45,15 @@ INLINE Row find_row(IN(uint) matrix, int width, int row) {
   return result;
 }
 
+// For a kernel that takes a power of two of runs at a time, from a multiple of it. Their loads are
+// then at constant offsets, and those of one word are made once.
+INLINE Row skip_runs(Row row, uint runs) {
+  row.words = row.words + runs * (RUN_WORDS * PANEL);
+  row.details = row.details + runs * DETAIL_BITS / 32 * PANEL;
+  row.scales = row.scales + runs / BLOCK_RUNS * SCALE_BITS / 32 * PANEL;
+  return row;
+}
+
 INLINE uint fetch_field(IN(uint) words, uint index, uint bits) {
   return bits == 0 ? 0 : AT(words, index / (32 / max(bits, 1u)) * PANEL);
 }
