@@ -27,6 +27,7 @@ class Adapter {
   [[nodiscard]] const std::string& macros() const { return macros_; }
   [[nodiscard]] const vk::PhysicalDeviceLimits& limits() const { return limits_; }
   [[nodiscard]] bool requires_subgroup_size() const { return requires_subgroup_size_; }
+  [[nodiscard]] const std::shared_ptr<const Instance>& instance() const { return instance_; }
   [[nodiscard]] std::uint32_t queue_family() const { return queue_family_; }
   [[nodiscard]] const vk::PhysicalDeviceMemoryProperties& memory() const { return memory_; }
   /// What this process may still take, if the driver tells.

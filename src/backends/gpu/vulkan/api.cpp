@@ -38,8 +38,7 @@ void fail_to(std::string_view action, const vk::SystemError& error) {
     case vk::Result::eErrorDeviceLost:
       throw DeviceError(
           "Vulkan cannot {}: the device was lost, as when its driver resets it; start again, with "
-          "a "
-          "lower -ub if it recurs",
+          "a lower -ub if it recurs",
           action);
     default:
       throw DeviceError("Vulkan cannot {} ({}); update its driver, or use another -dev", action,

@@ -22,6 +22,8 @@ class Connection {
   std::uint64_t submit(vk::CommandBuffer commands);
   /// Throws DeviceError if the device is lost or stops making progress, and from then on at once.
   void wait_for(std::uint64_t submission);
+  /// It has work that may never finish, which a driver would wait for if it were destroyed.
+  [[nodiscard]] bool is_stuck() const { return stuck_; }
 
  private:
   const Adapter& adapter_;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <tuple>
 
 #include "backends/gpu/vulkan/commands.h"
 #include "backends/gpu/vulkan/pipeline.h"
@@ -18,6 +19,13 @@ class VulkanLauncher final : public Launcher {
  public:
   VulkanLauncher(std::shared_ptr<const Instance> instance, vk::raii::PhysicalDevice device)
       : adapter_(std::move(instance), std::move(device)) {}
+
+  /// A device that does not answer is left to the end of the process, with its instance.
+  ~VulkanLauncher() override {
+    if (opened_ && opened_->connection.is_stuck()) {
+      std::ignore = opened_.release();
+    }
+  }
 
   [[nodiscard]] const Traits& traits() const override { return adapter_.traits(); }
   [[nodiscard]] std::optional<std::uint64_t> free_bytes() const override {
@@ -42,8 +50,12 @@ class VulkanLauncher final : public Launcher {
   }
 
   Handle compile(const Source& source) override {
-    return std::make_shared<Pipeline>(open().connection,
-                                      compile_shader(traits(), adapter_.macros(), source));
+    const Shader shader = compile_shader(traits(), adapter_.macros(), source);
+    try {
+      return std::make_shared<Pipeline>(open().connection, shader);
+    } catch (const vk::SystemError& error) {
+      fail_to_compile(traits(), source, error.what());
+    }
   }
 
   std::string binary_of(void* program) override {
@@ -51,7 +63,11 @@ class VulkanLauncher final : public Launcher {
   }
 
   Handle load(const std::string& binary, const Source& /*source*/) override {
-    return Pipeline::restore(open().connection, binary);
+    try {
+      return Pipeline::restore(open().connection, binary);
+    } catch (const vk::SystemError&) {
+      return nullptr;
+    }
   }
 
   Function create_function(void* program, const char* name) override {
@@ -63,8 +79,10 @@ class VulkanLauncher final : public Launcher {
 
  private:
   struct Opened {
-    explicit Opened(const Adapter& adapter) : connection(adapter), allocator(connection) {}
+    explicit Opened(const Adapter& adapter)
+        : instance(adapter.instance()), connection(adapter), allocator(connection) {}
 
+    std::shared_ptr<const Instance> instance;
     Connection connection;
     Allocator allocator;
   };

@@ -20,29 +20,27 @@ void append(std::string& bytes, std::span<Value> values) {
 
 Pipeline::Pipeline(const Connection& connection, const Shader& shader, std::string_view cached)
     : signature_(shader.signature) {
-  try_to("build a kernel", [&] {
-    const vk::raii::Device& device = connection.device();
-    const Adapter& adapter = connection.adapter();
-    const vk::raii::ShaderModule module(device, vk::ShaderModuleCreateInfo{}.setCode(shader.spirv));
-    const vk::raii::PipelineCache cache(
-        device, {.initialDataSize = cached.size(), .pInitialData = cached.data()});
-    const vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo subgroups{
-        .requiredSubgroupSize = static_cast<std::uint32_t>(adapter.traits().subgroup_sizes[0])};
-    pipeline_ = device.createComputePipeline(
-        cache, {.stage = {.pNext = adapter.requires_subgroup_size() ? &subgroups : nullptr,
-                          .flags = vk::PipelineShaderStageCreateFlagBits::eRequireFullSubgroups,
-                          .stage = vk::ShaderStageFlagBits::eCompute,
-                          .module = *module,
-                          .pName = "main"},
-                .layout = connection.layout()});
-    if (cached.empty()) {
-      const SavedHeader header{signature_, shader.spirv.size()};
-      const std::vector data = cache.getData();
-      append(saved_, std::span(&header, 1));
-      append(saved_, std::span(shader.spirv));
-      append(saved_, std::span(data));
-    }
-  });
+  const vk::raii::Device& device = connection.device();
+  const Adapter& adapter = connection.adapter();
+  const vk::raii::ShaderModule module(device, vk::ShaderModuleCreateInfo{}.setCode(shader.spirv));
+  const vk::raii::PipelineCache cache(
+      device, {.initialDataSize = cached.size(), .pInitialData = cached.data()});
+  const vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo subgroups{
+      .requiredSubgroupSize = static_cast<std::uint32_t>(adapter.traits().subgroup_sizes[0])};
+  pipeline_ = device.createComputePipeline(
+      cache, {.stage = {.pNext = adapter.requires_subgroup_size() ? &subgroups : nullptr,
+                        .flags = vk::PipelineShaderStageCreateFlagBits::eRequireFullSubgroups,
+                        .stage = vk::ShaderStageFlagBits::eCompute,
+                        .module = *module,
+                        .pName = "main"},
+              .layout = connection.layout()});
+  if (cached.empty()) {
+    const SavedHeader header{signature_, shader.spirv.size()};
+    const std::vector data = cache.getData();
+    append(saved_, std::span(&header, 1));
+    append(saved_, std::span(shader.spirv));
+    append(saved_, std::span(data));
+  }
 }
 
 // CachedBinary has checked that these are the bytes that were saved.

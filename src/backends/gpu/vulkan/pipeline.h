@@ -12,7 +12,7 @@ namespace kamerton::gpu::vulkan {
 /// One kernel in the device's own code.
 class Pipeline {
  public:
-  /// Throws DeviceError if the driver refuses it.
+  /// Throws vk::SystemError if the driver refuses it.
   Pipeline(const Connection& connection, const Shader& shader, std::string_view cached = {});
 
   /// Takes what `saved` gave in an earlier run.
