@@ -273,8 +273,7 @@ void LoneAttention::launch(Queue& queue, const AttentionOperands& operands,
 
 void LoneAttention::launch_teams(Queue& queue, const AttentionOperands& operands,
                                  const DeviceBatch& batch, const LoneRows& rows) const {
-  constexpr int segment_words = sizeof(PackedSegment) / sizeof(int);
-  const int segments = batch.packed.header().segments + rows.first * segment_words;
+  const int segments = batch.segment_offset(rows.first);
   const auto run = [&](const Kernel& kernel, int queries, int splits) {
     queue.launch(
         kernel,

@@ -13,6 +13,11 @@ struct DeviceBatch {
   const Batch& host;
   const PackedBatch& packed;
   const Buffer& buffer;
+
+  /// Where that entry of the packed segments is, for a kernel that should not wait for the header.
+  [[nodiscard]] int segment_offset(int index) const {
+    return packed.header().segments + index * static_cast<int>(sizeof(PackedSegment) / sizeof(int));
+  }
 };
 
 /// Sends each batch to the device in one write.

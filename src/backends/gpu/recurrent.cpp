@@ -77,8 +77,7 @@ class Recurrent : public Operation {
       }
     }
     const auto advance_run = [&](SegmentRun run, bool are_prompts) {
-      constexpr int segment_words = sizeof(PackedSegment) / sizeof(int);
-      run.first = batch.packed.header().segments + run.first * segment_words;
+      run.first = batch.segment_offset(run.first);
       if (run.count > 0) {
         advance(queue, inputs_, *states_.buffer, {batch.buffer, run, are_prompts});
       }

@@ -28,9 +28,7 @@ BEGIN_ENUM(Size)
   longest_hadamard = 8192,
   most_subsampled_channels = 512,
   relative_queries = 8,  ///< In one work-group of `attend_by_distance`.
-  widest_relative_head = 64,
-  ranks_per_lane = 32,  ///< In `select_spans`, whose work-group chooses among `part_ranks`.
-  part_ranks = ranks_per_lane * group_lanes
+  widest_relative_head = 64
 END_ENUM;
 
 /// What a product does with each result.
@@ -155,19 +153,6 @@ STRUCT(RouteShape) {
   int normalizes;
   float sum_epsilon;
   float scale;
-};
-
-STRUCT(DeltaShape) {
-  int key_heads;
-  int value_heads;
-  int adjacent_values;
-  int value_width;
-  int input_width;
-  int history_floats;
-  int state_floats;
-  float l2_epsilon;
-  float norm_epsilon;
-  int sigmoid_gates;
 };
 
 STRUCT(SpreadShape) {
