@@ -29,7 +29,7 @@ KERNEL(normalize_rows, group_lanes, 1)
   for (int begin = lane; begin < width; begin += AT_ONCE * group_lanes) {
     float results[AT_ONCE];
     UNROLLED for (int own = 0; own < AT_ONCE; ++own) {
-      const int column = min(begin + own * group_lanes, width - 1);
+      const int column = begin + own * group_lanes < width ? begin + own * group_lanes : begin;
       results[own] = (AT(input, column) - mean) * factor * AT(weight, first + column) +
                      (GIVEN(bias) ? AT(bias, first + column) : 0) +
                      (accumulates != 0 ? kept * AT(output, column) : 0);

@@ -112,7 +112,7 @@ INLINE void adjust_logits(COHERENT(float) logits, int begin, int end, float soft
               first += CAPPED_AT_ONCE * group_lanes) {
     float own[CAPPED_AT_ONCE];
     UNROLLED for (int turn = 0; turn < CAPPED_AT_ONCE; ++turn) {
-      own[turn] = AT(logits, min(first + turn * group_lanes, end - 1));
+      own[turn] = AT(logits, first + turn * group_lanes < end ? first + turn * group_lanes : first);
     }
     UNROLLED for (int turn = 0; turn < CAPPED_AT_ONCE; ++turn) {
       if (first + turn * group_lanes < end) {

@@ -44,7 +44,8 @@ KERNEL(spread_streams, group_lanes, 1)
   for (int begin = get_local_id(0); begin < shape.width; begin += AT_ONCE * group_lanes) {
     float results[AT_ONCE];
     UNROLLED for (int own = 0; own < AT_ONCE; ++own) {
-      const int column = min(begin + own * group_lanes, shape.width - 1);
+      const int column =
+          begin + own * group_lanes < shape.width ? begin + own * group_lanes : begin;
       results[own] = share * AT(input, column) + (shape.accumulates != 0 ? AT(output, column) : 0);
     }
     UNROLLED for (int own = 0; own < AT_ONCE; ++own) {
