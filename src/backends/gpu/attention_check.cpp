@@ -8,8 +8,8 @@
 namespace kamerton::gpu {
 namespace {
 
-/// Against the size of a value. Rounding to halves costs about a tenth of it.
-constexpr double attention_tolerance = 0.01;
+/// Against the size of a value. Rounding to halves costs up to about a quarter of it.
+constexpr double attention_tolerance = 0.02;
 
 template <typename Value>
 Buffer copy_to_device(Resources& resources, const std::vector<Value>& values) {
@@ -60,6 +60,17 @@ class RandomCache {
   std::vector<std::uint16_t> words_;
   Buffer buffer_;
 };
+
+/// As queries, they spread scores by about 2, so that a few positions decide each result. Every
+/// other one spreads them by 6, so that a running softmax has its sums to rescale.
+std::vector<float> random_heads(std::minstd_rand& engine, int count, int width) {
+  std::normal_distribution<float> normal(0, 2.5F / std::sqrt(static_cast<float>(width)));
+  std::vector<float> values;
+  for (int index = 0; index < count * width; ++index) {
+    values.push_back(normal(engine) * (index / width % 2 == 0 ? 1.0F : 3.0F));
+  }
+  return values;
+}
 
 /// Compares one query's result, over that many positions.
 void check_result(std::span<const float> query, std::span<const float> keys,
@@ -114,11 +125,8 @@ void check_attention(Resources& resources, const AttentionOp& op, int value_widt
   std::vector<std::int32_t> words(PackedBatch::capacity(limits, 0));
   packed.pack(batch, words);
 
-  // Scores spread by about 2, so that a few positions decide each result.
   std::minstd_rand engine(width);
-  std::normal_distribution<float> normal(0, 2.5F / std::sqrt(static_cast<float>(width)));
-  std::vector<float> inputs(std::size_t{heads + 2} * width * rows);
-  std::ranges::generate(inputs, [&] { return normal(engine); });
+  const std::vector<float> inputs = random_heads(engine, (heads + 2) * rows, width);
   std::vector<float> results(std::size_t{heads} * value_width * rows, NAN);
   RandomCache keys(resources, resources.cache_formats().keys, width, pages, engine);
   RandomCache own_values(resources, resources.cache_formats().values, width, pages, engine);
