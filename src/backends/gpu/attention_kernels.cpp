@@ -228,6 +228,9 @@ void LoneAttention::build_teams(Resources& resources, const AttentionOp& op) {
   // Merging splits takes about as long as four steps.
   short_slots_ = std::max(4 * whole.step_slots(), int{split_slots});
   queries_ = split.queries;
+  // A work-group takes most of a unit's registers, and a second wave would pay all its waits again.
+  const int tiles = op.heads.kv * divide_up(op.heads.queries / op.heads.kv, queries_);
+  filling_splits_ = std::max(device.compute_units / tiles, checked_splits);
   // A launch with splits is a decode batch, or has no more rows than splits are allowed.
   const int rows = std::max(max_decode_rows, resources.settings().attention_splits);
   arrivals_ = &resources.allocate(sizeof(int) * op.heads.queries * rows, &MemoryUse::scratch);
@@ -291,7 +294,8 @@ void LoneAttention::launch_teams(Queue& queue, const AttentionOperands& operands
     if (any_short) {
       queue.allow_overlap();
     }
-    run(attend_, queries_, std::min(rows.most_splits, divide_up(rows.most_seen, int{page_slots})));
+    run(attend_, queries_,
+        std::min({rows.most_splits, filling_splits_, divide_up(rows.most_seen, int{page_slots})}));
   }
 }
 

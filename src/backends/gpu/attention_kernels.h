@@ -84,6 +84,7 @@ class LoneAttention {
   /// The rest is for attention_teams.glsl, whose program with splits is then `attend_`.
   std::optional<Kernel> attend_short_;
   int short_slots_ = 0;
+  int filling_splits_ = 0;  ///< As many as give each compute unit one work-group of a row.
   const Buffer* arrivals_ = nullptr;
 };
 

@@ -182,8 +182,8 @@ bool is_last_to_arrive(COHERENT(int) counter, int splits) {
     arrived = atomicAdd(AT(counter, 0), 1) + 1;
     if (arrived == splits) {
       AT(counter, 0) = 0;
+      memoryBarrierBuffer();
     }
-    memoryBarrierBuffer();
   }
   barrier(CLK_LOCAL_MEM_FENCE);
   return arrived == splits;
