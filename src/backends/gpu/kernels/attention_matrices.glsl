@@ -1,9 +1,9 @@
 // attention.cl on cooperative matrices, in halves with float sums.
 //
 // A subgroup keeps MATRIX_M queries and their sums in registers. Its work-group takes TILE_SLOTS
-// positions at a time through local memory: values are fetched while keys are multiplied, and the
-// next keys while values are. A head too wide for registers is summed in slices of SLICE_WIDTH,
-// each by a work-group of its own.
+// positions at a time through local memory, and fetches the next ones meanwhile. Values are staged
+// while keys are multiplied, and keys while values are. A head too wide for registers is summed in
+// slices of SLICE_WIDTH, each by a work-group of its own.
 //
 // A matrix's layout is opaque, so whatever goes by rows passes through the subgroup's *desk* in
 // local memory, which has a line for each query. Sums are rescaled only when a score exceeds its
@@ -108,6 +108,11 @@ void load_queries(IN(float) input, AttentionShape shape, Block block) {
 uvec2 share_of(int own, int chunks) {
   const uint item = own * LANES + get_local_id(0);
   return uvec2(item / chunks, item % chunks);
+}
+
+// That of the tile at `start`, or of the last one.
+int page_at(IN(int) batch, PackedSegment segment, AttentionShape shape, Extent seen, int start) {
+  return page_of(batch, segment, shape, min(start, seen.end - 1) / page_slots);
 }
 
 // A position that no query sees may hold anything, so another is read in its place.
@@ -298,10 +303,14 @@ KERNEL(attend_on_matrices, LANES, 1)
       Softmax(prompt_extent(batch, shape, segment, query.x - segment.first_row), -FLT_MAX, 0);
 
   int start = seen.begin / TILE_SLOTS * TILE_SLOTS;
-  int page = page_of(batch, segment, shape, start / page_slots);
+  int page = page_at(batch, segment, shape, seen, start);
   Chunk next_keys[OWN_KEYS];
+  Chunk next_values[OWN_VALUES];
   request_keys(next_keys, keys + head_offset(KEY_BITS, shape.kv_heads, page, kv_head, 0), seen,
                start);
+  request_values(next_values, values + head_offset(VALUE_BITS, shape.kv_heads, page, kv_head, 0),
+                 seen, start, slice);
+  page = page_at(batch, segment, shape, seen, start + TILE_SLOTS);
   load_queries(input, shape, block);
   OVER_WIDTH for (int index = 0; index < SUM_BLOCKS; ++index) {
     sums[index] = Sums(0);
@@ -309,17 +318,16 @@ KERNEL(attend_on_matrices, LANES, 1)
 
   ROLLED for (; start < seen.end; start += TILE_SLOTS) {
     stage_keys(next_keys);
-    Chunk next_values[OWN_VALUES];
-    request_values(next_values, values + head_offset(VALUE_BITS, shape.kv_heads, page, kv_head, 0),
-                   seen, start, slice);
-    page = page_of(batch, segment, shape, min(start + TILE_SLOTS, seen.end - 1) / page_slots);
+    request_keys(next_keys, keys + head_offset(KEY_BITS, shape.kv_heads, page, kv_head, 0), seen,
+                 start + TILE_SLOTS);
     barrier(CLK_LOCAL_MEM_FENCE);
 
     score_keys();
     const bool rescales = weigh_scores(softmax, start);
     stage_values(next_values, slice);
-    request_keys(next_keys, keys + head_offset(KEY_BITS, shape.kv_heads, page, kv_head, 0), seen,
-                 start + TILE_SLOTS);
+    request_values(next_values, values + head_offset(VALUE_BITS, shape.kv_heads, page, kv_head, 0),
+                   seen, start + TILE_SLOTS, slice);
+    page = page_at(batch, segment, shape, seen, start + 2 * TILE_SLOTS);
     barrier(CLK_LOCAL_MEM_FENCE);
 
     sum_values(rescales);
