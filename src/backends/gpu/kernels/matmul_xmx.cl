@@ -8,6 +8,8 @@
 // leaves one barrier for each, and the next is fetched meanwhile.
 
 #define OCTETS (tile_tokens / 8)
+// Two runs of F16 weights do not fit in the registers beside the sums.
+#define LOOKS_AHEAD (RUN_WORDS <= 8)
 
 #if SUBGROUP == 8
 typedef uint Share;
@@ -69,7 +71,7 @@ SUBGROUP_SIZE KERNEL(matmul_xmx, group_lanes, 1)(PRODUCT_ARGUMENTS) {
   Run next = request_run(row, 0);
   for (int index = 0; index < runs; ++index) {
     staged[index % 2][own_side][own_token] = next_side;
-    const Run run = unwrap_run(next, index);
+    const Run run = LOOKS_AHEAD ? unwrap_run(next, index) : fetch_run(row, index);
     const int following = min(index + 1, runs - 1);
     next_side = source[2 * following];
     next = request_run(row, following);
