@@ -37,11 +37,11 @@ def assert_compiles_once_and_again_if_damaged(kamerton, path, device, caches, fo
     assert compiles() == 0
 
 
-def assert_steps_match_transformers(converted, run_steps, name, device):
+def assert_steps_match_transformers(converted, run_steps, name, device, tokens=TOKENS):
     model = converted(name)
-    steps = [{0: TOKENS[:140]}, {0: TOKENS[140:149]}, {0: TOKENS[149:]}]
-    rows = run_steps(model.path, device, steps if name in DECODERS else [{0: TOKENS}])[0]
-    assert_close(device, rows, model.expected(TOKENS))
+    steps = [{0: tokens[:140]}, {0: tokens[140:149]}, {0: tokens[149:]}]
+    rows = run_steps(model.path, device, steps if name in DECODERS else [{0: tokens}])[0]
+    assert_close(device, rows, model.expected(tokens))
 
 
 def assert_scores_match_transformers(kamerton, model, device, *flags):
