@@ -365,11 +365,14 @@ void ModelPool::start() {
   }
 }
 
-void ModelPool::run() {
+void ModelPool::run(const std::function<void()>& wind_down) {
   Lock lock(mutex_);
   const auto has_news = [&] { return has_news_; };
   while (!stopping_) {
     has_news_ = false;
+    if (pinned_failure_) {
+      wind_down();
+    }
     if (unload_one(lock) || load_one(lock)) {
       continue;
     }
@@ -378,6 +381,9 @@ void ModelPool::run() {
     } else {
       changed_.wait(lock, has_news);
     }
+  }
+  if (pinned_failure_) {
+    std::rethrow_exception(pinned_failure_);
   }
 }
 
@@ -416,9 +422,6 @@ std::optional<ModelPool::Clock::time_point> ModelPool::next_expiry() const {
 
 bool ModelPool::unload_one(Lock& lock) {
   for (const std::shared_ptr<Entry>& entry : all_entries()) {
-    if (entry->failure && entry->offer->is_pinned()) {
-      std::rethrow_exception(entry->failure);
-    }
     if (entry->leases > 0 || entry->is_wanted()) {
       continue;
     }
@@ -559,6 +562,9 @@ std::exception_ptr ModelPool::load_entry(Lock& lock, const std::shared_ptr<Entry
   const auto on_failure = [this, &failed = *entry](const std::exception_ptr& error) {
     const std::scoped_lock guard(mutex_);
     failed.failure = error;
+    if (failed.offer->is_pinned() && !pinned_failure_) {
+      pinned_failure_ = error;
+    }
     wake_loader();
   };
   Served served;

@@ -76,8 +76,9 @@ class ModelPool {
 
   /// Loads the pinned models, and throws if one fails.
   void start();
-  /// Loads and unloads until `stop` is called. Throws what made a pinned model stop working.
-  void run();
+  /// Loads and unloads until `stop` is called. If a pinned model stops working, it calls
+  /// `wind_down`, which must lead to that without waiting for it, and in the end throws the cause.
+  void run(const std::function<void()>& wind_down);
   void stop();
   /// Unloads everything, and lets go of every exchange. No task may run from here on.
   void close();
@@ -145,6 +146,7 @@ class ModelPool {
   std::condition_variable changed_;
   bool has_news_ = false;
   bool stopping_ = false;
+  std::exception_ptr pinned_failure_;
   Entries entries_;
   Entries withdrawn_;  ///< No longer offered, but not yet unloaded.
   std::uint64_t tickets_ = 0;

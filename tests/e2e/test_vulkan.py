@@ -3,7 +3,6 @@
 Compiling takes most of the time, so all but one test need KAMERTON_TEST_ALL_VULKAN=1.
 """
 
-import contextlib
 import json
 import os
 import re
@@ -131,13 +130,12 @@ def test_a_failing_card_is_a_clear_error(card, kamerton, tiny, fault, when):
 
 @slow
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_server_on_a_failing_card_stops_and_says_why(card, kamerton, tiny, fault):
+def test_a_server_on_a_failing_card_answers_and_stops(card, kamerton, tiny, fault):
     _, submissions = counts(kamerton(*generation(tiny, 8)))
     flags = ["-m", tiny, "-dev", "Vulkan0", "--no-disk-cache", "--spec-type", "none"]
     with Server(kamerton, *flags, env={fault: submissions + 50}, status=1) as server:
         request = {"prompt": "abc", "n_predict": 200, "ignore_eos": True}
-        with contextlib.suppress(ConnectionError):  # It may be gone before it has answered.
-            assert FAULTS[fault] in server.refusal("/completion", request, 500)
+        assert FAULTS[fault] in server.refusal("/completion", request, 500)
         server.process.wait(PATIENCE)
         assert re.search(f"^error: .*{FAULTS[fault]}", server.log, re.MULTILINE)
 

@@ -117,7 +117,7 @@ void serve(ServeOptions& options, const ModelPaths& paths, Catalog* catalog) {
               models.list().size());
   }
   log::info("listening on {}", http.url());
-  models.run();
+  models.run([&] { http.drain(); });
 }
 
 }  // namespace

@@ -68,6 +68,14 @@ class Server::Listener {
 
   [[nodiscard]] const std::string& url() const { return ports_.front().url; }
 
+  void request_drain() {
+    asio::post(network_, [this] {
+      if (!draining_) {
+        drain();
+      }
+    });
+  }
+
   void stop() {
     workers_.stop();
     network_.stop();
@@ -186,6 +194,10 @@ Server::Server(Settings settings, Handler handler, std::function<void()> on_stop
 
 Server::~Server() {
   stop();
+}
+
+void Server::drain() {
+  listener_->request_drain();
 }
 
 void Server::stop() {

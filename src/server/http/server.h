@@ -65,6 +65,8 @@ class Server {
   Server& operator=(const Server&) = delete;
   ~Server();
 
+  /// Stops as at a first signal: once the requests in progress are answered. It returns at once.
+  void drain();
   /// Drops every connection and waits for the threads, after which the handler is never called.
   void stop();
 
