@@ -4,6 +4,7 @@
 #include <bit>
 #include <map>
 #include <numeric>
+#include <optional>
 #include <set>
 
 #include "backends/gpu/operation.h"
@@ -250,7 +251,11 @@ class DeltaNet final : public Recurrent {
     const bool large = device.language == Language::glsl && device.is_gpu;
     Recipe step = recipe_for(op, "delta_step.cl");
     step.macros["STEP_LANES"] = large ? std::min<int>(512, device.largest_work_group) : group_lanes;
+    step.macros["COUNTS_READERS"] = flag(device.language == Language::glsl);
     step_ = resources.kernel(step, "delta_step");
+    if (device.language != Language::glsl) {
+      advance_keys_ = resources.kernel(step, "advance_key_history");
+    }
 
     const int team = device.language == Language::glsl
                          ? std::gcd(op.key_width / 4, std::min(8, device.subgroup_sizes[0]))
@@ -290,6 +295,10 @@ class DeltaNet final : public Recurrent {
       queue.launch(step_, {op_.value_heads, run.count}, input, output_, states, batch, run.first,
                    kept, weights_, timings_, norm_, readers_, op_.l2_epsilon,
                    op_.output_norm.epsilon);
+      if (advance_keys_) {
+        queue.launch(*advance_keys_, {groups_for(2 * op_.key_heads * op_.key_width), run.count},
+                     input, states, batch, run.first, kept, weights_);
+      }
       return;
     }
     const int channels = op_.conv.channels();
@@ -311,6 +320,7 @@ class DeltaNet final : public Recurrent {
   int drive_width_;
   int column_groups_ = 0;  ///< The work-groups of `delta_rule` that share a head.
   Kernel step_;
+  std::optional<Kernel> advance_keys_;
   Kernel convolve_;
   Kernel weigh_;
   Kernel rule_;

@@ -3,14 +3,16 @@
 // serves the key and the query, since the new matrix's answer to a query follows from the old
 // one's.
 //
-// The value heads that share a key head all convolve its channels. The last of them to have read
-// that history writes it.
+// The value heads that share a key head all convolve its channels. With COUNTS_READERS, the last of
+// them to have read that history writes it. OpenCL promises no order between work-groups, so there
+// `advance_key_history` follows instead.
 
 #define BANDS (STEP_LANES / VALUE_QUADS < KEY_QUADS ? STEP_LANES / VALUE_QUADS : KEY_QUADS)
 #define BAND_QUADS DIVIDE_UP(KEY_QUADS, BANDS)
 #define HEAD_CHANNELS (2 * KEY_WIDTH + VALUE_WIDTH)
 #define OWN_CHANNELS DIVIDE_UP(HEAD_CHANNELS, STEP_LANES)
 #define OWN_COLUMNS DIVIDE_UP(VALUE_WIDTH, STEP_LANES)
+#define PADDED_QUADS (DIVIDE_UP(VALUE_WIDTH, group_lanes) * group_lanes / 4)
 
 LOCAL_ARRAY(float4, convolved, [HEAD_CHANNELS / 4]);  // The query, the key and the value.
 // By band: the matrix's products with the key and with the query,
@@ -18,8 +20,8 @@ LOCAL_ARRAY(float4, recalled, [BANDS * VALUE_QUADS]);
 LOCAL_ARRAY(float4, answered, [BANDS * VALUE_QUADS]);
 // and the key's with itself, the query's with itself, and theirs with each other.
 LOCAL_ARRAY(float4, overlaps, [BANDS]);
-LOCAL_ARRAY(float4, changes, [VALUE_QUADS + 1]);  // The decay follows them.
-LOCAL_ARRAY(float4, results, [VALUE_QUADS]);
+LOCAL_ARRAY(float4, changes, [PADDED_QUADS + 1]);  // The decay follows them.
+LOCAL_ARRAY(float4, results, [PADDED_QUADS]);
 LOCAL_ARRAY(int, earlier_readers, [1]);
 
 // `item` counts the head's channels, as `convolved` has them.
@@ -131,15 +133,16 @@ KERNEL(delta_step, STEP_LANES, 1)
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    if (advances && done == 0 && lane == STEP_LANES - 1) {
+    if (COUNTS_READERS != 0 && advances && done == 0 && lane == STEP_LANES - 1) {
       ticket = atomic_increment(AT(readers, 0));
     }
     probe_matrix(memory, PASS(convolved), PASS(recalled), PASS(answered), PASS(overlaps));
     barrier(CLK_LOCAL_MEM_FENCE);
 
     UNROLLED for (int own = 0; own < OWN_COLUMNS; ++own) {
-      // In a small work-group, spare lanes repeat a column: PoCL miscompiles this branch.
-      if (STEP_LANES > group_lanes && own * STEP_LANES + lane >= VALUE_WIDTH) {
+      // In a small work-group, spare lanes fill the padding: PoCL miscompiles this branch.
+      const int place = own * STEP_LANES + lane;
+      if (STEP_LANES > group_lanes && place >= VALUE_WIDTH) {
         break;
       }
       const int column = own_column(own);
@@ -153,17 +156,16 @@ KERNEL(delta_step, STEP_LANES, 1)
       const float4 factors = factors_of(logits, timing, overlap.xy, l2_epsilon);
       const float change =
           change_of(factors, sums.x, LOCAL_FLOAT(convolved, 2 * KEY_WIDTH + column));
-      LOCAL_FLOAT(changes, column) = change;
-      LOCAL_FLOAT(results, column) =
-          MULTIPLY_ADD(overlap.z, change, factors.x * sums.y) * factors.w;
-      if (column == 0) {
-        changes[VALUE_QUADS] = factors;
+      LOCAL_FLOAT(changes, place) = change;
+      LOCAL_FLOAT(results, place) = MULTIPLY_ADD(overlap.z, change, factors.x * sums.y) * factors.w;
+      if (place == 0) {
+        changes[PADDED_QUADS] = factors;
       }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
     const float4 change = changes[lane % VALUE_QUADS];
-    const float decay = changes[VALUE_QUADS].x;
+    const float decay = changes[PADDED_QUADS].x;
     UNROLLED for (int row = 0; row < 4 * BAND_QUADS; ++row) {
       const float key = element_of(band_part(PASS(convolved), KEY_QUADS, row / 4), row % 4);
       memory[row] = MULTIPLY_ADD(splat4(key), change, decay * memory[row]);
@@ -193,7 +195,8 @@ KERNEL(delta_step, STEP_LANES, 1)
 
   // PoCL miscompiles the branch that follows without it.
   barrier(CLK_LOCAL_MEM_FENCE);
-  const bool is_last = advances && earlier_readers[0] == VALUE_HEADS / KEY_HEADS - 1;
+  const bool is_last =
+      COUNTS_READERS != 0 && advances && earlier_readers[0] == VALUE_HEADS / KEY_HEADS - 1;
   UNROLLED for (int own = 0; own < OWN_CHANNELS; ++own) {
     const int item = own * STEP_LANES + lane;
     if (item < 2 * KEY_WIDTH ? is_last : advances && item < HEAD_CHANNELS) {
@@ -203,4 +206,19 @@ KERNEL(delta_step, STEP_LANES, 1)
   if (is_last && lane == 0) {
     AT(readers, 0) = 0;
   }
+}
+
+KERNEL(advance_key_history, group_lanes, 1)
+(IN(float) input, OUT(float) states, PIECE_ARGUMENTS, IN(float) weights) {
+  const PackedSegment piece = find_piece(batch, pieces, kept);
+  const int channel = get_global_id(0);
+  if (channel >= FIRST_VALUE || piece.rows == 0 || is_tentative(piece)) {
+    return;
+  }
+  OUT(float) history = states + size_t(piece.state) * STATE_FLOATS;
+  Window window = open_window(weights, history, CHANNELS, channel, piece.position == 0);
+  for (int row = piece.first_row; row < piece.first_row + piece.rows; ++row) {
+    window = slide(window, AT(input, size_t(row) * INPUT_WIDTH + channel));
+  }
+  close_window(window, history, CHANNELS, channel);
 }
