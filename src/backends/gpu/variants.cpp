@@ -6,6 +6,7 @@
 #include <bit>
 #include <optional>
 
+#include "backends/gpu/fallback.h"
 #include "backends/gpu/glsl_designs.h"
 #include "backends/gpu/group_size.h"
 #include "backends/gpu/known_answer.h"
@@ -191,31 +192,11 @@ class Builder {
     if (!design) {
       return std::nullopt;
     }
-    if (resources_.queue() == nullptr) {
-      return build(*design);
-    }
-    std::optional<bool>& right = resources_.verdict(design->name);
-    const auto reject = [&](std::string_view reason) {
-      log::warning("{} falls back to the portable one: {}", design->name, reason);
-      right = false;
-    };
-    try {
-      if (right.value_or(true)) {
-        ProductKernel kernel = build(*design);
-        if (!right) {
-          check_known_answer(resources_, kernel, parts_, matrix_, tile_size);
-        }
-        right = true;
-        return kernel;
-      }
-    } catch (const GroupSizeError&) {
-      throw;
-    } catch (const CompileError& error) {
-      reject(error.cause());
-    } catch (const DeviceError& error) {
-      reject(error.what());
-    }
-    return std::nullopt;
+    std::optional<ProductKernel> kernel;
+    const bool usable = try_variant(
+        resources_, design->name, design->name, [&] { kernel.emplace(build(*design)); },
+        [&] { check_known_answer(resources_, kernel.value(), parts_, matrix_, tile_size); });
+    return usable ? std::move(kernel) : std::nullopt;
   }
 
   [[nodiscard]] ProductKernel build(const Design& design) const {
