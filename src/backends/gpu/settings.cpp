@@ -58,7 +58,7 @@ bool offers_xmx(const Traits& device, int size) {
 bool offers(const Traits& device, PromptKernel kernel) {
   switch (kernel) {
     case PromptKernel::bytes:
-      return device.has("cl_khr_integer_dot_product");
+      return device.has("cl_khr_integer_dot_product") || offers(device, VectorKernel::dots);
     case PromptKernel::halves:
       return device.has("cl_khr_fp16");
     case PromptKernel::xmx8:
@@ -82,7 +82,7 @@ struct OwnKernels {
 
 OwnKernels kernels_for(const Traits& device) {
   if (device.language == Language::glsl) {
-    return {{VectorKernel::dots}, {PromptKernel::matrices}};
+    return {{VectorKernel::dots}, {PromptKernel::matrices, PromptKernel::bytes}};
   }
   if (device.has("cl_qcom_reqd_sub_group_size")) {
     return {{VectorKernel::images}, {PromptKernel::images, PromptKernel::halves}};
