@@ -30,7 +30,7 @@ Pipeline load_pipeline(const Program& program, Placement& placement) {
     if (!placement.fallback) {
       throw;
     }
-    log::warning("{}. The CPU will multiply the experts that do not fit, which is slower",
+    log::warning("{}. The CPU will multiply the weights that do not fit, which is slower",
                  error.what());
   }
   placement = Placement(*placement.fallback);

@@ -120,8 +120,17 @@ Placement place(const Program& program, const Device& host, std::span<const Devi
   if (fit.overfull) {
     throw ResourceError("{}", explain_misfit(program, machine, options, capacity, fit));
   }
+  if (std::ranges::any_of(fit.placement.stages,
+                          [](const StagePlan& stage) { return stage.memory.pinned > 0; })) {
+    EngineOptions unstreamed = options;
+    unstreamed.stream = false;
+    fit.placement.fallback = std::make_shared<const Placement>(
+        find_fit(program, machine, unstreamed, capacity).placement);
+  }
   if (std::optional<Fit> faster = cache_experts(program, machine, options, capacity, fit)) {
-    faster->placement.fallback = std::make_shared<const Placement>(std::move(fit.placement));
+    faster->placement.fallback = fit.placement.fallback
+                                     ? fit.placement.fallback
+                                     : std::make_shared<const Placement>(std::move(fit.placement));
     fit = std::move(*faster);
   }
   check_picks(fit.placement);

@@ -263,7 +263,8 @@ class Fitter {
   [[nodiscard]] std::string second_copy(const Fit& fit) const {
     std::uint64_t bytes = 0;
     for (const StagePlan& stage : fit.placement.stages) {
-      bytes += streamed_bytes(program_, stage);
+      // Pinned memory cannot be swapped out, so the host keeps some for everything else.
+      bytes += std::max(streamed_bytes(program_, stage), stage.memory.pinned / 7 * 8);
     }
     const StagePlan& host = fit.placement.stages.front();
     if (bytes == 0 || host.memory.total() + bytes <= host.free_bytes) {

@@ -5,6 +5,7 @@
 //   KAMERTON_TEST_SILENT_AT=N    That submission and the later ones never finish. Time passes at
 //                                once, so a wait with no limit is an abort instead of a hang.
 //   KAMERTON_TEST_UNBUILDABLE=S  No pipeline is built whose SPIR-V has that name in it.
+//   KAMERTON_TEST_MOST_PINNED=N  Only so many allocations can be mapped at a time.
 
 #include <dlfcn.h>
 #include <vulkan/vulkan_core.h>
@@ -14,6 +15,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <map>
+#include <mutex>
+#include <set>
 #include <string_view>
 
 namespace {
@@ -36,17 +39,17 @@ std::atomic<long> recordings = 0;
 std::atomic<long> submissions = 0;
 thread_local bool last_module_builds = true;
 
-bool has_reached(const char* name) {
+bool reaches(long count, const char* name) {
   const char* number = variable(name);
-  return number != nullptr && submissions >= std::strtol(number, nullptr, 10);
+  return number != nullptr && count >= std::strtol(number, nullptr, 10);
 }
 
 bool is_lost() {
-  return has_reached("KAMERTON_TEST_LOST_AT");
+  return reaches(submissions, "KAMERTON_TEST_LOST_AT");
 }
 
 bool is_silent() {
-  return has_reached("KAMERTON_TEST_SILENT_AT");
+  return reaches(submissions, "KAMERTON_TEST_SILENT_AT");
 }
 
 void refuse_to_hang(bool waits_for_ever) {
@@ -75,6 +78,25 @@ VkResult create_pipelines(VkDevice device, VkPipelineCache cache, std::uint32_t 
   return last_module_builds
              ? real<create_pipelines>(device, cache, count, infos, allocator, pipelines)
              : VK_ERROR_UNKNOWN;
+}
+
+std::mutex pinning;
+std::set<VkDeviceMemory> pinned;
+
+VkResult map_memory(VkDevice device, VkDeviceMemory memory, VkDeviceSize offset, VkDeviceSize size,
+                    VkMemoryMapFlags flags, void** bytes) {
+  const std::scoped_lock lock(pinning);
+  if (reaches(std::ssize(pinned), "KAMERTON_TEST_MOST_PINNED")) {
+    return VK_ERROR_OUT_OF_HOST_MEMORY;
+  }
+  pinned.insert(memory);
+  return real<map_memory>(device, memory, offset, size, flags, bytes);
+}
+
+void free_memory(VkDevice device, VkDeviceMemory memory, const VkAllocationCallbacks* allocator) {
+  const std::scoped_lock lock(pinning);
+  pinned.erase(memory);
+  real<free_memory>(device, memory, allocator);
 }
 
 VkResult begin_recording(VkCommandBuffer buffer, const VkCommandBufferBeginInfo* info) {
@@ -140,9 +162,11 @@ PFN_vkVoidFunction replace(std::string_view name, PFN_vkVoidFunction function) {
       {"vkCreateShaderModule", in_place_of<create_module>},
       {"vkDestroyDevice", in_place_of<destroy_device>},
       {"vkDeviceWaitIdle", in_place_of<wait_for_device>},
+      {"vkFreeMemory", in_place_of<free_memory>},
       {"vkGetDeviceProcAddr", in_place_of<find_device_function>},
       {"vkGetPhysicalDeviceProperties", in_place_of<get_properties>},
       {"vkGetSemaphoreCounterValue", in_place_of<read_counter>},
+      {"vkMapMemory", in_place_of<map_memory>},
       {"vkQueueSubmit", in_place_of<submit>},
       {"vkQueueWaitIdle", in_place_of<wait_for_queue>},
       {"vkWaitSemaphores", in_place_of<wait_for_counters>}};
