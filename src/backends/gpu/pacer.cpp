@@ -9,6 +9,7 @@ namespace {
 constexpr double submission_bytes = 4e9;
 constexpr double submission_multiply_adds = 2.5e11;
 constexpr double integrated_slowdown = 16;
+constexpr double bus_slowdown = 8;
 
 }  // namespace
 
@@ -30,6 +31,10 @@ Pacer::Pacer(const Program& program, OpRange ops, bool integrated) : first_op_(o
       cost.per_row += static_cast<double>(tensor->elements()) * cost.row_share * per_multiply_add;
     }
   }
+}
+
+void Pacer::send_over_bus(int op) {
+  costs_[op - first_op_].reading *= bus_slowdown;
 }
 
 void Pacer::start(const Batch& batch) {

@@ -13,6 +13,9 @@ class Pacer {
  public:
   Pacer(const Program& program, OpRange ops, bool integrated);
 
+  /// The op's weights come from the host's memory.
+  void send_over_bus(int op);
+
   void start(const Batch& batch);
   /// Counts the next op's work. Returns whether the queue must be flushed before it.
   [[nodiscard]] bool cuts_before(int op, int rows);

@@ -73,6 +73,9 @@ class GpuStage final : public Stage {
         queue_(context),
         plan_(context, &queue_, program, ops, options),
         pacer_(program, ops, context.traits().integrated) {
+    for (const int index : options.cached.empty() ? options.streamed : options.cached) {
+      pacer_.send_over_bus(index);
+    }
     queue_.finish();
   }
 
