@@ -120,6 +120,15 @@ def test_a_cache_of_experts_hits_more_as_it_grows_and_changes_no_reply(card, kam
 
 
 @slow
+@pytest.mark.parametrize("flags", [["-ngl", 2], ["-cmoe", "--moe-cache-mib", 2]])
+def test_the_cpu_multiplies_what_cannot_be_pinned(card, kamerton, converted, flags):
+    words = [*generation(converted("qwen35moe").path, 8), *flags]
+    result = kamerton(*words, env={"KAMERTON_TEST_MOST_PINNED": 3})
+    assert "The CPU will multiply the weights that do not fit" in result.stderr
+    assert result.stdout == kamerton(*words, "-nopo").stdout
+
+
+@slow
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("when", ["loading", "generating"])
 def test_a_failing_card_is_a_clear_error(card, kamerton, tiny, fault, when):
