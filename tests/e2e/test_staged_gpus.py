@@ -48,7 +48,7 @@ def defaults_of(kamerton, device, gpu):
         ("OpenCL0", "", ["portable", "floats"]),
         ("OpenCL0", "adreno", ["images", "images"]),
         ("OpenCL0", "b60", ["block_reads", "xmx16"]),
-        ("LevelZero0", "", ["block_reads", "bytes"]),
+        ("LevelZero0", "iris", ["block_reads", "bytes"]),
         ("LevelZero0", "a770", ["block_reads", "xmx8"]),
         ("LevelZero0", "b60", ["block_reads", "xmx16"]),
     ],

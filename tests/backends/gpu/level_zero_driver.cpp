@@ -1,6 +1,6 @@
 // A Level Zero driver, for ZE_ENABLE_ALT_DRIVERS, that runs SPIR-V on the CPU device of the OpenCL
-// library in $KAMERTON_TEST_OPENCL. It has no way to compile source. It poses as an Iris Xe, or
-// as the Arc that staged_gpu.h names.
+// library in $KAMERTON_TEST_OPENCL. It has no way to compile source. It poses as the Intel GPU
+// that staged_gpu.h names, or else as one that suits only the portable kernels, which compile fast.
 //
 // It takes the liberties that the specification gives a driver. Nothing runs until the host waits,
 // and commands that no barrier separates run backwards, unless $KAMERTON_TEST_IN_ORDER gives it
@@ -94,6 +94,10 @@ Value query(cl_device_info name) {
   return value;
 }
 
+bool has_xmx() {
+  return staged::gpu() == "a770" || staged::gpu() == "b60";
+}
+
 using Text = std::array<char, ZE_MAX_DEVICE_NAME>;
 
 /// For the objects of which there is only one, and which hold nothing.
@@ -134,7 +138,7 @@ ze_result_t describe_device(ze_device_handle_t /*device*/, ze_device_properties_
   properties->type = ZE_DEVICE_TYPE_GPU;
   properties->vendorId = 0x8086;
   // Release 22 of the compiler knows no later Arc than the A770.
-  properties->deviceId = staged::gpu().empty() ? 0x9a49 : 0x56a0;
+  properties->deviceId = has_xmx() ? 0x56a0 : 0x9a49;
   std::ranges::copy(staged::arc_uuid, properties->uuid.id);
   properties->maxMemAllocSize = query<cl_ulong>(CL_DEVICE_MAX_MEM_ALLOC_SIZE);
   properties->numSlices = properties->numSubslicesPerSlice = 1;
@@ -147,7 +151,8 @@ ze_result_t describe_compute(ze_device_handle_t /*device*/,
                              ze_device_compute_properties_t* properties) {
   properties->maxTotalGroupSize = 512;
   properties->maxSharedLocalMemory = query<cl_ulong>(CL_DEVICE_LOCAL_MEM_SIZE);
-  const auto sizes = staged::gpu() == "b60" ? std::vector{16, 32} : std::vector{8, 16, 32};
+  std::vector sizes{8, 16, 32};
+  std::erase(sizes, staged::gpu().empty() ? 16 : staged::gpu() == "b60" ? 8 : 0);
   properties->numSubGroupSizes = sizes.size();
   std::ranges::copy(sizes, properties->subGroupSizes);
   return success;
@@ -155,10 +160,11 @@ ze_result_t describe_compute(ze_device_handle_t /*device*/,
 
 ze_result_t describe_modules(ze_device_handle_t /*device*/,
                              ze_device_module_properties_t* properties) {
-  properties->flags = ZE_DEVICE_MODULE_FLAG_FP16 | ZE_DEVICE_MODULE_FLAG_DP4A;
+  properties->flags =
+      staged::gpu().empty() ? 0 : ZE_DEVICE_MODULE_FLAG_FP16 | ZE_DEVICE_MODULE_FLAG_DP4A;
   // Intel's extension for dot products: its flags follow the usual head.
   auto* extension = static_cast<std::uint32_t*>(properties->pNext);
-  if (extension != nullptr && extension[0] == 0x00030013 && !staged::gpu().empty()) {
+  if (extension != nullptr && extension[0] == 0x00030013 && has_xmx()) {
     extension[sizeof(ze_base_properties_t) / sizeof(*extension)] = 3;
   }
   return success;

@@ -12,7 +12,7 @@
 /// What the stand-ins for OpenCL's and Level Zero's drivers share.
 namespace staged {
 
-/// $KAMERTON_TEST_GPU: "adreno", "a770" or "b60", or empty for a GPU with nothing special.
+/// $KAMERTON_TEST_GPU: "adreno", "iris", "a770" or "b60", or empty for a GPU with nothing special.
 inline std::string_view gpu() {
   return kamerton::environment_variable("KAMERTON_TEST_GPU");
 }
