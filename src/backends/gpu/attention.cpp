@@ -59,11 +59,14 @@ class Attention final : public Operation {
                   .count = all_lone ? rows : static_cast<int>(attending.size()),
                   .least_seen = std::numeric_limits<int>::max()};
     int longest = 0;
+    int prompt_context = 0;
     for (const Segment& segment : attending) {
       longest = std::max(longest, segment.rows);
       if (all_lone || segment.rows == 1) {
         lone.least_seen = std::min(lone.least_seen, most_seen(segment.position + 1));
         lone.most_seen = std::max(lone.most_seen, most_seen(segment.position + segment.rows));
+      } else {
+        prompt_context = std::max(prompt_context, segment.position + segment.rows);
       }
     }
     // In a decode batch, a row's splits must not depend on how many others there are.
@@ -78,7 +81,9 @@ class Attention final : public Operation {
                    operands_.query_norm, operands_.key_norm, operands_.frequencies);
     }
     if (prompt_ && longest > 1 && !all_lone) {
-      prompt_->launch(queue, operands_, batch, {lone.first, lone.count, longest});
+      const SegmentRun run{lone.first, lone.count, longest};
+      prompt_->launch(queue, operands_, batch, run,
+                      prompt_->splits_for(operands_, run, rows, most_seen(prompt_context)));
     }
     if (lone_ && lone.most_seen > 0) {
       lone_->launch(queue, operands_, batch, lone);

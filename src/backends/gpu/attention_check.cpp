@@ -136,7 +136,7 @@ void check_attention(Resources& resources, const AttentionOp& op, int value_widt
   const Buffer input = copy_to_device(resources, inputs);
   const Buffer output = copy_to_device(resources, results);
   const Buffer partials = resources.context().allocate(
-      partial_bytes(value_width, std::size_t{heads} * checked_splits * segments.size()));
+      partial_bytes(value_width, std::size_t{heads} * checked_splits * rows));
   const Buffer none;
   const AttentionShape shape{.heads = heads,
                              .kv_heads = 1,

@@ -118,8 +118,8 @@ TeamTiling tile_teams(const Traits& device, const Heads& heads, bool splits) {
   return tiling;
 }
 
-Recipe lone_recipe(const Resources& resources, const AttentionOp& op, int value_width, int queries,
-                   std::initializer_list<std::string_view> files) {
+Recipe splits_recipe(const Resources& resources, const AttentionOp& op, int value_width,
+                     int queries, std::initializer_list<std::string_view> files) {
   Recipe recipe = heads_recipe(resources, op, value_width, queries, {"splits.cl"});
   recipe.files.insert(recipe.files.end(), files);
   recipe.macros.emplace("MERGED_AT_ONCE", resources.context().traits().is_gpu ? 16 : 2);
@@ -128,8 +128,8 @@ Recipe lone_recipe(const Resources& resources, const AttentionOp& op, int value_
 
 Recipe teams_recipe(const Resources& resources, const AttentionOp& op, const TeamTiling& tiling,
                     bool splits) {
-  Recipe recipe = lone_recipe(resources, op, op.heads.width, tiling.queries,
-                              {"chunks.glsl", "attention_teams.glsl"});
+  Recipe recipe = splits_recipe(resources, op, op.heads.width, tiling.queries,
+                                {"chunks.glsl", "attention_teams.glsl"});
   recipe.macros.insert({{"HEAD_LANES", tiling.lanes},
                         {"TEAM", tiling.team},
                         {"TEAM_SLOTS", tiling.team_slots},
@@ -162,45 +162,85 @@ Recipe heads_recipe(const Resources& resources, const AttentionOp& op, int value
   return recipe;
 }
 
-PromptAttention::PromptAttention(Resources& resources, const AttentionOp& op, int value_width) {
-  const Traits& device = resources.context().traits();
-  const int plain_queries = prompt_queries_for(op.heads);
+PromptAttention::PromptAttention(Resources& resources, const AttentionOp& op, int value_width)
+    : value_width_(value_width) {
+  const int queries = prompt_queries_for(op.heads);
   const Recipe plain{{"cache.cl", "attention.cl"},
-                     heads_recipe(resources, op, value_width, plain_queries, {}).macros};
-  if (const auto tiling = resources.settings().prompt_kernel == PromptKernel::matrices
-                              ? tile_matrices(device, op.heads.width, value_width)
-                              : std::nullopt) {
-    Recipe recipe{{"cache.cl", "chunks.glsl", "attention_matrices.glsl"}, plain.macros};
-    use_matrices(recipe, device);
-    recipe.macros.insert({{"PROMPT_SUBGROUPS", tiling->subgroups},
-                          {"TILE_SLOTS", tiling->tile_slots},
-                          {"SLICE_WIDTH", tiling->slice_width},
-                          {"ON_CPU", flag(!device.is_gpu)}});
-    queries_ = tiling->subgroups * device.matrices.value().m;
-    slices_ = divide_up(value_width, tiling->slice_width);
-    const auto build = [&] { kernel_ = resources.kernel(recipe, "attend_on_matrices"); };
-    const auto check = [&] {
-      const Segment prompt{.rows = 37, .position = 90};
-      check_attention(resources, op, value_width, {prompt}, [&](auto&&... call) {
-        launch(call..., {.count = 1, .most_rows = prompt.rows});
-      });
-    };
-    if (try_attention(resources, "matrices", recipe, build, check)) {
-      return;
-    }
+                     splits_recipe(resources, op, value_width, queries, {}).macros};
+  if (resources.settings().prompt_kernel != PromptKernel::matrices ||
+      !build_matrices(resources, op, plain)) {
+    attend_ = resources.kernel(plain, "attend");
+    merge_.reset();
+    queries_ = queries;
+    slices_ = 1;
   }
-  kernel_ = resources.kernel(plain, "attend");
-  queries_ = plain_queries;
-  slices_ = 1;
+}
+
+bool PromptAttention::build_matrices(Resources& resources, const AttentionOp& op,
+                                     const Recipe& plain) {
+  const Traits& device = resources.context().traits();
+  const std::optional<MatrixTiling> tiling = tile_matrices(device, op.heads.width, value_width_);
+  if (!tiling) {
+    return false;
+  }
+  Recipe recipe{{"cache.cl", "splits.cl", "chunks.glsl", "attention_matrices.glsl"}, plain.macros};
+  use_matrices(recipe, device);
+  recipe.macros.insert({{"PROMPT_SUBGROUPS", tiling->subgroups},
+                        {"TILE_SLOTS", tiling->tile_slots},
+                        {"SLICE_WIDTH", tiling->slice_width},
+                        {"ON_CPU", flag(!device.is_gpu)}});
+  queries_ = tiling->subgroups * device.matrices.value().m;
+  slices_ = divide_up(value_width_, tiling->slice_width);
+  filling_queries_ = 2 * device.compute_units * queries_ / slices_;
+  resources.scratch(Scratch::results, partial_bytes(value_width_, filling_queries_));
+
+  const auto build = [&] {
+    attend_ = resources.kernel(recipe, "attend_on_matrices");
+    merge_ = resources.kernel(recipe, "merge_prompt_splits");
+  };
+  const auto check = [&] {
+    const Segment prompt{.rows = 37, .position = 90};
+    for (const int splits : {1, checked_splits}) {
+      check_attention(resources, op, value_width_, {prompt}, [&](auto&&... call) {
+        launch(call..., {.count = 1, .most_rows = prompt.rows}, splits);
+      });
+    }
+  };
+  return try_attention(resources, "matrices", recipe, build, check);
+}
+
+Grid PromptAttention::grid_for(const AttentionOperands& operands, SegmentRun run,
+                               int splits) const {
+  return {operands.shape.kv_heads * slices_ * splits,
+          divide_up(run.most_rows * operands.group(), queries_), run.count};
+}
+
+int PromptAttention::splits_for(const AttentionOperands& operands, SegmentRun run, int rows,
+                                int seen) const {
+  // Short segments leave most of a work-group idle, so it counts as at least one's worth.
+  const int queries = std::max(rows * operands.shape.heads,
+                               operands.shape.kv_heads * grid_for(operands, run, 1).y * queries_);
+  return merge_ ? std::max(1, std::min(filling_queries_ / queries, seen / split_slots)) : 1;
 }
 
 void PromptAttention::launch(Queue& queue, const AttentionOperands& operands,
-                             const DeviceBatch& batch, SegmentRun run) const {
-  queue.launch(kernel_,
-               {operands.shape.kv_heads * slices_,
-                divide_up(run.most_rows * operands.group(), queries_), run.count},
-               operands.input, operands.keys, operands.values, operands.output, batch.buffer,
-               operands.shape, run.first, operands.sinks);
+                             const DeviceBatch& batch, SegmentRun run, int splits) const {
+  const auto attend = [&](const auto&... more) {
+    queue.launch(attend_, grid_for(operands, run, splits), operands.input, operands.keys,
+                 operands.values, operands.output, batch.buffer, operands.shape, run.first,
+                 operands.sinks, more...);
+  };
+  if (!merge_) {
+    attend();
+    return;
+  }
+  attend(operands.partials, splits);
+  if (splits > 1) {
+    queue.launch(*merge_,
+                 {groups_for(operands.shape.heads * value_width_ / 4), run.most_rows, run.count},
+                 operands.input, operands.output, batch.buffer, operands.shape, run.first,
+                 operands.sinks, operands.partials, splits);
+  }
 }
 
 LoneAttention::LoneAttention(Resources& resources, const AttentionOp& op, int value_width)
@@ -212,7 +252,8 @@ LoneAttention::LoneAttention(Resources& resources, const AttentionOp& op, int va
   }
   if (!attend_short_) {
     queries_ = lone_queries_for(op.heads, device);
-    const Recipe recipe = lone_recipe(resources, op, value_width, queries_, {"attention_lone.cl"});
+    const Recipe recipe =
+        splits_recipe(resources, op, value_width, queries_, {"attention_lone.cl"});
     attend_ = resources.kernel(recipe, "attend_lone");
     merge_ = resources.kernel(recipe, "merge_splits");
     can_fuse_ = !op.stores_keys() || (op.heads.queries / op.heads.kv <= queries_ &&

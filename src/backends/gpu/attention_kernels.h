@@ -25,7 +25,7 @@ struct AttentionOperands {
   const Buffer& frequencies;
   const Buffer& sinks;
   const Buffer& spans;
-  const Buffer& partials;  ///< Of `partial_bytes`.
+  const Buffer& partials;  ///< Scratch::results, of `partial_bytes`.
 
   [[nodiscard]] int group() const { return shape.heads / shape.kv_heads; }
 };
@@ -41,14 +41,25 @@ class PromptAttention {
   /// `value_width` is as in AttentionBuffers.
   PromptAttention(Resources& resources, const AttentionOp& op, int value_width);
 
+  /// How many work-groups should share the positions of each query, where a row sees up to `seen`.
+  [[nodiscard]] int splits_for(const AttentionOperands& operands, SegmentRun run, int rows,
+                               int seen) const;
   /// It passes over the run's segments of one row.
   void launch(Queue& queue, const AttentionOperands& operands, const DeviceBatch& batch,
-              SegmentRun run) const;
+              SegmentRun run, int splits) const;
 
  private:
-  Kernel kernel_;
+  [[nodiscard]] bool build_matrices(Resources& resources, const AttentionOp& op,
+                                    const Recipe& plain);
+  [[nodiscard]] Grid grid_for(const AttentionOperands& operands, SegmentRun run, int splits) const;
+
+  int value_width_;
   int queries_ = 0;  ///< In one work-group,
   int slices_ = 1;   ///< of which this many share them.
+  Kernel attend_;
+  /// The rest is for attention_matrices.glsl.
+  std::optional<Kernel> merge_;
+  int filling_queries_ = 0;  ///< Counting each split, as many as fill the device.
 };
 
 /// Segments of which those with one row are to attend.

@@ -3,12 +3,15 @@
 // A subgroup keeps MATRIX_M queries and their sums in registers. Its work-group takes TILE_SLOTS
 // positions at a time through local memory, and fetches the next ones meanwhile. Values are staged
 // while keys are multiplied, and keys while values are. A head too wide for registers is summed in
-// slices of SLICE_WIDTH, each by a work-group of its own.
+// slices of SLICE_WIDTH, each by a work-group of its own. A prompt too short to fill the device has
+// its positions divided among splits.
 //
 // A matrix's layout is opaque, so whatever goes by rows passes through the subgroup's *desk* in
 // local memory, which has a line for each query. Sums are rescaled only when a score exceeds its
 // query's reference by HEADROOM, which after the first tile is rare. Scores are in powers of two.
 // All lines are an odd number of chunks long, which spreads them over the banks.
+
+#extension GL_KHR_shader_subgroup_vote : require
 
 #define LANES (PROMPT_SUBGROUPS * SUBGROUP)
 #define KEY_CHUNKS (2 * DIVIDE_UP(HEAD_WIDTH, 16))
@@ -22,6 +25,7 @@
 #define DEPTH_BLOCKS (8 * KEY_CHUNKS / MATRIX_K)
 #define SCORE_BLOCKS (TILE_SLOTS / MATRIX_N)
 #define SUM_BLOCKS (SLICE_WIDTH / MATRIX_N)
+#define DESK_BLOCKS (4 * DESK_CHUNKS / MATRIX_N)
 // A lane's share of a tile's keys, of its values, of a desk, and of one query's scores.
 #define OWN_KEYS DIVIDE_UP(TILE_SLOTS* KEY_CHUNKS, LANES)
 #define OWN_VALUES DIVIDE_UP(TILE_SLOTS* SLICE_CHUNKS, LANES)
@@ -206,7 +210,7 @@ bool weigh_scores(inout Softmax softmax, int start) {
     tops = fmax(tops, scores[quad]);
   }
   float top = fmax(softmax.top, largest_of(tops));
-  const bool rescales = subgroupOr(top > softmax.top + HEADROOM);
+  const bool rescales = subgroupAny(top > softmax.top + HEADROOM);
   wait_for_subgroup();
 
   if (rescales) {
@@ -249,17 +253,28 @@ void sum_values(bool rescales) {
   }
 }
 
-// `divisor` is that of the lane's own query. It goes in the spare chunk of the query's line.
-void store_sums(IN(float) input, OUT(float4) output, AttentionShape shape, Block block, int slice,
-                float divisor) {
-  if (gl_SubgroupInvocationID < MATRIX_M) {
-    desks[desk_at(gl_SubgroupInvocationID, DESK_CHUNKS)] = uvec4(floatBitsToUint(1 / divisor));
+// Moves the first sums to the desk, and the others up. NVIDIA's compiler would keep them all in
+// memory if an index depended on the caller's loop.
+void unload_sums() {
+  UNROLLED for (int block = 0; block < min(DESK_BLOCKS, SUM_BLOCKS); ++block) {
+    coopMatStore(sums[block], desks, desk_at(0, block * (MATRIX_N / 4)), DESK_PITCH, BY_ROWS);
   }
-  OVER_WIDTH for (int first = 0; first < SLICE_WIDTH / 4; first += DESK_CHUNKS) {
-    UNROLLED for (int chunk = 0; chunk < DESK_CHUNKS; chunk += MATRIX_N / 4) {
-      coopMatStore(sums[min((first + chunk) / (MATRIX_N / 4), SUM_BLOCKS - 1)], desks,
-                   desk_at(0, chunk), DESK_PITCH, BY_ROWS);
-    }
+  OVER_WIDTH for (int block = DESK_BLOCKS; block < SUM_BLOCKS; ++block) {
+    sums[block - DESK_BLOCKS] = sums[block];
+  }
+}
+
+// A query's, for a row and a head.
+COHERENT(float4)
+partials_of(COHERENT(float4) partials, AttentionShape shape, ivec2 query, int splits) {
+  return partials + (query.x * shape.heads + query.y) * splits * PARTIAL_QUADS;
+}
+
+// Each query's largest score and total are in the spare chunk of its line.
+void store_sums(IN(float) input, OUT(float4) output, COHERENT(float4) partials,
+                AttentionShape shape, Block block, int slice, int split, int splits) {
+  ROLLED for (int first = 0; first < SLICE_WIDTH / 4; first += DESK_CHUNKS) {
+    unload_sums();
     const int own_quad = first + int(cell_of(0).y);
     const int quad = slice * (SLICE_WIDTH / 4) + own_quad;
     vec4 gates[OWN_CELLS];
@@ -271,10 +286,15 @@ void store_sums(IN(float) input, OUT(float4) output, AttentionShape shape, Block
     UNROLLED for (int own = 0; own < OWN_CELLS; ++own) {
       const uvec2 cell = cell_of(own);
       const ivec2 query = query_of(block, cell.x);
+      const vec2 summary = uintBitsToFloat(desks[desk_at(cell.x, DESK_CHUNKS)].xy);
+      const vec4 sum = uintBitsToFloat(desks[desk_at(cell.x, cell.y)]);
       if (block.first + cell.x <= block.last && own_quad < SLICE_WIDTH / 4 && quad < VALUE_QUADS) {
-        const vec4 sum = uintBitsToFloat(desks[desk_at(cell.x, cell.y)]);
-        store_gated(shape, output, query.x, query.y, quad,
-                    sum * uintBitsToFloat(desks[desk_at(cell.x, DESK_CHUNKS)].x), gates[own]);
+        if (splits > 1) {
+          store_partial(partials_of(partials, shape, query, splits), split, quad,
+                        Result(summary.x, summary.y, sum));
+        } else {
+          store_gated(shape, output, query.x, query.y, quad, sum / summary.y, gates[own]);
+        }
       }
     }
     wait_for_subgroup();
@@ -283,9 +303,10 @@ void store_sums(IN(float) input, OUT(float4) output, AttentionShape shape, Block
 
 KERNEL(attend_on_matrices, LANES, 1)
 (IN(float) input, IN(uchar) keys, IN(uchar) values, OUT(float4) output, IN(int) batch,
- AttentionShape shape, int first_segment, IN(float) sinks) {
+ AttentionShape shape, int first_segment, IN(float) sinks, COHERENT(float4) partials, int splits) {
   const PackedSegment segment = batch_segment(batch, first_segment + get_group_id(2));
-  const int kv_head = get_group_id(0) / SLICES;
+  const int kv_head = get_group_id(0) / SLICES % shape.kv_heads;
+  const int split = get_group_id(0) / SLICES / shape.kv_heads;
   const int slice = get_group_id(0) % SLICES;
   const int group = shape.heads / shape.kv_heads;
   // The last rows see the most, so they start first.
@@ -302,7 +323,9 @@ KERNEL(attend_on_matrices, LANES, 1)
   Softmax softmax =
       Softmax(prompt_extent(batch, shape, segment, query.x - segment.first_row), -FLT_MAX, 0);
 
-  int start = seen.begin / TILE_SLOTS * TILE_SLOTS;
+  const int tiles = DIVIDE_UP(seen.end, TILE_SLOTS) - seen.begin / TILE_SLOTS;
+  int start = (seen.begin / TILE_SLOTS + tiles * split / splits) * TILE_SLOTS;
+  const int stop = (seen.begin / TILE_SLOTS + tiles * (split + 1) / splits) * TILE_SLOTS;
   int page = page_at(batch, segment, shape, seen, start);
   Chunk next_keys[OWN_KEYS];
   Chunk next_values[OWN_VALUES];
@@ -316,7 +339,7 @@ KERNEL(attend_on_matrices, LANES, 1)
     sums[index] = Sums(0);
   }
 
-  ROLLED for (; start < seen.end; start += TILE_SLOTS) {
+  ROLLED for (; start < stop; start += TILE_SLOTS) {
     stage_keys(next_keys);
     request_keys(next_keys, keys + head_offset(KEY_BITS, shape.kv_heads, page, kv_head, 0), seen,
                  start + TILE_SLOTS);
@@ -336,7 +359,24 @@ KERNEL(attend_on_matrices, LANES, 1)
   UNROLLED for (uint apart = MATRIX_M; apart < SUBGROUP; apart *= 2) {
     softmax.total += subgroupShuffleXor(softmax.total, apart);
   }
+  const float top = softmax.top / LOG2_E;
+  const float total = softmax.total + (splits > 1 ? 0 : sink_weight(sinks, query.y, top));
   wait_for_subgroup();
-  store_sums(input, output, shape, block, slice,
-             softmax.total + sink_weight(sinks, query.y, softmax.top / LOG2_E));
+  if (gl_SubgroupInvocationID < MATRIX_M) {
+    desks[desk_at(gl_SubgroupInvocationID, DESK_CHUNKS)] = floatBitsToUint(vec4(top, total, 0, 0));
+  }
+  store_sums(input, output, partials, shape, block, slice, split, splits);
+}
+
+// A lane for each quad of each head of a segment's row.
+KERNEL(merge_prompt_splits, group_lanes, 1)
+(IN(float) input, OUT(float4) output, IN(int) batch, AttentionShape shape, int first_segment,
+ IN(float) sinks, COHERENT(float4) partials, int splits) {
+  const PackedSegment segment = batch_segment(batch, first_segment + get_group_id(2));
+  const ivec2 query = ivec2(segment.first_row + get_group_id(1), get_global_id(0) / VALUE_QUADS);
+  const int quad = get_global_id(0) % VALUE_QUADS;
+  if (segment.rows > 1 && get_group_id(1) < segment.rows && query.y < shape.heads) {
+    const Result result = merge_partials(partials_of(partials, shape, query, splits), splits, quad);
+    store_output(shape, input, output, query.x, query.y, quad, mean_of(result, sinks, query.y));
+  }
 }

@@ -104,8 +104,9 @@ KERNEL(delta_step, STEP_LANES, 1)
 
   Window windows[OWN_CHANNELS];
   UNROLLED for (int own = 0; own < OWN_CHANNELS; ++own) {
-    windows[own] =
-        open_window(weights, history, CHANNELS, channel_of(head, own * STEP_LANES + lane), fresh);
+    const int item = own * STEP_LANES + lane;
+    windows[own] = open_window(weights, history, CHANNELS, channel_of(head, item),
+                               fresh || item >= HEAD_CHANNELS);
   }
   float4 memory[4 * BAND_QUADS];
   UNROLLED for (int row = 0; row < 4 * BAND_QUADS; ++row) {

@@ -1,4 +1,4 @@
-// One row is too little to fill a device, so its positions are dealt among several work-groups, its
+// A few rows are too little to fill a device, so their positions are dealt among work-groups, the
 // *splits*. For each query, a split leaves a partial result: its sums, and then a quad with its
 // largest score and its total.
 
