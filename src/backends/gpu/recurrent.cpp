@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 
+#include "backends/gpu/group_size.h"
 #include "backends/gpu/operation.h"
 
 namespace kamerton::gpu {
@@ -247,15 +248,8 @@ class DeltaNet final : public Recurrent {
         drives_(resources.scratch(Scratch::hidden,
                                   sizeof(float) * drive_width_ * resources.limits().rows)) {
     const Traits& device = resources.context().traits();
-    // An OpenCL kernel may be refused a larger work-group when it is launched.
-    const bool large = device.language == Language::glsl && device.is_gpu;
-    Recipe step = recipe_for(op, "delta_step.cl");
-    step.macros["STEP_LANES"] = large ? std::min<int>(512, device.largest_work_group) : group_lanes;
-    step.macros["COUNTS_READERS"] = flag(device.language == Language::glsl);
-    step_ = resources.kernel(step, "delta_step");
-    if (device.language != Language::glsl) {
-      advance_keys_ = resources.kernel(step, "advance_key_history");
-    }
+    build_step(resources,
+               device.is_gpu ? std::min<int>(512, device.largest_work_group) : group_lanes);
 
     const int team = device.language == Language::glsl
                          ? std::gcd(op.key_width / 4, std::min(8, device.subgroup_sizes[0]))
@@ -277,6 +271,26 @@ class DeltaNet final : public Recurrent {
  private:
   /// The lanes of `delta_output` that share a head.
   static constexpr int output_team = 8;
+
+  /// Many lanes leave each little of the matrix, so it takes as many as the device has room for.
+  void build_step(Resources& resources, int lanes) {
+    const bool counts_readers = resources.context().traits().language == Language::glsl;
+    Recipe recipe = recipe_for(op_, "delta_step.cl");
+    recipe.macros["COUNTS_READERS"] = flag(counts_readers);
+    for (bool built = false; !built;) {
+      try {
+        recipe.macros["STEP_LANES"] = lanes;
+        step_ = resources.kernel(recipe, "delta_step");
+        built = true;
+      } catch (const GroupSizeError& error) {
+        KAMERTON_ASSERT(error.most_lanes() < lanes);
+        lanes = error.most_lanes() / group_lanes * group_lanes;
+      }
+    }
+    if (!counts_readers) {
+      advance_keys_ = resources.kernel(recipe, "advance_key_history");
+    }
+  }
 
   /// Each head's decay rate and time bias.
   static std::vector<float> timings_of(const DeltaNetOp& op) {
