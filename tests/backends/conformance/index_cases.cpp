@@ -270,6 +270,7 @@ void add_index_cases(std::vector<Case>& cases, Size size) {
   add("deep", deep, {16, 128, 64, 4, 37, q8_0});
   // A GPU divides this many spans among its blocks, and scores the longest a few rows at a time.
   add("long", {{9000, 30}, {{{0, 1}}, decode_step(2), {{1, 1}, {0, 6}}}}, {2, 32, 16, 1, 2048});
+  add("wide_budget", {{20000}, {{{0, 1}}, {{0, 3}}}}, {1, 32, 16, 1, 4096});
   if (size == Size::full) {
     add("longest", {{262100, 5}, {{{1, 3}, {0, 40}}, decode_step(2)}}, {2, 32, 16, 1, 96});
   }
