@@ -109,7 +109,7 @@ std::optional<Design> design_matrices(const Traits& device, const Settings& sett
     return std::nullopt;
   }
   const std::optional<Tiling> chosen = choose_tiling(device, matrix, tokens);
-  if (!chosen || device.subgroup_sizes[0] < device.matrices.value().n) {
+  if (!chosen) {
     return std::nullopt;
   }
   const Tiling& tiling = *chosen;

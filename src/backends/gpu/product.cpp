@@ -10,7 +10,17 @@
 namespace kamerton::gpu {
 namespace {
 
-constexpr std::array<int, 2> vector_sizes{1, few_tokens};
+/// Those that hold up to so many tokens.
+std::vector<int> vector_sizes(int tokens, const Settings& settings) {
+  std::vector<int> sizes{1};
+  if (tokens >= 2 && settings.vector_kernel == VectorKernel::dots) {
+    sizes.push_back(2);
+  }
+  if (tokens > sizes.back()) {
+    sizes.push_back(few_tokens);
+  }
+  return sizes;
+}
 
 std::span<const int> prompt_sizes(const Settings& settings) {
   static constexpr std::array<int, 3> sizes{tile_tokens / 2, tile_tokens, 2 * tile_tokens};
@@ -110,7 +120,7 @@ int tile_size_for(int tokens, Phase phase, const Settings& settings) {
     const std::span<const int> sizes = prompt_sizes(settings);
     return *std::lower_bound(sizes.begin(), sizes.end() - 1, tokens);
   }
-  return tokens <= 1 ? 1 : int{few_tokens};
+  return tokens <= 1 ? 1 : vector_sizes(tokens, settings).back();
 }
 
 Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& op, int most_tokens,
@@ -145,7 +155,7 @@ Products::Products(Resources& resources, MatrixStore& matrices, const LinearOp& 
       token_biases_ = &resources.scratch(Scratch::biases, sizeof(float) * rows * most_tokens);
     }
     launch.kernels = choose_kernels(resources, parts, *launch.matrix,
-                                    std::span(vector_sizes).first(largest == 1 ? 1 : 2));
+                                    vector_sizes(most_tokens, resources.settings()));
     for (const int size : prompt_sizes(resources.settings())) {
       if (size <= largest) {
         launch.kernels.merge(choose_kernels(resources, parts, *launch.matrix, {&size, 1}));

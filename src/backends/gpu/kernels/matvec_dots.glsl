@@ -14,8 +14,9 @@ spirv_instruction(capabilities = [ 6019, 6018 ], id = 4450) int dot_bytes(uint l
                                                                           spirv_literal int format);
 
 shared uvec4 bytes[SLICES][TOKENS][BURST][2];
-// For each half of a run: the bytes' unit, and the sum of the inputs in its group of weights.
-shared vec4 units[SLICES][TOKENS][BURST];
+// A float from each lane of a run: the bytes' unit from even ones, and from odd ones the sum of the
+// inputs in their group of weights.
+shared vec2 units[SLICES][TOKENS][BURST][RUN_QUADS / 2];
 shared uint level_bytes[16];
 shared float slice_sums[TOKENS][SLICES][PANEL];
 shared float slice_squares[TOKENS][SLICES];
@@ -41,10 +42,7 @@ void round_quad(int slice, int token, uint quad, vec4 values) {
   if (BURST_QUADS % PANEL == 0 || quad < BURST_QUADS) {
     const uint run = quad / RUN_QUADS;
     bytes[slice][token][run][quad / 4 % 2][quad % 4] = word;
-    if (quad % HALF_QUADS < 2) {
-      units[slice][token][run][quad / HALF_QUADS % 2 * 2 + quad % 2] =
-          quad % 2 == 0 ? unit : unit * sum;
-    }
+    units[slice][token][run][quad % RUN_QUADS / 2][quad % 2] = unit * (quad % 2 == 0 ? 1 : sum);
   }
 }
 
@@ -66,18 +64,18 @@ void add_run(inout vec2 partials[TOKENS], Row row, Run run, int slice, int turn)
   }
   UNROLLED for (int token = 0; token < TOKENS; ++token) {
     const uvec4 values[2] = {bytes[slice][token][turn][0], bytes[slice][token][turn][1]};
-    const vec4 own_units = units[slice][token][turn];
     UNROLLED for (int group = 0; group < GROUPS; ++group) {
       int sum = 0;
       UNROLLED for (int quad = group * GROUP_QUADS; quad < (group + 1) * GROUP_QUADS; ++quad) {
         sum += dot_bytes(levels[quad], values[quad / 4][quad % 4], 0);
       }
+      const vec2 own_units = units[slice][token][turn][group * GROUP_QUADS / 2];
       const float step = step_of(run, group * GROUP_QUADS);
       partials[token].x = fma(float(sum) * own_units.x, step, partials[token].x);
       if (ADDS_SUMS) {
         const float offset = offset_of(run, group * GROUP_QUADS);
-        partials[token].x = fma(own_units[2 * group + 1],
-                                ZERO == 0 ? offset : fma(step, -ZERO, offset), partials[token].x);
+        partials[token].x =
+            fma(own_units.y, ZERO == 0 ? offset : fma(step, -ZERO, offset), partials[token].x);
       }
     }
   }
@@ -110,8 +108,10 @@ KERNEL(matvec_dots, PANEL, SLICES)(PRODUCT_ARGUMENTS) {
     barrier(CLK_LOCAL_MEM_FENCE);
   }
 
-  // Slices can share a subgroup, so all make as many turns. One that is past the end takes zeros.
-  ROLLED for (uint burst = slice; burst - slice < bursts; burst += SLICES) {
+  // All slices make as many turns, and one that is past the end takes zeros. Unless it can see that
+  // no lanes part ways, NVIDIA's compiler puts a check that costs more around each shuffle.
+  ROLLED for (uint first = 0; first < bursts; first += SLICES) {
+    const uint burst = first + slice;
     const uint first_run = (burst < bursts ? burst : 0) * BURST;
     vec4 values[TOKENS][PASSES];
     vec4 norms[PASSES];

@@ -156,6 +156,15 @@ void Adapter::read_matrix_shape() {
   if (!traits_.has(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME) || !has_halves(device_)) {
     return;
   }
+  using Matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR;
+  const bool offered = device_.getFeatures2<vk::PhysicalDeviceFeatures2, Matrices>()
+                           .get<Matrices>()
+                           .cooperativeMatrix != 0;
+  const auto subgroup = static_cast<std::uint32_t>(traits_.subgroup_sizes[0]);
+  // lavapipe offers them with 16 lanes too, and crashes.
+  if (!offered || (!traits_.is_gpu && subgroup != 8)) {
+    return;
+  }
   using enum vk::ComponentTypeKHR;
   const auto fits = [](std::uint32_t side) { return side == 8 || side == 16; };
   for (const auto& kind : device_.getCooperativeMatrixPropertiesKHR()) {
@@ -163,7 +172,7 @@ void Adapter::read_matrix_shape() {
                             static_cast<int>(kind.KSize)};
     if (kind.scope == vk::ScopeKHR::eSubgroup && kind.AType == eFloat16 && kind.BType == eFloat16 &&
         kind.CType == eFloat32 && kind.ResultType == eFloat32 && fits(kind.MSize) &&
-        fits(kind.NSize) && fits(kind.KSize)) {
+        fits(kind.NSize) && fits(kind.KSize) && kind.NSize <= subgroup) {
       traits_.matrices = std::max(traits_.matrices.value_or(shape), shape);
     }
   }
