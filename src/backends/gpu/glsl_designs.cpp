@@ -37,10 +37,27 @@ std::optional<Design> design_dots(const Traits& device, const Settings& settings
   const int runs = matrix.width / run_weights;
   int burst = std::gcd(runs, 4);
   const int slices = count_slices(device, settings, matrix.pieces.front().rows, runs / burst);
-  Design design =
-      vector_design(matrix.format, settings, tokens, slices, {"matvec_dots.glsl"}, "matvec_dots");
+  Design design = vector_design(matrix.format, settings, tokens, slices,
+                                {"dots.glsl", "matvec_dots.glsl"}, "matvec_dots");
   design.recipe.macros.emplace("BURST", burst);
   design.name += fmt::format(" with bursts of {}", burst);
+  return design;
+}
+
+std::optional<Design> design_bytes(const Traits& device, const Settings& settings,
+                                   const Matrix& matrix) {
+  const FormatInfo& format = format_info(matrix.format);
+  if (!format.quantized) {
+    return std::nullopt;
+  }
+  const int rows = device.largest_work_group >= 256 ? 256 : 128;
+  Design design{.recipe = product_recipe(matrix.format, settings,
+                                         {"unrolling.cl", "dots.glsl", "matmul_dots.glsl"}),
+                .function = "matmul_dots",
+                .group_rows = rows,
+                .group_tokens = tile_tokens,
+                .name = fmt::format("the bytes kernel for {}", format.name)};
+  design.recipe.macros.insert({{"ROWS", rows}, {"ON_CPU", !device.is_gpu}});
   return design;
 }
 
@@ -113,13 +130,14 @@ std::optional<Design> design_matrices(const Traits& device, const Settings& sett
     return std::nullopt;
   }
   const Tiling& tiling = *chosen;
-  Design design{.recipe = product_recipe(matrix.format, settings, {"matmul_matrices.glsl"}),
-                .function = "matmul_matrices",
-                .group_rows = tiling.rows,
-                .group_tokens = tiling.tokens,
-                .rounder = rounder_for(device, matrix.width),
-                .name = fmt::format("the matrices kernel for {} ({} rows by {} tokens by {} runs)",
-                                    format.name, tiling.rows, tiling.tokens, tiling.step_runs)};
+  Design design{
+      .recipe = product_recipe(matrix.format, settings, {"unrolling.cl", "matmul_matrices.glsl"}),
+      .function = "matmul_matrices",
+      .group_rows = tiling.rows,
+      .group_tokens = tiling.tokens,
+      .rounder = rounder_for(device, matrix.width),
+      .name = fmt::format("the matrices kernel for {} ({} rows by {} tokens by {} runs)",
+                          format.name, tiling.rows, tiling.tokens, tiling.step_runs)};
   use_matrices(design.recipe, device);
   design.recipe.macros.insert({{"ROWS", tiling.rows},
                                {"TOKENS", tiling.tokens},
@@ -137,7 +155,9 @@ std::optional<Design> design_in_glsl(const Traits& device, const Settings& setti
   if (tile_size <= few_tokens) {
     return design_dots(device, settings, matrix, tile_size);
   }
-  const std::optional<Design> design = design_matrices(device, settings, matrix, tile_size);
+  const std::optional<Design> design = settings.prompt_kernel == PromptKernel::bytes
+                                           ? design_bytes(device, settings, matrix)
+                                           : design_matrices(device, settings, matrix, tile_size);
   const bool narrow = matrix.experts == 1 && matrix.pieces.front().rows <= 5 * tile_rows;
   return !design && narrow
              ? vector_design(matrix.format, settings, 8, 16, {"matmul_narrow.cl"}, "matmul_narrow")

@@ -32,13 +32,6 @@
 #define RESULT_PITCH (ROWS / 4 + 1)
 #define OWN_RESULTS DIVIDE_UP(ROUND_TOKENS* ROWS / 4, LANES)
 
-// A CPU would only compile longer.
-#if ON_CPU
-#define OVER_DEPTH ROLLED
-#else
-#define OVER_DEPTH UNROLLED
-#endif
-
 #define Tokens coopmat<float16_t, gl_ScopeSubgroup, MATRIX_M, MATRIX_K, gl_MatrixUseA>
 #define Weights coopmat<float16_t, gl_ScopeSubgroup, MATRIX_K, MATRIX_N, gl_MatrixUseB>
 #define Sums coopmat<float, gl_ScopeSubgroup, MATRIX_M, MATRIX_N, gl_MatrixUseAccumulator>
@@ -201,7 +194,7 @@ KERNEL(matmul_matrices, LANES, 1)(PRODUCT_ARGUMENTS) {
         break;
       }
       if (step > 0) {
-        OVER_DEPTH for (int depth = 0; depth < DEPTH_BLOCKS; ++depth) {
+        OVER_TOKENS for (int depth = 0; depth < DEPTH_BLOCKS; ++depth) {
           const uint chunk = (depth_team * DEPTH_BLOCKS + depth) * (MATRIX_K / 8);
           Weights weights[ROW_BLOCKS];
           UNROLLED for (int block = 0; block < ROW_BLOCKS; ++block) {

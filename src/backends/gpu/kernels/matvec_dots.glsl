@@ -7,79 +7,10 @@
 
 #define BURST_QUADS (BURST * RUN_QUADS)
 #define PASSES DIVIDE_UP(BURST_QUADS, PANEL)
-#define ADDS_SUMS (HAS_OFFSETS || (ZERO != 0 && LOW_BITS < 8))
 
-// OpSDot, on packed bytes. Compilers that are older than its GLSL extension can make it this way.
-spirv_instruction(capabilities = [ 6019, 6018 ], id = 4450) int dot_bytes(uint left, uint right,
-                                                                          spirv_literal int format);
-
-shared uvec4 bytes[SLICES][TOKENS][BURST][2];
-// A float from each lane of a run: the bytes' unit from even ones, and from odd ones the sum of the
-// inputs in their group of weights.
-shared vec2 units[SLICES][TOKENS][BURST][RUN_QUADS / 2];
-shared uint level_bytes[16];
+shared RoundedRun rounded[SLICES][TOKENS][BURST];
 shared float slice_sums[TOKENS][SLICES][PANEL];
 shared float slice_squares[TOKENS][SLICES];
-
-// Rounds this lane's quad of the burst, together with the other lanes of its run.
-void round_quad(int slice, int token, uint quad, vec4 values) {
-  // As integers, so that a NaN is the largest, and reaches the results.
-  const uvec4 sizes = floatBitsToUint(abs(values));
-  uint largest = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
-  UNROLLED for (uint step = 1; step < RUN_QUADS; step *= 2) {
-    largest = max(largest, subgroupShuffleXor(largest, step));
-  }
-  const float top = uintBitsToFloat(largest);
-  const float unit = top * (1.0 / 127);
-  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-  const uvec4 rounded =
-      floatBitsToUint(fma(values, vec4(top > 1e-30 ? 127 / top : 0), vec4(12582912)));
-  const uint word = pack32(u8vec4(rounded));
-  int sum = dot_bytes(word, EACH_BYTE, 0);
-  UNROLLED for (uint step = 1; ADDS_SUMS && step < GROUP_QUADS; step *= 2) {
-    sum += subgroupShuffleXor(sum, step);
-  }
-  if (BURST_QUADS % PANEL == 0 || quad < BURST_QUADS) {
-    const uint run = quad / RUN_QUADS;
-    bytes[slice][token][run][quad / 4 % 2][quad % 4] = word;
-    units[slice][token][run][quad % RUN_QUADS / 2][quad % 2] = unit * (quad % 2 == 0 ? 1 : sum);
-  }
-}
-
-// Four levels as signed bytes. Codes of under 8 bits keep their ZERO, which `add_run` takes off.
-uint bytes_of(Row row, Run run, int quad) {
-  const uint codes = codes_of(row, run, quad);
-  if (HAS_LEVELS) {
-    const u8vec4 each = unpack8(codes);
-    return level_bytes[each.x] | level_bytes[each.y] << 8 | level_bytes[each.z] << 16 |
-           level_bytes[each.w] << 24;
-  }
-  return LOW_BITS == 8 ? codes ^ ZERO * EACH_BYTE : codes;
-}
-
-void add_run(inout vec2 partials[TOKENS], Row row, Run run, int slice, int turn) {
-  uint levels[RUN_QUADS];
-  UNROLLED for (int quad = 0; quad < RUN_QUADS; ++quad) {
-    levels[quad] = bytes_of(row, run, quad);
-  }
-  UNROLLED for (int token = 0; token < TOKENS; ++token) {
-    const uvec4 values[2] = {bytes[slice][token][turn][0], bytes[slice][token][turn][1]};
-    UNROLLED for (int group = 0; group < GROUPS; ++group) {
-      int sum = 0;
-      UNROLLED for (int quad = group * GROUP_QUADS; quad < (group + 1) * GROUP_QUADS; ++quad) {
-        sum += dot_bytes(levels[quad], values[quad / 4][quad % 4], 0);
-      }
-      const vec2 own_units = units[slice][token][turn][group * GROUP_QUADS / 2];
-      const float step = step_of(run, group * GROUP_QUADS);
-      partials[token].x = fma(float(sum) * own_units.x, step, partials[token].x);
-      if (ADDS_SUMS) {
-        const float offset = offset_of(run, group * GROUP_QUADS);
-        partials[token].x =
-            fma(own_units.y, ZERO == 0 ? offset : fma(step, -ZERO, offset), partials[token].x);
-      }
-    }
-  }
-}
 
 KERNEL(matvec_dots, PANEL, SLICES)(PRODUCT_ARGUMENTS) {
   const Tile tile = find_tile(tiles, shape, TOKENS);
@@ -101,15 +32,9 @@ KERNEL(matvec_dots, PANEL, SLICES)(PRODUCT_ARGUMENTS) {
   const bool finishes = slice < tile.count && get_global_id(0) < shape.rows;
   OUT(float) target = target_of(shape, output, own_token, get_global_id(0));
   const float held = finishes && reads_output(shape) ? AT(target, 0) : 0;
-  if (HAS_LEVELS) {
-    if (slice * PANEL + lane < 16) {
-      level_bytes[slice * PANEL + lane] = look_up(slice * PANEL + lane) & 255;
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-  }
+  list_levels(slice * PANEL + lane);
 
-  // All slices make as many turns, and one that is past the end takes zeros. Unless it can see that
-  // no lanes part ways, NVIDIA's compiler puts a check that costs more around each shuffle.
+  // All slices make as many turns, for `round_quad`. One that is past the end takes zeros.
   ROLLED for (uint first = 0; first < bursts; first += SLICES) {
     const uint burst = first + slice;
     const uint first_run = (burst < bursts ? burst : 0) * BURST;
@@ -133,12 +58,18 @@ KERNEL(matvec_dots, PANEL, SLICES)(PRODUCT_ARGUMENTS) {
       UNROLLED for (int token = 0; token < TOKENS; ++token) {
         const vec4 raw = inside ? values[token][pass] : vec4(0);
         partials[token].y = add_products(partials[token].y, raw, raw);
-        round_quad(slice, token, quad, raw * norms[pass]);
+        const RoundedQuad own = round_quad(raw * norms[pass]);
+        if (BURST_QUADS % PANEL == 0 || quad < BURST_QUADS) {
+          STORE_QUAD(rounded[slice][token][quad / RUN_QUADS], uint(quad), own);
+        }
       }
     }
     subgroupBarrier();
     UNROLLED for (int turn = 0; turn < BURST; ++turn) {
-      add_run(partials, row, unwrap_run(runs[turn], first_run + turn), slice, turn);
+      const DecodedRun weights = decode_run(row, unwrap_run(runs[turn], first_run + turn));
+      UNROLLED for (int token = 0; token < TOKENS; ++token) {
+        partials[token].x = add_run(partials[token].x, weights, rounded[slice][token][turn]);
+      }
     }
     subgroupBarrier();
   }
