@@ -35,7 +35,7 @@ std::optional<Design> design_dots(const Traits& device, const Settings& settings
     return std::nullopt;
   }
   const int runs = matrix.width / run_weights;
-  int burst = std::gcd(runs, 4);
+  const int burst = std::gcd(runs, 4);
   const int slices = count_slices(device, settings, matrix.pieces.front().rows, runs / burst);
   Design design = vector_design(matrix.format, settings, tokens, slices,
                                 {"dots.glsl", "matvec_dots.glsl"}, "matvec_dots");
@@ -155,13 +155,15 @@ std::optional<Design> design_in_glsl(const Traits& device, const Settings& setti
   if (tile_size <= few_tokens) {
     return design_dots(device, settings, matrix, tile_size);
   }
-  const std::optional<Design> design = settings.prompt_kernel == PromptKernel::bytes
+  std::optional<Design> design = settings.prompt_kernel == PromptKernel::bytes
                                            ? design_bytes(device, settings, matrix)
                                            : design_matrices(device, settings, matrix, tile_size);
   const bool narrow = matrix.experts == 1 && matrix.pieces.front().rows <= 5 * tile_rows;
-  return !design && narrow
-             ? vector_design(matrix.format, settings, 8, 16, {"matmul_narrow.cl"}, "matmul_narrow")
-             : design;
+  if (design || !narrow) {
+    return design;
+  }
+  const int slices = std::min(16, static_cast<int>(device.largest_work_group) / settings.panel_rows);
+  return vector_design(matrix.format, settings, 8, slices, {"matmul_narrow.cl"}, "matmul_narrow");
 }
 
 }  // namespace kamerton::gpu

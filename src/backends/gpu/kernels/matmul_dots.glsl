@@ -62,7 +62,7 @@ KERNEL(matmul_dots, LANES, 1)(PRODUCT_ARGUMENTS) {
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 
-    OVER_TOKENS for (int token = 0; token < OWN_TOKENS; ++token) {
+    UNROLLED_ON_GPU for (int token = 0; token < OWN_TOKENS; ++token) {
       const RoundedRun inputs = rounded[index % 2][team * OWN_TOKENS + token];
       sums[0][token] = add_run(sums[0][token], weights[0], inputs);
       sums[1][token] = add_run(sums[1][token], weights[1], inputs);
@@ -76,7 +76,7 @@ KERNEL(matmul_dots, LANES, 1)(PRODUCT_ARGUMENTS) {
     }
   }
   // A few tokens of each team at a time pass through local memory, where a lane takes one row.
-  OVER_TOKENS for (int first = 0; first < OWN_TOKENS; first += ROUND_TOKENS) {
+  UNROLLED_ON_GPU for (int first = 0; first < OWN_TOKENS; first += ROUND_TOKENS) {
     UNROLLED for (int token = 0; token < ROUND_TOKENS; ++token) {
       results[team][token][lane % (LANES / 2)] = sums[0][first + token];
       results[team][token][lane % (LANES / 2) + ROWS / 2] = sums[1][first + token];

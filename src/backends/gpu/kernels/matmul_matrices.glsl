@@ -194,7 +194,7 @@ KERNEL(matmul_matrices, LANES, 1)(PRODUCT_ARGUMENTS) {
         break;
       }
       if (step > 0) {
-        OVER_TOKENS for (int depth = 0; depth < DEPTH_BLOCKS; ++depth) {
+        UNROLLED_ON_GPU for (int depth = 0; depth < DEPTH_BLOCKS; ++depth) {
           const uint chunk = (depth_team * DEPTH_BLOCKS + depth) * (MATRIX_K / 8);
           Weights weights[ROW_BLOCKS];
           UNROLLED for (int block = 0; block < ROW_BLOCKS; ++block) {
