@@ -73,7 +73,7 @@ set(CPACK_DEBIAN_MAIN_PACKAGE_NAME kamerton)
 set(CPACK_DEBIAN_MAIN_DESCRIPTION "The program, its back ends, and the C library with its header.")
 set(CPACK_DEBIAN_MAIN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_MAIN_PACKAGE_RECOMMENDS ca-certificates)
-set(CPACK_DEBIAN_MAIN_PACKAGE_SUGGESTS ocl-icd-libopencl1)
+set(CPACK_DEBIAN_MAIN_PACKAGE_SUGGESTS "libvulkan1, mesa-vulkan-drivers, ocl-icd-libopencl1")
 
 set(CPACK_DEBIAN_NAMES_PACKAGE_NAME kamerton-names)
 set(CPACK_DEBIAN_NAMES_DESCRIPTION "Links that start it as llama.cpp's and whisper.cpp's programs.")

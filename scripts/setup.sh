@@ -92,9 +92,9 @@ install_build_packages() {
   fi
   local packages=(
     ca-certificates ccache g++ libavcodec-dev libavformat-dev libcli11-dev libedit-dev libfmt-dev
-    libicu-dev libjs-highlight.js libjs-katex libjs-marked libpcre2-dev libspdlog-dev libssl-dev
-    libswresample-dev libutf8proc-dev libxxhash-dev ninja-build nlohmann-json3-dev opencl-c-headers
-    pkg-config zlib1g-dev
+    libicu-dev libjs-highlight.js libjs-katex libjs-marked libpcre2-dev libshaderc-dev libspdlog-dev
+    libssl-dev libswresample-dev libutf8proc-dev libvulkan-dev libxxhash-dev ninja-build
+    nlohmann-json3-dev opencl-c-headers pkg-config zlib1g-dev
   )
   # Debian 12's default Boost is too old, and later systems no longer carry 1.81.
   if grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release; then
@@ -189,7 +189,8 @@ configure() {
       # Other presets use the system's XRT, if it has one, since only that can reach an NPU.
       find_xrt
       find_nvcc
-      apply_preset "$@" "-DXRT_ROOT=$xrt"
+      provide_vulkan_sdk
+      apply_preset "$@" "-DXRT_ROOT=$xrt" "-DVulkanCompute_ROOT=$prefix"
       ;;
     *) apply_preset "$@" ;;
   esac
@@ -352,6 +353,10 @@ find_oracles() {
   if [[ -z ${KAMERTON_TEST_OPENCL:-} ]] && has micromamba; then
     provide_pocl
     export KAMERTON_TEST_OPENCL=$prefix/lib/libOpenCL.so.1 POCL_CACHE_DIR=$tools/opencl-programs/pocl
+  fi
+  if [[ -z ${KAMERTON_TEST_LAVAPIPE:-} ]] && has micromamba; then
+    provide_lavapipe
+    export KAMERTON_TEST_LAVAPIPE=$prefix
   fi
   if [[ -z ${KAMERTON_LLAMA_CPP:-} && -f $llama_cpp_script && $(uname -m) == x86_64 ]] && on_debian; then
     provide llama.cpp "$llama_cpp_build" unpack_llama_cpp
