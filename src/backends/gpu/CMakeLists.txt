@@ -2,11 +2,11 @@
 kamerton_embed(sources.cpp GLOB kernels/* "${PROJECT_SOURCE_DIR}/src/backends/packed_layout.h")
 
 add_library(kamerton_gpu OBJECT
-  attention.cpp attention_check.cpp attention_kernels.cpp
-  binary_cache.cpp conformer.cpp context.cpp design.cpp device.cpp device_batch.cpp
-  expert_cache.cpp experts.cpp glsl_designs.cpp hadamard.cpp index.cpp known_answer.cpp latent.cpp launcher.cpp layout.cpp linear.cpp
-  low_rank.cpp matrix.cpp media.cpp oneapi_selector.cpp pacer.cpp product.cpp queue.cpp recurrent.cpp
-  resources.cpp rows.cpp selector.cpp settings.cpp stage.cpp streams.cpp support.cpp variants.cpp
+  attention.cpp attention_check.cpp attention_kernels.cpp binary_cache.cpp conformer.cpp context.cpp
+  design.cpp device.cpp device_batch.cpp expert_cache.cpp experts.cpp glsl_designs.cpp hadamard.cpp
+  index.cpp known_answer.cpp latent.cpp launcher.cpp layout.cpp linear.cpp low_rank.cpp matrix.cpp
+  media.cpp oneapi_selector.cpp pacer.cpp product.cpp queue.cpp recurrent.cpp resources.cpp rows.cpp
+  selector.cpp settings.cpp stage.cpp streams.cpp support.cpp variants.cpp
   "${CMAKE_CURRENT_BINARY_DIR}/sources.cpp")
 target_link_libraries(kamerton_gpu PUBLIC kamerton::backend PkgConfig::XXHASH)
 kamerton_use_headers(kamerton_gpu library)

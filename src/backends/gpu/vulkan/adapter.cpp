@@ -79,10 +79,10 @@ std::optional<std::string> Adapter::find_obstacle(const vk::raii::PhysicalDevice
     }
   }
   using enum vk::SubgroupFeatureFlagBits;
-  constexpr vk::SubgroupFeatureFlags operations = eArithmetic | eClustered | eShuffle;
+  constexpr vk::SubgroupFeatureFlags operations = eArithmetic | eClustered | eShuffle | eVote;
   const auto subgroups = properties_of<vk::PhysicalDeviceSubgroupProperties>(device);
   if ((subgroups.supportedOperations & operations) != operations) {
-    return "its subgroups cannot add or shuffle";
+    return "its subgroups cannot add, shuffle or vote";
   }
   if (properties.limits.maxPushConstantsSize < argument_bytes) {
     return fmt::format("it has fewer than {} bytes of push constants", argument_bytes);
