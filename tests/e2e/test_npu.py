@@ -304,3 +304,9 @@ def test_doctor_explains_each_part(design, kamerton, tmp_path):
     text = kamerton("doctor").stdout
     assert re.search(r"XRT +2\.25\.0\n", text) and f"i8, 128x32x64, from {manifest}" in text
     assert re.search(r"known answer +right\n", text)
+
+
+def test_the_manuals_design_gives_the_known_answer(design, kamerton):
+    design("i8", (512, 2048, 2048))
+    report = json.loads(kamerton("doctor", "--json", "-dev", "CPU").stdout)
+    assert report["npu"]["known answer"] == "right"

@@ -1,4 +1,4 @@
-"""An Adreno's or an Arc's owner gets that GPU's kernels at the first start, with no flag or profile.
+"""An Adreno or an Arc gets its own kernels at the first start, with no flag or profile.
 
 The drivers are stand-ins over PoCL, which has no halves. So for prompts it shows only which
 kernel is tried, and that it gives way. `.ci/opencl` runs those kernels.

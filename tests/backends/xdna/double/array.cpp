@@ -11,6 +11,8 @@ namespace {
 
 constexpr std::size_t block_rows = 4;
 constexpr std::size_t panel_columns = 32;
+/// A float holds the sum of this many int8 products exactly.
+constexpr std::size_t exact_depth = 1024;
 
 struct alignas(64) PanelRow : std::array<float, panel_columns> {};
 
@@ -40,6 +42,15 @@ Block multiply_block(const float* a, std::size_t stride, const PanelRow* panel, 
   return sums;
 }
 
+template <typename Sum>
+void add_block(const Block& sums, Sum* c, std::size_t stride) {
+  for (std::size_t row = 0; row < block_rows; ++row) {
+    for (std::size_t column = 0; column < panel_columns; ++column) {
+      c[row * stride + column] += static_cast<Sum>(sums[row][column]);
+    }
+  }
+}
+
 template <typename Element, typename Sum>
 void multiply_all(const Array& array, const Element* a, const Element* b, Sum* c) {
   const auto& [m, k, n, integers, b_column_major] = array;
@@ -48,6 +59,7 @@ void multiply_all(const Array& array, const Element* a, const Element* b, Sum* c
   const std::size_t depth_stride = b_column_major ? 1 : n;
   const std::size_t column_stride = b_column_major ? k : 1;
   std::vector<PanelRow> panel(k);
+  std::fill_n(c, m * n, Sum{0});
   for (std::size_t first = 0; first < n; first += panel_columns) {
     // Trailing zeros are skipped, which spares the tests the time of padding.
     std::size_t depth = 0;
@@ -61,9 +73,10 @@ void multiply_all(const Array& array, const Element* a, const Element* b, Sum* c
       depth = any != 0 ? index + 1 : depth;
     }
     for (std::size_t top = 0; top < m; top += block_rows) {
-      const Block sums = multiply_block(&left[top * k], k, panel.data(), depth);
-      for (std::size_t row = 0; row < block_rows; ++row) {
-        std::ranges::copy(sums[row], c + (top + row) * n + first);
+      for (std::size_t start = 0; start < depth; start += exact_depth) {
+        const Block sums = multiply_block(&left[top * k + start], k, &panel[start],
+                                          std::min(exact_depth, depth - start));
+        add_block(sums, c + top * n + first, n);
       }
     }
   }

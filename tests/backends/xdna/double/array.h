@@ -13,11 +13,8 @@ struct Array {
   bool integers = false;
   bool b_column_major = false;
 
-  /// The example's rules for 32-cubed tiles on four rows of cores. Floats sum int8 products
-  /// exactly only up to this `k`.
-  [[nodiscard]] bool can_be_built() const {
-    return m % 128 == 0 && k % 32 == 0 && n % 32 == 0 && (!integers || k <= 1024);
-  }
+  /// The example's rules for 32-cubed tiles on four rows of cores.
+  [[nodiscard]] bool can_be_built() const { return m % 128 == 0 && k % 32 == 0 && n % 32 == 0; }
   [[nodiscard]] std::size_t element_bytes() const { return integers ? 1 : 2; }
 
   void multiply(const std::byte* a, const std::byte* b, std::byte* c) const;
