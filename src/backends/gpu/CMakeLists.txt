@@ -27,7 +27,7 @@ if(KAMERTON_VULKAN_ENABLED)
   kamerton_launcher(vulkan vulkan/adapter.cpp vulkan/api.cpp vulkan/command.cpp
     vulkan/commands.cpp
     vulkan/connection.cpp vulkan/launcher.cpp vulkan/memory.cpp vulkan/module.cpp
-    vulkan/pipeline.cpp vulkan/recordings.cpp vulkan/shader.cpp)
+    vulkan/pipeline.cpp vulkan/recordings.cpp vulkan/shader.cpp vulkan/spirv.cpp)
   target_link_libraries(kamerton-vulkan PRIVATE VulkanCompute::Headers VulkanCompute::Compiler)
 endif()
 

@@ -9,6 +9,7 @@
 
 #include "backends/gpu/binary_cache.h"
 #include "backends/gpu/sources.h"
+#include "base/build_id.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/parallel_for.h"
@@ -170,9 +171,9 @@ Handle Context::load_or_compile(const KernelRequest& request) {
                       version_name(traits().language_version));
   }
   const CachedBinary cached(traits().language,
-                            fmt::format("{}\n{}\n{}\n{} {}\n{}", traits().name, traits().driver,
-                                        fmt::join(traits().subgroup_sizes, " "), source.options,
-                                        source.entry, source.text));
+                            fmt::format("{}\n{}\n{}\n{}\n{} {}\n{}", version(), traits().name,
+                                        traits().driver, fmt::join(traits().subgroup_sizes, " "),
+                                        source.options, source.entry, source.text));
   if (const std::string binary = cached.load(); !binary.empty()) {
     if (Handle program = launcher_->load(binary, source)) {
       return program;

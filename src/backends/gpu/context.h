@@ -76,8 +76,6 @@ class Kernel {
  private:
   friend class Queue;
 
-  static constexpr std::size_t argument_bytes = 256;
-
   Function function_;
   /// The arguments that the driver holds, end to end, of which `known_bytes_` have been set.
   mutable std::array<std::byte, argument_bytes> arguments_{};
@@ -136,7 +134,7 @@ class Context {
 
   std::unique_ptr<Launcher> launcher_;
   std::atomic<std::uint64_t> allocated_ = 0;
-  std::atomic<std::uint64_t> pinned_ = 0;
+  std::atomic<std::uint64_t> pinned_ = 0;  ///< Host buffers count here, apart from the device's.
   std::mutex compiling_;
   std::atomic<double> compiling_seconds_ = 0;
   std::map<std::string, Build> builds_;

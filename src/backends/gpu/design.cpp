@@ -16,14 +16,13 @@ Recipe product_recipe(WeightFormat format, const Settings& settings,
 
 Design vector_design(WeightFormat format, const Settings& settings, int tokens, int slices,
                      std::initializer_list<std::string_view> files, const char* function) {
-  Design design{.recipe = product_recipe(format, settings, {"slices.cl"}),
+  Design design{.recipe = product_recipe(format, settings, files),
                 .function = function,
                 .group_rows = settings.panel_rows,
                 .group_tokens = tokens,
                 .name = fmt::format("the {} kernel for {} ({} tokens in {} slices)",
                                     name_of(settings.vector_kernel), format_info(format).name,
                                     tokens, slices)};
-  design.recipe.files.insert(design.recipe.files.end(), files);
   design.recipe.macros.insert({{"TOKENS", tokens}, {"SLICES", slices}});
   design.recipe.strict = true;
   return design;

@@ -19,7 +19,7 @@ struct Design {
   /// Of `round_rows`, if the kernel takes its input from that.
   std::optional<Recipe> rounder;
   bool reads_rounded_image = false;
-  /// For a variant: it tells apart the programs of one stage, in a warning too.
+  /// For a variant: what a warning calls it.
   std::string name;
 };
 
@@ -27,7 +27,7 @@ struct Design {
 Recipe product_recipe(WeightFormat format, const Settings& settings,
                       std::initializer_list<std::string_view> files);
 
-/// The same with kernels/slices.cl, for a product of a few vectors.
+/// The same, for a product of a few vectors, whose work-group takes a panel in slices.
 Design vector_design(WeightFormat format, const Settings& settings, int tokens, int slices,
                      std::initializer_list<std::string_view> files, const char* function);
 

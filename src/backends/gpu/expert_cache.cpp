@@ -39,7 +39,8 @@ ExpertCache::ExpertCache(Resources& resources, int experts, int slots, int most_
 
 Visit ExpertCache::place(Queue& queue, const Workload& work, Phase phase) const {
   queue.launch(place_, {}, *work.tiles, order_of_use_, fetches_, kept_tiles_, landed_tiles_, tally_,
-               work.tile_count, work.routed_to, slots_, flag(phase == Phase::prompt));
+               work.tile_count, work.routed_from > 0 ? work.routed_to : 0, slots_,
+               flag(phase == Phase::prompt));
   return {.fetches = &fetches_,
           .kept_tiles = slots_ > 0 ? &kept_tiles_ : nullptr,
           .landed_tiles = std::min(work.tokens, experts_) > slots_ ? &landed_tiles_ : nullptr};

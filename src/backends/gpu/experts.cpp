@@ -118,6 +118,7 @@ class Experts final : public Operation {
     } else {
       queue.launch(group_, {}, route_, order_, tiles_, used_, pairs,
                    std::countr_zero<unsigned>(size), work.tile_count);
+      work.routed_to = used_;
     }
     if (cache_) {
       work.visit = cache_->place(queue, work, batch.host.phase);

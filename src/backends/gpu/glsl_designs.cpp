@@ -16,7 +16,7 @@ namespace kamerton::gpu {
 namespace {
 
 /// All of a product's work-groups should be on the device at once, with equal shares of a row.
-int count_slices(const Traits& device, const Settings& settings, int rows, int bursts) {
+int count_slices(const Traits& device, const Settings& settings, int rows, int bursts, int burst) {
   const int panel = settings.panel_rows;
   const int groups_per_unit = divide_up(divide_up(rows, panel), device.compute_units);
   // Larger groups leave a lane too few registers to ask for its whole burst at once.
@@ -24,7 +24,11 @@ int count_slices(const Traits& device, const Settings& settings, int rows, int b
   const int lanes =
       std::min({settings.device_lanes / device.compute_units * 7 / 8 / groups_per_unit,
                 static_cast<int>(device.largest_work_group), most_lanes});
-  const int turns = divide_up(bursts, std::clamp(lanes / panel, int{few_tokens}, 32));
+  // For the most tokens, since the slices decide the order of the sums. Rounding adds up to three.
+  const int slice_bytes = few_tokens * (64 * burst + 4 * panel + 4);
+  const int room = static_cast<int>(device.local_bytes) / slice_bytes - 3;
+  const int turns =
+      divide_up(bursts, std::clamp(lanes / panel, int{few_tokens}, std::min(room, 32)));
   return round_up(std::max(divide_up(bursts, turns), int{few_tokens}),
                   std::max(device.subgroup_sizes[0] / panel, 1));
 }
@@ -36,11 +40,11 @@ std::optional<Design> design_dots(const Traits& device, const Settings& settings
   }
   const int runs = matrix.width / run_weights;
   const int burst = std::gcd(runs, 4);
-  const int slices = count_slices(device, settings, matrix.pieces.front().rows, runs / burst);
+  const int slices =
+      count_slices(device, settings, matrix.pieces.front().rows, runs / burst, burst);
   Design design = vector_design(matrix.format, settings, tokens, slices,
                                 {"dots.glsl", "matvec_dots.glsl"}, "matvec_dots");
   design.recipe.macros.emplace("BURST", burst);
-  design.name += fmt::format(" with bursts of {}", burst);
   return design;
 }
 
@@ -156,14 +160,18 @@ std::optional<Design> design_in_glsl(const Traits& device, const Settings& setti
     return design_dots(device, settings, matrix, tile_size);
   }
   std::optional<Design> design = settings.prompt_kernel == PromptKernel::bytes
-                                           ? design_bytes(device, settings, matrix)
-                                           : design_matrices(device, settings, matrix, tile_size);
+                                     ? design_bytes(device, settings, matrix)
+                                     : design_matrices(device, settings, matrix, tile_size);
   const bool narrow = matrix.experts == 1 && matrix.pieces.front().rows <= 5 * tile_rows;
   if (design || !narrow) {
     return design;
   }
-  const int slices = std::min(16, static_cast<int>(device.largest_work_group) / settings.panel_rows);
-  return vector_design(matrix.format, settings, 8, slices, {"matmul_narrow.cl"}, "matmul_narrow");
+  const int slices =
+      std::min(16, static_cast<int>(device.largest_work_group) / settings.panel_rows);
+  design = vector_design(matrix.format, settings, 8, slices, {"slices.cl", "matmul_narrow.cl"},
+                         "matmul_narrow");
+  design->name = fmt::format("the narrow kernel for {}", format_info(matrix.format).name);
+  return design;
 }
 
 }  // namespace kamerton::gpu

@@ -64,6 +64,9 @@ struct HostHandle {
   std::byte* bytes = nullptr;
 };
 
+/// The most that a kernel takes. Vulkan 1.4 promises as many bytes of push constants.
+constexpr std::uint32_t argument_bytes = 256;
+
 using GroupSize = std::array<std::size_t, 3>;
 
 /// How many work-groups a launch has.

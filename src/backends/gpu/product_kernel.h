@@ -56,8 +56,10 @@ struct ProductKernel {
   /// Must precede the launches of a kernel with a rounder. Other matrices can share its result.
   void round_input(Queue& queue, const ProductBuffers& buffers, const ProductShape& shape) const {
     const int rows = shape.tokens / shape.tokens_per_input * std::max(shape.heads, 1);
-    queue.launch(rounder.value(), {rows}, buffers.input, buffers.norm, buffers.rounded, shape.width,
-                 shape.padding, shape.input_gap, shape.epsilon);
+    // One side of a grid may hold only 65,535.
+    const int together = std::max({shape.heads, shape.routed_to / shape.tokens_per_input, 1});
+    queue.launch(rounder.value(), {rows / together, together}, buffers.input, buffers.norm,
+                 buffers.rounded, shape.width, shape.padding, shape.input_gap, shape.epsilon);
   }
 
   void launch(Queue& queue, const Matrix::Piece& piece, const ProductBuffers& buffers,

@@ -19,7 +19,7 @@ class Queue {
   /// Allocates nothing, and tells the driver only of the arguments that have changed.
   template <typename... Arguments>
   void launch(const Kernel& kernel, Grid grid, const Arguments&... arguments) {
-    static_assert((sizeof(identity_of(arguments)) + ...) <= Kernel::argument_bytes);
+    static_assert((sizeof(identity_of(arguments)) + ...) <= argument_bytes);
     Position position;
     (set_argument(kernel, position, arguments), ...);
     commands_->launch(kernel.function_, grid);

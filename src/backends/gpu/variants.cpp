@@ -1,6 +1,7 @@
 #include "backends/gpu/variants.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <bit>
@@ -33,7 +34,7 @@ class Designer {
     }
     const auto runs_ahead =
         std::bit_floor<unsigned>(divide_up(settings_.words_ahead, layout_.run_words()));
-    Design design = sliced({"matvec.cl"}, "matvec");
+    Design design = sliced({"slices.cl", "matvec.cl"}, "matvec");
     design.recipe.macros.insert({{"RUNS_AHEAD", runs_ahead}, {"STAGED_QUADS", staged_quads()}});
     return design;
   }
@@ -93,7 +94,8 @@ class Designer {
       return std::nullopt;
     }
     const bool images = kind == VectorKernel::images && layout_.load_words(settings_) == 4;
-    Design design = sliced({"subgroups.cl", "matvec_subgroups.cl"}, "matvec_subgroups");
+    Design design =
+        sliced({"slices.cl", "subgroups.cl", "matvec_subgroups.cl"}, "matvec_subgroups");
     design.reads_image = images;
     design.recipe.macros.insert({{"SUBGROUP", settings_.subgroup_size},
                                  {"IMAGES", images},
@@ -158,6 +160,12 @@ class Designer {
   int most_lanes_;
 };
 
+/// Tells apart the programs that a design can stand for.
+std::string key_of(const Design& design) {
+  return fmt::format("{} {} {}", design.function, design.recipe.macros,
+                     design.rounder.value_or(Recipe()).macros);
+}
+
 /// Builds the kernels of one matrix, with work-groups of at most so many lanes.
 class Builder {
  public:
@@ -194,7 +202,7 @@ class Builder {
     }
     std::optional<ProductKernel> kernel;
     const bool usable = try_variant(
-        resources_, design->name, design->name, [&] { kernel.emplace(build(*design)); },
+        resources_, design->name, key_of(*design), [&] { kernel.emplace(build(*design)); },
         [&] { check_known_answer(resources_, kernel.value(), parts_, matrix_, tile_size); });
     return usable ? std::move(kernel) : std::nullopt;
   }

@@ -5,6 +5,13 @@ kamerton_test(pacer
   SOURCES pacer_test.cpp "${PROJECT_SOURCE_DIR}/src/backends/gpu/pacer.cpp"
   LIBRARIES kamerton::backend)
 
+if(TARGET kamerton-vulkan)
+  set(sources launcher.cpp vulkan/shader.cpp vulkan/spirv.cpp)
+  list(TRANSFORM sources PREPEND "${PROJECT_SOURCE_DIR}/src/backends/gpu/")
+  kamerton_test(shader SOURCES shader_test.cpp ${sources}
+    LIBRARIES kamerton::base VulkanCompute::Compiler)
+endif()
+
 find_package(OpenCLHeaders REQUIRED)
 
 # Stand-ins for what this machine lacks, in lib/stand-ins.

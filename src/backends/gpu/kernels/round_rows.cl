@@ -7,8 +7,9 @@ KERNEL(round_rows, group_lanes, 1)
 (IN(float) input, IN(float) norm, OUT(half) output, int width, int padding, int input_gap,
  float epsilon) {
   LOCAL(room);
-  IN(float4) source = AS_IN(float4, input + get_group_id(0) * (width + input_gap));
-  output += get_group_id(0) * (width + rounded_gap);
+  const size_t row = get_group_id(0) * get_num_groups(1) + get_group_id(1);
+  IN(float4) source = AS_IN(float4, input + row * (width + input_gap));
+  output += row * (width + rounded_gap);
 
   float squares = 0;
   float largest = 0;

@@ -10,8 +10,9 @@ KERNEL(round_rows, LANES, 1)
  float epsilon) {
   const int lane = get_local_id(0);
   const int quads = width / 4;
-  IN(float4) source = AS_IN(float4, input + size_t(get_group_id(0)) * (width + input_gap));
-  output += size_t(get_group_id(0)) * (quads + rounded_gap / 4);
+  const size_t row = get_group_id(0) * get_num_groups(1) + get_group_id(1);
+  IN(float4) source = AS_IN(float4, input + row * (width + input_gap));
+  output += row * (quads + rounded_gap / 4);
 
   vec4 values[OWN_QUADS];
   UNROLLED for (int own = 0; own < OWN_QUADS; ++own) {

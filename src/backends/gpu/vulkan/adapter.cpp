@@ -82,7 +82,7 @@ std::optional<std::string> Adapter::find_obstacle(const vk::raii::PhysicalDevice
   constexpr vk::SubgroupFeatureFlags operations = eArithmetic | eClustered | eShuffle | eVote;
   const auto subgroups = properties_of<vk::PhysicalDeviceSubgroupProperties>(device);
   if ((subgroups.supportedOperations & operations) != operations) {
-    return "its subgroups cannot add, shuffle or vote";
+    return "its subgroups lack arithmetic, clusters, shuffles or votes";
   }
   if (properties.limits.maxPushConstantsSize < argument_bytes) {
     return fmt::format("it has fewer than {} bytes of push constants", argument_bytes);

@@ -11,9 +11,6 @@
 
 namespace kamerton::gpu::vulkan {
 
-/// The bytes of a kernel's arguments, which are push constants. Vulkan 1.4 promises this many.
-constexpr std::uint32_t argument_bytes = 256;
-
 /// What a physical device offers. Asking for it starts nothing.
 class Adapter {
  public:

@@ -29,7 +29,7 @@ class VulkanCommands final : public Commands {
   VulkanCommands(Connection& connection, Allocator& allocator)
       : connection_(connection),
         staging_(allocator.allocate(staging_bytes, Place::host)),
-        recordings_(connection) {}
+        recordings_(connection.create<Recordings>(connection)) {}
 
   ~VulkanCommands() override {
     try {
@@ -106,7 +106,7 @@ class VulkanCommands final : public Commands {
       // Even if this fails, the list must not be sent again: its buffers may be gone by then.
       std::swap(list_, sent_);
       list_.clear();
-      last_submission_ = recordings_.submit(sent_);
+      last_submission_ = recordings_->submit(sent_);
     }
   }
 
@@ -154,7 +154,7 @@ class VulkanCommands final : public Commands {
   Allocation staging_;
   std::size_t staged_ = 0;
   std::vector<Delivery> deliveries_;
-  Recordings recordings_;
+  std::shared_ptr<Recordings> recordings_;
   bool beside_ = false;
   std::vector<Command> list_;
   std::vector<Command> sent_;

@@ -56,7 +56,9 @@ void Connection::wait_for(std::uint64_t submission) {
         const vk::Result result = device_.waitSemaphores(
             vk::SemaphoreWaitInfo{}.setSemaphores(*finished_).setValues(next),
             std::chrono::nanoseconds(patience).count());
-        stuck_ = stuck_ || (result == vk::Result::eTimeout && traits.is_gpu);
+        if (result == vk::Result::eTimeout && traits.is_gpu) {
+          stuck_ = true;
+        }
       }
     }
   });

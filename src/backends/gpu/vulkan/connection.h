@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 
 #include "backends/gpu/vulkan/adapter.h"
@@ -24,6 +25,17 @@ class Connection {
   void wait_for(std::uint64_t submission);
   /// It has work that may never finish, which a driver would wait for if it were destroyed.
   [[nodiscard]] bool is_stuck() const { return stuck_; }
+
+  /// For an object that work may be using: it is never destroyed once the device is stuck.
+  template <typename Object, typename... Arguments>
+  [[nodiscard]] std::shared_ptr<Object> create(Arguments&&... arguments) const {
+    auto object = std::make_unique<Object>(std::forward<Arguments>(arguments)...);
+    return {object.release(), [this](Object* own) {
+              if (!is_stuck()) {
+                std::default_delete<Object>()(own);
+              }
+            }};
+  }
 
  private:
   const Adapter& adapter_;

@@ -52,7 +52,7 @@ class VulkanLauncher final : public Launcher {
   Handle compile(const Source& source) override {
     const Shader shader = compile_shader(traits(), adapter_.macros(), source);
     try {
-      return std::make_shared<Pipeline>(open().connection, shader);
+      return open().connection.create<Pipeline>(open().connection, shader);
     } catch (const vk::SystemError& error) {
       fail_to_compile(traits(), source, error.what());
     }

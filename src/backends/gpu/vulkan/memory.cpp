@@ -15,13 +15,16 @@ constexpr std::size_t shared_block_bytes = std::size_t{16} << 20U;
 constexpr std::size_t most_shared_bytes = shared_block_bytes / 16;
 
 /// The types of memory to try, best first. Only an integrated GPU may go on to another heap: on a
-/// card, that would silently put weights behind the bus.
+/// card, that would silently put weights behind the bus, or pinned ones in memory that is spoken
+/// for.
 std::vector<std::uint32_t> types_for(const Adapter& adapter, Place place, std::uint32_t allowed) {
   using enum vk::MemoryPropertyFlagBits;
   const auto flags_of = [&](std::uint32_t type) {
     return adapter.memory().memoryTypes[type].propertyFlags;
   };
-  const vk::MemoryPropertyFlags known = eDeviceLocal | eHostVisible | eHostCoherent | eHostCached;
+  const vk::MemoryPropertyFlags of_host = eHostVisible | eHostCoherent | eHostCached;
+  const vk::MemoryPropertyFlags known =
+      place == Place::host && !adapter.traits().integrated ? of_host : of_host | eDeviceLocal;
   const vk::MemoryPropertyFlags needed = place == Place::host ? eHostVisible | eHostCoherent
                                          : adapter.traits().integrated ? vk::MemoryPropertyFlags()
                                                                        : eDeviceLocal;
@@ -62,7 +65,7 @@ std::shared_ptr<Block> Allocator::create_block(std::size_t bytes, Place place) {
   return try_to(fmt::format("allocate {}", format_bytes(bytes)), [&] {
     using enum vk::BufferUsageFlagBits;
     const vk::raii::Device& device = connection_.device();
-    auto block = std::make_shared<Block>();
+    auto block = connection_.create<Block>();
     block->serial = ++blocks_;
     block->buffer = device.createBuffer(
         {.size = bytes,

@@ -43,14 +43,15 @@ Pipeline::Pipeline(const Connection& connection, const Shader& shader, std::stri
   }
 }
 
-// CachedBinary has checked that these are the bytes that were saved.
+// CachedBinary has checked that these are the bytes that this release saved.
 std::shared_ptr<Pipeline> Pipeline::restore(const Connection& connection, std::string_view saved) {
   SavedHeader header;
   std::memcpy(&header, saved.data(), sizeof(header));
   Shader shader{std::vector<std::uint32_t>(header.spirv_words), header.signature};
   const std::size_t spirv_bytes = std::span(shader.spirv).size_bytes();
   std::memcpy(shader.spirv.data(), saved.data() + sizeof(header), spirv_bytes);
-  return std::make_shared<Pipeline>(connection, shader, saved.substr(sizeof(header) + spirv_bytes));
+  return connection.create<Pipeline>(connection, shader,
+                                     saved.substr(sizeof(header) + spirv_bytes));
 }
 
 }  // namespace kamerton::gpu::vulkan

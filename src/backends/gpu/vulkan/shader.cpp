@@ -4,8 +4,9 @@
 
 #include <algorithm>
 #include <shaderc/shaderc.hpp>
-#include <span>
 #include <sstream>
+
+#include "backends/gpu/vulkan/spirv.h"
 
 namespace kamerton::gpu::vulkan {
 namespace {
@@ -42,32 +43,6 @@ Entry write_entry(std::string_view program, std::string_view kernel) {
           signature};
 }
 
-/// Marks all arithmetic as NoContraction, which GLSL can only ask for one variable at a time.
-void forbid_contraction(std::vector<std::uint32_t>& spirv) {
-  // From the SPIR-V specification. An instruction's first word is its length, above its opcode.
-  constexpr std::size_t header_words = 5;
-  constexpr std::uint32_t decorate = 71;
-  constexpr std::uint32_t no_contraction = 42;
-  constexpr std::uint32_t extended = 12;
-  constexpr std::uint32_t extended_fma = 50;
-  // OpFAdd, OpFSub, OpFMul, OpFDiv, OpVectorTimesScalar and OpDot.
-  constexpr auto arithmetic = std::to_array<std::uint32_t>({129, 131, 133, 136, 142, 148});
-
-  std::vector<std::uint32_t> decorations;
-  std::size_t place = 0;
-  for (std::size_t at = header_words; at < spirv.size(); at += spirv[at] >> 16U) {
-    const std::uint32_t opcode = spirv[at] & 0xFFFFU;
-    if (opcode == decorate) {
-      place = at;
-    } else if (std::ranges::count(arithmetic, opcode) > 0 ||
-               (opcode == extended && spirv[at + 4] == extended_fma)) {
-      decorations.insert(decorations.end(), {3U << 16U | decorate, spirv[at + 2], no_contraction});
-    }
-  }
-  spirv.insert(spirv.begin() + static_cast<std::ptrdiff_t>(place), decorations.begin(),
-               decorations.end());
-}
-
 }  // namespace
 
 Shader compile_shader(const Traits& device, const std::string& device_macros,
@@ -90,6 +65,12 @@ Shader compile_shader(const Traits& device, const std::string& device_macros,
       compiler.CompileGlslToSpv(text + entry.main, shaderc_compute_shader, name.c_str(), options);
   check(binary);
   Shader shader{{binary.begin(), binary.end()}, entry.signature};
+  // A driver need not refuse such a kernel. NVIDIA's runs it, and never finishes.
+  if (const std::size_t bytes = count_local_bytes(shader.spirv); bytes > device.local_bytes) {
+    fail_to_compile(
+        device, source,
+        fmt::format("it needs {} bytes of local memory, of {}", bytes, device.local_bytes));
+  }
   if (source.strict) {
     forbid_contraction(shader.spirv);
   }
