@@ -6,6 +6,7 @@ import json
 import pytest
 from commands_support import refusal, run_script
 from conftest import unavailable
+from server_support import Server
 
 GREEDY = ["-p", "abc", "-n", 8, "--temp", 0, "--ignore-eos"]
 
@@ -113,6 +114,18 @@ def test_the_first_start_races_every_way_and_later_ones_open_only_the_winner(arc
 
     log, _ = start(ONEAPI_DEVICE_SELECTOR="*:cpu")
     assert "libkamerton-opencl" in log and "racing" not in log
+
+
+def test_a_later_model_reaches_a_card_as_a_named_one_did(arc, kamerton, tiny, tmp_path):
+    """Level Zero is listed first, and so would be taken."""
+    presets = tmp_path / "presets.ini"
+    presets.write_text(f"[a]\nmodel = {tiny}\ndevice = OpenCL0\n[b]\nmodel = {tiny}\nngl = 99\n")
+    env = {"KAMERTON_TEST_GPU": "b60"}
+    with Server(kamerton, "--models-preset", presets, "-c", 64, env=env) as server:
+        server.json("/tokenize", {"model": "a", "content": "a"})
+        server.json("/tokenize", {"model": "b", "content": "a"})
+        later = server.log.split("loading b")[1]
+    assert "OpenCL0" in later and "LevelZero0" not in later
 
 
 def test_a_gpu_that_fails_leaves_the_model_to_the_cpu(arc, kamerton, model):

@@ -387,6 +387,9 @@ TEST(DeviceRace, LeavesOutVulkanOnAnAdrenoPhoneAndOnHiddenCards) {
   EXPECT_TRUE(only_by_name("Vulkan", "NVIDIA L4"));
   EXPECT_FALSE(only_by_name("OpenCL", "QUALCOMM Adreno(TM) 830"));
   EXPECT_FALSE(only_by_name("Vulkan", "Mali-G720"));
+  setenv("CUDA_VISIBLE_DEVICES", "1", 1);
+  EXPECT_TRUE(only_by_name("Vulkan", "NVIDIA L4"));
+  EXPECT_FALSE(only_by_name("OpenCL", "NVIDIA L4"));
   unsetenv("ANDROID_ROOT");
   unsetenv("CUDA_VISIBLE_DEVICES");
 }

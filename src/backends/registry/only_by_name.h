@@ -27,9 +27,8 @@ inline std::string_view why_only_by_name(const Device& device) {
   }
   // NVIDIA's Vulkan ignores the variable, which its OpenCL obeys. Empty is not the same as unset.
   // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing in Kamerton changes the environment.
-  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  const bool hides_all = visible != nullptr && (*visible == '\0' || *visible == '-');
-  return is_by("NVIDIA") && hides_all ? "a card that CUDA_VISIBLE_DEVICES hides" : "";
+  const bool is_set = std::getenv("CUDA_VISIBLE_DEVICES") != nullptr;
+  return is_by("NVIDIA") && is_set ? "a card that CUDA_VISIBLE_DEVICES may hide" : "";
 }
 
 }  // namespace kamerton

@@ -93,24 +93,20 @@ double time_request(const Device& device, const Program& program, const StageOpt
          lap(count, Course::decode) * reply_tokens / static_cast<double>(count);
 }
 
-Devices gpus_of(DeviceRegistry& registry) {
-  Devices gpus = registry.all();
-  std::erase_if(gpus, [](const Device* device) {
-    return device->info().kind != DeviceKind::gpu || !why_only_by_name(*device).empty();
-  });
-  return gpus;
-}
+/// The name of the device through which each card is reached, by its UUID.
+using Ways = std::map<std::string, std::string>;
 
-/// The way in which this process first chose that card.
-const Device* first_way_to(const Device* gpu, DeviceRegistry& registry) {
+/// Notes the cards that this process has not used before, and returns all that it has.
+Ways note_ways(const Devices& used = {}) {
   static std::mutex mutex;
-  static std::map<std::string, std::string> names_by_uuid;
-  const DeviceInfo& info = gpu->info();
-  if (info.uuid.empty()) {
-    return gpu;
-  }
+  static Ways ways;
   const std::scoped_lock lock(mutex);
-  return &registry.find(names_by_uuid.try_emplace(info.uuid, info.name).first->second);
+  for (const Device* device : used) {
+    if (const DeviceInfo& info = device->info(); !info.uuid.empty()) {
+      ways.try_emplace(info.uuid, info.name);
+    }
+  }
+  return ways;
 }
 
 /// One start's choice among the GPUs that CUDA does not reach. A stored result opens only the
@@ -132,6 +128,10 @@ class Chooser {
     key_.device = wants_gpu_ ? "any GPU" : key_.device + " or any GPU";
     key_.settings += wants_gpu_ ? "" : describe_threads(options_.threads);
     key_.fingerprint += fmt::format("; {}", signs);
+    open_key_ = key_;
+    for (const auto& [uuid, name] : ways_) {
+      key_.device += ", through " + name;
+    }
   }
 
   Devices choose(Racing racing) {
@@ -150,8 +150,22 @@ class Chooser {
   }
 
  private:
+  [[nodiscard]] bool may_use(const Device& device) const {
+    const auto way = ways_.find(device.info().uuid);
+    return why_only_by_name(device).empty() &&
+           (way == ways_.end() || way->second == device.info().name);
+  }
+
+  Devices usable_gpus() {
+    Devices gpus = registry_.all();
+    std::erase_if(gpus, [&](const Device* device) {
+      return device->info().kind != DeviceKind::gpu || !may_use(*device);
+    });
+    return gpus;
+  }
+
   Devices likeliest_gpus() {
-    Devices gpus = gpus_of(registry_);
+    Devices gpus = usable_gpus();
     // Memory of its own is faster, and only Vulkan reaches every maker's matrix instructions.
     std::ranges::stable_sort(gpus, {}, [](const Device* gpu) {
       return std::pair(gpu->info().shares_host_memory, gpu->info().backend != "Vulkan");
@@ -167,8 +181,14 @@ class Chooser {
     return {};
   }
 
+  /// What won among all the ways would win among fewer.
   std::optional<Devices> load() {
-    const std::optional<Picks> stored = store_.load(key_);
+    const std::optional<Devices> winners = load(open_key_);
+    return winners || ways_.empty() ? winners : load(key_);
+  }
+
+  std::optional<Devices> load(const ProfileKey& key) {
+    const std::optional<Picks> stored = store_.load(key);
     if (!stored) {
       return std::nullopt;
     }
@@ -179,7 +199,7 @@ class Chooser {
       } catch (const DeviceError&) {
         return std::nullopt;
       }
-      if (kind_of(winners.back()) != kind || !why_only_by_name(*winners.back()).empty()) {
+      if (kind_of(winners.back()) != kind || !may_use(*winners.back())) {
         return std::nullopt;
       }
     }
@@ -187,7 +207,7 @@ class Chooser {
   }
 
   Devices race_and_store() {
-    Devices devices = gpus_of(registry_);
+    Devices devices = usable_gpus();
     DeviceRace race;
     if (!devices.empty()) {
       if (!wants_gpu_) {
@@ -217,6 +237,8 @@ class Chooser {
   StageOptions options_;
   bool wants_gpu_;
   bool worth_racing_ = false;
+  Ways ways_ = note_ways();
+  ProfileKey open_key_;  ///< Of the race in a process that has used no card yet.
   ProfileKey key_;
   ProfileStore store_ = default_store();
 };
@@ -265,6 +287,7 @@ std::vector<const Device*> choose_targets(const Program& program, DeviceRegistry
                                           const EngineOptions& options, Racing racing) {
   Devices targets = find_targets(registry, options);
   if (!targets.empty() || !options.devices.empty() || options.gpu_layers == 0) {
+    note_ways(targets);
     return targets;
   }
   // An NPU always has an integrated GPU beside it, which must not take its work unasked.
@@ -274,9 +297,7 @@ std::vector<const Device*> choose_targets(const Program& program, DeviceRegistry
   if (const std::string signs = gpu_signs(); !signs.empty()) {
     targets = Chooser(program, registry, options, signs).choose(racing);
   }
-  for (const Device*& target : targets) {
-    target = first_way_to(target, registry);
-  }
+  note_ways(targets);
   if (targets.empty() && options.gpu_layers) {
     log::warning(
         "-ngl asks for a GPU, but none is usable, so the CPU runs the model; see "

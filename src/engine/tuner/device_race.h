@@ -25,8 +25,8 @@ DeviceRace race_devices(const Program& program, std::span<const Device* const> d
 enum class Racing { never, unless_stored, always };
 
 /// `find_targets`, or else the GPUs that win the race. The CPU is in it unless `options` ask for
-/// layers on a GPU. With no race and no stored result, the likeliest GPU is taken. All of a
-/// process's models reach a card in one way, so that its memory has one name.
+/// layers on a GPU. With no race and no stored result, the likeliest GPU is taken. A card that
+/// the process has used, by name or not, enters only in that way, so that its memory has one name.
 std::vector<const Device*> choose_targets(const Program& program, DeviceRegistry& registry,
                                           const EngineOptions& options, Racing racing);
 
