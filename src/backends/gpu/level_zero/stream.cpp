@@ -64,28 +64,34 @@ Stream::Stream(ze_driver_handle_t driver, ze_context_handle_t context, ze_device
 }
 
 void Stream::write(std::byte* device, std::span<const std::byte> host) {
-  const std::scoped_lock lock(mutex_);
-  for (std::size_t done = 0; done < host.size();) {
-    const std::span<std::byte> staged = stage(host.size() - done);
-    std::ranges::copy(host.subspan(done, staged.size()), staged.begin());
-    copy("write to a device", device + done, staged.data(), staged.size());
-    done += staged.size();
-  }
+  guarded([&] {
+    for (std::size_t done = 0; done < host.size();) {
+      const std::span<std::byte> staged = stage(host.size() - done);
+      std::ranges::copy(host.subspan(done, staged.size()), staged.begin());
+      copy("write to a device", device + done, staged.data(), staged.size());
+      done += staged.size();
+    }
+  });
 }
 
 void Stream::read(const std::byte* device, std::span<std::byte> host) {
-  const std::scoped_lock lock(mutex_);
-  for (std::size_t done = 0; done < host.size();) {
-    const std::span<std::byte> staged = stage(host.size() - done);
-    copy("read from a device", staged.data(), device + done, staged.size());
-    deliveries_.push_back({staged, &host[done]});
-    done += staged.size();
-  }
+  guarded([&] {
+    for (std::size_t done = 0; done < host.size();) {
+      const std::span<std::byte> staged = stage(host.size() - done);
+      copy("read from a device", staged.data(), device + done, staged.size());
+      deliveries_.push_back({staged, &host[done]});
+      done += staged.size();
+    }
+  });
 }
 
 void Stream::finish() {
-  const std::scoped_lock lock(mutex_);
-  drain();
+  guarded([&] {
+    drain();  // Even after a failure, since memory is freed once this ends.
+    if (failure_) {
+      std::rethrow_exception(failure_);
+    }
+  });
 }
 
 void Stream::order(std::string_view action) {
@@ -122,7 +128,7 @@ void Stream::drain() {
       check(ze_.zeEventHostReset(drained_.get()), action);
     }
   } catch (const Error&) {
-    deliveries_.clear();  // Their memory may be gone by the next call.
+    failure_ = std::current_exception();
     throw;
   }
   for (const auto& [staged, host] : deliveries_) {

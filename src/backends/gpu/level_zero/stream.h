@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <exception>
 #include <mutex>
 #include <span>
 #include <vector>
@@ -19,14 +20,16 @@ class Stream {
   /// `record` adds one command to the list that it is given.
   template <typename Record>
   void append(std::string_view action, Record record) {
-    const std::scoped_lock lock(mutex_);
-    check(record(list_.get()), action);
-    order(action);
+    guarded([&] {
+      check(record(list_.get()), action);
+      order(action);
+    });
   }
 
   void write(std::byte* device, std::span<const std::byte> host);
   /// `host` is filled by the time that `finish` returns.
   void read(const std::byte* device, std::span<std::byte> host);
+  /// Once a wait has failed or a read is lost, this always throws, since any queue may own it.
   void finish();
 
  private:
@@ -35,6 +38,21 @@ class Stream {
     std::span<const std::byte> staged;
     std::byte* host;
   };
+
+  /// Runs `work` under the mutex. A failure drops the deliveries, whose memory may go with it.
+  template <typename Work>
+  void guarded(Work work) {
+    const std::scoped_lock lock(mutex_);
+    try {
+      work();
+    } catch (...) {
+      if (!deliveries_.empty()) {
+        failure_ = std::current_exception();
+      }
+      deliveries_.clear();
+      throw;
+    }
+  }
 
   // These need the mutex to be held.
 
@@ -55,6 +73,7 @@ class Stream {
   bool busy_ = false;
   std::size_t staged_bytes_ = 0;
   std::vector<Delivery> deliveries_;
+  std::exception_ptr failure_;
 };
 
 }  // namespace kamerton::gpu::level_zero
