@@ -61,6 +61,19 @@ void check_picks(const Placement& placement) {
   }
 }
 
+void use_spare_memory(const Program& program, const Capacity& capacity, std::uint64_t margin,
+                      Placement& placement) {
+  if (capacity.most_multiples > 1) {
+    multiply_limits(program, capacity.most_multiples, margin, placement);
+  }
+  if (capacity.caches_prompts) {
+    add_prompt_cache_slots(program, margin, placement);
+  }
+  if (capacity.scores_prompts && program.find(EntryPoint::Yield::rows) == nullptr) {
+    add_scoring_outputs(program, margin, placement);
+  }
+}
+
 }  // namespace
 
 Capacity Capacity::shortened(int tokens) const {
@@ -124,8 +137,9 @@ Placement place(const Program& program, const Device& host, std::span<const Devi
                           [](const StagePlan& stage) { return stage.memory.pinned > 0; })) {
     EngineOptions unstreamed = options;
     unstreamed.stream = false;
-    fit.placement.fallback = std::make_shared<const Placement>(
-        find_fit(program, machine, unstreamed, capacity).placement);
+    if (Fit slower = find_fit(program, machine, unstreamed, capacity); !slower.overfull) {
+      fit.placement.fallback = std::make_shared<const Placement>(std::move(slower.placement));
+    }
   }
   if (std::optional<Fit> faster = cache_experts(program, machine, options, capacity, fit)) {
     faster->placement.fallback = fit.placement.fallback
@@ -200,14 +214,11 @@ Placement settle(const Program& program, const Device& host, std::span<const Dev
     placement = tuner::retune(program, host, targets, options, capacity, std::move(placement),
                               tuner::default_store());
   }
-  if (capacity.most_multiples > 1) {
-    multiply_limits(program, capacity.most_multiples, options.fit_margin, placement);
-  }
-  if (capacity.caches_prompts) {
-    add_prompt_cache_slots(program, options.fit_margin, placement);
-  }
-  if (capacity.scores_prompts && program.find(EntryPoint::Yield::rows) == nullptr) {
-    add_scoring_outputs(program, options.fit_margin, placement);
+  use_spare_memory(program, capacity, options.fit_margin, placement);
+  if (placement.fallback) {
+    Placement fallback = *placement.fallback;
+    use_spare_memory(program, capacity, options.fit_margin, fallback);
+    placement.fallback = std::make_shared<const Placement>(std::move(fallback));
   }
   for (const std::string& line : format_plan(program, placement)) {
     // With one device to choose from, there is no decision to show.

@@ -126,7 +126,7 @@ struct Placement {
   int step_rows = 0;  ///< As asked for or tuned; the limits may be lower.
   /// Where it falls short of what the options asked for, and why.
   std::vector<std::string> warnings;
-  /// If not null, a slower one that pins no memory and so may load where this cannot.
+  /// If not null, a slower one that pins less memory and so may load where this cannot.
   std::shared_ptr<const Placement> fallback;
 
   [[nodiscard]] StageOptions options_for(const StagePlan& stage) const;

@@ -73,7 +73,8 @@ class Placing : public testing::Test {
       gpus[index] = add_device("GPU" + std::to_string(index), DeviceKind::gpu, free_units[index]);
     }
     options.fit_margin = margin_units * FakeDevice::unit_bytes;
-    return place(program, *host, gpus, options, capacity);
+    return settles ? settle(program, *host, gpus, options, capacity)
+                   : place(program, *host, gpus, options, capacity);
   }
 
   std::string layout(const std::vector<int>& free_units, const EngineOptions& options = {}) {
@@ -82,6 +83,7 @@ class Placing : public testing::Test {
 
   Program program = test::TinyModel().build().program;
   int margin_units = 0;
+  bool settles = false;
   std::function<void(FakeDevice&)> adjust = [](FakeDevice& /*device*/) {};
 
  private:
@@ -129,6 +131,16 @@ TEST_F(CachingExperts, TakesInLayersUntilTheCacheIsAmple) {
   EXPECT_THAT(format_plan(program, on_gpus({10})),
               testing::Contains(AllOf(HasSubstr("4 of 8 experts in each of 3 layers"),
                                       HasSubstr("12.00 MiB of pinned"))));
+}
+
+TEST_F(CachingExperts, GivesItsFallbackRowsToScoreAPromptWith) {
+  const auto outputs = [&] {
+    return on_gpus({10}, {}, {.context = 4096, .scores_prompts = true})
+        .fallback->options.limits.outputs;
+  };
+  const int fitted = outputs();
+  settles = true;
+  EXPECT_GT(outputs(), fitted);
 }
 
 TEST_F(CachingExperts, LeavesTheHostSomeOfItsMemory) {
