@@ -64,7 +64,11 @@ ProjectorSummary summarize_projector(const std::filesystem::path& path) {
     return {};
   }
   try {
-    const Metadata metadata = GgufFile::read_metadata(path);
+    // These are all of an `mmproj` file's keys.
+    Metadata metadata = gguf::Shard::read_leading_keys(path);
+    if (gguf::may_hold_ollama_tower(metadata) && !gguf::holds_ollama_tower(metadata)) {
+      metadata = GgufFile::read_metadata(path);
+    }
     const bool sees =
         gguf::holds_ollama_tower(metadata) || metadata.get<bool>("clip.has_vision_encoder", false);
     // Of a file with both towers, the one for images runs.

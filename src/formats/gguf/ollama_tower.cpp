@@ -178,6 +178,11 @@ bool holds_ollama_tower(const Metadata& metadata) {
   return find_ollama_tower(metadata) != nullptr;
 }
 
+bool may_hold_ollama_tower(const Metadata& leading_keys) {
+  const auto family = leading_keys.get<std::string>("general.architecture", "");
+  return family.empty() || std::ranges::count(ollama_towers, family, &OllamaTower::family) > 0;
+}
+
 void keep_ollama_tower(Metadata& metadata, std::vector<Tensor>& tensors) {
   const OllamaTower* tower = find_ollama_tower(metadata);
   KAMERTON_ASSERT(tower != nullptr);
