@@ -4,7 +4,7 @@
 #include <string>
 
 #include "cli/flags.h"
-#include "service/loaded_model.h"
+#include "service/voice/speaker.h"
 
 namespace kamerton::cli {
 

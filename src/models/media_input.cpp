@@ -49,8 +49,7 @@ int find_index_span_tokens(const Model& model) {
       if (tokens != 0 && tokens != index->span_tokens) {
         throw UnsupportedError(
             "{}.attention.compress_ratios holds both {} and {}, and Kamerton runs such a model "
-            "only "
-            "on text; run it without a projector",
+            "only on text; run it without a projector",
             model.family, tokens, index->span_tokens);
       }
       tokens = index->span_tokens;

@@ -28,8 +28,9 @@ server::Offer make_offer(LocalModel model, const ServeOptions& options, LocateMo
   if (options.service.pooling && offer.summary.kind == hub::ModelKind::chat) {
     offer.summary.kind = hub::ModelKind::embedding;
   }
-  offer.has_voice = offer.summary.kind == hub::ModelKind::chat &&
-                    !options.voice.files_for(offer.model.path, /*embeds=*/false).empty();
+  const bool embeds = offer.summary.kind != hub::ModelKind::chat;
+  offer.has_voice =
+      !offer.is_speech() && !options.voice.files_for(offer.model.path, embeds).empty();
   offer.host = [name = offer.model.name, is_speech = offer.is_speech(),
                 locate = std::move(locate)] {
     return is_speech ? host_speech_model(name, locate) : host_language_model(name, locate);
