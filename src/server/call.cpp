@@ -28,6 +28,7 @@ Field RawCall::json() const {
 
 Wish RawCall::wish(std::string name, Need need) const {
   Wish wish{name.empty() ? request.parameter("model").value_or("") : std::move(name), need};
+  wish.is_live = request.inflow != nullptr;
   if (const std::optional<std::string> autoload = request.parameter("autoload")) {
     wish.autoload = autoload == "true" || autoload == "1";
   }

@@ -43,6 +43,8 @@ http::Fault load_fault(const Offer& offer, const std::exception_ptr& error) {
   };
   try {
     std::rethrow_exception(error);
+  } catch (const BusyError& busy) {
+    return fault(http::Status::unavailable, busy.what(), "model_busy");
   } catch (const ResourceError& lack) {
     return fault(http::Status::unavailable, lack.what(), "insufficient_memory");
   } catch (const std::bad_alloc&) {
@@ -71,6 +73,8 @@ struct ModelPool::Waiter {
   std::shared_ptr<http::Exchange> exchange;
   std::optional<IdleTime> keep_alive;
   Task task;
+  bool is_live = false;
+  Clock::time_point since = Clock::now();
 
   [[nodiscard]] bool is_request() const { return exchange != nullptr; }
 };
@@ -98,6 +102,7 @@ struct ModelPool::Entry {
   Footprint footprint;
   std::vector<Waiter> waiters;
   int leases = 0;
+  int live_leases = 0;  ///< Those of them that may last for hours.
   Clock::time_point last_used;
   std::optional<IdleTime> keep_alive;
   bool closed = false;         ///< It is to be evicted once it is idle.
@@ -179,11 +184,13 @@ void ModelPool::refuse_name(std::string_view name, Need need) const {
                  "model_not_found"});
 }
 
-std::shared_ptr<const Served> ModelPool::lease(const std::shared_ptr<Entry>& entry, bool is_use) {
+std::shared_ptr<const Served> ModelPool::lease(const std::shared_ptr<Entry>& entry, bool is_use,
+                                               bool is_live) {
   struct Lease {
-    Lease(ModelPool& owner, std::shared_ptr<Entry> held, bool counts)
-        : pool(owner), entry(std::move(held)), is_use(counts) {
+    Lease(ModelPool& owner, std::shared_ptr<Entry> held, bool counts, bool lasts)
+        : pool(owner), entry(std::move(held)), is_use(counts), is_live(lasts) {
       ++entry->leases;
+      entry->live_leases += is_live ? 1 : 0;
     }
     Lease(const Lease&) = delete;
     Lease& operator=(const Lease&) = delete;
@@ -192,6 +199,7 @@ std::shared_ptr<const Served> ModelPool::lease(const std::shared_ptr<Entry>& ent
       if (is_use) {
         entry->last_used = Clock::now();
       }
+      entry->live_leases -= is_live ? 1 : 0;
       if (--entry->leases == 0) {
         pool.wake_loader();
       }
@@ -200,11 +208,12 @@ std::shared_ptr<const Served> ModelPool::lease(const std::shared_ptr<Entry>& ent
     ModelPool& pool;
     std::shared_ptr<Entry> entry;
     bool is_use;
+    bool is_live;
   };
   if (is_use) {
     entry->last_used = Clock::now();
   }
-  return {std::make_shared<Lease>(*this, entry, is_use), &entry->served};
+  return {std::make_shared<Lease>(*this, entry, is_use, is_live), &entry->served};
 }
 
 void ModelPool::wake_loader() {
@@ -218,7 +227,7 @@ void ModelPool::use(const Wish& wish, const std::shared_ptr<http::Exchange>& exc
   if (entry->takes_requests()) {
     entry->keep_alive = wish.keep_alive ? wish.keep_alive : entry->keep_alive;
     const std::shared_ptr<const Offer> offer = entry->offer;
-    std::shared_ptr<const Served> served = lease(entry, true);
+    std::shared_ptr<const Served> served = lease(entry, true, wish.is_live);
     lock.unlock();
     run_task(task, *offer, std::move(served), exchange);
     return;
@@ -240,7 +249,7 @@ void ModelPool::use(const Wish& wish, const std::shared_ptr<http::Exchange>& exc
     std::erase_if(entry->waiters, [&](const Waiter& waiter) { return waiter.ticket == ticket; });
     wake_loader();
   });
-  entry->waiters.push_back({ticket, exchange, wish.keep_alive, std::move(task)});
+  entry->waiters.push_back({ticket, exchange, wish.keep_alive, std::move(task), wish.is_live});
   wake_loader();
 }
 
@@ -370,6 +379,7 @@ void ModelPool::run(const std::function<void()>& wind_down) {
   const auto has_news = [&] { return has_news_; };
   while (!stopping_) {
     has_news_ = false;
+    patience_ends_.reset();
     if (pinned_failure_) {
       wind_down();
     }
@@ -411,7 +421,7 @@ ModelPool::Entries ModelPool::all_entries() const {
 }
 
 std::optional<ModelPool::Clock::time_point> ModelPool::next_expiry() const {
-  std::optional<Clock::time_point> next;
+  std::optional<Clock::time_point> next = patience_ends_;
   for (const std::shared_ptr<Entry>& entry : entries_) {
     if (const auto expiry = entry->expiry(entry->last_used); expiry && entry->leases == 0) {
       next = std::min(*expiry, next.value_or(*expiry));
@@ -460,6 +470,10 @@ bool ModelPool::load_one(Lock& lock) {
 }
 
 bool ModelPool::try_to_load(Lock& lock, const std::shared_ptr<Entry>& entry, bool may_evict) {
+  if (pinned_failure_ && entry->offer->is_pinned()) {  // The server is winding down.
+    fail(lock, *entry, pinned_failure_);
+    return true;
+  }
   if (!entry->host) {
     entry->host = entry->offer->host();
   }
@@ -498,7 +512,7 @@ ModelPool::Entries ModelPool::evictable(const Entry& newcomer) const {
   });
   // One that is closed already keeps its place, or its requests would end for nothing.
   std::ranges::sort(others, {}, [](const std::shared_ptr<Entry>& other) {
-    return std::tuple(other->leases > 0, !other->closed, other->last_used);
+    return std::tuple(other->leases > 0, other->live_leases > 0, !other->closed, other->last_used);
   });
   return others;
 }
@@ -520,10 +534,10 @@ ModelPool::Entries ModelPool::find_victims(const Entry& newcomer,
   return victims;
 }
 
-bool ModelPool::evict(Lock& lock, const Entries& victims, const Entry& newcomer) {
+bool ModelPool::evict(Lock& lock, const Entries& victims, Entry& newcomer) {
   close_only(victims);
   if (std::ranges::any_of(victims, [](const auto& victim) { return victim->leases > 0; })) {
-    return false;
+    return give_up_on(lock, victims, newcomer);
   }
   // Only the first: the lock is let go meanwhile, and what it frees is then measured.
   Entry& victim = *victims.front();
@@ -533,6 +547,24 @@ bool ModelPool::evict(Lock& lock, const Entries& victims, const Entry& newcomer)
   // With no autoload, a sleeping model is one that a request may still wake.
   unload_entry(lock, victim, victim.is_loaded(),
                victim.state == ModelState::sleeping ? victim.state : ModelState::unloaded);
+  return true;
+}
+
+bool ModelPool::give_up_on(Lock& lock, const Entries& victims, Entry& newcomer) {
+  const auto busy =
+      std::ranges::find_if(victims, [](const auto& victim) { return victim->live_leases > 0; });
+  if (busy == victims.end()) {
+    return false;
+  }
+  if (const auto end = newcomer.waiters.front().since + options_.patience; Clock::now() < end) {
+    patience_ends_ = end;
+    return false;
+  }
+  fail(lock, newcomer,
+       std::make_exception_ptr(BusyError("{} is busy with a live upload, and has not made room in "
+                                         "{:g} s; try again once that ends",
+                                         (*busy)->offer->model.name,
+                                         IdleTime(options_.patience).count())));
   return true;
 }
 
@@ -551,7 +583,8 @@ void ModelPool::start_waiters(const std::shared_ptr<Entry>& entry) {
       entry->keep_alive = waiter.keep_alive ? waiter.keep_alive : entry->keep_alive;
       // The task alone holds the lease, which must not end here, under the lock.
       waiter.exchange->offload(
-          [task = std::move(waiter.task), offer = entry->offer, served = lease(entry, true),
+          [task = std::move(waiter.task), offer = entry->offer,
+           served = lease(entry, true, waiter.is_live),
            exchange = waiter.exchange] { run_task(task, *offer, served, exchange); });
     }
   }

@@ -27,6 +27,7 @@ struct Wish {
   Need need = Need::any;
   std::optional<bool> autoload;        ///< Unset: as the pool's options say.
   std::optional<IdleTime> keep_alive;  ///< Replaces the offer's, until the model is unloaded.
+  bool is_live = false;                ///< It lasts for as long as its client goes on sending.
 };
 
 enum class ModelState : std::uint8_t { unloaded, loading, loaded, sleeping };
@@ -56,6 +57,8 @@ class ModelPool {
     int most_loaded = 0;  ///< 0: as many as fit.
     bool autoload = true;
     int most_waiting = 256;  ///< Requests, for each model.
+    /// How long a model waits for room that a live request holds, before its requests get a 503.
+    std::chrono::milliseconds patience = std::chrono::seconds(120);
     /// Lists what is offered besides the pinned models, or is null. With `true`, it also reads its
     /// settings again. It is called on any thread, but on one at a time.
     std::function<std::vector<Offer>(bool)> catalog;
@@ -114,7 +117,8 @@ class ModelPool {
 
   std::shared_ptr<Entry> find(Lock& lock, std::string_view name, Need need);
   [[noreturn]] void refuse_name(std::string_view name, Need need) const;
-  std::shared_ptr<const Served> lease(const std::shared_ptr<Entry>& entry, bool is_use);
+  std::shared_ptr<const Served> lease(const std::shared_ptr<Entry>& entry, bool is_use,
+                                      bool is_live = false);
   ModelStatus status_of(const std::shared_ptr<Entry>& entry);
   void wake_loader();
 
@@ -124,7 +128,9 @@ class ModelPool {
   bool unload_one(Lock& lock);
   bool load_one(Lock& lock);
   bool try_to_load(Lock& lock, const std::shared_ptr<Entry>& entry, bool may_evict);
-  bool evict(Lock& lock, const Entries& victims, const Entry& newcomer);
+  bool evict(Lock& lock, const Entries& victims, Entry& newcomer);
+  /// Fails the newcomer if it has waited too long for one of them that a live request holds.
+  bool give_up_on(Lock& lock, const Entries& victims, Entry& newcomer);
 
   /// The models that could make room for this one, in the order that they would go.
   [[nodiscard]] Entries evictable(const Entry& newcomer) const;
@@ -147,6 +153,7 @@ class ModelPool {
   bool has_news_ = false;
   bool stopping_ = false;
   std::exception_ptr pinned_failure_;
+  std::optional<Clock::time_point> patience_ends_;  ///< Of the model that waits for room.
   Entries entries_;
   Entries withdrawn_;  ///< No longer offered, but not yet unloaded.
   std::uint64_t tickets_ = 0;

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import select
 import struct
 from contextlib import contextmanager
 
@@ -55,6 +56,15 @@ def uploading(server, path=TRANSCRIBE, headers=FORM):
         yield Upload(connection)
 
 
+def keep_sending(upload, until):
+    """Until that connection has an answer."""
+    for _ in range(100):
+        if select.select([until], [], [], 0.2)[0]:
+            return
+        upload.send(silence(3))
+    pytest.fail("no answer came")
+
+
 def serving(kamerton, model, *flags):
     return Server(kamerton, "-m", model, "--no-warmup", "--metrics", "-np", 1, *flags)
 
@@ -84,7 +94,8 @@ def test_other_chunked_uploads_are_heard_whole(server, jfk):
     """Their fields may follow the file, which may be in any format."""
     mp3 = form(jfk.with_suffix(".mp3").read_bytes(), stream="true")
     late = form(jfk.read_bytes()).removesuffix(b"--edge--\r\n") + form(stream="true")
-    for body in [mp3, late]:
+    finished = form(jfk.read_bytes(), stream="true").removesuffix(b"--edge--\r\n")
+    for body in [mp3, late, finished + form(model="x", language="en")]:
         with uploading(server) as upload:
             upload.send(body, b"")
             assert words(upload.answer().events()[-1]["text"]) == JFK
@@ -109,6 +120,31 @@ def test_an_upload_waits_for_its_turn_and_a_client_may_leave(server):
         second.send(silence(60), CLOSING, b"")
         assert "silen" in second.answer().events()[-1]["warning"]
     assert server.metric("recordings_cancelled_total") == cancelled + 1
+
+
+def test_an_upload_waits_only_so_long_for_its_turn(kamerton, whisper_tiny):
+    with serving(kamerton, whisper_tiny, "-to", 1) as server, uploading(server) as first:
+        first.send(OPENING, silence(3))
+        wait_until(lambda: server.metric("recordings_unfinished") == 1)
+        with uploading(server) as second:
+            second.send(OPENING, silence(36))
+            keep_sending(first, until=second.connection)
+            assert "its turn" in second.refusal(503)
+
+
+def test_a_request_waits_only_so_long_for_a_live_uploads_model(
+    kamerton, whisper_tiny, tiny, tmp_path
+):
+    presets = tmp_path / "presets.ini"
+    presets.write_text(f"[ears]\nmodel = {whisper_tiny}\n[chat]\nmodel = {tiny}\n")
+    flags = ["--models-preset", presets, "--models-max", 1, "-to", 1]
+    with Server(kamerton, *flags) as server, uploading(server, f"{TRANSCRIBE}?model=ears") as live:
+        live.send(OPENING, silence(3))
+        wait_until(lambda: "loading ears" in server.log)
+        with uploading(server, "/tokenize", {}) as other:
+            other.send(b'{"model": "chat", "content": "a"}', b"")
+            keep_sending(live, until=other.connection)
+            assert "ears is busy with a live upload" in other.refusal(503)
 
 
 def test_a_live_upload_has_the_limits_and_the_checks_of_any(server):

@@ -82,7 +82,8 @@ std::vector<server::Offer> pin_models(const ServeOptions& options, const ModelPa
 void serve(ServeOptions& options, const ModelPaths& paths, Catalog* catalog) {
   server::ModelPool::Options pooling{.most_loaded = options.on_demand.most_loaded,
                                      .autoload = options.on_demand.autoload,
-                                     .most_waiting = options.service.max_queued};
+                                     .most_waiting = options.service.max_queued,
+                                     .patience = options.http.timeout};
   if (catalog != nullptr) {
     pooling.catalog = std::bind_front(&Catalog::list, catalog);
   } else if (paths.language.empty()) {

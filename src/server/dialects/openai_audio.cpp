@@ -46,8 +46,13 @@ void translations(const RawCall& call) {
 bool is_live(const http::Request& request) {
   try {
     const std::optional<Form> form = Form::parse_start(request, {});
-    return form && form->fields["stream"].boolean_or(false) &&
-           speech::can_arrive_live(form->file.value());
+    if (!form || !form->fields["stream"].boolean_or(false)) {
+      return false;
+    }
+    // Fields may follow a form's file, so one that is all there is worth the wait.
+    const std::string_view start = form->file.value();
+    return speech::can_arrive_live(start) &&
+           (form->delimiter.empty() || !speech::is_finished_recording(start));
   } catch (const Error&) {
     return false;  // The route says why, if the whole form is at fault too.
   }

@@ -51,7 +51,8 @@ Fault cut_off() {
   return {.message = "the request was cut off before its end"};
 }
 
-/// Keeps a read pending at all times, even while it answers: that is how it sees a client leave.
+/// Keeps a read pending even while it answers: that is how it sees a client leave. Only a full
+/// buffer stops that.
 class Session final : public Connection, public std::enable_shared_from_this<Session> {
  public:
   Session(std::unique_ptr<Stream> stream, const Owner& owner)
@@ -96,9 +97,7 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
     output_timer_.cancel();
     heartbeat_timer_.cancel();
     drop_spool();
-    if (const auto task = std::exchange(on_abandon_, nullptr)) {
-      task();
-    }
+    abandon();
     end_inflow(cut_off());
     owner_.on_close(*this);
   }
@@ -109,6 +108,12 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
   class Answer;
 
   [[nodiscard]] Executor executor() const { return stream_->socket().get_executor(); }
+
+  void abandon() {
+    if (const auto task = std::exchange(on_abandon_, nullptr)) {
+      task();
+    }
+  }
 
   void await_request() {
     phase_ = Phase::idle;
@@ -204,12 +209,13 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
     }
   }
 
-  /// For a request that cannot be read to its end. The route of a live one is already answering,
-  /// and so gives the reason itself.
+  /// For a request that cannot be read to its end. A route that is reading a live one is already
+  /// answering, and so gives the reason itself.
   void give_up(const Fault& fault) {
-    if (inflow_) {
+    if (inflow_ && inflow_->has_reader()) {
       end_inflow(fault);
     } else {
+      abandon();
       refuse(fault.response());
     }
   }
@@ -257,9 +263,7 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
     paused_ = !inflow_->add(piece);
     if (parser_->is_done()) {
       end_inflow(std::nullopt);
-    } else if (paused_) {
-      disarm(input_timer_);
-    } else if (piece.size() >= live_part_left_) {
+    } else if (paused_ || piece.size() >= live_part_left_) {
       await_live_part();
     } else {
       live_part_left_ -= piece.size();
@@ -346,7 +350,14 @@ class Session final : public Connection, public std::enable_shared_from_this<Ses
     return {.message = fmt::format("the request is not plain HTTP/1.1: {}", error.message())};
   }
 
-  void time_out() { give_up({Status::request_timeout, "the request took too long to arrive"}); }
+  void time_out() {
+    if (!inflow_ || !paused_) {
+      give_up({Status::request_timeout, "the request took too long to arrive"});
+    } else if (!inflow_->has_reader()) {  // A reader will make room, and `resume` times it anew.
+      give_up({Status::unavailable,
+               "the live upload waited too long for its turn; try again, or raise -np"});
+    }
+  }
 
   /// Returns the answer to a request whose path lacks it.
   std::optional<Response> take_off_prefix() {

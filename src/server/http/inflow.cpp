@@ -20,6 +20,7 @@ void Inflow::end(std::optional<Fault> fault) {
 }
 
 std::size_t Inflow::read(std::span<char> bytes) {
+  has_reader_ = true;
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return !held_.empty() || ended_; });
   if (held_.empty() && fault_) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstddef>
 #include <functional>
@@ -27,12 +28,16 @@ class Inflow {
   /// Only the first call counts. With a fault, the body is incomplete.
   void end(std::optional<Fault> fault = {});
 
+  /// Whether the reader has begun. Until then the request waits for its turn.
+  [[nodiscard]] bool has_reader() const { return has_reader_; }
+
   /// Waits for at least one byte, and returns how many it wrote. Past the end it returns 0, or
   /// throws the fault as a Refusal.
   std::size_t read(std::span<char> bytes);
 
  private:
   std::function<void()> on_room_;
+  std::atomic<bool> has_reader_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::string held_;

@@ -133,7 +133,7 @@ class Server::Listener {
   }
 
   void drain() {
-    log::info("stopping once the requests in progress are answered; a second signal drops them");
+    log::info("stopping once the requests in progress are answered; a signal now drops them");
     for (Port& port : ports_) {
       port.acceptor.close();
     }

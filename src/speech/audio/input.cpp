@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <utility>
 
 #include "base/atomic_file.h"
@@ -68,6 +69,15 @@ class SystemPipe final : public Pipe {
 bool can_arrive_live(std::string_view start) {
   // Recorders pipe WAV for as long as they run. Other demuxers seek, for an index or a length.
   return start.starts_with("RIFF") && start.find("WAVE", 8) == 8;
+}
+
+bool is_finished_recording(std::string_view start) {
+  // In its place, recorders write the header's own size, or about 2 or 4 GiB.
+  constexpr std::uint32_t longest_header = 256;
+  constexpr std::uint32_t least_placeholder = 0x7FFF0000;
+  std::uint32_t size = 0;
+  std::memcpy(&size, start.substr(4).data(), sizeof size);
+  return size > longest_header && size < least_placeholder;
 }
 
 AudioInput::AudioInput(std::string name, Descriptor file, std::optional<std::uint64_t> size)

@@ -23,13 +23,15 @@ class Pipe {
 
   /// Waits for at least one byte, and returns how many it wrote. That is 0 only at the end.
   virtual std::size_t read(std::span<char> bytes) = 0;
-  /// From any thread. A `read` throws from now on, instead of waiting.
+  /// From any thread. From now on, a `read` that would wait throws instead.
   virtual void interrupt() = 0;
 };
 
 /// Whether a recording that starts so is decoded as a pipe brings it, and not only once it is
 /// whole.
 bool can_arrive_live(std::string_view start);
+/// Whether such a recording's header gives its length, which a recorder cannot know yet.
+bool is_finished_recording(std::string_view start);
 
 /// A recording's encoded bytes, in a file, a pipe or a storage. Of a pipe, at least the last
 /// mebibyte that was read can be read again. Throws FileError.
