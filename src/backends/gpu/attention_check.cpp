@@ -66,6 +66,7 @@ class RandomCache {
 std::vector<float> random_heads(std::minstd_rand& engine, int count, int width) {
   std::normal_distribution<float> normal(0, 2.5F / std::sqrt(static_cast<float>(width)));
   std::vector<float> values;
+  values.reserve(static_cast<std::size_t>(count) * width);
   for (int index = 0; index < count * width; ++index) {
     values.push_back(normal(engine) * (index / width % 2 == 0 ? 1.0F : 3.0F));
   }

@@ -83,6 +83,7 @@ void split_patch_frames(const Metadata& projector, std::vector<Tensor>& tensors)
   if (found == tensors.end()) {
     return;
   }
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the list changes below.
   const Tensor whole = *found;
   const std::vector<std::int64_t>& shape = whole.shape;
   if (shape.size() != 4 || shape[2] != frames || shape[3] % channels != 0) {

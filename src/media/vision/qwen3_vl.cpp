@@ -1,5 +1,7 @@
 // Qwen sees an image whole, near its own size.
 
+#include <fmt/format.h>
+
 #include <utility>
 
 #include "media/vision/image_projector.h"

@@ -117,7 +117,7 @@ cl_int build(cl_program program, cl_uint count, const cl_device_id* devices, con
   real->clGetProgramInfo(program, CL_PROGRAM_SOURCE, 0, nullptr, &size);
   std::string source(size, '\0');
   real->clGetProgramInfo(program, CL_PROGRAM_SOURCE, size, source.data(), nullptr);
-  staged::keep_program(source.c_str(), ".cl", options);
+  staged::keep_program(source, ".cl", options);
   const std::string all = options;
   const std::string portable = all.substr(0, all.find("-cl-intel"));
   return real->clBuildProgram(program, count, devices, portable.c_str(), notify, data);
