@@ -16,5 +16,12 @@ if(VulkanCompute_FOUND AND NOT TARGET VulkanCompute::Headers)
   add_library(VulkanCompute::Compiler INTERFACE IMPORTED GLOBAL)
   target_include_directories(VulkanCompute::Compiler INTERFACE
     "${VulkanCompute_COMPILER_INCLUDE_DIR}")
-  target_link_libraries(VulkanCompute::Compiler INTERFACE "${VulkanCompute_COMPILER}")
+  # Debian 12's shared library lacks the parts of glslang that it calls, and cannot be loaded.
+  cmake_path(GET VulkanCompute_COMPILER PARENT_PATH folder)
+  if(EXISTS "${folder}/libOGLCompiler.a" AND EXISTS "${folder}/libshaderc_combined.a")
+    target_link_libraries(VulkanCompute::Compiler INTERFACE
+      "$<LINK_GROUP:RESCAN,shaderc_combined,glslang,MachineIndependent,GenericCodeGen,OSDependent,OGLCompiler,HLSL,SPIRV,SPIRV-Tools-opt,SPIRV-Tools>")
+  else()
+    target_link_libraries(VulkanCompute::Compiler INTERFACE "${VulkanCompute_COMPILER}")
+  endif()
 endif()
