@@ -22,9 +22,7 @@ std::vector<std::uint32_t> types_for(const Adapter& adapter, Place place, std::u
   const auto flags_of = [&](std::uint32_t type) {
     return adapter.memory().memoryTypes[type].propertyFlags;
   };
-  const vk::MemoryPropertyFlags of_host = eHostVisible | eHostCoherent | eHostCached;
-  const vk::MemoryPropertyFlags known =
-      place == Place::host && !adapter.traits().integrated ? of_host : of_host | eDeviceLocal;
+  const vk::MemoryPropertyFlags known = eDeviceLocal | eHostVisible | eHostCoherent | eHostCached;
   const vk::MemoryPropertyFlags needed = place == Place::host ? eHostVisible | eHostCoherent
                                          : adapter.traits().integrated ? vk::MemoryPropertyFlags()
                                                                        : eDeviceLocal;
@@ -34,6 +32,13 @@ std::vector<std::uint32_t> types_for(const Adapter& adapter, Place place, std::u
         !(flags_of(type) & ~known)) {
       types.push_back(type);
     }
+  }
+  const auto is_local = [&](std::uint32_t type) {
+    return static_cast<bool>(flags_of(type) & eDeviceLocal);
+  };
+  if (place == Place::host && !adapter.traits().integrated &&
+      !std::ranges::all_of(types, is_local)) {
+    std::erase_if(types, is_local);
   }
   std::ranges::stable_sort(types, {}, [&](std::uint32_t type) {
     const auto has = [&](vk::MemoryPropertyFlagBits flag) {
