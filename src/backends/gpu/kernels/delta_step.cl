@@ -12,7 +12,14 @@
 #define HEAD_CHANNELS (2 * KEY_WIDTH + VALUE_WIDTH)
 #define OWN_CHANNELS DIVIDE_UP(HEAD_CHANNELS, STEP_LANES)
 #define OWN_COLUMNS DIVIDE_UP(VALUE_WIDTH, STEP_LANES)
-#define PADDED_QUADS (DIVIDE_UP(VALUE_WIDTH, group_lanes) * group_lanes / 4)
+// In OpenCL, spare lanes fill a padding instead of idling, since PoCL miscompiles that branch.
+#ifdef VULKAN
+#define SPARE_LANES_IDLE true
+#define PADDED_QUADS VALUE_QUADS
+#else
+#define SPARE_LANES_IDLE false
+#define PADDED_QUADS (OWN_COLUMNS * STEP_LANES / 4)
+#endif
 
 LOCAL_ARRAY(float4, convolved, [HEAD_CHANNELS / 4]);  // The query, the key and the value.
 // By band: the matrix's products with the key and with the query,
@@ -141,9 +148,8 @@ KERNEL(delta_step, STEP_LANES, 1)
     barrier(CLK_LOCAL_MEM_FENCE);
 
     UNROLLED for (int own = 0; own < OWN_COLUMNS; ++own) {
-      // In a small work-group, spare lanes fill the padding: PoCL miscompiles this branch.
       const int place = own * STEP_LANES + lane;
-      if (STEP_LANES > group_lanes && place >= VALUE_WIDTH) {
+      if (SPARE_LANES_IDLE && place >= VALUE_WIDTH) {
         break;
       }
       const int column = own_column(own);
